@@ -1,0 +1,29 @@
+-- The publications and event triggers. `init` runs this every time, so it mends whatever was dropped or altered.
+do $$
+declare
+  -- From 18 on, decoding stops if two publications disagree on generated columns.
+  generated text := case when current_setting('server_version_num')::int >= 180000
+                         then ', publish_generated_columns = stored' else '' end;
+  event text;
+begin
+  -- Inserts need no replica identity, so all tables can publish them. Updates and deletes do, so a table is
+  -- listed for those only once it is FULL.
+  if not exists (select from pg_publication where pubname = 'walback_inserts') then
+    execute format('create publication walback_inserts for all tables with (publish = ''insert, truncate''%s)', generated);
+  elsif not exists (select from pg_publication where pubname = 'walback_inserts' and pubinsert and pubtruncate) then
+    alter publication walback_inserts set (publish = 'insert, truncate');
+  end if;
+  if not exists (select from pg_publication where pubname = 'walback_changes') then
+    execute format('create publication walback_changes with (publish = ''update, delete''%s)', generated);
+  elsif not exists (select from pg_publication where pubname = 'walback_changes' and pubupdate and pubdelete) then
+    alter publication walback_changes set (publish = 'update, delete');
+  end if;
+
+  -- Not ddl_command_start: a message there breaks DROP INDEX CONCURRENTLY.
+  foreach event in array array['ddl_command_end', 'sql_drop', 'table_rewrite'] loop
+    if not exists (select from pg_event_trigger where evtname = 'walback_' || event) then
+      execute format('create event trigger %I on %I execute function walback.on_ddl()', 'walback_' || event, event);
+    end if;
+    execute format('alter event trigger %I enable always', 'walback_' || event);
+  end loop;
+end $$;

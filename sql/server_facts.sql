@@ -1,0 +1,25 @@
+select json_build_object(
+  'version', current_setting('server_version_num')::int,
+  'wal_level', current_setting('wal_level'),
+  'standby', pg_is_in_recovery(),
+  'role', current_user,
+  'superuser', current_setting('is_superuser')::bool,
+  'system', (select system_identifier::text from pg_control_system()),
+  'database', current_database(),
+  'database_oid', (select oid::int8 from pg_database where datname = current_database()),
+  'max_slots', current_setting('max_replication_slots')::int,
+  'max_senders', current_setting('max_wal_senders')::int,
+  'has_schema', to_regnamespace('walback') is not null,
+  'installed', exists (select from pg_proc where pronamespace = to_regnamespace('walback') and proname = 'version'),
+  'publications', (select count(*) from pg_publication where pubname in ('walback_inserts', 'walback_changes')),
+  'triggers', (select count(*) from pg_event_trigger where evtenabled = 'A'
+               and evtname in ('walback_ddl_command_end', 'walback_sql_drop', 'walback_table_rewrite')),
+  'position', case when pg_is_in_recovery() then '0/0' else pg_current_wal_lsn() end,
+  'next_xid', pg_snapshot_xmax(pg_current_snapshot())::text,
+  'now', clock_timestamp(),
+  'slots', array(
+    select json_build_object('name', slot_name, 'database', database, 'plugin', plugin, 'user', active_pid,
+      'lost', wal_status is not distinct from 'lost' or to_jsonb(s) ->> 'invalidation_reason' is not null,
+      'confirmed', confirmed_flush_lsn, 'restart', restart_lsn)
+    from pg_replication_slots s order by slot_name)
+)::text

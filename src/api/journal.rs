@@ -1,0 +1,90 @@
+//! Routes that read the journal.
+
+use axum::{Json, extract::State};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::input::{Id, Paging, Query};
+use super::{App, blocking, problem::Problems};
+use crate::error::Result;
+use crate::inspect::{self, Change, Freshness, Reader, Status, TransactionDetail, TransactionSummary};
+use crate::model::Lsn;
+use crate::plan::Selection;
+use crate::recover::Page;
+
+/// An answer, and how current the journal was that gave it.
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct FromJournal<T> {
+    #[serde(flatten)]
+    pub answer: T,
+    pub journal: Freshness,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Synced {
+    lsn: Lsn,
+}
+
+async fn read<T: Send + 'static>(
+    app: App,
+    work: impl FnOnce(&mut Reader) -> Result<T> + Send + 'static,
+) -> Result<Json<FromJournal<T>>> {
+    blocking(app, |app, cancel| {
+        let mut reader = Reader::new(&app.capture, cancel)?;
+        Ok(Json(FromJournal { answer: work(&mut reader)?, journal: reader.freshness }))
+    })
+    .await
+}
+
+/// Lag, the recoverable window, gaps and unprotected tables.
+#[utoipa::path(get, path = "/v1/status", responses((status = 200, body = Status), Problems))]
+pub async fn status(State(app): State<App>) -> Result<Json<Status>> {
+    blocking(app, |app, cancel| Ok(Json(inspect::status(&app.capture, cancel)))).await
+}
+
+/// Returns once the journal holds all that was committed before the call.
+#[utoipa::path(post, path = "/v1/sync", responses((status = 200, body = Synced), Problems))]
+pub async fn sync(State(app): State<App>) -> Result<Json<Synced>> {
+    blocking(app, |app, cancel| Ok(Json(Synced { lsn: app.capture.sync(cancel)?.position() }))).await
+}
+
+/// The transactions that hold a selected change.
+#[utoipa::path(get, path = "/v1/transactions",
+    params(Selection, Paging,
+        ("except" = Option<Vec<String>>, Query, description = "A group to leave out, such as `table=doc op=delete`"),
+        ("order" = Option<String>, Query, description = "`newest` first (the default) or `oldest` first")),
+    responses((status = 200, body = FromJournal<Page<TransactionSummary>>), Problems))]
+pub async fn transactions(
+    State(app): State<App>,
+    mut query: Query,
+) -> Result<Json<FromJournal<Page<TransactionSummary>>>> {
+    let (paging, newest_first) = (query.paging()?, query.choice("order", ["newest", "oldest"], true)?);
+    let (select, except) = query.selection()?;
+    read(app, move |reader| {
+        reader.transactions((&select, &except), newest_first, paging.cursor.as_deref(), paging.limit)
+    })
+    .await
+}
+
+/// One transaction with its first changes.
+#[utoipa::path(get, path = "/v1/transactions/{xid}",
+    params(("xid" = String, Path), ("limit" = Option<usize>, Query, description = "How many changes; 100 unless given")),
+    responses((status = 200, body = FromJournal<TransactionDetail>), Problems))]
+pub async fn transaction(
+    State(app): State<App>,
+    Id(xid): Id,
+    query: Query,
+) -> Result<Json<FromJournal<TransactionDetail>>> {
+    let (xid, paging) = (xid.parse()?, query.only_paging()?);
+    read(app, move |reader| reader.transaction(xid, paging.limit)).await
+}
+
+/// The selected row changes in commit order, with their before and after images.
+#[utoipa::path(get, path = "/v1/changes",
+    params(Selection, Paging, ("except" = Option<Vec<String>>, Query, description = "A group to leave out")),
+    responses((status = 200, body = FromJournal<Page<Change>>), Problems))]
+pub async fn changes(State(app): State<App>, mut query: Query) -> Result<Json<FromJournal<Page<Change>>>> {
+    let paging = query.paging()?;
+    let (select, except) = query.selection()?;
+    read(app, move |reader| reader.changes((&select, &except), paging.cursor.as_deref(), paging.limit)).await
+}

@@ -1,0 +1,85 @@
+//! Routes for plans.
+
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::{Json, extract::State};
+
+use super::input::{Body, Id, Nothing, Paging, Query};
+use super::{App, blocking, jobs, problem::Problems};
+use crate::error::Result;
+use crate::recover::{Job, JobKind, Page, Plan, PlanRequest, Repair, RowConflict};
+
+/// Previews an undo and stores the plan. A plan that would be refused is stored too: look at `outcome`.
+#[utoipa::path(post, path = "/v1/plans", operation_id = "create_plan", request_body = PlanRequest,
+    params(("wait" = Option<bool>, Query, description = "With `false`, answers at once with a job")),
+    responses((status = 201, body = Plan), (status = 202, body = Job), Problems))]
+pub async fn create(State(app): State<App>, query: Query, Body(request): Body<PlanRequest>) -> Result<Response> {
+    let (wait, request) = (query.only_wait(true)?, request.validated()?);
+    if !wait {
+        return Ok(jobs::accepted(blocking(app, |app, _| app.start_preview(request)).await?));
+    }
+    let plan = blocking(app, |app, cancel| app.preview(request, cancel)).await?;
+    Ok((StatusCode::CREATED, [(header::LOCATION, format!("/v1/plans/{}", plan.id))], Json(plan)).into_response())
+}
+
+/// Stored plans, newest first.
+#[utoipa::path(get, path = "/v1/plans", operation_id = "list_plans", params(Paging), responses((status = 200, body = Page<Plan>), Problems))]
+pub async fn list(State(app): State<App>, query: Query) -> Result<Json<Page<Plan>>> {
+    let paging = query.only_paging()?;
+    blocking(app, move |app, _| app.plans(paging.cursor.as_deref(), paging.limit)).await.map(Json)
+}
+
+/// A plan as it was previewed.
+#[utoipa::path(get, path = "/v1/plans/{id}", operation_id = "show_plan", params(("id" = String, Path)), responses((status = 200, body = Plan), Problems))]
+pub async fn show(State(app): State<App>, Id(id): Id) -> Result<Json<Plan>> {
+    blocking(app, move |app, _| app.plan(&id)).await.map(Json)
+}
+
+/// Every repair of the preview.
+#[utoipa::path(get, path = "/v1/plans/{id}/changes", operation_id = "plan_changes", params(("id" = String, Path), Paging),
+    responses((status = 200, body = Page<Repair>), Problems))]
+pub async fn changes(State(app): State<App>, Id(id): Id, query: Query) -> Result<Json<Page<Repair>>> {
+    let paging = query.only_paging()?;
+    blocking(app, move |app, _| app.plan_list(&id, "changes", paging.cursor.as_deref(), paging.limit)).await.map(Json)
+}
+
+/// Every conflict of the preview, with those that its policy settled.
+#[utoipa::path(get, path = "/v1/plans/{id}/conflicts", operation_id = "plan_conflicts", params(("id" = String, Path), Paging),
+    responses((status = 200, body = Page<RowConflict>), Problems))]
+pub async fn conflicts(State(app): State<App>, Id(id): Id, query: Query) -> Result<Json<Page<RowConflict>>> {
+    let paging = query.only_paging()?;
+    blocking(app, move |app, _| app.plan_list(&id, "conflicts", paging.cursor.as_deref(), paging.limit)).await.map(Json)
+}
+
+/// The plan, judged anew, as a script for psql.
+#[utoipa::path(get, path = "/v1/plans/{id}/sql", operation_id = "plan_sql", params(("id" = String, Path)),
+    responses((status = 200, body = String, content_type = "application/sql"), Problems))]
+pub async fn sql(State(app): State<App>, Id(id): Id) -> Result<Response> {
+    let file = blocking(app, move |app, cancel| app.script(&id, cancel)).await?;
+    let body = axum::body::Body::from_stream(tokio_util::io::ReaderStream::with_capacity(
+        tokio::fs::File::from_std(file),
+        1 << 16,
+    ));
+    Ok(([(header::CONTENT_TYPE, "application/sql")], body).into_response())
+}
+
+/// Runs the plan, locks included, and rolls it back.
+#[utoipa::path(post, path = "/v1/plans/{id}/dry-run",
+    params(("id" = String, Path), ("wait" = Option<bool>, Query, description = "With `true`, answers when the job ends")),
+    responses((status = 200, body = Job), (status = 202, body = Job), Problems))]
+pub async fn dry_run(State(app): State<App>, Id(id): Id, query: Query, _: Body<Nothing>) -> Result<Response> {
+    run(app, id, JobKind::DryRun, query.only_wait(false)?).await
+}
+
+/// Runs the plan and commits. Repeating it returns the job that is running or has committed.
+#[utoipa::path(post, path = "/v1/plans/{id}/execute",
+    params(("id" = String, Path), ("wait" = Option<bool>, Query, description = "With `true`, answers when the job ends")),
+    responses((status = 200, body = Job), (status = 202, body = Job), Problems))]
+pub async fn execute(State(app): State<App>, Id(id): Id, query: Query, _: Body<Nothing>) -> Result<Response> {
+    run(app, id, JobKind::Execute, query.only_wait(false)?).await
+}
+
+async fn run(app: App, plan: String, kind: JobKind, wait: bool) -> Result<Response> {
+    let job = blocking(app.clone(), move |app, _| app.start_run(&plan, kind)).await?;
+    if wait { jobs::outcome(app, job.id).await } else { Ok(jobs::accepted(job)) }
+}

@@ -1,0 +1,305 @@
+//! Checks constraints against the database as it will be: the live rows that stay, plus the staged ones.
+//!
+//! They run before anything is written, so a preview can tell what would fail, and a policy can yield row by row.
+
+use roaring::RoaringBitmap;
+
+use super::facts::{Constraint, ConstraintKind, Side, printed};
+use super::stage::{Stage, Table};
+use crate::error::{Error, Result};
+use crate::model::name::quote;
+use crate::model::{Catalog, Value};
+use crate::plan::{Clue, Conflict, ConflictKind, Link, RowId};
+use crate::postgres::Session;
+
+/// For so many rows of one violation the later transaction is looked up at a time.
+const CLUES: usize = 50_000;
+
+pub struct Violation {
+    pub conflict: Conflict,
+    pub rows: RoaringBitmap,
+    pub clues: Vec<(RowId, Clue)>,
+    /// It is the table's key that is taken.
+    pub on_key: bool,
+}
+
+/// One constraint of one table, and the SQL for it.
+struct Check<'a> {
+    stage: &'a Stage,
+    table: &'a Table,
+    constraint: &'a Constraint,
+}
+
+fn elements(side: &Side) -> String {
+    let listed: String =
+        side.elements.iter().enumerate().map(|(at, element)| format!("{element} as e{at}, ")).collect();
+    format!("{listed}{} as vals", printed(side.columns.iter().map(|name| quote(name))))
+}
+
+fn conditions(conditions: [&Option<String>; 2]) -> String {
+    conditions.into_iter().flatten().map(|condition| format!(" and ({condition})")).collect()
+}
+
+/// The live rows on one side.
+fn live(side: &Side) -> String {
+    let filter = conditions([&side.predicate, &None]);
+    format!("(select tableoid as rel, ctid as tid, {} from {} where true{filter})", elements(side), side.relation)
+}
+
+impl<'a> Check<'a> {
+    fn other(&self) -> &'a Side {
+        self.constraint.other.as_ref().expect("a foreign key has two sides")
+    }
+
+    fn staged(&self, side: &Side) -> Option<&'a Table> {
+        self.stage.active().find(|table| table.shape.oid == side.root)
+    }
+
+    /// The staged rows that bring new values to one side.
+    fn wanted(&self, side: &Side) -> Option<String> {
+        let table = self.staged(side).filter(|table| table.supplies(side))?;
+        Some(format!(
+            "(select walback_n as n, walback_op as op, {} from (select *{} from {} s where walback_op <> 'd' and {}) s where true{})",
+            elements(side),
+            table.facts.generated(|name| side.columns.contains(name)),
+            table.stage(),
+            table.touches("s", &table.facts.inputs(&table.shape, side)),
+            conditions([&side.scope, &side.predicate]),
+        ))
+    }
+
+    /// `TABLE g … CONDITION`: the target `g` is the live row `alias`, and its repair takes that row's values away.
+    fn leaving(&self, side: &Side, alias: &str, keyword: &str) -> Option<String> {
+        let table = self.staged(side).filter(|table| !table.deletes.is_empty() || table.alters(side))?;
+        let touches = table.touches("g", &table.facts.inputs(&table.shape, side));
+        Some(format!(
+            "{} g {keyword} g.walback_rel = {alias}.rel and g.walback_tid = {alias}.tid and {touches}",
+            table.target()
+        ))
+    }
+
+    fn stays(&self, side: &Side, alias: &str) -> String {
+        self.leaving(side, alias, "where")
+            .map_or("true".into(), |leaving| format!("not exists (select from {leaving})"))
+    }
+
+    fn meet(&self, left: &str, right: &str) -> String {
+        let pair = |(at, operator): (usize, &String)| match self.constraint.nulls_equal {
+            // Arrays take NULLs for equal, and can still be hashed.
+            true => format!("array[{left}.e{at}] = array[{right}.e{at}]"),
+            false => format!("{left}.e{at} {operator} {right}.e{at}"),
+        };
+        self.constraint.operators.iter().enumerate().map(pair).collect::<Vec<_>>().join(" and ")
+    }
+
+    /// Selects the row and the values in the way, for each violation. `None` if no repair can cause one.
+    fn violations_sql(&self, lock: &str) -> Option<String> {
+        let own = &self.constraint.own;
+        Some(match self.constraint.kind {
+            ConstraintKind::Check => {
+                format!("select w.n, null::text[] from {} w where w.e0 is false", self.wanted(own)?)
+            }
+            ConstraintKind::Unique => format!(
+                "select w.n, l.vals from {wanted} w join {} l on {meet} where {}
+union all select w.n, l.vals from {wanted} w join {wanted} l on {meet} and l.n > w.n",
+                live(own),
+                self.stays(own, "l"),
+                wanted = self.wanted(own)?,
+                meet = self.meet("l", "w"),
+            ),
+            ConstraintKind::References => {
+                let (parent, meet) = (self.other(), self.meet("p", "w"));
+                let all: Vec<_> = (0..own.elements.len()).map(|at| format!("w.e{at}")).collect();
+                let exempt = if self.constraint.match_full { all.len() } else { 1 };
+                let restored =
+                    self.wanted(parent).map(|wanted| format!(" and not exists (select from {wanted} p where {meet})"));
+                format!(
+                    "select w.n, w.vals from {} w where pg_catalog.num_nulls({}) < {exempt}{}
+  and not exists (select from {} p where {meet} and {}{lock})",
+                    self.wanted(own)?,
+                    all.join(", "),
+                    restored.unwrap_or_default(),
+                    live(parent),
+                    self.stays(parent, "p"),
+                )
+            }
+            ConstraintKind::Referenced => {
+                let handed_on = self
+                    .wanted(own)
+                    .map(|wanted| format!(" and not exists (select from {wanted} w where {})", self.meet("w", "c")));
+                format!(
+                    "select distinct g.walback_n, c.vals from {} p join {} join {} c on {} where {}{}",
+                    live(own),
+                    self.leaving(own, "p", "on")?,
+                    live(self.other()),
+                    self.meet("p", "c"),
+                    self.stays(self.other(), "c"),
+                    handed_on.unwrap_or_default(),
+                )
+            }
+        })
+    }
+
+    /// Selects pairs of rows of which the second must be repaired before the first, or with it.
+    fn needs_sql(&self) -> Vec<String> {
+        let own = &self.constraint.own;
+        let pairs = match self.constraint.kind {
+            ConstraintKind::Check => vec![],
+            ConstraintKind::Unique => vec![self.handovers_sql("true")],
+            ConstraintKind::References => {
+                vec![self.wanted(own).zip(self.wanted(self.other())).map(|(child, parent)| {
+                    format!("select c.n, p.n from {child} c join {parent} p on {}", self.meet("p", "c"))
+                })]
+            }
+            ConstraintKind::Referenced => {
+                let Some(leaving) = self.leaving(own, "p", "on") else { return vec![] };
+                let parents = format!("(select g.walback_n as n, p.* from {} p join {leaving}) p", live(own));
+                let children = format!("{parents} join {} c on {}", live(self.other()), self.meet("p", "c"));
+                vec![
+                    self.leaving(self.other(), "c", "on")
+                        .map(|child| format!("select p.n, g.walback_n from {children} join {child}")),
+                    self.wanted(own).map(|heir| {
+                        format!("select distinct p.n, w.n from {children} join {heir} w on {}", self.meet("w", "c"))
+                    }),
+                ]
+            }
+        };
+        pairs.into_iter().flatten().collect()
+    }
+
+    /// Pairs of a row and the row that now holds the unique value that it wants.
+    fn handovers_sql(&self, only: &str) -> Option<String> {
+        let own = &self.constraint.own;
+        let (wanted, leaving) = (self.wanted(own)?, self.leaving(own, "l", "on")?);
+        let (live, meet) = (live(own), self.meet("l", "w"));
+        Some(format!(
+            "select w.n, g.walback_n from {wanted} w join {live} l on {meet} join {leaving} where g.walback_n <> w.n and {only}"
+        ))
+    }
+
+    fn conflict(&self, catalog: &Catalog) -> Conflict {
+        let kind = match self.constraint.kind {
+            ConstraintKind::Unique => ConflictKind::ValueTaken,
+            ConstraintKind::Check => ConflictKind::CheckFails,
+            ConstraintKind::References => ConflictKind::ParentGone,
+            ConstraintKind::Referenced => ConflictKind::StillReferenced,
+        };
+        Conflict {
+            constraint: Some(self.constraint.name.clone()),
+            other_table: self.constraint.other.as_ref().map(|other| catalog.name(other.root)),
+            columns: self.table.facts.inputs(&self.table.shape, &self.constraint.own),
+            ..Conflict::new(kind)
+        }
+    }
+
+    fn clue(&self, values: Vec<Option<String>>) -> Clue {
+        let side = self.constraint.other.as_ref().unwrap_or(&self.constraint.own);
+        let values: Vec<Value> = values.into_iter().map(|value| value.map(Into::into)).collect();
+        Clue {
+            table: side.root,
+            columns: side.columns.clone(),
+            values,
+            arrived: self.constraint.kind != ConstraintKind::References,
+        }
+    }
+}
+
+impl Stage {
+    fn checks(&self) -> impl Iterator<Item = Check<'_>> {
+        self.active().flat_map(move |table| {
+            table.facts.constraints.iter().map(move |constraint| Check { stage: self, table, constraint })
+        })
+    }
+
+    /// `lock` is the locking clause for the parents of restored rows, which must not vanish before our commit.
+    pub fn violations(&self, session: &Session, catalog: &Catalog, lock: &str) -> Result<Vec<Violation>> {
+        let mut violations = Vec::new();
+        for check in self.checks() {
+            let Some(sql) = check.violations_sql(lock) else { continue };
+            if check.constraint.temporal {
+                return Err(Error::refused(
+                    "unsupported_constraint",
+                    format!("the foreign key {} cannot be checked", check.constraint.name),
+                )
+                .detail("it has a PERIOD, and the undo would change the rows that it joins")
+                .hint("drop it for the undo, and add it again afterwards"));
+            }
+            let on_key =
+                check.table.facts.key(&check.table.shape).is_some_and(|key| std::ptr::eq(key, check.constraint));
+            let mut found =
+                Violation { conflict: check.conflict(catalog), rows: RoaringBitmap::new(), clues: Vec::new(), on_key };
+            session.with_users_path(|| {
+                session.each(&sql, &[], |row| {
+                    let id = row.get::<_, i32>(0) as RowId;
+                    found.rows.insert(id);
+                    let values = if found.clues.len() < CLUES { row.get(1) } else { None };
+                    found.clues.extend(values.map(|values| (id, check.clue(values))));
+                    Ok(())
+                })
+            })?;
+            violations.extend((!found.rows.is_empty()).then_some(found));
+        }
+        Ok(violations)
+    }
+
+    /// Each check as its constraint's name and a query that must find nothing.
+    pub(super) fn violation_queries(&self) -> impl Iterator<Item = (&str, String)> {
+        self.checks()
+            .filter_map(|check| Some((check.constraint.name.as_str(), check.violations_sql(" for key share")?)))
+    }
+
+    /// The foreign keys that restored values must satisfy.
+    pub fn links(&self, catalog: &Catalog) -> Vec<Link> {
+        let restores = |check: &Check| {
+            check.constraint.kind == ConstraintKind::References && check.table.supplies(&check.constraint.own)
+        };
+        let link = |check: Check| {
+            let columns = check
+                .constraint
+                .own
+                .columns
+                .iter()
+                .map(|name| check.table.shape.position(name))
+                .collect::<Option<_>>()?;
+            let (parent, parent_columns) = (check.other().root, check.other().columns.clone());
+            Some(Link {
+                child: check.table.shape.oid,
+                parent,
+                parent_columns,
+                conflict: Conflict { columns, ..check.conflict(catalog) },
+            })
+        };
+        self.checks().filter(restores).filter_map(link).collect()
+    }
+
+    /// Queries for the updates of one table that want a value which another update has yet to give up.
+    pub(super) fn update_handovers(&self, table: &Table) -> Vec<String> {
+        let immediate = |check: &Check| check.constraint.kind == ConstraintKind::Unique && !check.constraint.deferrable;
+        let own = self.checks().filter(|check| {
+            std::ptr::eq(check.table, table) && immediate(check) && table.alters(&check.constraint.own)
+        });
+        own.filter_map(|check| check.handovers_sql("w.op = 'u' and g.walback_op = 'u'")).collect()
+    }
+
+    /// Records which repairs need which, so that every batch can leave the constraints whole.
+    pub fn record_needs(&self, session: &Session) -> Result<()> {
+        session
+            .run("drop table if exists pg_temp.walback_needs; create temp table walback_needs (n int, first int)")?;
+        for pairs in self.checks().flat_map(|check| check.needs_sql()) {
+            session.with_users_path(|| session.run(&format!("insert into pg_temp.walback_needs {pairs}")))?;
+        }
+        session.run("create index on pg_temp.walback_needs (n); analyze pg_temp.walback_needs")
+    }
+
+    /// The rows, and all that they need in turn.
+    pub fn with_needs(session: &Session, rows: &RoaringBitmap) -> Result<RoaringBitmap> {
+        let sql = "with recursive needed(n) as (
+                     select unnest($1::int[]) union select first from needed join pg_temp.walback_needs using (n))
+                   select n from needed";
+        Ok(session.column::<i32>(sql, &[&super::stage::ints(rows)])?.into_iter().map(|id| id as RowId).collect())
+    }
+
+    pub fn forget_needs(session: &Session, done: &RoaringBitmap) -> Result<()> {
+        session.execute("delete from pg_temp.walback_needs where n = any($1)", &[&super::stage::ints(done)]).map(drop)
+    }
+}

@@ -1,0 +1,157 @@
+//! A live table's types and constraints, as fragments of SQL.
+
+use serde::Deserialize;
+
+use crate::error::{Error, Result};
+use crate::model::name::quote;
+use crate::model::{Catalog, Oid, TableDef};
+use crate::plan::Shape;
+use crate::postgres::Session;
+
+#[derive(Debug, PartialEq, Deserialize)]
+pub struct Facts {
+    /// Quoted, with its schema.
+    pub name: String,
+    /// The same for a FROM clause: without the children that inherit from it.
+    pub relation: String,
+    pub columns: Vec<Column>,
+    pub constraints: Vec<Constraint>,
+    /// The triggers and rules that fire even for a replica.
+    pub triggers: Vec<String>,
+    members: Vec<Oid>,
+}
+
+#[derive(Debug, PartialEq, Deserialize)]
+pub struct Column {
+    pub name: String,
+    /// Its base type, without a length.
+    pub r#type: String,
+    pub base_type: Oid,
+    /// The column as an expression of that type.
+    pub value: String,
+    collation: Option<String>,
+    pub identity_always: bool,
+    /// For a generated column, with the columns that it reads.
+    pub expression: Option<String>,
+    inputs: Vec<String>,
+    pub sequence: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ConstraintKind {
+    /// Exclusion constraints too: they differ only in their operators.
+    Unique,
+    Check,
+    References,
+    Referenced,
+}
+
+#[derive(Debug, PartialEq, Deserialize)]
+pub struct Constraint {
+    pub kind: ConstraintKind,
+    pub name: String,
+    pub own: Side,
+    /// The other table of a foreign key.
+    pub other: Option<Side>,
+    /// One for each element. For a foreign key the parent goes on the left.
+    #[serde(default)]
+    pub operators: Vec<String>,
+    #[serde(default)]
+    pub deferrable: bool,
+    #[serde(default)]
+    pub nulls_equal: bool,
+    #[serde(default)]
+    pub match_full: bool,
+    #[serde(default)]
+    pub temporal: bool,
+    /// A unique index of bare columns over the whole table.
+    #[serde(default)]
+    plain: bool,
+}
+
+#[derive(Debug, PartialEq, Deserialize)]
+pub struct Side {
+    pub root: Oid,
+    pub relation: String,
+    /// Which rows belong to this partition.
+    pub scope: Option<String>,
+    pub predicate: Option<String>,
+    pub elements: Vec<String>,
+    pub columns: Vec<String>,
+}
+
+impl Column {
+    pub fn collate(&self) -> String {
+        self.collation.as_ref().map_or(String::new(), |name| format!(" collate {name}"))
+    }
+}
+
+impl Facts {
+    pub fn read(session: &Session, table: Oid) -> Result<Self> {
+        session.json(include_str!("../../sql/table_facts.sql"), &[&table])
+    }
+
+    /// Reads them, and makes sure that the table is what the journal takes it for.
+    pub fn read_verified(session: &Session, catalog: &Catalog, shape: &Shape) -> Result<Self> {
+        let changed = || {
+            Error::new(
+                crate::error::Kind::Stale,
+                "schema_changed",
+                format!("{} is not as the journal describes it", shape.name),
+            )
+            .detail("it is being altered, or was altered while walback's event triggers were off")
+            .hint("run `walback init` again to journal its definition")
+        };
+        if !session.value::<bool>("select exists (select from pg_class where oid = $1)", &[&shape.oid])? {
+            return Err(changed());
+        }
+        let facts = Self::read(session, shape.oid)?;
+        let live: Vec<TableDef> = session.json("select walback.describe($1)::text", &[&facts.members])?;
+        let agrees = |table: &TableDef| catalog.now(table.oid).is_some_and(|journaled| journaled.same_rows(table));
+        if live.iter().all(agrees) { Ok(facts) } else { Err(changed()) }
+    }
+
+    pub fn column(&self, name: &str) -> &Column {
+        self.columns.iter().find(|column| column.name == name).expect("facts were verified against the shape")
+    }
+
+    /// The stored columns that decide whether a row satisfies one side of a constraint.
+    pub fn inputs(&self, shape: &Shape, side: &Side) -> Vec<usize> {
+        let names = side.columns.iter().flat_map(|name| std::iter::once(name).chain(&self.column(name).inputs));
+        let mut columns: Vec<usize> = names.filter_map(|name| shape.position(name)).collect();
+        let routing = shape.routing.iter().filter(|column| side.scope.is_some() && !columns.contains(column));
+        columns.extend(routing.collect::<Vec<_>>());
+        columns
+    }
+
+    /// The constraint behind the shape's key, if it still exists.
+    pub fn key(&self, shape: &Shape) -> Option<&Constraint> {
+        let is_key = |name: &String| shape.position(name).is_some_and(|column| shape.key.contains(&column));
+        self.constraints
+            .iter()
+            .find(|key| key.plain && key.own.columns.len() == shape.key.len() && key.own.columns.iter().all(is_key))
+    }
+
+    /// `, expression as "name"` for each generated column among `names`.
+    pub fn generated(&self, wanted: impl Fn(&String) -> bool) -> String {
+        let computed = |column: &Column| {
+            Some(format!(", ({})::{} as {}", column.expression.as_ref()?, column.r#type, quote(&column.name)))
+        };
+        self.columns.iter().filter(|column| wanted(&column.name)).filter_map(computed).collect()
+    }
+}
+
+/// The same digest as [`crate::plan::digest`], of the live row `t`.
+pub fn live_digest(shape: &Shape) -> String {
+    let columns: Vec<_> = shape.columns.iter().map(|column| format!("t.{}", quote(&column.name))).collect();
+    format!("substr(sha256(convert_to(row({})::text, 'UTF8')), 1, 16)", columns.join(", "))
+}
+
+/// An array of the values as their types print them. A cast to text would not do: it trims `char` and spells out booleans.
+pub fn printed(values: impl IntoIterator<Item = String>) -> String {
+    let one = |value| {
+        format!("case when pg_catalog.num_nulls({value}) = 0 then pg_catalog.concat({value}) end collate \"C\"")
+    };
+    format!("array[{}]::text[]", values.into_iter().map(one).collect::<Vec<_>>().join(", "))
+}

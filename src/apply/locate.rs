@@ -1,0 +1,135 @@
+//! Matches staged repairs to their live rows, locks those, and compares each with the journal's image of it.
+
+use roaring::RoaringBitmap;
+
+use super::facts::{ConstraintKind, live_digest};
+use super::stage::{Table, ints};
+use crate::error::Result;
+use crate::postgres::Session;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Locking {
+    /// Under a snapshot or a table lock, where rows cannot move.
+    None,
+    /// Never waits, so it cannot be part of a deadlock.
+    SkipLocked,
+    Wait,
+}
+
+#[derive(Default)]
+pub struct Misses {
+    /// The live row is absent, or is not what the journal had.
+    pub differing: RoaringBitmap,
+    /// Another transaction holds it.
+    pub busy: RoaringBitmap,
+}
+
+impl Table {
+    /// Selects target rows for the staged rows that satisfy `subset`.
+    fn matching_sql(&self, subset: &str, locking: Locking) -> String {
+        let (relation, digest) = (&self.facts.relation, live_digest(&self.shape));
+        let keys: String = self.shape.key.iter().map(|column| format!(", walback_key_{column}")).collect();
+        let staged = format!(
+            "select walback_n, walback_op, walback_changed, walback_digest{keys} from {} where walback_op <> 'i' and {subset}",
+            self.stage()
+        );
+        let (source, condition) = match self.facts.key(&self.shape) {
+            Some(key) => {
+                let equal = key.own.elements.iter().zip(&key.operators).map(|(element, operator)| {
+                    let names_it = |column: &&usize| element.starts_with(&format!("({})", self.facts.column(&self.shape.columns[**column].name).value));
+                    format!("{element} {operator} s.walback_key_{}", self.shape.key.iter().find(names_it).expect("a key's elements are its columns"))
+                });
+                (staged, equal.collect::<Vec<_>>().join(" and "))
+            }
+            // A multiset: the first repair of an image takes its first live copy, the second the second.
+            None => (
+                format!(
+                    "with staged as (select *, row_number() over (partition by walback_digest) as walback_copy from ({staged}) s)
+  select * from staged join (
+    select *, row_number() over (partition by walback_digest) as walback_copy
+    from (select t.tableoid as walback_rel, t.ctid as walback_tid, {digest} as walback_digest from {relation} t offset 0) l
+    where walback_digest in (select walback_digest from staged)
+      and not exists (select from {target} g where (g.walback_rel, g.walback_tid) = (l.walback_rel, l.walback_tid))
+  ) l using (walback_digest, walback_copy)",
+                    target = self.target()
+                ),
+                "t.tableoid = s.walback_rel and t.ctid = s.walback_tid".to_owned(),
+            ),
+        };
+        // The weaker lock lets the application go on inserting children of these rows.
+        let keyish = |kind| matches!(kind, ConstraintKind::Unique | ConstraintKind::Referenced);
+        let strong = !self.deletes.is_empty()
+            || self.facts.constraints.iter().any(|key| keyish(key.kind) && self.alters(&key.own));
+        let mode = if strong { "update" } else { "no key update" };
+        let lock = match locking {
+            Locking::None => String::new(),
+            Locking::SkipLocked => format!(" for {mode} of t skip locked"),
+            Locking::Wait => format!(" for {mode} of t"),
+        };
+        format!(
+            "select s.walback_n, s.walback_op, s.walback_changed, t.tableoid, t.ctid, {digest} = s.walback_digest
+from {relation} t join ({source}) s on {condition}{lock}"
+        )
+    }
+
+    pub fn locate_sql(&self, subset: &str, locking: Locking) -> String {
+        format!("insert into {}\n{}", self.target(), self.matching_sql(subset, locking))
+    }
+
+    /// Forgets where the rows were, once the snapshot or the locks that kept them there are gone.
+    pub fn unlocate(&mut self, session: &Session) -> Result<()> {
+        self.unlocated = &self.updates | &self.deletes;
+        if self.unlocated.is_empty() { Ok(()) } else { session.run(&format!("truncate {}", self.target())) }
+    }
+
+    pub fn locate(&mut self, session: &Session, ids: &RoaringBitmap, locking: Locking) -> Result<Misses> {
+        let mut misses = Misses::default();
+        if ids.is_empty() {
+            return Ok(misses);
+        }
+        let all = ids.len() == self.updates.len() + self.deletes.len();
+        let (subset, listed) =
+            if all { ("cardinality($1::int[]) = 0", Vec::new()) } else { ("walback_n = any($1)", ints(ids)) };
+        let mut unmatched = ids.clone();
+        let sql = format!(
+            "with matched as ({} returning walback_n, walback_same)
+             select array_agg(walback_n), walback_same from matched group by walback_same, walback_n / 65536",
+            self.locate_sql(subset, locking)
+        );
+        session.each(&sql, &[&listed], |found| {
+            let rows: RoaringBitmap = found.get::<_, Vec<i32>>(0).into_iter().map(|id| id as u32).collect();
+            unmatched -= &rows;
+            if !found.get::<_, bool>(1) {
+                misses.differing |= rows;
+            }
+            Ok(())
+        })?;
+        if all {
+            session.run(&format!("analyze {}", self.target()))?;
+        }
+        if locking != Locking::None && !unmatched.is_empty() {
+            let sql = format!("select walback_n from ({}) m", self.matching_sql("walback_n = any($1)", Locking::None));
+            misses.busy = session.column::<i32>(&sql, &[&ints(&unmatched)])?.into_iter().map(|id| id as u32).collect();
+        }
+        misses.differing |= unmatched - &misses.busy;
+        self.unlocated -= ids - &misses.busy;
+        Ok(misses)
+    }
+
+    /// Waits until the row is free, without keeping it.
+    pub fn await_row(&self, session: &Session, id: u32) -> Result<()> {
+        session.run(&self.matching_sql(&format!("walback_n = {id}"), Locking::Wait))
+    }
+
+    /// Who holds the row, for an error message.
+    pub fn holder(&self, session: &Session, id: u32) -> Result<Option<String>> {
+        let sql = format!(
+            "select format('process %s (%s, %s since %s)', a.pid, a.usename, a.state, date_trunc('second', a.xact_start))
+             from ({}) m(n, op, changed, rel, tid) join {} t on (t.tableoid, t.ctid) = (m.rel, m.tid)
+             join pg_locks l on l.transactionid = t.xmax and l.granted join pg_stat_activity a on a.pid = l.pid",
+            self.matching_sql(&format!("walback_n = {id}"), Locking::None),
+            self.facts.relation
+        );
+        Ok(session.column(&sql, &[])?.pop())
+    }
+}

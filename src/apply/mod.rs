@@ -1,0 +1,21 @@
+//! Runs a plan in a database, and answers the planner's questions.
+//!
+//! Repairs are copied into temporary tables, matched to their live rows, checked against every constraint, and
+//! written with a few statements for each table. Writes run with `session_replication_role = replica`, since the
+//! effects of triggers and cascades are in the journal already. That also turns off foreign keys and deferrable
+//! constraints, which is why `checks` exists.
+
+mod checks;
+mod facts;
+mod locate;
+mod questions;
+mod script;
+mod stage;
+mod write;
+
+pub use checks::Violation;
+pub use facts::Facts;
+pub use locate::Locking;
+pub use questions::{Questions, Resolver, count_copies, written_by};
+pub use stage::Stage;
+pub use write::TableLock;

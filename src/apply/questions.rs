@@ -1,0 +1,209 @@
+//! What the planner cannot work out alone: predicates, resolvers, and counts of live rows.
+
+use std::collections::{BTreeMap, BTreeSet, btree_map::Entry};
+
+use super::facts::{Facts, live_digest, printed};
+use crate::error::{Error, Kind, Result};
+use crate::model::name::quote;
+use crate::model::{Image, Oid, Xid, text, words};
+use crate::plan::{Predicates, Shape};
+use crate::postgres::{Session, Settings};
+
+/// Evaluates the operator's SQL on row images, read-only, on a connection of its own.
+pub struct Questions<'a> {
+    settings: &'a Settings,
+    cancel: tokio_util::sync::CancellationToken,
+    session: Option<Session>,
+    facts: BTreeMap<Oid, Facts>,
+    /// For each predicate, the tables that lack a column of it, with the server's words.
+    misfits: BTreeMap<String, BTreeMap<String, String>>,
+    fitted: BTreeSet<String>,
+}
+
+/// A SQL function `(before, bad, current)` of a table's row type.
+pub struct Resolver(String);
+
+/// The images in `$1`, with their 1-based positions, as typed columns. NULL images are left out.
+fn typed_rows(shape: &Shape, facts: &Facts) -> String {
+    let cast = |(at, column): (usize, &crate::model::ColumnDef)| {
+        let facts = facts.column(&column.name);
+        format!(", (image ->> {at})::{}{} as {}", facts.r#type, facts.collate(), quote(&column.name))
+    };
+    format!(
+        "select *{} from (select walback_n{} from json_array_elements($1::text::json) with ordinality i(image, walback_n)
+         where json_typeof(image) = 'array' offset 0) typed",
+        facts.generated(|_| true),
+        shape.columns.iter().enumerate().map(cast).collect::<String>()
+    )
+}
+
+fn as_json<'a>(images: impl Iterator<Item = Option<&'a Image>>) -> Result<String> {
+    Ok(serde_json::to_string(
+        &images.map(|image| image.map(|image| image.iter().map(text).collect::<Vec<_>>())).collect::<Vec<_>>(),
+    )?)
+}
+
+impl<'a> Questions<'a> {
+    pub fn new(settings: &'a Settings, cancel: &tokio_util::sync::CancellationToken) -> Self {
+        let (session, facts, misfits, fitted) = Default::default();
+        Self { settings, cancel: cancel.clone(), session, facts, misfits, fitted }
+    }
+
+    fn ask<T>(&mut self, shape: &Shape, work: impl FnOnce(&Session, &Facts) -> Result<T>) -> Result<T> {
+        let session = match &mut self.session {
+            Some(session) => session,
+            none => none.insert(Session::connect(self.settings)?.cancelled_by(&self.cancel)),
+        };
+        let facts = match self.facts.entry(shape.oid) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => new.insert(Facts::read(session, shape.oid)?),
+        };
+        if !shape.columns.iter().all(|column| facts.columns.iter().any(|live| live.name == column.name)) {
+            return Err(Error::stale(&format!("{} was altered", shape.name)));
+        }
+        session.run("begin read only; set local lock_timeout = '1s'; set local statement_timeout = '5min'")?;
+        let answer = session.with_users_path(|| work(session, facts));
+        session.run("rollback").and(answer)
+    }
+
+    /// Warnings about tables that a predicate could not be tried on. It is an error if that was all of them.
+    pub fn finish(self) -> Result<Vec<String>> {
+        let warn = |(predicate, tables): (&String, &BTreeMap<String, String>)| {
+            let said = tables.values().next().map_or("", String::as_str);
+            if !self.fitted.contains(predicate) {
+                return Err(bad_predicate(&format!("{said}, in {}", words::list(tables.keys()))));
+            }
+            Ok(format!("a condition matches nothing in {}: {said}", words::list(tables.keys())))
+        };
+        self.misfits.iter().map(warn).collect()
+    }
+
+    pub fn resolver(&mut self, shape: &Shape, function: &str) -> Result<Resolver> {
+        let sql = "select format('%s.%I', pronamespace::regnamespace, proname) from pg_proc, pg_class c
+                   where c.oid = $2 and prorettype = c.reltype and not proretset
+                     and pg_proc.oid = to_regprocedure(format('%s(%2$s, %2$s, %2$s)', $1::text, c.reltype::regtype))";
+        match self.ask(shape, |session, _| session.column::<String>(sql, &[&function, &shape.oid])) {
+            Ok(mut found) if !found.is_empty() => Ok(Resolver(found.remove(0))),
+            Err(error) if error.kind != Kind::Failed => Err(error),
+            _ => Err(Error::usage("bad_resolver", format!("there is no resolver {function} for {}", shape.name))
+                .hint(format!("create function {function}(before {0}, bad {0}, current {0}) returns {0}", shape.name))),
+        }
+    }
+
+    /// The row to keep for each `[before, bad, current]`, or `None` where the function returned NULL.
+    pub fn resolve(
+        &mut self,
+        shape: &Shape,
+        resolver: &Resolver,
+        cases: &[[Option<Image>; 3]],
+    ) -> Result<Vec<Option<Image>>> {
+        let images = as_json(cases.iter().flatten().map(Option::as_ref))?;
+        let answers = self.ask(shape, |session, facts| {
+            let all: Vec<_> = facts.columns.iter().map(|column| quote(&column.name)).collect();
+            let kept = printed(shape.columns.iter().map(|column| format!("(kept).{}", quote(&column.name))));
+            let sql = format!(
+                "with given as materialized (select walback_n as n, row({})::{} as r from ({}) t)
+                 select case when pg_catalog.num_nulls(kept) = 0 then {kept} end from (
+                   select c.n, {}(a.r, b.r, c.r) as kept from given c
+                   left join given a on a.n = c.n - 2 left join given b on b.n = c.n - 1 where c.n % 3 = 0 offset 0) resolved order by n",
+                all.join(", "),
+                facts.name,
+                typed_rows(shape, facts),
+                resolver.0
+            );
+            session.column::<Option<Vec<Option<String>>>>(&sql, &[&images])
+        });
+        let image = |values: Vec<Option<String>>| values.into_iter().map(|value| value.map(Into::into)).collect();
+        match answers {
+            Ok(answers) => Ok(answers.into_iter().map(|answer| answer.map(image)).collect()),
+            Err(error) if error.kind == Kind::Failed => {
+                Err(Error::failed("resolver_failed", format!("the resolver {} failed", resolver.0))
+                    .detail(error.problem.detail)
+                    .hint(
+                        "correct the function; it runs read-only, and its first argument is NULL for an inserted row",
+                    ))
+            }
+            Err(error) => Err(error),
+        }
+    }
+}
+
+fn bad_predicate(detail: &str) -> Error {
+    Error::usage("bad_predicate", "the condition cannot be evaluated")
+        .detail(detail)
+        .hint("write a read-only SQL condition on the table's columns, such as \"tenant = 7\"")
+}
+
+impl Predicates for Questions<'_> {
+    fn test(&mut self, shape: &Shape, predicate: &str, images: &[&Image]) -> Result<Vec<bool>> {
+        let mut answers = vec![false; images.len()];
+        if self.misfits.get(predicate).is_some_and(|tables| tables.contains_key(&shape.name)) {
+            return Ok(answers);
+        }
+        let json = as_json(images.iter().map(|image| Some(*image)))?;
+        let satisfied = self.ask(shape, |session, facts| {
+            // A literal such as '2026-03-01 14:00' means what it would in psql.
+            session.run("set local timezone to default")?;
+            let sql = format!(
+                "select walback_n from ({}) as {} where {predicate}",
+                typed_rows(shape, facts),
+                quote(&shape.def.name)
+            );
+            session.column::<i64>(&sql, &[&json])
+        });
+        match satisfied {
+            Ok(positions) => {
+                self.fitted.insert(predicate.to_owned());
+                positions
+                    .into_iter()
+                    .for_each(|n| _ = answers.get_mut((n as usize).wrapping_sub(1)).map(|answer| *answer = true));
+            }
+            Err(error) if error.is_state("42703") || error.is_state("42P01") => {
+                self.misfits.entry(predicate.to_owned()).or_default().insert(shape.name.clone(), error.problem.detail);
+            }
+            Err(error) if error.kind == Kind::Failed && error.sqlstate.is_some() => {
+                return Err(bad_predicate(&format!("{}, in {}", error.problem.detail, shape.name)));
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(answers)
+    }
+}
+
+/// How many live rows have each of the digests.
+pub fn count_copies(session: &Session, shape: &Shape, digests: &[u128]) -> Result<Vec<(u128, i64)>> {
+    let relation = format!(
+        "{}{}.{}",
+        if shape.def.partitioned { "" } else { "only " },
+        quote(&shape.def.schema),
+        quote(&shape.def.name)
+    );
+    let sql = format!(
+        "select d, count(*) from (select {} as d from {relation} t offset 0) l
+         where d in (select substr($1, n, 16) from generate_series(1, length($1::bytea), 16) n) group by d",
+        live_digest(shape)
+    );
+    let packed: Vec<u8> = digests.iter().flat_map(|digest| digest.to_be_bytes()).collect();
+    let mut counts = Vec::new();
+    session.each(&sql, &[&packed], |row| {
+        counts.extend(row.get::<_, &[u8]>(0).first_chunk().map(|digest| (u128::from_be_bytes(*digest), row.get(1))));
+        Ok(())
+    })?;
+    Ok(counts)
+}
+
+/// Whether a table shows rows written by these transactions. It cannot show what they deleted, and the search is
+/// given up after a moment, so only a yes is certain.
+pub fn written_by(session: &Session, table: Oid, xids: &[Xid]) -> Result<bool> {
+    let Some(name) =
+        session.column::<String>("select oid::regclass::text from pg_class where oid = $1", &[&table])?.pop()
+    else {
+        return Ok(false);
+    };
+    let short: Vec<i64> = xids.iter().map(|xid| i64::from(xid.0 as u32)).collect();
+    session.run("set statement_timeout = '1s'")?;
+    let found =
+        session.value(&format!("select exists (select from only {name} where xmin::text::int8 = any($1))"), &[&short]);
+    session.run("set statement_timeout = 0")?;
+    found.or_else(|error| if error.is_state("57014") { Ok(false) } else { Err(error) })
+}

@@ -1,0 +1,196 @@
+//! Orders and runs the statements that change the tables: deletes, then updates in waves, then inserts.
+//!
+//! An update that wants a unique value waits for the wave in which its holder gives that up. Where values rotate
+//! no order works, and a GENERATED ALWAYS identity cannot be updated at all; such rows are deleted and inserted.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::facts::ConstraintKind;
+use super::stage::{Stage, Table};
+use crate::error::{Error, Result};
+use crate::model::Oid;
+use crate::model::name::{literal, quote};
+use crate::postgres::Session;
+
+/// A longer chain of handovers is treated as a rotation.
+const WAVES: i32 = 8;
+
+/// A table whose writers must wait for the undo. Its readers never do.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct TableLock {
+    pub table: String,
+    pub mode: String,
+    pub reason: String,
+}
+
+impl TableLock {
+    pub fn exclusive(table: &str, reason: &str) -> Self {
+        Self { table: table.to_owned(), mode: "EXCLUSIVE".into(), reason: reason.to_owned() }
+    }
+}
+
+impl Table {
+    fn always_identities(&self) -> Vec<usize> {
+        let always = |column: &usize| {
+            self.changed[*column] && self.facts.column(&self.shape.columns[*column].name).identity_always
+        };
+        (0..self.changed.len()).filter(always).collect()
+    }
+
+    /// Sets each target's wave; -1 stands for delete and insert. Empty if all can go at once.
+    pub fn order_sql(&self, handovers: &[String]) -> String {
+        let (target, waits) = (self.target(), "pg_temp.walback_waits");
+        let mut sql = String::new();
+        if !self.always_identities().is_empty() {
+            let touches = self.touches("g", &self.always_identities());
+            sql += &format!("update {target} g set walback_wave = -1 where walback_op = 'u' and {touches};\n");
+        }
+        if !handovers.is_empty() {
+            sql += &format!(
+                "create temp table {waits} (n, holder) as {};
+delete from {waits} using {target} g where g.walback_wave = -1 and g.walback_n = n;
+analyze {waits};
+do {};
+update {target} set walback_wave = -1 where walback_n in (select n from {waits});
+drop table {waits};\n",
+                handovers.join("\nunion all "),
+                literal(&format!(
+                    "begin for wave in 1..{WAVES} loop
+  with free as (delete from {waits} w where not exists (select from {waits} a join {waits} b on b.n = a.holder where a.n = w.n) returning n)
+  update {target} set walback_wave = wave where walback_n in (select n from free);
+  exit when not found;
+end loop; end"
+                ))
+            );
+        }
+        sql
+    }
+
+    fn lock_reason(&self) -> Option<&'static str> {
+        let unchecked =
+            |c: &&super::facts::Constraint| c.kind == ConstraintKind::Unique && c.deferrable && self.supplies(&c.own);
+        if self.reinserts > 0 {
+            Some("rows must be deleted and inserted again, and a waiting UPDATE would miss them")
+        } else if self.shape.routing.iter().any(|column| self.changed[*column]) {
+            Some("rows move between partitions, and a waiting UPDATE would fail")
+        } else {
+            self.facts
+                .constraints
+                .iter()
+                .find(unchecked)
+                .map(|_| "a deferrable constraint must be checked with no writer in flight")
+        }
+    }
+
+    pub fn write_sql(&self) -> Vec<String> {
+        let (name, relation, stage, target) = (&self.facts.name, &self.facts.relation, self.stage(), self.target());
+        let names: Vec<String> = self.shape.columns.iter().map(|column| quote(&column.name)).collect();
+        let is_target = "t.tableoid = g.walback_rel and t.ctid = g.walback_tid";
+        let with_stage = format!("{target} g join {stage} s on s.walback_n = g.walback_n");
+        let all = names.join(", ");
+        let insert = if all.is_empty() {
+            format!("insert into {name}")
+        } else {
+            format!("insert into {name} ({all}) overriding system value")
+        };
+        let mut statements = Vec::new();
+        if self.reinserts > 0 {
+            let value =
+                |(column, name): (usize, &String)| format!("{}.{name}", if self.changed[column] { "s" } else { "t" });
+            let values: Vec<_> = names.iter().enumerate().map(value).collect();
+            statements.push(format!(
+                "create temp table walback_moved as select {} from {relation} t, {with_stage} where {is_target} and g.walback_wave = -1",
+                values.join(", ")
+            ));
+        }
+        if self.reinserts + self.deletes.len() > 0 {
+            statements.push(format!("delete from {relation} t using {target} g where {is_target} and (g.walback_op = 'd' or g.walback_wave = -1)"));
+        }
+        let settable =
+            (0..names.len()).filter(|column| self.changed[*column] && !self.always_identities().contains(column));
+        let sets = settable.map(|column| format!("{0} = s.{0}", names[column])).collect::<Vec<_>>().join(", ");
+        for wave in (0..=self.waves).filter(|_| self.updates.len() > self.reinserts) {
+            statements.push(format!("update {relation} t set {sets} from {with_stage} where {is_target} and g.walback_op = 'u' and g.walback_wave = {wave}"));
+        }
+        if self.reinserts > 0 {
+            statements.push(format!("{insert} select * from pg_temp.walback_moved"));
+            statements.push("drop table pg_temp.walback_moved".into());
+        }
+        if !self.inserts.is_empty() {
+            statements.push(format!("{insert} select {all} from {stage} where walback_op = 'i' order by walback_n"));
+        }
+        statements
+    }
+
+    /// Moves a sequence past restored values that it is about to hand out again, as after a `setval` that went with
+    /// a bad DELETE. Values far ahead of it were put there by hand, and are no reason to use it up.
+    pub fn sequence_sql(&self) -> Vec<String> {
+        let statement = |column: &usize| {
+            let facts = self.facts.column(&self.shape.columns[*column].name);
+            let sequence = facts.sequence.as_ref().filter(|_| [20, 21, 23].contains(&facts.base_type))?;
+            Some(format!(
+                "select setval({name}, max({value})) from {} s, {sequence} q, pg_sequence d
+where d.seqrelid = {name}::regclass and {} and {value} >= q.last_value + q.is_called::int and {value} < d.seqmax / 2
+having min({value}) - min(q.last_value) <= 1000",
+                self.stage(),
+                self.touches("s", &[*column]),
+                name = literal(sequence),
+                value = format_args!("s.{}", quote(&facts.name)),
+            ))
+        };
+        self.staged().iter().filter_map(statement).collect()
+    }
+}
+
+impl Stage {
+    /// Settles the order of the writes, and returns the table locks that they need.
+    pub fn order(&mut self, session: &Session) -> Result<Vec<(Oid, TableLock)>> {
+        let scripts: Vec<_> =
+            self.active().map(|table| (table.shape.oid, table.order_sql(&self.update_handovers(table)))).collect();
+        let mut locks = Vec::new();
+        for (oid, script) in scripts {
+            let table = self.tables.get_mut(&oid).expect("just listed");
+            (table.waves, table.reinserts) = (0, 0);
+            if !script.is_empty() {
+                session.with_users_path(|| session.run(&script))?;
+                let sql = format!(
+                    "select greatest(max(walback_wave), 0), count(*) filter (where walback_wave = -1) from {}",
+                    table.target()
+                );
+                let found = session.row(&sql, &[])?;
+                (table.waves, table.reinserts) = (found.get(0), found.get::<_, i64>(1) as u64);
+            }
+            locks.extend(table.lock_reason().map(|reason| (oid, TableLock::exclusive(&table.shape.name, reason))));
+        }
+        Ok(locks)
+    }
+
+    /// The rows must be located and locked, and the stage ordered.
+    pub fn write(&self, session: &Session) -> Result<()> {
+        for table in self.active() {
+            let statements = table.write_sql();
+            let written: u64 =
+                session.with_users_path(|| statements.iter().map(|sql| session.execute(sql, &[])).sum())?;
+            // A reinserted row is counted when it is saved, deleted and inserted.
+            let expected = table.counts().total() + 2 * table.reinserts;
+            if written != expected {
+                return Err(Error::refused(
+                    "write_diverted",
+                    format!("{} did not take the repair as written", table.shape.name),
+                )
+                .detail(format!(
+                    "{written} rows were affected instead of {expected}; triggers and rules that fire: {:?}",
+                    table.facts.triggers
+                ))
+                .hint("switch them from ALWAYS or REPLICA to plain ENABLE for the undo"));
+            }
+        }
+        Ok(())
+    }
+
+    /// Not for a dry run: a rollback does not take `setval` back.
+    pub fn advance_sequences(&self, session: &Session) -> Result<()> {
+        self.active().flat_map(Table::sequence_sql).try_for_each(|sql| session.run(&sql))
+    }
+}

@@ -1,0 +1,148 @@
+//! What the source server is like, and whether walback can work with it.
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Result};
+use crate::journal::{DataDir, Identity};
+use crate::model::{Lsn, Oid, Scope, Xid, words};
+use crate::postgres::Session;
+
+/// The version of the `walback` schema that this build installs.
+const SCHEMA_VERSION: i32 = 1;
+
+#[derive(Deserialize)]
+pub struct Server {
+    version: u32,
+    wal_level: String,
+    standby: bool,
+    role: String,
+    superuser: bool,
+    pub system: String,
+    pub database: String,
+    pub database_oid: Oid,
+    max_slots: usize,
+    max_senders: usize,
+    has_schema: bool,
+    pub installed: bool,
+    publications: u8,
+    triggers: u8,
+    pub position: Lsn,
+    pub next_xid: Xid,
+    pub now: DateTime<Utc>,
+    slots: Vec<Slot>,
+}
+
+#[derive(Deserialize)]
+pub struct Slot {
+    pub name: String,
+    pub database: Option<String>,
+    pub plugin: Option<String>,
+    /// The process that is reading it.
+    pub user: Option<i32>,
+    pub lost: bool,
+    pub confirmed: Option<Lsn>,
+    pub restart: Option<Lsn>,
+}
+
+/// What `walback.settings()` returns.
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Installation {
+    pub slot: String,
+    pub scope: Scope,
+}
+
+impl Server {
+    pub fn read(session: &Session) -> Result<Self> {
+        session.json(include_str!("../../sql/server_facts.sql"), &[])
+    }
+
+    pub fn slot(&self, name: &str) -> Option<&Slot> {
+        self.slots.iter().find(|slot| slot.name == name)
+    }
+
+    pub fn has_publications(&self) -> bool {
+        self.publications == 2
+    }
+
+    pub fn has_triggers(&self) -> bool {
+        self.triggers == 3
+    }
+
+    pub fn installation(&self, session: &Session) -> Result<Option<Installation>> {
+        if !self.installed {
+            return match self.has_schema {
+                true => Err(Error::failed("schema_taken", "the database has a schema named walback that is not ours")
+                    .hint("rename or drop it")),
+                false => Ok(None),
+            };
+        }
+        let version: i32 = session.value("select walback.version()", &[])?;
+        if version > SCHEMA_VERSION {
+            return Err(Error::failed("unknown_format", "a newer walback protects this database")
+                .detail(format!("its schema is version {version}; this build knows {SCHEMA_VERSION}"))
+                .hint("upgrade walback"));
+        }
+        session.json("select walback.settings()::text", &[]).map(Some)
+    }
+
+    pub fn require_superuser(&self) -> Result<()> {
+        if self.superuser {
+            return Ok(());
+        }
+        Err(Error::failed("missing_right", format!("the role {} is not a superuser", self.role))
+            .detail("event triggers, a publication of all tables and session_replication_role need one")
+            .hint("connect as a superuser, or run ALTER ROLE … SUPERUSER for this role"))
+    }
+
+    pub fn require_suitable(&self) -> Result<()> {
+        let restart = |setting: &str| format!("run ALTER SYSTEM SET {setting}; then restart the server");
+        if self.version < 140_000 {
+            return Err(Error::failed("server_too_old", format!("the server is PostgreSQL {}", self.version / 10_000))
+                .hint("walback needs 14 or later"));
+        }
+        if self.standby {
+            return Err(Error::failed("standby", "the server is a standby").hint("connect to the primary"));
+        }
+        if self.wal_level != "logical" {
+            return Err(Error::failed("wal_level", "the server does not write the WAL that walback reads")
+                .detail(format!("wal_level is {}, not logical", self.wal_level))
+                .hint(restart("wal_level = logical")));
+        }
+        if self.max_senders == 0 {
+            return Err(Error::failed("no_wal_sender", "the server allows no replication connection")
+                .detail("max_wal_senders is 0")
+                .hint(restart("max_wal_senders = 10")));
+        }
+        self.require_superuser()
+    }
+
+    pub fn require_free_slot(&self) -> Result<()> {
+        if self.slots.len() < self.max_slots {
+            return Ok(());
+        }
+        let taken = words::list(self.slots.iter().map(|slot| &slot.name));
+        Err(Error::failed("no_free_slot", "the server has no free replication slot")
+            .detail(format!("max_replication_slots is {}; in use: {taken}", self.max_slots))
+            .hint("drop an unused one with pg_drop_replication_slot, or raise max_replication_slots and restart"))
+    }
+
+    pub fn require_owner_of(&self, identity: &Identity, dir: &DataDir) -> Result<()> {
+        if (&self.system, self.database_oid) == (&identity.system, identity.database_oid) {
+            return Ok(());
+        }
+        let title = format!("the data directory {} belongs to another database", dir.path().display());
+        Err(Error::failed("another_database", title)
+            .detail(format!(
+                "it journals {} (OID {}, system {}); the source is {} (OID {}, system {})",
+                identity.database,
+                identity.database_oid,
+                identity.system,
+                self.database,
+                self.database_oid,
+                self.system
+            ))
+            .hint("correct --source, or give this database a directory of its own with --data-dir"))
+    }
+}

@@ -1,0 +1,76 @@
+//! Changes a table's replica identity without making the application queue for long.
+
+use std::time::Duration;
+
+use crate::error::{Kind, Result};
+use crate::model::{Oid, TableDef, words};
+use crate::postgres::Session;
+
+/// The application's statements wait behind a waiting ACCESS EXCLUSIVE lock, so each wait is short.
+const WAIT: Duration = Duration::from_millis(200);
+const ATTEMPTS: u32 = 6;
+
+#[derive(Clone, Copy)]
+pub enum Action {
+    Enrol,
+    Withdraw,
+}
+
+/// Acts on each table in a transaction of its own, and returns those that stayed locked.
+pub fn each<'a>(session: &Session, mut work: Vec<(&'a TableDef, Action)>) -> Result<Vec<&'a TableDef>> {
+    for attempt in 0..ATTEMPTS {
+        if attempt > 0 && !work.is_empty() {
+            session.pause(WAIT)?;
+        }
+        let mut locked = Vec::new();
+        for (table, action) in work {
+            if !act(session, table.oid, action)? {
+                locked.push((table, action));
+            }
+        }
+        work = locked;
+    }
+    Ok(work.into_iter().map(|(table, _)| table).collect())
+}
+
+fn act(session: &Session, table: Oid, action: Action) -> Result<bool> {
+    // Judged again here: the table may have been dropped or published since it was listed.
+    let (function, condition) = match action {
+        Action::Enrol => ("enrol", "walback.membership(oid) is null and walback.obstacle(oid) is null"),
+        Action::Withdraw => ("withdraw", "walback.listing(oid) is not null"),
+    };
+    let done = session.run(&format!(
+        "set local lock_timeout = {};
+         select walback.silence();
+         select walback.{function}(oid) from pg_class where oid = {table} and {condition};
+         select walback.emit(jsonb_build_object('schema', jsonb_build_object('tables', walback.describe('{{{table}}}'))))",
+        WAIT.as_millis()
+    ));
+    match done {
+        Err(error) if error.kind == Kind::Contended => Ok(false),
+        done => done.map(|()| true),
+    }
+}
+
+/// Who holds a lock on the table or, without one, who has a writing transaction open.
+pub fn blockers(session: &Session, table: Option<Oid>) -> Result<String> {
+    let found: Vec<String> = session.column(
+        "select distinct case when a.pid is null then 'a prepared transaction' else format('process %s (%s%s, %s since %s)',
+                  a.pid, coalesce(a.usename, a.backend_type), ', ' || nullif(a.application_name, ''), a.state,
+                  date_trunc('second', a.xact_start)) end
+                || coalesce(', which has locked ' || (
+                     select string_agg(distinct relation::regclass::text, ', ') from pg_locks h join pg_class c on c.oid = relation
+                     where $1::oid is null and h.virtualtransaction = l.virtualtransaction and relkind in ('r', 'p')
+                       and mode <> 'AccessShareLock' and a.datname = current_database()), '')
+         from pg_locks l left join pg_stat_activity a using (pid)
+         where l.granted and l.pid is distinct from pg_backend_pid()
+           and case when $1 is null then l.locktype = 'transactionid'
+                    else l.relation = $1 and l.database = (select oid from pg_database where datname = current_database()) end",
+        &[&table],
+    )?;
+    Ok(if found.is_empty() { "a transaction that has since ended".into() } else { words::list(found) })
+}
+
+pub fn tables(session: &Session) -> Result<Vec<TableDef>> {
+    session.json("select walback.describe(array(select oid from walback.user_tables))::text", &[])
+}

@@ -1,0 +1,35 @@
+//! Installs protection in the source, and moves its changes from the slot into the journal.
+//!
+//! Always: acknowledged <= synced <= received.
+
+mod assemble;
+mod checks;
+mod init;
+mod link;
+mod locking;
+mod stream;
+mod uninstall;
+
+pub use checks::Server;
+pub use init::{InitOptions, InitReport, init};
+pub use link::{Capture, State};
+pub use uninstall::uninstall;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::model::TableDef;
+
+/// A table whose updates and deletes are not journaled.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Unprotected {
+    pub table: String,
+    pub reason: String,
+}
+
+impl From<&TableDef> for Unprotected {
+    fn from(table: &TableDef) -> Self {
+        let not_enrolled = "it is not in our publication with REPLICA IDENTITY FULL; run `walback init` again";
+        Self { table: table.qualified(), reason: table.obstacle.clone().unwrap_or_else(|| not_enrolled.into()) }
+    }
+}

@@ -1,0 +1,67 @@
+//! `walback uninstall`: puts the source back as it was. The journal is left alone.
+
+use serde::Serialize;
+
+use super::checks::Server;
+use super::locking::{self, Action};
+use crate::error::{Error, Result};
+use crate::journal::DataDir;
+use crate::model::Outcome;
+use crate::postgres::{Session, Settings};
+
+#[derive(Serialize)]
+pub struct UninstallReport {
+    pub outcome: Outcome,
+    pub database: String,
+    pub was_installed: bool,
+    pub slot: Option<String>,
+    pub tables: usize,
+}
+
+pub fn uninstall(settings: &Settings, dir: &DataDir) -> Result<UninstallReport> {
+    let session = Session::connect(settings)?;
+    let server = Server::read(&session)?;
+    server.require_superuser()?;
+    let installation = server.installation(&session)?;
+    let identity = dir.identity()?.filter(|identity| server.require_owner_of(identity, dir).is_ok());
+    let name = installation.as_ref().map(|installation| &installation.slot).or(identity.as_ref().map(|own| &own.slot));
+    let slot = name.and_then(|name| server.slot(name)).filter(|slot| slot.database.as_ref() == Some(&server.database));
+    if let Some((slot, process)) = slot.and_then(|slot| Some((&slot.name, slot.user?))) {
+        return Err(Error::failed("slot_in_use", format!("the slot {slot} is in use"))
+            .detail(format!("server process {process} is streaming from it"))
+            .hint("stop `walback serve` first"));
+    }
+
+    let mut tables = 0;
+    if installation.is_some() {
+        let listed: Vec<u32> =
+            session.column("select oid from walback.user_tables where walback.listing(oid) is not null", &[])?;
+        let all = locking::tables(&session)?;
+        let work = all.iter().filter(|table| listed.contains(&table.oid)).map(|table| (table, Action::Withdraw));
+        if let Some(table) = locking::each(&session, work.collect())?.first() {
+            return Err(Error::failed("locked", format!("{} is locked", table.qualified()))
+                .detail(format!(
+                    "{} holds it; other tables are no longer protected",
+                    locking::blockers(&session, Some(table.oid))?
+                ))
+                .hint("when it is free, run `walback uninstall` again to finish, or `walback init` to go back"));
+        }
+        tables = listed.len();
+    }
+    let slot = slot.map(|slot| slot.name.clone());
+    remove_objects(&session, slot.as_ref())?;
+    let was_installed = installation.is_some() || slot.is_some();
+    Ok(UninstallReport { outcome: Outcome::Complete, database: server.database, was_installed, slot, tables })
+}
+
+pub(super) fn remove_objects(session: &Session, slot: Option<&String>) -> Result<()> {
+    session.execute(
+        "select pg_drop_replication_slot(slot_name) from pg_replication_slots where slot_name = $1",
+        &[&slot],
+    )?;
+    session.run(
+        "set local lock_timeout = '5s';
+         drop schema if exists walback cascade;
+         drop publication if exists walback_changes, walback_inserts",
+    )
+}

@@ -1,0 +1,249 @@
+//! The command line's grammar.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+
+use crate::plan::{Policy, Selection};
+
+/// Take back a bad transaction in a live PostgreSQL database, and keep the writes that came after it.
+#[derive(Parser)]
+#[command(
+    version,
+    max_term_width = 120,
+    after_help = "Exit status: 0 complete, 1 failed, 2 wrong usage, 3 refused (nothing changed), 4 partial."
+)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    #[command(flatten)]
+    pub global: Global,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Global options")]
+pub struct Global {
+    /// Where the journal, plans and token are kept
+    #[arg(long, global = true, env = "WALBACK_DATA_DIR", default_value = "walback-data", value_name = "DIR")]
+    pub data_dir: PathBuf,
+    /// Where `serve` listens [default: as noted in the data directory, else http://127.0.0.1:7654]
+    #[arg(long, global = true, env = "WALBACK_URL")]
+    pub url: Option<String>,
+    /// The API's token [default: the one in the data directory]
+    #[arg(long, global = true, env = "WALBACK_TOKEN", hide_env_values = true)]
+    pub token: Option<String>,
+    /// Print one JSON document
+    #[arg(long, global = true, env = "WALBACK_JSON", value_parser = clap::builder::FalseyValueParser::new())]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Start protecting a database; safe to repeat. Nothing from before this can be recovered
+    Init {
+        #[command(flatten)]
+        protection: Protection,
+        /// Check and report, but install nothing
+        #[arg(long)]
+        dry_run: bool,
+    },
+    /// Capture changes and serve the HTTP API, which the commands below use
+    Serve {
+        #[command(flatten)]
+        protection: Protection,
+        #[arg(long, env = "WALBACK_LISTEN", default_value = "127.0.0.1:7654", value_name = "HOST:PORT")]
+        listen: String,
+        /// Run `init` first
+        #[arg(long, env = "WALBACK_INIT", value_parser = clap::builder::FalseyValueParser::new())]
+        init: bool,
+    },
+    /// Show lag, the recoverable window, gaps and unprotected tables
+    Status,
+    /// List transactions, newest first
+    Log {
+        #[command(flatten)]
+        paging: Paging,
+        /// Oldest first
+        #[arg(long)]
+        reverse: bool,
+        #[command(flatten)]
+        selecting: Selecting,
+    },
+    /// Show one transaction and its changes
+    Show {
+        xid: String,
+        #[command(flatten)]
+        paging: Paging,
+    },
+    /// Preview an undo; run it with --dry-run or --execute
+    Undo(Undo),
+    /// Look at stored plans, and run them
+    #[command(subcommand)]
+    Plan(PlanCommand),
+    /// Follow and cancel runs
+    #[command(subcommand)]
+    Job(JobCommand),
+    /// Put the source back as it was; the data directory stays
+    Uninstall {
+        #[command(flatten)]
+        source: Source,
+        /// Do not ask
+        #[arg(long, short)]
+        yes: bool,
+    },
+    /// Damage and repair a small shop on a throwaway server
+    Demo {
+        /// Leave the server and walback running afterwards
+        #[arg(long)]
+        keep: bool,
+        /// Stop and delete what --keep left in this directory
+        #[arg(long, value_name = "DIR", conflicts_with = "keep")]
+        stop: Option<PathBuf>,
+    },
+}
+
+#[derive(Args)]
+pub struct Source {
+    /// The database, as a URL or as key=value settings
+    #[arg(long, env = "WALBACK_SOURCE", hide_env_values = true, value_name = "URL")]
+    pub source: String,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Plugin {
+    Pgoutput,
+}
+
+#[derive(Args)]
+pub struct Protection {
+    #[command(flatten)]
+    pub source: Source,
+    /// The slot's output plugin
+    #[arg(long, env = "WALBACK_PLUGIN", default_value = "pgoutput")]
+    pub plugin: Plugin,
+    /// Protect only these schemas
+    #[arg(long, env = "WALBACK_SCHEMA")]
+    pub schema: Vec<String>,
+    /// Leave this table out, now and at later runs; * and ? are wildcards
+    #[arg(long, env = "WALBACK_EXCLUDE_TABLE", value_name = "TABLE")]
+    pub exclude_table: Vec<String>,
+    /// Take back an earlier --exclude-table
+    #[arg(long, value_name = "TABLE")]
+    pub include_table: Vec<String>,
+    /// Make or adopt a slot of this name [default: walback_DATABASE]
+    #[arg(long, env = "WALBACK_SLOT", value_name = "NAME")]
+    pub slot: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Paging {
+    /// How many to show
+    #[arg(long, short = 'n', default_value_t = 50, value_parser = clap::value_parser!(u16).range(1..=1000), value_name = "N")]
+    pub limit: u16,
+    /// Go on from where the last page ended
+    #[arg(long)]
+    pub cursor: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Selecting {
+    #[command(flatten)]
+    pub select: Selection,
+    /// Leave this work out, as in --except "table=doc where='tenant = 7'"
+    #[arg(long, value_name = "GROUP", help_heading = "Selection")]
+    pub except: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct Undo {
+    /// What to do about later writes to the damaged rows
+    #[arg(long, default_value = "abort", value_name = "POLICY")]
+    pub on_conflict: Policy,
+    /// Take the bad difference out of this numeric column, and keep later ones
+    #[arg(long, value_name = "TABLE.COLUMN")]
+    pub delta: Vec<String>,
+    /// Let a SQL function (before, bad, current) return the row to keep
+    #[arg(long, value_name = "TABLE=FUNCTION")]
+    pub resolver: Vec<String>,
+    /// Refuse to write more rows than this
+    #[arg(long, env = "WALBACK_MAX_ROWS", value_name = "N")]
+    pub max_rows: Option<u64>,
+    /// Commit after about this many rows, instead of once
+    #[arg(long, value_name = "N")]
+    pub batch_rows: Option<u64>,
+    /// Pause between batches to stay under this rate
+    #[arg(long, value_name = "N", requires = "batch_rows")]
+    pub rows_per_second: Option<u64>,
+    /// Print the plan as a script for psql
+    #[arg(long, group = "mode")]
+    pub sql: bool,
+    /// Run it, locks included, and roll back
+    #[arg(long, group = "mode")]
+    pub dry_run: bool,
+    /// Run it and commit
+    #[arg(long, group = "mode")]
+    pub execute: bool,
+    #[command(flatten)]
+    pub running: Running,
+    #[command(flatten)]
+    pub selecting: Selecting,
+}
+
+#[derive(Args, Default)]
+pub struct Running {
+    /// Do not ask before executing
+    #[arg(long, short)]
+    pub yes: bool,
+    /// Start the job and return at once
+    #[arg(long)]
+    pub detach: bool,
+}
+
+#[derive(Subcommand)]
+pub enum PlanCommand {
+    /// List plans, newest first
+    List(Paging),
+    /// Show a plan as it was previewed
+    Show {
+        id: String,
+        /// List its conflicts, and the old values that its policy passes over
+        #[arg(long, group = "part")]
+        conflicts: bool,
+        /// List its repairs
+        #[arg(long, group = "part")]
+        changes: bool,
+        /// Print it as a script for psql
+        #[arg(long, group = "part")]
+        sql: bool,
+        #[command(flatten)]
+        paging: Paging,
+    },
+    /// Run a plan, locks included, and roll back
+    DryRun { id: String },
+    /// Run a plan and commit; its conflicts are judged again
+    Execute {
+        id: String,
+        #[command(flatten)]
+        running: Running,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum JobCommand {
+    /// List jobs, newest first
+    List(Paging),
+    /// Show a job's progress or outcome
+    Show {
+        id: String,
+        /// Wait for its end, and exit as it did
+        #[arg(long, conflicts_with = "conflicts")]
+        wait: bool,
+        /// List the conflicts that it met, and the old values that it passed over
+        #[arg(long)]
+        conflicts: bool,
+        #[command(flatten)]
+        paging: Paging,
+    },
+    /// Stop a job; batches that have committed stay
+    Cancel { id: String },
+}

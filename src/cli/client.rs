@@ -1,0 +1,96 @@
+//! Calls the HTTP routes of a running `serve`.
+
+use std::time::Duration;
+
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::{Serialize, de::DeserializeOwned};
+use ureq::{Agent, Body, http::Response};
+
+use super::args::{Global, Paging};
+use crate::api::{TOKEN_FILE, URL_FILE};
+use crate::error::{Error, Kind, Problem, Result};
+
+pub struct Client {
+    agent: Agent,
+    url: String,
+    authorization: String,
+}
+
+pub type Pairs = Vec<(String, String)>;
+
+/// A path with an id in it that the user typed.
+pub fn path(collection: &str, id: &str, rest: &str) -> String {
+    format!("/v1/{collection}/{}{rest}", utf8_percent_encode(id, NON_ALPHANUMERIC))
+}
+
+impl Paging {
+    pub fn pairs(&self) -> Pairs {
+        let cursor = self.cursor.clone().map(|cursor| ("cursor".to_owned(), cursor));
+        cursor.into_iter().chain([("limit".to_owned(), self.limit.to_string())]).collect()
+    }
+}
+
+impl Client {
+    pub fn new(global: &Global) -> Self {
+        let setting = |given: &Option<String>, file: &str| {
+            let text = given
+                .clone()
+                .filter(|text| !text.is_empty())
+                .or_else(|| std::fs::read_to_string(global.data_dir.join(file)).ok());
+            text.map(|text| text.trim().to_owned())
+        };
+        let url = setting(&global.url, URL_FILE).unwrap_or_else(|| "http://127.0.0.1:7654".into());
+        let url = format!("{}{}", if url.contains("://") { "" } else { "http://" }, url.trim_end_matches('/'));
+        // A proxy from the environment would be handed the token and every row.
+        let config = Agent::config_builder().http_status_as_error(false).proxy(None).max_redirects(0);
+        let agent = config.timeout_connect(Some(Duration::from_secs(10))).build().into();
+        Self { agent, url, authorization: format!("Bearer {}", setting(&global.token, TOKEN_FILE).unwrap_or_default()) }
+    }
+
+    pub fn get<T: DeserializeOwned>(&self, path: &str, query: Pairs) -> Result<T> {
+        self.read(self.stream(path, query)?)
+    }
+
+    pub fn stream(&self, path: &str, query: Pairs) -> Result<Body> {
+        self.answer(
+            self.agent
+                .get(format!("{}{path}", self.url))
+                .header("Authorization", &self.authorization)
+                .query_pairs(query)
+                .call(),
+        )
+    }
+
+    pub fn post<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize) -> Result<T> {
+        self.read(self.answer(
+            self.agent.post(format!("{}{path}", self.url)).header("Authorization", &self.authorization).send_json(body),
+        )?)
+    }
+
+    fn unreachable(&self, why: impl std::fmt::Display) -> Error {
+        let place = if self.url.contains('@') { "the address given" } else { &self.url };
+        let detail = if self.url.contains('@') {
+            "--url is the address of `serve`, not of the database".into()
+        } else {
+            why.to_string()
+        };
+        Error::new(Kind::Unavailable, "serve_unreachable", format!("no walback answers at {place}"))
+            .detail(detail)
+            .hint("start `walback serve`, or point to it with --url or --data-dir")
+    }
+
+    fn read<T: DeserializeOwned>(&self, body: Body) -> Result<T> {
+        serde_json::from_reader(std::io::BufReader::new(body.into_reader())).map_err(|why| self.unreachable(why))
+    }
+
+    fn answer(&self, sent: Result<Response<Body>, ureq::Error>) -> Result<Body> {
+        let response = sent.map_err(|why| self.unreachable(why))?;
+        let kind = match response.status().as_u16() {
+            200..300 => return Ok(response.into_body()),
+            400 => Kind::Usage,
+            409 => Kind::Refused,
+            _ => Kind::Failed,
+        };
+        Err(Error::of(kind, self.read::<Problem>(response.into_body())?))
+    }
+}

@@ -1,0 +1,74 @@
+//! The commands that work without a running `serve`.
+
+use std::{io::IsTerminal, path::Path};
+
+use super::args::{Global, Protection, Source};
+use super::{console::Console, render};
+use crate::capture::{self, InitOptions, InitReport};
+use crate::error::{Error, Result};
+use crate::journal::DataDir;
+use crate::model::{Outcome, words};
+use crate::postgres::Settings;
+
+fn protect(global: &Global, protection: &Protection, dry_run: bool) -> Result<InitReport> {
+    let options = InitOptions {
+        slot: protection.slot.clone(),
+        schemas: protection.schema.clone(),
+        exclude: protection.exclude_table.clone(),
+        include: protection.include_table.clone(),
+        dry_run,
+    };
+    capture::init(&Settings::resolve(&protection.source.source)?, &DataDir::at(&global.data_dir), &options)
+}
+
+pub fn init(console: Console, global: &Global, protection: &Protection, dry_run: bool) -> Result<Outcome> {
+    let report = protect(global, protection, dry_run)?;
+    console.result(&report, render::init).map(|_| report.outcome)
+}
+
+pub fn serve(global: &Global, protection: &Protection, listen: &str, init: bool) -> Result<Outcome> {
+    if init {
+        protect(global, protection, false)?
+            .unprotected
+            .iter()
+            .for_each(|table| tracing::warn!("{:?} is not protected: {}", table.table, table.reason));
+    } else if [&protection.schema, &protection.exclude_table, &protection.include_table]
+        .iter()
+        .any(|list| !list.is_empty())
+    {
+        tracing::warn!("the choice of schemas and tables is made by `init`; without --init it stays as it is");
+    }
+    let token = global.token.as_ref().map(|token| token.trim().to_owned()).filter(|token| !token.is_empty());
+    if token.as_ref().is_some_and(|token| !token.bytes().all(|byte| byte.is_ascii_graphic())) {
+        return Err(Error::usage("bad_token", "the token cannot be sent in a header")
+            .hint("use printable ASCII without spaces"));
+    }
+    crate::api::serve(Settings::resolve(&protection.source.source)?, &DataDir::at(&global.data_dir), listen, token)?;
+    Ok(Outcome::Complete)
+}
+
+pub fn uninstall(console: Console, global: &Global, source: &Source, yes: bool) -> Result<Outcome> {
+    let settings = Settings::resolve(&source.source)?;
+    if !yes && std::io::stdin().is_terminal() {
+        console.confirm(&format!(
+            "Stop protecting {}? Nothing in its journal can be undone afterwards.",
+            settings.database
+        ))?;
+    }
+    console.result(&capture::uninstall(&settings, &DataDir::at(&global.data_dir))?, |report| match report.was_installed {
+        false => format!("walback is not installed in {}.", report.database),
+        true => format!(
+            "Removed walback from {}, and gave {} the replica identity back.\nThe data directory is untouched; delete it when you no longer need its journal.",
+            report.database,
+            words::count(report.tables as u64, "table")
+        ),
+    })
+}
+
+pub fn demo(console: Console, keep: bool, stop: Option<&Path>) -> Result<Outcome> {
+    match stop {
+        Some(dir) => crate::demo::stop(dir)
+            .and_then(|()| console.result(&serde_json::json!({}), |_| "Stopped and deleted.".into())),
+        None => console.result(&crate::demo::run(keep, &|text| console.tell(text))?, crate::demo::Report::text),
+    }
+}

@@ -1,0 +1,82 @@
+//! The command line. Apart from `init`, `serve`, `uninstall` and `demo`, it is a client of the HTTP routes.
+
+mod args;
+mod client;
+mod console;
+mod local;
+mod reading;
+mod render;
+mod running;
+
+use std::process::ExitCode;
+
+use args::{Cli, Command};
+use clap::Parser;
+use client::Client;
+use console::Console;
+
+use crate::error::{Error, Kind, Result};
+use crate::model::Outcome;
+
+/// Runs the command that the process's arguments name.
+pub fn main() -> ExitCode {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => return usage(&error),
+    };
+    let filter =
+        tracing_subscriber::EnvFilter::new(std::env::var("WALBACK_LOG").unwrap_or_else(|_| "warn,walback=info".into()));
+    let colours = std::io::IsTerminal::is_terminal(&std::io::stderr());
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_target(false)
+        .with_ansi(colours)
+        .with_writer(std::io::stderr)
+        .init();
+
+    let console = Console { json: cli.global.json };
+    ExitCode::from(match run(cli, console) {
+        Ok(Outcome::Complete) => 0,
+        Ok(Outcome::Failed) => 1,
+        Ok(Outcome::Refused) => 3,
+        Ok(Outcome::Partial) => 4,
+        Err(error) => {
+            console.failure(&error);
+            match error.kind {
+                Kind::Usage => 2,
+                Kind::Refused => 3,
+                _ => 1,
+            }
+        }
+    })
+}
+
+fn usage(error: &clap::Error) -> ExitCode {
+    // clap quotes a stray argument, and that may be a connection string.
+    let text = error.to_string();
+    let risky = |word: &str| word.contains("://") && word.contains('@') || word.contains("password=");
+    if !error.use_stderr() || !text.split_whitespace().any(risky) && !std::env::args_os().any(|arg| arg == "--json") {
+        error.exit();
+    }
+    let first = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
+    let title = if first.split_whitespace().any(risky) { "a connection string must follow --source" } else { first };
+    Console { json: std::env::args_os().any(|arg| arg == "--json") }
+        .failure(&Error::usage("usage", title).hint("see --help"));
+    ExitCode::from(2)
+}
+
+fn run(Cli { command, global }: Cli, console: Console) -> Result<Outcome> {
+    let client = || Client::new(&global);
+    match command {
+        Command::Init { protection, dry_run } => local::init(console, &global, &protection, dry_run),
+        Command::Serve { protection, listen, init } => local::serve(&global, &protection, &listen, init),
+        Command::Uninstall { source, yes } => local::uninstall(console, &global, &source, yes),
+        Command::Demo { keep, stop } => local::demo(console, keep, stop.as_deref()),
+        Command::Status => reading::status(console, &client()),
+        Command::Log { paging, reverse, selecting } => reading::log(console, &client(), selecting, reverse, &paging),
+        Command::Show { xid, paging } => reading::show(console, &client(), &xid, &paging),
+        Command::Undo(undo) => running::undo(console, &client(), undo),
+        Command::Plan(command) => running::plan(console, &client(), command),
+        Command::Job(command) => running::job(console, &client(), command),
+    }
+}

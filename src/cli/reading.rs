@@ -1,0 +1,69 @@
+//! `status`, `log` and `show`.
+
+use chrono::Utc;
+
+use super::args::{Paging, Selecting};
+use super::client::{Client, path};
+use super::{console::Console, render};
+use crate::api::FromJournal;
+use crate::error::Result;
+use crate::inspect::{Change, Freshness, Status, TransactionDetail, TransactionSummary};
+use crate::model::{Outcome, time::Zoneless};
+use crate::plan::Selection;
+use crate::recover::Page;
+
+impl Selecting {
+    /// The selection and its groups with exact times, each echoed unless it was typed that way.
+    pub fn resolve(self, console: Console, zoneless: Zoneless) -> Result<(Selection, Vec<Selection>)> {
+        let now = Utc::now();
+        let pin = |typed: Selection| {
+            let mut pinned = typed.clone();
+            pinned.pin_times(now, zoneless)?;
+            for (flag, typed, pinned) in
+                [("since", &typed.since, &pinned.since), ("until", &typed.until, &pinned.until)]
+            {
+                for (typed, pinned) in typed.iter().zip(pinned).filter(|(typed, pinned)| typed != pinned) {
+                    console.note(&format!("--{flag} {typed:?} is {pinned}"));
+                }
+            }
+            Ok(pinned)
+        };
+        Ok((
+            pin(self.select)?,
+            self.except.iter().map(|group| pin(Selection::from_group(group)?)).collect::<Result<_>>()?,
+        ))
+    }
+}
+
+fn warn(console: Console, journal: &Freshness) {
+    if let Some(problem) = &journal.problem {
+        console.note(&format!("warning: {problem}"));
+    }
+    journal.warnings.iter().for_each(|warning| console.note(&format!("warning: {warning}")));
+}
+
+pub fn status(console: Console, client: &Client) -> Result<Outcome> {
+    console.result(&client.get::<Status>("/v1/status", vec![])?, render::status)
+}
+
+pub fn log(console: Console, client: &Client, selecting: Selecting, reverse: bool, paging: &Paging) -> Result<Outcome> {
+    let (select, except) = selecting.resolve(console, Zoneless::Local)?;
+    let groups = except.iter().map(|group| ("except".to_owned(), group.to_group()));
+    let order = ("order".to_owned(), if reverse { "oldest" } else { "newest" }.to_owned());
+    let query = select.to_pairs().into_iter().chain(groups).chain([order]).chain(paging.pairs()).collect();
+    let page: FromJournal<Page<TransactionSummary>> = client.get("/v1/transactions", query)?;
+    warn(console, &page.journal);
+    console.result(&page, |page| render::log(&page.answer))
+}
+
+pub fn show(console: Console, client: &Client, xid: &str, paging: &Paging) -> Result<Outcome> {
+    let xid = xid.parse::<crate::model::Xid>()?.to_string();
+    let limit = vec![("limit".to_owned(), paging.limit.to_string())];
+    let mut detail: FromJournal<TransactionDetail> = client.get(&path("transactions", &xid, ""), limit)?;
+    if paging.cursor.is_some() {
+        let query = [vec![("xid".to_owned(), xid)], paging.pairs()].concat();
+        detail.answer.changes = client.get::<Page<Change>>("/v1/changes", query)?;
+    }
+    warn(console, &detail.journal);
+    console.result(&detail, |detail| render::transaction(&detail.answer))
+}

@@ -1,0 +1,125 @@
+//! Protection, status and transactions as text.
+
+use indicatif::HumanBytes;
+
+use super::{counts, differences, grid, header, lines, page, time, values};
+use crate::capture::{InitReport, Unprotected};
+use crate::inspect::{Change, Status, TransactionDetail, TransactionSummary};
+use crate::model::words::{count, list};
+use crate::recover::Page;
+
+fn unprotected(tables: &[Unprotected]) -> impl Iterator<Item = String> {
+    tables.iter().map(|table| format!("NOT PROTECTED: {}: {}", table.table, table.reason))
+}
+
+pub fn init(report: &InitReport) -> String {
+    let tables = count(report.protected.len() as u64, "table");
+    let size = HumanBytes(report.protected_bytes as u64);
+    let mut text = vec![match report.dry_run {
+        true => format!(
+            "Would protect {tables} of {} through the slot {}. Nothing was changed.\nThey hold about {size}: changing every row once adds about that much to the WAL, and less to the journal.",
+            report.database, report.slot
+        ),
+        false => format!(
+            "Protecting {tables} of {} through the slot {}. Nothing from before now can be recovered.",
+            report.database, report.slot
+        ),
+    }];
+    text.extend((!report.excluded.is_empty()).then(|| format!("Excluded: {}", list(&report.excluded))));
+    text.extend(unprotected(&report.unprotected));
+    text.extend(
+        (!report.other_consumers.is_empty())
+            .then(|| format!("note: these slots get whole before images too: {}", list(&report.other_consumers))),
+    );
+    text.push("note: a protected table cannot be SET UNLOGGED; first run `walback init --exclude-table TABLE`".into());
+    text.extend(report.warnings.iter().map(|warning| format!("warning: {warning}")));
+    text.extend(
+        (!report.dry_run).then(|| "Next, keep `walback serve` running with the same --source and --data-dir.".into()),
+    );
+    lines("\n", text)
+}
+
+pub fn status(status: &Status) -> String {
+    let bytes = |n: Option<u64>| n.map_or("unknown".into(), |n| HumanBytes(n).to_string());
+    let last = status.last_commit_time.map_or(String::new(), |last| format!(", last commit {}", time(last)));
+    let fields = [
+        ("Database", format!("{} (slot {})", status.database, status.slot)),
+        ("Capture", format!("{}, {}", status.state, if status.current { "up to date" } else { "NOT up to date" })),
+        ("Lag", format!("{}; the slot keeps {} of WAL", bytes(status.lag_bytes), bytes(status.retained_wal_bytes))),
+        ("Journal", format!("{} up to LSN {}{last}", HumanBytes(status.journal_bytes), status.lsn)),
+        ("Recoverable", format!("since {}", time(status.recoverable_since))),
+        (
+            "Tables",
+            format!(
+                "{} protected, {} not, {} excluded",
+                status.protected_tables,
+                status.unprotected_tables.len(),
+                status.excluded_tables.len()
+            ),
+        ),
+    ];
+    let gaps = status
+        .gaps
+        .iter()
+        .map(|gap| format!("GAP: LSN {} to {}, until {}: {}", gap.from_lsn, gap.to_lsn, time(gap.until), gap.reason));
+    let problems = status.problems.iter().map(|problem| format!("PROBLEM: {problem}"));
+    let fields = grid("", fields.map(|(name, text)| vec![name.into(), text]));
+    lines("\n", [fields].into_iter().chain(unprotected(&status.unprotected_tables)).chain(gaps).chain(problems))
+}
+
+fn remarks(txn: &TransactionSummary) -> impl Iterator<Item = String> {
+    let undo = txn.undo.as_ref().map(|undo| {
+        format!("UNDO (plan {}{})", undo.plan, undo.job.as_ref().map_or(String::new(), |job| format!(", job {job}")))
+    });
+    let undone = (!txn.undone_by.is_empty()).then(|| format!("undone by {}", list(&txn.undone_by)));
+    let truncated = (!txn.truncated.is_empty()).then(|| format!("TRUNCATE {}", list(&txn.truncated)));
+    [undo, undone, truncated, txn.origin.as_ref().map(|origin| format!("origin {origin}"))].into_iter().flatten()
+}
+
+pub fn log(found: &Page<TransactionSummary>) -> String {
+    page(found, |transactions| {
+        let row = |txn: &TransactionSummary| {
+            let tables = txn.tables.iter().map(|table| format!("{}: {}", table.table, counts(&table.counts)));
+            let mut parts: Vec<_> =
+                remarks(txn).chain(txn.schema_changes.iter().map(|command| command.describe())).chain(tables).collect();
+            if parts.len() > 6 {
+                let rest = parts.split_off(5);
+                parts.push(format!("and {} more", rest.len()));
+            }
+            vec![txn.xid.to_string(), time(txn.time), txn.lsn.to_string(), parts.join("; ")]
+        };
+        grid("", [header("XID COMMITTED LSN CHANGES")].into_iter().chain(transactions.iter().map(row)))
+    })
+}
+
+fn changes(changes: &[Change]) -> String {
+    let row = |change: &Change| {
+        let mut key = change.before.clone().or_else(|| change.after.clone()).unwrap_or_default();
+        let what = change.before.as_ref().zip(change.after.as_ref()).map(|(before, after)| {
+            key.retain(|name, _| change.key_columns.is_empty() || change.key_columns.contains(name));
+            Some(differences(before, after))
+                .filter(|text| !text.is_empty())
+                .unwrap_or_else(|| "(no value changed)".into())
+        });
+        [change.op.name().into(), change.table.clone(), values(&key)].into_iter().chain(what).collect()
+    };
+    grid("", changes.iter().map(row))
+}
+
+pub fn transaction(detail: &TransactionDetail) -> String {
+    let txn = &detail.summary;
+    let title = format!("Transaction {}, committed {} at LSN {}", txn.xid, time(txn.time), txn.lsn);
+    let commands = txn.schema_changes.iter().map(|command| {
+        let statement = command
+            .statement
+            .as_ref()
+            .map_or(String::new(), |text| format!("\n    {}", text.trim().replace('\n', "\n    ")));
+        format!("  {}, by {}{statement}", command.describe(), command.role)
+    });
+    let tables = grid("  ", txn.tables.iter().map(|table| vec![table.table.clone(), counts(&table.counts)]));
+    let head = lines(
+        "\n",
+        [title].into_iter().chain(remarks(txn).map(|remark| format!("  {remark}"))).chain(commands).chain([tables]),
+    );
+    lines("\n\n", [head].into_iter().chain((!txn.tables.is_empty()).then(|| page(&detail.changes, changes))))
+}

@@ -1,0 +1,77 @@
+//! Documents as text for a terminal.
+
+mod journal;
+mod undo;
+
+use chrono::{DateTime, Local, Utc};
+pub use journal::{init, log, status, transaction};
+use serde_json::Value;
+pub use undo::{conflicts, job, jobs, plan, plans, repairs};
+
+use crate::model::Counts;
+use crate::recover::{Page, Values};
+
+const VALUE_CHARS: usize = 60;
+
+/// Local, in a form that `--since` reads back.
+fn time(time: DateTime<Utc>) -> String {
+    time.with_timezone(&Local).format("%Y-%m-%d %H:%M:%S%.3f%:z").to_string()
+}
+
+/// A serde enum's name, as JSON has it.
+fn word(value: &impl serde::Serialize) -> String {
+    serde_json::to_value(value).ok().and_then(|value| value.as_str().map(str::to_owned)).unwrap_or_else(|| "-".into())
+}
+
+fn value(value: &Value) -> String {
+    let Some(text) = value.as_str() else { return "NULL".into() };
+    let shown: String = text.chars().take(VALUE_CHARS).collect();
+    let cut = if shown.len() < text.len() { "…" } else { "" };
+    match text.parse::<f64>() {
+        Ok(_) => format!("{shown}{cut}"),
+        Err(_) => format!("'{}'{cut}", shown.replace('\'', "''").replace('\n', "\\n")),
+    }
+}
+
+fn values(values: &Values) -> String {
+    values.iter().map(|(name, text)| format!("{name}={}", value(text))).collect::<Vec<_>>().join(" ")
+}
+
+/// `column: 'a' -> 'b'` for each column that differs.
+fn differences(from: &Values, to: &Values) -> String {
+    let changed = from.iter().zip(to.values()).filter(|((_, from), to)| from != to);
+    changed.map(|((name, from), to)| format!("{name}: {} -> {}", value(from), value(to))).collect::<Vec<_>>().join(", ")
+}
+
+fn counts(counts: &Counts) -> String {
+    let present = counts.by_op().into_iter().filter(|(_, n)| *n > 0);
+    present.map(|(op, n)| crate::model::words::count(n, op.name())).collect::<Vec<_>>().join(", ")
+}
+
+/// Rows in columns as wide as their widest cell.
+fn grid(indent: &str, rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let rows: Vec<Vec<String>> = rows.into_iter().collect();
+    let width =
+        |at: usize| rows.iter().filter(|row| at + 1 < row.len()).map(|row| row[at].chars().count()).max().unwrap_or(0);
+    let widths: Vec<usize> = (0..rows.iter().map(Vec::len).max().unwrap_or(0)).map(width).collect();
+    let line = |row: &Vec<String>| {
+        let cells: Vec<_> =
+            row.iter().zip(&widths).map(|(cell, width)| format!("{:width$}", cell.replace('\n', "\\n"))).collect();
+        format!("{indent}{}", cells.join("  ").trim_end())
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
+fn header(titles: &str) -> Vec<String> {
+    titles.split(' ').map(str::to_owned).collect()
+}
+
+/// Joins the parts that are not empty.
+fn lines(separator: &str, parts: impl IntoIterator<Item = String>) -> String {
+    parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(separator)
+}
+
+pub fn page<T>(page: &Page<T>, text: fn(&[T]) -> String) -> String {
+    let more = page.next_cursor.as_ref().map(|cursor| format!("There are more: add --cursor {cursor}"));
+    if page.items.is_empty() { "None.".into() } else { lines("\n", [text(&page.items), more.unwrap_or_default()]) }
+}

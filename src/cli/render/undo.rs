@@ -1,0 +1,166 @@
+//! Plans and jobs as text.
+
+use super::{counts, differences, grid, header, lines, time, values, word};
+use crate::model::Outcome;
+use crate::model::words::{count, list};
+use crate::recover::{Job, JobKind, JobState, Judgement, Plan, Repair, RowConflict, Transactions, Values};
+
+const SAMPLE: usize = 5;
+
+fn section(title: &str, body: String) -> String {
+    if body.is_empty() { body } else { format!("{title}\n  {}", body.replace('\n', "\n  ")) }
+}
+
+fn xids(transactions: &Transactions) -> String {
+    let shown: Vec<_> = transactions.xids.iter().take(8).collect();
+    match transactions.count - shown.len() as u64 {
+        0 => list(shown),
+        rest => format!("{} and {rest} more", list(shown)),
+    }
+}
+
+pub fn repairs(repairs: &[Repair]) -> String {
+    let row = |repair: &Repair| {
+        let what = match (&repair.current, &repair.restored) {
+            (Some(current), Some(restored)) => vec![values(&repair.key), differences(current, restored)],
+            (current, restored) => current.iter().chain(restored).map(values).collect(),
+        };
+        [vec![repair.op.name().into(), repair.table.clone()], what].concat()
+    };
+    grid("", repairs.iter().map(row))
+}
+
+pub fn conflicts(conflicts: &[RowConflict]) -> String {
+    let state = |image: &Option<Values>| image.as_ref().map_or("(no row)".into(), values);
+    let row = |conflict: &RowConflict| {
+        let RowConflict { cause, key, old, bad, current, later_xids } = conflict;
+        let kind = lines(" ", [word(&cause.kind), cause.constraint.clone().unwrap_or_default()]);
+        vec![
+            cause.table.clone(),
+            values(key),
+            kind,
+            state(old),
+            state(bad),
+            state(current),
+            list(later_xids),
+            word(&cause.settled),
+        ]
+    };
+    grid("", [header("TABLE KEY CONFLICT OLD BAD CURRENT LATER SETTLED")].into_iter().chain(conflicts.iter().map(row)))
+}
+
+/// What a plan and a job have in common. `listed_by` is the command that lists all conflicts.
+fn findings(judgement: &Judgement, listed_by: &str) -> Vec<String> {
+    let found = &judgement.conflicts;
+    let groups = found.groups.iter().map(|group| match group.cause.settled {
+        Some(how) => format!("{}: {}", group.describe(), word(&how).replace('_', " ")),
+        None => group.describe(),
+    });
+    let sample = (!found.sample.is_empty()).then(|| conflicts(&found.sample[..found.sample.len().min(SAMPLE)]));
+    let locks = judgement.locks.iter().map(|lock| format!("{} in {} mode: {}", lock.table, lock.mode, lock.reason));
+    vec![
+        section(&format!("Conflicts (`{listed_by}` lists them all):"), lines("\n", groups.chain(sample))),
+        section("Later transactions undone too:", xids(&judgement.cascaded)),
+        section("Table locks (writers wait, readers do not):", lines("\n", locks)),
+        lines("\n", judgement.warnings.iter().map(|warning| format!("warning: {warning}"))),
+    ]
+}
+
+fn tables(judgement: &Judgement) -> String {
+    let columns = |names: &[String]| (!names.is_empty()).then(|| format!("restoring {}", list(names)));
+    grid(
+        "  ",
+        judgement.tables.iter().map(|table| {
+            [table.table.clone(), counts(&table.counts)].into_iter().chain(columns(&table.columns)).collect()
+        }),
+    )
+}
+
+pub fn plan(plan: &Plan) -> String {
+    let (selected, judgement) = (&plan.selected, &plan.judgement);
+    let Some((first, last)) = selected.first_time.zip(selected.last_time) else { return format!("Plan {}", plan.id) };
+    let work = Transactions { count: selected.transactions, xids: selected.xids.clone() };
+    let when = if work.count == 1 { time(first) } else { format!("{} to {}", time(first), time(last)) };
+    let title =
+        format!("Plan {}: undo {} ({}), committed {when}", plan.id, count(work.count, "transaction"), xids(&work));
+    let how = plan.request.batch_rows.map_or("in one transaction".into(), |rows| format!("in batches of about {rows}"));
+    let writes = match judgement.error {
+        None if judgement.rows == 0 => "No row needs a write.".into(),
+        None => format!("Writes {} {how}:", count(judgement.rows, "row")),
+        Some(_) if judgement.rows > 0 => "If nothing stood in the way, it would write:".into(),
+        Some(_) => String::new(),
+    };
+    let sample = if judgement.error.is_none() { &judgement.sample[..judgement.sample.len().min(SAMPLE)] } else { &[] };
+    let policies = grid("", plan.policies.iter().map(|tried| vec![tried.policy.name().into(), tried.effect.clone()]));
+    let mut parts = vec![lines("\n", [title, writes, tables(judgement)]), section("For example:", repairs(sample))];
+    parts.extend(findings(judgement, &format!("walback plan show {} --conflicts", plan.id)));
+    parts.push(section("What each --on-conflict would do:", policies));
+    lines("\n\n", parts)
+}
+
+pub fn job(job: &Job) -> String {
+    let (rows, plan) = (count(job.judgement.rows, "row"), job.plan.as_deref().unwrap_or("-"));
+    let noun = if job.transactions.count == 1 { "transaction" } else { "transactions" };
+    let stopped = match (job.state, job.outcome) {
+        (JobState::Cancelled, _) => "was cancelled",
+        (_, Some(Outcome::Refused)) => "was refused",
+        _ => "failed",
+    };
+    let verdict = match (job.outcome, job.kind) {
+        (None, _) => {
+            format!("is {}: {} of {} rows", job.progress.phase, job.progress.rows_done, job.progress.rows_total)
+        }
+        (Some(Outcome::Complete), JobKind::Execute) => {
+            format!("is complete: {rows} repaired in {noun} {}", xids(&job.transactions))
+        }
+        (Some(Outcome::Complete), JobKind::DryRun) => format!("wrote {rows} and rolled back: the undo would succeed"),
+        (Some(Outcome::Complete), JobKind::Preview) => "is complete".into(),
+        (Some(Outcome::Partial), _) => format!(
+            "stopped part way: {} of {} rows repaired in {noun} {}",
+            job.progress.rows_done,
+            job.progress.rows_total,
+            xids(&job.transactions)
+        ),
+        (Some(_), _) if job.judgement.error.as_ref().is_some_and(|error| error.code == "outcome_unknown") => {
+            stopped.into()
+        }
+        (Some(_), _) => format!("{stopped}: nothing was changed"),
+    };
+    let mut parts = vec![lines(
+        "\n",
+        [format!("Job {} ({} of plan {plan}) {verdict}.", job.id, word(&job.kind)), tables(&job.judgement)],
+    )];
+    let listed_by =
+        if job.kind == JobKind::Preview { format!("plan show {plan}") } else { format!("job show {}", job.id) };
+    parts.extend(findings(&job.judgement, &format!("walback {listed_by} --conflicts")));
+    lines("\n\n", parts)
+}
+
+pub fn plans(plans: &[Plan]) -> String {
+    let row = |plan: &Plan| {
+        vec![
+            plan.id.clone(),
+            time(plan.created_at),
+            word(&plan.outcome),
+            plan.judgement.rows.to_string(),
+            plan.request.select.to_group(),
+        ]
+    };
+    grid("", [header("PLAN CREATED PREVIEW ROWS SELECTION")].into_iter().chain(plans.iter().map(row)))
+}
+
+pub fn jobs(jobs: &[Job]) -> String {
+    let row = |job: &Job| {
+        let rows = format!("{}/{}", job.progress.rows_done, job.progress.rows_total);
+        vec![
+            job.id.clone(),
+            time(job.created_at),
+            word(&job.kind),
+            word(&job.plan),
+            word(&job.state),
+            word(&job.outcome),
+            rows,
+        ]
+    };
+    grid("", [header("JOB CREATED KIND PLAN STATE OUTCOME ROWS")].into_iter().chain(jobs.iter().map(row)))
+}

@@ -1,0 +1,182 @@
+//! `undo`, `plan` and `job`.
+
+use std::time::{Duration, Instant};
+
+use indicatif::{ProgressBar, ProgressStyle};
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::json;
+
+use super::args::{JobCommand, Paging, PlanCommand, Running, Undo};
+use super::client::{Client, path};
+use super::{console::Console, render};
+use crate::error::{Kind, Result};
+use crate::model::{Outcome, time::Zoneless, words};
+use crate::recover::{Job, JobState, Page, Plan, PlanKind, PlanRequest};
+
+/// How long a job is waited for while `serve` does not answer, as during its restart.
+const OUTAGE: Duration = Duration::from_secs(15);
+
+pub fn undo(console: Console, client: &Client, undo: Undo) -> Result<Outcome> {
+    let Undo { on_conflict, delta, resolver, max_rows, batch_rows, rows_per_second, .. } = undo;
+    let (select, except) =
+        undo.selecting.resolve(console, if undo.running.yes { Zoneless::Reject } else { Zoneless::Local })?;
+    let request = PlanRequest {
+        kind: PlanKind::Undo,
+        select,
+        except,
+        on_conflict,
+        delta,
+        resolver,
+        max_rows,
+        batch_rows,
+        rows_per_second,
+    };
+    let spinner = ProgressBar::new_spinner().with_message("previewing");
+    spinner.enable_steady_tick(Duration::from_millis(100));
+    let plan = client.post::<Plan>("/v1/plans", &request.validated()?);
+    spinner.finish_and_clear();
+    let plan = plan?;
+
+    if let Some(problem) = &plan.judgement.error {
+        // Whoever asked for a script must not be handed a preview in its place.
+        if undo.sql && !console.json {
+            console.note(&render::plan(&plan))
+        } else {
+            console.result(&plan, render::plan).map(drop)?
+        }
+        console.problem(problem);
+        return Ok(Outcome::Refused);
+    } else if undo.sql {
+        return script(console, client, &plan.id);
+    } else if undo.execute {
+        return execute(console, client, &plan, &undo.running);
+    } else if undo.dry_run {
+        console.tell(&render::plan(&plan));
+        return start(console, client, &plan.id, "/dry-run", &undo.running);
+    }
+    console.result(&plan, |plan| {
+        format!("{}\n\nNothing has changed yet. Rehearse it with `walback plan dry-run {1}`, or run `walback plan execute {1}`.", render::plan(plan), plan.id)
+    })
+}
+
+fn list<T: Serialize + DeserializeOwned>(
+    console: Console,
+    client: &Client,
+    path: &str,
+    paging: &Paging,
+    text: fn(&[T]) -> String,
+) -> Result<Outcome> {
+    console.result(&client.get::<Page<T>>(path, paging.pairs())?, |page| render::page(page, text))
+}
+
+pub fn plan(console: Console, client: &Client, command: PlanCommand) -> Result<Outcome> {
+    let fetch = |id: &str| client.get::<Plan>(&path("plans", id, ""), vec![]);
+    match command {
+        PlanCommand::List(paging) => list(console, client, "/v1/plans", &paging, render::plans),
+        PlanCommand::Show { id, conflicts: true, paging, .. } => {
+            list(console, client, &path("plans", &id, "/conflicts"), &paging, render::conflicts)
+        }
+        PlanCommand::Show { id, changes: true, paging, .. } => {
+            list(console, client, &path("plans", &id, "/changes"), &paging, render::repairs)
+        }
+        PlanCommand::Show { id, sql: true, .. } => script(console, client, &id),
+        PlanCommand::Show { id, .. } => console.result(&fetch(&id)?, |plan| {
+            render::plan(plan)
+                + &plan.judgement.error.as_ref().map_or(String::new(), |problem| format!("\n\nRefused: {problem}"))
+        }),
+        PlanCommand::DryRun { id } => start(console, client, &id, "/dry-run", &Running::default()),
+        PlanCommand::Execute { id, running } if running.yes => start(console, client, &id, "/execute", &running),
+        PlanCommand::Execute { id, running } => execute(console, client, &fetch(&id)?, &running),
+    }
+}
+
+pub fn job(console: Console, client: &Client, command: JobCommand) -> Result<Outcome> {
+    let fetch = |id: &str| client.get::<Job>(&path("jobs", id, ""), vec![]);
+    let with_error = |job: &Job| {
+        render::job(job) + &job.judgement.error.as_ref().map_or(String::new(), |problem| format!("\n\n{problem}"))
+    };
+    match command {
+        JobCommand::List(paging) => list(console, client, "/v1/jobs", &paging, render::jobs),
+        JobCommand::Show { id, conflicts: true, paging, .. } => {
+            list(console, client, &path("jobs", &id, "/conflicts"), &paging, render::conflicts)
+        }
+        JobCommand::Show { id, wait: true, .. } => follow(console, client, fetch(&id)?),
+        JobCommand::Show { id, .. } => console.result(&fetch(&id)?, with_error),
+        JobCommand::Cancel { id } => {
+            console.result(&client.post(&path("jobs", &id, "/cancel"), &json!({}))?, with_error)
+        }
+    }
+}
+
+fn script(console: Console, client: &Client, plan: &str) -> Result<Outcome> {
+    let mut script = client.stream(&path("plans", plan, "/sql"), vec![])?.into_reader();
+    if console.json {
+        return console.result(&json!({ "id": plan, "sql": std::io::read_to_string(script)? }), |_| String::new());
+    }
+    match std::io::copy(&mut script, &mut std::io::stdout().lock()) {
+        Err(why) if why.kind() != std::io::ErrorKind::BrokenPipe => Err(why.into()),
+        _ => Ok(Outcome::Complete),
+    }
+}
+
+fn execute(console: Console, client: &Client, plan: &Plan, running: &Running) -> Result<Outcome> {
+    if !(console.json && running.yes) {
+        console.tell(&render::plan(plan));
+    }
+    if !running.yes {
+        console.confirm(&format!("\nWrite {} to the database?", words::count(plan.judgement.rows, "row")))?;
+    }
+    start(console, client, &plan.id, "/execute", running)
+}
+
+fn start(console: Console, client: &Client, plan: &str, action: &str, running: &Running) -> Result<Outcome> {
+    let job: Job = client.post(&path("plans", plan, action), &json!({}))?;
+    if running.detach {
+        return console
+            .result(&job, |job| format!("Job {0} is started. Follow it with `walback job show {0} --wait`.", job.id));
+    } else if job.state != JobState::Running && job.committed {
+        console.note(&format!("Plan {plan} has been executed already, and is not run again."));
+    }
+    follow(console, client, job)
+}
+
+/// Shows progress until the job ends, then its result. The job goes on in `serve` if we are interrupted.
+fn follow(console: Console, client: &Client, mut job: Job) -> Result<Outcome> {
+    let style =
+        ProgressStyle::with_template("{prefix} {bar:30} {pos}/{len} rows, {msg}").expect("the template is valid");
+    let bar = ProgressBar::no_length()
+        .with_style(style)
+        .with_prefix(format!("job {0} (stop it with `walback job cancel {0}`)", job.id));
+    let (mut pause, mut heard, mut told) = (Duration::from_millis(5), Instant::now(), Instant::now());
+    while job.state == JobState::Running {
+        let progress = &job.progress;
+        bar.update(|bar| {
+            bar.set_len(progress.rows_total);
+            bar.set_pos(progress.rows_done);
+        });
+        bar.set_message(progress.phase.clone());
+        if bar.is_hidden() && told.elapsed() > Duration::from_secs(5) {
+            console.note(&format!(
+                "job {}: {}, {} of {} rows",
+                job.id, progress.phase, progress.rows_done, progress.rows_total
+            ));
+            told = Instant::now();
+        }
+        std::thread::sleep(pause);
+        pause = (pause * 3 / 2).min(Duration::from_millis(200));
+        match client.get(&path("jobs", &job.id, ""), vec![]) {
+            Ok(latest) => (job, heard) = (latest, Instant::now()),
+            Err(error) if error.kind == Kind::Unavailable && heard.elapsed() < OUTAGE => {}
+            Err(error) => {
+                return Err(error.hint(format!(
+                    "the job may have committed: once `serve` is back, `walback job show {}` tells",
+                    job.id
+                )));
+            }
+        }
+    }
+    bar.finish_and_clear();
+    console.result(&job, |job| format!("\n{}", render::job(job)))?;
+    job.judgement.error.iter().for_each(|problem| console.problem(problem));
+    Ok(job.outcome.unwrap_or_default())
+}

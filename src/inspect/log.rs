@@ -1,0 +1,282 @@
+//! Transactions and their changes, a page at a time. A cursor is an event id.
+
+use std::{ops::ControlFlow, sync::Arc};
+
+use chrono::{DateTime, Utc};
+use roaring::RoaringTreemap;
+use serde::{Deserialize, Serialize};
+use tokio_util::sync::CancellationToken;
+use utoipa::ToSchema;
+
+use crate::apply::Questions;
+use crate::capture::Capture;
+use crate::error::{Error, Kind, Problem, Result};
+use crate::journal::{Event, View, Window};
+use crate::model::{
+    Command, Counts, EventId, Image, Lsn, Note, Op, RowChange, Transaction, Xid, any_within, name, text,
+};
+use crate::plan::{Detail, Hit, Item, Roles, Selection, Selector};
+use crate::recover::{Page, Values, bad_cursor};
+
+/// A page of changes ends early once their values are this large.
+const PAGE_BYTES: usize = 8 << 20;
+
+/// How far the journal went when it was read.
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Freshness {
+    /// Whether it held all that was committed before the request.
+    pub current: bool,
+    pub lsn: Lsn,
+    /// Why not.
+    pub problem: Option<Problem>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct TableCounts {
+    pub table: String,
+    #[serde(flatten)]
+    pub counts: Counts,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct UndoOf {
+    pub plan: String,
+    /// Null when the plan's script was run by hand.
+    pub job: Option<String>,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct TransactionSummary {
+    pub xid: Xid,
+    /// Of its commit.
+    pub lsn: Lsn,
+    pub time: DateTime<Utc>,
+    pub origin: Option<String>,
+    /// All of its row changes, selected or not.
+    pub tables: Vec<TableCounts>,
+    pub truncated: Vec<String>,
+    pub schema_changes: Vec<Command>,
+    /// Set if it is an undo.
+    pub undo: Option<UndoOf>,
+    /// The undos in force that took back some or all of it.
+    pub undone_by: Vec<Xid>,
+}
+
+/// A row change, under the names that its table and columns had at the time.
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Change {
+    pub xid: Xid,
+    pub lsn: Lsn,
+    pub time: DateTime<Utc>,
+    pub table: String,
+    pub op: Op,
+    /// Empty if the table has no key.
+    pub key_columns: Vec<String>,
+    #[schema(value_type = Option<Object>)]
+    pub before: Option<Values>,
+    #[schema(value_type = Option<Object>)]
+    pub after: Option<Values>,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct TransactionDetail {
+    #[serde(flatten)]
+    pub summary: TransactionSummary,
+    /// The first page; `/v1/changes?xid=…` takes its cursor.
+    pub changes: Page<Change>,
+}
+
+/// One read of the journal: brought up to date if the source can be reached, and as it is otherwise.
+pub struct Reader<'a> {
+    capture: &'a Capture,
+    cancel: &'a CancellationToken,
+    view: View,
+    undos: Vec<(Xid, RoaringTreemap)>,
+    pub freshness: Freshness,
+}
+
+fn read_cursor(cursor: Option<&str>) -> Result<Option<EventId>> {
+    cursor.map(|text| text.parse().map_err(|_| bad_cursor())).transpose()
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(capture: &'a Capture, cancel: &'a CancellationToken) -> Result<Self> {
+        let (view, problem) = match capture.sync(cancel) {
+            Err(error) if error.kind == Kind::Unavailable => (capture.journal.view(), Some(*error.problem)),
+            synced => (synced?, None),
+        };
+        let freshness = Freshness { current: problem.is_none(), lsn: view.position(), problem, warnings: Vec::new() };
+        Ok(Self { capture, cancel, undos: Roles::undos_in_force(&view), view, freshness })
+    }
+
+    fn scan(
+        &mut self,
+        (select, except): (&Selection, &[Selection]),
+        events: std::ops::Range<EventId>,
+        (detail, newest_first): (Detail, bool),
+        visit: impl FnMut(&Arc<Transaction>, Hit) -> Result<ControlFlow<()>>,
+    ) -> Result<()> {
+        let selector = Selector::resolve(&self.view, select, except)?;
+        let entries = self.view.entries(Window { events, ..selector.include.window.clone() })?;
+        let entries: Box<dyn Iterator<Item = _>> =
+            if newest_first { Box::new(entries.rev()) } else { Box::new(entries) };
+        let mut questions = Questions::new(&self.capture.settings, self.cancel);
+        selector.scan(
+            &self.view,
+            entries.take_while(|_| !self.cancel.is_cancelled()),
+            &mut questions,
+            detail,
+            visit,
+        )?;
+        self.freshness.warnings.extend(questions.finish()?);
+        let gaps = self.view.history().gaps.iter().filter(|gap| {
+            selector.include.window.lsns.start() < &gap.to_lsn && selector.include.window.times.start() < &gap.until
+        });
+        self.freshness.warnings.extend(
+            gaps.map(|gap| format!("the journal lacks LSN {} to {}: {}", gap.from_lsn, gap.to_lsn, gap.reason)),
+        );
+        Ok(())
+    }
+
+    pub fn transactions(
+        &mut self,
+        selection: (&Selection, &[Selection]),
+        newest_first: bool,
+        cursor: Option<&str>,
+        limit: usize,
+    ) -> Result<Page<TransactionSummary>> {
+        let events = match read_cursor(cursor)? {
+            Some(id) if newest_first => 0..id,
+            cursor => cursor.unwrap_or(0)..EventId::MAX,
+        };
+        let mut found: Vec<Arc<Transaction>> = Vec::new();
+        self.scan(selection, events, (Detail::Transactions, newest_first), |txn, _| {
+            found.extend(found.last().is_none_or(|last| last.lsn != txn.lsn).then(|| txn.clone()));
+            Ok(if found.len() > limit { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+        })?;
+        let next_cursor =
+            found.get(limit).map(|next| if newest_first { next.events.end } else { next.events.start }.to_string());
+        Ok(Page { items: found.iter().take(limit).map(|txn| self.summary(txn)).collect(), next_cursor })
+    }
+
+    pub fn transaction(&mut self, xid: Xid, limit: usize) -> Result<TransactionDetail> {
+        let xid = self.view.widen(xid);
+        let entry = self.view.find(xid)?.ok_or_else(|| {
+            Error::new(Kind::NotFound, "unknown_xid", format!("transaction {xid} is not in the journal"))
+                .detail("it changed no protected table, did not commit, or is older than the journal")
+                .hint("find its id with `walback log`")
+        })?;
+        let changes =
+            self.changes((&Selection { xid: vec![xid.to_string()], ..Selection::default() }, &[]), None, limit)?;
+        Ok(TransactionDetail { summary: self.summary(&entry.txn), changes })
+    }
+
+    pub fn changes(
+        &mut self,
+        selection: (&Selection, &[Selection]),
+        cursor: Option<&str>,
+        limit: usize,
+    ) -> Result<Page<Change>> {
+        let first = read_cursor(cursor)?.unwrap_or(0);
+        let mut ids = RoaringTreemap::new();
+        self.scan(selection, first..EventId::MAX, (Detail::Changes, false), |txn, hit| {
+            let is_row = |id: &EventId| *id >= first && txn.notes.iter().all(|(noted, _)| noted != id);
+            match hit {
+                Hit::Whole => ids.extend((txn.events.start.max(first)..txn.events.end).filter(is_row).take(limit + 1)),
+                Hit::Part(Item::Step(step), _) => ids.extend(step.ids().filter(is_row)),
+                Hit::Part(Item::Unreadable { id, .. }, _) => ids.extend(Some(id).filter(is_row)),
+                Hit::Part(Item::Note(_), _) => {}
+            }
+            Ok(if ids.len() > limit as u64 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+        })?;
+
+        let mut page = Page { items: Vec::new(), next_cursor: None };
+        let (Some(first), Some(last)) = (ids.min(), ids.max()) else { return Ok(page) };
+        let mut bytes = 0;
+        for entry in self.view.entries(Window { events: first..last + 1, ..Window::default() })? {
+            let entry = entry?;
+            for event in entry.events().take_while(|_| any_within(&ids, &entry.txn.events)) {
+                match event? {
+                    (id, _) if id > last => break,
+                    (id, _) if !ids.contains(id) => {}
+                    (id, _) if page.items.len() >= limit || bytes >= PAGE_BYTES => {
+                        return Ok(Page { next_cursor: Some(id.to_string()), ..page });
+                    }
+                    (id, Event::Row(row)) => {
+                        bytes += row
+                            .before
+                            .iter()
+                            .chain(&row.after)
+                            .flatten()
+                            .flatten()
+                            .map(|value| value.len())
+                            .sum::<usize>();
+                        page.items.push(self.change(&entry.txn, id, &row));
+                    }
+                    (_, Event::Note) => {}
+                }
+            }
+        }
+        Ok(page)
+    }
+
+    fn change(&self, txn: &Transaction, id: EventId, row: &RowChange) -> Change {
+        let named = |image: &Image| {
+            row.layout
+                .columns
+                .iter()
+                .zip(image)
+                .map(|(column, value)| (column.name.clone(), text(value).into()))
+                .collect()
+        };
+        let def = self.view.catalog().versions_from(row.layout.table, id).first().map(|version| &version.def);
+        let key = def.and_then(|def| {
+            def.key.as_ref()?.columns.iter().map(|number| Some(def.column(*number)?.name.clone())).collect()
+        });
+        Change {
+            xid: txn.xid,
+            lsn: txn.lsn,
+            time: txn.time,
+            table: name::qualified(&row.layout.schema, &row.layout.name),
+            op: Op::of(&row.before, &row.after),
+            key_columns: key.unwrap_or_default(),
+            before: row.before.as_ref().map(named),
+            after: row.after.as_ref().map(named),
+        }
+    }
+
+    fn summary(&self, txn: &Transaction) -> TransactionSummary {
+        let catalog = self.view.catalog();
+        let (mut truncated, mut schema_changes) = (Vec::new(), Vec::<Command>::new());
+        for (_, note) in &txn.notes {
+            match note {
+                Note::Truncate(tables) => truncated.extend(tables.iter().map(|table| catalog.name(*table))),
+                Note::Schema(change) => schema_changes.extend(change.command.clone()),
+                Note::Undo(_) => {}
+            }
+        }
+        schema_changes.dedup();
+        TransactionSummary {
+            xid: txn.xid,
+            lsn: txn.lsn,
+            time: txn.time,
+            origin: txn.origin.clone(),
+            tables: txn
+                .counts
+                .iter()
+                .map(|(table, counts)| TableCounts { table: catalog.name(*table), counts: *counts })
+                .collect(),
+            truncated,
+            schema_changes,
+            undo: txn.mark().map(|(_, mark)| UndoOf { plan: mark.plan.clone(), job: mark.job.clone() }),
+            undone_by: self
+                .undos
+                .iter()
+                .filter(|(_, reversed)| any_within(reversed, &txn.events))
+                .map(|(xid, _)| *xid)
+                .take(100)
+                .collect(),
+        }
+    }
+}

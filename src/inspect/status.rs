@@ -1,0 +1,87 @@
+//! How capture is doing, and what can be recovered.
+
+use std::time::Duration;
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+use tokio_util::sync::CancellationToken;
+use utoipa::ToSchema;
+
+use crate::capture::{Capture, Server, State, Unprotected};
+use crate::error::{Error, Problem};
+use crate::model::{Gap, Lsn};
+
+/// Status must answer while a backlog drains, since that is when the lag is of interest.
+const SYNC_WAIT: Duration = Duration::from_secs(2);
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Status {
+    /// `streaming`, `starting`, `reconnecting` (the slot keeps what is missed) or `halted` (an operator must act).
+    pub state: String,
+    pub database: String,
+    pub slot: String,
+    /// Whether the journal holds all that was committed before the request.
+    pub current: bool,
+    /// How far the journal goes.
+    pub lsn: Lsn,
+    pub last_commit_time: Option<DateTime<Utc>>,
+    /// WAL that capture has yet to read. Null if the source cannot be reached.
+    pub lag_bytes: Option<u64>,
+    /// WAL that the slot keeps on the source's disk.
+    pub retained_wal_bytes: Option<u64>,
+    pub journal_bytes: u64,
+    /// Work from this time on can be undone: the start of protection, or the end of the last gap.
+    pub recoverable_since: DateTime<Utc>,
+    pub gaps: Vec<Gap>,
+    pub protected_tables: usize,
+    pub excluded_tables: Vec<String>,
+    pub unprotected_tables: Vec<Unprotected>,
+    pub problems: Vec<Problem>,
+}
+
+pub fn status(capture: &Capture, cancel: &CancellationToken) -> Status {
+    let current =
+        matches!(capture.state(), State::Streaming | State::Starting) && capture.sync_within(SYNC_WAIT, cancel).is_ok();
+    let (server, view) = (capture.ask(Server::read).ok(), capture.journal.view());
+    let identity = view.identity();
+    let (state, mut problems) = match capture.state() {
+        State::Starting => ("starting", vec![]),
+        State::Streaming => ("streaming", vec![]),
+        State::Reconnecting(error) => ("reconnecting", vec![error]),
+        State::Halted(error) => ("halted", vec![error]),
+    };
+    if server.as_ref().is_some_and(|server| server.installed && !(server.has_triggers() && server.has_publications())) {
+        problems.push(
+            Error::failed(
+                "installation_damaged",
+                "one of walback's event triggers or publications is missing or disabled",
+            )
+            .detail("new tables and schema changes may go unseen")
+            .hint("run `walback init` again"),
+        );
+    }
+    let tables = || view.catalog().current().filter(|table| !table.partitioned);
+    let behind = |server: &Server, lsn: Lsn| server.position.0.saturating_sub(lsn.0);
+    Status {
+        state: state.into(),
+        database: identity.database.clone(),
+        slot: identity.slot.clone(),
+        current,
+        lsn: view.position(),
+        last_commit_time: view.last_commit_time(),
+        lag_bytes: server.as_ref().map(|server| behind(server, view.position())),
+        retained_wal_bytes: server
+            .as_ref()
+            .and_then(|server| Some(behind(server, server.slot(&identity.slot)?.restart?))),
+        journal_bytes: view.bytes(),
+        recoverable_since: view.history().gaps.last().map_or(identity.start_time, |gap| gap.until),
+        gaps: view.history().gaps.clone(),
+        protected_tables: tables().filter(|table| table.membership.is_some()).count(),
+        excluded_tables: tables().filter(|table| table.is_excluded()).map(|table| table.qualified()).collect(),
+        unprotected_tables: tables()
+            .filter(|table| table.is_exposed())
+            .map(|table| Unprotected::from(&**table))
+            .collect(),
+        problems: problems.into_iter().map(|error| *error.problem).collect(),
+    }
+}

@@ -1,0 +1,114 @@
+//! The data directory: whose it is, and who may use it now.
+
+use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Result};
+use crate::model::{Lsn, Oid};
+
+const IDENTITY: &str = "identity.json";
+
+/// The database that a data directory belongs to.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Identity {
+    pub format: u32,
+    /// Random; tells this journal's undo marks from another's.
+    pub id: String,
+    pub system: String,
+    pub database_oid: Oid,
+    pub database: String,
+    pub slot: String,
+    /// Nothing that committed earlier is in the journal.
+    pub start_lsn: Lsn,
+    pub start_time: DateTime<Utc>,
+}
+
+impl Identity {
+    pub const FORMAT: u32 = 1;
+}
+
+#[derive(Clone)]
+pub struct DataDir(PathBuf);
+
+impl DataDir {
+    pub fn at(path: &Path) -> Self {
+        Self(path.to_owned())
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    /// Makes it if need be, private to its owner.
+    pub fn subdirectory(&self, name: &str) -> Result<PathBuf> {
+        let path = self.0.join(name);
+        DirBuilder::new().recursive(true).mode(0o700).create(&path).map_err(|why| self.unusable(&why))?;
+        File::open(&self.0)?.sync_all()?;
+        Ok(path)
+    }
+
+    /// Excludes every other process until the returned file is closed, which a crash does too.
+    pub fn lock(&self) -> Result<File> {
+        let path = self.0.join("lock");
+        let made = DirBuilder::new().recursive(true).mode(0o700).create(&self.0);
+        let open = || OpenOptions::new().create(true).truncate(false).write(true).mode(0o600).open(&path);
+        let mut file = made.and_then(|()| open()).map_err(|why| self.unusable(&why))?;
+        match file.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::Error(why)) => return Err(self.unusable(&why)),
+            Err(TryLockError::WouldBlock) => {
+                return Err(Error::failed(
+                    "data_dir_in_use",
+                    format!("the data directory {} is in use", self.0.display()),
+                )
+                .detail(format!("walback process {} holds it", fs::read_to_string(&path).unwrap_or_default()))
+                .hint("stop that process first, or name another directory with --data-dir"));
+            }
+        }
+        file.set_len(0)?;
+        write!(file, "{}", std::process::id())?;
+        Ok(file)
+    }
+
+    pub fn identity(&self) -> Result<Option<Identity>> {
+        let text = match fs::read(self.0.join(IDENTITY)) {
+            Err(why) if why.kind() == ErrorKind::NotFound => return Ok(None),
+            read => read.map_err(|why| self.unusable(&why))?,
+        };
+        let fields: serde_json::Value = serde_json::from_slice(&text).map_err(|why| self.unusable(&why))?;
+        if fields["format"] != Identity::FORMAT {
+            return Err(Error::failed(
+                "unknown_format",
+                format!("{} was written by a newer walback", self.0.display()),
+            )
+            .detail(format!("its format is {}; this build reads {}", fields["format"], Identity::FORMAT))
+            .hint("upgrade walback"));
+        }
+        Ok(Some(serde_json::from_value(fields)?))
+    }
+
+    pub fn claim(&self, identity: &Identity) -> Result<()> {
+        write_atomically(&self.0.join(IDENTITY), &serde_json::to_vec_pretty(identity)?)
+    }
+
+    fn unusable(&self, why: &dyn std::fmt::Display) -> Error {
+        Error::failed("data_dir_unusable", format!("the data directory {} cannot be used", self.0.display()))
+            .detail(why.to_string())
+            .hint("check its owner and free space, or name another with --data-dir")
+    }
+}
+
+/// After a crash the file has its old contents or its new ones. Its mode is 0600.
+pub fn write_atomically(path: &Path, contents: &[u8]) -> Result<()> {
+    let parent = path.parent().unwrap_or(Path::new("."));
+    let mut file = tempfile::NamedTempFile::new_in(parent)?;
+    file.write_all(contents)?;
+    file.as_file().sync_all()?;
+    file.persist(path).map_err(|failed| failed.error)?;
+    Ok(File::open(parent)?.sync_all()?)
+}

@@ -1,0 +1,186 @@
+//! The sled queue: one entry for each span of a segment, in commit order, with indexes by LSN, time, xid and table.
+//!
+//! sled's `flush` does not fsync, so the index is never trusted across a restart: it is rebuilt from the segments.
+
+use std::ops::{Range, RangeInclusive};
+use std::{collections::BTreeSet, fs, path::Path};
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+
+use crate::error::Result;
+use crate::model::{EventId, Lsn, Note, Oid, Transaction, Xid};
+
+/// A run of whole groups in one segment.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Span {
+    pub segment: u64,
+    pub bytes: Range<u64>,
+    pub events: Range<EventId>,
+    pub transactions: u64,
+    pub lsns: RangeInclusive<Lsn>,
+    pub micros: RangeInclusive<i64>,
+    pub xids: RangeInclusive<Xid>,
+    tables: BTreeSet<Oid>,
+}
+
+fn stretch<T: Ord + Copy>(range: &mut RangeInclusive<T>, to: T) {
+    *range = to.min(*range.start())..=to.max(*range.end());
+}
+
+fn overlap<T: Ord>(a: &RangeInclusive<T>, b: &RangeInclusive<T>) -> bool {
+    a.start() <= b.end() && b.start() <= a.end()
+}
+
+/// The tables whose rows or definitions a transaction touched.
+fn tables(transaction: &Transaction) -> impl Iterator<Item = Oid> {
+    let defined = transaction.notes.iter().filter_map(|(_, note)| match note {
+        Note::Schema(change) => Some(change.touched()),
+        _ => None,
+    });
+    transaction.tables().chain(defined.flatten())
+}
+
+impl Span {
+    pub fn new(segment: u64, offset: u64, first: &Transaction) -> Self {
+        let micros = first.time.timestamp_micros();
+        Self {
+            segment,
+            bytes: offset..offset,
+            events: first.events.clone(),
+            transactions: 0,
+            lsns: first.lsn..=first.lsn,
+            micros: micros..=micros,
+            xids: first.xid..=first.xid,
+            tables: BTreeSet::new(),
+        }
+    }
+
+    pub fn include(&mut self, transaction: &Transaction, end: u64) {
+        (self.bytes.end, self.events.end) = (end, transaction.events.end);
+        self.transactions += 1;
+        stretch(&mut self.lsns, transaction.lsn);
+        stretch(&mut self.micros, transaction.time.timestamp_micros());
+        stretch(&mut self.xids, transaction.xid);
+        self.tables.extend(tables(transaction));
+    }
+}
+
+/// Which transactions to read. All of its conditions must hold.
+#[derive(Clone, Debug)]
+pub struct Window {
+    pub events: Range<EventId>,
+    pub lsns: RangeInclusive<Lsn>,
+    pub times: RangeInclusive<DateTime<Utc>>,
+    pub xids: RangeInclusive<Xid>,
+    pub tables: Option<BTreeSet<Oid>>,
+}
+
+impl Default for Window {
+    fn default() -> Self {
+        Self {
+            events: 0..EventId::MAX,
+            lsns: Lsn(0)..=Lsn(u64::MAX),
+            times: DateTime::<Utc>::MIN_UTC..=DateTime::<Utc>::MAX_UTC,
+            xids: Xid(0)..=Xid(u64::MAX),
+            tables: None,
+        }
+    }
+}
+
+impl Window {
+    pub fn from_event(first: EventId) -> Self {
+        Self { events: first..EventId::MAX, ..Self::default() }
+    }
+
+    pub fn admits(&self, transaction: &Transaction) -> bool {
+        transaction.events.start < self.events.end
+            && self.events.start < transaction.events.end
+            && self.lsns.contains(&transaction.lsn)
+            && self.times.contains(&transaction.time)
+            && self.xids.contains(&transaction.xid)
+            && self.tables.as_ref().is_none_or(|wanted| tables(transaction).any(|table| wanted.contains(&table)))
+    }
+
+    pub(super) fn may_admit(&self, span: &Span) -> bool {
+        span.events.start < self.events.end
+            && self.events.start < span.events.end
+            && overlap(&self.lsns, &span.lsns)
+            && overlap(&(self.times.start().timestamp_micros()..=self.times.end().timestamp_micros()), &span.micros)
+            && overlap(&self.xids, &span.xids)
+            && self.tables.as_ref().is_none_or(|wanted| !wanted.is_disjoint(&span.tables))
+    }
+}
+
+pub struct Index {
+    /// The span's last event id → the span.
+    queue: sled::Tree,
+    /// Each maps a new highest value to the queue key of the span that reached it. Neither xids nor clocks rise
+    /// in commit order, but nothing at or above a value can lie before the first span that reached it.
+    by_lsn: sled::Tree,
+    by_time: sled::Tree,
+    by_xid: sled::Tree,
+    /// Table OID → the queue key of the first span that holds it.
+    by_table: sled::Tree,
+}
+
+fn time_key(micros: i64) -> u64 {
+    micros.max(0) as u64
+}
+
+impl Index {
+    pub fn create(path: &Path) -> Result<Self> {
+        if path.exists() {
+            fs::remove_dir_all(path)?;
+        }
+        let db = sled::Config::new().path(path).cache_capacity(8 << 20).flush_every_ms(Some(5000)).open()?;
+        Ok(Self {
+            queue: db.open_tree("queue")?,
+            by_lsn: db.open_tree("by_lsn")?,
+            by_time: db.open_tree("by_time")?,
+            by_xid: db.open_tree("by_xid")?,
+            by_table: db.open_tree("by_table")?,
+        })
+    }
+
+    pub fn insert(&self, span: &Span) -> Result<()> {
+        let key = (span.events.end - 1).to_be_bytes();
+        self.queue.insert(key, postcard::to_stdvec(span)?)?;
+        let highest = [span.lsns.end().0, time_key(*span.micros.end()), span.xids.end().0];
+        for (tree, value) in [&self.by_lsn, &self.by_time, &self.by_xid].into_iter().zip(highest) {
+            if tree.range(value.to_be_bytes()..).next().is_none() {
+                tree.insert(value.to_be_bytes(), &key)?;
+            }
+        }
+        for table in &span.tables {
+            if !self.by_table.contains_key(table.to_be_bytes())? {
+                self.by_table.insert(table.to_be_bytes(), &key)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The spans that end at or before event `end`, from the first that can hold something in the window.
+    pub fn spans(
+        &self,
+        window: &Window,
+        end: EventId,
+    ) -> Result<impl DoubleEndedIterator<Item = Result<Span>> + use<>> {
+        let id =
+            |key: Option<sled::IVec>| key.and_then(|key| key.first_chunk().copied()).map_or(end, u64::from_be_bytes);
+        let lowest = [window.lsns.start().0, time_key(window.times.start().timestamp_micros()), window.xids.start().0];
+        let mut first = window.events.start;
+        for (tree, value) in [&self.by_lsn, &self.by_time, &self.by_xid].into_iter().zip(lowest) {
+            first = first.max(id(tree.range(value.to_be_bytes()..).values().next().transpose()?));
+        }
+        if let Some(tables) = &window.tables {
+            let mut earliest = end;
+            for table in tables {
+                earliest = earliest.min(id(self.by_table.get(table.to_be_bytes())?));
+            }
+            first = first.max(earliest);
+        }
+        let entries = self.queue.range(first.min(end).to_be_bytes()..end.to_be_bytes()).values();
+        Ok(entries.map(|entry| Ok(postcard::from_bytes(&entry?)?)))
+    }
+}

@@ -1,0 +1,86 @@
+//! The durable queue of transactions: a sled index over append-only segment files.
+//!
+//! Always: readers see whole transactions, and only those synced to disk. Nothing lives only in sled.
+//! Sequence values are not journaled. `docs/journal.md` gives the format.
+
+mod directory;
+mod frame;
+mod history;
+mod index;
+mod reader;
+mod rows;
+mod segment;
+mod writer;
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, RwLock};
+
+pub use directory::{DataDir, Identity, write_atomically};
+pub use history::History;
+pub use index::Window;
+pub use reader::{Entry, Event, View};
+pub use writer::{Synced, Writer};
+
+use crate::error::Result;
+use crate::model::{Gap, Lsn};
+use index::Index;
+use segment::{Start, Summary};
+
+pub struct Journal {
+    identity: Identity,
+    segments: PathBuf,
+    index: Index,
+    head: RwLock<reader::Head>,
+}
+
+impl Journal {
+    /// Recovers from any crash, rebuilds the index, and returns the journal with its only writer.
+    pub fn open(dir: &DataDir, identity: Identity) -> Result<(Arc<Self>, Writer)> {
+        Self::open_with(dir, identity, writer::SEGMENT_BYTES)
+    }
+
+    fn open_with(dir: &DataDir, identity: Identity, segment_bytes: u64) -> Result<(Arc<Self>, Writer)> {
+        let segments = dir.subdirectory("segments")?;
+        let index = Index::create(&dir.path().join("index"))?;
+        let mut head = reader::Head::new(identity.start_lsn);
+        let mut history = History::new(&identity.id);
+        let mut unsealed = None;
+        let mut numbers = segment::numbers(&segments)?.into_iter().peekable();
+        let mut next_number = 1;
+        while let Some(number) = numbers.next() {
+            next_number = number + 1;
+            let Some((summary, sealed)) = segment::load(&segments, number)? else { continue };
+            if summary.start.position > head.position {
+                history.gaps.push(lost(head.position, &summary.start, &segments));
+            }
+            history.absorb(&summary.noted, &summary.gaps);
+            let reopen = !sealed && numbers.peek().is_none();
+            let closed = summary.spans.len().saturating_sub(reopen.into());
+            summary.spans[..closed].iter().try_for_each(|span| index.insert(span))?;
+            head.absorb(&summary, summary.spans.get(closed));
+            unsealed = reopen.then_some(summary);
+        }
+        head.history = Arc::new(history);
+        let start = Start { first: head.end, position: head.position, time: chrono::Utc::now() };
+        let summary = unsealed.unwrap_or_else(|| Summary::new(next_number, start));
+        let journal = Arc::new(Self { identity, segments, index, head: RwLock::new(head) });
+        Ok((journal.clone(), Writer::resume(journal, summary, segment_bytes)?))
+    }
+
+    pub fn identity(&self) -> &Identity {
+        &self.identity
+    }
+
+    /// The journal as it is now. Later appends do not show in it.
+    pub fn view(self: &Arc<Self>) -> View {
+        View::new(self.clone(), self.head.read().expect("the writer panicked").clone())
+    }
+}
+
+fn lost(from_lsn: Lsn, next: &Start, segments: &Path) -> Gap {
+    let reason = format!("a segment file in {} is missing or damaged", segments.display());
+    Gap { from_lsn, to_lsn: next.position, until: next.time, reason }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,189 @@
+//! Reads transactions and their rows from a fixed view of the journal.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use bytes::Bytes;
+
+use super::frame::{Frame, Kind, damaged};
+use super::index::{Span, Window};
+use super::segment::{self, Commits, Summary};
+use super::{History, Identity, Journal, rows};
+use crate::error::Result;
+use crate::model::{Catalog, EventId, Layout, Lsn, RowChange, Transaction, Xid};
+
+type Layouts = Arc<Vec<Arc<Layout>>>;
+
+/// The end of the journal, as the writer last published it.
+#[derive(Clone, Default)]
+pub(super) struct Head {
+    pub history: Arc<History>,
+    pub position: Lsn,
+    pub end: EventId,
+    /// The span that is still growing. It enters the index when it is full.
+    growing: Option<Span>,
+    newest: Option<Span>,
+    layouts: BTreeMap<u64, Layouts>,
+    bytes: BTreeMap<u64, u64>,
+}
+
+impl Head {
+    pub fn new(position: Lsn) -> Self {
+        Self { position, ..Self::default() }
+    }
+
+    pub fn absorb(&mut self, summary: &Summary, growing: Option<&Span>) {
+        (self.position, self.end, self.growing) = (summary.position, summary.end, growing.cloned());
+        self.newest = summary.spans.last().cloned().or(self.newest.take());
+        self.layouts.insert(summary.number, summary.layouts.clone());
+        self.bytes.insert(summary.number, summary.length);
+    }
+}
+
+#[derive(Clone)]
+pub struct View {
+    journal: Arc<Journal>,
+    head: Arc<Head>,
+}
+
+impl View {
+    pub(super) fn new(journal: Arc<Journal>, head: Head) -> Self {
+        Self { journal, head: Arc::new(head) }
+    }
+
+    pub fn identity(&self) -> &Identity {
+        &self.journal.identity
+    }
+
+    pub fn history(&self) -> &History {
+        &self.head.history
+    }
+
+    pub fn catalog(&self) -> &Catalog {
+        &self.head.history.catalog
+    }
+
+    /// It holds every transaction that committed before this position.
+    pub fn position(&self) -> Lsn {
+        self.head.position
+    }
+
+    /// One past its last event.
+    pub fn end(&self) -> EventId {
+        self.head.end
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.head.bytes.values().sum()
+    }
+
+    pub fn last_commit_time(&self) -> Option<chrono::DateTime<chrono::Utc>> {
+        chrono::DateTime::from_timestamp_micros(*self.head.newest.as_ref()?.micros.end())
+    }
+
+    /// Reads an id of 32 bits, as `xmin` and the server's log show them, as the most recent one that it can be.
+    pub fn widen(&self, xid: Xid) -> Xid {
+        match (u32::try_from(xid.0), &self.head.newest) {
+            (Ok(short), Some(newest)) => newest.xids.end().widen(short),
+            _ => xid,
+        }
+    }
+
+    pub fn find(&self, xid: Xid) -> Result<Option<Entry>> {
+        self.entries(Window { xids: xid..=xid, ..Window::default() })?.next().transpose()
+    }
+
+    /// The transactions in the window, oldest first.
+    pub fn entries(&self, window: Window) -> Result<impl DoubleEndedIterator<Item = Result<Entry>> + use<>> {
+        let growing = self.head.growing.clone();
+        let closed =
+            self.journal.index.spans(&window, growing.as_ref().map_or(self.end(), |span| span.events.start))?;
+        let view = self.clone();
+        Ok(closed.chain(growing.map(Ok)).flat_map(move |span| match span.and_then(|span| view.read(&span, &window)) {
+            Ok(entries) => entries.into_iter().map(Ok).collect(),
+            Err(error) => vec![Err(error)],
+        }))
+    }
+
+    fn read(&self, span: &Span, window: &Window) -> Result<Vec<Entry>> {
+        let mut entries = Vec::new();
+        if !window.may_admit(span) {
+            return Ok(entries);
+        }
+        let file = Arc::new(File::open(segment::path(&self.journal.segments, span.segment))?);
+        let (mut group_start, mut offset) = (span.bytes.start, span.bytes.start);
+        while offset < span.bytes.end {
+            let frame = Frame::at(&file, offset)?;
+            offset = frame.end();
+            if frame.kind == Kind::Commits {
+                let commits: Commits = postcard::from_bytes(&frame.body(&file)?)?;
+                let layouts = self.head.layouts[&span.segment].clone();
+                let bytes = group_start..frame.offset;
+                let group = Arc::new(Group { file: file.clone(), bytes, layouts, first_block: OnceLock::new() });
+                let admitted = commits.transactions.into_iter().filter(|(transaction, _)| window.admits(transaction));
+                entries.extend(admitted.map(|(txn, offset)| Entry {
+                    txn: Arc::new(txn),
+                    group: group.clone(),
+                    offset,
+                }));
+                group_start = offset;
+            }
+        }
+        Ok(entries)
+    }
+}
+
+struct Group {
+    file: Arc<File>,
+    bytes: Range<u64>,
+    layouts: Layouts,
+    /// With the offset of the next block. Shared by all the small transactions of the group.
+    first_block: OnceLock<(Bytes, u64)>,
+}
+
+impl Group {
+    fn block(&self, offset: u64) -> Result<(Bytes, u64)> {
+        let read = || Frame::at(&self.file, offset).and_then(|frame| Ok((frame.body(&self.file)?, frame.end())));
+        match self.first_block.get() {
+            _ if !self.bytes.contains(&offset) => Err(damaged(offset)),
+            _ if offset != self.bytes.start => read(),
+            Some(block) => Ok(block.clone()),
+            None => read().map(|block| self.first_block.get_or_init(|| block).clone()),
+        }
+    }
+}
+
+/// A transaction, and the means to read its rows.
+#[derive(Clone)]
+pub struct Entry {
+    pub txn: Arc<Transaction>,
+    group: Arc<Group>,
+    offset: u64,
+}
+
+pub enum Event {
+    Row(RowChange),
+    /// The next of the transaction's notes.
+    Note,
+}
+
+impl Entry {
+    /// Its events in order, one block in memory at a time.
+    pub fn events(&self) -> impl Iterator<Item = Result<(EventId, Event)>> {
+        let mut notes = self.txn.notes.iter().peekable();
+        let (mut block, mut next_block, mut skip) = (Bytes::new(), self.group.bytes.start, self.offset as usize);
+        self.txn.events.clone().map(move |id| {
+            if notes.next_if(|(noted, _)| *noted == id).is_some() {
+                return Ok((id, Event::Note));
+            }
+            if block.is_empty() {
+                (block, next_block) = self.group.block(next_block)?;
+                block = block.slice(std::mem::take(&mut skip).min(block.len())..);
+            }
+            let row = rows::decode(&mut block, &self.group.layouts).ok_or_else(|| damaged(self.group.bytes.start))?;
+            Ok((id, Event::Row(row)))
+        })
+    }
+}

@@ -1,0 +1,165 @@
+//! Segment files, and what is found in one after a crash.
+//!
+//! A segment is a magic string, a Start block, groups, and once sealed a Summary block and that block's offset.
+//! A group is any number of Rows blocks and the Commits block that makes them visible.
+//!
+//! | The file ends | Then |
+//! |---|---|
+//! | with a sound summary | it is sealed, and only the summary is read |
+//! | with a whole group | its Commits blocks are read, and appending goes on |
+//! | inside a group, or after a damaged block | the rest is dropped; the slot sends it again, or capture finds a gap |
+//! | before its Start block is whole | it holds nothing |
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+
+use super::frame::{self, Frame, Kind};
+use super::index::Span;
+use crate::error::Result;
+use crate::model::{EventId, Gap, Layout, Lsn, Note, Transaction};
+
+/// The last byte is the format's version.
+const MAGIC: &[u8; 8] = b"walback\x01";
+
+/// About this much of a segment goes under one index entry.
+const SPAN_BYTES: u64 = 256 * 1024;
+const SPAN_TRANSACTIONS: u64 = 4096;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Start {
+    pub first: EventId,
+    pub position: Lsn,
+    pub time: DateTime<Utc>,
+}
+
+/// The body of a Commits block.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Commits {
+    /// Layouts that the segment has not used before.
+    pub layouts: Vec<Arc<Layout>>,
+    /// Each with the offset of its rows in the group's first Rows block.
+    pub transactions: Vec<(Transaction, u64)>,
+    pub gaps: Vec<Gap>,
+    /// Every transaction that committed before this position is now in the journal.
+    pub position: Lsn,
+}
+
+/// All that opening the journal needs to know of a segment.
+#[derive(Serialize, Deserialize)]
+pub struct Summary {
+    pub number: u64,
+    pub start: Start,
+    pub spans: Vec<Span>,
+    pub layouts: Arc<Vec<Arc<Layout>>>,
+    /// The transactions with a schema change or an undo mark.
+    pub noted: Vec<Transaction>,
+    pub gaps: Vec<Gap>,
+    pub position: Lsn,
+    pub end: EventId,
+    /// Bytes up to the end of the last whole group; 0 before the file exists.
+    pub length: u64,
+}
+
+impl Summary {
+    pub fn new(number: u64, start: Start) -> Self {
+        let (position, end) = (start.position, start.first);
+        let (spans, layouts, noted, gaps) = Default::default();
+        Self { number, start, spans, layouts, noted, gaps, position, end, length: 0 }
+    }
+
+    /// Takes in the group that ends at byte `end`.
+    pub fn absorb(&mut self, commits: Commits, end: u64) {
+        if !commits.layouts.is_empty() {
+            Arc::make_mut(&mut self.layouts).extend(commits.layouts);
+        }
+        let full =
+            |span: &Span| span.bytes.end - span.bytes.start >= SPAN_BYTES || span.transactions >= SPAN_TRANSACTIONS;
+        if let Some((first, _)) = commits.transactions.first()
+            && self.spans.last().is_none_or(full)
+        {
+            self.spans.push(Span::new(self.number, self.length, first));
+        }
+        for (transaction, _) in commits.transactions {
+            self.end = transaction.events.end;
+            self.spans.last_mut().expect("just made").include(&transaction, end);
+            if transaction.notes.iter().any(|(_, note)| !matches!(note, Note::Truncate(_))) {
+                self.noted.push(transaction);
+            }
+        }
+        self.gaps.extend(commits.gaps);
+        (self.position, self.length) = (commits.position, end);
+    }
+
+    pub fn opening(&self) -> Result<Vec<u8>> {
+        let mut out = MAGIC.to_vec();
+        frame::encode(Kind::Start, &postcard::to_stdvec(&self.start)?, &mut out)?;
+        Ok(out)
+    }
+
+    pub fn closing(&self) -> Result<Vec<u8>> {
+        let mut out = Vec::new();
+        frame::encode(Kind::Summary, &postcard::to_stdvec(self)?, &mut out)?;
+        out.extend(self.length.to_le_bytes());
+        Ok(out)
+    }
+}
+
+pub fn path(dir: &Path, number: u64) -> PathBuf {
+    dir.join(format!("{number:010}.seg"))
+}
+
+pub fn numbers(dir: &Path) -> Result<Vec<u64>> {
+    let mut numbers = Vec::new();
+    for entry in fs::read_dir(dir)? {
+        numbers.extend(entry?.file_name().to_str().and_then(|name| name.strip_suffix(".seg")?.parse::<u64>().ok()));
+    }
+    numbers.sort_unstable();
+    Ok(numbers)
+}
+
+/// `None` where the bytes are damaged. A failing disk stays an error: dropping data is no answer to that.
+fn sound<T>(read: Result<T>) -> Result<Option<T>> {
+    match read {
+        Err(error) if error.problem.code == "journal_damaged" => Ok(None),
+        read => read.map(Some),
+    }
+}
+
+/// The segment's summary, and whether it is sealed.
+pub fn load(dir: &Path, number: u64) -> Result<Option<(Summary, bool)>> {
+    let file = File::open(path(dir, number))?;
+    let length = file.metadata()?.len();
+    let mut pointer = [0; 8];
+    if length > 16 {
+        file.read_exact_at(&mut pointer, length - 8)?;
+    }
+    if let Some(frame) = sound(Frame::at(&file, u64::from_le_bytes(pointer).min(length)))?
+        && frame.kind == Kind::Summary
+        && let Some(body) = sound(frame.body(&file))?
+    {
+        return Ok(Some((postcard::from_bytes(&body)?, true)));
+    }
+
+    let Some(first) = sound(Frame::at(&file, MAGIC.len() as u64))? else { return Ok(None) };
+    let Some(start) = sound(first.body(&file))? else { return Ok(None) };
+    let mut summary = Summary::new(number, postcard::from_bytes(&start)?);
+    summary.length = first.end();
+    let mut offset = first.end();
+    while let Some(frame) = sound(Frame::at(&file, offset))? {
+        offset = frame.end();
+        match frame.kind {
+            Kind::Rows if sound(frame.stored(&file))?.is_some() => {}
+            Kind::Commits => match sound(frame.body(&file))? {
+                Some(body) => summary.absorb(postcard::from_bytes(&body)?, offset),
+                None => break,
+            },
+            _ => break,
+        }
+    }
+    Ok(Some((summary, false)))
+}

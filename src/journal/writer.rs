@@ -1,0 +1,238 @@
+//! Appends to the journal.
+//!
+//! Small transactions gather in memory and are written as one group. A large one is written as it arrives, alone
+//! in its group, and becomes visible at its commit. A transaction never spans segments.
+
+use std::fs::{File, OpenOptions};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::{mem, sync::Arc};
+
+use chrono::{DateTime, Utc};
+use rustc_hash::FxHashMap;
+
+use super::frame::{self, Kind};
+use super::segment::{self, Commits, Start, Summary};
+use super::{Journal, rows};
+use crate::error::Result;
+use crate::model::{Counts, EventId, Gap, Layout, Lsn, Note, Oid, Op, RowChange, Transaction, Xid};
+
+pub const SEGMENT_BYTES: u64 = 64 << 20;
+const BLOCK_BYTES: usize = 1 << 20;
+const GROUP_TRANSACTIONS: usize = 4096;
+
+/// Proof that everything before a position is on disk. Only [`Writer::sync`] makes one.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Synced(Lsn);
+
+impl Synced {
+    pub fn position(self) -> Lsn {
+        self.0
+    }
+}
+
+struct Open {
+    transaction: Transaction,
+    counts: FxHashMap<Oid, Counts>,
+    rows: Vec<u8>,
+    /// Some of its rows are in the file already.
+    spilled: bool,
+}
+
+pub struct Writer {
+    journal: Arc<Journal>,
+    segment_bytes: u64,
+    file: File,
+    summary: Summary,
+    /// Past `summary.length` while a large transaction is being written.
+    offset: u64,
+    layouts: FxHashMap<Arc<Layout>, usize>,
+    recent: Option<(Arc<Layout>, usize)>,
+    group: Commits,
+    group_rows: Vec<u8>,
+    next_event: EventId,
+    open: Option<Open>,
+}
+
+fn open_segment(journal: &Journal, summary: &mut Summary) -> Result<File> {
+    let path = segment::path(&journal.segments, summary.number);
+    let file = OpenOptions::new().create(true).truncate(false).write(true).mode(0o600).open(path)?;
+    if summary.length == 0 {
+        let opening = summary.opening()?;
+        file.write_all_at(&opening, 0)?;
+        summary.length = opening.len() as u64;
+    }
+    file.set_len(summary.length)?;
+    // What a killed process wrote may still be only in the page cache.
+    file.sync_all()?;
+    File::open(&journal.segments)?.sync_all()?;
+    Ok(file)
+}
+
+impl Writer {
+    pub(super) fn resume(journal: Arc<Journal>, mut summary: Summary, segment_bytes: u64) -> Result<Self> {
+        let file = open_segment(&journal, &mut summary)?;
+        let (layouts, recent, group, group_rows, open) = Default::default();
+        let mut writer = Self {
+            journal,
+            segment_bytes,
+            file,
+            summary,
+            offset: 0,
+            layouts,
+            recent,
+            group,
+            group_rows,
+            next_event: 0,
+            open,
+        };
+        writer.discard_unsynced()?;
+        Ok(writer)
+    }
+
+    /// Forgets all that was not synced, as a crash would. The slot will send it again.
+    pub fn discard_unsynced(&mut self) -> Result<Synced> {
+        self.file.set_len(self.summary.length)?;
+        self.offset = self.summary.length;
+        self.layouts = self.summary.layouts.iter().cloned().zip(0..).collect();
+        self.group = Commits { position: self.summary.position, ..Commits::default() };
+        self.group_rows.clear();
+        (self.recent, self.open, self.next_event) = (None, None, self.summary.end);
+        Ok(Synced(self.summary.position))
+    }
+
+    pub fn begin(&mut self, xid: Xid, lsn: Lsn, time: DateTime<Utc>) -> Result<()> {
+        if self.summary.length >= self.segment_bytes {
+            self.seal()?;
+        }
+        let events = self.next_event..self.next_event;
+        let transaction = Transaction { xid, lsn, time, origin: None, events, counts: vec![], notes: vec![] };
+        self.open = Some(Open { transaction, counts: FxHashMap::default(), rows: Vec::new(), spilled: false });
+        Ok(())
+    }
+
+    pub fn in_transaction(&self) -> bool {
+        self.open.is_some()
+    }
+
+    fn current(&mut self) -> &mut Open {
+        self.open.as_mut().expect("the caller began a transaction")
+    }
+
+    pub fn origin(&mut self, name: String) {
+        self.current().transaction.origin = Some(name);
+    }
+
+    pub fn note(&mut self, note: Note) {
+        let transaction = &mut self.current().transaction;
+        transaction.notes.push((transaction.events.end, note));
+        transaction.events.end += 1;
+    }
+
+    pub fn row(&mut self, row: &RowChange) -> Result<()> {
+        let layout = self.layout_number(&row.layout);
+        let open = self.current();
+        rows::encode(row, layout, &mut open.rows);
+        open.counts.entry(row.layout.table).or_default().add(Op::of(&row.before, &row.after), 1);
+        open.transaction.events.end += 1;
+        if open.rows.len() >= BLOCK_BYTES {
+            self.sync()?;
+            let open = self.current();
+            open.spilled = true;
+            let (rows, mut block) = (mem::take(&mut open.rows), Vec::new());
+            frame::encode(Kind::Rows, &rows, &mut block)?;
+            self.append(&block)?;
+        }
+        Ok(())
+    }
+
+    fn layout_number(&mut self, layout: &Arc<Layout>) -> usize {
+        if let Some((_, number)) = self.recent.as_ref().filter(|(recent, _)| Arc::ptr_eq(recent, layout)) {
+            return *number;
+        }
+        let next = self.layouts.len();
+        let number = *self.layouts.entry(layout.clone()).or_insert_with(|| {
+            self.group.layouts.push(layout.clone());
+            next
+        });
+        self.recent = Some((layout.clone(), number));
+        number
+    }
+
+    pub fn commit(&mut self, end: Lsn) -> Result<()> {
+        let Open { mut transaction, counts, rows, spilled } = self.open.take().expect("the caller began a transaction");
+        self.reach(end);
+        if !transaction.events.is_empty() {
+            self.next_event = transaction.events.end;
+            transaction.counts = counts.into_iter().collect();
+            transaction.counts.sort_unstable_by_key(|(table, _)| *table);
+            self.group.transactions.push((transaction, self.group_rows.len() as u64));
+            self.group_rows.extend(rows);
+        }
+        if spilled || self.group_rows.len() >= BLOCK_BYTES || self.group.transactions.len() >= GROUP_TRANSACTIONS {
+            self.sync()?;
+        }
+        Ok(())
+    }
+
+    /// Records that nothing more committed before `position`. It must be on disk before it is acknowledged, since
+    /// a slot found ahead of the journal is taken for a gap.
+    pub fn reach(&mut self, position: Lsn) {
+        self.group.position = self.group.position.max(position);
+    }
+
+    pub fn gap(&mut self, gap: Gap) {
+        self.reach(gap.to_lsn);
+        self.group.gaps.push(gap);
+    }
+
+    /// Makes every committed transaction durable and visible.
+    pub fn sync(&mut self) -> Result<Synced> {
+        let idle = self.group.position == self.summary.position && self.group.gaps.is_empty();
+        if idle || self.open.as_ref().is_some_and(|open| open.spilled) {
+            return Ok(Synced(self.summary.position));
+        }
+        let mut blocks = Vec::new();
+        if !self.group_rows.is_empty() {
+            frame::encode(Kind::Rows, &mem::take(&mut self.group_rows), &mut blocks)?;
+        }
+        frame::encode(Kind::Commits, &postcard::to_stdvec(&self.group)?, &mut blocks)?;
+        self.append(&blocks)?;
+        self.file.sync_data()?;
+
+        let next = Commits { position: self.group.position, ..Commits::default() };
+        let summary = &mut self.summary;
+        let (spans, noted, gaps) = (summary.spans.len(), summary.noted.len(), summary.gaps.len());
+        summary.absorb(mem::replace(&mut self.group, next), self.offset);
+        let mut head = self.journal.head.write().expect("a reader panicked");
+        if summary.noted.len() > noted || summary.gaps.len() > gaps {
+            Arc::make_mut(&mut head.history).absorb(&summary.noted[noted..], &summary.gaps[gaps..]);
+        }
+        head.absorb(summary, summary.spans.last());
+        if spans > 0 && summary.spans.len() > spans {
+            // Carrying on without it would hide these transactions from every reader.
+            self.journal.index.insert(&summary.spans[spans - 1]).expect("the index cannot be written");
+        }
+        Ok(Synced(summary.position))
+    }
+
+    fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        self.file.write_all_at(bytes, self.offset)?;
+        self.offset += bytes.len() as u64;
+        Ok(())
+    }
+
+    fn seal(&mut self) -> Result<()> {
+        self.sync()?;
+        self.append(&self.summary.closing()?)?;
+        self.file.sync_data()?;
+        if let Some(span) = self.summary.spans.last() {
+            self.journal.index.insert(span)?;
+        }
+        let start = Start { first: self.summary.end, position: self.summary.position, time: Utc::now() };
+        let mut next = Summary::new(self.summary.number + 1, start);
+        self.file = open_segment(&self.journal, &mut next)?;
+        self.summary = next;
+        self.journal.head.write().expect("a reader panicked").absorb(&self.summary, None);
+        self.discard_unsynced().map(drop)
+    }
+}

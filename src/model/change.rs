@@ -1,0 +1,190 @@
+//! What the journal holds: transactions, their row changes, and notes about everything else.
+
+use std::{ops::Range, sync::Arc};
+
+use bytes::Bytes;
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::{ChangeSet, Lsn, SchemaChange, Xid};
+
+pub type Oid = u32;
+
+/// The journal numbers every row change and note, without holes, in commit order. LSNs cannot serve: rows share them.
+pub type EventId = u64;
+
+/// The server's text for a value, or NULL. It is compared as text and never parsed and reprinted.
+pub type Value = Option<Bytes>;
+
+/// One value for each column.
+pub type Image = Vec<Value>;
+
+pub fn text(value: &Value) -> Option<String> {
+    value.as_ref().map(|bytes| String::from_utf8_lossy(bytes).into_owned())
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Op {
+    Insert,
+    Update,
+    Delete,
+    Truncate,
+    Ddl,
+}
+
+impl Op {
+    pub const ALL: [Self; 5] = [Self::Insert, Self::Update, Self::Delete, Self::Truncate, Self::Ddl];
+
+    pub fn of<T>(before: &Option<T>, after: &Option<T>) -> Self {
+        match (before, after) {
+            (None, _) => Self::Insert,
+            (_, None) => Self::Delete,
+            _ => Self::Update,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Insert => "insert",
+            Self::Update => "update",
+            Self::Delete => "delete",
+            Self::Truncate => "truncate",
+            Self::Ddl => "ddl",
+        }
+    }
+}
+
+/// A table as the replication stream described it when a row was sent.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Layout {
+    pub table: Oid,
+    pub schema: String,
+    pub name: String,
+    /// Without REPLICA IDENTITY FULL, before images are incomplete and must not be trusted.
+    pub full: bool,
+    pub columns: Vec<LayoutColumn>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct LayoutColumn {
+    pub name: String,
+    pub type_id: Oid,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct RowChange {
+    pub layout: Arc<Layout>,
+    pub before: Option<Image>,
+    pub after: Option<Image>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Counts {
+    pub inserts: u64,
+    pub updates: u64,
+    pub deletes: u64,
+}
+
+impl Counts {
+    pub fn add(&mut self, op: Op, n: u64) {
+        match op {
+            Op::Insert => self.inserts += n,
+            Op::Update => self.updates += n,
+            Op::Delete => self.deletes += n,
+            Op::Truncate | Op::Ddl => {}
+        }
+    }
+
+    pub fn by_op(&self) -> [(Op, u64); 3] {
+        [(Op::Insert, self.inserts), (Op::Update, self.updates), (Op::Delete, self.deletes)]
+    }
+
+    pub fn total(&self) -> u64 {
+        self.inserts + self.updates + self.deletes
+    }
+}
+
+/// An event that is not a row change.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Note {
+    Schema(SchemaChange),
+    Truncate(Vec<Oid>),
+    Undo(Mark),
+}
+
+/// Written by an undo inside its own transaction, so it is in the journal exactly when that committed.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Mark {
+    /// The journal whose event ids `reversed` uses.
+    pub journal: String,
+    pub plan: String,
+    /// Absent when an operator ran the plan's script.
+    pub job: Option<String>,
+    /// False on all but the final batch.
+    pub last: bool,
+    pub rows: u64,
+    pub reversed: ChangeSet,
+}
+
+/// All of a committed transaction but its row images.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Transaction {
+    pub xid: Xid,
+    /// Where its commit record starts.
+    pub lsn: Lsn,
+    #[serde(with = "chrono::serde::ts_microseconds")]
+    pub time: DateTime<Utc>,
+    pub origin: Option<String>,
+    pub events: Range<EventId>,
+    pub counts: Vec<(Oid, Counts)>,
+    #[serde(with = "notes_as_json")]
+    pub notes: Vec<(EventId, Note)>,
+}
+
+impl Transaction {
+    pub fn mark(&self) -> Option<(EventId, &Mark)> {
+        self.notes.iter().find_map(|(id, note)| match note {
+            Note::Undo(mark) => Some((*id, mark)),
+            _ => None,
+        })
+    }
+
+    /// The tables whose rows it changed or truncated.
+    pub fn tables(&self) -> impl Iterator<Item = Oid> {
+        let truncated = self.notes.iter().flat_map(|(_, note)| match note {
+            Note::Truncate(tables) => tables.as_slice(),
+            _ => &[],
+        });
+        self.counts.iter().map(|(table, _)| *table).chain(truncated.copied())
+    }
+}
+
+/// Notes are stored as JSON so that they can gain fields without a new segment format.
+mod notes_as_json {
+    use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
+
+    use super::{EventId, Note};
+
+    pub fn serialize<S: Serializer>(notes: &[(EventId, Note)], to: S) -> Result<S::Ok, S::Error> {
+        let texts: Result<Vec<_>, _> = notes.iter().map(serde_json::to_string).collect();
+        texts.map_err(ser::Error::custom)?.serialize(to)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<(EventId, Note)>, D::Error> {
+        let texts = Vec::<String>::deserialize(from)?;
+        texts.iter().map(|text| serde_json::from_str(text).map_err(de::Error::custom)).collect()
+    }
+}
+
+/// A stretch of the source's history that the journal does not hold.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Gap {
+    pub from_lsn: Lsn,
+    pub to_lsn: Lsn,
+    /// When capture resumed.
+    pub until: DateTime<Utc>,
+    pub reason: String,
+}

@@ -1,0 +1,29 @@
+//! The vocabulary that every other module shares. No I/O.
+
+mod catalog;
+mod change;
+mod change_set;
+pub mod keywords;
+pub mod name;
+mod position;
+pub mod time;
+pub mod words;
+
+pub use catalog::{Catalog, ColumnDef, Command, SchemaChange, Scope, TableDef, Version};
+pub use change::{Counts, EventId, Gap, Image, Layout, LayoutColumn, Mark, Note, Oid, Op, RowChange};
+pub use change::{Transaction, Value, text};
+pub use change_set::{ChangeSet, any_within};
+pub use position::{Lsn, Snapshot, Xid};
+
+/// How a command ended. For a preview or a dry run, how the real one would.
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize, utoipa::ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Outcome {
+    Complete,
+    #[default]
+    Failed,
+    /// Nothing changed.
+    Refused,
+    /// Done, with something left out and listed.
+    Partial,
+}

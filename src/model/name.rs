@@ -1,0 +1,140 @@
+//! SQL names: quoting them, and reading them as operators type them.
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Result};
+
+/// An identifier for SQL. Always quoted, so that no keyword or odd name matters.
+pub fn quote(name: &str) -> String {
+    format!("\"{}\"", name.replace('"', "\"\""))
+}
+
+/// A string literal that means the same whatever `standard_conforming_strings` is.
+pub fn literal(text: &str) -> String {
+    format!("E'{}'", text.replace('\\', "\\\\").replace('\'', "''"))
+}
+
+/// A table's name for people, in a form that `--table` reads back.
+pub fn qualified(schema: &str, table: &str) -> String {
+    let shown = |name: &str| {
+        let plain = name.bytes().all(|b| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'_');
+        if plain { name.to_owned() } else { quote(name) }
+    };
+    format!("{}.{}", shown(schema), shown(table))
+}
+
+/// One dot-separated part of a typed name.
+#[derive(Clone, Debug)]
+pub struct Part {
+    pub text: String,
+    pub quoted: bool,
+}
+
+impl Part {
+    /// The name that SQL would take it for.
+    pub fn folded(&self) -> String {
+        if self.quoted { self.text.clone() } else { self.text.to_ascii_lowercase() }
+    }
+
+    fn like(&self, fold: bool) -> String {
+        let escaped = if fold { self.folded() } else { self.text.clone() }
+            .replace('\\', "\\\\")
+            .replace('%', "\\%")
+            .replace('_', "\\_");
+        if self.quoted { escaped } else { escaped.replace('*', "%").replace('?', "_") }
+    }
+}
+
+pub fn parts(typed: &str) -> Result<Vec<Part>> {
+    let mut parts = Vec::new();
+    let mut part = Part { text: String::new(), quoted: false };
+    let mut inside = false;
+    let mut chars = typed.trim().chars().peekable();
+    while let Some(c) = chars.next() {
+        match c {
+            '"' if inside && chars.next_if_eq(&'"').is_some() => part.text.push('"'),
+            '"' => (inside, part.quoted) = (!inside, true),
+            '.' if !inside => parts.push(std::mem::replace(&mut part, Part { text: String::new(), quoted: false })),
+            c => part.text.push(c),
+        }
+    }
+    parts.push(part);
+    if inside || parts.iter().any(|part| part.text.is_empty() || part.text.contains('\0')) {
+        return Err(Error::usage("bad_name", format!("{typed:?} is not a name"))
+            .hint("write it as in SQL, such as orders, public.orders or '\"My Schema\".\"Orders\"'"));
+    }
+    Ok(parts)
+}
+
+/// A table pattern in the syntax of LIKE, so that the event trigger and this program agree on what it matches.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Pattern {
+    pub schema: String,
+    pub table: String,
+}
+
+impl Pattern {
+    /// The readings of `[schema.]table`, best first: as SQL folds it, then as typed, since shells eat quotes.
+    pub fn readings(parts: &[Part]) -> Vec<Self> {
+        let mut readings: Vec<Self> = [true, false]
+            .into_iter()
+            .filter_map(|fold| match parts {
+                [table] => Some(Self { schema: "%".into(), table: table.like(fold) }),
+                [schema, table] => Some(Self { schema: schema.like(fold), table: table.like(fold) }),
+                _ => None,
+            })
+            .collect();
+        readings.dedup();
+        readings
+    }
+
+    pub fn matches(&self, schema: &str, table: &str) -> bool {
+        like(&self.schema, schema) && like(&self.table, table)
+    }
+}
+
+pub fn has_wildcard(parts: &[Part]) -> bool {
+    parts.iter().any(|part| !part.quoted && part.text.contains(['*', '?']))
+}
+
+fn like(pattern: &str, name: &str) -> bool {
+    let name: Vec<char> = name.chars().collect();
+    // reached[i]: the pattern so far can match the first i characters.
+    let mut reached = vec![false; name.len() + 1];
+    reached[0] = true;
+    let mut pattern = pattern.chars();
+    while let Some(c) = pattern.next() {
+        if c == '%' {
+            (1..reached.len()).for_each(|i| reached[i] |= reached[i - 1]);
+            continue;
+        }
+        let wanted = if c == '\\' { pattern.next() } else { Some(c).filter(|c| *c != '_') };
+        (1..reached.len()).rev().for_each(|i| reached[i] = reached[i - 1] && wanted.is_none_or(|c| c == name[i - 1]));
+        reached[0] = false;
+    }
+    reached[name.len()]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn finds(typed: &str, schema: &str, table: &str) -> bool {
+        Pattern::readings(&parts(typed).unwrap()).iter().any(|pattern| pattern.matches(schema, table))
+    }
+
+    #[test]
+    fn names_are_read_as_typed() {
+        assert!(finds("Orders", "public", "orders") && finds("PriceList", "public", "PriceList"));
+        assert!(finds("shop.order_*", "shop", "order_line") && !finds("shop.order_*", "shop", "orders"));
+        assert!(!finds("\"a*\"", "public", "ab") && !finds("a%", "public", "ab"));
+        assert!(finds(&qualified("My.Schema", "a\"b"), "My.Schema", "a\"b"));
+    }
+
+    #[test]
+    fn broken_names_are_errors() {
+        for typed in ["", "a.", ".a", "\"open"] {
+            assert!(parts(typed).is_err(), "{typed}");
+        }
+    }
+}

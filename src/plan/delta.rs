@@ -1,0 +1,55 @@
+//! Exact arithmetic for `--delta` columns: the one place where values are parsed.
+
+use bigdecimal::BigDecimal;
+
+use crate::model::{Oid, Value};
+
+/// smallint, integer, bigint, numeric and money. Floating point cannot give a difference back exactly.
+pub fn supports_delta(base_type: Oid) -> bool {
+    [21, 23, 20, 1700, 790].contains(&base_type)
+}
+
+/// `None` for NULL, NaN and infinities.
+fn number(value: &Value) -> Option<BigDecimal> {
+    std::str::from_utf8(value.as_ref()?).ok()?.replace(['$', ','], "").parse().ok()
+}
+
+pub fn same_number(a: &Value, b: &Value) -> bool {
+    a == b || number(a).is_some_and(|a| Some(a) == number(b))
+}
+
+/// `value + (after - before)`.
+pub fn shift(value: &Value, before: &Value, after: &Value) -> Option<Value> {
+    if value == before && number(value).is_some() {
+        return Some(after.clone());
+    }
+    let (value, before, after) = (number(value)?, number(before)?, number(after)?);
+    let sum = &value + &after - &before;
+    // A sum has the scale of its widest term. The later term's shows only if it widened the column's value.
+    let widened = Some(after.fractional_digit_count()).filter(|scale| *scale > before.fractional_digit_count());
+    let scale = value.fractional_digit_count().max(sum.normalized().fractional_digit_count()).max(widened.unwrap_or(0));
+    Some(Some(sum.with_scale(scale).to_plain_string().into()))
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::model::text;
+
+    fn shift(values: [&'static str; 3]) -> Option<String> {
+        let [value, before, after] = values.map(|text| Some(text.into()));
+        super::shift(&value, &before, &after).and_then(|sum| text(&sum))
+    }
+
+    #[test]
+    fn is_exact_and_keeps_the_scale_that_the_later_write_would_have_given() {
+        assert_eq!(
+            shift(["90071992547409.93", "90071992548409.94", "90071992548410.99"]).unwrap(),
+            "90071992547410.98"
+        );
+        assert_eq!(shift(["100", "100.55", "101.55"]).unwrap(), "101");
+        assert_eq!(shift(["100", "177", "178.50"]).unwrap(), "101.50");
+        assert_eq!(shift(["5.00", "82.00", "77.00"]).unwrap(), "0.00");
+        assert_eq!(shift(["-$1,000.25", "$0.00", "$2.00"]).unwrap(), "-998.25");
+        assert_eq!(shift(["1", "NaN", "2"]), None);
+    }
+}

@@ -1,0 +1,233 @@
+//! A selection with its names, times and ids resolved against the journal.
+
+use std::collections::BTreeSet;
+
+use chrono::Utc;
+
+use super::selection::Selection;
+use crate::error::{Error, Result};
+use crate::journal::{View, Window};
+use crate::model::name::{self, Part, Pattern};
+use crate::model::time::{self, Zoneless};
+use crate::model::{Catalog, Lsn, Note, Oid, Op, Transaction, Xid, words};
+
+pub struct Filter {
+    pub window: Window,
+    pub xids: Option<BTreeSet<Xid>>,
+    /// Those of `xids` that the journal does not hold.
+    pub missing: Vec<Xid>,
+    origins: Vec<String>,
+    /// Each by its top table and its number there.
+    pub columns: Option<BTreeSet<(Oid, i16)>>,
+    pub ops: Vec<Op>,
+    pub predicate: Option<String>,
+}
+
+/// What is selected: all that `include` matches and no `except` group does.
+pub struct Selector {
+    pub include: Filter,
+    pub except: Vec<Filter>,
+}
+
+impl Selector {
+    pub fn resolve(view: &View, include: &Selection, except: &[Selection]) -> Result<Self> {
+        let group = |selection: &Selection| {
+            let filter = Filter::resolve(view, selection)?;
+            match filter.missing.first() {
+                _ if selection.is_empty() => {
+                    Err(Error::usage("bad_group", "an except group is empty").hint("remove it"))
+                }
+                Some(xid) => Err(unknown_xid(*xid)),
+                None => Ok(filter),
+            }
+        };
+        Ok(Self { include: Filter::resolve(view, include)?, except: except.iter().map(group).collect::<Result<_>>()? })
+    }
+
+    /// Whether an `except` group may match some part of the transaction.
+    pub fn spares(&self, txn: &Transaction) -> bool {
+        let in_rows = |group: &Filter| {
+            txn.counts
+                .iter()
+                .any(|(table, counts)| counts.by_op().iter().any(|(op, n)| *n > 0 && group.admits_row(*table, *op)))
+        };
+        self.except.iter().any(|group| group.admits(txn) && in_rows(group))
+    }
+}
+
+fn unknown_xid(xid: Xid) -> Error {
+    Error::usage("unknown_xid", format!("transaction {xid} is not in the journal"))
+        .hint("find its id with `walback log`")
+}
+
+fn each<T>(typed: &[String], read: impl Fn(&str) -> Result<T>) -> Result<Vec<T>> {
+    typed.iter().map(|text| read(text)).collect()
+}
+
+/// The range that the lowest of `starts` and the highest of `ends` leave of `range`.
+fn narrow<T: Ord + Copy>(range: &mut std::ops::RangeInclusive<T>, starts: Vec<T>, ends: Vec<T>) {
+    let (start, end) = (*range.start(), *range.end());
+    *range = starts.into_iter().min().map_or(start, |low| low.max(start))
+        ..=ends.into_iter().max().map_or(end, |high| high.min(end));
+}
+
+impl Filter {
+    fn resolve(view: &View, selection: &Selection) -> Result<Self> {
+        let mut window = Window::default();
+        let period = |text: &str| time::parse(text, Utc::now(), Zoneless::Reject);
+        let (since, until) =
+            (each(&selection.since, |t| Ok(period(t)?.first))?, each(&selection.until, |t| Ok(period(t)?.last))?);
+        narrow(&mut window.times, since, until);
+        narrow(&mut window.lsns, each(&selection.from_lsn, str::parse)?, each(&selection.to_lsn, str::parse)?);
+        let commit = |text: &str| -> Result<Lsn> {
+            let xid = view.widen(text.parse()?);
+            view.find(xid)?.map(|entry| entry.txn.lsn).ok_or_else(|| unknown_xid(xid))
+        };
+        narrow(&mut window.lsns, each(&selection.from_xid, commit)?, each(&selection.to_xid, commit)?);
+        if window.times.is_empty() || window.lsns.is_empty() {
+            return Err(Error::usage("empty_range", "the selection ends before it starts").hint("swap its bounds"));
+        }
+
+        let typed = selection.xid.iter().flat_map(|list| list.split(','));
+        let xids: BTreeSet<Xid> = typed.map(|text| Ok(view.widen(text.parse()?))).collect::<Result<_>>()?;
+        let mut missing = xids.clone();
+        if let Some((first, last)) = xids.first().zip(xids.last()) {
+            window.xids = *first..=*last;
+            for entry in view.entries(Window { xids: window.xids.clone(), ..Window::default() })? {
+                missing.remove(&entry?.txn.xid);
+            }
+        }
+
+        let catalog = view.catalog();
+        let tables = each(&selection.table, |typed| resolve_tables(catalog, typed))?;
+        window.tables = (!tables.is_empty()).then(|| tables.into_iter().flatten().collect());
+        let columns = each(&selection.column, |typed| resolve_columns(catalog, typed, window.tables.as_ref()))?;
+        let columns = (!columns.is_empty()).then(|| columns.into_iter().flatten().collect());
+        let conditions: Vec<_> = selection.r#where.iter().map(|sql| format!("({sql}\n)")).collect();
+        Ok(Self {
+            window,
+            xids: (!xids.is_empty()).then_some(xids),
+            missing: missing.into_iter().collect(),
+            origins: selection.origin.clone(),
+            columns,
+            ops: selection.op.iter().flat_map(|list| list.split(',')).map(read_op).collect::<Result<_>>()?,
+            predicate: (!conditions.is_empty()).then(|| conditions.join(" or ")),
+        })
+    }
+
+    pub fn admits(&self, txn: &Transaction) -> bool {
+        self.window.admits(txn)
+            && self.xids.as_ref().is_none_or(|xids| xids.contains(&txn.xid))
+            && (self.origins.is_empty()
+                || self.origins.iter().any(|name| name == txn.origin.as_deref().unwrap_or("none")))
+    }
+
+    pub fn admits_table(&self, table: Oid) -> bool {
+        self.window.tables.as_ref().is_none_or(|tables| tables.contains(&table))
+    }
+
+    fn admits_op(&self, op: Op) -> bool {
+        (self.ops.is_empty() || self.ops.contains(&op)) && (self.columns.is_none() || op == Op::Update)
+    }
+
+    /// Leaves columns and the predicate aside.
+    pub fn admits_row(&self, table: Oid, op: Op) -> bool {
+        self.admits_table(table) && self.admits_op(op)
+    }
+
+    pub fn looks_at_values(&self) -> bool {
+        self.columns.is_some() || self.predicate.is_some()
+    }
+
+    /// Whether it matches every change to the table, whenever that was made.
+    pub fn covers_table(&self, table: Oid) -> bool {
+        let all = Window::default();
+        self.admits_table(table)
+            && (&self.window.lsns, &self.window.times) == (&all.lsns, &all.times)
+            && self.xids.is_none()
+            && self.origins.is_empty()
+            && self.ops.is_empty()
+            && !self.looks_at_values()
+    }
+
+    /// The tables of a TRUNCATE or schema change that it matches; empty for a match that concerns no table.
+    pub fn note_tables(&self, note: &Note) -> Option<Vec<Oid>> {
+        let (op, tables): (_, Vec<Oid>) = match note {
+            // The predicate cannot be tried on truncated rows, and some may satisfy it.
+            Note::Truncate(tables) => (Op::Truncate, tables.clone()),
+            Note::Schema(change) if change.command.is_some() && self.predicate.is_none() => {
+                (Op::Ddl, change.touched().collect())
+            }
+            Note::Undo(_) if self.ops.is_empty() && !self.looks_at_values() => (Op::Update, vec![]),
+            Note::Schema(_) | Note::Undo(_) => return None,
+        };
+        let matching: Vec<Oid> = tables.into_iter().filter(|table| self.admits_table(*table)).collect();
+        (self.admits_op(op) && (self.window.tables.is_none() || !matching.is_empty())).then_some(matching)
+    }
+}
+
+fn read_op(typed: &str) -> Result<Op> {
+    Op::ALL.into_iter().find(|op| op.name().eq_ignore_ascii_case(typed.trim())).ok_or_else(|| {
+        Error::usage("bad_op", format!("{typed:?} is not an operation"))
+            .hint("use insert, update, delete, truncate or ddl")
+    })
+}
+
+/// The tables that ever had a matching name, with their partitions and children.
+pub fn resolve_tables(catalog: &Catalog, typed: &str) -> Result<BTreeSet<Oid>> {
+    // What is left of a quoted name once the shell has eaten its quotes.
+    let whole = [Part { text: typed.to_owned(), quoted: true }];
+    let parts = name::parts(typed).or_else(|error| if typed.is_empty() { Err(error) } else { Ok(whole.to_vec()) })?;
+    let known = || catalog.all().flatten().map(|version| &version.def);
+    let matches = [Pattern::readings(&parts), Pattern::readings(&whole)]
+        .concat()
+        .into_iter()
+        .map(|pattern| known().filter(|def| pattern.matches(&def.schema, &def.name)).collect::<Vec<_>>());
+    let Some(found) = matches.into_iter().find(|found| !found.is_empty()) else {
+        return Err(Error::usage("unknown_table", format!("there is no table {typed}")).hint(words::suggest(
+            typed,
+            known().map(|def| def.name.as_str()),
+            "`walback log` shows the tables that changed",
+        )));
+    };
+    let mut tables: BTreeSet<Oid> = found.iter().map(|def| def.oid).collect();
+    let names: BTreeSet<String> = found.iter().map(|def| def.qualified()).collect();
+    if tables.len() > 1 && names.len() > 1 && !name::has_wildcard(&parts) {
+        return Err(Error::usage("ambiguous_table", format!("several schemas have a table {typed}"))
+            .detail(words::list(names))
+            .hint(format!("add the schema, or write '*.{typed}' for all of them")));
+    }
+    loop {
+        let is_child = |parents: &[Oid]| parents.iter().any(|parent| tables.contains(parent));
+        let children: Vec<Oid> =
+            known().filter(|def| !tables.contains(&def.oid) && is_child(&def.parents)).map(|def| def.oid).collect();
+        if children.is_empty() {
+            return Ok(tables);
+        }
+        tables.extend(children);
+    }
+}
+
+/// Reads `[[schema.]table.]column`. A bare column is looked for in `within`, or else in every table.
+pub fn resolve_columns(catalog: &Catalog, typed: &str, within: Option<&BTreeSet<Oid>>) -> Result<BTreeSet<(Oid, i16)>> {
+    let mut parts = name::parts(typed)?;
+    let column = parts.pop().expect("a name has a part");
+    let table: Vec<_> =
+        parts.iter().map(|part| if part.quoted { name::quote(&part.text) } else { part.text.clone() }).collect();
+    let named = (!table.is_empty()).then(|| resolve_tables(catalog, &table.join("."))).transpose()?;
+    let in_scope = |oid: &Oid| named.as_ref().or(within).is_none_or(|tables| tables.contains(oid));
+    let roots: BTreeSet<Oid> = catalog.current().filter(|def| in_scope(&def.oid)).map(|def| def.root).collect();
+    let known =
+        || roots.iter().filter_map(|root| catalog.now(*root)).flat_map(|def| def.columns.iter().map(|c| (def.oid, c)));
+    for wanted in [column.folded(), column.text] {
+        let found: BTreeSet<_> = known().filter(|(_, c)| c.name == wanted).map(|(root, c)| (root, c.number)).collect();
+        if !found.is_empty() {
+            return Ok(found);
+        }
+    }
+    Err(Error::usage("unknown_column", format!("there is no column {typed}")).hint(words::suggest(
+        typed,
+        known().map(|(_, c)| c.name.as_str()),
+        "`walback show XID` prints the columns",
+    )))
+}

@@ -1,0 +1,418 @@
+//! Follows every row that the selection touched through all that came after.
+//!
+//! The fold can be carried on as the journal grows, which is how a write that lands during a run is judged like
+//! any other. A row is followed by its key, or by its whole image where the key does not tell.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::{rc::Rc, sync::Arc};
+
+use roaring::{RoaringBitmap, RoaringTreemap};
+use tokio_util::sync::CancellationToken;
+use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
+
+use super::census::{Census, Copies};
+use super::conflict::{Conflict, ConflictKind, Policy};
+use super::filter::Selector;
+use super::roles::{Role, Roles};
+use super::row::{Fate, Row, Rules, role_of};
+use super::selected::irreversible;
+use super::shape::{Following, Shape, Shapes, digest};
+use super::steps::{Item, Step};
+use super::store::{RowId, Store};
+use crate::error::{Error, Result};
+use crate::journal::{Entry, View, Window};
+use crate::model::{ChangeSet, EventId, Image, Note, Oid, Snapshot, Transaction, Xid, keywords::except_table};
+
+pub struct Followed {
+    pub shape: Arc<Shape>,
+    following: Following,
+    /// Its first selected event, if it has one.
+    pub selected: Option<EventId>,
+    /// The rows that a TRUNCATE would remove.
+    rows: RoaringBitmap,
+}
+
+pub struct Fold {
+    pub roles: Roles,
+    pub rules: Rules,
+    pub tables: BTreeMap<Oid, Followed>,
+    /// The rows that have changed since the caller last took this.
+    pub dirty: RoaringBitmap,
+    /// Its `except` groups are what a cascade must leave alone.
+    selector: Rc<Selector>,
+    /// The transactions of this plan's own batches.
+    pub own: RoaringTreemap,
+    /// Transactions that a cascade should have taken and could not, with the reason.
+    pub spared: BTreeMap<Xid, String>,
+    store: Store,
+    census: Census,
+    scratch: PathBuf,
+    cancel: CancellationToken,
+    /// The next event to fold, and earlier transactions that a snapshot did not see.
+    cursor: EventId,
+    unseen: Vec<Entry>,
+    fresh: bool,
+}
+
+/// Keeps the keys of different tables, and of live and deleted rows, apart in one hash table.
+fn salted(hash: u128, table: Oid, fate: Fate) -> u128 {
+    hash ^ xxh3_128(&(u64::from(table) << 8 | fate as u64).to_le_bytes())
+}
+
+impl Followed {
+    fn key(&self, image: &Image, fate: Fate) -> u128 {
+        let hash = match self.following {
+            Following::Key => self.shape.key.iter().fold(0, |hash: u128, column| {
+                xxh3_128_with_seed(image[*column].as_deref().unwrap_or_default(), hash as u64) ^ hash.rotate_left(64)
+            }),
+            Following::DeferrableKey | Following::Image => digest(image),
+        };
+        salted(hash, self.shape.oid, fate)
+    }
+}
+
+impl Fold {
+    pub fn new(roles: Roles, rules: Rules, selector: Rc<Selector>, scratch: &Path, cancel: &CancellationToken) -> Self {
+        let (tables, dirty, own, spared, census, unseen) = Default::default();
+        let (store, scratch, cancel, cursor) = (Store::new(scratch), scratch.to_owned(), cancel.clone(), roles.start);
+        Self {
+            roles,
+            rules,
+            tables,
+            dirty,
+            selector,
+            own,
+            spared,
+            store,
+            census,
+            scratch,
+            cancel,
+            cursor,
+            unseen,
+            fresh: true,
+        }
+    }
+
+    /// Forgets every row, after the selection has grown.
+    pub fn restart(&mut self) {
+        let spared = std::mem::take(&mut self.spared);
+        *self = Self {
+            spared,
+            ..Self::new(self.roles.clone(), self.rules.clone(), self.selector.clone(), &self.scratch, &self.cancel)
+        };
+    }
+
+    /// Folds the transactions that are new in `view` and that the snapshot sees.
+    pub fn advance(&mut self, view: &View, snapshot: &Snapshot, copies: &mut dyn Copies) -> Result<()> {
+        let catalog = view.catalog();
+        let mut versions = catalog.all().filter_map(<[_]>::last).filter(|last| last.since >= self.cursor);
+        if let Some(version) = versions.find(|last| !self.fresh && self.tables.contains_key(&last.def.root)) {
+            return Err(Error::stale(&format!("{} was altered", version.def.qualified())));
+        }
+        let shapes = Shapes::new(view);
+        let (earlier, window) = (self.unseen.clone(), Window::from_event(self.cursor));
+        let entries = || Ok::<_, Error>(earlier.iter().cloned().map(Ok).chain(view.entries(window.clone())?));
+        let seen = |entry: &Entry| snapshot.sees(entry.txn.xid);
+        self.census = Census::default();
+        self.take_census(
+            &shapes,
+            &|| Ok(Box::new(entries()?.filter(|entry| entry.as_ref().map_or(true, seen)))),
+            copies,
+        )?;
+        self.unseen.clear();
+        for entry in entries()? {
+            let entry = entry?;
+            if seen(&entry) { self.transaction(&shapes, &entry)? } else { self.unseen.push(entry) }
+        }
+        (self.cursor, self.fresh) = (view.end().max(self.cursor), false);
+        Ok(())
+    }
+
+    fn take_census<'a>(
+        &mut self,
+        shapes: &Shapes,
+        entries: &dyn Fn() -> Result<Box<dyn Iterator<Item = Result<Entry>> + 'a>>,
+        copies: &mut dyn Copies,
+    ) -> Result<()> {
+        let catalog = shapes.view.catalog();
+        let wanted = |root: Oid| self.roles.tables.as_ref().is_none_or(|tables| tables.contains(&root));
+        // Only a table that has always had the same immediate key is sure to need none.
+        let keyed = |root: Oid| {
+            let key = catalog.now(root).and_then(|def| def.key.as_ref()).filter(|key| !key.deferrable);
+            key.is_some()
+                && catalog
+                    .versions_from(root, self.roles.start)
+                    .first()
+                    .is_some_and(|then| then.def.key.as_ref() == key)
+        };
+        let doubtful = |table: Oid| wanted(catalog.root(table)) && !keyed(catalog.root(table));
+        if self.roles.tables.as_ref().is_some_and(|tables| !tables.iter().any(|table| doubtful(*table))) {
+            return Ok(());
+        }
+        for entry in entries()? {
+            let entry = entry?;
+            if entry.txn.counts.iter().any(|(table, counts)| counts.updates + counts.deletes > 0 && doubtful(*table)) {
+                let kept = |step: &Step| {
+                    role_of(step, entry.txn.xid, &self.roles) == Role::Kept && !self.own.contains(entry.txn.xid.0)
+                };
+                self.census.gather(shapes, &entry, |step| wanted(step.shape.oid), kept)?;
+            }
+        }
+        let store = &mut self.store;
+        self.census.discount(!self.fresh, |table, image| {
+            let (mut next, mut live) = (store.ends(salted(image, table, Fate::Live))?.map(|(first, _)| first), 0);
+            while let Some(id) = next {
+                live += i64::from(store.load(id)?.fate == Fate::Live);
+                next = store.next(id)?;
+            }
+            Ok(live)
+        })?;
+        if self.census.is_empty() {
+            return Ok(());
+        }
+        self.census.add_live(copies)?;
+        for entry in entries()? {
+            let entry = entry?;
+            if self.census.concerns(shapes, &entry.txn) {
+                for item in shapes.items(&entry) {
+                    if let Item::Step(step) = item? {
+                        self.census.count(&step, -1);
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn transaction(&mut self, shapes: &Shapes, entry: &Entry) -> Result<()> {
+        let (txn, catalog) = (&entry.txn, shapes.view.catalog());
+        let own = self.own.contains(txn.xid.0);
+        let touches = !own && txn.tables().any(|table| self.tables.contains_key(&catalog.root(table)));
+        if !touches && !self.roles.involve(txn) && !self.census.concerns(shapes, txn) {
+            return Ok(());
+        }
+        if self.rules.policy == Policy::Cascade && touches && self.depends(shapes, entry)? {
+            self.cascade(&shapes.view, txn);
+        }
+        for item in shapes.items(entry) {
+            if self.cancel.is_cancelled() {
+                return Err(Error::cancelled());
+            }
+            match item? {
+                Item::Step(step) if own => self.census.count(&step, 1),
+                Item::Step(step) => self.step(&step, txn.xid)?,
+                Item::Unreadable { id, why, .. } if self.roles.of(txn.xid, id, None) == Role::Selected => {
+                    return Err((*why).clone());
+                }
+                Item::Unreadable { .. } => {}
+                Item::Note(at) => {
+                    if let Note::Truncate(tables) = &txn.notes[at].1 {
+                        tables.iter().try_for_each(|table| self.truncate(&shapes.view, *table, tables, txn.xid))?;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether a kept write in the transaction lands on damage.
+    fn depends(&mut self, shapes: &Shapes, entry: &Entry) -> Result<bool> {
+        for item in shapes.items(entry) {
+            let Item::Step(step) = item? else { continue };
+            let (Some(table), Some(before)) = (self.tables.get(&step.shape.oid), &step.before) else { continue };
+            if role_of(&step, entry.txn.xid, &self.roles) == Role::Kept
+                && !self.census.has_spare(step.shape.oid, before)
+                && let Some((_, row)) = self.first(table.key(before, Fate::Live))?
+                && row.clashes_with(&step, &self.rules)
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Adds a later transaction to the selection. False if it was added before, or must not be.
+    pub fn cascade(&mut self, view: &View, txn: &Transaction) -> bool {
+        let obstacle = txn
+            .notes
+            .iter()
+            .find_map(|(_, note)| irreversible(view.catalog(), note))
+            .map(|what| format!("holds {what}"));
+        let obstacle = obstacle.or_else(|| txn.mark().map(|_| "is an undo".into()));
+        if let Some(reason) = obstacle.or_else(|| self.selector.spares(txn).then(|| "is left out by --except".into())) {
+            self.spared.insert(txn.xid, reason);
+            return false;
+        }
+        let new = !self.roles.cascaded.contains(txn.xid.0);
+        self.roles.cascade(txn);
+        new
+    }
+
+    /// Had the selection never run, the TRUNCATE would have removed its rows as well.
+    fn truncate(&mut self, view: &View, table: Oid, with: &[Oid], xid: Xid) -> Result<()> {
+        let root = view.catalog().root(table);
+        self.census.truncate(root);
+        let Some(followed) = self.tables.get_mut(&root).filter(|followed| !followed.rows.is_empty()) else {
+            return Ok(());
+        };
+        if root != table
+            && view.catalog().current().any(|def| def.root == root && !def.partitioned && !with.contains(&def.oid))
+        {
+            return Err(Error::refused(
+                "irreversible",
+                format!("a partition of {} was truncated later", followed.shape.name),
+            )
+            .detail(format!(
+                "transaction {xid} truncated {}, and which damaged rows that would have removed is unknown",
+                view.catalog().name(table)
+            ))
+            .hint(format!("leave the table out with {}", except_table(&followed.shape.name))));
+        }
+        for id in std::mem::take(&mut followed.rows) {
+            self.update(id, Row::finish)?;
+        }
+        Ok(())
+    }
+
+    /// The oldest row under a key. Finished rows leave their queue when they reach its front.
+    fn first(&mut self, key: u128) -> Result<Option<(RowId, Row)>> {
+        while let Some((id, _)) = self.store.ends(key)? {
+            let row = self.store.load(id)?;
+            if row.fate != Fate::Gone {
+                return Ok(Some((id, row)));
+            }
+            self.store.pop(key)?;
+        }
+        Ok(None)
+    }
+
+    fn step(&mut self, step: &Step, xid: Xid) -> Result<()> {
+        let (root, role) = (step.shape.oid, role_of(step, xid, &self.roles));
+        let followable = role != Role::Kept && self.roles.tables.as_ref().is_none_or(|tables| tables.contains(&root));
+        if followable || role == Role::Selected {
+            let new = || Followed {
+                shape: step.shape.clone(),
+                following: step.following,
+                selected: None,
+                rows: RoaringBitmap::new(),
+            };
+            let table = self.tables.entry(root).or_insert_with(new);
+            table.selected = table.selected.or((role == Role::Selected).then_some(step.id));
+        }
+        let Some(table) = self.tables.get(&root) else {
+            self.census.count(step, 1);
+            return Ok(());
+        };
+        let following = table.following;
+        // A selected delete and insert of one key are one row. So are an undone delete and the undo's insert.
+        let old_key = match (&step.before, &step.after, role) {
+            (Some(before), ..) => Some(table.key(before, Fate::Live)),
+            (None, Some(after), Role::Selected) => Some(table.key(after, Fate::Deleted)),
+            (None, Some(after), Role::Reversed { .. } | Role::Reversal { .. }) => Some(table.key(after, Fate::Buried)),
+            _ => None,
+        };
+        let found = old_key.map(|key| self.first(key)).transpose()?.flatten().filter(|(_, row)| {
+            let doubtful = match following {
+                Following::Key => false,
+                Following::DeferrableKey => row.last_xid == xid,
+                Following::Image => role == Role::Kept,
+            };
+            !(doubtful && step.before.as_ref().is_some_and(|before| self.census.has_spare(root, before)))
+        });
+        let queued = old_key.filter(|_| found.is_some());
+        let (id, mut row) = match found {
+            Some(found) => found,
+            None if role == Role::Kept => {
+                self.census.count(step, 1);
+                return Ok(());
+            }
+            None => {
+                self.census.adjust(root, &step.before, -1);
+                (self.store.allocate(), Row::first_seen(step, role))
+            }
+        };
+        row.apply(step, xid, role, &self.roles, &self.rules);
+        if role == Role::Selected {
+            step.ids().try_for_each(|event| self.store.link(&mut row, event))?;
+        }
+
+        let table = self.tables.get_mut(&root).expect("found above");
+        table.rows.insert(id);
+        let new_key = match row.fate {
+            Fate::Live => Some(table.key(&row.image, Fate::Live)),
+            Fate::Deleted | Fate::Buried => Some(table.key(&row.base(), row.fate)),
+            Fate::Gone => None,
+        };
+        if new_key != queued {
+            self.requeue(id, &mut row, queued, new_key, (following == Following::Image).then_some(role))?;
+        }
+        self.dirty.insert(id);
+        self.store.save(id, &row)
+    }
+
+    /// Moves a row from one key to another. In a multiset, notes when a kept step took one of several look-alikes
+    /// with different pasts: the doubt stays with the last of them until kept work takes that too.
+    fn requeue(
+        &mut self,
+        id: RowId,
+        row: &mut Row,
+        from: Option<u128>,
+        to: Option<u128>,
+        multiset: Option<Role>,
+    ) -> Result<()> {
+        if let Some(key) = from {
+            self.store.pop(key)?;
+            if multiset == Some(Role::Kept)
+                && let Some((_, last)) = self.store.ends(key)?
+                && self.store.load(last)?.has_twin
+            {
+                let doubt = Conflict { later: vec![row.last_xid], ..Conflict::new(ConflictKind::AmbiguousRow) };
+                self.update(last, |twin| twin.obstruct(doubt))?;
+            }
+        }
+        let previous = to.map(|key| self.store.push(key, id)).transpose()?.flatten();
+        row.has_twin = false;
+        if let Some(previous) = previous.filter(|_| multiset.is_some() && row.fate == Fate::Live) {
+            let other = self.store.load(previous)?;
+            row.has_twin = other.fate == Fate::Live && (other.has_twin || other.undamaged() != row.undamaged());
+        }
+        Ok(())
+    }
+
+    pub fn all_rows(&self) -> RoaringBitmap {
+        let mut all = RoaringBitmap::new();
+        all.insert_range(1..=self.store.len);
+        all
+    }
+
+    pub fn row(&mut self, id: RowId) -> Result<Row> {
+        if self.cancel.is_cancelled() { Err(Error::cancelled()) } else { self.store.load(id) }
+    }
+
+    /// Ignores cancellation, for the record of work that has committed.
+    pub fn stored_row(&mut self, id: RowId) -> Result<Row> {
+        self.store.load(id)
+    }
+
+    pub fn update<T>(&mut self, id: RowId, change: impl FnOnce(&mut Row) -> T) -> Result<T> {
+        let mut row = self.store.load(id)?;
+        let result = change(&mut row);
+        self.dirty.insert(id);
+        self.store.save(id, &row).map(|()| result)
+    }
+
+    pub fn shape(&self, table: Oid) -> &Arc<Shape> {
+        &self.tables[&table].shape
+    }
+
+    /// The selected work on these rows.
+    pub fn work_on(&mut self, rows: &RoaringBitmap) -> Result<ChangeSet> {
+        let mut events = RoaringTreemap::new();
+        for id in rows {
+            let row = self.store.load(id)?;
+            self.store.events(&row, |event| _ = events.insert(event))?;
+        }
+        Ok(self.roles.selected.restricted_to(&events))
+    }
+}

@@ -1,0 +1,138 @@
+//! What each event is to one undo: selected, kept, or one half of an earlier undo and the work that it reversed.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use roaring::RoaringTreemap;
+use rustc_hash::FxHashMap;
+
+use crate::journal::View;
+use crate::model::{ChangeSet, EventId, Mark, Oid, Transaction, Xid, any_within};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Role {
+    Selected,
+    Kept,
+    /// An earlier undo, finished by event `until`, took it back. It is no later write, and is not undone again.
+    Reversed {
+        until: EventId,
+    },
+    /// A write of that undo.
+    Reversal {
+        until: EventId,
+    },
+}
+
+#[derive(Clone)]
+pub struct Roles {
+    /// Without what was already undone.
+    pub selected: ChangeSet,
+    pub already_undone: u64,
+    /// The undos that took those back.
+    pub undone_by: Vec<Xid>,
+    /// The first event that matters.
+    pub start: EventId,
+    /// The tables whose rows need following; `None` if a cascade may reach any.
+    pub tables: Option<BTreeSet<Oid>>,
+    /// Later transactions that a cascade has added.
+    pub cascaded: RoaringTreemap,
+    /// Every event whose role is `Selected` or `Reversed`, in whole or in part.
+    involved: RoaringTreemap,
+    /// For each plan, all that its batches reversed and the event at which they were done.
+    reversals: Vec<(ChangeSet, EventId)>,
+    reversal_ends: FxHashMap<Xid, EventId>,
+}
+
+/// The undos that are in force, newest first: not taken back by a later one, and not about to be.
+fn standing<'a>(view: &'a View, selected: &ChangeSet) -> (Vec<(&'a Transaction, &'a Mark)>, ChangeSet) {
+    let (mut standing, mut reversed) = (Vec::new(), ChangeSet::default());
+    for undo in view.history().undos.iter().rev() {
+        if let Some((_, mark)) = undo.mark().filter(|(id, _)| !selected.has(*id) && !reversed.has(*id)) {
+            reversed.extend(&mark.reversed);
+            standing.push((&**undo, mark));
+        }
+    }
+    (standing, reversed)
+}
+
+impl Roles {
+    /// Each undo in force, oldest first, with the events that it took back.
+    pub fn undos_in_force(view: &View) -> Vec<(Xid, RoaringTreemap)> {
+        standing(view, &ChangeSet::default())
+            .0
+            .iter()
+            .rev()
+            .map(|(undo, mark)| (undo.xid, mark.reversed.ids()))
+            .collect()
+    }
+
+    pub fn reversed_now(view: &View) -> ChangeSet {
+        standing(view, &ChangeSet::default()).1
+    }
+
+    pub fn new(view: &View, changes: &ChangeSet, tables: Option<BTreeSet<Oid>>) -> Self {
+        let (standing, reversed) = standing(view, changes);
+        let mut selected = changes.clone();
+        selected.remove(&reversed);
+        let (asked, mut involved) = (changes.ids(), selected.ids());
+        let already_undone = asked.len() - involved.len();
+        let undone_by = standing
+            .iter()
+            .rev()
+            .filter(|(_, mark)| !mark.reversed.ids().is_disjoint(&asked))
+            .map(|(undo, _)| undo.xid)
+            .collect();
+
+        let first = involved.min().unwrap_or(view.end());
+        let relevant: Vec<_> = standing.into_iter().filter(|(undo, _)| undo.events.end > first).collect();
+        let mut by_plan: BTreeMap<&str, (ChangeSet, EventId)> = BTreeMap::new();
+        for (undo, mark) in &relevant {
+            let (reversed, until) = by_plan.entry(&mark.plan).or_default();
+            reversed.extend(&mark.reversed);
+            *until = undo.events.end.max(*until);
+        }
+        by_plan.values().for_each(|(reversed, _)| involved |= reversed.ids());
+        Self {
+            selected,
+            already_undone,
+            undone_by,
+            start: involved.min().unwrap_or(first),
+            tables,
+            cascaded: RoaringTreemap::new(),
+            involved,
+            reversal_ends: relevant.iter().map(|(undo, mark)| (undo.xid, by_plan[mark.plan.as_str()].1)).collect(),
+            reversals: by_plan.into_values().collect(),
+        }
+    }
+
+    /// Whether anything in the transaction has a role other than `Kept`.
+    pub fn involve(&self, txn: &Transaction) -> bool {
+        any_within(&self.involved, &txn.events) || self.reversal_ends.contains_key(&txn.xid)
+    }
+
+    /// The role of one cell of an update, or with no `column`, of a whole event.
+    pub fn of(&self, xid: Xid, id: EventId, column: Option<i16>) -> Role {
+        let holds = |set: &ChangeSet| column.map_or_else(|| set.has(id), |column| set.has_cell(id, column));
+        if self.involved.contains(id) {
+            if let Some((_, until)) = self.reversals.iter().find(|(reversed, _)| holds(reversed)) {
+                return Role::Reversed { until: *until };
+            } else if holds(&self.selected) {
+                return Role::Selected;
+            }
+        }
+        self.reversal_ends.get(&xid).map_or(Role::Kept, |until| Role::Reversal { until: *until })
+    }
+
+    pub fn select(&mut self, more: &ChangeSet) {
+        let mut more = more.clone();
+        self.reversals.iter().for_each(|(reversed, _)| more.remove(reversed));
+        self.involved |= more.ids();
+        self.selected.extend(&more);
+    }
+
+    pub fn cascade(&mut self, txn: &Transaction) {
+        let mut all = ChangeSet::default();
+        all.insert_range(txn.events.clone());
+        self.select(&all);
+        self.cascaded.insert(txn.xid.0);
+    }
+}

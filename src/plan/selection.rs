@@ -1,0 +1,125 @@
+//! A selection as the operator wrote it. The same fields serve as flags, query parameters and JSON.
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Deserializer, Serialize, de};
+use serde_json::{Map, Value};
+use utoipa::{IntoParams, ToSchema};
+
+use crate::error::{Error, Result};
+use crate::model::keywords;
+use crate::model::time::{self, Zoneless};
+
+macro_rules! selection {
+    ($($(#[$attribute:meta])* $field:ident: $value:literal,)*) => {
+        /// Different fields intersect; the values of one field are a union. Ranges are inclusive and go by commit.
+        #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema, IntoParams, clap::Args)]
+        #[serde(default, deny_unknown_fields)]
+        #[into_params(parameter_in = Query)]
+        #[command(next_help_heading = "Selection", about = None, long_about = None)]
+        pub struct Selection {$(
+            $(#[$attribute])*
+            #[arg(long, value_name = $value)]
+            #[serde(deserialize_with = "at_least_one", skip_serializing_if = "Vec::is_empty")]
+            pub $field: Vec<String>,
+        )*}
+    };
+}
+
+selection! {
+    /// Committed at or after this time: RFC 3339, a psql or log timestamp, 14:02, or '15m ago'
+    since: "TIME",
+    /// Committed at or before this time; 14:02 takes in that whole minute
+    until: "TIME",
+    /// Committed at or after this LSN
+    from_lsn: "LSN",
+    /// Committed at or before this LSN
+    to_lsn: "LSN",
+    /// This transaction, by its 32- or 64-bit id
+    xid: "XID",
+    /// This transaction and those that committed after it
+    from_xid: "XID",
+    /// This transaction and those that committed before it
+    to_xid: "XID",
+    /// Changes to this table and its partitions; * and ? are wildcards
+    table: "TABLE",
+    /// Only this column of the updates that changed it: COLUMN or TABLE.COLUMN
+    column: "COLUMN",
+    /// insert, update, delete, truncate or ddl
+    op: "OP",
+    /// Changes whose before or after image satisfies this SQL condition
+    r#where: "SQL",
+    /// Transactions applied under this replication origin; 'none' for those without one
+    origin: "NAME",
+}
+
+/// Takes `"a"` for `["a"]`, and a number for its digits.
+pub fn one_or_many<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
+    let text = |value| match value {
+        Value::String(text) => Ok(text),
+        Value::Number(number) if number.is_u64() => Ok(number.to_string()),
+        other => Err(de::Error::custom(format!("expected a string, not {other}"))),
+    };
+    match Value::deserialize(from)? {
+        Value::Array(values) => values.into_iter().map(text).collect(),
+        value => Ok(vec![text(value)?]),
+    }
+}
+
+/// A script's empty list of ids must not widen its selection to everything else.
+fn at_least_one<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
+    Some(one_or_many(from)?).filter(|values| !values.is_empty()).ok_or_else(|| de::Error::custom("the list is empty"))
+}
+
+impl Selection {
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    pub fn from_pairs(pairs: impl IntoIterator<Item = (String, String)>) -> Result<Self> {
+        let mut fields = Map::new();
+        for (key, value) in pairs {
+            let values = fields.entry(key.trim_start_matches('-').replace('-', "_")).or_insert(Value::Array(vec![]));
+            values.as_array_mut().expect("just made").push(value.into());
+        }
+        serde_json::from_value(fields.into()).map_err(|why| {
+            Error::usage("unknown_field", "the selection has an unknown field")
+                .detail(why.to_string())
+                .hint("correct its name")
+        })
+    }
+
+    pub fn to_pairs(&self) -> Vec<(String, String)> {
+        let fields: Map<_, _> = serde_json::to_value(self).and_then(serde_json::from_value).expect("it is an object");
+        let pairs = fields.into_iter().flat_map(|(key, values)| {
+            let values: Vec<String> = serde_json::from_value(values).expect("it holds lists of strings");
+            values.into_iter().map(move |value| (key.clone(), value))
+        });
+        pairs.collect()
+    }
+
+    pub fn to_group(&self) -> String {
+        self.to_pairs().iter().map(|(key, value)| keywords::format(key, value)).collect::<Vec<_>>().join(" ")
+    }
+
+    /// Reads an `--except` group.
+    pub fn from_group(text: &str) -> Result<Self> {
+        let pairs =
+            keywords::parse(text).and_then(|pairs| if pairs.is_empty() { Err("it is empty") } else { Ok(pairs) });
+        Self::from_pairs(pairs.map_err(|why| {
+            Error::usage("bad_group", format!("{text:?} is not a group"))
+                .detail(why)
+                .hint("write it like \"table=doc where='tenant = 7'\"")
+        })?)
+    }
+
+    /// Replaces each time with the instant that it stands for, so that the selection means the same tomorrow.
+    pub fn pin_times(&mut self, now: DateTime<Utc>, zoneless: Zoneless) -> Result<()> {
+        for since in &mut self.since {
+            *since = time::format(time::parse(since, now, zoneless)?.first);
+        }
+        for until in &mut self.until {
+            *until = time::format(time::parse(until, now, zoneless)?.last);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,128 @@
+//! A transaction's events as steps in the lives of rows.
+//!
+//! An UPDATE that moves a row to another partition is sent as a delete and an insert, with nothing to tell it from
+//! a real pair. Taking it for a real one would leave the damage in the moved row, so they are joined again here.
+
+use std::{collections::VecDeque, rc::Rc, sync::Arc};
+
+use super::shape::{Following, Shape, Shapes};
+use crate::error::{Error, Result};
+use crate::journal::{Entry, Event};
+use crate::model::{EventId, Image, Oid, Op, RowChange};
+
+pub struct Step {
+    pub id: EventId,
+    /// The insert's id, for a row that moved.
+    pub arrival: Option<EventId>,
+    pub shape: Arc<Shape>,
+    pub following: Following,
+    /// The partitions that held the row before and after.
+    pub leaves: [Oid; 2],
+    pub before: Option<Image>,
+    pub after: Option<Image>,
+    /// A delete that may have been half of a move.
+    pub maybe_moved: bool,
+}
+
+impl Step {
+    pub fn op(&self) -> Op {
+        Op::of(&self.before, &self.after)
+    }
+
+    /// The columns whose text an update changed.
+    pub fn changed(&self) -> impl Iterator<Item = usize> {
+        let pairs = self.before.iter().flatten().zip(self.after.iter().flatten());
+        pairs.enumerate().filter(|(_, (before, after))| before != after).map(|(column, _)| column)
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = EventId> + use<> {
+        std::iter::once(self.id).chain(self.arrival)
+    }
+
+    /// Whether `after` is surely this deleted row: all but the routing columns of its key, or else of its image, agree.
+    fn moved_to(&self, after: &Image) -> bool {
+        let Some(before) = &self.before else { return false };
+        let stays = |column: &usize| !self.shape.routing.contains(column);
+        let mut telling: Vec<usize> = self.shape.key.iter().copied().filter(stays).collect();
+        if telling.is_empty() {
+            telling = (0..before.len()).filter(stays).collect();
+        }
+        telling.iter().all(|column| before[*column] == after[*column])
+    }
+}
+
+pub enum Item {
+    Step(Step),
+    /// A row change that cannot be mapped onto today's table.
+    Unreadable {
+        id: EventId,
+        table: Oid,
+        op: Op,
+        why: Rc<Error>,
+    },
+    /// By its position in the transaction's notes.
+    Note(usize),
+}
+
+impl Shapes {
+    pub fn items<'a>(&'a self, entry: &'a Entry) -> impl Iterator<Item = Result<Item>> + 'a {
+        let mut events = entry.events();
+        let mut ready = VecDeque::new();
+        // The latest change of a partitioned table, when that is a delete.
+        let mut held: Vec<Step> = Vec::new();
+        let mut notes = 0;
+        std::iter::from_fn(move || {
+            while ready.is_empty() {
+                match events.next() {
+                    None => return held.pop().map(|step| Ok(Item::Step(step))),
+                    Some(Err(error)) => return Some(Err(error)),
+                    Some(Ok((id, Event::Row(row)))) => self.pair(id, row, &mut held, &mut ready),
+                    Some(Ok((_, Event::Note))) => {
+                        ready.extend(held.drain(..).map(Item::Step).chain([Item::Note(notes)]));
+                        notes += 1;
+                    }
+                }
+            }
+            ready.pop_front().map(Ok)
+        })
+    }
+
+    fn pair(&self, id: EventId, row: RowChange, held: &mut Vec<Step>, ready: &mut VecDeque<Item>) {
+        let (table, op) = (row.layout.table, Op::of(&row.before, &row.after));
+        let item = match self.project(&row.layout, id) {
+            Err(why) => Item::Unreadable { id, table, op, why },
+            Ok(projection) => Item::Step(Step {
+                id,
+                arrival: None,
+                shape: projection.shape.clone(),
+                following: projection.following,
+                leaves: [table; 2],
+                before: row.before.map(|image| projection.apply(image)),
+                after: row.after.map(|image| projection.apply(image)),
+                maybe_moved: false,
+            }),
+        };
+        if let Some(at) = held.iter().position(|delete| delete.shape.oid == self.view.catalog().root(table)) {
+            let mut delete = held.swap_remove(at);
+            delete.maybe_moved = op == Op::Insert && table != delete.leaves[0];
+            if let Item::Step(Step { after: Some(after), .. }) = &item
+                && delete.maybe_moved
+                && delete.moved_to(after)
+            {
+                let (after, leaves) = (Some(after.clone()), [delete.leaves[0], table]);
+                return ready.push_back(Item::Step(Step {
+                    arrival: Some(id),
+                    after,
+                    leaves,
+                    maybe_moved: false,
+                    ..delete
+                }));
+            }
+            ready.push_back(Item::Step(delete));
+        }
+        match item {
+            Item::Step(step) if op == Op::Delete && step.shape.def.partitioned => held.push(step),
+            item => ready.push_back(item),
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! Turns what the server or the network said into an [`Error`] with a remedy.
+
+use std::error::Error as _;
+
+use crate::error::{Error, Kind};
+
+pub fn unreachable(detail: impl Into<String>) -> Error {
+    Error::new(Kind::Unavailable, "source_unreachable", "the database cannot be reached")
+        .detail(detail)
+        .hint("check that the server is running, and the host, port and sslmode of the connection string")
+}
+
+pub fn from_server(state: &str, message: &str, detail: Option<&str>, hint: Option<&str>) -> Error {
+    let said = detail.map_or_else(|| message.to_owned(), |detail| format!("{message}: {detail}"));
+    let mut error = match state {
+        "28P01" => Error::failed("wrong_password", "the server rejected the password")
+            .hint("correct it in the connection string, PGPASSWORD or ~/.pgpass; in a URL, percent-encode it"),
+        "28000" => Error::failed("login_refused", "the server refused the login")
+            .hint("check the role's name and the server's pg_hba.conf"),
+        "3D000" => Error::failed("no_such_database", "the database does not exist")
+            .hint("correct its name in the connection string"),
+        "42501" => Error::failed("missing_right", "the role lacks a right").hint("connect as a superuser"),
+        "55P03" | "40P01" | "40001" => Error::new(Kind::Contended, "locked", "the application holds a lock"),
+        "57P01" | "57P02" | "57P03" | "53300" => unreachable(""),
+        _ if state.starts_with("08") => unreachable(""),
+        _ => Error::failed("database_error", "the database reported an error").hint(hint.unwrap_or_default()),
+    };
+    error.sqlstate = Some(state.to_owned());
+    error.detail(said)
+}
+
+pub fn password_missing() -> Error {
+    Error::failed("wrong_password", "the server asks for a password and none was given")
+        .hint("put it in the connection string, PGPASSWORD or ~/.pgpass")
+}
+
+impl From<tokio_postgres::Error> for Error {
+    fn from(error: tokio_postgres::Error) -> Self {
+        if let Some(said) = error.as_db_error() {
+            return from_server(said.code().code(), said.message(), said.detail(), said.hint());
+        }
+        match error.source().map(ToString::to_string) {
+            Some(cause) if cause == "password missing" => password_missing(),
+            Some(cause) => unreachable(format!("{error}: {cause}")),
+            None => unreachable(error.to_string()),
+        }
+    }
+}

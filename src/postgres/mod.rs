@@ -1,0 +1,20 @@
+//! Connections to PostgreSQL: settings, TLS, ordinary sessions and the replication stream.
+
+mod failure;
+mod files;
+mod replication;
+mod session;
+mod settings;
+mod tls;
+mod transport;
+
+pub use replication::{Replication, StreamMessage};
+pub use session::{Session, runtime};
+pub use settings::Settings;
+
+pub const PIN_SETTINGS: &str = include_str!("../../sql/pin_settings.sql");
+
+/// Puts the database's own search path behind `pg_catalog`, until the transaction ends.
+pub const USERS_PATH: &str =
+    "select set_config('search_path', concat_ws(', ', 'pg_catalog', nullif(reset_val, ''), 'pg_temp'), true)
+from pg_settings where name = 'search_path'";

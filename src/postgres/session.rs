@@ -1,0 +1,183 @@
+//! An ordinary connection with a blocking interface: planning and applying are sequential work on their own threads.
+
+use std::{pin::pin, sync::LazyLock, time::Duration};
+
+use bytes::Bytes;
+use futures_util::{SinkExt, StreamExt};
+use serde::de::DeserializeOwned;
+use tokio::{runtime::Runtime, task::AbortHandle};
+use tokio_postgres::types::{FromSqlOwned, ToSql};
+use tokio_postgres::{Client, Config, Row, config, tls::MakeTlsConnect};
+use tokio_postgres_rustls::MakeRustlsConnect;
+use tokio_util::sync::CancellationToken;
+
+use super::settings::{ChannelBinding, Endpoint, Settings};
+use super::transport::{self, Socket};
+use super::{PIN_SETTINGS, failure};
+use crate::error::{Error, Result};
+
+pub type Params<'a> = &'a [&'a (dyn ToSql + Sync)];
+
+/// The runtime that drives every connection and the HTTP server.
+pub fn runtime() -> &'static Runtime {
+    static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
+        let built = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
+        built.expect("the operating system refused to start threads")
+    });
+    &RUNTIME
+}
+
+/// Dropping it closes the socket at once, which rolls back whatever was open.
+pub struct Session {
+    client: Client,
+    connection: AbortHandle,
+    endpoint: Endpoint,
+    cancel: CancellationToken,
+    patience: Option<Duration>,
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.connection.abort();
+    }
+}
+
+impl Session {
+    /// Connects to the first listed host that answers and, when there are several, is not a standby.
+    pub fn connect(settings: &Settings) -> Result<Self> {
+        let mut failure = failure::unreachable("every listed host is a standby");
+        for endpoint in &settings.endpoints {
+            match runtime().block_on(Self::log_in(settings, endpoint)) {
+                Ok(session) if settings.endpoints.len() > 1 && session.value("select pg_is_in_recovery()", &[])? => {}
+                Ok(session) => return Ok(session),
+                Err(error) => failure = error,
+            }
+        }
+        Err(failure)
+    }
+
+    async fn log_in(settings: &Settings, endpoint: &Endpoint) -> Result<Self> {
+        let mut config = Config::new();
+        config.user(&settings.user).dbname(&settings.database).application_name(&settings.application);
+        config.channel_binding(match settings.channel_binding {
+            ChannelBinding::Disable => config::ChannelBinding::Disable,
+            ChannelBinding::Prefer => config::ChannelBinding::Prefer,
+            ChannelBinding::Require => config::ChannelBinding::Require,
+        });
+        if let Some(password) = &endpoint.password {
+            config.password(password);
+        }
+        if let Some(options) = &settings.options {
+            config.options(options);
+        }
+        transport::connect(settings, endpoint, async |socket, tls, attempt| {
+            let Ok(tls) = MakeTlsConnect::<Socket>::make_tls_connect(&mut MakeRustlsConnect::new(tls), &endpoint.host);
+            let (client, connection) = config.clone().ssl_mode(attempt).connect_raw(socket, tls).await?;
+            let connection = runtime().spawn(connection).abort_handle();
+            let cancel = CancellationToken::new();
+            let session = Self { client, connection, endpoint: endpoint.clone(), cancel, patience: None };
+            session.client.batch_execute(PIN_SETTINGS).await?;
+            Ok(session)
+        })
+        .await
+    }
+
+    pub(super) fn endpoint(&self) -> &Endpoint {
+        &self.endpoint
+    }
+
+    /// Makes every call but [`Self::commit`] end as soon as `token` is cancelled.
+    pub fn cancelled_by(mut self, token: &CancellationToken) -> Self {
+        self.cancel = token.clone();
+        self
+    }
+
+    /// Makes a call fail when the server takes longer than this. The session is useless afterwards.
+    pub fn within(mut self, patience: Duration) -> Self {
+        self.patience = Some(patience);
+        self
+    }
+
+    fn wait<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        runtime().block_on(async {
+            tokio::select! {
+                biased;
+                () = self.cancel.cancelled() => Err(Error::cancelled()),
+                done = work => done,
+                () = tokio::time::sleep(self.patience.unwrap_or_default()), if self.patience.is_some() => {
+                    Err(failure::unreachable("the server stopped answering"))
+                }
+            }
+        })
+    }
+
+    /// Runs `work` with the database's own search path behind `pg_catalog`, for SQL that its users wrote: their
+    /// functions may name things without a schema. Needs an open transaction.
+    pub fn with_users_path<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.run(super::USERS_PATH)?;
+        let done = work()?;
+        self.run("set local search_path = pg_catalog, pg_temp").map(|()| done)
+    }
+
+    pub fn pause(&self, length: Duration) -> Result<()> {
+        self.wait(async {
+            tokio::time::sleep(length).await;
+            Ok(())
+        })
+    }
+
+    /// Runs any number of statements.
+    pub fn run(&self, sql: &str) -> Result<()> {
+        self.wait(async { Ok(self.client.batch_execute(sql).await?) })
+    }
+
+    /// Not cancellable: its answer is the quickest way to know what happened.
+    pub fn commit(&self) -> Result<()> {
+        Ok(runtime().block_on(self.client.batch_execute("commit"))?)
+    }
+
+    /// Runs one statement and counts the rows that it affected.
+    pub fn execute(&self, sql: &str, params: Params) -> Result<u64> {
+        self.wait(async { Ok(self.client.execute(sql, params).await?) })
+    }
+
+    pub fn query(&self, sql: &str, params: Params) -> Result<Vec<Row>> {
+        self.wait(async { Ok(self.client.query(sql, params).await?) })
+    }
+
+    pub fn row(&self, sql: &str, params: Params) -> Result<Row> {
+        self.wait(async { Ok(self.client.query_one(sql, params).await?) })
+    }
+
+    pub fn value<T: FromSqlOwned>(&self, sql: &str, params: Params) -> Result<T> {
+        Ok(self.row(sql, params)?.try_get(0)?)
+    }
+
+    pub fn column<T: FromSqlOwned>(&self, sql: &str, params: Params) -> Result<Vec<T>> {
+        self.query(sql, params)?.iter().map(|row| Ok(row.try_get(0)?)).collect()
+    }
+
+    /// Reads a single text value as JSON.
+    pub fn json<T: DeserializeOwned>(&self, sql: &str, params: Params) -> Result<T> {
+        Ok(serde_json::from_str(&self.value::<String>(sql, params)?)?)
+    }
+
+    /// Streams a result of any size. `visit` must not use a session.
+    pub fn each(&self, sql: &str, params: Params, mut visit: impl FnMut(Row) -> Result<()>) -> Result<()> {
+        self.wait(async {
+            let mut rows = pin!(self.client.query_raw(sql, params.iter().copied()).await?);
+            while let Some(row) = rows.next().await {
+                visit(row?)?;
+            }
+            Ok(())
+        })
+    }
+
+    pub fn copy_in(&self, sql: &str, data: Bytes) -> Result<u64> {
+        self.wait(async {
+            let mut sink = pin!(self.client.copy_in(sql).await?);
+            sink.send(data).await?;
+            Ok(sink.finish().await?)
+        })
+    }
+}

@@ -1,0 +1,306 @@
+//! Resolves a connection string as libpq does: the string, then its service, then `PG*` variables, then defaults.
+//!
+//! No error from here quotes a value of the string, since any part of a mistyped one may be the password.
+
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+
+use super::files;
+use crate::error::{Error, Result};
+use crate::model::keywords;
+
+/// The settings that take effect, each with its variable.
+const KNOWN: [(&str, &str); 17] = [
+    ("host", "PGHOST"),
+    ("hostaddr", "PGHOSTADDR"),
+    ("port", "PGPORT"),
+    ("dbname", "PGDATABASE"),
+    ("user", "PGUSER"),
+    ("password", "PGPASSWORD"),
+    ("passfile", "PGPASSFILE"),
+    ("service", "PGSERVICE"),
+    ("options", "PGOPTIONS"),
+    ("application_name", "PGAPPNAME"),
+    ("connect_timeout", "PGCONNECT_TIMEOUT"),
+    ("channel_binding", "PGCHANNELBINDING"),
+    ("sslmode", "PGSSLMODE"),
+    ("sslrootcert", "PGSSLROOTCERT"),
+    ("sslcert", "PGSSLCERT"),
+    ("sslkey", "PGSSLKEY"),
+    ("sslcrl", "PGSSLCRL"),
+];
+
+/// Settings that we decide ourselves, and whose loss weakens nothing. Any other is an error rather than ignored.
+const OVERRIDDEN: [&str; 12] = [
+    "client_encoding",
+    "fallback_application_name",
+    "keepalives",
+    "keepalives_count",
+    "keepalives_idle",
+    "keepalives_interval",
+    "load_balance_hosts",
+    "replication",
+    "sslcompression",
+    "sslsni",
+    "target_session_attrs",
+    "tcp_user_timeout",
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum SslMode {
+    Disable,
+    Allow,
+    Prefer,
+    Require,
+    VerifyCa,
+    VerifyFull,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ChannelBinding {
+    Disable,
+    Prefer,
+    Require,
+}
+
+#[derive(Clone)]
+pub struct Endpoint {
+    /// A host name, or the directory of a unix socket.
+    pub host: String,
+    /// Where to connect instead of resolving `host`.
+    pub address: Option<String>,
+    pub port: u16,
+    pub password: Option<String>,
+}
+
+impl Endpoint {
+    pub fn is_socket(&self) -> bool {
+        self.address.is_none() && self.host.starts_with('/')
+    }
+}
+
+/// Deliberately not `Debug`: it holds passwords.
+#[derive(Clone)]
+pub struct Settings {
+    pub endpoints: Vec<Endpoint>,
+    pub database: String,
+    pub user: String,
+    pub options: Option<String>,
+    pub application: String,
+    pub timeout: Duration,
+    pub channel_binding: ChannelBinding,
+    pub ssl_mode: SslMode,
+    pub root_cert: Option<PathBuf>,
+    pub client_cert: Option<(PathBuf, PathBuf)>,
+    pub revocations: Option<PathBuf>,
+}
+
+fn bad(detail: impl Into<String>) -> Error {
+    Error::usage("bad_connection_string", "the connection string cannot be read")
+        .detail(detail)
+        .hint("write postgres://user:password@host:5432/database, percent-encoding the password, or 'host=… dbname=…'")
+}
+
+impl Settings {
+    pub fn resolve(text: &str) -> Result<Self> {
+        Self::resolve_with(text, &|name| std::env::var(name).ok())
+    }
+
+    pub fn resolve_with(text: &str, env: &dyn Fn(&str) -> Option<String>) -> Result<Self> {
+        let home = PathBuf::from(env("HOME").unwrap_or_default());
+        let given = gather(text, env, &home)?;
+        let get = |key: &str| given.get(key).map(String::as_str);
+        let file = |key: &str, default: &str| {
+            get(key).map(PathBuf::from).or_else(|| Some(home.join(default)).filter(|path| path.exists()))
+        };
+        let login = || nix::unistd::User::from_uid(nix::unistd::geteuid()).ok().flatten().map(|user| user.name);
+        let user = get("user").map(str::to_owned).or_else(login).ok_or_else(|| bad("it names no user"))?;
+        let database = get("dbname").unwrap_or(&user).to_owned();
+
+        let mut endpoints = endpoints(get("host"), get("hostaddr"), get("port"))?;
+        for endpoint in &mut endpoints {
+            endpoint.password = get("password").map(str::to_owned).or_else(|| {
+                let (passfile, port) = (file("passfile", ".pgpass")?, endpoint.port.to_string());
+                let lookup = |host: &str| files::password(&passfile, [host, &port, &database, &user]);
+                lookup(&endpoint.host).or_else(|| endpoint.is_socket().then(|| lookup("localhost")).flatten())
+            });
+        }
+        let system_roots = get("sslrootcert") == Some("system");
+        let ssl_mode = match get("sslmode").unwrap_or(if system_roots { "verify-full" } else { "prefer" }) {
+            "verify-full" => SslMode::VerifyFull,
+            _ if system_roots => return Err(bad("sslrootcert=system needs sslmode=verify-full")),
+            "disable" => SslMode::Disable,
+            "allow" => SslMode::Allow,
+            "prefer" => SslMode::Prefer,
+            "require" => SslMode::Require,
+            "verify-ca" => SslMode::VerifyCa,
+            _ => return Err(bad("sslmode must be disable, allow, prefer, require, verify-ca or verify-full")),
+        };
+        let channel_binding = match get("channel_binding").unwrap_or("prefer") {
+            "disable" => ChannelBinding::Disable,
+            "prefer" => ChannelBinding::Prefer,
+            "require" => ChannelBinding::Require,
+            _ => return Err(bad("channel_binding must be disable, prefer or require")),
+        };
+        let timeout = match get("connect_timeout").map(str::parse::<u32>) {
+            None | Some(Ok(0)) => 10,
+            Some(seconds) => seconds.map_err(|_| bad("connect_timeout must be a number of seconds"))?,
+        };
+        let key = get("sslkey").map_or_else(|| home.join(".postgresql/postgresql.key"), PathBuf::from);
+        Ok(Self {
+            endpoints,
+            options: get("options").map(str::to_owned),
+            application: get("application_name").unwrap_or("walback").to_owned(),
+            timeout: Duration::from_secs(timeout.into()),
+            channel_binding,
+            ssl_mode,
+            root_cert: file("sslrootcert", ".postgresql/root.crt"),
+            client_cert: file("sslcert", ".postgresql/postgresql.crt").map(|cert| (cert, key)),
+            revocations: file("sslcrl", ".postgresql/root.crl"),
+            database,
+            user,
+        })
+    }
+}
+
+fn gather(
+    text: &str,
+    env: &dyn Fn(&str) -> Option<String>,
+    home: &std::path::Path,
+) -> Result<BTreeMap<String, String>> {
+    let text = text.trim();
+    let pairs = match text.split_once("://").filter(|(scheme, _)| !scheme.contains('=')) {
+        Some(("postgres" | "postgresql", rest)) => url(rest)?,
+        Some(_) => return Err(bad("a URL must start with postgres:// or postgresql://")),
+        None if text.contains(['=', ':', '@']) => keywords::parse(text).map_err(bad)?,
+        None => vec![("dbname".to_owned(), text.to_owned())],
+    };
+    let mut given: BTreeMap<_, _> = pairs.into_iter().filter(|(_, value)| !value.is_empty()).collect();
+    if let Some(name) = given.get("service").cloned().or_else(|| env("PGSERVICE")) {
+        let personal = env("PGSERVICEFILE").map_or_else(|| home.join(".pg_service.conf"), PathBuf::from);
+        let shared = env("PGSYSCONFDIR").map(|dir| PathBuf::from(dir).join("pg_service.conf"));
+        let section = [Some(personal), shared].into_iter().flatten().find_map(|file| files::service(&file, &name));
+        for (key, value) in section.ok_or_else(|| bad("its service is not in the service file"))? {
+            given.entry(key).or_insert(value);
+        }
+    }
+    for (key, value) in &given {
+        let harmless = OVERRIDDEN.contains(&key.as_str()) || key == "gssencmode" && value != "require";
+        if !harmless && !KNOWN.iter().any(|(known, _)| known == key) {
+            let plain = key.bytes().all(|b| b.is_ascii_lowercase() || b == b'_');
+            return Err(bad(format!("the setting {} is not supported", if plain { key } else { "before an \"=\"" })));
+        }
+    }
+    for (key, variable) in KNOWN {
+        if let Some(value) = env(variable).filter(|value| !value.is_empty()) {
+            given.entry(key.to_owned()).or_insert(value);
+        }
+    }
+    Ok(given)
+}
+
+fn url(rest: &str) -> Result<Vec<(String, String)>> {
+    let (login, rest) = match rest[..rest.find('/').unwrap_or(rest.len())].rfind('@') {
+        Some(at) => (&rest[..at], &rest[at + 1..]),
+        None => ("", rest),
+    };
+    let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
+    let (authority, database) = rest.split_once('/').unwrap_or((rest, ""));
+    if database.contains('@') {
+        return Err(bad("there is an \"@\" after a \"/\"; write a \"/\" in a password as %2F"));
+    }
+    let (user, password) = login.split_once(':').unwrap_or((login, ""));
+    let (hosts, ports): (Vec<_>, Vec<_>) = authority
+        .split(',')
+        .map(|place| match place.strip_prefix('[').and_then(|place| place.split_once(']')) {
+            Some((host, port)) => (host, port.trim_start_matches(':')),
+            None => place.split_once(':').unwrap_or((place, "")),
+        })
+        .unzip();
+    let (hosts, ports) = (hosts.join(","), ports.join(","));
+    let mut pairs =
+        vec![("user", user), ("password", password), ("host", &hosts), ("port", &ports), ("dbname", database)];
+    for pair in query.split('&').filter(|pair| !pair.is_empty()) {
+        pairs.push(match pair.split_once('=').ok_or_else(|| bad("a parameter has no \"=\""))? {
+            ("ssl", "true") => ("sslmode", "require"),
+            pair => pair,
+        });
+    }
+    let decode = |text: &str| match percent_encoding::percent_decode_str(text).decode_utf8() {
+        Ok(text) => Ok(text.into_owned()),
+        Err(_) => Err(bad("a percent escape is not UTF-8")),
+    };
+    pairs.into_iter().map(|(key, value)| Ok((decode(key)?, decode(value)?))).collect()
+}
+
+fn endpoints(hosts: Option<&str>, addresses: Option<&str>, ports: Option<&str>) -> Result<Vec<Endpoint>> {
+    let hosts: Vec<_> = hosts.or(addresses).unwrap_or("").split(',').collect();
+    let addresses: Vec<_> = addresses.into_iter().flat_map(|list| list.split(',')).collect();
+    let ports: Vec<_> = ports.unwrap_or("").split(',').collect();
+    if ![1, hosts.len()].contains(&ports.len()) || ![0, hosts.len()].contains(&addresses.len()) {
+        return Err(bad("the lists of hosts, addresses and ports differ in length"));
+    }
+    let endpoint = |(i, host): (usize, &&str)| {
+        let port = match *ports.get(i).unwrap_or(&ports[0]) {
+            "" => 5432,
+            port => port.parse().map_err(|_| bad("the port is not a number from 0 to 65535"))?,
+        };
+        let has_socket = |dir: &&str| std::path::Path::new(&format!("{dir}/.s.PGSQL.{port}")).exists();
+        let host = match *host {
+            "" => ["/var/run/postgresql", "/tmp"].into_iter().find(has_socket).unwrap_or("localhost"),
+            host => host,
+        };
+        let address = addresses.get(i).filter(|address| !address.is_empty()).map(|address| (*address).to_owned());
+        Ok(Endpoint { host: host.to_owned(), address, port, password: None })
+    };
+    hosts.iter().enumerate().map(endpoint).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn resolve(text: &str) -> Result<Settings> {
+        Settings::resolve_with(text, &|name| (name == "PGUSER").then(|| "from_env".to_owned()))
+    }
+
+    #[test]
+    fn urls_and_keywords_agree() {
+        for text in [
+            "postgresql://al:p%2F@ss@a:6000,[::1]/my%20db?sslmode=verify-full",
+            "host=a,::1 port=6000,5432 user=al password=p/@ss dbname='my db' sslmode = verify-full",
+        ] {
+            let settings = resolve(text).ok().unwrap();
+            let places: Vec<_> = settings.endpoints.iter().map(|e| (e.host.as_str(), e.port)).collect();
+            assert_eq!(places, [("a", 6000), ("::1", 5432)]);
+            assert_eq!((settings.user.as_str(), settings.database.as_str()), ("al", "my db"));
+            assert_eq!(settings.endpoints[0].password.as_deref(), Some("p/@ss"));
+            assert_eq!(settings.ssl_mode, SslMode::VerifyFull);
+        }
+    }
+
+    #[test]
+    fn variables_fill_only_what_is_missing() {
+        assert_eq!(resolve("postgres:///shop?host=/tmp").ok().unwrap().user, "from_env");
+        assert_eq!(resolve("user=given").ok().unwrap().user, "given");
+    }
+
+    #[test]
+    fn errors_never_quote_the_password() {
+        for text in ["postgres://u:s3cret/x@h/db", "mysql://u:s3cret@h", "password=a s3cret", "u:s3cret@h/db?a=b"] {
+            assert!(!resolve(text).err().unwrap().to_string().contains("s3cret"), "{text}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn any_password_survives_a_url(password in ".+") {
+            let encoded = percent_encoding::utf8_percent_encode(&password, percent_encoding::NON_ALPHANUMERIC);
+            let settings = resolve(&format!("postgres://u:{encoded}@h/d")).ok().unwrap();
+            prop_assert_eq!(settings.endpoints[0].password.as_ref(), Some(&password));
+        }
+    }
+}

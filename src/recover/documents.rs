@@ -1,0 +1,280 @@
+//! Requests, plans and jobs as they are stored and as the API returns them.
+
+use std::collections::BTreeMap;
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Deserializer, Serialize, de};
+use serde_json::{Map, Value};
+use utoipa::ToSchema;
+
+use crate::apply::TableLock;
+use crate::error::{Error, Kind, Problem};
+use crate::model::{Counts, Lsn, Op, Outcome, Xid};
+use crate::plan::{ConflictKind, Policy, Selection, Settled, one_or_many};
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum PlanKind {
+    Undo,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct PlanRequest {
+    pub kind: PlanKind,
+    #[serde(default)]
+    pub select: Selection,
+    /// Work to leave out. Each group is a selection, or a string such as `table=doc where='tenant = 7'`.
+    #[serde(default, deserialize_with = "groups")]
+    pub except: Vec<Selection>,
+    #[serde(default)]
+    pub on_conflict: Policy,
+    /// Numeric columns, as `TABLE.COLUMN`, whose later writes are kept as differences.
+    #[serde(default, deserialize_with = "one_or_many")]
+    pub delta: Vec<String>,
+    /// `TABLE=FUNCTION` for each table that has a resolver; or an object from tables to functions.
+    #[serde(default, deserialize_with = "assignments")]
+    pub resolver: Vec<String>,
+    /// Refuse if the undo would write more rows than this.
+    pub max_rows: Option<u64>,
+    /// Commit after about this many rows. Without it the undo is one transaction.
+    pub batch_rows: Option<u64>,
+    /// Pause between batches to stay under this rate.
+    pub rows_per_second: Option<u64>,
+}
+
+fn groups<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Selection>, D::Error> {
+    let group = |value| match value {
+        Value::String(text) => Selection::from_group(&text).map_err(|error| de::Error::custom(error.summary())),
+        fields => serde_json::from_value(fields).map_err(de::Error::custom),
+    };
+    match Value::deserialize(from)? {
+        Value::Array(values) => values.into_iter().map(group).collect(),
+        value => Ok(vec![group(value)?]),
+    }
+}
+
+fn assignments<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
+    match Value::deserialize(from)? {
+        pairs @ Value::Object(_) => serde_json::from_value::<BTreeMap<String, String>>(pairs)
+            .map(|pairs| pairs.iter().map(|(table, function)| format!("{table}={function}")).collect()),
+        other => one_or_many(other),
+    }
+    .map_err(de::Error::custom)
+}
+
+/// Column names with their values as text, or null.
+pub type Values = Map<String, Value>;
+
+/// One row's repair. For an update, `current` and `restored` hold only the columns that change.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Repair {
+    pub table: String,
+    pub op: Op,
+    /// The whole row if the table has no key.
+    #[schema(value_type = Object)]
+    pub key: Values,
+    #[schema(value_type = Option<Object>)]
+    pub current: Option<Values>,
+    #[schema(value_type = Option<Object>)]
+    pub restored: Option<Values>,
+}
+
+/// What rows in conflict have in common.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Cause {
+    pub table: String,
+    pub kind: ConflictKind,
+    pub constraint: Option<String>,
+    /// The table on the other side of a foreign key.
+    pub other_table: Option<String>,
+    /// Null while it stands in the undo's way.
+    pub settled: Option<Settled>,
+}
+
+/// `old`, `bad` and `current` hold the columns concerned; each is null where the row did not exist.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct RowConflict {
+    #[serde(flatten)]
+    pub cause: Cause,
+    #[schema(value_type = Object)]
+    pub key: Values,
+    #[schema(value_type = Option<Object>)]
+    pub old: Option<Values>,
+    #[schema(value_type = Option<Object>)]
+    pub bad: Option<Values>,
+    #[schema(value_type = Option<Object>)]
+    pub current: Option<Values>,
+    /// The first few later transactions involved, and the last.
+    pub later_xids: Vec<Xid>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct ConflictGroup {
+    #[serde(flatten)]
+    pub cause: Cause,
+    pub rows: u64,
+    /// Up to 100.
+    pub later_xids: Vec<Xid>,
+}
+
+/// Counts are of rows.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+pub struct Conflicts {
+    pub open: u64,
+    pub kept_later: u64,
+    pub overwritten: u64,
+    pub resolved: u64,
+    pub groups: Vec<ConflictGroup>,
+    /// The first few, open ones first, with long values cut.
+    pub sample: Vec<RowConflict>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct TableRepairs {
+    pub table: String,
+    #[serde(flatten)]
+    pub counts: Counts,
+    /// The columns that its updates restore.
+    pub columns: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+pub struct SelectedWork {
+    pub transactions: u64,
+    /// Up to 100.
+    pub xids: Vec<Xid>,
+    pub first_lsn: Option<Lsn>,
+    pub last_lsn: Option<Lsn>,
+    pub first_time: Option<DateTime<Utc>>,
+    pub last_time: Option<DateTime<Utc>>,
+}
+
+/// Transactions that are too many to list in full.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+pub struct Transactions {
+    pub count: u64,
+    /// Up to 100.
+    pub xids: Vec<Xid>,
+}
+
+/// What an undo does, would do, or why it will not.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+pub struct Judgement {
+    /// Why it is refused, or failed.
+    pub error: Option<Problem>,
+    /// How many rows it writes.
+    pub rows: u64,
+    pub tables: Vec<TableRepairs>,
+    /// The first few repairs, with long values cut.
+    pub sample: Vec<Repair>,
+    pub conflicts: Conflicts,
+    /// Later transactions that `cascade` undoes too.
+    pub cascaded: Transactions,
+    /// Later transactions that wrote a damaged row without changing a value.
+    pub unchanged_writes: Transactions,
+    pub locks: Vec<TableLock>,
+    pub warnings: Vec<String>,
+}
+
+impl Judgement {
+    pub fn of_error(error: Error) -> Self {
+        Self { error: Some(*error.problem), ..Self::default() }
+    }
+
+    pub fn outcome(&self) -> Outcome {
+        if self.error.is_some() { Outcome::Refused } else { Outcome::Complete }
+    }
+}
+
+/// What one conflict policy would do.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct PolicyEffect {
+    pub policy: Policy,
+    /// These are null for a selection too large to try under every policy.
+    pub outcome: Option<Outcome>,
+    pub rows: Option<u64>,
+    pub effect: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Plan {
+    pub id: String,
+    pub created_at: DateTime<Utc>,
+    /// `complete` if the undo would succeed, else `refused`.
+    pub outcome: Outcome,
+    /// With its times made exact.
+    pub request: PlanRequest,
+    pub selected: SelectedWork,
+    #[serde(flatten)]
+    pub judgement: Judgement,
+    /// Empty unless the choice of policy matters.
+    pub policies: Vec<PolicyEffect>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum JobKind {
+    Preview,
+    DryRun,
+    Execute,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum JobState {
+    Running,
+    Finished,
+    Cancelled,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+pub struct Progress {
+    /// For people: its values may change.
+    pub phase: String,
+    pub rows_done: u64,
+    pub rows_total: u64,
+    pub batches: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Job {
+    pub id: String,
+    pub kind: JobKind,
+    /// For a preview, null until it has made its plan.
+    pub plan: Option<String>,
+    pub state: JobState,
+    /// Null while it runs. `partial` means that some batches committed and the rest did not.
+    pub outcome: Option<Outcome>,
+    /// Whether it has changed the database.
+    pub committed: bool,
+    /// The transactions that it committed.
+    pub transactions: Transactions,
+    pub created_at: DateTime<Utc>,
+    pub finished_at: Option<DateTime<Utc>>,
+    pub progress: Progress,
+    #[serde(flatten)]
+    pub judgement: Judgement,
+}
+
+impl Job {
+    /// `kind` is that of the error in `judgement`, if it has one.
+    pub(super) fn finish(&mut self, judgement: Judgement, kind: Option<Kind>) {
+        self.outcome = Some(match kind {
+            None => Outcome::Complete,
+            Some(_) if self.committed => Outcome::Partial,
+            Some(Kind::Refused) => Outcome::Refused,
+            Some(_) => Outcome::Failed,
+        });
+        self.state = if kind == Some(Kind::Cancelled) { JobState::Cancelled } else { JobState::Finished };
+        (self.judgement, self.finished_at, self.progress.phase) = (judgement, Some(Utc::now()), "done".into());
+    }
+}
+
+pub(super) const LISTED_XIDS: usize = 100;
+
+impl Transactions {
+    pub(super) fn of(xids: &roaring::RoaringTreemap) -> Self {
+        Self { count: xids.len(), xids: xids.iter().take(LISTED_XIDS).map(Xid).collect() }
+    }
+}

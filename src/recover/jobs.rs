@@ -1,0 +1,210 @@
+//! Starts, tracks and cancels jobs. A job is on disk before it starts, and again when it ends.
+
+use std::collections::HashMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use chrono::Utc;
+use tokio_util::sync::CancellationToken;
+
+use super::Recovery;
+use super::documents::*;
+use super::listing::{Listing, Page};
+use super::run::Run;
+use super::shelf::Shelf;
+use crate::error::{Error, Kind, Result};
+
+/// Each has a thread, most of them only waiting for their turn.
+const UNFINISHED_LIMIT: usize = 64;
+
+struct Live {
+    job: Job,
+    cancel: CancellationToken,
+    ended: CancellationToken,
+}
+
+#[derive(Default)]
+struct Known {
+    live: HashMap<String, Live>,
+    /// For each plan, the execute job that is running or has committed.
+    executions: HashMap<String, String>,
+}
+
+pub struct Jobs {
+    pub shelf: Shelf,
+    known: Mutex<Known>,
+}
+
+impl Known {
+    fn track(&mut self, job: &Job) {
+        if let Some(plan) = job.plan.as_ref().filter(|_| job.kind == JobKind::Execute) {
+            if job.state == JobState::Running || job.committed {
+                self.executions.insert(plan.clone(), job.id.clone());
+            } else if self.executions.get(plan) == Some(&job.id) {
+                self.executions.remove(plan);
+            }
+        }
+        if job.state == JobState::Running {
+            let (cancel, ended) = Default::default();
+            self.live.insert(job.id.clone(), Live { job: job.clone(), cancel, ended });
+        } else if let Some(live) = self.live.remove(&job.id) {
+            live.ended.cancel();
+        }
+    }
+}
+
+impl Jobs {
+    pub fn open(shelf: Shelf) -> Result<Self> {
+        let mut known = Known::default();
+        for id in shelf.ids(None)? {
+            known.track(&shelf.load(&id, "json")?);
+        }
+        Ok(Self { shelf, known: Mutex::new(known) })
+    }
+
+    fn known(&self) -> MutexGuard<'_, Known> {
+        self.known.lock().expect("a job panicked")
+    }
+
+    /// Shows a running job's progress.
+    pub fn publish(&self, job: &Job) {
+        if let Some(live) = self.known().live.get_mut(&job.id) {
+            live.job = job.clone();
+        }
+    }
+
+    fn end(&self, job: &Job) {
+        tracing::info!("job {} ({:?}) ended: {:?}", job.id, job.kind, job.outcome.unwrap_or_default());
+        match self.shelf.save(&job.id, "json", job) {
+            Ok(()) => self.known().track(job),
+            // It stays in memory, and after a restart its marks tell the outcome again.
+            Err(error) => {
+                tracing::error!("job {} cannot be recorded: {error}", job.id);
+                self.publish(job);
+                self.known().live.get(&job.id).inspect(|live| live.ended.cancel());
+            }
+        }
+    }
+}
+
+impl Recovery {
+    pub fn job(&self, id: &str) -> Result<Job> {
+        let live = self.jobs.known().live.get(id).map(|live| live.job.clone());
+        live.map_or_else(|| self.jobs.shelf.load(id, "json"), Ok)
+    }
+
+    pub fn jobs(&self, cursor: Option<&str>, limit: usize) -> Result<Page<Job>> {
+        Page::of_ids(self.jobs.shelf.ids(cursor)?, limit, |id| self.job(id))
+    }
+
+    pub fn job_conflicts(&self, id: &str, cursor: Option<&str>, limit: usize) -> Result<Page<RowConflict>> {
+        Listing::page(&self.jobs.shelf.file(&self.job(id)?.id, "conflicts")?, cursor, limit)
+    }
+
+    pub async fn job_ended(&self, id: &str) {
+        let ended = self.jobs.known().live.get(id).map(|live| live.ended.clone());
+        if let Some(ended) = ended {
+            ended.cancelled().await;
+        }
+    }
+
+    /// Asks the job to stop. A commit that has begun still goes through.
+    pub fn cancel(&self, id: &str) -> Result<Job> {
+        if let Some(live) = self.jobs.known().live.get(id) {
+            // So that a restart does not resume it.
+            self.jobs.shelf.save(id, "cancelled", &true)?;
+            live.cancel.cancel();
+        }
+        self.job(id)
+    }
+
+    pub fn start_preview(self: &Arc<Self>, request: PlanRequest) -> Result<Job> {
+        let job = self.admit(&mut self.jobs.known(), JobKind::Preview, None)?;
+        self.spawn(job.clone(), move |recovery, mut job, cancel| {
+            match recovery.preview(request, &cancel) {
+                Ok(plan) => {
+                    let refused = plan.judgement.error.is_some().then_some(Kind::Refused);
+                    job.plan = Some(plan.id);
+                    job.finish(plan.judgement, refused);
+                }
+                Err(error) => job.finish(Judgement::of_error(error.clone()), Some(error.kind)),
+            }
+            job
+        });
+        Ok(job)
+    }
+
+    /// Executing a plan again returns the job that is running or has committed.
+    pub fn start_run(self: &Arc<Self>, plan: &str, kind: JobKind) -> Result<Job> {
+        let plan = self.plan(plan)?.id;
+        let mut known = self.jobs.known();
+        if let Some(earlier) = known.executions.get(&plan).filter(|_| kind == JobKind::Execute).cloned() {
+            drop(known);
+            return self.job(&earlier);
+        }
+        let job = self.admit(&mut known, kind, Some(plan))?;
+        drop(known);
+        self.spawn(job.clone(), |recovery, job, cancel| Run::new(recovery, job, cancel, false).run());
+        Ok(job)
+    }
+
+    pub(super) fn resume_jobs(self: &Arc<Self>) {
+        let unfinished: Vec<_> =
+            self.jobs.known().live.values().map(|live| (live.job.clone(), live.cancel.clone())).collect();
+        for (mut job, cancel) in unfinished {
+            if self.jobs.shelf.load(&job.id, "cancelled").unwrap_or(false) {
+                cancel.cancel();
+            }
+            if job.kind == JobKind::Execute {
+                self.spawn(job, |recovery, job, cancel| Run::new(recovery, job, cancel, true).run());
+            } else {
+                let error = Error::failed("interrupted", "`serve` stopped during the job")
+                    .detail("nothing was changed")
+                    .hint("run it again");
+                job.finish(Judgement::of_error(error), Some(Kind::Failed));
+                self.jobs.end(&job);
+            }
+        }
+    }
+
+    fn admit(&self, known: &mut Known, kind: JobKind, plan: Option<String>) -> Result<Job> {
+        if known.live.len() >= UNFINISHED_LIMIT {
+            return Err(Error::new(
+                Kind::Unavailable,
+                "too_many_jobs",
+                format!("{UNFINISHED_LIMIT} jobs are unfinished"),
+            )
+            .hint("wait for some, or cancel them"));
+        }
+        let job = Job {
+            id: self.jobs.shelf.new_id(),
+            kind,
+            plan,
+            state: JobState::Running,
+            outcome: None,
+            committed: false,
+            transactions: Transactions::default(),
+            created_at: Utc::now(),
+            finished_at: None,
+            progress: Progress { phase: "judging".into(), ..Progress::default() },
+            judgement: Judgement::default(),
+        };
+        self.jobs.shelf.save(&job.id, "json", &job)?;
+        known.track(&job);
+        Ok(job)
+    }
+
+    fn spawn(self: &Arc<Self>, job: Job, work: impl FnOnce(&Self, Job, CancellationToken) -> Job + Send + 'static) {
+        let (recovery, cancel) = (self.clone(), self.jobs.known().live[&job.id].cancel.clone());
+        std::thread::spawn(move || {
+            let ended = catch_unwind(AssertUnwindSafe(|| work(&recovery, job.clone(), cancel))).unwrap_or_else(|_| {
+                let mut job = recovery.job(&job.id).unwrap_or(job);
+                let error = Error::failed("internal", "the job stopped on a fault in walback")
+                    .hint("report it with the log of `serve`; `walback log` shows what it committed");
+                job.finish(Judgement::of_error(error), Some(Kind::Failed));
+                job
+            });
+            recovery.jobs.end(&ended);
+        });
+    }
+}

@@ -1,0 +1,225 @@
+//! Makes, stores and reads plans.
+
+use std::fs::File;
+use std::io::{BufWriter, Seek};
+
+use chrono::Utc;
+use tokio_util::sync::CancellationToken;
+
+use super::documents::*;
+use super::judge::{Order, Undo};
+use super::listing::{Listing, Page};
+use super::report::Report;
+use super::{Recovery, enter};
+use crate::apply::{Questions, written_by};
+use crate::error::{Error, Kind, Result};
+use crate::journal::View;
+use crate::model::time::Zoneless;
+use crate::model::{Mark, Outcome, keywords, words};
+use crate::plan::{self, Policy, Selected, Selector};
+use crate::postgres::Session;
+
+/// Trying every policy repeats the whole preview for each.
+const TRY_POLICIES_UP_TO: u64 = 50_000;
+
+impl PlanRequest {
+    /// Finds what is wrong without looking at the journal, and makes its times exact.
+    pub fn validated(mut self) -> Result<Self> {
+        if self.select.is_empty() {
+            return Err(Error::usage("no_selection", "an undo needs a selection")
+                .hint("name the work with --xid, --since, --table or the like"));
+        }
+        if self.batch_rows == Some(0) || self.rows_per_second.is_some_and(|rate| rate == 0 || self.batch_rows.is_none())
+        {
+            return Err(Error::usage("bad_batch", "the batch size or rate cannot be used")
+                .hint("both must be at least 1, and a rate needs --batch-rows"));
+        }
+        let now = Utc::now();
+        std::iter::once(&mut self.select)
+            .chain(&mut self.except)
+            .try_for_each(|selection| selection.pin_times(now, Zoneless::Reject))?;
+        Ok(self)
+    }
+}
+
+/// A refusal is a result to store; any other error is not.
+fn refusal<T>(result: Result<T>) -> Result<Result<T>> {
+    match result {
+        Err(error) if error.kind != Kind::Refused => Err(error),
+        result => Ok(result),
+    }
+}
+
+impl Recovery {
+    pub fn preview(&self, request: PlanRequest, cancel: &CancellationToken) -> Result<Plan> {
+        let _turn = enter(&self.previews, cancel)?;
+        let view = self.capture.sync(cancel)?;
+        let selector = Selector::resolve(&view, &request.select, &request.except)?;
+        let selected = refusal(self.select(&view, &selector, cancel))?;
+        let mut plan = Plan {
+            id: self.plans.new_id(),
+            created_at: Utc::now(),
+            outcome: Outcome::Refused,
+            request: request.clone(),
+            selected: SelectedWork::default(),
+            judgement: Judgement::default(),
+            policies: Vec::new(),
+        };
+        match selected {
+            Err(error) => plan.judgement = Judgement::of_error(error),
+            Ok(selected) => {
+                let order = Order { plan: plan.id.clone(), request, selected };
+                self.judge_plan(&mut plan, &order, cancel)?;
+                self.plans.save(&plan.id, "selection", &order.selected)?;
+            }
+        }
+        plan.outcome = plan.judgement.outcome();
+        self.plans.save(&plan.id, "json", &plan).map(|()| plan)
+    }
+
+    fn select(&self, view: &View, selector: &Selector, cancel: &CancellationToken) -> Result<Selected> {
+        let mut questions = Questions::new(&self.capture.settings, cancel);
+        let mut selected = Selected::find(view, selector, &mut questions)?;
+        selected.warnings.extend(questions.finish()?);
+        let exposed = plan::exposed_tables(view, selector, &selected)?;
+        if exposed.is_empty() {
+            return Ok(selected);
+        }
+        let session = Session::connect(&self.capture.settings)?.cancelled_by(cancel);
+        for table in &exposed {
+            if written_by(&session, *table, &selected.xids)? {
+                let name = view.catalog().name(*table);
+                return Err(Error::refused(
+                    "gap",
+                    format!("the selected work also wrote {name}, which is not protected"),
+                )
+                .detail("its changes are not in the journal, so the undo would be incomplete")
+                .hint(format!("undo the rest with {}", keywords::except_table(&name))));
+            }
+        }
+        let names = words::list(exposed.iter().map(|table| view.catalog().name(*table)));
+        selected.warnings.push(format!("not protected, so anything that the selected work did there stays: {names}"));
+        Ok(selected)
+    }
+
+    fn judge_plan(&self, plan: &mut Plan, order: &Order, cancel: &CancellationToken) -> Result<()> {
+        let Selected { transactions, xids, first, last, .. } = &order.selected;
+        let ((first_lsn, first_time), (last_lsn, last_time)) = (first.unzip(), last.unzip());
+        let xids = xids.iter().copied().take(LISTED_XIDS).collect();
+        plan.selected = SelectedWork { transactions: *transactions, xids, first_lsn, last_lsn, first_time, last_time };
+
+        let listing = |name| Listing::create(&self.plans.file(&plan.id, name)?, false).map(Some);
+        let mut report = Report::default();
+        (report.changes, report.conflicts) = (listing("changes")?, listing("conflicts")?);
+        let chosen = order.request.on_conflict;
+        plan.judgement = self.judgement(order, chosen, report, cancel)?;
+        let judgement = &plan.judgement;
+        if judgement.conflicts.groups.is_empty() && judgement.cascaded.count + judgement.unchanged_writes.count == 0 {
+            return Ok(());
+        }
+        let small = order.selected.changes.ids().len() <= TRY_POLICIES_UP_TO;
+        for policy in Policy::ALL {
+            let tried = match policy == chosen {
+                true => Some(judgement.clone()),
+                false => small.then(|| self.judgement(order, policy, Report::default(), cancel)).transpose()?,
+            };
+            let effect =
+                tried.as_ref().map_or_else(|| format!("{}; preview with it for the figures", policy.meaning()), effect);
+            let (outcome, rows) =
+                tried.map(|tried| (tried.outcome(), if tried.error.is_some() { 0 } else { tried.rows })).unzip();
+            plan.policies.push(PolicyEffect { policy, outcome, rows, effect });
+        }
+        Ok(())
+    }
+
+    fn judgement(
+        &self,
+        order: &Order,
+        policy: Policy,
+        mut report: Report,
+        cancel: &CancellationToken,
+    ) -> Result<Judgement> {
+        match refusal(Undo::judge(self, order, policy, false, cancel))? {
+            Err(error) => Ok(Judgement::of_error(error)),
+            Ok(mut undo) => {
+                let rows = undo.fold.all_rows();
+                report.add(&mut undo, &rows, false)?;
+                Ok(report.finish(
+                    &undo,
+                    &format!("walback plan show {} --conflicts", order.plan),
+                    undo.stage.rows().len(),
+                ))
+            }
+        }
+    }
+
+    pub fn plan(&self, id: &str) -> Result<Plan> {
+        self.plans.load(id, "json")
+    }
+
+    pub fn plans(&self, cursor: Option<&str>, limit: usize) -> Result<Page<Plan>> {
+        Page::of_ids(self.plans.ids(cursor)?, limit, |id| self.plan(id))
+    }
+
+    /// `list` is `changes` or `conflicts`.
+    pub fn plan_list<T: serde::de::DeserializeOwned>(
+        &self,
+        id: &str,
+        list: &str,
+        cursor: Option<&str>,
+        limit: usize,
+    ) -> Result<Page<T>> {
+        Listing::page(&self.plans.file(&self.plan(id)?.id, list)?, cursor, limit)
+    }
+
+    /// A plan whose selection was refused stays refused.
+    pub(super) fn order(&self, id: &str) -> Result<Order> {
+        let plan = self.plan(id)?;
+        match (self.plans.load(id, "selection"), plan.judgement.error) {
+            (Err(error), Some(problem)) if error.kind == Kind::NotFound => Err(Error::of(Kind::Refused, problem)),
+            (selected, _) => Ok(Order { plan: plan.id, request: plan.request, selected: selected? }),
+        }
+    }
+
+    /// Judges the plan anew and writes it as a script to a nameless file.
+    pub fn script(&self, id: &str, cancel: &CancellationToken) -> Result<File> {
+        let _turn = enter(&self.previews, cancel)?;
+        let order = self.order(id)?;
+        let mut undo = Undo::judge(self, &order, order.request.on_conflict, false, cancel)?;
+        let (mut report, open, rows) = (Report::default(), undo.stage.open.clone(), undo.stage.rows().len());
+        report.add(&mut undo, &open, true)?;
+        if let Some(problem) = report.finish(&undo, &format!("walback plan show {id} --conflicts"), rows).error {
+            return Err(Error::of(Kind::Refused, problem));
+        }
+        let (journal, reversed) = (undo.view.identity().id.clone(), undo.fold.roles.selected.clone());
+        let mark = Mark { journal, plan: order.plan.clone(), job: None, last: true, rows, reversed };
+        let mut out = BufWriter::new(tempfile::tempfile_in(&self.scratch)?);
+        undo.stage.script(&mut undo.fold, mark, &mut out)?;
+        let mut file = out.into_inner().map_err(|failed| failed.into_error())?;
+        file.rewind()?;
+        Ok(file)
+    }
+}
+
+fn effect(judgement: &Judgement) -> String {
+    let conflicts = &judgement.conflicts;
+    match &judgement.error {
+        Some(_) if conflicts.open > 0 => {
+            format!("changes nothing: {} in conflict", words::count(conflicts.open, "row"))
+        }
+        Some(problem) => format!("changes nothing: {}", problem.title),
+        None => {
+            let parts = [
+                (conflicts.kept_later, "keeps the later state of", "row"),
+                (conflicts.overwritten, "discards later writes to", "row"),
+                (conflicts.resolved, "lets the resolver decide", "row"),
+                (judgement.cascaded.count, "also undoes", "later transaction"),
+            ];
+            let parts = parts
+                .into_iter()
+                .filter(|(n, ..)| *n > 0)
+                .map(|(n, verb, noun)| format!(", {verb} {}", words::count(n, noun)));
+            format!("repairs {}{}", words::count(judgement.rows, "row"), parts.collect::<String>())
+        }
+    }
+}

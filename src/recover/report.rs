@@ -1,0 +1,278 @@
+//! Sums up the verdicts on rows as a [`Judgement`], and lists them in full on disk.
+
+use roaring::{RoaringBitmap, RoaringTreemap};
+
+use super::documents::*;
+use super::judge::Undo;
+use super::listing::Listing;
+use crate::error::{Error, Result};
+use crate::model::{Counts, Image, Op, Xid, text, words};
+use crate::plan::{Conflict, ConflictKind, Policy, Row, Settled, Shape, Verdict};
+
+const SAMPLE: usize = 10;
+const SAMPLE_CHARS: usize = 200;
+
+#[derive(Default)]
+pub struct Report {
+    pub judgement: Judgement,
+    pub changes: Option<Listing>,
+    pub conflicts: Option<Listing>,
+    idle_writes: RoaringTreemap,
+    cascaded: RoaringTreemap,
+}
+
+fn values(shape: &Shape, image: &Image, columns: &[usize]) -> Values {
+    let wanted = |(at, _): &(usize, _)| columns.is_empty() || columns.contains(at);
+    image
+        .iter()
+        .enumerate()
+        .filter(wanted)
+        .map(|(at, value)| (shape.columns[at].name.clone(), text(value).into()))
+        .collect()
+}
+
+fn shorten<'a>(sets: impl IntoIterator<Item = Option<&'a mut Values>>) {
+    for value in sets.into_iter().flatten().flat_map(|values| values.values_mut()) {
+        if let serde_json::Value::String(text) = value
+            && let Some((cut, _)) = text.char_indices().nth(SAMPLE_CHARS)
+        {
+            text.replace_range(cut.., "…");
+        }
+    }
+}
+
+impl Report {
+    /// Counts rows that an interrupted job had written already.
+    pub fn count(&mut self, table: &str, counts: Counts) {
+        self.judgement.rows += counts.total();
+        let entry = self.table(table);
+        counts.by_op().into_iter().for_each(|(op, n)| entry.counts.add(op, n));
+    }
+
+    fn table(&mut self, name: &str) -> &mut TableRepairs {
+        let tables = &mut self.judgement.tables;
+        let at = tables.binary_search_by(|known| known.table.as_str().cmp(name)).unwrap_or_else(|at| {
+            tables.insert(at, TableRepairs { table: name.to_owned(), counts: Counts::default(), columns: Vec::new() });
+            at
+        });
+        &mut tables[at]
+    }
+
+    /// With `conflicts_only`, the rows are not going to be written.
+    pub fn add(&mut self, undo: &mut Undo, rows: &RoaringBitmap, conflicts_only: bool) -> Result<()> {
+        for id in rows {
+            let mut row = undo.fold.stored_row(id)?;
+            let verdict = row.verdict(undo.fold.rules.policy);
+            let shape = undo.fold.shape(row.table);
+            if let Some(op) = verdict.op().filter(|_| !conflicts_only) {
+                self.repair(shape, op, &verdict)?;
+                self.idle_writes.extend(row.idle_write.map(|xid| xid.0));
+            }
+            self.row_conflicts(shape, &row, &verdict)?;
+        }
+        for (table, conflict, old) in std::mem::take(&mut undo.displaced) {
+            let shape = undo.fold.shape(table);
+            let (key, old) = (values(shape, &old, &shape.key), Some(values(shape, &old, &[])));
+            let cause = cause(shape, &conflict, Some(Settled::Overwritten));
+            self.judgement.conflicts.overwritten += 1;
+            self.conflict(RowConflict { cause, key, old, bad: None, current: None, later_xids: conflict.later })?;
+        }
+        self.cascaded |= &undo.fold.roles.cascaded;
+        for (_, lock) in &undo.locks {
+            let known = self.judgement.locks.iter().any(|known| known.table == lock.table);
+            self.judgement.locks.extend((!known).then(|| lock.clone()));
+        }
+        [&mut self.changes, &mut self.conflicts].into_iter().flatten().try_for_each(Listing::sync)
+    }
+
+    fn repair(&mut self, shape: &Shape, op: Op, verdict: &Verdict) -> Result<()> {
+        self.judgement.rows += 1;
+        let changed: Vec<usize> =
+            (0..shape.columns.len()).filter(|column| op == Op::Update && verdict.changes(*column)).collect();
+        let table = self.table(&shape.name);
+        table.counts.add(op, 1);
+        for name in changed.iter().map(|column| &shape.columns[*column].name) {
+            table.columns.extend((!table.columns.contains(name)).then(|| name.clone()));
+        }
+        let sampled = self.judgement.sample.len() < SAMPLE;
+        let Some(either) =
+            verdict.current.as_ref().or(verdict.target.as_ref()).filter(|_| sampled || self.changes.is_some())
+        else {
+            return Ok(());
+        };
+        let [current, restored] =
+            [&verdict.current, &verdict.target].map(|image| image.as_ref().map(|image| values(shape, image, &changed)));
+        let mut repair =
+            Repair { table: shape.name.clone(), op, key: values(shape, either, &shape.key), current, restored };
+        self.changes.as_mut().map(|listing| listing.push(&repair)).transpose()?;
+        if sampled {
+            shorten([Some(&mut repair.key), repair.current.as_mut(), repair.restored.as_mut()]);
+            self.judgement.sample.push(repair);
+        }
+        Ok(())
+    }
+
+    fn row_conflicts(&mut self, shape: &Shape, row: &Row, verdict: &Verdict) -> Result<()> {
+        let totals = &mut self.judgement.conflicts;
+        let any = |how| verdict.conflicts.iter().any(|(_, settled)| *settled == how);
+        totals.open += u64::from(any(None));
+        totals.kept_later += u64::from(any(Some(Settled::KeptLater)));
+        totals.overwritten += u64::from(any(Some(Settled::Overwritten)));
+        totals.resolved += u64::from(any(Some(Settled::Resolved)));
+        for (conflict, settled) in &verdict.conflicts {
+            let (old, bad) = (row.before(), row.bad());
+            let columns = if old.is_some() && bad.is_some() { &conflict.columns[..] } else { &[] };
+            let [old, bad, current] =
+                [&old, &bad, &verdict.current].map(|image| image.as_ref().map(|image| values(shape, image, columns)));
+            let (cause, key) = (cause(shape, conflict, *settled), values(shape, &row.image, &shape.key));
+            self.conflict(RowConflict {
+                cause,
+                key,
+                old,
+                bad,
+                current,
+                later_xids: conflict.later.iter().copied().take(LISTED_XIDS).collect(),
+            })?;
+        }
+        Ok(())
+    }
+
+    fn conflict(&mut self, mut conflict: RowConflict) -> Result<()> {
+        self.conflicts.as_mut().map(|listing| listing.push(&conflict)).transpose()?;
+        let Conflicts { groups, sample, .. } = &mut self.judgement.conflicts;
+        let at = groups.iter().position(|group| group.cause == conflict.cause).unwrap_or_else(|| {
+            groups.push(ConflictGroup { cause: conflict.cause.clone(), rows: 0, later_xids: Vec::new() });
+            groups.len() - 1
+        });
+        groups[at].rows += 1;
+        for xid in &conflict.later_xids {
+            let xids = &mut groups[at].later_xids;
+            xids.extend((xids.len() < LISTED_XIDS && !xids.contains(xid)).then_some(*xid));
+        }
+        let open = sample.iter().take_while(|known| known.cause.settled.is_none()).count();
+        let place = if conflict.cause.settled.is_none() { open } else { sample.len() };
+        if place < SAMPLE {
+            shorten([Some(&mut conflict.key), conflict.old.as_mut(), conflict.bad.as_mut(), conflict.current.as_mut()]);
+            sample.insert(place, conflict);
+            sample.truncate(SAMPLE);
+        }
+        Ok(())
+    }
+
+    /// `listed_by` is the command that lists the conflicts. `planned` is the number of rows to hold against `max_rows`.
+    pub fn finish(&mut self, undo: &Undo, listed_by: &str, planned: u64) -> Judgement {
+        let mut judgement = self.judgement.clone();
+        judgement.conflicts.groups.iter_mut().for_each(|group| group.later_xids.sort_unstable());
+        judgement.cascaded = Transactions::of(&self.cascaded);
+        judgement.unchanged_writes = Transactions::of(&self.idle_writes);
+        judgement.warnings = warnings(undo, &judgement);
+        let refusal = match undo.order.request.max_rows {
+            _ if judgement.conflicts.open > 0 => Some(conflict_refusal(undo, &judgement.conflicts, listed_by)),
+            Some(most) if planned > most => Some(
+                Error::refused("too_many_rows", format!("the undo would write {}", words::count(planned, "row")))
+                    .detail(format!("--max-rows allows {most}"))
+                    .hint("narrow the selection, or raise the limit"),
+            ),
+            _ => None,
+        };
+        judgement.error = refusal.map(|error| *error.problem);
+        judgement
+    }
+}
+
+fn cause(shape: &Shape, conflict: &Conflict, settled: Option<Settled>) -> Cause {
+    let (constraint, other_table) = (conflict.constraint.clone(), conflict.other_table.clone());
+    Cause { table: shape.name.clone(), kind: conflict.kind, constraint, other_table, settled }
+}
+
+impl ConflictGroup {
+    pub fn describe(&self) -> String {
+        let Cause { table, kind, constraint, other_table, .. } = &self.cause;
+        let mut text = format!("{} of {table} {}", words::count(self.rows, "row"), kind.phrase());
+        if let Some(constraint) = constraint {
+            text += &format!(
+                " ({constraint}{})",
+                other_table.as_ref().map_or(String::new(), |other| format!(", with {other}"))
+            );
+        }
+        if !self.later_xids.is_empty() {
+            let more = if self.later_xids.len() == LISTED_XIDS { " at least" } else { "" };
+            text += &format!(", by transaction {}{more}", words::list(&self.later_xids));
+        }
+        text
+    }
+}
+
+fn conflict_refusal(undo: &Undo, conflicts: &Conflicts, listed_by: &str) -> Error {
+    let open: Vec<_> = conflicts.groups.iter().filter(|group| group.cause.settled.is_none()).collect();
+    let mut details: Vec<_> = open.iter().map(|group| group.describe()).collect();
+    let involved = |xid: &Xid| open.iter().any(|group| group.later_xids.contains(xid));
+    details.extend(
+        undo.fold
+            .spared
+            .iter()
+            .filter(|(xid, _)| involved(xid))
+            .take(8)
+            .map(|(xid, why)| format!("transaction {xid} {why}")),
+    );
+    let subject = match undo.order.selected.xids.as_slice() {
+        [xid] => format!("transaction {xid}"),
+        _ => format!("the {} selected", words::count(undo.order.selected.transactions, "transaction")),
+    };
+    let rewrites = open.iter().any(|group| group.cause.kind == ConflictKind::CellChanged);
+    let way = match undo.fold.rules.policy {
+        Policy::Abort if rewrites => {
+            "keep the later values with --on-conflict keep-later, or later differences with --delta TABLE.COLUMN"
+        }
+        Policy::Abort | Policy::Overwrite => {
+            "pass over those rows with --on-conflict keep-later, or undo the later work too with --on-conflict cascade"
+        }
+        _ => "pass over those rows with --on-conflict keep-later",
+    };
+    Error::refused("conflicts", format!("cannot undo {subject}"))
+        .detail(details.join("; "))
+        .hint(format!("see them with `{listed_by}`; {way}"))
+}
+
+fn warnings(undo: &Undo, judgement: &Judgement) -> Vec<String> {
+    let mut warnings = undo.order.selected.warnings.clone();
+    let (roles, idle) = (&undo.fold.roles, &judgement.unchanged_writes);
+    if roles.already_undone > 0 {
+        let changes = words::count(roles.already_undone, "selected change");
+        warnings
+            .push(format!("{changes} already undone, by transaction {}, and left out", words::list(&roles.undone_by)));
+    }
+    if idle.count > 0 {
+        warnings.push(format!(
+            "transaction {} wrote damaged rows without changing a value; if it meant to confirm the bad values, the journal cannot tell. --on-conflict keep-row leaves such rows alone",
+            words::list(&idle.xids)
+        ));
+    }
+    for table in undo.stage.tables.values().filter(|table| !table.facts.triggers.is_empty()) {
+        warnings.push(format!(
+            "ALWAYS or REPLICA triggers and rules of {} fire for the undo: {}",
+            table.shape.name,
+            words::list(&table.facts.triggers)
+        ));
+    }
+    for (oid, followed) in &undo.fold.tables {
+        let then = followed.selected.and_then(|id| undo.view.catalog().versions_from(*oid, id).first());
+        let Some(then) = then.map(|version| &version.def) else { continue };
+        let now = &followed.shape.def;
+        for (from, other, what) in [
+            (now, then, "were added since; a restored row gets what other old rows got then"),
+            (then, now, "were dropped since, and stay dropped"),
+        ] {
+            let only: Vec<_> = from
+                .columns
+                .iter()
+                .filter(|column| other.column(column.number).is_none())
+                .map(|column| &column.name)
+                .collect();
+            warnings.extend(
+                (!only.is_empty()).then(|| format!("columns of {} {what}: {}", followed.shape.name, words::list(only))),
+            );
+        }
+    }
+    warnings
+}

@@ -1,0 +1,222 @@
+//! Runs a plan as a job, and finds out what became of a run that was cut off.
+//!
+//! Every transaction of an undo carries a mark, so the journal says exactly what committed:
+//!
+//! | After a crash or a lost connection, the journal holds | Then |
+//! |---|---|
+//! | the job's last mark | the job is complete |
+//! | no mark, and the job is one transaction | it failed and changed nothing; executing again starts a new job |
+//! | some marks or none, and the job is in batches | it goes on; what the marks name counts as already undone |
+//! | a gap since the job began | the job fails, saying that its outcome is unknown |
+
+use std::time::{Duration, Instant};
+
+use roaring::RoaringTreemap;
+use tokio_util::sync::CancellationToken;
+
+use super::batches::Batches;
+use super::documents::*;
+use super::judge::{self, Order, Undo};
+use super::listing::Listing;
+use super::report::Report;
+use super::{Recovery, enter};
+use crate::error::{Error, Kind, Result};
+use crate::model::{Mark, Note, Xid, words};
+
+/// How often in a row the plan may be judged anew without a batch getting through.
+const REPLANS: u32 = 8;
+
+pub struct Run<'a> {
+    recovery: &'a Recovery,
+    job: Job,
+    cancel: CancellationToken,
+    report: Report,
+    committed: RoaringTreemap,
+    /// A commit may have gone through without our hearing of it.
+    in_doubt: bool,
+}
+
+/// The judgement to record, and the kind of the error in it.
+type Ending = (Judgement, Option<Kind>);
+
+impl<'a> Run<'a> {
+    pub fn new(recovery: &'a Recovery, job: Job, cancel: CancellationToken, resumed: bool) -> Self {
+        Self { recovery, job, cancel, report: Report::default(), committed: RoaringTreemap::new(), in_doubt: resumed }
+    }
+
+    pub fn run(mut self) -> Job {
+        let (mut judgement, kind) = self.until_done().unwrap_or_else(|error| {
+            (Judgement { error: Some(*error.problem), ..self.report.judgement.clone() }, Some(error.kind))
+        });
+        if let Some(problem) = judgement.error.as_mut().filter(|_| self.job.committed) {
+            let done = format!(
+                "{} in {} had committed before this and stay repaired",
+                words::count(self.job.progress.rows_done, "row"),
+                words::count(self.job.progress.batches, "transaction")
+            );
+            problem.detail = [done, std::mem::take(&mut problem.detail)].join("; ").trim_end_matches("; ").to_owned();
+            problem.hint = ["the same `walback undo` again does only the rest", &problem.hint]
+                .join("; ")
+                .trim_end_matches("; ")
+                .to_owned();
+        }
+        self.job.finish(judgement, kind);
+        self.job
+    }
+
+    fn phase(&mut self, phase: &str) {
+        self.job.progress.phase = phase.to_owned();
+        self.recovery.jobs.publish(&self.job);
+    }
+
+    fn until_done(&mut self) -> Result<Ending> {
+        let order = self.recovery.order(self.job.plan.as_deref().unwrap_or_default())?;
+        let listing = self.recovery.jobs.shelf.file(&self.job.id, "conflicts")?;
+        self.report.conflicts = Some(Listing::create(&listing, self.in_doubt)?);
+        let never = CancellationToken::new();
+        self.phase("queued");
+        let _turn = enter(&self.recovery.runs, if self.in_doubt { &never } else { &self.cancel })?;
+        let mut replans = 0;
+        loop {
+            if self.in_doubt && self.learn()? {
+                return Ok((self.report.judgement.clone(), None));
+            } else if std::mem::take(&mut self.in_doubt) && order.request.batch_rows.is_none() {
+                return Err(Error::failed("interrupted", "the undo was cut off before its commit")
+                    .detail("nothing was changed")
+                    .hint(format!("run it again with `walback plan execute {}`", order.plan)));
+            }
+            let batches = self.job.progress.batches;
+            match self.once(&order) {
+                Err(error)
+                    if error.kind == Kind::Stale && (replans < REPLANS || self.job.progress.batches > batches) =>
+                {
+                    replans = if self.job.progress.batches > batches { 0 } else { replans + 1 };
+                }
+                Err(error) if error.kind == Kind::Unavailable && (self.in_doubt || self.job.committed) => {
+                    self.in_doubt = true
+                }
+                ended => return ended,
+            }
+        }
+    }
+
+    /// Waits for the source and for our old backend's end, reads the job's marks, and says whether it is complete.
+    fn learn(&mut self) -> Result<bool> {
+        self.phase("finding out what committed");
+        let never = CancellationToken::new();
+        let view = loop {
+            match judge::connect(self.recovery, &never, true).and_then(|_lock| self.recovery.capture.sync(&never)) {
+                Ok(view) => break view,
+                Err(_) => std::thread::sleep(Duration::from_secs(1)),
+            }
+        };
+        let mut complete = false;
+        (self.job.progress.batches, self.job.progress.rows_done) = (0, 0);
+        for undo in &view.history().undos {
+            let Some((_, mark)) = undo.mark().filter(|(_, mark)| mark.job.as_ref() == Some(&self.job.id)) else {
+                continue;
+            };
+            if !self.committed.contains(undo.xid.0) {
+                undo.counts.iter().for_each(|(table, counts)| {
+                    self.report.count(&view.catalog().name(view.catalog().root(*table)), *counts)
+                });
+            }
+            self.record(undo.xid, mark.rows);
+            complete |= mark.last;
+        }
+        if !complete && view.history().gaps.iter().any(|gap| gap.until > self.job.created_at) {
+            return Err(Error::failed("outcome_unknown", "the journal cannot tell whether the undo committed")
+                .detail("it has a gap from the time of the job")
+                .hint("look at the rows themselves before doing anything else"));
+        }
+        Ok(complete)
+    }
+
+    fn record(&mut self, xid: Xid, rows: u64) {
+        self.committed.insert(xid.0);
+        (self.job.committed, self.job.transactions) = (true, Transactions::of(&self.committed));
+        self.job.progress.batches += 1;
+        self.job.progress.rows_done += rows;
+    }
+
+    fn once(&mut self, order: &Order) -> Result<Ending> {
+        self.phase("judging");
+        let dry = self.job.kind == JobKind::DryRun;
+        if dry {
+            (self.report.judgement, self.job.progress) = Default::default();
+        }
+        let mut undo = Undo::judge(self.recovery, order, order.request.on_conflict, true, &self.cancel)?;
+        // Our own batches are no news to the operator.
+        undo.fold.roles.already_undone *= u64::from(!self.job.committed);
+        let planned = self.job.progress.rows_done + undo.stage.rows().len();
+        self.job.progress.rows_total = planned;
+        if !undo.stage.open.is_empty() || order.request.max_rows.is_some_and(|most| planned > most) {
+            return self.refuse(&mut undo, planned);
+        }
+
+        let mut batches = order.request.batch_rows.map(|size| Batches::new(&mut undo, size)).transpose()?;
+        let mut reported = roaring::RoaringBitmap::new();
+        loop {
+            let started = Instant::now();
+            let last = batches.as_mut().map_or(Ok(true), |batches| batches.next(&mut undo))?;
+            if !undo.write(|phase| self.phase(phase))? {
+                let planned = undo.stage.rows().len();
+                return self.refuse(&mut undo, planned);
+            }
+            let rows = undo.batch.clone().unwrap_or_else(|| undo.fold.all_rows()) - &reported;
+            let written = (undo.stage.rows() & &rows).len();
+            if dry {
+                undo.session.run("rollback")?;
+                self.job.progress.batches += 1;
+                self.job.progress.rows_done += written;
+            } else {
+                self.commit(&mut undo, written, last)?;
+            }
+            self.report.add(&mut undo, &rows, false).or_else(|error| if last && !dry { Ok(()) } else { Err(error) })?;
+            reported |= rows;
+            if last {
+                self.job.progress.rows_total = self.job.progress.rows_done;
+                return Ok((self.report.finish(&undo, "", 0), None));
+            }
+            if let Some(batches) = batches.as_mut().filter(|_| !dry) {
+                batches.committed(&mut undo)?;
+            }
+            if let Some(rate) = order.request.rows_per_second {
+                self.phase("pausing");
+                undo.session
+                    .pause(Duration::from_secs_f64(written as f64 / rate as f64).saturating_sub(started.elapsed()))?;
+            }
+        }
+    }
+
+    fn refuse(&mut self, undo: &mut Undo, planned: u64) -> Result<Ending> {
+        let open = undo.stage.open.clone();
+        self.report.add(undo, &open, true)?;
+        Ok((
+            self.report.finish(undo, &format!("walback job show {} --conflicts", self.job.id), planned),
+            Some(Kind::Refused),
+        ))
+    }
+
+    fn commit(&mut self, undo: &mut Undo, rows: u64, last: bool) -> Result<()> {
+        let reversed = match undo.batch.clone().filter(|_| !last) {
+            Some(batch) => undo.fold.work_on(&batch)?,
+            None => undo.fold.roles.selected.clone(),
+        };
+        let (journal, plan, job) =
+            (undo.view.identity().id.clone(), undo.order.plan.clone(), Some(self.job.id.clone()));
+        let mark = serde_json::to_string(&Note::Undo(Mark { journal, plan, job, last, rows, reversed }))?;
+        undo.stage.advance_sequences(&undo.session)?;
+        let xid: Xid = undo
+            .session
+            .value::<String>("select pg_current_xact_id()::text, walback.emit($1::text::jsonb)", &[&mark])?
+            .parse()?;
+        self.phase("committing");
+        self.in_doubt = true;
+        undo.session.commit().map_err(judge::as_refusal)?;
+        self.in_doubt = false;
+        undo.fold.own.insert(xid.0);
+        self.record(xid, rows);
+        Ok(())
+    }
+}
