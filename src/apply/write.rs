@@ -186,7 +186,8 @@ impl Stage {
                 .hint("switch them from ALWAYS or REPLICA to plain ENABLE for the undo"));
             }
         }
-        Ok(())
+        // Deferred ALWAYS triggers would otherwise wait for the commit, which a dry run never reaches.
+        session.with_users_path(|| session.run("set constraints all immediate"))
     }
 
     /// Not for a dry run: a rollback does not take `setval` back.

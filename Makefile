@@ -1,0 +1,14 @@
+# Each target does its own set-up, given Rust. PG_BIN picks the PostgreSQL binaries to use.
+.PHONY: demo test bench prerequisites
+
+demo: prerequisites
+	cargo run --locked --quiet -- demo
+
+test: prerequisites
+	cargo test --locked
+
+bench: prerequisites
+	cargo bench --locked --bench undo
+
+prerequisites:
+	@scripts/prerequisites

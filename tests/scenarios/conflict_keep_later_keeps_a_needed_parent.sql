@@ -1,0 +1,13 @@
+-- undo: --on-conflict keep-later
+--: setup
+create table team (id int primary key, name text);
+create table seat (id int primary key, team int references team on delete cascade);
+insert into team values (1, 'old'), (2, 'two');
+insert into seat values (1, 1), (2, 2);
+--: bad
+insert into team values (3, 'used'), (4, 'unused');
+--: later
+insert into seat values (3, 3);
+--: expected
+insert into team values (3, 'used');
+insert into seat values (3, 3);

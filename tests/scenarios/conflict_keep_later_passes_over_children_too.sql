@@ -1,0 +1,14 @@
+-- The old team cannot come back, and its seat must not go to the new one.
+-- undo: --on-conflict keep-later
+--: setup
+create table team (id int primary key, name text);
+create table seat (id int primary key, team int references team on delete cascade);
+insert into team values (1, 'old'), (2, 'two');
+insert into seat values (1, 1), (2, 2);
+--: bad
+delete from team;
+--: later
+insert into team values (1, 'new');
+--: expected
+delete from team where id = 1;
+insert into team values (1, 'new');

@@ -1,0 +1,11 @@
+-- undo: --on-conflict overwrite
+-- refused: seat
+--: setup
+create table team (id int primary key, name text);
+create table seat (id int primary key, team int references team on delete cascade);
+insert into team values (1, 'old'), (2, 'two');
+insert into seat values (1, 1), (2, 2);
+--: bad
+insert into team values (3, 'bad');
+--: later
+insert into seat values (3, 3);

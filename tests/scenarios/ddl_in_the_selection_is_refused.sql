@@ -1,0 +1,10 @@
+-- refused: ALTER TABLE public.item
+--: setup
+create type size as enum ('s', 'm');
+create table item (id int primary key, cents int, size size);
+insert into item values (1, 199, 's'), (2, 50, 'm');
+--: bad
+begin;
+delete from item where id = 1;
+alter table item drop cents;
+commit;

@@ -1,0 +1,8 @@
+--: setup
+create type size as enum ('s', 'm');
+create table item (id int primary key, cents int, size size);
+insert into item values (1, 199, 's'), (2, 50, 'm');
+--: bad
+delete from item where id = 1;
+--: later
+alter table item drop size, add size size;

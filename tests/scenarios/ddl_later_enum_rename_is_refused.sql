@@ -1,0 +1,10 @@
+-- refused: its column size
+--: setup
+create type size as enum ('s', 'm');
+create table item (id int primary key, cents int, size size);
+insert into item values (1, 199, 's'), (2, 50, 'm');
+--: bad
+delete from item where id = 1;
+--: later
+alter type size rename value 's' to 'xs';
+alter type size rename value 'm' to 's';

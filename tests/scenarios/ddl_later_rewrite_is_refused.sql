@@ -1,0 +1,10 @@
+-- No row change and no new definition shows that the values changed.
+-- refused: rewritten
+--: setup
+create type size as enum ('s', 'm');
+create table item (id int primary key, cents int, size size);
+insert into item values (1, 199, 's'), (2, 50, 'm');
+--: bad
+delete from item where id = 1;
+--: later
+alter table item alter cents type int using cents / 100;

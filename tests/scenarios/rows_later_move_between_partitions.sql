@@ -1,0 +1,12 @@
+-- A later move looks like a delete and an insert, and carries the damage along.
+--: setup
+create table reading (id int, yr int, v text, n int, primary key (id, yr)) partition by list (yr);
+create table reading_1 partition of reading for values in (1);
+create table reading_2 (n int, v text, yr int not null, id int not null);
+alter table reading attach partition reading_2 for values in (2);
+insert into reading values (1, 1, 'a', 0), (2, 1, 'b', 0);
+--: bad
+update reading set v = 'x';
+--: later
+update reading set yr = 2, n = 1 where id = 1;
+update reading set n = 2 where id = 1;

@@ -1,0 +1,74 @@
+//! Replays only the kept work on the initial state. It knows each row's true identity and shares no code with walback.
+
+use std::collections::BTreeSet;
+
+use super::generate::{COUNTER, History, RowId, State, Table, rows};
+
+#[derive(Default)]
+pub struct Replay {
+    pub state: State,
+    /// Rows, still there, whose kept writes landed on selected ones.
+    pub rewritten: BTreeSet<RowId>,
+    /// A restored child's parent key was at some time given up, so walback may take the parent for a stranger.
+    pub doubtful_parent: bool,
+}
+
+pub fn replay(history: &History, selected: &[bool], policy: &str, delta: bool) -> Replay {
+    let mut replay = Replay { state: history.initial.clone(), ..Replay::default() };
+    // Rows that exist only through selected work, as they were inserted; and every row as it really was last.
+    let (mut unborn, mut real) = (State::new(), history.initial.clone());
+    let mut damaged = BTreeSet::new();
+    let mut given_up = BTreeSet::new();
+    for (txn, selected) in history.transactions.iter().zip(selected) {
+        for write in &txn.writes {
+            let row = write.row;
+            if row.0 == Table::Parent
+                && write.before.is_some_and(|before| write.after.is_none_or(|after| after[0] != before[0]))
+            {
+                given_up.insert((write.before.unwrap()[0], *selected, row));
+            }
+            let Some(after) = write.after else {
+                if !selected {
+                    replay.state.remove(&row);
+                    replay.rewritten.remove(&row);
+                }
+                continue;
+            };
+            let Some(before) = real.insert(row, after) else {
+                if *selected { &mut unborn } else { &mut replay.state }.insert(row, after);
+                continue;
+            };
+            let changed = (0..4).filter(|column| before[*column] != after[*column]);
+            if *selected {
+                damaged.extend(changed.map(|column| (row, column)));
+                continue;
+            }
+            if unborn.contains_key(&row) && (before != after || policy == "keep-row") {
+                replay.rewritten.insert(row);
+                replay.state.extend(unborn.remove_entry(&row).filter(|_| policy.starts_with("keep")));
+            }
+            let Some(values) = replay.state.get_mut(&row) else { continue };
+            for column in if policy == "keep-row" { (0..4).collect::<Vec<_>>() } else { changed.collect() } {
+                if delta && column == COUNTER {
+                    values[column] = values[column].map(|n| n + after[column].unwrap() - before[column].unwrap());
+                    continue;
+                }
+                if damaged.contains(&(row, column)) {
+                    replay.rewritten.insert(row);
+                    if policy == "overwrite" {
+                        continue;
+                    }
+                }
+                values[column] = after[column];
+            }
+        }
+    }
+    let restored = rows(&replay.state, Table::Child)
+        .filter(|(row, child)| history.state.get(row).is_none_or(|now| now[1] != child[1]));
+    let stays_away = |(key, selected, row): &(Option<i32>, bool, RowId)| {
+        !selected || replay.state.get(row).is_none_or(|parent| parent[0] != *key)
+    };
+    let lost: Vec<_> = given_up.iter().filter(|parent| stays_away(parent)).map(|(key, ..)| *key).collect();
+    replay.doubtful_parent = restored.into_iter().any(|(_, child)| lost.contains(&child[1]));
+    replay
+}

@@ -1,0 +1,18 @@
+//! Drives the real binary against real PostgreSQL servers. One executable, so that it links once.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod batches;
+mod capture;
+mod connections;
+mod docs;
+mod harmless;
+mod histories;
+mod http;
+mod policies;
+mod races;
+mod scenarios;
+mod selection;
+mod setup;
+mod traffic;

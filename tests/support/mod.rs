@@ -1,0 +1,373 @@
+//! Real servers and the real binary, driven from outside. The tests and the benchmarks share it.
+#![allow(dead_code, reason = "each user needs only a part")]
+
+#[path = "../../src/demo/cluster.rs"]
+mod cluster;
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+pub use cluster::Cluster;
+use postgres::{Client, NoTls, SimpleQueryMessage};
+use serde_json::Value;
+
+pub const TOKEN: &str = "test-token";
+
+pub fn server(settings: &str) -> Cluster {
+    let mut cluster =
+        Cluster::create(&format!("shared_buffers = 64MB\nmax_wal_size = 4GB\n{settings}"), false).unwrap();
+    cluster.start().unwrap();
+    Db::at(&cluster, "postgres").psql("create role app login");
+    cluster
+}
+
+/// Six columns, with `b = md5(id::text)`.
+pub fn big_table(rows: u64) -> String {
+    format!(
+        "create table big (id int primary key, a int, b text, c timestamptz, d numeric, e bool);
+         insert into big select n, n, md5(n::text), '2026-01-01'::timestamptz + n * interval '1s', n / 7.0, true
+         from generate_series(1, {rows}) n"
+    )
+}
+
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    let started = Instant::now();
+    loop {
+        if let Some(found) = probe() {
+            return found;
+        }
+        assert!(started.elapsed() < Duration::from_secs(120), "waited in vain for {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+#[derive(Clone)]
+pub struct Db {
+    pub url: String,
+    bin: PathBuf,
+}
+
+impl Db {
+    pub fn at(cluster: &Cluster, name: &str) -> Self {
+        Self { url: cluster.url(name), bin: cluster.bin.clone() }
+    }
+
+    pub fn from_url(url: &str) -> Self {
+        Self { url: url.to_owned(), bin: cluster::find_binaries().unwrap() }
+    }
+
+    pub fn create(cluster: &Cluster, name: &str, setup: &str) -> Self {
+        Self::at(cluster, "postgres")
+            .psql(&format!("drop database if exists {name} with (force); create database {name}"));
+        let db = Self::at(cluster, name);
+        db.psql(setup);
+        db
+    }
+
+    pub fn tool(&self, program: &str) -> Command {
+        Command::new(self.bin.join(program))
+    }
+
+    /// Each statement commits by itself, unless the script says otherwise.
+    #[track_caller]
+    pub fn psql(&self, script: &str) -> String {
+        self.try_psql(script).unwrap_or_else(|said| panic!("{said}"))
+    }
+
+    pub fn try_psql(&self, script: &str) -> Result<String, String> {
+        let mut command = self.tool("psql");
+        command.args(["-XqAt", "-v", "ON_ERROR_STOP=1", &self.url]).env("PGCLIENTENCODING", "UTF8");
+        let mut psql = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let mut input = psql.stdin.take().unwrap();
+        let done = std::thread::scope(|scope| {
+            scope.spawn(move || input.write_all(script.as_bytes()));
+            psql.wait_with_output().unwrap()
+        });
+        let text = |bytes| String::from_utf8_lossy(bytes).trim().to_owned();
+        if done.status.success() { Ok(text(&done.stdout)) } else { Err(text(&done.stderr)) }
+    }
+
+    pub fn connect(&self) -> Client {
+        Client::connect(&self.url, NoTls).unwrap()
+    }
+
+    /// Runs the statements as one transaction and returns its id.
+    #[track_caller]
+    pub fn commit(&self, statements: &str) -> String {
+        commit(&mut self.connect(), statements)
+    }
+
+    /// A connection with these statements done and not committed.
+    pub fn hold(&self, statements: &str) -> Client {
+        let mut client = self.connect();
+        client.batch_execute(&format!("begin; {statements}")).unwrap();
+        client
+    }
+
+    pub fn lsn(&self) -> String {
+        self.psql("select pg_current_wal_insert_lsn()")
+    }
+
+    #[track_caller]
+    pub fn wait_until(&self, condition: &str) {
+        let mut client = self.connect();
+        wait_for(condition, || {
+            client
+                .query_one(&format!("select coalesce(({condition}), false)"), &[])
+                .unwrap()
+                .get::<_, bool>(0)
+                .then_some(())
+        });
+    }
+
+    pub fn version(&self) -> u32 {
+        self.psql("show server_version_num").parse::<u32>().unwrap() / 10_000
+    }
+
+    /// The rows of one table on one line, such as `(1,a) (2,b)`.
+    pub fn rows(&self, table: &str) -> String {
+        self.psql(&format!("select string_agg(r::text, ' ' order by r::text) from {table} r"))
+    }
+
+    /// Every row, constraint and trigger of the user's tables, in a fixed order.
+    pub fn contents(&self) -> Vec<String> {
+        let mut lines: Vec<_> = self.psql(include_str!("contents.sql")).lines().map(str::to_owned).collect();
+        lines.sort();
+        lines
+    }
+
+    pub fn schema_dump(&self) -> String {
+        let dump = self.tool("pg_dump").args(["--schema-only", &self.url]).output().unwrap();
+        assert!(dump.status.success());
+        // Newer versions wrap a dump in a random key.
+        String::from_utf8(dump.stdout)
+            .unwrap()
+            .lines()
+            .filter(|line| !line.starts_with('\\'))
+            .collect::<Vec<_>>()
+            .join("\n")
+    }
+
+    pub fn pgbench_init(&self) {
+        assert!(self.tool("pgbench").args(["-iq", &self.url]).output().unwrap().status.success());
+    }
+}
+
+#[track_caller]
+pub fn commit(client: &mut Client, statements: &str) -> String {
+    let replies = client.simple_query(&format!("begin; {statements}; select pg_current_xact_id(); commit")).unwrap();
+    let xid = replies.iter().rev().find_map(|reply| match reply {
+        SimpleQueryMessage::Row(row) => row.get(0),
+        _ => None,
+    });
+    xid.unwrap().to_owned()
+}
+
+/// A child process that does not outlive its test.
+pub struct Process(pub Child);
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        _ = self.0.kill();
+        _ = self.0.wait();
+    }
+}
+
+pub struct Ran {
+    pub code: i32,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Ran {
+    pub fn of(command: &mut Command) -> Self {
+        let done = command.output().unwrap();
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        Self { code: done.status.code().unwrap(), stdout: text(done.stdout), stderr: text(done.stderr) }
+    }
+
+    #[track_caller]
+    pub fn exits(self, code: i32) -> Self {
+        assert_eq!(self.code, code, "{}\n{}", self.stdout, self.stderr);
+        self
+    }
+
+    #[track_caller]
+    pub fn says(self, words: &[&str]) -> Self {
+        let said = format!("{}\n{}", self.stdout, self.stderr);
+        words.iter().for_each(|word| assert!(said.contains(word), "{word:?} is not in:\n{said}"));
+        self
+    }
+
+    #[track_caller]
+    pub fn json(&self) -> Value {
+        serde_json::from_str(&self.stdout)
+            .unwrap_or_else(|_| panic!("not one JSON document:\n{}\n{}", self.stdout, self.stderr))
+    }
+}
+
+/// A data directory, and `serve` while it runs.
+pub struct Walback {
+    serve: Option<Process>,
+    pub source: String,
+    pub dir: tempfile::TempDir,
+    pub env: Vec<(&'static str, String)>,
+    pub url: String,
+}
+
+impl Walback {
+    pub fn new(source: &str) -> Self {
+        Self {
+            serve: None,
+            source: source.to_owned(),
+            dir: tempfile::tempdir().unwrap(),
+            env: vec![("WALBACK_TOKEN", TOKEN.into())],
+            url: String::new(),
+        }
+    }
+
+    /// `init`, then `serve`.
+    pub fn protect(db: &Db) -> Self {
+        let mut walback = Self::new(&db.url);
+        let ran = walback.run(&["init"]);
+        assert!([0, 4].contains(&ran.code), "{}", ran.stderr);
+        walback.start();
+        walback
+    }
+
+    pub fn data(&self) -> PathBuf {
+        self.dir.path().join("data")
+    }
+
+    pub fn command(&self, words: &[&str]) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_walback"));
+        command
+            .env_clear()
+            .env("HOME", self.dir.path())
+            .env("WALBACK_DATA_DIR", self.data())
+            .env("WALBACK_SOURCE", &self.source);
+        command.env("WALBACK_LISTEN", "127.0.0.1:0").envs(self.env.clone()).args(words).stdin(Stdio::null());
+        command
+    }
+
+    pub fn run(&self, words: &[&str]) -> Ran {
+        Ran::of(&mut self.command(words))
+    }
+
+    pub fn undo(&self, flags: &[&str]) -> Ran {
+        self.run(&[&["undo", "--execute", "--yes", "--json"], flags].concat())
+    }
+
+    /// Starts an undo and returns its job's id.
+    #[track_caller]
+    pub fn start_undo(&self, flags: &[&str]) -> String {
+        self.undo(&[flags, &["--detach"]].concat()).exits(0).json()["id"].as_str().unwrap().to_owned()
+    }
+
+    pub fn await_job(&self, id: &str) -> Ran {
+        self.run(&["job", "show", id, "--wait", "--json"])
+    }
+
+    #[track_caller]
+    pub fn await_job_state(&self, id: &str, reached: impl Fn(&Value) -> bool) {
+        wait_for("the job to get there", || {
+            let job = self.get(&format!("/v1/jobs/{id}"));
+            assert!(reached(&job) || job["state"] == "running", "{job:#}");
+            reached(&job).then_some(())
+        });
+    }
+
+    /// Returns once it listens, whether or not it can stream.
+    pub fn launch(&mut self) {
+        let (url, log) = (self.data().join("url"), self.dir.path().join("log"));
+        _ = std::fs::remove_file(&url);
+        let stderr = std::fs::OpenOptions::new().create(true).append(true).open(&log).unwrap();
+        let mut serve = Process(self.command(&["serve"]).stderr(stderr).spawn().unwrap());
+        self.url = wait_for("serve to listen", || {
+            assert!(serve.0.try_wait().unwrap().is_none(), "{}", std::fs::read_to_string(&log).unwrap());
+            Some(std::fs::read_to_string(&url).ok()?.trim().to_owned())
+        });
+        self.serve = Some(serve);
+    }
+
+    pub fn start(&mut self) {
+        self.launch();
+        self.await_ready();
+    }
+
+    pub fn await_ready(&self) {
+        wait_for("the slot to stream", || (self.http("GET", "/readyz", "").0 == 200).then_some(()));
+    }
+
+    /// SIGKILL.
+    pub fn kill(&mut self) {
+        self.serve = None;
+    }
+
+    pub fn peak_mib(&self) -> u64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.serve.as_ref().unwrap().0.id())).unwrap();
+        status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse::<u64>().unwrap() / 1024
+    }
+
+    pub fn http(&self, method: &str, path: &str, body: &str) -> (u16, Value) {
+        self.http_as(TOKEN, method, path, body)
+    }
+
+    /// A body that is not JSON comes back as a string.
+    pub fn http_as(&self, token: &str, method: &str, path: &str, body: &str) -> (u16, Value) {
+        let agent: ureq::Agent = ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
+        let request = ureq::http::Request::builder()
+            .method(method)
+            .uri(format!("{}{path}", self.url))
+            .header("Authorization", format!("Bearer {token}"));
+        let mut reply = agent.run(request.body(body).unwrap()).unwrap();
+        let text = reply.body_mut().with_config().limit(1 << 30).read_to_string().unwrap();
+        (reply.status().as_u16(), serde_json::from_str(&text).unwrap_or(Value::String(text)))
+    }
+
+    #[track_caller]
+    pub fn get(&self, path: &str) -> Value {
+        let (status, body) = self.http("GET", path, "");
+        assert_eq!(status, 200, "{body:#}");
+        body
+    }
+
+    /// Every item of a paged list. `path` must have a query already.
+    pub fn all(&self, path: &str) -> Vec<Value> {
+        let (mut items, mut cursor) = (Vec::new(), String::new());
+        loop {
+            let mut page = self.get(&format!("{path}{cursor}"));
+            items.append(page["items"].as_array_mut().unwrap());
+            match page["next_cursor"].as_str() {
+                Some(next) => cursor = format!("&cursor={next}"),
+                None => return items,
+            }
+        }
+    }
+}
+
+impl Drop for Walback {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("log of serve:\n{}", std::fs::read_to_string(self.dir.path().join("log")).unwrap_or_default());
+        }
+    }
+}
+
+/// A new server with one protected database. Fields drop in order, so `serve` goes first.
+pub struct Rig {
+    pub walback: Walback,
+    pub db: Db,
+    pub cluster: Cluster,
+}
+
+impl Rig {
+    pub fn new(setup: &str) -> Self {
+        let cluster = server("");
+        let db = Db::create(&cluster, "live", setup);
+        Self { walback: Walback::protect(&db), db, cluster }
+    }
+}
