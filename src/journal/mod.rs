@@ -12,8 +12,9 @@ mod rows;
 mod segment;
 mod writer;
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, RwLock};
+use std::sync::{Arc, Mutex, RwLock};
 
 pub use directory::{DataDir, Identity, write_atomically};
 pub use history::History;
@@ -31,6 +32,9 @@ pub struct Journal {
     segments: PathBuf,
     index: Index,
     head: RwLock<reader::Head>,
+    tail: Mutex<reader::Tail>,
+    /// The segment last read, so that the pieces of the tail share one descriptor.
+    recent_file: Mutex<Option<(u64, Arc<File>)>>,
 }
 
 impl Journal {
@@ -63,8 +67,17 @@ impl Journal {
         head.history = Arc::new(history);
         let start = Start { first: head.end, position: head.position, time: chrono::Utc::now() };
         let summary = unsealed.unwrap_or_else(|| Summary::new(next_number, start));
-        let journal = Arc::new(Self { identity, segments, index, head: RwLock::new(head) });
+        let (tail, recent_file) = Default::default();
+        let journal = Arc::new(Self { identity, segments, index, head: RwLock::new(head), tail, recent_file });
         Ok((journal.clone(), Writer::resume(journal, summary, segment_bytes)?))
+    }
+
+    fn open_segment(&self, number: u64) -> Result<Arc<File>> {
+        let mut recent = self.recent_file.lock().expect("a reader panicked");
+        match &*recent {
+            Some((open, file)) if *open == number => Ok(file.clone()),
+            _ => Ok(recent.insert((number, Arc::new(File::open(segment::path(&self.segments, number))?))).1.clone()),
+        }
     }
 
     pub fn identity(&self) -> &Identity {

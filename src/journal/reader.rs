@@ -9,7 +9,7 @@ use bytes::Bytes;
 
 use super::frame::{Frame, Kind, damaged};
 use super::index::{Span, Window};
-use super::segment::{self, Commits, Summary};
+use super::segment::{Commits, Summary};
 use super::{History, Identity, Journal, rows};
 use crate::error::Result;
 use crate::model::{Catalog, EventId, Layout, Lsn, RowChange, Transaction, Xid};
@@ -108,31 +108,51 @@ impl View {
     }
 
     fn read(&self, span: &Span, window: &Window) -> Result<Vec<Entry>> {
-        let mut entries = Vec::new();
         if !window.may_admit(span) {
-            return Ok(entries);
+            return Ok(Vec::new());
         }
-        let file = Arc::new(File::open(segment::path(&self.journal.segments, span.segment))?);
-        let (mut group_start, mut offset) = (span.bytes.start, span.bytes.start);
-        while offset < span.bytes.end {
+        let wanted = |entry: &Entry| entry.txn.events.end <= span.events.end && window.admits(&entry.txn);
+        if span.events.end < self.end() {
+            return Ok(self.parse(span.segment, span.bytes.clone())?.into_iter().filter(wanted).collect());
+        }
+        let mut tail = self.journal.tail.lock().expect("a reader panicked");
+        if (tail.segment, tail.bytes.start) != (span.segment, span.bytes.start) {
+            *tail = Tail { segment: span.segment, bytes: span.bytes.start..span.bytes.start, entries: Vec::new() };
+        }
+        if tail.bytes.end < span.bytes.end {
+            let added = self.parse(span.segment, tail.bytes.end..span.bytes.end)?;
+            tail.entries.extend(added);
+            tail.bytes.end = span.bytes.end;
+        }
+        Ok(tail.entries.iter().filter(|entry| wanted(entry)).cloned().collect())
+    }
+
+    fn parse(&self, segment: u64, bytes: Range<u64>) -> Result<Vec<Entry>> {
+        let file = self.journal.open_segment(segment)?;
+        let mut entries = Vec::new();
+        let (mut group_start, mut offset) = (bytes.start, bytes.start);
+        while offset < bytes.end {
             let frame = Frame::at(&file, offset)?;
             offset = frame.end();
             if frame.kind == Kind::Commits {
                 let commits: Commits = postcard::from_bytes(&frame.body(&file)?)?;
-                let layouts = self.head.layouts[&span.segment].clone();
-                let bytes = group_start..frame.offset;
+                let (bytes, layouts) = (group_start..frame.offset, self.head.layouts[&segment].clone());
                 let group = Arc::new(Group { file: file.clone(), bytes, layouts, first_block: OnceLock::new() });
-                let admitted = commits.transactions.into_iter().filter(|(transaction, _)| window.admits(transaction));
-                entries.extend(admitted.map(|(txn, offset)| Entry {
-                    txn: Arc::new(txn),
-                    group: group.clone(),
-                    offset,
-                }));
+                let entry = |(txn, offset)| Entry { txn: Arc::new(txn), group: group.clone(), offset };
+                entries.extend(commits.transactions.into_iter().map(entry));
                 group_start = offset;
             }
         }
         Ok(entries)
     }
+}
+
+/// The newest span, as far as it has been parsed. An undo reads it again and again while it holds locks.
+#[derive(Default)]
+pub(super) struct Tail {
+    segment: u64,
+    bytes: Range<u64>,
+    entries: Vec<Entry>,
 }
 
 struct Group {

@@ -1,6 +1,7 @@
 //! An ordinary connection with a blocking interface: planning and applying are sequential work on their own threads.
 
-use std::{pin::pin, sync::LazyLock, time::Duration};
+use std::sync::{LazyLock, OnceLock};
+use std::{pin::pin, time::Duration};
 
 use bytes::Bytes;
 use futures_util::{SinkExt, StreamExt};
@@ -15,6 +16,7 @@ use super::settings::{ChannelBinding, Endpoint, Settings};
 use super::transport::{self, Socket};
 use super::{PIN_SETTINGS, failure};
 use crate::error::{Error, Result};
+use crate::model::name::literal;
 
 pub type Params<'a> = &'a [&'a (dyn ToSql + Sync)];
 
@@ -34,6 +36,7 @@ pub struct Session {
     endpoint: Endpoint,
     cancel: CancellationToken,
     patience: Option<Duration>,
+    users_path: OnceLock<String>,
 }
 
 impl Drop for Session {
@@ -75,7 +78,14 @@ impl Session {
             let (client, connection) = config.clone().ssl_mode(attempt).connect_raw(socket, tls).await?;
             let connection = runtime().spawn(connection).abort_handle();
             let cancel = CancellationToken::new();
-            let session = Self { client, connection, endpoint: endpoint.clone(), cancel, patience: None };
+            let session = Self {
+                client,
+                connection,
+                endpoint: endpoint.clone(),
+                cancel,
+                patience: None,
+                users_path: OnceLock::new(),
+            };
             session.client.batch_execute(PIN_SETTINGS).await?;
             Ok(session)
         })
@@ -114,7 +124,11 @@ impl Session {
     /// Runs `work` with the database's own search path behind `pg_catalog`, for SQL that its users wrote: their
     /// functions may name things without a schema. Needs an open transaction.
     pub fn with_users_path<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        self.run(super::USERS_PATH)?;
+        let path: &String = match self.users_path.get() {
+            Some(path) => path,
+            None => self.value(super::USERS_PATH, &[]).map(|path| self.users_path.get_or_init(|| path))?,
+        };
+        self.run(&format!("select set_config('search_path', {}, true)", literal(path)))?;
         let done = work()?;
         self.run("set local search_path = pg_catalog, pg_temp").map(|()| done)
     }

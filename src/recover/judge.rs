@@ -29,6 +29,20 @@ pub struct Order {
     pub selected: Selected,
 }
 
+pub enum Purpose {
+    /// Only to see what a policy would do.
+    Look(Policy, Option<Box<Warm>>),
+    /// Waits first for any other run in the database to end.
+    Run,
+}
+
+/// The connection and the table facts of one look, for the next look at the same plan.
+pub struct Warm {
+    session: Session,
+    stage: Stage,
+    view: View,
+}
+
 pub struct Undo<'a> {
     pub recovery: &'a Recovery,
     pub order: &'a Order,
@@ -95,17 +109,21 @@ pub fn as_refusal(error: Error) -> Error {
 }
 
 impl<'a> Undo<'a> {
-    /// Judges the undo as of one snapshot. With `to_run`, first waits for any other run in the database to end.
+    /// Judges the undo as of one snapshot.
     pub fn judge(
         recovery: &'a Recovery,
         order: &'a Order,
-        policy: Policy,
-        to_run: bool,
+        mut purpose: Purpose,
         cancel: &CancellationToken,
     ) -> Result<Self> {
+        let (policy, to_run) = match &purpose {
+            Purpose::Look(policy, _) => (*policy, false),
+            Purpose::Run => (order.request.on_conflict, true),
+        };
         let mut tries = 0;
         loop {
-            match Self::judge_once(recovery, order, policy, to_run, cancel).map_err(as_refusal) {
+            let warm = if let Purpose::Look(_, warm) = &mut purpose { warm.take() } else { None };
+            match Self::judge_once(recovery, order, (policy, to_run), warm, cancel).map_err(as_refusal) {
                 Err(error) if matches!(error.kind, Kind::Stale | Kind::Contended) && tries < 3 => tries += 1,
                 Err(error) if error.problem.code == "schema_changed" => {
                     return Err(Error { kind: Kind::Refused, ..error });
@@ -120,14 +138,22 @@ impl<'a> Undo<'a> {
         }
     }
 
+    pub fn into_warm(mut self) -> Box<Warm> {
+        self.stage.clear();
+        Box::new(Warm { session: self.session, stage: self.stage, view: self.view })
+    }
+
     fn judge_once(
         recovery: &'a Recovery,
         order: &'a Order,
-        policy: Policy,
-        to_run: bool,
+        (policy, to_run): (Policy, bool),
+        warm: Option<Box<Warm>>,
         cancel: &CancellationToken,
     ) -> Result<Self> {
-        let session = connect(recovery, cancel, to_run)?;
+        let (session, known) = match warm {
+            Some(warm) => (warm.session, Some((warm.stage, warm.view))),
+            None => (connect(recovery, cancel, to_run)?, None),
+        };
         session.run("begin isolation level repeatable read")?;
         let snapshot = snapshot(&session)?;
         let view = recovery.capture.sync(cancel)?;
@@ -147,7 +173,9 @@ impl<'a> Undo<'a> {
             (rules(&session, &view, &order.request, policy)?, resolvers(&mut questions, &view, &order.request)?);
         let selector = Rc::new(Selector::resolve(&view, &Default::default(), &order.request.except)?);
         let fold = Fold::new(roles, rules, selector, &recovery.scratch, cancel);
-        let (stage, batch, locks, displaced, holding, lineage) = Default::default();
+        let unaltered = |(_, then): &(Stage, View)| std::ptr::eq(then.history(), view.history());
+        let stage = known.filter(unaltered).map(|(stage, _)| stage).unwrap_or_default();
+        let (batch, locks, displaced, holding, lineage) = Default::default();
         let cancel = cancel.clone();
         let mut undo = Self {
             recovery,

@@ -7,7 +7,7 @@ use chrono::Utc;
 use tokio_util::sync::CancellationToken;
 
 use super::documents::*;
-use super::judge::{Order, Undo};
+use super::judge::{Order, Purpose, Undo, Warm};
 use super::listing::{Listing, Page};
 use super::report::Report;
 use super::{Recovery, enter};
@@ -112,7 +112,8 @@ impl Recovery {
         let mut report = Report::default();
         (report.changes, report.conflicts) = (listing("changes")?, listing("conflicts")?);
         let chosen = order.request.on_conflict;
-        plan.judgement = self.judgement(order, chosen, report, cancel)?;
+        let mut warm = None;
+        plan.judgement = self.judgement(order, chosen, report, &mut warm, cancel)?;
         let judgement = &plan.judgement;
         if judgement.conflicts.groups.is_empty() && judgement.cascaded.count + judgement.unchanged_writes.count == 0 {
             return Ok(());
@@ -121,7 +122,9 @@ impl Recovery {
         for policy in Policy::ALL {
             let tried = match policy == chosen {
                 true => Some(judgement.clone()),
-                false => small.then(|| self.judgement(order, policy, Report::default(), cancel)).transpose()?,
+                false => {
+                    small.then(|| self.judgement(order, policy, Report::default(), &mut warm, cancel)).transpose()?
+                }
             };
             let effect =
                 tried.as_ref().map_or_else(|| format!("{}; preview with it for the figures", policy.meaning()), effect);
@@ -137,18 +140,21 @@ impl Recovery {
         order: &Order,
         policy: Policy,
         mut report: Report,
+        warm: &mut Option<Box<Warm>>,
         cancel: &CancellationToken,
     ) -> Result<Judgement> {
-        match refusal(Undo::judge(self, order, policy, false, cancel))? {
+        match refusal(Undo::judge(self, order, Purpose::Look(policy, warm.take()), cancel))? {
             Err(error) => Ok(Judgement::of_error(error)),
             Ok(mut undo) => {
                 let rows = undo.fold.all_rows();
                 report.add(&mut undo, &rows, false)?;
-                Ok(report.finish(
+                let judgement = report.finish(
                     &undo,
                     &format!("walback plan show {} --conflicts", order.plan),
                     undo.stage.rows().len(),
-                ))
+                );
+                *warm = Some(undo.into_warm());
+                Ok(judgement)
             }
         }
     }
@@ -185,7 +191,7 @@ impl Recovery {
     pub fn script(&self, id: &str, cancel: &CancellationToken) -> Result<File> {
         let _turn = enter(&self.previews, cancel)?;
         let order = self.order(id)?;
-        let mut undo = Undo::judge(self, &order, order.request.on_conflict, false, cancel)?;
+        let mut undo = Undo::judge(self, &order, Purpose::Look(order.request.on_conflict, None), cancel)?;
         let (mut report, open, rows) = (Report::default(), undo.stage.open.clone(), undo.stage.rows().len());
         report.add(&mut undo, &open, true)?;
         if let Some(problem) = report.finish(&undo, &format!("walback plan show {id} --conflicts"), rows).error {

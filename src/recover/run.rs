@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::batches::Batches;
 use super::documents::*;
-use super::judge::{self, Order, Undo};
+use super::judge::{self, Order, Purpose, Undo};
 use super::listing::Listing;
 use super::report::Report;
 use super::{Recovery, enter};
@@ -145,7 +145,7 @@ impl<'a> Run<'a> {
         if dry {
             (self.report.judgement, self.job.progress) = Default::default();
         }
-        let mut undo = Undo::judge(self.recovery, order, order.request.on_conflict, true, &self.cancel)?;
+        let mut undo = Undo::judge(self.recovery, order, Purpose::Run, &self.cancel)?;
         // Our own batches are no news to the operator.
         undo.fold.roles.already_undone *= u64::from(!self.job.committed);
         let planned = self.job.progress.rows_done + undo.stage.rows().len();

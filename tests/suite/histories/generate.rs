@@ -99,8 +99,8 @@ fn random_value(random: &mut StdRng, table: Table, column: usize) -> Option<i32>
         (Table::Bag, 0) | (Table::Zoned, 1) => Some(random.random_range(0..2)),
         (Table::Bag, 1) => random.random_bool(0.5).then_some(1),
         (Table::Bag, _) => Some(random.random_range(0..8) / 7),
-        (_, 0 | COUNTER) => Some(random.random_range(0..9)),
-        _ => random.random_bool(0.8).then(|| random.random_range(0..9)),
+        (_, 0 | COUNTER) => Some(random.random_range(0..6)),
+        _ => random.random_bool(0.8).then(|| random.random_range(0..6)),
     }
 }
 
@@ -117,7 +117,7 @@ impl History {
         }
         (history.setup, history.initial) = (setup.sql, history.state.clone());
         // Fewer tables mean more writes to the same rows.
-        let count = random.random_range(1..=4);
+        let count = random.random_range(1..=3);
         let tables: Vec<Table> = Table::ALL.sample(random, count).copied().collect();
         while history.transactions.len() < 3 || random.random_bool(0.75) {
             let selected = history.transactions.is_empty() || random.random_bool(0.4);
@@ -154,7 +154,11 @@ impl History {
     }
 
     fn change(&mut self, random: &mut StdRng, table: Table, delete: bool, txn: &mut Transaction) {
-        let Some((_, &before)) = rows(&self.state, table).collect::<Vec<_>>().choose(random).copied() else { return };
+        let mut candidates: Vec<_> = rows(&self.state, table).collect();
+        if random.random_bool(0.5) && candidates.iter().any(|(row, _)| self.touched.contains_key(row)) {
+            candidates.retain(|(row, _)| self.touched.contains_key(row));
+        }
+        let Some((_, &before)) = candidates.choose(random).copied() else { return };
         // Among identical rows, kept work takes one that the selection never touched, and selected work one that it did.
         let mut copies: Vec<RowId> =
             rows(&self.state, table).filter(|(_, values)| **values == before).map(|(row, _)| *row).collect();
