@@ -44,7 +44,7 @@ fn row(n: u64, i: u64) -> RowChange {
     let image = |v: u64| vec![Some(format!("{n:0100}").into()), Some(v.to_string().into()), None];
     RowChange {
         layout: Arc::new(layout),
-        before: (i % 3 != 0).then(|| image(i)),
+        before: (!i.is_multiple_of(3)).then(|| image(i)),
         after: (i % 3 != 1).then(|| image(0)),
     }
 }

@@ -28,10 +28,13 @@ pub struct Culprit {
     pub work: ChangeSet,
 }
 
+/// What clues share when one look at a step answers them all: table, columns and direction.
+type Group = (Oid, Vec<usize>, bool);
+
 /// For each clue, the kept changes that fit it, oldest first.
 pub fn find_culprits(view: &View, fold: &Fold, clues: &[&Clue]) -> Result<Vec<Vec<Culprit>>> {
     let shapes = Shapes::new(view);
-    let mut wanted: BTreeMap<(Oid, Vec<usize>, bool), FxHashMap<u128, Vec<Culprit>>> = BTreeMap::new();
+    let mut wanted: BTreeMap<Group, FxHashMap<u128, Vec<Culprit>>> = BTreeMap::new();
     let group = |clue: &Clue| {
         let shape = shapes.shape(clue.table)?;
         Some((clue.table, clue.columns.iter().map(|name| shape.position(name)).collect::<Option<_>>()?, clue.arrived))

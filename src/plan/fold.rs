@@ -305,10 +305,12 @@ impl Fold {
             return Ok(());
         };
         let following = table.following;
-        // A selected delete and insert of one key are one row. So are an undone delete and the undo's insert.
+        // A selected delete and insert of one key are one row. So are an undone delete and the undo's insert. But a
+        // later row that took the key is a stranger, also once a policy selects it: its writes are not the old row's.
+        let stranger = self.roles.added.contains(step.id);
         let old_key = match (&step.before, &step.after, role) {
             (Some(before), ..) => Some(table.key(before, Fate::Live)),
-            (None, Some(after), Role::Selected) => Some(table.key(after, Fate::Deleted)),
+            (None, Some(after), Role::Selected) if !stranger => Some(table.key(after, Fate::Deleted)),
             (None, Some(after), Role::Reversed { .. } | Role::Reversal { .. }) => Some(table.key(after, Fate::Buried)),
             _ => None,
         };
@@ -341,8 +343,8 @@ impl Fold {
         table.rows.insert(id);
         let new_key = match row.fate {
             Fate::Live => Some(table.key(&row.image, Fate::Live)),
-            Fate::Deleted | Fate::Buried => Some(table.key(&row.base(), row.fate)),
-            Fate::Gone => None,
+            Fate::Deleted | Fate::Buried if !stranger => Some(table.key(&row.base(), row.fate)),
+            _ => None,
         };
         if new_key != queued {
             self.requeue(id, &mut row, queued, new_key, (following == Following::Image).then_some(role))?;

@@ -35,6 +35,8 @@ pub struct Roles {
     pub tables: Option<BTreeSet<Oid>>,
     /// Later transactions that a cascade has added.
     pub cascaded: RoaringTreemap,
+    /// The events that a policy has added to the selection.
+    pub added: RoaringTreemap,
     /// Every event whose role is `Selected` or `Reversed`, in whole or in part.
     involved: RoaringTreemap,
     /// For each plan, all that its batches reversed and the event at which they were done.
@@ -98,6 +100,7 @@ impl Roles {
             start: involved.min().unwrap_or(first),
             tables,
             cascaded: RoaringTreemap::new(),
+            added: RoaringTreemap::new(),
             involved,
             reversal_ends: relevant.iter().map(|(undo, mark)| (undo.xid, by_plan[mark.plan.as_str()].1)).collect(),
             reversals: by_plan.into_values().collect(),
@@ -125,6 +128,7 @@ impl Roles {
     pub fn select(&mut self, more: &ChangeSet) {
         let mut more = more.clone();
         self.reversals.iter().for_each(|(reversed, _)| more.remove(reversed));
+        self.added |= more.ids() - &self.involved;
         self.involved |= more.ids();
         self.selected.extend(&more);
     }

@@ -140,11 +140,11 @@ impl Row {
 
         let damaged = self.is_damaged();
         let mut changed = false;
-        for column in 0..after.len() {
-            if after[column] != self.image[column] {
+        for (column, value) in after.iter().enumerate() {
+            if *value != self.image[column] {
                 changed = true;
                 let role = roles.of(xid, step.id, Some(step.shape.columns[column].number));
-                self.write(column, &after[column], xid, role, rules.is_delta(step, column), rules.policy);
+                self.write(column, value, xid, role, rules.is_delta(step, column), rules.policy);
             }
         }
         self.fate = Fate::Live;

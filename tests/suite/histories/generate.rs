@@ -67,11 +67,21 @@ pub struct Write {
     pub after: Option<Values>,
 }
 
-#[derive(Debug)]
 pub struct Transaction {
     pub selected: bool,
     pub sql: String,
     pub writes: Vec<Write>,
+}
+
+impl std::fmt::Display for Transaction {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let shown = |values: Option<Values>| values.map_or("none".into(), |values| values.map(literal).join(","));
+        write!(f, "{}", if self.selected { "selected" } else { "kept" })?;
+        self.writes
+            .iter()
+            .try_for_each(|w| write!(f, "; {} {} -> {}", w.row.0.name(), shown(w.before), shown(w.after)))?;
+        writeln!(f)
+    }
 }
 
 #[derive(Default)]
@@ -83,6 +93,8 @@ pub struct History {
     pub state: State,
     /// Kept work chose between identical rows that the selection had made alike.
     pub has_twins: bool,
+    /// Selected work inserted a key that it had deleted.
+    pub revives: bool,
     /// The rows that selected work has touched, each with the time of its latest write.
     touched: BTreeMap<RowId, u32>,
     /// Rows that selected work deleted. A selected insert of the same key is the same row again.
@@ -149,7 +161,7 @@ impl History {
         let row = again.map_or((table, self.clock), |at| self.deleted[at].0);
         let sql = format!("insert into {} values ({});", table.name(), values.map(literal).join(", "));
         if self.attempt(txn, sql, vec![Write { row, before: None, after: Some(values) }]) {
-            again.map(|at| self.deleted.remove(at));
+            self.revives |= again.map(|at| self.deleted.remove(at)).is_some();
         }
     }
 

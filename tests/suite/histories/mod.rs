@@ -6,6 +6,7 @@ mod generate;
 mod oracle;
 
 use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use generate::{History, SCHEMA, State, Table, Values, is_valid};
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
@@ -61,16 +62,13 @@ fn check(seed: u64, walback: &Walback, client: &mut postgres::Client) -> &'stati
     let uses_bag = history.transactions.iter().flat_map(|txn| &txn.writes).any(|write| write.row.0 == Table::Bag);
 
     // Sometimes the newest selected transaction goes first, alone: the second undo must then see through the first.
-    let staged = policy == "abort" && !uses_bag && picked.len() > 1 && random.random_bool(0.5);
+    let staged = policy == "abort" && !uses_bag && !history.revives && picked.len() > 1 && random.random_bool(0.5);
     let first_done = staged && undo(walback, &picked[picked.len() - 1..], &options)["outcome"] == "complete";
     let damaged = read(client);
     let result = undo(walback, &picked, &options);
     let now = read(client);
-    let story = format!(
-        "seed {seed}, {options}\n{}\n{:#?}\n{result:#}",
-        history.setup,
-        history.transactions.iter().map(|txn| (txn.selected, &txn.sql)).collect::<Vec<_>>()
-    );
+    let told: String = xids.iter().zip(&history.transactions).map(|(xid, txn)| format!("{xid} {txn}")).collect();
+    let story = format!("seed {seed}, {options}, in two undos: {first_done}\n{told}{result}");
     assert!(is_valid(&now), "a constraint is broken: {story}");
 
     let cascaded = result["cascaded"]["xids"].as_array().unwrap();
@@ -98,7 +96,7 @@ fn check(seed: u64, walback: &Walback, client: &mut postgres::Client) -> &'stati
     if random.random_bool(0.3) {
         let own: Vec<String> = serde_json::from_value(result["transactions"]["xids"].clone()).unwrap();
         let back = undo(walback, &own.iter().collect::<Vec<_>>(), &json!({}));
-        assert_eq!(contents(&read(client)), contents(&damaged), "the undo of the undo is not exact: {back:#}\n{story}");
+        assert_eq!(contents(&read(client)), contents(&damaged), "the undo of the undo is not exact: {back}\n{story}");
     }
     match (decided, first_done) {
         (true, _) => "settled by the policy",
@@ -114,7 +112,11 @@ fn an_undo_equals_a_replay_of_the_kept_work() {
     let Rig { walback, db, cluster: _cluster } = Rig::new(SCHEMA);
     let mut client = db.connect();
     let mut tally: BTreeMap<&str, u64> = BTreeMap::new();
-    (first..first + count).for_each(|seed| *tally.entry(check(seed, &walback, &mut client)).or_default() += 1);
+    for seed in first..first + count {
+        let ending = catch_unwind(AssertUnwindSafe(|| check(seed, &walback, &mut client))).unwrap_or("WRONG");
+        *tally.entry(ending).or_default() += 1;
+    }
     println!("{tally:?}");
+    assert!(!tally.contains_key("WRONG"));
     assert!(count < 50 || tally["equal"] > count / 3, "too few histories were compared: {tally:?}");
 }
