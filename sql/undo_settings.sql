@@ -4,6 +4,8 @@ set client_min_messages = warning;
 set work_mem = '64MB';
 set temp_buffers = '64MB';
 set lock_timeout = '5s';
+-- A job that says it has committed must survive a crash of the server.
+select set_config('synchronous_commit', 'on', false) where current_setting('synchronous_commit') = 'off';
 -- In a deadlock the first to check is the one to fail, and that must be us.
 set deadlock_timeout = '1ms';
 -- If `serve` dies or is cut off, its locks must not outlive it for long.

@@ -94,6 +94,10 @@ pub fn init(settings: &Settings, dir: &DataDir, options: &InitOptions) -> Result
         if leave.contains(&table.oid) { Some(Action::Withdraw) } else { enrol }
     };
     let locked = locking::each(&session, tables.iter().filter_map(|table| Some((table, action(table)?))).collect())?;
+    if let (None, Some(claimed)) = (identity, dir.identity()?) {
+        // Only from now on does the journal hold every change, so this is the time to promise.
+        dir.claim(&Identity { start_time: Server::read(&session)?.now, ..claimed })?;
+    }
     report(&session, &server, installation.slot, warnings, Some(&locked))
 }
 

@@ -25,6 +25,7 @@ pub struct Identity {
     pub slot: String,
     /// Nothing that committed earlier is in the journal.
     pub start_lsn: Lsn,
+    /// When `init` had protected its tables.
     pub start_time: DateTime<Utc>,
 }
 

@@ -9,14 +9,13 @@ use std::rc::Rc;
 use roaring::RoaringBitmap;
 use tokio_util::sync::CancellationToken;
 
+use super::options::{resolvers, rules};
 use super::{PlanRequest, Recovery};
-use crate::apply::{Facts, Locking, Questions, Resolver, Stage, TableLock, Violation, count_copies};
+use crate::apply::{Locking, Questions, Resolver, Stage, TableLock, count_copies};
 use crate::error::{Error, Kind, Result};
 use crate::journal::View;
-use crate::model::{Oid, Snapshot, Xid, words};
-use crate::plan::{
-    self, Conflict, ConflictKind, Copies, Fold, Lineage, Policy, Roles, RowId, Rules, Selected, Selector, Shape, Shapes,
-};
+use crate::model::{Oid, Snapshot, words};
+use crate::plan::{self, Conflict, Copies, Fold, Lineage, Policy, Roles, Selected, Selector, Shape};
 use crate::postgres::Session;
 
 /// Only one backend at a time may be running an undo, even one whose `serve` has died. The bytes spell "walback".
@@ -62,7 +61,8 @@ pub struct Undo<'a> {
     snapshot: Snapshot,
     questions: Questions<'a>,
     resolvers: BTreeMap<Oid, Resolver>,
-    lineage: Option<(usize, Lineage)>,
+    /// With the number of foreign keys that it watches.
+    pub lineage: Option<(usize, Lineage)>,
 }
 
 /// Counting is exact only under a snapshot, or while nobody else can write to the table.
@@ -215,7 +215,7 @@ impl<'a> Undo<'a> {
         Ok(undo)
     }
 
-    fn fold_on(&mut self) -> Result<()> {
+    pub fn fold_on(&mut self) -> Result<()> {
         let mut copies = LiveCopies { session: &self.session, holding: &self.holding, locks: &mut self.locks };
         let cascaded = self.fold.roles.cascaded.len();
         self.fold.advance(&self.view, &self.snapshot, &mut copies)?;
@@ -267,169 +267,4 @@ impl<'a> Undo<'a> {
         }
         Ok(())
     }
-
-    fn obstruct(&mut self, id: RowId, conflict: Conflict) -> Result<bool> {
-        let new = !self.fold.row(id)?.has_obstacle(&conflict);
-        if new {
-            self.fold.update(id, |row| row.obstruct(conflict))?;
-        }
-        Ok(new)
-    }
-
-    /// Returns whether any of the rows was not known to differ.
-    pub fn mark_differing(&mut self, rows: &RoaringBitmap) -> Result<bool> {
-        rows.iter().try_fold(false, |new, id| Ok(self.obstruct(id, Conflict::new(ConflictKind::RowDiffers))? || new))
-    }
-
-    /// Checks the staged repairs, and lets the policy answer. Returns whether another pass is needed.
-    pub fn examine(&mut self, parent_lock: &str) -> Result<bool> {
-        let policy = self.fold.rules.policy;
-        let violations = self.stage.violations(&self.session, self.view.catalog(), parent_lock)?;
-        let orphans = self.orphans()?;
-        let standing = !violations.is_empty() || !orphans.is_empty();
-        if standing && self.batch.is_some() {
-            // A batch sees only its own rows. Whether this is a conflict takes the whole plan to tell.
-            return Err(Error::stale("later writes keep raising new conflicts"));
-        }
-        let (mut new, mut grown) = (false, false);
-        for violation in violations {
-            let (found, displaced) = self.record(violation)?;
-            (new, grown) = (new || found, grown || displaced);
-        }
-        for (id, conflict) in orphans {
-            new |= self.obstruct(id, conflict)?;
-        }
-        if policy == Policy::Cascade && !new {
-            grown = self.cascade()?;
-        }
-        if grown && self.batch.is_some() {
-            return Err(Error::stale("new transactions keep depending on the selection"));
-        } else if grown {
-            self.fold.restart();
-            self.stage.clear();
-            self.lineage = None;
-            self.fold_on()?;
-        } else if standing && !new && self.stage.open.is_empty() {
-            return Err(Error::refused("constraint", format!("{} cannot keep every constraint whole", policy.name()))
-                .hint("preview with --on-conflict abort to see the rows, and leave them out with --except"));
-        }
-        Ok(new || grown)
-    }
-
-    fn orphans(&mut self) -> Result<Vec<(RowId, Conflict)>> {
-        if self.batch.is_none() {
-            let links = self.stage.links(self.view.catalog());
-            if self.lineage.as_ref().is_none_or(|(known, _)| *known < links.len()) {
-                self.lineage = Some((links.len(), Lineage::new(links, self.fold.roles.start, &self.recovery.scratch)));
-            }
-        }
-        let rows = self.batch.clone().unwrap_or_else(|| self.fold.all_rows());
-        self.lineage.as_mut().map_or(Ok(Vec::new()), |(_, lineage)| lineage.orphans(&self.view, &mut self.fold, &rows))
-    }
-
-    /// Puts a violation on its rows, with the later transactions behind it. Returns whether it was new, and whether
-    /// `overwrite` added to the selection.
-    fn record(&mut self, violation: Violation) -> Result<(bool, bool)> {
-        let clues: Vec<_> = violation.clues.iter().map(|(_, clue)| clue).collect();
-        let mut later: BTreeMap<RowId, Conflict> = BTreeMap::new();
-        let mut displaced = false;
-        for ((id, clue), mut culprits) in
-            violation.clues.iter().zip(plan::find_culprits(&self.view, &self.fold, &clues)?)
-        {
-            // Any number of children can refer to a row, but only the last to take a value holds it.
-            if violation.conflict.kind != ConflictKind::StillReferenced {
-                culprits.drain(..culprits.len().saturating_sub(1));
-            }
-            let conflict = later.entry(*id).or_insert_with(|| violation.conflict.clone());
-            for culprit in culprits {
-                conflict.later.extend((conflict.later.len() < 10_000).then_some(culprit.xid));
-                if self.fold.rules.policy == Policy::Overwrite && violation.on_key {
-                    self.fold.roles.select(&culprit.work);
-                    self.displaced.push((
-                        clue.table,
-                        conflict.clone(),
-                        self.fold.row(*id)?.undamaged().unwrap_or_default(),
-                    ));
-                    displaced = true;
-                }
-            }
-        }
-        let mut new = false;
-        for id in &violation.rows {
-            let mut conflict = later.remove(&id).unwrap_or_else(|| violation.conflict.clone());
-            if conflict.later.is_empty() {
-                conflict.later = self.fold.row(id)?.writers(&conflict.columns).collect();
-            }
-            new |= self.obstruct(id, conflict)?;
-        }
-        Ok((new, displaced))
-    }
-
-    /// Adds the later transactions behind the open conflicts to the selection. Returns whether there were any.
-    fn cascade(&mut self) -> Result<bool> {
-        let mut xids: BTreeSet<Xid> = BTreeSet::new();
-        for id in &self.stage.open {
-            xids.extend(
-                self.fold.row(id)?.verdict(Policy::Cascade).open_conflicts().flat_map(|conflict| &conflict.later),
-            );
-        }
-        let mut grown = false;
-        for entry in self
-            .view
-            .entries(crate::journal::Window::from_event(self.fold.roles.start))?
-            .take_while(|_| !xids.is_empty())
-        {
-            let txn = entry?.txn;
-            grown |= xids.contains(&txn.xid) && self.fold.cascade(&self.view, &txn);
-        }
-        Ok(grown)
-    }
-}
-
-fn rules(session: &Session, view: &View, request: &PlanRequest, policy: Policy) -> Result<Rules> {
-    let mut rules = Rules { policy, ..Rules::default() };
-    for typed in &request.delta {
-        let bad = |why: String| {
-            Error::usage("bad_delta", format!("--delta {typed} cannot be used"))
-                .detail(why)
-                .hint("name a column of type smallint, integer, bigint, numeric or money as TABLE.COLUMN")
-        };
-        if crate::model::name::parts(typed)?.len() < 2 {
-            return Err(bad("it names no table".into()));
-        }
-        for (table, number) in plan::resolve_columns(view.catalog(), typed, None)? {
-            let name = view.catalog().now(table).and_then(|def| def.column(number)).map(|column| &column.name);
-            let facts = Facts::read(session, table)?;
-            let column = facts
-                .columns
-                .iter()
-                .find(|column| Some(&column.name) == name)
-                .ok_or_else(|| Error::stale("a column was dropped"))?;
-            if !plan::supports_delta(column.base_type) || column.expression.is_some() {
-                let what = if column.expression.is_some() { "generated" } else { &column.r#type };
-                return Err(bad(format!("the column is {what}, so a difference cannot be taken out of it exactly")));
-            }
-            rules.deltas.insert((table, number));
-        }
-    }
-    Ok(rules)
-}
-
-fn resolvers(questions: &mut Questions, view: &View, request: &PlanRequest) -> Result<BTreeMap<Oid, Resolver>> {
-    let mut resolvers = BTreeMap::new();
-    for typed in &request.resolver {
-        let bad = || {
-            Error::usage("bad_resolver", format!("--resolver {typed} cannot be used"))
-                .hint("write TABLE=FUNCTION, once for each table")
-        };
-        let (table, function) = typed.rsplit_once('=').ok_or_else(bad)?;
-        let roots: BTreeSet<Oid> =
-            plan::resolve_tables(view.catalog(), table)?.iter().map(|table| view.catalog().root(*table)).collect();
-        // Children by inheritance have row types of their own, and come after their parent.
-        let shape = roots.iter().find_map(|root| Shapes::new(view).shape(*root)).ok_or_else(bad)?;
-        if resolvers.insert(shape.oid, questions.resolver(&shape, function.trim())?).is_some() {
-            return Err(bad());
-        }
-    }
-    Ok(resolvers)
 }

@@ -9,6 +9,8 @@ mod documents;
 mod jobs;
 mod judge;
 mod listing;
+mod obstacles;
+mod options;
 mod preview;
 mod report;
 mod run;

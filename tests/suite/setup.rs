@@ -119,8 +119,22 @@ fn protection_starts_at_init_even_if_serve_starts_after_the_damage() {
     walback.run(&["init"]).exits(0);
     walback.start();
     walback.undo(&["--since", "1h ago"]).exits(3).says(&["starts before protection did"]);
-    walback.undo(&["--xid", &bad]).exits(0);
+    walback.run(&["undo", "--xid", &bad]).exits(0);
+    let start = walback.get("/v1/status")["recoverable_since"].as_str().unwrap().to_owned();
+    assert_eq!(walback.undo(&["--since", &start]).exits(0).json()["warnings"], serde_json::json!([]));
     assert_eq!(db.rows("item"), "(1,a)");
+}
+
+#[test]
+fn a_new_data_directory_starts_over_with_the_same_slot() {
+    let mut rig = Rig::new(SHOP);
+    let earlier = rig.db.commit("update item set v = 'b'");
+    rig.walback.kill();
+    rig.db.wait_until("select not active from pg_replication_slots");
+    let walback = Walback::protect(&rig.db);
+    walback.undo(&["--xid", &earlier]).exits(3).says(&["older than the journal"]);
+    walback.undo(&["--xid", &rig.db.commit("delete from item")]).exits(0);
+    assert_eq!(rig.db.rows("item"), "(1,b)");
 }
 
 #[test]
