@@ -163,9 +163,11 @@ begin
       'key', (select jsonb_build_object('index', indexrelid::int8, 'columns', indkey[0:indnkeyatts - 1],
                                         'deferrable', not indimmediate)
               from pg_index where indexrelid = (select walback.key_index(t.oid))),
-      'membership', m.membership::int8,
-      'obstacle', case when m.membership is null then walback.obstacle(t.oid) end) order by t.oid), '[]')
-    from walback.user_tables t, walback.membership(t.oid) m(membership) where t.oid = any(rels));
+      'cascades', array(
+        select jsonb_build_object('parent', confrelid::int8, 'columns', conkey) from pg_constraint
+        where conrelid = t.oid and contype = 'f' and confdeltype = 'c' and conparentid = 0 order by oid),
+      'membership', walback.membership(t.oid)::int8, 'obstacle', walback.obstacle(t.oid)) order by t.oid), '[]')
+    from walback.user_tables t where t.oid = any(rels));
 end $$;
 
 -- Journals the definition of every table.
@@ -187,8 +189,9 @@ begin
     execute format('drop view walback.%I', 'identity_' || rel);
   end if;
   if identity <> 'd' then
-    execute format('create view walback.%I as select %L::text as identity, %L::name as index', 'identity_' || rel,
-      identity, (select relname from pg_index join pg_class on oid = indexrelid where indrelid = rel and indisreplident));
+    execute format('create view walback.%I as select %L::text as relation, %L::text as identity, %L::name as index',
+      'identity_' || rel, rel::regclass, identity,
+      (select relname from pg_index join pg_class on oid = indexrelid where indrelid = rel and indisreplident));
   end if;
 end $$;
 
@@ -206,6 +209,30 @@ begin
   end if;
   execute format('alter table only %s replica identity full', rel::regclass);
   execute format('alter publication walback_changes add table only %s', rel::regclass);
+end $$;
+
+-- Listing a table locks the publication until commit. Waiting for that would make one CREATE TABLE queue behind
+-- another, or deadlock with it, so a table that cannot be listed at once is left for `serve` to enrol.
+create function walback.enrol_at_once(rel oid) returns void language plpgsql set lock_timeout = '1ms' as $$
+begin
+  perform walback.enrol(rel);
+exception when others then
+  null;
+end $$;
+
+-- A restored dump has the views under the OIDs of the database that it came from.
+create function walback.adopt_identities() returns void language plpgsql as $$
+declare
+  stale name;
+  rel oid;
+begin
+  for stale in select relname from pg_class where relnamespace = 'walback'::regnamespace and relname like 'identity\_%'
+               and not exists (select from walback.user_tables t where 'identity_' || t.oid = pg_class.relname) loop
+    execute format('select to_regclass(relation) from walback.%I', stale) into rel;
+    if rel is not null and to_regclass('walback.identity_' || rel) is null then
+      execute format('alter view walback.%I rename to %I', stale, 'identity_' || rel);
+    end if;
+  end loop;
 end $$;
 
 create function walback.withdraw(rel oid) returns void language plpgsql as $$
@@ -234,17 +261,21 @@ begin
 end $$;
 
 -- Withdraws from a table that protection would now harm. Staying would fail the application's writes, so this
--- keeps trying, but never lets them queue behind it for long.
-create function walback.withdraw_politely(rel oid) returns void language plpgsql set lock_timeout = '200ms' as $$
+-- keeps trying, but never lets them queue behind it for long. What it cannot do is left to `serve`.
+create function walback.withdraw_politely(rel oid) returns void language plpgsql
+set lock_timeout = '200ms' set client_min_messages = warning as $$
 begin
-  loop
+  for attempt in 1..50 loop
     begin
       perform walback.withdraw(rel);
       return;
-    exception when lock_not_available then
-      perform pg_sleep(0.2);
+    exception
+      when lock_not_available or deadlock_detected then perform pg_sleep(0.2);
+      when object_in_use then exit;
     end;
   end loop;
+  raise warning 'walback cannot withdraw from % now, so its updates and deletes may fail', rel::regclass
+    using hint = 'A running `walback serve` withdraws just after this transaction; otherwise run `walback init`.';
 end $$;
 
 -- The tables whose definitions the command that just ended may have changed.
@@ -340,9 +371,8 @@ begin
   perform walback.remember_identity(gone, 'd') from unnest(dropped) gone;
   for rel in select oid from walback.user_tables where oid = any(touched) and relkind = 'r' loop
     if walback.listing(rel) is null then
-      if rel = any(fresh) and walback.obstacle(rel) is null
-         and exists (select from pg_publication where pubname = 'walback_changes') then
-        perform walback.enrol(rel);
+      if rel = any(fresh) and walback.obstacle(rel) is null then
+        perform walback.enrol_at_once(rel);
       end if;
     elsif (select relreplident <> 'f' from pg_class where oid = rel) or walback.obstacle(rel) is not null then
       perform walback.withdraw_politely(rel);

@@ -3,7 +3,8 @@ with recursive family(rel) as (
   select $1::oid union select relid::oid from pg_partition_tree($1::oid)
 ),
 keys as (
-  select * from pg_constraint where contype = 'f' and conparentid = 0
+  select * from pg_constraint k where contype = 'f' and conparentid = 0
+    and to_jsonb(k) ->> 'conenforced' is distinct from 'false'
     and (conrelid in (select rel from family) or confrelid in (select rel from family))
 ),
 -- A constraint of one partition applies to the rows that `scope` sends there.
@@ -62,8 +63,9 @@ constraints as (
     'root', t.root, 'relation', t.relation, 'scope', t.scope, 'elements', array[k.test],
     'columns', array(select attname from columns c where c.rel = k.rel and attnum = any(k.attnums) order by attnum)))
   from (
-    select conrelid, conname::text, pg_get_expr(conbin, conrelid), conkey from pg_constraint
+    select conrelid, conname::text, pg_get_expr(conbin, conrelid), conkey from pg_constraint c
     where contype = 'c' and (conrelid = $1 or coninhcount = 0) and 0 < all(conkey)
+      and conrelid in (select rel from family) and to_jsonb(c) ->> 'conenforced' is distinct from 'false'
     union all
     select rel, attname || ' NOT NULL', format('pg_catalog.num_nulls(%I) = 0', attname), array[attnum] from columns
     where attnotnull and rel = $1

@@ -62,12 +62,17 @@ fn router(app: App, token: String) -> Router {
         .components
         .get_or_insert_default()
         .add_security_scheme("token", SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)));
-    let no_route =
-        || Error::new(Kind::NotFound, "unknown_route", "there is no such route").hint("/openapi.json lists them");
+    let unknown = |code, title| Error::new(Kind::NotFound, code, title).hint("/openapi.json lists the routes");
     router
         .route("/openapi.json", get(async move || Json(document)))
-        .fallback(async move || no_route())
-        .method_not_allowed_fallback(async move || problem::reply(StatusCode::METHOD_NOT_ALLOWED, no_route(), None))
+        .fallback(async move || unknown("unknown_route", "there is no such route"))
+        .method_not_allowed_fallback(async move || {
+            problem::reply(
+                StatusCode::METHOD_NOT_ALLOWED,
+                unknown("wrong_method", "this route takes another method"),
+                None,
+            )
+        })
         .layer(DefaultBodyLimit::max(BODY_BYTES))
         .with_state(app)
 }

@@ -67,7 +67,10 @@ set local session_replication_role = replica;",
         for table in self.active() {
             write!(out, "{}", table.order_sql(&self.update_handovers(table)))?;
         }
-        for statement in self.active().flat_map(|table| [table.write_sql(), table.sequence_sql()].concat()) {
+        for statement in self
+            .active()
+            .flat_map(|table| table.write_sql().into_iter().map(|(sql, _)| sql).chain(table.sequence_sql()))
+        {
             writeln!(out, "{statement};")?;
         }
         Ok(writeln!(out, "select walback.emit({});\ncommit;", literal(&serde_json::to_string(&Note::Undo(mark))?))?)

@@ -9,8 +9,8 @@ use utoipa::ToSchema;
 use super::facts::ConstraintKind;
 use super::stage::{Stage, Table};
 use crate::error::{Error, Result};
-use crate::model::Oid;
 use crate::model::name::{literal, quote};
+use crate::model::{Oid, Op, words};
 use crate::postgres::Session;
 
 /// A longer chain of handovers is treated as a rotation.
@@ -83,42 +83,83 @@ end loop; end"
         }
     }
 
-    pub fn write_sql(&self) -> Vec<String> {
+    /// Whether every row was written, with the values that were staged for it.
+    fn write(&self, session: &Session) -> Result<bool> {
+        let hash = |op: Op, alias: &str| {
+            let written =
+                self.shape.columns.iter().zip(&self.changed).filter(|(_, changed)| **changed || op == Op::Insert);
+            let values: Vec<_> = written.map(|(column, _)| format!("{alias}.{}", quote(&column.name))).collect();
+            format!("pg_catalog.hashtextextended(row({})::text, 0)", values.join(", "))
+        };
+        let (mut rows, mut balance) = (0, 0_i64);
+        for (sql, brings) in self.write_sql() {
+            // Only a trigger can alter what is written, so only then is it read back.
+            match brings.filter(|_| !self.facts.triggers.is_empty()) {
+                None => rows += session.execute(&sql, &[])?,
+                Some(op) => session.each(&format!("{sql} returning {}", hash(op, "t")), &[], |row| {
+                    (rows, balance) = (rows + 1, balance.wrapping_add(row.get(0)));
+                    Ok(())
+                })?,
+            }
+        }
+        for (op, ids) in [(Op::Update, &self.updates), (Op::Insert, &self.inserts)] {
+            if !self.facts.triggers.is_empty() && !ids.is_empty() {
+                let staged = format!(
+                    "select {} from {} s where walback_op = '{}'",
+                    hash(op, "s"),
+                    self.stage(),
+                    &op.name()[..1]
+                );
+                session.each(&staged, &[], |row| {
+                    balance = balance.wrapping_sub(row.get(0));
+                    Ok(())
+                })?;
+            }
+        }
+        // A reinserted row is counted when it is saved, deleted and inserted.
+        Ok(balance == 0 && rows == self.counts().total() + 2 * self.reinserts)
+    }
+
+    /// Each statement, with the kind of repair whose values it writes.
+    pub fn write_sql(&self) -> Vec<(String, Option<Op>)> {
         let (name, relation, stage, target) = (&self.facts.name, &self.facts.relation, self.stage(), self.target());
         let names: Vec<String> = self.shape.columns.iter().map(|column| quote(&column.name)).collect();
         let is_target = "t.tableoid = g.walback_rel and t.ctid = g.walback_tid";
         let with_stage = format!("{target} g join {stage} s on s.walback_n = g.walback_n");
         let all = names.join(", ");
         let insert = if all.is_empty() {
-            format!("insert into {name}")
+            format!("insert into {name} as t")
         } else {
-            format!("insert into {name} ({all}) overriding system value")
+            format!("insert into {name} as t ({all}) overriding system value")
         };
         let mut statements = Vec::new();
         if self.reinserts > 0 {
             let value =
                 |(column, name): (usize, &String)| format!("{}.{name}", if self.changed[column] { "s" } else { "t" });
             let values: Vec<_> = names.iter().enumerate().map(value).collect();
-            statements.push(format!(
+            statements.push((format!(
                 "create temp table walback_moved as select {} from {relation} t, {with_stage} where {is_target} and g.walback_wave = -1",
                 values.join(", ")
-            ));
+            ), None));
         }
         if self.reinserts + self.deletes.len() > 0 {
-            statements.push(format!("delete from {relation} t using {target} g where {is_target} and (g.walback_op = 'd' or g.walback_wave = -1)"));
+            statements.push((format!("delete from {relation} t using {target} g where {is_target} and (g.walback_op = 'd' or g.walback_wave = -1)"), None));
         }
         let settable =
             (0..names.len()).filter(|column| self.changed[*column] && !self.always_identities().contains(column));
         let sets = settable.map(|column| format!("{0} = s.{0}", names[column])).collect::<Vec<_>>().join(", ");
         for wave in (0..=self.waves).filter(|_| self.updates.len() > self.reinserts) {
-            statements.push(format!("update {relation} t set {sets} from {with_stage} where {is_target} and g.walback_op = 'u' and g.walback_wave = {wave}"));
+            statements.push((format!("update {relation} t set {sets} from {with_stage} where {is_target} and g.walback_op = 'u' and g.walback_wave = {wave}"), Some(Op::Update)));
         }
         if self.reinserts > 0 {
-            statements.push(format!("{insert} select * from pg_temp.walback_moved"));
-            statements.push("drop table pg_temp.walback_moved".into());
+            statements.push((format!("{insert} select * from pg_temp.walback_moved"), Some(Op::Update)));
+            statements.push(("drop table pg_temp.walback_moved".into(), None));
         }
         if !self.inserts.is_empty() {
-            statements.push(format!("{insert} select {all} from {stage} where walback_op = 'i' order by walback_n"));
+            statements.push((
+                format!("{insert} select {all} from {stage} where walback_op = 'i' order by walback_n"),
+                Some(Op::Insert),
+            ));
         }
         statements
     }
@@ -169,21 +210,13 @@ impl Stage {
     /// The rows must be located and locked, and the stage ordered.
     pub fn write(&self, session: &Session) -> Result<()> {
         for table in self.active() {
-            let statements = table.write_sql();
-            let written: u64 =
-                session.with_users_path(|| statements.iter().map(|sql| session.execute(sql, &[])).sum())?;
-            // A reinserted row is counted when it is saved, deleted and inserted.
-            let expected = table.counts().total() + 2 * table.reinserts;
-            if written != expected {
+            if !session.with_users_path(|| table.write(session))? {
                 return Err(Error::refused(
                     "write_diverted",
                     format!("{} did not take the repair as written", table.shape.name),
                 )
-                .detail(format!(
-                    "{written} rows were affected instead of {expected}; triggers and rules that fire: {:?}",
-                    table.facts.triggers
-                ))
-                .hint("switch them from ALWAYS or REPLICA to plain ENABLE for the undo"));
+                .detail(format!("a trigger or rule skipped or altered rows: {}", words::list(&table.facts.triggers)))
+                .hint("switch it from ALWAYS or REPLICA to plain ENABLE for the undo"));
             }
         }
         // Deferred ALWAYS triggers would otherwise wait for the commit, which a dry run never reaches.

@@ -198,7 +198,7 @@ fn install(session: &Session, present: bool, installation: &Installation) -> Res
     }
     let body = format!("select {}::jsonb", name::literal(&serde_json::to_string(installation)?));
     session.run(&format!(
-        "select walback.silence();
+        "select walback.silence(), walback.adopt_identities();
          create or replace function walback.settings() returns jsonb language sql as {};
          {}",
         name::literal(&body),
@@ -252,8 +252,9 @@ fn report(
     for table in locking::tables(session)?.iter().filter(|table| !table.partitioned) {
         if locked.is_some_and(|locked| locked.iter().any(|other| other.oid == table.oid)) {
             let blockers = locking::blockers(session, Some(table.oid))?;
-            let reason =
-                format!("it is locked by {blockers}, so it was left as it was; run `walback init` again after that");
+            let reason = format!(
+                "it is locked by {blockers}, so it was left as it was; once it is free, a running `serve` protects it, and so does `walback init` again"
+            );
             unprotected.push(Unprotected { table: table.qualified(), reason });
         } else if table.is_excluded() {
             excluded.push(table.qualified());

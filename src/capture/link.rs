@@ -56,7 +56,8 @@ impl Capture {
         let shared = Mutex::new(Shared { state: State::Starting, markers: HashMap::new() });
         let (stop, hurry, changed, control) = Default::default();
         let capture = Arc::new(Self { settings, journal, dir, stop, hurry, shared, changed, control });
-        let own = capture.clone();
+        let (own, keeper) = (capture.clone(), capture.clone());
+        std::thread::spawn(move || super::keeper::run(&keeper));
         (capture, std::thread::spawn(move || stream::run(&own, writer)))
     }
 

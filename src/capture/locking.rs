@@ -33,7 +33,8 @@ pub fn each<'a>(session: &Session, mut work: Vec<(&'a TableDef, Action)>) -> Res
     Ok(work.into_iter().map(|(table, _)| table).collect())
 }
 
-fn act(session: &Session, table: Oid, action: Action) -> Result<bool> {
+/// False if it could not get its locks.
+pub fn act(session: &Session, table: Oid, action: Action) -> Result<bool> {
     // Judged again here: the table may have been dropped or published since it was listed.
     let (function, condition) = match action {
         Action::Enrol => ("enrol", "walback.membership(oid) is null and walback.obstacle(oid) is null"),

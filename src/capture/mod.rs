@@ -5,6 +5,7 @@
 mod assemble;
 mod checks;
 mod init;
+mod keeper;
 mod link;
 mod locking;
 mod stream;

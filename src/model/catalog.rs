@@ -23,9 +23,10 @@ pub struct TableDef {
     pub partition_columns: Vec<String>,
     pub columns: Vec<ColumnDef>,
     pub key: Option<KeyDef>,
+    pub cascades: Vec<Cascade>,
     /// The OID of its entry in our publication while it is protected. A new one means that there was a break.
     pub membership: Option<Oid>,
-    /// Why it is not protected.
+    /// Why it is not, or must no longer be, protected.
     pub obstacle: Option<String>,
 }
 
@@ -46,6 +47,13 @@ pub struct KeyDef {
     pub index: Oid,
     pub columns: Vec<i16>,
     pub deferrable: bool,
+}
+
+/// A foreign key with ON DELETE CASCADE.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Cascade {
+    pub parent: Oid,
+    pub columns: Vec<i16>,
 }
 
 impl TableDef {

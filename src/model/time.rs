@@ -58,7 +58,9 @@ pub fn parse(typed: &str, now: DateTime<Utc>, zoneless: Zoneless) -> Result<Peri
         }
         ("", Zoneless::Local) => place(&Local, date, clock, length, now),
         (zone, _) => {
-            let offset = read_zone(zone).ok_or_else(|| bad(&format!("the zone {zone} is unknown or ambiguous")))?;
+            let offset = read_zone(zone).ok_or_else(|| {
+                bad(&format!("the zone {zone} is unknown or ambiguous; use its UTC offset, with + as %2B in a URL"))
+            })?;
             place(&offset, date, clock, length, now)
         }
     };

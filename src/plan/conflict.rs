@@ -52,6 +52,8 @@ pub enum ConflictKind {
     CellChanged,
     /// A row that the selection inserted was changed later.
     InsertedRowChanged,
+    /// A later ON DELETE CASCADE may have reached the row only through a damaged reference.
+    DeletedByCascade,
     /// Under `keep-row`, a later transaction wrote the row.
     RowWritten,
     /// Another row holds the key or unique value to restore.
@@ -74,6 +76,7 @@ impl ConflictKind {
         match self {
             Self::CellChanged => "changed again in a damaged column",
             Self::InsertedRowChanged => "inserted by the selection and changed later",
+            Self::DeletedByCascade => "deleted later along with a parent that the damage had given them",
             Self::RowWritten => "written later",
             Self::ValueTaken => "whose key or unique value is taken",
             Self::StillReferenced => "that other rows refer to",

@@ -112,6 +112,7 @@ pub fn exposed_tables(view: &View, selector: &Selector, selected: &Selected) -> 
                 words::list(missing)
             ),
         };
+        exposed.retain(|table| view.catalog().now(*table).is_some_and(|def| def.is_exposed()));
         if !exposed.is_empty() {
             detail +=
                 &format!("; not protected: {}", words::list(exposed.iter().map(|table| view.catalog().name(*table))));

@@ -22,7 +22,7 @@ use super::steps::{Item, Step};
 use super::store::{RowId, Store};
 use crate::error::{Error, Result};
 use crate::journal::{Entry, View, Window};
-use crate::model::{ChangeSet, EventId, Image, Note, Oid, Snapshot, Transaction, Xid, keywords::except_table};
+use crate::model::{Catalog, ChangeSet, EventId, Image, Note, Oid, Snapshot, Transaction, Xid, keywords::except_table};
 
 pub struct Followed {
     pub shape: Arc<Shape>,
@@ -201,7 +201,7 @@ impl Fold {
             }
             match item? {
                 Item::Step(step) if own => self.census.count(&step, 1),
-                Item::Step(step) => self.step(&step, txn.xid)?,
+                Item::Step(step) => self.step(catalog, &step, txn)?,
                 Item::Unreadable { id, why, .. } if self.roles.of(txn.xid, id, None) == Role::Selected => {
                     return Err((*why).clone());
                 }
@@ -287,7 +287,8 @@ impl Fold {
         Ok(None)
     }
 
-    fn step(&mut self, step: &Step, xid: Xid) -> Result<()> {
+    fn step(&mut self, catalog: &Catalog, step: &Step, txn: &Transaction) -> Result<()> {
+        let xid = txn.xid;
         let (root, role) = (step.shape.oid, role_of(step, xid, &self.roles));
         let followable = role != Role::Kept && self.roles.tables.as_ref().is_none_or(|tables| tables.contains(&root));
         if followable || role == Role::Selected {
@@ -335,7 +336,9 @@ impl Fold {
             }
         };
         row.apply(step, xid, role, &self.roles, &self.rules);
-        if role == Role::Selected {
+        if role == Role::Kept && step.after.is_none() {
+            row.may_have_cascaded(&step.cascading_columns(catalog, txn), xid);
+        } else if role == Role::Selected {
             step.ids().try_for_each(|event| self.store.link(&mut row, event))?;
         }
 

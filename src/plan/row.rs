@@ -289,6 +289,18 @@ impl Row {
         self.conflicts.extend((!self.has_obstacle(&obstacle)).then_some(obstacle));
     }
 
+    /// A kept delete has just removed the row, in a transaction that deleted parents which these columns refer to.
+    pub fn may_have_cascaded(&mut self, columns: &[usize], xid: Xid) {
+        let astray =
+            |cell: &&Cell| cell.damaged && columns.contains(&cell.column) && cell.wanted != self.image[cell.column];
+        let damaged: Vec<usize> = self.cells.iter().filter(astray).map(|cell| cell.column).collect();
+        for column in
+            damaged.into_iter().filter(|column| !self.removing && self.image[*column].is_some()).collect::<Vec<_>>()
+        {
+            self.conflict_on(ConflictKind::DeletedByCascade, column).involve(xid);
+        }
+    }
+
     /// Forgets the row: a kept TRUNCATE removed it, or a batch has repaired it.
     pub fn finish(&mut self) {
         (self.fate, self.selected) = (Fate::Gone, None);

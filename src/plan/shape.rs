@@ -125,7 +125,11 @@ impl Shapes {
             .hint(leave_out)
         };
         let Some((Version { def: then, .. }, later)) = versions.split_first() else {
-            return Err(unprotected("its rows were written before its definition was journaled".into()));
+            let hint = format!(
+                "run `walback init` if `status` lacks the table, then leave it out with {}",
+                except_table(&name)
+            );
+            return Err(unprotected("its rows were written before its definition was journaled".into()).hint(hint));
         };
         if then.membership.is_none() || !layout.full {
             let reason = then.obstacle.as_deref().unwrap_or("it lacked REPLICA IDENTITY FULL");
@@ -162,7 +166,9 @@ impl Shapes {
             };
             let facts_hold =
                 |pair: &[&ColumnDef]| pair[0].type_facts.iter().all(|fact| pair[1].type_facts.contains(fact));
-            if first.generated || !states.iter().all(|state| same_type(state)) || !states.windows(2).all(facts_hold) {
+            if first.generated {
+                return Err(unfit("was generated then, and its values were not journaled"));
+            } else if !states.iter().all(|state| same_type(state)) || !states.windows(2).all(facts_hold) {
                 return Err(unfit("has another type now, or its type was altered"));
             }
             let at = layout

@@ -8,7 +8,7 @@ use std::{collections::VecDeque, rc::Rc, sync::Arc};
 use super::shape::{Following, Shape, Shapes};
 use crate::error::{Error, Result};
 use crate::journal::{Entry, Event};
-use crate::model::{EventId, Image, Oid, Op, RowChange};
+use crate::model::{Catalog, EventId, Image, Oid, Op, RowChange, Transaction};
 
 pub struct Step {
     pub id: EventId,
@@ -37,6 +37,20 @@ impl Step {
 
     pub fn ids(&self) -> impl Iterator<Item = EventId> + use<> {
         std::iter::once(self.id).chain(self.arrival)
+    }
+
+    /// For a delete, the columns through which ON DELETE CASCADE may have caused it.
+    pub fn cascading_columns(&self, catalog: &Catalog, txn: &Transaction) -> Vec<usize> {
+        let deletes = |root: Oid| -> u64 {
+            txn.counts.iter().filter(|(table, _)| catalog.root(*table) == root).map(|(_, n)| n.deletes).sum()
+        };
+        let then = catalog.versions_from(self.shape.oid, self.id).first();
+        let fired = then.iter().flat_map(|version| &version.def.cascades).filter(|cascade| {
+            let parent = catalog.root(cascade.parent);
+            deletes(parent) > u64::from(parent == self.shape.oid)
+        });
+        let position = |number: &i16| self.shape.columns.iter().position(|column| column.number == *number);
+        fired.flat_map(|cascade| &cascade.columns).filter_map(position).collect()
     }
 
     /// Whether `after` is surely this deleted row: all but the routing columns of its key, or else of its image, agree.

@@ -9,6 +9,7 @@ use crate::error::{Error, Result};
 use crate::model::{Counts, Image, Op, Xid, text, words};
 use crate::plan::{Conflict, ConflictKind, Policy, Row, Settled, Shape, Verdict};
 
+const OID_TYPE: u32 = 26;
 const SAMPLE: usize = 10;
 const SAMPLE_CHARS: usize = 200;
 
@@ -253,6 +254,14 @@ fn warnings(undo: &Undo, judgement: &Judgement) -> Vec<String> {
             "ALWAYS or REPLICA triggers and rules of {} fire for the undo: {}",
             table.shape.name,
             words::list(&table.facts.triggers)
+        ));
+    }
+    for table in
+        undo.stage.tables.values().filter(|table| table.facts.columns.iter().any(|column| column.base_type == OID_TYPE))
+    {
+        warnings.push(format!(
+            "{} has an oid column; large objects are not journaled, and are not restored",
+            table.shape.name
         ));
     }
     for (oid, followed) in &undo.fold.tables {

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Db, Rig, Walback, server};
+use crate::support::{Db, Rig, Walback, server, wait_for};
 
 fn unprotected(walback: &Walback) -> Vec<Value> {
     walback.get("/v1/status")["unprotected_tables"]
@@ -164,4 +164,33 @@ fn a_subscriber_to_all_tables_gets_the_repair_and_nothing_of_ours() {
         copy.wait_until("select true from t where id = 4");
         assert_eq!(copy.rows("t"), "(1,1) (2,2) (3,3) (4,4)");
     }
+}
+
+#[test]
+fn one_create_table_never_waits_for_another() {
+    let Rig { walback, db, cluster: _cluster } = Rig::new("");
+    let mut first = db.hold("create table first (n int)");
+    db.psql("set statement_timeout = '20s'; create table second (n int); insert into second values (1); update second set n = 2");
+    assert_eq!(unprotected(&walback), ["public.second"]);
+    first.batch_execute("commit").unwrap();
+    wait_for("serve to enrol it", || unprotected(&walback).is_empty().then_some(()));
+    walback.undo(&["--xid", &db.commit("delete from second")]).exits(0);
+    assert_eq!((db.rows("second"), &walback.get("/v1/status")["gaps"]), ("(2)".into(), &json!([])));
+}
+
+#[test]
+fn serve_withdraws_where_the_trigger_cannot() {
+    let Rig { walback, db, cluster: _cluster } =
+        Rig::new("create table t (id int primary key, n int); insert into t values (1, 1)");
+    // Column lists came with 15; before that, an exclusion by schema makes the same demand.
+    let harm = if db.version() >= 15 {
+        "create publication theirs for table t (id)"
+    } else {
+        "alter schema public rename to elsewhere"
+    };
+    walback.run(&["init", "--schema", "public"]).exits(0);
+    db.commit(&format!("declare reading cursor for select * from t; {harm}"));
+    db.wait_until("select relreplident = 'd' from pg_class where relname = 't'");
+    db.psql("set search_path = public, elsewhere; update t set n = 2");
+    assert_eq!(walback.get("/v1/status")["gaps"], json!([]));
 }

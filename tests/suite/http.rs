@@ -92,7 +92,7 @@ fn bad_requests_get_problems() {
         ("GET", "/v1/transactions?limit=0", "", 400, "bad_parameter"),
         ("GET", "/v1/changes?cursor=x", "", 400, "bad_cursor"),
         ("GET", "/v1/transactions/99999", "", 404, "unknown_xid"),
-        ("GET", "/v1/sync", "", 405, "unknown_route"),
+        ("GET", "/v1/sync", "", 405, "wrong_method"),
         ("GET", "/v2", "", 404, "unknown_route"),
     ] {
         let (got, problem) = walback.http(method, path, body);

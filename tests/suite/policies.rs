@@ -142,3 +142,16 @@ fn cascade_spares_what_except_names() {
     assert_eq!(walback.undo(&flags).exits(0).json()["cascaded"]["xids"], json!([later]));
     walback.undo(&["--xid", &later]).exits(3).says(&["already undone"]);
 }
+
+#[test]
+fn a_trigger_that_alters_the_repair_stops_it() {
+    let Rig { walback, db, cluster: _cluster } = Rig::new(&format!(
+        "{ITEMS}; create function bump() returns trigger language plpgsql as 'begin new.n := new.n + 1; return new; end';
+         create trigger bump before insert or update on item for each row execute function bump();
+         alter table item enable always trigger bump"
+    ));
+    for bad in ["update item set v = 'y' where id = 1", "delete from item where id = 2"] {
+        walback.undo(&["--xid", &db.commit(bad)]).exits(3).says(&["did not take the repair as written", "bump"]);
+    }
+    assert_eq!(db.rows("item"), "(1,y,1) (3,w,0)");
+}

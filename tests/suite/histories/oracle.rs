@@ -9,7 +9,8 @@ pub struct Replay {
     pub state: State,
     /// Rows, still there, whose kept writes landed on selected ones.
     pub rewritten: BTreeSet<RowId>,
-    /// A restored child's parent key was at some time given up, so walback may take the parent for a stranger.
+    /// A restored child's parent key was at some time given up, so walback may take the parent for a stranger;
+    /// or a child may have been deleted only through the parent that selected work gave it.
     pub doubtful_parent: bool,
 }
 
@@ -31,6 +32,9 @@ pub fn replay(history: &History, selected: &[bool], policy: &str, delta: bool) -
                 if !selected {
                     replay.state.remove(&row);
                     replay.rewritten.remove(&row);
+                    let deletes_parent =
+                        txn.writes.iter().any(|other| other.row.0 == Table::Parent && other.after.is_none());
+                    replay.doubtful_parent |= row.0 == Table::Child && deletes_parent && damaged.contains(&(row, 1));
                 }
                 continue;
             };
@@ -69,6 +73,6 @@ pub fn replay(history: &History, selected: &[bool], policy: &str, delta: bool) -
         !selected || replay.state.get(row).is_none_or(|parent| parent[0] != *key)
     };
     let lost: Vec<_> = given_up.iter().filter(|parent| stays_away(parent)).map(|(key, ..)| *key).collect();
-    replay.doubtful_parent = restored.into_iter().any(|(_, child)| lost.contains(&child[1]));
+    replay.doubtful_parent |= restored.into_iter().any(|(_, child)| lost.contains(&child[1]));
     replay
 }

@@ -1,0 +1,63 @@
+//! Finishes what the event trigger could not do without holding up the application.
+//!
+//! The trigger never waits for our publication, so a table made beside another open CREATE TABLE starts out
+//! unprotected. Nor can it alter a table that its own transaction is still using. The journal shows both.
+
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+
+use super::link::{Capture, State};
+use super::locking::{self, Action};
+use crate::error::Result;
+use crate::model::{Oid, Version};
+use crate::postgres::Session;
+
+const TICK: Duration = Duration::from_millis(250);
+/// Each try may hold up the table's users for a moment, so a table that stays locked is tried ever more rarely.
+const LONGEST_PAUSE: Duration = Duration::from_secs(300);
+
+fn owed(versions: &[Version]) -> Option<(Oid, Action)> {
+    let table = &versions.last().filter(|last| !last.dropped)?.def;
+    // A table that has been protected and is not now was taken out by someone, and stays out until `init`.
+    let is_new = versions.iter().all(|version| version.def.membership.is_none());
+    match (table.membership, &table.obstacle) {
+        (None, None) if is_new && !table.partitioned => Some((table.oid, Action::Enrol)),
+        (Some(_), Some(_)) => Some((table.oid, Action::Withdraw)),
+        _ => None,
+    }
+}
+
+pub fn run(capture: &Capture) {
+    let mut tried: FxHashMap<Oid, (Instant, Duration)> = FxHashMap::default();
+    let (mut seen, mut work) = (None, Vec::new());
+    while !capture.stop.is_cancelled() {
+        std::thread::sleep(TICK);
+        let view = capture.journal.view();
+        if seen.replace(view.end()) != Some(view.end()) {
+            work = view.catalog().all().filter_map(owed).collect();
+        }
+        drop(view);
+        tried.retain(|table, _| work.iter().any(|(owed, _)| owed == table));
+        let is_due = |(table, _): &&(Oid, Action)| tried.get(table).is_none_or(|(at, pause)| at.elapsed() > *pause);
+        let due: Vec<_> = work.iter().filter(is_due).copied().collect();
+        if due.is_empty() || !matches!(capture.state(), State::Streaming) {
+            continue;
+        }
+        if let Err(error) = settle(capture, &due) {
+            tracing::warn!("a table's protection cannot be brought up to date: {error}");
+        }
+        for (table, _) in due {
+            let pause = tried.get(&table).map_or(2 * TICK, |(_, pause)| LONGEST_PAUSE.min(*pause * 2));
+            tried.insert(table, (Instant::now(), pause));
+        }
+    }
+}
+
+fn settle(capture: &Capture, due: &[(Oid, Action)]) -> Result<()> {
+    // A backlog may show a debt that has long been paid.
+    let view = capture.sync(&capture.stop)?;
+    let session = Session::connect(&capture.settings)?;
+    let mut still = due.iter().filter_map(|(table, _)| owed(view.catalog().versions(*table)));
+    still.try_for_each(|(table, action)| locking::act(&session, table, action).map(drop))
+}
