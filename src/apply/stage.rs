@@ -35,6 +35,8 @@ pub struct Stage {
     pub tables: BTreeMap<Oid, Table>,
     /// The rows with a conflict that nothing has settled.
     pub open: RoaringBitmap,
+    /// The rows that a policy leaves damaged.
+    pub passed_over: RoaringBitmap,
 }
 
 pub fn ints(ids: &RoaringBitmap) -> Vec<i32> {
@@ -151,7 +153,7 @@ impl Stage {
 
     /// Forgets every row: for a new batch, or because a rollback has left the temporary tables in an unknown state.
     pub fn clear(&mut self) {
-        self.open.clear();
+        (self.open, self.passed_over) = Default::default();
         for table in self.tables.values_mut() {
             table.changed.fill(false);
             (table.staged, table.inserts, table.updates, table.deletes, table.unlocated) = Default::default();
@@ -168,6 +170,7 @@ impl Stage {
             }
         }
         self.open -= ids;
+        self.passed_over -= ids;
         for id in ids {
             self.classify(session, catalog, fold, id)?;
         }
@@ -204,6 +207,8 @@ impl Stage {
         let verdict = row.verdict(fold.rules.policy);
         if verdict.open_conflicts().next().is_some() {
             self.open.insert(id);
+        } else if verdict.is_passed_over() {
+            self.passed_over.insert(id);
         }
         let Some(op) = verdict.op() else { return Ok(()) };
         let table = match self.tables.entry(row.table) {

@@ -127,6 +127,8 @@ pub struct Mark {
     pub last: bool,
     pub rows: u64,
     pub reversed: ChangeSet,
+    /// The columns that it treated as differences, each by its table and number.
+    pub deltas: Vec<(Oid, i16)>,
 }
 
 /// All of a committed transaction but its row images.

@@ -18,6 +18,17 @@ pub fn same_number(a: &Value, b: &Value) -> bool {
     a == b || number(a).is_some_and(|a| Some(a) == number(b))
 }
 
+/// Whether an integer column can hold the value. The server judges the other types.
+pub fn fits(value: &Value, type_id: Oid) -> bool {
+    let text = crate::model::text(value).unwrap_or_default();
+    match type_id {
+        21 => text.parse::<i16>().is_ok(),
+        23 => text.parse::<i32>().is_ok(),
+        20 => text.parse::<i64>().is_ok(),
+        _ => true,
+    }
+}
+
 /// `value + (after - before)`.
 pub fn shift(value: &Value, before: &Value, after: &Value) -> Option<Value> {
     if value == before && number(value).is_some() {

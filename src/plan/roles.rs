@@ -35,6 +35,8 @@ pub struct Roles {
     pub tables: Option<BTreeSet<Oid>>,
     /// Later transactions that a cascade has added.
     pub cascaded: RoaringTreemap,
+    /// The columns that an earlier undo treated as differences.
+    pub earlier_deltas: BTreeSet<(Oid, i16)>,
     /// The events that a policy has added to the selection.
     pub added: RoaringTreemap,
     /// Every event whose role is `Selected` or `Reversed`, in whole or in part.
@@ -101,6 +103,7 @@ impl Roles {
             tables,
             cascaded: RoaringTreemap::new(),
             added: RoaringTreemap::new(),
+            earlier_deltas: relevant.iter().flat_map(|(_, mark)| &mark.deltas).copied().collect(),
             involved,
             reversal_ends: relevant.iter().map(|(undo, mark)| (undo.xid, by_plan[mark.plan.as_str()].1)).collect(),
             reversals: by_plan.into_values().collect(),

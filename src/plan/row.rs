@@ -14,6 +14,8 @@ pub struct Rules {
     pub policy: Policy,
     /// Columns whose later writes count as differences, each by its table and number.
     pub deltas: FxHashSet<(Oid, i16)>,
+    /// The tables whose conflicts go to a resolver first.
+    pub resolved: FxHashSet<Oid>,
 }
 
 impl Rules {
@@ -65,6 +67,8 @@ pub struct Row {
     inserted: bool,
     /// It was inserted by the selection, and no policy has kept it.
     removing: bool,
+    /// It was inserted by work whose undo is still to come in the journal.
+    unborn: bool,
     cells: Vec<Cell>,
     conflicts: Vec<Conflict>,
     /// The event by which the earlier undos that touch it were finished.
@@ -96,6 +100,15 @@ impl Verdict {
         self.current.as_ref().map(|image| &image[column]) != self.target.as_ref().map(|image| &image[column])
     }
 
+    /// The row stays damaged because of other rows or of the policy, so its work must remain open to a later undo.
+    /// A cell that a later write replaced is different: it is already as if the selected work had never run.
+    pub fn is_passed_over(&self) -> bool {
+        let stays = |(conflict, settled): &(Conflict, _)| {
+            *settled == Some(Settled::KeptLater) && conflict.kind != ConflictKind::CellChanged
+        };
+        self.op().is_none() && self.conflicts.iter().any(stays)
+    }
+
     pub fn open_conflicts(&self) -> impl Iterator<Item = &Conflict> {
         self.conflicts.iter().filter(|(_, settled)| settled.is_none()).map(|(conflict, _)| conflict)
     }
@@ -117,7 +130,8 @@ impl Row {
     pub fn first_seen(step: &Step, role: Role) -> Self {
         let image = step.before.as_ref().or(step.after.as_ref()).cloned().unwrap_or_default();
         let inserted = step.before.is_none() && role == Role::Selected;
-        Self { table: step.shape.oid, image, inserted, removing: inserted, ..Self::default() }
+        let unborn = step.before.is_none() && matches!(role, Role::Reversed { .. });
+        Self { table: step.shape.oid, image, inserted, removing: inserted, unborn, ..Self::default() }
     }
 
     pub fn apply(&mut self, step: &Step, xid: Xid, role: Role, roles: &Roles, rules: &Rules) {
@@ -143,8 +157,7 @@ impl Row {
         for (column, value) in after.iter().enumerate() {
             if *value != self.image[column] {
                 changed = true;
-                let role = roles.of(xid, step.id, Some(step.shape.columns[column].number));
-                self.write(column, value, xid, role, rules.is_delta(step, column), rules.policy);
+                self.write(step, column, value, xid, roles, rules);
             }
         }
         self.fate = Fate::Live;
@@ -161,7 +174,14 @@ impl Row {
 
     fn delete(&mut self, step: &Step, xid: Xid, role: Role) {
         self.fate = match role {
-            Role::Selected => Fate::Deleted,
+            Role::Selected => {
+                // The earlier undo found the row gone and had nothing to do. It must come back without that work.
+                for cell in self.cells.iter_mut().filter(|cell| cell.base.is_some()) {
+                    (cell.damaged, cell.ever_damaged) = (true, true);
+                }
+                (self.inserted, self.removing) = (self.inserted || self.unborn, self.removing || self.unborn);
+                Fate::Deleted
+            }
             Role::Reversed { .. } | Role::Reversal { .. } => Fate::Buried,
             Role::Kept => {
                 self.conflicts.clear();
@@ -173,7 +193,11 @@ impl Row {
         };
     }
 
-    fn write(&mut self, column: usize, after: &Value, xid: Xid, role: Role, delta: bool, policy: Policy) {
+    fn write(&mut self, step: &Step, column: usize, after: &Value, xid: Xid, roles: &Roles, rules: &Rules) {
+        let (def, delta, policy) = (&step.shape.columns[column], rules.is_delta(step, column), rules.policy);
+        let role = roles.of(xid, step.id, Some(def.number));
+        // Where an earlier undo took a difference out, only differences say what it should have left.
+        let relative = delta || roles.earlier_deltas.contains(&(self.table, def.number));
         self.await_undo(role);
         let before = std::mem::replace(&mut self.image[column], after.clone());
         let at = self.cells.iter().position(|cell| cell.column == column).unwrap_or_else(|| {
@@ -183,7 +207,9 @@ impl Row {
             self.cells.len() - 1
         });
         let cell = &mut self.cells[at];
-        let shifted = |value: &Value| if delta { delta::shift(value, &before, after) } else { None };
+        let shifted = |value: &Value| {
+            relative.then(|| delta::shift(value, &before, after)).flatten().filter(|sum| delta::fits(sum, def.type_id))
+        };
         if let (Role::Selected | Role::Kept, Some(base)) = (role, &mut cell.base) {
             *base = shifted(base).unwrap_or_else(|| after.clone());
         }
@@ -201,8 +227,8 @@ impl Row {
                 (cell.bad, cell.damaged, cell.ever_damaged) = (after.clone(), true, true);
             }
             Role::Kept => {
-                cell.writer = Some(xid);
-                match shifted(&cell.wanted) {
+                (cell.writer, self.unborn) = (Some(xid), false);
+                match shifted(&cell.wanted).filter(|_| delta || !cell.damaged) {
                     Some(sum) => cell.wanted = sum,
                     None if cell.damaged => self.clash(at, xid, policy),
                     None => cell.wanted = after.clone(),
@@ -249,6 +275,7 @@ impl Row {
         if self.unsettled.take_if(|until| *until <= now).is_none() {
             return;
         }
+        self.unborn = false;
         for at in 0..self.cells.len() {
             let cell = &mut self.cells[at];
             let real = &self.image[cell.column];
@@ -310,10 +337,11 @@ impl Row {
         self.removing || self.cells.iter().any(|cell| cell.damaged)
     }
 
-    /// Whether a kept step would conflict with the repair.
+    /// Whether a kept step is sure to conflict with the repair.
     pub fn clashes_with(&self, step: &Step, rules: &Rules) -> bool {
         let damaged = |column: usize| self.cells.iter().any(|cell| cell.column == column && cell.damaged);
-        step.changed().any(|column| self.removing || damaged(column) && !rules.is_delta(step, column))
+        let clashes = |column| self.removing || damaged(column) && !rules.is_delta(step, column);
+        !rules.resolved.contains(&self.table) && step.changed().any(clashes)
     }
 
     fn overlay(&self, value: impl Fn(&Cell) -> Option<&Value>) -> Image {
@@ -364,7 +392,13 @@ impl Row {
         if self.selected.is_none() || self.fate == Fate::Buried {
             return Verdict { target: current.clone(), current, conflicts: Vec::new() };
         }
-        let resolved = self.resolution.clone().flatten();
+        let mut resolved = self.resolution.clone().flatten();
+        // A difference is taken out even so, unless the resolver set that cell itself.
+        for cell in self.cells.iter().filter(|cell| cell.delta && cell.damaged) {
+            if let Some(kept) = resolved.as_mut().filter(|kept| kept[cell.column] == self.image[cell.column]) {
+                kept[cell.column] = cell.wanted.clone();
+            }
+        }
         // A cell that an earlier undo left with a value of its own is passed over like any later write.
         let repaired =
             || self.overlay(|cell| (cell.damaged && !(policy.yields() && cell.undo.is_some())).then_some(&cell.wanted));

@@ -5,13 +5,13 @@ use std::{collections::BTreeSet, ops::ControlFlow};
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 
-use super::filter::Selector;
+use super::filter::{Filter, Selector};
 use super::roles::Roles;
 use super::scan::{Detail, Hit, Predicates};
 use super::steps::Item;
 use crate::error::{Error, Result};
 use crate::journal::View;
-use crate::model::{Catalog, ChangeSet, Lsn, Note, Oid, Transaction, Xid, any_within, words};
+use crate::model::{Catalog, ChangeSet, Lsn, Mark, Note, Oid, Transaction, Xid, any_within, words};
 
 const XIDS_KEPT: usize = 10_000;
 
@@ -101,7 +101,7 @@ impl Selected {
         if let Some(why) = unreadable {
             return Err((*why).clone());
         }
-        selected.complete_undos(view)?;
+        selected.complete_undos(view, &selector.include)?;
         Ok(selected)
     }
 
@@ -115,12 +115,12 @@ impl Selected {
     }
 
     /// An undo is taken back whole or not at all: nothing records which of its writes reversed which change.
-    fn complete_undos(&mut self, view: &View) -> Result<()> {
+    fn complete_undos(&mut self, view: &View, asked: &Filter) -> Result<()> {
         let ids = self.changes.ids();
         let mut covered = Roles::reversed_now(view);
         covered.extend(&self.changes);
         for undo in view.history().undos.iter().filter(|undo| any_within(&ids, &undo.events)) {
-            let Some((mark, _)) = undo.mark() else { continue };
+            let Some((mark, Mark { reversed, .. })) = undo.mark() else { continue };
             let is_note = |id| undo.notes.iter().any(|(noted, _)| *noted == id);
             if !undo.events.clone().all(|id| covered.has(id) || is_note(id)) {
                 return Err(Error::refused(
@@ -129,6 +129,19 @@ impl Selected {
                 )
                 .detail("that transaction is an undo, which can be taken back only as a whole")
                 .hint(format!("leave it out with --except xid={0}, or undo all of it with --xid {0}", undo.xid)));
+            }
+            if !reversed.ids().is_subset(&ids) && asked.xids.is_none() {
+                let caught = format!(
+                    "transaction {} is an undo, and undoing it brings back the work that it reversed",
+                    undo.xid
+                );
+                // A rollback in time means to; a search for some kind of change has merely stumbled on it.
+                if !asked.ops.is_empty() || asked.looks_at_values() {
+                    return Err(Error::refused("selects_an_undo", "the selection also matches an earlier repair")
+                        .detail(caught)
+                        .hint(format!("leave it out with --except xid={0}, or name it with --xid {0}", undo.xid)));
+                }
+                self.warnings.extend((self.warnings.len() < 20).then_some(caught));
             }
             self.changes.insert(mark);
         }

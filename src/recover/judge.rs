@@ -14,7 +14,7 @@ use super::{PlanRequest, Recovery};
 use crate::apply::{Locking, Questions, Resolver, Stage, TableLock, count_copies};
 use crate::error::{Error, Kind, Result};
 use crate::journal::View;
-use crate::model::{Oid, Snapshot, words};
+use crate::model::{ChangeSet, Mark, Oid, Snapshot, words};
 use crate::plan::{self, Conflict, Copies, Fold, Lineage, Policy, Roles, Selected, Selector, Shape};
 use crate::postgres::Session;
 
@@ -58,6 +58,8 @@ pub struct Undo<'a> {
     pub displaced: Vec<(Oid, Conflict, crate::model::Image)>,
     /// Whether the open transaction is the one that writes, and the tables that it has locked.
     pub holding: Option<BTreeSet<Oid>>,
+    /// The work that committed batches have passed over.
+    left: ChangeSet,
     snapshot: Snapshot,
     questions: Questions<'a>,
     resolvers: BTreeMap<Oid, Resolver>,
@@ -169,13 +171,14 @@ impl<'a> Undo<'a> {
             return Err(Error::stale(&format!("transaction {xid} is still waiting for a synchronous standby")));
         }
         let mut questions = Questions::new(&recovery.capture.settings, cancel);
-        let (rules, resolvers) =
+        let (mut rules, resolvers) =
             (rules(&session, &view, &order.request, policy)?, resolvers(&mut questions, &view, &order.request)?);
+        rules.resolved = resolvers.keys().copied().collect();
         let selector = Rc::new(Selector::resolve(&view, &Default::default(), &order.request.except)?);
         let fold = Fold::new(roles, rules, selector, &recovery.scratch, cancel);
         let unaltered = |(_, then): &(Stage, View)| std::ptr::eq(then.history(), view.history());
         let stage = known.filter(unaltered).map(|(stage, _)| stage).unwrap_or_default();
-        let (batch, locks, displaced, holding, lineage) = Default::default();
+        let (batch, locks, displaced, holding, lineage, left) = Default::default();
         let cancel = cancel.clone();
         let mut undo = Self {
             recovery,
@@ -193,6 +196,7 @@ impl<'a> Undo<'a> {
             questions,
             resolvers,
             lineage,
+            left,
         };
         undo.fold_on()?;
         loop {
@@ -213,6 +217,19 @@ impl<'a> Undo<'a> {
         }
         undo.session.commit()?;
         Ok(undo)
+    }
+
+    /// Names what the staged repairs reverse. The last one also names the work that needed no write.
+    pub fn mark(&mut self, job: Option<&str>, rows: u64, last: bool) -> Result<Mark> {
+        self.left.extend(&self.fold.work_on(&self.stage.passed_over)?);
+        let mut reversed = match self.batch.as_ref().filter(|_| !last) {
+            Some(batch) => self.fold.work_on(batch)?,
+            None => self.fold.roles.selected.clone(),
+        };
+        reversed.remove(&self.left);
+        let (journal, plan) = (self.view.identity().id.clone(), self.order.plan.clone());
+        let deltas = self.fold.rules.deltas.iter().copied().collect();
+        Ok(Mark { journal, plan, job: job.map(str::to_owned), last, rows, reversed, deltas })
     }
 
     pub fn fold_on(&mut self) -> Result<()> {

@@ -15,7 +15,7 @@ use crate::apply::{Questions, written_by};
 use crate::error::{Error, Kind, Result};
 use crate::journal::View;
 use crate::model::time::Zoneless;
-use crate::model::{Mark, Outcome, keywords, words};
+use crate::model::{Outcome, keywords, words};
 use crate::plan::{self, Policy, Selected, Selector};
 use crate::postgres::Session;
 
@@ -197,8 +197,7 @@ impl Recovery {
         if let Some(problem) = report.finish(&undo, &format!("walback plan show {id} --conflicts"), rows).error {
             return Err(Error::of(Kind::Refused, problem));
         }
-        let (journal, reversed) = (undo.view.identity().id.clone(), undo.fold.roles.selected.clone());
-        let mark = Mark { journal, plan: order.plan.clone(), job: None, last: true, rows, reversed };
+        let mark = undo.mark(None, rows, true)?;
         let mut out = BufWriter::new(tempfile::tempfile_in(&self.scratch)?);
         undo.stage.script(&mut undo.fold, mark, &mut out)?;
         let mut file = out.into_inner().map_err(|failed| failed.into_error())?;

@@ -222,10 +222,11 @@ fn conflict_refusal(undo: &Undo, conflicts: &Conflicts, listed_by: &str) -> Erro
     };
     let rewrites = open.iter().any(|group| group.cause.kind == ConflictKind::CellChanged);
     let way = match undo.fold.rules.policy {
-        Policy::Abort if rewrites => {
+        Policy::Abort if rewrites && undo.fold.rules.deltas.is_empty() => {
             "keep the later values with --on-conflict keep-later, or later differences with --delta TABLE.COLUMN"
         }
-        Policy::Abort | Policy::Overwrite => {
+        Policy::Abort => "choose what wins with --on-conflict keep-later, keep-row, overwrite or cascade",
+        Policy::Overwrite => {
             "pass over those rows with --on-conflict keep-later, or undo the later work too with --on-conflict cascade"
         }
         _ => "pass over those rows with --on-conflict keep-later",
@@ -242,6 +243,15 @@ fn warnings(undo: &Undo, judgement: &Judgement) -> Vec<String> {
         let changes = words::count(roles.already_undone, "selected change");
         warnings
             .push(format!("{changes} already undone, by transaction {}, and left out", words::list(&roles.undone_by)));
+    }
+    if undo.fold.rules.policy == Policy::Cascade && undo.holding.is_none() && undo.order.request.max_rows.is_none() {
+        warnings
+            .push("a cascade also takes dependent work that commits after this preview; --max-rows bounds it".into());
+    }
+    if !undo.stage.passed_over.is_empty() {
+        let rows = words::count(undo.stage.passed_over.len(), "row");
+        warnings
+            .push(format!("passed over, and so still damaged: {rows}; the same undo can be run again for them later"));
     }
     if idle.count > 0 {
         warnings.push(format!(

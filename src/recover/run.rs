@@ -21,7 +21,7 @@ use super::listing::Listing;
 use super::report::Report;
 use super::{Recovery, enter};
 use crate::error::{Error, Kind, Result};
-use crate::model::{Mark, Note, Xid, words};
+use crate::model::{Note, Xid, words};
 
 /// How often in a row the plan may be judged anew without a batch getting through.
 const REPLANS: u32 = 8;
@@ -199,13 +199,7 @@ impl<'a> Run<'a> {
     }
 
     fn commit(&mut self, undo: &mut Undo, rows: u64, last: bool) -> Result<()> {
-        let reversed = match undo.batch.clone().filter(|_| !last) {
-            Some(batch) => undo.fold.work_on(&batch)?,
-            None => undo.fold.roles.selected.clone(),
-        };
-        let (journal, plan, job) =
-            (undo.view.identity().id.clone(), undo.order.plan.clone(), Some(self.job.id.clone()));
-        let mark = serde_json::to_string(&Note::Undo(Mark { journal, plan, job, last, rows, reversed }))?;
+        let mark = serde_json::to_string(&Note::Undo(undo.mark(Some(&self.job.id), rows, last)?))?;
         undo.stage.advance_sequences(&undo.session)?;
         let xid: Xid = undo
             .session

@@ -1,5 +1,5 @@
 -- undo: --delta tally.n
--- refused: out of range
+-- refused: tally
 --: setup
 create table tally (id int primary key, n smallint);
 insert into tally values (1, 30000);

@@ -155,3 +155,43 @@ fn a_trigger_that_alters_the_repair_stops_it() {
     }
     assert_eq!(db.rows("item"), "(1,y,1) (3,w,0)");
 }
+
+#[test]
+fn a_row_that_comes_back_lacks_the_work_that_was_undone_while_it_was_gone() {
+    let Rig { walback, db, cluster: _cluster } = Rig::new(ITEMS);
+    let first = db.commit("update item set v = 'y', n = n + 77; insert into item values (4, 'y', 0)");
+    db.psql("update item set n = n + 5 where id = 1");
+    let second = db.commit("delete from item");
+    walback.undo(&["--xid", &first, "--delta", "item.n"]).exits(0);
+    walback.undo(&["--xid", &second]).exits(0);
+    assert_eq!(db.rows("item"), "(1,w,5) (2,w,0) (3,w,0)");
+}
+
+#[test]
+fn an_earlier_undo_by_difference_is_no_later_write() {
+    let Rig { walback, db, cluster: _cluster } = Rig::new(ITEMS);
+    let (first, second) = (db.commit("update item set n = n + 77"), db.commit("update item set n = n + 5"));
+    walback.undo(&["--xid", &first, "--delta", "item.n"]).exits(0);
+    walback.undo(&["--xid", &second]).exits(0);
+    assert_eq!(db.rows("item"), "(1,w,0) (2,w,0) (3,w,0)");
+}
+
+#[test]
+fn a_row_that_was_passed_over_can_be_repaired_once_the_way_is_clear() {
+    let Rig { walback, db, cluster: _cluster } = Rig::new(ITEMS);
+    let (bad, usurper) = (db.commit("delete from item"), db.commit("insert into item values (1, 'new', 0)"));
+    walback.undo(&["--xid", &bad, "--on-conflict", "keep-later"]).exits(0).says(&["still damaged: 1 row"]);
+    walback.undo(&["--xid", &usurper]).exits(0);
+    assert_eq!(walback.undo(&["--xid", &bad]).exits(0).json()["rows"], 1);
+    assert_eq!(db.rows("item"), "(1,w,0) (2,w,0) (3,w,0)");
+}
+
+#[test]
+fn a_search_by_operation_does_not_take_back_an_earlier_repair() {
+    let Rig { walback, db, cluster: _cluster } = Rig::new(ITEMS);
+    db.psql("delete from item; insert into item values (9, 'bad', 0)");
+    let undo = xid_of(&walback.undo(&["--op", "delete"]).exits(0).json());
+    walback.undo(&["--op", "insert"]).exits(3).says(&["matches an earlier repair"]);
+    walback.undo(&["--op", "insert", "--except", &format!("xid={undo}")]).exits(0);
+    assert_eq!(db.rows("item"), "(1,w,0) (2,w,0) (3,w,0)");
+}

@@ -61,9 +61,10 @@ fn check(seed: u64, walback: &Walback, client: &mut postgres::Client) -> &'stati
         xids.iter().zip(&selected).filter(|(_, selected)| **selected).map(|(xid, _)| xid).collect();
     let uses_bag = history.transactions.iter().flat_map(|txn| &txn.writes).any(|write| write.row.0 == Table::Bag);
 
-    // Sometimes the newest selected transaction goes first, alone: the second undo must then see through the first.
+    // Sometimes the oldest or newest selected transaction goes first, alone: the second undo must then see through the first.
     let staged = policy == "abort" && !uses_bag && !history.revives && picked.len() > 1 && random.random_bool(0.5);
-    let first_done = staged && undo(walback, &picked[picked.len() - 1..], &options)["outcome"] == "complete";
+    let alone = if random.random_bool(0.5) { 0 } else { picked.len() - 1 };
+    let first_done = staged && undo(walback, &picked[alone..=alone], &options)["outcome"] == "complete";
     let damaged = read(client);
     let result = undo(walback, &picked, &options);
     let now = read(client);
