@@ -171,7 +171,8 @@ fn one_create_table_never_waits_for_another() {
     let Rig { walback, db, cluster: _cluster } = Rig::new("");
     let mut first = db.hold("create table first (n int)");
     db.psql("set statement_timeout = '20s'; create table second (n int); insert into second values (1); update second set n = 2");
-    assert_eq!(unprotected(&walback), ["public.second"]);
+    // 14 does not lock the publication, so there the table is protected at once.
+    assert!(db.version() == 14 || unprotected(&walback) == ["public.second"]);
     first.batch_execute("commit").unwrap();
     wait_for("serve to enrol it", || unprotected(&walback).is_empty().then_some(()));
     walback.undo(&["--xid", &db.commit("delete from second")]).exits(0);

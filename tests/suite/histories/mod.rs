@@ -92,7 +92,8 @@ fn check(seed: u64, walback: &Walback, client: &mut postgres::Client) -> &'stati
     let decided = structural && policy != "abort" && policy != "cascade" || uses_bag && !cascaded.is_empty();
     if !decided {
         assert_eq!(contents(&now), contents(&replay.state), "not as if the selection had never run: {story}");
-        assert!(policy != "abort" || replay.rewritten.is_empty(), "a conflict went unnoticed: {story}");
+        // Of two undos, the first may rightly find a rewritten row deleted, and the second has no part in the rewrite.
+        assert!(policy != "abort" || first_done || replay.rewritten.is_empty(), "a conflict went unnoticed: {story}");
     }
     if random.random_bool(0.3) {
         let own: Vec<String> = serde_json::from_value(result["transactions"]["xids"].clone()).unwrap();
