@@ -137,19 +137,21 @@ end loop; end"
             let value =
                 |(column, name): (usize, &String)| format!("{}.{name}", if self.changed[column] { "s" } else { "t" });
             let values: Vec<_> = names.iter().enumerate().map(value).collect();
-            statements.push((format!(
-                "create temp table walback_moved as select {} from {relation} t, {with_stage} where {is_target} and g.walback_wave = -1",
-                values.join(", ")
-            ), None));
+            let from = format!("{relation} t, {with_stage} where {is_target} and g.walback_wave = -1");
+            let save = format!("create temp table walback_moved as select {} from {from}", values.join(", "));
+            statements.push((save, None));
         }
         if self.reinserts + self.deletes.len() > 0 {
-            statements.push((format!("delete from {relation} t using {target} g where {is_target} and (g.walback_op = 'd' or g.walback_wave = -1)"), None));
+            let leaving = format!("{is_target} and (g.walback_op = 'd' or g.walback_wave = -1)");
+            statements.push((format!("delete from {relation} t using {target} g where {leaving}"), None));
         }
         let settable =
             (0..names.len()).filter(|column| self.changed[*column] && !self.always_identities().contains(column));
         let sets = settable.map(|column| format!("{0} = s.{0}", names[column])).collect::<Vec<_>>().join(", ");
         for wave in (0..=self.waves).filter(|_| self.updates.len() > self.reinserts) {
-            statements.push((format!("update {relation} t set {sets} from {with_stage} where {is_target} and g.walback_op = 'u' and g.walback_wave = {wave}"), Some(Op::Update)));
+            let due = format!("{is_target} and g.walback_op = 'u' and g.walback_wave = {wave}");
+            statements
+                .push((format!("update {relation} t set {sets} from {with_stage} where {due}"), Some(Op::Update)));
         }
         if self.reinserts > 0 {
             statements.push((format!("{insert} select * from pg_temp.walback_moved"), Some(Op::Update)));

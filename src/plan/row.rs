@@ -318,12 +318,12 @@ impl Row {
 
     /// A kept delete has just removed the row, in a transaction that deleted parents which these columns refer to.
     pub fn may_have_cascaded(&mut self, columns: &[usize], xid: Xid) {
-        let astray =
-            |cell: &&Cell| cell.damaged && columns.contains(&cell.column) && cell.wanted != self.image[cell.column];
+        let astray = |cell: &&Cell| {
+            let real = &self.image[cell.column];
+            !self.removing && cell.damaged && columns.contains(&cell.column) && real.is_some() && cell.wanted != *real
+        };
         let damaged: Vec<usize> = self.cells.iter().filter(astray).map(|cell| cell.column).collect();
-        for column in
-            damaged.into_iter().filter(|column| !self.removing && self.image[*column].is_some()).collect::<Vec<_>>()
-        {
+        for column in damaged {
             self.conflict_on(ConflictKind::DeletedByCascade, column).involve(xid);
         }
     }
