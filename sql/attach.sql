@@ -19,10 +19,11 @@ begin
     alter publication walback_changes set (publish = 'update, delete');
   end if;
 
-  -- Not ddl_command_start: a message there breaks DROP INDEX CONCURRENTLY.
-  foreach event in array array['ddl_command_end', 'sql_drop', 'table_rewrite'] loop
+  foreach event in array array['ddl_command_start', 'ddl_command_end', 'sql_drop', 'table_rewrite'] loop
     if not exists (select from pg_event_trigger where evtname = 'walback_' || event) then
-      execute format('create event trigger %I on %I execute function walback.on_ddl()', 'walback_' || event, event);
+      execute format('create event trigger %I on %I %s execute function walback.on_ddl()', 'walback_' || event, event,
+        case event when 'ddl_command_start' then
+          $t$when tag in ('DROP TABLE', 'DROP SEQUENCE', 'DROP SCHEMA', 'ALTER SEQUENCE', 'ALTER TABLE')$t$ end);
     end if;
     execute format('alter event trigger %I enable always', 'walback_' || event);
   end loop;

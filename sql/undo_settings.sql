@@ -1,6 +1,8 @@
 -- For the session that judges and writes an undo.
 set session_replication_role = replica;
 set client_min_messages = warning;
+-- A function may come back before what its body mentions.
+set check_function_bodies = off;
 set work_mem = '64MB';
 set temp_buffers = '64MB';
 set lock_timeout = '5s';

@@ -15,7 +15,7 @@ use crate::recover::Recovery;
 pub const TOKEN_FILE: &str = "token";
 pub const URL_FILE: &str = "url";
 
-pub fn serve(settings: Settings, dir: &DataDir, listen: &str, token: Option<String>) -> Result<()> {
+pub fn serve(settings: Settings, dir: &DataDir, listen: &str, token: Option<String>, copy_rate: u64) -> Result<()> {
     let identity = dir.identity()?.ok_or_else(|| {
         Error::failed("not_initialised", format!("{} holds no journal", dir.path().display()))
             .hint("run `walback init` with this --data-dir first, or add --init")
@@ -44,6 +44,7 @@ pub fn serve(settings: Settings, dir: &DataDir, listen: &str, token: Option<Stri
 
     let (journal, writer) = Journal::open(dir, identity)?;
     let (capture, thread) = Capture::start(settings, dir.clone(), journal, writer);
+    capture.look_after(copy_rate);
     let router = super::router(Recovery::open(dir, capture.clone())?, token);
     tracing::info!("listening on http://{address}");
     runtime().block_on(async {

@@ -207,7 +207,7 @@ union all select w.n, l.vals from {wanted} w join {wanted} l on {meet} and l.n >
 impl Stage {
     fn checks(&self) -> impl Iterator<Item = Check<'_>> {
         self.active().flat_map(move |table| {
-            table.facts.constraints.iter().map(move |constraint| Check { stage: self, table, constraint })
+            table.facts.in_force().map(move |constraint| Check { stage: self, table, constraint })
         })
     }
 

@@ -8,7 +8,7 @@ use crate::model::{Catalog, Oid, TableDef};
 use crate::plan::Shape;
 use crate::postgres::Session;
 
-#[derive(Debug, PartialEq, Deserialize)]
+#[derive(Debug, Default, PartialEq, Deserialize)]
 pub struct Facts {
     /// Quoted, with its schema.
     pub name: String,
@@ -21,7 +21,7 @@ pub struct Facts {
     members: Vec<Oid>,
 }
 
-#[derive(Debug, PartialEq, Deserialize)]
+#[derive(Debug, Default, PartialEq, Deserialize)]
 pub struct Column {
     pub name: String,
     /// Its base type, without a length.
@@ -68,6 +68,9 @@ pub struct Constraint {
     /// A unique index of bare columns over the whole table.
     #[serde(default)]
     plain: bool,
+    /// The plan drops it, or changes what it reads, so it is the server that checks the result.
+    #[serde(default)]
+    pub lifted: bool,
 }
 
 #[derive(Debug, PartialEq, Deserialize)]
@@ -92,6 +95,48 @@ impl Facts {
         session.json(include_str!("../../sql/table_facts.sql"), &[&table])
     }
 
+    /// The facts that will still hold when the plan writes the table's rows.
+    pub fn of(session: &Session, shape: &Shape) -> Result<Self> {
+        let absent = || Self { name: shape.home.clone(), relation: shape.home.clone(), ..Self::default() };
+        let mut facts = if shape.live { Self::read(session, shape.oid)? } else { absent() };
+        for (column, _) in shape.columns.iter().zip(&shape.placements).filter(|(_, placement)| !placement.live) {
+            facts.columns.push(Column { name: column.name.clone(), r#type: "text".into(), ..Column::default() });
+        }
+        let is_plain = |name: &String| shape.position(name).is_some_and(|at| shape.placements[at].cast.is_none());
+        let is_readable = |name: &String| {
+            let column = facts.columns.iter().find(|column| column.name == *name);
+            is_plain(name)
+                || column.is_some_and(|column| column.expression.is_some() && column.inputs.iter().all(is_plain))
+        };
+        for constraint in &mut facts.constraints {
+            let owner = constraint
+                .other
+                .as_ref()
+                .filter(|_| constraint.kind == ConstraintKind::Referenced)
+                .unwrap_or(&constraint.own);
+            constraint.lifted = shape.lifted.contains(&(owner.root, constraint.name.clone()))
+                || !constraint.own.columns.iter().all(is_readable);
+            if !shape.departing.is_empty() {
+                let gone: Vec<_> = shape.departing.iter().map(Oid::to_string).collect();
+                constraint.own.relation = format!(
+                    "(select tableoid, ctid, * from {} where tableoid not in ({})) t",
+                    constraint.own.relation,
+                    gone.join(", ")
+                );
+            }
+        }
+        Ok(facts)
+    }
+
+    pub fn is_referenced(&self) -> bool {
+        self.constraints.iter().any(|constraint| constraint.kind == ConstraintKind::Referenced)
+    }
+
+    /// The constraints that the repair must be checked against.
+    pub fn in_force(&self) -> impl Iterator<Item = &Constraint> {
+        self.constraints.iter().filter(|constraint| !constraint.lifted)
+    }
+
     /// Reads them, and makes sure that the table is what the journal takes it for.
     pub fn read_verified(session: &Session, catalog: &Catalog, shape: &Shape) -> Result<Self> {
         let changed = || {
@@ -103,10 +148,10 @@ impl Facts {
             .detail("it is being altered, or was altered while walback's event triggers were off")
             .hint("run `walback init` again to journal its definition")
         };
-        if !session.value::<bool>("select exists (select from pg_class where oid = $1)", &[&shape.oid])? {
+        if shape.live && !session.value::<bool>("select exists (select from pg_class where oid = $1)", &[&shape.oid])? {
             return Err(changed());
         }
-        let facts = Self::read(session, shape.oid)?;
+        let facts = Self::of(session, shape)?;
         let live: Vec<TableDef> = session.json("select walback.describe($1)::text", &[&facts.members])?;
         let agrees = |table: &TableDef| catalog.now(table.oid).is_some_and(|journaled| journaled.same_rows(table));
         if live.iter().all(agrees) { Ok(facts) } else { Err(changed()) }
@@ -142,9 +187,10 @@ impl Facts {
     }
 }
 
-/// The same digest as [`crate::plan::digest`], of the live row `t`.
-pub fn live_digest(shape: &Shape) -> String {
-    let columns: Vec<_> = shape.columns.iter().map(|column| format!("t.{}", quote(&column.name))).collect();
+/// The same as [`Shape::digest`], of the row `t`: as it is now, or once the plan has changed its table.
+pub fn live_digest(shape: &Shape, reshaped: bool) -> String {
+    let name = |at: usize| if reshaped { &shape.placements[at].name } else { &shape.columns[at].name };
+    let columns: Vec<_> = shape.stable().map(|at| format!("t.{}", quote(name(at)))).collect();
     format!("substr(sha256(convert_to(row({})::text, 'UTF8')), 1, 16)", columns.join(", "))
 }
 

@@ -27,7 +27,7 @@ pub struct Misses {
 impl Table {
     /// Selects target rows for the staged rows that satisfy `subset`.
     fn matching_sql(&self, subset: &str, locking: Locking) -> String {
-        let (relation, digest) = (&self.facts.relation, live_digest(&self.shape));
+        let (relation, digest) = (&self.facts.relation, live_digest(&self.shape, false));
         let keys: String = self.shape.key.iter().map(|column| format!(", walback_key_{column}")).collect();
         let staged = format!(
             "select walback_n, walback_op, walback_changed, walback_digest{keys} from {} where walback_op <> 'i' and {subset}",
@@ -58,8 +58,8 @@ impl Table {
         };
         // The weaker lock lets the application go on inserting children of these rows.
         let keyish = |kind| matches!(kind, ConstraintKind::Unique | ConstraintKind::Referenced);
-        let strong = !self.deletes.is_empty()
-            || self.facts.constraints.iter().any(|key| keyish(key.kind) && self.alters(&key.own));
+        let strong =
+            !self.deletes.is_empty() || self.facts.in_force().any(|key| keyish(key.kind) && self.alters(&key.own));
         let mode = if strong { "update" } else { "no key update" };
         let lock = match locking {
             Locking::None => String::new(),
@@ -74,6 +74,21 @@ from {relation} t join ({source}) s on {condition}{lock}"
 
     pub fn locate_sql(&self, subset: &str, locking: Locking) -> String {
         format!("insert into {}\n{}", self.target(), self.matching_sql(subset, locking))
+    }
+
+    /// A rewrite has moved every row. The table is locked, so each is known by its digest alone.
+    pub fn relocate_sql(&self) -> String {
+        let numbered = "select *, row_number() over (partition by walback_digest) as walback_copy from";
+        format!(
+            "update {} g set walback_rel = l.walback_rel, walback_tid = l.walback_tid
+from ({numbered} (select walback_n, walback_digest from {} where walback_op <> 'i') s) s left join (
+  {numbered} (select t.tableoid as walback_rel, t.ctid as walback_tid, {} as walback_digest from {} t offset 0) l
+) l using (walback_digest, walback_copy) where s.walback_n = g.walback_n",
+            self.target(),
+            self.stage(),
+            live_digest(&self.shape, true),
+            self.home()
+        )
     }
 
     /// Forgets where the rows were, once the snapshot or the locks that kept them there are gone.

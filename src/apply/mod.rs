@@ -5,17 +5,24 @@
 //! effects of triggers and cascades are in the journal already. That also turns off foreign keys and deferrable
 //! constraints, which is why `checks` exists.
 
+mod backup;
 mod checks;
+mod convert;
 mod facts;
+mod future;
 mod locate;
 mod questions;
 mod script;
 mod stage;
+mod structure;
 mod write;
 
+pub use backup::RestoredBackup;
 pub use checks::Violation;
+pub use convert::Conversions;
 pub use facts::Facts;
 pub use locate::Locking;
 pub use questions::{Questions, Resolver, count_copies, written_by};
 pub use stage::Stage;
+pub use structure::{run_all, run_ddl};
 pub use write::TableLock;

@@ -6,7 +6,7 @@ use super::facts::{Facts, live_digest, printed};
 use crate::error::{Error, Kind, Result};
 use crate::model::name::quote;
 use crate::model::{Image, Oid, Xid, text, words};
-use crate::plan::{Predicates, Shape};
+use crate::plan::{Converter, Predicates, Shape, unknown};
 use crate::postgres::{Session, Settings};
 
 /// Evaluates the operator's SQL on row images, read-only, on a connection of its own.
@@ -39,7 +39,9 @@ fn typed_rows(shape: &Shape, facts: &Facts) -> String {
 
 fn as_json<'a>(images: impl Iterator<Item = Option<&'a Image>>) -> Result<String> {
     Ok(serde_json::to_string(
-        &images.map(|image| image.map(|image| image.iter().map(text).collect::<Vec<_>>())).collect::<Vec<_>>(),
+        &images
+            .map(|image| image.map(|image| image.iter().map(|value| text(unknown::or_null(value))).collect::<Vec<_>>()))
+            .collect::<Vec<_>>(),
     )?)
 }
 
@@ -135,10 +137,23 @@ fn bad_predicate(detail: &str) -> Error {
 }
 
 impl Predicates for Questions<'_> {
+    fn converter(&self) -> std::rc::Rc<dyn Converter> {
+        std::rc::Rc::new(super::Conversions::new(self.settings, &self.cancel))
+    }
+
     fn test(&mut self, shape: &Shape, predicate: &str, images: &[&Image]) -> Result<Vec<bool>> {
         let mut answers = vec![false; images.len()];
         if self.misfits.get(predicate).is_some_and(|tables| tables.contains_key(&shape.name)) {
             return Ok(answers);
+        }
+        let is_unknown =
+            |at: &usize| images.iter().any(|image| unknown::is_stand_in(&image[*at]) && image[*at] != unknown::BLANK);
+        let named = |at: &usize| predicate.to_lowercase().contains(&shape.columns[*at].name.to_lowercase());
+        if let Some(at) = (0..shape.columns.len()).find(|at| named(at) && is_unknown(at)) {
+            return Err(bad_predicate(&format!(
+                "old values of {} in {} cannot be carried through a later change of its type",
+                shape.columns[at].name, shape.name
+            )));
         }
         let json = as_json(images.iter().map(|image| Some(*image)))?;
         let satisfied = self.ask(shape, |session, facts| {
@@ -181,7 +196,7 @@ pub fn count_copies(session: &Session, shape: &Shape, digests: &[u128]) -> Resul
     let sql = format!(
         "select d, count(*) from (select {} as d from {relation} t offset 0) l
          where d in (select substr($1, n, 16) from generate_series(1, length($1::bytea), 16) n) group by d",
-        live_digest(shape)
+        live_digest(shape, false)
     );
     let packed: Vec<u8> = digests.iter().flat_map(|digest| digest.to_be_bytes()).collect();
     let mut counts = Vec::new();

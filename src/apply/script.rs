@@ -8,6 +8,7 @@ use crate::error::Result;
 use crate::model::name::literal;
 use crate::model::{Mark, Note};
 use crate::plan::Fold;
+use crate::plan::schema::Script;
 
 fn guard(condition: &str, message: &str) -> String {
     format!(
@@ -17,7 +18,14 @@ fn guard(condition: &str, message: &str) -> String {
 }
 
 impl Stage {
-    pub fn script(&self, fold: &mut Fold, mark: Mark, out: &mut dyn Write) -> Result<()> {
+    pub fn script(
+        &self,
+        fold: &mut Fold,
+        schema: &Script,
+        locks: &[String],
+        mark: Mark,
+        out: &mut dyn Write,
+    ) -> Result<()> {
         writeln!(
             out,
             "-- Undo, plan {}. Run it once, as a superuser, with psql.
@@ -26,19 +34,18 @@ impl Stage {
 \\set ON_ERROR_STOP on
 {}begin;
 set local lock_timeout = '5s';
-set local session_replication_role = replica;",
+set local session_replication_role = replica;
+set local check_function_bodies = off;",
             mark.plan,
             crate::postgres::PIN_SETTINGS
         )?;
+        locks.iter().try_for_each(|lock| writeln!(out, "{lock};"))?;
         let mut line = Vec::new();
         for table in self.active() {
-            writeln!(
-                out,
-                "\nlock table {} in exclusive mode;\n{}\n{};",
-                table.facts.relation,
-                table.create_sql(),
-                table.copy_sql()
-            )?;
+            if table.shape.live {
+                writeln!(out, "\nlock table {} in exclusive mode;", table.facts.relation)?;
+            }
+            writeln!(out, "{}\n{};", table.create_sql(), table.copy_sql())?;
             for id in table.rows() {
                 let verdict = fold.row(id)?.verdict(fold.rules.policy);
                 line.clear();
@@ -47,13 +54,11 @@ set local session_replication_role = replica;",
             }
             let matched = format!("(select count(*) from {} where walback_same)", table.target());
             let expected = table.updates.len() + table.deletes.len();
-            writeln!(
-                out,
-                "\\.\nanalyze {};\n{};\nanalyze {};",
-                table.stage(),
-                table.locate_sql("true", Locking::None),
-                table.target()
-            )?;
+            writeln!(out, "\\.\nanalyze {};", table.stage())?;
+            if expected == 0 {
+                continue;
+            }
+            writeln!(out, "{};\nanalyze {};", table.locate_sql("true", Locking::None), table.target())?;
             writeln!(
                 out,
                 "{}",
@@ -67,9 +72,14 @@ set local session_replication_role = replica;",
         for table in self.active() {
             write!(out, "{}", table.order_sql(&self.update_handovers(table)))?;
         }
-        for statement in self
-            .active()
-            .flat_map(|table| table.write_sql().into_iter().map(|(sql, _)| sql).chain(table.sequence_sql()))
+        let sequences = self.active().flat_map(|table| table.sequence_sql());
+        let writes = self.active().flat_map(|table| table.write_sql()).map(|(sql, _)| sql);
+        let after = schema.after.iter().map(|statement| statement.sql.clone());
+        for statement in sequences
+            .chain(self.opening_sql(schema))
+            .chain(writes)
+            .chain(["set constraints all immediate".into()])
+            .chain(after)
         {
             writeln!(out, "{statement};")?;
         }

@@ -6,9 +6,10 @@ use roaring::RoaringBitmap;
 
 use super::facts::{Facts, Side};
 use crate::error::Result;
+use crate::model::copy_text::encode_value;
 use crate::model::name::quote;
-use crate::model::{Catalog, Counts, Oid, Op, Value};
-use crate::plan::{Fold, RowId, Shape, Verdict, digest};
+use crate::model::{Catalog, Counts, Oid, Op};
+use crate::plan::{Fold, RowId, Shape, Verdict, unknown};
 use crate::postgres::Session;
 
 const COPY_BYTES: usize = 4 << 20;
@@ -28,6 +29,8 @@ pub struct Table {
     /// The last wave of updates, and how many rows must be deleted and inserted instead.
     pub waves: i32,
     pub reinserts: u64,
+    /// The selection truncated it, so its sequence may have gone back any distance.
+    pub emptied: bool,
 }
 
 #[derive(Default)]
@@ -50,6 +53,11 @@ impl Table {
 
     pub fn target(&self) -> String {
         format!("pg_temp.walback_target_{}", self.shape.oid)
+    }
+
+    /// The table in a FROM clause, under the name that it has when it is written.
+    pub fn home(&self) -> String {
+        format!("{}{}", if self.shape.def.partitioned { "" } else { "only " }, self.shape.home)
     }
 
     pub fn rows(&self) -> RoaringBitmap {
@@ -83,7 +91,7 @@ impl Table {
     /// What is written, and what the constraints on that need to see.
     fn needed(&self) -> Vec<usize> {
         let mut needed: Vec<bool> = self.changed.iter().map(|changed| *changed || !self.inserts.is_empty()).collect();
-        for constraint in self.facts.constraints.iter().filter(|constraint| self.alters(&constraint.own)) {
+        for constraint in self.facts.in_force().filter(|constraint| self.alters(&constraint.own)) {
             self.facts.inputs(&self.shape, &constraint.own).into_iter().for_each(|column| needed[column] = true);
         }
         (0..needed.len()).filter(|column| needed[*column]).collect()
@@ -95,7 +103,12 @@ impl Table {
             format!(", {name} {}{}", facts.r#type, facts.collate())
         };
         let key = self.shape.key.iter().map(|column| declare(*column, format!("walback_key_{column}")));
-        let values = self.staged().iter().map(|column| declare(*column, quote(&self.shape.columns[*column].name)));
+        let values = self.staged().iter().map(|column| {
+            match (quote(&self.shape.columns[*column].name), &self.shape.placements[*column].cast) {
+                (name, Some(_)) => format!(", {name} text"),
+                (name, None) => declare(*column, name),
+            }
+        });
         let common = "walback_n int, walback_op \"char\", walback_changed varbit";
         format!(
             "drop table if exists {stage}, {target};
@@ -114,30 +127,22 @@ create temp table {target} ({common}, walback_rel oid, walback_tid tid, walback_
     /// One line of COPY's text format.
     pub fn encode(&self, id: RowId, op: Op, verdict: &Verdict, out: &mut Vec<u8>) -> Result<()> {
         write!(out, "{id}\t{}\t", &op.name()[..1])?;
-        out.extend((0..self.changed.len()).map(|column| if verdict.changes(column) { b'1' } else { b'0' }));
+        let is_given =
+            |column: usize| verdict.target.as_ref().is_none_or(|target| !unknown::is_stand_in(&target[column]));
+        out.extend(
+            (0..self.changed.len()).map(|column| if verdict.changes(column) && is_given(column) { b'1' } else { b'0' }),
+        );
         match &verdict.current {
-            Some(current) => write!(out, "\t\\\\x{:032x}", digest(current))?,
+            Some(current) => write!(out, "\t\\\\x{:032x}", self.shape.digest(current))?,
             None => out.extend(b"\t\\N"),
         }
         for (columns, image) in [(&self.shape.key[..], &verdict.current), (self.staged(), &verdict.target)] {
-            columns.iter().for_each(|column| encode_value(image.as_ref().map_or(&None, |image| &image[*column]), out));
+            columns.iter().for_each(|column| {
+                encode_value(image.as_ref().map_or(&None, |image| unknown::or_null(&image[*column])), out)
+            });
         }
         out.push(b'\n');
         Ok(())
-    }
-}
-
-fn encode_value(value: &Value, out: &mut Vec<u8>) {
-    let Some(text) = value else { return out.extend(b"\t\\N") };
-    out.push(b'\t');
-    for byte in text.iter() {
-        match byte {
-            b'\\' => out.extend(b"\\\\"),
-            b'\n' => out.extend(b"\\n"),
-            b'\r' => out.extend(b"\\r"),
-            b'\t' => out.extend(b"\\t"),
-            byte => out.push(*byte),
-        }
     }
 }
 
@@ -229,6 +234,7 @@ impl Stage {
                     unlocated,
                     waves: 0,
                     reinserts: 0,
+                    emptied: fold.tables[&row.table].emptied,
                 })
             }
         };

@@ -16,7 +16,7 @@ use crate::postgres::Session;
 /// A longer chain of handovers is treated as a rotation.
 const WAVES: i32 = 8;
 
-/// A table whose writers must wait for the undo. Its readers never do.
+/// A table whose writers must wait for the undo. Its readers wait only for ACCESS EXCLUSIVE.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct TableLock {
     pub table: String,
@@ -76,8 +76,7 @@ end loop; end"
             Some("rows move between partitions, and a waiting UPDATE would fail")
         } else {
             self.facts
-                .constraints
-                .iter()
+                .in_force()
                 .find(unchecked)
                 .map(|_| "a deferrable constraint must be checked with no writer in flight")
         }
@@ -86,9 +85,11 @@ end loop; end"
     /// Whether every row was written, with the values that were staged for it.
     fn write(&self, session: &Session) -> Result<bool> {
         let hash = |op: Op, alias: &str| {
-            let written =
-                self.shape.columns.iter().zip(&self.changed).filter(|(_, changed)| **changed || op == Op::Insert);
-            let values: Vec<_> = written.map(|(column, _)| format!("{alias}.{}", quote(&column.name))).collect();
+            let is_compared = |at: &usize| (self.changed[*at] || op == Op::Insert) && self.is_plain(*at);
+            let name =
+                |at: usize| if alias == "t" { &self.shape.placements[at].name } else { &self.shape.columns[at].name };
+            let values: Vec<_> =
+                (0..self.changed.len()).filter(is_compared).map(|at| format!("{alias}.{}", quote(name(at)))).collect();
             format!("pg_catalog.hashtextextended(row({})::text, 0)", values.join(", "))
         };
         let (mut rows, mut balance) = (0, 0_i64);
@@ -120,10 +121,28 @@ end loop; end"
         Ok(balance == 0 && rows == self.counts().total() + 2 * self.reinserts)
     }
 
+    /// Its staged value is what is written, in every row.
+    fn is_plain(&self, column: usize) -> bool {
+        self.shape.placements[column].stable && self.shape.placements[column].cast.is_none()
+    }
+
+    /// What to write in a column, from the staged row `s`. Where that holds no value, it is `otherwise`.
+    fn value(&self, column: usize, otherwise: Option<&str>) -> String {
+        let cast = self.shape.placements[column].cast.as_ref().map_or(String::new(), |cast| format!("::{cast}"));
+        let staged = format!("s.{}{cast}", quote(&self.shape.columns[column].name));
+        match otherwise.filter(|_| !self.shape.placements[column].stable) {
+            Some(otherwise) => {
+                format!("case when get_bit(s.walback_changed, {column}) = 1 then {staged} else ({otherwise}){cast} end")
+            }
+            None => staged,
+        }
+    }
+
     /// Each statement, with the kind of repair whose values it writes.
     pub fn write_sql(&self) -> Vec<(String, Option<Op>)> {
-        let (name, relation, stage, target) = (&self.facts.name, &self.facts.relation, self.stage(), self.target());
-        let names: Vec<String> = self.shape.columns.iter().map(|column| quote(&column.name)).collect();
+        let (name, relation, stage, target) = (&self.shape.home, self.home(), self.stage(), self.target());
+        let names: Vec<String> = self.shape.placements.iter().map(|placement| quote(&placement.name)).collect();
+        let updated = |column: usize| self.value(column, Some(&format!("t.{}", names[column])));
         let is_target = "t.tableoid = g.walback_rel and t.ctid = g.walback_tid";
         let with_stage = format!("{target} g join {stage} s on s.walback_n = g.walback_n");
         let all = names.join(", ");
@@ -134,8 +153,9 @@ end loop; end"
         };
         let mut statements = Vec::new();
         if self.reinserts > 0 {
-            let value =
-                |(column, name): (usize, &String)| format!("{}.{name}", if self.changed[column] { "s" } else { "t" });
+            let value = |(column, name): (usize, &String)| {
+                if self.changed[column] { format!("{} as {name}", updated(column)) } else { format!("t.{name}") }
+            };
             let values: Vec<_> = names.iter().enumerate().map(value).collect();
             let from = format!("{relation} t, {with_stage} where {is_target} and g.walback_wave = -1");
             let save = format!("create temp table walback_moved as select {} from {from}", values.join(", "));
@@ -147,7 +167,8 @@ end loop; end"
         }
         let settable =
             (0..names.len()).filter(|column| self.changed[*column] && !self.always_identities().contains(column));
-        let sets = settable.map(|column| format!("{0} = s.{0}", names[column])).collect::<Vec<_>>().join(", ");
+        let sets =
+            settable.map(|column| format!("{} = {}", names[column], updated(column))).collect::<Vec<_>>().join(", ");
         for wave in (0..=self.waves).filter(|_| self.updates.len() > self.reinserts) {
             let due = format!("{is_target} and g.walback_op = 'u' and g.walback_wave = {wave}");
             statements
@@ -158,8 +179,12 @@ end loop; end"
             statements.push(("drop table pg_temp.walback_moved".into(), None));
         }
         if !self.inserts.is_empty() {
+            let values: Vec<_> = (0..names.len())
+                .map(|column| self.value(column, self.shape.placements[column].default.as_deref()))
+                .collect();
+            let values = values.join(", ");
             statements.push((
-                format!("{insert} select {all} from {stage} where walback_op = 'i' order by walback_n"),
+                format!("{insert} select {values} from {stage} s where walback_op = 'i' order by walback_n"),
                 Some(Op::Insert),
             ));
         }
@@ -173,13 +198,14 @@ end loop; end"
             let facts = self.facts.column(&self.shape.columns[*column].name);
             let sequence = facts.sequence.as_ref().filter(|_| [20, 21, 23].contains(&facts.base_type))?;
             Some(format!(
-                "select setval({name}, max({value})) from {} s, {sequence} q, pg_sequence d
+                "select setval({name}, max({value})::bigint) from {} s, {sequence} q, pg_sequence d
 where d.seqrelid = {name}::regclass and {} and {value} >= q.last_value + q.is_called::int and {value} < d.seqmax / 2
-having min({value}) - min(q.last_value) <= 1000",
+having min({value}) - min(q.last_value) <= {reach}",
                 self.stage(),
                 self.touches("s", &[*column]),
                 name = literal(sequence),
-                value = format_args!("s.{}", quote(&facts.name)),
+                value = format_args!("s.{}::numeric", quote(&facts.name)),
+                reach = if self.emptied { i64::MAX } else { 1000 },
             ))
         };
         self.staged().iter().filter_map(statement).collect()

@@ -1,5 +1,7 @@
 //! Turns the plugin's messages into journal transactions.
 
+use std::{collections::BTreeSet, sync::Arc};
+
 use bytes::Bytes;
 use chrono::{DateTime, Utc};
 use rustc_hash::FxHashMap;
@@ -7,7 +9,7 @@ use rustc_hash::FxHashMap;
 use crate::decode::{Decoded, pgoutput::Decoder, signed};
 use crate::error::{Error, Result};
 use crate::journal::Writer;
-use crate::model::{Catalog, Note, Oid, Scope, Xid};
+use crate::model::{Catalog, Note, Object, ObjectId, ObjectKind, Oid, SchemaChange, Scope, Xid};
 
 /// The prefix of the markers that [`super::Capture::sync`] waits for. They are not journaled.
 pub const SYNC_PREFIX: &str = "walback.sync";
@@ -18,18 +20,30 @@ pub struct Assembler {
     scope: Scope,
     /// Their inserts arrive all the same, since all tables publish inserts.
     excluded: FxHashMap<Oid, bool>,
+    /// The table of each index, trigger and the like. A DROP names only the part.
+    tables: FxHashMap<ObjectId, Oid>,
     /// Of the transaction being received, or else the last one.
     xid: Xid,
     pub commit_time: DateTime<Utc>,
     /// Markers received since the caller last took them.
     pub markers: Vec<Bytes>,
+    /// The first notes of a command that is not over.
+    opening: Option<Box<SchemaChange>>,
+}
+
+fn table_of(object: &Arc<Object>) -> Option<(ObjectId, Oid)> {
+    Some((
+        object.id,
+        object.unit.as_relation().filter(|_| object.kind > ObjectKind::ViewColumn && object.id != object.unit)?,
+    ))
 }
 
 impl Assembler {
     pub fn new(secret: [u8; 64], scope: Scope, catalog: &Catalog, recent_xid: Xid) -> Self {
         let excluded = catalog.current().map(|table| (table.oid, table.is_excluded())).collect();
-        let (decoder, commit_time, markers) = Default::default();
-        Self { decoder, secret, scope, excluded, xid: recent_xid, commit_time, markers }
+        let tables = catalog.objects.current().filter_map(table_of).collect();
+        let (decoder, commit_time, markers, opening) = Default::default();
+        Self { decoder, secret, scope, excluded, tables, xid: recent_xid, commit_time, markers, opening }
     }
 
     /// Returns whether the message ended a transaction.
@@ -37,6 +51,9 @@ impl Assembler {
         let Some(decoded) = self.decoder.decode(message)? else { return Ok(false) };
         if matches!(decoded, Decoded::Begin { .. }) == writer.in_transaction() {
             return Err(Error::failed("bad_stream", "the replication stream is out of order"));
+        }
+        if !matches!(decoded, Decoded::Message { .. }) {
+            self.close_opening(writer);
         }
         match decoded {
             Decoded::Begin { xid, lsn, time } => {
@@ -51,24 +68,43 @@ impl Assembler {
                     writer.row(&row)?;
                 }
             }
-            Decoded::Truncate(mut tables) => {
-                tables.retain(|table| self.excluded.get(table) != Some(&true));
-                if !tables.is_empty() {
-                    writer.note(Note::Truncate(tables));
-                }
+            Decoded::Truncate(tables) => {
+                let included = tables.into_iter().filter(|table| self.excluded.get(table) != Some(&true));
+                included.for_each(|table| writer.note(Note::Truncate(table)));
             }
             Decoded::Message { prefix, content } if prefix == SYNC_PREFIX => self.markers.push(content),
             Decoded::Message { prefix, content } if prefix == signed::PREFIX => {
-                if let Some(note) = signed::open(&content, &self.secret, self.xid)? {
-                    if let Note::Schema(change) = &note {
-                        self.excluded.extend(change.tables.iter().map(|table| (table.oid, table.is_excluded())));
-                    }
-                    writer.note(note);
+                match signed::open(&content, &self.secret, self.xid)? {
+                    Some(Note::Schema(change)) => self.schema_change(change, writer),
+                    Some(note) => writer.note(note),
+                    None => {}
                 }
             }
             Decoded::Message { .. } => {}
             Decoded::Commit { end } => return writer.commit(end).map(|()| true),
         }
         Ok(false)
+    }
+
+    fn close_opening(&mut self, writer: &mut Writer) {
+        if let Some(opening) = self.opening.take() {
+            writer.note(Note::Schema(opening));
+        }
+    }
+
+    /// One command may fire three triggers. It becomes one note, so that it is selected whole or not at all.
+    fn schema_change(&mut self, mut change: Box<SchemaChange>, writer: &mut Writer) {
+        let tag = |change: &SchemaChange| change.command.as_ref().map(|command| command.tag.clone());
+        if let Some(opening) = self.opening.take_if(|opening| tag(opening) == tag(&change)) {
+            change.absorb(*opening);
+        }
+        self.close_opening(writer);
+        self.excluded.extend(change.tables.iter().map(|table| (table.oid, table.is_excluded())));
+        self.tables.extend(change.objects.iter().filter_map(table_of));
+        if change.dropped.is_empty() && !change.opening {
+            let tables: BTreeSet<Oid> = change.gone.iter().filter_map(|gone| self.tables.remove(gone)).collect();
+            change.affected = tables.into_iter().filter(|table| self.excluded.contains_key(table)).collect();
+        }
+        if change.opening { self.opening = Some(change) } else { writer.note(Note::Schema(change)) }
     }
 }

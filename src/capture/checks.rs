@@ -67,7 +67,7 @@ impl Server {
     }
 
     pub fn has_triggers(&self) -> bool {
-        self.triggers == 3
+        self.triggers == 4
     }
 
     pub fn installation(&self, session: &Session) -> Result<Option<Installation>> {

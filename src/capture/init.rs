@@ -4,6 +4,7 @@
 //! each whole or untouched, so whatever happens the database is either unchanged or protected as the report says.
 
 use serde::Serialize;
+use tokio_postgres::Row;
 
 use super::Unprotected;
 use super::checks::{Installation, Server};
@@ -23,6 +24,11 @@ pub struct InitOptions {
     pub schemas: Vec<String>,
     pub exclude: Vec<String>,
     pub include: Vec<String>,
+    /// Patterns of tables to keep no copy of, and to take back from those.
+    pub no_copies: Vec<String>,
+    pub copies: Vec<String>,
+    /// In bytes a second.
+    pub copy_rate: u64,
     pub dry_run: bool,
 }
 
@@ -36,6 +42,8 @@ pub struct InitReport {
     /// The size of the protected tables: about what a change to every row adds to the WAL, on top of the usual.
     pub protected_bytes: i64,
     pub excluded: Vec<String>,
+    /// Protected tables of which no copy is kept, so that only a backup can give back what a DROP takes from them.
+    pub uncopied: Vec<String>,
     pub unprotected: Vec<Unprotected>,
     /// Slots that will now be sent whole before images too.
     pub other_consumers: Vec<String>,
@@ -62,12 +70,16 @@ pub fn init(settings: &Settings, dir: &DataDir, options: &InitOptions) -> Result
     if !slot_is_sound {
         runtime().block_on(Replication::connect(settings, &session))?;
     }
-    let _claim = (identity.is_none() && !options.dry_run).then(|| dir.lock()).transpose()?;
+    // A `serve` that is running takes the copies itself.
+    let lock = match (!options.dry_run).then(|| dir.lock()).transpose() {
+        Err(error) if identity.is_some() && error.problem.code == "data_dir_in_use" => None,
+        lock => lock?,
+    };
 
     session.run("begin; set local lock_timeout = '5s'")?;
     install(&session, earlier.is_some(), &installation)?;
     if options.dry_run {
-        return report(&session, &server, installation.slot, warnings, None);
+        return report(&session, &server, installation, warnings, None);
     }
     session.commit()?;
 
@@ -98,7 +110,17 @@ pub fn init(settings: &Settings, dir: &DataDir, options: &InitOptions) -> Result
         // Only from now on does the journal hold every change, so this is the time to promise.
         dir.claim(&Identity { start_time: Server::read(&session)?.now, ..claimed })?;
     }
-    report(&session, &server, installation.slot, warnings, Some(&locked))
+    if let Some(identity) = dir.identity()?.filter(|_| lock.is_some()) {
+        warnings.extend(super::first_copies::take(
+            settings,
+            &session,
+            dir,
+            identity,
+            &installation.scope,
+            options.copy_rate,
+        )?);
+    }
+    report(&session, &server, installation, warnings, Some(&locked))
 }
 
 fn slot_name(
@@ -162,37 +184,53 @@ fn scope(session: &Session, mut scope: Scope, options: &InitOptions, warnings: &
          where relkind in ('r', 'p') and c.oid >= 16384",
         &[],
     )?;
-    for typed in &options.include {
-        let (readings, before) = (Pattern::readings(&name::parts(typed)?), scope.excluded.len());
-        scope.excluded.retain(|pattern| !readings.contains(pattern));
-        if scope.excluded.len() == before {
-            warnings
-                .push(format!("{typed} was not excluded under that name; write it as it was given to --exclude-table"));
+    amend(&mut scope.excluded, &tables, (&options.exclude, &options.include), "--exclude-table", warnings)?;
+    amend(&mut scope.uncopied, &tables, (&options.no_copies, &options.copies), "--no-copies", warnings)?;
+    Ok(scope)
+}
+
+/// Adds patterns to a stored list and takes others back. `tables` has each table's schema and name.
+fn amend(
+    patterns: &mut Vec<Pattern>,
+    tables: &[Row],
+    (add, remove): (&[String], &[String]),
+    flag: &str,
+    warnings: &mut Vec<String>,
+) -> Result<()> {
+    for typed in remove {
+        let (readings, before) = (Pattern::readings(&name::parts(typed)?), patterns.len());
+        patterns.retain(|pattern| typed != "*" && !readings.contains(pattern));
+        if patterns.len() == before && typed != "*" {
+            warnings.push(format!("{typed} was not left out under that name; write it as it was given to {flag}"));
         }
     }
-    for typed in &options.exclude {
+    for typed in add {
         let parts = name::parts(typed)?;
         let readings = Pattern::readings(&parts);
         let matching =
             readings.iter().find(|pattern| tables.iter().any(|table| pattern.matches(table.get(0), table.get(1))));
         let pattern = matching.or(readings.first().filter(|_| name::has_wildcard(&parts))).ok_or_else(|| {
-            let otherwise = "to exclude tables that do not exist yet, use a pattern such as 'cache_*'";
+            let otherwise = "for tables that do not exist yet, use a pattern such as 'cache_*'";
             Error::usage("unknown_table", format!("there is no table {typed}")).hint(words::suggest(
                 typed,
                 tables.iter().map(|table| table.get(1)),
                 otherwise,
             ))
         })?;
-        if !scope.excluded.contains(pattern) {
-            scope.excluded.push(pattern.clone());
+        if !patterns.contains(pattern) {
+            patterns.push(pattern.clone());
         }
     }
-    Ok(scope)
+    Ok(())
 }
 
 fn install(session: &Session, present: bool, installation: &Installation) -> Result<()> {
     if !present {
-        session.run(include_str!("../../migrations/001_install.sql"))?;
+        session.run(concat!(
+            include_str!("../../migrations/001/tables.sql"),
+            include_str!("../../migrations/001/objects.sql"),
+            include_str!("../../migrations/001/triggers.sql")
+        ))?;
     } else if session.value("select walback.current_secret() is null", &[])? {
         session.run("refresh materialized view walback.secret")?;
     }
@@ -244,11 +282,12 @@ fn claim(session: &Session, dir: &DataDir, slot: &str) -> Result<()> {
 fn report(
     session: &Session,
     server: &Server,
-    slot: String,
+    Installation { slot, scope }: Installation,
     mut warnings: Vec<String>,
     locked: Option<&[&TableDef]>,
 ) -> Result<InitReport> {
-    let (mut protected, mut oids, mut excluded, mut unprotected) = (vec![], vec![], vec![], vec![]);
+    let (mut protected, mut oids, mut excluded, mut unprotected, mut uncopied) =
+        (vec![], vec![], vec![], vec![], vec![]);
     for table in locking::tables(session)?.iter().filter(|table| !table.partitioned) {
         if locked.is_some_and(|locked| locked.iter().any(|other| other.oid == table.oid)) {
             let blockers = locking::blockers(session, Some(table.oid))?;
@@ -263,6 +302,7 @@ fn report(
         } else {
             protected.push(table.qualified());
             oids.push(table.oid);
+            uncopied.extend((!scope.wants_copy(table)).then(|| table.qualified()));
         }
     }
     if session.value("select current_setting('max_slot_wal_keep_size') = '-1'", &[])? {
@@ -288,6 +328,7 @@ fn report(
         slot,
         protected,
         excluded,
+        uncopied,
         unprotected,
         warnings,
     })

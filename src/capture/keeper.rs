@@ -1,7 +1,8 @@
 //! Finishes what the event trigger could not do without holding up the application.
 //!
 //! The trigger never waits for our publication, so a table made beside another open CREATE TABLE starts out
-//! unprotected. Nor can it alter a table that its own transaction is still using. The journal shows both.
+//! unprotected. Nor can it alter a table that its own transaction is still using. Nor can it read the definition of
+//! something that is locked. The journal shows all three.
 
 use std::time::{Duration, Instant};
 
@@ -10,12 +11,15 @@ use rustc_hash::FxHashMap;
 use super::link::{Capture, State};
 use super::locking::{self, Action};
 use crate::error::Result;
+use crate::journal::View;
 use crate::model::{Oid, Version};
 use crate::postgres::Session;
 
 const TICK: Duration = Duration::from_millis(250);
 /// Each try may hold up the table's users for a moment, so a table that stays locked is tried ever more rarely.
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
+
+const REREAD_EVERY: Duration = Duration::from_secs(1);
 
 fn owed(versions: &[Version]) -> Option<(Oid, Action)> {
     let table = &versions.last().filter(|last| !last.dropped)?.def;
@@ -30,14 +34,18 @@ fn owed(versions: &[Version]) -> Option<(Oid, Action)> {
 
 pub fn run(capture: &Capture) {
     let mut tried: FxHashMap<Oid, (Instant, Duration)> = FxHashMap::default();
-    let (mut seen, mut work) = (None, Vec::new());
+    let (mut seen, mut work, mut reread) = (None, Vec::new(), Instant::now());
     while !capture.stop.is_cancelled() {
         std::thread::sleep(TICK);
         let view = capture.journal.view();
-        if seen.replace(view.end()) != Some(view.end()) {
+        if seen.as_ref().is_none_or(|seen: &View| !std::ptr::eq(seen.history(), view.history())) {
             work = view.catalog().all().filter_map(owed).collect();
         }
-        drop(view);
+        if !view.catalog().objects.unread.is_empty() && reread.elapsed() > REREAD_EVERY {
+            reread = Instant::now();
+            _ = read_again(capture, &view).inspect_err(|error| tracing::warn!("a definition cannot be read: {error}"));
+        }
+        seen = Some(view);
         tried.retain(|table, _| work.iter().any(|(owed, _)| owed == table));
         let is_due = |(table, _): &&(Oid, Action)| tried.get(table).is_none_or(|(at, pause)| at.elapsed() > *pause);
         let due: Vec<_> = work.iter().filter(is_due).copied().collect();
@@ -60,4 +68,11 @@ fn settle(capture: &Capture, due: &[(Oid, Action)]) -> Result<()> {
     let session = Session::connect(&capture.settings)?;
     let mut still = due.iter().filter_map(|(table, _)| owed(view.catalog().versions(*table)));
     still.try_for_each(|(table, action)| locking::act(&session, table, action).map(drop))
+}
+
+fn read_again(capture: &Capture, view: &View) -> Result<()> {
+    let units = serde_json::to_string(&view.catalog().objects.unread)?;
+    let sql = "select walback.emit(jsonb_build_object('schema', account))
+               from walback.account(array(select jsonb_array_elements($1::text::jsonb))) account where account -> 'unread' <> account -> 'units'";
+    capture.ask(|session| session.execute(sql, &[&units])).map(drop)
 }

@@ -56,9 +56,20 @@ impl Capture {
         let shared = Mutex::new(Shared { state: State::Starting, markers: HashMap::new() });
         let (stop, hurry, changed, control) = Default::default();
         let capture = Arc::new(Self { settings, journal, dir, stop, hurry, shared, changed, control });
-        let (own, keeper) = (capture.clone(), capture.clone());
-        std::thread::spawn(move || super::keeper::run(&keeper));
+        let own = capture.clone();
         (capture, std::thread::spawn(move || stream::run(&own, writer)))
+    }
+
+    /// Starts the threads that keep protection and the table copies up to date. The rate is in bytes a second.
+    pub fn look_after(self: &Arc<Self>, copy_rate: u64) {
+        let (keeper, copier) = (self.clone(), self.clone());
+        std::thread::spawn(move || super::keeper::run(&keeper));
+        std::thread::spawn(move || super::copier::run(&copier, copy_rate));
+    }
+
+    /// Which tables the operator wants protected and copied.
+    pub fn scope(&self) -> Result<crate::model::Scope> {
+        self.ask(super::copier::scope)
     }
 
     pub fn stop(&self) {

@@ -44,7 +44,7 @@ pub fn act(session: &Session, table: Oid, action: Action) -> Result<bool> {
         "set local lock_timeout = {};
          select walback.silence();
          select walback.{function}(oid) from pg_class where oid = {table} and {condition};
-         select walback.emit(jsonb_build_object('schema', jsonb_build_object('tables', walback.describe('{{{table}}}'))))",
+         select walback.emit(jsonb_build_object('schema', walback.account(array[walback.address('pg_class', {table})])))",
         WAIT.as_millis()
     ));
     match done {

@@ -4,6 +4,8 @@
 
 mod assemble;
 mod checks;
+mod copier;
+mod first_copies;
 mod init;
 mod keeper;
 mod link;
@@ -14,6 +16,7 @@ mod uninstall;
 pub use checks::Server;
 pub use init::{InitOptions, InitReport, init};
 pub use link::{Capture, State};
+pub use locking::blockers;
 pub use uninstall::uninstall;
 
 use serde::{Deserialize, Serialize};

@@ -76,7 +76,7 @@ pub enum Command {
         paging: Paging,
     },
     /// Preview an undo; run it with --dry-run or --execute
-    Undo(Undo),
+    Undo(Box<Undo>),
     /// Look at stored plans, and run them
     #[command(subcommand)]
     Plan(PlanCommand),
@@ -130,6 +130,15 @@ pub struct Protection {
     /// Take back an earlier --exclude-table
     #[arg(long, value_name = "TABLE")]
     pub include_table: Vec<String>,
+    /// Keep no copy of this table, or of any; what a DROP or TRUNCATE takes then comes back only with --from-copy
+    #[arg(long, env = "WALBACK_NO_COPIES", value_name = "TABLE", num_args = 0..=1, default_missing_value = "*")]
+    pub no_copies: Vec<String>,
+    /// Take back an earlier --no-copies, or all of them
+    #[arg(long, value_name = "TABLE", num_args = 0..=1, default_missing_value = "*")]
+    pub copies: Vec<String>,
+    /// Read tables for their copies no faster than this, in MiB a second
+    #[arg(long, env = "WALBACK_COPY_RATE", default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..), value_name = "N")]
+    pub copy_rate: u32,
     /// Make or adopt a slot of this name [default: walback_DATABASE]
     #[arg(long, env = "WALBACK_SLOT", value_name = "NAME")]
     pub slot: Option<String>,
@@ -165,6 +174,24 @@ pub struct Undo {
     /// Let a SQL function (before, bad, current) return the row to keep
     #[arg(long, value_name = "TABLE=FUNCTION")]
     pub resolver: Vec<String>,
+    /// Give later rows this value in a NOT NULL column that comes back
+    #[arg(long, value_name = "TABLE.COLUMN=SQL")]
+    pub fill: Vec<String>,
+    /// Give rows that reused this table's keys after a TRUNCATE fresh ones; their foreign keys follow
+    #[arg(long, value_name = "TABLE")]
+    pub renumber: Vec<String>,
+    /// Leave out the commands that cannot be reversed, do the rest, and exit 4
+    #[arg(long)]
+    pub skip_irreversible: bool,
+    /// Leave the migration tool's version table as it is
+    #[arg(long)]
+    pub keep_version_row: bool,
+    /// Read lost rows from this restored backup, for tables that have no copy
+    #[arg(long, env = "WALBACK_FROM_COPY", hide_env_values = true, value_name = "URL")]
+    pub from_copy: Option<String>,
+    /// Roll back rather than hold locks for longer than this, such as 5s
+    #[arg(long, env = "WALBACK_MAX_LOCK_TIME", value_name = "DURATION")]
+    pub max_lock_time: Option<String>,
     /// Refuse to write more rows than this
     #[arg(long, env = "WALBACK_MAX_ROWS", value_name = "N")]
     pub max_rows: Option<u64>,

@@ -16,6 +16,9 @@ fn protect(global: &Global, protection: &Protection, dry_run: bool) -> Result<In
         schemas: protection.schema.clone(),
         exclude: protection.exclude_table.clone(),
         include: protection.include_table.clone(),
+        no_copies: protection.no_copies.clone(),
+        copies: protection.copies.clone(),
+        copy_rate: u64::from(protection.copy_rate) << 20,
         dry_run,
     };
     capture::init(&Settings::resolve(&protection.source.source)?, &DataDir::at(&global.data_dir), &options)
@@ -32,9 +35,15 @@ pub fn serve(global: &Global, protection: &Protection, listen: &str, init: bool)
             .unprotected
             .iter()
             .for_each(|table| tracing::warn!("{:?} is not protected: {}", table.table, table.reason));
-    } else if [&protection.schema, &protection.exclude_table, &protection.include_table]
-        .iter()
-        .any(|list| !list.is_empty())
+    } else if [
+        &protection.schema,
+        &protection.exclude_table,
+        &protection.include_table,
+        &protection.no_copies,
+        &protection.copies,
+    ]
+    .iter()
+    .any(|list| !list.is_empty())
     {
         tracing::warn!("the choice of schemas and tables is made by `init`; without --init it stays as it is");
     }
@@ -43,7 +52,13 @@ pub fn serve(global: &Global, protection: &Protection, listen: &str, init: bool)
         return Err(Error::usage("bad_token", "the token cannot be sent in a header")
             .hint("use printable ASCII without spaces"));
     }
-    crate::api::serve(Settings::resolve(&protection.source.source)?, &DataDir::at(&global.data_dir), listen, token)?;
+    crate::api::serve(
+        Settings::resolve(&protection.source.source)?,
+        &DataDir::at(&global.data_dir),
+        listen,
+        token,
+        u64::from(protection.copy_rate) << 20,
+    )?;
     Ok(Outcome::Complete)
 }
 

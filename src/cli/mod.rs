@@ -75,7 +75,7 @@ fn run(Cli { command, global }: Cli, console: Console) -> Result<Outcome> {
         Command::Status => reading::status(console, &client()),
         Command::Log { paging, reverse, selecting } => reading::log(console, &client(), selecting, reverse, &paging),
         Command::Show { xid, paging } => reading::show(console, &client(), &xid, &paging),
-        Command::Undo(undo) => running::undo(console, &client(), undo),
+        Command::Undo(undo) => running::undo(console, &client(), *undo),
         Command::Plan(command) => running::plan(console, &client(), command),
         Command::Job(command) => running::job(console, &client(), command),
     }

@@ -27,6 +27,12 @@ pub fn undo(console: Console, client: &Client, undo: Undo) -> Result<Outcome> {
         on_conflict,
         delta,
         resolver,
+        fill: undo.fill,
+        renumber: undo.renumber,
+        skip_irreversible: undo.skip_irreversible,
+        keep_version_row: undo.keep_version_row,
+        from_copy: undo.from_copy,
+        max_lock_time: undo.max_lock_time,
         max_rows,
         batch_rows,
         rows_per_second,
@@ -52,11 +58,12 @@ pub fn undo(console: Console, client: &Client, undo: Undo) -> Result<Outcome> {
         return execute(console, client, &plan, &undo.running);
     } else if undo.dry_run {
         console.tell(&render::plan(&plan));
-        return start(console, client, &plan.id, "/dry-run", &undo.running);
+        return dry_run(console, client, &plan, &undo.running);
     }
     console.result(&plan, |plan| {
         format!("{}\n\nNothing has changed yet. Rehearse it with `walback plan dry-run {1}`, or run `walback plan execute {1}`.", render::plan(plan), plan.id)
-    })
+    })?;
+    Ok(plan.outcome)
 }
 
 fn list<T: Serialize + DeserializeOwned>(
@@ -84,7 +91,7 @@ pub fn plan(console: Console, client: &Client, command: PlanCommand) -> Result<O
             render::plan(plan)
                 + &plan.judgement.error.as_ref().map_or(String::new(), |problem| format!("\n\nRefused: {problem}"))
         }),
-        PlanCommand::DryRun { id } => start(console, client, &id, "/dry-run", &Running::default()),
+        PlanCommand::DryRun { id } => dry_run(console, client, &fetch(&id)?, &Running::default()),
         PlanCommand::Execute { id, running } if running.yes => start(console, client, &id, "/execute", &running),
         PlanCommand::Execute { id, running } => execute(console, client, &fetch(&id)?, &running),
     }
@@ -119,12 +126,23 @@ fn script(console: Console, client: &Client, plan: &str) -> Result<Outcome> {
     }
 }
 
+fn dry_run(console: Console, client: &Client, plan: &Plan, running: &Running) -> Result<Outcome> {
+    if !plan.judgement.locks.is_empty() {
+        let tables = words::list(plan.judgement.locks.iter().map(|lock| &lock.table));
+        console.note(&format!(
+            "warning: a dry run takes the same table locks as the real one, and holds them as long: {tables}"
+        ));
+    }
+    start(console, client, &plan.id, "/dry-run", running)
+}
+
 fn execute(console: Console, client: &Client, plan: &Plan, running: &Running) -> Result<Outcome> {
     if !(console.json && running.yes) {
         console.tell(&render::plan(plan));
     }
     if !running.yes {
-        console.confirm(&format!("\nWrite {} to the database?", words::count(plan.judgement.rows, "row")))?;
+        let schema = if plan.judgement.schema.steps.is_empty() { "" } else { ", and change its schema" };
+        console.confirm(&format!("\nWrite {} to the database{schema}?", words::count(plan.judgement.rows, "row")))?;
     }
     start(console, client, &plan.id, "/execute", running)
 }

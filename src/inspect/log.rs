@@ -57,6 +57,8 @@ pub struct TransactionSummary {
     pub tables: Vec<TableCounts>,
     pub truncated: Vec<String>,
     pub schema_changes: Vec<Command>,
+    /// From `walback.label`.
+    pub labels: Vec<String>,
     /// Set if it is an undo.
     pub undo: Option<UndoOf>,
     /// The undos in force that took back some or all of it.
@@ -185,7 +187,9 @@ impl<'a> Reader<'a> {
             match hit {
                 Hit::Whole => ids.extend((txn.events.start.max(first)..txn.events.end).filter(is_row).take(limit + 1)),
                 Hit::Part(Item::Step(step), _) => ids.extend(step.ids().filter(is_row)),
-                Hit::Part(Item::Unreadable { id, .. }, _) => ids.extend(Some(id).filter(is_row)),
+                Hit::Part(Item::Unreadable { id, .. } | Item::Doomed { id, .. }, _) => {
+                    ids.extend(Some(id).filter(is_row))
+                }
                 Hit::Part(Item::Note(_), _) => {}
             }
             Ok(if ids.len() > limit as u64 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
@@ -230,7 +234,8 @@ impl<'a> Reader<'a> {
                 .map(|(column, value)| (column.name.clone(), text(value).into()))
                 .collect()
         };
-        let def = self.view.catalog().versions_from(row.layout.table, id).first().map(|version| &version.def);
+        let def =
+            self.view.catalog().versions_for_row(row.layout.table, id, txn.xid).first().map(|version| &version.def);
         let key = def.and_then(|def| {
             def.key.as_ref()?.columns.iter().map(|number| Some(def.column(*number)?.name.clone())).collect()
         });
@@ -251,9 +256,9 @@ impl<'a> Reader<'a> {
         let (mut truncated, mut schema_changes) = (Vec::new(), Vec::<Command>::new());
         for (_, note) in &txn.notes {
             match note {
-                Note::Truncate(tables) => truncated.extend(tables.iter().map(|table| catalog.name(*table))),
+                Note::Truncate(table) => truncated.push(catalog.name(*table)),
                 Note::Schema(change) => schema_changes.extend(change.command.clone()),
-                Note::Undo(_) => {}
+                Note::Undo(_) | Note::Label(_) => {}
             }
         }
         schema_changes.dedup();
@@ -269,6 +274,7 @@ impl<'a> Reader<'a> {
                 .collect(),
             truncated,
             schema_changes,
+            labels: txn.labels().cloned().collect(),
             undo: txn.mark().map(|(_, mark)| UndoOf { plan: mark.plan.clone(), job: mark.job.clone() }),
             undone_by: self
                 .undos

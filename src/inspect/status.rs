@@ -30,13 +30,25 @@ pub struct Status {
     /// WAL that the slot keeps on the source's disk.
     pub retained_wal_bytes: Option<u64>,
     pub journal_bytes: u64,
+    pub copy_bytes: u64,
     /// Work from this time on can be undone: the start of protection, or the end of the last gap.
     pub recoverable_since: DateTime<Utc>,
     pub gaps: Vec<Gap>,
     pub protected_tables: usize,
+    /// The protected tables.
+    pub tables: Vec<TableStatus>,
     pub excluded_tables: Vec<String>,
     pub unprotected_tables: Vec<Unprotected>,
     pub problems: Vec<Problem>,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct TableStatus {
+    pub table: String,
+    /// From this time on, the rows that a DROP, a TRUNCATE or a rewrite takes from it can be rebuilt.
+    pub rebuildable_since: Option<DateTime<Utc>>,
+    /// Why they cannot.
+    pub reason: Option<String>,
 }
 
 pub fn status(capture: &Capture, cancel: &CancellationToken) -> Status {
@@ -62,6 +74,18 @@ pub fn status(capture: &Capture, cancel: &CancellationToken) -> Status {
     }
     let tables = || view.catalog().current().filter(|table| !table.partitioned);
     let behind = |server: &Server, lsn: Lsn| server.position.0.saturating_sub(lsn.0);
+    let scope = server.as_ref().and_then(|_| capture.scope().ok());
+    let table_status = |table: &std::sync::Arc<crate::model::TableDef>| {
+        let rebuildable_since = view.rebuildable_since(table.oid);
+        let wanted = scope.as_ref().is_none_or(|scope| scope.wants_copy(table));
+        let reason =
+            if wanted { "its copy has yet to be taken" } else { "--no-copies covers it; an undo needs --from-copy" };
+        TableStatus {
+            table: table.qualified(),
+            rebuildable_since,
+            reason: rebuildable_since.is_none().then(|| reason.into()),
+        }
+    };
     Status {
         state: state.into(),
         database: identity.database.clone(),
@@ -74,6 +98,8 @@ pub fn status(capture: &Capture, cancel: &CancellationToken) -> Status {
             .as_ref()
             .and_then(|server| Some(behind(server, server.slot(&identity.slot)?.restart?))),
         journal_bytes: view.bytes(),
+        copy_bytes: view.copies().bytes(),
+        tables: tables().filter(|table| table.membership.is_some()).map(table_status).collect(),
         recoverable_since: view.history().gaps.last().map_or(identity.start_time, |gap| gap.until),
         gaps: view.history().gaps.clone(),
         protected_tables: tables().filter(|table| table.membership.is_some()).count(),

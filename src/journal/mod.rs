@@ -3,6 +3,7 @@
 //! Always: readers see whole transactions, and only those synced to disk. Nothing lives only in sled.
 //! Sequence values are not journaled. `docs/journal.md` gives the format.
 
+mod copies;
 mod directory;
 mod frame;
 mod history;
@@ -16,6 +17,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, RwLock};
 
+pub use copies::{Base, CopyStore, TableCopy};
 pub use directory::{DataDir, Identity, write_atomically};
 pub use history::History;
 pub use index::Window;
@@ -31,6 +33,7 @@ pub struct Journal {
     identity: Identity,
     segments: PathBuf,
     index: Index,
+    copies: CopyStore,
     head: RwLock<reader::Head>,
     tail: Mutex<reader::Tail>,
     /// The segment last read, so that the pieces of the tail share one descriptor.
@@ -68,7 +71,8 @@ impl Journal {
         let start = Start { first: head.end, position: head.position, time: chrono::Utc::now() };
         let summary = unsealed.unwrap_or_else(|| Summary::new(next_number, start));
         let (tail, recent_file) = Default::default();
-        let journal = Arc::new(Self { identity, segments, index, head: RwLock::new(head), tail, recent_file });
+        let copies = CopyStore::open(dir.subdirectory("copies")?)?;
+        let journal = Arc::new(Self { identity, segments, index, copies, head: RwLock::new(head), tail, recent_file });
         Ok((journal.clone(), Writer::resume(journal, summary, segment_bytes)?))
     }
 
@@ -78,6 +82,10 @@ impl Journal {
             Some((open, file)) if *open == number => Ok(file.clone()),
             _ => Ok(recent.insert((number, Arc::new(File::open(segment::path(&self.segments, number))?))).1.clone()),
         }
+    }
+
+    pub fn copies(&self) -> &CopyStore {
+        &self.copies
     }
 
     pub fn identity(&self) -> &Identity {

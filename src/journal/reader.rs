@@ -57,6 +57,11 @@ impl View {
         &self.journal.identity
     }
 
+    /// Unlike the rest, they are as they are now.
+    pub fn copies(&self) -> &super::CopyStore {
+        &self.journal.copies
+    }
+
     pub fn history(&self) -> &History {
         &self.head.history
     }

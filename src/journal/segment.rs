@@ -87,7 +87,7 @@ impl Summary {
         for (transaction, _) in commits.transactions {
             self.end = transaction.events.end;
             self.spans.last_mut().expect("just made").include(&transaction, end);
-            if transaction.notes.iter().any(|(_, note)| !matches!(note, Note::Truncate(_))) {
+            if transaction.notes.iter().any(|(_, note)| matches!(note, Note::Schema(_) | Note::Undo(_))) {
                 self.noted.push(transaction);
             }
         }

@@ -4,10 +4,9 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
 
 use super::name::{Pattern, qualified};
-use super::{EventId, Lsn, Oid, Transaction};
+use super::{EventId, Lsn, Objects, Oid, Retyping, SchemaChange, Transaction, Xid};
 
 /// What `walback.describe` says of a table.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -35,11 +34,27 @@ pub struct ColumnDef {
     pub number: i16,
     pub name: String,
     pub type_id: Oid,
+    /// As SQL, with its length.
+    pub type_name: String,
+    pub form: TypeForm,
+    /// Where its catalog row lies, which any change to the column moves.
+    pub stamp: String,
+    pub not_null: bool,
     /// The enum labels and composite fields that its text is made of. Old text stays valid while its facts hold.
     pub type_facts: Vec<String>,
     pub generated: bool,
     /// The value that rows older than the column have.
     pub missing: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct TypeForm {
+    /// The type under any domains.
+    pub base: Oid,
+    /// It is an enum, or an array of one.
+    pub label: bool,
+    pub labels: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -92,109 +107,104 @@ pub struct Scope {
     /// Empty means all.
     pub schemas: Vec<String>,
     pub excluded: Vec<Pattern>,
+    /// The tables of which no copy is kept.
+    #[serde(default)]
+    pub uncopied: Vec<Pattern>,
 }
 
 impl Scope {
+    pub fn wants_copy(&self, table: &TableDef) -> bool {
+        !self.uncopied.iter().any(|pattern| pattern.matches(&table.schema, &table.name))
+    }
+
     pub fn includes(&self, schema: &str, table: &str) -> bool {
         (self.schemas.is_empty() || self.schemas.iter().any(|wanted| wanted == schema))
             && !self.excluded.iter().any(|pattern| pattern.matches(schema, table))
     }
 }
 
-/// One message from the event trigger, or from `init`.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct SchemaChange {
-    /// Absent when walback only reports what it found or did itself.
-    pub command: Option<Command>,
-    pub tables: Vec<Arc<TableDef>>,
-    /// `tables` lists every table there is.
-    pub complete: bool,
-    pub dropped: Vec<Oid>,
-    /// Tables whose values were replaced without any row change being sent.
-    pub rewritten: Vec<Oid>,
-    /// The trigger failed with this error, so a schema change went unrecorded.
-    pub fault: Option<String>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
-pub struct Command {
-    /// Such as `ALTER TABLE`.
-    pub tag: String,
-    pub objects: Vec<String>,
-    /// The start of the text that the client sent; absent if it may hold a password.
-    pub statement: Option<String>,
-    pub role: String,
-    pub application: String,
-}
-
-impl Command {
-    pub fn describe(&self) -> String {
-        format!("{} {}", self.tag, super::words::list(&self.objects)).trim_end().to_owned()
-    }
-
-    /// A refresh recomputes a view from its tables: there is nothing in it to take back.
-    pub fn is_refresh(&self) -> bool {
-        self.tag == "REFRESH MATERIALIZED VIEW"
-    }
-}
-
-impl SchemaChange {
-    pub fn touched(&self) -> impl Iterator<Item = Oid> {
-        self.tables.iter().map(|table| table.oid).chain(self.dropped.iter().chain(&self.rewritten).copied())
-    }
-}
-
 #[derive(Clone, Debug)]
 pub struct Version {
     pub since: EventId,
+    pub xid: Xid,
     pub lsn: Lsn,
     pub time: DateTime<Utc>,
     pub def: Arc<TableDef>,
     pub dropped: bool,
-    /// Row images from before this version no longer tell what the rows hold.
-    pub rewritten: bool,
+    /// The columns whose values were computed anew without any row change being sent, and how.
+    pub rewritten: Vec<(i16, Retyping)>,
+}
+
+impl Version {
+    pub fn rewrite_of(&self, column: i16) -> Option<&Retyping> {
+        self.rewritten.iter().find(|(number, _)| *number == column).map(|(_, how)| how)
+    }
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Catalog {
     tables: BTreeMap<Oid, Vec<Version>>,
+    pub objects: Objects,
+}
+
+/// A change of type within one type, such as `USING cents / 100`, shows only in the column's stamp.
+fn rewritten_columns(old: &TableDef, new: &TableDef, change: &SchemaChange) -> Vec<(i16, Retyping)> {
+    let numbers = |def: &TableDef| def.columns.iter().map(|c| (c.number, c.type_id)).collect::<Vec<_>>();
+    // Columns that changed with no command seen may have changed in any way.
+    let unseen = change.command.is_none() && numbers(old) != numbers(new);
+    let how = |column: &ColumnDef| {
+        let Some(before) = old.column(column.number).filter(|_| !unseen) else { return Some(Retyping::Unknown) };
+        let stated = || change.retyping.as_ref().map_or(Retyping::Unknown, |sql| Retyping::of(sql, &before.name));
+        match (before.stamp != column.stamp).then(stated)? {
+            Retyping::None => (before.type_name != column.type_name).then_some(Retyping::Unknown),
+            how => Some(how),
+        }
+    };
+    let affected = new.columns.iter().filter(|_| unseen || change.rewritten.contains(&new.oid));
+    affected.filter_map(|column| Some((column.number, how(column)?))).collect()
 }
 
 impl Catalog {
     pub fn record(&mut self, id: EventId, transaction: &Transaction, change: &SchemaChange) {
-        let (lsn, time) = (transaction.lsn, transaction.time);
-        let version = |def: &Arc<TableDef>, dropped, rewritten| Version {
-            since: id,
-            lsn,
-            time,
-            def: def.clone(),
-            dropped,
-            rewritten,
-        };
+        let (xid, lsn, time) = (transaction.xid, transaction.lsn, transaction.time);
+        let version = |def, dropped, rewritten| Version { since: id, xid, lsn, time, def, dropped, rewritten };
         for def in &change.tables {
             let versions = self.tables.entry(def.oid).or_default();
             let last = versions.last().filter(|last| !last.dropped);
-            if last.is_none_or(|last| last.def != *def) {
-                // Columns that changed with no command seen may have changed in any way.
-                let numbers = |def: &TableDef| def.columns.iter().map(|c| (c.number, c.type_id)).collect::<Vec<_>>();
-                let unseen = change.command.is_none() && last.is_some_and(|last| numbers(&last.def) != numbers(def));
-                versions.push(version(def, false, unseen));
+            let seen = versions.iter().rfind(|version| change.saw(version.xid, xid));
+            if [last, seen].into_iter().flatten().all(|known| known.def != *def) {
+                let rewritten = last.map(|last| rewritten_columns(&last.def, def, change)).unwrap_or_default();
+                versions.push(version(def.clone(), false, rewritten));
+            }
+        }
+        // A note that was never completed cannot say which columns were rewritten.
+        for oid in change.rewritten.iter().filter(|oid| change.tables.iter().all(|def| def.oid != **oid)) {
+            if let Some(def) = self.now(*oid).cloned() {
+                let all = def.columns.iter().map(|column| (column.number, Retyping::Unknown)).collect();
+                self.tables.entry(*oid).or_default().push(version(def, false, all));
             }
         }
         let mut dropped = change.dropped.clone();
         if change.complete {
             let listed: rustc_hash::FxHashSet<Oid> = change.touched().collect();
-            dropped.extend(self.current().map(|def| def.oid).filter(|oid| !listed.contains(oid)));
+            let seen = |oid: &Oid| self.versions(*oid).iter().all(|version| change.saw(version.xid, xid));
+            dropped.extend(self.current().map(|def| def.oid).filter(|oid| !listed.contains(oid) && seen(oid)));
         }
-        for (oids, is_drop) in [(&dropped, true), (&change.rewritten, false)] {
-            for oid in oids {
-                if let Some(versions) = self.tables.get_mut(oid) {
-                    let next = versions.last().map(|last| version(&last.def, is_drop, !is_drop));
-                    versions.extend(next);
-                }
+        for oid in dropped {
+            if let Some(def) = self.now(oid).cloned() {
+                self.tables.entry(oid).or_default().push(version(def, true, Vec::new()));
             }
         }
+        // DROP INDEX and a cascade describe no table, yet may take its key.
+        for gone in &change.gone {
+            let table = self.objects.now(*gone).and_then(|object| self.now(object.unit.as_relation()?));
+            let is_key =
+                |def: &&Arc<TableDef>| def.key.as_ref().is_some_and(|key| gone.as_relation() == Some(key.index));
+            if let Some(def) = table.filter(is_key).map(|def| TableDef { key: None, ..(**def).clone() }) {
+                self.tables.entry(def.oid).or_default().push(version(Arc::new(def), false, Vec::new()));
+            }
+        }
+        self.objects.record(id, xid, change);
     }
 
     /// Every version of every table that the journal has known.
@@ -210,6 +220,14 @@ impl Catalog {
     pub fn versions_from(&self, table: Oid, id: EventId) -> &[Version] {
         let versions = self.versions(table);
         versions.partition_point(|version| version.since <= id).checked_sub(1).map_or(&[], |at| &versions[at..])
+    }
+
+    /// The same for a row change. The rows of CREATE TABLE AS come before their table's definition.
+    pub fn versions_for_row(&self, table: Oid, id: EventId, xid: Xid) -> &[Version] {
+        match self.versions(table) {
+            all @ [first, ..] if first.since > id && first.xid == xid => all,
+            _ => self.versions_from(table, id),
+        }
     }
 
     pub fn now(&self, table: Oid) -> Option<&Arc<TableDef>> {

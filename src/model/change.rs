@@ -7,7 +7,7 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{ChangeSet, Lsn, SchemaChange, Xid};
+use super::{ChangeSet, Lsn, ObjectId, SchemaChange, Xid};
 
 pub type Oid = u32;
 
@@ -110,9 +110,11 @@ impl Counts {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Note {
-    Schema(SchemaChange),
-    Truncate(Vec<Oid>),
+    Schema(Box<SchemaChange>),
+    Truncate(Oid),
     Undo(Mark),
+    /// From `walback.label`.
+    Label(String),
 }
 
 /// Written by an undo inside its own transaction, so it is in the journal exactly when that committed.
@@ -129,6 +131,8 @@ pub struct Mark {
     pub reversed: ChangeSet,
     /// The columns that it treated as differences, each by its table and number.
     pub deltas: Vec<(Oid, i16)>,
+    /// The dropped objects that it made again, each with the names that lead to it now.
+    pub restored: Vec<(ObjectId, Vec<String>)>,
 }
 
 /// All of a committed transaction but its row images.
@@ -154,13 +158,30 @@ impl Transaction {
         })
     }
 
+    pub fn schema_changes(&self) -> impl Iterator<Item = &SchemaChange> {
+        self.notes.iter().filter_map(|(_, note)| match note {
+            Note::Schema(change) if change.command.is_some() => Some(&**change),
+            _ => None,
+        })
+    }
+
+    pub fn labels(&self) -> impl Iterator<Item = &String> {
+        self.notes.iter().filter_map(|(_, note)| match note {
+            Note::Label(label) => Some(label),
+            _ => None,
+        })
+    }
+
+    pub fn truncated(&self) -> impl Iterator<Item = Oid> {
+        self.notes.iter().filter_map(|(_, note)| match note {
+            Note::Truncate(table) => Some(*table),
+            _ => None,
+        })
+    }
+
     /// The tables whose rows it changed or truncated.
     pub fn tables(&self) -> impl Iterator<Item = Oid> {
-        let truncated = self.notes.iter().flat_map(|(_, note)| match note {
-            Note::Truncate(tables) => tables.as_slice(),
-            _ => &[],
-        });
-        self.counts.iter().map(|(table, _)| *table).chain(truncated.copied())
+        self.counts.iter().map(|(table, _)| *table).chain(self.truncated())
     }
 }
 

@@ -3,17 +3,24 @@
 mod catalog;
 mod change;
 mod change_set;
+pub mod copy_text;
 pub mod keywords;
 pub mod name;
+mod object;
 mod position;
+mod retyping;
+mod schema_change;
 pub mod time;
 pub mod words;
 
-pub use catalog::{Catalog, ColumnDef, Command, SchemaChange, Scope, TableDef, Version};
+pub use catalog::{Catalog, ColumnDef, Scope, TableDef, Version};
 pub use change::{Counts, EventId, Gap, Image, Layout, LayoutColumn, Mark, Note, Oid, Op, RowChange};
 pub use change::{Transaction, Value, text};
 pub use change_set::{ChangeSet, any_within};
+pub use object::{Object, ObjectId, ObjectKind, Objects};
 pub use position::{Lsn, Snapshot, Xid};
+pub use retyping::Retyping;
+pub use schema_change::{Command, SchemaChange};
 
 /// How a command ended. For a preview or a dry run, how the real one would.
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize, utoipa::ToSchema)]

@@ -14,12 +14,14 @@ pub fn literal(text: &str) -> String {
     format!("E'{}'", text.replace('\\', "\\\\").replace('\'', "''"))
 }
 
+/// A name for people, quoted only where it must be.
+pub fn shown(name: &str) -> String {
+    let plain = name.bytes().all(|b| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'_');
+    if plain { name.to_owned() } else { quote(name) }
+}
+
 /// A table's name for people, in a form that `--table` reads back.
 pub fn qualified(schema: &str, table: &str) -> String {
-    let shown = |name: &str| {
-        let plain = name.bytes().all(|b| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'_');
-        if plain { name.to_owned() } else { quote(name) }
-    };
     format!("{}.{}", shown(schema), shown(table))
 }
 
@@ -64,6 +66,15 @@ pub fn parts(typed: &str) -> Result<Vec<Part>> {
             .hint("write it as in SQL, such as orders, public.orders or '\"My Schema\".\"Orders\"'"));
     }
     Ok(parts)
+}
+
+/// The parts as they were typed.
+pub fn typed(parts: &[Part]) -> String {
+    parts
+        .iter()
+        .map(|part| if part.quoted { quote(&part.text) } else { part.text.clone() })
+        .collect::<Vec<_>>()
+        .join(".")
 }
 
 /// A table pattern in the syntax of LIKE, so that the event trigger and this program agree on what it matches.

@@ -84,13 +84,34 @@ macro_rules! text_or_integer {
 text_or_integer!(Lsn, Xid);
 
 /// Which committed transactions a PostgreSQL snapshot sees. That is not always a prefix of the commit order.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
 pub struct Snapshot {
     next: Xid,
     running: Vec<Xid>,
 }
 
+impl From<Snapshot> for String {
+    fn from(snapshot: Snapshot) -> Self {
+        let running: Vec<_> = snapshot.running.iter().map(Xid::to_string).collect();
+        format!("{}:{}:{}", snapshot.horizon(), snapshot.next, running.join(","))
+    }
+}
+
+impl TryFrom<String> for Snapshot {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        text.parse()
+    }
+}
+
 impl Snapshot {
+    /// It sees every committed transaction below this one.
+    pub fn horizon(&self) -> Xid {
+        self.running.first().copied().unwrap_or(self.next)
+    }
+
     pub fn sees(&self, xid: Xid) -> bool {
         xid < self.next && self.running.binary_search(&xid).is_err()
     }

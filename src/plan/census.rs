@@ -8,7 +8,8 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::shape::{Following, Shape, Shapes, digest};
+use super::projection::Shapes;
+use super::shape::{Following, Shape};
 use super::steps::{Item, Step};
 use crate::error::Result;
 use crate::journal::Entry;
@@ -42,10 +43,10 @@ impl Census {
                 continue;
             };
             let doubtful = if step.following == Following::Image {
-                kept(&step).then(|| digest(before))
+                kept(&step).then(|| step.shape.digest(before))
             } else {
-                let found = Some(digest(before)).filter(|image| produced.contains(image));
-                produced.extend(step.after.as_ref().map(digest));
+                let found = Some(step.shape.digest(before)).filter(|image| produced.contains(image));
+                produced.extend(step.after.as_ref().map(|after| step.shape.digest(after)));
                 found
             };
             if let Some(image) = doubtful {
@@ -64,7 +65,7 @@ impl Census {
     }
 
     pub fn concerns(&self, shapes: &Shapes, txn: &Transaction) -> bool {
-        txn.tables().any(|table| self.tables.contains_key(&shapes.view.catalog().root(table)))
+        txn.tables().any(|table| self.tables.contains_key(&shapes.root(table)))
     }
 
     /// Starts each count at minus the followed copies. With `only_contested`, drops a table that has none at all.
@@ -79,7 +80,7 @@ impl Census {
     }
 
     pub fn add_live(&mut self, copies: &mut dyn Copies) -> Result<()> {
-        for (shape, counts) in self.tables.values_mut() {
+        for (shape, counts) in self.tables.values_mut().filter(|(shape, _)| shape.live) {
             for (image, live) in copies.count(shape, &counts.keys().copied().collect::<Vec<_>>())? {
                 counts.entry(image).and_modify(|count| *count += live);
             }
@@ -94,8 +95,8 @@ impl Census {
     }
 
     pub fn adjust(&mut self, table: Oid, image: &Option<Image>, by: i64) {
-        if let (Some((_, counts)), Some(image)) = (self.tables.get_mut(&table), image) {
-            counts.entry(digest(image)).and_modify(|count| *count += by);
+        if let (Some((shape, counts)), Some(image)) = (self.tables.get_mut(&table), image) {
+            counts.entry(shape.digest(image)).and_modify(|count| *count += by);
         }
     }
 
@@ -108,6 +109,9 @@ impl Census {
     }
 
     pub fn has_spare(&self, table: Oid, image: &Image) -> bool {
-        self.tables.get(&table).and_then(|(_, counts)| counts.get(&digest(image))).is_some_and(|count| *count > 0)
+        self.tables
+            .get(&table)
+            .and_then(|(shape, counts)| counts.get(&shape.digest(image)))
+            .is_some_and(|count| *count > 0)
     }
 }

@@ -68,6 +68,8 @@ pub enum ConflictKind {
     AmbiguousRow,
     /// The live row is not what the journal says.
     RowDiffers,
+    /// The old value cannot be carried through a later change of its type.
+    ValueLost,
 }
 
 impl ConflictKind {
@@ -83,6 +85,7 @@ impl ConflictKind {
             Self::ParentGone => "whose parent row is gone",
             Self::CheckFails => "that would break a constraint",
             Self::AmbiguousRow => "that cannot be told from a row written later",
+            Self::ValueLost => "whose old value cannot be carried through a later change of type",
             Self::RowDiffers => "not as the journal has it",
         }
     }

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use super::fold::Fold;
 use super::roles::Role;
 use super::row::role_of;
-use super::shape::{Shapes, digest};
+use super::shape::digest;
 use super::steps::Item;
 use crate::error::Result;
 use crate::journal::{View, Window};
@@ -33,7 +33,7 @@ type Group = (Oid, Vec<usize>, bool);
 
 /// For each clue, the kept changes that fit it, oldest first.
 pub fn find_culprits(view: &View, fold: &Fold, clues: &[&Clue]) -> Result<Vec<Vec<Culprit>>> {
-    let shapes = Shapes::new(view);
+    let shapes = fold.shapes(view);
     let mut wanted: BTreeMap<Group, FxHashMap<u128, Vec<Culprit>>> = BTreeMap::new();
     let group = |clue: &Clue| {
         let shape = shapes.shape(clue.table)?;
@@ -47,8 +47,7 @@ pub fn find_culprits(view: &View, fold: &Fold, clues: &[&Clue]) -> Result<Vec<Ve
     for entry in view.entries(Window::from_event(fold.roles.start))?.take_while(|_| !clues.is_empty()) {
         let entry = entry?;
         let xid = entry.txn.xid;
-        let relevant =
-            entry.txn.tables().any(|table| wanted.keys().any(|(root, ..)| *root == view.catalog().root(table)));
+        let relevant = entry.txn.tables().any(|table| wanted.keys().any(|(root, ..)| *root == shapes.root(table)));
         for item in shapes.items(&entry).take_while(|_| relevant) {
             let Item::Step(step) = item? else { continue };
             for ((_, columns, arrived), found) in wanted.iter_mut().filter(|((table, ..), _)| *table == step.shape.oid)

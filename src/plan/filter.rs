@@ -21,6 +21,7 @@ pub struct Filter {
     pub columns: Option<BTreeSet<(Oid, i16)>>,
     pub ops: Vec<Op>,
     pub predicate: Option<String>,
+    pub warnings: Vec<String>,
 }
 
 /// What is selected: all that `include` matches and no `except` group does.
@@ -44,6 +45,14 @@ impl Selector {
         Ok(Self { include: Filter::resolve(view, include)?, except: except.iter().map(group).collect::<Result<_>>()? })
     }
 
+    /// Leaves the version tables of migration tools out.
+    pub fn keep_version_rows(&mut self, view: &View) -> Result<()> {
+        let mut group = Filter::resolve(view, &Selection::default())?;
+        group.window.tables = Some(super::version_tables(view.catalog()));
+        self.except.push(group);
+        Ok(())
+    }
+
     /// Whether an `except` group may match some part of the transaction.
     pub fn spares(&self, txn: &Transaction) -> bool {
         let in_rows = |group: &Filter| {
@@ -58,6 +67,25 @@ impl Selector {
 fn unknown_xid(xid: Xid) -> Error {
     Error::usage("unknown_xid", format!("transaction {xid} is not in the journal"))
         .hint("find its id with `walback log`")
+}
+
+fn labelled(view: &View, labels: &[String]) -> Result<BTreeSet<Xid>> {
+    let (mut xids, mut known) = (BTreeSet::new(), BTreeSet::new());
+    for entry in view.entries(Window::default())? {
+        let txn = entry?.txn;
+        for label in txn.labels() {
+            xids.extend(labels.contains(label).then_some(txn.xid));
+            known.extend((known.len() < 10_000 || labels.contains(label)).then(|| label.clone()));
+        }
+    }
+    labels.iter().find(|label| !known.contains(*label)).map_or(Ok(xids), |label| {
+        let otherwise = "a label names only the transaction that ran select walback.label('…')";
+        Err(Error::usage("unknown_label", format!("no transaction has the label {label}")).hint(words::suggest(
+            label,
+            known.iter().map(String::as_str),
+            otherwise,
+        )))
+    })
 }
 
 fn each<T>(typed: &[String], read: impl Fn(&str) -> Result<T>) -> Result<Vec<T>> {
@@ -98,6 +126,17 @@ impl Filter {
             }
         }
 
+        let migrations = each(&selection.migration, |typed| super::migration::find(view, typed))?;
+        let named = [
+            Some(xids).filter(|xids| !xids.is_empty()),
+            (!migrations.is_empty()).then(|| migrations.iter().flat_map(|found| &found.xids).copied().collect()),
+            (!selection.label.is_empty()).then(|| labelled(view, &selection.label)).transpose()?,
+        ];
+        let xids = named.into_iter().flatten().reduce(|a: BTreeSet<Xid>, b| &a & &b);
+        if let Some((first, last)) = xids.as_ref().and_then(|xids| xids.first().zip(xids.last())) {
+            window.xids = *first..=*last;
+        }
+
         let catalog = view.catalog();
         let tables = each(&selection.table, |typed| resolve_tables(catalog, typed))?;
         window.tables = (!tables.is_empty()).then(|| tables.into_iter().flatten().collect());
@@ -106,7 +145,8 @@ impl Filter {
         let conditions: Vec<_> = selection.r#where.iter().map(|sql| format!("({sql}\n)")).collect();
         Ok(Self {
             window,
-            xids: (!xids.is_empty()).then_some(xids),
+            xids,
+            warnings: migrations.into_iter().flat_map(|found| found.warnings).collect(),
             missing: missing.into_iter().collect(),
             origins: selection.origin.clone(),
             columns,
@@ -154,12 +194,12 @@ impl Filter {
     pub fn note_tables(&self, note: &Note) -> Option<Vec<Oid>> {
         let (op, tables): (_, Vec<Oid>) = match note {
             // The predicate cannot be tried on truncated rows, and some may satisfy it.
-            Note::Truncate(tables) => (Op::Truncate, tables.clone()),
+            Note::Truncate(table) => (Op::Truncate, vec![*table]),
             Note::Schema(change) if change.command.is_some() && self.predicate.is_none() => {
                 (Op::Ddl, change.touched().collect())
             }
             Note::Undo(_) if self.ops.is_empty() && !self.looks_at_values() => (Op::Update, vec![]),
-            Note::Schema(_) | Note::Undo(_) => return None,
+            Note::Schema(_) | Note::Undo(_) | Note::Label(_) => return None,
         };
         let matching: Vec<Oid> = tables.into_iter().filter(|table| self.admits_table(*table)).collect();
         (self.admits_op(op) && (self.window.tables.is_none() || !matching.is_empty())).then_some(matching)
@@ -212,9 +252,7 @@ pub fn resolve_tables(catalog: &Catalog, typed: &str) -> Result<BTreeSet<Oid>> {
 pub fn resolve_columns(catalog: &Catalog, typed: &str, within: Option<&BTreeSet<Oid>>) -> Result<BTreeSet<(Oid, i16)>> {
     let mut parts = name::parts(typed)?;
     let column = parts.pop().expect("a name has a part");
-    let table: Vec<_> =
-        parts.iter().map(|part| if part.quoted { name::quote(&part.text) } else { part.text.clone() }).collect();
-    let named = (!table.is_empty()).then(|| resolve_tables(catalog, &table.join("."))).transpose()?;
+    let named = (!parts.is_empty()).then(|| resolve_tables(catalog, &name::typed(&parts))).transpose()?;
     let in_scope = |oid: &Oid| named.as_ref().or(within).is_none_or(|tables| tables.contains(oid));
     let roots: BTreeSet<Oid> = catalog.current().filter(|def| in_scope(&def.oid)).map(|def| def.root).collect();
     let known =

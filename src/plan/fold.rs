@@ -3,7 +3,7 @@
 //! The fold can be carried on as the journal grows, which is how a write that lands during a run is judged like
 //! any other. A row is followed by its key, or by its whole image where the key does not tell.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::{rc::Rc, sync::Arc};
 
@@ -14,23 +14,36 @@ use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
 use super::census::{Census, Copies};
 use super::conflict::{Conflict, ConflictKind, Policy};
 use super::filter::Selector;
+use super::lens::Lens;
+use super::loss::Loss;
+use super::projection::Shapes;
+use super::renumber::Renumbering;
 use super::roles::{Role, Roles};
 use super::row::{Fate, Row, Rules, role_of};
-use super::selected::irreversible;
-use super::shape::{Following, Shape, Shapes, digest};
+use super::shape::{Following, Shape};
 use super::steps::{Item, Step};
 use super::store::{RowId, Store};
 use crate::error::{Error, Result};
 use crate::journal::{Entry, View, Window};
-use crate::model::{Catalog, ChangeSet, EventId, Image, Note, Oid, Snapshot, Transaction, Xid, keywords::except_table};
+use crate::model::{ChangeSet, EventId, Image, ObjectId, Oid, Snapshot, Transaction, Xid, keywords::except_table};
 
 pub struct Followed {
     pub shape: Arc<Shape>,
-    following: Following,
+    pub(super) following: Following,
     /// Its first selected event, if it has one.
     pub selected: Option<EventId>,
     /// The rows that a TRUNCATE would remove.
-    rows: RoaringBitmap,
+    pub(super) rows: RoaringBitmap,
+    /// The selection truncated or dropped it.
+    pub emptied: bool,
+}
+
+/// Later writes to a table or a column that the plan drops.
+#[derive(Default)]
+pub struct Strays {
+    pub rows: u64,
+    /// The first few.
+    pub xids: Vec<Xid>,
 }
 
 pub struct Fold {
@@ -45,10 +58,18 @@ pub struct Fold {
     pub own: RoaringTreemap,
     /// Transactions that a cascade should have taken and could not, with the reason.
     pub spared: BTreeMap<Xid, String>,
-    store: Store,
-    census: Census,
-    scratch: PathBuf,
-    cancel: CancellationToken,
+    pub lens: Rc<Lens>,
+    pub strays: BTreeMap<ObjectId, Strays>,
+    pub renumbering: Renumbering,
+    /// The tables whose rows came from the operator's backup, with how many.
+    pub from_backup: Vec<(String, u64)>,
+    /// The tables whose every row is followed, and the losses that are folded in, each by its table's line.
+    pub(super) seeded: BTreeSet<Oid>,
+    pub(super) lost: BTreeSet<(Oid, EventId)>,
+    pub(super) store: Store,
+    pub(super) census: Census,
+    pub(super) scratch: PathBuf,
+    pub(super) cancel: CancellationToken,
     /// The next event to fold, and earlier transactions that a snapshot did not see.
     cursor: EventId,
     unseen: Vec<Entry>,
@@ -61,24 +82,41 @@ fn salted(hash: u128, table: Oid, fate: Fate) -> u128 {
 }
 
 impl Followed {
-    fn key(&self, image: &Image, fate: Fate) -> u128 {
+    pub(super) fn new(shape: &Arc<Shape>, following: Following) -> Self {
+        Self { shape: shape.clone(), following, selected: None, rows: RoaringBitmap::new(), emptied: false }
+    }
+
+    pub(super) fn key(&self, image: &Image, fate: Fate) -> u128 {
         let hash = match self.following {
             Following::Key => self.shape.key.iter().fold(0, |hash: u128, column| {
                 xxh3_128_with_seed(image[*column].as_deref().unwrap_or_default(), hash as u64) ^ hash.rotate_left(64)
             }),
-            Following::DeferrableKey | Following::Image => digest(image),
+            Following::DeferrableKey | Following::Image => self.shape.digest(image),
         };
         salted(hash, self.shape.oid, fate)
     }
 }
 
 impl Fold {
-    pub fn new(roles: Roles, rules: Rules, selector: Rc<Selector>, scratch: &Path, cancel: &CancellationToken) -> Self {
-        let (tables, dirty, own, spared, census, unseen) = Default::default();
+    pub fn new(
+        roles: Roles,
+        rules: Rules,
+        lens: Rc<Lens>,
+        selector: Rc<Selector>,
+        scratch: &Path,
+        cancel: &CancellationToken,
+    ) -> Self {
+        let (tables, dirty, own, spared, census, unseen, strays, from_backup, seeded, lost) = Default::default();
         let (store, scratch, cancel, cursor) = (Store::new(scratch), scratch.to_owned(), cancel.clone(), roles.start);
         Self {
+            renumbering: rules.renumbering.clone(),
             roles,
             rules,
+            lens,
+            strays,
+            from_backup,
+            seeded,
+            lost,
             tables,
             dirty,
             selector,
@@ -99,8 +137,19 @@ impl Fold {
         let spared = std::mem::take(&mut self.spared);
         *self = Self {
             spared,
-            ..Self::new(self.roles.clone(), self.rules.clone(), self.selector.clone(), &self.scratch, &self.cancel)
+            ..Self::new(
+                self.roles.clone(),
+                self.rules.clone(),
+                self.lens.clone(),
+                self.selector.clone(),
+                &self.scratch,
+                &self.cancel,
+            )
         };
+    }
+
+    pub fn shapes(&self, view: &View) -> Shapes {
+        Shapes::through(view, self.lens.clone())
     }
 
     /// Folds the transactions that are new in `view` and that the snapshot sees.
@@ -110,7 +159,7 @@ impl Fold {
         if let Some(version) = versions.find(|last| !self.fresh && self.tables.contains_key(&last.def.root)) {
             return Err(Error::stale(&format!("{} was altered", version.def.qualified())));
         }
-        let shapes = Shapes::new(view);
+        let shapes = self.shapes(view);
         let (earlier, window) = (self.unseen.clone(), Window::from_event(self.cursor));
         let entries = || Ok::<_, Error>(earlier.iter().cloned().map(Ok).chain(view.entries(window.clone())?));
         let seen = |entry: &Entry| snapshot.sees(entry.txn.xid);
@@ -126,7 +175,25 @@ impl Fold {
             if seen(&entry) { self.transaction(&shapes, &entry)? } else { self.unseen.push(entry) }
         }
         (self.cursor, self.fresh) = (view.end().max(self.cursor), false);
-        Ok(())
+        self.tables.values().try_for_each(|table| self.check_recognisable(table))
+    }
+
+    /// Rows that differ only in values that the journal lacks are interchangeable only if all of them are written.
+    fn check_recognisable(&self, table: &Followed) -> Result<()> {
+        let shape = &table.shape;
+        let seeded = self.seeded.iter().any(|leaf| self.lens.root(self.lens.target.view.catalog(), *leaf) == shape.oid);
+        match shape.blurred().next().filter(|_| !seeded && table.selected.is_some()) {
+            None => Ok(()),
+            Some(column) => Err(Error::refused(
+                "schema_changed",
+                format!("the rows of {} cannot be followed through a later schema change", shape.name),
+            )
+            .detail(format!(
+                "it has no key, and its column {} was rewritten without journaling the values",
+                shape.columns[column].name
+            ))
+            .hint(format!("leave the table out with {}, or select that change too", except_table(&shape.name)))),
+        }
     }
 
     fn take_census<'a>(
@@ -135,18 +202,17 @@ impl Fold {
         entries: &dyn Fn() -> Result<Box<dyn Iterator<Item = Result<Entry>> + 'a>>,
         copies: &mut dyn Copies,
     ) -> Result<()> {
-        let catalog = shapes.view.catalog();
         let wanted = |root: Oid| self.roles.tables.as_ref().is_none_or(|tables| tables.contains(&root));
         // Only a table that has always had the same immediate key is sure to need none.
+        let known = std::cell::RefCell::new(rustc_hash::FxHashMap::default());
         let keyed = |root: Oid| {
-            let key = catalog.now(root).and_then(|def| def.key.as_ref()).filter(|key| !key.deferrable);
-            key.is_some()
-                && catalog
-                    .versions_from(root, self.roles.start)
-                    .first()
-                    .is_some_and(|then| then.def.key.as_ref() == key)
+            shapes
+                .family(root)
+                .is_none_or(|family| family.following_from(self.roles.start.saturating_sub(1)) == Following::Key)
         };
-        let doubtful = |table: Oid| wanted(catalog.root(table)) && !keyed(catalog.root(table));
+        let doubtful = |table: Oid| {
+            *known.borrow_mut().entry(table).or_insert_with(|| wanted(shapes.root(table)) && !keyed(shapes.root(table)))
+        };
         if self.roles.tables.as_ref().is_some_and(|tables| !tables.iter().any(|table| doubtful(*table))) {
             return Ok(());
         }
@@ -186,9 +252,15 @@ impl Fold {
     }
 
     fn transaction(&mut self, shapes: &Shapes, entry: &Entry) -> Result<()> {
-        let (txn, catalog) = (&entry.txn, shapes.view.catalog());
+        let txn = &entry.txn;
         let own = self.own.contains(txn.xid.0);
-        let touches = !own && txn.tables().any(|table| self.tables.contains_key(&catalog.root(table)));
+        let watched = |table: Oid| {
+            self.tables.contains_key(&shapes.root(table))
+                || self.lens.shrinks(shapes.root(table))
+                || self.lens.shrinks(table)
+        };
+        let touches =
+            !own && (txn.tables().any(watched) || !self.tables.is_empty() && txn.schema_changes().next().is_some());
         if !touches && !self.roles.involve(txn) && !self.census.concerns(shapes, txn) {
             return Ok(());
         }
@@ -201,25 +273,46 @@ impl Fold {
             }
             match item? {
                 Item::Step(step) if own => self.census.count(&step, 1),
-                Item::Step(step) => self.step(catalog, &step, txn)?,
-                Item::Unreadable { id, why, .. } if self.roles.of(txn.xid, id, None) == Role::Selected => {
-                    return Err((*why).clone());
-                }
-                Item::Unreadable { .. } => {}
-                Item::Note(at) => {
-                    if let Note::Truncate(tables) = &txn.notes[at].1 {
-                        tables.iter().try_for_each(|table| self.truncate(&shapes.view, *table, tables, txn.xid))?;
+                Item::Step(step) => self.step(shapes, &step, txn)?,
+                Item::Unreadable { id, table, why, .. } => {
+                    let hides_data = self.lens.shrinks(table) || self.seeded.contains(&self.lens.line(table));
+                    if hides_data || self.roles.of(txn.xid, id, None) == Role::Selected {
+                        return Err((*why).clone());
                     }
                 }
+                Item::Doomed { id, table } if self.is_stray(txn.xid, id, table) => {
+                    self.stray(ObjectId::relation(self.lens.line(table)), txn.xid)
+                }
+                Item::Note(at) if !own => self.note(shapes, txn, at)?,
+                Item::Doomed { .. } | Item::Note(_) => {}
             }
         }
         Ok(())
     }
 
+    fn is_stray(&self, xid: Xid, id: EventId, table: Oid) -> bool {
+        self.roles.of(xid, id, None) == Role::Kept && self.lens.target.live(ObjectId::relation(table)).is_some()
+    }
+
+    fn stray(&mut self, object: ObjectId, xid: Xid) {
+        let strays = self.strays.entry(object).or_default();
+        strays.rows += 1;
+        strays.xids.extend((strays.xids.len() < 100 && strays.xids.last() != Some(&xid)).then_some(xid));
+    }
+
     /// Whether a kept write in the transaction lands on damage.
     fn depends(&mut self, shapes: &Shapes, entry: &Entry) -> Result<bool> {
         for item in shapes.items(entry) {
-            let Item::Step(step) = item? else { continue };
+            let step = match item? {
+                Item::Doomed { id, table } if self.is_stray(entry.txn.xid, id, table) => return Ok(true),
+                Item::Step(step)
+                    if step.stray.is_some() && self.roles.of(entry.txn.xid, step.id, None) == Role::Kept =>
+                {
+                    return Ok(true);
+                }
+                Item::Step(step) => step,
+                _ => continue,
+            };
             let (Some(table), Some(before)) = (self.tables.get(&step.shape.oid), &step.before) else { continue };
             if role_of(&step, entry.txn.xid, &self.roles) == Role::Kept
                 && !self.census.has_spare(step.shape.oid, before)
@@ -237,7 +330,7 @@ impl Fold {
         let obstacle = txn
             .notes
             .iter()
-            .find_map(|(_, note)| irreversible(view.catalog(), note))
+            .find_map(|(_, note)| super::selected::command(view.catalog(), note))
             .map(|what| format!("holds {what}"));
         let obstacle = obstacle.or_else(|| txn.mark().map(|_| "is an undo".into()));
         if let Some(reason) = obstacle.or_else(|| self.selector.spares(txn).then(|| "is left out by --except".into())) {
@@ -250,27 +343,35 @@ impl Fold {
     }
 
     /// Had the selection never run, the TRUNCATE would have removed its rows as well.
-    fn truncate(&mut self, view: &View, table: Oid, with: &[Oid], xid: Xid) -> Result<()> {
-        let root = view.catalog().root(table);
-        self.census.truncate(root);
-        let Some(followed) = self.tables.get_mut(&root).filter(|followed| !followed.rows.is_empty()) else {
-            return Ok(());
-        };
-        if root != table
-            && view.catalog().current().any(|def| def.root == root && !def.partitioned && !with.contains(&def.oid))
-        {
-            return Err(Error::refused(
-                "irreversible",
-                format!("a partition of {} was truncated later", followed.shape.name),
-            )
-            .detail(format!(
-                "transaction {xid} truncated {}, and which damaged rows that would have removed is unknown",
-                view.catalog().name(table)
-            ))
-            .hint(format!("leave the table out with {}", except_table(&followed.shape.name))));
-        }
-        for id in std::mem::take(&mut followed.rows) {
-            self.update(id, Row::finish)?;
+    pub(super) fn truncate(&mut self, shapes: &Shapes, loss: &Loss, txn: &Transaction) -> Result<()> {
+        let (shape, catalog) = (&loss.shape, shapes.view.catalog());
+        self.census.truncate(shape.oid);
+        let Some(followed) = self.tables.get(&shape.oid) else { return Ok(()) };
+        let all = catalog.current().all(|def| {
+            shapes.root(def.oid) != shape.oid || def.partitioned || txn.truncated().any(|table| table == def.oid)
+        });
+        for id in followed.rows.clone() {
+            let mut row = self.store.load(id)?;
+            let verdict = row.verdict(Policy::Overwrite);
+            if !all
+                && verdict.current.is_some()
+                && verdict.target.is_some()
+                && shape.routing.iter().any(|column| verdict.changes(*column))
+            {
+                return Err(Error::refused(
+                    "irreversible",
+                    format!("a partition of {} was truncated later", shape.name),
+                )
+                .detail(format!(
+                    "transaction {} truncated {}, and which damaged rows that would have removed is unknown",
+                    loss.xid,
+                    catalog.name(loss.table)
+                ))
+                .hint(format!("leave the table out with {}", except_table(&shape.name))));
+            } else if all || row.leaf == loss.leaf {
+                self.update(id, Row::finish)?;
+                self.tables.get_mut(&shape.oid).expect("found above").rows.remove(id);
+            }
         }
         Ok(())
     }
@@ -287,18 +388,21 @@ impl Fold {
         Ok(None)
     }
 
-    fn step(&mut self, catalog: &Catalog, step: &Step, txn: &Transaction) -> Result<()> {
+    fn step(&mut self, shapes: &Shapes, step: &Step, txn: &Transaction) -> Result<()> {
         let xid = txn.xid;
         let (root, role) = (step.shape.oid, role_of(step, xid, &self.roles));
+        if let Some(column) = step.stray.filter(|_| self.roles.of(xid, step.id, None) == Role::Kept) {
+            self.stray(column, xid);
+        }
+        if step.aside && role != Role::Kept {
+            return Ok(());
+        } else if step.before.is_none() && !self.lens.target.changed.is_empty() {
+            self.make_way(shapes, step, xid)?;
+        }
         let followable = role != Role::Kept && self.roles.tables.as_ref().is_none_or(|tables| tables.contains(&root));
-        if followable || role == Role::Selected {
-            let new = || Followed {
-                shape: step.shape.clone(),
-                following: step.following,
-                selected: None,
-                rows: RoaringBitmap::new(),
-            };
-            let table = self.tables.entry(root).or_insert_with(new);
+        let renumbered = self.renumbering.concerns(root);
+        if followable || renumbered || role == Role::Selected {
+            let table = self.tables.entry(root).or_insert_with(|| Followed::new(&step.shape, step.following));
             table.selected = table.selected.or((role == Role::Selected).then_some(step.id));
         }
         let Some(table) = self.tables.get(&root) else {
@@ -315,6 +419,15 @@ impl Fold {
             (None, Some(after), Role::Reversed { .. } | Role::Reversal { .. }) => Some(table.key(after, Fate::Buried)),
             _ => None,
         };
+        // An earlier batch of this very repair has brought the row back.
+        let mut old_key = old_key;
+        if let (None, Some(after), Role::Reversal { .. }, true) = (&step.before, &step.after, role, table.emptied) {
+            let deleted = table.key(after, Fate::Deleted);
+            if let Some((id, _)) = self.first(deleted)?.filter(|(_, row)| row.undamaged().is_some()) {
+                self.update(id, Row::finish)?;
+                old_key = None;
+            }
+        }
         let found = old_key.map(|key| self.first(key)).transpose()?.flatten().filter(|(_, row)| {
             let doubtful = match following {
                 Following::Key => false,
@@ -326,7 +439,7 @@ impl Fold {
         let queued = old_key.filter(|_| found.is_some());
         let (id, mut row) = match found {
             Some(found) => found,
-            None if role == Role::Kept => {
+            None if role == Role::Kept && !renumbered && !self.seeded.contains(&step.leaf) => {
                 self.census.count(step, 1);
                 return Ok(());
             }
@@ -337,12 +450,35 @@ impl Fold {
         };
         row.apply(step, xid, role, &self.roles, &self.rules);
         if role == Role::Kept && step.after.is_none() {
-            row.may_have_cascaded(&step.cascading_columns(catalog, txn), xid);
+            row.may_have_cascaded(&step.cascading_columns(shapes.view.catalog(), txn), xid);
         } else if role == Role::Selected {
             step.ids().try_for_each(|event| self.store.link(&mut row, event))?;
         }
+        if step.before.is_none() && self.seeded.contains(&step.leaf) {
+            row.blur(&step.shape, step.id, xid);
+        }
+        for (column, value) in step.after.iter().flatten().enumerate().filter(|_| renumbered && role == Role::Kept) {
+            let is_written = step.before.as_ref().is_none_or(|before| before[column] != *value);
+            if let Some(moved) =
+                is_written.then(|| self.renumbering.moved(step.shape.placements[column].line, value)).flatten()
+            {
+                row.redirect(column, moved, step.id, xid);
+            }
+        }
+        self.land(id, row, queued, step, role)
+    }
 
-        let table = self.tables.get_mut(&root).expect("found above");
+    /// Stores a row after a step, under the key that it has now. `queued` is the one that it had.
+    pub(super) fn land(
+        &mut self,
+        id: RowId,
+        mut row: Row,
+        queued: Option<u128>,
+        step: &Step,
+        role: Role,
+    ) -> Result<()> {
+        let table = self.tables.get_mut(&step.shape.oid).expect("it is followed");
+        let (following, stranger) = (table.following, self.roles.added.contains(step.id));
         table.rows.insert(id);
         let new_key = match row.fate {
             Fate::Live => Some(table.key(&row.image, Fate::Live)),

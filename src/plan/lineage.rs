@@ -8,9 +8,10 @@ use roaring::RoaringBitmap;
 
 use super::conflict::Conflict;
 use super::fold::Fold;
+use super::projection::Shapes;
 use super::roles::Role;
 use super::row::{Fate, role_of};
-use super::shape::{Shapes, digest};
+use super::shape::digest;
 use super::spill::HashFile;
 use super::steps::Item;
 use super::store::RowId;
@@ -61,10 +62,8 @@ impl Lineage {
         for entry in view.entries(Window::from_event(self.cursor))? {
             let entry = entry?;
             let txn = &entry.txn;
-            let removes = txn
-                .counts
-                .iter()
-                .any(|(table, n)| n.updates + n.deletes > 0 && parents.contains(&view.catalog().root(*table)));
+            let removes =
+                txn.counts.iter().any(|(table, n)| n.updates + n.deletes > 0 && parents.contains(&shapes.root(*table)));
             for item in shapes.items(&entry).take_while(|_| removes && !fold.own.contains(txn.xid.0)) {
                 let Item::Step(step) = item? else { continue };
                 for (at, _) in self.links.iter().enumerate().filter(|(_, link)| link.parent == step.shape.oid) {
@@ -87,7 +86,7 @@ impl Lineage {
         if self.links.is_empty() {
             return Ok(Vec::new());
         }
-        let shapes = Shapes::new(view);
+        let shapes = fold.shapes(view);
         let columns = self.parent_columns(&shapes);
         self.read(&shapes, fold, &columns)?;
 

@@ -6,8 +6,12 @@ use serde::{Deserialize, Serialize};
 use super::conflict::{Conflict, ConflictKind, Policy, Settled};
 use super::delta;
 use super::roles::{Role, Roles};
+use super::shape::Shape;
 use super::steps::Step;
+use super::unknown::{BLANK, UNSEEN, is_stand_in};
 use crate::model::{EventId, Image, Oid, Op, Value, Xid};
+
+static HIDDEN: Value = UNSEEN;
 
 #[derive(Clone, Default)]
 pub struct Rules {
@@ -16,6 +20,7 @@ pub struct Rules {
     pub deltas: FxHashSet<(Oid, i16)>,
     /// The tables whose conflicts go to a resolver first.
     pub resolved: FxHashSet<Oid>,
+    pub renumbering: super::Renumbering,
 }
 
 impl Rules {
@@ -50,6 +55,10 @@ struct Cell {
     damaged: bool,
     ever_damaged: bool,
     delta: bool,
+    /// A later write simply replaces the damage, as in a column that was dropped and added again.
+    yields: bool,
+    /// It is written even if it has the wanted value, because its row cannot be told from one that does not.
+    blurred: bool,
     /// The last kept transaction to change it, and the last earlier undo.
     writer: Option<Xid>,
     undo: Option<Xid>,
@@ -58,6 +67,8 @@ struct Cell {
 #[derive(Default, Serialize, Deserialize)]
 pub struct Row {
     pub table: Oid,
+    /// The partition that holds it.
+    pub leaf: Oid,
     /// Its latest image, also once it is deleted.
     pub image: Image,
     pub fate: Fate,
@@ -131,15 +142,18 @@ impl Row {
         let image = step.before.as_ref().or(step.after.as_ref()).cloned().unwrap_or_default();
         let inserted = step.before.is_none() && role == Role::Selected;
         let unborn = step.before.is_none() && matches!(role, Role::Reversed { .. });
-        Self { table: step.shape.oid, image, inserted, removing: inserted, unborn, ..Self::default() }
+        Self { table: step.shape.oid, leaf: step.leaf, image, inserted, removing: inserted, unborn, ..Self::default() }
     }
 
     pub fn apply(&mut self, step: &Step, xid: Xid, role: Role, roles: &Roles, rules: &Rules) {
         self.settle(step.id);
-        (self.resolution, self.last_xid) = (None, xid);
+        (self.resolution, self.last_xid, self.leaf) = (None, xid, step.leaf);
         if let Some(before) = step.before.as_ref().filter(|before| **before != self.image) {
-            self.image.clone_from(before);
-            self.conflict(ConflictKind::RowDiffers);
+            self.learn(before);
+            if *before != self.image {
+                self.image.clone_from(before);
+                self.conflict(ConflictKind::RowDiffers);
+            }
         }
         if role == Role::Selected {
             if self.selected.is_none() {
@@ -163,13 +177,75 @@ impl Row {
         self.fate = Fate::Live;
         if role == Role::Kept && damaged {
             self.conflicts.retain(|conflict| conflict.kind != ConflictKind::AmbiguousRow);
-            if !changed {
+            if !changed && !step.aside {
                 self.idle_write = Some(xid);
             }
             if rules.policy == Policy::KeepRow && self.selected.is_some_and(|(_, selected)| selected != xid) {
                 self.leave_whole(xid);
             }
         }
+    }
+
+    /// Takes from an image the values that a rewrite had hidden. One that it left as it was is no damage.
+    pub fn learn(&mut self, image: &Image) {
+        for (column, value) in image.iter().enumerate() {
+            if !is_stand_in(&self.image[column]) || is_stand_in(value) {
+                continue;
+            }
+            let hidden = std::mem::replace(&mut self.image[column], value.clone());
+            let Some(cell) = self.cells.iter_mut().find(|cell| cell.column == column) else { continue };
+            for known in [&mut cell.bad].into_iter().chain(&mut cell.base).filter(|known| **known == hidden) {
+                known.clone_from(value);
+            }
+            if !cell.damaged || cell.wanted == *value {
+                (cell.wanted, cell.damaged) = (value.clone(), false);
+            }
+        }
+    }
+
+    fn cell(&mut self, column: usize, delta: bool) -> usize {
+        self.cells.iter().position(|cell| cell.column == column).unwrap_or_else(|| {
+            let (old, bad, wanted) =
+                (self.image[column].clone(), self.image[column].clone(), self.image[column].clone());
+            let (base, damaged, ever_damaged, yields, blurred, writer, undo) = Default::default();
+            self.cells.push(Cell {
+                column,
+                old,
+                bad,
+                wanted,
+                base,
+                damaged,
+                ever_damaged,
+                delta,
+                yields,
+                blurred,
+                writer,
+                undo,
+            });
+            self.cells.len() - 1
+        })
+    }
+
+    pub fn yield_to_later(&mut self, column: usize) {
+        let at = self.cell(column, false);
+        self.cells[at].yields = true;
+    }
+
+    /// See [`Shape::blurred`].
+    pub fn blur(&mut self, shape: &Shape, id: EventId, xid: Xid) {
+        for column in shape.blurred() {
+            let at = self.cell(column, false);
+            self.cells[at].blurred = true;
+            self.selected.get_or_insert((id, xid));
+        }
+    }
+
+    /// A later write would have given the cell this value instead, had the selected work never run.
+    pub fn redirect(&mut self, column: usize, value: Value, id: EventId, xid: Xid) {
+        let at = self.cell(column, false);
+        let cell = &mut self.cells[at];
+        (cell.wanted, cell.damaged, cell.yields) = (value, true, true);
+        self.selected.get_or_insert((id, xid));
     }
 
     fn delete(&mut self, step: &Step, xid: Xid, role: Role) {
@@ -195,18 +271,14 @@ impl Row {
 
     fn write(&mut self, step: &Step, column: usize, after: &Value, xid: Xid, roles: &Roles, rules: &Rules) {
         let (def, delta, policy) = (&step.shape.columns[column], rules.is_delta(step, column), rules.policy);
-        let role = roles.of(xid, step.id, Some(def.number));
+        let role = step.role.unwrap_or_else(|| roles.of(xid, step.id, Some(def.number)));
         // Where an earlier undo took a difference out, only differences say what it should have left.
         let relative = delta || roles.earlier_deltas.contains(&(self.table, def.number));
         self.await_undo(role);
+        let at = self.cell(column, delta);
         let before = std::mem::replace(&mut self.image[column], after.clone());
-        let at = self.cells.iter().position(|cell| cell.column == column).unwrap_or_else(|| {
-            let (old, bad, wanted) = (before.clone(), before.clone(), before.clone());
-            let (base, damaged, ever_damaged, writer, undo) = Default::default();
-            self.cells.push(Cell { column, old, bad, wanted, base, damaged, ever_damaged, delta, writer, undo });
-            self.cells.len() - 1
-        });
         let cell = &mut self.cells[at];
+        cell.delta = delta;
         let shifted = |value: &Value| {
             relative.then(|| delta::shift(value, &before, after)).flatten().filter(|sum| delta::fits(sum, def.type_id))
         };
@@ -215,6 +287,15 @@ impl Row {
         }
         match role {
             Role::Reversed { .. } => _ = cell.base.get_or_insert(before),
+            // An earlier batch of this very repair.
+            Role::Reversal { .. }
+                if cell.damaged
+                    && cell.wanted == *after
+                    && cell.base.is_none()
+                    && !step.shape.placements[column].stable =>
+            {
+                cell.damaged = false;
+            }
             Role::Reversal { .. } if cell.damaged => {
                 cell.base.get_or_insert(before);
                 cell.undo = Some(xid);
@@ -224,14 +305,14 @@ impl Row {
                 if !cell.damaged {
                     cell.old = cell.wanted.clone();
                 }
-                (cell.bad, cell.damaged, cell.ever_damaged) = (after.clone(), true, true);
+                (cell.bad, cell.damaged, cell.ever_damaged, cell.yields) = (after.clone(), true, true, false);
             }
             Role::Kept => {
                 (cell.writer, self.unborn) = (Some(xid), false);
                 match shifted(&cell.wanted).filter(|_| delta || !cell.damaged) {
                     Some(sum) => cell.wanted = sum,
-                    None if cell.damaged => self.clash(at, xid, policy),
-                    None => cell.wanted = after.clone(),
+                    None if cell.damaged && !cell.yields => self.clash(at, xid, policy),
+                    None => (cell.wanted, cell.damaged) = (after.clone(), false),
                 }
                 if self.removing {
                     self.removing = !policy.yields();
@@ -253,7 +334,7 @@ impl Row {
 
     fn leave_whole(&mut self, xid: Xid) {
         let mut left = Vec::new();
-        for cell in self.cells.iter_mut().filter(|cell| cell.damaged && !cell.delta) {
+        for cell in self.cells.iter_mut().filter(|cell| cell.damaged && !cell.delta && !cell.yields) {
             (cell.wanted, cell.damaged) = (self.image[cell.column].clone(), false);
             left.push(cell.column);
         }
@@ -278,6 +359,9 @@ impl Row {
         self.unborn = false;
         for at in 0..self.cells.len() {
             let cell = &mut self.cells[at];
+            if let Some(base) = cell.base.as_ref().filter(|_| self.image[cell.column] == UNSEEN) {
+                self.image[cell.column] = base.clone();
+            }
             let real = &self.image[cell.column];
             let restored =
                 cell.base.take().is_none_or(|base| base == *real || cell.delta && delta::same_number(&base, real));
@@ -339,7 +423,8 @@ impl Row {
 
     /// Whether a kept step is sure to conflict with the repair.
     pub fn clashes_with(&self, step: &Step, rules: &Rules) -> bool {
-        let damaged = |column: usize| self.cells.iter().any(|cell| cell.column == column && cell.damaged);
+        let damaged =
+            |column: usize| self.cells.iter().any(|cell| cell.column == column && cell.damaged && !cell.yields);
         let clashes = |column| self.removing || damaged(column) && !rules.is_delta(step, column);
         !rules.resolved.contains(&self.table) && step.changed().any(clashes)
     }
@@ -388,7 +473,7 @@ impl Row {
 
     pub fn verdict(&mut self, policy: Policy) -> Verdict {
         self.settle(EventId::MAX);
-        let current = (self.fate == Fate::Live).then(|| self.image.clone());
+        let current = (self.fate == Fate::Live).then(|| self.overlay(|cell| cell.blurred.then_some(&HIDDEN)));
         if self.selected.is_none() || self.fate == Fate::Buried {
             return Verdict { target: current.clone(), current, conflicts: Vec::new() };
         }
@@ -403,8 +488,16 @@ impl Row {
         let repaired =
             || self.overlay(|cell| (cell.damaged && !(policy.yields() && cell.undo.is_some())).then_some(&cell.wanted));
         let mut target = resolved.clone().or_else(|| (!self.removing && self.fate != Fate::Gone).then(repaired));
+        let is_lost = |column: &usize| {
+            let value = target.as_ref().map(|target| &target[*column]);
+            let is_written = current.is_none()
+                || self.cells.iter().any(|cell| cell.column == *column && (cell.damaged || cell.blurred));
+            is_written && value.is_some_and(|value| is_stand_in(value) && *value != BLANK)
+        };
+        let lost: Vec<usize> = (0..self.image.len()).filter(is_lost).collect();
+        let lost = (!lost.is_empty()).then(|| Conflict { columns: lost, ..Conflict::new(ConflictKind::ValueLost) });
         let mut conflicts = Vec::new();
-        for conflict in &self.conflicts {
+        for conflict in self.conflicts.iter().chain(&lost) {
             let in_history = conflict.kind.is_rewrite() || conflict.kind == ConflictKind::RowWritten;
             let settled = match policy {
                 _ if in_history && resolved.is_some() => Some(Settled::Resolved),

@@ -1,9 +1,11 @@
 //! Finds the changes that a selector matches.
 
-use std::{collections::BTreeSet, ops::ControlFlow, sync::Arc};
+use std::{collections::BTreeSet, ops::ControlFlow, rc::Rc, sync::Arc};
 
 use super::filter::{Filter, Selector};
-use super::shape::{Shape, Shapes};
+use super::lens::{Converter, Lens};
+use super::projection::Shapes;
+use super::shape::Shape;
 use super::steps::{Item, Step};
 use crate::error::Result;
 use crate::journal::{Entry, View};
@@ -13,6 +15,8 @@ use crate::model::{Image, Note, Oid, Transaction};
 pub trait Predicates {
     /// For each image, whether it satisfies the predicate.
     fn test(&mut self, shape: &Shape, predicate: &str, images: &[&Image]) -> Result<Vec<bool>>;
+
+    fn converter(&self) -> Rc<dyn Converter>;
 }
 
 /// How much a caller needs to know. Less lets the scan go by a transaction's counts, without reading its rows.
@@ -44,7 +48,8 @@ impl Selector {
             return Some(false);
         }
         let groups: Vec<&Filter> = self.except.iter().filter(|group| group.admits(txn)).collect();
-        let mut verdicts = txn.notes.iter().map(|(_, note)| Some(self.picks_note(txn, note))).collect::<Vec<_>>();
+        let notes = txn.notes.iter().filter(|(_, note)| !matches!(note, Note::Label(_)));
+        let mut verdicts = notes.map(|(_, note)| Some(self.picks_note(txn, note).is_some())).collect::<Vec<_>>();
         for (table, counts) in &txn.counts {
             // A move between partitions is an update, though it is counted as a delete and an insert.
             let may_move = view.catalog().root(*table) != *table;
@@ -66,12 +71,13 @@ impl Selector {
         verdicts.into_iter().reduce(|a, b| a.filter(|_| a == b)).flatten()
     }
 
-    fn picks_note(&self, txn: &Transaction, note: &Note) -> bool {
-        let Some(mut tables) = self.include.note_tables(note) else { return false };
+    /// If the note is selected, the tables of it that are.
+    pub(super) fn picks_note(&self, txn: &Transaction, note: &Note) -> Option<Vec<Oid>> {
+        let mut tables = self.include.note_tables(note)?;
         let groups = self.except.iter().filter(|group| group.admits(txn) && group.predicate.is_none());
         let spared: Vec<_> = groups.filter_map(|group| group.note_tables(note)).collect();
         tables.retain(|table| !spared.iter().flatten().any(|other| other == table));
-        spared.is_empty() || !tables.is_empty()
+        (spared.is_empty() || !tables.is_empty()).then_some(tables)
     }
 
     /// Visits what is selected in `entries`, in their order.
@@ -83,8 +89,9 @@ impl Selector {
         detail: Detail,
         mut visit: impl FnMut(&Arc<Transaction>, Hit) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
-        let shapes = Shapes::new(view);
-        let limit = if self.filters().any(|filter| filter.predicate.is_some()) { PENDING_ITEMS } else { 100 };
+        let asks = self.filters().any(|filter| filter.predicate.is_some());
+        let shapes = Shapes::through(view, Rc::new(Lens::plain(view, asks.then(|| predicates.converter()))));
+        let limit = if asks { PENDING_ITEMS } else { 100 };
         let mut pending = Vec::new();
         let mut bytes = 0;
         for entry in entries {
@@ -125,7 +132,7 @@ impl Selector {
                 self.except.iter().zip(&matched[1..]).filter(|(_, matched)| matched[at]).map(|(group, _)| group);
             let hit = match item {
                 None => Some(Hit::Whole),
-                Some(Item::Note(n)) => self.picks_note(&txn, &txn.notes[n].1).then_some(Hit::Part(Item::Note(n), None)),
+                Some(Item::Note(n)) => self.picks_note(&txn, &txn.notes[n].1).map(|_| Hit::Part(Item::Note(n), None)),
                 Some(_) if !matched[0][at] => None,
                 Some(Item::Step(step)) => self.cells(&step, groups).map(|cells| Hit::Part(Item::Step(step), cells)),
                 // Its values are unknown, so only a group that ignores them can leave it out.

@@ -1,6 +1,7 @@
 //! The work that an undo selects. It is fixed when the plan is made.
 
-use std::{collections::BTreeSet, ops::ControlFlow};
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::ControlFlow;
 
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
@@ -8,18 +9,22 @@ use serde::{Deserialize, Serialize};
 use super::filter::{Filter, Selector};
 use super::roles::Roles;
 use super::scan::{Detail, Hit, Predicates};
+use super::schema::Spared;
 use super::steps::Item;
 use crate::error::{Error, Result};
 use crate::journal::View;
-use crate::model::{Catalog, ChangeSet, Lsn, Mark, Note, Oid, Transaction, Xid, any_within, words};
+use crate::model::{Catalog, ChangeSet, EventId, Lsn, Mark, Note, Oid, Transaction, Xid, any_within};
 
 const XIDS_KEPT: usize = 10_000;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Selected {
     pub changes: ChangeSet,
-    /// The top tables whose rows they change.
+    /// The tables whose rows they change.
     pub tables: BTreeSet<Oid>,
+    /// Each TRUNCATE and schema change, with its transaction, its name and its tables.
+    pub commands: BTreeMap<EventId, (Xid, String, BTreeSet<Oid>)>,
+    pub spared: Spared,
     pub transactions: u64,
     /// The first of them, up to a limit.
     pub xids: Vec<Xid>,
@@ -28,81 +33,94 @@ pub struct Selected {
     pub warnings: Vec<String>,
 }
 
-/// Names an event that an undo cannot reverse.
-pub fn irreversible(catalog: &Catalog, note: &Note) -> Option<String> {
+/// Names a TRUNCATE or a schema change.
+pub fn command(catalog: &Catalog, note: &Note) -> Option<String> {
     match note {
-        Note::Truncate(tables) => {
-            Some(format!("TRUNCATE {}", words::list(tables.iter().map(|table| catalog.name(*table)))))
-        }
+        Note::Truncate(table) => Some(format!("TRUNCATE {}", catalog.name(*table))),
         Note::Schema(change) => {
             change.command.as_ref().filter(|command| !command.is_refresh()).map(|command| command.describe())
         }
-        Note::Undo(_) => None,
+        Note::Undo(_) | Note::Label(_) => None,
     }
 }
 
 impl Selected {
     pub fn find(view: &View, selector: &Selector, predicates: &mut dyn Predicates) -> Result<Self> {
         let catalog = view.catalog();
-        let mut selected = Self::default();
-        let mut blocked: Vec<String> = Vec::new();
-        let mut unreadable = None;
-        selector.scan(
-            view,
-            view.entries(selector.include.window.clone())?,
-            predicates,
-            Detail::Changes,
-            |txn, hit| {
-                selected.count(txn);
-                let notes = match hit {
-                    Hit::Whole => {
-                        selected.changes.insert_range(txn.events.clone());
-                        selected.tables.extend(txn.counts.iter().map(|(table, _)| catalog.root(*table)));
-                        &txn.notes[..]
-                    }
-                    Hit::Part(Item::Note(at), _) => {
-                        selected.changes.insert(txn.notes[at].0);
-                        &txn.notes[at..=at]
-                    }
-                    Hit::Part(Item::Unreadable { why, .. }, _) => {
-                        unreadable.get_or_insert(why);
-                        &[]
-                    }
-                    Hit::Part(Item::Step(step), cells) => {
-                        selected.tables.insert(step.shape.oid);
-                        step.ids().for_each(|id| match &cells {
-                            None => selected.changes.insert(id),
-                            Some(cells) => cells.iter().for_each(|column| selected.changes.insert_cell(id, *column)),
-                        });
-                        &[]
-                    }
-                };
-                for (_, note) in notes {
-                    let named = irreversible(catalog, note).map(|what| format!("{what} (transaction {})", txn.xid));
-                    blocked.extend(named.filter(|named| blocked.len() < 100 && blocked.last() != Some(named)));
-                    if let Note::Schema(change) = note
-                        && let Some(command) = change.command.as_ref().filter(|command| command.is_refresh())
-                    {
-                        let warning = format!("{} is not undone: run it again afterwards", command.describe());
-                        selected.warnings.extend(Some(warning).filter(|warning| !selected.warnings.contains(warning)));
-                    }
+        let mut selected = Self { warnings: selector.include.warnings.clone(), ..Self::default() };
+        let by_value = selector.include.looks_at_values() || selector.except.iter().any(Filter::looks_at_values);
+        let entries = view.entries(selector.include.window.clone())?;
+        selector.scan(view, entries, predicates, Detail::Changes, |txn, hit| {
+            selected.count(txn);
+            match hit {
+                Hit::Whole => {
+                    selected.changes.insert_range(txn.events.clone());
+                    selected.tables.extend(txn.counts.iter().map(|(table, _)| *table));
+                    txn.notes.iter().try_for_each(|(id, note)| selected.note(catalog, selector, txn, *id, note))?;
                 }
-                Ok(ControlFlow::Continue(()))
-            },
-        )?;
-        if !blocked.is_empty() {
-            return Err(Error::refused(
-                "irreversible",
-                "the selection holds a schema change or a TRUNCATE, which cannot be undone",
-            )
-            .detail(words::list(blocked))
-            .hint("to undo only the row changes, leave these out with --except 'op=ddl,truncate'"));
-        }
-        if let Some(why) = unreadable {
-            return Err((*why).clone());
-        }
+                Hit::Part(Item::Note(at), _) => {
+                    selected.changes.insert(txn.notes[at].0);
+                    selected.note(catalog, selector, txn, txn.notes[at].0, &txn.notes[at].1)?;
+                }
+                Hit::Part(Item::Unreadable { why, .. }, _) if by_value => return Err((*why).clone()),
+                // It may be readable once the plan has brought its table back.
+                Hit::Part(Item::Unreadable { id, table, .. } | Item::Doomed { id, table }, _) => {
+                    selected.changes.insert(id);
+                    selected.tables.insert(table);
+                }
+                Hit::Part(Item::Step(step), cells) => {
+                    selected.tables.extend(step.leaves);
+                    step.ids().for_each(|id| match &cells {
+                        None => selected.changes.insert(id),
+                        Some(cells) => cells.iter().for_each(|column| selected.changes.insert_cell(id, *column)),
+                    });
+                }
+            }
+            Ok(ControlFlow::Continue(()))
+        })?;
         selected.complete_undos(view, &selector.include)?;
         Ok(selected)
+    }
+
+    fn note(
+        &mut self,
+        catalog: &Catalog,
+        selector: &Selector,
+        txn: &Transaction,
+        id: EventId,
+        note: &Note,
+    ) -> Result<()> {
+        let tables: BTreeSet<Oid> = match note {
+            Note::Truncate(table) => {
+                let by_predicate = |filter: &Filter| {
+                    filter.predicate.is_some() && filter.admits(txn) && filter.note_tables(note).is_some()
+                };
+                if selector.except.iter().chain([&selector.include]).any(by_predicate) {
+                    return Err(Error::refused("irreversible", "a TRUNCATE cannot be undone for only some rows")
+                        .detail(format!(
+                            "transaction {} truncated {}, and the selection has a condition",
+                            txn.xid,
+                            catalog.name(*table)
+                        ))
+                        .hint("leave the condition out, or the TRUNCATE with --except op=truncate"));
+                }
+                [*table].into()
+            }
+            Note::Schema(change) => {
+                if let Some(command) = change.command.as_ref().filter(|command| command.is_refresh()) {
+                    let warning = format!("{} is not undone: run it again afterwards", command.describe());
+                    self.warnings.extend(Some(warning).filter(|warning| !self.warnings.contains(warning)));
+                }
+                change.touched().collect()
+            }
+            Note::Undo(_) | Note::Label(_) => return Ok(()),
+        };
+        let Some(what) = command(catalog, note) else { return Ok(()) };
+        let picked = selector.picks_note(txn, note).unwrap_or_default();
+        let spared: Vec<Oid> = tables.iter().filter(|table| !picked.contains(table)).copied().collect();
+        self.spared.extend((!spared.is_empty()).then_some((id, spared)));
+        self.commands.insert(id, (txn.xid, what, tables));
+        Ok(())
     }
 
     fn count(&mut self, txn: &Transaction) {
@@ -121,7 +139,8 @@ impl Selected {
         covered.extend(&self.changes);
         for undo in view.history().undos.iter().filter(|undo| any_within(&ids, &undo.events)) {
             let Some((mark, Mark { reversed, .. })) = undo.mark() else { continue };
-            let is_note = |id| undo.notes.iter().any(|(noted, _)| *noted == id);
+            let is_note =
+                |id| undo.notes.iter().any(|(noted, note)| *noted == id && command(view.catalog(), note).is_none());
             if !undo.events.clone().all(|id| covered.has(id) || is_note(id)) {
                 return Err(Error::refused(
                     "part_of_an_undo",

@@ -50,6 +50,10 @@ selection! {
     r#where: "SQL",
     /// Transactions applied under this replication origin; 'none' for those without one
     origin: "NAME",
+    /// Transactions that ran select walback.label('NAME')
+    label: "NAME",
+    /// The transactions of this migration, by its name in its tool's version table, or 'last'
+    migration: "NAME",
 }
 
 /// Takes `"a"` for `["a"]`, and a number for its digits.

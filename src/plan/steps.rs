@@ -5,10 +5,13 @@
 
 use std::{collections::VecDeque, rc::Rc, sync::Arc};
 
-use super::shape::{Following, Shape, Shapes};
+use super::loss::Loss;
+use super::projection::Shapes;
+use super::roles::Role;
+use super::shape::{Following, Shape};
 use crate::error::{Error, Result};
 use crate::journal::{Entry, Event};
-use crate::model::{Catalog, EventId, Image, Oid, Op, RowChange, Transaction};
+use crate::model::{Catalog, EventId, Image, ObjectId, Oid, Op, RowChange, Transaction, Xid};
 
 pub struct Step {
     pub id: EventId,
@@ -22,9 +25,35 @@ pub struct Step {
     pub after: Option<Image>,
     /// A delete that may have been half of a move.
     pub maybe_moved: bool,
+    /// The line of the table that holds the row afterwards.
+    pub leaf: Oid,
+    /// It changed only columns that the shape leaves out.
+    pub aside: bool,
+    /// A column that the plan drops, and that this step put data in.
+    pub stray: Option<ObjectId>,
+    /// For what a command did to the row, that command's role.
+    pub role: Option<Role>,
 }
 
 impl Step {
+    /// The loss of a row, or with an `after` image of some of its values.
+    pub(super) fn silent(loss: &Loss, following: Following, before: Image) -> Self {
+        Self {
+            id: loss.id,
+            arrival: None,
+            shape: loss.shape.clone(),
+            following,
+            leaves: [loss.table; 2],
+            before: Some(before),
+            after: None,
+            maybe_moved: false,
+            leaf: loss.leaf,
+            aside: false,
+            stray: None,
+            role: Some(loss.role),
+        }
+    }
+
     pub fn op(&self) -> Op {
         Op::of(&self.before, &self.after)
     }
@@ -74,6 +103,11 @@ pub enum Item {
         op: Op,
         why: Rc<Error>,
     },
+    /// A row change in a table that the plan drops.
+    Doomed {
+        id: EventId,
+        table: Oid,
+    },
     /// By its position in the transaction's notes.
     Note(usize),
 }
@@ -90,7 +124,10 @@ impl Shapes {
                 match events.next() {
                     None => return held.pop().map(|step| Ok(Item::Step(step))),
                     Some(Err(error)) => return Some(Err(error)),
-                    Some(Ok((id, Event::Row(row)))) => self.pair(id, row, &mut held, &mut ready),
+                    Some(Ok((id, Event::Row(row)))) => match self.item(id, entry.txn.xid, row) {
+                        Ok((table, op, item)) => self.pair(table, op, item, &mut held, &mut ready),
+                        Err(error) => return Some(Err(error)),
+                    },
                     Some(Ok((_, Event::Note))) => {
                         ready.extend(held.drain(..).map(Item::Step).chain([Item::Note(notes)]));
                         notes += 1;
@@ -101,31 +138,49 @@ impl Shapes {
         })
     }
 
-    fn pair(&self, id: EventId, row: RowChange, held: &mut Vec<Step>, ready: &mut VecDeque<Item>) {
+    fn item(&self, id: EventId, xid: Xid, row: RowChange) -> Result<(Oid, Op, Item)> {
         let (table, op) = (row.layout.table, Op::of(&row.before, &row.after));
-        let item = match self.project(&row.layout, id) {
-            Err(why) => Item::Unreadable { id, table, op, why },
-            Ok(projection) => Item::Step(Step {
-                id,
-                arrival: None,
-                shape: projection.shape.clone(),
-                following: projection.following,
-                leaves: [table; 2],
-                before: row.before.map(|image| projection.apply(image)),
-                after: row.after.map(|image| projection.apply(image)),
-                maybe_moved: false,
-            }),
+        if !self.lens.target.changed.is_empty() && self.lens.is_doomed(table) {
+            return Ok((table, op, Item::Doomed { id, table }));
+        }
+        let projection = match self.project(&row.layout, id, xid) {
+            Ok(projection) => projection,
+            Err(why) => return Ok((table, op, Item::Unreadable { id, table, op, why })),
         };
-        if let Some(at) = held.iter().position(|delete| delete.shape.oid == self.view.catalog().root(table)) {
+        let stray = projection.stray(&row.before, &row.after);
+        let may_be_aside = projection.leaves_out() && op == Op::Update && row.before != row.after;
+        let before = row.before.map(|image| projection.apply(image, &self.lens)).transpose()?;
+        let after = row.after.map(|image| projection.apply(image, &self.lens)).transpose()?;
+        let step = Step {
+            id,
+            arrival: None,
+            shape: projection.shape.clone(),
+            following: projection.following,
+            leaves: [table; 2],
+            aside: may_be_aside && before == after,
+            before,
+            after,
+            maybe_moved: false,
+            leaf: projection.leaf,
+            stray,
+            role: None,
+        };
+        Ok((table, op, Item::Step(step)))
+    }
+
+    fn pair(&self, table: Oid, op: Op, item: Item, held: &mut Vec<Step>, ready: &mut VecDeque<Item>) {
+        if let Some(at) = held.iter().position(|delete| delete.shape.oid == self.root(table)) {
             let mut delete = held.swap_remove(at);
             delete.maybe_moved = op == Op::Insert && table != delete.leaves[0];
-            if let Item::Step(Step { after: Some(after), .. }) = &item
+            if let Item::Step(Step { id, after: Some(after), leaf, stray, .. }) = &item
                 && delete.maybe_moved
                 && delete.moved_to(after)
             {
                 let (after, leaves) = (Some(after.clone()), [delete.leaves[0], table]);
                 return ready.push_back(Item::Step(Step {
-                    arrival: Some(id),
+                    arrival: Some(*id),
+                    leaf: *leaf,
+                    stray: *stray,
                     after,
                     leaves,
                     maybe_moved: false,

@@ -8,7 +8,7 @@ use futures_util::{SinkExt, StreamExt};
 use serde::de::DeserializeOwned;
 use tokio::{runtime::Runtime, task::AbortHandle};
 use tokio_postgres::types::{FromSqlOwned, ToSql};
-use tokio_postgres::{Client, Config, Row, config, tls::MakeTlsConnect};
+use tokio_postgres::{Client, Config, Row, Statement, config, tls::MakeTlsConnect};
 use tokio_postgres_rustls::MakeRustlsConnect;
 use tokio_util::sync::CancellationToken;
 
@@ -167,6 +167,14 @@ impl Session {
         Ok(self.row(sql, params)?.try_get(0)?)
     }
 
+    pub fn prepare(&self, sql: &str) -> Result<Statement> {
+        self.wait(async { Ok(self.client.prepare(sql).await?) })
+    }
+
+    pub fn prepared<T: FromSqlOwned>(&self, statement: &Statement, params: Params) -> Result<T> {
+        self.wait(async { Ok(self.client.query_one(statement, params).await?.try_get(0)?) })
+    }
+
     pub fn column<T: FromSqlOwned>(&self, sql: &str, params: Params) -> Result<Vec<T>> {
         self.query(sql, params)?.iter().map(|row| Ok(row.try_get(0)?)).collect()
     }
@@ -185,6 +193,15 @@ impl Session {
             }
             Ok(())
         })
+    }
+
+    /// `visit` gets one row at a time. It may block, and use another session.
+    pub fn copy_out(&self, sql: &str, mut visit: impl FnMut(Bytes) -> Result<()>) -> Result<()> {
+        let mut rows = Box::pin(self.wait(async { Ok(self.client.copy_out(sql).await?) })?.ready_chunks(64));
+        while let Some(chunk) = self.wait(async { Ok(rows.next().await) })? {
+            chunk.into_iter().try_for_each(|row| visit(row?))?;
+        }
+        Ok(())
     }
 
     pub fn copy_in(&self, sql: &str, data: Bytes) -> Result<u64> {

@@ -11,13 +11,14 @@ use std::time::{Duration, Instant};
 use roaring::RoaringBitmap;
 
 use super::judge::{Undo, as_refusal};
-use crate::apply::{Facts, Locking, TableLock};
+use super::watch::LockWatch;
+use crate::apply::{Facts, Locking, TableLock, run_all};
 use crate::error::{Error, Kind, Result};
-use crate::model::Oid;
+use crate::model::{Oid, name::quote};
 use crate::plan::{Policy, RowId};
 
 /// How long to keep trying for locks before giving up.
-const PATIENCE: Duration = Duration::from_secs(60);
+pub const PATIENCE: Duration = Duration::from_secs(60);
 /// How long the application may be kept waiting for the last few rows, or for the journal.
 const STRAGGLE: Duration = Duration::from_secs(2);
 const JOURNAL_WAIT: Duration = Duration::from_secs(10);
@@ -26,12 +27,22 @@ const POLLS: u32 = 3;
 /// Attempts lost to busy rows before their tables are locked instead.
 const ESCALATE_AFTER: u32 = 3;
 
+/// Which of the schema's statements go with the rows.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Part {
+    Whole,
+    Opening,
+    RowsOnly,
+}
+
 /// What went wrong in earlier attempts.
 #[derive(Default)]
 struct Setbacks {
     /// A row that one transaction has held for long.
     held: Option<(Oid, RowId)>,
     crowded: u32,
+    /// The last attempt got no further than its table locks, so the stage is as it was.
+    unstarted: bool,
 }
 
 fn contended(what: &str) -> Error {
@@ -40,11 +51,13 @@ fn contended(what: &str) -> Error {
 
 impl Undo<'_> {
     /// Leaves the transaction open with everything written, or rolled back if a conflict has turned up.
-    pub fn write(&mut self, mut on_phase: impl FnMut(&str)) -> Result<bool> {
+    pub fn write(&mut self, part: Part, mut on_phase: impl FnMut(&str)) -> Result<bool> {
         let (started, mut setbacks) = (Instant::now(), Setbacks::default());
         for attempt in 0_u32.. {
             on_phase(if attempt == 0 { "locking rows" } else { "waiting for locks" });
-            let failure = match self.attempt(&mut setbacks, &mut on_phase) {
+            let attempted = self.attempt(part, &mut setbacks, &mut on_phase);
+            self.watch.take_if(|_| !matches!(attempted, Ok(true))).map(LockWatch::stop).transpose()?;
+            let failure = match attempted {
                 Ok(true) => return Ok(true),
                 Ok(false) => return self.session.run("rollback").map(|()| false),
                 // A key that was taken between our check and our insert: the next check will name it.
@@ -57,7 +70,9 @@ impl Undo<'_> {
                 Err(error) => return Err(as_refusal(error)),
             };
             self.session.run("rollback")?;
-            self.restage_all();
+            if !setbacks.unstarted {
+                self.restage_all();
+            }
             if started.elapsed() > PATIENCE && attempt >= 2 * ESCALATE_AFTER {
                 return Err(self.give_up(&setbacks, &failure));
             }
@@ -74,19 +89,24 @@ impl Undo<'_> {
     }
 
     fn give_up(&mut self, setbacks: &Setbacks, failure: &Error) -> Error {
-        let holder = setbacks.held.and_then(|(table, id)| {
-            self.restage().ok()?;
-            let table = &self.stage.tables[&table];
-            Some(format!("a row of {} is held by {}", table.shape.name, table.holder(&self.session, id).ok()??))
+        let blocked = self.locks.first().filter(|_| setbacks.unstarted).and_then(|(table, lock)| {
+            Some(format!("{} is held by {}", lock.table, crate::capture::blockers(&self.session, Some(*table)).ok()?))
+        });
+        let holder = blocked.or_else(|| {
+            setbacks.held.and_then(|(table, id)| {
+                self.restage().ok()?;
+                let table = &self.stage.tables[&table];
+                Some(format!("a row of {} is held by {}", table.shape.name, table.holder(&self.session, id).ok()??))
+            })
         });
         Error::failed("locked", format!("the undo could not get its locks in {} s", PATIENCE.as_secs()))
             .detail(holder.unwrap_or_else(|| failure.summary()))
             .hint("end the transaction that holds them and execute the plan again, or work in smaller pieces with --batch-rows")
     }
 
-    fn attempt(&mut self, setbacks: &mut Setbacks, on_phase: &mut impl FnMut(&str)) -> Result<bool> {
+    fn attempt(&mut self, part: Part, setbacks: &mut Setbacks, on_phase: &mut impl FnMut(&str)) -> Result<bool> {
         // All that can be done without a lock is done first.
-        self.holding = None;
+        (self.holding, setbacks.unstarted) = (None, false);
         self.session.run("begin isolation level repeatable read")?;
         self.catch_up(Duration::MAX)?;
         self.restage()?;
@@ -100,8 +120,10 @@ impl Undo<'_> {
         }
         setbacks.held = None;
 
+        let limit = self.order.request.lock_limit()?;
+        self.watch = Some(LockWatch::start(&self.recovery.capture.settings, &self.session, limit)?);
         self.session.run("begin; set local lock_timeout = '150ms'")?;
-        self.lock_tables()?;
+        self.lock_tables().inspect_err(|_| setbacks.unstarted = true)?;
         let parent_lock = if setbacks.crowded == 0 { " for key share nowait" } else { " for key share" };
         loop {
             if !self.lock_rows(setbacks)? {
@@ -113,12 +135,11 @@ impl Undo<'_> {
                 break;
             }
         }
-        if !self.stage.open.is_empty() || self.order.request.max_rows.is_some_and(|most| self.stage.rows().len() > most)
-        {
+        if self.is_blocked() || self.order.request.max_rows.is_some_and(|most| self.stage.rows().len() > most) {
             return Ok(false);
         }
         for table in self.stage.active() {
-            if Facts::read(&self.session, table.shape.oid)? != table.facts {
+            if Facts::of(&self.session, &table.shape)? != table.facts {
                 return Err(Error::stale(&format!("{} was altered", table.shape.name)));
             }
         }
@@ -129,22 +150,43 @@ impl Undo<'_> {
             return Err(contended("a table must be locked first"));
         }
         on_phase("writing");
-        self.stage.write(&self.session).map(|()| true)
+        let script = &self.reshaping.script;
+        // Their names may be about to change. Moving a sequence on does no harm if the rest then fails.
+        if self.for_real && part == Part::Whole && !script.is_empty() {
+            self.stage.advance_sequences(&self.session)?;
+        }
+        if part != Part::RowsOnly && !script.before.is_empty() {
+            run_all(&self.session, self.stage.opening_sql(script))?;
+        }
+        self.stage.write(&self.session)?;
+        if part == Part::Whole && !script.after.is_empty() {
+            run_all(&self.session, script.after.iter().map(|statement| &statement.sql))?;
+        }
+        Ok(true)
     }
 
     fn is_locked(&self, table: Oid) -> bool {
         self.holding.as_ref().is_some_and(|locked| locked.contains(&table))
     }
 
+    /// `None` for a view: LOCK would take the tables under it too.
+    pub fn lock_sql(&self, table: Oid, lock: &TableLock) -> Option<String> {
+        let def = self.view.catalog().now(table)?;
+        let only = if def.partitioned { "" } else { "only " };
+        Some(format!(
+            "lock table {only}{}.{} in {} mode",
+            quote(&def.schema),
+            quote(&def.name),
+            lock.mode.to_lowercase()
+        ))
+    }
+
     fn lock_tables(&mut self) -> Result<()> {
         let mut locked = std::collections::BTreeSet::new();
         for at in 0..self.locks.len() {
             let (oid, lock) = &self.locks[at];
-            let only = if self.view.catalog().now(*oid).is_some_and(|def| def.partitioned) { "" } else { "only " };
-            let name: String = self.session.value("select $1::oid::regclass::text", &[oid])?;
-            let got = self
-                .await_safe_moment()
-                .and_then(|()| self.session.run(&format!("lock table {only}{name} in {} mode", lock.mode)));
+            let Some(sql) = self.lock_sql(*oid, lock) else { continue };
+            let got = self.await_safe_moment().and_then(|()| self.session.run(&sql));
             locked.insert(*oid);
             if got.is_err() {
                 // The application takes this one before those that we hold, so from now on we do too.
@@ -152,7 +194,7 @@ impl Undo<'_> {
                 return got;
             }
         }
-        for table in self.stage.active() {
+        for table in self.stage.active().filter(|table| table.shape.live) {
             self.session.run(&format!("lock table {} in row exclusive mode", table.facts.relation))?;
         }
         self.holding = Some(locked);
@@ -161,7 +203,7 @@ impl Undo<'_> {
 
     /// A waiting backend checks for a deadlock once, after `deadlock_timeout`. If we were waiting for it at that
     /// instant, it would be the one to fail.
-    fn await_safe_moment(&self) -> Result<()> {
+    pub fn await_safe_moment(&self) -> Result<()> {
         let imminent = "select exists (
             select from pg_locks, (select reset_val::int * interval '1ms' from pg_settings where name = 'deadlock_timeout') s(timeout)
             where not granted and clock_timestamp() - waitstart between timeout - interval '200ms' and timeout + interval '50ms')";

@@ -10,6 +10,7 @@ use utoipa::ToSchema;
 use crate::apply::TableLock;
 use crate::error::{Error, Kind, Problem};
 use crate::model::{Counts, Lsn, Op, Outcome, Xid};
+use crate::plan::schema::Objection;
 use crate::plan::{ConflictKind, Policy, Selection, Settled, one_or_many};
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
@@ -35,6 +36,22 @@ pub struct PlanRequest {
     /// `TABLE=FUNCTION` for each table that has a resolver; or an object from tables to functions.
     #[serde(default, deserialize_with = "assignments")]
     pub resolver: Vec<String>,
+    /// `TABLE.COLUMN=EXPRESSION` for each NOT NULL column that later rows lack; or an object from columns to expressions.
+    #[serde(default, deserialize_with = "assignments")]
+    pub fill: Vec<String>,
+    /// Tables whose later rows get fresh keys, because a TRUNCATE made them reuse the old ones.
+    #[serde(default, deserialize_with = "one_or_many")]
+    pub renumber: Vec<String>,
+    /// Leave out the commands that cannot be reversed. The outcome is then `partial`.
+    #[serde(default)]
+    pub skip_irreversible: bool,
+    /// Leave the migration tool's version table as it is.
+    #[serde(default)]
+    pub keep_version_row: bool,
+    /// The connection string of a restored backup to read lost rows from. A plan shows only its host and database.
+    pub from_copy: Option<String>,
+    /// Roll back rather than hold locks for longer than this, such as `5s`.
+    pub max_lock_time: Option<String>,
     /// Refuse if the undo would write more rows than this.
     pub max_rows: Option<u64>,
     /// Commit after about this many rows. Without it the undo is one transaction.
@@ -158,6 +175,40 @@ pub struct Transactions {
     pub xids: Vec<Xid>,
 }
 
+/// A command that cannot be reversed.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Irreversible {
+    pub xid: Xid,
+    pub command: String,
+    pub reason: String,
+}
+
+impl Irreversible {
+    pub fn describe(&self) -> String {
+        format!("{} (transaction {}): {}", self.command, self.xid, self.reason)
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+pub struct SchemaWork {
+    /// What it does to the schema, in words.
+    pub steps: Vec<String>,
+    pub conflicts: Vec<Objection>,
+    /// What `skip_irreversible` leaves out.
+    pub skipped: Vec<Irreversible>,
+}
+
+/// Every later row of the table moves from key `k` to `k + shift`, and so does each reference to it.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Renumbered {
+    pub table: String,
+    pub column: String,
+    pub shift: String,
+    pub rows: u64,
+    /// Old and new keys, up to 1,000.
+    pub mapping: Vec<[String; 2]>,
+}
+
 /// What an undo does, would do, or why it will not.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct Judgement {
@@ -173,7 +224,11 @@ pub struct Judgement {
     pub cascaded: Transactions,
     /// Later transactions that wrote a damaged row without changing a value.
     pub unchanged_writes: Transactions,
+    pub schema: SchemaWork,
+    pub renumbered: Vec<Renumbered>,
     pub locks: Vec<TableLock>,
+    /// For a run, the longest that one of its transactions held locks.
+    pub lock_milliseconds: Option<u64>,
     pub warnings: Vec<String>,
 }
 
@@ -183,7 +238,11 @@ impl Judgement {
     }
 
     pub fn outcome(&self) -> Outcome {
-        if self.error.is_some() { Outcome::Refused } else { Outcome::Complete }
+        match &self.error {
+            Some(_) => Outcome::Refused,
+            None if self.schema.skipped.is_empty() => Outcome::Complete,
+            None => Outcome::Partial,
+        }
     }
 }
 
@@ -201,7 +260,7 @@ pub struct PolicyEffect {
 pub struct Plan {
     pub id: String,
     pub created_at: DateTime<Utc>,
-    /// `complete` if the undo would succeed, else `refused`.
+    /// `complete` if the undo would succeed, `partial` if it would leave irreversible commands out, else `refused`.
     pub outcome: Outcome,
     /// With its times made exact.
     pub request: PlanRequest,
@@ -244,7 +303,8 @@ pub struct Job {
     /// For a preview, null until it has made its plan.
     pub plan: Option<String>,
     pub state: JobState,
-    /// Null while it runs. `partial` means that some batches committed and the rest did not.
+    /// Null while it runs. `partial` means that some batches committed and the rest did not, or, without an error,
+    /// that irreversible commands were left out.
     pub outcome: Option<Outcome>,
     /// Whether it has changed the database.
     pub committed: bool,
@@ -261,7 +321,7 @@ impl Job {
     /// `kind` is that of the error in `judgement`, if it has one.
     pub(super) fn finish(&mut self, judgement: Judgement, kind: Option<Kind>) {
         self.outcome = Some(match kind {
-            None => Outcome::Complete,
+            None => judgement.outcome(),
             Some(_) if self.committed => Outcome::Partial,
             Some(Kind::Refused) => Outcome::Refused,
             Some(_) => Outcome::Failed,

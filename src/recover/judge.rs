@@ -10,12 +10,15 @@ use roaring::RoaringBitmap;
 use tokio_util::sync::CancellationToken;
 
 use super::options::{resolvers, rules};
+use super::reshape::{Planner, Reshaping};
+use super::watch::LockWatch;
 use super::{PlanRequest, Recovery};
 use crate::apply::{Locking, Questions, Resolver, Stage, TableLock, count_copies};
 use crate::error::{Error, Kind, Result};
 use crate::journal::View;
-use crate::model::{ChangeSet, Mark, Oid, Snapshot, words};
-use crate::plan::{self, Conflict, Copies, Fold, Lineage, Policy, Roles, Selected, Selector, Shape};
+use crate::model::{ChangeSet, Mark, Oid, Snapshot};
+use crate::plan::schema::Objection;
+use crate::plan::{self, Conflict, Copies, Fold, Lineage, Policy, Selected, Selector, Shape, Shapes};
 use crate::postgres::Session;
 
 /// Only one backend at a time may be running an undo, even one whose `serve` has died. The bytes spell "walback".
@@ -26,6 +29,8 @@ pub struct Order {
     pub plan: String,
     pub request: PlanRequest,
     pub selected: Selected,
+    /// The connection string of `from_copy`.
+    pub backup: Option<String>,
 }
 
 pub enum Purpose {
@@ -50,6 +55,14 @@ pub struct Undo<'a> {
     pub view: View,
     pub fold: Fold,
     pub stage: Stage,
+    pub reshaping: Reshaping,
+    /// What the rows would not satisfy once the schema is changed, and what could not be tried.
+    pub failed_probes: Vec<Objection>,
+    pub unchecked: Vec<String>,
+    /// It is going to commit.
+    pub for_real: bool,
+    /// While the open transaction holds locks.
+    pub watch: Option<LockWatch>,
     /// The rows of the current batch.
     pub batch: Option<RoaringBitmap>,
     /// The table locks to take, in this order.
@@ -160,25 +173,23 @@ impl<'a> Undo<'a> {
         let snapshot = snapshot(&session)?;
         let view = recovery.capture.sync(cancel)?;
         plan::check_gaps(&view, order.selected.first.map_or(view.position(), |(lsn, _)| lsn))?;
-        let tables = (policy != Policy::Cascade).then(|| order.selected.tables.clone());
-        let roles = Roles::new(&view, &order.selected.changes, tables);
-        if roles.selected.ids().is_empty() {
-            return Err(Error::refused("already_undone", "the selected work is already undone")
-                .detail(format!("transaction {} undid it", words::list(&roles.undone_by)))
-                .hint("to bring the work back, undo that transaction"));
-        }
         if let Some(xid) = order.selected.xids.iter().find(|xid| !snapshot.sees(**xid)) {
             return Err(Error::stale(&format!("transaction {xid} is still waiting for a synchronous standby")));
         }
         let mut questions = Questions::new(&recovery.capture.settings, cancel);
+        let (roles, reshaping) = Planner { recovery, session: &session, view: &view, order, policy, cancel }.plan()?;
+        let shapes = Shapes::through(&view, reshaping.lens.clone());
         let (mut rules, resolvers) =
-            (rules(&session, &view, &order.request, policy)?, resolvers(&mut questions, &view, &order.request)?);
+            (rules(&session, &shapes, &order.request, policy)?, resolvers(&mut questions, &shapes, &order.request)?);
         rules.resolved = resolvers.keys().copied().collect();
         let selector = Rc::new(Selector::resolve(&view, &Default::default(), &order.request.except)?);
-        let fold = Fold::new(roles, rules, selector, &recovery.scratch, cancel);
-        let unaltered = |(_, then): &(Stage, View)| std::ptr::eq(then.history(), view.history());
+        let fold = Fold::new(roles, rules, reshaping.lens.clone(), selector, &recovery.scratch, cancel);
+        let unaltered = |(_, then): &(Stage, View)| {
+            std::ptr::eq(then.history(), view.history()) && order.selected.commands.is_empty()
+        };
         let stage = known.filter(unaltered).map(|(stage, _)| stage).unwrap_or_default();
-        let (batch, locks, displaced, holding, lineage, left) = Default::default();
+        let (batch, locks, displaced, holding, lineage, left, failed_probes, unchecked, watch, for_real) =
+            Default::default();
         let cancel = cancel.clone();
         let mut undo = Self {
             recovery,
@@ -188,6 +199,11 @@ impl<'a> Undo<'a> {
             view,
             fold,
             stage,
+            reshaping,
+            failed_probes,
+            unchecked,
+            watch,
+            for_real,
             batch,
             locks,
             displaced,
@@ -209,11 +225,23 @@ impl<'a> Undo<'a> {
                 break;
             }
         }
+        undo.locks = undo.structural_locks();
         if undo.stage.open.is_empty() {
-            undo.locks = undo.stage.order(&undo.session)?;
+            (undo.failed_probes, undo.unchecked) =
+                undo.stage.probe(&undo.session, &shapes, &undo.reshaping.script.probes)?;
+            for (table, lock) in undo.stage.order(&undo.session)? {
+                undo.locks.extend(undo.locks.iter().all(|(locked, _)| *locked != table).then_some((table, lock)));
+            }
+            if order.request.batch_rows.is_some() {
+                undo.require_batchable()?;
+            }
             if to_run && order.request.batch_rows.is_some() {
                 undo.stage.record_needs(&undo.session)?;
             }
+        }
+        if !undo.fold.from_backup.is_empty() && undo.fold.from_backup.iter().all(|(_, rows)| *rows == 0) {
+            return Err(Error::refused("copy_disagrees", "the backup has no rows in any table that lost them")
+                .hint("restore one that was taken before the loss, with its data"));
         }
         undo.session.commit()?;
         Ok(undo)
@@ -226,10 +254,15 @@ impl<'a> Undo<'a> {
             Some(batch) => self.fold.work_on(batch)?,
             None => self.fold.roles.selected.clone(),
         };
+        // A command that was undone for only some of its tables stays open for the others.
+        self.order.selected.spared.keys().for_each(|id| self.left.insert(*id));
         reversed.remove(&self.left);
+        let lens = &self.reshaping.lens;
+        let opens = last || self.batch.as_ref().is_some_and(RoaringBitmap::is_empty);
+        let restored = lens.work.make.iter().filter(|_| opens).map(|line| (*line, lens.target.place(*line))).collect();
         let (journal, plan) = (self.view.identity().id.clone(), self.order.plan.clone());
         let deltas = self.fold.rules.deltas.iter().copied().collect();
-        Ok(Mark { journal, plan, job: job.map(str::to_owned), last, rows, reversed, deltas })
+        Ok(Mark { journal, plan, job: job.map(str::to_owned), last, rows, reversed, deltas, restored })
     }
 
     pub fn fold_on(&mut self) -> Result<()> {
@@ -249,6 +282,8 @@ impl<'a> Undo<'a> {
         self.view = self.recovery.capture.sync_within(limit, &self.cancel)?;
         if self.view.history().gaps.len() > gaps {
             return Err(Error::stale("the journal has a new gap"));
+        } else if self.reshaping.is_outdated(&self.view) {
+            return Err(Error::stale("an object of the undo was altered"));
         }
         self.fold_on()
     }

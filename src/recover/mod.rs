@@ -10,11 +10,15 @@ mod jobs;
 mod judge;
 mod listing;
 mod obstacles;
+mod online;
 mod options;
 mod preview;
 mod report;
+mod reshape;
 mod run;
+mod schema_report;
 mod shelf;
+mod watch;
 
 use std::{path::PathBuf, sync::Arc};
 

@@ -7,7 +7,7 @@ use roaring::RoaringBitmap;
 use super::judge::Undo;
 use crate::apply::Violation;
 use crate::error::{Error, Result};
-use crate::model::Xid;
+use crate::model::{Oid, Xid};
 use crate::plan::{self, Conflict, ConflictKind, Lineage, Policy, RowId};
 
 impl Undo<'_> {
@@ -61,7 +61,9 @@ impl Undo<'_> {
 
     fn orphans(&mut self) -> Result<Vec<(RowId, Conflict)>> {
         if self.batch.is_none() {
-            let links = self.stage.links(self.view.catalog());
+            let mut links = self.stage.links(self.view.catalog());
+            // Those keys are the later rows' own, and mean nothing to an old child.
+            links.retain(|link| !self.fold.renumbering.concerns(link.parent));
             if self.lineage.as_ref().is_none_or(|(known, _)| *known < links.len()) {
                 self.lineage = Some((links.len(), Lineage::new(links, self.fold.roles.start, &self.recovery.scratch)));
             }
@@ -76,6 +78,14 @@ impl Undo<'_> {
         let clues: Vec<_> = violation.clues.iter().map(|(_, clue)| clue).collect();
         let mut later: BTreeMap<RowId, Conflict> = BTreeMap::new();
         let mut displaced = false;
+        // After a TRUNCATE the row that has an old key is a stranger, and its children are not the old row's.
+        let is_reused = |table: Oid| {
+            self.fold.tables.get(&table).is_some_and(|followed| followed.emptied)
+                && self.stage.tables[&table].facts.is_referenced()
+        };
+        let takes_key = self.fold.rules.policy == Policy::Overwrite
+            && violation.on_key
+            && !clues.first().is_some_and(|clue| is_reused(clue.table));
         for ((id, clue), mut culprits) in
             violation.clues.iter().zip(plan::find_culprits(&self.view, &self.fold, &clues)?)
         {
@@ -86,7 +96,7 @@ impl Undo<'_> {
             let conflict = later.entry(*id).or_insert_with(|| violation.conflict.clone());
             for culprit in culprits {
                 conflict.later.extend((conflict.later.len() < 10_000).then_some(culprit.xid));
-                if self.fold.rules.policy == Policy::Overwrite && violation.on_key {
+                if takes_key {
                     self.fold.roles.select(&culprit.work);
                     self.displaced.push((
                         clue.table,

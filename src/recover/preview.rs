@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{BufWriter, Seek};
+use std::time::Duration;
 
 use chrono::Utc;
 use tokio_util::sync::CancellationToken;
@@ -11,7 +12,7 @@ use super::judge::{Order, Purpose, Undo, Warm};
 use super::listing::{Listing, Page};
 use super::report::Report;
 use super::{Recovery, enter};
-use crate::apply::{Questions, written_by};
+use crate::apply::{Questions, RestoredBackup, written_by};
 use crate::error::{Error, Kind, Result};
 use crate::journal::View;
 use crate::model::time::Zoneless;
@@ -23,6 +24,17 @@ use crate::postgres::Session;
 const TRY_POLICIES_UP_TO: u64 = 50_000;
 
 impl PlanRequest {
+    pub fn lock_limit(&self) -> Result<Option<Duration>> {
+        let read = |text: &String| {
+            let limit = humantime::parse_duration(text).ok().filter(|limit| !limit.is_zero());
+            limit.ok_or_else(|| {
+                Error::usage("bad_duration", format!("{text:?} is not a length of time"))
+                    .hint("write it like 500ms, 5s or 2m")
+            })
+        };
+        self.max_lock_time.as_ref().map(read).transpose()
+    }
+
     /// Finds what is wrong without looking at the journal, and makes its times exact.
     pub fn validated(mut self) -> Result<Self> {
         if self.select.is_empty() {
@@ -34,6 +46,8 @@ impl PlanRequest {
             return Err(Error::usage("bad_batch", "the batch size or rate cannot be used")
                 .hint("both must be at least 1, and a rate needs --batch-rows"));
         }
+        self.lock_limit()?;
+        self.from_copy.as_deref().map(RestoredBackup::settings).transpose()?;
         let now = Utc::now();
         std::iter::once(&mut self.select)
             .chain(&mut self.except)
@@ -51,11 +65,15 @@ fn refusal<T>(result: Result<T>) -> Result<Result<T>> {
 }
 
 impl Recovery {
-    pub fn preview(&self, request: PlanRequest, cancel: &CancellationToken) -> Result<Plan> {
+    pub fn preview(&self, mut request: PlanRequest, cancel: &CancellationToken) -> Result<Plan> {
         let _turn = enter(&self.previews, cancel)?;
         let view = self.capture.sync(cancel)?;
-        let selector = Selector::resolve(&view, &request.select, &request.except)?;
-        let selected = refusal(self.select(&view, &selector, cancel))?;
+        let selected = refusal(self.select(&view, &request, cancel))?;
+        // Its password stays out of the plan, which anyone with the token can read.
+        let backup = request.from_copy.take();
+        let place = backup.as_deref().map(RestoredBackup::settings).transpose()?;
+        request.from_copy =
+            place.map(|place| format!("{}:{}/{}", place.endpoints[0].host, place.endpoints[0].port, place.database));
         let mut plan = Plan {
             id: self.plans.new_id(),
             created_at: Utc::now(),
@@ -68,8 +86,9 @@ impl Recovery {
         match selected {
             Err(error) => plan.judgement = Judgement::of_error(error),
             Ok(selected) => {
-                let order = Order { plan: plan.id.clone(), request, selected };
+                let order = Order { plan: plan.id.clone(), request, selected, backup };
                 self.judge_plan(&mut plan, &order, cancel)?;
+                order.backup.as_ref().map(|url| self.plans.save(&plan.id, "backup", url)).transpose()?;
                 self.plans.save(&plan.id, "selection", &order.selected)?;
             }
         }
@@ -77,10 +96,19 @@ impl Recovery {
         self.plans.save(&plan.id, "json", &plan).map(|()| plan)
     }
 
-    fn select(&self, view: &View, selector: &Selector, cancel: &CancellationToken) -> Result<Selected> {
+    fn select(&self, view: &View, request: &PlanRequest, cancel: &CancellationToken) -> Result<Selected> {
+        let selector = &mut Selector::resolve(view, &request.select, &request.except)?;
+        if request.keep_version_row {
+            selector.keep_version_rows(view)?;
+        }
         let mut questions = Questions::new(&self.capture.settings, cancel);
         let mut selected = Selected::find(view, selector, &mut questions)?;
         selected.warnings.extend(questions.finish()?);
+        let recorded = plan::version_tables(view.catalog()).into_iter().find(|table| selected.tables.contains(table));
+        selected.warnings.extend(match recorded.map(|table| view.catalog().name(table)) {
+            Some(table) => Some(format!("the version row in {table} is undone too, so the next deploy would run the migration again; --keep-version-row leaves it")),
+            None => request.keep_version_row.then(|| "the version row stays, so the migration tool takes the migration for applied".into()),
+        });
         let exposed = plan::exposed_tables(view, selector, &selected)?;
         if exposed.is_empty() {
             return Ok(selected);
@@ -115,10 +143,14 @@ impl Recovery {
         let mut warm = None;
         plan.judgement = self.judgement(order, chosen, report, &mut warm, cancel)?;
         let judgement = &plan.judgement;
-        if judgement.conflicts.groups.is_empty() && judgement.cascaded.count + judgement.unchanged_writes.count == 0 {
+        let settleable = judgement.schema.conflicts.iter().any(|objection| objection.hint.contains("--on-conflict"));
+        if !settleable
+            && judgement.conflicts.groups.is_empty()
+            && judgement.cascaded.count + judgement.unchanged_writes.count == 0
+        {
             return Ok(());
         }
-        let small = order.selected.changes.ids().len() <= TRY_POLICIES_UP_TO;
+        let small = order.selected.changes.ids().len().max(judgement.rows) <= TRY_POLICIES_UP_TO;
         for policy in Policy::ALL {
             let tried = match policy == chosen {
                 true => Some(judgement.clone()),
@@ -183,7 +215,10 @@ impl Recovery {
         let plan = self.plan(id)?;
         match (self.plans.load(id, "selection"), plan.judgement.error) {
             (Err(error), Some(problem)) if error.kind == Kind::NotFound => Err(Error::of(Kind::Refused, problem)),
-            (selected, _) => Ok(Order { plan: plan.id, request: plan.request, selected: selected? }),
+            (selected, _) => {
+                let backup = plan.request.from_copy.as_ref().map(|_| self.plans.load(id, "backup")).transpose()?;
+                Ok(Order { plan: plan.id, request: plan.request, selected: selected?, backup })
+            }
         }
     }
 
@@ -199,7 +234,8 @@ impl Recovery {
         }
         let mark = undo.mark(None, rows, true)?;
         let mut out = BufWriter::new(tempfile::tempfile_in(&self.scratch)?);
-        undo.stage.script(&mut undo.fold, mark, &mut out)?;
+        let locks: Vec<_> = undo.locks.iter().filter_map(|(table, lock)| undo.lock_sql(*table, lock)).collect();
+        undo.stage.script(&mut undo.fold, &undo.reshaping.script, &locks, mark, &mut out)?;
         let mut file = out.into_inner().map_err(|failed| failed.into_error())?;
         file.rewind()?;
         Ok(file)
@@ -217,6 +253,7 @@ fn effect(judgement: &Judgement) -> String {
             let parts = [
                 (conflicts.kept_later, "keeps the later state of", "row"),
                 (conflicts.overwritten, "discards later writes to", "row"),
+                (judgement.schema.conflicts.len() as u64, "settles", "schema conflict"),
                 (conflicts.resolved, "lets the resolver decide", "row"),
                 (judgement.cascaded.count, "also undoes", "later transaction"),
             ];

@@ -7,10 +7,11 @@ use super::judge::Undo;
 use super::listing::Listing;
 use crate::error::{Error, Result};
 use crate::model::{Counts, Image, Op, Xid, text, words};
-use crate::plan::{Conflict, ConflictKind, Policy, Row, Settled, Shape, Verdict};
+use crate::plan::{Conflict, ConflictKind, Policy, Row, Settled, Shape, Verdict, unknown};
 
 const OID_TYPE: u32 = 26;
 const SAMPLE: usize = 10;
+const MAPPED: usize = 1000;
 const SAMPLE_CHARS: usize = 200;
 
 #[derive(Default)]
@@ -28,7 +29,7 @@ fn values(shape: &Shape, image: &Image, columns: &[usize]) -> Values {
         .iter()
         .enumerate()
         .filter(wanted)
-        .map(|(at, value)| (shape.columns[at].name.clone(), text(value).into()))
+        .map(|(at, value)| (shape.placements[at].name.clone(), unknown::readable(value).into()))
         .collect()
 }
 
@@ -67,6 +68,12 @@ impl Report {
             let shape = undo.fold.shape(row.table);
             if let Some(op) = verdict.op().filter(|_| !conflicts_only) {
                 self.repair(shape, op, &verdict)?;
+                for (line, shift) in undo.fold.renumbering.shifts() {
+                    shape
+                        .position_of(line)
+                        .into_iter()
+                        .for_each(|column| self.renumbered(shape, (column, shift), &verdict));
+                }
                 self.idle_writes.extend(row.idle_write.map(|xid| xid.0));
             }
             self.row_conflicts(shape, &row, &verdict)?;
@@ -79,11 +86,33 @@ impl Report {
             self.conflict(RowConflict { cause, key, old, bad: None, current: None, later_xids: conflict.later })?;
         }
         self.cascaded |= &undo.fold.roles.cascaded;
+        self.note_locks(undo);
+        [&mut self.changes, &mut self.conflicts].into_iter().flatten().try_for_each(Listing::sync)
+    }
+
+    pub fn note_locks(&mut self, undo: &Undo) {
         for (_, lock) in &undo.locks {
             let known = self.judgement.locks.iter().any(|known| known.table == lock.table);
             self.judgement.locks.extend((!known).then(|| lock.clone()));
         }
-        [&mut self.changes, &mut self.conflicts].into_iter().flatten().try_for_each(Listing::sync)
+    }
+
+    fn renumbered(&mut self, shape: &Shape, (column, shift): (usize, i128), verdict: &Verdict) {
+        let Some((current, target)) =
+            verdict.current.as_ref().zip(verdict.target.as_ref()).filter(|_| verdict.changes(column))
+        else {
+            return;
+        };
+        let all = &mut self.judgement.renumbered;
+        let at = all.iter().position(|known| known.table == shape.name).unwrap_or_else(|| {
+            let (table, column) = (shape.name.clone(), shape.placements[column].name.clone());
+            all.push(Renumbered { table, column, shift: shift.to_string(), rows: 0, mapping: Vec::new() });
+            all.len() - 1
+        });
+        all[at].rows += 1;
+        if all[at].mapping.len() < MAPPED {
+            all[at].mapping.push([current, target].map(|image| text(&image[column]).unwrap_or_default()));
+        }
     }
 
     fn repair(&mut self, shape: &Shape, op: Op, verdict: &Verdict) -> Result<()> {
@@ -92,7 +121,7 @@ impl Report {
             (0..shape.columns.len()).filter(|column| op == Op::Update && verdict.changes(*column)).collect();
         let table = self.table(&shape.name);
         table.counts.add(op, 1);
-        for name in changed.iter().map(|column| &shape.columns[*column].name) {
+        for name in changed.iter().map(|column| &shape.placements[*column].name) {
             table.columns.extend((!table.columns.contains(name)).then(|| name.clone()));
         }
         let sampled = self.judgement.sample.len() < SAMPLE;
@@ -167,7 +196,14 @@ impl Report {
         judgement.cascaded = Transactions::of(&self.cascaded);
         judgement.unchanged_writes = Transactions::of(&self.idle_writes);
         judgement.warnings = warnings(undo, &judgement);
+        let steps = std::mem::take(&mut judgement.schema.steps);
+        judgement.schema = undo.schema_work();
+        if !steps.is_empty() {
+            judgement.schema.steps = steps;
+        }
+        let open: Vec<_> = judgement.schema.conflicts.iter().filter(|objection| objection.settled.is_none()).collect();
         let refusal = match undo.order.request.max_rows {
+            _ if !open.is_empty() => Some(super::schema_report::refusal(&open, &subject(undo))),
             _ if judgement.conflicts.open > 0 => Some(conflict_refusal(undo, &judgement.conflicts, listed_by)),
             Some(most) if planned > most => Some(
                 Error::refused("too_many_rows", format!("the undo would write {}", words::count(planned, "row")))
@@ -204,6 +240,13 @@ impl ConflictGroup {
     }
 }
 
+fn subject(undo: &Undo) -> String {
+    match undo.order.selected.xids.as_slice() {
+        [xid] => format!("transaction {xid}"),
+        _ => format!("the {} selected", words::count(undo.order.selected.transactions, "transaction")),
+    }
+}
+
 fn conflict_refusal(undo: &Undo, conflicts: &Conflicts, listed_by: &str) -> Error {
     let open: Vec<_> = conflicts.groups.iter().filter(|group| group.cause.settled.is_none()).collect();
     let mut details: Vec<_> = open.iter().map(|group| group.describe()).collect();
@@ -216,10 +259,19 @@ fn conflict_refusal(undo: &Undo, conflicts: &Conflicts, listed_by: &str) -> Erro
             .take(8)
             .map(|(xid, why)| format!("transaction {xid} {why}")),
     );
-    let subject = match undo.order.selected.xids.as_slice() {
-        [xid] => format!("transaction {xid}"),
-        _ => format!("the {} selected", words::count(undo.order.selected.transactions, "transaction")),
-    };
+    let subject = subject(undo);
+    let reused = undo.fold.tables.values().find(|table| {
+        table.emptied
+            && open
+                .iter()
+                .any(|group| group.cause.table == table.shape.name && group.cause.kind == ConflictKind::ValueTaken)
+    });
+    let renumber = reused.filter(|_| undo.order.request.renumber.is_empty()).map(|table| {
+        format!(
+            "give the later rows fresh keys with --renumber {}, or ",
+            crate::model::keywords::shell_word(&table.shape.name)
+        )
+    });
     let rewrites = open.iter().any(|group| group.cause.kind == ConflictKind::CellChanged);
     let way = match undo.fold.rules.policy {
         Policy::Abort if rewrites && undo.fold.rules.deltas.is_empty() => {
@@ -233,11 +285,12 @@ fn conflict_refusal(undo: &Undo, conflicts: &Conflicts, listed_by: &str) -> Erro
     };
     Error::refused("conflicts", format!("cannot undo {subject}"))
         .detail(details.join("; "))
-        .hint(format!("see them with `{listed_by}`; {way}"))
+        .hint(format!("see them with `{listed_by}`; {}{way}", renumber.unwrap_or_default()))
 }
 
 fn warnings(undo: &Undo, judgement: &Judgement) -> Vec<String> {
     let mut warnings = undo.order.selected.warnings.clone();
+    warnings.extend(undo.schema_warnings());
     let (roles, idle) = (&undo.fold.roles, &judgement.unchanged_writes);
     if roles.already_undone > 0 {
         let changes = words::count(roles.already_undone, "selected change");
@@ -250,8 +303,12 @@ fn warnings(undo: &Undo, judgement: &Judgement) -> Vec<String> {
     }
     if !undo.stage.passed_over.is_empty() {
         let rows = words::count(undo.stage.passed_over.len(), "row");
-        warnings
-            .push(format!("passed over, and so still damaged: {rows}; the same undo can be run again for them later"));
+        let again = if undo.order.selected.commands.is_empty() {
+            "; the same undo can be run again for them later"
+        } else {
+            ""
+        };
+        warnings.push(format!("passed over, and so still damaged: {rows}{again}"));
     }
     if idle.count > 0 {
         warnings.push(format!(
@@ -277,7 +334,13 @@ fn warnings(undo: &Undo, judgement: &Judgement) -> Vec<String> {
     for (oid, followed) in &undo.fold.tables {
         let then = followed.selected.and_then(|id| undo.view.catalog().versions_from(*oid, id).first());
         let Some(then) = then.map(|version| &version.def) else { continue };
-        let now = &followed.shape.def;
+        let (now, target) = (&followed.shape.def, &undo.reshaping.lens.target);
+        let is_undone = |number: i16| {
+            let column = crate::model::ObjectId::column(*oid, number);
+            target.changed.contains_key(&target.lines.of(column))
+                || target.lines.of(column) != column
+                || target.lines.forebear(column).is_some()
+        };
         for (from, other, what) in [
             (now, then, "were added since; a restored row gets what other old rows got then"),
             (then, now, "were dropped since, and stay dropped"),
@@ -285,7 +348,7 @@ fn warnings(undo: &Undo, judgement: &Judgement) -> Vec<String> {
             let only: Vec<_> = from
                 .columns
                 .iter()
-                .filter(|column| other.column(column.number).is_none())
+                .filter(|column| other.column(column.number).is_none() && !is_undone(column.number))
                 .map(|column| &column.name)
                 .collect();
             warnings.extend(

@@ -15,6 +15,7 @@ use roaring::RoaringTreemap;
 use tokio_util::sync::CancellationToken;
 
 use super::batches::Batches;
+use super::commit::Part;
 use super::documents::*;
 use super::judge::{self, Order, Purpose, Undo};
 use super::listing::Listing;
@@ -34,6 +35,8 @@ pub struct Run<'a> {
     committed: RoaringTreemap,
     /// A commit may have gone through without our hearing of it.
     in_doubt: bool,
+    /// How often it has committed the statements that come before the rows.
+    openings: u32,
 }
 
 /// The judgement to record, and the kind of the error in it.
@@ -41,7 +44,15 @@ type Ending = (Judgement, Option<Kind>);
 
 impl<'a> Run<'a> {
     pub fn new(recovery: &'a Recovery, job: Job, cancel: CancellationToken, resumed: bool) -> Self {
-        Self { recovery, job, cancel, report: Report::default(), committed: RoaringTreemap::new(), in_doubt: resumed }
+        Self {
+            recovery,
+            job,
+            cancel,
+            report: Report::default(),
+            committed: RoaringTreemap::new(),
+            in_doubt: resumed,
+            openings: 0,
+        }
     }
 
     pub fn run(mut self) -> Job {
@@ -64,7 +75,7 @@ impl<'a> Run<'a> {
         self.job
     }
 
-    fn phase(&mut self, phase: &str) {
+    pub(super) fn phase(&mut self, phase: &str) {
         self.job.progress.phase = phase.to_owned();
         self.recovery.jobs.publish(&self.job);
     }
@@ -150,31 +161,64 @@ impl<'a> Run<'a> {
         undo.fold.roles.already_undone *= u64::from(!self.job.committed);
         let planned = self.job.progress.rows_done + undo.stage.rows().len();
         self.job.progress.rows_total = planned;
-        if !undo.stage.open.is_empty() || order.request.max_rows.is_some_and(|most| planned > most) {
+        if undo.is_blocked() || order.request.max_rows.is_some_and(|most| planned > most) {
             return self.refuse(&mut undo, planned);
         }
 
+        undo.for_real = !dry;
+        let online = order.request.batch_rows.is_some() && !undo.reshaping.script.is_empty();
+        if self.report.judgement.schema.steps.is_empty() || !self.job.committed {
+            self.report.judgement.schema = undo.schema_work();
+        }
+        if online && !dry && !undo.reshaping.script.before.is_empty() {
+            self.openings += 1;
+            if self.openings > REPLANS {
+                return Err(Error::failed("keeps_changing", "the schema keeps changing under the repair"));
+            }
+            self.report.note_locks(&undo);
+            return if self.open(&mut undo)? {
+                Err(Error::stale("the tables are ready"))
+            } else {
+                self.refuse(&mut undo, planned)
+            };
+        }
+        // In batches, the rows that a dry run has rolled back would be missing from its next one.
+        let part = match (online, dry) {
+            (false, _) => Part::Whole,
+            (true, true) => Part::Opening,
+            (true, false) => Part::RowsOnly,
+        };
         let mut batches = order.request.batch_rows.map(|size| Batches::new(&mut undo, size)).transpose()?;
         let mut reported = roaring::RoaringBitmap::new();
         loop {
             let started = Instant::now();
             let last = batches.as_mut().map_or(Ok(true), |batches| batches.next(&mut undo))?;
-            if !undo.write(|phase| self.phase(phase))? {
+            if part == Part::Opening {
+                undo.locks = undo.structural_locks();
+            }
+            if !undo.write(part, |phase| self.phase(phase))? {
                 let planned = undo.stage.rows().len();
                 return self.refuse(&mut undo, planned);
             }
             let rows = undo.batch.clone().unwrap_or_else(|| undo.fold.all_rows()) - &reported;
             let written = (undo.stage.rows() & &rows).len();
             if dry {
+                self.unlock(&mut undo)?;
                 undo.session.run("rollback")?;
                 self.job.progress.batches += 1;
                 self.job.progress.rows_done += written;
             } else {
-                self.commit(&mut undo, written, last)?;
+                if undo.reshaping.script.is_empty() || online {
+                    undo.stage.advance_sequences(&undo.session)?;
+                }
+                self.commit(&mut undo, written, last && !online)?;
             }
             self.report.add(&mut undo, &rows, false).or_else(|error| if last && !dry { Ok(()) } else { Err(error) })?;
             reported |= rows;
-            if last {
+            if last && part == Part::RowsOnly {
+                self.close(&mut undo)?;
+            }
+            if last || part == Part::Opening {
                 self.job.progress.rows_total = self.job.progress.rows_done;
                 return Ok((self.report.finish(&undo, "", 0), None));
             }
@@ -198,13 +242,20 @@ impl<'a> Run<'a> {
         ))
     }
 
-    fn commit(&mut self, undo: &mut Undo, rows: u64, last: bool) -> Result<()> {
+    /// Call it just before the transaction ends.
+    fn unlock(&mut self, undo: &mut Undo) -> Result<()> {
+        let held = undo.watch.take().map(|watch| watch.stop()).transpose()?.map(|held| held.as_millis() as u64);
+        self.report.judgement.lock_milliseconds = self.report.judgement.lock_milliseconds.max(held);
+        Ok(())
+    }
+
+    pub(super) fn commit(&mut self, undo: &mut Undo, rows: u64, last: bool) -> Result<()> {
         let mark = serde_json::to_string(&Note::Undo(undo.mark(Some(&self.job.id), rows, last)?))?;
-        undo.stage.advance_sequences(&undo.session)?;
         let xid: Xid = undo
             .session
             .value::<String>("select pg_current_xact_id()::text, walback.emit($1::text::jsonb)", &[&mark])?
             .parse()?;
+        self.unlock(undo)?;
         self.phase("committing");
         self.in_doubt = true;
         undo.session.commit().map_err(judge::as_refusal)?;

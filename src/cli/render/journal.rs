@@ -17,7 +17,7 @@ pub fn init(report: &InitReport) -> String {
     let size = HumanBytes(report.protected_bytes as u64);
     let mut text = vec![match report.dry_run {
         true => format!(
-            "Would protect {tables} of {} through the slot {}. Nothing was changed.\nThey hold about {size}: changing every row once adds about that much to the WAL, and less to the journal.",
+            "Would protect {tables} of {} through the slot {}. Nothing was changed.\nThey hold about {size}: changing every row once adds about that much to the WAL, and less to the journal. Their copies take less than that too.",
             report.database, report.slot
         ),
         false => format!(
@@ -26,6 +26,10 @@ pub fn init(report: &InitReport) -> String {
         ),
     }];
     text.extend((!report.excluded.is_empty()).then(|| format!("Excluded: {}", list(&report.excluded))));
+    text.extend(
+        (!report.uncopied.is_empty())
+            .then(|| format!("No copies, so undoing a DROP or TRUNCATE needs --from-copy: {}", list(&report.uncopied))),
+    );
     text.extend(unprotected(&report.unprotected));
     text.extend(
         (!report.other_consumers.is_empty())
@@ -47,6 +51,7 @@ pub fn status(status: &Status) -> String {
         ("Capture", format!("{}, {}", status.state, if status.current { "up to date" } else { "NOT up to date" })),
         ("Lag", format!("{}; the slot keeps {} of WAL", bytes(status.lag_bytes), bytes(status.retained_wal_bytes))),
         ("Journal", format!("{} up to LSN {}{last}", HumanBytes(status.journal_bytes), status.lsn)),
+        ("Copies", format!("{}", HumanBytes(status.copy_bytes))),
         ("Recoverable", format!("since {}", time(status.recoverable_since))),
         (
             "Tables",
@@ -64,7 +69,19 @@ pub fn status(status: &Status) -> String {
         .map(|gap| format!("GAP: LSN {} to {}, until {}: {}", gap.from_lsn, gap.to_lsn, time(gap.until), gap.reason));
     let problems = status.problems.iter().map(|problem| format!("PROBLEM: {problem}"));
     let fields = grid("", fields.map(|(name, text)| vec![name.into(), text]));
-    lines("\n", [fields].into_iter().chain(unprotected(&status.unprotected_tables)).chain(gaps).chain(problems))
+    let rebuilt = status.tables.iter().map(|table| {
+        let since = table.rebuildable_since.map_or_else(
+            || format!("NOT REBUILDABLE: {}", table.reason.as_deref().unwrap_or_default()),
+            |since| format!("since {}", time(since)),
+        );
+        vec![table.table.clone(), since]
+    });
+    let rebuilt = (!status.tables.is_empty())
+        .then(|| format!("\nRows that a DROP, TRUNCATE or rewrite takes can be rebuilt:\n{}\n", grid("  ", rebuilt)));
+    lines(
+        "\n",
+        [fields].into_iter().chain(rebuilt).chain(unprotected(&status.unprotected_tables)).chain(gaps).chain(problems),
+    )
 }
 
 fn remarks(txn: &TransactionSummary) -> impl Iterator<Item = String> {
@@ -73,7 +90,10 @@ fn remarks(txn: &TransactionSummary) -> impl Iterator<Item = String> {
     });
     let undone = (!txn.undone_by.is_empty()).then(|| format!("undone by {}", list(&txn.undone_by)));
     let truncated = (!txn.truncated.is_empty()).then(|| format!("TRUNCATE {}", list(&txn.truncated)));
-    [undo, undone, truncated, txn.origin.as_ref().map(|origin| format!("origin {origin}"))].into_iter().flatten()
+    let labels = (!txn.labels.is_empty()).then(|| format!("label {}", list(&txn.labels)));
+    [undo, undone, labels, truncated, txn.origin.as_ref().map(|origin| format!("origin {origin}"))]
+        .into_iter()
+        .flatten()
 }
 
 pub fn log(found: &Page<TransactionSummary>) -> String {

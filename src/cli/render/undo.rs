@@ -58,10 +58,36 @@ fn findings(judgement: &Judgement, listed_by: &str) -> Vec<String> {
     });
     let sample = (!found.sample.is_empty()).then(|| conflicts(&found.sample[..found.sample.len().min(SAMPLE)]));
     let locks = judgement.locks.iter().map(|lock| format!("{} in {} mode: {}", lock.table, lock.mode, lock.reason));
+    let objections = judgement.schema.conflicts.iter().map(|objection| match objection.settled {
+        Some(how) => format!("{}: {}", objection.describe(), word(&how).replace('_', " ")),
+        None => objection.describe(),
+    });
+    let renumbered = judgement.renumbered.iter().map(|table| {
+        let pairs: Vec<_> = table.mapping.iter().map(|[old, new]| format!("{old} -> {new}")).collect();
+        let more = if table.rows > pairs.len() as u64 { ", and so on" } else { "" };
+        format!(
+            "{}.{} of {} moves up by {}: {}{more}",
+            table.table,
+            table.column,
+            count(table.rows, "later row"),
+            table.shift,
+            pairs.join(", ")
+        )
+    });
     vec![
+        section("Schema:", lines("\n", judgement.schema.steps.clone())),
+        section(
+            "NOT UNDONE, as they cannot be reversed:",
+            lines("\n", judgement.schema.skipped.iter().map(|step| step.describe())),
+        ),
+        section("Renumbered, with the rows that refer to them:", lines("\n", renumbered)),
+        section("Schema conflicts:", lines("\n", objections)),
         section(&format!("Conflicts (`{listed_by}` lists them all):"), lines("\n", groups.chain(sample))),
         section("Later transactions undone too:", xids(&judgement.cascaded)),
-        section("Table locks (writers wait, readers do not):", lines("\n", locks)),
+        section(
+            "Table locks, which a dry run takes too (writers wait; for ACCESS EXCLUSIVE so do readers):",
+            lines("\n", locks),
+        ),
         lines("\n", judgement.warnings.iter().map(|warning| format!("warning: {warning}"))),
     ]
 }
@@ -106,12 +132,16 @@ pub fn job(job: &Job) -> String {
         (_, Some(Outcome::Refused)) => "was refused",
         _ => "failed",
     };
-    let verdict = match (job.outcome, job.kind) {
+    let steps = job.judgement.schema.steps.len() as u64;
+    let rows = if steps > 0 { format!("{rows} and {}", count(steps, "schema object")) } else { rows };
+    let skipping = job.outcome == Some(Outcome::Partial) && job.judgement.error.is_none();
+    let verdict = match (if skipping { Some(Outcome::Complete) } else { job.outcome }, job.kind) {
         (None, _) => {
             format!("is {}: {} of {} rows", job.progress.phase, job.progress.rows_done, job.progress.rows_total)
         }
         (Some(Outcome::Complete), JobKind::Execute) => {
-            format!("is complete: {rows} repaired in {noun} {}", xids(&job.transactions))
+            let state = if skipping { "is done in part" } else { "is complete" };
+            format!("{state}: {rows} repaired in {noun} {}", xids(&job.transactions))
         }
         (Some(Outcome::Complete), JobKind::DryRun) => format!("wrote {rows} and rolled back: the undo would succeed"),
         (Some(Outcome::Complete), JobKind::Preview) => "is complete".into(),
@@ -132,6 +162,8 @@ pub fn job(job: &Job) -> String {
     )];
     let listed_by =
         if job.kind == JobKind::Preview { format!("plan show {plan}") } else { format!("job show {}", job.id) };
+    let held = job.judgement.lock_milliseconds.filter(|_| !job.judgement.locks.is_empty());
+    parts.extend(held.map(|held| format!("It held its locks for at most {held} ms at a time.")));
     parts.extend(findings(&job.judgement, &format!("walback {listed_by} --conflicts")));
     lines("\n\n", parts)
 }

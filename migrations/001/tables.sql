@@ -1,5 +1,5 @@
--- The `walback` schema. It holds no table: a table would be published by someone's FOR ALL TABLES publication
--- and stall its subscriber. Everything is said through signed logical messages.
+-- The `walback` schema, with signing and the protection of tables. It holds no table: that would be published by
+-- someone's FOR ALL TABLES publication and stall its subscriber. Everything is said through signed logical messages.
 
 create schema walback;
 comment on schema walback is 'Installed by `walback init`; remove it with `walback uninstall`';
@@ -131,6 +131,18 @@ create function walback.type_facts(outermost oid) returns jsonb language sql sta
   ) facts(fact)
 $$;
 
+-- A type with its domains taken off, and whether its values are enum labels or arrays of them.
+create function walback.type_form(type oid) returns jsonb language plpgsql stable as $$
+declare
+  t pg_type := (select t from pg_type t where oid = type);
+begin
+  if t.typtype = 'd' then
+    return walback.type_form(t.typbasetype);
+  end if;
+  return jsonb_build_object('base', type::int8, 'label', t.typtype = 'e',
+                            'labels', case when t.typelem <> 0 then (walback.type_form(t.typelem) ->> 'label')::bool else false end);
+end $$;
+
 -- The unique index that tells the table's rows apart, if it has one.
 create function walback.key_index(rel oid) returns oid language sql stable as $$
   select i.indexrelid from pg_index i
@@ -143,7 +155,7 @@ $$;
 
 create function walback.describe(rels oid[]) returns jsonb language plpgsql stable
 set datestyle = iso set intervalstyle = postgres set extra_float_digits = 3 set timezone = 'UTC'
-set bytea_output = hex set lc_monetary = 'C' set jit = off as $$
+set bytea_output = hex set lc_monetary = 'C' set quote_all_identifiers = off set jit = off as $$
 begin
   return (
     select coalesce(jsonb_agg(jsonb_build_object(
@@ -157,6 +169,8 @@ begin
       'columns', array(
         select jsonb_build_object(
           'number', attnum, 'name', attname, 'type_id', atttypid::int8, 'generated', attgenerated <> '',
+          'type_name', format_type(atttypid, atttypmod), 'stamp', concat(xmin, ctid), 'not_null', attnotnull,
+          'form', case when atttypid >= 16384 then walback.type_form(atttypid) else jsonb_build_object('base', atttypid::int8) end,
           'type_facts', case when atttypid >= 16384 then walback.type_facts(atttypid) else '[]' end,
           'missing', case when atthasmissing then array_to_string(attmissingval, '') end)
         from pg_attribute where attrelid = t.oid and attnum > 0 and not attisdropped order by attnum),
@@ -169,12 +183,6 @@ begin
       'membership', walback.membership(t.oid)::int8, 'obstacle', walback.obstacle(t.oid)) order by t.oid), '[]')
     from walback.user_tables t where t.oid = any(rels));
 end $$;
-
--- Journals the definition of every table.
-create function walback.announce() returns void language sql as $$
-  select walback.emit(jsonb_build_object('schema', jsonb_build_object(
-    'complete', true, 'tables', walback.describe(array(select oid from walback.user_tables)))))
-$$;
 
 -- Keeps the event trigger from reporting our own statements, until the transaction or the trigger ends.
 -- Only we can compute the value, so nobody else can hide a statement this way.
@@ -276,147 +284,4 @@ begin
   end loop;
   raise warning 'walback cannot withdraw from % now, so its updates and deletes may fail', rel::regclass
     using hint = 'A running `walback serve` withdraws just after this transaction; otherwise run `walback init`.';
-end $$;
-
--- The tables whose definitions the command that just ended may have changed.
-create function walback.tables_touched(tag text) returns oid[] language plpgsql as $$
-declare
-  c record;
-  touched oid[] := '{}';
-  everything boolean := tag like '% PUBLICATION';
-begin
-  for c in select * from pg_event_trigger_ddl_commands() loop
-    if c.object_type = 'publication relation' then
-      everything := false;
-      touched := touched || array(select prrelid from pg_publication_rel where oid = c.objid union
-        select relid::oid from pg_publication_rel, pg_partition_tree(prrelid) where oid = c.objid);
-    elsif c.object_type = 'schema' then
-      touched := touched || array(select oid from pg_class where relnamespace = c.objid);
-    elsif tag = 'ALTER TYPE' or c.object_type = 'composite type' then
-      touched := touched || array(
-        select attrelid from pg_attribute where atttypid >= 16384 and attnum > 0 and exists (
-          select from walback.types_within(atttypid) typ join pg_type t on t.oid = typ where c.objid in (t.oid, t.typrelid))
-        union select t.oid from pg_class t join pg_type y on y.oid = t.reloftype where c.objid in (y.oid, y.typrelid));
-    elsif c.classid = 'pg_class'::regclass then
-      touched := touched || coalesce((select indrelid from pg_index where indexrelid = c.objid), c.objid);
-      -- Only the parent is reported when a command recurses, attaches or detaches; the locks name the others.
-      if tag = 'ALTER TABLE' and (select relhassubclass or relkind = 'p' from pg_class where oid = c.objid) then
-        touched := touched || array(select relation from pg_locks
-          where pid = pg_backend_pid() and locktype = 'relation' and mode = 'AccessExclusiveLock');
-      end if;
-    elsif c.classid = 'pg_constraint'::regclass then
-      touched := touched || (select conrelid from pg_constraint where oid = c.objid);
-    end if;
-  end loop;
-  if everything or tag = 'ALTER PUBLICATION' and exists (
-      select from pg_event_trigger_ddl_commands() where object_type = 'publication namespace') then
-    return array(select oid from walback.user_tables);
-  end if;
-  return touched;
-end $$;
-
-create function walback.report(event text, tag text) returns void language plpgsql as $$
-declare
-  objects text[];
-  touched oid[] := '{}';
-  fresh oid[] := '{}';
-  dropped oid[] := '{}';
-  rewritten oid[] := '{}';
-  rel oid;
-  statement text := current_query();
-begin
-  if event = 'table_rewrite' then
-    rel := pg_event_trigger_table_rewrite_oid();
-    -- The reasons are bits: 1 persistence, 2 a default, 4 a column's type, 8 the access method.
-    if pg_event_trigger_table_rewrite_reason() & 1 <> 0 then
-      perform set_config('walback.made_logged', rel::text, true);
-    end if;
-    if pg_event_trigger_table_rewrite_reason() & 6 <> 0 and rel in (select oid from walback.user_tables) then
-      objects := array[rel::regclass::text];
-      rewritten := array[rel];
-    end if;
-  elsif event = 'sql_drop' then
-    select array_agg(object_identity) filter (where original or normal and object_type in ('table', 'view', 'table column')),
-           coalesce(array_agg(objid) filter (where object_type = 'table'), '{}'),
-           coalesce(array_agg(objid) filter (where object_type = 'table column'), '{}')
-    into objects, dropped, touched
-    from pg_event_trigger_dropped_objects() where not is_temporary and schema_name is distinct from 'walback';
-    if exists (select from pg_event_trigger_dropped_objects()
-               where object_type = 'publication' or tag = 'ALTER PUBLICATION') then
-      objects := coalesce(objects, '{}');
-      touched := array(select oid from walback.user_tables);
-    end if;
-  else
-    select array_agg(distinct object_identity) filter (where object_identity is not null),
-           coalesce(array_agg(objid) filter (where command_tag in ('CREATE TABLE', 'CREATE TABLE AS', 'SELECT INTO')
-                                             or objid::text = current_setting('walback.made_logged', true)), '{}')
-    into objects, fresh
-    from pg_event_trigger_ddl_commands() where coalesce(schema_name, '') !~ '^(walback$|pg_temp)'
-      and coalesce(object_identity, '') !~ ' on pg_temp';
-    if tag in ('GRANT', 'REVOKE', 'ALTER DEFAULT PRIVILEGES') then
-      objects := coalesce(objects, '{}');
-    end if;
-    if objects is not null then
-      touched := walback.tables_touched(tag);
-    end if;
-    if tag = 'ALTER TABLE' and statement ~* 'replica\s+identity\s+full' then
-      perform walback.remember_identity(objid, 'f') from pg_event_trigger_ddl_commands()
-      where walback.listing(objid) is not null;
-    end if;
-  end if;
-  if objects is null or tag = 'REINDEX' then
-    return;
-  end if;
-
-  perform walback.remember_identity(gone, 'd') from unnest(dropped) gone;
-  for rel in select oid from walback.user_tables where oid = any(touched) and relkind = 'r' loop
-    if walback.listing(rel) is null then
-      if rel = any(fresh) and walback.obstacle(rel) is null then
-        perform walback.enrol_at_once(rel);
-      end if;
-    elsif (select relreplident <> 'f' from pg_class where oid = rel) or walback.obstacle(rel) is not null then
-      perform walback.withdraw_politely(rel);
-    end if;
-  end loop;
-
-  perform walback.emit(jsonb_build_object('schema', jsonb_build_object(
-    'command', jsonb_build_object(
-      'tag', tag, 'objects', objects, 'role', session_user, 'application', current_setting('application_name'),
-      'statement', case when statement !~* 'password\s*(=|e?''|u&''|\$)|://[^\s/]*:[^\s/]*@' then left(statement, 2000) end),
-    'tables', walback.describe(touched), 'dropped', dropped::int8[], 'rewritten', rewritten::int8[])));
-end $$;
-
--- A restored dump carries this trigger too. It acts only where our slot is, and never fails the user's statement.
-create function walback.on_ddl() returns event_trigger language plpgsql security definer
-set search_path = pg_catalog, pg_temp set client_min_messages = error set jit = off
-set standard_conforming_strings = on as $$
-begin
-  if not exists (select from pg_replication_slots
-                 where slot_name = walback.settings() ->> 'slot' and database = current_database())
-     or walback.current_secret() is null
-     or current_setting('walback.silent', true) = walback.sign('silent')::text then
-    return;
-  end if;
-  perform walback.silence();
-  perform walback.report(tg_event, tg_tag);
-  perform set_config('walback.silent', '', true);
-exception when others then
-  begin
-    perform walback.emit(jsonb_build_object('schema', jsonb_build_object('fault', tg_tag || ': ' || sqlerrm)));
-  exception when others then
-    null;
-  end;
-end $$;
-
--- Default privileges may have granted what was just made, the secret included.
-do $$
-declare
-  grantee text;
-begin
-  for grantee in select 'public' union select a.grantee::regrole::text from pg_default_acl, aclexplode(defaclacl) a
-                 where a.grantee not in (0, current_user::regrole) loop
-    execute format('revoke all on schema walback from %s', grantee);
-    execute format('revoke all on all tables in schema walback from %s', grantee);
-    execute format('revoke all on all functions in schema walback from %s', grantee);
-  end loop;
 end $$;

@@ -1,0 +1,258 @@
+-- The event triggers' side: what a command touched, and the note that reports it.
+
+-- The tables whose definitions the command that just ended may have changed.
+create function walback.tables_touched(tag text) returns oid[] language plpgsql as $$
+declare
+  c record;
+  touched oid[] := '{}';
+  everything boolean := tag like '% PUBLICATION';
+begin
+  for c in select * from pg_event_trigger_ddl_commands() loop
+    if c.object_type = 'publication relation' then
+      everything := false;
+      touched := touched || array(select prrelid from pg_publication_rel where oid = c.objid union
+        select relid::oid from pg_publication_rel, pg_partition_tree(prrelid) where oid = c.objid);
+    elsif c.object_type = 'schema' then
+      touched := touched || array(select oid from pg_class where relnamespace = c.objid);
+    elsif tag = 'ALTER TYPE' or c.object_type = 'composite type' then
+      touched := touched || array(
+        select attrelid from pg_attribute where atttypid >= 16384 and attnum > 0 and exists (
+          select from walback.types_within(atttypid) typ join pg_type t on t.oid = typ where c.objid in (t.oid, t.typrelid))
+        union select t.oid from pg_class t join pg_type y on y.oid = t.reloftype where c.objid in (y.oid, y.typrelid));
+    elsif c.classid = 'pg_class'::regclass then
+      touched := touched || coalesce((select indrelid from pg_index where indexrelid = c.objid), c.objid);
+      -- Only the parent is reported when a command recurses, attaches or detaches; the locks name the others.
+      if tag = 'ALTER TABLE' and (select relhassubclass or relkind = 'p' from pg_class where oid = c.objid) then
+        touched := touched || array(select relation from pg_locks
+          where pid = pg_backend_pid() and locktype = 'relation' and mode = 'AccessExclusiveLock');
+      end if;
+    elsif c.classid = 'pg_constraint'::regclass then
+      touched := touched || (select conrelid from pg_constraint where oid = c.objid);
+    end if;
+  end loop;
+  if everything or tag = 'ALTER PUBLICATION' and exists (
+      select from pg_event_trigger_ddl_commands() where object_type = 'publication namespace') then
+    return array(select oid from walback.user_tables);
+  end if;
+  return touched;
+end $$;
+
+-- GRANT names no object, so its objects are found by the catalog rows that this transaction has written since the
+-- last GRANT.
+create function walback.units_granted() returns jsonb[] language plpgsql as $$
+declare
+  mine xid[] := array(select transactionid from pg_locks where pid = pg_backend_pid() and granted and locktype = 'transactionid');
+  reported int8 := coalesce(substring(current_setting('walback.granted', true) from '^\d{1,10}$')::int8, -1);
+  units jsonb[];
+begin
+  select array_agg(distinct unit) filter (where unit in (select unit from walback.units)), max(command) into units, reported from (
+    select walback.unit_of(class, id) as unit, cmin::text::int8 as command from (
+      select 'pg_class'::regclass, oid, xmin, cmin from pg_class
+      union all select 'pg_class', attrelid, xmin, cmin from pg_attribute where attrelid >= 16384
+      union all select 'pg_type', oid, xmin, cmin from pg_type where typacl is not null
+      union all select 'pg_proc', oid, xmin, cmin from pg_proc where oid >= 16384
+      union all select 'pg_namespace', oid, xmin, cmin from pg_namespace
+    ) written(class, id, xmin, cmin) where xmin = any(mine) and cmin::text::int8 > reported offset 0) recent;
+  perform set_config('walback.granted', reported::text, true) where reported is not null;
+  return coalesce(units, '{}');
+end $$;
+
+-- The command's own text. `current_query` has only the outermost statement when a function or a DO block runs it.
+create function walback.statement() returns text language plpgsql as $$
+declare
+  stack text;
+begin
+  get diagnostics stack = pg_context;
+  stack := substring(stack from '\n[^\n]*walback\.on_ddl\(\)[^\n]*\n(.*)$');
+  if stack is null then
+    return current_query();
+  end if;
+  return substring(stack from '^SQL statement "(.*?)"\nPL/pgSQL function ');
+end $$;
+
+-- A sequence's position is in no catalog, so it is read before the command that loses it. Nothing is emitted here:
+-- that would break DROP INDEX CONCURRENTLY.
+create function walback.note_positions() returns void language plpgsql as $$
+declare
+  statement text := lower(left(concat(walback.statement()), 20000));
+begin
+  perform set_config('walback.positions', coalesce(jsonb_strip_nulls(jsonb_object_agg(oid, walback.position(oid))), '{}')::text, true)
+  from (select c.oid from pg_sequence join pg_class c on c.oid = seqrelid join pg_namespace n on n.oid = c.relnamespace
+        where c.relpersistence <> 't' and (strpos(statement, lower(c.relname)) > 0
+          or statement like '%schema%' and strpos(statement, lower(nspname)) > 0
+          or exists (select from pg_depend join pg_class t on t.oid = refobjid
+                     where (classid, objid) = ('pg_class'::regclass, c.oid) and refobjsubid > 0 and strpos(statement, lower(t.relname)) > 0))
+        limit 200) named;
+end $$;
+
+create function walback.report(event text, tag text) returns void language plpgsql as $$
+declare
+  names text[];
+  unmodelled jsonb;
+  units jsonb[] := '{}';
+  gone jsonb[] := '{}';
+  touched oid[] := '{}';
+  fresh oid[] := '{}';
+  dropped oid[] := '{}';
+  rewritten oid[] := '{}';
+  retypes bool;
+  rel oid;
+  statement text;
+  showable text;
+begin
+  if event = 'table_rewrite' then
+    rel := pg_event_trigger_table_rewrite_oid();
+    -- The reasons are bits: 1 persistence, 2 a default, 4 a column's type, 8 the access method.
+    if pg_event_trigger_table_rewrite_reason() & 1 <> 0 then
+      perform set_config('walback.made_logged', rel::text, true);
+    end if;
+    if pg_event_trigger_table_rewrite_reason() & 6 <> 0 and rel in (select oid from walback.user_tables) then
+      names := array[rel::regclass::text];
+      rewritten := array[rel];
+      retypes := pg_event_trigger_table_rewrite_reason() & 4 <> 0;
+    end if;
+  elsif event = 'sql_drop' then
+    select array_agg(object_identity) filter (where original or normal and object_type in ('table', 'view', 'table column')),
+           jsonb_agg(jsonb_build_array(objid::int8, object_type || ' ' || object_identity)) filter (where object_type not in (
+             'schema', 'extension', 'table', 'toast table', 'table column', 'default value', 'table constraint', 'index',
+             'sequence', 'view', 'materialized view', 'type', 'composite type', 'composite type column', 'domain constraint',
+             'function', 'procedure', 'trigger', 'rule', 'policy', 'statistics object', 'publication relation')
+             and (original or object_type not like '% of access method')),
+           coalesce(array_agg(walback.address(classid, objid, objsubid)) filter (where not ours), '{}'),
+           coalesce(array_agg(objid) filter (where object_type = 'table'), '{}'),
+           coalesce(array_agg(objid) filter (where object_type = 'table column' and tag not like 'ALTER %'), '{}')
+    into names, unmodelled, gone, dropped, touched
+    from pg_event_trigger_dropped_objects(), lateral (select object_identity like '% in publication walback\_changes') o(ours)
+    where not is_temporary and schema_name is distinct from 'walback';
+    if exists (select from pg_event_trigger_dropped_objects() where object_type = 'publication' or tag = 'ALTER PUBLICATION') then
+      names := coalesce(names, '{}');
+      touched := array(select oid from walback.user_tables);
+    end if;
+  else
+    select array_agg(distinct object_identity) filter (where object_identity is not null),
+           jsonb_agg(distinct jsonb_build_array(0, concat_ws(' ', lower(object_type), object_identity))) filter (where case
+             when tag in ('GRANT', 'REVOKE') then object_type not in
+               ('TABLE', 'SEQUENCE', 'FUNCTION', 'PROCEDURE', 'ROUTINE', 'SCHEMA', 'TYPE', 'DOMAIN')
+             else not in_extension and (unit is null or tag in ('SECURITY LABEL', 'ALTER EXTENSION')
+               or unit ->> 0 = 'pg_extension'::regclass::oid::text and object_type <> 'extension') end),
+           coalesce(array_agg(distinct unit) filter (where unit is not null), '{}'),
+           coalesce(array_agg(objid) filter (where command_tag in ('CREATE TABLE', 'CREATE TABLE AS', 'SELECT INTO')
+                                             or objid::text = current_setting('walback.made_logged', true)), '{}')
+    into names, unmodelled, units, fresh
+    from pg_event_trigger_ddl_commands(), lateral (select case when objid is not null then walback.unit_of(classid, objid) end offset 0) u(unit)
+    where coalesce(schema_name, '') !~ '^(walback$|pg_temp)' and coalesce(object_identity, '') !~ ' on pg_temp'
+      and (not in_extension or object_type = 'table');
+    if tag in ('GRANT', 'REVOKE', 'DROP OWNED') then
+      units := walback.units_granted();
+    end if;
+    if units <> '{}' or unmodelled is not null then
+      names := coalesce(names, '{}');
+    end if;
+    if names is not null then
+      touched := walback.tables_touched(tag);
+    end if;
+  end if;
+  if names is null or tag = 'REINDEX' then
+    return;
+  end if;
+  statement := walback.statement();
+  showable := case when statement !~* 'password\s*(=|e?''|u&''|\$)|://[^\s/]*:[^\s/]*@' then statement end;
+  if event = 'ddl_command_end' and tag = 'ALTER TABLE' and statement ~* 'replica\s+identity\s+full' then
+    perform walback.remember_identity(objid, 'f') from pg_event_trigger_ddl_commands() where walback.listing(objid) is not null;
+  end if;
+
+  perform walback.remember_identity(table_gone, 'd') from unnest(dropped) table_gone;
+  for rel in select oid from walback.user_tables where oid = any(touched) and relkind = 'r' loop
+    if walback.listing(rel) is null then
+      if rel = any(fresh) and walback.obstacle(rel) is null then
+        perform walback.enrol_at_once(rel);
+      end if;
+    elsif (select relreplident <> 'f' from pg_class where oid = rel) or walback.obstacle(rel) is not null then
+      perform walback.withdraw_politely(rel);
+    end if;
+  end loop;
+
+  if touched <> '{}' then
+    -- A table's sequences follow its owner and schema, and a change of type rebuilds the foreign keys to it.
+    units := array(
+      select unnest(units) union select walback.address('pg_class', id) from (
+        select oid from walback.user_tables where oid = any(touched)
+        union select objid from pg_depend join pg_sequence on seqrelid = objid
+        where (classid, refclassid) = ('pg_class'::regclass, 'pg_class'::regclass) and refobjid = any(touched)
+        union select conrelid from pg_constraint where confrelid = any(touched) and statement ~* '\mtype\M' and age(xmin) <= 0
+      ) related(id));
+  end if;
+  perform walback.emit(jsonb_build_object('schema', case when units = '{}' then '{}' else walback.account(units) end || jsonb_build_object(
+    'command', jsonb_build_object(
+      'tag', tag, 'objects', names, 'role', session_user, 'application', current_setting('application_name'),
+      'statement', left(showable, 2000)),
+    'backend', (select concat(pid, ' ', extract(epoch from backend_start)) from pg_stat_get_activity(pg_backend_pid())),
+    'retyping', case when event <> 'table_rewrite' then null when not retypes then ''
+                     when length(statement) < 1000000 then showable end,
+    'time_zone', current_setting('timezone'), 'sets_owner', coalesce(statement ~* '\mowner\s+to\M', true),
+    'restarts', coalesce(statement ~* '\mrestart\M', false),
+    'opening', event <> 'ddl_command_end' and tag like 'ALTER %' and tag <> 'ALTER PUBLICATION',
+    'positions', case when tag in ('DROP TABLE', 'DROP SEQUENCE', 'DROP SCHEMA', 'ALTER SEQUENCE', 'ALTER TABLE')
+                      then current_setting('walback.positions', true)::jsonb else '{}' end,
+    'unmodelled', coalesce(unmodelled, '[]'), 'gone', gone, 'dropped', dropped::int8[], 'rewritten', rewritten::int8[])));
+end $$;
+
+-- A restored dump carries this trigger too. It acts only where our slot is, and never fails the user's statement.
+create function walback.on_ddl() returns event_trigger language plpgsql security definer
+set search_path = pg_catalog, pg_temp set client_min_messages = error set jit = off
+set standard_conforming_strings = on set plan_cache_mode = force_generic_plan as $$
+begin
+  if not walback.is_active() then
+    return;
+  elsif tg_event = 'ddl_command_start' then
+    perform set_config('walback.positions', '{}', true);
+    if tg_tag <> 'ALTER TABLE' or walback.statement() ~* '\m(drop|restart)\M' then
+      perform walback.note_positions();
+    end if;
+    return;
+  elsif current_setting('walback.silent', true) = walback.sign('silent')::text then
+    return;
+  end if;
+  perform walback.silence();
+  perform walback.report(tg_event, tg_tag);
+  perform set_config('walback.silent', '', true);
+exception when others then
+  begin
+    perform walback.emit(jsonb_build_object('schema', jsonb_build_object('fault', tg_tag || ': ' || sqlerrm)))
+    where tg_event <> 'ddl_command_start';
+  exception when others then
+    null;
+  end;
+end $$;
+
+create function walback.is_active() returns bool language plpgsql as $$
+begin
+  return exists (select from pg_replication_slots where slot_name = walback.settings() ->> 'slot' and database = current_database())
+         and walback.current_secret() is not null;
+end $$;
+
+-- Names the current transaction, for `--label`. It is the one function that every role may call.
+create function walback.label(name text) returns void language plpgsql security definer
+set search_path = pg_catalog, pg_temp as $$
+begin
+  if coalesce(length(name), 0) not between 1 and 200 then
+    raise exception 'a label must have from 1 to 200 characters' using errcode = 'invalid_parameter_value';
+  elsif walback.is_active() then
+    perform walback.emit(jsonb_build_object('label', name));
+  end if;
+end $$;
+
+-- Default privileges may have granted what was just made, the secret included.
+do $$
+declare
+  grantee text;
+begin
+  for grantee in select 'public' union select a.grantee::regrole::text from pg_default_acl, aclexplode(defaclacl) a
+                 where a.grantee not in (0, current_user::regrole) loop
+    execute format('revoke all on schema walback from %s', grantee);
+    execute format('revoke all on all tables in schema walback from %s', grantee);
+    execute format('revoke all on all functions in schema walback from %s', grantee);
+  end loop;
+end $$;
+grant usage on schema walback to public;
+grant execute on function walback.label(text) to public;

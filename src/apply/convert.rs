@@ -1,0 +1,114 @@
+//! Repeats a later change of type on an old value, on a connection of its own.
+
+use std::cell::{OnceCell, RefCell};
+use std::rc::Rc;
+
+use rustc_hash::FxHashMap;
+use tokio_postgres::Statement;
+use tokio_util::sync::CancellationToken;
+
+use super::facts::printed;
+use crate::error::{Kind, Result};
+use crate::model::name::{literal, quote};
+use crate::model::{Retyping, Value, text};
+use crate::plan::{Conversion, Converter};
+use crate::postgres::{Session, Settings};
+
+/// So many answers are remembered at a time.
+const REMEMBERED: usize = 50_000;
+
+type Question = (Rc<Conversion>, Value);
+
+pub struct Conversions {
+    settings: Settings,
+    cancel: CancellationToken,
+    session: OnceCell<Session>,
+    /// `None` for one that cannot be repeated.
+    prepared: RefCell<FxHashMap<Rc<Conversion>, Option<Statement>>>,
+    answers: RefCell<FxHashMap<Question, Option<Value>>>,
+}
+
+/// What the server rejects is an answer; losing it is not.
+fn unless_rejected<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error) if error.kind == Kind::Failed && error.sqlstate.is_some() => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+impl Conversions {
+    pub fn new(settings: &Settings, cancel: &CancellationToken) -> Self {
+        let (session, prepared, answers) = Default::default();
+        Self { settings: settings.clone(), cancel: cancel.clone(), session, prepared, answers }
+    }
+
+    fn session(&self) -> Result<&Session> {
+        if self.session.get().is_none() {
+            let session = Session::connect(&self.settings)?.cancelled_by(&self.cancel);
+            session.run(&crate::postgres::USERS_PATH.replace("true)", "false)"))?;
+            _ = self.session.set(session);
+        }
+        Ok(self.session.get().expect("just set"))
+    }
+
+    fn prepare(&self, conversion: &Conversion, number: usize) -> Result<Statement> {
+        let (session, Conversion { from, to, time_zone, .. }, column) =
+            (self.session()?, conversion, quote(&conversion.column));
+        let expression = match &conversion.how {
+            Retyping::Using(expression) => {
+                // The server takes only an immutable expression of this one column for a generated one.
+                let sql = format!(
+                    "create temp table walback_test ({column} {from}, walback_new {to} generated always as ({expression}\n) stored)"
+                );
+                session.execute(&sql, &[])?;
+                session.run("drop table walback_test")?;
+                expression.clone()
+            }
+            Retyping::Cast => format!("{column}::{to}"),
+            _ => column.clone(),
+        };
+        let body = format!(
+            "declare walback_new {to}; begin select ({expression}\n) into walback_new from (select $1::{from} as {column}) s; return walback_new; end"
+        );
+        let function = format!("pg_temp.walback_convert_{number}");
+        session.execute(
+            &format!(
+                "create function {function}(text) returns {to} language plpgsql set timezone = {} as {}",
+                literal(time_zone),
+                literal(&body)
+            ),
+            &[],
+        )?;
+        session.prepare(&format!("select ({})[1] from {function}($1) f(v)", printed(["v".to_owned()])))
+    }
+}
+
+impl Converter for Conversions {
+    fn convert(&self, conversion: &Rc<Conversion>, value: &Value) -> Result<Option<Value>> {
+        let question = (conversion.clone(), text(value).map(Into::into));
+        if let Some(answer) = self.answers.borrow().get(&question) {
+            return Ok(answer.clone());
+        }
+        let mut prepared = self.prepared.borrow_mut();
+        if !prepared.contains_key(conversion) {
+            let statement = unless_rejected(self.prepare(conversion, prepared.len()))?;
+            prepared.insert(conversion.clone(), statement);
+        }
+        let Some(statement) = &prepared[conversion] else { return Ok(None) };
+        let answer = unless_rejected(self.session()?.prepared::<Option<String>>(statement, &[&text(value)]))?
+            .map(|text| text.map(Into::into));
+        let mut answers = self.answers.borrow_mut();
+        if answers.len() >= REMEMBERED {
+            answers.clear();
+        }
+        if value.as_ref().is_none_or(|text| text.len() < 256) {
+            answers.insert(question, answer.clone());
+        }
+        Ok(answer)
+    }
+
+    fn evaluate(&self, expression: &str, type_name: &str) -> Result<Option<Value>> {
+        let sql = format!("select ({})[1] from (select ({expression})::{type_name}) e(v)", printed(["v".to_owned()]));
+        Ok(unless_rejected(self.session()?.value::<Option<String>>(&sql, &[]))?.map(|text| text.map(Into::into)))
+    }
+}

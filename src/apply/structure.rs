@@ -1,0 +1,39 @@
+//! Runs the statements that change the schema.
+
+use super::stage::Stage;
+use crate::error::{Error, Kind, Result};
+use crate::plan::schema::{Script, Statement};
+use crate::postgres::Session;
+
+/// A statement that the server rejects is a refusal: its transaction changes nothing.
+pub fn run_ddl(session: &Session, sql: &str) -> Result<()> {
+    session.run(sql).map_err(|error| match error.kind {
+        Kind::Failed if ["0A", "22", "23", "2B", "3F", "42", "55"].iter().any(|class| error.is_state(class)) => {
+            let statement: String = sql.split_whitespace().collect::<Vec<_>>().join(" ").chars().take(300).collect();
+            Error::refused("schema_rejected", "the database rejects a step of the undo")
+                .detail(format!("{}; in: {statement}", error.problem.detail))
+                .hint("mend the rows or objects that it names, or select the later work that is in the way too")
+        }
+        _ => error,
+    })
+}
+
+impl Stage {
+    /// The statements before the rows that this stage needs, then those that find the rows again if they have moved.
+    pub fn opening_sql(&self, script: &Script) -> Vec<String> {
+        let is_written = |statement: &&Statement| {
+            statement.makes_room_in.is_none_or(|table| self.active().any(|staged| staged.shape.oid == table.1))
+        };
+        let moved = self.active().filter(|table| {
+            !script.moves.is_empty() && table.shape.placements.iter().any(|placement| placement.cast.is_some())
+        });
+        let relocations =
+            moved.filter(|table| table.updates.len() + table.deletes.len() > 0).map(|table| table.relocate_sql());
+        script.before.iter().filter(is_written).map(|statement| statement.sql.clone()).chain(relocations).collect()
+    }
+}
+
+/// Needs an open transaction.
+pub fn run_all(session: &Session, statements: impl IntoIterator<Item = impl AsRef<str>>) -> Result<()> {
+    session.with_users_path(|| statements.into_iter().try_for_each(|sql| run_ddl(session, sql.as_ref())))
+}

@@ -1,0 +1,154 @@
+//! Takes a copy of each table that lacks one: at `init`, and after a rewrite, a gap or a lapse of protection.
+//!
+//! The table is locked against DDL first and the snapshot taken second, so the copy has one definition. A second
+//! connection watches for anyone who waits for the first, and the copy is then given up at once and tried later.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+
+use super::checks::Installation;
+use super::link::{Capture, State};
+use crate::error::{Error, Kind, Result};
+use crate::journal::{TableCopy, View};
+use crate::model::name::quote;
+use crate::model::{Oid, Scope, TableDef};
+use crate::postgres::Session;
+
+const TICK: Duration = Duration::from_millis(250);
+const WATCH_EVERY: Duration = Duration::from_millis(5);
+const LONGEST_PAUSE: Duration = Duration::from_secs(300);
+
+pub struct Copier<'a> {
+    capture: &'a Capture,
+    bytes_per_second: u64,
+    reader: Option<Session>,
+    watcher: Session,
+}
+
+/// The protected tables whose rows could not be rebuilt if they were lost now.
+pub fn uncopied(view: &View) -> impl Iterator<Item = &TableDef> {
+    let tables = view.catalog().current().filter(|table| table.membership.is_some());
+    tables.filter(|table| view.rebuildable_since(table.oid).is_none()).map(|table| &**table)
+}
+
+pub fn scope(session: &Session) -> Result<Scope> {
+    Ok(session.json::<Installation>("select walback.settings()::text", &[])?.scope)
+}
+
+impl<'a> Copier<'a> {
+    pub fn new(capture: &'a Capture, bytes_per_second: u64) -> Result<Self> {
+        Ok(Self { capture, bytes_per_second, reader: None, watcher: Session::connect(&capture.settings)? })
+    }
+
+    /// False if the table was locked, or someone came to wait for it.
+    pub fn copy(&mut self, table: &TableDef) -> Result<bool> {
+        let reader = self.reader.take().map_or_else(|| Session::connect(&self.capture.settings), Ok)?;
+        let reader = reader.cancelled_by(&self.capture.stop);
+        let process: i32 = reader.value("select pg_backend_pid()", &[])?;
+        let (done, gave_way) = (AtomicBool::new(false), AtomicBool::new(false));
+        let copied = std::thread::scope(|scope| {
+            let watch = scope.spawn(|| {
+                let sql = "select pg_terminate_backend($1) from pg_locks where not granted and $1 = any(pg_blocking_pids(pid)) limit 1";
+                while !done.load(Relaxed) && !gave_way.load(Relaxed) {
+                    gave_way.store(self.watcher.execute(sql, &[&process]).map_or(true, |found| found > 0), Relaxed);
+                    std::thread::park_timeout(WATCH_EVERY);
+                }
+            });
+            let copied = self.read(&reader, table, &gave_way);
+            done.store(true, Relaxed);
+            watch.thread().unpark();
+            copied
+        });
+        match copied {
+            Ok(()) => self.reader = Some(reader).filter(|_| !gave_way.load(Relaxed)),
+            Err(error) if gave_way.load(Relaxed) || error.kind == Kind::Contended || error.is_state("42") => {
+                return Ok(false);
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(true)
+    }
+
+    fn read(&self, session: &Session, table: &TableDef, gave_way: &AtomicBool) -> Result<()> {
+        let name = format!("only {}.{}", quote(&table.schema), quote(&table.name));
+        let lsn = session.value::<String>("select pg_current_wal_insert_lsn()::text", &[])?.parse()?;
+        session.run(&format!(
+            "begin isolation level repeatable read read only; lock table {name} in access share mode nowait"
+        ))?;
+        let sql = "select pg_current_snapshot()::text, walback.describe(array[$1::oid])::text, (extract(epoch from now()) * 1e6)::int8";
+        let found = session.row(sql, &[&table.oid])?;
+        let live = serde_json::from_str::<Vec<TableDef>>(found.get(1))?.pop();
+        let moved = || Error::new(Kind::Contended, "locked", "the table is being altered");
+        let live = live.filter(|live| live.qualified() == table.qualified()).ok_or_else(moved)?;
+        let columns: Vec<_> =
+            live.columns.iter().filter(|column| !column.generated).map(|column| quote(&column.name)).collect();
+        let time = chrono::DateTime::from_timestamp_micros(found.get(2)).unwrap_or_default();
+        let has_labels = live.columns.iter().any(|column| !column.type_facts.is_empty());
+        let mut file = self.capture.journal.copies().begin(TableCopy::new(
+            live.clone(),
+            found.get::<_, &str>(0).parse()?,
+            lsn,
+            time,
+        ))?;
+
+        let (started, mut bytes) = (Instant::now(), 0);
+        session.copy_out(&format!("copy (select {} from {name}) to stdout", columns.join(", ")), |data| {
+            bytes += data.len() as u64;
+            let ahead =
+                Duration::from_secs_f64(bytes as f64 / self.bytes_per_second as f64).saturating_sub(started.elapsed());
+            if ahead > Duration::from_millis(20) {
+                std::thread::sleep(ahead);
+            }
+            if gave_way.load(Relaxed) || self.capture.stop.is_cancelled() { Err(moved()) } else { file.write(&data) }
+        })?;
+        session.run("commit")?;
+        // No table lock keeps an enum's label from being renamed halfway through.
+        if has_labels {
+            let now: Vec<TableDef> = session.json("select walback.describe(array[$1::oid])::text", &[&table.oid])?;
+            now.first().filter(|now| now.same_rows(&live)).ok_or_else(moved)?;
+        }
+        file.finish()
+    }
+}
+
+/// The thread in `serve`. A table that keeps being locked is tried ever more rarely.
+pub fn run(capture: &Capture, bytes_per_second: u64) {
+    let mut tried: FxHashMap<Oid, (Instant, Duration)> = FxHashMap::default();
+    let (mut seen, mut work): (Option<(View, u64)>, Vec<TableDef>) = (None, Vec::new());
+    while !capture.stop.is_cancelled() {
+        std::thread::sleep(TICK);
+        let (view, copied) = (capture.journal.view(), capture.journal.copies().bytes());
+        if seen.as_ref().is_none_or(|(old, bytes)| !std::ptr::eq(old.history(), view.history()) || *bytes != copied) {
+            work = uncopied(&view).cloned().collect();
+            tried.retain(|table, _| work.iter().any(|owed| owed.oid == *table));
+            // `init` may have changed the choice of tables, and it leaves a note in the journal.
+            if let Some(Ok(scope)) = (!work.is_empty()).then(|| capture.scope()) {
+                work.retain(|table| scope.wants_copy(table));
+            }
+            seen = Some((view, copied));
+        }
+        let is_due = |table: &&TableDef| tried.get(&table.oid).is_none_or(|(at, pause)| at.elapsed() > *pause);
+        let due: Vec<Oid> = work.iter().filter(is_due).map(|table| table.oid).collect();
+        if due.is_empty() || !matches!(capture.state(), State::Streaming) {
+            continue;
+        }
+        if let Err(error) = renew(capture, &due, bytes_per_second) {
+            tracing::warn!("a table cannot be copied: {error}");
+        }
+        for table in due {
+            let pause = tried.get(&table).map_or(TICK, |(_, pause)| LONGEST_PAUSE.min(*pause * 2));
+            tried.insert(table, (Instant::now(), pause));
+        }
+    }
+}
+
+fn renew(capture: &Capture, due: &[Oid], bytes_per_second: u64) -> Result<()> {
+    // A backlog may show a table that has long been dropped.
+    let (view, scope) = (capture.sync(&capture.stop)?, capture.scope()?);
+    let mut copier = Copier::new(capture, bytes_per_second)?;
+    uncopied(&view)
+        .filter(|table| due.contains(&table.oid) && scope.wants_copy(table))
+        .try_for_each(|table| copier.copy(table).map(drop))
+}

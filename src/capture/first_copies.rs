@@ -1,0 +1,65 @@
+//! The table copies that `init` takes. It runs capture itself meanwhile, so that the slot keeps no WAL for it.
+
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressStyle};
+
+use super::checks::Server;
+use super::copier::{self, Copier};
+use super::link::Capture;
+use crate::error::Result;
+use crate::journal::{DataDir, Identity, Journal};
+use crate::model::{Scope, TableDef, words};
+use crate::postgres::{Session, Settings};
+
+const ATTEMPTS: u32 = 4;
+const PAUSE: Duration = Duration::from_millis(200);
+
+/// The data directory must be locked. Returns a warning if some tables are left for `serve` to copy.
+pub fn take(
+    settings: &Settings,
+    session: &Session,
+    dir: &DataDir,
+    identity: Identity,
+    scope: &Scope,
+    rate: u64,
+) -> Result<Option<String>> {
+    let slot = identity.slot.clone();
+    let (journal, writer) = Journal::open(dir, identity)?;
+    let (capture, thread) = Capture::start(settings.clone(), dir.clone(), journal, writer);
+    let left = copy_all(&capture, scope, rate);
+    capture.stop();
+    _ = thread.join();
+    // Whatever runs next expects the slot to be free.
+    for _ in 0..200 {
+        if Server::read(session)?.slot(&slot).is_none_or(|slot| slot.user.is_none()) {
+            break;
+        }
+        session.pause(Duration::from_millis(5))?;
+    }
+    let left = left?;
+    let names = words::list(left.iter().map(TableDef::qualified));
+    Ok((!left.is_empty()).then(|| format!("locked, so not copied until `serve` gets to them: {names}")))
+}
+
+fn copy_all(capture: &Capture, scope: &Scope, rate: u64) -> Result<Vec<TableDef>> {
+    let view = capture.sync(&capture.stop)?;
+    let mut work: Vec<TableDef> = copier::uncopied(&view).filter(|table| scope.wants_copy(table)).cloned().collect();
+    let style =
+        ProgressStyle::with_template("copying {bar:30} {pos}/{len} tables, {msg}").expect("the template is valid");
+    let bar = ProgressBar::new(work.len() as u64).with_style(style);
+    let mut copier = Copier::new(capture, rate)?;
+    for attempt in 0..ATTEMPTS {
+        if attempt > 0 && !work.is_empty() {
+            std::thread::sleep(PAUSE);
+        }
+        let mut locked = Vec::new();
+        for table in work {
+            bar.set_message(format!("{:?}", table.qualified()));
+            if copier.copy(&table)? { bar.inc(1) } else { locked.push(table) }
+        }
+        work = locked;
+    }
+    bar.finish_and_clear();
+    Ok(work)
+}

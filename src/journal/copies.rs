@@ -1,0 +1,193 @@
+//! Table copies. A copy and the journal give a table's rows at any later moment, up to a rewrite or a gap.
+//!
+//! A file is one line of JSON, then the rows in COPY's text format as one checksummed zstd stream. It gets its name
+//! only once it is whole and on disk.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Write};
+use std::path::PathBuf;
+use std::sync::{Arc, RwLock};
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+use tempfile::NamedTempFile;
+
+use super::View;
+use crate::error::{Error, Result};
+use crate::model::{EventId, Image, Lsn, Oid, Snapshot, TableDef, Version, copy_text};
+
+#[derive(Serialize, Deserialize)]
+pub struct TableCopy {
+    /// It holds the columns that are not generated.
+    pub table: TableDef,
+    /// The transactions that it holds are those that this sees. They are not always a prefix of the journal.
+    pub snapshot: Snapshot,
+    /// Read just before the snapshot was taken.
+    pub lsn: Lsn,
+    pub time: DateTime<Utc>,
+    #[serde(skip)]
+    path: PathBuf,
+    #[serde(skip)]
+    pub bytes: u64,
+}
+
+pub struct CopyStore {
+    dir: PathBuf,
+    /// Oldest first.
+    copies: RwLock<BTreeMap<Oid, Vec<Arc<TableCopy>>>>,
+}
+
+pub struct CopyWriter<'a> {
+    store: &'a CopyStore,
+    copy: TableCopy,
+    packer: zstd::Encoder<'static, NamedTempFile>,
+}
+
+/// A moment at which all of a table's rows are known.
+pub struct Base {
+    /// `None` for its creation, when it had none.
+    pub copy: Option<Arc<TableCopy>>,
+    /// The position in the table's versions of the definition that it had.
+    pub version: usize,
+    pub time: DateTime<Utc>,
+}
+
+impl TableCopy {
+    pub fn new(table: TableDef, snapshot: Snapshot, lsn: Lsn, time: DateTime<Utc>) -> Self {
+        Self { table, snapshot, lsn, time, path: PathBuf::new(), bytes: 0 }
+    }
+}
+
+impl CopyStore {
+    pub(super) fn open(dir: PathBuf) -> Result<Self> {
+        let store = Self { dir, copies: RwLock::default() };
+        for entry in fs::read_dir(&store.dir)? {
+            let path = entry?.path();
+            let mut head = Vec::new();
+            match path.extension().and_then(|extension| extension.to_str()) {
+                Some("unfinished") => fs::remove_file(&path)?,
+                Some("copy") => match BufReader::new(File::open(&path)?)
+                    .read_until(b'\n', &mut head)
+                    .map(|_| serde_json::from_slice(&head))?
+                {
+                    Ok(copy) => store.add(TableCopy { bytes: fs::metadata(&path)?.len(), path, ..copy }),
+                    Err(why) => tracing::error!("the table copy {} is damaged, and is not used: {why}", path.display()),
+                },
+                _ => {}
+            }
+        }
+        Ok(store)
+    }
+
+    fn add(&self, copy: TableCopy) {
+        let mut copies = self.copies.write().expect("a reader panicked");
+        let own = copies.entry(copy.table.oid).or_default();
+        own.push(Arc::new(copy));
+        own.sort_by_key(|copy| copy.lsn);
+    }
+
+    fn of(&self, table: Oid) -> Vec<Arc<TableCopy>> {
+        self.copies.read().expect("the copier panicked").get(&table).cloned().unwrap_or_default()
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.copies.read().expect("the copier panicked").values().flatten().map(|copy| copy.bytes).sum()
+    }
+
+    pub fn begin(&self, copy: TableCopy) -> Result<CopyWriter<'_>> {
+        let mut file = tempfile::Builder::new().suffix(".unfinished").tempfile_in(&self.dir)?;
+        file.write_all(&[serde_json::to_vec(&copy)?, vec![b'\n']].concat())?;
+        let mut packer = zstd::Encoder::new(file, 1)?;
+        packer.include_checksum(true)?;
+        Ok(CopyWriter { store: self, copy, packer })
+    }
+
+    /// A copy that turns out to be damaged is set aside, so that a new one is taken.
+    pub fn read(&self, copy: &Arc<TableCopy>, mut visit: impl FnMut(Image) -> Result<()>) -> Result<()> {
+        let width = copy.table.columns.iter().filter(|column| !column.generated).count();
+        let damaged = |why: &dyn std::fmt::Display| {
+            self.copies
+                .write()
+                .expect("a reader panicked")
+                .entry(copy.table.oid)
+                .or_default()
+                .retain(|other| !Arc::ptr_eq(other, copy));
+            _ = fs::rename(&copy.path, copy.path.with_extension("damaged"));
+            Error::refused("copy_damaged", format!("the copy of {} is damaged", copy.table.qualified()))
+                .detail(format!("{}: {why}", copy.path.display()))
+                .hint("try again, in case there is an older copy; or restore a backup and name it with --from-copy")
+        };
+        let mut file = BufReader::new(File::open(&copy.path).map_err(|why| damaged(&why))?);
+        file.skip_until(b'\n')?;
+        let mut rows = BufReader::with_capacity(1 << 16, zstd::Decoder::with_buffer(file)?);
+        loop {
+            let mut line = Vec::new();
+            if rows.read_until(b'\n', &mut line).map_err(|why| damaged(&why))? == 0 {
+                return Ok(());
+            }
+            visit(copy_text::decode_line(&line.into(), width).ok_or_else(|| damaged(&"a row cannot be read"))?)?;
+        }
+    }
+}
+
+impl CopyWriter<'_> {
+    pub fn write(&mut self, data: &[u8]) -> Result<()> {
+        Ok(self.packer.write_all(data)?)
+    }
+
+    pub fn finish(self) -> Result<()> {
+        let Self { store, copy, packer } = self;
+        let file = packer.finish()?;
+        file.as_file().sync_all()?;
+        let path = store.dir.join(format!("{}-{:016X}.copy", copy.table.oid, copy.lsn.0));
+        let bytes = file.persist(&path).map_err(|failed| failed.error)?.metadata()?.len();
+        File::open(&store.dir)?.sync_all()?;
+        store.add(TableCopy { path, bytes, ..copy });
+        Ok(())
+    }
+}
+
+impl View {
+    /// The versions of a table before an event, and the first of those since which it has been protected.
+    pub fn protected_versions(&self, table: Oid, until: EventId) -> Option<(&[Version], usize)> {
+        let all = self.catalog().versions(table);
+        let versions = &all[..all.partition_point(|version| version.since < until)];
+        let membership = versions.last().filter(|last| !last.dropped)?.def.membership?;
+        Some((
+            versions,
+            versions.iter().rposition(|version| version.def.membership != Some(membership)).map_or(0, |at| at + 1),
+        ))
+    }
+
+    /// Every base from which the journal holds all of the table's row changes up to an event, oldest first.
+    pub fn bases(&self, table: Oid, until: EventId) -> Vec<Base> {
+        let Some((versions, protected)) = self.protected_versions(table, until) else { return Vec::new() };
+        let unbroken = |lsn: Lsn| self.history().gaps.iter().all(|gap| gap.to_lsn <= lsn && gap.from_lsn < lsn);
+        let created =
+            self.catalog().objects.commands.get(&versions[0].since).is_some_and(|command| command.opaque.is_none());
+        let empty = (created && protected == 0 && unbroken(versions[0].lsn)).then(|| Base {
+            copy: None,
+            version: 0,
+            time: versions[0].time,
+        });
+        let later = &self.catalog().versions(table)[versions.len()..];
+        let fits = |copy: Arc<TableCopy>| {
+            let version = versions.iter().rposition(|version| copy.snapshot.sees(version.xid))?;
+            let in_time = version >= protected && !later.iter().any(|version| copy.snapshot.sees(version.xid));
+            (in_time && unbroken(copy.lsn) && versions[version].def.same_rows(&copy.table)).then(|| Base {
+                time: copy.time,
+                copy: Some(copy),
+                version,
+            })
+        };
+        empty.into_iter().chain(self.copies().of(table).into_iter().filter_map(fits)).collect()
+    }
+
+    /// The time from which a table's rows can be rebuilt without going through a rewrite.
+    pub fn rebuildable_since(&self, table: Oid) -> Option<DateTime<Utc>> {
+        let versions = self.catalog().versions(table);
+        let intact = |base: &&Base| versions[base.version + 1..].iter().all(|version| version.rewritten.is_empty());
+        self.bases(table, EventId::MAX).iter().find(intact).map(|base| base.time)
+    }
+}

@@ -1,0 +1,62 @@
+//! The text format of COPY.
+
+use bytes::Bytes;
+
+use super::{Image, Value};
+
+/// Appends a tab and the value.
+pub fn encode_value(value: &Value, out: &mut Vec<u8>) {
+    let Some(text) = value else { return out.extend(b"\t\\N") };
+    out.push(b'\t');
+    for byte in text.iter() {
+        match byte {
+            b'\\' => out.extend(b"\\\\"),
+            b'\n' => out.extend(b"\\n"),
+            b'\r' => out.extend(b"\\r"),
+            b'\t' => out.extend(b"\\t"),
+            byte => out.push(*byte),
+        }
+    }
+}
+
+fn unescape(field: &[u8]) -> Bytes {
+    let (mut text, mut bytes) = (Vec::with_capacity(field.len()), field.iter().copied());
+    while let Some(byte) = bytes.next() {
+        text.push(match (byte == b'\\').then(|| bytes.next()).flatten() {
+            None => byte,
+            Some(b'b') => 8,
+            Some(b'f') => 12,
+            Some(b'n') => b'\n',
+            Some(b'r') => b'\r',
+            Some(b't') => b'\t',
+            Some(b'v') => 11,
+            Some(other) => other,
+        });
+    }
+    text.into()
+}
+
+/// Reads one line that COPY TO wrote. `None` unless it has `width` values.
+pub fn decode_line(line: &Bytes, width: usize) -> Option<Image> {
+    let value = |field: &[u8]| match field {
+        b"\\N" => None,
+        _ if field.contains(&b'\\') => Some(unescape(field)),
+        _ => Some(line.slice_ref(field)),
+    };
+    let image: Image =
+        line.strip_suffix(b"\n")?.split(|byte| *byte == b'\t').take_while(|_| width > 0).map(value).collect();
+    (image.len() == width).then_some(image)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn null_the_empty_string_and_escapes_stay_apart() {
+        let image = decode_line(&Bytes::from("\\N\t\t\\\\N\ta\\tb\\n\\v\n"), 4).unwrap();
+        assert_eq!(image, [None, Some("".into()), Some("\\N".into()), Some("a\tb\n\x0b".into())]);
+        assert_eq!(decode_line(&Bytes::from("\n"), 0), Some(vec![]));
+        assert_eq!(decode_line(&Bytes::from("a\tb\n"), 3), None);
+    }
+}

@@ -1,0 +1,127 @@
+//! Reads, from an ALTER TABLE statement, how it converted a column to another type.
+
+use sqlparser::dialect::PostgreSqlDialect;
+use sqlparser::keywords::Keyword;
+use sqlparser::tokenizer::{Token, Tokenizer};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Retyping {
+    /// The statement changes no type of a column of that name.
+    None,
+    /// By assignment: there is no USING.
+    Plain,
+    /// USING is nothing but casts of the column to its new type.
+    Cast,
+    Using(String),
+    Unknown,
+}
+
+fn is_keyword(token: &Token, keyword: Keyword) -> bool {
+    matches!(token, Token::Word(word) if word.quote_style.is_none() && word.keyword == keyword)
+}
+
+fn names(token: &Token, column: &str) -> bool {
+    match token {
+        Token::Word(word) if word.quote_style.is_some() => word.value.replace("\"\"", "\"") == column,
+        Token::Word(word) => word.value.to_ascii_lowercase() == column,
+        _ => false,
+    }
+}
+
+/// The tokens up to the end of a subcommand.
+fn clause(tokens: &[Token]) -> &[Token] {
+    let mut depth = 0;
+    let end = tokens.iter().position(|token| {
+        depth += i32::from(matches!(token, Token::LParen | Token::LBracket));
+        depth -= i32::from(matches!(token, Token::RParen | Token::RBracket));
+        depth == 0 && matches!(token, Token::Comma | Token::SemiColon)
+    });
+    &tokens[..end.unwrap_or(tokens.len())]
+}
+
+fn without_space(tokens: &[Token]) -> Vec<&Token> {
+    tokens.iter().filter(|token| !matches!(token, Token::Whitespace(_))).collect()
+}
+
+/// `tokens` follow the word TYPE.
+fn conversion(tokens: &[Token], column: &str) -> Retyping {
+    let Some(at) = tokens.iter().position(|token| is_keyword(token, Keyword::USING)) else { return Retyping::Plain };
+    let spelled = |tokens: &[&Token]| tokens.iter().map(|token| token.to_string().to_lowercase()).collect::<String>();
+    let (new_type, using) = (spelled(&without_space(&tokens[..at])), &tokens[at + 1..]);
+    let is_new_type = |tokens: &[&Token]| {
+        let cast = spelled(tokens);
+        let cast = cast.strip_prefix("text::").unwrap_or(&cast);
+        new_type
+            .strip_prefix(cast)
+            .is_some_and(|rest| rest.is_empty() || rest.starts_with('(') || rest.starts_with("collate"))
+    };
+    let mut words = &without_space(using)[..];
+    while let [Token::LParen, inner @ .., Token::RParen] = words {
+        words = inner;
+    }
+    match words {
+        [name] if names(name, column) => Retyping::Plain,
+        [name, Token::DoubleColon, cast @ ..] if names(name, column) && is_new_type(cast) => Retyping::Cast,
+        [cast, Token::LParen, name, _, to @ .., Token::RParen]
+            if is_keyword(cast, Keyword::CAST) && names(name, column) && is_new_type(to) =>
+        {
+            Retyping::Cast
+        }
+        _ => Retyping::Using(using.iter().map(Token::to_string).collect()),
+    }
+}
+
+impl Retyping {
+    /// The text may hold many statements, and does not say which one ran. So all that name the column must agree.
+    pub fn of(statements: &str, column: &str) -> Self {
+        let Ok(tokens) = Tokenizer::new(&PostgreSqlDialect {}, statements).with_unescape(false).tokenize() else {
+            return Self::Unknown;
+        };
+        let places: Vec<usize> = (0..tokens.len()).filter(|at| !matches!(tokens[*at], Token::Whitespace(_))).collect();
+        let mut found = Vec::new();
+        let mut any = false;
+        for (n, at) in places.iter().enumerate().filter(|(_, at)| is_keyword(&tokens[**at], Keyword::TYPE)) {
+            let mut before = places[..n].iter().rev().map(|at| &tokens[*at]).peekable();
+            if n > 2 && is_keyword(&tokens[places[n - 2]], Keyword::SET) {
+                before.nth(1);
+            }
+            let Some((name, verb)) = before.next().zip(before.next()) else { continue };
+            if is_keyword(verb, Keyword::ALTER) || is_keyword(verb, Keyword::COLUMN) {
+                any = true;
+                found.extend(names(name, column).then(|| conversion(clause(&tokens[at + 1..]), column)));
+            }
+        }
+        found.dedup();
+        match found.pop() {
+            Some(only) if found.is_empty() => only,
+            None if any || statements.is_empty() => Self::None,
+            _ => Self::Unknown,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Retyping;
+
+    #[test]
+    fn finds_the_conversion_of_each_column() {
+        let sql = r#"ALTER TABLE t ALTER COLUMN "A b" TYPE varchar(9) USING "A b"::varchar(9), alter c set data type numeric(10, 2),
+                     alter type type int using coalesce(type, ',''') / 100; alter table u alter d type int using d::bool::int"#;
+        assert_eq!(Retyping::of(sql, "A b"), Retyping::Cast);
+        assert_eq!(Retyping::of(sql, "c"), Retyping::Plain);
+        assert_eq!(Retyping::of(sql, "type"), Retyping::Using(" coalesce(type, ',''') / 100".into()));
+        assert_eq!(Retyping::of(sql, "d"), Retyping::Using(" d::bool::int".into()));
+        assert_eq!(Retyping::of(sql, "other"), Retyping::None);
+    }
+
+    #[test]
+    fn doubt_is_never_taken_for_a_plain_cast() {
+        assert_eq!(
+            Retyping::of("alter table a alter c type int; alter table b alter c type int using 0", "c"),
+            Retyping::Unknown
+        );
+        assert_eq!(Retyping::of("select migrate()", "c"), Retyping::Unknown);
+        assert_eq!(Retyping::of("alter table a alter c type int using 'open", "c"), Retyping::Unknown);
+    }
+}

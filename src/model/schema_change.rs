@@ -1,0 +1,109 @@
+//! The note that the event trigger writes for a command.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::{Object, ObjectId, ObjectKind, Oid, Snapshot, TableDef, Xid};
+
+/// One message from the event trigger, or from `init`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SchemaChange {
+    /// Absent when walback only reports what it found or did itself.
+    pub command: Option<Command>,
+    /// The server process that ran it, and when that started.
+    pub backend: Option<String>,
+    pub time_zone: String,
+    /// The units that `objects` describes in full, and the snapshot that they were read under.
+    pub units: Vec<ObjectId>,
+    pub objects: Vec<Arc<Object>>,
+    pub tables: Vec<Arc<TableDef>>,
+    pub snapshot: Option<Snapshot>,
+    /// Those of the units that were locked, and are not described.
+    pub unread: Vec<ObjectId>,
+    /// It describes everything there is.
+    pub complete: bool,
+    /// The objects that it dropped, and the tables among them.
+    pub gone: Vec<ObjectId>,
+    pub dropped: Vec<Oid>,
+    /// The tables that it dropped only a part of, such as an index.
+    pub affected: Vec<Oid>,
+    /// Tables whose values were replaced without any row change being sent.
+    pub rewritten: Vec<Oid>,
+    /// For a rewrite, the whole statement; empty if it changed no type, and absent if it was withheld.
+    pub retyping: Option<String>,
+    pub sets_owner: bool,
+    pub restarts: bool,
+    /// The next value of each sequence that the statement named, before it ran.
+    pub positions: BTreeMap<Oid, String>,
+    /// Objects that it touched and that no `Object` describes.
+    pub unmodelled: Vec<(Oid, String)>,
+    /// The command is not over: the next note completes this one.
+    pub opening: bool,
+    /// The trigger failed with this error, so a schema change went unrecorded.
+    pub fault: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Command {
+    /// Such as `ALTER TABLE`.
+    pub tag: String,
+    pub objects: Vec<String>,
+    /// The start of the statement's text; absent if it may hold a password.
+    pub statement: Option<String>,
+    pub role: String,
+    pub application: String,
+}
+
+impl Command {
+    pub fn describe(&self) -> String {
+        format!("{} {}", self.tag, super::words::list(&self.objects)).trim_end().to_owned()
+    }
+
+    /// A refresh recomputes a view from its tables: there is nothing in it to take back.
+    pub fn is_refresh(&self) -> bool {
+        self.tag == "REFRESH MATERIALIZED VIEW"
+    }
+}
+
+impl SchemaChange {
+    pub fn touched(&self) -> impl Iterator<Item = Oid> {
+        self.tables
+            .iter()
+            .map(|table| table.oid)
+            .chain(self.dropped.iter().chain(&self.rewritten).chain(&self.affected).copied())
+    }
+
+    /// Whether its definitions were read with the work of `other` in sight. `own` is its own transaction.
+    pub fn saw(&self, other: Xid, own: Xid) -> bool {
+        other == own || self.snapshot.as_ref().is_none_or(|snapshot| snapshot.sees(other))
+    }
+
+    /// False if the object must have existed before this command, although the journal never heard of it.
+    pub fn may_create(&self, object: &Object) -> bool {
+        let Some(Command { tag, .. }) = &self.command else { return true };
+        match object.kind {
+            _ if object.unit != object.id => true,
+            ObjectKind::Sequence | ObjectKind::Identity => tag.starts_with("CREATE") || tag == "ALTER TABLE",
+            ObjectKind::Table => ["CREATE TABLE", "CREATE TABLE AS", "SELECT INTO", "CREATE SCHEMA"].contains(&&**tag),
+            _ => tag.starts_with("CREATE"),
+        }
+    }
+
+    /// Takes in an earlier note of the same command.
+    pub fn absorb(&mut self, earlier: Self) {
+        self.gone.extend(earlier.gone);
+        self.dropped.extend(earlier.dropped);
+        self.unmodelled.extend(earlier.unmodelled);
+        if self.rewritten.is_empty() || earlier.retyping.as_ref().is_some_and(|text| !text.is_empty()) {
+            self.retyping = earlier.retyping;
+        }
+        self.rewritten.extend(earlier.rewritten);
+        if let (Some(command), Some(earlier)) = (&mut self.command, earlier.command) {
+            let more: Vec<_> = earlier.objects.into_iter().filter(|name| !command.objects.contains(name)).collect();
+            command.objects.extend(more);
+        }
+    }
+}

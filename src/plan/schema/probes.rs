@@ -1,0 +1,97 @@
+//! What the rows must satisfy for the script to succeed, in a form that can be tried without running it.
+//!
+//! The server checks all of this for itself when the script runs. The probes let a preview say so beforehand.
+
+use std::sync::Arc;
+
+use super::script::Builder;
+use crate::model::{EventId, Object, ObjectId, ObjectKind as Kind};
+
+pub enum Test {
+    NotNull,
+    Check(String),
+    Unique {
+        elements: Vec<String>,
+        predicate: String,
+        nulls_equal: bool,
+    },
+    References {
+        parent: ObjectId,
+        columns: Vec<ObjectId>,
+    },
+    /// Later values must come through the old type unchanged.
+    Fits {
+        old_type: String,
+        time_zone: String,
+    },
+    /// No value may be one of these labels.
+    Avoids(Vec<String>),
+}
+
+pub struct Probe {
+    /// The constraint, index or column.
+    pub object: ObjectId,
+    pub table: ObjectId,
+    /// The columns that it reads, under the names that its SQL has for them.
+    pub columns: Vec<(ObjectId, String)>,
+    pub test: Test,
+}
+
+type Wording = (EventId, Arc<Object>);
+
+impl Builder<'_> {
+    fn probe(&mut self, wanted: &Object, columns: Vec<(ObjectId, String)>, test: Test) {
+        if wanted.facet("inherited").is_none() && self.object(wanted.unit).kind == Kind::Table {
+            self.script.probes.push(Probe { object: wanted.id, table: wanted.unit, columns, test });
+        }
+    }
+
+    fn named(&self, columns: &[ObjectId], (since, then): &Wording) -> Vec<(ObjectId, String)> {
+        let found = columns.iter().filter_map(|id| self.target.objects().near(*id, *since));
+        let own = found.filter(|column| column.kind == Kind::Column && column.unit == then.unit);
+        own.map(|column| (self.target.lines.of(column.id), column.name.clone())).collect()
+    }
+
+    pub fn probe_unique(&mut self, wanted: &Object, wording: &Wording) {
+        let then = &wording.1;
+        if let Ok(elements) = serde_json::from_str(then.text("elements")) {
+            let (predicate, nulls_equal) = (then.text("predicate").to_owned(), !then.text("nulls_equal").is_empty());
+            self.probe(wanted, self.named(&then.uses, wording), Test::Unique { elements, predicate, nulls_equal });
+        }
+    }
+
+    pub fn probe_constraint(&mut self, wanted: &Object, wording: &Wording) {
+        let (then, references) = (&wording.1, wanted.link("references"));
+        match (then.text("type"), references.first()) {
+            ("c", _) => self.probe(wanted, self.named(&then.uses, wording), Test::Check(then.text("test").to_owned())),
+            ("f", Some(first)) => {
+                let test = Test::References { parent: self.object(*first).unit, columns: references.to_vec() };
+                self.probe(wanted, self.named(then.link("columns"), wording), test);
+            }
+            _ => self.probe_unique(wanted, wording),
+        }
+    }
+
+    pub fn probe_nulls(&mut self, column: &Object) {
+        self.probe(column, vec![(column.id, column.name.clone())], Test::NotNull);
+    }
+
+    pub fn probe_fit(&mut self, column: &Object) {
+        let target = self.target;
+        let Some(live) = target.live(column.id) else { return };
+        let enumeration =
+            column.uses.iter().find(|used| target.get(**used).is_some_and(|used| used.kind == Kind::Enum));
+        let test = match enumeration.filter(|own| live.uses.contains(own)) {
+            Some(own) => {
+                let going = target.objects().within(*own).filter(|label| target.get(label.id).is_none());
+                Test::Avoids(going.map(|label| label.name.clone()).collect())
+            }
+            None if column.uses.iter().any(|used| self.work.make.contains(used)) => return,
+            None => Test::Fits {
+                old_type: column.text("type").to_owned(),
+                time_zone: self.zone(column.id).unwrap_or("UTC").to_owned(),
+            },
+        };
+        self.probe(column, vec![(column.id, column.name.clone())], test);
+    }
+}

@@ -1,0 +1,176 @@
+//! The statements that take things away. None says CASCADE: what we do not know of must stop us, not vanish.
+
+use std::collections::BTreeMap;
+
+use super::script::{Builder, Lock};
+use crate::model::{Object, ObjectId, ObjectKind as Kind};
+
+type Dependents = BTreeMap<ObjectId, Vec<ObjectId>>;
+
+impl Builder<'_> {
+    /// Frees an object that stays from the ties and limits that it should not have.
+    pub fn release(&mut self, wanted: &Object) {
+        let Some(live) = self.target.live(wanted.id).filter(|_| !self.work.remove.contains(&wanted.id)) else { return };
+        let name = self.name(live.id);
+        if live.link("owned_by").iter().any(|column| wanted.link("owned_by") != [*column]) {
+            self.push(format!("alter sequence {name} owned by none"));
+            self.names.owners.remove(&live.id);
+        }
+        if live.facet("not_null").is_some() && wanted.facet("not_null").is_none() && live.kind == Kind::Domain {
+            self.push(format!("alter domain {name} drop not null"));
+        }
+        for parent in live.link("parents") {
+            if wanted.link("parents").contains(parent) && live.facet("bound") == wanted.facet("bound") {
+                continue;
+            }
+            self.lock(*parent, Lock::Everything);
+            self.lock(live.id, Lock::Everything);
+            self.names.parents.entry(live.id).or_default().retain(|other| other != parent);
+            if live.facet("bound").is_none() {
+                self.push(format!("alter table {name} no inherit {}", self.name(*parent)));
+                continue;
+            }
+            self.push(format!("alter table {} detach partition {name}", self.name(*parent)));
+            // The copies of its parent's foreign keys have just become its own.
+            let target = self.target;
+            let restored = target.within(live.id).into_iter().filter(|own| target.live(own.id).is_none());
+            for key in
+                target.objects().within(*parent).map(|key| &**key).chain(restored).filter(|key| key.text("type") == "f")
+            {
+                self.push(format!("alter table {name} drop constraint if exists {}", self.bare(key.id)));
+            }
+        }
+    }
+
+    pub fn remove_all(&mut self) {
+        let mut dependents = Dependents::new();
+        let mut lines: Vec<&Object> =
+            self.work.remove.iter().chain(self.work.retype.keys()).filter_map(|line| self.target.live(*line)).collect();
+        for live in &lines {
+            // A column or an attribute goes with its whole, which must therefore go before what the part uses.
+            let goes_along = self.is_part_of_removed(live);
+            for needed in live.uses.iter().chain(&live.parent).chain(live.link("parents")) {
+                dependents.entry(*needed).or_default().push(if goes_along && *needed != live.unit {
+                    live.unit
+                } else {
+                    live.id
+                });
+            }
+        }
+        lines.sort_by_key(|live| (std::cmp::Reverse(live.kind), self.depth(live.unit)));
+        lines.iter().filter(|live| live.kind != Kind::Schema).for_each(|live| self.remove(live.id, &dependents));
+        for live in self.work.causes.keys().filter_map(|line| self.target.live(*line)) {
+            let wanted =
+                self.target.get(live.id).filter(|_| live.kind == Kind::Column && !self.work.remove.contains(&live.id));
+            if wanted.is_some_and(|wanted| wanted.facet("not_null").is_none()) && live.facet("not_null").is_some() {
+                self.push(format!(
+                    "alter table {} alter column {} drop not null",
+                    self.holder(live.id),
+                    self.bare(live.id)
+                ));
+                self.lock(live.id, Lock::Everything);
+            }
+        }
+    }
+
+    fn is_part_of_removed(&self, live: &Object) -> bool {
+        matches!(live.kind, Kind::Column | Kind::ViewColumn | Kind::Label | Kind::Attribute)
+            && self.work.remove.contains(&live.unit)
+    }
+
+    /// The statement for its parent does it too.
+    pub fn follows_parent(&self, object: &Object) -> bool {
+        object.facet("inherited").is_some()
+            && self.names.parents.get(&object.unit).is_some_and(|parents| !parents.is_empty())
+    }
+
+    fn remove(&mut self, line: ObjectId, dependents: &Dependents) {
+        if !self.removed.insert(line) {
+            return;
+        }
+        let live = self.target.live(line).expect("only what is live is removed");
+        let mut first: Vec<ObjectId> = dependents.get(&line).cloned().unwrap_or_default();
+        // A command on a table also acts on the tables below it, which must be ready for it.
+        let mut below = if live.kind == Kind::Column && !self.is_part_of_removed(live) {
+            self.names.children(live.unit)
+        } else {
+            Vec::new()
+        };
+        while let Some(table) = below.pop() {
+            first.extend(
+                self.names.column(table, &live.name).and_then(|column| dependents.get(&column)).into_iter().flatten(),
+            );
+            below.extend(self.names.children(table));
+        }
+        first.sort_by_key(|other| self.depth(self.object(*other).unit));
+        first.into_iter().for_each(|other| self.remove(other, dependents));
+
+        let (holder, bare) = (self.holder(line), self.bare(line));
+        if !self.work.remove.contains(&line) {
+            return self.loosen(live);
+        }
+        let of_domain = self.object(live.unit).kind == Kind::Domain;
+        let column = || self.bare(live.parent.expect("it belongs to a column"));
+        let sql = match live.kind {
+            _ if self.is_part_of_removed(live) => None,
+            Kind::Column | Kind::Index | Kind::Constraint if self.follows_parent(live) => None,
+            Kind::Label | Kind::Attribute | Kind::ViewColumn => None,
+            Kind::Column => Some(format!("alter table {holder} drop column {bare}")),
+            Kind::Default if of_domain => Some(format!("alter domain {holder} drop default")),
+            Kind::Default => Some(format!("alter table only {holder} alter column {} drop default", column())),
+            Kind::Identity => Some(format!("alter table {holder} alter column {} drop identity", column())),
+            Kind::Constraint => {
+                Some(format!("alter {} {holder} drop constraint {bare}", if of_domain { "domain" } else { "table" }))
+            }
+            Kind::PublicationEntry => Some(format!("alter publication {bare} drop table only {holder}")),
+            // It may have gone with the column that owned it.
+            Kind::Sequence => Some(format!("drop sequence if exists {}", self.name(line))),
+            _ => Some(format!("drop {}", self.reference(line))),
+        };
+        if let Some(sql) = sql {
+            self.push(sql);
+        }
+        for locked in live.link("references").iter().chain(live.link("parents")).chain([&line]) {
+            self.lock(*locked, Lock::Everything);
+        }
+        self.names.owners.remove(&line);
+        if !self.is_part_of_removed(live) {
+            self.names.forget(line);
+        }
+        if live.unit == line {
+            self.target.objects().within(line).for_each(|part| self.names.forget(part.id));
+            self.names.parents.remove(&line);
+        }
+    }
+
+    /// Gives a column a type that can hold its old values and its later ones.
+    fn loosen(&mut self, live: &Object) {
+        let (meanwhile, bare) = (&self.work.retype[&live.id], self.bare(live.id));
+        self.lock(live.id, Lock::Everything);
+        if self.follows_parent(live) || live.text("type") == meanwhile {
+            return;
+        }
+        // A cast would trim `char` and spell out booleans, and the rows could then no longer be recognised.
+        let using = match meanwhile == "text" && live.text("base") != "character varying" {
+            true => format!(" using case when pg_catalog.num_nulls({bare}) = 0 then pg_catalog.concat({bare}) end"),
+            false => String::new(),
+        };
+        let inherited = !self.is_partitioned(live.unit) && !self.names.children(live.unit).is_empty();
+        let type_goes = live.uses.iter().any(|used| self.work.remove.contains(used));
+        self.push(format!("alter table {} alter column {bare} type {meanwhile}{using}", self.holder(live.id)))
+            .makes_room_in = (!type_goes && !inherited).then_some(live.unit);
+        self.script.moves.insert(live.unit);
+    }
+
+    /// Last of all, as what stays may first have to move out.
+    pub fn remove_schemas(&mut self) {
+        for line in self
+            .work
+            .remove
+            .iter()
+            .filter(|line| self.target.live(**line).is_some_and(|live| live.kind == Kind::Schema))
+        {
+            self.push(format!("drop {}", self.reference(*line)));
+        }
+    }
+}
