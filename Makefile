@@ -5,6 +5,7 @@ demo: prerequisites
 	cargo run --locked --quiet -- demo
 
 test: prerequisites
+	@scripts/migration-tools
 	cargo test --locked
 
 bench: prerequisites

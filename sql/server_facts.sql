@@ -13,7 +13,8 @@ select json_build_object(
   'installed', exists (select from pg_proc where pronamespace = to_regnamespace('walback') and proname = 'version'),
   'publications', (select count(*) from pg_publication where pubname in ('walback_inserts', 'walback_changes')),
   'triggers', (select count(*) from pg_event_trigger where evtenabled = 'A'
-               and evtname in ('walback_ddl_command_end', 'walback_sql_drop', 'walback_table_rewrite')),
+               and evtname in ('walback_ddl_command_start', 'walback_ddl_command_end', 'walback_sql_drop',
+                                'walback_table_rewrite')),
   'position', case when pg_is_in_recovery() then '0/0' else pg_current_wal_lsn() end,
   'next_xid', pg_snapshot_xmax(pg_current_snapshot())::text,
   'now', clock_timestamp(),

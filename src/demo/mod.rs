@@ -19,10 +19,10 @@ use crate::journal::DataDir;
 use crate::model::keywords::shell_word;
 use crate::postgres::{Session, Settings, runtime};
 
-const BACKFILL: &str = "update customer set email = 'unknown@example.com'";
+const MIGRATION: &str = "update customer set email = 'unknown@example.com';\nalter table customer drop column phone";
 const PURCHASE: &str = "with bought as (insert into purchase (customer, amount) values ($1, 1 + $1 % 50) returning *)
                         update customer set spent = spent + amount from bought where customer.id = bought.customer";
-const EMAILS: &str = "select string_agg(id || ':' || coalesce(email, '-'), ',' order by id) from customer";
+const CONTACTS: &str = "select string_agg(row(id, email, phone)::text, ',' order by id) from customer";
 const BOOKS: &str = "select (select count(*) from purchase), (select count(*) from customer c
                      where spent <> (select coalesce(sum(amount), 0) from purchase where customer = c.id))";
 /// Marks a directory as the demo's, so that `--stop` deletes nothing else.
@@ -40,7 +40,7 @@ pub struct Report {
 impl Report {
     pub fn text(&self) -> String {
         let verified = format!(
-            "\nVerified: every email is as it was, and all {} purchases and their totals are kept.",
+            "\nVerified: every email and phone number is as it was, and all {} purchases and their totals are kept.",
             self.purchases
         );
         let (Some(dir), Some(source), Some(data_dir)) = (&self.dir, &self.source, &self.data_dir) else {
@@ -114,8 +114,10 @@ impl Story<'_> {
 
     fn damage_and_repair(&self, admin: &Session, more_traffic: impl Fn() -> Result<()>) -> Result<()> {
         more_traffic()?;
-        (self.tell)(&format!("\n# Customers are shopping. A backfill runs without its WHERE clause:\n{BACKFILL};"));
-        admin.run(&format!("begin; {BACKFILL}"))?;
+        (self.tell)(&format!(
+            "\n# Customers are shopping. A migration forgets its WHERE clause, and drops the wrong column:\n{MIGRATION};"
+        ));
+        admin.run(&format!("begin; {MIGRATION}"))?;
         let xid: String = admin.value("select pg_current_xact_id()::text", &[])?;
         admin.commit()?;
         more_traffic()?;
@@ -142,7 +144,7 @@ pub fn run(keep: bool, tell: &dyn Fn(&str)) -> Result<Report> {
     connect("postgres")?.run("create database shop")?;
     let (admin, shopper, source) = (connect("shop")?, connect("shop")?, cluster.url("shop"));
     admin.run(include_str!("../../sql/demo_shop.sql"))?;
-    let emails: String = admin.value(EMAILS, &[])?;
+    let contacts: String = admin.value(CONTACTS, &[])?;
 
     let story = Story { data_dir: cluster.dir.path().join("walback"), tell };
     story.show("Protect the shop, before anything goes wrong.", &["init", "--source", &source])?;
@@ -171,8 +173,8 @@ pub fn run(keep: bool, tell: &dyn Fn(&str)) -> Result<Report> {
     })?;
 
     let (books, purchases) = (admin.row(BOOKS, &[])?, placed.into_inner());
-    if admin.value::<String>(EMAILS, &[])? != emails || (books.get(0), books.get(1)) != (purchases, 0_i64) {
-        return Err(failed("the shop is not as if the backfill had never run").hint("please report this"));
+    if admin.value::<String>(CONTACTS, &[])? != contacts || (books.get(0), books.get(1)) != (purchases, 0_i64) {
+        return Err(failed("the shop is not as if the migration had never run").hint("please report this"));
     }
     let dir = keep.then(|| cluster.dir.path().to_owned());
     if keep {

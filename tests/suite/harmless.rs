@@ -121,6 +121,7 @@ fn a_plain_role_can_neither_forge_nor_hide_anything() {
     let walback = Walback::protect(&db);
     let app = Db::at(&cluster, "live?user=app");
     assert!(app.try_psql("select * from walback.secret").unwrap_err().contains("permission denied"));
+    assert!(app.try_psql("select walback.emit('{}')").unwrap_err().contains("permission denied"));
     let bad = app.commit("insert into t values (1)");
     app.psql(
         r#"select pg_logical_emit_message(true, 'walback', repeat('x', 32) || '{"schema": {"fault": "forged"}}');
@@ -129,7 +130,7 @@ fn a_plain_role_can_neither_forge_nor_hide_anything() {
     );
     walback.undo(&["--xid", &bad]).exits(0);
     let hidden = app.commit("set walback.silent = on; alter table t add extra int");
-    walback.undo(&["--xid", &hidden]).exits(3).says(&["ALTER TABLE public.t"]);
+    walback.undo(&["--xid", &hidden]).exits(0).says(&["drop column public.t.extra"]);
 }
 
 #[test]

@@ -32,6 +32,17 @@ pub fn big_table(rows: u64) -> String {
     )
 }
 
+/// Shows only the entries that differ.
+#[track_caller]
+pub fn assert_same(got: &[String], wanted: &[String]) {
+    let only = |these: &[String], those: &[String]| {
+        let count = |all: &[String], one: &String| all.iter().filter(|entry| *entry == one).count();
+        let extra = these.iter().take(2000).filter(|entry| count(these, entry) > count(those, entry));
+        extra.take(20).cloned().collect::<Vec<_>>().join("\n")
+    };
+    assert!(got == wanted, "--- unwanted:\n{}\n--- missing:\n{}", only(got, wanted), only(wanted, got));
+}
+
 #[track_caller]
 pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
     let started = Instant::now();
@@ -149,6 +160,32 @@ impl Db {
             .filter(|line| !line.starts_with('\\'))
             .collect::<Vec<_>>()
             .join("\n")
+    }
+
+    /// What `pg_dump` says of the user's objects, with columns in a fixed order and without walback's own marks.
+    pub fn definitions(&self) -> Vec<String> {
+        let dump = self.schema_dump();
+        let is_users = |entry: &&str| {
+            let title = entry.lines().next().unwrap_or_default();
+            title.contains("; Type: ") && !title.contains("walback")
+        };
+        let normal = |entry: &str| {
+            let is_kept = |line: &&str| !line.is_empty() && !line.starts_with("--") && !line.starts_with("SET ");
+            let lines = entry.lines().filter(is_kept).filter(|line| !line.contains(" REPLICA IDENTITY "));
+            let mut lines: Vec<_> = lines.map(|line| line.trim_end_matches(',')).collect();
+            if entry.contains("; Type: TABLE;") || entry.contains("; Type: ACL;") {
+                lines.sort_unstable();
+            }
+            lines.join("\n")
+        };
+        let mut entries: Vec<_> = dump.split("\n-- Name: ").filter(is_users).map(normal).collect();
+        entries.sort();
+        entries
+    }
+
+    /// Definitions and rows.
+    pub fn everything(&self) -> Vec<String> {
+        [self.definitions(), self.contents()].concat()
     }
 
     pub fn pgbench_init(&self) {
@@ -369,5 +406,19 @@ impl Rig {
         let cluster = server("");
         let db = Db::create(&cluster, "live", setup);
         Self { walback: Walback::protect(&db), db, cluster }
+    }
+}
+
+/// A number that the environment may override, to run more of a property test or to repeat one case.
+pub fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |text| text.parse().unwrap())
+}
+
+/// Runs when a scope ends, also by a panic, so that a failing test does not wait for its traffic for ever.
+pub struct OnDrop<F: Fn()>(pub F);
+
+impl<F: Fn()> Drop for OnDrop<F> {
+    fn drop(&mut self) {
+        (self.0)();
     }
 }

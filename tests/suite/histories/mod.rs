@@ -12,7 +12,7 @@ use generate::{History, SCHEMA, State, Table, Values, is_valid};
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 use serde_json::{Value, json};
 
-use crate::support::{Rig, Walback, commit};
+use crate::support::{Rig, Walback, commit, setting};
 
 fn read(client: &mut postgres::Client) -> State {
     let all = Table::ALL.map(|table| format!("select {}, * from {}", table as i32, table.name())).join(" union all ");
@@ -109,7 +109,6 @@ fn check(seed: u64, walback: &Walback, client: &mut postgres::Client) -> &'stati
 
 #[test]
 fn an_undo_equals_a_replay_of_the_kept_work() {
-    let setting = |name, default| std::env::var(name).map_or(default, |text| text.parse::<u64>().unwrap());
     let (first, count) = (setting("FIRST_SEED", 0), setting("HISTORIES", 150));
     let Rig { walback, db, cluster: _cluster } = Rig::new(SCHEMA);
     let mut client = db.connect();

@@ -1,0 +1,10 @@
+-- undo: --fill "customer.region='EU-' || id"
+--: setup
+create table customer (id int primary key, region text not null);
+insert into customer values (1, 'US');
+--: bad
+alter table customer drop region;
+--: later
+insert into customer values (2);
+--: expected
+insert into customer values (2, 'EU-2');

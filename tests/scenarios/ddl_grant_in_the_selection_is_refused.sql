@@ -1,8 +1,0 @@
--- refused: GRANT
---: setup
-create type size as enum ('s', 'm');
-create table item (id int primary key, cents int, size size);
-insert into item values (1, 199, 's'), (2, 50, 'm');
---: bad
-delete from item;
-grant select on item to app;

@@ -1,7 +1,0 @@
--- refused: TRUNCATE public.item
---: setup
-create type size as enum ('s', 'm');
-create table item (id int primary key, cents int, size size);
-insert into item values (1, 199, 's'), (2, 50, 'm');
---: bad
-truncate item;

@@ -1,0 +1,99 @@
+//! Undoes random sequences of schema and row changes, and compares with what `pg_dump` said before them.
+//!
+//! `MIGRATIONS=1000` runs more of them, and `FIRST_SEED=n MIGRATIONS=1` repeats one.
+
+mod generate;
+
+use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use generate::{RESET, run_some};
+use rand::{RngExt, SeedableRng, rngs::StdRng};
+
+use crate::support::{Rig, assert_same, setting, wait_for};
+
+/// Sets `keep` in row 100 of each of these tables that still has it, and returns those.
+fn write_later(client: &mut postgres::Client, tables: &[u32], (from, to): (i32, i32)) -> Vec<u32> {
+    let written = |table: &&u32| {
+        let name = client.query_opt("select oid::regclass::text from pg_class where oid = $1", &[table]).unwrap();
+        name.is_some_and(|name| {
+            let sql = format!("update only {} set keep = $2 where id = 100 and keep = $1", name.get::<_, &str>(0));
+            client.execute(&sql, &[&from, &to]).unwrap() > 0
+        })
+    };
+    tables.iter().filter(written).copied().collect()
+}
+
+fn await_copies(rig: &Rig) {
+    wait_for("every table to be rebuildable", || {
+        let status = rig.walback.get("/v1/status");
+        status["tables"].as_array().unwrap().iter().all(|table| table["rebuildable_since"].is_string()).then_some(())
+    });
+}
+
+/// Returns how it ended, for the tally.
+fn check(seed: u64, rig: &Rig, story: &mut Vec<String>) -> &'static str {
+    let (random, client) = (&mut StdRng::seed_from_u64(seed), &mut rig.db.connect());
+    client.batch_execute(RESET).unwrap();
+    let (kept, bad) = (random.random_range(0..12), random.random_range(1..10));
+    story.extend(run_some(client, random, kept));
+    await_copies(rig);
+    let tables = client.query("select oid from pg_class where relkind = 'r' and oid >= 16384", &[]).unwrap();
+    let tables: Vec<u32> = tables.iter().map(|table| table.get(0)).collect();
+    let (before, from) = (rig.db.everything(), rig.db.lsn());
+    story.push("-- bad".into());
+    story.extend(run_some(client, random, bad));
+    let to = rig.db.lsn();
+    let written = write_later(client, &tables[..if random.random_bool(0.5) { tables.len() } else { 0 }], (0, 1));
+    story.extend((!written.is_empty()).then(|| "-- later writes".into()));
+    let again = random.random_bool(0.3);
+    let damaged = again.then(|| rig.db.everything());
+
+    let ran = rig.walback.undo(&["--from-lsn", &from, "--to-lsn", &to]);
+    let job = ran.json();
+    if job["error"]["code"] == "nothing_selected" {
+        assert_eq!(write_later(client, &tables, (1, 0)), written);
+        assert_same(&rig.db.everything(), &before);
+        return "changed nothing";
+    }
+    ran.exits(0);
+    if let Some(damaged) = damaged {
+        story.push("-- the undo is undone, and done again".into());
+        await_copies(rig);
+        rig.walback.undo(&["--xid", job["transactions"]["xids"][0].as_str().unwrap()]).exits(0);
+        assert_same(&rig.db.everything(), &damaged);
+        await_copies(rig);
+        rig.walback.undo(&["--from-lsn", &from, "--to-lsn", &to]).exits(0);
+    }
+    assert_eq!(write_later(client, &tables, (1, 0)), written, "a later write was lost");
+    assert_same(&rig.db.everything(), &before);
+    if again { "undone twice" } else { "undone" }
+}
+
+/// Runs `check` for each seed, and prints the statements of those that fail.
+pub fn for_each_seed(check: impl Fn(u64, &Rig, &mut Vec<String>) -> &'static str) -> BTreeMap<&'static str, u64> {
+    let (first, count) = (setting("FIRST_SEED", 1), setting("MIGRATIONS", 30));
+    let (mut tally, mut failed) = (BTreeMap::new(), Vec::new());
+    for seeds in (first..first + count).collect::<Vec<_>>().chunks(30) {
+        let rig = Rig::new("");
+        for seed in seeds {
+            let mut story = Vec::new();
+            match catch_unwind(AssertUnwindSafe(|| check(*seed, &rig, &mut story))) {
+                Ok(ending) => *tally.entry(ending).or_default() += 1,
+                Err(_) => {
+                    println!("seed {seed} failed:\n{};\n", story.join(";\n"));
+                    failed.push(seed.to_owned());
+                }
+            }
+        }
+    }
+    println!("{tally:?}");
+    assert_eq!(failed, Vec::<u64>::new(), "these seeds failed");
+    tally
+}
+
+#[test]
+fn random_migrations_are_undone_to_an_equal_dump() {
+    let tally = for_each_seed(check);
+    assert!(tally.get("changed nothing").copied().unwrap_or(0) * 4 <= tally.values().sum::<u64>().max(4));
+}

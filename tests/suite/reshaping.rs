@@ -1,0 +1,71 @@
+//! Undos of schema changes: their locks, batches, script and size.
+
+use crate::support::{Rig, assert_same, big_table};
+
+const USERS: &str = "create table person (id int primary key, email text not null unique, visits int default 0);
+                     insert into person select n, n || '@example.com' from generate_series(1, 1000) n";
+
+#[test]
+fn the_preview_names_the_locks_and_a_dry_run_warns_of_them() {
+    let Rig { walback, db, cluster: _cluster } = Rig::new(USERS);
+    let bad = db.commit("alter table person drop email");
+    walback.run(&["undo", "--xid", &bad, "--dry-run"]).exits(0).says(&[
+        "bring back column public.person.email",
+        "public.person in ACCESS EXCLUSIVE mode",
+        "comes last in its table",
+        "a dry run takes the same table locks",
+    ]);
+}
+
+#[test]
+fn locks_are_given_back_at_their_limit() {
+    let Rig { walback, db, cluster: _cluster } = Rig::new(&format!(
+        "{USERS}; create function slow() returns trigger language plpgsql as 'begin perform pg_sleep(600); return new; end';
+         create trigger slow before update on person for each row execute function slow();
+         alter table person enable always trigger slow"
+    ));
+    let bad = db.commit("alter table person drop email");
+    let damaged = db.everything();
+    walback.undo(&["--xid", &bad, "--max-lock-time", "soon"]).exits(2);
+    walback.undo(&["--xid", &bad, "--max-lock-time", "300ms"]).exits(3).says(&["lock_time_exceeded"]);
+    assert_same(&db.everything(), &damaged);
+}
+
+#[test]
+fn a_column_comes_back_in_batches_through_a_crash_while_the_application_writes() {
+    let mut rig = Rig::new(USERS);
+    let schema = rig.db.definitions();
+    let bad = rig.db.commit("alter table person drop email");
+    let job = rig.walback.start_undo(&["--xid", &bad, "--batch-rows", "50", "--rows-per-second", "200"]);
+    rig.walback.await_job_state(&job, |job| job["progress"]["rows_done"].as_u64() >= Some(100));
+    rig.db.psql("set lock_timeout = '10s'; update person set visits = visits + 1; delete from person where id = 1");
+    rig.walback.kill();
+    rig.db.psql("update person set visits = visits + 1");
+    rig.walback.start();
+    rig.walback.await_job(&job).exits(0);
+    assert_same(&rig.db.definitions(), &schema);
+    assert_eq!(rig.db.psql("select count(*) from person where email = id || '@example.com' and visits = 2"), "999");
+    rig.walback.undo(&["--xid", &bad]).exits(3).says(&["already_undone"]);
+}
+
+#[test]
+fn the_script_changes_schema_and_rows() {
+    let Rig { walback, db, cluster: _cluster } = Rig::new(&format!("{USERS}; create table note as select 1 as n"));
+    let before = db.everything();
+    let bad =
+        db.commit("alter table person drop email, alter visits type text; drop table note; create table extra ()");
+    db.psql(&walback.run(&["undo", "--xid", &bad, "--sql"]).exits(0).stdout);
+    assert_same(&db.everything(), &before);
+    walback.undo(&["--xid", &bad]).exits(3).says(&["already_undone"]);
+}
+
+#[test]
+fn a_column_of_a_million_rows_comes_back_in_bounded_memory() {
+    let Rig { walback, db, cluster: _cluster } = Rig::new(&big_table(1_000_000));
+    let bad = db.commit("alter table big drop b");
+    db.psql("update big set a = -a where id % 10 = 0");
+    walback.undo(&["--xid", &bad]).exits(0);
+    let counted = "select count(*), count(*) filter (where a < 0) from big where b = md5(id::text)";
+    assert_eq!(db.psql(counted), "1000000|100000");
+    assert!(walback.peak_mib() < 256, "{} MiB", walback.peak_mib());
+}
