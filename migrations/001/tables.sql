@@ -32,6 +32,9 @@ declare
   payload bytea := convert_to(note::text, 'UTF8');
 begin
   perform pg_logical_emit_message(true, 'walback', walback.sign(payload) || payload);
+  -- Decoding sorts a message by where its record ends and a row by where it starts, so the next row of another
+  -- subtransaction would tie with the note, and could overtake it.
+  perform pg_logical_emit_message(true, 'walback.spacer', '');
 end $$;
 
 create view walback.user_tables as

@@ -141,11 +141,18 @@ impl Future<'_> {
         let Test::Fits { old_type, time_zone } = &probe.test else { return None };
         let new_type = self.shapes.lens.target.live(probe.object)?.text("type");
         let through = if new_type.starts_with("numeric") && old_type.contains("int") { "::numeric" } else { "" };
-        let body = format!(
-            "declare old {old_type}; begin old := $1{through};
-             return $1 is null or old::text = $1 or old::text::{new_type}::text = $1::{new_type}::text or old::text::{new_type} = $1::{new_type};
-             exception when others then return false; end"
-        );
+        let tests = [
+            "$1 is null or pg_catalog.concat(old) = $1".to_owned(),
+            format!("old::{new_type}::text = $1::{new_type}::text or old::{new_type} = $1::{new_type}"),
+            format!("old::text::{new_type}::text = $1::{new_type}::text"),
+        ];
+        let attempts = tests.map(|test| {
+            format!(
+                "declare old {old_type}; begin old := $1{through}; if {test} then return true; end if;
+         exception when others then null; end;"
+            )
+        });
+        let body = format!("begin {} return $1 is null; end", attempts.join("\n"));
         Some(format!(
             "create function pg_temp.walback_fits(text) returns bool language plpgsql set timezone = {} as {}",
             literal(time_zone),
