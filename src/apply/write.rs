@@ -196,7 +196,8 @@ end loop; end"
     pub fn sequence_sql(&self) -> Vec<String> {
         let statement = |column: &usize| {
             let facts = self.facts.column(&self.shape.columns[*column].name);
-            let sequence = facts.sequence.as_ref().filter(|_| [20, 21, 23].contains(&facts.base_type))?;
+            let is_number = self.shape.placements[*column].cast.as_deref() != Some("text");
+            let sequence = facts.sequence.as_ref().filter(|_| is_number && [20, 21, 23].contains(&facts.base_type))?;
             Some(format!(
                 "select setval({name}, max({value})::bigint) from {} s, {sequence} q, pg_sequence d
 where d.seqrelid = {name}::regclass and {} and {value} >= q.last_value + q.is_called::int and {value} < d.seqmax / 2

@@ -388,6 +388,22 @@ impl Fold {
         Ok(None)
     }
 
+    /// Rows that are recognised by only some of their columns share a key. Puts one first that agrees in the others too.
+    fn bring_forward(&mut self, key: u128, image: &Image) -> Result<()> {
+        let Some((_, last)) = self.store.ends(key)? else { return Ok(()) };
+        while let Some((id, row)) = self.first(key)? {
+            if row.image.iter().zip(image).all(|(own, other)| own == other || super::unknown::is_stand_in(own)) {
+                break;
+            }
+            self.store.pop(key)?;
+            self.store.push(key, id)?;
+            if id == last || self.store.load(last)?.fate == Fate::Gone {
+                break;
+            }
+        }
+        Ok(())
+    }
+
     fn step(&mut self, shapes: &Shapes, step: &Step, txn: &Transaction) -> Result<()> {
         let xid = txn.xid;
         let (root, role) = (step.shape.oid, role_of(step, xid, &self.roles));
@@ -427,6 +443,11 @@ impl Fold {
                 self.update(id, Row::finish)?;
                 old_key = None;
             }
+        }
+        if let (Some((key, before)), Following::Image) = (old_key.zip(step.before.as_ref()), following)
+            && step.shape.stable().count() < before.len()
+        {
+            self.bring_forward(key, before)?;
         }
         let found = old_key.map(|key| self.first(key)).transpose()?.flatten().filter(|(_, row)| {
             let doubtful = match following {

@@ -197,7 +197,8 @@ impl Row {
             for known in [&mut cell.bad].into_iter().chain(&mut cell.base).filter(|known| **known == hidden) {
                 known.clone_from(value);
             }
-            if !cell.damaged || cell.wanted == *value {
+            // Between undone work and its undo, the value says nothing about what the selection left.
+            if !cell.damaged || cell.wanted == *value && self.unsettled.is_none() {
                 (cell.wanted, cell.damaged) = (value.clone(), false);
             }
         }

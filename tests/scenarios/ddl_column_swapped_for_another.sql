@@ -10,7 +10,4 @@ alter table item rename price_new to price;
 commit;
 --: later
 update item set n = 1;
-insert into item values (3, 9, 3);
---: expected
-update item set n = 1;
 insert into item (id, price, n) values (3, 9, 3);

@@ -103,6 +103,7 @@ impl Lines {
                 let fits = |now: &Object| {
                     (title(now), now.parent.map(|id| lines.of(id))) == (title(was), was.parent.map(|id| lines.of(id)))
                         && (kind != ObjectKind::Table || now.text("key") == was.text("key"))
+                        && now.text("generated").is_empty() == was.text("generated").is_empty()
                 };
                 // Two tables can count as one only if nothing else can have written either in between.
                 let alone = kind != ObjectKind::Table || states[0].xid == objects.states(old)[end].xid;

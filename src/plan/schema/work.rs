@@ -86,9 +86,6 @@ impl Work {
         for aspect in Aspect::differing(live, wanted) {
             match (&aspect, wanted.kind) {
                 (Aspect::Definition, Kind::Function) if live.text("interface") == wanted.text("interface") => {}
-                (Aspect::Definition, Kind::Column) if is_generated(live) && !is_generated(wanted) => {
-                    self.refuse(target, wanted.id, "was replaced by a generated one");
-                }
                 (Aspect::Definition, _) => self.rebuild(target, wanted),
                 (Aspect::Facet(name), _) if ["unmodelled", "version"].contains(&name.as_str()) => {
                     self.refuse(target, wanted.id, "was changed in a way that walback cannot take back");
