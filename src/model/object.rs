@@ -137,6 +137,8 @@ pub struct Objects {
     /// All that each unit has ever held.
     members: BTreeMap<ObjectId, BTreeSet<ObjectId>>,
     changed: BTreeMap<EventId, Vec<ObjectId>>,
+    /// The identities that each table has ever had.
+    identities: BTreeMap<Oid, BTreeSet<ObjectId>>,
     pub commands: BTreeMap<EventId, Reported>,
     /// The latest reading of each sequence's next value.
     pub positions: BTreeMap<Oid, i128>,
@@ -161,6 +163,10 @@ impl Objects {
             found.extend(self.members.get(unit).into_iter().flatten().map(|member| (*member, None)));
         }
         found.extend(change.gone.iter().map(|gone| (*gone, None)));
+        // DROP IDENTITY reports no drop, but ALTER TABLE describes each sequence that its table still has.
+        let alters = change.command.as_ref().is_some_and(|command| command.tag == "ALTER TABLE");
+        let identities = change.tables.iter().filter(|_| alters).filter_map(|table| self.identities.get(&table.oid));
+        found.extend(identities.flatten().filter(|own| !change.units.contains(own)).map(|gone| (*gone, None)));
         found.extend(change.objects.iter().map(|object| (object.id, Some(steady(object)))));
 
         let mut opaque = self.unmodelled(change);
@@ -185,6 +191,9 @@ impl Objects {
             }
             if let Some(now) = &now {
                 self.members.entry(now.unit).or_default().insert(object);
+                if let Some(column) = now.parent.filter(|_| now.kind == ObjectKind::Identity) {
+                    self.identities.entry(column.1).or_default().insert(object);
+                }
             }
             self.states.entry(object).or_default().push(State { since: id, xid, object: now });
             self.changed.entry(id).or_default().push(object);

@@ -388,12 +388,13 @@ impl Fold {
         Ok(None)
     }
 
-    /// Rows that are recognised by only some of their columns share a key. Puts one first that agrees in the others too.
-    fn bring_forward(&mut self, key: u128, image: &Image) -> Result<()> {
-        let Some((_, last)) = self.store.ends(key)? else { return Ok(()) };
+    /// Rows that are recognised by only some of their columns share a key. Puts one first that agrees in the others
+    /// too, and says whether there is one.
+    fn bring_forward(&mut self, key: u128, image: &Image) -> Result<bool> {
+        let Some((_, last)) = self.store.ends(key)? else { return Ok(false) };
         while let Some((id, row)) = self.first(key)? {
             if row.image.iter().zip(image).all(|(own, other)| own == other || super::unknown::is_stand_in(own)) {
-                break;
+                return Ok(true);
             }
             self.store.pop(key)?;
             self.store.push(key, id)?;
@@ -401,7 +402,7 @@ impl Fold {
                 break;
             }
         }
-        Ok(())
+        Ok(false)
     }
 
     fn step(&mut self, shapes: &Shapes, step: &Step, txn: &Transaction) -> Result<()> {
@@ -446,8 +447,10 @@ impl Fold {
         }
         if let (Some((key, before)), Following::Image) = (old_key.zip(step.before.as_ref()), following)
             && step.shape.stable().count() < before.len()
+            && !self.bring_forward(key, before)?
+            && !self.seeded.contains(&step.leaf)
         {
-            self.bring_forward(key, before)?;
+            old_key = None;
         }
         let found = old_key.map(|key| self.first(key)).transpose()?.flatten().filter(|(_, row)| {
             let doubtful = match following {

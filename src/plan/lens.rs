@@ -82,6 +82,10 @@ impl Lens {
         let line = self.line(table);
         match self.target.changed.get(&ObjectId::relation(line)) {
             Some((Some(wanted), _)) => match wanted.link("parents") {
+                // Until it is attached again, its rows cannot be found through its parent.
+                _ if self.target.live(wanted.id).is_some_and(|live| live.link("parents") != wanted.link("parents")) => {
+                    line
+                }
                 [parent] if wanted.facet("bound").is_some() => self.root(catalog, parent.1),
                 _ => line,
             },

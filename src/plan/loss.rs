@@ -10,10 +10,10 @@ use super::past::Past;
 use super::projection::Shapes;
 use super::roles::Role;
 use super::row::{Fate, Row};
-use super::shape::Shape;
+use super::shape::{Following, Shape, digest};
 use super::steps::Step;
 use super::track::{Change, Track};
-use super::unknown::UNSEEN;
+use super::unknown::{UNSEEN, is_stand_in};
 use crate::error::{Error, Result};
 use crate::model::{EventId, Layout, LayoutColumn, Note, Oid, Transaction, Value, Xid};
 
@@ -194,7 +194,8 @@ impl Fold {
         for id in &earlier {
             let row = self.row(id)?;
             if row.leaf == loss.leaf && row.fate == Fate::Live {
-                let key = self.tables[&root].key(&row.image, Fate::Live);
+                let is_exact = projection.following == Following::Image && !row.image.iter().any(is_stand_in);
+                let key = if is_exact { digest(&row.image) } else { self.tables[&root].key(&row.image, Fate::Live) };
                 let count = known.get(key)?;
                 known.set(key, count + 1)?;
                 self.update(id, |row| row.blur(shape, loss.id, loss.xid))?;
@@ -206,7 +207,9 @@ impl Fold {
             let mut step = Step::silent(loss, projection.following, projection.apply(image, &shapes.lens)?);
             let image = step.before.as_ref().expect("just given");
             let key = self.tables[&root].key(image, Fate::Live);
-            if let count @ 1.. = if earlier.is_empty() { 0 } else { known.get(key)? } {
+            if let count @ 1.. = if earlier.is_empty() { 0 } else { known.get(digest(image))? } {
+                return Ok(known.set(digest(image), count - 1)?);
+            } else if let count @ 1.. = if earlier.is_empty() { 0 } else { known.get(key)? } {
                 known.set(key, count - 1)?;
                 let only = self.store.ends(key)?.filter(|(first, last)| first == last && count == 1);
                 return only.map_or(Ok(()), |(id, _)| self.update(id, |row| row.learn(image)));

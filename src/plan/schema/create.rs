@@ -343,6 +343,16 @@ impl<'a> Builder<'a> {
         let of_domain = self.object(wanted.unit).kind == Kind::Domain;
         let table = format!("alter {} {}", if of_domain { "domain" } else { "table" }, self.holder(line));
         let (bare, definition) = (self.bare(line), wording.1.text("definition"));
+        // From 18 on, a primary key would make the NOT NULL constraints of a partition, under names of its own.
+        if kind == "p" && wanted.facet("inherited").is_some() && self.work.make.contains(&wanted.unit) {
+            for column in self.parts(self.object(wanted.unit), Kind::Column) {
+                if let Some(name) =
+                    column.facet("not_null").filter(|name| !name.is_empty() && wanted.uses.contains(&column.id))
+                {
+                    self.push(format!("{table} add constraint {} not null {}", quote(name), self.bare(column.id)));
+                }
+            }
+        }
         let add = format!("{table} add constraint {bare} {definition}");
         let unvalidated = wanted.facet("unvalidated").is_some();
         let online = match kind {

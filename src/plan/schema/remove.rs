@@ -42,6 +42,14 @@ impl Builder<'_> {
         }
     }
 
+    /// First of all, as one keeps the partitions that it refers to from being detached.
+    pub fn remove_foreign_keys(&mut self) {
+        let removed = self.work.remove.iter().filter_map(|line| self.target.live(*line));
+        for key in removed.filter(|live| live.kind == Kind::Constraint && live.text("type") == "f") {
+            self.remove(key.id, &Dependents::new());
+        }
+    }
+
     pub fn remove_all(&mut self) {
         let mut dependents = Dependents::new();
         let mut lines: Vec<&Object> =

@@ -188,6 +188,7 @@ impl<'a> Builder<'a> {
 
     fn before_rows(&mut self) {
         let concerned = self.concerned();
+        self.remove_foreign_keys();
         concerned.iter().for_each(|object| self.release(object));
         self.remove_all();
         for object in concerned.iter().filter(|object| self.work.make.contains(&object.id)) {
