@@ -170,7 +170,11 @@ begin
       'row_security', nullif(c.relrowsecurity, false)::text, 'forced_row_security', nullif(c.relforcerowsecurity, false)::text,
       'unmodelled', case when c.reloftype <> 0 then 'a table of a type' when c.relam not in (0, 2) then 'an access method'
                          when c.relam = 2 and c.relkind = 'p' then 'an access method' end)
-      || walback.rights(c.relacl, 'r', c.relowner),
+      || walback.rights(c.relacl, 'r', c.relowner) || (
+        -- The triggers that are no objects of their own: those of foreign keys, and a partition's inherited ones.
+        select coalesce(jsonb_object_agg(case when tgparentid = 0 or tgname ~ '^RI_ConstraintTrigger' then 'key_triggers'
+                                              else 'trigger ' || tgname end, tgenabled::text), '{}')
+        from pg_trigger where tgrelid = rel and (tgisinternal or tgparentid <> 0) and tgenabled <> 'O'),
     case when is_table then concat((select row(partstrat, partattrs, partexprs) from pg_partitioned_table where partrelid = rel))
          else r.ev_action::text end,
     case when is_table then jsonb_build_object('key', pg_get_partkeydef(rel))
@@ -326,7 +330,8 @@ begin
                    from pg_extension where oid = id;
     else
       return query select 'function', walback.address(class, id), walback.address('pg_namespace', pronamespace), proname::text,
-          walback.rights(proacl, 'f', proowner),
+          walback.rights(proacl, 'f', proowner) || jsonb_build_object(
+          'unmodelled', (select 'an event trigger' from pg_event_trigger where evtfoid = id limit 1)),
           (to_jsonb(p) - array['oid', 'proname', 'pronamespace', 'proowner', 'proacl'])::text,
           jsonb_build_object('definition', pg_get_functiondef(id), 'arguments', oidvectortypes(proargtypes),
                              'interface', concat(prokind, pg_get_function_arguments(id), pg_get_function_result(id)),

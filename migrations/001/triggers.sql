@@ -193,7 +193,7 @@ begin
     'restarts', coalesce(statement ~* '\mrestart\M', false),
     'opening', event <> 'ddl_command_end' and tag like 'ALTER %' and tag <> 'ALTER PUBLICATION',
     'positions', case when tag in ('DROP TABLE', 'DROP SEQUENCE', 'DROP SCHEMA', 'ALTER SEQUENCE', 'ALTER TABLE')
-                      then current_setting('walback.positions', true)::jsonb else '{}' end,
+                      then coalesce(nullif(current_setting('walback.positions', true), ''), '{}')::jsonb else '{}' end,
     'unmodelled', coalesce(unmodelled, '[]'), 'gone', gone, 'dropped', dropped::int8[], 'rewritten', rewritten::int8[])));
 end $$;
 

@@ -23,6 +23,7 @@ pub use convert::Conversions;
 pub use facts::Facts;
 pub use locate::Locking;
 pub use questions::{Questions, Resolver, count_copies, written_by};
+pub use script::unwritten_guard;
 pub use stage::Stage;
 pub use structure::{run_all, run_ddl};
 pub use write::TableLock;

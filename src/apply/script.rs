@@ -5,8 +5,8 @@ use std::io::Write;
 use super::locate::Locking;
 use super::stage::Stage;
 use crate::error::Result;
-use crate::model::name::literal;
-use crate::model::{Mark, Note};
+use crate::model::name::{literal, quote};
+use crate::model::{Mark, Note, TableDef, Xid};
 use crate::plan::Fold;
 use crate::plan::schema::Script;
 
@@ -15,6 +15,14 @@ fn guard(condition: &str, message: &str) -> String {
         "do {};",
         literal(&format!("begin if {condition} then raise exception '%', {}; end if; end", literal(message)))
     )
+}
+
+/// Stops the script if a transaction from `since` on has written a row of the table, which must be locked.
+pub fn unwritten_guard(table: &TableDef, since: Xid) -> String {
+    let (name, since) = (format!("{}.{}", quote(&table.schema), quote(&table.name)), since.0 as u32);
+    let written = format!("exists (select from {name} where age(xmin) between -1000000 and age('{since}'::xid))");
+    let message = format!("{} has been written since the script was made", table.qualified());
+    guard(&written, &message).trim_end_matches(';').to_owned()
 }
 
 impl Stage {

@@ -69,8 +69,10 @@ impl Assembler {
                 }
             }
             Decoded::Truncate(tables) => {
-                let included = tables.into_iter().filter(|table| self.excluded.get(table) != Some(&true));
-                included.for_each(|table| writer.note(Note::Truncate(table)));
+                // An excluded table that went with a protected one is noted, so that an undo can say that it stays empty.
+                if tables.iter().any(|table| self.excluded.get(table) != Some(&true)) {
+                    tables.into_iter().for_each(|table| writer.note(Note::Truncate(table)));
+                }
             }
             Decoded::Message { prefix, content } if prefix == SYNC_PREFIX => self.markers.push(content),
             Decoded::Message { prefix, content } if prefix == signed::PREFIX => {

@@ -92,7 +92,9 @@ pub fn plan(console: Console, client: &Client, command: PlanCommand) -> Result<O
                 + &plan.judgement.error.as_ref().map_or(String::new(), |problem| format!("\n\nRefused: {problem}"))
         }),
         PlanCommand::DryRun { id } => dry_run(console, client, &fetch(&id)?, &Running::default()),
-        PlanCommand::Execute { id, running } if running.yes => start(console, client, &id, "/execute", &running),
+        PlanCommand::Execute { id, running } if running.yes => {
+            start(console, client, (&id, None), "/execute", &running)
+        }
         PlanCommand::Execute { id, running } => execute(console, client, &fetch(&id)?, &running),
     }
 }
@@ -100,14 +102,14 @@ pub fn plan(console: Console, client: &Client, command: PlanCommand) -> Result<O
 pub fn job(console: Console, client: &Client, command: JobCommand) -> Result<Outcome> {
     let fetch = |id: &str| client.get::<Job>(&path("jobs", id, ""), vec![]);
     let with_error = |job: &Job| {
-        render::job(job) + &job.judgement.error.as_ref().map_or(String::new(), |problem| format!("\n\n{problem}"))
+        render::job(job, None) + &job.judgement.error.as_ref().map_or(String::new(), |problem| format!("\n\n{problem}"))
     };
     match command {
         JobCommand::List(paging) => list(console, client, "/v1/jobs", &paging, render::jobs),
         JobCommand::Show { id, conflicts: true, paging, .. } => {
             list(console, client, &path("jobs", &id, "/conflicts"), &paging, render::conflicts)
         }
-        JobCommand::Show { id, wait: true, .. } => follow(console, client, fetch(&id)?),
+        JobCommand::Show { id, wait: true, .. } => follow(console, client, fetch(&id)?, None),
         JobCommand::Show { id, .. } => console.result(&fetch(&id)?, with_error),
         JobCommand::Cancel { id } => {
             console.result(&client.post(&path("jobs", &id, "/cancel"), &json!({}))?, with_error)
@@ -133,7 +135,7 @@ fn dry_run(console: Console, client: &Client, plan: &Plan, running: &Running) ->
             "warning: a dry run takes the same table locks as the real one, and holds them as long: {tables}"
         ));
     }
-    start(console, client, &plan.id, "/dry-run", running)
+    start(console, client, (&plan.id, Some(plan)), "/dry-run", running)
 }
 
 fn execute(console: Console, client: &Client, plan: &Plan, running: &Running) -> Result<Outcome> {
@@ -144,10 +146,16 @@ fn execute(console: Console, client: &Client, plan: &Plan, running: &Running) ->
         let schema = if plan.judgement.schema.steps.is_empty() { "" } else { ", and change its schema" };
         console.confirm(&format!("\nWrite {} to the database{schema}?", words::count(plan.judgement.rows, "row")))?;
     }
-    start(console, client, &plan.id, "/execute", running)
+    start(console, client, (&plan.id, Some(plan)), "/execute", running)
 }
 
-fn start(console: Console, client: &Client, plan: &str, action: &str, running: &Running) -> Result<Outcome> {
+fn start(
+    console: Console,
+    client: &Client,
+    (plan, shown): (&str, Option<&Plan>),
+    action: &str,
+    running: &Running,
+) -> Result<Outcome> {
     let job: Job = client.post(&path("plans", plan, action), &json!({}))?;
     if running.detach {
         return console
@@ -155,11 +163,11 @@ fn start(console: Console, client: &Client, plan: &str, action: &str, running: &
     } else if job.state != JobState::Running && job.committed {
         console.note(&format!("Plan {plan} has been executed already, and is not run again."));
     }
-    follow(console, client, job)
+    follow(console, client, job, shown)
 }
 
 /// Shows progress until the job ends, then its result. The job goes on in `serve` if we are interrupted.
-fn follow(console: Console, client: &Client, mut job: Job) -> Result<Outcome> {
+fn follow(console: Console, client: &Client, mut job: Job, shown: Option<&Plan>) -> Result<Outcome> {
     let style =
         ProgressStyle::with_template("{prefix} {bar:30} {pos}/{len} rows, {msg}").expect("the template is valid");
     let bar = ProgressBar::no_length()
@@ -194,7 +202,7 @@ fn follow(console: Console, client: &Client, mut job: Job) -> Result<Outcome> {
         }
     }
     bar.finish_and_clear();
-    console.result(&job, |job| format!("\n{}", render::job(job)))?;
+    console.result(&job, |job| format!("\n{}", render::job(job, shown)))?;
     job.judgement.error.iter().for_each(|problem| console.problem(problem));
     Ok(job.outcome.unwrap_or_default())
 }

@@ -19,7 +19,7 @@ use crate::journal::DataDir;
 use crate::model::keywords::shell_word;
 use crate::postgres::{Session, Settings, runtime};
 
-const MIGRATION: &str = "update customer set email = 'unknown@example.com';\nalter table customer drop column phone";
+const MIGRATION: &str = "alter table customer drop column phone;\nupdate customer set email = 'unknown@example.com'";
 const PURCHASE: &str = "with bought as (insert into purchase (customer, amount) values ($1, 1 + $1 % 50) returning *)
                         update customer set spent = spent + amount from bought where customer.id = bought.customer";
 const CONTACTS: &str = "select string_agg(row(id, email, phone)::text, ',' order by id) from customer";
@@ -115,7 +115,7 @@ impl Story<'_> {
     fn damage_and_repair(&self, admin: &Session, more_traffic: impl Fn() -> Result<()>) -> Result<()> {
         more_traffic()?;
         (self.tell)(&format!(
-            "\n# Customers are shopping. A migration forgets its WHERE clause, and drops the wrong column:\n{MIGRATION};"
+            "\n# Customers are shopping. A migration drops the wrong column, and forgets a WHERE clause:\n{MIGRATION};"
         ));
         admin.run(&format!("begin; {MIGRATION}"))?;
         let xid: String = admin.value("select pg_current_xact_id()::text", &[])?;

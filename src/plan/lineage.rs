@@ -6,7 +6,7 @@ use std::{collections::BTreeSet, path::Path};
 
 use roaring::RoaringBitmap;
 
-use super::conflict::Conflict;
+use super::conflict::{Conflict, ConflictKind};
 use super::fold::Fold;
 use super::projection::Shapes;
 use super::roles::Role;
@@ -17,7 +17,7 @@ use super::steps::Item;
 use super::store::RowId;
 use crate::error::Result;
 use crate::journal::{View, Window};
-use crate::model::{EventId, Image, Oid, Xid};
+use crate::model::{EventId, Image, Object, ObjectId, Oid, Xid};
 
 /// A foreign key whose child columns the undo writes.
 #[derive(Clone)]
@@ -40,6 +40,27 @@ pub struct Lineage {
 
 fn key(link: usize, image: &Image, columns: &[usize]) -> u128 {
     digest(columns.iter().map(|column| &image[*column])) ^ (link as u128) << 32
+}
+
+impl Link {
+    /// The foreign keys that the plan brings back.
+    pub fn restored(shapes: &Shapes) -> Vec<Self> {
+        let (target, work) = (&shapes.lens.target, &shapes.lens.work);
+        let link = |key: &Object| {
+            let (child, parent) = (shapes.shape(key.unit.1)?, shapes.shape(key.link("references").first()?.1)?);
+            let named = |line: &ObjectId| Some(parent.columns[parent.position_of(*line)?].name.clone());
+            let conflict = Conflict {
+                constraint: Some(key.name.clone()),
+                other_table: Some(parent.name.clone()),
+                columns: key.link("columns").iter().map(|line| child.position_of(*line)).collect::<Option<_>>()?,
+                ..Conflict::new(ConflictKind::ParentGone)
+            };
+            let parent_columns = key.link("references").iter().map(named).collect::<Option<_>>()?;
+            Some(Self { child: child.oid, parent: parent.oid, parent_columns, conflict })
+        };
+        let made = work.make.iter().filter(|line| !work.remove.contains(line)).filter_map(|line| target.get(*line));
+        made.filter(|key| key.facet("unvalidated").is_none()).filter_map(link).collect()
+    }
 }
 
 impl Lineage {

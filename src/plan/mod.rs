@@ -37,7 +37,7 @@ pub use coverage::{check_gaps, exposed_tables};
 pub use culprits::{Clue, find_culprits};
 pub use delta::supports_delta;
 pub use filter::{Selector, resolve_columns, resolve_tables};
-pub use fold::Fold;
+pub use fold::{Fold, Followed};
 pub use lens::{Backup, Conversion, Converter, Lens};
 pub use lineage::{Lineage, Link};
 pub use migration::version_tables;

@@ -73,7 +73,7 @@ pub struct Undo<'a> {
     pub holding: Option<BTreeSet<Oid>>,
     /// The work that committed batches have passed over.
     left: ChangeSet,
-    snapshot: Snapshot,
+    pub snapshot: Snapshot,
     questions: Questions<'a>,
     resolvers: BTreeMap<Oid, Resolver>,
     /// With the number of foreign keys that it watches.

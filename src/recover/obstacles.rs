@@ -8,7 +8,7 @@ use super::judge::Undo;
 use crate::apply::Violation;
 use crate::error::{Error, Result};
 use crate::model::{Oid, Xid};
-use crate::plan::{self, Conflict, ConflictKind, Lineage, Policy, RowId};
+use crate::plan::{self, Conflict, ConflictKind, Lineage, Link, Policy, RowId};
 
 impl Undo<'_> {
     fn obstruct(&mut self, id: RowId, conflict: Conflict) -> Result<bool> {
@@ -62,6 +62,7 @@ impl Undo<'_> {
     fn orphans(&mut self) -> Result<Vec<(RowId, Conflict)>> {
         if self.batch.is_none() {
             let mut links = self.stage.links(self.view.catalog());
+            links.extend(Link::restored(&self.fold.shapes(&self.view)));
             // Those keys are the later rows' own, and mean nothing to an old child.
             links.retain(|link| !self.fold.renumbering.concerns(link.parent));
             if self.lineage.as_ref().is_none_or(|(known, _)| *known < links.len()) {

@@ -234,7 +234,14 @@ impl Recovery {
         }
         let mark = undo.mark(None, rows, true)?;
         let mut out = BufWriter::new(tempfile::tempfile_in(&self.scratch)?);
-        let locks: Vec<_> = undo.locks.iter().filter_map(|(table, lock)| undo.lock_sql(*table, lock)).collect();
+        let mut locks: Vec<_> = undo.locks.iter().filter_map(|(table, lock)| undo.lock_sql(*table, lock)).collect();
+        // No staged row shows a write to a value that the journal lacks, or to something that is dropped.
+        for table in undo.locks.iter().filter_map(|(table, _)| undo.view.catalog().now(*table)) {
+            let is_blurred = |followed: &plan::Followed| followed.shape.stable().count() < followed.shape.columns.len();
+            if undo.reshaping.lens.shrinks(table.oid) || undo.fold.tables.get(&table.root).is_some_and(is_blurred) {
+                locks.push(crate::apply::unwritten_guard(table, undo.snapshot.horizon()));
+            }
+        }
         undo.stage.script(&mut undo.fold, &undo.reshaping.script, &locks, mark, &mut out)?;
         let mut file = out.into_inner().map_err(|failed| failed.into_error())?;
         file.rewind()?;

@@ -273,7 +273,17 @@ fn conflict_refusal(undo: &Undo, conflicts: &Conflicts, listed_by: &str) -> Erro
         )
     });
     let rewrites = open.iter().any(|group| group.cause.kind == ConflictKind::CellChanged);
+    let is_version_table = |group: &&ConflictGroup| {
+        let catalog = undo.view.catalog();
+        crate::plan::version_tables(catalog).iter().any(|table| catalog.name(*table) == group.cause.table)
+    };
     let way = match undo.fold.rules.policy {
+        _ if open.iter().any(is_version_table) => {
+            "undo the later migrations too, or leave the version row with --keep-version-row"
+        }
+        Policy::Abort if open.iter().all(|group| group.cause.kind == ConflictKind::CheckFails) => {
+            "drop that constraint, or pass over those rows with --on-conflict keep-later"
+        }
         Policy::Abort if rewrites && undo.fold.rules.deltas.is_empty() => {
             "keep the later values with --on-conflict keep-later, or later differences with --delta TABLE.COLUMN"
         }

@@ -4,7 +4,7 @@ use super::documents::*;
 use super::judge::Undo;
 use crate::apply::TableLock;
 use crate::error::Error;
-use crate::model::{ObjectId, ObjectKind, Oid, words};
+use crate::model::{ObjectId, ObjectKind, Oid, Retyping, words};
 use crate::plan::schema::Objection;
 use crate::plan::{Policy, Settled};
 
@@ -84,6 +84,19 @@ impl Undo<'_> {
                 "{} has a computed default; what later inserts put in it is taken for that, and dropped",
                 target.label(column)
             ));
+        }
+        let versions = self.view.catalog().all().flatten();
+        for version in versions.filter(|version| self.order.selected.commands.contains_key(&version.since)) {
+            for (number, _) in version.rewritten.iter().filter(|(_, how)| matches!(how, Retyping::Using(_))) {
+                let column = target.lines.of(ObjectId::column(version.def.oid, *number));
+                let warning = format!(
+                    "what was written later to {} stays as written: the USING expression is not run backwards, so check its unit and format",
+                    target.label(column)
+                );
+                warnings.extend(
+                    Some(warning).filter(|warning| target.get(column).is_some() && !warnings.contains(warning)),
+                );
+            }
         }
         if !self.unchecked.is_empty() {
             warnings.push(format!("only a dry run can tell whether the rows satisfy {}", words::list(&self.unchecked)));

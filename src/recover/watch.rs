@@ -43,6 +43,6 @@ impl LockWatch {
             "the undo would have held its locks for too long, and was rolled back",
         )
         .detail(format!("--max-lock-time allows {}", humantime::format_duration(self.limit)))
-        .hint("work in short transactions with --batch-rows, or raise the limit"))
+        .hint("raise the limit or, unless a type changes, work in short transactions with --batch-rows"))
     }
 }

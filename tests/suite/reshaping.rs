@@ -60,6 +60,26 @@ fn the_script_changes_schema_and_rows() {
 }
 
 #[test]
+fn the_script_stops_at_a_write_that_it_would_destroy() {
+    let Rig { walback, db, cluster: _cluster } = Rig::new(USERS);
+    let bad = db.commit("alter table person add note text");
+    let script = walback.run(&["undo", "--xid", &bad, "--sql"]).exits(0).stdout;
+    db.psql("update person set note = 'kept' where id = 1");
+    assert!(db.try_psql(&script).unwrap_err().contains("public.person has been written since"));
+}
+
+#[test]
+fn an_excluded_table_that_was_truncated_along_is_named() {
+    let Rig { walback, db, cluster: _cluster } =
+        Rig::new(&format!("{USERS}; create table cache (id int references person)"));
+    walback.run(&["init", "--exclude-table", "cache"]).exits(0);
+    let bad = db.commit("truncate person cascade");
+    walback.undo(&["--xid", &bad]).exits(3).says(&["TRUNCATE public.cache"]);
+    walback.undo(&["--xid", &bad, "--skip-irreversible"]).exits(4);
+    assert_eq!(db.psql("select count(*) from person"), "1000");
+}
+
+#[test]
 fn a_column_of_a_million_rows_comes_back_in_bounded_memory() {
     let Rig { walback, db, cluster: _cluster } = Rig::new(&big_table(1_000_000));
     let bad = db.commit("alter table big drop b");

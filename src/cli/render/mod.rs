@@ -29,6 +29,7 @@ fn value(value: &Value) -> String {
     let cut = if shown.len() < text.len() { "…" } else { "" };
     match text.parse::<f64>() {
         Ok(_) => format!("{shown}{cut}"),
+        Err(_) if ["(unknown)", "(default)"].contains(&text) => shown,
         Err(_) => format!("'{}'{cut}", shown.replace('\'', "''").replace('\n', "\\n")),
     }
 }

@@ -84,10 +84,7 @@ fn findings(judgement: &Judgement, listed_by: &str) -> Vec<String> {
         section("Schema conflicts:", lines("\n", objections)),
         section(&format!("Conflicts (`{listed_by}` lists them all):"), lines("\n", groups.chain(sample))),
         section("Later transactions undone too:", xids(&judgement.cascaded)),
-        section(
-            "Table locks, which a dry run takes too (writers wait; for ACCESS EXCLUSIVE so do readers):",
-            lines("\n", locks),
-        ),
+        section("Table locks (writers wait; for ACCESS EXCLUSIVE so do readers):", lines("\n", locks)),
         lines("\n", judgement.warnings.iter().map(|warning| format!("warning: {warning}"))),
     ]
 }
@@ -124,7 +121,8 @@ pub fn plan(plan: &Plan) -> String {
     lines("\n\n", parts)
 }
 
-pub fn job(job: &Job) -> String {
+/// Leaves out the findings of a plan that has just been shown.
+pub fn job(job: &Job, shown: Option<&Plan>) -> String {
     let (rows, plan) = (count(job.judgement.rows, "row"), job.plan.as_deref().unwrap_or("-"));
     let noun = if job.transactions.count == 1 { "transaction" } else { "transactions" };
     let stopped = match (job.state, job.outcome) {
@@ -164,7 +162,9 @@ pub fn job(job: &Job) -> String {
         if job.kind == JobKind::Preview { format!("plan show {plan}") } else { format!("job show {}", job.id) };
     let held = job.judgement.lock_milliseconds.filter(|_| !job.judgement.locks.is_empty());
     parts.extend(held.map(|held| format!("It held its locks for at most {held} ms at a time.")));
-    parts.extend(findings(&job.judgement, &format!("walback {listed_by} --conflicts")));
+    let known = shown.map(|plan| findings(&plan.judgement, "")).unwrap_or_default();
+    let found = findings(&job.judgement, &format!("walback {listed_by} --conflicts"));
+    parts.extend(found.into_iter().filter(|part| !known.contains(part)));
     lines("\n\n", parts)
 }
 

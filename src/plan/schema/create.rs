@@ -313,6 +313,10 @@ impl<'a> Builder<'a> {
         // The last step is an assignment, which unlike a cast refuses to cut a value short.
         let using = match meanwhile.as_str() {
             "text" if from_number && INTEGERS.contains(&base.as_str()) => format!(" using {bare}::text::numeric"),
+            // Later values carry an offset, which a timestamp's own input would simply drop.
+            "text" if base == "timestamp without time zone" => format!(
+                " using case when {bare}::text ~ '[0-9]:[0-9.:]+[+-][0-9]' then {bare}::text::timestamptz::timestamp else {bare}::text::timestamp end"
+            ),
             "text" if wanted.uses.is_empty() => format!(" using {bare}::text::{base}"),
             "text" => format!(" using {bare}::text::{}", self.type_of(wanted, wanted)),
             _ => String::new(),

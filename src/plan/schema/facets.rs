@@ -146,6 +146,23 @@ impl Builder<'_> {
                 format!("alter {} {holder} validate constraint {bare}", self.object(wanted.unit).kind.noun())
             }
             ("firing", kind) => format!("alter table {holder} {} {} {bare}", firing(value), kind.noun()),
+            (_, Kind::Table) if name.starts_with("trigger ") => {
+                format!(
+                    "alter table only {} {} trigger {}",
+                    self.name(line),
+                    firing(value),
+                    quote(&name["trigger ".len()..])
+                )
+            }
+            ("key_triggers", _) => {
+                let (table, verb) = (literal(&self.name(line)), firing(value));
+                let body = format!(
+        "declare own name; begin for own in select tgname from pg_catalog.pg_trigger where tgrelid = {table}::regclass
+           and tgisinternal and (tgparentid = 0 or tgname ~ '^RI_ConstraintTrigger')
+         loop execute format('alter table only %s {verb} trigger %I', {table}, own); end loop; end"
+    );
+                format!("do {}", literal(&body))
+            }
             ("roles", _) if had.is_none() && value == Some("0") => return Vec::new(),
             ("roles", _) => {
                 let roles: Vec<_> = value.unwrap_or("0").split(' ').map(|oid| self.role(wanted, oid)).collect();

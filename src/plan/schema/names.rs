@@ -118,7 +118,8 @@ impl<'a> Builder<'a> {
 
     /// The name of the relation or type that the object is a part of.
     pub fn holder(&self, line: ObjectId) -> String {
-        let column = self.parent(line).filter(|parent| self.object(*parent).kind == Kind::Column);
+        let column =
+            self.parent(line).filter(|parent| matches!(self.object(*parent).kind, Kind::Column | Kind::ViewColumn));
         self.name(self.parent(column.unwrap_or(line)).unwrap_or(line))
     }
 

@@ -86,6 +86,12 @@ impl Builder<'_> {
                 let going = target.objects().within(*own).filter(|label| target.get(label.id).is_none());
                 Test::Avoids(going.map(|label| label.name.clone()).collect())
             }
+            None if [column, live]
+                .iter()
+                .all(|side| side.text("base").starts_with("timestamp") && !side.text("base").ends_with("[]")) =>
+            {
+                return;
+            }
             None if column.uses.iter().any(|used| self.work.make.contains(used)) => return,
             None => Test::Fits {
                 old_type: column.text("type").to_owned(),

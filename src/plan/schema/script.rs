@@ -228,6 +228,7 @@ impl<'a> Builder<'a> {
             self.make(object.id);
         }
         concerned.iter().filter(|object| object.kind == Kind::Sequence).for_each(|sequence| self.position(sequence));
+        concerned.iter().filter(|object| object.kind == Kind::Default).for_each(|default| self.resume_drawing(default));
         concerned.iter().filter(|object| object.kind == Kind::Column).for_each(|column| self.require_values(column));
         // A partitioned index adopts the indexes that its partitions have, so those come first.
         let turn = |object: &Object| match object.kind {

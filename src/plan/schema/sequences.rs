@@ -114,6 +114,24 @@ from (select ({next})::numeric) w(n), {name} q where (n - q.last_value - q.is_ca
         }
     }
 
+    /// A default that comes back draws on a sequence which has stood still while the column got other values.
+    pub fn resume_drawing(&mut self, default: &Object) {
+        let is_drawn = self.work.make.contains(&default.id) && default.text("expression").ends_with("::regclass)");
+        let is_counted = |column: &ObjectId| {
+            self.target.live(*column).is_some() && INTEGERS.contains(&self.object(*column).text("base"))
+        };
+        let Some(column) = default.parent.filter(|column| is_drawn && is_counted(column)) else { return };
+        let target = self.target;
+        for sequence in
+            default.uses.iter().filter(|used| target.live(**used).is_some()).filter_map(|used| target.get(*used))
+        {
+            if sequence.kind == Kind::Sequence && sequence.facet("cycle").is_none() {
+                self.make_transactional(sequence);
+                self.advance(&self.name(sequence.id), sequence, &self.beyond(sequence, column));
+            }
+        }
+    }
+
     /// An expression for an identity that cannot be added until every row has a value.
     pub fn stand_in(&mut self, identity: &Object) -> String {
         if self.exists(identity.id) {

@@ -75,6 +75,18 @@ impl Work {
         if let Some(what) = wanted.facet("unmodelled") {
             self.refuse(target, wanted.id, &format!("has {what}, of which walback keeps no definition"));
         }
+        let holds_rows =
+            |other: &std::sync::Arc<Object>| other.kind == Kind::Column && other.uses.contains(&wanted.unit);
+        if wanted.kind == Kind::Column
+            && target.live(wanted.unit).is_some()
+            && target.objects().current().any(holds_rows)
+        {
+            self.refuse(
+                target,
+                wanted.id,
+                "was also part of the values in another column, which has its table's row type",
+            );
+        }
         // A domain may forbid the NULL that a new column starts with.
         let of_domain = wanted.uses.iter().any(|used| target.get(*used).is_some_and(|used| used.kind == Kind::Domain));
         if wanted.kind == Kind::Column && of_domain && !is_generated(wanted) && target.live(wanted.unit).is_some() {
@@ -170,12 +182,20 @@ impl Target {
         }
     }
 
-    /// The default or the identity that a column should have.
+    /// The default or the identity that a column should have, or else the default of its domain.
     pub fn supplier(&self, column: &Object) -> Option<&Object> {
         let is_its = |object: &&Object| object.parent == Some(column.id);
         let default = self.within(column.unit).into_iter().find(is_its);
         let live = || self.objects().current().filter(|o| o.kind == Kind::Identity).filter_map(|o| self.get(o.id));
         let restored = self.changed.values().filter_map(|(wanted, _)| wanted.as_ref());
-        default.or_else(|| restored.chain(live().take_while(|_| column.facet("not_null").is_some())).find(is_its))
+        let of_domain = || {
+            let domains =
+                column.uses.iter().filter(|_| !column.text("base").ends_with("[]")).filter_map(|used| self.get(*used));
+            let parts = domains.filter(|used| used.kind == Kind::Domain).flat_map(|domain| self.within(domain.id));
+            parts.into_iter().find(|part| part.kind == Kind::Default)
+        };
+        default
+            .or_else(|| restored.chain(live().take_while(|_| column.facet("not_null").is_some())).find(is_its))
+            .or_else(of_domain)
     }
 }
