@@ -43,7 +43,10 @@ fn main() {
     }
 
     let check = || assert_eq!(db.psql("select count(*) from big where b = md5(id::text)"), rows.to_string());
-    let journal_bytes = || walback.get("/v1/status")["journal_bytes"].as_u64().expect("status has it");
+    let journal_bytes = || {
+        assert_eq!(walback.http("POST", "/v1/sync", "").0, 200);
+        walback.get("/v1/status")["journal_bytes"].as_u64().expect("status has it")
+    };
     let cases = [
         (
             "a dropped column, with a tenth of the rows updated later",
@@ -58,7 +61,6 @@ fn main() {
             let (bytes, xid) = (journal_bytes(), db.commit(bad));
             let later = if prepare.is_empty() { 0 } else { rows / 10 };
             db.psql(&format!("update big set a = -a where id <= {later}; vacuum analyze big; checkpoint"));
-            assert_eq!(walback.http("POST", "/v1/sync", "").0, 200);
             (xid, (journal_bytes() - bytes) / if later == 0 { rows } else { later })
         };
         let ((xid, bytes), mut plan) = (damage(), String::new());

@@ -2,6 +2,9 @@ select json_build_object(
   'version', current_setting('server_version_num')::int,
   'wal_level', current_setting('wal_level'),
   'standby', pg_is_in_recovery(),
+  'timeline', case when pg_is_in_recovery() then 0
+                   else ('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8))::bit(32)::int end,
+  'started', pg_postmaster_start_time()::text,
   'role', current_user,
   'superuser', current_setting('is_superuser')::bool,
   'system', (select system_identifier::text from pg_control_system()),
@@ -9,7 +12,8 @@ select json_build_object(
   'database_oid', (select oid::int8 from pg_database where datname = current_database()),
   'max_slots', current_setting('max_replication_slots')::int,
   'max_senders', current_setting('max_wal_senders')::int,
-  'has_schema', to_regnamespace('walback') is not null,
+  'has_schema', to_regnamespace('walback') is not null
+                and not exists (select from pg_class where (relnamespace, relname) = (to_regnamespace('walback'), 'progress')),
   'installed', exists (select from pg_proc where pronamespace = to_regnamespace('walback') and proname = 'version'),
   'publications', (select count(*) from pg_publication where pubname in ('walback_inserts', 'walback_changes')),
   'triggers', (select count(*) from pg_event_trigger where evtenabled = 'A'

@@ -395,6 +395,8 @@ declare
 begin
   return jsonb_build_object(
     'units', units, 'snapshot', snapshot, 'objects', array(select jsonb_array_elements(unnest(parts))),
+    'roles', (select coalesce(jsonb_object_agg(oid, rolname), '{}') from pg_roles where oid::text in (
+      select regexp_split_to_table(jsonb_path_query_array(to_jsonb(parts), '$[*][*].facets')::text, '\D+'))),
     'unread', array(select unit from unnest(units, parts) u(unit, part) where part is null),
     'tables', walback.describe(array(select (unit ->> 1)::oid from unnest(units) unit
                                      where (unit ->> 0)::oid = 'pg_class'::regclass)));

@@ -1,11 +1,14 @@
 //! The HTTP interface. The OpenAPI document is generated from the handlers and their types.
 
+mod followers;
 mod input;
 mod jobs;
 mod journal;
 mod plans;
+mod points;
 mod problem;
 mod serve;
+mod set_aside;
 
 use std::sync::Arc;
 
@@ -52,6 +55,20 @@ fn router(app: App, token: String) -> Router {
         .routes(routes!(jobs::show))
         .routes(routes!(jobs::conflicts))
         .routes(routes!(jobs::cancel))
+        .routes(routes!(points::create, points::list))
+        .routes(routes!(points::show, points::remove))
+        .routes(routes!(points::renew))
+        .routes(routes!(points::finish))
+        .routes(routes!(points::restore))
+        .routes(routes!(followers::add, followers::list))
+        .routes(routes!(followers::show, followers::remove))
+        .routes(routes!(followers::pause))
+        .routes(routes!(followers::resume))
+        .routes(routes!(followers::skip))
+        .routes(routes!(followers::apply_up_to))
+        .routes(routes!(set_aside::list))
+        .routes(routes!(set_aside::retry))
+        .routes(routes!(set_aside::discard))
         .route_layer(middleware::from_fn_with_state(Arc::<str>::from(token), authorize));
     let (router, mut document) = OpenApiRouter::with_openapi(Document::openapi())
         .routes(routes!(healthz))

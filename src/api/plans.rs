@@ -9,7 +9,7 @@ use super::{App, blocking, jobs, problem::Problems};
 use crate::error::Result;
 use crate::recover::{Job, JobKind, Page, Plan, PlanRequest, Repair, RowConflict};
 
-/// Previews an undo and stores the plan. A plan that would be refused is stored too: look at `outcome`.
+/// Previews an undo or a redo and stores the plan. A plan that would be refused is stored too: look at `outcome`.
 #[utoipa::path(post, path = "/v1/plans", operation_id = "create_plan", request_body = PlanRequest,
     params(("wait" = Option<bool>, Query, description = "With `false`, answers at once with a job")),
     responses((status = 201, body = Plan), (status = 202, body = Job), Problems))]

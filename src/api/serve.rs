@@ -1,5 +1,6 @@
 //! `walback serve`: opens the data directory, starts capture and listens until it is told to stop.
 
+use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
 
 use tokio::net::TcpListener;
@@ -15,16 +16,25 @@ use crate::recover::Recovery;
 pub const TOKEN_FILE: &str = "token";
 pub const URL_FILE: &str = "url";
 
-pub fn serve(settings: Settings, dir: &DataDir, listen: &str, token: Option<String>, copy_rate: u64) -> Result<()> {
+pub fn serve(
+    settings: Settings,
+    dir: &DataDir,
+    listen: &str,
+    token: Option<String>,
+    copy_rate: u64,
+    named_targets: BTreeMap<String, String>,
+) -> Result<()> {
     let identity = dir.identity()?.ok_or_else(|| {
         Error::failed("not_initialised", format!("{} holds no journal", dir.path().display()))
             .hint("run `walback init` with this --data-dir first, or add --init")
     })?;
     let _lock = dir.lock()?;
-    // The journal is worth serving while the source is down, but a mistake in the settings should stop us now.
+    // The journal is worth serving while the source is down or dropped, but a mistake in the settings should stop us now.
     match Session::connect(&settings).and_then(|session| Server::read(&session)) {
         Ok(server) => server.require_owner_of(&identity, dir).and_then(|()| server.require_suitable())?,
-        Err(error) if error.kind == Kind::Unavailable => {}
+        Err(error)
+            if error.kind == Kind::Unavailable || error.is_state("3D000") && settings.database == identity.database => {
+        }
         Err(error) => return Err(error),
     }
     let token = token.map_or_else(|| stored_token(dir), Ok)?;
@@ -45,7 +55,7 @@ pub fn serve(settings: Settings, dir: &DataDir, listen: &str, token: Option<Stri
     let (journal, writer) = Journal::open(dir, identity)?;
     let (capture, thread) = Capture::start(settings, dir.clone(), journal, writer);
     capture.look_after(copy_rate);
-    let router = super::router(Recovery::open(dir, capture.clone())?, token);
+    let router = super::router(Recovery::open(dir, capture.clone(), named_targets)?, token);
     tracing::info!("listening on http://{address}");
     runtime().block_on(async {
         let mut capturing = tokio::task::spawn_blocking(move || thread.join());

@@ -8,7 +8,7 @@ use super::facts::{Constraint, ConstraintKind, Side, printed};
 use super::stage::{Stage, Table};
 use crate::error::{Error, Result};
 use crate::model::name::quote;
-use crate::model::{Catalog, Value};
+use crate::model::{Catalog, Oid, Value};
 use crate::plan::{Clue, Conflict, ConflictKind, Link, RowId};
 use crate::postgres::Session;
 
@@ -21,6 +21,8 @@ pub struct Violation {
     pub clues: Vec<(RowId, Clue)>,
     /// It is the table's key that is taken.
     pub on_key: bool,
+    /// The table of the rows, and the one on the other side of a foreign key.
+    pub tables: (Oid, Option<Oid>),
 }
 
 /// One constraint of one table, and the SQL for it.
@@ -226,8 +228,13 @@ impl Stage {
             }
             let on_key =
                 check.table.facts.key(&check.table.shape).is_some_and(|key| std::ptr::eq(key, check.constraint));
-            let mut found =
-                Violation { conflict: check.conflict(catalog), rows: RoaringBitmap::new(), clues: Vec::new(), on_key };
+            let mut found = Violation {
+                conflict: check.conflict(catalog),
+                rows: RoaringBitmap::new(),
+                clues: Vec::new(),
+                on_key,
+                tables: (check.table.shape.oid, check.constraint.other.as_ref().map(|other| other.root)),
+            };
             session.with_users_path(|| {
                 session.each(&sql, &[], |row| {
                     let id = row.get::<_, i32>(0) as RowId;

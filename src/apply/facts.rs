@@ -8,7 +8,7 @@ use crate::model::{Catalog, Oid, TableDef};
 use crate::plan::Shape;
 use crate::postgres::Session;
 
-#[derive(Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 pub struct Facts {
     /// Quoted, with its schema.
     pub name: String,
@@ -21,7 +21,7 @@ pub struct Facts {
     members: Vec<Oid>,
 }
 
-#[derive(Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 pub struct Column {
     pub name: String,
     /// Its base type, without a length.
@@ -47,7 +47,7 @@ pub enum ConstraintKind {
     Referenced,
 }
 
-#[derive(Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 pub struct Constraint {
     pub kind: ConstraintKind,
     pub name: String,
@@ -73,7 +73,7 @@ pub struct Constraint {
     pub lifted: bool,
 }
 
-#[derive(Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 pub struct Side {
     pub root: Oid,
     pub relation: String,
@@ -126,6 +126,26 @@ impl Facts {
             }
         }
         Ok(facts)
+    }
+
+    /// The shape's columns that some constraint other than NOT NULL reads.
+    pub fn constrained<'a>(&'a self, shape: &'a Shape) -> impl Iterator<Item = usize> {
+        let is_not_null = |constraint: &&Constraint| {
+            constraint.own.elements.iter().all(|test| test.starts_with("pg_catalog.num_nulls("))
+        };
+        self.constraints
+            .iter()
+            .filter(move |constraint| !is_not_null(constraint))
+            .flat_map(|constraint| self.inputs(shape, &constraint.own))
+    }
+
+    /// A constraint that a write could break, and that neither we nor a server in the replica role would check.
+    pub fn uncheckable(&self, shape: &Shape) -> Option<&Constraint> {
+        self.constraints.iter().filter(|constraint| constraint.lifted).find(|constraint| match constraint.kind {
+            ConstraintKind::Referenced => true,
+            ConstraintKind::References => !self.inputs(shape, &constraint.own).is_empty(),
+            _ => constraint.deferrable && !self.inputs(shape, &constraint.own).is_empty(),
+        })
     }
 
     pub fn is_referenced(&self) -> bool {

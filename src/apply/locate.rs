@@ -5,6 +5,7 @@ use roaring::RoaringBitmap;
 use super::facts::{ConstraintKind, live_digest};
 use super::stage::{Table, ints};
 use crate::error::Result;
+use crate::model::name::quote;
 use crate::postgres::Session;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -89,6 +90,40 @@ from ({numbered} (select walback_n, walback_digest from {} where walback_op <> '
             live_digest(&self.shape, true),
             self.home()
         )
+    }
+
+    /// For a plan that knows only the cells that it writes: gives each staged update what its located row has in the
+    /// other columns of a constraint, and adds its differences to what the row holds.
+    pub fn complete(&self, session: &Session) -> Result<()> {
+        let altered = self.facts.in_force().filter(|constraint| self.alters(&constraint.own));
+        let shared: Vec<usize> = altered
+            .map(|c| self.facts.inputs(&self.shape, &c.own))
+            .filter(|inputs| inputs.len() > 1)
+            .flatten()
+            .collect();
+        let set = |at: &usize| {
+            let (placement, name) = (&self.shape.placements[*at], quote(&self.shape.columns[*at].name));
+            let own = format!("t.{name}::{}", self.facts.column(&placement.name).r#type);
+            let sum = format!(
+                "when {own} <> s.walback_key_{at} and s.{name} is not null then {own} - s.walback_key_{at} + s.{name}"
+            );
+            let sum = if placement.relative { sum.as_str() } else { "" };
+            (placement.relative && self.changed[*at] || shared.contains(at) && !placement.stable).then(|| {
+                format!("{name} = case when get_bit(s.walback_changed, {at}) = 0 then {own} {sum} else s.{name} end")
+            })
+        };
+        let sets: Vec<_> = self.staged().iter().filter_map(set).collect();
+        if sets.is_empty() || self.updates.is_empty() {
+            return Ok(());
+        }
+        session.run(&format!(
+        "update {} s set {} from {} g, {} t
+         where g.walback_n = s.walback_n and g.walback_op = 'u' and t.tableoid = g.walback_rel and t.ctid = g.walback_tid",
+        self.stage(),
+        sets.join(", "),
+        self.target(),
+        self.facts.relation
+    ))
     }
 
     /// Forgets where the rows were, once the snapshot or the locks that kept them there are gone.

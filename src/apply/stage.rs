@@ -1,6 +1,7 @@
 //! The repairs as temporary tables: for each table, a stage of wanted values and the list of their live rows.
 
-use std::{collections::BTreeMap, io::Write, sync::Arc};
+use std::collections::{BTreeMap, btree_map::Entry};
+use std::{io::Write, sync::Arc};
 
 use roaring::RoaringBitmap;
 
@@ -42,11 +43,41 @@ pub struct Stage {
     pub passed_over: RoaringBitmap,
 }
 
+/// Where a stage gets its rows from: the fold of an undo, or that of a redo.
+pub trait Repairs {
+    /// The row's table, and what to do with the row.
+    fn verdict(&mut self, id: RowId) -> Result<(Oid, Verdict)>;
+    fn table(&mut self, session: &Session, catalog: &Catalog, table: Oid) -> Result<Table>;
+}
+
+impl Repairs for Fold {
+    fn verdict(&mut self, id: RowId) -> Result<(Oid, Verdict)> {
+        self.row(id).map(|mut row| (row.table, row.verdict(self.rules.policy)))
+    }
+
+    fn table(&mut self, session: &Session, catalog: &Catalog, table: Oid) -> Result<Table> {
+        let shape = self.shape(table);
+        Ok(Table::new(shape, Facts::read_verified(session, catalog, shape)?, self.tables[&table].emptied))
+    }
+}
+
 pub fn ints(ids: &RoaringBitmap) -> Vec<i32> {
     ids.iter().map(|id| id as i32).collect()
 }
 
 impl Table {
+    pub fn new(shape: &Arc<Shape>, facts: Facts, emptied: bool) -> Self {
+        let (staged, inserts, updates, deletes, unlocated, waves, reinserts) = Default::default();
+        let (shape, changed) = (shape.clone(), vec![false; shape.columns.len()]);
+        Self { shape, facts, changed, staged, inserts, updates, deletes, unlocated, waves, reinserts, emptied }
+    }
+
+    /// The columns whose current values are staged too, as `walback_key_N`.
+    fn known(&self) -> impl Iterator<Item = usize> {
+        let relative = (0..self.changed.len()).filter(|column| self.shape.placements[*column].relative);
+        self.shape.key.iter().copied().chain(relative)
+    }
+
     pub fn stage(&self) -> String {
         format!("pg_temp.walback_stage_{}", self.shape.oid)
     }
@@ -102,7 +133,7 @@ impl Table {
             let facts = self.facts.column(&self.shape.columns[column].name);
             format!(", {name} {}{}", facts.r#type, facts.collate())
         };
-        let key = self.shape.key.iter().map(|column| declare(*column, format!("walback_key_{column}")));
+        let key = self.known().map(|column| declare(column, format!("walback_key_{column}")));
         let values = self.staged().iter().map(|column| {
             match (quote(&self.shape.columns[*column].name), &self.shape.placements[*column].cast) {
                 (name, Some(_)) => format!(", {name} text"),
@@ -136,10 +167,9 @@ create temp table {target} ({common}, walback_rel oid, walback_tid tid, walback_
             Some(current) => write!(out, "\t\\\\x{:032x}", self.shape.digest(current))?,
             None => out.extend(b"\t\\N"),
         }
-        for (columns, image) in [(&self.shape.key[..], &verdict.current), (self.staged(), &verdict.target)] {
-            columns.iter().for_each(|column| {
-                encode_value(image.as_ref().map_or(&None, |image| unknown::or_null(&image[*column])), out)
-            });
+        let current = self.known().map(|column| (column, &verdict.current));
+        for (column, image) in current.chain(self.staged().iter().map(|column| (*column, &verdict.target))) {
+            encode_value(image.as_ref().map_or(&None, |image| unknown::or_null(&image[column])), out);
         }
         out.push(b'\n');
         Ok(())
@@ -165,8 +195,24 @@ impl Stage {
         }
     }
 
+    /// Forgets every row, but keeps the temporary tables for the next ones.
+    pub fn empty(&mut self, session: &Session) -> Result<()> {
+        let used: Vec<_> = self.active().flat_map(|table| [table.stage(), table.target()]).collect();
+        for table in self.tables.values_mut() {
+            table.changed.fill(false);
+            (table.inserts, table.updates, table.deletes, table.unlocated) = Default::default();
+        }
+        if used.is_empty() { Ok(()) } else { session.run(&format!("truncate {}", used.join(", "))) }
+    }
+
     /// Brings the stage in line with what the fold now wants for these rows.
-    pub fn put(&mut self, session: &Session, catalog: &Catalog, fold: &mut Fold, ids: &RoaringBitmap) -> Result<()> {
+    pub fn put(
+        &mut self,
+        session: &Session,
+        catalog: &Catalog,
+        fold: &mut dyn Repairs,
+        ids: &RoaringBitmap,
+    ) -> Result<()> {
         let mut stale = BTreeMap::new();
         for (oid, table) in &mut self.tables {
             stale.insert(*oid, table.rows() & ids);
@@ -194,7 +240,7 @@ impl Stage {
             table.unlocated |= &load - &table.inserts;
             let mut data = Vec::new();
             for id in &load {
-                let verdict = fold.row(id)?.verdict(fold.rules.policy);
+                let (_, verdict) = fold.verdict(id)?;
                 table.encode(id, verdict.op().expect("it was just classified"), &verdict, &mut data)?;
                 if data.len() >= COPY_BYTES || Some(id) == load.max() {
                     session.copy_in(&table.copy_sql(), std::mem::take(&mut data).into())?;
@@ -207,36 +253,17 @@ impl Stage {
         Ok(())
     }
 
-    fn classify(&mut self, session: &Session, catalog: &Catalog, fold: &mut Fold, id: RowId) -> Result<()> {
-        let mut row = fold.row(id)?;
-        let verdict = row.verdict(fold.rules.policy);
+    fn classify(&mut self, session: &Session, catalog: &Catalog, fold: &mut dyn Repairs, id: RowId) -> Result<()> {
+        let (oid, verdict) = fold.verdict(id)?;
         if verdict.open_conflicts().next().is_some() {
             self.open.insert(id);
         } else if verdict.is_passed_over() {
             self.passed_over.insert(id);
         }
         let Some(op) = verdict.op() else { return Ok(()) };
-        let table = match self.tables.entry(row.table) {
-            std::collections::btree_map::Entry::Occupied(known) => known.into_mut(),
-            std::collections::btree_map::Entry::Vacant(new) => {
-                let shape = fold.shape(row.table).clone();
-                let (facts, changed) =
-                    (Facts::read_verified(session, catalog, &shape)?, vec![false; shape.columns.len()]);
-                let (staged, inserts, updates, deletes, unlocated) = Default::default();
-                new.insert(Table {
-                    shape,
-                    facts,
-                    changed,
-                    staged,
-                    inserts,
-                    updates,
-                    deletes,
-                    unlocated,
-                    waves: 0,
-                    reinserts: 0,
-                    emptied: fold.tables[&row.table].emptied,
-                })
-            }
+        let table = match self.tables.entry(oid) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => new.insert(fold.table(session, catalog, oid)?),
         };
         match op {
             Op::Insert => table.inserts.insert(id),

@@ -2,8 +2,19 @@
 
 use super::stage::Stage;
 use crate::error::{Error, Kind, Result};
-use crate::plan::schema::{Script, Statement};
+use crate::plan::schema::{Script, Server, Statement};
 use crate::postgres::Session;
+
+/// What the statements must know of the server and its roles.
+pub fn roles(session: &Session) -> Result<Server> {
+    session.json(
+        "select json_build_object('version', current_setting('server_version_num')::int,
+           'roles', (select json_object_agg(oid, rolname) from pg_roles),
+           'default_grantees', array(select distinct rolname from pg_default_acl, aclexplode(defaclacl) a
+             join pg_roles r on r.oid in (a.grantee, a.grantor) where defaclrole = current_user::regrole))::text",
+        &[],
+    )
+}
 
 /// A statement that the server rejects is a refusal: its transaction changes nothing.
 pub fn run_ddl(session: &Session, sql: &str) -> Result<()> {

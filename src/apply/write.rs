@@ -156,7 +156,8 @@ end loop; end"
             let value = |(column, name): (usize, &String)| {
                 if self.changed[column] { format!("{} as {name}", updated(column)) } else { format!("t.{name}") }
             };
-            let values: Vec<_> = names.iter().enumerate().map(value).collect();
+            let others = self.shape.bystanders.iter().map(|name| format!("t.{}", quote(name)));
+            let values: Vec<_> = names.iter().enumerate().map(value).chain(others).collect();
             let from = format!("{relation} t, {with_stage} where {is_target} and g.walback_wave = -1");
             let save = format!("create temp table walback_moved as select {} from {from}", values.join(", "));
             statements.push((save, None));
@@ -175,7 +176,11 @@ end loop; end"
                 .push((format!("update {relation} t set {sets} from {with_stage} where {due}"), Some(Op::Update)));
         }
         if self.reinserts > 0 {
-            statements.push((format!("{insert} select * from pg_temp.walback_moved"), Some(Op::Update)));
+            let others: String = self.shape.bystanders.iter().map(|name| format!(", {}", quote(name))).collect();
+            let back = format!(
+                "insert into {name} as t ({all}{others}) overriding system value select * from pg_temp.walback_moved"
+            );
+            statements.push((back, Some(Op::Update)));
             statements.push(("drop table pg_temp.walback_moved".into(), None));
         }
         if !self.inserts.is_empty() {

@@ -13,9 +13,12 @@ const SCHEMA_VERSION: i32 = 1;
 
 #[derive(Deserialize)]
 pub struct Server {
-    version: u32,
+    pub version: u32,
     wal_level: String,
-    standby: bool,
+    pub standby: bool,
+    pub timeline: u32,
+    /// With the database, it tells one running server from another, even from a physical copy.
+    pub started: String,
     role: String,
     superuser: bool,
     pub system: String,

@@ -227,6 +227,7 @@ fn amend(
 fn install(session: &Session, present: bool, installation: &Installation) -> Result<()> {
     if !present {
         session.run(concat!(
+            include_str!("../../migrations/001/signing.sql"),
             include_str!("../../migrations/001/tables.sql"),
             include_str!("../../migrations/001/objects.sql"),
             include_str!("../../migrations/001/triggers.sql")
@@ -270,6 +271,7 @@ fn claim(session: &Session, dir: &DataDir, slot: &str) -> Result<()> {
         format: Identity::FORMAT,
         id: hex::encode(rand::random::<[u8; 8]>()),
         system: server.system,
+        timeline: server.timeline,
         database_oid: server.database_oid,
         database: server.database,
         slot: slot.to_owned(),

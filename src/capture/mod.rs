@@ -17,7 +17,7 @@ pub use checks::Server;
 pub use init::{InitOptions, InitReport, init};
 pub use link::{Capture, State};
 pub use locking::blockers;
-pub use uninstall::uninstall;
+pub use uninstall::{remove_inherited, uninstall};
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;

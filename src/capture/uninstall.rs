@@ -55,6 +55,18 @@ pub fn uninstall(settings: &Settings, dir: &DataDir) -> Result<UninstallReport> 
     Ok(UninstallReport { outcome: Outcome::Complete, database: server.database, was_installed, slot, tables })
 }
 
+/// Takes out of a copy the installation that came with it, inside the caller's transaction. One that has a slot of
+/// its own here was made on purpose, and stays.
+pub fn remove_inherited(session: &Session) -> Result<()> {
+    let server = Server::read(session)?;
+    let Some(installation) = server.installed.then(|| server.installation(session)).transpose()?.flatten() else {
+        return Ok(());
+    };
+    let is_protected =
+        server.slot(&installation.slot).is_some_and(|slot| slot.database.as_ref() == Some(&server.database));
+    if is_protected { Ok(()) } else { remove_objects(session, None) }
+}
+
 pub(super) fn remove_objects(session: &Session, slot: Option<&String>) -> Result<()> {
     session.execute(
         "select pg_drop_replication_slot(slot_name) from pg_replication_slots where slot_name = $1",

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
+use super::{follow::FollowCommand, points::PointCommand, redo::Redo, set_aside::AsideCommand};
 use crate::plan::{Policy, Selection};
 
 /// Take back a bad transaction in a live PostgreSQL database, and keep the writes that came after it.
@@ -56,6 +57,15 @@ pub enum Command {
         /// Run `init` first
         #[arg(long, env = "WALBACK_INIT", value_parser = clap::builder::FalseyValueParser::new())]
         init: bool,
+        /// Let NAME stand for this database wherever a target's URL does, so that runbooks hold no passwords
+        #[arg(
+            long,
+            env = "WALBACK_NAMED_TARGET",
+            hide_env_values = true,
+            value_name = "NAME=URL",
+            value_delimiter = '\n'
+        )]
+        named_target: Vec<String>,
     },
     /// Show lag, the recoverable window, gaps and unprotected tables
     Status,
@@ -77,6 +87,17 @@ pub enum Command {
     },
     /// Preview an undo; run it with --dry-run or --execute
     Undo(Box<Undo>),
+    /// Save, list and restore copies of the whole database
+    #[command(subcommand)]
+    Point(PointCommand),
+    /// Preview rolling a restored copy forward without the bad work; run it with --dry-run or --execute
+    Redo(Box<Redo>),
+    /// Keep a copy in step with the source, perhaps with a delay
+    #[command(subcommand)]
+    Follow(FollowCommand),
+    /// Look at the changes that did not fit a target, and retry or discard them
+    #[command(subcommand)]
+    SetAside(AsideCommand),
     /// Look at stored plans, and run them
     #[command(subcommand)]
     Plan(PlanCommand),

@@ -67,6 +67,12 @@ impl Client {
         )?)
     }
 
+    pub fn delete<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+        self.read(self.answer(
+            self.agent.delete(format!("{}{path}", self.url)).header("Authorization", &self.authorization).call(),
+        )?)
+    }
+
     fn unreachable(&self, why: impl std::fmt::Display) -> Error {
         let place = if self.url.contains('@') { "the address given" } else { &self.url };
         let detail = if self.url.contains('@') {

@@ -63,6 +63,15 @@ impl Console {
         }
     }
 
+    /// Shows that something is going on while `work` runs.
+    pub fn busy<T>(self, what: &'static str, work: impl FnOnce() -> T) -> T {
+        let spinner = indicatif::ProgressBar::new_spinner().with_message(what);
+        spinner.enable_steady_tick(std::time::Duration::from_millis(100));
+        let done = work();
+        spinner.finish_and_clear();
+        done
+    }
+
     pub fn confirm(self, question: &str) -> Result<()> {
         _ = write!(stderr(), "{} [y/N] ", harmless(question));
         let mut answer = String::new();

@@ -29,7 +29,14 @@ pub fn init(console: Console, global: &Global, protection: &Protection, dry_run:
     console.result(&report, render::init).map(|_| report.outcome)
 }
 
-pub fn serve(global: &Global, protection: &Protection, listen: &str, init: bool) -> Result<Outcome> {
+pub fn serve(global: &Global, protection: &Protection, listen: &str, init: bool, named: &[String]) -> Result<Outcome> {
+    let read = |typed: &String| {
+        let bad = || Error::usage("bad_target", "--named-target cannot be read").hint("write NAME=URL");
+        let (name, url) = typed.split_once('=').filter(|(_, url)| url.contains(['=', ':'])).ok_or_else(bad)?;
+        crate::recover::check_name("target", name)?;
+        Settings::resolve_with(url, &|_| None).map(|_| (name.to_owned(), url.to_owned()))
+    };
+    let named_targets = named.iter().filter(|typed| !typed.is_empty()).map(read).collect::<Result<_>>()?;
     if init {
         protect(global, protection, false)?
             .unprotected
@@ -58,6 +65,7 @@ pub fn serve(global: &Global, protection: &Protection, listen: &str, init: bool)
         listen,
         token,
         u64::from(protection.copy_rate) << 20,
+        named_targets,
     )?;
     Ok(Outcome::Complete)
 }

@@ -3,10 +3,14 @@
 mod args;
 mod client;
 mod console;
+mod follow;
 mod local;
+mod points;
 mod reading;
+mod redo;
 mod render;
 mod running;
+mod set_aside;
 
 use std::process::ExitCode;
 
@@ -59,7 +63,11 @@ fn usage(error: &clap::Error) -> ExitCode {
         error.exit();
     }
     let first = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
-    let title = if first.split_whitespace().any(risky) { "a connection string must follow --source" } else { first };
+    let title = if first.split_whitespace().any(risky) {
+        "a connection string must follow --source or --target"
+    } else {
+        first
+    };
     Console { json: std::env::args_os().any(|arg| arg == "--json") }
         .failure(&Error::usage("usage", title).hint("see --help"));
     ExitCode::from(2)
@@ -69,13 +77,19 @@ fn run(Cli { command, global }: Cli, console: Console) -> Result<Outcome> {
     let client = || Client::new(&global);
     match command {
         Command::Init { protection, dry_run } => local::init(console, &global, &protection, dry_run),
-        Command::Serve { protection, listen, init } => local::serve(&global, &protection, &listen, init),
+        Command::Serve { protection, listen, init, named_target } => {
+            local::serve(&global, &protection, &listen, init, &named_target)
+        }
         Command::Uninstall { source, yes } => local::uninstall(console, &global, &source, yes),
         Command::Demo { keep, stop } => local::demo(console, keep, stop.as_deref()),
         Command::Status => reading::status(console, &client()),
         Command::Log { paging, reverse, selecting } => reading::log(console, &client(), selecting, reverse, &paging),
         Command::Show { xid, paging } => reading::show(console, &client(), &xid, &paging),
         Command::Undo(undo) => running::undo(console, &client(), *undo),
+        Command::Point(command) => points::run(console, &client(), command),
+        Command::Redo(redo) => redo::run(console, &client(), *redo),
+        Command::Follow(command) => follow::run(console, &client(), command),
+        Command::SetAside(command) => set_aside::run(console, &client(), command),
         Command::Plan(command) => running::plan(console, &client(), command),
         Command::Job(command) => running::job(console, &client(), command),
     }

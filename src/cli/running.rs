@@ -36,29 +36,37 @@ pub fn undo(console: Console, client: &Client, undo: Undo) -> Result<Outcome> {
         max_rows,
         batch_rows,
         rows_per_second,
+        ..PlanRequest::default()
     };
-    let spinner = ProgressBar::new_spinner().with_message("previewing");
-    spinner.enable_steady_tick(Duration::from_millis(100));
-    let plan = client.post::<Plan>("/v1/plans", &request.validated()?);
-    spinner.finish_and_clear();
-    let plan = plan?;
+    carry_out(console, client, request, [undo.sql, undo.dry_run, undo.execute], &undo.running)
+}
 
+/// Previews a plan and then, as the flags say, prints it as a script, rehearses it or executes it.
+pub fn carry_out(
+    console: Console,
+    client: &Client,
+    request: PlanRequest,
+    [sql, rehearse, commit]: [bool; 3],
+    running: &Running,
+) -> Result<Outcome> {
+    let request = request.validated()?;
+    let plan: Plan = console.busy("previewing", || client.post("/v1/plans", &request))?;
     if let Some(problem) = &plan.judgement.error {
         // Whoever asked for a script must not be handed a preview in its place.
-        if undo.sql && !console.json {
+        if sql && !console.json {
             console.note(&render::plan(&plan))
         } else {
             console.result(&plan, render::plan).map(drop)?
         }
         console.problem(problem);
         return Ok(Outcome::Refused);
-    } else if undo.sql {
+    } else if sql {
         return script(console, client, &plan.id);
-    } else if undo.execute {
-        return execute(console, client, &plan, &undo.running);
-    } else if undo.dry_run {
+    } else if commit {
+        return execute(console, client, &plan, running);
+    } else if rehearse {
         console.tell(&render::plan(&plan));
-        return dry_run(console, client, &plan, &undo.running);
+        return dry_run(console, client, &plan, running);
     }
     console.result(&plan, |plan| {
         format!("{}\n\nNothing has changed yet. Rehearse it with `walback plan dry-run {1}`, or run `walback plan execute {1}`.", render::plan(plan), plan.id)
@@ -66,7 +74,7 @@ pub fn undo(console: Console, client: &Client, undo: Undo) -> Result<Outcome> {
     Ok(plan.outcome)
 }
 
-fn list<T: Serialize + DeserializeOwned>(
+pub fn list<T: Serialize + DeserializeOwned>(
     console: Console,
     client: &Client,
     path: &str,
@@ -144,7 +152,8 @@ fn execute(console: Console, client: &Client, plan: &Plan, running: &Running) ->
     }
     if !running.yes {
         let schema = if plan.judgement.schema.steps.is_empty() { "" } else { ", and change its schema" };
-        console.confirm(&format!("\nWrite {} to the database{schema}?", words::count(plan.judgement.rows, "row")))?;
+        let database = plan.judgement.redo.as_ref().map_or("the database", |work| &work.target);
+        console.confirm(&format!("\nWrite {} to {database}{schema}?", words::count(plan.judgement.rows, "row")))?;
     }
     start(console, client, (&plan.id, Some(plan)), "/execute", running)
 }

@@ -87,7 +87,8 @@ impl CopyStore {
         own.sort_by_key(|copy| copy.lsn);
     }
 
-    fn of(&self, table: Oid) -> Vec<Arc<TableCopy>> {
+    /// Oldest first.
+    pub fn of(&self, table: Oid) -> Vec<Arc<TableCopy>> {
         self.copies.read().expect("the copier panicked").get(&table).cloned().unwrap_or_default()
     }
 

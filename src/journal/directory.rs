@@ -20,6 +20,8 @@ pub struct Identity {
     /// Random; tells this journal's undo marks from another's.
     pub id: String,
     pub system: String,
+    /// The timeline that the server was on. A copy that was promoted is on a later one.
+    pub timeline: u32,
     pub database_oid: Oid,
     pub database: String,
     pub slot: String,

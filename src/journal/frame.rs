@@ -23,7 +23,7 @@ pub struct Frame {
     pub kind: Kind,
     pub offset: u64,
     stored: u64,
-    plain: u64,
+    pub plain: u64,
     checksum: u32,
 }
 

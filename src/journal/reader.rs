@@ -53,6 +53,13 @@ impl View {
         Self { journal, head: Arc::new(head) }
     }
 
+    /// The same events under another catalog, such as that of an earlier time, and with no undo known.
+    pub fn with_catalog(&self, catalog: Catalog) -> Self {
+        let mut history = History::new(&self.identity().id);
+        (history.catalog, history.gaps) = (catalog, self.history().gaps.clone());
+        Self::new(self.journal.clone(), Head { history: Arc::new(history), ..(*self.head).clone() })
+    }
+
     pub fn identity(&self) -> &Identity {
         &self.journal.identity
     }
@@ -135,14 +142,16 @@ impl View {
     fn parse(&self, segment: u64, bytes: Range<u64>) -> Result<Vec<Entry>> {
         let file = self.journal.open_segment(segment)?;
         let mut entries = Vec::new();
-        let (mut group_start, mut offset) = (bytes.start, bytes.start);
+        let (mut group_start, mut offset, mut weight) = (bytes.start, bytes.start, 0);
         while offset < bytes.end {
             let frame = Frame::at(&file, offset)?;
             offset = frame.end();
+            weight = if frame.offset == group_start { frame.plain } else { weight };
             if frame.kind == Kind::Commits {
                 let commits: Commits = postcard::from_bytes(&frame.body(&file)?)?;
                 let (bytes, layouts) = (group_start..frame.offset, self.head.layouts[&segment].clone());
-                let group = Arc::new(Group { file: file.clone(), bytes, layouts, first_block: OnceLock::new() });
+                let group =
+                    Arc::new(Group { file: file.clone(), bytes, layouts, weight, first_block: OnceLock::new() });
                 let entry = |(txn, offset)| Entry { txn: Arc::new(txn), group: group.clone(), offset };
                 entries.extend(commits.transactions.into_iter().map(entry));
                 group_start = offset;
@@ -166,6 +175,8 @@ struct Group {
     layouts: Layouts,
     /// With the offset of the next block. Shared by all the small transactions of the group.
     first_block: OnceLock<(Bytes, u64)>,
+    /// The size of that block in memory.
+    weight: u64,
 }
 
 impl Group {
@@ -195,6 +206,11 @@ pub enum Event {
 }
 
 impl Entry {
+    /// The memory that keeping it takes beyond what keeping `previous` does, once its rows have been read.
+    pub fn weight_after(&self, previous: Option<&Self>) -> u64 {
+        if previous.is_some_and(|previous| Arc::ptr_eq(&previous.group, &self.group)) { 0 } else { self.group.weight }
+    }
+
     /// Its events in order, one block in memory at a time.
     pub fn events(&self) -> impl Iterator<Item = Result<(EventId, Event)>> {
         let mut notes = self.txn.notes.iter().peekable();

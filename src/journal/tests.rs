@@ -16,7 +16,8 @@ impl Rig {
 
     fn open(&self, segment_bytes: u64) -> (Arc<Journal>, Writer) {
         let (id, system, database_oid, database, slot, start_lsn, start_time) = Default::default();
-        let identity = Identity { format: 1, id, system, database_oid, database, slot, start_lsn, start_time };
+        let identity =
+            Identity { format: 1, timeline: 1, id, system, database_oid, database, slot, start_lsn, start_time };
         Journal::open_with(&DataDir::at(self.0.path()), identity, segment_bytes).unwrap()
     }
 

@@ -207,6 +207,15 @@ impl Catalog {
         self.objects.record(id, xid, change);
     }
 
+    /// As it was before an event.
+    pub fn before(&self, end: EventId) -> Self {
+        let earlier = |(oid, versions): (&Oid, &Vec<Version>)| {
+            let versions: Vec<_> = versions.iter().take_while(|version| version.since < end).cloned().collect();
+            (!versions.is_empty()).then_some((*oid, versions))
+        };
+        Self { tables: self.tables.iter().filter_map(earlier).collect(), objects: self.objects.before(end) }
+    }
+
     /// Every version of every table that the journal has known.
     pub fn all(&self) -> impl Iterator<Item = &[Version]> {
         self.tables.values().map(Vec::as_slice)

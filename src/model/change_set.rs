@@ -8,13 +8,13 @@ use serde::{Deserialize, Serialize};
 use super::EventId;
 
 /// Whole events, and single cells of updates. A cell is named by its column's `attnum` in the top partitioned table.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ChangeSet {
     whole: Ids,
     cells: BTreeMap<i16, Ids>,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 struct Ids(RoaringTreemap);
 
@@ -61,6 +61,15 @@ impl ChangeSet {
         self.has(id) || self.cells.get(&column).is_some_and(|ids| ids.0.contains(id))
     }
 
+    /// Whether the event is in the set, whole or in part.
+    pub fn touches(&self, id: EventId) -> bool {
+        self.has(id) || self.cells.values().any(|ids| ids.0.contains(id))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.whole.0.is_empty() && self.cells.values().all(|ids| ids.0.is_empty())
+    }
+
     /// Every event that is in the set, whole or in part.
     pub fn ids(&self) -> RoaringTreemap {
         self.cells.values().fold(self.whole.0.clone(), |all, ids| all | &ids.0)
@@ -68,7 +77,7 @@ impl ChangeSet {
 
     pub fn extend(&mut self, other: &Self) {
         self.whole.0 |= &other.whole.0;
-        for (column, ids) in &other.cells {
+        for (column, ids) in other.cells.iter().filter(|(_, ids)| !ids.0.is_empty()) {
             self.cells.entry(*column).or_default().0 |= &ids.0;
         }
     }

@@ -17,7 +17,7 @@ pub use catalog::{Catalog, ColumnDef, Scope, TableDef, Version};
 pub use change::{Counts, EventId, Gap, Image, Layout, LayoutColumn, Mark, Note, Oid, Op, RowChange};
 pub use change::{Transaction, Value, text};
 pub use change_set::{ChangeSet, any_within};
-pub use object::{Object, ObjectId, ObjectKind, Objects};
+pub use object::{Object, ObjectId, ObjectKind, Objects, State};
 pub use position::{Lsn, Snapshot, Xid};
 pub use retyping::Retyping;
 pub use schema_change::{Command, SchemaChange};

@@ -99,6 +99,11 @@ impl Pattern {
         readings
     }
 
+    /// Every table of the schemas that a part matches.
+    pub fn of_schema(part: &Part) -> Self {
+        Self { schema: part.like(true), table: "%".into() }
+    }
+
     pub fn matches(&self, schema: &str, table: &str) -> bool {
         like(&self.schema, schema) && like(&self.table, table)
     }

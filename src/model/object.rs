@@ -144,6 +144,8 @@ pub struct Objects {
     pub positions: BTreeMap<Oid, i128>,
     /// Units that were locked when they should have been read, so that the journal's idea of them is out of date.
     pub unread: BTreeSet<ObjectId>,
+    /// The latest name of each role, by its OID.
+    pub roles: BTreeMap<String, String>,
 }
 
 /// An object without what changes by itself, so that two readings can be compared.
@@ -169,6 +171,7 @@ impl Objects {
         found.extend(identities.flatten().filter(|own| !change.units.contains(own)).map(|gone| (*gone, None)));
         found.extend(change.objects.iter().map(|object| (object.id, Some(steady(object)))));
 
+        self.roles.extend(change.roles.clone());
         let mut opaque = self.unmodelled(change);
         let was_unread = change.units.iter().chain(&change.gone).filter(|unit| self.unread.remove(unit)).count() > 0;
         self.unread.extend(&change.unread);
@@ -232,6 +235,16 @@ impl Objects {
         let names: Vec<_> = change.unmodelled.iter().filter(|(oid, _)| !brought.contains(oid)).collect();
         let list = super::words::list(names.iter().map(|(_, name)| name));
         (!names.is_empty()).then(|| format!("walback keeps no definition of {list}"))
+    }
+
+    /// As they were before an event.
+    pub fn before(&self, end: EventId) -> Self {
+        let mut earlier = self.clone();
+        for object in earlier.changed.split_off(&end).into_values().flatten() {
+            earlier.states.entry(object).or_default().retain(|state| state.since < end);
+        }
+        earlier.commands.split_off(&end);
+        earlier
     }
 
     pub fn states(&self, object: ObjectId) -> &[State] {

@@ -112,6 +112,11 @@ impl Snapshot {
         self.running.first().copied().unwrap_or(self.next)
     }
 
+    /// It sees no transaction from this one on.
+    pub fn next(&self) -> Xid {
+        self.next
+    }
+
     pub fn sees(&self, xid: Xid) -> bool {
         xid < self.next && self.running.binary_search(&xid).is_err()
     }

@@ -74,6 +74,23 @@ fn conversion(tokens: &[Token], column: &str) -> Retyping {
 impl Retyping {
     /// The text may hold many statements, and does not say which one ran. So all that name the column must agree.
     pub fn of(statements: &str, column: &str) -> Self {
+        Self::read(statements, column, conversion)
+    }
+
+    /// The USING expression as it was written, even if it is only a cast.
+    pub fn expression(statements: &str, column: &str) -> Option<String> {
+        let verbatim =
+            |tokens: &[Token], _: &str| match tokens.iter().position(|token| is_keyword(token, Keyword::USING)) {
+                Some(at) => Self::Using(tokens[at + 1..].iter().map(Token::to_string).collect()),
+                None => Self::Plain,
+            };
+        match Self::read(statements, column, verbatim) {
+            Self::Using(expression) => Some(expression),
+            _ => None,
+        }
+    }
+
+    fn read(statements: &str, column: &str, conversion: fn(&[Token], &str) -> Self) -> Self {
         let Ok(tokens) = Tokenizer::new(&PostgreSqlDialect {}, statements).with_unescape(false).tokenize() else {
             return Self::Unknown;
         };

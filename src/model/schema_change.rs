@@ -21,6 +21,8 @@ pub struct SchemaChange {
     pub objects: Vec<Arc<Object>>,
     pub tables: Vec<Arc<TableDef>>,
     pub snapshot: Option<Snapshot>,
+    /// The names of the roles that the objects' facets give by OID.
+    pub roles: BTreeMap<String, String>,
     /// Those of the units that were locked, and are not described.
     pub unread: Vec<ObjectId>,
     /// It describes everything there is.

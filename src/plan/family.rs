@@ -125,7 +125,7 @@ pub fn build(catalog: &Catalog, lens: &Lens, root: Oid, lifted: &Arc<BTreeSet<(O
             .or_else(|| wanted.filter(|_| now.is_none()).map(|wanted| target.base_type(wanted)));
         let stable = (now.is_some() || !live) && tracks.values().all(|track| is_stable(track, at, lens));
         let default = (!stable).then(|| default_sql(lens, *line)).flatten();
-        placements.push(Placement { line: *line, name, live: now.is_some(), cast, stable, default });
+        placements.push(Placement { line: *line, name, live: now.is_some(), cast, stable, relative: false, default });
         columns.push(column);
     }
 
@@ -150,6 +150,7 @@ pub fn build(catalog: &Catalog, lens: &Lens, root: Oid, lifted: &Arc<BTreeSet<(O
         routing: (0..columns.len()).filter(routes).collect(),
         departing: departing.into_iter().filter(|table| catalog.now(*table).is_some()).collect(),
         lifted: lifted.clone(),
+        bystanders: Vec::new(),
         def,
         live,
         columns,

@@ -17,6 +17,8 @@ pub struct Filter {
     /// Those of `xids` that the journal does not hold.
     pub missing: Vec<Xid>,
     origins: Vec<String>,
+    /// Labels that are looked for in each transaction, instead of once for all.
+    labels: Vec<String>,
     /// Each by its top table and its number there.
     pub columns: Option<BTreeSet<(Oid, i16)>>,
     pub ops: Vec<Op>,
@@ -43,6 +45,24 @@ impl Selector {
             }
         };
         Ok(Self { include: Filter::resolve(view, include)?, except: except.iter().map(group).collect::<Result<_>>()? })
+    }
+
+    /// Selects what one `except` group matches, now and in work that is yet to come.
+    pub fn of_group(view: &View, group: &Selection) -> Result<Self> {
+        let mut include = Self::resolve(view, &Selection::default(), std::slice::from_ref(group))?.except.remove(0);
+        if !group.label.is_empty() {
+            let rest = Filter::resolve(view, &Selection { label: Vec::new(), ..group.clone() })?;
+            include = Filter { labels: group.label.clone(), ..rest };
+        }
+        Ok(Self { include, except: Vec::new() })
+    }
+
+    /// Whether it names particular work, or a time from which on it matches.
+    pub fn has_start(&self) -> bool {
+        let (own, all) = (&self.include.window, Window::default());
+        (own.lsns.start(), own.times.start()) != (all.lsns.start(), all.times.start())
+            || self.include.xids.is_some()
+            || !self.include.labels.is_empty()
     }
 
     /// Leaves the version tables of migration tools out.
@@ -149,6 +169,7 @@ impl Filter {
             warnings: migrations.into_iter().flat_map(|found| found.warnings).collect(),
             missing: missing.into_iter().collect(),
             origins: selection.origin.clone(),
+            labels: Vec::new(),
             columns,
             ops: selection.op.iter().flat_map(|list| list.split(',')).map(read_op).collect::<Result<_>>()?,
             predicate: (!conditions.is_empty()).then(|| conditions.join(" or ")),
@@ -158,6 +179,7 @@ impl Filter {
     pub fn admits(&self, txn: &Transaction) -> bool {
         self.window.admits(txn)
             && self.xids.as_ref().is_none_or(|xids| xids.contains(&txn.xid))
+            && (self.labels.is_empty() || txn.labels().any(|label| self.labels.contains(label)))
             && (self.origins.is_empty()
                 || self.origins.iter().any(|name| name == txn.origin.as_deref().unwrap_or("none")))
     }
@@ -186,6 +208,7 @@ impl Filter {
             && (&self.window.lsns, &self.window.times) == (&all.lsns, &all.times)
             && self.xids.is_none()
             && self.origins.is_empty()
+            && self.labels.is_empty()
             && self.ops.is_empty()
             && !self.looks_at_values()
     }
@@ -257,11 +280,21 @@ pub fn resolve_columns(catalog: &Catalog, typed: &str, within: Option<&BTreeSet<
     let roots: BTreeSet<Oid> = catalog.current().filter(|def| in_scope(&def.oid)).map(|def| def.root).collect();
     let known =
         || roots.iter().filter_map(|root| catalog.now(*root)).flat_map(|def| def.columns.iter().map(|c| (def.oid, c)));
+    let name = column.folded();
     for wanted in [column.folded(), column.text] {
         let found: BTreeSet<_> = known().filter(|(_, c)| c.name == wanted).map(|(root, c)| (root, c.number)).collect();
         if !found.is_empty() {
             return Ok(found);
         }
+    }
+    // A follower's group or `--delta` outlives the column that it names.
+    let past = catalog.all().flatten().filter(|version| {
+        named.as_ref().or(within).is_some() && in_scope(&version.def.oid) && version.def.root == version.def.oid
+    });
+    let dropped: BTreeSet<_> =
+        past.filter_map(|version| Some((version.def.oid, version.def.column_named(&name)?.number))).collect();
+    if !dropped.is_empty() {
+        return Ok(dropped);
     }
     Err(Error::usage("unknown_column", format!("there is no column {typed}")).hint(words::suggest(
         typed,

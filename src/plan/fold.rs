@@ -66,7 +66,7 @@ pub struct Fold {
     /// The tables whose every row is followed, and the losses that are folded in, each by its table's line.
     pub(super) seeded: BTreeSet<Oid>,
     pub(super) lost: BTreeSet<(Oid, EventId)>,
-    pub(super) store: Store,
+    pub(super) store: Store<Row>,
     pub(super) census: Census,
     pub(super) scratch: PathBuf,
     pub(super) cancel: CancellationToken,
@@ -476,7 +476,7 @@ impl Fold {
         if role == Role::Kept && step.after.is_none() {
             row.may_have_cascaded(&step.cascading_columns(shapes.view.catalog(), txn), xid);
         } else if role == Role::Selected {
-            step.ids().try_for_each(|event| self.store.link(&mut row, event))?;
+            step.ids().try_for_each(|event| self.store.link(&mut row.link, event))?;
         }
         if step.before.is_none() && self.seeded.contains(&step.leaf) {
             row.blur(&step.shape, step.id, xid);
@@ -576,7 +576,7 @@ impl Fold {
         let mut events = RoaringTreemap::new();
         for id in rows {
             let row = self.store.load(id)?;
-            self.store.events(&row, |event| _ = events.insert(event))?;
+            self.store.events(row.link, |event| _ = events.insert(event))?;
         }
         Ok(self.roles.selected.restricted_to(&events))
     }

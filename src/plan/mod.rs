@@ -18,6 +18,7 @@ mod migration;
 mod past;
 mod projection;
 mod renumber;
+pub mod replay;
 mod roles;
 mod row;
 mod scan;

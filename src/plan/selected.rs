@@ -46,6 +46,12 @@ pub fn command(catalog: &Catalog, note: &Note) -> Option<String> {
 
 impl Selected {
     pub fn find(view: &View, selector: &Selector, predicates: &mut dyn Predicates) -> Result<Self> {
+        let mut selected = Self::gather(view, selector, predicates)?;
+        selected.complete_undos(view, &selector.include).map(|()| selected)
+    }
+
+    /// What the selector matches, whether or not that can be undone.
+    pub(super) fn gather(view: &View, selector: &Selector, predicates: &mut dyn Predicates) -> Result<Self> {
         let catalog = view.catalog();
         let mut selected = Self { warnings: selector.include.warnings.clone(), ..Self::default() };
         let by_value = selector.include.looks_at_values() || selector.except.iter().any(Filter::looks_at_values);
@@ -78,7 +84,7 @@ impl Selected {
             }
             Ok(ControlFlow::Continue(()))
         })?;
-        selected.complete_undos(view, &selector.include)?;
+
         Ok(selected)
     }
 
@@ -96,7 +102,7 @@ impl Selected {
                     filter.predicate.is_some() && filter.admits(txn) && filter.note_tables(note).is_some()
                 };
                 if selector.except.iter().chain([&selector.include]).any(by_predicate) {
-                    return Err(Error::refused("irreversible", "a TRUNCATE cannot be undone for only some rows")
+                    return Err(Error::refused("irreversible", "a TRUNCATE cannot be selected for only some rows")
                         .detail(format!(
                             "transaction {} truncated {}, and the selection has a condition",
                             txn.xid,

@@ -9,7 +9,7 @@ use sha2::{Digest, Sha256};
 
 use crate::model::{ColumnDef, Image, ObjectId, Oid, TableDef, Value};
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Shape {
     pub oid: Oid,
     /// For people, and quoted for SQL; both as it is called when its rows are written.
@@ -29,10 +29,12 @@ pub struct Shape {
     pub lifted: Arc<BTreeSet<(Oid, String)>>,
     /// The partitions that it drops.
     pub departing: Vec<Oid>,
+    /// The stored columns that the plan knows nothing of, and must leave as they are.
+    pub bystanders: Vec<String>,
 }
 
 /// How a column's values get into the table.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Placement {
     pub line: ObjectId,
     /// Its name by then.
@@ -42,6 +44,8 @@ pub struct Placement {
     pub cast: Option<String>,
     /// The journal knows its value in every row throughout, so it can help to recognise a row.
     pub stable: bool,
+    /// What is written is the difference that the plan makes, whatever the live row holds.
+    pub relative: bool,
     /// SQL for its default.
     pub default: Option<String>,
 }

@@ -3,7 +3,7 @@
 //! An UPDATE that moves a row to another partition is sent as a delete and an insert, with nothing to tell it from
 //! a real pair. Taking it for a real one would leave the damage in the moved row, so they are joined again here.
 
-use std::{collections::VecDeque, rc::Rc, sync::Arc};
+use std::{collections::VecDeque, ops::Range, rc::Rc, sync::Arc};
 
 use super::loss::Loss;
 use super::projection::Shapes;
@@ -114,11 +114,25 @@ pub enum Item {
 
 impl Shapes {
     pub fn items<'a>(&'a self, entry: &'a Entry) -> impl Iterator<Item = Result<Item>> + 'a {
-        let mut events = entry.events();
+        self.items_within(entry, entry.txn.events.clone())
+    }
+
+    pub fn items_within<'a>(
+        &'a self,
+        entry: &'a Entry,
+        ids: Range<EventId>,
+    ) -> impl Iterator<Item = Result<Item>> + 'a {
+        let (first, count) = (entry.txn.events.start, ids.end - entry.txn.events.start);
+        let mut events = entry
+            .events()
+            .take(count as usize)
+            .zip(first..)
+            .filter(move |(event, id)| *id >= ids.start || event.is_err())
+            .map(|(event, _)| event);
         let mut ready = VecDeque::new();
         // The latest change of a partitioned table, when that is a delete.
         let mut held: Vec<Step> = Vec::new();
-        let mut notes = 0;
+        let mut notes = entry.txn.notes.partition_point(|(id, _)| *id < ids.start);
         std::iter::from_fn(move || {
             while ready.is_empty() {
                 match events.next() {

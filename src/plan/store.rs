@@ -1,8 +1,9 @@
 //! Keeps the followed rows on disk, and finds them by key.
 
-use std::path::Path;
+use std::{marker::PhantomData, path::Path};
 
-use super::row::Row;
+use serde::{Serialize, de::DeserializeOwned};
+
 use super::spill::{HashFile, Spill};
 use crate::error::Result;
 use crate::model::EventId;
@@ -12,7 +13,7 @@ pub type RowId = u32;
 
 const MIB: usize = 1 << 20;
 
-pub struct Store {
+pub struct Store<Row> {
     records: Spill,
     records_end: u64,
     /// For each row: its record's offset, length and room, and the next row in its queue.
@@ -24,9 +25,10 @@ pub struct Store {
     links: Spill,
     links_len: u64,
     buffer: Vec<u8>,
+    rows: PhantomData<Row>,
 }
 
-impl Store {
+impl<Row: Serialize + DeserializeOwned> Store<Row> {
     pub fn new(dir: &Path) -> Self {
         Self {
             records: Spill::new(dir.into(), 8 * MIB),
@@ -37,6 +39,7 @@ impl Store {
             links: Spill::new(dir.into(), MIB),
             links_len: 0,
             buffer: Vec::new(),
+            rows: PhantomData,
         }
     }
 
@@ -98,13 +101,13 @@ impl Store {
         Ok(self.queues.set(key, rest)?)
     }
 
-    pub fn link(&mut self, row: &mut Row, event: EventId) -> Result<()> {
+    /// Adds an event to the list that starts at `head`.
+    pub fn link(&mut self, head: &mut u64, event: EventId) -> Result<()> {
         self.links_len += 1;
-        Ok(self.links.set(self.links_len, [event, std::mem::replace(&mut row.link, self.links_len)])?)
+        Ok(self.links.set(self.links_len, [event, std::mem::replace(head, self.links_len)])?)
     }
 
-    pub fn events(&mut self, row: &Row, mut visit: impl FnMut(EventId)) -> Result<()> {
-        let mut link = row.link;
+    pub fn events(&mut self, mut link: u64, mut visit: impl FnMut(EventId)) -> Result<()> {
         while link != 0 {
             let [event, previous] = self.links.get(link)?;
             visit(event);

@@ -76,7 +76,7 @@ fn keeps_text(old: &ColumnDef, new: &ColumnDef, how: Option<&Retyping>) -> bool 
     }
 }
 
-fn labels(column: &ColumnDef) -> impl Iterator<Item = (Oid, &str)> {
+pub(super) fn labels(column: &ColumnDef) -> impl Iterator<Item = (Oid, &str)> {
     column.type_facts.iter().filter_map(|fact| {
         let (oid, text) = fact.strip_prefix("label ")?.split_once(' ')?;
         Some((oid.parse().ok()?, text))
@@ -98,7 +98,7 @@ fn relabel(column: &ColumnDef, renamed: impl Fn(Oid) -> Option<String>) -> Optio
 }
 
 /// Replaces elements of an array's text, and quotes them as the server would.
-fn relabel_array(text: &[u8], labels: &FxHashMap<Bytes, Bytes>) -> Bytes {
+pub(super) fn relabel_array(text: &[u8], labels: &FxHashMap<Bytes, Bytes>) -> Bytes {
     let start = text.iter().position(|byte| *byte == b'{').unwrap_or(0);
     let (mut out, mut rest) = (text[..start].to_vec(), &text[start..]);
     while let Some(first) = rest.first() {

@@ -1,5 +1,6 @@
 //! Connections to PostgreSQL: settings, TLS, ordinary sessions and the replication stream.
 
+pub mod dump;
 mod failure;
 mod files;
 mod replication;

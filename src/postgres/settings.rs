@@ -101,6 +101,11 @@ fn bad(detail: impl Into<String>) -> Error {
 }
 
 impl Settings {
+    /// For people, without the user and the password.
+    pub fn place(&self) -> String {
+        format!("{}:{}/{}", self.endpoints[0].host, self.endpoints[0].port, self.database)
+    }
+
     pub fn resolve(text: &str) -> Result<Self> {
         Self::resolve_with(text, &|name| std::env::var(name).ok())
     }

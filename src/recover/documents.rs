@@ -7,19 +7,24 @@ use serde::{Deserialize, Deserializer, Serialize, de};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
+use super::redo::{Ddl, Grain, RedoWork};
 use crate::apply::TableLock;
 use crate::error::{Error, Kind, Problem};
 use crate::model::{Counts, Lsn, Op, Outcome, Xid};
+use crate::plan::replay::MapFile;
 use crate::plan::schema::Objection;
 use crate::plan::{ConflictKind, Policy, Selection, Settled, one_or_many};
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum PlanKind {
+    #[default]
     Undo,
+    Redo,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+/// A redo takes `except`, `delta`, and the fields from `target` on. An undo takes those before `target`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct PlanRequest {
     pub kind: PlanKind,
@@ -58,9 +63,29 @@ pub struct PlanRequest {
     pub batch_rows: Option<u64>,
     /// Pause between batches to stay under this rate.
     pub rows_per_second: Option<u64>,
+    /// The copy to roll forward: a connection string, or a named target. A plan shows only its host and database.
+    pub target: Option<String>,
+    /// For a copy whose start walback cannot find: a point, `now`, or the LSN before which it holds every commit.
+    pub start_at: Option<String>,
+    /// The last time or LSN to apply.
+    pub stop_at: Option<String>,
+    /// As an object, or as the text of a TOML file.
+    #[serde(default, deserialize_with = "map_or_toml")]
+    pub map: Option<MapFile>,
+    #[serde(default)]
+    pub ddl: Ddl,
+    #[serde(default)]
+    pub set_aside: Grain,
 }
 
-fn groups<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Selection>, D::Error> {
+pub(super) fn map_or_toml<'de, D: Deserializer<'de>>(from: D) -> Result<Option<MapFile>, D::Error> {
+    match Value::deserialize(from)? {
+        Value::String(text) => MapFile::parse(&text).map(Some).map_err(|error| de::Error::custom(error.summary())),
+        fields => serde_json::from_value(fields).map_err(de::Error::custom),
+    }
+}
+
+pub(super) fn groups<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Selection>, D::Error> {
     let group = |value| match value {
         Value::String(text) => Selection::from_group(&text).map_err(|error| de::Error::custom(error.summary())),
         fields => serde_json::from_value(fields).map_err(de::Error::custom),
@@ -209,7 +234,7 @@ pub struct Renumbered {
     pub mapping: Vec<[String; 2]>,
 }
 
-/// What an undo does, would do, or why it will not.
+/// What a repair does, would do, or why it will not.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct Judgement {
     /// Why it is refused, or failed.
@@ -229,6 +254,8 @@ pub struct Judgement {
     pub locks: Vec<TableLock>,
     /// For a run, the longest that one of its transactions held locks.
     pub lock_milliseconds: Option<u64>,
+    /// Null for an undo.
+    pub redo: Option<RedoWork>,
     pub warnings: Vec<String>,
 }
 
@@ -240,6 +267,13 @@ impl Judgement {
     pub fn outcome(&self) -> Outcome {
         match &self.error {
             Some(_) => Outcome::Refused,
+            None if self
+                .redo
+                .as_ref()
+                .is_some_and(|work| work.set_aside.changes > 0 || !work.unprotected.is_empty()) =>
+            {
+                Outcome::Partial
+            }
             None if self.schema.skipped.is_empty() => Outcome::Complete,
             None => Outcome::Partial,
         }
@@ -260,7 +294,7 @@ pub struct PolicyEffect {
 pub struct Plan {
     pub id: String,
     pub created_at: DateTime<Utc>,
-    /// `complete` if the undo would succeed, `partial` if it would leave irreversible commands out, else `refused`.
+    /// `complete` if it would succeed, `partial` if it would leave something out and list it, else `refused`.
     pub outcome: Outcome,
     /// With its times made exact.
     pub request: PlanRequest,
@@ -304,11 +338,11 @@ pub struct Job {
     pub plan: Option<String>,
     pub state: JobState,
     /// Null while it runs. `partial` means that some batches committed and the rest did not, or, without an error,
-    /// that irreversible commands were left out.
+    /// that irreversible commands were left out or changes set aside.
     pub outcome: Option<Outcome>,
     /// Whether it has changed the database.
     pub committed: bool,
-    /// The transactions that it committed.
+    /// The transactions that an undo committed.
     pub transactions: Transactions,
     pub created_at: DateTime<Utc>,
     pub finished_at: Option<DateTime<Utc>>,

@@ -38,7 +38,9 @@ pub struct Jobs {
 impl Known {
     fn track(&mut self, job: &Job) {
         if let Some(plan) = job.plan.as_ref().filter(|_| job.kind == JobKind::Execute) {
-            if job.state == JobState::Running || job.committed {
+            // A redo that stopped part way goes on when its plan is executed again.
+            let stopped = job.judgement.redo.is_some() && job.judgement.error.is_some();
+            if job.state == JobState::Running || job.committed && !stopped {
                 self.executions.insert(plan.clone(), job.id.clone());
             } else if self.executions.get(plan) == Some(&job.id) {
                 self.executions.remove(plan);
@@ -144,8 +146,15 @@ impl Recovery {
         }
         let job = self.admit(&mut known, kind, Some(plan))?;
         drop(known);
-        self.spawn(job.clone(), |recovery, job, cancel| Run::new(recovery, job, cancel, false).run());
+        self.spawn(job.clone(), |recovery, job, cancel| recovery.run(job, cancel, false));
         Ok(job)
+    }
+
+    fn run(&self, job: Job, cancel: CancellationToken, resumed: bool) -> Job {
+        match self.plan(job.plan.as_deref().unwrap_or_default()).map(|plan| plan.request.kind) {
+            Ok(PlanKind::Redo) => super::redo::run(self, job, cancel),
+            _ => Run::new(self, job, cancel, resumed).run(),
+        }
     }
 
     pub(super) fn resume_jobs(self: &Arc<Self>) {
@@ -156,7 +165,7 @@ impl Recovery {
                 cancel.cancel();
             }
             if job.kind == JobKind::Execute {
-                self.spawn(job, |recovery, job, cancel| Run::new(recovery, job, cancel, true).run());
+                self.spawn(job, |recovery, job, cancel| recovery.run(job, cancel, true));
             } else {
                 let error = Error::failed("interrupted", "`serve` stopped during the job")
                     .detail("nothing was changed")

@@ -21,6 +21,15 @@ pub struct Page<T> {
 }
 
 impl<T> Page<T> {
+    /// A part of a short list, whose names serve as its cursors.
+    pub fn of_named(mut items: Vec<T>, name: fn(&T) -> &String, cursor: Option<&str>, limit: usize) -> Result<Self> {
+        let first = cursor.map(|cursor| items.iter().position(|item| name(item) == cursor).ok_or_else(bad_cursor));
+        items.drain(..first.transpose()?.unwrap_or(0));
+        let next_cursor = items.get(limit).map(|next| name(next).clone());
+        items.truncate(limit);
+        Ok(Self { items, next_cursor })
+    }
+
     /// The first documents of a list whose ids serve as its cursors.
     pub(super) fn of_ids(ids: Vec<String>, limit: usize, load: impl Fn(&str) -> Result<T>) -> Result<Self> {
         let items = ids.iter().take(limit).map(|id| load(id)).collect::<Result<_>>()?;

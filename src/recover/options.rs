@@ -62,6 +62,7 @@ pub fn rules(session: &Session, shapes: &Shapes, request: &PlanRequest, policy: 
         }
         for (table, number) in plan::resolve_columns(view.catalog(), typed, None)? {
             let name = view.catalog().now(table).and_then(|def| def.column(number)).map(|column| &column.name);
+            let name = Some(name.ok_or_else(|| bad("the column has been dropped".into()))?);
             let facts = Facts::read(session, table)?;
             let column = facts
                 .columns

@@ -10,9 +10,10 @@ use tokio_util::sync::CancellationToken;
 use super::documents::*;
 use super::judge::{Order, Purpose, Undo, Warm};
 use super::listing::{Listing, Page};
+use super::redo::{Stop, Terms};
 use super::report::Report;
 use super::{Recovery, enter};
-use crate::apply::{Questions, RestoredBackup, written_by};
+use crate::apply::{Questions, written_by};
 use crate::error::{Error, Kind, Result};
 use crate::journal::View;
 use crate::model::time::Zoneless;
@@ -37,7 +38,17 @@ impl PlanRequest {
 
     /// Finds what is wrong without looking at the journal, and makes its times exact.
     pub fn validated(mut self) -> Result<Self> {
-        if self.select.is_empty() {
+        let Self { kind, except, delta, target, start_at, stop_at, map, ddl, set_aside, .. } = self.clone();
+        let shared = Self { kind, except, delta, ..Self::default() };
+        let of_redo = Self { target, start_at, stop_at, map, ddl, set_aside, ..shared.clone() };
+        if if kind == PlanKind::Redo { self != of_redo } else { of_redo != shared } {
+            return Err(Error::usage("unknown_field", "the request has a field of the other kind of plan")
+        .hint("a redo takes target, except, start_at, stop_at, delta, map, ddl and set_aside; of those an undo takes only except and delta"));
+        } else if kind == PlanKind::Redo && self.target.is_none() {
+            return Err(Error::usage("no_target", "a redo needs a target").hint("name the restored copy with --target"));
+        }
+        self.stop_at = self.stop_at.map(|typed| Stop::parse(&typed, Zoneless::Reject).map(Stop::exact)).transpose()?;
+        if kind == PlanKind::Undo && self.select.is_empty() {
             return Err(Error::usage("no_selection", "an undo needs a selection")
                 .hint("name the work with --xid, --since, --table or the like"));
         }
@@ -47,7 +58,6 @@ impl PlanRequest {
                 .hint("both must be at least 1, and a rate needs --batch-rows"));
         }
         self.lock_limit()?;
-        self.from_copy.as_deref().map(RestoredBackup::settings).transpose()?;
         let now = Utc::now();
         std::iter::once(&mut self.select)
             .chain(&mut self.except)
@@ -67,13 +77,14 @@ fn refusal<T>(result: Result<T>) -> Result<Result<T>> {
 impl Recovery {
     pub fn preview(&self, mut request: PlanRequest, cancel: &CancellationToken) -> Result<Plan> {
         let _turn = enter(&self.previews, cancel)?;
+        if let Some(target) = request.target.take() {
+            return self.plan_redo(request, target, cancel);
+        }
         let view = self.capture.sync(cancel)?;
         let selected = refusal(self.select(&view, &request, cancel))?;
         // Its password stays out of the plan, which anyone with the token can read.
-        let backup = request.from_copy.take();
-        let place = backup.as_deref().map(RestoredBackup::settings).transpose()?;
-        request.from_copy =
-            place.map(|place| format!("{}:{}/{}", place.endpoints[0].host, place.endpoints[0].port, place.database));
+        let backup = request.from_copy.take().map(|typed| self.targets.url(&typed).map(str::to_owned)).transpose()?;
+        request.from_copy = backup.as_deref().map(|url| self.targets.place(url)).transpose()?;
         let mut plan = Plan {
             id: self.plans.new_id(),
             created_at: Utc::now(),
@@ -93,6 +104,26 @@ impl Recovery {
             }
         }
         plan.outcome = plan.judgement.outcome();
+        self.plans.save(&plan.id, "json", &plan).map(|()| plan)
+    }
+
+    fn plan_redo(&self, mut request: PlanRequest, target: String, cancel: &CancellationToken) -> Result<Plan> {
+        request.target = Some(self.targets.place(&target)?);
+        let PlanRequest { start_at, except, delta, map, ddl, set_aside, .. } = request.clone();
+        let terms = Terms {
+            target,
+            start_at,
+            except,
+            delta,
+            map: map.unwrap_or_default(),
+            ddl,
+            grain: set_aside,
+            ..Terms::default()
+        };
+        let (id, created_at) = (self.plans.new_id(), Utc::now());
+        let judgement = refusal(self.preview_redo(&id, &request, terms, cancel))?.unwrap_or_else(Judgement::of_error);
+        let (outcome, selected, policies) = (judgement.outcome(), SelectedWork::default(), Vec::new());
+        let plan = Plan { id, created_at, outcome, request, selected, judgement, policies };
         self.plans.save(&plan.id, "json", &plan).map(|()| plan)
     }
 
@@ -225,6 +256,11 @@ impl Recovery {
     /// Judges the plan anew and writes it as a script to a nameless file.
     pub fn script(&self, id: &str, cancel: &CancellationToken) -> Result<File> {
         let _turn = enter(&self.previews, cancel)?;
+        if self.plan(id)?.request.kind == PlanKind::Redo {
+            return Err(Error::usage("no_script", "a redo has no script")
+                .detail("what it writes depends on what the target accepts at each step")
+                .hint("rehearse it with a dry run"));
+        }
         let order = self.order(id)?;
         let mut undo = Undo::judge(self, &order, Purpose::Look(order.request.on_conflict, None), cancel)?;
         let (mut report, open, rows) = (Report::default(), undo.stage.open.clone(), undo.stage.rows().len());

@@ -11,14 +11,9 @@ use crate::apply::{Conversions, RestoredBackup};
 use crate::error::{Error, Kind, Result};
 use crate::journal::View;
 use crate::model::{ChangeSet, EventId, Object, ObjectKind, words};
-use crate::plan::schema::{Script, Server, Target, Work};
+use crate::plan::schema::{Script, Target, Work};
 use crate::plan::{Backup, Converter, Lens, Policy, Roles, Shapes};
 use crate::postgres::Session;
-
-const SERVER: &str = "select json_build_object('version', current_setting('server_version_num')::int,
-  'roles', (select json_object_agg(oid, rolname) from pg_roles),
-  'default_grantees', array(select distinct rolname from pg_default_acl, aclexplode(defaclacl) a
-                            join pg_roles r on r.oid in (a.grantee, a.grantor) where defaclrole = current_user::regrole))::text";
 
 pub struct Reshaping {
     pub lens: Rc<Lens>,
@@ -57,11 +52,11 @@ impl Planner<'_> {
             }
             let spared = self.order.selected.spared.clone();
             let target = Target::new(view, &roles, &spared, self.policy);
-            let work = Work::new(&target, options::fills(&target, request)?);
+            let work = Work::new(&target, options::fills(&target, request)?, None);
             let has_commands =
                 view.catalog().objects.commands.range(roles.start..).any(|(id, _)| roles.selected.has(*id));
             let script = match has_commands {
-                true => Script::new(&target, &work, &self.session.json::<Server>(SERVER, &[])?, &roles),
+                true => Script::new(&target, &work, &crate::apply::roles(self.session)?, &roles),
                 false => Script::default(),
             };
             let lens = Rc::new(Lens {

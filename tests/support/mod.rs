@@ -261,7 +261,10 @@ impl Walback {
             serve: None,
             source: source.to_owned(),
             dir: tempfile::tempdir().unwrap(),
-            env: vec![("WALBACK_TOKEN", TOKEN.into())],
+            env: vec![
+                ("WALBACK_TOKEN", TOKEN.into()),
+                ("PG_BIN", cluster::find_binaries().unwrap().display().to_string()),
+            ],
             url: String::new(),
         }
     }

@@ -1,10 +1,12 @@
 //! Documents as text for a terminal.
 
 mod journal;
+mod redo;
 mod undo;
 
 use chrono::{DateTime, Local, Utc};
 pub use journal::{init, log, status, transaction};
+pub use redo::{follower, followers, point, points, set_aside, settled, skipped};
 use serde_json::Value;
 pub use undo::{conflicts, job, jobs, plan, plans, repairs};
 

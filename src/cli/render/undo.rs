@@ -7,11 +7,11 @@ use crate::recover::{Job, JobKind, JobState, Judgement, Plan, Repair, RowConflic
 
 const SAMPLE: usize = 5;
 
-fn section(title: &str, body: String) -> String {
+pub(super) fn section(title: &str, body: String) -> String {
     if body.is_empty() { body } else { format!("{title}\n  {}", body.replace('\n', "\n  ")) }
 }
 
-fn xids(transactions: &Transactions) -> String {
+pub(super) fn xids(transactions: &Transactions) -> String {
     let shown: Vec<_> = transactions.xids.iter().take(8).collect();
     match transactions.count - shown.len() as u64 {
         0 => list(shown),
@@ -89,7 +89,7 @@ fn findings(judgement: &Judgement, listed_by: &str) -> Vec<String> {
     ]
 }
 
-fn tables(judgement: &Judgement) -> String {
+pub(super) fn tables(judgement: &Judgement) -> String {
     let columns = |names: &[String]| (!names.is_empty()).then(|| format!("restoring {}", list(names)));
     grid(
         "  ",
@@ -101,6 +101,9 @@ fn tables(judgement: &Judgement) -> String {
 
 pub fn plan(plan: &Plan) -> String {
     let (selected, judgement) = (&plan.selected, &plan.judgement);
+    if let Some(work) = &judgement.redo {
+        return super::redo::plan(plan, work);
+    }
     let Some((first, last)) = selected.first_time.zip(selected.last_time) else { return format!("Plan {}", plan.id) };
     let work = Transactions { count: selected.transactions, xids: selected.xids.clone() };
     let when = if work.count == 1 { time(first) } else { format!("{} to {}", time(first), time(last)) };
@@ -123,6 +126,9 @@ pub fn plan(plan: &Plan) -> String {
 
 /// Leaves out the findings of a plan that has just been shown.
 pub fn job(job: &Job, shown: Option<&Plan>) -> String {
+    if let Some(work) = &job.judgement.redo {
+        return super::redo::job(job, work, shown);
+    }
     let (rows, plan) = (count(job.judgement.rows, "row"), job.plan.as_deref().unwrap_or("-"));
     let noun = if job.transactions.count == 1 { "transaction" } else { "transactions" };
     let stopped = match (job.state, job.outcome) {
@@ -175,7 +181,10 @@ pub fn plans(plans: &[Plan]) -> String {
             time(plan.created_at),
             word(&plan.outcome),
             plan.judgement.rows.to_string(),
-            plan.request.select.to_group(),
+            plan.request
+                .target
+                .as_ref()
+                .map_or_else(|| plan.request.select.to_group(), |target| format!("redo onto {target}")),
         ]
     };
     grid("", [header("PLAN CREATED PREVIEW ROWS SELECTION")].into_iter().chain(plans.iter().map(row)))

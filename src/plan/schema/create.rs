@@ -170,7 +170,7 @@ impl<'a> Builder<'a> {
         }
     }
 
-    fn declaration(&mut self, column: &Object) -> String {
+    pub fn declaration(&mut self, column: &Object) -> String {
         let (_, then) = self.wording(column);
         format!("{}{} {}", self.type_of(column, &then), then.text("collation"), then.text("generated"))
             .trim_end()
@@ -275,6 +275,9 @@ impl<'a> Builder<'a> {
             self.make(origin);
             let name = self.names.place(origin).map_or(&wanted.name, |(_, name)| name).clone();
             return self.names.set(wanted.id, (wanted.parent, name));
+        }
+        if self.add_given(wanted) {
+            return;
         }
         // Rows that were inserted since get the default. Under NOT NULL they can be found later, by their NULL.
         let default = self.target.supplier(wanted).filter(|_| wanted.facet("not_null").is_none());

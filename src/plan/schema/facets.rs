@@ -10,7 +10,7 @@ use crate::model::{Object, ObjectKind as Kind};
 type Facets = BTreeMap<String, String>;
 
 /// `name=value` entries as they follow SET, and the names alone for RESET.
-fn storage_options(json: Option<&str>) -> (Vec<String>, Vec<String>) {
+pub fn storage_options(json: Option<&str>) -> (Vec<String>, Vec<String>) {
     let entries: Vec<String> = json.and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default();
     let dotted = |name: &str| name.split('.').map(quote).collect::<Vec<_>>().join(".");
     let pairs = entries.iter().filter_map(|entry| entry.split_once('='));
@@ -112,7 +112,9 @@ impl Builder<'_> {
                 return clauses.map(|(verb, list)| format!("{alter} {verb} ({})", list.join(", "))).collect();
             }
             ("tablespace", _) => format!("{alter} set tablespace {}", quote(value.unwrap_or("pg_default"))),
-            ("unlogged", Kind::Sequence | Kind::Identity) => format!("{alter} set {}", either("unlogged", "logged")),
+            ("unlogged", kind) if kind != Kind::Table || self.work.onward.is_some() => {
+                format!("{alter} set {}", either("unlogged", "logged"))
+            }
             ("unlogged", _) => {
                 self.refuse(line, "is or was unlogged, so the journal lacks its rows");
                 return Vec::new();

@@ -50,7 +50,7 @@ impl Aspect {
         }
     }
 
-    fn copy(&self, from: &Object, to: &mut Object) {
+    pub fn copy(&self, from: &Object, to: &mut Object) {
         match self {
             Self::Name => to.name.clone_from(&from.name),
             Self::Parent => to.parent = from.parent,

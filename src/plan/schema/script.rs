@@ -191,6 +191,7 @@ impl<'a> Builder<'a> {
         self.remove_foreign_keys();
         concerned.iter().for_each(|object| self.release(object));
         self.remove_all();
+        self.add_labels();
         for object in concerned.iter().filter(|object| self.work.make.contains(&object.id)) {
             let in_new = |line: ObjectId| self.work.make.contains(&line) && !self.work.retype.contains_key(&line);
             let needed = match object.kind {
@@ -214,6 +215,7 @@ impl<'a> Builder<'a> {
                 self.make(object.id);
             }
         }
+        self.alter_in_place();
         self.settle_names();
         concerned.iter().filter(|object| object.kind == Kind::Table).for_each(|table| self.attach(table));
     }
@@ -246,6 +248,7 @@ impl<'a> Builder<'a> {
         concerned.iter().filter(|object| object.kind == Kind::Identity).for_each(|identity| self.position(identity));
         self.order.clone().into_iter().for_each(|line| self.populate(self.object(line)));
         self.undo_restarts();
+        self.repeat_the_rest();
         self.remove_schemas();
     }
 }

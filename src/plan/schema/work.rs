@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::merge::{Aspect, same_definition};
+use super::onward::Onward;
 use super::target::Target;
 use crate::model::name::quote;
 use crate::model::{EventId, Object, ObjectId, ObjectKind as Kind};
@@ -22,6 +23,8 @@ pub struct Work {
     pub irreversible: BTreeMap<EventId, String>,
     /// For each object, the selected command behind the work on it.
     pub causes: BTreeMap<ObjectId, EventId>,
+    /// Set when a command is replayed rather than undone.
+    pub onward: Option<Onward>,
 }
 
 pub const INTEGERS: [&str; 3] = ["smallint", "integer", "bigint"];
@@ -40,12 +43,13 @@ fn is_generated(object: &Object) -> bool {
 }
 
 impl Work {
-    pub fn new(target: &Target, fills: Fills) -> Self {
-        let mut work = Self { fills, ..Self::default() };
+    pub fn new(target: &Target, fills: Fills, onward: Option<Onward>) -> Self {
+        let mut work = Self { fills, onward, ..Self::default() };
         for (line, (wanted, cause)) in &target.changed {
             work.causes.insert(*line, *cause);
             match (target.live(*line), wanted) {
                 (None, None) => {}
+                (None, Some(_)) if work.onward.as_ref().is_some_and(|onward| onward.labels.contains(line)) => {}
                 (Some(_), None) => _ = work.remove.insert(*line),
                 (None, Some(wanted)) => work.restore(target, wanted),
                 (Some(live), Some(wanted)) => work.compare(target, live, wanted),
@@ -75,6 +79,9 @@ impl Work {
         if let Some(what) = wanted.facet("unmodelled") {
             self.refuse(target, wanted.id, &format!("has {what}, of which walback keeps no definition"));
         }
+        if self.onward.as_ref().is_some_and(|onward| onward.given.contains_key(&wanted.id)) {
+            return;
+        }
         let holds_rows =
             |other: &std::sync::Arc<Object>| other.kind == Kind::Column && other.uses.contains(&wanted.unit);
         if wanted.kind == Kind::Column
@@ -98,9 +105,10 @@ impl Work {
         for aspect in Aspect::differing(live, wanted) {
             match (&aspect, wanted.kind) {
                 (Aspect::Definition, Kind::Function) if live.text("interface") == wanted.text("interface") => {}
+                (Aspect::Definition, _) if self.onward.as_ref().is_some_and(|onward| onward.alters(wanted)) => {}
                 (Aspect::Definition, _) => self.rebuild(target, wanted),
                 (Aspect::Facet(name), _) if ["unmodelled", "version"].contains(&name.as_str()) => {
-                    self.refuse(target, wanted.id, "was changed in a way that walback cannot take back");
+                    self.refuse(target, wanted.id, "was changed in a way that walback cannot reverse or repeat");
                 }
                 (Aspect::Facet(name), Kind::Constraint) if name == "unvalidated" && wanted.facet(name).is_some() => {
                     self.rebuild(target, wanted);

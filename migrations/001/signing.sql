@@ -1,0 +1,36 @@
+-- The `walback` schema, and signing. It holds no table: that would be published by someone's FOR ALL TABLES
+-- publication and stall its subscriber. Everything is said through signed logical messages.
+
+-- The target of a redo has it already, for its position.
+create schema if not exists walback;
+comment on schema walback is 'Installed by `walback init`; remove it with `walback uninstall`';
+
+create function walback.version() returns int language sql as 'select 1';
+
+create function walback.current_secret() returns bytea language plpgsql as $$
+begin
+  return (select key from walback.secret);
+exception when undefined_table or object_not_in_prerequisite_state then
+  return null;
+end $$;
+
+-- A materialized view is private, unpublished and absent from dumps. It keeps its value when it is refreshed.
+create materialized view walback.secret as
+select coalesce(walback.current_secret(),
+                (select string_agg(uuid_send(gen_random_uuid()), '') from generate_series(1, 4))) as key;
+
+-- Any role can emit a message with our prefix. The transaction id in the signature stops a replay.
+create function walback.sign(payload bytea) returns bytea language sql as $$
+  select sha256(substr(key, 1, 32) || sha256(substr(key, 33) || int8send(pg_current_xact_id()::text::int8) || payload))
+  from walback.secret
+$$;
+
+create function walback.emit(note jsonb) returns void language plpgsql as $$
+declare
+  payload bytea := convert_to(note::text, 'UTF8');
+begin
+  perform pg_logical_emit_message(true, 'walback', walback.sign(payload) || payload);
+  -- Decoding sorts a message by where its record ends and a row by where it starts, so the next row of another
+  -- subtransaction would tie with the note, and could overtake it.
+  perform pg_logical_emit_message(true, 'walback.spacer', '');
+end $$;

@@ -1,0 +1,77 @@
+//! Runs the SQL of a map in the target: computed columns, and the functions that take a table's changes.
+
+use serde_json::{Map, Value as Json, json};
+
+use super::facts::printed;
+use crate::error::{Error, Kind, Result};
+use crate::model::name::quote;
+use crate::model::{ColumnDef, Image, Value, text};
+use crate::plan::replay::{Call, Computed, bad_map};
+use crate::plan::{Shape, unknown};
+use crate::postgres::Session;
+
+/// An error in the SQL itself is the operator's to mend; one that a row caused is that row's.
+fn unless_faulty(what: &str) -> impl Fn(Error) -> Error {
+    move |error| if error.is_state("42") { bad_map(format!("{what}: {}", error.problem.detail)) } else { error }
+}
+
+/// The column's value for each of the source's rows. Needs an open transaction.
+pub fn compute(
+    session: &Session,
+    source: &Shape,
+    (computed, column): (&Computed, &ColumnDef),
+    images: &[Image],
+) -> Result<Vec<Value>> {
+    let input = |(place, (at, name)): (usize, &(usize, String))| {
+        let own = &source.columns[*at];
+        // The target need not have the source's own types.
+        let type_name = if own.type_id < 16384 { &own.type_name } else { "text" };
+        format!(", (image ->> {place})::{type_name} as {}", quote(name))
+    };
+    let sql = format!(
+        "select ({})[1] from (select walback_n, ({}\n)::{} from (
+           select walback_n{} from json_array_elements($1::text::json) with ordinality i(image, walback_n) offset 0) {} offset 0) c(walback_n, v)
+         order by walback_n",
+        printed(["v".to_owned()]),
+        computed.expression,
+        // A cast with a length would cut a value short, where the write refuses it.
+        if column.form.base == 1042 || column.form.base == 1043 { "text" } else { &column.type_name },
+        computed.inputs.iter().enumerate().map(input).collect::<String>(),
+        quote(&source.def.name),
+    );
+    let row =
+        |image: &Image| computed.inputs.iter().map(|(at, _)| text(unknown::or_null(&image[*at]))).collect::<Vec<_>>();
+    let json = serde_json::to_string(&images.iter().map(row).collect::<Vec<_>>())?;
+    let values = session.with_users_path(|| session.column::<Option<String>>(&sql, &[&json]));
+    Ok(values.map_err(unless_faulty(&computed.expression))?.into_iter().map(|value| value.map(Into::into)).collect())
+}
+
+/// The function's full name, quoted. Needs an open transaction.
+pub fn find_function(session: &Session, typed: &str) -> Result<String> {
+    let sql = "select format('%s.%I', pronamespace::regnamespace, proname) from pg_proc
+               where oid = to_regprocedure($1::text || '(text, jsonb, jsonb)')";
+    match session.with_users_path(|| session.column::<String>(sql, &[&typed])) {
+        Ok(mut found) if !found.is_empty() => Ok(found.remove(0)),
+        Err(error) if error.kind != Kind::Failed => Err(error),
+        _ => Err(bad_map(format!("the target has no function {typed}(op text, old jsonb, new jsonb)"))),
+    }
+}
+
+/// Hands changes of one table to its function, in order. Needs an open transaction.
+pub fn call(session: &Session, function: &str, source: &Shape, calls: &[Call]) -> Result<()> {
+    let named = |image: &Image| -> Map<String, Json> {
+        source
+            .columns
+            .iter()
+            .zip(image)
+            .map(|(column, value)| (column.name.clone(), text(unknown::or_null(value)).into()))
+            .collect()
+    };
+    let changes: Vec<_> =
+        calls.iter().map(|call| json!([call.op, call.old.as_ref().map(named), call.new.as_ref().map(named)])).collect();
+    let sql = format!(
+        "select {function}(c ->> 0, nullif(c -> 1, 'null'), nullif(c -> 2, 'null')) from jsonb_array_elements($1::text::jsonb) c"
+    );
+    let json = serde_json::to_string(&changes)?;
+    session.with_users_path(|| session.execute(&sql, &[&json])).map(drop).map_err(unless_faulty(function))
+}

@@ -1,0 +1,121 @@
+//! The database that a redo writes to: reading its catalog, and keeping its position there.
+//!
+//! The position must commit with the rows, yet a table of ours would be sent to the target's subscribers and stall
+//! them. So `walback.progress` is a view, and the position is its comment.
+
+use std::sync::Arc;
+
+use serde::{Serialize, de::DeserializeOwned};
+
+use crate::error::{Error, Kind, Result};
+use crate::model::name::{literal, quote};
+use crate::model::{Oid, TableDef};
+use crate::plan::replay::Path;
+use crate::plan::schema::{Found, Search};
+use crate::postgres::Session;
+
+/// Gives the session the functions that describe the source, so that both sides speak alike and nothing is installed.
+pub fn learn_to_describe(session: &Session) -> Result<()> {
+    let functions =
+        concat!(include_str!("../../migrations/001/tables.sql"), include_str!("../../migrations/001/objects.sql"));
+    session.run(&functions.replace("walback.", "pg_temp."))
+}
+
+/// The first of these tables that exists.
+pub fn find_table(session: &Session, paths: &[Path]) -> Result<Option<Oid>> {
+    let sql = "select c.oid from pg_class c join pg_namespace n on n.oid = relnamespace
+               where (nspname::text, relname::text) = ($1, $2) and relkind in ('r', 'p')";
+    for path in paths {
+        if let [schema, name] = &path[..]
+            && let Some(found) = session.column(sql, &[schema, name])?.pop()
+        {
+            return Ok(Some(found));
+        }
+    }
+    Ok(None)
+}
+
+/// The top of a table's partition tree.
+pub fn describe_root(session: &Session, table: Oid) -> Result<Arc<TableDef>> {
+    let sql = "select pg_temp.describe(array[coalesce(pg_partition_root($1::oid)::oid, $1)])::text";
+    session.json::<Vec<_>>(sql, &[&table])?.pop().ok_or_else(|| Error::stale("a table of the target was dropped"))
+}
+
+pub fn objects(session: &Session, search: &Search) -> Result<Found> {
+    let found: Found =
+        session.json(include_str!("../../sql/target_objects.sql"), &[&serde_json::to_string(search)?])?;
+    if found.unread.is_empty() {
+        Ok(found)
+    } else {
+        Err(Error::new(Kind::Contended, "locked", "a table of the target is locked"))
+    }
+}
+
+/// Whether an expression over a table's columns gives the same values whenever it runs, in a given time zone.
+/// Needs an open transaction. One that the target rejects counts as such: replaying it will say why.
+pub fn is_repeatable(session: &Session, table: &TableDef, expression: &str) -> Result<bool> {
+    let columns: Vec<_> =
+        table.columns.iter().map(|c| format!("null::{} as {}", c.type_name, quote(&c.name))).collect();
+    let view = format!(
+        "create temp view walback_using as select ({expression}\n) from (select {}) {}",
+        columns.join(", "),
+        quote(&table.name)
+    );
+    // Built-in stable functions of their arguments depend only on settings. The others read the clock or the data.
+    let judge = "select ev_action::text !~ 'SQLVALUEFUNCTION' and not exists (
+                   select from regexp_matches(ev_action::text, ':(?:op)?funcid (\\d+)', 'g') m join pg_proc p on p.oid = m[1]::oid
+                   where provolatile = 'v' or provolatile = 's' and (p.oid >= 16384 or pronargs = 0 or proname ~ '^(age$|current_|pg_|has_|to_reg)'))
+                 from pg_rewrite where ev_class = 'pg_temp.walback_using'::regclass";
+    session.run("savepoint walback_using")?;
+    let judged =
+        session.with_users_path(|| session.execute(&view, &[])).and_then(|_| session.value::<bool>(judge, &[]));
+    session.run("rollback to walback_using; release walback_using")?;
+    let reads_clock =
+        ["'now'", "'today", "'tomorrow", "'yesterday"].iter().any(|word| expression.to_lowercase().contains(word));
+    match judged {
+        Err(error) if error.kind == Kind::Failed && error.sqlstate.is_some() => Ok(true),
+        judged => Ok(judged? && !reads_clock),
+    }
+}
+
+/// Moves each sequence on, never back, so that it hands out the given value or a later one.
+pub fn advance_sequences(session: &Session, positions: &[(Path, String)]) -> Result<()> {
+    let sql = "select setval(c.oid, least(greatest(next, seqmin), seqmax)::bigint, next not between seqmin and seqmax)
+               from json_array_elements($1::text::json) p, lateral (select (p ->> 1)::numeric) w(next), pg_namespace n, pg_class c, pg_sequence
+               where nspname = p -> 0 ->> 0 and (relnamespace, relname, c.oid) = (n.oid, p -> 0 ->> -1, seqrelid)
+                 and (select (next - pg_temp.position(c.oid)::numeric) * seqincrement > 0)";
+    session.execute(sql, &[&serde_json::to_string(positions)?]).map(drop)
+}
+
+/// Something of the user's that the database holds, if it holds anything.
+pub fn first_object(session: &Session) -> Result<Option<String>> {
+    let sql =
+        "select (pg_identify_object(class, id, 0)).type || ' ' || (pg_identify_object(class, id, 0)).identity from (
+                 select tableoid, oid, relnamespace from pg_class where relkind not in ('i', 'I', 't')
+                 union all select tableoid, oid, pronamespace from pg_proc
+                 union all select tableoid, oid, typnamespace from pg_type where typtype in ('e', 'd', 'r')
+                 union all select tableoid, oid, oid from pg_namespace where nspname <> 'public'
+               ) o(class, id, schema) join pg_namespace n on n.oid = schema
+               where id >= 16384 and nspname !~ '^pg_(temp|toast)'
+                 and not exists (select from pg_depend where (classid, objid, deptype) = (class, id, 'e')) limit 1";
+    Ok(session.column(sql, &[])?.pop())
+}
+
+pub fn read_progress<T: DeserializeOwned>(session: &Session) -> Result<Option<T>> {
+    let text: Option<String> =
+        session.value("select obj_description(to_regclass('walback.progress'), 'pg_class')", &[])?;
+    Ok(text.map(|text| serde_json::from_str(&text)).transpose()?)
+}
+
+pub fn create_progress(session: &Session) -> Result<()> {
+    session.run(
+        "create schema if not exists walback;
+         create or replace view walback.progress as
+         select p ->> 'database' as source, (p -> 'position' ->> 'lsn')::pg_lsn as lsn, (p ->> 'time')::timestamptz as commit_time
+         from (select obj_description(to_regclass('walback.progress'), 'pg_class')::json) comment(p)",
+    )
+}
+
+pub fn write_progress(session: &Session, progress: &impl Serialize) -> Result<()> {
+    session.run(&format!("comment on view walback.progress is {}", literal(&serde_json::to_string(progress)?)))
+}

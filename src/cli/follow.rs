@@ -1,0 +1,142 @@
+//! `follow`.
+
+use std::time::{Duration, Instant};
+
+use clap::{Args, Subcommand};
+use serde_json::json;
+
+use super::args::{Paging, Selecting};
+use super::client::{Client, path};
+use super::redo::{Replaying, exact_stop};
+use super::{console::Console, render, running};
+use crate::error::Result;
+use crate::model::{Outcome, time::Zoneless};
+use crate::plan::Selection;
+use crate::recover::{Follower, FollowerRequest, FollowerState, Skipped};
+
+/// How long `apply-up-to` waits for a follower that is stalled.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Args)]
+pub struct Add {
+    name: String,
+    /// Apply each transaction only once it is this old, such as 15m
+    #[arg(long, value_name = "DURATION")]
+    delay: Option<String>,
+    /// Follow only these schemas; * and ? are wildcards
+    #[arg(long, value_name = "PATTERN")]
+    schema: Vec<String>,
+    /// Follow only the tables that are made from now on
+    #[arg(long)]
+    only_new: bool,
+    /// First copy the source, or those schemas, into the empty target
+    #[arg(long)]
+    load: bool,
+    /// Add it without starting it
+    #[arg(long)]
+    paused: bool,
+    #[command(flatten)]
+    replaying: Replaying,
+}
+
+#[derive(Subcommand)]
+pub enum FollowCommand {
+    /// Start following
+    Add(Box<Add>),
+    /// List followers with their lag
+    List(Paging),
+    /// Show one, with what it leaves out and has set aside
+    Show { name: String },
+    /// Apply nothing more until it is resumed
+    Pause { name: String },
+    /// Follow again, with the delay
+    Resume { name: String },
+    /// Leave work out that it has not applied yet, and all that matches from now on
+    Skip {
+        name: String,
+        #[command(flatten)]
+        select: Box<Selection>,
+    },
+    /// Apply everything up to a time or an LSN at once, whatever the delay, and pause there
+    ApplyUpTo {
+        name: String,
+        /// 'now' is all that has committed or, with the source gone, all that the journal holds
+        #[arg(value_name = "TIME|LSN")]
+        stop_at: String,
+    },
+    /// Stop following for good; the target keeps its data and its position
+    Remove { name: String },
+}
+
+fn add(console: Console, client: &Client, add: Add) -> Result<Outcome> {
+    let (except, map) = add.replaying.read(console, Zoneless::Local)?;
+    let Add { name, delay, schema, only_new, load, paused, replaying } = add;
+    let Replaying { target, start_at, delta, ddl, set_aside, .. } = replaying;
+    let request = FollowerRequest {
+        name,
+        target,
+        delay,
+        schema,
+        only_new,
+        load,
+        paused,
+        start_at,
+        except,
+        delta,
+        map,
+        ddl,
+        set_aside,
+    };
+    console.result(
+        &console.busy("adding the follower", || client.post::<Follower>("/v1/followers", &request))?,
+        render::follower,
+    )
+}
+
+fn apply_up_to(console: Console, client: &Client, name: &str, typed: &str) -> Result<Outcome> {
+    let stop_at =
+        if typed.eq_ignore_ascii_case("now") { typed.to_owned() } else { exact_stop(console, typed, Zoneless::Local)? };
+    let follower = console.busy("applying", || -> Result<Follower> {
+        let mut follower: Follower =
+            client.post(&path("followers", name, "/apply-up-to"), &json!({ "stop_at": stop_at }))?;
+        let mut sound = Instant::now();
+        while matches!(follower.state, FollowerState::CatchingUp | FollowerState::Stalled) && sound.elapsed() < PATIENCE
+        {
+            std::thread::sleep(Duration::from_millis(50));
+            follower = client.get(&path("followers", name, ""), vec![])?;
+            sound = if follower.state == FollowerState::Stalled { sound } else { Instant::now() };
+        }
+        Ok(follower)
+    })?;
+    let outcome = match follower.state {
+        FollowerState::Paused if follower.set_aside.changes == 0 => Outcome::Complete,
+        FollowerState::Paused => Outcome::Partial,
+        _ => Outcome::Failed,
+    };
+    let mut document = serde_json::to_value(&follower)?;
+    document["outcome"] = json!(outcome);
+    console.result(&document, |_| render::follower(&follower)).map(|_| outcome)
+}
+
+pub fn run(console: Console, client: &Client, command: FollowCommand) -> Result<Outcome> {
+    let act = |name: &str, action: &str| client.post::<Follower>(&path("followers", name, action), &json!({}));
+    let follower = match command {
+        FollowCommand::Add(added) => return add(console, client, *added),
+        FollowCommand::List(paging) => {
+            return running::list(console, client, "/v1/followers", &paging, render::followers);
+        }
+        FollowCommand::ApplyUpTo { name, stop_at } => return apply_up_to(console, client, &name, &stop_at),
+        FollowCommand::Skip { name, select } => {
+            let (select, _) = Selecting { select: *select, except: Vec::new() }.resolve(console, Zoneless::Local)?;
+            return console.result(
+                &client.post::<Skipped>(&path("followers", &name, "/skip"), &json!({ "select": select }))?,
+                render::skipped,
+            );
+        }
+        FollowCommand::Show { name } => client.get(&path("followers", &name, ""), vec![])?,
+        FollowCommand::Pause { name } => act(&name, "/pause")?,
+        FollowCommand::Resume { name } => act(&name, "/resume")?,
+        FollowCommand::Remove { name } => client.delete(&path("followers", &name, ""))?,
+    };
+    console.result(&follower, render::follower)
+}

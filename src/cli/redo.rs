@@ -1,0 +1,96 @@
+//! `redo`, and the flags that it shares with `follow add`.
+
+use std::path::PathBuf;
+
+use clap::Args;
+
+use super::args::{Running, Selecting};
+use super::{client::Client, console::Console};
+use crate::error::Result;
+use crate::model::{Outcome, time::Zoneless};
+use crate::plan::Selection;
+use crate::plan::replay::{MapFile, bad_map};
+use crate::recover::{Ddl, Grain, PlanKind, PlanRequest, Stop};
+
+#[derive(Args)]
+pub struct Replaying {
+    /// The copy: a URL, key=value settings, or a name given to `serve` with --named-target
+    #[arg(long, env = "WALBACK_TARGET", hide_env_values = true, value_name = "URL")]
+    pub target: String,
+    /// Leave this work out, as in --except "xid=8841" or --except "table=doc where='tenant = 7'"
+    #[arg(long, value_name = "GROUP")]
+    pub except: Vec<String>,
+    /// For a copy whose start walback cannot find: its point, the LSN before which it holds every commit, or 'now'
+    #[arg(long, value_name = "POINT|LSN")]
+    pub start_at: Option<String>,
+    /// Apply each write to this numeric column as a difference
+    #[arg(long, value_name = "TABLE.COLUMN")]
+    pub delta: Vec<String>,
+    /// A TOML file that renames and computes columns, or hands tables to functions
+    #[arg(long, value_name = "FILE")]
+    pub map: Option<PathBuf>,
+    /// Whether to replay schema changes
+    #[arg(long, default_value = "on")]
+    pub ddl: Ddl,
+    /// What to set aside when a change does not fit
+    #[arg(long, default_value = "change", value_name = "WHAT")]
+    pub set_aside: Grain,
+}
+
+#[derive(Args)]
+pub struct Redo {
+    #[command(flatten)]
+    replaying: Replaying,
+    /// Apply nothing that committed after this time or LSN
+    #[arg(long, value_name = "TIME|LSN")]
+    stop_at: Option<String>,
+    /// Run it in one transaction, and roll back
+    #[arg(long, group = "mode")]
+    dry_run: bool,
+    /// Run it and commit
+    #[arg(long, group = "mode")]
+    execute: bool,
+    #[command(flatten)]
+    running: Running,
+}
+
+impl Replaying {
+    /// Its groups with exact times, and its map.
+    pub fn read(&self, console: Console, zoneless: Zoneless) -> Result<(Vec<Selection>, Option<MapFile>)> {
+        let (_, except) =
+            Selecting { select: Selection::default(), except: self.except.clone() }.resolve(console, zoneless)?;
+        let read = |path: &PathBuf| {
+            MapFile::parse(&std::fs::read_to_string(path).map_err(|why| bad_map(format!("{}: {why}", path.display())))?)
+        };
+        Ok((except, self.map.as_ref().map(read).transpose()?))
+    }
+}
+
+/// Echoes the instant, unless it was typed that way.
+pub fn exact_stop(console: Console, typed: &str, zoneless: Zoneless) -> Result<String> {
+    let exact = Stop::parse(typed, zoneless)?.exact();
+    if !exact.eq_ignore_ascii_case(typed) {
+        console.note(&format!("{typed:?} is {exact}"));
+    }
+    Ok(exact)
+}
+
+pub fn run(console: Console, client: &Client, redo: Redo) -> Result<Outcome> {
+    let zoneless = if redo.running.yes { Zoneless::Reject } else { Zoneless::Local };
+    let (except, map) = redo.replaying.read(console, zoneless)?;
+    let stop_at = redo.stop_at.map(|typed| exact_stop(console, &typed, zoneless)).transpose()?;
+    let Replaying { target, start_at, delta, ddl, set_aside, .. } = redo.replaying;
+    let request = PlanRequest {
+        kind: PlanKind::Redo,
+        target: Some(target),
+        except,
+        start_at,
+        stop_at,
+        delta,
+        map,
+        ddl,
+        set_aside,
+        ..PlanRequest::default()
+    };
+    super::running::carry_out(console, client, request, [false, redo.dry_run, redo.execute], &redo.running)
+}

@@ -1,0 +1,582 @@
+//! Folds a run of transactions into one write for each row of the target.
+//!
+//! Only the cells that a change changed are written: its whole after image still carries what was left out.
+//!
+//! Folding hides the states in between, and the target might have rejected one of those. That can happen only where
+//! it is known to differ, so there the fold reports a hazard, and the batch is cut before that transaction.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::path::Path;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use roaring::{RoaringBitmap, RoaringTreemap};
+use rustc_hash::FxHashMap;
+
+use super::binding::{Binding, Route};
+use super::ledger::{Ledger, Misfit, Reason};
+use super::row::{Call, Lot, Row};
+use super::strays::{Identity, Strays};
+use crate::error::Result;
+use crate::journal::Entry;
+use crate::model::{ChangeSet, EventId, Image, Note, ObjectKind, Oid, Op, Transaction, Xid};
+use crate::plan::shape::{Following, Shape};
+use crate::plan::spill::HashFile;
+use crate::plan::steps::Step;
+use crate::plan::store::{RowId, Store};
+use crate::plan::unknown::is_stand_in;
+use crate::plan::{Item, Shapes};
+
+/// What only the target can tell.
+pub trait Ground {
+    fn binding(&mut self, source: &Arc<Shape>, leaf: Oid) -> Result<Rc<Binding>>;
+    /// Whether the redo has nothing to do with the table.
+    fn ignores(&self, table: Oid) -> bool;
+    /// How many of its rows have this look. `None` until it has been asked, after which the fold is repeated.
+    fn count(&mut self, binding: &Binding, look: u128) -> Option<i64>;
+}
+
+pub struct Context<'a> {
+    pub shapes: &'a Shapes,
+    pub ground: &'a mut dyn Ground,
+    pub strays: &'a mut Strays,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mode {
+    /// The transactions are new to the target.
+    Live,
+    /// It has come past them. What is given as `retried` is applied now.
+    Past,
+}
+
+/// A foreign key of the source to a table's own key, by the positions of its columns.
+struct Reference {
+    parent: Oid,
+    pairs: Vec<(usize, usize)>,
+}
+
+struct Table {
+    identity: Identity,
+    /// It, or a table that it shares a foreign key with, differs in the target.
+    unsettled: bool,
+    references: Vec<Reference>,
+}
+
+pub struct Fold {
+    pub ledger: Ledger,
+    mode: Mode,
+    retried: ChangeSet,
+    aside: ChangeSet,
+    /// Every event that is skipped, set aside or retried, in whole or in part.
+    special: RoaringTreemap,
+    tables: BTreeMap<Oid, Rc<Table>>,
+    pub bindings: BTreeMap<usize, Rc<Binding>>,
+    store: Store<Row>,
+    /// For each binding, the rows that have a change to apply.
+    pub rows: BTreeMap<usize, RoaringBitmap>,
+    pub calls: Store<Call>,
+    /// The rows that are strays, or were.
+    straying: RoaringBitmap,
+    /// The strays that have come into the batch, and for a key that has many, the last of them.
+    taken: RoaringBitmap,
+    cursors: FxHashMap<u128, RowId>,
+    /// How many other rows of the batch stand for a row of the target with each key.
+    claims: HashFile,
+    /// The first transaction to insert or delete a row, or to write a watched column.
+    first_shaping: Option<Xid>,
+    /// The last delete that may have been half of a move of a stray to another partition.
+    doubtful_move: Option<EventId>,
+    pub hazard: Option<Xid>,
+    /// Whether it has set anything aside.
+    pub found_misfits: bool,
+}
+
+/// Keeps a deleted row apart from the one that has its key now.
+const DELETED: u128 = 1 << 100;
+
+impl Fold {
+    pub fn new(ledger: Ledger, mode: Mode, retried: ChangeSet, scratch: &Path) -> Self {
+        let mut aside = ledger.pending();
+        aside.extend(&ledger.discarded);
+        let special = aside.ids() | ledger.skipped.ids() | retried.ids();
+        let (tables, bindings, rows, straying, taken, cursors, first_shaping, doubtful_move, hazard) =
+            Default::default();
+        Self {
+            store: Store::new(scratch),
+            calls: Store::new(scratch),
+            claims: HashFile::new(scratch.into(), 4 << 20),
+            found_misfits: false,
+            ledger,
+            mode,
+            retried,
+            aside,
+            special,
+            tables,
+            bindings,
+            rows,
+            straying,
+            taken,
+            cursors,
+            first_shaping,
+            doubtful_move,
+            hazard,
+        }
+    }
+
+    fn lot(&self, id: EventId, column: Option<i16>, base: Lot) -> Lot {
+        let holds = |set: &ChangeSet| column.map_or_else(|| set.has(id), |column| set.has_cell(id, column));
+        match () {
+            () if !self.special.contains(id) => base,
+            () if holds(&self.ledger.skipped) => Lot::Skipped,
+            () if holds(&self.aside) => Lot::Aside,
+            () if holds(&self.retried) => Lot::Apply,
+            () => base,
+        }
+    }
+
+    /// Folds some of a transaction's events. With `held`, the target has that transaction already.
+    pub fn take(&mut self, cx: &mut Context, entry: &Entry, events: Range<EventId>, held: bool) -> Result<()> {
+        let base = if held || self.mode == Mode::Past { Lot::Done } else { Lot::Apply };
+        for item in cx.shapes.items_within(entry, events) {
+            match item? {
+                Item::Step(step) => self.step(cx, &step, &entry.txn, base)?,
+                Item::Unreadable { id, table, why, .. } => {
+                    let catalog = cx.shapes.view.catalog();
+                    let is_ours = catalog.versions(table).iter().any(|version| version.def.membership.is_some());
+                    match self.lot(id, None, base) {
+                        Lot::Apply if is_ours && !cx.ground.ignores(table) => {
+                            let reason =
+                                Reason::new(Misfit::Unknowable, &catalog.name(table), why.problem.detail.clone());
+                            self.set_aside(&reason).insert(id);
+                        }
+                        Lot::Skipped | Lot::Aside
+                            if self.ledger.followed.get(&table).is_some_and(|first| *first <= id) =>
+                        {
+                            cx.strays.lost.insert(table);
+                        }
+                        _ => {}
+                    }
+                }
+                Item::Note(at) => {
+                    if let (id, Note::Truncate(table)) = &entry.txn.notes[at] {
+                        self.truncate(*table, self.lot(*id, None, base))?;
+                    }
+                }
+                Item::Doomed { .. } => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn truncate(&mut self, table: Oid, lot: Lot) -> Result<()> {
+        for id in 1..=self.store.len {
+            let mut row = self.store.load(id)?;
+            if row.leaf == table {
+                row.gone = true;
+                (row.had, row.wanted) = (row.had && lot != Lot::Done, row.wanted && lot != Lot::Done);
+                self.store.save(id, &row)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn set_aside(&mut self, reason: &Reason) -> &mut ChangeSet {
+        self.found_misfits = true;
+        self.ledger.aside_for(reason)
+    }
+
+    fn table(&mut self, shapes: &Shapes, shape: &Shape) -> Rc<Table> {
+        let ledger = &self.ledger;
+        let build = || {
+            let is_diverged = |table: Oid| ledger.diverged.contains(&shapes.root(table));
+            let (mut unsettled, mut references) = (is_diverged(shape.oid), Vec::new());
+            let objects = shapes.view.catalog().objects.current().take_while(|_| !ledger.diverged.is_empty());
+            for key in objects.filter(|object| object.kind == ObjectKind::Constraint) {
+                let Some(parent) = key.link("references").first().map(|column| column.1) else { continue };
+                let ends = [key.unit.1, parent];
+                unsettled |= ends.iter().any(|end| shapes.root(*end) == shape.oid) && ends.into_iter().any(is_diverged);
+                let Some(above) = shapes.shape(parent).filter(|_| key.unit.1 == shape.oid && is_diverged(parent))
+                else {
+                    continue;
+                };
+                let pair = |(own, other): (&_, &_)| shape.position_of(*own).zip(above.position_of(*other));
+                let pairs: Option<Vec<_>> = key.link("columns").iter().zip(key.link("references")).map(pair).collect();
+                let is_key = |pairs: &Vec<(usize, usize)>| {
+                    pairs.iter().map(|(_, at)| at).collect::<BTreeSet<_>>() == above.key.iter().collect()
+                };
+                references.extend(pairs.filter(is_key).map(|pairs| Reference { parent, pairs }));
+            }
+            Rc::new(Table { identity: Identity::new(shapes, ledger, shape), unsettled, references })
+        };
+        self.tables.entry(shape.oid).or_insert_with(build).clone()
+    }
+
+    /// The row of the batch that has this key, or else the stray.
+    fn candidate(&mut self, strays: &mut Strays, key: u128) -> Result<Option<(Option<RowId>, Row)>> {
+        while let Some((id, _)) = self.store.ends(key)? {
+            let row = self.store.load(id)?;
+            if !row.gone {
+                return Ok(Some((Some(id), row)));
+            }
+            self.store.pop(key)?;
+        }
+        if strays.is_empty() {
+            return Ok(None);
+        }
+        let found = strays.find(key, self.cursors.get(&key).copied(), &self.taken)?;
+        Ok(found.map(|(id, row)| (None, Row { stray: Some(id), ..row })))
+    }
+
+    /// Had the work that was left out never run, a change would have hit a row that really looks like its image.
+    fn has_spare(&mut self, cx: &mut Context, binding: &Binding, step: &Step, key: u128) -> Result<bool> {
+        let (Some(landing), Some(before), Mode::Live) = (binding.landing(), &step.before, self.mode) else {
+            return Ok(self.ledger.spares.has(step.id));
+        };
+        let claimed = cx.strays.claims(key)? + self.claims.get(key)? as i64;
+        let spare = cx.ground.count(binding, landing.look(before)).is_some_and(|count| count > claimed);
+        if spare {
+            self.ledger.spares.insert(step.id);
+        }
+        Ok(spare)
+    }
+
+    fn find(
+        &mut self,
+        cx: &mut Context,
+        binding: &Binding,
+        identity: &Identity,
+        step: &Step,
+        xid: Xid,
+    ) -> Result<Option<(Option<RowId>, Row)>> {
+        let Some(before) = &step.before else { return Ok(None) };
+        let key = identity.key(before);
+        let Some((id, mut row)) = self.candidate(cx.strays, key)? else { return Ok(None) };
+        let doubtful = match identity.following {
+            Following::Key => false,
+            Following::DeferrableKey => row.last_xid == xid && row.strays(&binding.watched),
+            Following::Image => row.strays(&binding.watched),
+        };
+        if doubtful && self.has_spare(cx, binding, step, key)? {
+            return Ok(None);
+        }
+        if let Some(stray) = row.stray.filter(|_| id.is_none()) {
+            self.taken.insert(stray);
+            self.cursors.extend((identity.following == Following::Image).then_some((key, stray)));
+        }
+        row.learn(before);
+        Ok(Some((id, row)))
+    }
+
+    /// Why a change that is to be applied cannot be.
+    fn obstacle(
+        &self,
+        cx: &Context,
+        binding: &Binding,
+        step: &Step,
+        txn: &Transaction,
+        row: Option<&Row>,
+    ) -> Option<Reason> {
+        let because = |kind, why: &str| Some(Reason::new(kind, &step.shape.name, why));
+        let landing = binding.landing();
+        if let Route::Misfit(reason) = &binding.route {
+            return Some(reason.clone());
+        } else if self.mode == Mode::Past
+            && landing.iter().flat_map(|landing| &landing.feeds).flat_map(|feed| feed.sources()).any(|column| {
+                let after = step.after.as_ref().map(|after| &after[column]);
+                after.is_some_and(is_stand_in) && after != step.before.as_ref().map(|before| &before[column])
+            })
+        {
+            return because(Misfit::Unknowable, "a value of it cannot be carried through a later schema change");
+        } else if step.before.is_none() {
+            let moved = self.doubtful_move.is_some_and(|delete| delete + 1 == step.id);
+            return because(Misfit::Unknowable, "it may be a row that moved, with values that were left out")
+                .filter(|_| moved);
+        } else if let Some(reason) = landing.and_then(|landing| landing.blind.as_ref()) {
+            return Some(reason.clone());
+        } else if cx.strays.lost.contains(&step.leaves[0]) {
+            return because(
+                Misfit::Unknowable,
+                "the rows that differ in the target could not be followed through a schema change",
+            );
+        }
+        let row = row?;
+        let cascading = || step.cascading_columns(cx.shapes.view.catalog(), txn);
+        match step.op() {
+            _ if row.held => because(Misfit::Dependent, "the insert of its row was set aside"),
+            Op::Delete if step.maybe_moved && row.differs_in(|_| true) => {
+                because(Misfit::Unknowable, "it may be a row that moved, with values that were left out")
+            }
+            Op::Delete if row.differs_in(|column| cascading().contains(&column)) => {
+                because(Misfit::Unknowable, "a cascade may have deleted it through a reference that was left out")
+            }
+            Op::Update if self.is_absent(binding, row) => because(Misfit::RowMissing, "the target has no such row"),
+            _ => None,
+        }
+    }
+
+    /// Without a key, no row of the target can stand for one that skipped work inserted.
+    fn is_absent(&self, binding: &Binding, row: &Row) -> bool {
+        let by_key =
+            binding.landing().is_none_or(|landing| !landing.shape.key.is_empty() || !binding.source.key.is_empty());
+        row.unborn && !by_key && self.mode == Mode::Live
+    }
+
+    fn step(&mut self, cx: &mut Context, step: &Step, txn: &Transaction, base: Lot) -> Result<()> {
+        let (op, binding) = (step.op(), cx.ground.binding(&step.shape, step.leaf)?);
+        if matches!(binding.route, Route::Ignored) {
+            return Ok(());
+        }
+        let mut whole = self.lot(step.id, None, base);
+        let written = |column: usize| (column, self.lot(step.id, Some(step.shape.columns[column].number), base));
+        let mut cells: Vec<(usize, Lot)> = match op {
+            Op::Insert if whole == Lot::Done && self.special.contains(step.id) => {
+                (0..step.shape.columns.len()).map(written).filter(|(_, lot)| *lot == Lot::Apply).collect()
+            }
+            _ => step.changed().map(written).collect(),
+        };
+        if op == Op::Update && cells.is_empty() {
+            return Ok(());
+        }
+        let table = self.table(cx.shapes, &step.shape);
+        let found = self.find(cx, &binding, &table.identity, step, txn.xid)?;
+        let mut active = op != Op::Update && whole == Lot::Apply || cells.iter().any(|(_, lot)| *lot == Lot::Apply);
+        if let Some(reason) =
+            active.then(|| self.obstacle(cx, &binding, step, txn, found.as_ref().map(|(_, row)| row))).flatten()
+        {
+            self.doubtful_move = step.maybe_moved.then_some(step.id);
+            let changes = self.set_aside(&reason);
+            match whole {
+                Lot::Apply => step.ids().for_each(|id| changes.insert(id)),
+                _ => cells
+                    .iter()
+                    .filter(|(_, lot)| *lot == Lot::Apply)
+                    .for_each(|(at, _)| changes.insert_cell(step.id, step.shape.columns[*at].number)),
+            }
+            (active, whole) = (false, if whole == Lot::Apply { Lot::Aside } else { whole });
+            cells.iter_mut().filter(|(_, lot)| *lot == Lot::Apply).for_each(|(_, lot)| *lot = Lot::Aside);
+        } else if active {
+            self.leave_lacking(&binding, step, whole, &mut cells);
+        }
+
+        let left = |lot: Lot| matches!(lot, Lot::Skipped | Lot::Aside);
+        let departs =
+            op != Op::Update && left(whole) || cells.iter().any(|(at, lot)| left(*lot) && binding.watched[*at]);
+        if departs {
+            self.ledger.diverged.insert(step.shape.oid);
+        }
+        if op == Op::Insert && (table.unsettled || self.mode == Mode::Past) {
+            self.reuse_key(&table, step, whole, txn.xid)?;
+        }
+        let (id, mut row) = match (found, &step.before, &step.after) {
+            (Some(found), ..) => found,
+            _ if !active && (!departs || op == Op::Delete) => return Ok(()),
+            (None, Some(before), _) => {
+                if table.identity.following != Following::Key {
+                    let key = table.identity.key(before);
+                    let claims = self.claims.get(key)?;
+                    self.claims.set(key, claims + 1)?;
+                }
+                (None, Row::existing(before))
+            }
+            (None, None, after) => (None, Row::inserted(after.as_ref().expect("a step has an image"), whole)),
+        };
+        let shapes =
+            active && (op != Op::Update || cells.iter().any(|(at, lot)| *lot == Lot::Apply && binding.watched[*at]));
+        if shapes {
+            let by_other = |xid: Option<Xid>| xid.is_some_and(|xid| xid != txn.xid);
+            let hidden = by_other(row.shaped_by) || row.strays(&binding.watched) && by_other(self.first_shaping);
+            self.hazard = self.hazard.or((table.unsettled && hidden && self.mode == Mode::Live).then_some(txn.xid));
+            (row.shaped_by, self.first_shaping) = (Some(txn.xid), self.first_shaping.or(Some(txn.xid)));
+        }
+        let old = matches!(binding.route, Route::Function(_)).then(|| row.want()).filter(|_| op != Op::Insert);
+        self.change(&binding, step, whole, &cells, &mut row);
+        (row.binding, row.leaf, row.last_xid) = (binding.index, step.leaf, txn.xid);
+        self.bindings.entry(binding.index).or_insert_with(|| binding.clone());
+        if active && matches!(binding.route, Route::Function(_)) {
+            let new = (op != Op::Delete).then(|| row.want());
+            let call = self.calls.allocate();
+            self.calls.save(call, &Call { binding: binding.index, op, old, new, events: step.ids().collect() })?;
+            row.settle();
+            active = false;
+        }
+        if departs && op != Op::Delete {
+            let first = self.ledger.followed.entry(step.leaf).or_insert(step.id);
+            *first = step.id.min(*first);
+        }
+        self.land(&table, step, (id, row), active, departs)
+    }
+
+    fn change(&self, binding: &Binding, step: &Step, whole: Lot, cells: &[(usize, Lot)], row: &mut Row) {
+        match (&step.before, &step.after) {
+            (Some(before), Some(after)) => {
+                cells
+                    .iter()
+                    .for_each(|(at, lot)| row.write(*at, (&before[*at], &after[*at]), *lot, binding.deltas[*at]));
+            }
+            (None, _) => cells.iter().filter(|(_, lot)| *lot == Lot::Apply).for_each(|(at, _)| row.supply(*at)),
+            (_, None) => {
+                let is_there = whole != Lot::Done && !self.is_absent(binding, row);
+                (row.gone, row.had, row.wanted) =
+                    (true, row.had && is_there, row.wanted && is_there && whole != Lot::Apply);
+            }
+        }
+    }
+
+    /// Sets aside the values for which the target has no column. The rest of the change goes ahead.
+    fn leave_lacking(&mut self, binding: &Binding, step: &Step, whole: Lot, cells: &mut [(usize, Lot)]) {
+        let Some((landing, after)) = binding.landing().zip(step.after.as_ref()) else { return };
+        for (at, unasked) in &landing.lacking {
+            let cell = cells.iter_mut().find(|(column, lot)| column == at && *lot == Lot::Apply);
+            let inserts = step.before.is_none() && whole == Lot::Apply;
+            let is_data =
+                inserts && after[*at].is_some() && unasked.as_ref().is_some_and(|unasked| *unasked != after[*at]);
+            if cell.map(|(_, lot)| *lot = Lot::Aside).is_some() || is_data {
+                let column = &step.shape.columns[*at];
+                let why = format!("the target has no column {}; the other columns were written", column.name);
+                self.set_aside(&Reason::new(Misfit::ColumnMissing, &step.shape.name, why))
+                    .insert_cell(step.id, column.number);
+            }
+        }
+    }
+
+    /// An insert takes the key of a row that the batch has deleted.
+    fn reuse_key(&mut self, table: &Table, step: &Step, lot: Lot, xid: Xid) -> Result<()> {
+        let Some(after) = step.after.as_ref().filter(|_| table.identity.following == Following::Key) else {
+            return Ok(());
+        };
+        let key = table.identity.key(after) ^ DELETED;
+        let Some((id, _)) = self.store.ends(key)? else { return Ok(()) };
+        self.store.pop(key)?;
+        let mut row = self.store.load(id)?;
+        if lot == Lot::Done {
+            // The target accepted the key, so the row that had it is gone from there as well.
+            row.had = false;
+            self.store.save(id, &row)?;
+        } else if lot == Lot::Apply && self.mode == Mode::Live && row.shaped_by != Some(xid) {
+            self.hazard.get_or_insert(xid);
+        }
+        Ok(())
+    }
+
+    fn land(
+        &mut self,
+        table: &Table,
+        step: &Step,
+        (id, mut row): (Option<RowId>, Row),
+        active: bool,
+        departs: bool,
+    ) -> Result<()> {
+        let identity = &table.identity;
+        let from = step.before.as_ref().filter(|_| id.is_some()).map(|before| identity.key(before));
+        let id = id.unwrap_or_else(|| self.store.allocate());
+        let to = match row.gone {
+            false => Some(identity.key(&row.image)),
+            true => {
+                (active && (table.unsettled || self.mode == Mode::Past)).then(|| identity.key(&row.image) ^ DELETED)
+            }
+        };
+        if active {
+            step.ids().try_for_each(|event| self.store.link(&mut row.link, event))?;
+            self.rows.entry(row.binding).or_default().insert(id);
+        }
+        self.straying.extend((departs || row.stray.is_some()).then_some(id));
+        self.store.save(id, &row)?;
+        if from != to {
+            from.map(|key| self.store.pop(key)).transpose()?;
+            to.map(|key| self.store.push(key, id)).transpose()?;
+        }
+        Ok(())
+    }
+
+    /// Folds a row's values in columns that a rewrite computed, of which the target has others.
+    pub fn take_values(
+        &mut self,
+        cx: &mut Context,
+        binding: &Rc<Binding>,
+        leaf: Oid,
+        image: &Image,
+        columns: &[usize],
+    ) -> Result<()> {
+        let identity = &self.table(cx.shapes, &binding.source).identity;
+        let key = identity.key(image);
+        let stray = if cx.strays.has_any_in(leaf) {
+            cx.strays.find(key, self.cursors.get(&key).copied(), &self.taken)?
+        } else {
+            None
+        };
+        self.taken.extend(stray.as_ref().map(|(id, _)| *id));
+        let mut row = stray.map_or_else(|| Row::existing(image), |(_, row)| row);
+        if !row.held && !self.is_absent(binding, &row) {
+            for column in columns {
+                row.write(*column, (&None, &image[*column]), Lot::Apply, false);
+            }
+            let id = self.store.allocate();
+            self.store.save(id, &Row { binding: binding.index, ..row })?;
+            self.rows.entry(binding.index).or_default().insert(id);
+            self.bindings.entry(binding.index).or_insert_with(|| binding.clone());
+        }
+        Ok(())
+    }
+
+    /// The rows that refer to a parent which the target lacks or has under another key. The target's foreign key
+    /// may well be satisfied, by another row.
+    pub fn orphans(&mut self, cx: &mut Context) -> Result<Vec<(Reason, RoaringBitmap)>> {
+        let mut found = Vec::new();
+        for (binding, rows) in self.rows.clone() {
+            let source = self.bindings[&binding].source.clone();
+            for reference in &self.table(cx.shapes, &source).references {
+                let Some(above) = cx.shapes.shape(reference.parent) else { continue };
+                let parent = self.table(cx.shapes, &above);
+                let mut orphans = RoaringBitmap::new();
+                for id in rows.iter().take_while(|_| parent.identity.following == Following::Key) {
+                    let row = self.store.load(id)?;
+                    if row.gone || !row.wanted || !reference.pairs.iter().any(|(own, _)| row.writes(*own)) {
+                        continue;
+                    }
+                    let mut image = vec![None; above.columns.len()];
+                    reference.pairs.iter().for_each(|(own, other)| image[*other] = row.image[*own].clone());
+                    let there = self.candidate(cx.strays, parent.identity.key(&image))?;
+                    let is_another =
+                        |(_, row): (_, Row)| row.held || row.differs_in(|column| above.key.contains(&column));
+                    orphans.extend(there.is_some_and(is_another).then_some(id));
+                }
+                let why = format!(
+                    "the row of {} that it refers to was set aside, or has another key in the target",
+                    above.name
+                );
+                found.extend(
+                    (!orphans.is_empty()).then(|| (Reason::new(Misfit::Dependent, &source.name, why), orphans)),
+                );
+            }
+        }
+        Ok(found)
+    }
+
+    pub fn row(&mut self, id: RowId) -> Result<Row> {
+        self.store.load(id)
+    }
+
+    pub fn save(&mut self, id: RowId, row: &Row) -> Result<()> {
+        self.store.save(id, row)
+    }
+
+    /// The events that make up the row's write.
+    pub fn events(&mut self, id: RowId, visit: impl FnMut(EventId)) -> Result<()> {
+        let link = self.store.load(id)?.link;
+        self.store.events(link, visit)
+    }
+
+    /// For when the target has got the batch.
+    pub fn settle(mut self, strays: &mut Strays) -> Result<Ledger> {
+        for id in &self.straying {
+            let mut row = self.store.load(id)?;
+            let (binding, old) = (&self.bindings[&row.binding], row.stray.take());
+            row.settle();
+            let stays = !row.gone && row.strays(&binding.watched);
+            strays.replace(&self.tables[&binding.source.oid].identity, old, stays.then_some(&row))?;
+        }
+        Ok(self.ledger)
+    }
+}

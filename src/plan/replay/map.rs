@@ -1,0 +1,122 @@
+//! The operator's map from the source's tables and columns to the target's.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::error::{Error, Result};
+use crate::model::{Catalog, Oid, name, words};
+use crate::plan::resolve_tables;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct MapFile {
+    /// By the source's table.
+    #[serde(default)]
+    pub tables: BTreeMap<String, TableMap>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct TableMap {
+    /// The target's table.
+    pub to: Option<String>,
+    /// From the source's columns to the target's.
+    pub rename: BTreeMap<String, String>,
+    /// From the target's columns to SQL over the source's.
+    pub compute: BTreeMap<String, String>,
+    /// The source's columns that the target does without.
+    pub ignore: Vec<String>,
+    /// A function `(op text, old jsonb, new jsonb)` in the target that takes each change instead.
+    pub function: Option<String>,
+}
+
+/// The source's columns are given by their numbers.
+#[derive(Default)]
+pub struct Rule {
+    /// The schema, unless it stays the same, and the name.
+    pub to: Option<(Option<String>, String)>,
+    pub renamed: BTreeMap<i16, String>,
+    pub ignored: BTreeSet<i16>,
+    pub computed: BTreeMap<String, String>,
+    pub function: Option<String>,
+}
+
+#[derive(Default)]
+pub struct Mapping(BTreeMap<Oid, Arc<Rule>>);
+
+pub fn bad_map(detail: impl Into<String>) -> Error {
+    Error::usage("bad_map", "the map cannot be used").detail(detail).hint("docs/redo.md gives its format")
+}
+
+impl MapFile {
+    pub fn parse(toml: &str) -> Result<Self> {
+        toml::from_str(toml.trim_start_matches('\u{feff}')).map_err(|why| bad_map(why.to_string()))
+    }
+}
+
+impl Rule {
+    fn resolve(catalog: &Catalog, table: Oid, typed: &TableMap) -> Result<Self> {
+        let columns = || catalog.versions(table).iter().flat_map(|version| &version.def.columns);
+        // A column goes by every name that it has had, and a name stands for every column that has had it.
+        let numbers = |name: &String| {
+            let found: BTreeSet<i16> = columns().filter(|c| c.name == *name).map(|column| column.number).collect();
+            let unknown = || {
+                let hint = words::suggest(name, columns().map(|c| c.name.as_str()), "write it without quotes of SQL");
+                bad_map(format!("{} has no column {name}", catalog.name(table))).hint(hint)
+            };
+            Some(found).filter(|found| !found.is_empty()).ok_or_else(unknown)
+        };
+        let mut rule = Self { computed: typed.compute.clone(), function: typed.function.clone(), ..Self::default() };
+        if typed.function.is_some() && *typed != (TableMap { function: typed.function.clone(), ..TableMap::default() })
+        {
+            return Err(bad_map(format!("{} goes to a function, and so takes no other setting", catalog.name(table))));
+        }
+        for (from, to) in &typed.rename {
+            rule.renamed.extend(numbers(from)?.into_iter().map(|number| (number, to.clone())));
+        }
+        for ignored in &typed.ignore {
+            rule.ignored.extend(numbers(ignored)?);
+        }
+        rule.to = match typed.to.as_deref().map(name::parts).transpose()?.as_deref() {
+            None => None,
+            Some([table]) => Some((None, table.folded())),
+            Some([schema, table]) => Some((Some(schema.folded()), table.folded())),
+            Some(parts) => return Err(bad_map(format!("{} is not the name of a table", name::typed(parts)))),
+        };
+        Ok(rule)
+    }
+}
+
+impl Mapping {
+    pub fn resolve(catalog: &Catalog, file: &MapFile) -> Result<Self> {
+        let mut rules = BTreeMap::new();
+        for (typed, table_map) in &file.tables {
+            let tables =
+                resolve_tables(catalog, typed).map_err(|why| bad_map(&why.problem.title).hint(why.problem.hint))?;
+            let is_named = |table: &&Oid| {
+                let mut parents = catalog.versions(**table).iter().flat_map(|version| &version.def.parents);
+                !parents.any(|parent| tables.contains(parent))
+            };
+            for table in tables.iter().filter(is_named) {
+                let name = catalog.name(*table);
+                if catalog.root(*table) != *table {
+                    return Err(bad_map(format!("{name} is a partition; map the table that it belongs to")));
+                } else if rules.insert(*table, Arc::new(Rule::resolve(catalog, *table, table_map)?)).is_some() {
+                    return Err(bad_map(format!("{name} is mapped twice")));
+                }
+            }
+        }
+        Ok(Self(rules))
+    }
+
+    pub fn of(&self, table: Oid) -> Option<&Rule> {
+        self.0.get(&table).map(|rule| &**rule)
+    }
+
+    pub fn rules(&self) -> impl Iterator<Item = &Rule> {
+        self.0.values().map(|rule| &**rule)
+    }
+}

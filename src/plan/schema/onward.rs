@@ -1,0 +1,125 @@
+//! The statements that only a replay can use: going forwards, the server can alter in place what an undo must rebuild.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::facets::storage_options;
+use super::merge::same_definition;
+use super::script::Builder;
+use crate::model::name::literal;
+use crate::model::{Object, ObjectId, ObjectKind as Kind};
+
+#[derive(Default)]
+pub struct Onward {
+    /// Added columns, each with the value that the source's older rows got.
+    pub given: BTreeMap<ObjectId, Option<String>>,
+    /// Columns that get another type, each with its USING expression if it needs one.
+    pub converted: BTreeMap<ObjectId, Option<String>>,
+    /// The names that the source's columns had for those expressions.
+    pub names: Vec<(ObjectId, String)>,
+    pub time_zone: String,
+    pub labels: BTreeSet<ObjectId>,
+    pub restarts: Vec<(ObjectId, i128)>,
+    pub refreshed: Vec<ObjectId>,
+}
+
+impl Onward {
+    pub fn alters(&self, object: &Object) -> bool {
+        object.kind == Kind::View || self.converted.contains_key(&object.id)
+    }
+}
+
+impl Builder<'_> {
+    pub fn add_labels(&mut self) {
+        for line in self.work.onward.iter().flat_map(|onward| &onward.labels) {
+            let label = self.object(*line);
+            // The target's own labels carry its own order, so neighbours are judged by the source's.
+            let order = |id: ObjectId| {
+                self.target.objects().states(id).first()?.object.as_ref()?.text("order").parse::<f32>().ok()
+            };
+            let later =
+                self.target.objects().ever_within(label.unit).filter(|other| other.0 == line.0 && self.exists(*other));
+            let next = later
+                .filter(|other| order(*other) > order(*line))
+                .min_by(|a, b| order(*a).partial_cmp(&order(*b)).expect("orders are numbers"));
+            let before =
+                next.and_then(|next| self.names.place(next)).map(|(_, name)| format!(" before {}", literal(name)));
+            self.names.set(*line, (label.parent, label.name.clone()));
+            self.push(format!(
+                "alter type {} add value {}{}",
+                self.holder(*line),
+                literal(&label.name),
+                before.unwrap_or_default()
+            ));
+        }
+    }
+
+    /// False if the column's older rows are to get its default instead.
+    pub fn add_given(&mut self, wanted: &Object) -> bool {
+        let Some(value) = self.work.onward.as_ref().and_then(|onward| onward.given.get(&wanted.id)) else {
+            return false;
+        };
+        let declaration = self.declaration(wanted);
+        self.claim(wanted.id);
+        let (table, column) = (self.holder(wanted.id), self.bare(wanted.id));
+        let add = format!("alter table {table} add column {column} {declaration}");
+        self.push(value.as_ref().map_or(add.clone(), |value| {
+            format!("{add} default {};\nalter table {table} alter column {column} drop default", literal(value))
+        }));
+        true
+    }
+
+    pub fn alter_in_place(&mut self) {
+        let Some(onward) = &self.work.onward else { return };
+        let mut clauses: BTreeMap<ObjectId, Vec<String>> = BTreeMap::new();
+        for (column, name) in onward.names.iter().filter(|_| onward.converted.values().any(Option::is_some)) {
+            self.put(*column, &(self.object(*column).parent, name.clone()));
+        }
+        for (line, using) in &onward.converted {
+            let wanted = self.object(*line);
+            if self.follows_parent(wanted) {
+                continue;
+            }
+            let was_generated = self.target.live(*line).is_some_and(|live| !live.text("generated").is_empty());
+            let change = match using {
+                _ if was_generated && wanted.text("generated").is_empty() => "drop expression".to_owned(),
+                _ if was_generated => format!("type {}{}", wanted.text("type"), wanted.text("collation")),
+                Some(using) => format!("type {} using {using}\n", self.declaration(wanted)),
+                None => format!("type {}", self.declaration(wanted)),
+            };
+            clauses.entry(wanted.unit).or_default().push(format!("alter column {} {change}", self.bare(*line)));
+        }
+        // In one statement, each expression reads the other columns as they were.
+        for (table, clauses) in clauses {
+            let (zone, alter) =
+                (literal(&onward.time_zone), format!("alter table {} {}", self.name(table), clauses.join(", ")));
+            self.push(format!("set local timezone = {zone};\n{alter};\nset local timezone = 'UTC'"));
+        }
+        let target = self.target;
+        for view in
+            target.changed.keys().filter_map(|line| target.get(*line)).filter(|object| object.kind == Kind::View)
+        {
+            let Some(live) =
+                target.live(view.id).filter(|live| !same_definition(live, view) && !self.work.make.contains(&view.id))
+            else {
+                continue;
+            };
+            view.uses.iter().for_each(|used| self.make(*used));
+            let (_, then) = self.wording(view);
+            let options = Some(storage_options(live.facet("options")).0).filter(|options| !options.is_empty());
+            let options = options.map(|options| format!(" with ({})", options.join(", "))).unwrap_or_default();
+            let query = then.text("query").trim_end().trim_end_matches(';');
+            self.push(format!("create or replace view {}{options} as\n{query}", self.name(view.id)));
+        }
+    }
+
+    /// What a command did that no definition shows.
+    pub fn repeat_the_rest(&mut self) {
+        let Some(onward) = &self.work.onward else { return };
+        for (sequence, next) in &onward.restarts {
+            self.push(format!("alter sequence {} restart with {next}", self.name(*sequence)));
+        }
+        for view in &onward.refreshed {
+            self.push(format!("refresh {}", self.reference(*view)));
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! Runs `pg_dump` and `pg_restore` against the server of a session.
+
+use std::io::{Read, Seek};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use super::settings::{ChannelBinding, SslMode};
+use super::{Session, Settings};
+use crate::error::{Error, Result};
+use crate::model::keywords;
+
+const POLL: Duration = Duration::from_millis(5);
+
+fn major_version(program: &Path) -> Option<u32> {
+    let printed = String::from_utf8(Command::new(program).arg("--version").output().ok()?.stdout).ok()?;
+    printed.split(|c: char| !c.is_ascii_digit()).find(|part| !part.is_empty())?.parse().ok()
+}
+
+/// The oldest one that is new enough: a newer one writes settings that an older server rejects.
+pub fn find(program: &str, oldest: u32) -> Result<(PathBuf, u32)> {
+    let places =
+        ["/usr/lib/postgresql/N", "/usr/pgsql-N", "/opt/homebrew/opt/postgresql@N", "/usr/local/opt/postgresql@N"];
+    let usual =
+        (oldest..30).flat_map(|n| places.map(|place| Path::new(&place.replace('N', &n.to_string())).join("bin")));
+    let (given, path) = (std::env::var_os("PG_BIN").map(PathBuf::from), std::env::var_os("PATH").unwrap_or_default());
+    let files = given.into_iter().chain(usual).chain(std::env::split_paths(&path)).map(|dir| dir.join(program));
+    let mut found = Vec::new();
+    for file in files.filter(|file| file.is_file()) {
+        match major_version(&file) {
+            Some(version) if version == oldest => return Ok((file, version)),
+            version => found.extend(version.filter(|version| *version > oldest).map(|version| (file, version))),
+        }
+    }
+    found.into_iter().min_by_key(|(_, version)| *version).ok_or_else(|| {
+        Error::failed("tool_missing", format!("`serve` finds no {program} of version {oldest} or later"))
+            .hint("install PostgreSQL's client programs where it runs, or give it their directory in PG_BIN")
+    })
+}
+
+/// The program, connected as the session is. It gets nothing from our environment, and no password in its arguments.
+pub fn connected(program: &Path, settings: &Settings, session: &Session, application: &str) -> Command {
+    let (endpoint, mut command) = (session.endpoint(), Command::new(program));
+    let mode = match settings.ssl_mode {
+        SslMode::Disable => "disable",
+        SslMode::Allow => "allow",
+        SslMode::Prefer => "prefer",
+        SslMode::Require => "require",
+        SslMode::VerifyCa => "verify-ca",
+        SslMode::VerifyFull => "verify-full",
+    };
+    let binding = match settings.channel_binding {
+        ChannelBinding::Disable => "disable",
+        ChannelBinding::Prefer => "prefer",
+        ChannelBinding::Require => "require",
+    };
+    let file = |path: Option<&PathBuf>| Some(path.map_or("/nonexistent".into(), |path| path.display().to_string()));
+    let (cert, key) = settings.client_cert.as_ref().map(|(cert, key)| (cert, key)).unzip();
+    let given = [
+        ("host", Some(endpoint.host.clone())),
+        ("hostaddr", endpoint.address.clone()),
+        ("port", Some(endpoint.port.to_string())),
+        ("dbname", Some(settings.database.clone())),
+        ("user", Some(settings.user.clone())),
+        ("passfile", file(None)),
+        ("options", settings.options.clone()),
+        ("application_name", Some(application.to_owned())),
+        ("sslmode", Some(mode.to_owned())),
+        ("channel_binding", Some(binding.to_owned())),
+        ("sslrootcert", file(settings.root_cert.as_ref())),
+        ("sslcert", file(cert)),
+        ("sslkey", file(key)),
+        ("sslcrl", file(settings.revocations.as_ref())),
+    ];
+    let pairs: Vec<_> = given.iter().filter_map(|(key, value)| Some(keywords::format(key, value.as_ref()?))).collect();
+    command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+    command.envs(endpoint.password.as_ref().map(|password| ("PGPASSWORD", password)));
+    command.args(["--no-password", "--dbname", &pairs.join(" ")]);
+    command
+}
+
+/// Runs it to its end. `watch` is called meanwhile, and an error from that ends it.
+pub fn run(command: &mut Command, mut watch: impl FnMut() -> Result<()>) -> Result<()> {
+    let mut said = tempfile::tempfile()?;
+    let mut child = command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(said.try_clone()?).spawn()?;
+    let status = loop {
+        if let Some(status) = child.try_wait()? {
+            break status;
+        } else if let Err(error) = watch() {
+            _ = child.kill();
+            return child.wait().map_err(Error::from).and(Err(error));
+        }
+        std::thread::sleep(POLL);
+    };
+    if status.success() {
+        return Ok(());
+    }
+    let mut text = Vec::new();
+    said.rewind().and_then(|()| said.take(2000).read_to_end(&mut text))?;
+    let program = Path::new(command.get_program()).file_name().unwrap_or_default().to_string_lossy();
+    Err(Error::failed("tool_failed", format!("{program} failed")).detail(String::from_utf8_lossy(&text).trim()))
+}

@@ -1,0 +1,105 @@
+//! Followers as the API has them.
+
+use std::time::Duration;
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::error::{Error, Problem, Result};
+use crate::model::Lsn;
+use crate::plan::replay::MapFile;
+use crate::plan::{Selection, one_or_many};
+use crate::recover::documents::{groups, map_or_toml};
+use crate::recover::{Ddl, Grain, SetAside, Transactions};
+
+#[derive(Clone, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct FollowerRequest {
+    pub name: String,
+    /// A connection string, or a named target.
+    pub target: String,
+    /// Apply each transaction only once it is this old, such as `15m`.
+    pub delay: Option<String>,
+    /// Patterns of the schemas to follow; all unless given.
+    #[serde(default, deserialize_with = "one_or_many")]
+    pub schema: Vec<String>,
+    /// Follow only the tables and other objects that are made from the start on.
+    #[serde(default)]
+    pub only_new: bool,
+    /// First copy those schemas into the target, which must be empty.
+    #[serde(default)]
+    pub load: bool,
+    /// Add it without starting it.
+    #[serde(default)]
+    pub paused: bool,
+    /// This and the rest are as for a redo.
+    pub start_at: Option<String>,
+    #[serde(default, deserialize_with = "groups")]
+    pub except: Vec<Selection>,
+    #[serde(default, deserialize_with = "one_or_many")]
+    pub delta: Vec<String>,
+    #[serde(default, deserialize_with = "map_or_toml")]
+    pub map: Option<MapFile>,
+    #[serde(default)]
+    pub ddl: Ddl,
+    #[serde(default)]
+    pub set_aside: Grain,
+}
+
+impl FollowerRequest {
+    /// Also finds what else is wrong with it.
+    pub(super) fn delay(&self) -> Result<Duration> {
+        if self.load && (self.only_new || self.start_at.is_some() || self.map.is_some()) {
+            return Err(Error::usage("bad_load", "a first load copies the source as it is now")
+                .hint("leave out --only-new, --start-at and --map, or else --load"));
+        }
+        let Some(text) = &self.delay else { return Ok(Duration::ZERO) };
+        humantime::parse_duration(text).ok().filter(|delay| delay.as_secs() < 1 << 31).ok_or_else(|| {
+            Error::usage("bad_duration", format!("{text:?} is not a length of time"))
+                .hint("write it like 5s, 15m or 1h")
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum FollowerState {
+    Following,
+    /// It is applying up to a given place, and pauses there.
+    CatchingUp,
+    Paused,
+    /// It keeps trying; see `problem`.
+    Stalled,
+    Removed,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Follower {
+    pub name: String,
+    /// Its host, port and database.
+    pub target: String,
+    pub state: FollowerState,
+    pub problem: Option<Problem>,
+    pub created_at: DateTime<Utc>,
+    pub delay_seconds: f64,
+    /// The target has come past every transaction that committed before this. The follower needs the journal from here on.
+    pub lsn: Lsn,
+    pub last_commit_time: Option<DateTime<Utc>>,
+    /// The age of the oldest journaled transaction that it has not come to, the delay included; 0 if there is none.
+    pub lag_seconds: f64,
+    pub lag_changes: u64,
+    pub schema: Vec<String>,
+    pub only_new: bool,
+    /// What it leaves out.
+    pub except: Vec<Selection>,
+    pub set_aside: SetAside,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Skipped {
+    #[serde(flatten)]
+    pub follower: Follower,
+    /// The waiting transactions that the selection matches. It also holds for those that are yet to come.
+    pub matched: Transactions,
+}

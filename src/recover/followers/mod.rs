@@ -1,0 +1,318 @@
+//! Followers: redos that do not end. Each is a file of orders and, unless it is paused, a thread that carries them out.
+//!
+//! Every change of orders stops the thread first. So once a pause or a skip has returned, nothing gets past it.
+
+mod documents;
+mod worker;
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use chrono::Utc;
+use tokio_util::sync::CancellationToken;
+
+use super::Recovery;
+use super::redo::{Replay, SetAside, Stop, Terms, check_name, connect, end_at, locate};
+use crate::apply::Questions;
+use crate::error::{Error, Kind, Result};
+use crate::journal::{Window, write_atomically};
+use crate::model::name::{self, Pattern};
+use crate::model::time::Zoneless;
+use crate::model::{any_within, words};
+use crate::plan::replay::{Omitted, Reach, check_coverage, check_not_held};
+use crate::plan::{Selection, Selector};
+pub use documents::*;
+use worker::{Orders, Worker};
+
+pub struct Followers {
+    dir: PathBuf,
+    /// Held for the whole of a change of orders.
+    commanding: Mutex<()>,
+    all: Mutex<BTreeMap<String, (Orders, Option<Arc<Worker>>)>>,
+}
+
+impl Followers {
+    pub fn open(dir: PathBuf) -> Result<Self> {
+        let mut all = BTreeMap::new();
+        for entry in fs::read_dir(&dir)? {
+            let path = entry?.path();
+            if path.extension().is_some_and(|extension| extension == "json") {
+                let orders: Orders = serde_json::from_slice(&fs::read(path)?)?;
+                all.insert(orders.name.clone(), (orders, None));
+            }
+        }
+        Ok(Self { dir, commanding: Mutex::default(), all: Mutex::new(all) })
+    }
+
+    fn all(&self) -> MutexGuard<'_, BTreeMap<String, (Orders, Option<Arc<Worker>>)>> {
+        self.all.lock().expect("a request panicked")
+    }
+
+    pub fn any(&self) -> bool {
+        !self.all().is_empty()
+    }
+
+    pub fn target_of(&self, name: &str) -> Option<String> {
+        self.all().get(name).map(|(orders, _)| orders.terms.target.clone())
+    }
+
+    fn get(&self, name: &str) -> Result<(Orders, Option<Arc<Worker>>)> {
+        let all = self.all();
+        all.get(name).cloned().ok_or_else(|| {
+            let hint = words::suggest(name, all.keys().map(String::as_str), "see `walback follow list`");
+            Error::new(Kind::NotFound, "unknown_follower", format!("there is no follower {name:?}")).hint(hint)
+        })
+    }
+
+    fn file(&self, name: &str) -> PathBuf {
+        self.dir.join(format!("{name}.json"))
+    }
+}
+
+/// Makes a group mean the same tomorrow, when `last` is another migration.
+fn pinned(view: &crate::journal::View, mut group: Selection) -> Result<Selection> {
+    group.pin_times(Utc::now(), Zoneless::Reject)?;
+    let xids = Selector::of_group(view, &group)?.include.xids.filter(|_| !group.migration.is_empty());
+    if let Some(xids) = xids.filter(|xids| !xids.is_empty()) {
+        (group.xid, group.migration) = (xids.iter().map(ToString::to_string).collect(), Vec::new());
+    }
+    Ok(group)
+}
+
+impl Recovery {
+    pub(super) fn resume_followers(self: &Arc<Self>) {
+        for (orders, worker) in self.followers.all().values_mut() {
+            *worker = Worker::start(self, orders);
+        }
+    }
+
+    fn install(self: &Arc<Self>, orders: Orders) -> Result<()> {
+        write_atomically(&self.followers.file(&orders.name), &serde_json::to_vec(&orders)?)?;
+        let worker = Worker::start(self, &orders);
+        self.followers.all().insert(orders.name.clone(), (orders, worker));
+        Ok(())
+    }
+
+    /// Stops a follower, lets `change` alter its orders, and starts it again whether or not that succeeded.
+    fn command<T>(self: &Arc<Self>, name: &str, change: impl FnOnce(&mut Orders) -> Result<T>) -> Result<T> {
+        let _turn = self.followers.commanding.lock().expect("a request panicked");
+        let (orders, worker) = self.followers.get(name)?;
+        worker.inspect(|worker| worker.stop());
+        let mut changed = orders.clone();
+        let done = change(&mut changed);
+        self.install(if done.is_ok() { changed } else { orders }).and(done)
+    }
+
+    /// Runs `work` while no follower writes to a target.
+    pub(super) fn without_follower<T>(self: &Arc<Self>, target: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let name = self
+            .followers
+            .all()
+            .values()
+            .find(|(orders, _)| orders.target_id == target)
+            .map(|(orders, _)| orders.name.clone());
+        match name {
+            Some(name) => self.command(&name, |_| work()),
+            None => work(),
+        }
+    }
+
+    pub fn follower(&self, name: &str) -> Result<Follower> {
+        let (orders, worker) = self.followers.get(name)?;
+        let unknown = || {
+            Error::failed("unreadable_data", format!("the record of follower {name}'s target is gone"))
+                .hint("remove the follower, and add it again")
+        };
+        let (record, ledger) = self.targets.current(self.targets.record(&orders.target_id).ok_or_else(unknown)?)?;
+        let (view, position) = (self.capture.journal.view(), &record.progress.position);
+        let oldest = view.entries(Window::from_event(position.next))?.next().transpose()?;
+        let now = self.samples.now().unwrap_or_else(Utc::now);
+        let problem = worker.as_ref().and_then(|worker| worker.problem());
+        let state = match worker.filter(|worker| !worker.has_arrived()) {
+            None => FollowerState::Paused,
+            Some(_) if problem.is_some() => FollowerState::Stalled,
+            Some(_) if orders.until.is_some() => FollowerState::CatchingUp,
+            Some(_) => FollowerState::Following,
+        };
+        Ok(Follower {
+            name: orders.name,
+            target: record.place,
+            state,
+            problem,
+            created_at: orders.created_at,
+            delay_seconds: orders.delay.as_secs_f64(),
+            lsn: position.lsn,
+            last_commit_time: record.progress.time,
+            lag_seconds: oldest.map_or(0.0, |oldest| (now - oldest.txn.time).as_seconds_f64().max(0.0)),
+            lag_changes: view.end().saturating_sub(position.next),
+            schema: orders.schemas,
+            only_new: orders.terms.reach.since.is_some(),
+            except: orders.terms.except,
+            set_aside: SetAside::of(&ledger),
+        })
+    }
+
+    pub fn followers(&self) -> Result<Vec<Follower>> {
+        let names: Vec<String> = self.followers.all().keys().cloned().collect();
+        names
+            .iter()
+            .map(|name| self.follower(name))
+            .filter(|found| !found.as_ref().is_err_and(|error| error.kind == Kind::NotFound))
+            .collect()
+    }
+
+    pub fn add_follower(self: &Arc<Self>, request: FollowerRequest, cancel: &CancellationToken) -> Result<Follower> {
+        let (name, delay) = (request.name.clone(), request.delay()?);
+        check_name("follower", &name)?;
+        let taken = || {
+            Error::refused("name_taken", format!("there is a follower {name} already"))
+                .hint("choose another name, or remove that one")
+        };
+        self.followers.target_of(&name).map_or(Ok(()), |_| Err(taken()))?;
+        let (view, _) = self.current_view(cancel)?;
+        let pattern = |typed: &String| match &name::parts(typed)?[..] {
+            [part] => Ok(Pattern::of_schema(part)),
+            _ => Err(Error::usage("bad_name", format!("{typed:?} is not a pattern of schemas"))
+                .hint("write it like app or 'tenant_*'")),
+        };
+        let schemas: Vec<Pattern> = request.schema.iter().map(pattern).collect::<Result<_>>()?;
+        for (typed, pattern) in request.schema.iter().zip(&schemas).filter(|(typed, _)| !typed.contains(['*', '?'])) {
+            let known =
+                || view.catalog().objects.current().filter(|object| object.kind == crate::model::ObjectKind::Schema);
+            if !known().any(|schema| pattern.matches(&schema.name, "")) {
+                let hint = words::suggest(
+                    typed,
+                    known().map(|schema| schema.name.as_str()),
+                    "for schemas that do not exist yet, use a pattern such as 'tenant_*'",
+                );
+                return Err(Error::usage("unknown_schema", format!("there is no schema {typed}")).hint(hint));
+            }
+        }
+        let mut terms = Terms {
+            target: request.target,
+            start_at: request.start_at.or(request.only_new.then(|| "now".into())),
+            except: request.except.into_iter().map(|group| pinned(&view, group)).collect::<Result<_>>()?,
+            delta: request.delta,
+            map: request.map.unwrap_or_default(),
+            ddl: request.ddl,
+            grain: request.set_aside,
+            reach: Reach { schemas, since: None },
+        };
+        if request.load {
+            let file = tempfile::NamedTempFile::new_in(&self.scratch)?;
+            self.require_empty(&connect(self, &terms.target, cancel, false)?.0)?;
+            let (position, dumper) = self.dump(file.path(), &request.schema, cancel)?;
+            self.restore((file.path(), dumper), position, None, &terms.target, cancel)?;
+        }
+        let (view, _) = self.current_view(cancel)?;
+        if request.only_new {
+            terms.reach.since = Some(view.end());
+            let (session, server) = connect(self, &terms.target, cancel, false)?;
+            terms.reach.since =
+                Some(locate(self, (&session, &server), &view, terms.start_at.as_deref(), false)?.position.next);
+        }
+
+        let _turn = self.followers.commanding.lock().expect("a request panicked");
+        self.followers.target_of(&name).map_or(Ok(()), |_| Err(taken()))?;
+        let mut replay = Replay::open(self, &terms, &view, false, cancel)?;
+        if let Some((other, _)) = self.followers.all().values().find(|(other, _)| other.target_id == replay.progress.id)
+        {
+            return Err(Error::refused("target_busy", format!("the follower {} has that target", other.name))
+                .hint("remove it first"));
+        }
+        let (from, mut questions) = (replay.progress.position.clone(), Questions::new(&self.capture.settings, cancel));
+        let mut groups =
+            terms.except.iter().map(|group| Selector::of_group(&view, group)).collect::<Result<Vec<_>>>()?;
+        check_coverage(&view, (&from, &end_at(&view, &from, None)?.0), &groups, &terms.reach)?;
+        groups
+            .iter_mut()
+            .try_for_each(|group| check_not_held(&view, group, (&from, &replay.ledger), &mut questions).map(drop))?;
+        replay.begin()?;
+        replay.commit()?;
+        let target_id = replay.progress.id.clone();
+        drop(replay);
+        terms.start_at = None;
+        let (created_at, schemas) = (Utc::now(), request.schema);
+        self.install(Orders {
+            name: name.clone(),
+            created_at,
+            terms,
+            schemas,
+            target_id,
+            delay,
+            paused: request.paused,
+            until: None,
+        })?;
+        self.follower(&name)
+    }
+
+    pub fn pause_follower(self: &Arc<Self>, name: &str, paused: bool) -> Result<Follower> {
+        self.command(name, |orders| {
+            (orders.paused, orders.until) = (paused, None);
+            Ok(())
+        })?;
+        self.follower(name)
+    }
+
+    /// Applies everything up to there at once, whatever the delay, and then pauses.
+    pub fn apply_up_to(self: &Arc<Self>, name: &str, typed: &str, cancel: &CancellationToken) -> Result<Follower> {
+        let stop =
+            (!typed.trim().eq_ignore_ascii_case("now")).then(|| Stop::parse(typed, Zoneless::Reject)).transpose()?;
+        self.followers.get(name)?;
+        let (view, _) = self.current_view(cancel)?;
+        _ = self.samples.take(&self.capture);
+        self.command(name, |orders| {
+            let reached =
+                self.targets.record(&orders.target_id).map(|record| record.progress.position.next).unwrap_or_default();
+            super::redo::check_not_past(&view, reached, stop)?;
+            (orders.paused, orders.until) = (false, Some(stop.unwrap_or(Stop::Lsn(view.position()))));
+            Ok(())
+        })?;
+        self.follower(name)
+    }
+
+    /// Leaves work out from now on. It is refused if the follower has applied some of it.
+    pub fn skip(self: &Arc<Self>, name: &str, group: Selection, cancel: &CancellationToken) -> Result<Skipped> {
+        if group.is_empty() {
+            return Err(Error::usage("no_selection", "a skip needs a selection")
+                .hint("name the work with --xid, --since, --table or the like"));
+        }
+        let matched = self.command(name, |orders| {
+            let (view, _) = self.current_view(cancel)?;
+            let group = pinned(&view, group)?;
+            let progress = match connect(self, &orders.terms.target, cancel, true) {
+                Ok((session, server)) => Some(locate(self, (&session, &server), &view, None, false)?),
+                Err(error) if error.kind == Kind::Unavailable => self.targets.record(&orders.target_id).map(|record| record.progress),
+                Err(error) => return Err(error),
+            };
+            let progress = progress.ok_or_else(|| Error::failed("target_unreachable", "the follower's position is unknown"))?;
+            let (mut selector, mut questions) = (Selector::of_group(&view, &group)?, Questions::new(&self.capture.settings, cancel));
+            check_not_held(&view, &mut selector, (&progress.position, &self.targets.ledger(&progress)?), &mut questions).map_err(|error| match error.kind {
+                Kind::Refused => error.hint("narrow the selection to what it has not applied; or undo that work on the source, and the follower will repeat the repair"),
+                _ => error,
+            })?;
+            let events = progress.position.next..view.end();
+            let ids = Omitted::find(&view, &mut [selector], events.clone(), &mut questions)?.changes.ids();
+            questions.finish()?;
+            let mut xids = roaring::RoaringTreemap::new();
+            for entry in view.entries(Window { events, ..Window::default() })?.take_while(|_| !ids.is_empty()) {
+                xids.extend(Some(entry?.txn).filter(|txn| any_within(&ids, &txn.events)).map(|txn| txn.xid.0));
+            }
+            orders.terms.except.extend(Some(group).filter(|group| !orders.terms.except.contains(group)).into_iter().collect::<Vec<_>>());
+            Ok(super::Transactions::of(&xids))
+        })?;
+        Ok(Skipped { follower: self.follower(name)?, matched })
+    }
+
+    /// The target stays as it is, and keeps its position.
+    pub fn remove_follower(&self, name: &str) -> Result<Follower> {
+        let _turn = self.followers.commanding.lock().expect("a request panicked");
+        self.followers.get(name)?.1.inspect(|worker| worker.stop());
+        let last = self.follower(name);
+        fs::remove_file(self.followers.file(name))?;
+        self.followers.all().remove(name);
+        last.map(|last| Follower { state: FollowerState::Removed, ..last })
+    }
+}

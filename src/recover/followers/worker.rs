@@ -1,0 +1,170 @@
+//! A follower's thread. It reads only the journal, so it needs no source and keeps none of its WAL.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+use tokio_util::sync::CancellationToken;
+
+use crate::apply::Questions;
+use crate::error::{Error, Kind, Problem, Result};
+use crate::journal::View;
+use crate::model::Lsn;
+use crate::plan::Selector;
+use crate::plan::replay::{Omitted, Position, check_coverage};
+use crate::postgres::runtime;
+use crate::recover::Recovery;
+use crate::recover::redo::{Replay, Stop, Terms, end_at};
+
+const TICK: Duration = Duration::from_millis(100);
+/// An idle follower also finds out this way that its target has gone.
+const SEQUENCES_EVERY: Duration = Duration::from_secs(2);
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Orders {
+    pub name: String,
+    pub created_at: DateTime<Utc>,
+    pub terms: Terms,
+    /// The patterns as they were typed.
+    pub schemas: Vec<String>,
+    pub target_id: String,
+    pub delay: Duration,
+    pub paused: bool,
+    /// Apply up to here, whatever the delay, and no further.
+    pub until: Option<Stop>,
+}
+
+#[derive(Default)]
+pub struct Worker {
+    cancel: CancellationToken,
+    thread: Mutex<Option<JoinHandle<()>>>,
+    problem: Mutex<Option<Problem>>,
+    arrived: AtomicBool,
+}
+
+/// Stops short of a gap, so that all before it is applied. Fails only once there is no getting any further.
+fn way(view: &View, from: &Position, stop: Stop, groups: &[Selector], terms: &Terms) -> Result<(Position, bool)> {
+    let (to, later) = end_at(view, from, Some(stop))?;
+    let Err(error) = check_coverage(view, (from, &to), groups, &terms.reach) else { return Ok((to, later.is_some())) };
+    let gap = view
+        .history()
+        .gaps
+        .iter()
+        .map(|gap| gap.from_lsn)
+        .find(|lsn| (from.lsn..to.lsn).contains(lsn))
+        .ok_or(error.clone())?;
+    let (short, _) = end_at(view, from, Some(Stop::Lsn(Lsn(gap.0 - 1))))?;
+    check_coverage(view, (from, &short), groups, &terms.reach)?;
+    if short.next > from.next { Ok((short, false)) } else { Err(error) }
+}
+
+impl Worker {
+    /// `None` for a follower that is paused.
+    pub fn start(recovery: &Arc<Recovery>, orders: &Orders) -> Option<Arc<Self>> {
+        let worker = (!orders.paused).then(Arc::<Self>::default)?;
+        let (own, recovery, orders) = (worker.clone(), recovery.clone(), orders.clone());
+        *worker.thread.lock().expect("it is new") = Some(std::thread::spawn(move || own.run(&recovery, &orders)));
+        Some(worker)
+    }
+
+    /// Returns once it has ended. A commit that has begun goes through.
+    pub fn stop(&self) {
+        self.cancel.cancel();
+        self.thread.lock().expect("a request panicked").take().map(JoinHandle::join);
+    }
+
+    pub fn problem(&self) -> Option<Problem> {
+        self.problem.lock().expect("a follower panicked").clone()
+    }
+
+    /// It has got as far as it was told to go.
+    pub fn has_arrived(&self) -> bool {
+        self.arrived.load(Relaxed)
+    }
+
+    fn report(&self, name: &str, error: Option<&Error>) {
+        let mut problem = self.problem.lock().expect("a request panicked");
+        let new = error.map(|error| (*error.problem).clone());
+        match &new {
+            _ if new == *problem => {}
+            Some(new) => tracing::warn!("follower {name} is stalled: {new}"),
+            None => tracing::info!("follower {name} goes on"),
+        }
+        *problem = new;
+    }
+
+    fn run(&self, recovery: &Recovery, orders: &Orders) {
+        let mut pause = Duration::ZERO;
+        while !self.cancel.is_cancelled() {
+            let followed = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| self.follow(recovery, orders)));
+            let fault = || {
+                Err(Error::failed("internal", "the follower stopped on a fault in walback")
+                    .hint("report it with the log of `serve`"))
+            };
+            match followed.unwrap_or_else(|_| fault()) {
+                Err(error) if error.kind != Kind::Cancelled => {
+                    pause = if self.problem().is_some() { LONGEST_PAUSE.min(pause * 2) } else { TICK };
+                    self.report(&orders.name, Some(&error));
+                }
+                ended => return self.arrived.store(ended.is_ok(), Relaxed),
+            }
+            runtime().block_on(async { self.cancel.run_until_cancelled(tokio::time::sleep(pause)).await });
+        }
+    }
+
+    fn follow(&self, recovery: &Recovery, orders: &Orders) -> Result<()> {
+        let (terms, mut resolved) = (&orders.terms, recovery.capture.journal.view());
+        let mut replay = Replay::open(recovery, terms, &resolved, false, &self.cancel)?;
+        if replay.progress.id != orders.target_id {
+            return Err(Error::refused("target_moved", "the target is another database than the follower had")
+                .hint("remove the follower, and add it again"));
+        }
+        // A crash may have come between the target's commit and our record of it.
+        replay.begin()?;
+        replay.commit()?;
+        let resolve =
+            |view: &View| terms.except.iter().map(|group| Selector::of_group(view, group)).collect::<Result<Vec<_>>>();
+        let (mut groups, mut advanced) = (resolve(&resolved)?, None::<Instant>);
+        loop {
+            let (started, view) = (Instant::now(), recovery.capture.journal.view());
+            if !std::ptr::eq(view.history(), resolved.history()) {
+                (groups, resolved) = (resolve(&view)?, view.clone());
+            }
+            let due = match recovery.samples.now() {
+                _ if orders.delay.is_zero() => Some(Stop::Lsn(view.position())),
+                now => now.map(|now| Stop::Time(now - orders.delay)),
+            };
+            if let Some(stop) = orders.until.or(due) {
+                let from = replay.progress.position.clone();
+                let (to, is_followed) = way(&view, &from, stop, &groups, terms)?;
+                let omitted = Omitted::find(
+                    &view,
+                    &mut groups,
+                    from.next..to.next,
+                    &mut Questions::new(&recovery.capture.settings, &self.cancel),
+                )?;
+                replay.advance(&view, to.next, omitted, &mut |_| self.report(&orders.name, None))?;
+                let has_passed = match stop {
+                    Stop::Lsn(last) => view.position() >= last,
+                    Stop::Time(last) => {
+                        recovery.samples.now().is_some_and(|now| now > last + Duration::from_secs(1))
+                            || view.last_commit_time() > Some(last)
+                    }
+                };
+                if orders.until.is_some() && (is_followed || has_passed && to.next == view.end()) {
+                    return replay.advance_sequences();
+                }
+            }
+            if advanced.is_none_or(|at| at.elapsed() > SEQUENCES_EVERY) {
+                replay.advance_sequences()?;
+                advanced = Some(Instant::now());
+            }
+            self.report(&orders.name, None);
+            replay.session.pause(TICK.saturating_sub(started.elapsed()))?;
+        }
+    }
+}

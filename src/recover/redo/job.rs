@@ -1,0 +1,220 @@
+//! A redo as a plan and its jobs. The plan fixes where to stop and what to leave out; the target says where to start.
+
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+use tokio_util::sync::CancellationToken;
+
+use super::documents::{Stop, Terms};
+use super::replay::{Replay, Source, end_at};
+use super::start;
+use super::survey::survey;
+use crate::apply::{Questions, mapped};
+use crate::error::{Error, Kind, Result};
+use crate::journal::{View, Window};
+use crate::model::time::{self, Zoneless};
+use crate::model::{EventId, Oid, words};
+use crate::plan::Selector;
+use crate::plan::replay::{Ledger, Mapping, Omitted, Position, check_coverage, check_not_held};
+use crate::recover::{Job, JobKind, Judgement, PlanRequest, Recovery};
+
+/// How long a run keeps trying a target that is unreachable or locked, and gets no further.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+#[derive(Serialize, Deserialize)]
+struct Order {
+    terms: Terms,
+    from: Position,
+    to: Position,
+    omitted: Omitted,
+    exposed: Vec<Oid>,
+    warnings: Vec<String>,
+}
+
+/// Refuses to stop at a place that a target, which lacks the events from `next` on, has gone past.
+pub fn check_not_past(view: &View, next: EventId, stop: Option<Stop>) -> Result<()> {
+    let last = view.entries(Window { events: 0..next, ..Window::default() })?.next_back().transpose()?;
+    last.map(|last| last.txn).filter(|last| stop.is_some_and(|stop| !stop.admits(last))).map_or(Ok(()), |last| {
+        Err(Error::refused("already_applied", "the target is past the place to stop at")
+            .detail(format!(
+                "it holds transaction {}, which committed at {} with LSN {}",
+                last.xid,
+                time::format(last.time),
+                last.lsn
+            ))
+            .hint("start from an older copy"))
+    })
+}
+
+impl Recovery {
+    /// The journal, brought up to date if the source can be reached. If it cannot, a warning says so.
+    pub fn current_view(&self, cancel: &CancellationToken) -> Result<(View, Option<String>)> {
+        match self.capture.sync(cancel) {
+            Err(error) if error.kind == Kind::Unavailable => Ok((
+                self.capture.journal.view(),
+                Some(format!("the source may have later work than this applies: {}", error.problem.detail)),
+            )),
+            synced => Ok((synced?, None)),
+        }
+    }
+
+    pub(in crate::recover) fn preview_redo(
+        &self,
+        plan: &str,
+        request: &PlanRequest,
+        terms: Terms,
+        cancel: &CancellationToken,
+    ) -> Result<Judgement> {
+        let (session, server) = start::connect(self, &terms.target, cancel, false)?;
+        let (view, stale) = self.current_view(cancel)?;
+        let progress = start::locate(self, (&session, &server), &view, terms.start_at.as_deref(), terms.is_whole())?;
+        let (from, mut ledger) = (progress.position.clone(), self.targets.ledger(&progress)?);
+        Source::deltas(&view, &terms)?;
+        session.run("begin read only")?;
+        for function in Mapping::resolve(view.catalog(), &terms.map)?.rules().filter_map(|rule| rule.function.as_ref())
+        {
+            mapped::find_function(&session, function)?;
+        }
+        let stop = request.stop_at.as_deref().map(|typed| Stop::parse(typed, Zoneless::Reject)).transpose()?;
+        check_not_past(&view, from.next, stop)?;
+        let (to, _) = end_at(&view, &from, stop)?;
+        let mut groups =
+            terms.except.iter().map(|group| Selector::of_group(&view, group)).collect::<Result<Vec<_>>>()?;
+        let exposed = check_coverage(&view, (&from, &to), &groups, &terms.reach)?;
+        let mut questions = Questions::new(&self.capture.settings, cancel);
+        let mut warnings: Vec<String> = stale.into_iter().collect();
+        for (group, typed) in groups.iter_mut().zip(&terms.except) {
+            let earlier = check_not_held(&view, group, (&from, &ledger), &mut questions)?;
+            let later = Omitted::find(&view, std::slice::from_mut(group), from.next..view.end(), &mut questions)?;
+            warnings.extend(group.include.warnings.iter().cloned());
+            warnings.extend(
+                (!earlier && later.changes.is_empty())
+                    .then(|| format!("no work that the target lacks matches --except {:?}", typed.to_group())),
+            );
+        }
+        let omitted = Omitted::find(&view, &mut groups, from.next..to.next, &mut questions)?;
+        warnings.extend(questions.finish()?);
+        let (mut all, events) = (omitted.clone(), from.next..to.next);
+        self.complete_omitted(&mut all, &view, &terms, &ledger, &events)?;
+        all.enter(&mut ledger, events);
+        let order = Order { terms, from, to, omitted, exposed, warnings };
+        self.plans.save(plan, "redo", &order)?;
+        order.report(self, &view, &ledger, &order.to)
+    }
+}
+
+impl Order {
+    fn report(&self, recovery: &Recovery, view: &View, ledger: &Ledger, reached: &Position) -> Result<Judgement> {
+        let mut judgement = survey(view, &self.terms, ledger, (&self.from, reached), &self.exposed)?;
+        judgement.warnings.extend(self.warnings.iter().cloned());
+        judgement.redo.as_mut().expect("a survey has it").target = recovery.targets.place(&self.terms.target)?;
+        Ok(judgement)
+    }
+
+    /// Another run may have moved the target since the preview.
+    fn check(&self, replay: &Replay) -> Result<()> {
+        let reached = replay.progress.position.next;
+        let mut applied = self.omitted.changes.clone();
+        applied.remove(&replay.ledger.skipped);
+        let why = match reached < self.from.next {
+            true => "it is further back than it was".to_owned(),
+            false if applied.ids().min().is_some_and(|first| first < reached) => {
+                "another run has applied work that this plan leaves out".into()
+            }
+            false if reached > self.to.next => "another run has taken it past the end of this plan".into(),
+            false => return Ok(()),
+        };
+        Err(Error::refused("target_moved", "the target is not where the plan found it")
+            .detail(why)
+            .hint("preview the redo again"))
+    }
+
+    fn attempt(
+        &self,
+        recovery: &Recovery,
+        job: &mut Job,
+        cancel: &CancellationToken,
+        latest: &mut Option<(Position, Ledger)>,
+    ) -> Result<()> {
+        let (view, dry) = (recovery.capture.journal.view(), job.kind == JobKind::DryRun);
+        let mut replay = Replay::open(recovery, &self.terms, &view, dry, cancel)?;
+        self.check(&replay)?;
+        replay.begin()?;
+        job.progress.phase = "applying".into();
+        let mut passed = |replay: &Replay| {
+            let (position, ledger) = replay.durable();
+            job.committed |= !dry && position.next > self.from.next;
+            job.progress.rows_done = replay.progress.position.next - self.from.next;
+            job.progress.batches += 1;
+            recovery.jobs.publish(job);
+            if latest.as_ref().is_none_or(|(known, _)| known != position) {
+                *latest = Some((position.clone(), ledger.clone()));
+            }
+        };
+        let done =
+            replay.advance(&view, self.to.next, self.omitted.clone(), &mut passed).and_then(|()| replay.commit());
+        passed(&replay);
+        done?;
+        *latest = Some((replay.progress.position.clone(), replay.ledger.clone()));
+        if dry {
+            return replay.session.run("rollback");
+        }
+        // Where the source is gone, the last reading must do.
+        _ = recovery.samples.take(&recovery.capture);
+        replay.advance_sequences()
+    }
+}
+
+/// Also takes up a job that was cut off: the target knows how far it got.
+pub fn run(recovery: &Recovery, mut job: Job, cancel: CancellationToken) -> Job {
+    let plan = job.plan.clone().unwrap_or_default();
+    let order: Order = match (recovery.plans.load(&plan, "redo"), recovery.plan(&plan).map(|plan| plan.judgement.error))
+    {
+        (_, Ok(Some(refusal))) => {
+            job.finish(Judgement::of_error(Error::of(Kind::Refused, refusal)), Some(Kind::Refused));
+            return job;
+        }
+        (Ok(order), _) => order,
+        (Err(error), _) => {
+            job.finish(Judgement::of_error(error), Some(Kind::Failed));
+            return job;
+        }
+    };
+    job.progress.rows_total = order.to.next - order.from.next;
+    let (mut latest, mut moved_at) = (None, Instant::now());
+    let ended = loop {
+        let done = job.progress.rows_done;
+        match order.attempt(recovery, &mut job, &cancel, &mut latest) {
+            Err(error)
+                if matches!(error.kind, Kind::Unavailable | Kind::Contended | Kind::Stale)
+                    && job.kind == JobKind::Execute =>
+            {
+                moved_at = if job.progress.rows_done > done { Instant::now() } else { moved_at };
+                if moved_at.elapsed() > PATIENCE {
+                    break Err(error);
+                }
+                job.progress.phase = format!(
+                    "waiting, as {}",
+                    error.problem.title.replace("the database", "the target").replace("the application", "someone")
+                );
+                recovery.jobs.publish(&job);
+                std::thread::sleep(Duration::from_millis(250));
+            }
+            ended => break ended,
+        }
+    };
+    let view = recovery.capture.journal.view();
+    let reported = latest.as_ref().map(|(reached, ledger)| order.report(recovery, &view, ledger, reached));
+    let mut judgement = reported.and_then(Result::ok).unwrap_or_default();
+    let kind = ended.as_ref().err().map(|error| error.kind);
+    judgement.error = ended.err().map(|error| *error.problem);
+    if let Some((problem, work)) = judgement.error.as_mut().zip(judgement.redo.as_ref()).filter(|_| job.committed) {
+        let done = format!(
+            "{} had been applied; the same `walback redo` again goes on from there",
+            words::count(work.applied, "transaction")
+        );
+        problem.detail = [std::mem::take(&mut problem.detail), done].join("; ").trim_start_matches("; ").to_owned();
+    }
+    job.finish(judgement, kind);
+    job
+}

@@ -1,0 +1,387 @@
+//! One connection's work on a target: cuts the journal into batches, and commits them with the position.
+//!
+//! After any error it is of no further use. The next one starts from what the target has committed.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::ops::Range;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio_util::sync::CancellationToken;
+
+use super::bindings::{Binder, Bindings};
+use super::documents::{Ddl, Stop, Terms};
+use super::rows::Work;
+use super::start;
+use super::targets::{Progress, Record};
+use crate::apply::{Conversions, Stage, target};
+use crate::error::{Error, Result};
+use crate::journal::{Entry, View, Window};
+use crate::model::{ChangeSet, EventId, Lsn, Note, ObjectKind, Oid, Transaction, name};
+use crate::plan::replay::{Context, Fold, Ledger, Mapping, Mode, Naming, Omitted, Position, Strays, shapes_since};
+use crate::plan::{self, Converter, Selected, Shapes};
+use crate::postgres::Session;
+use crate::recover::Recovery;
+
+/// The most that one batch takes, unless a single transaction is larger.
+const BATCH_TRANSACTIONS: usize = 20_000;
+const BATCH_EVENTS: u64 = 200_000;
+const BATCH_BYTES: u64 = 32 << 20;
+/// Batches that had to be small share a commit for this long.
+const COMMIT_EVERY: Duration = Duration::from_millis(200);
+/// The operator may alter the target meanwhile, so what is known of its tables is read again this often.
+const REBIND_EVERY: Duration = Duration::from_secs(10);
+
+/// The source as the target's position finds it.
+pub struct Source {
+    pub latest: View,
+    pub shapes: Shapes,
+    pub mapping: Mapping,
+    pub deltas: BTreeSet<(Oid, i16)>,
+}
+
+pub struct Replay<'a> {
+    pub recovery: &'a Recovery,
+    pub terms: &'a Terms,
+    pub cancel: CancellationToken,
+    pub session: Session,
+    pub dry: bool,
+    /// Ahead of the target's while a transaction is open.
+    pub progress: Progress,
+    pub ledger: Ledger,
+    pub source: Source,
+    pub converter: Rc<dyn Converter>,
+    pub bindings: Bindings,
+    pub bound_at: Instant,
+    /// `None` until they have been found again in the journal.
+    pub strays: Option<Strays>,
+    pub stage: Stage,
+    /// As the target has committed them.
+    stored: (Position, Ledger),
+    open_since: Option<Instant>,
+    has_committed: bool,
+    batch_size: usize,
+}
+
+/// The position after the last transaction that `stop` admits, and the first one that it does not.
+pub fn end_at(view: &View, from: &Position, stop: Option<Stop>) -> Result<(Position, Option<Arc<Transaction>>)> {
+    let mut end = Position { lsn: view.position().max(from.lsn), next: view.end(), held: Vec::new() };
+    let Some(stop) = stop else { return Ok((end, None)) };
+    let mut lsn = from.lsn;
+    for entry in view.entries(Window::from_event(from.next))? {
+        let txn = entry?.txn;
+        if !stop.admits(&txn) {
+            return Ok((Position { lsn, next: txn.events.start, ..end }, Some(txn)));
+        }
+        lsn = Lsn(txn.lsn.0 + 1);
+    }
+    if let Stop::Lsn(last) = stop {
+        end.lsn = end.lsn.min(last).max(lsn);
+    }
+    Ok((end, None))
+}
+
+impl Source {
+    pub fn deltas(view: &View, terms: &Terms) -> Result<BTreeSet<(Oid, i16)>> {
+        let mut deltas = BTreeSet::new();
+        for typed in &terms.delta {
+            let columns = plan::resolve_columns(view.catalog(), typed, None)?;
+            let is_numeric = |(table, number): &(Oid, i16)| {
+                let mut versions =
+                    view.catalog().versions(*table).iter().filter_map(|version| version.def.column(*number));
+                versions.any(|column| plan::supports_delta(column.form.base) && !column.generated)
+            };
+            if name::parts(typed)?.len() < 2 || !columns.iter().all(is_numeric) {
+                return Err(Error::usage("bad_delta", format!("--delta {typed} cannot be used"))
+                    .hint("name a column of type smallint, integer, bigint, numeric or money as TABLE.COLUMN"));
+            }
+            deltas.extend(columns);
+        }
+        Ok(deltas)
+    }
+
+    pub fn naming<'a>(&'a self, terms: &'a Terms, ledger: &'a Ledger, pending: Option<EventId>) -> Naming<'a> {
+        let (then, latest) = (self.shapes.view.catalog(), self.latest.catalog());
+        Naming {
+            then,
+            latest,
+            ledger,
+            mapping: &self.mapping,
+            reach: &terms.reach,
+            pending,
+            replays_ddl: terms.ddl == Ddl::On,
+        }
+    }
+}
+
+fn shapes_before(latest: &View, end: EventId, converter: &Rc<dyn Converter>) -> Shapes {
+    shapes_since(&latest.with_catalog(latest.catalog().before(end)), Some(converter.clone()), EventId::MAX)
+}
+
+fn has_commands(txn: &Transaction) -> bool {
+    txn.notes.iter().any(|(_, note)| matches!(note, Note::Schema(_) | Note::Truncate(_)))
+}
+
+impl<'a> Replay<'a> {
+    pub fn open(
+        recovery: &'a Recovery,
+        terms: &'a Terms,
+        view: &View,
+        dry: bool,
+        cancel: &CancellationToken,
+    ) -> Result<Self> {
+        let (session, server) = start::connect(recovery, &terms.target, cancel, true)?;
+        let progress = start::locate(recovery, (&session, &server), view, terms.start_at.as_deref(), terms.is_whole())?;
+        let ledger = recovery.targets.ledger(&progress)?;
+        target::learn_to_describe(&session)?;
+        let converter: Rc<dyn Converter> =
+            Rc::new(Conversions::new(&recovery.targets.settings(&terms.target)?, cancel));
+        let source = Source {
+            latest: view.clone(),
+            shapes: shapes_before(view, progress.position.next, &converter),
+            mapping: Mapping::resolve(view.catalog(), &terms.map)?,
+            deltas: Source::deltas(view, terms)?,
+        };
+        Ok(Self {
+            recovery,
+            terms,
+            cancel: cancel.clone(),
+            session,
+            dry,
+            stored: (progress.position.clone(), ledger.clone()),
+            progress,
+            ledger,
+            source,
+            converter,
+            bindings: Bindings::default(),
+            bound_at: Instant::now(),
+            strays: None,
+            stage: Stage::default(),
+            open_since: None,
+            has_committed: false,
+            batch_size: BATCH_TRANSACTIONS,
+        })
+    }
+
+    pub fn begin(&mut self) -> Result<()> {
+        if self.open_since.is_none() {
+            self.session.run("begin")?;
+            self.open_since = Some(Instant::now());
+            if !self.has_committed {
+                crate::capture::remove_inherited(&self.session)?;
+                target::create_progress(&self.session)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// In a dry run the transaction stays open, and ends with the connection.
+    pub fn commit(&mut self) -> Result<()> {
+        if self.dry || self.open_since.take().is_none() {
+            return Ok(());
+        }
+        let targets = &self.recovery.targets;
+        let is_borrowed = self.progress.ledger.as_ref().is_some_and(|name| !name.starts_with(&self.progress.id));
+        let is_new = self.ledger != self.stored.1;
+        if is_new || is_borrowed {
+            self.progress.ledger = Some(targets.store_ledger(&self.progress.id, &self.ledger)?);
+        }
+        target::write_progress(&self.session, &self.progress)?;
+        self.session.commit()?;
+        self.stored.0 = self.progress.position.clone();
+        if is_new {
+            self.stored.1 = self.ledger.clone();
+        }
+        let (place, terms) = (targets.place(&self.terms.target)?, Terms { start_at: None, ..self.terms.clone() });
+        targets.committed(
+            &Record { place, terms, progress: self.progress.clone() },
+            !std::mem::replace(&mut self.has_committed, true),
+        )
+    }
+
+    pub fn durable(&self) -> (&Position, &Ledger) {
+        (&self.stored.0, &self.stored.1)
+    }
+
+    /// Forgets what is known of the target's tables.
+    pub fn rebind(&mut self) -> Result<()> {
+        let staged: Vec<_> = self.stage.tables.values().flat_map(|table| [table.stage(), table.target()]).collect();
+        (self.bindings, self.stage, self.bound_at) = (Bindings::default(), Stage::default(), Instant::now());
+        if staged.is_empty() {
+            Ok(())
+        } else {
+            self.session.run(&format!("drop table if exists {}", staged.join(", ")))
+        }
+    }
+
+    /// Takes the source's tables to be as they were before an event.
+    pub fn reshape(&mut self, end: EventId) -> Result<()> {
+        self.source.shapes = shapes_before(&self.source.latest, end, &self.converter);
+        self.rebind()
+    }
+
+    /// Folds what the target has come past, in the tables that have strays or a change in `retried`.
+    pub fn fold_past(
+        &mut self,
+        ledger: &Ledger,
+        end: EventId,
+        retried: &ChangeSet,
+        strays: &mut Strays,
+    ) -> Result<Fold> {
+        let (shapes, ids) = (&self.source.shapes, retried.ids());
+        let mut roots: BTreeSet<Oid> = ledger.followed.keys().map(|table| shapes.root(*table)).collect();
+        let first = ledger.followed.values().copied().chain(ids.min()).min().unwrap_or(end);
+        let mut fold = Fold::new(ledger.clone(), Mode::Past, retried.clone(), &self.recovery.scratch);
+        let naming = self.source.naming(self.terms, ledger, None);
+        let mut ground =
+            Binder { session: &self.session, naming, deltas: &self.source.deltas, known: &mut self.bindings };
+        let mut context = Context { shapes, ground: &mut ground, strays };
+        for entry in
+            self.source.latest.entries(Window { events: first..end, ..Window::default() })?.take_while(|_| first < end)
+        {
+            let entry = entry?;
+            let events = &entry.txn.events;
+            roots.extend(
+                entry.txn.tables().filter(|_| crate::model::any_within(&ids, events)).map(|table| shapes.root(table)),
+            );
+            if self.cancel.is_cancelled() {
+                return Err(Error::cancelled());
+            } else if entry.txn.tables().any(|table| roots.contains(&shapes.root(table))) {
+                fold.take(&mut context, &entry, events.start..events.end.min(end), false)?;
+            }
+        }
+        Ok(fold)
+    }
+
+    /// Finds the strays again, if a restart or a schema change has made that necessary.
+    pub fn recall(&mut self, ledger: &Ledger, end: EventId) -> Result<()> {
+        if self.strays.is_none() {
+            let mut strays = Strays::new(&self.recovery.scratch);
+            self.fold_past(ledger, end, &ChangeSet::default(), &mut strays)?.settle(&mut strays)?;
+            self.strays = Some(strays);
+        }
+        Ok(())
+    }
+
+    /// Applies the transactions before event `end`. `passed` hears of the position after each batch.
+    pub fn advance(
+        &mut self,
+        view: &View,
+        end: EventId,
+        mut omitted: Omitted,
+        passed: &mut dyn FnMut(&Self),
+    ) -> Result<()> {
+        let events: Range<EventId> = self.progress.position.next..end;
+        if events.is_empty() {
+            return Ok(());
+        } else if !std::ptr::eq(view.history(), self.source.latest.history()) {
+            self.source.mapping = Mapping::resolve(view.catalog(), &self.terms.map)?;
+            self.source.deltas.extend(Source::deltas(view, self.terms).unwrap_or_default());
+        }
+        self.source.latest = view.clone();
+        self.recovery.complete_omitted(&mut omitted, view, self.terms, &self.ledger, &events)?;
+        let (mut entries, mut waiting) =
+            (view.entries(Window { events, ..Window::default() })?, VecDeque::<Entry>::new());
+        loop {
+            let (mut count, mut size, mut bytes) = (0, 0, 0);
+            while count < self.batch_size && size < BATCH_EVENTS && bytes < BATCH_BYTES {
+                if count == waiting.len() {
+                    let Some(entry) = entries.next() else { break };
+                    waiting.push_back(entry?);
+                }
+                let next = &waiting[count];
+                if count > 0 && (has_commands(&next.txn) || has_commands(&waiting[0].txn)) {
+                    break;
+                }
+                size += next.txn.events.end - next.txn.events.start;
+                bytes += next.weight_after(count.checked_sub(1).map(|previous| &waiting[previous]));
+                count += 1;
+            }
+            if count == 0 {
+                return self.commit();
+            }
+            match self.batch(&waiting.make_contiguous()[..count], &omitted)? {
+                Some(fewer) => self.batch_size = fewer,
+                None => {
+                    waiting.drain(..count);
+                    self.batch_size = BATCH_TRANSACTIONS.min(self.batch_size * 2);
+                    passed(self);
+                }
+            }
+        }
+    }
+
+    /// Applies the transactions, or says how many of them to try instead.
+    fn batch(&mut self, entries: &[Entry], omitted: &Omitted) -> Result<Option<usize>> {
+        let (first, last) = (&entries[0].txn, &entries[entries.len() - 1].txn);
+        // A command may stop the run, and what came before it should stay. A new label needs a commit after it.
+        let alone = has_commands(first);
+        if alone {
+            self.commit()?;
+        }
+        self.begin()?;
+        if self.bound_at.elapsed() > REBIND_EVERY {
+            self.rebind()?;
+        }
+        let (events, mut ledger) = (first.events.start..last.events.end, self.ledger.clone());
+        omitted.enter(&mut ledger, events.clone());
+        if alone {
+            self.transaction_with_commands(&entries[0], &mut ledger)?;
+        } else if let Some(fewer) = self.apply(&Work::Live(entries, events), &mut ledger)? {
+            return Ok(Some(fewer));
+        }
+        entries.iter().for_each(|entry| self.progress.position.pass(&entry.txn));
+        (self.ledger, self.progress.time) = (ledger, Some(last.time));
+        if alone || self.open_since.is_some_and(|since| since.elapsed() > COMMIT_EVERY) {
+            self.commit()?;
+        }
+        Ok(None)
+    }
+
+    /// Moves the target's sequences to where the source's were last seen. Not for a dry run, as it outlives a rollback.
+    pub fn advance_sequences(&mut self) -> Result<()> {
+        let (naming, samples) = (self.source.naming(self.terms, &self.ledger, None), self.recovery.samples.sequences());
+        let mut positions = Vec::new();
+        let sequences = naming
+            .then
+            .objects
+            .current()
+            .filter(|object| matches!(object.kind, ObjectKind::Sequence | ObjectKind::Identity));
+        for sequence in sequences.filter(|sequence| self.terms.reach.includes(&naming.then.objects, sequence.id)) {
+            let journaled = naming.latest.objects.positions.get(&sequence.id.1).map(i128::to_string);
+            // The reading just before a DROP is later than any sample.
+            let is_dropped = naming.latest.objects.now(sequence.id).is_none();
+            let sampled = samples.get(&sequence.id.1).cloned();
+            let next = if is_dropped { journaled.or(sampled) } else { sampled.or(journaled) };
+            positions.extend(naming.paths(sequence.id, &|_| None).into_iter().next().zip(next));
+        }
+        target::advance_sequences(&self.session, &positions)
+    }
+}
+
+impl Terms {
+    /// The target should have the source's tables under their own names.
+    pub fn is_whole(&self) -> bool {
+        self.map.tables.is_empty() && self.reach == Default::default()
+    }
+}
+
+impl Recovery {
+    /// Adds what follows from the operator's groups and from `--ddl off`.
+    pub(super) fn complete_omitted(
+        &self,
+        omitted: &mut Omitted,
+        view: &View,
+        terms: &Terms,
+        ledger: &Ledger,
+        events: &Range<EventId>,
+    ) -> Result<()> {
+        if terms.ddl == Ddl::Off {
+            omitted.add_schema_changes(view, events.clone());
+        }
+        let selection =
+            |plan: &str| self.plans.load::<Selected>(plan, "selection").ok().map(|selected| selected.changes);
+        omitted.add_undos(view, ledger, events, &selection)
+    }
+}
