@@ -99,6 +99,7 @@ declare
   rel oid;
   statement text;
   showable text;
+  account jsonb := '{}';
 begin
   if event = 'table_rewrite' then
     rel := pg_event_trigger_table_rewrite_oid();
@@ -172,7 +173,12 @@ begin
     end if;
   end loop;
 
-  if touched <> '{}' then
+  -- A DROP COLUMN by itself changes only what `sql_drop` has reported. Reading the rest would double its time.
+  if event = 'ddl_command_end' and cardinality(touched) = 1 and statement ~*
+     '^\s*alter\s+table\s+[^\s,;]+\s+drop\s+(column\s+)?[^\s,;]+(\s+cascade)?\s*;?\s*$' then
+    account := jsonb_build_object('snapshot', pg_current_snapshot()::text, 'tables', walback.describe(touched));
+    units := '{}';
+  elsif touched <> '{}' then
     -- A table's sequences follow its owner and schema, and a change of type rebuilds the foreign keys to it.
     units := array(
       select unnest(units) union select walback.address('pg_class', id) from (
@@ -182,7 +188,10 @@ begin
         union select conrelid from pg_constraint where confrelid = any(touched) and statement ~* '\mtype\M' and age(xmin) <= 0
       ) related(id));
   end if;
-  perform walback.emit(jsonb_build_object('schema', case when units = '{}' then '{}' else walback.account(units) end || jsonb_build_object(
+  if units <> '{}' then
+    account := walback.account(units);
+  end if;
+  perform walback.emit(jsonb_build_object('schema', account || jsonb_build_object(
     'command', jsonb_build_object(
       'tag', tag, 'objects', names, 'role', session_user, 'application', current_setting('application_name'),
       'statement', left(showable, 2000)),

@@ -40,7 +40,7 @@ pub struct Report {
 impl Report {
     pub fn text(&self) -> String {
         let verified = format!(
-            "\nVerified: every email and phone number is as it was, and all {} purchases and their totals are kept.",
+            "\nVerified, in the shop and in the copy: every email and phone number is as it was, and all {} purchases and their totals are kept.",
             self.purchases
         );
         let (Some(dir), Some(source), Some(data_dir)) = (&self.dir, &self.source, &self.data_dir) else {
@@ -112,8 +112,10 @@ impl Story<'_> {
         }
     }
 
-    fn damage_and_repair(&self, admin: &Session, more_traffic: impl Fn() -> Result<()>) -> Result<()> {
+    /// Returns the id of the bad transaction.
+    fn damage_and_repair(&self, admin: &Session, more_traffic: impl Fn() -> Result<()>) -> Result<String> {
         more_traffic()?;
+        self.show("Save a point, as a nightly job would.", &["point", "create", "before"])?;
         (self.tell)(&format!(
             "\n# Customers are shopping. A migration drops the wrong column, and forgets a WHERE clause:\n{MIGRATION};"
         ));
@@ -124,7 +126,19 @@ impl Story<'_> {
         self.show("The shop writes on, to the same rows. Who changed emails?", &["log", "--column", "customer.email"])?;
         self.show("Preview the undo.", &["undo", "--xid", &xid])?;
         self.show("Rehearse it.", &["plan", "dry-run", "p1"])?;
-        self.show("Run it, with the shop still open.", &["plan", "execute", "p1", "--yes"])
+        self.show("Run it, with the shop still open.", &["plan", "execute", "p1", "--yes"]).map(|()| xid)
+    }
+
+    fn roll_forward(&self, copy: &str, bad: &str) -> Result<()> {
+        self.show(
+            "The other way, for damage too wide to undo: restore the point elsewhere.",
+            &["point", "restore", "before", "--target", copy],
+        )?;
+        let except = format!("xid={bad}");
+        self.show(
+            "Roll that copy forward, with everything but the migration.",
+            &["redo", "--target", copy, "--except", &except, "--execute", "--yes"],
+        )
     }
 }
 
@@ -150,12 +164,15 @@ pub fn run(keep: bool, tell: &dyn Fn(&str)) -> Result<Report> {
     story.show("Protect the shop, before anything goes wrong.", &["init", "--source", &source])?;
     tell(&format!("\n$ walback serve --source {source} --listen 127.0.0.1:0 &"));
     let mut serve = story.walback(&["serve", "--source", &source, "--listen", "127.0.0.1:0"])?;
-    serve.stdout(Stdio::null()).stderr(fs::File::create(cluster.dir.path().join("serve.log"))?);
+    serve
+        .env("PG_BIN", &cluster.bin)
+        .stdout(Stdio::null())
+        .stderr(fs::File::create(cluster.dir.path().join("serve.log"))?);
     let serve = Serve(if keep { serve.process_group(0) } else { &mut serve }.spawn()?);
     wait_until("`serve` to listen", || story.data_dir.join(crate::api::URL_FILE).exists())?;
 
     let (open, placed) = (AtomicBool::new(true), AtomicI64::new(0));
-    thread::scope(|scope| {
+    let bad = thread::scope(|scope| {
         let traffic = scope.spawn(|| {
             while open.load(Relaxed) {
                 shopper.execute(PURCHASE, &[&rand::random_range(1..=2000_i32)])?;
@@ -169,12 +186,22 @@ pub fn run(keep: bool, tell: &dyn Fn(&str)) -> Result<Report> {
             wait_until("purchases", || placed.load(Relaxed) >= goal || traffic.is_finished())
         });
         open.store(false, Relaxed);
-        told.and(traffic.join().expect("the traffic does not panic"))
+        let shopped: Result<()> = traffic.join().expect("the traffic does not panic");
+        told.and_then(|bad| shopped.map(|()| bad))
     })?;
 
-    let (books, purchases) = (admin.row(BOOKS, &[])?, placed.into_inner());
-    if admin.value::<String>(CONTACTS, &[])? != contacts || (books.get(0), books.get(1)) != (purchases, 0_i64) {
-        return Err(failed("the shop is not as if the migration had never run").hint("please report this"));
+    connect("postgres")?.run("create database copy")?;
+    story.roll_forward(&cluster.url("copy"), &bad)?;
+
+    let purchases = placed.into_inner();
+    for database in ["shop", "copy"] {
+        let session = connect(database)?;
+        let books = session.row(BOOKS, &[])?;
+        if session.value::<String>(CONTACTS, &[])? != contacts || (books.get(0), books.get(1)) != (purchases, 0_i64) {
+            return Err(
+                failed(format!("the {database} is not as if the migration had never run")).hint("please report this")
+            );
+        }
     }
     let dir = keep.then(|| cluster.dir.path().to_owned());
     if keep {

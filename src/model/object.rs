@@ -167,7 +167,11 @@ impl Objects {
         found.extend(change.gone.iter().map(|gone| (*gone, None)));
         // DROP IDENTITY reports no drop, but ALTER TABLE describes each sequence that its table still has.
         let alters = change.command.as_ref().is_some_and(|command| command.tag == "ALTER TABLE");
-        let identities = change.tables.iter().filter(|_| alters).filter_map(|table| self.identities.get(&table.oid));
+        let identities = change
+            .tables
+            .iter()
+            .filter(|table| alters && change.units.contains(&ObjectId::relation(table.oid)))
+            .filter_map(|table| self.identities.get(&table.oid));
         found.extend(identities.flatten().filter(|own| !change.units.contains(own)).map(|gone| (*gone, None)));
         found.extend(change.objects.iter().map(|object| (object.id, Some(steady(object)))));
 

@@ -47,7 +47,12 @@ fn the_demo_verifies_itself_and_can_be_kept_and_stopped() {
     // The source in the environment must not be touched, and there is nothing at its address.
     let mut walback = Walback::new("host=/nonexistent");
     walback.env = ["PATH", "PG_BIN"].into_iter().filter_map(|name| Some((name, std::env::var(name).ok()?))).collect();
-    walback.run(&["demo"]).exits(0).says(&["restoring email", "bring back column public.customer.phone", "Verified"]);
+    walback.run(&["demo"]).exits(0).says(&[
+        "restoring email",
+        "bring back column public.customer.phone",
+        "redo onto",
+        "Verified",
+    ]);
 
     let kept = walback.run(&["demo", "--keep", "--json"]).exits(0).json();
     let field = |name: &str| kept[name].as_str().unwrap();

@@ -14,6 +14,7 @@ mod http;
 mod migrations;
 mod policies;
 mod races;
+mod redo;
 mod reshaping;
 mod scenarios;
 mod selection;

@@ -1,9 +1,16 @@
-//! Runs `tests/scenarios/*.sql`: after the undo, the database must equal one where the bad work never ran.
+//! Runs `tests/scenarios/*.sql`. After an undo the database, and after a redo its copy, must equal one where the bad
+//! work never ran.
 //!
 //! A file has the sections `setup`, `bad`, `later`, and perhaps `before` (run once the database is protected),
-//! `expected` (what the control runs instead of `later`) and `probe` (run on both afterwards). Its head may give
-//! `-- undo: FLAGS`, `-- refused: WORD` for an undo that must exit 3, name WORD and change nothing, and
-//! `-- partial: WORD` for one that must exit 4. `SCENARIO=word` runs only the files with that in their name.
+//! `expected` (what the control runs instead of `later`) and `probe` (run on all afterwards). Its head may give:
+//!
+//! | | |
+//! |---|---|
+//! | `-- undo: FLAGS`, `-- redo: FLAGS` | `no` leaves that repair out. So do flags for the undo alone. |
+//! | `-- refused: WORD` | The undo must exit 3, name WORD and change nothing. |
+//! | `-- partial: WORD`, `-- aside: WORD` | The undo, or the redo, must exit 4 and name WORD. |
+//!
+//! `SCENARIO=word` runs only the files with that in their name.
 
 use std::{collections::HashMap, fs, path::Path};
 
@@ -17,33 +24,49 @@ fn check(cluster: &Cluster, file: &Path) {
     let sections: HashMap<_, _> = parts.map(|part| part.split_once('\n').unwrap_or((part, ""))).collect();
     let section = |name: &str| sections.get(name).copied().unwrap_or_default();
 
+    // Double quotes group words, as in a shell.
+    let flags = |repair: &str| -> Vec<&str> {
+        let parts = head.get(repair).unwrap_or(&"").split('"').enumerate();
+        parts.flat_map(|(at, part)| if at % 2 == 1 { vec![part] } else { part.split_whitespace().collect() }).collect()
+    };
+    let is_undos = ["undo", "refused", "partial"].iter().any(|key| head.contains_key(key));
+    let redoes = head.get("redo").map_or(!is_undos || flags("undo") == ["no"], |flags| *flags != "no");
+
     let live = Db::create(cluster, "live", section("setup"));
     let mut walback = Walback::protect(&live);
+    let copy = redoes.then(|| walback.restored(cluster, "copy"));
     live.psql(section("before"));
     let from = live.lsn();
     live.psql(section("bad"));
     let to = live.lsn();
     live.psql(section("later"));
-    let damaged = live.everything();
-
-    // Double quotes group words, as in a shell.
-    let flags = head.get("undo").unwrap_or(&"").split('"').enumerate();
-    let flags = flags.flat_map(|(at, part)| if at % 2 == 1 { vec![part] } else { part.split_whitespace().collect() });
-    let undo: Vec<&str> = ["undo", "--json", "--from-lsn", &from, "--to-lsn", &to].into_iter().chain(flags).collect();
-    let code = [("refused", 3), ("partial", 4)].iter().find(|(key, _)| head.contains_key(key)).map_or(0, |exit| exit.1);
-    walback.run(&undo).exits(code).json();
-    walback.run(&[&undo[..], &["--dry-run"]].concat()).exits(code).json();
-    assert_same(&live.everything(), &damaged);
-    let ran = walback.run(&[&undo[..], &["--execute", "--yes"]].concat()).exits(code);
-    ran.says(head.get("refused").or(head.get("partial")).map_or(&[], std::slice::from_ref));
-    if code == 3 {
-        assert_same(&live.everything(), &damaged);
-    } else {
+    let control = std::cell::LazyCell::new(|| {
         let control = Db::create(cluster, "control", section("setup"));
-        control.psql(section("before"));
-        control.psql(sections.get("expected").unwrap_or(&section("later")));
-        [&live, &control].iter().for_each(|db| drop(db.psql(section("probe"))));
-        assert_same(&live.everything(), &control.everything());
+        for sql in [section("before"), sections.get("expected").unwrap_or(&section("later")), section("probe")] {
+            control.psql(sql);
+        }
+        control.everything()
+    });
+    let repair = |db: &Db, words: Vec<&str>, preview: i32, (code, word): (i32, Option<&&str>)| {
+        let damaged = db.everything();
+        walback.run(&words).exits(preview).json();
+        walback.run(&[&words[..], &["--dry-run"]].concat()).exits(code).json();
+        assert_same(&db.everything(), &damaged);
+        let ran = walback.run(&[&words[..], &["--execute", "--yes"]].concat()).exits(code);
+        ran.says(word.map_or(&[], std::slice::from_ref));
+        db.psql(if code == 3 { "" } else { section("probe") });
+        assert_same(&db.everything(), if code == 3 { &damaged } else { &control });
+    };
+    if let Some(copy) = &copy {
+        let bad = format!("from-lsn={from} to-lsn={to}");
+        let words = [vec!["redo", "--json", "--target", &copy.url, "--except", &bad], flags("redo")].concat();
+        repair(copy, words, 0, (if head.contains_key("aside") { 4 } else { 0 }, head.get("aside")));
+    }
+    if flags("undo") != ["no"] {
+        let words = [vec!["undo", "--json", "--from-lsn", &from, "--to-lsn", &to], flags("undo")].concat();
+        let code =
+            [("refused", 3), ("partial", 4)].iter().find(|(key, _)| head.contains_key(key)).map_or(0, |exit| exit.1);
+        repair(&live, words, code, (code, head.get("refused").or(head.get("partial"))));
     }
     walback.kill();
     live.wait_until("select bool_and(not active) from pg_replication_slots");
@@ -86,4 +109,9 @@ fn conflicts() {
 #[test]
 fn schema_changes() {
     check_all("ddl_");
+}
+
+#[test]
+fn redos() {
+    check_all("redo_");
 }

@@ -301,6 +301,19 @@ impl Walback {
         self.run(&[&["undo", "--execute", "--yes", "--json"], flags].concat())
     }
 
+    /// Takes a point, and restores it into a new database of the same name.
+    #[track_caller]
+    pub fn restored(&self, cluster: &Cluster, name: &str) -> Db {
+        let copy = Db::create(cluster, name, "");
+        self.run(&["point", "create", name]).exits(0);
+        self.run(&["point", "restore", name, "--target", &copy.url]).exits(0);
+        copy
+    }
+
+    pub fn redo(&self, copy: &Db, flags: &[&str]) -> Ran {
+        self.run(&[&["redo", "--execute", "--yes", "--json", "--target", &copy.url], flags].concat())
+    }
+
     /// Starts an undo and returns its job's id.
     #[track_caller]
     pub fn start_undo(&self, flags: &[&str]) -> String {

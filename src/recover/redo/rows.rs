@@ -86,7 +86,13 @@ fn is_rejection(error: &Error) -> bool {
 
 fn blame(fold: &mut Fold, rows: &RoaringBitmap, reason: Reason, certain: bool) -> Result<Blame> {
     let mut events = RoaringTreemap::new();
-    rows.iter().try_for_each(|id| fold.events(id, |event| _ = events.insert(event)))?;
+    for id in rows {
+        let mut own = Vec::new();
+        fold.events(id, |event| own.push(event))?;
+        // What builds on an insert gets a reason of its own once that is set aside.
+        let only = own.iter().min().filter(|_| fold.row(id).is_ok_and(|row| !row.had));
+        events.extend(only.map_or(&own[..], std::slice::from_ref));
+    }
     Ok(Blame { reason, events, certain })
 }
 

@@ -4,6 +4,7 @@
 
 mod generate;
 mod oracle;
+mod redo;
 
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};

@@ -1,4 +1,4 @@
-//! Undoes random sequences of schema and row changes, and compares with what `pg_dump` said before them.
+//! Undoes and redoes random sequences of schema and row changes, and compares what `pg_dump` says.
 //!
 //! `MIGRATIONS=1000` runs more of them, and `FIRST_SEED=n MIGRATIONS=1` repeats one.
 
@@ -71,7 +71,7 @@ fn check(seed: u64, rig: &Rig, story: &mut Vec<String>) -> &'static str {
 }
 
 /// Runs `check` for each seed, and prints the statements of those that fail.
-pub fn for_each_seed(check: impl Fn(u64, &Rig, &mut Vec<String>) -> &'static str) -> BTreeMap<&'static str, u64> {
+fn for_each_seed(check: impl Fn(u64, &Rig, &mut Vec<String>) -> &'static str) -> BTreeMap<&'static str, u64> {
     let (first, count) = (setting("FIRST_SEED", 1), setting("MIGRATIONS", 30));
     let (mut tally, mut failed) = (BTreeMap::new(), Vec::new());
     for seeds in (first..first + count).collect::<Vec<_>>().chunks(30) {
@@ -96,4 +96,42 @@ pub fn for_each_seed(check: impl Fn(u64, &Rig, &mut Vec<String>) -> &'static str
 fn random_migrations_are_undone_to_an_equal_dump() {
     let tally = for_each_seed(check);
     assert!(tally.get("changed nothing").copied().unwrap_or(0) * 4 <= tally.values().sum::<u64>().max(4));
+}
+
+/// Kept work is replayed and bad work left out. Then the source undoes that, and both go on together.
+fn check_redo(seed: u64, rig: &Rig, story: &mut Vec<String>) -> &'static str {
+    let (random, client) = (&mut StdRng::seed_from_u64(seed), &mut rig.db.connect());
+    client.batch_execute(RESET).unwrap();
+    rig.walback.run(&["point", "drop", "copy"]);
+    let copy = rig.walback.restored(&rig.cluster, "copy");
+    let (kept, bad, skips) = (random.random_range(1..14), random.random_range(1..8), random.random_bool(0.7));
+    story.extend(run_some(client, random, kept));
+    await_copies(rig);
+    let (before, from) = (rig.db.everything(), rig.db.lsn());
+    story.push(format!("-- bad, and left out: {skips}"));
+    story.extend(run_some(client, random, bad));
+    let to = rig.db.lsn();
+    let group = format!("from-lsn={from} to-lsn={to}");
+    // A rewrite's values are gone if the table changed again before it could be copied.
+    let redo = |flags: &[&str]| {
+        let ran = rig.walback.redo(&copy, flags);
+        (ran.json()["error"]["code"] != "values_unknown").then(|| ran.exits(0))
+    };
+    if skips {
+        let Some(_) = redo(&["--except", &group]) else { return "values unknown" };
+        assert_same(&copy.everything(), &before);
+    }
+    story.push("-- undone on the source".into());
+    rig.walback.undo(&["--from-lsn", &from, "--to-lsn", &to]);
+    let more = random.random_range(0..6);
+    story.extend(run_some(client, random, more));
+    let Some(_) = redo(&[]) else { return "values unknown" };
+    assert_same(&copy.everything(), &rig.db.everything());
+    "equal"
+}
+
+#[test]
+fn random_migrations_are_redone_to_an_equal_dump() {
+    let tally = for_each_seed(check_redo);
+    assert!(tally.get("values unknown").copied().unwrap_or(0) * 4 <= tally.values().sum::<u64>().max(4));
 }
