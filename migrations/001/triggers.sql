@@ -21,6 +21,9 @@ begin
         union select t.oid from pg_class t join pg_type y on y.oid = t.reloftype where c.objid in (y.oid, y.typrelid));
     elsif c.classid = 'pg_class'::regclass then
       touched := touched || coalesce((select indrelid from pg_index where indexrelid = c.objid), c.objid);
+      if tag = 'CREATE INDEX' then
+        touched := touched || array(select relid::oid from pg_index, pg_partition_tree(indrelid) where indexrelid = c.objid);
+      end if;
       -- Only the parent is reported when a command recurses, attaches or detaches; the locks name the others.
       if tag = 'ALTER TABLE' and (select relhassubclass or relkind = 'p' from pg_class where oid = c.objid) then
         touched := touched || array(select relation from pg_locks

@@ -11,7 +11,7 @@ use crate::error::{Error, Kind, Result};
 use crate::model::name::{literal, quote};
 use crate::model::{Oid, TableDef};
 use crate::plan::replay::Path;
-use crate::plan::schema::{Found, Search};
+use crate::plan::schema::{Found, Search, also_search};
 use crate::postgres::Session;
 
 /// Gives the session the functions that describe the source, so that both sides speak alike and nothing is installed.
@@ -41,6 +41,18 @@ pub fn describe_root(session: &Session, table: Oid) -> Result<Arc<TableDef>> {
     session.json::<Vec<_>>(sql, &[&table])?.pop().ok_or_else(|| Error::stale("a table of the target was dropped"))
 }
 
+/// A number that changes with any table's name, columns, constraints, indexes or labels.
+pub fn catalog_digest(session: &Session) -> Result<i64> {
+    let sql = "with own as (select oid, relname, relnamespace from pg_class where relkind in ('r', 'p') and relpersistence <> 't' and oid >= 16384)
+               select coalesce(sum(hashtext(part)), 0) from (
+                 select own::text from own
+                 union all select concat(xmin, attrelid, attnum) from pg_attribute where attrelid >= 16384 and attnum > 0 and attrelid in (select oid from own)
+                 union all select concat(xmin, oid) from pg_constraint
+                 union all select indexrelid::text from pg_index where indisunique and indrelid in (select oid from own)
+                 union all select concat(xmin, oid) from pg_enum) parts(part)";
+    session.value(sql, &[])
+}
+
 pub fn objects(session: &Session, search: &Search) -> Result<Found> {
     let found: Found =
         session.json(include_str!("../../sql/target_objects.sql"), &[&serde_json::to_string(search)?])?;
@@ -52,7 +64,7 @@ pub fn objects(session: &Session, search: &Search) -> Result<Found> {
 }
 
 /// Whether an expression over a table's columns gives the same values whenever it runs, in a given time zone.
-/// Needs an open transaction. One that the target rejects counts as such: replaying it will say why.
+/// Needs an open transaction. One that cannot be judged counts as not.
 pub fn is_repeatable(session: &Session, table: &TableDef, expression: &str) -> Result<bool> {
     let columns: Vec<_> =
         table.columns.iter().map(|c| format!("null::{} as {}", c.type_name, quote(&c.name))).collect();
@@ -67,13 +79,14 @@ pub fn is_repeatable(session: &Session, table: &TableDef, expression: &str) -> R
                    where provolatile = 'v' or provolatile = 's' and (p.oid >= 16384 or pronargs = 0 or proname ~ '^(age$|current_|pg_|has_|to_reg)'))
                  from pg_rewrite where ev_class = 'pg_temp.walback_using'::regclass";
     session.run("savepoint walback_using")?;
-    let judged =
-        session.with_users_path(|| session.execute(&view, &[])).and_then(|_| session.value::<bool>(judge, &[]));
+    let judged = session
+        .with_users_path(|| session.run(&also_search(&quote(&table.schema))).and_then(|()| session.execute(&view, &[])))
+        .and_then(|_| session.value::<bool>(judge, &[]));
     session.run("rollback to walback_using; release walback_using")?;
     let reads_clock =
         ["'now'", "'today", "'tomorrow", "'yesterday"].iter().any(|word| expression.to_lowercase().contains(word));
     match judged {
-        Err(error) if error.kind == Kind::Failed && error.sqlstate.is_some() => Ok(true),
+        Err(error) if error.kind == Kind::Failed && error.sqlstate.is_some() => Ok(false),
         judged => Ok(judged? && !reads_clock),
     }
 }

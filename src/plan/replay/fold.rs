@@ -82,7 +82,7 @@ pub struct Fold {
     /// The strays that have come into the batch, and for a key that has many, the last of them.
     taken: RoaringBitmap,
     cursors: FxHashMap<u128, RowId>,
-    /// How many other rows of the batch stand for a row of the target with each key.
+    /// What the batch adds to the strays' claims.
     claims: HashFile,
     /// The first transaction to insert or delete a row, or to write a watched column.
     first_shaping: Option<Xid>,
@@ -95,6 +95,11 @@ pub struct Fold {
 
 /// Keeps a deleted row apart from the one that has its key now.
 const DELETED: u128 = 1 << 100;
+/// Keeps the rows of a multiset that are themselves in the target apart from their straying look-alikes.
+const PLAIN: u128 = 1 << 101;
+
+/// A row, with its id and its queue if it is in the batch already.
+type Found = (Option<(RowId, u128)>, Row);
 
 impl Fold {
     pub fn new(ledger: Ledger, mode: Mode, retried: ChangeSet, scratch: &Path) -> Self {
@@ -213,33 +218,37 @@ impl Fold {
         self.tables.entry(shape.oid).or_insert_with(build).clone()
     }
 
-    /// The row of the batch that has this key, or else the stray.
-    fn candidate(&mut self, strays: &mut Strays, key: u128) -> Result<Option<(Option<RowId>, Row)>> {
+    fn queued(&mut self, key: u128) -> Result<Option<Found>> {
         while let Some((id, _)) = self.store.ends(key)? {
             let row = self.store.load(id)?;
             if !row.gone {
-                return Ok(Some((Some(id), row)));
+                return Ok(Some((Some((id, key)), row)));
             }
             self.store.pop(key)?;
         }
-        if strays.is_empty() {
-            return Ok(None);
+        Ok(None)
+    }
+
+    /// The row of the batch that has this key, or else the stray.
+    fn candidate(&mut self, strays: &mut Strays, key: u128) -> Result<Option<Found>> {
+        if let found @ Some(_) = self.queued(key)? {
+            return Ok(found);
         }
-        let found = strays.find(key, self.cursors.get(&key).copied(), &self.taken)?;
+        let found =
+            if strays.is_empty() { None } else { strays.find(key, self.cursors.get(&key).copied(), &self.taken)? };
         Ok(found.map(|(id, row)| (None, Row { stray: Some(id), ..row })))
     }
 
     /// Had the work that was left out never run, a change would have hit a row that really looks like its image.
-    fn has_spare(&mut self, cx: &mut Context, binding: &Binding, step: &Step, key: u128) -> Result<bool> {
-        let (Some(landing), Some(before), Mode::Live) = (binding.landing(), &step.before, self.mode) else {
-            return Ok(self.ledger.spares.has(step.id));
-        };
+    fn has_spare(&mut self, cx: &mut Context, binding: &Binding, before: &Image, key: u128) -> Result<bool> {
+        let Some(landing) = binding.landing() else { return Ok(false) };
         let claimed = cx.strays.claims(key)? + self.claims.get(key)? as i64;
-        let spare = cx.ground.count(binding, landing.look(before)).is_some_and(|count| count > claimed);
-        if spare {
-            self.ledger.spares.insert(step.id);
-        }
-        Ok(spare)
+        Ok(cx.ground.count(binding, landing.look(before)).is_some_and(|count| count > claimed))
+    }
+
+    fn claim(&mut self, key: u128, by: i64) -> Result<()> {
+        let claims = self.claims.get(key)? as i64 + by;
+        Ok(self.claims.set(key, claims as u64)?)
     }
 
     fn find(
@@ -249,24 +258,31 @@ impl Fold {
         identity: &Identity,
         step: &Step,
         xid: Xid,
-    ) -> Result<Option<(Option<RowId>, Row)>> {
+    ) -> Result<Option<Found>> {
         let Some(before) = &step.before else { return Ok(None) };
         let key = identity.key(before);
-        let Some((id, mut row)) = self.candidate(cx.strays, key)? else { return Ok(None) };
+        let plain = if identity.following == Following::Image { self.queued(key ^ PLAIN)? } else { None };
+        let Some((place, mut row)) = self.candidate(cx.strays, key)? else { return Ok(plain) };
         let doubtful = match identity.following {
             Following::Key => false,
             Following::DeferrableKey => row.last_xid == xid && row.strays(&binding.watched),
-            Following::Image => row.strays(&binding.watched),
+            Following::Image => true,
         };
-        if doubtful && self.has_spare(cx, binding, step, key)? {
-            return Ok(None);
+        if doubtful && self.mode == Mode::Live && (plain.is_some() || self.has_spare(cx, binding, before, key)?) {
+            self.ledger.spares.insert(step.id);
         }
-        if let Some(stray) = row.stray.filter(|_| id.is_none()) {
+        if doubtful && self.ledger.spares.has(step.id) {
+            return Ok(plain);
+        }
+        if let Some(stray) = row.stray.filter(|_| place.is_none()) {
             self.taken.insert(stray);
             self.cursors.extend((identity.following == Following::Image).then_some((key, stray)));
         }
         row.learn(before);
-        Ok(Some((id, row)))
+        if row.unborn && identity.following == Following::Key {
+            row.displaced = cx.strays.claims(key)? + self.claims.get(key)? as i64 > 0;
+        }
+        Ok(Some((place, row)))
     }
 
     /// Why a change that is to be applied cannot be.
@@ -311,6 +327,9 @@ impl Fold {
             Op::Delete if row.differs_in(|column| cascading().contains(&column)) => {
                 because(Misfit::Unknowable, "a cascade may have deleted it through a reference that was left out")
             }
+            _ if row.unborn && row.differs_in(|column| binding.source.key.contains(&column)) => {
+                because(Misfit::Unknowable, "work that was left out inserted its row, and changed its key")
+            }
             Op::Update if self.is_absent(binding, row) => because(Misfit::RowMissing, "the target has no such row"),
             _ => None,
         }
@@ -320,7 +339,7 @@ impl Fold {
     fn is_absent(&self, binding: &Binding, row: &Row) -> bool {
         let by_key =
             binding.landing().is_none_or(|landing| !landing.shape.key.is_empty() || !binding.source.key.is_empty());
-        row.unborn && !by_key && self.mode == Mode::Live
+        row.unborn && (row.displaced || !by_key && self.mode == Mode::Live)
     }
 
     fn step(&mut self, cx: &mut Context, step: &Step, txn: &Transaction, base: Lot) -> Result<()> {
@@ -374,9 +393,7 @@ impl Fold {
             _ if !active && (!departs || op == Op::Delete) => return Ok(()),
             (None, Some(before), _) => {
                 if table.identity.following != Following::Key {
-                    let key = table.identity.key(before);
-                    let claims = self.claims.get(key)?;
-                    self.claims.set(key, claims + 1)?;
+                    self.claim(table.identity.key(before), 1)?;
                 }
                 (None, Row::existing(before))
             }
@@ -391,7 +408,11 @@ impl Fold {
             (row.shaped_by, self.first_shaping) = (Some(txn.xid), self.first_shaping.or(Some(txn.xid)));
         }
         let old = matches!(binding.route, Route::Function(_)).then(|| row.want()).filter(|_| op != Op::Insert);
+        let old_claim = table.identity.borrowed_key(&row);
         self.change(&binding, step, whole, &cells, &mut row);
+        for (claim, by) in [(old_claim, -1), (table.identity.borrowed_key(&row), 1)] {
+            claim.map(|key| self.claim(key, by)).transpose()?;
+        }
         (row.binding, row.leaf, row.last_xid) = (binding.index, step.leaf, txn.xid);
         self.bindings.entry(binding.index).or_insert_with(|| binding.clone());
         if active && matches!(binding.route, Route::Function(_)) {
@@ -460,19 +481,12 @@ impl Fold {
         Ok(())
     }
 
-    fn land(
-        &mut self,
-        table: &Table,
-        step: &Step,
-        (id, mut row): (Option<RowId>, Row),
-        active: bool,
-        departs: bool,
-    ) -> Result<()> {
+    fn land(&mut self, table: &Table, step: &Step, (place, mut row): Found, active: bool, departs: bool) -> Result<()> {
         let identity = &table.identity;
-        let from = step.before.as_ref().filter(|_| id.is_some()).map(|before| identity.key(before));
-        let id = id.unwrap_or_else(|| self.store.allocate());
+        let (id, from) = place.map_or_else(|| (self.store.allocate(), None), |(id, key)| (id, Some(key)));
+        let is_plain = identity.following == Following::Image && !row.strays(&self.bindings[&row.binding].watched);
         let to = match row.gone {
-            false => Some(identity.key(&row.image)),
+            false => Some(identity.key(&row.image) ^ if is_plain { PLAIN } else { 0 }),
             true => {
                 (active && (table.unsettled || self.mode == Mode::Past)).then(|| identity.key(&row.image) ^ DELETED)
             }

@@ -42,6 +42,8 @@ pub struct Row {
     pub wanted: bool,
     /// Skipped work inserted it. The target may still have a row under its key, which then stands for it.
     pub unborn: bool,
+    /// That row stands for another of the source's.
+    pub displaced: bool,
     /// Its insert was set aside.
     pub held: bool,
     pub(super) cells: Vec<Cell>,

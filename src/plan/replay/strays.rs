@@ -36,6 +36,12 @@ impl Identity {
         Self { table: shape.oid, columns, following }
     }
 
+    /// The key that a row has in the target, if it has another in the source.
+    pub fn borrowed_key(&self, row: &Row) -> Option<u128> {
+        let is_there = self.following == Following::Key && row.wanted && !row.gone && !row.unborn;
+        (is_there && row.differs_in(|column| self.columns.contains(&column))).then(|| self.key(&row.want()))
+    }
+
     pub fn key(&self, image: &Image) -> u128 {
         self.columns.iter().fold(self.table.into(), |hash: u128, column| match &image[*column] {
             None => xxh3_128_with_seed(&hash.to_le_bytes(), 0),
@@ -92,10 +98,11 @@ impl Strays {
     }
 
     fn claim(&mut self, identity: &Identity, row: &Row, by: i64) -> Result<()> {
-        if identity.following == Following::Key || !row.had || row.unborn {
-            return Ok(());
-        }
-        let key = identity.key(&row.have());
+        let key = match identity.following {
+            Following::Key => identity.borrowed_key(row),
+            _ => (row.had && !row.unborn).then(|| identity.key(&row.have())),
+        };
+        let Some(key) = key else { return Ok(()) };
         let count = self.claims.get(key)? as i64 + by;
         Ok(self.claims.set(key, count as u64)?)
     }

@@ -229,7 +229,11 @@ impl<'a> Command<'a> {
                     .for_each(|aspect| aspect.copy(&latest, &mut wanted));
                 Ok(Some(Some(wanted)))
             }
-            (None, Some(live)) if same_text(live, &latest) => Ok(None),
+            (None, Some(live))
+                if same_text(live, &latest) || live.facet("inherited").is_some() && latest.kind != Kind::Column =>
+            {
+                Ok(None)
+            }
             (_, Some(_)) if may_replace => Ok(Some(Some(latest))),
             _ => Err("is in the target already, with another definition"),
         }

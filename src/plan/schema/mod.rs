@@ -23,6 +23,7 @@ mod work;
 
 pub use forward::Command;
 pub use lines::title;
+pub use onward::also_search;
 pub use probes::{Probe, Test};
 pub use script::{Online, Script, Server, Statement};
 pub use survey::{Found, Search};

@@ -28,6 +28,14 @@ impl Onward {
     }
 }
 
+/// Adds a schema to the end of the search path. The journal does not have the path that an expression was written for.
+pub fn also_search(schema: &str) -> String {
+    format!(
+        "select pg_catalog.set_config('search_path', pg_catalog.current_setting('search_path') || {}, true)",
+        literal(&format!(", {schema}"))
+    )
+}
+
 impl Builder<'_> {
     pub fn add_labels(&mut self) {
         for line in self.work.onward.iter().flat_map(|onward| &onward.labels) {
@@ -90,6 +98,9 @@ impl Builder<'_> {
         }
         // In one statement, each expression reads the other columns as they were.
         for (table, clauses) in clauses {
+            let types = onward.converted.keys().flat_map(|column| &self.object(*column).uses);
+            let schemas = [table].iter().chain(types).filter_map(|id| self.names.place(*id)?.0).collect::<Vec<_>>();
+            schemas.into_iter().for_each(|schema| _ = self.push(also_search(&self.bare(schema))));
             let (zone, alter) =
                 (literal(&onward.time_zone), format!("alter table {} {}", self.name(table), clauses.join(", ")));
             self.push(format!("set local timezone = {zone};\n{alter};\nset local timezone = 'UTC'"));

@@ -26,10 +26,6 @@ pub struct Bindings {
 }
 
 impl Bindings {
-    pub fn is_empty(&self) -> bool {
-        self.by_leaf.is_empty()
-    }
-
     /// Answers what the last fold asked, and says whether it asked anything.
     pub fn answer(&mut self, session: &Session) -> Result<bool> {
         let asked = std::mem::take(&mut self.unasked);

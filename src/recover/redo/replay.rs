@@ -30,9 +30,6 @@ const BATCH_EVENTS: u64 = 200_000;
 const BATCH_BYTES: u64 = 32 << 20;
 /// Batches that had to be small share a commit for this long.
 const COMMIT_EVERY: Duration = Duration::from_millis(200);
-/// The operator may alter the target meanwhile, so what is known of its tables is read again this often.
-const REBIND_EVERY: Duration = Duration::from_secs(10);
-
 /// The source as the target's position finds it.
 pub struct Source {
     pub latest: View,
@@ -53,7 +50,8 @@ pub struct Replay<'a> {
     pub source: Source,
     pub converter: Rc<dyn Converter>,
     pub bindings: Bindings,
-    pub bound_at: Instant,
+    /// The digest of the target's catalog that the bindings go with. The operator may alter it at any time.
+    catalog_digest: i64,
     /// `None` until they have been found again in the journal.
     pub strays: Option<Strays>,
     pub stage: Stage,
@@ -155,7 +153,7 @@ impl<'a> Replay<'a> {
             source,
             converter,
             bindings: Bindings::default(),
-            bound_at: Instant::now(),
+            catalog_digest: 0,
             strays: None,
             stage: Stage::default(),
             open_since: None,
@@ -171,6 +169,10 @@ impl<'a> Replay<'a> {
             if !self.has_committed {
                 crate::capture::remove_inherited(&self.session)?;
                 target::create_progress(&self.session)?;
+            }
+            let digest = target::catalog_digest(&self.session)?;
+            if std::mem::replace(&mut self.catalog_digest, digest) != digest {
+                self.rebind()?;
             }
         }
         Ok(())
@@ -207,7 +209,7 @@ impl<'a> Replay<'a> {
     /// Forgets what is known of the target's tables.
     pub fn rebind(&mut self) -> Result<()> {
         let staged: Vec<_> = self.stage.tables.values().flat_map(|table| [table.stage(), table.target()]).collect();
-        (self.bindings, self.stage, self.bound_at) = (Bindings::default(), Stage::default(), Instant::now());
+        (self.bindings, self.stage) = Default::default();
         if staged.is_empty() {
             Ok(())
         } else {
@@ -321,9 +323,7 @@ impl<'a> Replay<'a> {
             self.commit()?;
         }
         self.begin()?;
-        if self.bound_at.elapsed() > REBIND_EVERY {
-            self.rebind()?;
-        }
+
         let (events, mut ledger) = (first.events.start..last.events.end, self.ledger.clone());
         omitted.enter(&mut ledger, events.clone());
         if alone {

@@ -149,9 +149,6 @@ impl Replay<'_> {
         let cut = |event: EventId| Some(entries.partition_point(|entry| entry.txn.events.end <= event).max(1));
         let whole = self.terms.grain == Grain::Transaction
             && !matches!(work, Work::Live([only], part) if only.txn.events != *part);
-        // Nothing is set aside on the word of a catalog that was read long ago.
-        let mut is_fresh =
-            self.bindings.is_empty() || self.bound_at.elapsed().as_millis() < 500 || !matches!(work, Work::Live(..));
         self.bindings.forget_counts();
         loop {
             let mut fold = self.fold(work, ledger)?;
@@ -161,9 +158,6 @@ impl Replay<'_> {
                 entries.iter().position(|entry| Some(entry.txn.xid) == fold.hazard).filter(|at| *at > 0)
             {
                 return Ok(Some(at));
-            } else if fold.found_misfits && !std::mem::replace(&mut is_fresh, true) {
-                self.rebind()?;
-                continue;
             } else if fold.found_misfits && whole {
                 let first = (fold.ledger.pending().ids() - ledger.pending().ids()).min().unwrap_or_default();
                 if entries.len() > 1 {
@@ -178,10 +172,6 @@ impl Replay<'_> {
             if blames.is_empty() {
                 blames = match self.attempt(&mut fold, work)? {
                     Ok(blames) => blames,
-                    Err(_) if !std::mem::replace(&mut is_fresh, true) => {
-                        self.rebind()?;
-                        continue;
-                    }
                     Err((_, error)) if !is_rejection(&error) || matches!(work, Work::Values { .. }) => {
                         return Err(error);
                     }
