@@ -9,7 +9,7 @@ test: prerequisites
 	cargo test --locked
 
 bench: prerequisites
-	cargo bench --locked --bench undo
+	cargo bench --locked --bench '*'
 
 prerequisites:
 	@scripts/prerequisites

@@ -100,6 +100,15 @@ pub fn advance_sequences(session: &Session, positions: &[(Path, String)]) -> Res
     session.execute(sql, &[&serde_json::to_string(positions)?]).map(drop)
 }
 
+/// Makes a rollback take back what is drawn from the sequences of a table's columns, or with `None` from any.
+pub fn shelter_sequences(session: &Session, table: Option<Oid>) -> Result<()> {
+    let sql = "select format('alter sequence %s increment by %s', seqrelid::regclass, seqincrement) from pg_sequence
+               where $1::oid is null or seqrelid in (
+                 select objid from pg_depend where (classid, refobjid) = ('pg_class'::regclass, $1)
+                 union all select refobjid from pg_depend, pg_attrdef d where (classid, objid, adrelid) = (d.tableoid, d.oid, $1))";
+    session.column::<String>(sql, &[&table])?.iter().try_for_each(|alter| session.run(alter))
+}
+
 /// Something of the user's that the database holds, if it holds anything.
 pub fn first_object(session: &Session) -> Result<Option<String>> {
     let sql =

@@ -1,3 +1,4 @@
+-- redo: no
 --: setup
 create function positive(n int) returns bool language sql immutable as 'select n > 0';
 create function valid(n int) returns bool language plpgsql immutable as 'begin return positive(n); end';

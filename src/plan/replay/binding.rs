@@ -48,7 +48,7 @@ pub struct Feed {
     pub computed: Option<Computed>,
     /// The enum labels that have another name in the target, and whether they stand in arrays.
     labels: (FxHashMap<Bytes, Bytes>, bool),
-    /// The change of type that the target has made ahead of time.
+    /// The change of type that the target has made ahead of time, or the way back from one that it lacks.
     conversion: Option<Rc<Conversion>>,
     /// It prints in the target as it does in the source.
     exact: bool,
@@ -60,8 +60,8 @@ pub struct Landing {
     /// The target's table, with the columns that have a feed.
     pub shape: Arc<Shape>,
     pub feeds: Vec<Feed>,
-    /// The source's columns that the target lacks, each with the value that is no data.
-    pub lacking: Vec<(usize, Option<Value>)>,
+    /// The source's columns that the target lacks, each with the values that are no data. `None` if all are.
+    pub lacking: Vec<(usize, Option<Vec<Bytes>>)>,
     /// Why no row can be updated or deleted.
     pub blind: Option<Reason>,
 }
@@ -229,8 +229,29 @@ fn feed(naming: &Naming, source: &Shape, at: usize, target: &ColumnDef, unsure: 
         && labels.is_empty()
         && is_reliable(naming, source, at, unsure)
         && skipped_rewrites(naming, source, column).next().is_none();
-    let conversion = if same_type { None } else { early_conversion(naming, source, column, target) };
+    let converted = || {
+        zoned_conversion(naming, source, column, target).or_else(|| early_conversion(naming, source, column, target))
+    };
+    let conversion = if same_type { None } else { converted() };
     Feed { direct: Some(at), labels: (labels, column.form.labels), conversion, exact, ..Feed::default() }
+}
+
+/// The way back to a type that the source's column had, where that depends on the time zone of the command.
+fn zoned_conversion(naming: &Naming, source: &Shape, column: &ColumnDef, target: &ColumnDef) -> Option<Rc<Conversion>> {
+    let is_zoned =
+        |column: &ColumnDef| column.type_name.starts_with("timestamp") && column.type_name.contains("with time zone");
+    let versions = naming.then.versions(source.oid);
+    let last = versions
+        .iter()
+        .rposition(|version| version.def.column(column.number).is_some_and(|then| then.type_name == target.type_name));
+    let retyped = versions.get(last.filter(|_| is_zoned(column) || is_zoned(target))? + 1)?;
+    Some(Rc::new(Conversion {
+        column: column.name.clone(),
+        from: column.type_name.clone(),
+        to: target.type_name.clone(),
+        time_zone: naming.then.objects.commands.get(&retyped.since)?.time_zone.clone(),
+        how: Retyping::Plain,
+    }))
 }
 
 /// The later USING clause that gave the source's column the type that the target's has already.
@@ -256,12 +277,20 @@ fn early_conversion(naming: &Naming, source: &Shape, column: &ColumnDef, target:
 }
 
 /// What an insert puts in the column without anyone asking for it. `None` if that is computed for each row.
-fn unasked(naming: &Naming, line: ObjectId, column: &ColumnDef) -> Option<Value> {
-    let objects = &naming.then.objects;
-    let supplier = objects.current().find(|object| object.parent == Some(line));
+fn unasked(naming: &Naming, line: ObjectId, column: &ColumnDef) -> Option<Vec<Bytes>> {
+    let supplier = naming.then.objects.current().find(|object| object.parent == Some(line));
+    if supplier.is_some_and(|default| default.text("constant").is_empty()) {
+        return None;
+    }
     let first = naming.then.versions(line.1).iter().find_map(|version| version.def.column(column.number));
-
-    supplier.is_none_or(|default| !default.text("constant").is_empty()).then(|| first?.missing.clone().map(Bytes::from))
+    let stated = supplier.and_then(|default| {
+        match Tokenizer::new(&PostgreSqlDialect {}, &default.text("expression")).tokenize().ok()?.into_iter().next()? {
+            Token::SingleQuotedString(text) | Token::Number(text, _) => Some(text),
+            Token::Word(word) => ["true", "false"].contains(&&*word.value).then(|| word.value[..1].to_owned()),
+            _ => None,
+        }
+    });
+    Some(first.and_then(|first| first.missing.clone()).into_iter().chain(stated).map(Bytes::from).collect())
 }
 
 impl Binding {

@@ -451,8 +451,8 @@ impl Fold {
         for (at, unasked) in &landing.lacking {
             let cell = cells.iter_mut().find(|(column, lot)| column == at && *lot == Lot::Apply);
             let inserts = step.before.is_none() && whole == Lot::Apply;
-            let is_data =
-                inserts && after[*at].is_some() && unasked.as_ref().is_some_and(|unasked| *unasked != after[*at]);
+            let is_data = inserts
+                && after[*at].as_ref().zip(unasked.as_ref()).is_some_and(|(value, unasked)| !unasked.contains(value));
             if cell.map(|(_, lot)| *lot = Lot::Aside).is_some() || is_data {
                 let column = &step.shape.columns[*at];
                 let why = format!("the target has no column {}; the other columns were written", column.name);

@@ -220,7 +220,7 @@ impl<'a> Command<'a> {
                 let mut wanted = live.clone();
                 let is_free = |aspect: &Aspect| match aspect {
                     Aspect::Name | Aspect::Parent => mapped.is_none(),
-                    Aspect::Definition => !is_replaced && !(same_text(live, &latest) && latest.kind != Kind::Type),
+                    Aspect::Definition => !is_replaced && (latest.kind == Kind::Type || !same_text(live, &latest)),
                     _ => true,
                 };
                 Aspect::differing(&before, &after)

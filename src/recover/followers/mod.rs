@@ -26,11 +26,13 @@ use crate::plan::{Selection, Selector};
 pub use documents::*;
 use worker::{Orders, Worker};
 
+type Roster = BTreeMap<String, (Orders, Option<Arc<Worker>>)>;
+
 pub struct Followers {
     dir: PathBuf,
     /// Held for the whole of a change of orders.
     commanding: Mutex<()>,
-    all: Mutex<BTreeMap<String, (Orders, Option<Arc<Worker>>)>>,
+    all: Mutex<Roster>,
 }
 
 impl Followers {
@@ -46,7 +48,7 @@ impl Followers {
         Ok(Self { dir, commanding: Mutex::default(), all: Mutex::new(all) })
     }
 
-    fn all(&self) -> MutexGuard<'_, BTreeMap<String, (Orders, Option<Arc<Worker>>)>> {
+    fn all(&self) -> MutexGuard<'_, Roster> {
         self.all.lock().expect("a request panicked")
     }
 

@@ -67,10 +67,13 @@ struct Stored {
     dumper: u32,
 }
 
+/// With the time of its last renewal.
+type Lease = (Exported, Point, Instant);
+
 pub struct Points {
     dir: PathBuf,
     /// The names that are being made, each with its snapshot if that is lent.
-    unfinished: Mutex<HashMap<String, Option<(Exported, Point, Instant)>>>,
+    unfinished: Mutex<HashMap<String, Option<Lease>>>,
 }
 
 impl Points {
@@ -84,7 +87,7 @@ impl Points {
         Ok(Self { dir, unfinished: Mutex::default() })
     }
 
-    fn unfinished(&self) -> MutexGuard<'_, HashMap<String, Option<(Exported, Point, Instant)>>> {
+    fn unfinished(&self) -> MutexGuard<'_, HashMap<String, Option<Lease>>> {
         self.unfinished.lock().expect("a request panicked")
     }
 

@@ -12,7 +12,7 @@ use roaring::{RoaringBitmap, RoaringTreemap};
 use super::bindings::{Binder, Bindings};
 use super::documents::Grain;
 use super::replay::Replay;
-use crate::apply::{Locking, Repairs, Table, Violation, mapped};
+use crate::apply::{Locking, Repairs, Table, Violation, mapped, target};
 use crate::error::{Error, Kind, Result};
 use crate::journal::{Entry, Window};
 use crate::model::{Catalog, ChangeSet, EventId, Oid, any_within};
@@ -309,6 +309,9 @@ impl Replay<'_> {
     }
 
     fn call(&self, fold: &mut Fold, calls: RoaringBitmap) -> Result<()> {
+        if self.dry && !calls.is_empty() {
+            target::shelter_sequences(&self.session, None)?;
+        }
         for ids in calls.iter().collect::<Vec<_>>().chunks(CHUNK) {
             let chunk = ids.iter().map(|id| fold.calls.load(*id)).collect::<Result<Vec<_>>>()?;
             for run in chunk.chunk_by(|a, b| a.binding == b.binding) {
@@ -361,6 +364,9 @@ impl Replay<'_> {
                 if by_table.contains_key(&shape.oid) {
                     waiting.push((binding, own));
                     continue;
+                }
+                if self.dry && !shape.bystanders.is_empty() {
+                    target::shelter_sequences(&self.session, Some(shape.oid))?;
                 }
                 self.compute(fold, &binding, &own)?;
                 self.stage
