@@ -29,12 +29,12 @@ pub fn serve(
             .hint("run `walback init` with this --data-dir first, or add --init")
     })?;
     let _lock = dir.lock()?;
-    // The journal is worth serving while the source is down or dropped, but a mistake in the settings should stop us now.
+    // The journal is worth serving while the source is down, fenced or dropped, but a mistake in the settings should stop us now.
     match Session::connect(&settings).and_then(|session| Server::read(&session)) {
         Ok(server) => server.require_owner_of(&identity, dir).and_then(|()| server.require_suitable())?,
         Err(error)
-            if error.kind == Kind::Unavailable || error.is_state("3D000") && settings.database == identity.database => {
-        }
+            if error.kind == Kind::Unavailable
+                || (error.is_state("3D000") || error.is_state("55000")) && settings.database == identity.database => {}
         Err(error) => return Err(error),
     }
     let token = token.map_or_else(|| stored_token(dir), Ok)?;

@@ -93,10 +93,13 @@ pub fn is_repeatable(session: &Session, table: &TableDef, expression: &str) -> R
 
 /// Moves each sequence on, never back, so that it hands out the given value or a later one.
 pub fn advance_sequences(session: &Session, positions: &[(Path, String)]) -> Result<()> {
-    let sql = "select setval(c.oid, least(greatest(next, seqmin), seqmax)::bigint, next not between seqmin and seqmax)
-               from json_array_elements($1::text::json) p, lateral (select (p ->> 1)::numeric) w(next), pg_namespace n, pg_class c, pg_sequence
-               where nspname = p -> 0 ->> 0 and (relnamespace, relname, c.oid) = (n.oid, p -> 0 ->> -1, seqrelid)
-                 and (select (next - pg_temp.position(c.oid)::numeric) * seqincrement > 0)";
+    let sql =
+        "select setval(oid, least(greatest(next, seqmin), seqmax)::bigint, next not between seqmin and seqmax) from (
+                 select c.oid, case when seqincrement > 0 then max((p ->> 1)::numeric) else min((p ->> 1)::numeric) end
+                 from json_array_elements($1::text::json) p, pg_namespace n, pg_class c, pg_sequence
+                 where nspname = p -> 0 ->> 0 and (relnamespace, relname, c.oid) = (n.oid, p -> 0 ->> -1, seqrelid)
+                 group by c.oid, seqincrement) w(oid, next) join pg_sequence on seqrelid = oid
+               where (select (next - pg_temp.position(oid)::numeric) * seqincrement > 0)";
     session.execute(sql, &[&serde_json::to_string(positions)?]).map(drop)
 }
 

@@ -29,9 +29,9 @@ pub struct Replaying {
     /// A TOML file that renames and computes columns, or hands tables to functions
     #[arg(long, value_name = "FILE")]
     pub map: Option<PathBuf>,
-    /// Whether to replay schema changes
-    #[arg(long, default_value = "on")]
-    pub ddl: Ddl,
+    /// Whether to replay schema changes [default: as in the target's last run, else on]
+    #[arg(long)]
+    pub ddl: Option<Ddl>,
     /// What to set aside when a change does not fit
     #[arg(long, default_value = "change", value_name = "WHAT")]
     pub set_aside: Grain,

@@ -72,8 +72,8 @@ pub struct PlanRequest {
     /// As an object, or as the text of a TOML file.
     #[serde(default, deserialize_with = "map_or_toml")]
     pub map: Option<MapFile>,
-    #[serde(default)]
-    pub ddl: Ddl,
+    /// Unless given, as in the target's last run, or else `on`.
+    pub ddl: Option<Ddl>,
     #[serde(default)]
     pub set_aside: Grain,
 }

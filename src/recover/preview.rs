@@ -110,18 +110,12 @@ impl Recovery {
     fn plan_redo(&self, mut request: PlanRequest, target: String, cancel: &CancellationToken) -> Result<Plan> {
         request.target = Some(self.targets.place(&target)?);
         let PlanRequest { start_at, except, delta, map, ddl, set_aside, .. } = request.clone();
-        let terms = Terms {
-            target,
-            start_at,
-            except,
-            delta,
-            map: map.unwrap_or_default(),
-            ddl,
-            grain: set_aside,
-            ..Terms::default()
-        };
+        let mut terms = Terms { target, start_at, except, delta, grain: set_aside, ..Terms::default() };
+        let kept = self.complete_terms(&mut terms, map, ddl, cancel)?;
         let (id, created_at) = (self.plans.new_id(), Utc::now());
-        let judgement = refusal(self.preview_redo(&id, &request, terms, cancel))?.unwrap_or_else(Judgement::of_error);
+        let mut judgement =
+            refusal(self.preview_redo(&id, &request, terms, cancel))?.unwrap_or_else(Judgement::of_error);
+        judgement.warnings.extend(kept);
         let (outcome, selected, policies) = (judgement.outcome(), SelectedWork::default(), Vec::new());
         let plan = Plan { id, created_at, outcome, request, selected, judgement, policies };
         self.plans.save(&plan.id, "json", &plan).map(|()| plan)

@@ -55,6 +55,22 @@ fn same_text(a: &Object, b: &Object) -> bool {
     parts.iter().all(|part| a.text(part) == b.text(part))
 }
 
+/// Options are one facet, yet a command changes only some of them.
+fn merge_options(states: [&Object; 4], wanted: &mut Object) {
+    let [before, after, latest, mut merged] = states.map(|object| {
+        object.facet("options").and_then(|json| serde_json::from_str::<Vec<String>>(json).ok()).unwrap_or_default()
+    });
+    if merged == before || before == after {
+        return;
+    }
+    let name = |entry: &String| entry.split('=').next().unwrap_or_default().to_owned();
+    let changed: BTreeSet<_> =
+        before.iter().chain(&after).filter(|entry| before.contains(entry) != after.contains(entry)).map(name).collect();
+    merged.retain(|entry| !changed.contains(&name(entry)));
+    merged.extend(latest.into_iter().filter(|entry| changed.contains(&name(entry))));
+    wanted.facets.insert("options".into(), serde_json::json!(merged).to_string());
+}
+
 impl<'a> Command<'a> {
     pub fn new(naming: Naming<'a>, at: EventId, change: &'a SchemaChange, rebuilds_enums: bool) -> Self {
         let objects = &naming.then.objects;
@@ -177,6 +193,21 @@ impl<'a> Command<'a> {
         Ok(Ok(replayed))
     }
 
+    /// Whether the command made an object anew only because it changed the type of a column that this uses.
+    fn only_rebuilds(&self, before: &Object, after: &Object) -> bool {
+        let is_retyped = |column: &ObjectId| {
+            let pair = self
+                .altered
+                .iter()
+                .find(|one| one.id == *column)
+                .and_then(|one| one.before.as_ref().zip(one.after.as_ref()));
+            pair.is_some_and(|(old, new)| old.kind == Kind::Column && old.text("type") != new.text("type"))
+        };
+        let statement = self.change.command.as_ref().and_then(|command| command.statement.as_deref()).unwrap_or("add");
+        let may_state = statement.to_lowercase().split_whitespace().any(|word| ["add", "default"].contains(&word));
+        before.uses.iter().chain(&before.parent).any(is_retyped) && (same_text(before, after) || !may_state)
+    }
+
     /// What the object should become, if it should change.
     fn wanted(
         &self,
@@ -203,7 +234,24 @@ impl<'a> Command<'a> {
         let is_replaced = before.as_ref().is_some_and(|before| before.id != one.id);
         let may_replace = is_replaced || matches!(latest.kind, Kind::Function | Kind::View | Kind::Default);
         match (before, live) {
-            // The server rebuilds it for a change of type, and the target never had it.
+            // The server has rebuilt it for a change of type, and will do so with whatever the target has.
+            (Some(before), live)
+                if is_replaced
+                    && self.only_rebuilds(&before, &after)
+                    && live.is_none_or(|live| !same_text(live, &before)) =>
+            {
+                Ok(None)
+            }
+            // ALTER FUNCTION changes a part of the definition, which cannot be told from the rest.
+            (Some(before), Some(live))
+                if latest.kind == Kind::Function
+                    && self.change.command.as_ref().is_some_and(|command| command.tag.starts_with("ALTER"))
+                    && Aspect::differing(&before, &after).contains(&Aspect::Definition)
+                    && !same_text(live, &before)
+                    && !same_text(live, &latest) =>
+            {
+                Err("has another definition in the target; alter it there by hand")
+            }
             (Some(before), None) if is_replaced && same_text(&before, &after) && latest.kind != Kind::Default => {
                 Ok(None)
             }
@@ -227,6 +275,7 @@ impl<'a> Command<'a> {
                     .into_iter()
                     .filter(is_free)
                     .for_each(|aspect| aspect.copy(&latest, &mut wanted));
+                merge_options([&before, &after, &latest, live], &mut wanted);
                 Ok(Some(Some(wanted)))
             }
             (None, Some(live))

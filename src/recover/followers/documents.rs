@@ -41,8 +41,7 @@ pub struct FollowerRequest {
     pub delta: Vec<String>,
     #[serde(default, deserialize_with = "map_or_toml")]
     pub map: Option<MapFile>,
-    #[serde(default)]
-    pub ddl: Ddl,
+    pub ddl: Option<Ddl>,
     #[serde(default)]
     pub set_aside: Grain,
 }

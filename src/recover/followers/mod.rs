@@ -192,21 +192,25 @@ impl Recovery {
                 return Err(Error::usage("unknown_schema", format!("there is no schema {typed}")).hint(hint));
             }
         }
+        let is_placed = self.progress_of(&request.target, cancel)?.is_some();
         let mut terms = Terms {
             target: request.target,
-            start_at: request.start_at.or(request.only_new.then(|| "now".into())),
+            start_at: request.start_at.or((request.only_new && !is_placed).then(|| "now".into())),
             except: request.except.into_iter().map(|group| pinned(&view, group)).collect::<Result<_>>()?,
             delta: request.delta,
-            map: request.map.unwrap_or_default(),
-            ddl: request.ddl,
             grain: request.set_aside,
             reach: Reach { schemas, since: None },
+            ..Terms::default()
         };
+        self.complete_terms(&mut terms, request.map, request.ddl, cancel)?;
         if request.load {
+            // Some schemas may need types and functions of others, which the operator must make first.
+            let beside = !request.schema.is_empty() && !is_placed;
             let file = tempfile::NamedTempFile::new_in(&self.scratch)?;
-            self.require_empty(&connect(self, &terms.target, cancel, false)?.0)?;
+            let (target, _) = connect(self, &terms.target, cancel, false)?;
+            (!beside).then(|| self.require_empty(&target)).transpose()?;
             let (position, dumper) = self.dump(file.path(), &request.schema, cancel)?;
-            self.restore((file.path(), dumper), position, None, &terms.target, cancel)?;
+            self.restore((file.path(), dumper), position, None, (&terms.target, beside), cancel)?;
         }
         let (view, _) = self.current_view(cancel)?;
         if request.only_new {

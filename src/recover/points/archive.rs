@@ -137,17 +137,18 @@ impl Recovery {
         })
     }
 
-    /// Fills an empty database from an archive, in one transaction, and gives it its position.
+    /// Fills a database from an archive, in one transaction, and gives it its position. It must be empty, unless the
+    /// archive is to go `beside` what it has.
     pub(in crate::recover) fn restore(
         &self,
         (file, dumper): (&Path, u32),
         position: Position,
         point: Option<&str>,
-        typed: &str,
+        (typed, beside): (&str, bool),
         cancel: &CancellationToken,
     ) -> Result<()> {
         let (session, server) = connect(self, typed, cancel, true)?;
-        self.require_empty(&session)?;
+        (!beside).then(|| self.require_empty(&session)).transpose()?;
         let (program, _) = dump::find("pg_restore", dumper)?;
         let (contents, wanted) =
             (tempfile::NamedTempFile::new_in(&self.scratch)?, tempfile::NamedTempFile::new_in(&self.scratch)?);
@@ -158,7 +159,7 @@ impl Recovery {
         let mut command = dump::connected(&program, &self.targets.settings(typed)?, &session, "walback");
         command.args(["--single-transaction", "--use-list"]).arg(wanted.path()).arg(file);
         dump::run(&mut command, || if cancel.is_cancelled() { Err(Error::cancelled()) } else { Ok(()) }).map_err(|error| match error.kind {
-            Kind::Failed => error.hint("the target is as it was; it needs the source's roles (pg_dumpall --roles-only), tablespaces and extensions"),
+            Kind::Failed => error.hint("the target is as it was; it needs the source's roles (pg_dumpall --roles-only), tablespaces and extensions, and for some schemas whatever they use of others"),
             _ => error,
         })?;
         let session = session.cancelled_by(&CancellationToken::new());

@@ -237,6 +237,7 @@ impl Recovery {
             return Err(Error::refused("not_saved", format!("walback keeps no copy for the point {name}"))
                 .hint(format!("restore your own backup, and then run `walback redo --start-at {name}`")));
         }
-        self.restore((&self.points.file(name, "dump"), dumper), position, Some(name), target, cancel).map(|()| point)
+        self.restore((&self.points.file(name, "dump"), dumper), position, Some(name), (target, false), cancel)
+            .map(|()| point)
     }
 }

@@ -92,7 +92,7 @@ impl Recovery {
                     .then(|| format!("no work that the target lacks matches --except {:?}", typed.to_group())),
             );
         }
-        let omitted = Omitted::find(&view, &mut groups, from.next..to.next, &mut questions)?;
+        let omitted = Omitted::find(&view, &mut groups, from.next..view.end(), &mut questions)?;
         warnings.extend(questions.finish()?);
         let (mut all, events) = (omitted.clone(), from.next..to.next);
         self.complete_omitted(&mut all, &view, &terms, &ledger, &events)?;
@@ -140,6 +140,8 @@ impl Order {
         let mut replay = Replay::open(recovery, &self.terms, &view, dry, cancel)?;
         self.check(&replay)?;
         replay.begin()?;
+        // A later run must leave out what was named here and lies past the stop.
+        self.omitted.enter(&mut replay.ledger, self.to.next..view.end());
         job.progress.phase = "applying".into();
         let mut passed = |replay: &Replay| {
             let (position, ledger) = replay.durable();

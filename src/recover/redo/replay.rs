@@ -18,7 +18,7 @@ use super::targets::{Progress, Record};
 use crate::apply::{Conversions, Stage, target};
 use crate::error::{Error, Result};
 use crate::journal::{Entry, View, Window};
-use crate::model::{ChangeSet, EventId, Lsn, Note, ObjectKind, Oid, Transaction, name};
+use crate::model::{ChangeSet, EventId, Lsn, Note, ObjectId, ObjectKind, Oid, Transaction, name};
 use crate::plan::replay::{Context, Fold, Ledger, Mapping, Mode, Naming, Omitted, Position, Strays, shapes_since};
 use crate::plan::{self, Converter, Selected, Shapes};
 use crate::postgres::Session;
@@ -342,19 +342,36 @@ impl<'a> Replay<'a> {
     /// Moves the target's sequences to where the source's were last seen. Not for a dry run, as it outlives a rollback.
     pub fn advance_sequences(&mut self) -> Result<()> {
         let (naming, samples) = (self.source.naming(self.terms, &self.ledger, None), self.recovery.samples.sequences());
-        let mut positions = Vec::new();
-        let sequences = naming
-            .then
-            .objects
-            .current()
-            .filter(|object| matches!(object.kind, ObjectKind::Sequence | ObjectKind::Identity));
-        for sequence in sequences.filter(|sequence| self.terms.reach.includes(&naming.then.objects, sequence.id)) {
-            let journaled = naming.latest.objects.positions.get(&sequence.id.1).map(i128::to_string);
+        let objects = &naming.then.objects;
+        let mut readings: Vec<(Oid, i128)> = Vec::new();
+        for sequence in
+            objects.current().filter(|object| matches!(object.kind, ObjectKind::Sequence | ObjectKind::Identity))
+        {
+            let journaled = naming.latest.objects.positions.get(&sequence.id.1).copied();
             // The reading just before a DROP is later than any sample.
             let is_dropped = naming.latest.objects.now(sequence.id).is_none();
-            let sampled = samples.get(&sequence.id.1).cloned();
-            let next = if is_dropped { journaled.or(sampled) } else { sampled.or(journaled) };
-            positions.extend(naming.paths(sequence.id, &|_| None).into_iter().next().zip(next));
+            let sampled = samples.get(&sequence.id.1).and_then(|next| next.parse().ok());
+            readings.extend(
+                if is_dropped { journaled.or(sampled) } else { sampled.or(journaled) }
+                    .map(|next| (sequence.id.1, next)),
+            );
+        }
+        // A DROP or a RESTART that was left out must not take back what had been handed out.
+        let skipped = objects.commands.iter().filter(|(at, _)| self.ledger.skipped.has(**at));
+        readings.extend(
+            skipped
+                .flat_map(|(_, command)| &command.positions)
+                .filter_map(|(oid, (before, _))| Some((*oid, (*before)?))),
+        );
+        let mut positions = Vec::new();
+        for (id, next) in readings.into_iter().map(|(oid, next)| (ObjectId::relation(oid), next)) {
+            let last =
+                objects.states(id).last().filter(|last| last.object.is_some() || self.ledger.skipped.has(last.since));
+            let path = naming.paths(id, &|_| None).into_iter().next();
+            positions.extend(
+                path.filter(|_| last.is_some() && self.terms.reach.includes(objects, id))
+                    .map(|path| (path, next.to_string())),
+            );
         }
         target::advance_sequences(&self.session, &positions)
     }

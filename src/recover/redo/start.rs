@@ -11,13 +11,14 @@
 
 use tokio_util::sync::CancellationToken;
 
+use super::documents::{Ddl, Terms};
 use super::targets::Progress;
 use crate::apply::target;
 use crate::capture::Server;
 use crate::error::{Error, Kind, Result};
 use crate::journal::View;
 use crate::model::{Lsn, words};
-use crate::plan::replay::Position;
+use crate::plan::replay::{MapFile, Position};
 use crate::postgres::Session;
 use crate::recover::Recovery;
 
@@ -198,4 +199,37 @@ pub fn locate(
         Some(lsn) if lsn.contains('/') => position_at(view, lsn.parse()?)?,
         Some(name) => recovery.point_position(name)?,
     }))
+}
+
+impl Recovery {
+    /// What the target says of itself. One that is refused says nothing: the refusal comes when it is located.
+    pub(in crate::recover) fn progress_of(&self, target: &str, cancel: &CancellationToken) -> Result<Option<Progress>> {
+        match connect(self, target, cancel, false) {
+            Err(error) if error.kind == Kind::Refused => Ok(None),
+            connected => target::read_progress(&connected?.0),
+        }
+    }
+
+    /// Takes what the operator has not given from the target's last run: a catch-up that forgot it would be wrong.
+    /// Returns a line that says so.
+    pub(in crate::recover) fn complete_terms(
+        &self,
+        terms: &mut Terms,
+        map: Option<MapFile>,
+        ddl: Option<Ddl>,
+        cancel: &CancellationToken,
+    ) -> Result<Option<String>> {
+        let progress = self.progress_of(&terms.target, cancel)?;
+        let last = progress
+            .and_then(|progress| self.targets.record(&progress.id))
+            .map(|record| record.terms)
+            .unwrap_or_default();
+        let deltas: Vec<_> = last.delta.into_iter().filter(|column| !terms.delta.contains(column)).collect();
+        let mut kept: Vec<_> = deltas.iter().map(|column| format!("--delta {column}")).collect();
+        kept.extend((map.is_none() && !last.map.tables.is_empty()).then(|| "--map".into()));
+        kept.extend((ddl.is_none() && last.ddl == Ddl::Off).then(|| "--ddl off".into()));
+        terms.delta.extend(deltas);
+        (terms.map, terms.ddl) = (map.unwrap_or(last.map), ddl.unwrap_or(last.ddl));
+        Ok((!kept.is_empty()).then(|| format!("kept from the target's last run: {}", words::list(kept))))
+    }
 }

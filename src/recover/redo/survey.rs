@@ -7,7 +7,7 @@ use roaring::RoaringTreemap;
 use super::documents::{AsideGroup, Ddl, RedoWork, SetAside, Terms};
 use crate::error::Result;
 use crate::journal::{Event, View, Window};
-use crate::model::{Counts, EventId, Note, ObjectId, Oid, Op, Retyping, any_within, words};
+use crate::model::{Counts, EventId, Note, ObjectId, ObjectKind, Oid, Op, Retyping, any_within, words};
 use crate::plan::replay::{Ledger, Position};
 use crate::recover::{Judgement, TableRepairs, Transactions};
 
@@ -39,7 +39,7 @@ pub fn survey(
     let (mut left_out, mut in_part, mut tables) =
         (RoaringTreemap::new(), RoaringTreemap::new(), BTreeMap::<Oid, Counts>::new());
     let is_applied = |id: EventId| !ledger.skipped.has(id) && !pending.has(id) && !ledger.discarded.has(id);
-    let (mut commands, mut converted) = (0, Vec::new());
+    let (mut commands, mut converted, mut replaced) = (0, Vec::new(), Vec::new());
     for entry in
         view.entries(Window { events: from.next..to.next, ..Window::default() })?.take_while(|_| from.next < to.next)
     {
@@ -86,6 +86,23 @@ pub fn survey(
                 };
                 converted.extend(change.rewritten.iter().filter(is_using).map(|table| catalog.name(*table)));
                 is_omitted = true;
+                let objects = &catalog.objects;
+                let gone = change.gone.iter().filter(|gone| {
+                    objects
+                        .near(**gone, *id)
+                        .is_some_and(|old| matches!(old.kind, ObjectKind::Table | ObjectKind::Column))
+                });
+                let is_taken = |path: &Vec<String>| {
+                    objects
+                        .current()
+                        .any(|new| Some(&new.name) == path.last() && objects.path(new.id, EventId::MAX) == *path)
+                };
+                replaced.extend(
+                    gone.filter(|gone| gone.2 == 0 || catalog.now(gone.1).is_some())
+                        .map(|gone| objects.path(*gone, *id))
+                        .filter(is_taken)
+                        .map(|path| path.join(".")),
+                );
             }
         }
         work.applied += u64::from(any);
@@ -117,6 +134,7 @@ pub fn survey(
     let warnings = [
         (!chosen.is_empty()).then(|| format!("excluded or unlogged, so they stay as the copy has them: {}", words::list(chosen.iter().map(|table| catalog.name(**table))))),
         (terms.ddl == Ddl::Off).then(|| "with --ddl off, what is written to tables and columns that the source has added since is not applied".into()),
+        (!replaced.is_empty()).then(|| format!("the source has put others in the place of these; the target's keep their old contents, and get only the writes from then on: {}", words::list(replaced))),
         (!converted.is_empty()).then(|| format!("the source converted values with USING, and later ones arrive in their new form unless --map computes them back: {}", words::list(converted))),
     ];
     judgement.warnings.extend(warnings.into_iter().flatten());

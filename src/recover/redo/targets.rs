@@ -109,7 +109,7 @@ impl Targets {
     }
 
     pub fn record(&self, id: &str) -> Option<Record> {
-        serde_json::from_slice(&fs::read(self.dir.join(format!("{id}.json"))).ok()?).ok()
+        serde_json::from_slice(&is_hex(id).then(|| fs::read(self.dir.join(format!("{id}.json"))))?.ok()?).ok()
     }
 
     pub fn ledger(&self, progress: &Progress) -> Result<Ledger> {

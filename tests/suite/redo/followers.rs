@@ -145,3 +145,18 @@ fn its_set_aside_changes_are_retried_while_it_runs() {
     await_follower(&walback);
     assert_eq!(copy.rows("item"), "(1,A,4) (2,B,8) (3,C,12)");
 }
+
+#[test]
+fn a_schema_is_loaded_beside_the_types_that_it_uses() {
+    let kind = "create type state as enum ('open')";
+    let Rig { walback, db, cluster } =
+        Rig::new(&format!("{kind}; create schema t1; create table t1.task as select 'open'::state"));
+    let copy = Db::create(&cluster, "copy", "");
+    let add = ["add", "f", "--target", &copy.url, "--load", "--schema", "t1"];
+    follow(&walback, &add).exits(1).says(&["public.state", "whatever they use of others"]);
+    copy.psql(kind);
+    follow(&walback, &add).exits(0);
+    db.psql("insert into t1.task values ('open')");
+    await_follower(&walback);
+    assert_eq!(copy.rows("t1.task"), "(open) (open)");
+}

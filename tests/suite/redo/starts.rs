@@ -137,3 +137,24 @@ fn values_that_cannot_be_computed_again_come_from_a_later_copy() {
     db.commit("alter table item add luck float default random(); truncate item");
     walback.redo(&copy, &[]).exits(3).says(&["values_unknown", "public.item (luck)"]);
 }
+
+#[test]
+fn a_catch_up_keeps_the_terms_of_the_last_run() {
+    let Rig { mut walback, db, cluster } = Rig::new(ITEMS);
+    let copy = walback.restored(&cluster, "copy");
+    let first = db.commit("update item set n = n + 100");
+    db.psql("update item set n = n + 1");
+    let stop = db.psql("select pg_current_wal_insert_lsn() - 1");
+    let second = db.commit("delete from item where id = 3");
+    let except = format!("xid={first},{second}");
+    walback.redo(&copy, &["--except", &except, "--delta", "item.n", "--ddl", "off", "--stop-at", &stop]).exits(0);
+    db.psql("update item set n = n + 1; alter table item drop name");
+    walback.run(&["redo", "--target", &copy.url]).exits(0).says(&["--delta item.n, --ddl off"]);
+
+    // The source is fenced off, as it often is after an accident.
+    Db::at(&cluster, "postgres").psql("alter database live allow_connections false");
+    walback.kill();
+    walback.launch();
+    walback.redo(&copy, &[]).exits(0);
+    assert_eq!(copy.rows("item"), "(1,a,2) (2,b,2) (3,c,1)");
+}
