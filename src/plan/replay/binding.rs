@@ -284,7 +284,7 @@ fn unasked(naming: &Naming, line: ObjectId, column: &ColumnDef) -> Option<Vec<By
     }
     let first = naming.then.versions(line.1).iter().find_map(|version| version.def.column(column.number));
     let stated = supplier.and_then(|default| {
-        match Tokenizer::new(&PostgreSqlDialect {}, &default.text("expression")).tokenize().ok()?.into_iter().next()? {
+        match Tokenizer::new(&PostgreSqlDialect {}, default.text("expression")).tokenize().ok()?.into_iter().next()? {
             Token::SingleQuotedString(text) | Token::Number(text, _) => Some(text),
             Token::Word(word) => ["true", "false"].contains(&&*word.value).then(|| word.value[..1].to_owned()),
             _ => None,
