@@ -6,6 +6,7 @@ demo: prerequisites
 
 test: prerequisites
 	@scripts/migration-tools
+	@scripts/browser
 	cargo test --locked
 
 bench: prerequisites

@@ -186,6 +186,7 @@ begin
   end if;
   execute format('alter table only %s replica identity full', rel::regclass);
   execute format('alter publication walback_changes add table only %s', rel::regclass);
+  perform walback.fit_attribution(rel);
 end $$;
 
 -- Listing a table locks the publication until commit. Waiting for that would make one CREATE TABLE queue behind
@@ -219,6 +220,7 @@ declare
 begin
   execute format('lock table only %s in access exclusive mode', rel::regclass);
   execute format('alter publication walback_changes drop table only %s', rel::regclass);
+  perform walback.fit_attribution(rel);
   if to_regclass('walback.identity_' || rel) is not null then
     execute format('select identity, index from walback.%I', 'identity_' || rel) into identity, index;
     perform walback.remember_identity(rel, 'd');

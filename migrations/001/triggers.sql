@@ -126,7 +126,8 @@ begin
            coalesce(array_agg(objid) filter (where object_type = 'table'), '{}'),
            coalesce(array_agg(objid) filter (where object_type = 'table column' and tag not like 'ALTER %'), '{}')
     into names, unmodelled, gone, dropped, touched
-    from pg_event_trigger_dropped_objects(), lateral (select object_identity like '% in publication walback\_changes') o(ours)
+    from pg_event_trigger_dropped_objects(), lateral (select object_identity like '% in publication walback\_changes'
+                                                              or object_identity like 'walback\_attribution on %') o(ours)
     where not is_temporary and schema_name is distinct from 'walback';
     if exists (select from pg_event_trigger_dropped_objects() where object_type = 'publication' or tag = 'ALTER PUBLICATION') then
       names := coalesce(names, '{}');
@@ -175,6 +176,10 @@ begin
       perform walback.withdraw_politely(rel);
     end if;
   end loop;
+
+  if fresh <> '{}' then
+    perform walback.fit_attribution(oid) from walback.user_tables where oid = any(fresh) and relkind = 'p';
+  end if;
 
   -- A DROP COLUMN by itself changes only what `sql_drop` has reported. Reading the rest would double its time.
   if event = 'ddl_command_end' and cardinality(touched) = 1 and statement ~*

@@ -48,13 +48,16 @@ impl Query {
         }
     }
 
-    pub fn paging(&mut self) -> Result<Paging> {
-        let limit = self
-            .take("limit")
+    pub fn count(&mut self, name: &str, default: usize) -> Result<usize> {
+        let count = self
+            .take(name)
             .pop()
-            .map_or(Some(100), |text| text.parse().ok().filter(|n| (1..=MOST_ITEMS).contains(n)));
-        let limit = limit.ok_or_else(|| bad_parameter("limit", &format!("from 1 to {MOST_ITEMS}")))?;
-        Ok(Paging { cursor: self.take("cursor").pop(), limit })
+            .map_or(Some(default), |text| text.parse().ok().filter(|n| (1..=MOST_ITEMS).contains(n)));
+        count.ok_or_else(|| bad_parameter(name, &format!("from 1 to {MOST_ITEMS}")))
+    }
+
+    pub fn paging(&mut self) -> Result<Paging> {
+        Ok(Paging { limit: self.count("limit", 100)?, cursor: self.take("cursor").pop() })
     }
 
     /// All that is left, as a selection and its `except` groups.

@@ -6,8 +6,11 @@ use utoipa::ToSchema;
 
 use super::input::{Id, Paging, Query};
 use super::{App, blocking, problem::Problems};
-use crate::error::Result;
-use crate::inspect::{self, Change, Freshness, Reader, Status, TransactionDetail, TransactionSummary};
+use crate::error::{Error, Result};
+use crate::inspect::{
+    self, Change, Freshness, Reader, Report, RowHistory, RowRequest, Status, Timeline, TransactionDetail,
+    TransactionSummary,
+};
 use crate::model::Lsn;
 use crate::plan::Selection;
 use crate::recover::Page;
@@ -87,4 +90,43 @@ pub async fn changes(State(app): State<App>, mut query: Query) -> Result<Json<Fr
     let paging = query.paging()?;
     let (select, except) = query.selection()?;
     read(app, move |reader| reader.changes((&select, &except), paging.cursor.as_deref(), paging.limit)).await
+}
+
+/// When the selected work began and ended, its tables, columns and authors, and what in it looks like damage.
+#[utoipa::path(get, path = "/v1/report",
+    params(Selection, ("except" = Option<Vec<String>>, Query, description = "A group to leave out"),
+        ("limit" = Option<usize>, Query, description = "How many suspects; 10 unless given")),
+    responses((status = 200, body = FromJournal<Report>), Problems))]
+pub async fn report(State(app): State<App>, mut query: Query) -> Result<Json<FromJournal<Report>>> {
+    let limit = query.count("limit", 10)?;
+    let (select, except) = query.selection()?;
+    read(app, move |reader| reader.report((&select, &except), limit)).await
+}
+
+/// The selected changes over time, by table and operation, with schema changes, truncates, undos and gaps.
+#[utoipa::path(get, path = "/v1/timeline",
+    params(Selection, ("except" = Option<Vec<String>>, Query, description = "A group to leave out"),
+        ("buckets" = Option<usize>, Query, description = "The most buckets; 120 unless given")),
+    responses((status = 200, body = FromJournal<Timeline>), Problems))]
+pub async fn timeline(State(app): State<App>, mut query: Query) -> Result<Json<FromJournal<Timeline>>> {
+    let buckets = query.count("buckets", 120)?;
+    let (select, except) = query.selection()?;
+    read(app, move |reader| reader.timeline((&select, &except), buckets)).await
+}
+
+/// One row's changes under every key that it has had, and the commands that took or converted its values.
+#[utoipa::path(get, path = "/v1/history",
+    params(("table" = String, Query),
+        ("key" = Vec<String>, Query, description = "The key's values in order, or `COLUMN=VALUE` for any columns"),
+        Paging, ("order" = Option<String>, Query, description = "`newest` first (the default) or `oldest` first")),
+    responses((status = 200, body = FromJournal<RowHistory>), Problems))]
+pub async fn history(State(app): State<App>, mut query: Query) -> Result<Json<FromJournal<RowHistory>>> {
+    let (mut tables, key, newest_first) =
+        (query.take("table"), query.take("key"), query.choice("order", ["newest", "oldest"], true)?);
+    let Paging { cursor, limit } = query.only_paging()?;
+    let table = tables.pop().filter(|_| tables.is_empty() && !key.is_empty());
+    let table = table.ok_or_else(|| {
+        Error::usage("bad_parameter", "a history needs one table and a key").hint("write it like ?table=customer&key=7")
+    })?;
+    read(app, move |reader| reader.history(&RowRequest { table, key, newest_first, cursor, limit })).await
 }

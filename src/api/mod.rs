@@ -1,5 +1,7 @@
 //! The HTTP interface. The OpenAPI document is generated from the handlers and their types.
 
+mod console;
+mod export;
 mod followers;
 mod input;
 mod jobs;
@@ -17,6 +19,7 @@ use axum::http::{StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::{Json, Router, routing::get};
+pub use export::Frame;
 pub use journal::FromJournal;
 pub use serve::{TOKEN_FILE, URL_FILE, serve};
 use subtle::ConstantTimeEq;
@@ -44,6 +47,10 @@ fn router(app: App, token: String) -> Router {
         .routes(routes!(journal::transactions))
         .routes(routes!(journal::transaction))
         .routes(routes!(journal::changes))
+        .routes(routes!(journal::report))
+        .routes(routes!(journal::timeline))
+        .routes(routes!(journal::history))
+        .routes(routes!(export::export))
         .routes(routes!(plans::create, plans::list))
         .routes(routes!(plans::show))
         .routes(routes!(plans::changes))
@@ -82,6 +89,7 @@ fn router(app: App, token: String) -> Router {
     let unknown = |code, title| Error::new(Kind::NotFound, code, title).hint("/openapi.json lists the routes");
     router
         .route("/openapi.json", get(async move || Json(document)))
+        .merge(console::router())
         .fallback(async move || unknown("unknown_route", "there is no such route"))
         .method_not_allowed_fallback(async move || {
             problem::reply(

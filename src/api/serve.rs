@@ -56,7 +56,7 @@ pub fn serve(
     let (capture, thread) = Capture::start(settings, dir.clone(), journal, writer);
     capture.look_after(copy_rate);
     let router = super::router(Recovery::open(dir, capture.clone(), named_targets)?, token);
-    tracing::info!("listening on http://{address}");
+    tracing::info!("listening on http://{address}, which is also the web console");
     runtime().block_on(async {
         let mut capturing = tokio::task::spawn_blocking(move || thread.join());
         let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);

@@ -6,10 +6,11 @@ use bytes::Bytes;
 use chrono::{DateTime, Utc};
 use rustc_hash::FxHashMap;
 
+use super::columns::Columns;
 use crate::decode::{Decoded, pgoutput::Decoder, signed};
 use crate::error::{Error, Result};
 use crate::journal::Writer;
-use crate::model::{Catalog, Note, Object, ObjectId, ObjectKind, Oid, SchemaChange, Scope, Xid};
+use crate::model::{Catalog, Note, Object, ObjectId, ObjectKind, Oid, SchemaChange, Scope, TableDef, Xid};
 
 /// The prefix of the markers that [`super::Capture::sync`] waits for. They are not journaled.
 pub const SYNC_PREFIX: &str = "walback.sync";
@@ -18,8 +19,9 @@ pub struct Assembler {
     decoder: Decoder,
     secret: [u8; 64],
     scope: Scope,
-    /// Their inserts arrive all the same, since all tables publish inserts.
-    excluded: FxHashMap<Oid, bool>,
+    /// The inserts of those that are excluded arrive all the same, since all tables publish inserts.
+    defs: FxHashMap<Oid, Arc<TableDef>>,
+    columns: Columns,
     /// The table of each index, trigger and the like. A DROP names only the part.
     tables: FxHashMap<ObjectId, Oid>,
     /// Of the transaction being received, or else the last one.
@@ -40,10 +42,10 @@ fn table_of(object: &Arc<Object>) -> Option<(ObjectId, Oid)> {
 
 impl Assembler {
     pub fn new(secret: [u8; 64], scope: Scope, catalog: &Catalog, recent_xid: Xid) -> Self {
-        let excluded = catalog.current().map(|table| (table.oid, table.is_excluded())).collect();
+        let defs = catalog.current().map(|table| (table.oid, table.clone())).collect();
         let tables = catalog.objects.current().filter_map(table_of).collect();
-        let (decoder, commit_time, markers, opening) = Default::default();
-        Self { decoder, secret, scope, excluded, tables, xid: recent_xid, commit_time, markers, opening }
+        let (decoder, columns, commit_time, markers, opening) = Default::default();
+        Self { decoder, secret, scope, defs, columns, tables, xid: recent_xid, commit_time, markers, opening }
     }
 
     /// Returns whether the message ended a transaction.
@@ -63,27 +65,38 @@ impl Assembler {
             Decoded::Origin(name) => writer.origin(name),
             Decoded::Row(row) => {
                 // The rows of CREATE TABLE AS come before their table's definition.
-                let known = self.excluded.get(&row.layout.table).copied();
-                if !known.unwrap_or_else(|| !self.scope.includes(&row.layout.schema, &row.layout.name)) {
+                let def = self.defs.get(&row.layout.table);
+                if def
+                    .map_or_else(|| self.scope.includes(&row.layout.schema, &row.layout.name), |def| !def.is_excluded())
+                {
+                    def.inspect(|def| self.columns.take(&row, def));
                     writer.row(&row)?;
                 }
             }
             Decoded::Truncate(tables) => {
                 // An excluded table that went with a protected one is noted, so that an undo can say that it stays empty.
-                if tables.iter().any(|table| self.excluded.get(table) != Some(&true)) {
+                if tables.iter().any(|table| self.defs.get(table).is_none_or(|def| !def.is_excluded())) {
                     tables.into_iter().for_each(|table| writer.note(Note::Truncate(table)));
                 }
             }
             Decoded::Message { prefix, content } if prefix == SYNC_PREFIX => self.markers.push(content),
             Decoded::Message { prefix, content } if prefix == signed::PREFIX => {
-                match signed::open(&content, &self.secret, self.xid)? {
+                match signed::open(&content, &self.secret, self.xid, false)? {
                     Some(Note::Schema(change)) => self.schema_change(change, writer),
                     Some(note) => writer.note(note),
                     None => {}
                 }
             }
+            Decoded::Message { prefix, content } if prefix == signed::AUTHOR_PREFIX => {
+                signed::open(&content, &self.secret, self.xid, true)?
+                    .into_iter()
+                    .for_each(|author| writer.author(author));
+            }
             Decoded::Message { .. } => {}
-            Decoded::Commit { end } => return writer.commit(end).map(|()| true),
+            Decoded::Commit { end } => {
+                writer.changed(self.columns.finish());
+                return writer.commit(end).map(|()| true);
+            }
         }
         Ok(false)
     }
@@ -101,11 +114,11 @@ impl Assembler {
             change.absorb(*opening);
         }
         self.close_opening(writer);
-        self.excluded.extend(change.tables.iter().map(|table| (table.oid, table.is_excluded())));
+        self.defs.extend(change.tables.iter().map(|table| (table.oid, table.clone())));
         self.tables.extend(change.objects.iter().filter_map(table_of));
         if change.dropped.is_empty() && !change.opening {
             let tables: BTreeSet<Oid> = change.gone.iter().filter_map(|gone| self.tables.remove(gone)).collect();
-            change.affected = tables.into_iter().filter(|table| self.excluded.contains_key(table)).collect();
+            change.affected = tables.into_iter().filter(|table| self.defs.contains_key(table)).collect();
         }
         if change.opening { self.opening = Some(change) } else { writer.note(Note::Schema(change)) }
     }

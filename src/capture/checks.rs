@@ -54,6 +54,7 @@ pub struct Slot {
 pub struct Installation {
     pub slot: String,
     pub scope: Scope,
+    pub attribution: bool,
 }
 
 impl Server {

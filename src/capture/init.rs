@@ -27,6 +27,8 @@ pub struct InitOptions {
     /// Patterns of tables to keep no copy of, and to take back from those.
     pub no_copies: Vec<String>,
     pub copies: Vec<String>,
+    /// `None` keeps the earlier choice.
+    pub attribution: Option<bool>,
     /// In bytes a second.
     pub copy_rate: u64,
     pub dry_run: bool,
@@ -45,6 +47,8 @@ pub struct InitReport {
     /// Protected tables of which no copy is kept, so that only a backup can give back what a DROP takes from them.
     pub uncopied: Vec<String>,
     pub unprotected: Vec<Unprotected>,
+    /// Whether each transaction is journaled with its author.
+    pub attribution: bool,
     /// Slots that will now be sent whole before images too.
     pub other_consumers: Vec<String>,
     pub warnings: Vec<String>,
@@ -66,7 +70,9 @@ pub fn init(settings: &Settings, dir: &DataDir, options: &InitOptions) -> Result
     }
     let earlier_scope = earlier.as_ref().map(|earlier| earlier.scope.clone()).unwrap_or_default();
     let mut warnings = Vec::new();
-    let installation = Installation { scope: scope(&session, earlier_scope, options, &mut warnings)?, slot };
+    let attribution = options.attribution.unwrap_or(earlier.as_ref().is_some_and(|earlier| earlier.attribution));
+    let installation =
+        Installation { scope: scope(&session, earlier_scope, options, &mut warnings)?, slot, attribution };
     if !slot_is_sound {
         runtime().block_on(Replication::connect(settings, &session))?;
     }
@@ -106,6 +112,10 @@ pub fn init(settings: &Settings, dir: &DataDir, options: &InitOptions) -> Result
         if leave.contains(&table.oid) { Some(Action::Withdraw) } else { enrol }
     };
     let locked = locking::each(&session, tables.iter().filter_map(|table| Some((table, action(table)?))).collect())?;
+    let unfit = locking::fit_attribution(&session)?;
+    warnings.extend((!unfit.is_empty()).then(|| {
+        format!("locked, so their attribution is as it was until `walback init` is run again: {}", words::list(unfit))
+    }));
     if let (None, Some(claimed)) = (identity, dir.identity()?) {
         // Only from now on does the journal hold every change, so this is the time to promise.
         dir.claim(&Identity { start_time: Server::read(&session)?.now, ..claimed })?;
@@ -229,6 +239,7 @@ fn install(session: &Session, present: bool, installation: &Installation) -> Res
         session.run(concat!(
             include_str!("../../migrations/001/signing.sql"),
             include_str!("../../migrations/001/tables.sql"),
+            include_str!("../../migrations/001/attribution.sql"),
             include_str!("../../migrations/001/objects.sql"),
             include_str!("../../migrations/001/triggers.sql")
         ))?;
@@ -284,7 +295,7 @@ fn claim(session: &Session, dir: &DataDir, slot: &str) -> Result<()> {
 fn report(
     session: &Session,
     server: &Server,
-    Installation { slot, scope }: Installation,
+    Installation { slot, scope, attribution }: Installation,
     mut warnings: Vec<String>,
     locked: Option<&[&TableDef]>,
 ) -> Result<InitReport> {
@@ -332,6 +343,7 @@ fn report(
         excluded,
         uncopied,
         unprotected,
+        attribution,
         warnings,
     })
 }

@@ -14,6 +14,8 @@ const ATTEMPTS: u32 = 6;
 pub enum Action {
     Enrol,
     Withdraw,
+    /// Gives it the attribution trigger or takes that away, as the settings have it.
+    Attribute,
 }
 
 /// Acts on each table in a transaction of its own, and returns those that stayed locked.
@@ -39,6 +41,7 @@ pub fn act(session: &Session, table: Oid, action: Action) -> Result<bool> {
     let (function, condition) = match action {
         Action::Enrol => ("enrol", "walback.membership(oid) is null and walback.obstacle(oid) is null"),
         Action::Withdraw => ("withdraw", "walback.listing(oid) is not null"),
+        Action::Attribute => ("fit_attribution", "true"),
     };
     let done = session.run(&format!(
         "set local lock_timeout = {};
@@ -70,6 +73,15 @@ pub fn blockers(session: &Session, table: Option<Oid>) -> Result<String> {
         &[&table],
     )?;
     Ok(if found.is_empty() { "a transaction that has since ended".into() } else { words::list(found) })
+}
+
+/// Brings every table's attribution trigger in line with the settings, and returns the names of those that stayed locked.
+pub fn fit_attribution(session: &Session) -> Result<Vec<String>> {
+    let sql = "select walback.describe(array(select oid from walback.user_tables
+                                             where walback.wants_attribution(oid) <> walback.has_attribution(oid)))::text";
+    let unfit: Vec<TableDef> = session.json(sql, &[])?;
+    let locked = each(session, unfit.iter().map(|table| (table, Action::Attribute)).collect())?;
+    Ok(locked.into_iter().map(TableDef::qualified).collect())
 }
 
 pub fn tables(session: &Session) -> Result<Vec<TableDef>> {

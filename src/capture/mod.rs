@@ -4,6 +4,7 @@
 
 mod assemble;
 mod checks;
+mod columns;
 mod copier;
 mod first_copies;
 mod init;

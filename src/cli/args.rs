@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
-use super::{follow::FollowCommand, points::PointCommand, redo::Redo, set_aside::AsideCommand};
+use super::{export::Exporting, follow::FollowCommand, points::PointCommand, redo::Redo, set_aside::AsideCommand};
 use crate::plan::{Policy, Selection};
 
 /// Take back a bad transaction in a live PostgreSQL database, and keep the writes that came after it.
@@ -79,12 +79,42 @@ pub enum Command {
         #[command(flatten)]
         selecting: Selecting,
     },
-    /// Show one transaction and its changes
+    /// Show one transaction and its changes, cell by cell
     Show {
         xid: String,
+        /// Do not cut long values
+        #[arg(long)]
+        full: bool,
         #[command(flatten)]
         paging: Paging,
     },
+    /// Sum up what happened, and rank what looks like damage, each with its undo command
+    Report {
+        /// How many suspects to show
+        #[arg(long, short = 'n', default_value_t = 10, value_parser = clap::value_parser!(u16).range(1..=1000), value_name = "N")]
+        limit: u16,
+        #[command(flatten)]
+        selecting: Selecting,
+    },
+    /// Show one row's life, newest first
+    History {
+        table: String,
+        /// Its key's values in order, or COLUMN=VALUE for any columns
+        #[arg(required = true, allow_negative_numbers = true)]
+        key: Vec<String>,
+        /// Oldest first
+        #[arg(long)]
+        reverse: bool,
+        /// Do not cut long values
+        #[arg(long)]
+        full: bool,
+        #[command(flatten)]
+        paging: Paging,
+    },
+    /// Write changes, or a table as it once was, as CSV or JSON Lines; it also works without `serve`
+    Export(Box<Exporting>),
+    /// Print the address that opens the web console, with the token in it
+    Console,
     /// Preview an undo; run it with --dry-run or --execute
     Undo(Box<Undo>),
     /// Save, list and restore copies of the whole database
@@ -160,6 +190,12 @@ pub struct Protection {
     /// Read tables for their copies no faster than this, in MiB a second
     #[arg(long, env = "WALBACK_COPY_RATE", default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..), value_name = "N")]
     pub copy_rate: u32,
+    /// Journal the role, application and address behind each transaction, for --user and --app; it adds a trigger to each table
+    #[arg(long, env = "WALBACK_ATTRIBUTION", value_parser = clap::builder::FalseyValueParser::new())]
+    pub attribution: bool,
+    /// Take back an earlier --attribution
+    #[arg(long)]
+    pub no_attribution: bool,
     /// Make or adopt a slot of this name [default: walback_DATABASE]
     #[arg(long, env = "WALBACK_SLOT", value_name = "NAME")]
     pub slot: Option<String>,

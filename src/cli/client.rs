@@ -47,6 +47,15 @@ impl Client {
         Self { agent, url, authorization: format!("Bearer {}", setting(&global.token, TOKEN_FILE).unwrap_or_default()) }
     }
 
+    /// The token goes in the fragment, which a browser sends to no server.
+    pub fn console_url(&self) -> String {
+        format!(
+            "{}/#token={}",
+            self.url,
+            utf8_percent_encode(self.authorization.trim_start_matches("Bearer "), NON_ALPHANUMERIC)
+        )
+    }
+
     pub fn get<T: DeserializeOwned>(&self, path: &str, query: Pairs) -> Result<T> {
         self.read(self.stream(path, query)?)
     }

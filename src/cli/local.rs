@@ -18,6 +18,7 @@ fn protect(global: &Global, protection: &Protection, dry_run: bool) -> Result<In
         include: protection.include_table.clone(),
         no_copies: protection.no_copies.clone(),
         copies: protection.copies.clone(),
+        attribution: (protection.attribution || protection.no_attribution).then_some(!protection.no_attribution),
         copy_rate: u64::from(protection.copy_rate) << 20,
         dry_run,
     };
@@ -51,8 +52,12 @@ pub fn serve(global: &Global, protection: &Protection, listen: &str, init: bool,
     ]
     .iter()
     .any(|list| !list.is_empty())
+        || protection.attribution
+        || protection.no_attribution
     {
-        tracing::warn!("the choice of schemas and tables is made by `init`; without --init it stays as it is");
+        tracing::warn!(
+            "the choice of schemas, tables and attribution is made by `init`; without --init it stays as it is"
+        );
     }
     let token = global.token.as_ref().map(|token| token.trim().to_owned()).filter(|token| !token.is_empty());
     if token.as_ref().is_some_and(|token| !token.bytes().all(|byte| byte.is_ascii_graphic())) {

@@ -3,6 +3,7 @@
 mod args;
 mod client;
 mod console;
+mod export;
 mod follow;
 mod local;
 mod points;
@@ -84,7 +85,13 @@ fn run(Cli { command, global }: Cli, console: Console) -> Result<Outcome> {
         Command::Demo { keep, stop } => local::demo(console, keep, stop.as_deref()),
         Command::Status => reading::status(console, &client()),
         Command::Log { paging, reverse, selecting } => reading::log(console, &client(), selecting, reverse, &paging),
-        Command::Show { xid, paging } => reading::show(console, &client(), &xid, &paging),
+        Command::Show { xid, full, paging } => reading::show(console, &client(), &xid, full, &paging),
+        Command::Report { limit, selecting } => reading::report(console, &client(), selecting, limit),
+        Command::History { table, key, reverse, full, paging } => {
+            reading::history(console, &client(), (table, key), [reverse, full], &paging)
+        }
+        Command::Export(exporting) => export::run(console, &global, *exporting),
+        Command::Console => reading::web_console(console, &client()),
         Command::Undo(undo) => running::undo(console, &client(), *undo),
         Command::Point(command) => points::run(console, &client(), command),
         Command::Redo(redo) => redo::run(console, &client(), *redo),

@@ -1,13 +1,13 @@
-//! `status`, `log` and `show`.
+//! The commands that only look: `status`, `log`, `show`, `report`, `history` and `console`.
 
 use chrono::Utc;
 
 use super::args::{Paging, Selecting};
-use super::client::{Client, path};
+use super::client::{Client, Pairs, path};
 use super::{console::Console, render};
 use crate::api::FromJournal;
 use crate::error::Result;
-use crate::inspect::{Change, Freshness, Status, TransactionDetail, TransactionSummary};
+use crate::inspect::{Change, Freshness, Report, RowHistory, Status, TransactionDetail, TransactionSummary};
 use crate::model::{Outcome, time::Zoneless};
 use crate::plan::Selection;
 use crate::recover::Page;
@@ -35,7 +35,15 @@ impl Selecting {
     }
 }
 
-fn warn(console: Console, journal: &Freshness) {
+pub fn query(select: &Selection, except: &[Selection]) -> Pairs {
+    select.to_pairs().into_iter().chain(except.iter().map(|group| ("except".to_owned(), group.to_group()))).collect()
+}
+
+fn order(reverse: bool) -> Pairs {
+    vec![("order".to_owned(), if reverse { "oldest" } else { "newest" }.to_owned())]
+}
+
+pub fn warn(console: Console, journal: &Freshness) {
     if let Some(problem) = &journal.problem {
         console.note(&format!("warning: {problem}"));
     }
@@ -48,15 +56,13 @@ pub fn status(console: Console, client: &Client) -> Result<Outcome> {
 
 pub fn log(console: Console, client: &Client, selecting: Selecting, reverse: bool, paging: &Paging) -> Result<Outcome> {
     let (select, except) = selecting.resolve(console, Zoneless::Local)?;
-    let groups = except.iter().map(|group| ("except".to_owned(), group.to_group()));
-    let order = ("order".to_owned(), if reverse { "oldest" } else { "newest" }.to_owned());
-    let query = select.to_pairs().into_iter().chain(groups).chain([order]).chain(paging.pairs()).collect();
+    let query = [query(&select, &except), order(reverse), paging.pairs()].concat();
     let page: FromJournal<Page<TransactionSummary>> = client.get("/v1/transactions", query)?;
     warn(console, &page.journal);
     console.result(&page, |page| render::log(&page.answer))
 }
 
-pub fn show(console: Console, client: &Client, xid: &str, paging: &Paging) -> Result<Outcome> {
+pub fn show(console: Console, client: &Client, xid: &str, full: bool, paging: &Paging) -> Result<Outcome> {
     let xid = xid.parse::<crate::model::Xid>()?.to_string();
     let limit = vec![("limit".to_owned(), paging.limit.to_string())];
     let mut detail: FromJournal<TransactionDetail> = client.get(&path("transactions", &xid, ""), limit)?;
@@ -65,5 +71,32 @@ pub fn show(console: Console, client: &Client, xid: &str, paging: &Paging) -> Re
         detail.answer.changes = client.get::<Page<Change>>("/v1/changes", query)?;
     }
     warn(console, &detail.journal);
-    console.result(&detail, |detail| render::transaction(&detail.answer))
+    console.result(&detail, |detail| render::transaction(&detail.answer, full))
+}
+
+pub fn report(console: Console, client: &Client, selecting: Selecting, limit: u16) -> Result<Outcome> {
+    let (select, except) = selecting.resolve(console, Zoneless::Local)?;
+    let query = [query(&select, &except), vec![("limit".to_owned(), limit.to_string())]].concat();
+    let report: FromJournal<Report> = console.busy("reading", || client.get("/v1/report", query))?;
+    warn(console, &report.journal);
+    console.result(&report, |report| render::report(&report.answer))
+}
+
+pub fn history(
+    console: Console,
+    client: &Client,
+    (table, key): (String, Vec<String>),
+    [reverse, full]: [bool; 2],
+    paging: &Paging,
+) -> Result<Outcome> {
+    let row = key.into_iter().map(|value| ("key".to_owned(), value)).chain([("table".to_owned(), table)]).collect();
+    let query = [row, order(reverse), paging.pairs()].concat();
+    let history: FromJournal<RowHistory> = console.busy("searching", || client.get("/v1/history", query))?;
+    warn(console, &history.journal);
+    console.result(&history, |history| render::history(&history.answer, full))
+}
+
+pub fn web_console(console: Console, client: &Client) -> Result<Outcome> {
+    client.stream("/v1/jobs", vec![("limit".to_owned(), "1".to_owned())])?;
+    console.result(&serde_json::json!({ "url": client.console_url() }), |_| client.console_url())
 }

@@ -1,42 +1,32 @@
 //! Transactions and their changes, a page at a time. A cursor is an event id.
 
-use std::{ops::ControlFlow, sync::Arc};
+use std::ops::{ControlFlow, Range};
+use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
 use roaring::RoaringTreemap;
 use serde::{Deserialize, Serialize};
-use tokio_util::sync::CancellationToken;
 use utoipa::ToSchema;
 
-use crate::apply::Questions;
-use crate::capture::Capture;
-use crate::error::{Error, Kind, Problem, Result};
-use crate::journal::{Event, View, Window};
+use super::{reader::Reader, sieve::Sieve};
+use crate::error::{Error, Kind, Result};
+use crate::journal::{Event, Window};
 use crate::model::{
-    Command, Counts, EventId, Image, Lsn, Note, Op, RowChange, Transaction, Xid, any_within, name, text,
+    Author, Command, Counts, EventId, Image, Lsn, Note, Op, RowChange, Transaction, Xid, any_within, name, text,
 };
-use crate::plan::{Detail, Hit, Item, Roles, Selection, Selector};
+use crate::plan::{Detail, Hit, Item, Selection};
 use crate::recover::{Page, Values, bad_cursor};
 
 /// A page of changes ends early once their values are this large.
-const PAGE_BYTES: usize = 8 << 20;
-
-/// How far the journal went when it was read.
-#[derive(Serialize, Deserialize, ToSchema)]
-pub struct Freshness {
-    /// Whether it held all that was committed before the request.
-    pub current: bool,
-    pub lsn: Lsn,
-    /// Why not.
-    pub problem: Option<Problem>,
-    pub warnings: Vec<String>,
-}
+pub(super) const PAGE_BYTES: usize = 8 << 20;
 
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct TableCounts {
     pub table: String,
     #[serde(flatten)]
     pub counts: Counts,
+    /// Those that its updates changed.
+    pub columns: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -53,6 +43,8 @@ pub struct TransactionSummary {
     pub lsn: Lsn,
     pub time: DateTime<Utc>,
     pub origin: Option<String>,
+    /// Null unless attribution was on, or it changed the schema.
+    pub by: Option<Author>,
     /// All of its row changes, selected or not.
     pub tables: Vec<TableCounts>,
     pub truncated: Vec<String>,
@@ -73,6 +65,7 @@ pub struct Change {
     pub time: DateTime<Utc>,
     pub table: String,
     pub op: Op,
+    pub by: Option<Author>,
     /// Empty if the table has no key.
     pub key_columns: Vec<String>,
     #[schema(value_type = Option<Object>)]
@@ -89,56 +82,32 @@ pub struct TransactionDetail {
     pub changes: Page<Change>,
 }
 
-/// One read of the journal: brought up to date if the source can be reached, and as it is otherwise.
-pub struct Reader<'a> {
-    capture: &'a Capture,
-    cancel: &'a CancellationToken,
-    view: View,
-    undos: Vec<(Xid, RoaringTreemap)>,
-    pub freshness: Freshness,
-}
-
-fn read_cursor(cursor: Option<&str>) -> Result<Option<EventId>> {
+pub(super) fn read_cursor(cursor: Option<&str>) -> Result<Option<EventId>> {
     cursor.map(|text| text.parse().map_err(|_| bad_cursor())).transpose()
 }
 
-impl<'a> Reader<'a> {
-    pub fn new(capture: &'a Capture, cancel: &'a CancellationToken) -> Result<Self> {
-        let (view, problem) = match capture.sync(cancel) {
-            Err(error) if error.kind == Kind::Unavailable => (capture.journal.view(), Some(*error.problem)),
-            synced => (synced?, None),
-        };
-        let freshness = Freshness { current: problem.is_none(), lsn: view.position(), problem, warnings: Vec::new() };
-        Ok(Self { capture, cancel, undos: Roles::undos_in_force(&view), view, freshness })
-    }
+pub(super) fn weight(row: &RowChange) -> usize {
+    row.before.iter().chain(&row.after).flatten().flatten().map(|value| value.len()).sum()
+}
 
-    fn scan(
+impl Reader<'_> {
+    /// The first transactions among these events that hold selected work.
+    pub(super) fn find(
         &mut self,
-        (select, except): (&Selection, &[Selection]),
-        events: std::ops::Range<EventId>,
-        (detail, newest_first): (Detail, bool),
-        visit: impl FnMut(&Arc<Transaction>, Hit) -> Result<ControlFlow<()>>,
-    ) -> Result<()> {
-        let selector = Selector::resolve(&self.view, select, except)?;
-        let entries = self.view.entries(Window { events, ..selector.include.window.clone() })?;
+        sieve: &Sieve,
+        events: Range<EventId>,
+        newest_first: bool,
+        limit: usize,
+    ) -> Result<Vec<Arc<Transaction>>> {
+        let entries = sieve.entries(&self.view, events)?;
         let entries: Box<dyn Iterator<Item = _>> =
             if newest_first { Box::new(entries.rev()) } else { Box::new(entries) };
-        let mut questions = Questions::new(&self.capture.settings, self.cancel);
-        selector.scan(
-            &self.view,
-            entries.take_while(|_| !self.cancel.is_cancelled()),
-            &mut questions,
-            detail,
-            visit,
-        )?;
-        self.freshness.warnings.extend(questions.finish()?);
-        let gaps = self.view.history().gaps.iter().filter(|gap| {
-            selector.include.window.lsns.start() < &gap.to_lsn && selector.include.window.times.start() < &gap.until
-        });
-        self.freshness.warnings.extend(
-            gaps.map(|gap| format!("the journal lacks LSN {} to {}: {}", gap.from_lsn, gap.to_lsn, gap.reason)),
-        );
-        Ok(())
+        let mut found: Vec<Arc<Transaction>> = Vec::new();
+        self.scan(sieve, entries, Detail::Transactions, |txn, _| {
+            found.extend(found.last().is_none_or(|last| last.lsn != txn.lsn).then(|| txn.clone()));
+            Ok(if found.len() >= limit { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+        })?;
+        Ok(found)
     }
 
     pub fn transactions(
@@ -152,11 +121,8 @@ impl<'a> Reader<'a> {
             Some(id) if newest_first => 0..id,
             cursor => cursor.unwrap_or(0)..EventId::MAX,
         };
-        let mut found: Vec<Arc<Transaction>> = Vec::new();
-        self.scan(selection, events, (Detail::Transactions, newest_first), |txn, _| {
-            found.extend(found.last().is_none_or(|last| last.lsn != txn.lsn).then(|| txn.clone()));
-            Ok(if found.len() > limit { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
-        })?;
+        let sieve = self.sieve(selection)?;
+        let found = self.find(&sieve, events, newest_first, limit + 1)?;
         let next_cursor =
             found.get(limit).map(|next| if newest_first { next.events.end } else { next.events.start }.to_string());
         Ok(Page { items: found.iter().take(limit).map(|txn| self.summary(txn)).collect(), next_cursor })
@@ -182,7 +148,8 @@ impl<'a> Reader<'a> {
     ) -> Result<Page<Change>> {
         let first = read_cursor(cursor)?.unwrap_or(0);
         let mut ids = RoaringTreemap::new();
-        self.scan(selection, first..EventId::MAX, (Detail::Changes, false), |txn, hit| {
+        let sieve = self.sieve(selection)?;
+        self.scan(&sieve, sieve.entries(&self.view, first..EventId::MAX)?, Detail::Changes, |txn, hit| {
             let is_row = |id: &EventId| *id >= first && txn.notes.iter().all(|(noted, _)| noted != id);
             match hit {
                 Hit::Whole => ids.extend((txn.events.start.max(first)..txn.events.end).filter(is_row).take(limit + 1)),
@@ -208,14 +175,7 @@ impl<'a> Reader<'a> {
                         return Ok(Page { next_cursor: Some(id.to_string()), ..page });
                     }
                     (id, Event::Row(row)) => {
-                        bytes += row
-                            .before
-                            .iter()
-                            .chain(&row.after)
-                            .flatten()
-                            .flatten()
-                            .map(|value| value.len())
-                            .sum::<usize>();
+                        bytes += weight(&row);
                         page.items.push(self.change(&entry.txn, id, &row));
                     }
                     (_, Event::Note) => {}
@@ -225,7 +185,7 @@ impl<'a> Reader<'a> {
         Ok(page)
     }
 
-    fn change(&self, txn: &Transaction, id: EventId, row: &RowChange) -> Change {
+    pub(super) fn change(&self, txn: &Transaction, id: EventId, row: &RowChange) -> Change {
         let named = |image: &Image| {
             row.layout
                 .columns
@@ -245,6 +205,7 @@ impl<'a> Reader<'a> {
             time: txn.time,
             table: name::qualified(&row.layout.schema, &row.layout.name),
             op: Op::of(&row.before, &row.after),
+            by: txn.known_author().as_deref().cloned(),
             key_columns: key.unwrap_or_default(),
             before: row.before.as_ref().map(named),
             after: row.after.as_ref().map(named),
@@ -267,22 +228,25 @@ impl<'a> Reader<'a> {
             lsn: txn.lsn,
             time: txn.time,
             origin: txn.origin.clone(),
+            by: txn.known_author().as_deref().cloned(),
             tables: txn
                 .counts
                 .iter()
-                .map(|(table, counts)| TableCounts { table: catalog.name(*table), counts: *counts })
+                .map(|(table, counts)| TableCounts {
+                    table: catalog.name(*table),
+                    counts: *counts,
+                    columns: txn
+                        .changed_in(*table)
+                        .iter()
+                        .map(|changed| catalog.column_name(*table, changed.column))
+                        .collect(),
+                })
                 .collect(),
             truncated,
             schema_changes,
             labels: txn.labels().cloned().collect(),
             undo: txn.mark().map(|(_, mark)| UndoOf { plan: mark.plan.clone(), job: mark.job.clone() }),
-            undone_by: self
-                .undos
-                .iter()
-                .filter(|(_, reversed)| any_within(reversed, &txn.events))
-                .map(|(xid, _)| *xid)
-                .take(100)
-                .collect(),
+            undone_by: self.undone_by(txn),
         }
     }
 }

@@ -34,6 +34,8 @@ pub struct TableCopy {
 
 pub struct CopyStore {
     dir: PathBuf,
+    /// Whether it may tidy its directory.
+    owned: bool,
     /// Oldest first.
     copies: RwLock<BTreeMap<Oid, Vec<Arc<TableCopy>>>>,
 }
@@ -60,13 +62,13 @@ impl TableCopy {
 }
 
 impl CopyStore {
-    pub(super) fn open(dir: PathBuf) -> Result<Self> {
-        let store = Self { dir, copies: RwLock::default() };
+    pub(super) fn open(dir: PathBuf, owned: bool) -> Result<Self> {
+        let store = Self { dir, owned, copies: RwLock::default() };
         for entry in fs::read_dir(&store.dir)? {
             let path = entry?.path();
             let mut head = Vec::new();
             match path.extension().and_then(|extension| extension.to_str()) {
-                Some("unfinished") => fs::remove_file(&path)?,
+                Some("unfinished") if owned => fs::remove_file(&path)?,
                 Some("copy") => match BufReader::new(File::open(&path)?)
                     .read_until(b'\n', &mut head)
                     .map(|_| serde_json::from_slice(&head))?
@@ -114,7 +116,7 @@ impl CopyStore {
                 .entry(copy.table.oid)
                 .or_default()
                 .retain(|other| !Arc::ptr_eq(other, copy));
-            _ = fs::rename(&copy.path, copy.path.with_extension("damaged"));
+            _ = self.owned.then(|| fs::rename(&copy.path, copy.path.with_extension("damaged")));
             Error::refused("copy_damaged", format!("the copy of {} is damaged", copy.table.qualified()))
                 .detail(format!("{}: {why}", copy.path.display()))
                 .hint("try again, in case there is an older copy; or restore a backup and name it with --from-copy")

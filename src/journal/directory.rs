@@ -78,6 +78,12 @@ impl DataDir {
         Ok(file)
     }
 
+    /// Whether it holds a journal that no process has locked. It writes nothing.
+    pub fn is_idle(&self) -> bool {
+        self.0.join(IDENTITY).exists()
+            && File::open(self.0.join("lock")).map_or(true, |file| file.try_lock_shared().is_ok())
+    }
+
     pub fn identity(&self) -> Result<Option<Identity>> {
         let text = match fs::read(self.0.join(IDENTITY)) {
             Err(why) if why.kind() == ErrorKind::NotFound => return Ok(None),

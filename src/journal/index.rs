@@ -9,7 +9,7 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
-use crate::model::{EventId, Lsn, Note, Oid, Transaction, Xid};
+use crate::model::{Activity, EventId, Lsn, Note, Oid, Transaction, Xid};
 
 /// A run of whole groups in one segment.
 #[derive(Clone, Serialize, Deserialize)]
@@ -21,7 +21,8 @@ pub struct Span {
     pub lsns: RangeInclusive<Lsn>,
     pub micros: RangeInclusive<i64>,
     pub xids: RangeInclusive<Xid>,
-    tables: BTreeSet<Oid>,
+    pub tables: BTreeSet<Oid>,
+    pub activity: Activity,
 }
 
 fn stretch<T: Ord + Copy>(range: &mut RangeInclusive<T>, to: T) {
@@ -53,6 +54,7 @@ impl Span {
             micros: micros..=micros,
             xids: first.xid..=first.xid,
             tables: BTreeSet::new(),
+            activity: Activity::default(),
         }
     }
 
@@ -63,6 +65,7 @@ impl Span {
         stretch(&mut self.micros, transaction.time.timestamp_micros());
         stretch(&mut self.xids, transaction.xid);
         self.tables.extend(tables(transaction));
+        self.activity.include(transaction);
     }
 }
 
@@ -102,7 +105,19 @@ impl Window {
             && self.tables.as_ref().is_none_or(|wanted| tables(transaction).any(|table| wanted.contains(&table)))
     }
 
-    pub(super) fn may_admit(&self, span: &Span) -> bool {
+    /// Whether it admits every transaction of the span, tables aside.
+    pub fn covers(&self, span: &Span) -> bool {
+        fn within<T: Ord>(inner: &RangeInclusive<T>, outer: &RangeInclusive<T>) -> bool {
+            outer.contains(inner.start()) && outer.contains(inner.end())
+        }
+        self.events.start <= span.events.start
+            && span.events.end <= self.events.end
+            && within(&span.lsns, &self.lsns)
+            && within(&span.micros, &(self.times.start().timestamp_micros()..=self.times.end().timestamp_micros()))
+            && within(&span.xids, &self.xids)
+    }
+
+    pub fn may_admit(&self, span: &Span) -> bool {
         span.events.start < self.events.end
             && self.events.start < span.events.end
             && overlap(&self.lsns, &span.lsns)
@@ -129,11 +144,11 @@ fn time_key(micros: i64) -> u64 {
 }
 
 impl Index {
-    pub fn create(path: &Path) -> Result<Self> {
-        if path.exists() {
-            fs::remove_dir_all(path)?;
-        }
-        let db = sled::Config::new().path(path).cache_capacity(8 << 20).flush_every_ms(Some(5000)).open()?;
+    /// Without a path it is temporary.
+    pub fn create(path: Option<&Path>) -> Result<Self> {
+        path.filter(|path| path.exists()).map(fs::remove_dir_all).transpose()?;
+        let config = path.map_or_else(|| sled::Config::new().temporary(true), |path| sled::Config::new().path(path));
+        let db = config.cache_capacity(8 << 20).flush_every_ms(Some(5000)).open()?;
         Ok(Self {
             queue: db.open_tree("queue")?,
             by_lsn: db.open_tree("by_lsn")?,

@@ -20,7 +20,7 @@ use std::sync::{Arc, Mutex, RwLock};
 pub use copies::{Base, CopyStore, TableCopy};
 pub use directory::{DataDir, Identity, write_atomically};
 pub use history::History;
-pub use index::Window;
+pub use index::{Span, Window};
 pub use reader::{Entry, Event, View};
 pub use writer::{Synced, Writer};
 
@@ -47,8 +47,20 @@ impl Journal {
     }
 
     fn open_with(dir: &DataDir, identity: Identity, segment_bytes: u64) -> Result<(Arc<Self>, Writer)> {
-        let segments = dir.subdirectory("segments")?;
-        let index = Index::create(&dir.path().join("index"))?;
+        let index = Index::create(Some(&dir.path().join("index")))?;
+        let copies = CopyStore::open(dir.subdirectory("copies")?, true)?;
+        let (journal, summary) = Self::load(dir.subdirectory("segments")?, identity, index, copies)?;
+        Ok((journal.clone(), Writer::resume(journal, summary, segment_bytes)?))
+    }
+
+    /// The journal as it lies on disk, without writing anything there.
+    pub fn read_only(dir: &DataDir, identity: Identity) -> Result<View> {
+        let copies = CopyStore::open(dir.path().join("copies"), false)?;
+        Ok(Self::load(dir.path().join("segments"), identity, Index::create(None)?, copies)?.0.view())
+    }
+
+    /// Returns it with the segment to append to.
+    fn load(segments: PathBuf, identity: Identity, index: Index, copies: CopyStore) -> Result<(Arc<Self>, Summary)> {
         let mut head = reader::Head::new(identity.start_lsn);
         let mut history = History::new(&identity.id);
         let mut unsealed = None;
@@ -71,9 +83,7 @@ impl Journal {
         let start = Start { first: head.end, position: head.position, time: chrono::Utc::now() };
         let summary = unsealed.unwrap_or_else(|| Summary::new(next_number, start));
         let (tail, recent_file) = Default::default();
-        let copies = CopyStore::open(dir.subdirectory("copies")?)?;
-        let journal = Arc::new(Self { identity, segments, index, copies, head: RwLock::new(head), tail, recent_file });
-        Ok((journal.clone(), Writer::resume(journal, summary, segment_bytes)?))
+        Ok((Arc::new(Self { identity, segments, index, copies, head: RwLock::new(head), tail, recent_file }), summary))
     }
 
     fn open_segment(&self, number: u64) -> Result<Arc<File>> {

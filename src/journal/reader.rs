@@ -60,6 +60,13 @@ impl View {
         Self::new(self.journal.clone(), Head { history: Arc::new(history), ..(*self.head).clone() })
     }
 
+    /// The same without the gaps that begin at or after a position.
+    pub fn with_gaps_before(&self, lsn: Lsn) -> Self {
+        let mut history = self.history().clone();
+        history.gaps.retain(|gap| gap.from_lsn < lsn);
+        Self::new(self.journal.clone(), Head { history: Arc::new(history), ..(*self.head).clone() })
+    }
+
     pub fn identity(&self) -> &Identity {
         &self.journal.identity
     }
@@ -107,22 +114,35 @@ impl View {
         self.entries(Window { xids: xid..=xid, ..Window::default() })?.next().transpose()
     }
 
+    /// The spans that may hold transactions of the window, oldest first.
+    pub fn spans(&self, window: &Window) -> Result<impl DoubleEndedIterator<Item = Result<Span>> + use<>> {
+        let growing = self.head.growing.clone();
+        let closed = self.journal.index.spans(window, growing.as_ref().map_or(self.end(), |span| span.events.start))?;
+        let window = window.clone();
+        Ok(closed.chain(growing.map(Ok)).filter(move |span| span.as_ref().map_or(true, |span| window.may_admit(span))))
+    }
+
     /// The transactions in the window, oldest first.
     pub fn entries(&self, window: Window) -> Result<impl DoubleEndedIterator<Item = Result<Entry>> + use<>> {
-        let growing = self.head.growing.clone();
-        let closed =
-            self.journal.index.spans(&window, growing.as_ref().map_or(self.end(), |span| span.events.start))?;
-        let view = self.clone();
-        Ok(closed.chain(growing.map(Ok)).flat_map(move |span| match span.and_then(|span| view.read(&span, &window)) {
+        self.entries_where(window, |_| true)
+    }
+
+    /// The same, from only the spans that are `wanted`.
+    pub fn entries_where<F: Fn(&Span) -> bool>(
+        &self,
+        window: Window,
+        wanted: F,
+    ) -> Result<impl DoubleEndedIterator<Item = Result<Entry>> + use<F>> {
+        let (spans, view) =
+            (self.spans(&window)?.filter(move |span| span.as_ref().map_or(true, &wanted)), self.clone());
+        Ok(spans.flat_map(move |span| match span.and_then(|span| view.read(&span, &window)) {
             Ok(entries) => entries.into_iter().map(Ok).collect(),
             Err(error) => vec![Err(error)],
         }))
     }
 
-    fn read(&self, span: &Span, window: &Window) -> Result<Vec<Entry>> {
-        if !window.may_admit(span) {
-            return Ok(Vec::new());
-        }
+    /// The transactions of one span that are in the window.
+    pub fn read(&self, span: &Span, window: &Window) -> Result<Vec<Entry>> {
         let wanted = |entry: &Entry| entry.txn.events.end <= span.events.end && window.admits(&entry.txn);
         if span.events.end < self.end() {
             return Ok(self.parse(span.segment, span.bytes.clone())?.into_iter().filter(wanted).collect());

@@ -14,7 +14,7 @@ use super::frame::{self, Kind};
 use super::segment::{self, Commits, Start, Summary};
 use super::{Journal, rows};
 use crate::error::Result;
-use crate::model::{Counts, EventId, Gap, Layout, Lsn, Note, Oid, Op, RowChange, Transaction, Xid};
+use crate::model::{Author, Changed, Counts, EventId, Gap, Layout, Lsn, Note, Oid, Op, RowChange, Transaction, Xid};
 
 pub const SEGMENT_BYTES: u64 = 64 << 20;
 const BLOCK_BYTES: usize = 1 << 20;
@@ -105,7 +105,8 @@ impl Writer {
             self.seal()?;
         }
         let events = self.next_event..self.next_event;
-        let transaction = Transaction { xid, lsn, time, origin: None, events, counts: vec![], notes: vec![] };
+        let (origin, counts, changed, author, notes) = Default::default();
+        let transaction = Transaction { xid, lsn, time, origin, events, counts, changed, author, notes };
         self.open = Some(Open { transaction, counts: FxHashMap::default(), rows: Vec::new(), spilled: false });
         Ok(())
     }
@@ -120,6 +121,15 @@ impl Writer {
 
     pub fn origin(&mut self, name: String) {
         self.current().transaction.origin = Some(name);
+    }
+
+    /// The first to be named counts.
+    pub fn author(&mut self, author: Author) {
+        self.current().transaction.author.get_or_insert_with(|| Arc::new(author));
+    }
+
+    pub fn changed(&mut self, changed: Vec<Changed>) {
+        self.current().transaction.changed = changed;
     }
 
     pub fn note(&mut self, note: Note) {

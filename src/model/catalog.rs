@@ -252,6 +252,19 @@ impl Catalog {
         self.versions(table).last().map_or(table, |version| version.def.root)
     }
 
+    /// The column's latest name. One that was dropped and whose name a neighbour took has `_dropped` added.
+    pub fn column_name(&self, table: Oid, number: i16) -> String {
+        let versions = self.versions(table);
+        let latest = |number: i16| {
+            versions.iter().enumerate().rev().find_map(|(at, then)| Some((at, &then.def.column(number)?.name)))
+        };
+        let Some((at, name)) = latest(number) else { return format!("column {number}") };
+        let neighbours = versions[at].def.columns.iter().take_while(|_| at + 1 < versions.len());
+        let heirs =
+            neighbours.filter_map(|other| latest(other.number)).filter(|(later, own)| *later > at && *own == name);
+        name.clone() + &"_dropped".repeat(heirs.count())
+    }
+
     /// The table's latest name.
     pub fn name(&self, table: Oid) -> String {
         self.versions(table).last().map_or_else(|| format!("the table with OID {table}"), |last| last.def.qualified())

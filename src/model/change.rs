@@ -7,7 +7,7 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{ChangeSet, Lsn, ObjectId, SchemaChange, Xid};
+use super::{Author, ChangeSet, Changed, Lsn, ObjectId, SchemaChange, Xid};
 
 pub type Oid = u32;
 
@@ -24,7 +24,7 @@ pub fn text(value: &Value) -> Option<String> {
     value.as_ref().map(|bytes| String::from_utf8_lossy(bytes).into_owned())
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Op {
     Insert,
@@ -146,6 +146,10 @@ pub struct Transaction {
     pub origin: Option<String>,
     pub events: Range<EventId>,
     pub counts: Vec<(Oid, Counts)>,
+    /// In the order of their tables.
+    pub changed: Vec<Changed>,
+    /// Known only with attribution.
+    pub author: Option<Arc<Author>>,
     #[serde(with = "notes_as_json")]
     pub notes: Vec<(EventId, Note)>,
 }

@@ -1,5 +1,6 @@
 //! The vocabulary that every other module shares. No I/O.
 
+mod activity;
 mod catalog;
 mod change;
 mod change_set;
@@ -13,6 +14,7 @@ mod schema_change;
 pub mod time;
 pub mod words;
 
+pub use activity::{Activity, Author, Changed, ColumnWatch, Tally, Uniform, Work};
 pub use catalog::{Catalog, ColumnDef, Scope, TableDef, Version};
 pub use change::{Counts, EventId, Gap, Image, Layout, LayoutColumn, Mark, Note, Oid, Op, RowChange};
 pub use change::{Transaction, Value, text};

@@ -39,12 +39,18 @@ impl Part {
     }
 
     fn like(&self, fold: bool) -> String {
-        let escaped = if fold { self.folded() } else { self.text.clone() }
-            .replace('\\', "\\\\")
-            .replace('%', "\\%")
-            .replace('_', "\\_");
-        if self.quoted { escaped } else { escaped.replace('*', "%").replace('?', "_") }
+        let text = if fold { self.folded() } else { self.text.clone() };
+        if self.quoted { escaped(&text) } else { wildcards(&text) }
     }
+}
+
+fn escaped(text: &str) -> String {
+    text.replace('\\', "\\\\").replace('%', "\\%").replace('_', "\\_")
+}
+
+/// Text with `*` and `?` as a pattern for [`like`].
+pub fn wildcards(text: &str) -> String {
+    escaped(text).replace('*', "%").replace('?', "_")
 }
 
 pub fn parts(typed: &str) -> Result<Vec<Part>> {
@@ -113,7 +119,7 @@ pub fn has_wildcard(parts: &[Part]) -> bool {
     parts.iter().any(|part| !part.quoted && part.text.contains(['*', '?']))
 }
 
-fn like(pattern: &str, name: &str) -> bool {
+pub fn like(pattern: &str, name: &str) -> bool {
     let name: Vec<char> = name.chars().collect();
     // reached[i]: the pattern so far can match the first i characters.
     let mut reached = vec![false; name.len() + 1];

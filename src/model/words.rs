@@ -25,3 +25,8 @@ pub fn suggest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>, otherw
     let nearest = scored.filter(|(score, _)| *score > 0.8).max_by(|a, b| a.0.total_cmp(&b.0));
     nearest.map_or_else(|| otherwise.to_owned(), |(_, word)| format!("did you mean {word}?"))
 }
+
+/// At most so many characters, and an ellipsis if there were more.
+pub fn cut(text: &str, chars: usize) -> String {
+    text.char_indices().nth(chars).map_or_else(|| text.to_owned(), |(end, _)| format!("{}…", &text[..end]))
+}

@@ -4,12 +4,13 @@ use std::collections::BTreeSet;
 
 use chrono::Utc;
 
+use super::authors::{self, Authors};
 use super::selection::Selection;
 use crate::error::{Error, Result};
-use crate::journal::{View, Window};
+use crate::journal::{Span, View, Window};
 use crate::model::name::{self, Part, Pattern};
 use crate::model::time::{self, Zoneless};
-use crate::model::{Catalog, Lsn, Note, Oid, Op, Transaction, Xid, words};
+use crate::model::{Activity, Catalog, Lsn, Note, Oid, Op, Transaction, Work, Xid, words};
 
 pub struct Filter {
     pub window: Window,
@@ -17,6 +18,7 @@ pub struct Filter {
     /// Those of `xids` that the journal does not hold.
     pub missing: Vec<Xid>,
     origins: Vec<String>,
+    pub authors: Authors,
     /// Labels that are looked for in each transaction, instead of once for all.
     labels: Vec<String>,
     /// Each by its top table and its number there.
@@ -44,7 +46,12 @@ impl Selector {
                 None => Ok(filter),
             }
         };
-        Ok(Self { include: Filter::resolve(view, include)?, except: except.iter().map(group).collect::<Result<_>>()? })
+        let (mut include, except) =
+            (Filter::resolve(view, include)?, except.iter().map(group).collect::<Result<Vec<_>>>()?);
+        include
+            .warnings
+            .extend(except.iter().filter(|group| !group.authors.is_anyone()).flat_map(|group| group.warnings.clone()));
+        Ok(Self { include, except })
     }
 
     /// Selects what one `except` group matches, now and in work that is yet to come.
@@ -91,7 +98,7 @@ fn unknown_xid(xid: Xid) -> Error {
 
 fn labelled(view: &View, labels: &[String]) -> Result<BTreeSet<Xid>> {
     let (mut xids, mut known) = (BTreeSet::new(), BTreeSet::new());
-    for entry in view.entries(Window::default())? {
+    for entry in view.entries_where(Window::default(), |span| span.activity.labelled)? {
         let txn = entry?.txn;
         for label in txn.labels() {
             xids.extend(labels.contains(label).then_some(txn.xid));
@@ -141,7 +148,9 @@ impl Filter {
         let mut missing = xids.clone();
         if let Some((first, last)) = xids.first().zip(xids.last()) {
             window.xids = *first..=*last;
-            for entry in view.entries(Window { xids: window.xids.clone(), ..Window::default() })? {
+            for entry in view.entries_where(Window { xids: window.xids.clone(), ..Window::default() }, |span| {
+                xids.range(span.xids.clone()).next().is_some()
+            })? {
                 missing.remove(&entry?.txn.xid);
             }
         }
@@ -163,9 +172,10 @@ impl Filter {
         let columns = each(&selection.column, |typed| resolve_columns(catalog, typed, window.tables.as_ref()))?;
         let columns = (!columns.is_empty()).then(|| columns.into_iter().flatten().collect());
         let conditions: Vec<_> = selection.r#where.iter().map(|sql| format!("({sql}\n)")).collect();
-        Ok(Self {
+        let mut filter = Self {
             window,
             xids,
+            authors: Authors::new(&selection.user, &selection.app),
             warnings: migrations.into_iter().flat_map(|found| found.warnings).collect(),
             missing: missing.into_iter().collect(),
             origins: selection.origin.clone(),
@@ -173,15 +183,35 @@ impl Filter {
             columns,
             ops: selection.op.iter().flat_map(|list| list.split(',')).map(read_op).collect::<Result<_>>()?,
             predicate: (!conditions.is_empty()).then(|| conditions.join(" or ")),
-        })
+        };
+        filter.warnings.extend(authors::check(view, &filter)?);
+        Ok(filter)
     }
 
     pub fn admits(&self, txn: &Transaction) -> bool {
         self.window.admits(txn)
             && self.xids.as_ref().is_none_or(|xids| xids.contains(&txn.xid))
+            && (self.authors.is_anyone() || self.authors.admit(txn.known_author().as_deref()))
             && (self.labels.is_empty() || txn.labels().any(|label| self.labels.contains(label)))
             && (self.origins.is_empty()
                 || self.origins.iter().any(|name| name == txn.origin.as_deref().unwrap_or("none")))
+    }
+
+    /// Whether it is enough to know a span's activity, and that the window covers it, to know what it admits there.
+    pub fn is_decided_by(&self, activity: &Activity) -> bool {
+        let has_commands = || activity.work.keys().any(|work| work.op == Op::Ddl && work.author.is_none());
+        self.xids.is_none()
+            && self.labels.is_empty()
+            && (self.origins.is_empty() || !activity.replicated && self.origins.iter().any(|name| name == "none"))
+            && (self.authors.is_anyone() || !has_commands())
+    }
+
+    /// False only if it admits no transaction of the span.
+    pub fn may_admit(&self, span: &Span) -> bool {
+        let by_author = |work: &Work| work.op == Op::Ddl || self.authors.admit(work.author.as_deref());
+        self.xids.as_ref().is_none_or(|xids| xids.range(span.xids.clone()).next().is_some())
+            && (self.origins.is_empty() || span.activity.replicated || self.origins.iter().any(|name| name == "none"))
+            && (self.authors.is_anyone() || span.activity.work.keys().any(by_author))
     }
 
     pub fn admits_table(&self, table: Oid) -> bool {
@@ -208,6 +238,7 @@ impl Filter {
             && (&self.window.lsns, &self.window.times) == (&all.lsns, &all.times)
             && self.xids.is_none()
             && self.origins.is_empty()
+            && self.authors.is_anyone()
             && self.labels.is_empty()
             && self.ops.is_empty()
             && !self.looks_at_values()

@@ -100,7 +100,7 @@ impl Shapes {
         let before = &track.moments[track.moment_at(loss.table, loss.id - 1).expect("the table is of this line")];
         let needed: Vec<i16> =
             (0..loss.shape.columns.len()).filter_map(|column| Some(before.holder(column)?.number)).collect();
-        Past::new(&self.view, &self.lens, loss.table, (loss.id, loss.xid), &needed)
+        Past::new(&self.view, &self.lens, loss.table, (loss.id, &|copy| !copy.snapshot.sees(loss.xid)), &needed)
     }
 }
 

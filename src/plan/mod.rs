@@ -3,6 +3,7 @@
 //! Nothing here talks to a server. What only a server can answer is asked through [`Predicates`] and [`Copies`],
 //! or comes back later as an obstacle on a row. Memory does not grow with the number of rows: they spill to disk.
 
+mod authors;
 mod census;
 mod conflict;
 mod coverage;
@@ -15,6 +16,7 @@ mod lens;
 mod lineage;
 mod loss;
 mod migration;
+mod net;
 mod past;
 mod projection;
 mod renumber;
@@ -37,11 +39,13 @@ pub use conflict::{Conflict, ConflictKind, Policy, Settled};
 pub use coverage::{check_gaps, exposed_tables};
 pub use culprits::{Clue, find_culprits};
 pub use delta::supports_delta;
-pub use filter::{Selector, resolve_columns, resolve_tables};
+pub use filter::{Filter, Selector, resolve_columns, resolve_tables};
 pub use fold::{Fold, Followed};
 pub use lens::{Backup, Conversion, Converter, Lens};
 pub use lineage::{Lineage, Link};
 pub use migration::version_tables;
+pub use net::{Net, NetChange};
+pub use past::Past;
 pub use projection::Shapes;
 pub use renumber::Renumbering;
 pub use roles::Roles;

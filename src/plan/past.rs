@@ -14,7 +14,7 @@ use super::shape::digest;
 use super::spill::HashFile;
 use super::track::{Moment, Reading, Source, Track};
 use crate::error::{Error, Result};
-use crate::journal::{Base, Event, View, Window};
+use crate::journal::{Base, Event, TableCopy, View, Window};
 use crate::model::{EventId, Image, Note, Oid, TableDef, Transaction, Xid};
 
 const MEMORY: usize = 12 << 20;
@@ -42,12 +42,13 @@ pub struct Past<'a> {
 type Change = (EventId, Option<Image>, Option<Image>);
 
 impl<'a> Past<'a> {
-    /// `needed` are column numbers. The error says why the rows are lost.
+    /// `needed` are column numbers. `is_earlier` says whether a copy holds nothing from `until` on. The error says
+    /// why the rows are lost.
     pub fn new(
         view: &'a View,
         lens: &'a Lens,
         table: Oid,
-        (until, xid): (EventId, Xid),
+        (until, is_earlier): (EventId, &dyn Fn(&TableCopy) -> bool),
         needed: &[i16],
     ) -> Result<Result<Self, String>> {
         let Some((versions, protected)) = view.protected_versions(table, until) else {
@@ -81,8 +82,7 @@ impl<'a> Past<'a> {
         };
 
         let bases = view.bases(table, until);
-        let (any, earlier) =
-            (!bases.is_empty(), |base: &Base| base.copy.as_ref().is_none_or(|copy| !copy.snapshot.sees(xid)));
+        let (any, earlier) = (!bases.is_empty(), |base: &Base| base.copy.as_deref().is_none_or(is_earlier));
         let mut start = bases
             .into_iter()
             .rfind(|base| earlier(base) && is_known(base.version))

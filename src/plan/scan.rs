@@ -1,6 +1,6 @@
 //! Finds the changes that a selector matches.
 
-use std::{collections::BTreeSet, ops::ControlFlow, rc::Rc, sync::Arc};
+use std::{cell::Cell, collections::BTreeSet, ops::ControlFlow, rc::Rc, sync::Arc};
 
 use super::filter::{Filter, Selector};
 use super::lens::{Converter, Lens};
@@ -93,7 +93,11 @@ impl Selector {
         let shapes = Shapes::through(view, Rc::new(Lens::plain(view, asks.then(|| predicates.converter()))));
         let limit = if asks { PENDING_ITEMS } else { 100 };
         let mut pending = Vec::new();
-        let mut bytes = 0;
+        let (mut bytes, last_hit) = (0, Cell::new(None));
+        let mut visit = |txn: &Arc<Transaction>, hit| {
+            last_hit.set(Some(txn.lsn));
+            visit(txn, hit)
+        };
         for entry in entries {
             let entry = entry?;
             let items: &mut dyn Iterator<Item = Result<Option<Item>>> = match self.glance(view, &entry.txn, detail) {
@@ -101,7 +105,7 @@ impl Selector {
                 Some(true) => &mut std::iter::once(Ok(None)),
                 None => &mut shapes.items(&entry).map(|item| item.map(Some)),
             };
-            for item in items {
+            for item in items.take_while(|_| detail == Detail::Changes || last_hit.get() != Some(entry.txn.lsn)) {
                 let item = item?;
                 if let Some(Item::Step(step)) = &item {
                     bytes +=

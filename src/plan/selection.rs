@@ -48,6 +48,10 @@ selection! {
     op: "OP",
     /// Changes whose before or after image satisfies this SQL condition
     r#where: "SQL",
+    /// Transactions of this role; row changes need `init --attribution`
+    user: "ROLE",
+    /// Transactions with this application_name; * and ? are wildcards. Row changes need `init --attribution`
+    app: "NAME",
     /// Transactions applied under this replication origin; 'none' for those without one
     origin: "NAME",
     /// Transactions that ran select walback.label('NAME')

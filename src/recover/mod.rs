@@ -81,6 +81,11 @@ impl Recovery {
         Ok(recovery)
     }
 
+    /// Where nameless files may go.
+    pub fn scratch(&self) -> &std::path::Path {
+        &self.scratch
+    }
+
     fn keep_house(&self) {
         for second in 0_u64.. {
             if self.followers.any() || second % SAMPLE_SECONDS == 0 {

@@ -3,11 +3,15 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod attribution;
 mod batches;
 mod capture;
 mod connections;
+mod console;
 mod copies;
 mod docs;
+mod export;
+mod finding;
 mod harmless;
 mod histories;
 mod http;

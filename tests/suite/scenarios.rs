@@ -16,12 +16,9 @@ use std::{collections::HashMap, fs, path::Path};
 
 use crate::support::{Cluster, Db, Walback, assert_same, server};
 
-fn check(cluster: &Cluster, file: &Path) {
-    let text = format!("\n{}", fs::read_to_string(file).unwrap());
-    let mut parts = text.split("\n--: ");
-    let head: HashMap<_, _> =
-        parts.next().unwrap().lines().filter_map(|line| line.strip_prefix("-- ")?.split_once(": ")).collect();
-    let sections: HashMap<_, _> = parts.map(|part| part.split_once('\n').unwrap_or((part, ""))).collect();
+type Parts<'a> = HashMap<&'a str, &'a str>;
+
+fn check(cluster: &Cluster, head: &Parts, sections: &Parts) {
     let section = |name: &str| sections.get(name).copied().unwrap_or_default();
 
     // Double quotes group words, as in a shell.
@@ -72,7 +69,8 @@ fn check(cluster: &Cluster, file: &Path) {
     live.wait_until("select bool_and(not active) from pg_replication_slots");
 }
 
-fn check_all(prefix: &str) {
+/// Gives `check` the head and the sections of each file whose name starts so.
+pub fn check_all(prefix: &str, check: fn(&Cluster, &Parts, &Parts)) {
     let cluster = server("");
     let files = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/scenarios"))
         .unwrap()
@@ -86,32 +84,37 @@ fn check_all(prefix: &str) {
     files.sort();
     let fails = |file: &&std::path::PathBuf| {
         println!("scenario {}", file.display());
-        std::panic::catch_unwind(|| check(&cluster, file)).is_err()
+        let text = format!("\n{}", fs::read_to_string(file).unwrap());
+        let mut parts = text.split("\n--: ");
+        let head =
+            parts.next().unwrap().lines().filter_map(|line| line.strip_prefix("-- ")?.split_once(": ")).collect();
+        let sections = parts.map(|part| part.split_once('\n').unwrap_or((part, ""))).collect();
+        std::panic::catch_unwind(|| check(&cluster, &head, &sections)).is_err()
     };
     assert_eq!(files.iter().filter(fails).collect::<Vec<_>>(), Vec::<&Path>::new());
 }
 
 #[test]
 fn rows() {
-    check_all("rows_");
+    check_all("rows_", check);
 }
 
 #[test]
 fn values() {
-    check_all("values_");
+    check_all("values_", check);
 }
 
 #[test]
 fn conflicts() {
-    check_all("conflict_");
+    check_all("conflict_", check);
 }
 
 #[test]
 fn schema_changes() {
-    check_all("ddl_");
+    check_all("ddl_", check);
 }
 
 #[test]
 fn redos() {
-    check_all("redo_");
+    check_all("redo_", check);
 }

@@ -1,12 +1,11 @@
-//! Protection, status and transactions as text.
+//! Protection and status as text.
 
 use indicatif::HumanBytes;
 
-use super::{counts, differences, grid, header, lines, page, time, values};
+use super::{grid, lines, time};
 use crate::capture::{InitReport, Unprotected};
-use crate::inspect::{Change, Status, TransactionDetail, TransactionSummary};
+use crate::inspect::Status;
 use crate::model::words::{count, list};
-use crate::recover::Page;
 
 fn unprotected(tables: &[Unprotected]) -> impl Iterator<Item = String> {
     tables.iter().map(|table| format!("NOT PROTECTED: {}: {}", table.table, table.reason))
@@ -30,6 +29,10 @@ pub fn init(report: &InitReport) -> String {
         (!report.uncopied.is_empty())
             .then(|| format!("No copies, so undoing a DROP or TRUNCATE needs --from-copy: {}", list(&report.uncopied))),
     );
+    text.extend(report.attribution.then(|| {
+        "Attribution is on. It is advisory: a client chooses its application name, and can keep its work unnamed."
+            .into()
+    }));
     text.extend(unprotected(&report.unprotected));
     text.extend(
         (!report.other_consumers.is_empty())
@@ -82,64 +85,4 @@ pub fn status(status: &Status) -> String {
         "\n",
         [fields].into_iter().chain(rebuilt).chain(unprotected(&status.unprotected_tables)).chain(gaps).chain(problems),
     )
-}
-
-fn remarks(txn: &TransactionSummary) -> impl Iterator<Item = String> {
-    let undo = txn.undo.as_ref().map(|undo| {
-        format!("UNDO (plan {}{})", undo.plan, undo.job.as_ref().map_or(String::new(), |job| format!(", job {job}")))
-    });
-    let undone = (!txn.undone_by.is_empty()).then(|| format!("undone by {}", list(&txn.undone_by)));
-    let truncated = (!txn.truncated.is_empty()).then(|| format!("TRUNCATE {}", list(&txn.truncated)));
-    let labels = (!txn.labels.is_empty()).then(|| format!("label {}", list(&txn.labels)));
-    [undo, undone, labels, truncated, txn.origin.as_ref().map(|origin| format!("origin {origin}"))]
-        .into_iter()
-        .flatten()
-}
-
-pub fn log(found: &Page<TransactionSummary>) -> String {
-    page(found, |transactions| {
-        let row = |txn: &TransactionSummary| {
-            let tables = txn.tables.iter().map(|table| format!("{}: {}", table.table, counts(&table.counts)));
-            let mut parts: Vec<_> =
-                remarks(txn).chain(txn.schema_changes.iter().map(|command| command.describe())).chain(tables).collect();
-            if parts.len() > 6 {
-                let rest = parts.split_off(5);
-                parts.push(format!("and {} more", rest.len()));
-            }
-            vec![txn.xid.to_string(), time(txn.time), txn.lsn.to_string(), parts.join("; ")]
-        };
-        grid("", [header("XID COMMITTED LSN CHANGES")].into_iter().chain(transactions.iter().map(row)))
-    })
-}
-
-fn changes(changes: &[Change]) -> String {
-    let row = |change: &Change| {
-        let mut key = change.before.clone().or_else(|| change.after.clone()).unwrap_or_default();
-        let what = change.before.as_ref().zip(change.after.as_ref()).map(|(before, after)| {
-            key.retain(|name, _| change.key_columns.is_empty() || change.key_columns.contains(name));
-            Some(differences(before, after))
-                .filter(|text| !text.is_empty())
-                .unwrap_or_else(|| "(no value changed)".into())
-        });
-        [change.op.name().into(), change.table.clone(), values(&key)].into_iter().chain(what).collect()
-    };
-    grid("", changes.iter().map(row))
-}
-
-pub fn transaction(detail: &TransactionDetail) -> String {
-    let txn = &detail.summary;
-    let title = format!("Transaction {}, committed {} at LSN {}", txn.xid, time(txn.time), txn.lsn);
-    let commands = txn.schema_changes.iter().map(|command| {
-        let statement = command
-            .statement
-            .as_ref()
-            .map_or(String::new(), |text| format!("\n    {}", text.trim().replace('\n', "\n    ")));
-        format!("  {}, by {}{statement}", command.describe(), command.role)
-    });
-    let tables = grid("  ", txn.tables.iter().map(|table| vec![table.table.clone(), counts(&table.counts)]));
-    let head = lines(
-        "\n",
-        [title].into_iter().chain(remarks(txn).map(|remark| format!("  {remark}"))).chain(commands).chain([tables]),
-    );
-    lines("\n\n", [head].into_iter().chain((!txn.tables.is_empty()).then(|| page(&detail.changes, changes))))
 }

@@ -1,11 +1,13 @@
 //! Documents as text for a terminal.
 
+mod finding;
 mod journal;
 mod redo;
 mod undo;
 
 use chrono::{DateTime, Local, Utc};
-pub use journal::{init, log, status, transaction};
+pub use finding::{export, history, log, report, transaction};
+pub use journal::{init, status};
 pub use redo::{follower, followers, point, points, set_aside, settled, skipped};
 use serde_json::Value;
 pub use undo::{conflicts, job, jobs, plan, plans, repairs};
@@ -25,25 +27,39 @@ fn word(value: &impl serde::Serialize) -> String {
     serde_json::to_value(value).ok().and_then(|value| value.as_str().map(str::to_owned)).unwrap_or_else(|| "-".into())
 }
 
-fn value(value: &Value) -> String {
+/// So many characters of it, from the one at `from` on.
+fn excerpt(value: &Value, from: usize, chars: usize) -> String {
     let Some(text) = value.as_str() else { return "NULL".into() };
-    let shown: String = text.chars().take(VALUE_CHARS).collect();
-    let cut = if shown.len() < text.len() { "…" } else { "" };
+    let shown: String = text.chars().skip(from).take(chars).collect();
+    let ellipsis = |is_cut: bool| if is_cut { "…" } else { "" };
+    let (start, end) = (ellipsis(from > 0), ellipsis(text.chars().nth(from.saturating_add(chars)).is_some()));
     match text.parse::<f64>() {
-        Ok(_) => format!("{shown}{cut}"),
+        Ok(_) => format!("{start}{shown}{end}"),
         Err(_) if ["(unknown)", "(default)"].contains(&text) => shown,
-        Err(_) => format!("'{}'{cut}", shown.replace('\'', "''").replace('\n', "\\n")),
+        Err(_) => format!("{start}'{}'{end}", shown.replace('\'', "''").replace('\n', "\\n")),
     }
+}
+
+fn value(value: &Value) -> String {
+    excerpt(value, 0, VALUE_CHARS)
+}
+
+/// `column: 'a' -> 'b'` for each column that differs. Long values are cut around the place where they begin to.
+fn cells<'a>(from: &'a Values, to: &'a Values, chars: usize) -> impl Iterator<Item = String> {
+    from.iter().zip(to.values()).filter(|((_, from), to)| from != to).map(move |((name, from), to)| {
+        let [old, new] = [from, to].map(|value| value.as_str().unwrap_or_default().chars());
+        let common = old.zip(new).take_while(|(old, new)| old == new).count();
+        let start = if common >= chars - chars / 4 { common - chars / 4 } else { 0 };
+        format!("{name}: {} -> {}", excerpt(from, start, chars), excerpt(to, start, chars))
+    })
 }
 
 fn values(values: &Values) -> String {
     values.iter().map(|(name, text)| format!("{name}={}", value(text))).collect::<Vec<_>>().join(" ")
 }
 
-/// `column: 'a' -> 'b'` for each column that differs.
 fn differences(from: &Values, to: &Values) -> String {
-    let changed = from.iter().zip(to.values()).filter(|((_, from), to)| from != to);
-    changed.map(|((name, from), to)| format!("{name}: {} -> {}", value(from), value(to))).collect::<Vec<_>>().join(", ")
+    cells(from, to, VALUE_CHARS).collect::<Vec<_>>().join(", ")
 }
 
 fn counts(counts: &Counts) -> String {
@@ -74,7 +90,7 @@ fn lines(separator: &str, parts: impl IntoIterator<Item = String>) -> String {
     parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(separator)
 }
 
-pub fn page<T>(page: &Page<T>, text: fn(&[T]) -> String) -> String {
+pub fn page<T>(page: &Page<T>, text: impl Fn(&[T]) -> String) -> String {
     let more = page.next_cursor.as_ref().map(|cursor| format!("There are more: add --cursor {cursor}"));
     if page.items.is_empty() { "None.".into() } else { lines("\n", [text(&page.items), more.unwrap_or_default()]) }
 }

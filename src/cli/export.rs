@@ -1,0 +1,215 @@
+//! `export`: through `serve` if that is running, and otherwise from the data directory itself.
+
+use std::collections::BTreeSet;
+use std::fs::{self, OpenOptions};
+use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+
+use super::args::{Global, Selecting};
+use super::client::{Client, Pairs};
+use super::{console::Console, reading, render};
+use crate::api::Frame;
+use crate::error::{Error, Kind, Result};
+use crate::inspect::Reader;
+use crate::inspect::export::{Export, Format, Request, Sink, Summary};
+use crate::journal::{DataDir, Journal};
+use crate::model::{Outcome, time::Zoneless};
+
+#[derive(Args)]
+pub struct Exporting {
+    /// A new or empty directory, for a file for each table; or - for standard output
+    #[arg(long, short, default_value = "-", value_name = "DIR|-")]
+    out: PathBuf,
+    #[arg(long, default_value = "csv")]
+    format: Format,
+    /// Write a CSV in which no cell can run as a formula; it is no longer exact
+    #[arg(long)]
+    spreadsheet: bool,
+    /// Give only each row's last state in each transaction
+    #[arg(long)]
+    net: bool,
+    /// Keep the pipe open, and write changes as they commit
+    #[arg(long, conflicts_with = "offline")]
+    follow: bool,
+    /// Go on after this LSN: that of the last line whose `last` was true
+    #[arg(long, value_name = "LSN")]
+    after_lsn: Option<String>,
+    /// Give the rows that --table had at this moment, instead of changes
+    #[arg(long, value_name = "TIME|LSN")]
+    as_of: Option<String>,
+    /// Read the data directory itself, without trying `serve`
+    #[arg(long)]
+    offline: bool,
+    #[command(flatten)]
+    selecting: Selecting,
+}
+
+/// Files get their names only once all are whole.
+struct Directory {
+    path: PathBuf,
+    unfinished: BTreeSet<String>,
+}
+
+fn unwritable(path: &Path, why: &std::io::Error) -> Error {
+    Error::failed("io", format!("cannot write to {}", path.display()))
+        .detail(why.to_string())
+        .hint("check its permissions and free space")
+}
+
+impl Directory {
+    fn new(path: PathBuf) -> Result<Self> {
+        if path.is_file() || fs::read_dir(&path).is_ok_and(|mut entries| entries.next().is_some()) {
+            return Err(Error::usage("bad_export", format!("{} is in the way", path.display()))
+                .hint("give --out a new or empty directory; for one file, use --out - and redirect it"));
+        }
+        Ok(Self { path, unfinished: BTreeSet::new() })
+    }
+
+    fn make(&self) -> Result<()> {
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.path).map_err(|why| unwritable(&self.path, &why))
+    }
+
+    fn draft(&self, file: &str) -> PathBuf {
+        self.path.join(format!("{file}.unfinished"))
+    }
+
+    fn finish(mut self) -> Result<()> {
+        self.make()?;
+        while let Some(file) = self.unfinished.pop_first() {
+            let synced = fs::File::open(self.draft(&file)).and_then(|draft| draft.sync_all());
+            synced
+                .and_then(|()| fs::rename(self.draft(&file), self.path.join(&file)))
+                .map_err(|why| unwritable(&self.path, &why))?;
+        }
+        Ok(())
+    }
+}
+
+impl Sink for Directory {
+    fn write(&mut self, file: &str, bytes: &[u8]) -> Result<()> {
+        let is_new = !self.unfinished.contains(file);
+        if file.contains('/') || file.starts_with('.') {
+            return Err(Error::failed("bad_stream", "the export names a file outside its directory"));
+        } else if is_new {
+            self.make()?;
+        }
+        let opened = OpenOptions::new().append(true).create_new(is_new).mode(0o600).open(self.draft(file));
+        self.unfinished.extend((is_new && opened.is_ok()).then(|| file.to_owned()));
+        opened.and_then(|mut draft| draft.write_all(bytes)).map_err(|why| unwritable(&self.path, &why))
+    }
+}
+
+impl Drop for Directory {
+    fn drop(&mut self) {
+        self.unfinished.iter().for_each(|file| _ = fs::remove_file(self.draft(file)));
+    }
+}
+
+struct Pipe;
+
+impl Sink for Pipe {
+    fn write(&mut self, _: &str, bytes: &[u8]) -> Result<()> {
+        let mut out = std::io::stdout().lock();
+        out.write_all(bytes).and_then(|()| out.flush()).map_err(|why| match why.kind() {
+            ErrorKind::BrokenPipe => Error::cancelled(),
+            _ => unwritable(Path::new("standard output"), &why),
+        })
+    }
+}
+
+fn query(request: &Request) -> Pairs {
+    let flags = [
+        ("spreadsheet", request.spreadsheet),
+        ("net", request.net),
+        ("follow", request.follow),
+        ("files", request.files),
+        ("framed", true),
+    ];
+    let values = [
+        ("format", Some(request.format.ending().to_owned())),
+        ("after_lsn", request.after_lsn.map(|lsn| lsn.to_string())),
+        ("as_of", request.as_of.clone()),
+    ];
+    let given = flags.map(|(name, set)| (name, set.then(|| "true".to_owned()))).into_iter().chain(values);
+    let given = given.filter_map(|(name, value)| Some((name.to_owned(), value?)));
+    reading::query(&request.select, &request.except).into_iter().chain(given).collect()
+}
+
+fn receive(console: Console, body: ureq::Body, sink: &mut dyn Sink) -> Result<Summary> {
+    let broken = |why: &dyn std::fmt::Display| {
+        Error::failed("serve_unreachable", "the export was broken off")
+            .detail(why.to_string())
+            .hint("once `serve` is back, run it again; a consumer goes on with --after-lsn and the LSN of the last line whose `last` was true")
+    };
+    let (mut frames, mut bytes) = (BufReader::with_capacity(1 << 17, body.into_reader()), Vec::new());
+    loop {
+        bytes.clear();
+        frames.read_until(b'\n', &mut bytes).map_err(|why| broken(&why))?;
+        match serde_json::from_slice(&bytes).map_err(|why| broken(&why))? {
+            Frame::Warning(warning) => console.note(&format!("warning: {warning}")),
+            Frame::Chunk { file, bytes: length } => {
+                bytes.clear();
+                if frames.by_ref().take(length).read_to_end(&mut bytes).map_err(|why| broken(&why))? as u64 != length {
+                    return Err(broken(&"its data ends early"));
+                }
+                sink.write(&file, &bytes)?;
+            }
+            Frame::Done(summary) => return Ok(summary),
+            Frame::Refused(problem) => return Err(Error::of(Kind::Refused, problem)),
+            Frame::Failed(problem) => return Err(Error::of(Kind::Failed, problem)),
+        }
+    }
+}
+
+fn read_directory(console: Console, dir: &DataDir, request: &Request, sink: &mut dyn Sink) -> Result<Summary> {
+    let identity = dir.identity()?.ok_or_else(|| {
+        Error::failed("not_initialised", format!("{} holds no journal", dir.path().display()))
+            .hint("name the data directory with --data-dir")
+    })?;
+    let (view, cancel) = (Journal::read_only(dir, identity)?, Default::default());
+    let export = Export::prepare(Reader::offline(view.clone(), &cancel), request)?;
+    reading::warn(console, export.freshness());
+    export.run(sink, &std::env::temp_dir(), &|| view.clone())
+}
+
+pub fn run(console: Console, global: &Global, exporting: Exporting) -> Result<Outcome> {
+    let Exporting { out, format, spreadsheet, net, follow, offline, .. } = exporting;
+    let files = out != Path::new("-");
+    if console.json && !files {
+        return Err(Error::usage("bad_export", "--json and the export cannot share standard output")
+            .hint("use --format jsonl without --json, or give --out a directory"));
+    }
+    let (select, except) = exporting.selecting.resolve(console, Zoneless::Local)?;
+    let as_of = exporting.as_of.map(|typed| super::redo::exact_stop(console, &typed, Zoneless::Local)).transpose()?;
+    let after_lsn = exporting.after_lsn.map(|typed| typed.parse()).transpose()?;
+    let request = Request { select, except, format, files, spreadsheet, net, follow, after_lsn, as_of };
+    request.validate()?;
+    let mut directory = files.then(|| Directory::new(out.clone())).transpose()?;
+    let sink: &mut dyn Sink = match &mut directory {
+        Some(directory) => directory,
+        None => &mut Pipe,
+    };
+    let dir = DataDir::at(&global.data_dir);
+    // The address that an idle directory has on record may now be that of another database's `serve`.
+    let is_idle = !follow && dir.is_idle();
+    let exported = match (!(offline || is_idle && global.url.is_none()))
+        .then(|| Client::new(global).stream("/v1/export", query(&request)))
+    {
+        Some(Ok(body)) => receive(console, body, sink),
+        Some(Err(error)) if !(is_idle && error.problem.code == "serve_unreachable") => Err(error),
+        _ => read_directory(console, &dir, &request, sink),
+    };
+    let summary = match exported {
+        // Its reader has gone away, as `head` does.
+        Err(error) if error.kind == Kind::Cancelled => return Ok(Outcome::Complete),
+        exported => exported?,
+    };
+    if let Some(directory) = directory {
+        directory.finish()?;
+        console.result(&summary, |summary| render::export(summary, &out))?;
+    }
+    Ok(summary.outcome)
+}

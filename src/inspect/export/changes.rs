@@ -1,0 +1,273 @@
+//! The selected changes in commit order, to the journal's end or, with `follow`, without end.
+
+use std::collections::BTreeSet;
+use std::ops::{ControlFlow, Range};
+use std::path::Path;
+use std::time::Duration;
+
+use roaring::RoaringTreemap;
+
+use super::lines::{Line, Lines, in_force};
+use super::sheet::Sheet;
+use super::{Format, Request, Sink};
+use crate::error::{Error, Result};
+use crate::inspect::reader::{Reader, describe_gap};
+use crate::inspect::sieve::Sieve;
+use crate::journal::{Entry, Event, View};
+use crate::model::{Catalog, EventId, Lsn, Note, Oid, Op, any_within, name, words};
+use crate::plan::{Detail, Hit, Item, Net, NetChange};
+
+const POLL: Duration = Duration::from_millis(20);
+
+pub struct Changes {
+    sieve: Sieve,
+    /// The selected events, unless their tables and transactions tell them.
+    ids: Option<RoaringTreemap>,
+}
+
+fn resolve(reader: &Reader, request: &Request) -> Result<Sieve> {
+    let mut sieve = Sieve::new(&reader.view, (&request.select, &request.except))?;
+    let lsns = &mut sieve.selector.include.window.lsns;
+    *lsns = request.after_lsn.map_or(Lsn(0), |after| Lsn(after.0.saturating_add(1))).max(*lsns.start())..=*lsns.end();
+    Ok(sieve)
+}
+
+/// What the journal lacks of the selection.
+fn lacking(view: &View, sieve: &Sieve, request: &Request) -> Result<Vec<String>> {
+    let (include, identity) = (&sieve.selector.include, view.identity());
+    let mut lacks: Vec<String> = sieve.gaps(view)?.iter().map(describe_gap).collect();
+    let is_asked = |table: Oid| {
+        include.admits_table(table) && !sieve.selector.except.iter().any(|group| group.covers_table(table))
+    };
+    let exposed = view.catalog().all().filter(|versions| is_asked(versions[0].def.oid)).filter(|versions| {
+        let protected = versions.iter().find(|version| version.def.membership.is_some()).map_or(0, |first| first.since);
+        let is_named = include.window.tables.is_some();
+        in_force(versions, &include.window).any(|version| {
+            version.since >= protected
+                && !version.dropped
+                && (version.def.is_exposed() || is_named && version.def.is_excluded())
+        })
+    });
+    let exposed = words::list(exposed.map(|versions| view.catalog().name(versions[0].def.oid)));
+    lacks.extend((!exposed.is_empty()).then(|| format!("not protected throughout, so changes are missing: {exposed}")));
+    lacks.extend(
+        (!include.missing.is_empty())
+            .then(|| format!("transaction {} is not in the journal", words::list(&include.missing))),
+    );
+    let too_early =
+        request.after_lsn.is_some_and(|after| after > Lsn(0) && after.0.saturating_add(1) < identity.start_lsn.0);
+    lacks.extend(too_early.then(|| format!("the journal begins only at LSN {}", identity.start_lsn)));
+    Ok(lacks)
+}
+
+/// Says which tables a command changed without a change to any row.
+fn silent_changes(catalog: &Catalog, sieve: &Sieve) -> Option<String> {
+    let window = sieve.window();
+    let pairs = catalog.all().flat_map(|versions| versions.windows(2)).filter(|pair| {
+        let (old, new) = (&pair[0], &pair[1]);
+        let alters = new.dropped
+            || !new.rewritten.is_empty()
+            || new.def.columns.iter().any(|c| c.missing.is_some() && old.def.column(c.number).is_none());
+        alters
+            && sieve.selector.include.admits_table(new.def.oid)
+            && window.lsns.contains(&new.lsn)
+            && window.times.contains(&new.time)
+            && window.xids.contains(&new.xid)
+    });
+    let tables: BTreeSet<_> = pairs.map(|pair| catalog.name(catalog.root(pair[1].def.oid))).collect();
+    (!tables.is_empty()).then(|| {
+        format!(
+            "a schema change dropped, converted or filled in rows, which makes no row change: {}",
+            words::list(tables)
+        )
+    })
+}
+
+impl Changes {
+    /// Also says whether the journal holds all that is asked for.
+    pub fn find(reader: &mut Reader, request: &Request) -> Result<(Self, bool)> {
+        let mut changes = Self { sieve: resolve(reader, request)?, ids: None };
+        let (view, sieve) = (reader.view.clone(), &changes.sieve);
+        let lacks = lacking(&view, sieve, request)?;
+        let is_whole = lacks.is_empty();
+        if request.follow {
+            changes.refuse_gaps(&view)?;
+        }
+        reader.warn(
+            lacks
+                .into_iter()
+                .chain(sieve.selector.include.warnings.clone())
+                .chain(silent_changes(view.catalog(), sieve)),
+        );
+        changes.pick(reader, 0..view.end()).map(|()| (changes, is_whole))
+    }
+
+    /// A consumer that went on past a gap would never know.
+    fn refuse_gaps(&self, view: &View) -> Result<()> {
+        self.sieve.gaps(view)?.last().map_or(Ok(()), |gap| {
+            Err(Error::refused("gap", "the changes cannot be followed through a gap").detail(describe_gap(gap)).hint(
+                format!(
+                    "export what came before it without --follow; to go on without what is lost, use --after-lsn {}",
+                    gap.to_lsn
+                ),
+            ))
+        })
+    }
+
+    fn pick(&mut self, reader: &mut Reader, events: Range<EventId>) -> Result<()> {
+        let (selector, mut ids) = (&self.sieve.selector, RoaringTreemap::new());
+        self.ids = None;
+        if selector.include.looks_at_values() || !selector.include.ops.is_empty() || !selector.except.is_empty() {
+            reader.scan(&self.sieve, self.sieve.entries(&reader.view, events)?, Detail::Changes, |txn, hit| {
+                match hit {
+                    Hit::Whole => _ = ids.insert_range(txn.events.clone()),
+                    Hit::Part(Item::Step(step), _) => ids.extend(step.ids()),
+                    Hit::Part(Item::Unreadable { why, .. }, _) if selector.include.predicate.is_some() => {
+                        return Err((*why).clone());
+                    }
+                    Hit::Part(Item::Unreadable { id, .. } | Item::Doomed { id, .. }, _) => _ = ids.insert(id),
+                    Hit::Part(Item::Note(at), _) => _ = ids.insert(txn.notes[at].0),
+                }
+                Ok(ControlFlow::Continue(()))
+            })?;
+            self.ids = Some(ids);
+        }
+        Ok(())
+    }
+
+    /// Returns the sheets, and the LSN after which the next export goes on.
+    pub fn write(
+        mut self,
+        reader: &mut Reader,
+        request: &Request,
+        sink: &mut dyn Sink,
+        scratch: &Path,
+        latest: &dyn Fn() -> View,
+    ) -> Result<(Vec<Sheet>, Lsn)> {
+        let catalog = reader.view.catalog();
+        let named: Vec<Oid> = self.sieve.window().tables.iter().flatten().copied().collect();
+        let is_pattern =
+            request.select.table.iter().any(|typed| name::parts(typed).is_ok_and(|parts| name::has_wildcard(&parts)));
+        let is_one = !is_pattern
+            && named.iter().map(|table| catalog.name(catalog.root(*table))).collect::<BTreeSet<_>>().len() == 1;
+        let mut lines = Lines::new(
+            request,
+            sink,
+            self.sieve.window().clone(),
+            request.files || is_one && request.format != Format::Jsonl,
+        )?;
+        let all =
+            catalog.current().filter(|table| request.format == Format::Sql && named.is_empty() && !table.is_excluded());
+        for table in named
+            .iter()
+            .copied()
+            .filter(|_| !is_pattern || request.format == Format::Sql)
+            .chain(all.map(|table| table.oid))
+        {
+            lines.sheet(catalog, table, None)?;
+        }
+        let (mut net, mut first, mut reached) =
+            (request.net.then(|| Net::new(scratch)), 0, request.after_lsn.unwrap_or_default());
+        if request.format == Format::Sql {
+            return Ok((lines.sheets, reached));
+        }
+        loop {
+            let view = reader.view.clone();
+            for entry in self.sieve.entries(&view, first..view.end())? {
+                let entry = entry?;
+                reader.check_cancelled()?;
+                reached = entry.txn.lsn;
+                if self.ids.as_ref().map_or_else(
+                    || self.sieve.selector.include.admits(&entry.txn),
+                    |ids| any_within(ids, &entry.txn.events),
+                ) {
+                    self.transaction(view.catalog(), &entry, &mut lines, net.as_mut())?;
+                }
+            }
+            lines.flush()?;
+            let window = self.sieve.window();
+            if !request.follow
+                || view.position() > *window.lsns.end()
+                || view.last_commit_time() > Some(*window.times.end())
+            {
+                break;
+            }
+            first = view.end();
+            while (reader.view.position(), reader.view.end()) == (view.position(), first) {
+                reader.check_cancelled()?;
+                std::thread::sleep(POLL);
+                reader.view = latest();
+            }
+            // A pattern may match a new table, and a label a new transaction.
+            if !std::ptr::eq(reader.view.history(), view.history()) || !request.select.label.is_empty() {
+                let known = lacking(&view, &self.sieve, request)?;
+                self.sieve = resolve(reader, request)?;
+                self.refuse_gaps(&reader.view)?;
+                if let Some(lack) = lacking(&reader.view, &self.sieve, request)?
+                    .into_iter()
+                    .find(|lack| !known.contains(lack) && !is_pattern && !named.is_empty())
+                {
+                    return Err(Error::refused("gap", "the changes can no longer be followed")
+                        .detail(lack)
+                        .hint("see `walback status`"));
+                }
+            }
+            self.pick(reader, first..reader.view.end())?;
+        }
+        Ok((lines.sheets, reached))
+    }
+
+    fn transaction(&self, catalog: &Catalog, entry: &Entry, lines: &mut Lines, net: Option<&mut Net>) -> Result<()> {
+        let (txn, include) = (&entry.txn, &self.sieve.selector.include);
+        let is_wanted = |id: EventId, table: Oid| {
+            self.ids.as_ref().map_or_else(|| include.admits_table(table), |ids| ids.contains(id))
+        };
+        let mut net = net.filter(|_| txn.counts.iter().any(|(_, counts)| counts.total() > 1));
+        lines.begin(txn)?;
+        // A line waits for the next, since the last one says that it is.
+        let mut waiting = None;
+        let mut emit = |lines: &mut Lines, id: EventId, line| {
+            waiting.replace((id, line)).map_or(Ok(()), |(id, line)| lines.write(catalog, id, line, false))
+        };
+        let as_line = |NetChange { tag, before, after, .. }| Line::Row { route: tag, before, after };
+        let mut notes = txn.notes.iter().map(|(_, note)| note);
+        for event in entry.events() {
+            match event? {
+                (id, Event::Row(row)) if is_wanted(id, row.layout.table) => {
+                    let route = lines.route(catalog, txn, id, &row)?;
+                    let change = NetChange { id, tag: route, before: row.before, after: row.after };
+                    match &mut net {
+                        Some(net) => net.add(row.layout.table.into(), &lines.routes[route].key, change)?,
+                        None => emit(lines, id, as_line(change))?,
+                    }
+                }
+                (_, Event::Row(_)) => {}
+                (id, Event::Note) => {
+                    let (tables, line): (Vec<Oid>, _) = match notes.next() {
+                        Some(Note::Truncate(table)) => {
+                            (vec![*table], Some(Line::Truncate(*table)).filter(|_| is_wanted(id, *table)))
+                        }
+                        Some(Note::Schema(change)) => {
+                            let table = change.touched().find(|table| include.admits_table(*table)).unwrap_or(0);
+                            let command = change
+                                .command
+                                .as_ref()
+                                .filter(|_| include.ops.contains(&Op::Ddl) && is_wanted(id, table));
+                            (change.touched().collect(), command.map(|command| Line::Command(table, command)))
+                        }
+                        _ => continue,
+                    };
+                    // The rows of a table that it alters may look otherwise afterwards.
+                    if let Some(net) = net.as_mut().filter(|_| {
+                        txn.counts.iter().any(|(table, _)| tables.contains(table) && include.admits_table(*table))
+                    }) {
+                        net.drain(|change| emit(lines, change.id, as_line(change)))?;
+                    }
+                    line.map(|line| emit(lines, id, line)).transpose()?;
+                }
+            }
+        }
+        net.map(|net| net.drain(|change| emit(lines, change.id, as_line(change)))).transpose()?;
+        waiting.map_or(Ok(()), |(id, line)| lines.write(catalog, id, line, true))
+    }
+}

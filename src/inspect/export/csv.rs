@@ -1,0 +1,80 @@
+//! CSV as COPY reads it, and as a spreadsheet can open it safely. No CSV crate keeps NULL and the empty string apart.
+
+/// A spreadsheet takes a cell for a formula if it starts with one of these, also in their full-width forms.
+const FORMULA: [char; 8] = ['=', '+', '-', '@', '＝', '＋', '－', '＠'];
+
+pub const BYTE_ORDER_MARK: &str = "\u{feff}";
+
+fn quote(text: &[u8], out: &mut Vec<u8>) {
+    out.push(b'"');
+    for (at, line) in text.split_inclusive(|byte| *byte == b'\n').enumerate() {
+        // psql before 18 ends the data at a line of just `\.`, even inside quotes. COPY lets a field leave its quotes.
+        let ends_data = at > 0 && matches!(line, b"\\.\n" | b"\\.\r\n");
+        out.extend(if ends_data { &b"\"\\.\""[..] } else { b"" });
+        for piece in line[if ends_data { 2 } else { 0 }..].split_inclusive(|byte| *byte == b'"') {
+            out.extend_from_slice(piece);
+            out.extend(piece.last().filter(|byte| **byte == b'"'));
+        }
+    }
+    out.push(b'"');
+}
+
+fn is_number(text: &str) -> bool {
+    text.bytes().all(|byte| byte.is_ascii_digit() || b"+-.e".contains(&byte)) && text.parse::<f64>().is_ok()
+}
+
+/// Puts an apostrophe before whatever could start a formula. Where the list separator is a semicolon or a tab, the
+/// quotes do not hold and a cell may start after any of those, or on any line.
+fn disarm(text: &str) -> String {
+    let (mut out, mut may_start) = (String::with_capacity(text.len() + 1), !is_number(text));
+    out.extend(text.starts_with(['\t', '\r', '\n']).then_some('\''));
+    for c in text.chars() {
+        out.extend((may_start && FORMULA.contains(&c)).then_some('\''));
+        out.push(c);
+        may_start =
+            [';', '\t', '\r', '\n'].contains(&c) || may_start && (c.is_whitespace() || c.is_control() || c == '"');
+    }
+    out
+}
+
+/// Appends a value and a comma. NULL is nothing at all, and the empty string two quotes.
+pub fn field(value: Option<&[u8]>, spreadsheet: bool, out: &mut Vec<u8>) {
+    let is_special = |byte: &u8| matches!(byte, b',' | b'"' | b'\n' | b'\r');
+    match value {
+        None => {}
+        Some(text) if spreadsheet => {
+            out.extend(format!("\"{}\"", disarm(&String::from_utf8_lossy(text)).replace('"', "\"\"")).bytes());
+        }
+        Some(text) if text.is_empty() || text == b"\\." || text.iter().any(is_special) => quote(text, out),
+        Some(text) => out.extend_from_slice(text),
+    }
+    out.push(b',');
+}
+
+pub fn end_line(out: &mut Vec<u8>) {
+    out.pop_if(|byte| *byte == b',');
+    out.push(b'\n');
+}
+
+#[cfg(test)]
+mod tests {
+    fn line(values: &[Option<&str>], spreadsheet: bool) -> String {
+        let mut out = Vec::new();
+        values.iter().for_each(|value| super::field(value.map(str::as_bytes), spreadsheet, &mut out));
+        super::end_line(&mut out);
+        String::from_utf8(out).unwrap()
+    }
+
+    #[test]
+    fn null_the_empty_string_and_the_end_marker_stay_apart() {
+        let values = [None, Some(""), Some("\\."), Some("a\"b,"), Some("x\n\\.\ny"), Some("=1"), None];
+        assert_eq!(line(&values, false), ",\"\",\"\\.\",\"a\"\"b,\",\"x\n\"\\.\"\ny\",=1,\n");
+    }
+
+    #[test]
+    fn no_cell_starts_a_formula_and_numbers_stay_numbers() {
+        let values = ["=1+1", " @x", "-5.5", "-1+2", "a;=b", "a=b", "\t+x", "＝1", "-Infinity", "a;\"=b"].map(Some);
+        let wanted = "\"'=1+1\",\" '@x\",\"-5.5\",\"'-1+2\",\"a;'=b\",\"a=b\",\"'\t'+x\",\"'＝1\",\"'-Infinity\",\"a;\"\"'=b\"\n";
+        assert_eq!(line(&values, true), wanted);
+    }
+}

@@ -1,0 +1,167 @@
+//! Changes, or a table as it once was, as files or a stream.
+//!
+//! All that can be refused is refused by [`Export::prepare`], before the first byte. Whatever the journal is known
+//! to lack makes the outcome `partial`.
+
+mod changes;
+mod csv;
+mod lines;
+mod past;
+mod sheet;
+
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::reader::{Freshness, Reader};
+use crate::error::{Error, Result};
+use crate::journal::View;
+use crate::model::{Lsn, Outcome};
+use crate::plan::Selection;
+use changes::Changes;
+use past::Moment;
+use sheet::Sheet;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
+pub enum Format {
+    /// For COPY, with a header
+    #[default]
+    Csv,
+    /// A JSON object on each line
+    Jsonl,
+    /// Only the CREATE TABLE that the CSV loads into
+    Sql,
+}
+
+impl Format {
+    pub fn ending(self) -> &'static str {
+        match self {
+            Self::Csv => "csv",
+            Self::Jsonl => "jsonl",
+            Self::Sql => "sql",
+        }
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Request {
+    pub select: Selection,
+    pub except: Vec<Selection>,
+    pub format: Format,
+    /// A file for each table, instead of one stream.
+    pub files: bool,
+    pub spreadsheet: bool,
+    pub net: bool,
+    pub follow: bool,
+    pub after_lsn: Option<Lsn>,
+    /// A time with its zone, or an LSN.
+    pub as_of: Option<String>,
+}
+
+pub trait Sink {
+    /// Appends to a file. Without `files` the name is of no account.
+    fn write(&mut self, file: &str, bytes: &[u8]) -> Result<()>;
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Exported {
+    pub file: String,
+    /// Null for a stream of all tables.
+    pub table: Option<String>,
+    /// Changes, or rows of a past table.
+    pub lines: u64,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Summary {
+    /// `partial` if the journal lacks some of what was asked for.
+    pub outcome: Outcome,
+    pub files: Vec<Exported>,
+    /// For changes, the `after_lsn` with which the next export goes on.
+    pub after_lsn: Option<Lsn>,
+    pub journal: Freshness,
+}
+
+enum Subject {
+    Changes(Box<Changes>),
+    Past(Moment),
+}
+
+pub struct Export<'a> {
+    reader: Reader<'a>,
+    request: &'a Request,
+    subject: Subject,
+    pub outcome: Outcome,
+}
+
+impl Request {
+    pub fn validate(&self) -> Result<()> {
+        let only_tables = Selection { table: self.select.table.clone(), ..Selection::default() };
+        let wants_ddl =
+            self.select.op.iter().flat_map(|list| list.split(',')).any(|op| op.trim().eq_ignore_ascii_case("ddl"));
+        let (title, hint) = match () {
+            () if self.spreadsheet && self.format != Format::Csv => {
+                ("--spreadsheet is a kind of CSV", "leave --format out")
+            }
+            () if self.follow && (self.files || self.format == Format::Sql) => {
+                ("--follow writes changes to a pipe", "use --out - with csv or jsonl")
+            }
+            () if wants_ddl && self.format != Format::Jsonl => {
+                ("a change table has no place for schema changes", "use --format jsonl")
+            }
+            () if self.as_of.is_none() => return Ok(()),
+            () if self.select.table.is_empty() => {
+                ("--as-of needs a table", "name it with --table, or all of them with --table '*'")
+            }
+            () if self.select != only_tables
+                || !self.except.is_empty()
+                || self.net
+                || self.follow
+                || self.after_lsn.is_some() =>
+            {
+                ("--as-of gives whole tables", "leave out --net, --follow, --after-lsn and every selection but --table")
+            }
+            () => return Ok(()),
+        };
+        Err(Error::usage("bad_export", title).hint(hint))
+    }
+}
+
+impl<'a> Export<'a> {
+    pub fn prepare(mut reader: Reader<'a>, request: &'a Request) -> Result<Self> {
+        request.validate()?;
+        let (subject, is_whole) = match &request.as_of {
+            Some(moment) => (Subject::Past(Moment::find(&mut reader, request, moment)?), true),
+            None => Changes::find(&mut reader, request)
+                .map(|(changes, is_whole)| (Subject::Changes(Box::new(changes)), is_whole))?,
+        };
+        Ok(Self { reader, request, subject, outcome: if is_whole { Outcome::Complete } else { Outcome::Partial } })
+    }
+
+    pub fn freshness(&self) -> &Freshness {
+        &self.reader.freshness
+    }
+
+    /// `latest` gives the journal as it is by then, for `follow`.
+    pub fn run(mut self, sink: &mut dyn Sink, scratch: &Path, latest: &dyn Fn() -> View) -> Result<Summary> {
+        let (reader, request) = (&mut self.reader, self.request);
+        let (sheets, after_lsn): (Vec<Sheet>, _) = match self.subject {
+            Subject::Past(moment) => (moment.write(reader, request, sink, scratch)?, None),
+            Subject::Changes(changes) => {
+                changes.write(reader, request, sink, scratch, latest).map(|(sheets, lsn)| (sheets, Some(lsn)))?
+            }
+        };
+        let exported = |sheet: Sheet| Exported {
+            file: sheet.file(request.format),
+            lines: sheet.lines,
+            table: Some(sheet.table).filter(|name| !name.is_empty()),
+        };
+        Ok(Summary {
+            outcome: self.outcome,
+            files: sheets.into_iter().map(exported).collect(),
+            after_lsn,
+            journal: self.reader.freshness,
+        })
+    }
+}

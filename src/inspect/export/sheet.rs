@@ -1,0 +1,125 @@
+//! One file of an export: its name, its columns, and the CREATE TABLE that it loads into.
+
+use super::{Format, Request, Sink, csv};
+use crate::error::Result;
+use crate::model::ColumnDef;
+use crate::model::name::{literal, quote};
+
+const BUFFER_BYTES: usize = 64 << 10;
+const NAME_BYTES: usize = 200;
+
+pub struct Sheet {
+    /// The source's table, for people. Empty if it holds all tables.
+    pub table: String,
+    /// Without the ending.
+    stem: String,
+    /// The table to load it into.
+    receiver: String,
+    /// Names and types.
+    pub columns: Vec<(String, String)>,
+    pub buffer: Vec<u8>,
+    pub lines: u64,
+}
+
+/// A type of the user's own may be missing where the file is loaded, or may have changed since.
+pub fn portable_type(column: &ColumnDef) -> &str {
+    if column.type_id >= 16384 || column.type_name.starts_with("reg") { "text" } else { &column.type_name }
+}
+
+/// A name that is safe in any file system and shell, and that no other table has.
+fn stem(schema: &str, table: &str) -> String {
+    let safe = |name: &str| -> String {
+        let escaped = |c: char| c.to_string().bytes().map(|byte| format!("%{byte:02X}")).collect::<String>();
+        name.chars().map(|c| if c.is_alphanumeric() || c == '_' { c.to_string() } else { escaped(c) }).collect()
+    };
+    let whole = format!("{}.{}", safe(schema), safe(table));
+    match whole.len() > NAME_BYTES {
+        true => format!(
+            "{}-{:x}",
+            &whole[..whole.floor_char_boundary(NAME_BYTES)],
+            xxhash_rust::xxh3::xxh3_64(whole.as_bytes())
+        ),
+        false => whole,
+    }
+}
+
+impl Sheet {
+    /// `ending` goes on the name of the table that it loads into.
+    pub fn of_table(schema: &str, table: &str, ending: &str, columns: Vec<(String, String)>) -> Self {
+        let name = if schema == "public" { table.to_owned() } else { format!("{schema}_{table}") };
+        // The server would cut the ending off, and leave the name of the table itself.
+        let receiver = format!("{}_{ending}", &name[..name.floor_char_boundary(62 - ending.len())]);
+        Self {
+            table: crate::model::name::qualified(schema, table),
+            stem: stem(schema, table),
+            receiver,
+            ..Self::of_all(columns)
+        }
+    }
+
+    pub fn of_all(columns: Vec<(String, String)>) -> Self {
+        Self {
+            table: String::new(),
+            stem: "changes".into(),
+            receiver: "changes".into(),
+            columns,
+            buffer: Vec::new(),
+            lines: 0,
+        }
+    }
+
+    pub fn file(&self, format: Format) -> String {
+        format!("{}.{}", self.stem, format.ending())
+    }
+
+    fn create_table(&self) -> String {
+        let columns: Vec<_> = self.columns.iter().map(|(name, r#type)| format!("\n  {} {type}", quote(name))).collect();
+        let load = format!(
+            "\\copy {} from {} (format csv, header, encoding 'UTF8')",
+            quote(&self.receiver),
+            &literal(&self.file(Format::Csv))[1..]
+        );
+        // A line break in a name would end the comment.
+        let comment = if load.contains(char::is_control) { String::new() } else { format!("-- {load}\n") };
+        format!("create table {} ({}\n);\n{comment}", quote(&self.receiver), columns.join(","))
+    }
+
+    /// Writes what comes before the first line.
+    pub fn begin(&mut self, request: &Request, sink: &mut dyn Sink) -> Result<()> {
+        if request.format == Format::Sql || request.format == Format::Csv && request.files && !request.spreadsheet {
+            sink.write(&self.file(Format::Sql), self.create_table().as_bytes())?;
+        }
+        if request.format == Format::Csv {
+            self.buffer.extend(if request.spreadsheet { csv::BYTE_ORDER_MARK } else { "" }.bytes());
+            self.columns
+                .iter()
+                .for_each(|(name, _)| csv::field(Some(name.as_bytes()), request.spreadsheet, &mut self.buffer));
+            csv::end_line(&mut self.buffer);
+        }
+        // Also when it is empty, so that the file exists.
+        sink.write(&self.file(request.format), &std::mem::take(&mut self.buffer))
+    }
+
+    /// Counts the line that has just been added to the buffer.
+    pub fn end_line(&mut self, format: Format, sink: &mut dyn Sink) -> Result<()> {
+        match format {
+            Format::Csv => csv::end_line(&mut self.buffer),
+            Format::Jsonl | Format::Sql => self.buffer.push(b'\n'),
+        }
+        self.lines += 1;
+        if self.buffer.len() >= BUFFER_BYTES { self.flush(format, sink) } else { Ok(()) }
+    }
+
+    pub fn flush(&mut self, format: Format, sink: &mut dyn Sink) -> Result<()> {
+        if self.buffer.is_empty() { Ok(()) } else { sink.write(&self.file(format), &std::mem::take(&mut self.buffer)) }
+    }
+}
+
+/// A row as a JSON object of strings and nulls.
+pub fn json_row<'a>(
+    cells: impl Iterator<Item = (&'a String, &'a crate::model::Value)>,
+    out: &mut Vec<u8>,
+) -> Result<()> {
+    let cells = cells.map(|(name, value)| (name, value.as_ref().map(|text| String::from_utf8_lossy(text))));
+    Ok(serde::Serializer::collect_map(&mut serde_json::Serializer::new(out), cells)?)
+}

@@ -1,0 +1,149 @@
+//! One read of the journal: brought up to date if the source can be reached, and as it is otherwise.
+
+use std::ops::ControlFlow;
+use std::{rc::Rc, sync::Arc};
+
+use roaring::RoaringTreemap;
+use serde::{Deserialize, Serialize};
+use tokio_util::sync::CancellationToken;
+use utoipa::ToSchema;
+
+use super::sieve::Sieve;
+use crate::apply::{Conversions, Questions};
+use crate::capture::Capture;
+use crate::error::{Error, Kind, Problem, Result};
+use crate::journal::{Entry, View};
+use crate::model::{Gap, Image, Lsn, Transaction, Value, Xid, any_within, time};
+use crate::plan::{Conversion, Converter, Detail, Hit, Predicates, Roles, Selection, Shape};
+use crate::postgres::Settings;
+
+/// How far the journal went when it was read.
+#[derive(Clone, Serialize, Deserialize, ToSchema)]
+pub struct Freshness {
+    /// Whether it held all that was committed before the request.
+    pub current: bool,
+    pub lsn: Lsn,
+    /// Why not.
+    pub problem: Option<Problem>,
+    pub warnings: Vec<String>,
+}
+
+pub struct Reader<'a> {
+    source: Option<&'a Settings>,
+    pub(super) cancel: &'a CancellationToken,
+    pub(super) view: View,
+    undos: Vec<(Xid, RoaringTreemap)>,
+    pub freshness: Freshness,
+}
+
+/// Stands in for the source when a data directory is read by itself.
+struct NoSource;
+
+fn needs_source(what: &str) -> Error {
+    Error::refused("needs_source", format!("{what} needs the source")).hint("start `walback serve`, and try again")
+}
+
+impl Predicates for NoSource {
+    fn test(&mut self, _: &Shape, _: &str, _: &[&Image]) -> Result<Vec<bool>> {
+        Err(needs_source("a selection with a condition"))
+    }
+
+    fn converter(&self) -> Rc<dyn Converter> {
+        Rc::new(Self)
+    }
+}
+
+impl Converter for NoSource {
+    fn convert(&self, conversion: &Rc<Conversion>, _: &Value) -> Result<Option<Value>> {
+        Err(needs_source(&format!("carrying the values of {} through a change of its type", conversion.column)))
+    }
+
+    fn evaluate(&self, _: &str, _: &str) -> Result<Option<Value>> {
+        Err(needs_source("evaluating a default"))
+    }
+}
+
+pub(super) fn describe_gap(gap: &Gap) -> String {
+    format!("the journal lacks LSN {} to {}: {}", gap.from_lsn, gap.to_lsn, gap.reason)
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(capture: &'a Capture, cancel: &'a CancellationToken) -> Result<Self> {
+        let (view, problem) = match capture.sync(cancel) {
+            Err(error) if error.kind == Kind::Unavailable => (capture.journal.view(), Some(*error.problem)),
+            synced => (synced?, None),
+        };
+        Ok(Self::of(view, problem, Some(&capture.settings), cancel))
+    }
+
+    /// With no `serve` and no source.
+    pub fn offline(view: View, cancel: &'a CancellationToken) -> Self {
+        let last = view.last_commit_time().map_or("none".into(), time::format);
+        let problem =
+            Error::failed("offline", "the data directory was read without `serve`, so it may lack later work").detail(
+                format!(
+                    "the journal of {} goes up to LSN {} (last commit: {last})",
+                    view.identity().database,
+                    view.position()
+                ),
+            );
+        Self::of(view, Some(*problem.problem), None, cancel)
+    }
+
+    fn of(view: View, problem: Option<Problem>, source: Option<&'a Settings>, cancel: &'a CancellationToken) -> Self {
+        let freshness = Freshness { current: problem.is_none(), lsn: view.position(), problem, warnings: Vec::new() };
+        Self { source, cancel, undos: Roles::undos_in_force(&view), view, freshness }
+    }
+
+    pub(super) fn converter(&self) -> Rc<dyn Converter> {
+        self.source.map_or(NoSource.converter(), |source| Rc::new(Conversions::new(source, self.cancel)))
+    }
+
+    pub(super) fn warn(&mut self, warnings: impl IntoIterator<Item = String>) {
+        for warning in warnings {
+            self.freshness.warnings.extend(Some(warning).filter(|new| !self.freshness.warnings.contains(new)));
+        }
+    }
+
+    pub(super) fn check_cancelled(&self) -> Result<()> {
+        if self.cancel.is_cancelled() { Err(Error::cancelled()) } else { Ok(()) }
+    }
+
+    /// The undos in force that took back some or all of a transaction.
+    pub(super) fn undone_by(&self, txn: &Transaction) -> Vec<Xid> {
+        self.undos
+            .iter()
+            .filter(|(_, reversed)| any_within(reversed, &txn.events))
+            .map(|(xid, _)| *xid)
+            .take(100)
+            .collect()
+    }
+
+    /// Resolves a selection, and warns of what the journal cannot tell about it.
+    pub(super) fn sieve(&mut self, selection: (&Selection, &[Selection])) -> Result<Sieve> {
+        let sieve = Sieve::new(&self.view, selection)?;
+        let gaps: Vec<_> = sieve.gaps(&self.view)?.iter().map(describe_gap).collect();
+        self.warn(sieve.selector.include.warnings.iter().cloned().chain(gaps));
+        Ok(sieve)
+    }
+
+    /// Visits what is selected in `entries`.
+    pub(super) fn scan(
+        &mut self,
+        sieve: &Sieve,
+        entries: impl Iterator<Item = Result<Entry>>,
+        detail: Detail,
+        visit: impl FnMut(&Arc<Transaction>, Hit) -> Result<ControlFlow<()>>,
+    ) -> Result<()> {
+        let entries = entries.take_while(|_| !self.cancel.is_cancelled());
+        let entries = entries.filter(|entry| entry.as_ref().map_or(true, |entry| sieve.may_match(&entry.txn)));
+        let mut questions = self.source.map(|source| Questions::new(source, self.cancel));
+        let predicates: &mut dyn Predicates = match &mut questions {
+            Some(questions) => questions,
+            None => &mut NoSource,
+        };
+        sieve.selector.scan(&self.view, entries, predicates, detail, visit)?;
+        self.warn(questions.map(Questions::finish).transpose()?.into_iter().flatten());
+        self.check_cancelled()
+    }
+}

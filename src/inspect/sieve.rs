@@ -1,0 +1,231 @@
+//! A selection applied to figures instead of rows, so that most of the journal need not be opened.
+//!
+//! Where a span's activity or a transaction's counts decide, they are used, and rows are read only for the rest.
+//! Figures count a row that moved to another partition as a delete and an insert.
+
+use std::collections::BTreeSet;
+use std::ops::{ControlFlow, Range};
+
+use roaring::RoaringTreemap;
+
+use super::reader::Reader;
+use crate::error::Result;
+use crate::journal::{Entry, Span, View, Window};
+use crate::model::{Author, EventId, Gap, Lsn, Note, Oid, Op, Transaction};
+use crate::plan::{Detail, Filter, Hit, Item, Selection, Selector};
+
+pub struct Sieve {
+    pub selector: Selector,
+    /// The selected columns by the tables that hold rows, and those that have had the same names.
+    columns: Option<BTreeSet<(Oid, i16)>>,
+    partitions: BTreeSet<Oid>,
+    /// Only rows can tell how many of them are selected.
+    pub needs_rows: bool,
+}
+
+/// Some selected work of one kind.
+pub struct Piece<'a> {
+    pub micros: i64,
+    pub table: Oid,
+    pub op: Op,
+    pub author: Option<&'a Author>,
+    pub rows: u64,
+    /// For updates, the rows in which each column changed.
+    pub columns: &'a [(i16, u64)],
+}
+
+impl Sieve {
+    pub fn new(view: &View, (select, except): (&Selection, &[Selection])) -> Result<Self> {
+        let (selector, catalog) = (Selector::resolve(view, select, except)?, view.catalog());
+        let defs = || catalog.all().flatten().map(|version| &version.def);
+        let columns = selector.include.columns.as_ref().map(|wanted| {
+            let named = |(root, number): &(Oid, i16)| {
+                catalog
+                    .versions(*root)
+                    .iter()
+                    .filter_map(|then| Some((*root, &then.def.column(*number)?.name)))
+                    .collect::<Vec<_>>()
+            };
+            let names: BTreeSet<_> = wanted.iter().flat_map(named).collect();
+            let all = defs().flat_map(|def| def.columns.iter().map(move |column| (def, column)));
+            let kept = all.filter(|(def, column)| names.contains(&(def.root, &column.name)));
+            kept.map(|(def, column)| (def.oid, column.number)).collect::<BTreeSet<_>>()
+        });
+        let several = columns.iter().flatten().zip(columns.iter().flatten().skip(1)).any(|(a, b)| a.0 == b.0);
+        let needs_rows =
+            several || selector.include.predicate.is_some() || selector.except.iter().any(Filter::looks_at_values);
+        let partitions = defs().filter(|def| def.root != def.oid).map(|def| def.oid).collect();
+        Ok(Self { selector, columns, partitions, needs_rows })
+    }
+
+    pub fn window(&self) -> &Window {
+        &self.selector.include.window
+    }
+
+    /// Those in which selected work may have committed.
+    pub fn gaps(&self, view: &View) -> Result<Vec<Gap>> {
+        let (window, mut found) = (self.window(), Vec::new());
+        for gap in view.history().gaps.iter().filter(|_| self.selector.include.xids.is_none()) {
+            let overlaps = *window.lsns.start() <= gap.to_lsn
+                && gap.from_lsn <= *window.lsns.end()
+                && *window.times.start() <= gap.until;
+            found.extend((overlaps && gap_start(view, gap)? <= *window.times.end()).then(|| gap.clone()));
+        }
+        Ok(found)
+    }
+
+    fn narrows(&self) -> bool {
+        !self.selector.include.ops.is_empty() || self.columns.is_some()
+    }
+
+    fn may_be(&self, table: Oid, op: Op, mut columns: impl Iterator<Item = i16>) -> bool {
+        let include = &self.selector.include;
+        include.admits_row(table, op)
+            && self.columns.as_ref().is_none_or(|wanted| columns.any(|column| wanted.contains(&(table, column))))
+            || op == Op::Delete && self.partitions.contains(&table) && include.admits_row(table, Op::Update)
+            || op == Op::Insert
+                && self.partitions.contains(&table)
+                && include.admits_row(table, Op::Update)
+                && include.window.tables.is_some()
+    }
+
+    pub fn may_hold(&self, span: &Span) -> bool {
+        let mut work = span.activity.work.iter();
+        self.selector.include.may_admit(span)
+            && (!self.narrows()
+                || work.any(|(work, tally)| {
+                    self.may_be(work.table, work.op, tally.columns.iter().map(|(column, _)| *column))
+                }))
+    }
+
+    pub fn may_match(&self, txn: &Transaction) -> bool {
+        let columns = |table| txn.changed_in(table).iter().map(|changed| changed.column);
+        !self.narrows() || txn.work().any(|(table, op, _)| self.may_be(table, op, columns(table)))
+    }
+
+    /// The transactions among these events that may hold selected work, oldest first.
+    pub fn entries<'a>(
+        &'a self,
+        view: &View,
+        events: Range<EventId>,
+    ) -> Result<impl DoubleEndedIterator<Item = Result<Entry>> + use<'a>> {
+        view.entries_where(Window { events, ..self.window().clone() }, |span| self.may_hold(span))
+    }
+
+    /// Whether some of a transaction's work is selected, values aside.
+    pub fn admits(&self, txn: &Transaction, table: Oid, op: Op) -> bool {
+        let holds = |filter: &Filter| filter.admits_row(table, op) && filter.admits(txn);
+        holds(&self.selector.include)
+            && !self.selector.except.iter().any(|group| !group.looks_at_values() && holds(group))
+    }
+
+    pub fn admits_column(&self, table: Oid, column: i16) -> bool {
+        self.columns.as_ref().is_none_or(|wanted| wanted.contains(&(table, column)))
+    }
+
+    /// Passes on what the selected column, if there is one, leaves of a piece.
+    fn offer(&self, piece: Piece, visit: &mut dyn FnMut(&Piece)) {
+        match piece.columns.iter().find(|(column, _)| self.admits_column(piece.table, *column)) {
+            _ if self.columns.is_none() => visit(&piece),
+            Some(only) => visit(&Piece { rows: only.1, columns: &[*only], ..piece }),
+            None => {}
+        }
+    }
+
+    fn pieces_of(&self, txn: &Transaction, columns: &mut Vec<(i16, u64)>, visit: &mut dyn FnMut(&Piece)) {
+        let (micros, author) = (txn.time.timestamp_micros(), txn.author.as_deref());
+        for (table, op, rows) in txn.work().filter(|(table, op, _)| self.admits(txn, *table, *op)) {
+            columns.clear();
+            columns.extend(
+                txn.changed_in(table).iter().filter(|_| op == Op::Update).map(|changed| (changed.column, changed.rows)),
+            );
+            self.offer(Piece { micros, table, op, author, rows, columns }, visit);
+        }
+    }
+}
+
+/// When the last transaction before a gap committed.
+pub fn gap_start(view: &View, gap: &Gap) -> Result<chrono::DateTime<chrono::Utc>> {
+    let last = view.entries(Window { lsns: Lsn(0)..=gap.from_lsn, ..Window::default() })?.next_back().transpose()?;
+    Ok(last.map_or(view.identity().start_time, |last| last.txn.time))
+}
+
+impl Reader<'_> {
+    /// Visits all the selected work. A span comes whole, with the time of its start, only if `may_lump` allows that.
+    /// If it had to read rows, it returns the transactions that it found.
+    pub(super) fn pieces(
+        &mut self,
+        sieve: &Sieve,
+        may_lump: impl Fn(&Span) -> bool,
+        visit: &mut dyn FnMut(&Piece),
+    ) -> Result<Option<RoaringTreemap>> {
+        if sieve.needs_rows {
+            return self.pieces_from_rows(sieve, visit).map(Some);
+        }
+        let (Selector { include, except }, mut columns) = (&sieve.selector, Vec::new());
+        for span in self.view.spans(sieve.window())? {
+            let span = span?;
+            self.check_cancelled()?;
+            let is_spared = |group: &Filter| group.window.may_admit(&span) && group.may_admit(&span);
+            if !sieve.may_hold(&span) {
+                continue;
+            } else if include.window.covers(&span)
+                && include.is_decided_by(&span.activity)
+                && !except.iter().any(is_spared)
+                && may_lump(&span)
+            {
+                for (work, tally) in &span.activity.work {
+                    let (table, op, author) = (work.table, work.op, work.author.as_deref());
+                    if include.admits_row(table, op) && include.authors.admit(author) {
+                        sieve.offer(
+                            Piece {
+                                micros: *span.micros.start(),
+                                table,
+                                op,
+                                author,
+                                rows: tally.rows,
+                                columns: &tally.columns,
+                            },
+                            visit,
+                        );
+                    }
+                }
+            } else {
+                self.view
+                    .read(&span, sieve.window())?
+                    .iter()
+                    .for_each(|entry| sieve.pieces_of(&entry.txn, &mut columns, visit));
+            }
+        }
+        Ok(None)
+    }
+
+    fn pieces_from_rows(&mut self, sieve: &Sieve, visit: &mut dyn FnMut(&Piece)) -> Result<RoaringTreemap> {
+        let (mut xids, mut columns) = (RoaringTreemap::new(), Vec::new());
+        self.scan(sieve, sieve.entries(&self.view, 0..EventId::MAX)?, Detail::Changes, |txn, hit| {
+            xids.insert(txn.xid.0);
+            let (micros, author) = (txn.time.timestamp_micros(), txn.author.as_deref());
+            let mut one =
+                |table, op, columns: &[(i16, u64)]| visit(&Piece { micros, table, op, author, rows: 1, columns });
+            match hit {
+                Hit::Whole => sieve.pieces_of(txn, &mut columns, visit),
+                Hit::Part(Item::Step(step), cells) => {
+                    let numbers =
+                        cells.unwrap_or_else(|| step.changed().map(|at| step.shape.columns[at].number).collect());
+                    one(step.shape.oid, step.op(), &numbers.into_iter().map(|number| (number, 1)).collect::<Vec<_>>());
+                }
+                Hit::Part(Item::Unreadable { table, op, .. }, _) => one(table, op, &[]),
+                Hit::Part(Item::Note(at), _) => match &txn.notes[at].1 {
+                    Note::Truncate(table) => one(*table, Op::Truncate, &[]),
+                    Note::Schema(change) => {
+                        change.touched().collect::<BTreeSet<_>>().into_iter().for_each(|table| one(table, Op::Ddl, &[]))
+                    }
+                    Note::Undo(_) | Note::Label(_) => {}
+                },
+                Hit::Part(Item::Doomed { .. }, _) => {}
+            }
+            Ok(ControlFlow::Continue(()))
+        })?;
+        Ok(xids)
+    }
+}
