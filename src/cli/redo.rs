@@ -23,7 +23,7 @@ pub struct Replaying {
     /// For a copy whose start walback cannot find: its point, the LSN before which it holds every commit, or 'now'
     #[arg(long, value_name = "POINT|LSN")]
     pub start_at: Option<String>,
-    /// Apply each write to this numeric column as a difference
+    /// Apply each write to this numeric column as a difference, in later runs too; 'none' forgets earlier ones
     #[arg(long, value_name = "TABLE.COLUMN")]
     pub delta: Vec<String>,
     /// A TOML file that renames and computes columns, or hands tables to functions

@@ -224,7 +224,9 @@ impl Recovery {
             .and_then(|progress| self.targets.record(&progress.id))
             .map(|record| record.terms)
             .unwrap_or_default();
-        let deltas: Vec<_> = last.delta.into_iter().filter(|column| !terms.delta.contains(column)).collect();
+        let forgets = terms.delta.extract_if(.., |column| column == "none").count() > 0;
+        let deltas: Vec<_> =
+            last.delta.into_iter().filter(|column| !forgets && !terms.delta.contains(column)).collect();
         let mut kept: Vec<_> = deltas.iter().map(|column| format!("--delta {column}")).collect();
         kept.extend((map.is_none() && !last.map.tables.is_empty()).then(|| "--map".into()));
         kept.extend((ddl.is_none() && last.ddl == Ddl::Off).then(|| "--ddl off".into()));

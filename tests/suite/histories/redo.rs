@@ -58,7 +58,8 @@ fn check(seed: u64, Rig { walback, db, .. }: &Rig, [whole, stepped]: &[Db; 2]) -
         stops.push(client.query_one("select pg_current_wal_insert_lsn()::text", &[]).unwrap().get::<_, String>(0));
     }
     let delta = random.random_bool(0.5);
-    let deltas: Vec<_> = Table::ALL.iter().filter(|_| delta).map(|table| table.name() + ".n").collect();
+    let deltas: Vec<_> =
+        Table::ALL.iter().filter(|_| delta).map(|table| table.name() + ".n").chain(["none".into()]).collect();
     let request = json!({ "kind": "redo", "except": [{ "xid": bad }], "delta": deltas });
     let job = redo(walback, whole, &request, None);
     let (now, story) = (read(&mut whole.connect()), format!("seed {seed}, {request}\n{told}{}", job["redo"]));
