@@ -49,7 +49,7 @@ impl Report {
         let word = |path: &Path| shell_word(&path.to_string_lossy());
         let me = word(&std::env::current_exe().unwrap_or_default());
         format!(
-            "{verified}\n\nIt is all still running. To play:\n  export WALBACK_DATA_DIR={}\n  psql {source}\n  {me} log\nTo stop and delete it:\n  {me} demo --stop {}",
+            "{verified}\n\nIt is all still running. To play:\n  export WALBACK_DATA_DIR={}\n  psql {source}\n  {me} report\n  {me} console\nTo stop and delete it:\n  {me} demo --stop {}",
             word(data_dir),
             word(dir)
         )
@@ -123,7 +123,7 @@ impl Story<'_> {
         let xid: String = admin.value("select pg_current_xact_id()::text", &[])?;
         admin.commit()?;
         more_traffic()?;
-        self.show("The shop writes on, to the same rows. Who changed emails?", &["log", "--column", "customer.email"])?;
+        self.show("The shop writes on, to the same rows. What happened?", &["report"])?;
         self.show("Preview the undo.", &["undo", "--xid", &xid])?;
         self.show("Rehearse it.", &["plan", "dry-run", "p1"])?;
         self.show("Run it, with the shop still open.", &["plan", "execute", "p1", "--yes"]).map(|()| xid)

@@ -46,10 +46,10 @@ fn check(cluster: &Cluster, head: &Parts, sections: &Parts) {
     });
     let repair = |db: &Db, words: Vec<&str>, preview: i32, (code, word): (i32, Option<&&str>)| {
         let damaged = db.everything();
-        walback.run(&words).exits(preview).json();
-        walback.run(&[&words[..], &["--dry-run"]].concat()).exits(code).json();
+        let plan = walback.run(&words).exits(preview).json()["id"].as_str().unwrap().to_owned();
+        walback.run(&["plan", "dry-run", &plan, "--json"]).exits(code).json();
         assert_same(&db.everything(), &damaged);
-        let ran = walback.run(&[&words[..], &["--execute", "--yes"]].concat()).exits(code);
+        let ran = walback.run(&["plan", "execute", &plan, "--json", "--yes"]).exits(code);
         ran.says(word.map_or(&[], std::slice::from_ref));
         db.psql(if code == 3 { "" } else { section("probe") });
         assert_same(&db.everything(), if code == 3 { &damaged } else { &control });
@@ -69,14 +69,14 @@ fn check(cluster: &Cluster, head: &Parts, sections: &Parts) {
     live.wait_until("select bool_and(not active) from pg_replication_slots");
 }
 
-/// Gives `check` the head and the sections of each file whose name starts so.
-pub fn check_all(prefix: &str, check: fn(&Cluster, &Parts, &Parts)) {
+/// Gives `check` the head and the sections of each file whose name is `wanted`.
+pub fn check_all(wanted: impl Fn(&str) -> bool, check: fn(&Cluster, &Parts, &Parts)) {
     let cluster = server("");
     let files = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/scenarios"))
         .unwrap()
         .map(|entry| entry.unwrap().path());
     let name = |file: &std::path::PathBuf| file.file_name().unwrap().to_str().unwrap().to_owned();
-    let mut files: Vec<_> = files.filter(|file| name(file).starts_with(prefix)).collect();
+    let mut files: Vec<_> = files.filter(|file| wanted(&name(file))).collect();
     assert!(!files.is_empty());
     files.retain(|file| {
         std::env::var("SCENARIO").ok().is_none_or(|words| words.split(',').any(|word| name(file).contains(word)))
@@ -96,25 +96,31 @@ pub fn check_all(prefix: &str, check: fn(&Cluster, &Parts, &Parts)) {
 
 #[test]
 fn rows() {
-    check_all("rows_", check);
+    check_all(|name| name.starts_with("rows_"), check);
 }
 
 #[test]
 fn values() {
-    check_all("values_", check);
+    check_all(|name| name.starts_with("values_"), check);
 }
 
 #[test]
 fn conflicts() {
-    check_all("conflict_", check);
+    check_all(|name| name.starts_with("conflict_"), check);
+}
+
+/// In two halves, as they are many.
+#[test]
+fn ddl_early() {
+    check_all(|name| name.starts_with("ddl_") && name < "ddl_m", check);
 }
 
 #[test]
-fn schema_changes() {
-    check_all("ddl_", check);
+fn ddl_late() {
+    check_all(|name| name.starts_with("ddl_") && name >= "ddl_m", check);
 }
 
 #[test]
 fn redos() {
-    check_all("redo_", check);
+    check_all(|name| name.starts_with("redo_"), check);
 }

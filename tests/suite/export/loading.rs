@@ -113,7 +113,8 @@ fn check(cluster: &Cluster, _: &HashMap<&str, &str>, sections: &HashMap<&str, &s
 /// `EXPORTED=rows_` tries other scenarios.
 #[test]
 fn the_values_of_every_type_come_through() {
-    check_all(&std::env::var("EXPORTED").unwrap_or("values_".into()), check);
+    let prefix = std::env::var("EXPORTED").unwrap_or("values_".into());
+    check_all(|name| name.starts_with(&prefix), check);
 }
 
 #[test]

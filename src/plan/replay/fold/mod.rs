@@ -5,7 +5,11 @@
 //! Folding hides the states in between, and the target might have rejected one of those. That can happen only where
 //! it is known to differ, so there the fold reports a hazard, and the batch is cut before that transaction.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod lookup;
+mod obstacles;
+mod references;
+
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::Path;
 use std::rc::Rc;
@@ -14,19 +18,19 @@ use std::sync::Arc;
 use roaring::{RoaringBitmap, RoaringTreemap};
 use rustc_hash::FxHashMap;
 
-use super::binding::{Binding, Route};
-use super::ledger::{Ledger, Misfit, Reason};
-use super::row::{Call, Lot, Row};
-use super::strays::{Identity, Strays};
 use crate::error::Result;
 use crate::journal::Entry;
-use crate::model::{ChangeSet, EventId, Image, Note, ObjectKind, Oid, Op, Transaction, Xid};
+use crate::model::{ChangeSet, EventId, Image, Note, Oid, Op, Transaction, Xid};
+use crate::plan::replay::binding::{Binding, Route};
+use crate::plan::replay::ledger::{Ledger, Misfit, Reason};
+use crate::plan::replay::row::{Call, Lot, Row};
+use crate::plan::replay::strays::{Identity, Strays};
 use crate::plan::shape::{Following, Shape};
 use crate::plan::spill::HashFile;
 use crate::plan::steps::Step;
 use crate::plan::store::{RowId, Store};
-use crate::plan::unknown::is_stand_in;
 use crate::plan::{Item, Shapes};
+use references::Reference;
 
 /// What only the target can tell.
 pub trait Ground {
@@ -49,12 +53,6 @@ pub enum Mode {
     Live,
     /// It has come past them. What is given as `retried` is applied now.
     Past,
-}
-
-/// A foreign key of the source to a table's own key, by the positions of its columns.
-struct Reference {
-    parent: Oid,
-    pairs: Vec<(usize, usize)>,
 }
 
 struct Table {
@@ -192,156 +190,6 @@ impl Fold {
         self.ledger.aside_for(reason)
     }
 
-    fn table(&mut self, shapes: &Shapes, shape: &Shape) -> Rc<Table> {
-        let ledger = &self.ledger;
-        let build = || {
-            let is_diverged = |table: Oid| ledger.diverged.contains(&shapes.root(table));
-            let (mut unsettled, mut references) = (is_diverged(shape.oid), Vec::new());
-            let objects = shapes.view.catalog().objects.current().take_while(|_| !ledger.diverged.is_empty());
-            for key in objects.filter(|object| object.kind == ObjectKind::Constraint) {
-                let Some(parent) = key.link("references").first().map(|column| column.1) else { continue };
-                let ends = [key.unit.1, parent];
-                unsettled |= ends.iter().any(|end| shapes.root(*end) == shape.oid) && ends.into_iter().any(is_diverged);
-                let Some(above) = shapes.shape(parent).filter(|_| key.unit.1 == shape.oid && is_diverged(parent))
-                else {
-                    continue;
-                };
-                let pair = |(own, other): (&_, &_)| shape.position_of(*own).zip(above.position_of(*other));
-                let pairs: Option<Vec<_>> = key.link("columns").iter().zip(key.link("references")).map(pair).collect();
-                let is_key = |pairs: &Vec<(usize, usize)>| {
-                    pairs.iter().map(|(_, at)| at).collect::<BTreeSet<_>>() == above.key.iter().collect()
-                };
-                references.extend(pairs.filter(is_key).map(|pairs| Reference { parent, pairs }));
-            }
-            Rc::new(Table { identity: Identity::new(shapes, ledger, shape), unsettled, references })
-        };
-        self.tables.entry(shape.oid).or_insert_with(build).clone()
-    }
-
-    fn queued(&mut self, key: u128) -> Result<Option<Found>> {
-        while let Some((id, _)) = self.store.ends(key)? {
-            let row = self.store.load(id)?;
-            if !row.gone {
-                return Ok(Some((Some((id, key)), row)));
-            }
-            self.store.pop(key)?;
-        }
-        Ok(None)
-    }
-
-    /// The row of the batch that has this key, or else the stray.
-    fn candidate(&mut self, strays: &mut Strays, key: u128) -> Result<Option<Found>> {
-        if let found @ Some(_) = self.queued(key)? {
-            return Ok(found);
-        }
-        let found =
-            if strays.is_empty() { None } else { strays.find(key, self.cursors.get(&key).copied(), &self.taken)? };
-        Ok(found.map(|(id, row)| (None, Row { stray: Some(id), ..row })))
-    }
-
-    /// Had the work that was left out never run, a change would have hit a row that really looks like its image.
-    fn has_spare(&mut self, cx: &mut Context, binding: &Binding, before: &Image, key: u128) -> Result<bool> {
-        let Some(landing) = binding.landing() else { return Ok(false) };
-        let claimed = cx.strays.claims(key)? + self.claims.get(key)? as i64;
-        Ok(cx.ground.count(binding, landing.look(before)).is_some_and(|count| count > claimed))
-    }
-
-    fn claim(&mut self, key: u128, by: i64) -> Result<()> {
-        let claims = self.claims.get(key)? as i64 + by;
-        Ok(self.claims.set(key, claims as u64)?)
-    }
-
-    fn find(
-        &mut self,
-        cx: &mut Context,
-        binding: &Binding,
-        identity: &Identity,
-        step: &Step,
-        xid: Xid,
-    ) -> Result<Option<Found>> {
-        let Some(before) = &step.before else { return Ok(None) };
-        let key = identity.key(before);
-        let plain = if identity.following == Following::Image { self.queued(key ^ PLAIN)? } else { None };
-        let Some((place, mut row)) = self.candidate(cx.strays, key)? else { return Ok(plain) };
-        let doubtful = match identity.following {
-            Following::Key => false,
-            Following::DeferrableKey => row.last_xid == xid && row.strays(&binding.watched),
-            Following::Image => true,
-        };
-        if doubtful && self.mode == Mode::Live && (plain.is_some() || self.has_spare(cx, binding, before, key)?) {
-            self.ledger.spares.insert(step.id);
-        }
-        if doubtful && self.ledger.spares.has(step.id) {
-            return Ok(plain);
-        }
-        if let Some(stray) = row.stray.filter(|_| place.is_none()) {
-            self.taken.insert(stray);
-            self.cursors.extend((identity.following == Following::Image).then_some((key, stray)));
-        }
-        row.learn(before);
-        if row.unborn && identity.following == Following::Key {
-            row.displaced = cx.strays.claims(key)? + self.claims.get(key)? as i64 > 0;
-        }
-        Ok(Some((place, row)))
-    }
-
-    /// Why a change that is to be applied cannot be.
-    fn obstacle(
-        &self,
-        cx: &Context,
-        binding: &Binding,
-        step: &Step,
-        txn: &Transaction,
-        row: Option<&Row>,
-    ) -> Option<Reason> {
-        let because = |kind, why: &str| Some(Reason::new(kind, &step.shape.name, why));
-        let landing = binding.landing();
-        if let Route::Misfit(reason) = &binding.route {
-            return Some(reason.clone());
-        } else if self.mode == Mode::Past
-            && landing.iter().flat_map(|landing| &landing.feeds).flat_map(|feed| feed.sources()).any(|column| {
-                let after = step.after.as_ref().map(|after| &after[column]);
-                after.is_some_and(is_stand_in) && after != step.before.as_ref().map(|before| &before[column])
-            })
-        {
-            return because(Misfit::Unknowable, "a value of it cannot be carried through a later schema change");
-        } else if step.before.is_none() {
-            let moved = self.doubtful_move.is_some_and(|delete| delete + 1 == step.id);
-            return because(Misfit::Unknowable, "it may be a row that moved, with values that were left out")
-                .filter(|_| moved);
-        } else if let Some(reason) = landing.and_then(|landing| landing.blind.as_ref()) {
-            return Some(reason.clone());
-        } else if cx.strays.lost.contains(&step.leaves[0]) {
-            return because(
-                Misfit::Unknowable,
-                "the rows that differ in the target could not be followed through a schema change",
-            );
-        }
-        let row = row?;
-        let cascading = || step.cascading_columns(cx.shapes.view.catalog(), txn);
-        match step.op() {
-            _ if row.held => because(Misfit::Dependent, "the insert of its row was set aside"),
-            Op::Delete if step.maybe_moved && row.differs_in(|_| true) => {
-                because(Misfit::Unknowable, "it may be a row that moved, with values that were left out")
-            }
-            Op::Delete if row.differs_in(|column| cascading().contains(&column)) => {
-                because(Misfit::Unknowable, "a cascade may have deleted it through a reference that was left out")
-            }
-            _ if row.unborn && row.differs_in(|column| binding.source.key.contains(&column)) => {
-                because(Misfit::Unknowable, "work that was left out inserted its row, and changed its key")
-            }
-            Op::Update if self.is_absent(binding, row) => because(Misfit::RowMissing, "the target has no such row"),
-            _ => None,
-        }
-    }
-
-    /// Without a key, no row of the target can stand for one that skipped work inserted.
-    fn is_absent(&self, binding: &Binding, row: &Row) -> bool {
-        let by_key =
-            binding.landing().is_none_or(|landing| !landing.shape.key.is_empty() || !binding.source.key.is_empty());
-        row.unborn && (row.displaced || !by_key && self.mode == Mode::Live)
-    }
-
     fn step(&mut self, cx: &mut Context, step: &Step, txn: &Transaction, base: Lot) -> Result<()> {
         let (op, binding) = (step.op(), cx.ground.binding(&step.shape, step.leaf)?);
         if matches!(binding.route, Route::Ignored) {
@@ -445,23 +293,6 @@ impl Fold {
         }
     }
 
-    /// Sets aside the values for which the target has no column. The rest of the change goes ahead.
-    fn leave_lacking(&mut self, binding: &Binding, step: &Step, whole: Lot, cells: &mut [(usize, Lot)]) {
-        let Some((landing, after)) = binding.landing().zip(step.after.as_ref()) else { return };
-        for (at, unasked) in &landing.lacking {
-            let cell = cells.iter_mut().find(|(column, lot)| column == at && *lot == Lot::Apply);
-            let inserts = step.before.is_none() && whole == Lot::Apply;
-            let is_data = inserts
-                && after[*at].as_ref().zip(unasked.as_ref()).is_some_and(|(value, unasked)| !unasked.contains(value));
-            if cell.map(|(_, lot)| *lot = Lot::Aside).is_some() || is_data {
-                let column = &step.shape.columns[*at];
-                let why = format!("the target has no column {}; the other columns were written", column.name);
-                self.set_aside(&Reason::new(Misfit::ColumnMissing, &step.shape.name, why))
-                    .insert_cell(step.id, column.number);
-            }
-        }
-    }
-
     /// An insert takes the key of a row that the batch has deleted.
     fn reuse_key(&mut self, table: &Table, step: &Step, lot: Lot, xid: Xid) -> Result<()> {
         let Some(after) = step.after.as_ref().filter(|_| table.identity.following == Following::Key) else {
@@ -532,40 +363,6 @@ impl Fold {
             self.bindings.entry(binding.index).or_insert_with(|| binding.clone());
         }
         Ok(())
-    }
-
-    /// The rows that refer to a parent which the target lacks or has under another key. The target's foreign key
-    /// may well be satisfied, by another row.
-    pub fn orphans(&mut self, cx: &mut Context) -> Result<Vec<(Reason, RoaringBitmap)>> {
-        let mut found = Vec::new();
-        for (binding, rows) in self.rows.clone() {
-            let source = self.bindings[&binding].source.clone();
-            for reference in &self.table(cx.shapes, &source).references {
-                let Some(above) = cx.shapes.shape(reference.parent) else { continue };
-                let parent = self.table(cx.shapes, &above);
-                let mut orphans = RoaringBitmap::new();
-                for id in rows.iter().take_while(|_| parent.identity.following == Following::Key) {
-                    let row = self.store.load(id)?;
-                    if row.gone || !row.wanted || !reference.pairs.iter().any(|(own, _)| row.writes(*own)) {
-                        continue;
-                    }
-                    let mut image = vec![None; above.columns.len()];
-                    reference.pairs.iter().for_each(|(own, other)| image[*other] = row.image[*own].clone());
-                    let there = self.candidate(cx.strays, parent.identity.key(&image))?;
-                    let is_another =
-                        |(_, row): (_, Row)| row.held || row.differs_in(|column| above.key.contains(&column));
-                    orphans.extend(there.is_some_and(is_another).then_some(id));
-                }
-                let why = format!(
-                    "the row of {} that it refers to was set aside, or has another key in the target",
-                    above.name
-                );
-                found.extend(
-                    (!orphans.is_empty()).then(|| (Reason::new(Misfit::Dependent, &source.name, why), orphans)),
-                );
-            }
-        }
-        Ok(found)
     }
 
     pub fn row(&mut self, id: RowId) -> Result<Row> {
