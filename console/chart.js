@@ -11,6 +11,9 @@ import { count, counts, duration, number, time, zone } from "./words.js";
 
 const OPS = /** @type {const} */ (["inserts", "updates", "deletes"]);
 const [TOP, AXIS, RIGHT] = [22, 22, 8];
+const LANES = 7;
+/** A lane is scaled for at least so many rows, or a single one would look like a spike. */
+const LEAST_SCALE = 25;
 const TICKS = [
   0.1, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 43200, 86400, 172800, 604800, 2419200,
 ];
@@ -26,15 +29,34 @@ const total = (series, at) => series.inserts[at] + series.updates[at] + series.d
 /** @type {(series: Series) => string} */
 const title = (series) => series.table?.replace(/^public\./, "") ?? "all others";
 
+/** @type {(series: Series) => number} */
+const peakOf = (series) => Math.max(...series.inserts.map((_, at) => total(series, at)));
+
+/**
+ * The tables with the highest peaks, and one lane for all others.
+ * @type {(tables: Series[]) => Series[]}
+ */
+function foremost(tables) {
+  if (tables.length <= LANES) return tables;
+  const ranked = [...tables].sort(
+    (a, b) => Number(a.table === null) - Number(b.table === null) || peakOf(b) - peakOf(a),
+  );
+  const rest = ranked.splice(LANES - 1);
+  const [inserts, updates, deletes] = OPS.map((op) =>
+    rest[0][op].map((_, at) => rest.reduce((sum, series) => sum + series[op][at], 0)),
+  );
+  return [...ranked, { table: null, inserts, updates, deletes }];
+}
+
 /** @type {(timeline: Timeline, frame: Frame, series: Series, place: number) => SVGElement} */
 function lane(timeline, { width, left, lane: height }, series, place) {
   const [floor, step] = [TOP + (place + 1) * height, (width - left - RIGHT) / timeline.buckets];
-  const peak = Math.max(...series.inserts.map((_, at) => total(series, at)));
+  const peak = peakOf(series);
   const paths = { inserts: "", updates: "", deletes: "" };
   for (let at = 0; at < timeline.buckets; at += 1) {
     // On a linear scale one large transaction would flatten all the ordinary traffic.
     const [rows, bar] = [total(series, at), Math.max(step - 1, 1)];
-    const tall = Math.max(2, Math.sqrt(rows / peak) * (height - 6));
+    const tall = Math.max(2, Math.sqrt(rows / Math.max(peak, LEAST_SCALE)) * (height - 6));
     let y = floor;
     for (const op of OPS.filter((name) => series[name][at] > 0)) {
       const part = (tall * series[op][at]) / rows;
@@ -125,7 +147,8 @@ function describe(timeline, first, last, [from, to]) {
 }
 
 /** @type {(timeline: Timeline, chosen: Stretch | null, choose: (stretch: Stretch | null) => void, signal: AbortSignal) => HTMLElement} */
-export function chart(timeline, chosen, choose, signal) {
+export function chart(whole, chosen, choose, signal) {
+  const timeline = { ...whole, tables: foremost(whole.tables) };
   const [start, step] = [Date.parse(timeline.since), timeline.bucket_milliseconds];
   const end = start + step * timeline.buckets;
   const height = Math.max(36, Math.min(80, Math.floor(220 / timeline.tables.length)));
@@ -176,9 +199,9 @@ export function chart(timeline, chosen, choose, signal) {
     const empty = svg("text", { class: "name", x: left, y: bottom - 18 }, "No row changed in this time.");
     const lanes = timeline.tables.map((series, at) => lane(timeline, frame, series, at));
     picture.replaceChildren(
+      ...marks(timeline, frame),
       ...(lanes.length ? lanes : [empty]),
       ...axis(frame, [start, end]),
-      ...marks(timeline, frame),
       cursor,
       band,
     );

@@ -28,7 +28,7 @@ export interface TableCounts extends Counts {
 }
 export interface Author {
   role: string;
-  acting_as: string | null;
+  acting_as: string[];
   application: string;
   address: string | null;
 }
@@ -170,6 +170,7 @@ export interface Status {
   retained_wal_bytes: number | null;
   journal_bytes: number;
   copy_bytes: number;
+  attribution: boolean | null;
   recoverable_since: string;
   gaps: { from_lsn: string; to_lsn: string; until: string; reason: string }[];
   tables: { table: string; rebuildable_since: string | null; reason: string | null }[];

@@ -79,7 +79,7 @@ export function table(titles, rows) {
       h(
         "tr",
         {},
-        cells.map((cell) => h("td", {}, cell)),
+        cells.map((cell, at) => h("td", { "data-title": titles[at] }, cell)),
       ),
     ),
   );

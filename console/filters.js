@@ -62,7 +62,7 @@ export function filters(visit, times) {
   return form(
     "fields",
     submit,
-    text("From", times[0], "2h ago"),
+    text("From", times[0], "the start"),
     text("To", times[1], "now"),
     text("Table", "table", "any"),
     text("Column", "column", "any"),

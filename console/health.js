@@ -19,6 +19,7 @@ export async function health(visit) {
       `${bytes(status.journal_bytes)} up to LSN ${status.lsn}`,
       status.last_commit_time && span("", ", last commit ", when(status.last_commit_time)),
     ],
+    Attribution: status.attribution === null ? "unknown" : status.attribution ? "on" : "off",
     "Table copies": bytes(status.copy_bytes),
     "Recoverable since": when(status.recoverable_since),
   });

@@ -157,7 +157,7 @@ export async function history(visit) {
     when(change.time),
     badge(change.op),
     change.command ? `${change.command} (all rows of ${change.table})` : differences(change.before, change.after),
-    span("faint", author(change.by)),
+    span("faint", [change.table !== life.table && `in ${change.table}`, author(change.by)].filter(Boolean).join(", ")),
   ]);
   return [
     ...head,

@@ -72,7 +72,7 @@ export function zoned(typed) {
 export function author(by) {
   if (!by) return "";
   const place = [by.application, by.address && `from ${by.address}`].filter(Boolean).join(" ");
-  return `${by.role}${by.acting_as ? ` as ${by.acting_as}` : ""}${place && ` (${place})`}`;
+  return `${by.role}${by.acting_as.length ? ` as ${by.acting_as.join(", ")}` : ""}${place && ` (${place})`}`;
 }
 
 /**

@@ -1,13 +1,13 @@
--- Attribution: a statement trigger on each protected table names the author once in each transaction.
+-- Attribution: a statement trigger on each protected table names the author, once for each role in a transaction.
 
 -- A restored dump has the trigger and perhaps no secret. An exception block here would cost every transaction a
 -- second transaction id.
 create function walback.attribute() returns trigger language plpgsql security definer
 set search_path = pg_catalog, pg_temp as $$
 declare
-  payload bytea := convert_to(json_build_array(session_user, nullif(current_setting('role'), 'none'),
+  said text := set_config('walback.attributed', current_setting('role'), true);
+  payload bytea := convert_to(json_build_array(session_user, array_remove(array[said], 'none'),
                                                current_setting('application_name'), host(inet_client_addr()))::text, 'UTF8');
-  said text := set_config('walback.attributed', 'on', true);
   key bytea := walback.current_secret();
 begin
   if key is not null then
@@ -25,19 +25,34 @@ create function walback.wants_attribution(rel oid) returns bool language sql sta
   from pg_class where oid = rel
 $$;
 
-create function walback.has_attribution(rel oid) returns bool language sql stable as $$
-  select exists (select from pg_trigger where tgrelid = rel and tgname = 'walback_attribution' and tgenabled <> 'D')
+create function walback.attribution_triggers(rel oid) returns setof pg_trigger language sql stable as $$
+  select * from pg_trigger where tgrelid = rel and starts_with(tgname, 'walback_attribution_')
 $$;
 
+-- Whether the table has the trigger, in force, exactly if it should.
+create function walback.fits_attribution(rel oid) returns bool language sql stable as $$
+  select case when walback.wants_attribution(rel) then count(*) filter (where tgenabled <> 'D') > 0 else count(*) = 0 end
+  from walback.attribution_triggers(rel)
+$$;
+
+create function walback.drop_attribution(rel oid, spared oid) returns void language plpgsql as $$
+declare
+  own name;
+begin
+  for own in select tgname from walback.attribution_triggers(rel) where oid <> spared loop
+    execute format('drop trigger %I on %s', own, rel::regclass);
+  end loop;
+end $$;
+
+-- The name is random, because restoring a table's dump makes the trigger again after the table has got one from us.
 create function walback.fit_attribution(rel oid) returns void language plpgsql as $$
 begin
-  if not walback.wants_attribution(rel) then
-    if exists (select from pg_trigger where tgrelid = rel and tgname = 'walback_attribution') then
-      execute format('drop trigger walback_attribution on %s', rel::regclass);
+  if not walback.fits_attribution(rel) then
+    perform walback.drop_attribution(rel, 0);
+    if walback.wants_attribution(rel) then
+      execute format('create trigger %I before insert or update or delete or truncate on %s for each statement '
+        'when (current_setting(''walback.attributed'', true) is distinct from current_setting(''role'')) '
+        'execute function walback.attribute()', 'walback_attribution_' || left(gen_random_uuid()::text, 8), rel::regclass);
     end if;
-  elsif not walback.has_attribution(rel) then
-    execute format('create or replace trigger walback_attribution before insert or update or delete or truncate on %s '
-      'for each statement when (current_setting(''walback.attributed'', true) is distinct from ''on'') '
-      'execute function walback.attribute()', rel::regclass);
   end if;
 end $$;

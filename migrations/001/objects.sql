@@ -225,7 +225,7 @@ begin
            jsonb_build_object('firing', nullif(tgenabled::text, 'O')),
            concat(tgfoid, '/', tgtype, '/', tgattr, tgargs, tgqual, tgdeferrable, tginitdeferred, tgoldtable, tgnewtable),
            jsonb_build_object('definition', pg_get_triggerdef(oid)), null::jsonb, null::jsonb
-    from pg_trigger where tgrelid = rel and not tgisinternal and tgparentid = 0 and tgname <> 'walback_attribution';
+    from pg_trigger where tgrelid = rel and not tgisinternal and tgparentid = 0 and not starts_with(tgname, 'walback_attribution_');
   end if;
   if c.relhasrules then
     return query

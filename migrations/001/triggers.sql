@@ -127,7 +127,7 @@ begin
            coalesce(array_agg(objid) filter (where object_type = 'table column' and tag not like 'ALTER %'), '{}')
     into names, unmodelled, gone, dropped, touched
     from pg_event_trigger_dropped_objects(), lateral (select object_identity like '% in publication walback\_changes'
-                                                              or object_identity like 'walback\_attribution on %') o(ours)
+                                                              or object_identity like 'walback\_attribution\_% on %') o(ours)
     where not is_temporary and schema_name is distinct from 'walback';
     if exists (select from pg_event_trigger_dropped_objects() where object_type = 'publication' or tag = 'ALTER PUBLICATION') then
       names := coalesce(names, '{}');
@@ -179,6 +179,10 @@ begin
 
   if fresh <> '{}' then
     perform walback.fit_attribution(oid) from walback.user_tables where oid = any(fresh) and relkind = 'p';
+  elsif tag = 'CREATE TRIGGER' and event = 'ddl_command_end' then
+    -- The trigger of a restored dump takes the place of ours, so that the same dump can be restored again.
+    perform walback.drop_attribution(t.tgrelid, t.oid) from pg_event_trigger_ddl_commands() c, pg_trigger t
+    where (c.classid, c.objid) = (t.tableoid, t.oid) and starts_with(t.tgname, 'walback_attribution_');
   end if;
 
   -- A DROP COLUMN by itself changes only what `sql_drop` has reported. Reading the rest would double its time.

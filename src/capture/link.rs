@@ -72,6 +72,14 @@ impl Capture {
         self.ask(super::copier::scope)
     }
 
+    /// Whether attribution is on, and the tables that it has not reached.
+    pub fn attribution(&self) -> Result<(bool, Vec<crate::model::TableDef>)> {
+        self.ask(|session| {
+            let is_on = session.value("select coalesce((walback.settings() ->> 'attribution')::bool, false)", &[])?;
+            Ok((is_on, if is_on { super::locking::unfit_for_attribution(session)? } else { Vec::new() }))
+        })
+    }
+
     pub fn stop(&self) {
         self.stop.cancel();
     }

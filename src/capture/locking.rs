@@ -75,11 +75,14 @@ pub fn blockers(session: &Session, table: Option<Oid>) -> Result<String> {
     Ok(if found.is_empty() { "a transaction that has since ended".into() } else { words::list(found) })
 }
 
-/// Brings every table's attribution trigger in line with the settings, and returns the names of those that stayed locked.
+/// The tables whose attribution trigger is not as the settings have it.
+pub fn unfit_for_attribution(session: &Session) -> Result<Vec<TableDef>> {
+    session.json("select walback.describe(array(select oid from walback.user_tables where not walback.fits_attribution(oid)))::text", &[])
+}
+
+/// Mends those, and returns the names of the ones that stayed locked.
 pub fn fit_attribution(session: &Session) -> Result<Vec<String>> {
-    let sql = "select walback.describe(array(select oid from walback.user_tables
-                                             where walback.wants_attribution(oid) <> walback.has_attribution(oid)))::text";
-    let unfit: Vec<TableDef> = session.json(sql, &[])?;
+    let unfit = unfit_for_attribution(session)?;
     let locked = each(session, unfit.iter().map(|table| (table, Action::Attribute)).collect())?;
     Ok(locked.into_iter().map(TableDef::qualified).collect())
 }

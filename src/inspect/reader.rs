@@ -123,7 +123,8 @@ impl<'a> Reader<'a> {
     pub(super) fn sieve(&mut self, selection: (&Selection, &[Selection])) -> Result<Sieve> {
         let sieve = Sieve::new(&self.view, selection)?;
         let gaps: Vec<_> = sieve.gaps(&self.view)?.iter().map(describe_gap).collect();
-        self.warn(sieve.selector.include.warnings.iter().cloned().chain(gaps));
+        let lapses = sieve.window().tables.as_ref().and_then(|_| sieve.lapses(&self.view));
+        self.warn(sieve.selector.include.warnings.iter().cloned().chain(gaps).chain(lapses));
         Ok(sieve)
     }
 

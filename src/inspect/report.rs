@@ -10,7 +10,7 @@ use utoipa::ToSchema;
 use super::reader::Reader;
 use super::suspects::Suspect;
 use crate::error::Result;
-use crate::model::{Author, Counts, EventId, Lsn, Oid, Op, Transaction, Xid, words};
+use crate::model::{Author, Counts, EventId, Lsn, Oid, Op, Transaction, Xid};
 use crate::plan::Selection;
 
 const LISTED_AUTHORS: usize = 100;
@@ -110,9 +110,6 @@ impl Reader<'_> {
         authors.truncate(LISTED_AUTHORS);
 
         let catalog = self.view.catalog();
-        let exposed =
-            catalog.current().filter(|table| table.is_exposed() && sieve.selector.include.admits_table(table.oid));
-        let exposed = words::list(exposed.map(|table| table.qualified()));
         let mut roots: BTreeMap<String, (TableReport, BTreeMap<String, u64>)> = BTreeMap::new();
         for (leaf, (own, columns)) in leaves.into_iter().filter(|(leaf, _)| *leaf != 0) {
             let (sum, named) = roots.entry(catalog.name(catalog.root(leaf))).or_default();
@@ -129,10 +126,7 @@ impl Reader<'_> {
         };
         let mut tables: Vec<_> = roots.into_iter().map(finish).collect();
         tables.sort_by_key(|table| Reverse(table.counts.total()));
-        self.warn(
-            (!exposed.is_empty())
-                .then(|| format!("not protected, so their updates and deletes are missing: {exposed}")),
-        );
+        self.warn(sieve.lapses(&self.view));
         let mut end = |newest| {
             Ok::<_, crate::error::Error>(
                 self.find(&sieve, 0..EventId::MAX, newest, 1)?.first().map(|txn| Commit::from(&**txn)),

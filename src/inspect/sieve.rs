@@ -11,7 +11,7 @@ use roaring::RoaringTreemap;
 use super::reader::Reader;
 use crate::error::Result;
 use crate::journal::{Entry, Span, View, Window};
-use crate::model::{Author, EventId, Gap, Lsn, Note, Oid, Op, Transaction};
+use crate::model::{Author, EventId, Gap, Lsn, Note, Oid, Op, TableDef, Transaction, Version, words};
 use crate::plan::{Detail, Filter, Hit, Item, Selection, Selector};
 
 pub struct Sieve {
@@ -72,6 +72,25 @@ impl Sieve {
             found.extend((overlaps && gap_start(view, gap)? <= *window.times.end()).then(|| gap.clone()));
         }
         Ok(found)
+    }
+
+    /// Names the selected tables whose changes the journal does not all hold. One that is excluded or unlogged counts
+    /// only if tables are named.
+    pub fn lapses(&self, view: &View) -> Option<String> {
+        let (Selector { include, except }, catalog) = (&self.selector, view.catalog());
+        let is_asked =
+            |table: Oid| include.admits_table(table) && !except.iter().any(|group| group.covers_table(table));
+        let is_lapse = |def: &TableDef| {
+            !def.partitioned && def.membership.is_none() && (include.window.tables.is_some() || !def.is_left_out())
+        };
+        let exposed = catalog.all().filter(|versions| is_asked(versions[0].def.oid)).filter(|versions| {
+            let protected =
+                versions.iter().find(|version| version.def.membership.is_some()).map_or(0, |first| first.since);
+            in_force(versions, &include.window)
+                .any(|version| version.since >= protected && !version.dropped && is_lapse(&version.def))
+        });
+        let exposed = words::list(exposed.map(|versions| catalog.name(versions[0].def.oid)));
+        (!exposed.is_empty()).then(|| format!("not protected throughout, so changes may be missing: {exposed}"))
     }
 
     fn narrows(&self) -> bool {
@@ -142,6 +161,16 @@ impl Sieve {
             self.offer(Piece { micros, table, op, author, rows, columns }, visit);
         }
     }
+}
+
+/// The versions of a table under which a change in the window may have been made.
+pub fn in_force<'a>(versions: &'a [Version], window: &'a Window) -> impl Iterator<Item = &'a Version> {
+    let has_begun = |version: &Version| version.lsn <= *window.lsns.end() && version.time <= *window.times.end();
+    let is_over = |next: &Version| next.lsn < *window.lsns.start() || next.time < *window.times.start();
+    let held = move |(at, version): &(usize, &Version)| {
+        (*at == 0 || has_begun(version)) && !versions.get(at + 1).is_some_and(is_over)
+    };
+    versions.iter().enumerate().filter(held).map(|(_, version)| version)
 }
 
 /// When the last transaction before a gap committed.

@@ -34,6 +34,8 @@ pub struct Status {
     /// Work from this time on can be undone: the start of protection, or the end of the last gap.
     pub recoverable_since: DateTime<Utc>,
     pub gaps: Vec<Gap>,
+    /// Whether authors are journaled. Null if the source cannot be reached.
+    pub attribution: Option<bool>,
     pub protected_tables: usize,
     /// The protected tables.
     pub tables: Vec<TableStatus>,
@@ -72,6 +74,15 @@ pub fn status(capture: &Capture, cancel: &CancellationToken) -> Status {
             .hint("run `walback init` again"),
         );
     }
+    let (attribution, unattributed) = server.as_ref().and_then(|_| capture.attribution().ok()).unzip();
+    problems.extend(unattributed.filter(|tables| !tables.is_empty()).map(|tables| {
+        Error::failed(
+            "attribution_missing",
+            "some tables lack the attribution trigger, so writes to them may have no author",
+        )
+        .detail(crate::model::words::list(tables.iter().map(|table| table.qualified())))
+        .hint("run `walback init` again")
+    }));
     let tables = || view.catalog().current().filter(|table| !table.partitioned);
     let behind = |server: &Server, lsn: Lsn| server.position.0.saturating_sub(lsn.0);
     let scope = server.as_ref().and_then(|_| capture.scope().ok());
@@ -102,6 +113,7 @@ pub fn status(capture: &Capture, cancel: &CancellationToken) -> Status {
         tables: tables().filter(|table| table.membership.is_some()).map(table_status).collect(),
         recoverable_since: view.history().gaps.last().map_or(identity.start_time, |gap| gap.until),
         gaps: view.history().gaps.clone(),
+        attribution,
         protected_tables: tables().filter(|table| table.membership.is_some()).count(),
         excluded_tables: tables().filter(|table| table.is_excluded()).map(|table| table.qualified()).collect(),
         unprotected_tables: tables()

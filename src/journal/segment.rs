@@ -28,7 +28,7 @@ const MAGIC: &[u8; 8] = b"walback\x01";
 
 /// About this much of a segment goes under one index entry.
 const SPAN_BYTES: u64 = 256 * 1024;
-const SPAN_TRANSACTIONS: u64 = 4096;
+const SPAN_TRANSACTIONS: u64 = 2048;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Start {

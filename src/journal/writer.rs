@@ -18,7 +18,7 @@ use crate::model::{Author, Changed, Counts, EventId, Gap, Layout, Lsn, Note, Oid
 
 pub const SEGMENT_BYTES: u64 = 64 << 20;
 const BLOCK_BYTES: usize = 1 << 20;
-const GROUP_TRANSACTIONS: usize = 4096;
+const GROUP_TRANSACTIONS: usize = 2048;
 
 /// Proof that everything before a position is on disk. Only [`Writer::sync`] makes one.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -123,9 +123,15 @@ impl Writer {
         self.current().transaction.origin = Some(name);
     }
 
-    /// The first to be named counts.
+    /// A second one adds only its role.
     pub fn author(&mut self, author: Author) {
-        self.current().transaction.author.get_or_insert_with(|| Arc::new(author));
+        match &mut self.current().transaction.author {
+            Some(first) => {
+                let roles = &mut Arc::make_mut(first).acting_as;
+                roles.extend(author.acting_as.into_iter().find(|role| !roles.contains(role)));
+            }
+            none => *none = Some(Arc::new(author)),
+        }
     }
 
     pub fn changed(&mut self, changed: Vec<Changed>) {

@@ -18,8 +18,8 @@ const SHOWN_CHARS: usize = 64;
 pub struct Author {
     /// The role that logged in.
     pub role: String,
-    /// The role that it had taken with SET ROLE.
-    pub acting_as: Option<String>,
+    /// The roles that it took with SET ROLE to write.
+    pub acting_as: Vec<String>,
     pub application: String,
     /// Null for a unix socket, and without attribution.
     pub address: Option<String>,

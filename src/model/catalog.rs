@@ -80,6 +80,11 @@ impl TableDef {
         self.obstacle.as_deref() == Some("excluded")
     }
 
+    /// It is unprotected by the operator's own choice.
+    pub fn is_left_out(&self) -> bool {
+        self.is_excluded() || self.obstacle.as_deref() == Some("it is unlogged")
+    }
+
     /// It holds rows, the operator wants it protected, and it is not.
     pub fn is_exposed(&self) -> bool {
         !self.partitioned && self.membership.is_none() && !self.is_excluded()
@@ -214,6 +219,14 @@ impl Catalog {
             (!versions.is_empty()).then_some((*oid, versions))
         };
         Self { tables: self.tables.iter().filter_map(earlier).collect(), objects: self.objects.before(end) }
+    }
+
+    /// Only the tables that exist, each under only its present name and parents.
+    pub fn present(&self) -> Self {
+        let last = |(oid, versions): (&Oid, &Vec<Version>)| {
+            Some((*oid, vec![versions.last().filter(|last| !last.dropped)?.clone()]))
+        };
+        Self { tables: self.tables.iter().filter_map(last).collect(), objects: Objects::default() }
     }
 
     /// Every version of every table that the journal has known.

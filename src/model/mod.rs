@@ -15,7 +15,7 @@ pub mod time;
 pub mod words;
 
 pub use activity::{Activity, Author, Changed, ColumnWatch, Tally, Uniform, Work};
-pub use catalog::{Catalog, ColumnDef, Scope, TableDef, Version};
+pub use catalog::{Catalog, ColumnDef, KeyDef, Scope, TableDef, Version};
 pub use change::{Counts, EventId, Gap, Image, Layout, LayoutColumn, Mark, Note, Oid, Op, RowChange};
 pub use change::{Transaction, Value, text};
 pub use change_set::{ChangeSet, any_within};

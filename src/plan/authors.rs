@@ -30,8 +30,7 @@ impl Authors {
 
     pub fn admit(&self, author: Option<&Author>) -> bool {
         let Some(author) = author else { return self.is_anyone() };
-        (self.roles.is_empty()
-            || self.roles.iter().any(|role| *role == author.role || Some(role) == author.acting_as.as_ref()))
+        (self.roles.is_empty() || self.roles.iter().any(|role| *role == author.role || author.acting_as.contains(role)))
             && (self.applications.is_empty()
                 || self.applications.iter().any(|pattern| name::like(pattern, &author.application)))
     }

@@ -184,7 +184,9 @@ impl Filter {
             ops: selection.op.iter().flat_map(|list| list.split(',')).map(read_op).collect::<Result<_>>()?,
             predicate: (!conditions.is_empty()).then(|| conditions.join(" or ")),
         };
-        filter.warnings.extend(authors::check(view, &filter)?);
+        filter
+            .warnings
+            .extend(authors::check(view, &filter)?.into_iter().chain(strangers(catalog, selection, &filter)));
         Ok(filter)
     }
 
@@ -258,6 +260,19 @@ impl Filter {
         let matching: Vec<Oid> = tables.into_iter().filter(|table| self.admits_table(*table)).collect();
         (self.admits_op(op) && (self.window.tables.is_none() || !matching.is_empty())).then_some(matching)
     }
+}
+
+/// Names the tables that `--table` takes in because of a name or a parent that they no longer have.
+fn strangers(catalog: &Catalog, selection: &Selection, filter: &Filter) -> Option<String> {
+    let (tables, present) = (filter.window.tables.as_ref()?, catalog.present());
+    let meant: BTreeSet<Oid> =
+        selection.table.iter().filter_map(|typed| resolve_tables(&present, typed).ok()).flatten().collect();
+    let others = words::list(tables.difference(&meant).filter_map(|table| Some(present.now(*table)?.qualified())));
+    (!meant.is_empty() && !others.is_empty()).then(|| {
+        format!(
+            "--table also takes in every change to the tables that once had that name or were a part of it: {others}"
+        )
+    })
 }
 
 fn read_op(typed: &str) -> Result<Op> {

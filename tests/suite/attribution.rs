@@ -45,9 +45,9 @@ fn work_is_selected_by_role_and_application_and_cannot_be_put_on_another() {
     job.psql("begin; savepoint s; delete from t; rollback to s; update t set v = 'bad' where id = 2; commit; insert into later values (1)");
     let forged = shop.commit(
         r#"select pg_logical_emit_message(true, 'walback.author', repeat('x', 32) || '["postgres", null, "psql", null]');
-           set local role clerk; update t set v = 'fine' where id = 3"#,
+           update t set v = v where false; set local role clerk; update t set v = 'fine' where id = 3"#,
     );
-    let by = json!({"role": "app", "acting_as": "clerk", "application": "shop", "address": "127.0.0.1"});
+    let by = json!({"role": "app", "acting_as": ["clerk"], "application": "shop", "address": "127.0.0.1"});
     assert_eq!(walback.get(&format!("/v1/transactions/{forged}"))["by"], by);
     assert_eq!(
         ["user=app", "user=clerk", "app=job-*", "user=app&app=shop"]
@@ -66,11 +66,19 @@ fn work_is_selected_by_role_and_application_and_cannot_be_put_on_another() {
 
     let (before, dropped) = (db.everything(), db.commit("drop table t, later"));
     walback.undo(&["--xid", &dropped]).exits(0);
-    assert_same(&db.everything(), &before);
+    let users = |all: Vec<String>| all.into_iter().filter(|entry| !entry.contains("walback")).collect::<Vec<_>>();
+    assert_same(&users(db.everything()), &users(before));
+    assert_eq!(walback.get("/v1/status")["problems"], json!([]));
 
     // A dump carries the trigger, and a schema alone has no secret for it.
     let restored = Db::create(&cluster, "restored", &db.schema_dump());
     restored.psql("insert into t values (9, 'works')");
+
+    let dump = crate::support::Ran::of(db.tool("pg_dump").args(["--clean", "-t", "t", &db.url])).exits(0).stdout;
+    (0..2).for_each(|_| _ = db.psql(&dump));
+    assert_eq!(db.psql("select count(*) from pg_trigger where tgrelid = 't'::regclass"), "1");
+    db.psql("alter table t disable trigger user");
+    walback.run(&["status"]).exits(0).says(&["Attribution  on", "lack the attribution trigger", "public.t"]);
 
     walback.run(&["init", "--no-attribution"]).exits(0);
     assert_eq!(db.psql("select count(*) from pg_trigger"), "0");

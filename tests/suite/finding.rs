@@ -158,3 +158,30 @@ fn show_cuts_long_values_where_they_differ() {
         .says(&["a: …'xxxxxxxxxxxxxxxold' -> …'xxxxxxxxxxxxxxxnew'\n", "b: '' -> NULL"]);
     walback.run(&["show", &xid, "--full"]).exits(0).says(&[&format!("'{}new'", "x".repeat(200))]);
 }
+
+#[test]
+fn a_history_keeps_to_its_own_row() {
+    let Rig { walback, db, cluster: _cluster } = Rig::new(
+        "create table d (id int primary key deferrable, a text); create extension citext;
+         create table person (email citext, score numeric, primary key (email, score));
+         create table p (id int primary key) partition by range (id);
+         create table p1 partition of p for values from (0) to (10); create table p2 partition of p default",
+    );
+    db.psql(
+        "insert into d values (1, 'a'), (2, 'b'); update d set id = id + 1; update d set id = 5 - id; update d set a = upper(a);
+         insert into person values ('Ada@X', 1.50); insert into p values (1); truncate p2; alter table p detach partition p2",
+    );
+    let values = |path: &str| {
+        walback.all(path).iter().map(|event| event["after"]["a"].as_str().unwrap_or("-").to_owned()).collect::<String>()
+    };
+    assert_eq!(values("/v1/history?table=d&key=1&order=oldest"), "aaaA");
+    walback.run(&["history", "person", "ada@x", "1.5"]).exits(0).says(&["1 change"]);
+    walback.run(&["history", "p", "1"]).exits(0).says(&["public.p id=1: 1 change", "were a part of it: public.p2"]);
+    walback.run(&["export", "--table", "p", "--as-of", "now"]).exits(0).says(&["id\n1\n"]);
+    walback.run(&["export", "--table", "p"]).exits(0).says(&["walback_before,id\n"]);
+    walback.run(&["export", "--after-lsn", "FF/0"]).exits(3).says(&["does not reach"]);
+
+    walback.run(&["init", "--exclude-table", "d"]).exits(0);
+    walback.run(&["init", "--include-table", "d"]).exits(0);
+    walback.run(&["history", "d", "1"]).exits(0).says(&["not protected throughout"]);
+}

@@ -9,8 +9,7 @@ use crate::model::words::{count, list};
 use crate::recover::{Page, Values};
 
 fn author(author: &Author) -> String {
-    let role =
-        author.acting_as.as_ref().map_or_else(|| author.role.clone(), |other| format!("{} as {other}", author.role));
+    let role = lines(" as ", [author.role.clone(), list(&author.acting_as)]);
     let place = lines(
         " ",
         [author.application.clone(), author.address.as_ref().map_or(String::new(), |at| format!("from {at}"))],
@@ -174,6 +173,7 @@ pub fn history(history: &RowHistory, full: bool) -> String {
     if history.items.is_empty() {
         return format!("The journal has no change to {row}.");
     }
+    let has_tables = history.items.iter().any(|event| event.change.table != history.table);
     let has_authors = history.items.iter().any(|event| event.change.by.is_some());
     let rows = history.items.iter().flat_map(|event| {
         let change = &event.change;
@@ -181,6 +181,7 @@ pub fn history(history: &RowHistory, full: bool) -> String {
         let leading = [change.xid.to_string(), time(change.time)]
             .into_iter()
             .chain(by)
+            .chain(has_tables.then(|| change.table.clone()))
             .chain([change.op.name().into()])
             .collect();
         beside(
@@ -191,7 +192,9 @@ pub fn history(history: &RowHistory, full: bool) -> String {
             ),
         )
     });
-    let titles = header(if has_authors { "XID COMMITTED BY OP CHANGE" } else { "XID COMMITTED OP CHANGE" });
+    let title = |is_shown: bool, word: &'static str| if is_shown { word } else { "" };
+    let titles =
+        header(&format!("XID COMMITTED{}{} OP CHANGE", title(has_authors, " BY"), title(has_tables, " TABLE")));
     let more = history.next_cursor.as_ref().map(|cursor| format!("There are more: add --cursor {cursor}"));
     lines(
         "\n",

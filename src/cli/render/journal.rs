@@ -55,6 +55,7 @@ pub fn status(status: &Status) -> String {
         ("Lag", format!("{}; the slot keeps {} of WAL", bytes(status.lag_bytes), bytes(status.retained_wal_bytes))),
         ("Journal", format!("{} up to LSN {}{last}", HumanBytes(status.journal_bytes), status.lsn)),
         ("Copies", format!("{}", HumanBytes(status.copy_bytes))),
+        ("Attribution", status.attribution.map_or("unknown", |is_on| if is_on { "on" } else { "off" }).into()),
         ("Recoverable", format!("since {}", time(status.recoverable_since))),
         (
             "Tables",

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use roaring::RoaringTreemap;
 
-use super::lines::{Line, Lines, in_force};
+use super::lines::{Line, Lines};
 use super::sheet::Sheet;
 use super::{Format, Request, Sink};
 use crate::error::{Error, Result};
@@ -15,7 +15,7 @@ use crate::inspect::reader::{Reader, describe_gap};
 use crate::inspect::sieve::Sieve;
 use crate::journal::{Entry, Event, View};
 use crate::model::{Catalog, EventId, Lsn, Note, Oid, Op, any_within, name, words};
-use crate::plan::{Detail, Hit, Item, Net, NetChange};
+use crate::plan::{Detail, Hit, Item, Net, NetChange, resolve_tables};
 
 const POLL: Duration = Duration::from_millis(20);
 
@@ -26,7 +26,14 @@ pub struct Changes {
 }
 
 fn resolve(reader: &Reader, request: &Request) -> Result<Sieve> {
-    let mut sieve = Sieve::new(&reader.view, (&request.select, &request.except))?;
+    let mut select = request.select.clone();
+    select.from_lsn.extend(
+        request
+            .after_lsn
+            .filter(|_| select.from_lsn.is_empty() && select.to_lsn.is_empty() && select.to_xid.is_empty())
+            .map(|after| after.to_string()),
+    );
+    let mut sieve = Sieve::new(&reader.view, (&select, &request.except))?;
     let lsns = &mut sieve.selector.include.window.lsns;
     *lsns = request.after_lsn.map_or(Lsn(0), |after| Lsn(after.0.saturating_add(1))).max(*lsns.start())..=*lsns.end();
     Ok(sieve)
@@ -36,20 +43,7 @@ fn resolve(reader: &Reader, request: &Request) -> Result<Sieve> {
 fn lacking(view: &View, sieve: &Sieve, request: &Request) -> Result<Vec<String>> {
     let (include, identity) = (&sieve.selector.include, view.identity());
     let mut lacks: Vec<String> = sieve.gaps(view)?.iter().map(describe_gap).collect();
-    let is_asked = |table: Oid| {
-        include.admits_table(table) && !sieve.selector.except.iter().any(|group| group.covers_table(table))
-    };
-    let exposed = view.catalog().all().filter(|versions| is_asked(versions[0].def.oid)).filter(|versions| {
-        let protected = versions.iter().find(|version| version.def.membership.is_some()).map_or(0, |first| first.since);
-        let is_named = include.window.tables.is_some();
-        in_force(versions, &include.window).any(|version| {
-            version.since >= protected
-                && !version.dropped
-                && (version.def.is_exposed() || is_named && version.def.is_excluded())
-        })
-    });
-    let exposed = words::list(exposed.map(|versions| view.catalog().name(versions[0].def.oid)));
-    lacks.extend((!exposed.is_empty()).then(|| format!("not protected throughout, so changes are missing: {exposed}")));
+    lacks.extend(sieve.lapses(view));
     lacks.extend(
         (!include.missing.is_empty())
             .then(|| format!("transaction {} is not in the journal", words::list(&include.missing))),
@@ -145,11 +139,20 @@ impl Changes {
         latest: &dyn Fn() -> View,
     ) -> Result<(Vec<Sheet>, Lsn)> {
         let catalog = reader.view.catalog();
-        let named: Vec<Oid> = self.sieve.window().tables.iter().flatten().copied().collect();
+        let mut named: Vec<Oid> = self.sieve.window().tables.iter().flatten().copied().collect();
+        // A stream is called after the first.
+        let meant = request
+            .select
+            .table
+            .first()
+            .and_then(|typed| resolve_tables(&catalog.present(), typed).ok())
+            .unwrap_or_default();
+        named.sort_by_key(|table| {
+            (!meant.contains(table), catalog.now(*table).is_none_or(|def| !def.parents.is_empty()))
+        });
         let is_pattern =
             request.select.table.iter().any(|typed| name::parts(typed).is_ok_and(|parts| name::has_wildcard(&parts)));
-        let is_one = !is_pattern
-            && named.iter().map(|table| catalog.name(catalog.root(*table))).collect::<BTreeSet<_>>().len() == 1;
+        let is_one = !is_pattern && request.select.table.len() == 1;
         let mut lines = Lines::new(
             request,
             sink,

@@ -12,9 +12,10 @@ use serde_json::json;
 use super::sheet::{Sheet, json_row, portable_type};
 use super::{Format, Request, Sink, csv};
 use crate::error::{Error, Result};
+use crate::inspect::sieve::in_force;
 use crate::journal::Window;
 use crate::model::name::qualified;
-use crate::model::{Catalog, Command, EventId, Image, Layout, Oid, Op, RowChange, Transaction, Version, time};
+use crate::model::{Catalog, Command, EventId, Image, Layout, Oid, Op, RowChange, Transaction, time};
 
 /// What every line starts with. A table's own sheet has these under the prefix `walback_`.
 const FACTS: [(&str, &str); 8] = [
@@ -52,23 +53,13 @@ pub struct Lines<'a> {
     request: &'a Request,
     sink: &'a mut dyn Sink,
     window: Window,
-    /// Whether each table has a sheet with its own columns. Otherwise there is one sheet for all.
+    /// Whether a sheet has its tables' own columns. A stream has only one sheet in any case.
     apart: bool,
     pub sheets: Vec<Sheet>,
     pub routes: Vec<Route>,
     known: FxHashMap<(*const Layout, usize), usize>,
     /// The transaction's xid, LSN and time, as they stand in each of its lines.
     stamp: Vec<u8>,
-}
-
-/// The versions of a table under which a change in the window may have been made.
-pub fn in_force<'a>(versions: &'a [Version], window: &'a Window) -> impl Iterator<Item = &'a Version> {
-    let has_begun = |version: &Version| version.lsn <= *window.lsns.end() && version.time <= *window.times.end();
-    let is_over = |next: &Version| next.lsn < *window.lsns.start() || next.time < *window.times.start();
-    let held = move |(at, version): &(usize, &Version)| {
-        (*at == 0 || has_begun(version)) && !versions.get(at + 1).is_some_and(is_over)
-    };
-    versions.iter().enumerate().filter(held).map(|(_, version)| version)
 }
 
 fn owned(columns: impl Iterator<Item = (&'static str, &'static str)>) -> Vec<(String, String)> {
@@ -90,11 +81,14 @@ impl<'a> Lines<'a> {
         let top = catalog.versions(catalog.root(table)).last().map(|last| (&*last.def.schema, &*last.def.name));
         let (schema, name) = top.or(sent.map(|sent| (&*sent.schema, &*sent.name))).unwrap_or(("walback", "schema"));
         let shown = qualified(schema, name);
-        if let Some(at) = self.sheets.iter().position(|sheet| !self.apart || sheet.table == shown) {
+        if let Some(at) = self.sheets.iter().position(|sheet| !self.request.files || sheet.table == shown) {
             return Ok(at);
         }
-        let mut members: Vec<_> =
-            catalog.all().filter(|versions| catalog.name(catalog.root(versions[0].def.oid)) == shown).collect();
+        let is_member = |table: Oid| match self.window.tables.as_ref().filter(|_| !self.request.files) {
+            Some(all) => all.contains(&table),
+            None => catalog.name(catalog.root(table)) == shown,
+        };
+        let mut members: Vec<_> = catalog.all().filter(|versions| is_member(versions[0].def.oid)).collect();
         members.sort_by_key(|versions| (!versions[0].def.partitioned, std::cmp::Reverse(versions[0].since)));
         let mut own: Vec<(String, String)> = Vec::new();
         for def in members.into_iter().flat_map(|versions| in_force(versions, &self.window)).map(|version| &version.def)

@@ -128,11 +128,22 @@ impl Request {
     }
 }
 
+fn check_reached(view: &View, lsn: Lsn) -> Result<()> {
+    if lsn <= view.position() {
+        return Ok(());
+    }
+    Err(Error::refused("beyond_journal", format!("the journal does not reach LSN {lsn}"))
+        .detail(format!("it ends at {}", view.position()))
+        .hint("check that the LSN is of this database, and with `walback status` that capture is running"))
+}
+
 impl<'a> Export<'a> {
     pub fn prepare(mut reader: Reader<'a>, request: &'a Request) -> Result<Self> {
         request.validate()?;
+        request.after_lsn.map(|lsn| check_reached(&reader.view, lsn)).transpose()?;
         let (subject, is_whole) = match &request.as_of {
-            Some(moment) => (Subject::Past(Moment::find(&mut reader, request, moment)?), true),
+            Some(moment) => Moment::find(&mut reader, request, moment)
+                .map(|(moment, is_whole)| (Subject::Past(moment), is_whole))?,
             None => Changes::find(&mut reader, request)
                 .map(|(changes, is_whole)| (Subject::Changes(Box::new(changes)), is_whole))?,
         };

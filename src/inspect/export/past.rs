@@ -32,7 +32,8 @@ fn stored(table: &TableDef) -> impl Iterator<Item = &crate::model::ColumnDef> {
 }
 
 impl Moment {
-    pub fn find(reader: &mut Reader, request: &Request, typed: &str) -> Result<Self> {
+    /// Also says whether the journal is known to hold all that came before the moment.
+    pub fn find(reader: &mut Reader, request: &Request, typed: &str) -> Result<(Self, bool)> {
         let (stop, view) = (Stop::parse(typed, Zoneless::Reject)?, reader.view.clone());
         let (later, is_early, is_future) = match stop {
             Stop::Time(time) => {
@@ -49,6 +50,9 @@ impl Moment {
                 false,
             ),
         };
+        if let Stop::Lsn(lsn) = stop {
+            super::check_reached(&view, lsn)?;
+        }
         if is_future {
             return Err(
                 Error::usage("bad_time", format!("{typed} is in the future")).hint("name a past moment, or `now`")
@@ -76,7 +80,7 @@ impl Moment {
             }
         }
 
-        let (then, mut tables) = (view.catalog().before(until), BTreeMap::<Oid, Vec<Arc<TableDef>>>::new());
+        let (then, mut tables) = (view.catalog().before(until).present(), BTreeMap::<Oid, Vec<Arc<TableDef>>>::new());
         for typed in &request.select.table {
             let existed = |found: BTreeSet<Oid>| {
                 found.into_iter().filter_map(|table| then.now(table).cloned()).collect::<Vec<_>>()
@@ -91,7 +95,11 @@ impl Moment {
             }
             let is_pattern = typed.contains(['*', '?']);
             for table in found.iter().filter(|table| !(is_pattern && table.is_excluded())) {
-                let top = if found.iter().any(|other| other.oid == table.root) { table.root } else { table.oid };
+                // As in SQL, a table that is named takes in its children.
+                let parent = |table: &&Arc<TableDef>| {
+                    found.iter().find(|other| table.parents.contains(&other.oid) && (other.partitioned || !is_pattern))
+                };
+                let top = std::iter::successors(Some(table), parent).last().map_or(table.oid, |top| top.oid);
                 let leaves = tables.entry(top).or_default();
                 leaves.extend(Some(table.clone()).filter(|table| !table.partitioned && !leaves.contains(table)));
             }
@@ -114,7 +122,7 @@ impl Moment {
         let moment = Self { view: view.with_gaps_before(unbroken), until, unbroken, tables };
         let lens = Lens::plain(&moment.view, Some(reader.converter()));
         moment.tables.iter().flat_map(|(_, leaves)| leaves).try_for_each(|leaf| moment.past(&lens, leaf).map(drop))?;
-        Ok(moment)
+        Ok((moment, reader.freshness.current || next.is_some() || matches!(stop, Stop::Lsn(_))))
     }
 
     fn past<'a>(&'a self, lens: &'a Lens, table: &TableDef) -> Result<Past<'a>> {

@@ -32,14 +32,14 @@ fn stem(schema: &str, table: &str) -> String {
         let escaped = |c: char| c.to_string().bytes().map(|byte| format!("%{byte:02X}")).collect::<String>();
         name.chars().map(|c| if c.is_alphanumeric() || c == '_' { c.to_string() } else { escaped(c) }).collect()
     };
-    let whole = format!("{}.{}", safe(schema), safe(table));
-    match whole.len() > NAME_BYTES {
-        true => format!(
-            "{}-{:x}",
-            &whole[..whole.floor_char_boundary(NAME_BYTES)],
-            xxhash_rust::xxh3::xxh3_64(whole.as_bytes())
-        ),
-        false => whole,
+    shortened(format!("{}.{}", safe(schema), safe(table)), NAME_BYTES)
+}
+
+/// Names that differ stay different.
+fn shortened(name: String, bytes: usize) -> String {
+    match name.len() > bytes {
+        true => format!("{}_{:08x}", &name[..name.floor_char_boundary(bytes - 9)], crc32fast::hash(name.as_bytes())),
+        false => name,
     }
 }
 
@@ -48,7 +48,7 @@ impl Sheet {
     pub fn of_table(schema: &str, table: &str, ending: &str, columns: Vec<(String, String)>) -> Self {
         let name = if schema == "public" { table.to_owned() } else { format!("{schema}_{table}") };
         // The server would cut the ending off, and leave the name of the table itself.
-        let receiver = format!("{}_{ending}", &name[..name.floor_char_boundary(62 - ending.len())]);
+        let receiver = format!("{}_{ending}", shortened(name, 62 - ending.len()));
         Self {
             table: crate::model::name::qualified(schema, table),
             stem: stem(schema, table),

@@ -1,10 +1,9 @@
 //! One row's life: its changes under every key that it has had, and the commands that reached it unseen.
 
 mod key;
+mod life;
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Range;
-use std::sync::Arc;
+use std::collections::BTreeSet;
 
 use roaring::RoaringTreemap;
 use serde::{Deserialize, Serialize};
@@ -14,15 +13,10 @@ use super::log::{Change, PAGE_BYTES, read_cursor, weight};
 use super::reader::Reader;
 use crate::error::{Error, Result};
 use crate::journal::{Event, Window};
-use crate::model::{
-    Catalog, EventId, Image, Layout, Note, Oid, Op, RowChange, TableDef, Transaction, Value, any_within, name, text,
-    words,
-};
+use crate::model::{Catalog, EventId, Note, Oid, Op, TableDef, Value, any_within, name, text, words};
 use crate::plan::{Selection, resolve_tables};
 use crate::recover::Values;
-
-/// Each change of key costs a pass over the table's changes.
-const KEY_CHANGES: usize = 50;
+use life::Locator;
 
 pub struct RowRequest {
     pub table: String,
@@ -50,47 +44,6 @@ pub struct RowHistory {
     pub total: u64,
     pub items: Vec<RowEvent>,
     pub next_cursor: Option<String>,
-}
-
-/// Finds some columns in the row images of some tables, whatever they were called at the time.
-struct Locator<'a> {
-    catalog: &'a Catalog,
-    tables: BTreeSet<Oid>,
-    /// Their latest names.
-    names: Vec<String>,
-    places: BTreeMap<(*const Layout, usize), Option<Vec<usize>>>,
-    /// Keeps those addresses alive.
-    layouts: Vec<Arc<Layout>>,
-}
-
-impl Locator<'_> {
-    fn places(&mut self, row: &RowChange, id: EventId, txn: &Transaction) -> Option<&[usize]> {
-        let (catalog, table) = (self.catalog, Some(row.layout.table).filter(|table| self.tables.contains(table))?);
-        let versions = catalog.versions_for_row(table, id, txn.xid);
-        let find = || {
-            self.layouts.push(row.layout.clone());
-            let latest =
-                |sent: &str| Some(catalog.column_name(table, versions.first()?.def.column_named(sent)?.number));
-            let place =
-                |name: &String| row.layout.columns.iter().position(|sent| latest(&sent.name).as_ref() == Some(name));
-            self.names.iter().map(place).collect()
-        };
-        self.places.entry((Arc::as_ptr(&row.layout), versions.len())).or_insert_with(find).as_deref()
-    }
-}
-
-/// A stretch of a life under one key.
-struct Search {
-    values: Vec<Value>,
-    events: Range<EventId>,
-    /// Whether it starts where the row came to this key, or ends where it left it; otherwise it takes any row that had it.
-    follows: Option<Direction>,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Direction {
-    Onward,
-    Back,
 }
 
 /// The effect of a command on every row of these tables.
@@ -127,7 +80,9 @@ impl Reader<'_> {
             .filter_map(last)
             .filter(|top| !top.def.parents.iter().any(|parent| tables.contains(parent)))
             .collect();
-        let top: &TableDef = &tops.iter().max_by_key(|top| (!top.dropped, top.since)).expect("a table was found").def;
+        let meant = resolve_tables(&catalog.present(), &request.table).unwrap_or_default();
+        let top: &TableDef =
+            &tops.iter().max_by_key(|top| (meant.contains(&top.def.oid), top.since)).expect("a table was found").def;
         if name::has_wildcard(&name::parts(&request.table).unwrap_or_default()) && tops.len() > 1 {
             return Err(
                 Error::usage("ambiguous_table", format!("{} names several tables", request.table)).hint("name one")
@@ -160,19 +115,15 @@ impl Reader<'_> {
         let key = names.iter().zip(&values).map(|(name, value)| (name.clone(), text(value).into())).collect();
         let own_key: Vec<String> =
             top.key.iter().flat_map(|key| &key.columns).map(|number| catalog.column_name(top.oid, *number)).collect();
-        let locator = |names: &[String]| Locator {
-            catalog,
-            tables: tables.clone(),
-            names: names.to_vec(),
-            places: BTreeMap::new(),
-            layouts: Vec::new(),
-        };
+        let locator = |names: &[String]| Locator::new(catalog, &tables, top, names);
         let mut keys = vec![values];
         if !own_key.is_empty() && own_key != names {
             keys = self.keys_of(&mut locator(&[&names[..], &own_key].concat()), &keys[0])?;
         }
-        let mut ids =
-            self.life(&mut locator(if own_key.is_empty() { &names } else { &own_key }), keys, !own_key.is_empty())?;
+        let (mut ids, homes) =
+            self.life(&mut locator(if own_key.is_empty() { &names } else { &own_key }), keys, top.key.as_ref())?;
+        // A command on another partition never reached it.
+        let tables = if homes.is_empty() { tables } else { homes };
         let has_commands = |span: &crate::journal::Span| {
             span.activity.work.keys().any(|work| work.op >= Op::Truncate && tables.contains(&work.table))
         };
@@ -189,96 +140,6 @@ impl Reader<'_> {
         let mut history =
             RowHistory { table: top.qualified(), key, total: ids.len(), items: Vec::new(), next_cursor: None };
         self.fill(&mut history, &tables, ids, request).map(|()| history)
-    }
-
-    /// Visits each change that has the locator's columns, with their places, until `visit` returns false.
-    fn rows_of(
-        &self,
-        locator: &mut Locator,
-        events: Range<EventId>,
-        mut visit: impl FnMut(EventId, &RowChange, &[usize]) -> bool,
-    ) -> Result<()> {
-        for entry in self.view.entries(Window {
-            tables: Some(locator.tables.clone()),
-            events: events.clone(),
-            ..Window::default()
-        })? {
-            let entry = entry?;
-            self.check_cancelled()?;
-            for event in entry.events() {
-                if let (id, Event::Row(row)) = event?
-                    && events.contains(&id)
-                    && locator.places(&row, id, &entry.txn).is_some_and(|places| !visit(id, &row, places))
-                {
-                    return Ok(());
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// The keys of the rows that have had these values. The locator has their columns first, then the key's.
-    fn keys_of(&self, locator: &mut Locator, values: &[Value]) -> Result<Vec<Vec<Value>>> {
-        const MOST: usize = 10;
-        let mut keys = BTreeSet::new();
-        self.rows_of(locator, 0..EventId::MAX, |_, row, places| {
-            let (sought, key) = places.split_at(values.len());
-            keys.extend(
-                row.before
-                    .iter()
-                    .chain(&row.after)
-                    .filter(|image| holds(image, sought, values))
-                    .map(|image| pick(image, key)),
-            );
-            keys.len() <= MOST
-        })?;
-        if keys.len() > MOST {
-            return Err(Error::usage("bad_key", format!("more than {MOST} rows have had those values"))
-                .hint("name one by its key, or list their changes with `walback export --where`"));
-        }
-        Ok(keys.into_iter().collect())
-    }
-
-    /// The changes under these keys and, if `follows`, under those that their rows had before and since.
-    fn life(&mut self, locator: &mut Locator, keys: Vec<Vec<Value>>, follows: bool) -> Result<RoaringTreemap> {
-        let mut searches: Vec<_> =
-            keys.into_iter().map(|values| Search { values, events: 0..EventId::MAX, follows: None }).collect();
-        let (mut ids, mut passes) = (RoaringTreemap::new(), 0);
-        while let Some(search) = searches.pop() {
-            let (mut found, mut leads) = (RoaringTreemap::new(), Vec::new());
-            self.rows_of(locator, search.events.clone(), |id, row, places| {
-                let [had, has] = [&row.before, &row.after]
-                    .map(|image| image.as_ref().is_some_and(|image| holds(image, places, &search.values)));
-                if !had && !has {
-                    return true;
-                } else if !had && search.follows == Some(Direction::Back) {
-                    // What came before was another row's.
-                    (found, leads) = Default::default();
-                }
-                found.insert(id);
-                let lead = match (had, &row.before, &row.after) {
-                    _ if had == has || !follows || leads.len() > KEY_CHANGES => None,
-                    (true, _, Some(after)) => Some((after, id + 1..EventId::MAX, Direction::Onward)),
-                    (false, Some(before), _) => Some((before, 0..id, Direction::Back)),
-                    _ => None,
-                };
-                let lead = lead.filter(|(.., direction)| search.follows.is_none_or(|own| own == *direction));
-                leads.extend(lead.map(|(image, events, direction)| Search {
-                    values: pick(image, places),
-                    events,
-                    follows: Some(direction),
-                }));
-                has || search.follows != Some(Direction::Onward)
-            })?;
-            ids |= found;
-            passes += leads.len();
-            if passes > KEY_CHANGES {
-                self.warn([format!("the row is followed through only {KEY_CHANGES} changes of its key")]);
-            } else {
-                searches.extend(leads);
-            }
-        }
-        Ok(ids)
     }
 
     fn fill(
@@ -341,13 +202,4 @@ impl Reader<'_> {
         }
         Ok(())
     }
-}
-
-fn holds(image: &Image, places: &[usize], values: &[Value]) -> bool {
-    places.iter().zip(values).all(|(at, value)| image[*at] == *value)
-}
-
-/// Copies, which keep no block of the journal in memory.
-fn pick(image: &Image, places: &[usize]) -> Vec<Value> {
-    places.iter().map(|at| image[*at].as_deref().map(bytes::Bytes::copy_from_slice)).collect()
 }

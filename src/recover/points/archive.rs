@@ -38,7 +38,7 @@ fn is_unwanted(line: &str) -> bool {
     ["EVENT TRIGGER - walback_", "PUBLICATION - walback_inserts ", "PUBLICATION - walback_changes ", "SCHEMA - public "]
         .iter()
         .any(|start| entry.starts_with(start))
-        || entry.starts_with("TRIGGER ") && entry.contains(" walback_attribution ")
+        || entry.starts_with("TRIGGER ") && entry.contains(" walback_attribution_")
         || entry.starts_with("PUBLICATION TABLE ") && entry.contains(" walback_changes ")
 }
 

@@ -125,9 +125,7 @@ pub fn survey(
         named.into_iter().map(|(table, counts)| TableRepairs { table, counts, columns: Vec::new() }).collect();
     (work.left_out, work.applied_in_part) = (Transactions::of(&left_out), Transactions::of(&in_part));
 
-    let is_chosen = |table: &&Oid| {
-        catalog.now(**table).is_none_or(|def| def.is_excluded() || def.obstacle.as_deref() == Some("it is unlogged"))
-    };
+    let is_chosen = |table: &&Oid| catalog.now(**table).is_none_or(|def| def.is_left_out());
     let (chosen, lost): (Vec<&Oid>, Vec<&Oid>) =
         exposed.iter().filter(|table| catalog.now(**table).is_some()).partition(is_chosen);
     work.unprotected = lost.into_iter().map(|table| catalog.name(*table)).collect();

@@ -68,6 +68,10 @@ impl Browser {
         self.post("/url", &json!({"url": url}));
     }
 
+    pub fn resize(&self, width: u32) {
+        self.post("/window/rect", &json!({"width": width, "height": 1000}));
+    }
+
     pub fn evaluate(&self, expression: &str) -> Value {
         self.post("/execute/sync", &json!({"script": format!("return {expression}"), "args": []}))
     }

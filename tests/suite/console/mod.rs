@@ -66,6 +66,10 @@ fn from_the_timeline_to_an_executed_undo() {
     browser.click(&bad);
     browser.sees(&[&format!("Transaction {bad}"), "customer401@example.com → NULL", "backfill"]);
     browser.screenshot("transaction");
+    browser.resize(500);
+    browser.screenshot("narrow");
+    assert_eq!(browser.evaluate("[document.documentElement, ...document.querySelectorAll('.scroll')].some(e => e.scrollWidth > e.clientWidth)"), false);
+    browser.resize(1360);
     browser.click("Preview undo");
     browser.sees(&["Plan p1", "refused", "What should win?", "new@example.com"]);
     browser.screenshot("conflicts");
