@@ -1,10 +1,13 @@
 //! walback journals every row change of a PostgreSQL database, so that bad work can be taken back while the
-//! application runs. Programs use it through its command line or its HTTP API; see the README.
+//! application runs. Programs use it through its command line or its HTTP API; see the README. With the
+//! `testcontainers` feature, the module `containers` gives Rust tests a protected database.
 
 mod api;
 mod apply;
 mod capture;
 mod cli;
+#[cfg(feature = "testcontainers")]
+pub mod containers;
 mod decode;
 mod demo;
 mod error;
@@ -14,5 +17,6 @@ mod model;
 mod plan;
 mod postgres;
 mod recover;
+mod rehearse;
 
 pub use cli::main;

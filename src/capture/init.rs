@@ -234,6 +234,14 @@ fn amend(
     Ok(())
 }
 
+/// A restored dump of the schema alone has none.
+pub(super) fn require_secret(session: &Session) -> Result<()> {
+    if session.value("select walback.current_secret() is null", &[])? {
+        session.run("refresh materialized view walback.secret")?;
+    }
+    Ok(())
+}
+
 fn install(session: &Session, present: bool, installation: &Installation) -> Result<()> {
     if !present {
         session.run(concat!(
@@ -243,9 +251,8 @@ fn install(session: &Session, present: bool, installation: &Installation) -> Res
             include_str!("../../migrations/001/objects.sql"),
             include_str!("../../migrations/001/triggers.sql")
         ))?;
-    } else if session.value("select walback.current_secret() is null", &[])? {
-        session.run("refresh materialized view walback.secret")?;
     }
+    require_secret(session)?;
     let body = format!("select {}::jsonb", name::literal(&serde_json::to_string(installation)?));
     session.run(&format!(
         "select walback.silence(), walback.adopt_identities();

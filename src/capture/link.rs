@@ -84,6 +84,10 @@ impl Capture {
         self.stop.cancel();
     }
 
+    pub fn is_stopped(&self) -> bool {
+        self.stop.is_cancelled()
+    }
+
     fn shared(&self) -> MutexGuard<'_, Shared> {
         self.shared.lock().expect("capture panicked")
     }

@@ -34,6 +34,7 @@ pub fn uninstall(settings: &Settings, dir: &DataDir) -> Result<UninstallReport> 
 
     let mut tables = 0;
     if installation.is_some() {
+        super::init::require_secret(&session)?;
         session.run("select walback.adopt_identities()")?;
         let listed: Vec<u32> =
             session.column("select oid from walback.user_tables where walback.listing(oid) is not null", &[])?;

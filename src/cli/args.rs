@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
+use super::rehearse::Rehearse;
 use super::{export::Exporting, follow::FollowCommand, points::PointCommand, redo::Redo, set_aside::AsideCommand};
 use crate::plan::{Policy, Selection};
 
@@ -69,6 +70,12 @@ pub enum Command {
     },
     /// Show lag, the recoverable window, gaps and unprotected tables
     Status,
+    /// Exit 0 if `serve` is capturing and 1 if not, for health checks; it needs no token
+    Ready {
+        /// Wait up to this long for it, such as 60s
+        #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = humantime::parse_duration)]
+        wait: std::time::Duration,
+    },
     /// List transactions, newest first
     Log {
         #[command(flatten)]
@@ -142,6 +149,10 @@ pub enum Command {
         #[arg(long, short)]
         yes: bool,
     },
+    /// Run a migration on a disposable database, take it back, and prove that all is as before; it needs no `serve`
+    Rehearse(Box<Rehearse>),
+    /// Print the script that completes walback's commands and flags in a shell
+    Completions { shell: clap_complete::Shell },
     /// Damage and repair a small shop on a throwaway server
     Demo {
         /// Leave the server and walback running afterwards

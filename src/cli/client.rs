@@ -70,6 +70,13 @@ impl Client {
         )
     }
 
+    /// Succeeds if the route does, and soon.
+    pub fn probe(&self, path: &str) -> Result<()> {
+        let request =
+            self.agent.get(format!("{}{path}", self.url)).config().timeout_global(Some(Duration::from_secs(5)));
+        self.answer(request.build().call()).map(drop)
+    }
+
     pub fn post<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize) -> Result<T> {
         self.read(self.answer(
             self.agent.post(format!("{}{path}", self.url)).header("Authorization", &self.authorization).send_json(body),

@@ -5,7 +5,7 @@ use std::{io::IsTerminal, path::Path};
 use super::args::{Global, Protection, Source};
 use super::{console::Console, render};
 use crate::capture::{self, InitOptions, InitReport};
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::journal::DataDir;
 use crate::model::{Outcome, words};
 use crate::postgres::Settings;
@@ -39,10 +39,20 @@ pub fn serve(global: &Global, protection: &Protection, listen: &str, init: bool,
     };
     let named_targets = named.iter().filter(|typed| !typed.is_empty()).map(read).collect::<Result<_>>()?;
     if init {
-        protect(global, protection, false)?
-            .unprotected
-            .iter()
-            .for_each(|table| tracing::warn!("{:?} is not protected: {}", table.table, table.reason));
+        match protect(global, protection, false) {
+            Ok(report) => report
+                .unprotected
+                .iter()
+                .for_each(|table| tracing::warn!("{:?} is not protected: {}", table.table, table.reason)),
+            // A service is started with the same flags on the day that the source is gone, and the journal is needed most.
+            Err(error)
+                if (error.kind == Kind::Unavailable || error.is_state("3D000"))
+                    && DataDir::at(&global.data_dir).identity()?.is_some() =>
+            {
+                tracing::warn!("`init` is left out: {}", error.summary());
+            }
+            Err(error) => return Err(error),
+        }
     } else if [
         &protection.schema,
         &protection.exclude_table,
@@ -99,4 +109,11 @@ pub fn demo(console: Console, keep: bool, stop: Option<&Path>) -> Result<Outcome
             .and_then(|()| console.result(&serde_json::json!({}), |_| "Stopped and deleted.".into())),
         None => console.result(&crate::demo::run(keep, &|text| console.tell(text))?, crate::demo::Report::text),
     }
+}
+
+pub fn completions(console: Console, shell: clap_complete::Shell) -> Result<Outcome> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut <super::args::Cli as clap::CommandFactory>::command(), "walback", &mut script);
+    let script = String::from_utf8_lossy(&script);
+    console.result(&serde_json::json!({ "script": script }), |_| script.replace('\t', "    "))
 }

@@ -1,4 +1,4 @@
-//! The command line. Apart from `init`, `serve`, `uninstall` and `demo`, it is a client of the HTTP routes.
+//! The command line. Apart from `init`, `serve`, `uninstall`, `rehearse` and `demo`, it is a client of the HTTP routes.
 
 mod args;
 mod client;
@@ -9,6 +9,7 @@ mod local;
 mod points;
 mod reading;
 mod redo;
+mod rehearse;
 mod render;
 mod running;
 mod set_aside;
@@ -29,8 +30,8 @@ pub fn main() -> ExitCode {
         Ok(cli) => cli,
         Err(error) => return usage(&error),
     };
-    let filter =
-        tracing_subscriber::EnvFilter::new(std::env::var("WALBACK_LOG").unwrap_or_else(|_| "warn,walback=info".into()));
+    let usual = if matches!(cli.command, Command::Rehearse(_)) { "warn" } else { "warn,walback=info" };
+    let filter = tracing_subscriber::EnvFilter::new(std::env::var("WALBACK_LOG").unwrap_or_else(|_| usual.into()));
     let colours = std::io::IsTerminal::is_terminal(&std::io::stderr());
     tracing_subscriber::fmt()
         .with_env_filter(filter)
@@ -83,6 +84,9 @@ fn run(Cli { command, global }: Cli, console: Console) -> Result<Outcome> {
         }
         Command::Uninstall { source, yes } => local::uninstall(console, &global, &source, yes),
         Command::Demo { keep, stop } => local::demo(console, keep, stop.as_deref()),
+        Command::Rehearse(flags) => rehearse::run(console, *flags),
+        Command::Completions { shell } => local::completions(console, shell),
+        Command::Ready { wait } => reading::ready(console, &global, wait),
         Command::Status => reading::status(console, &client()),
         Command::Log { paging, reverse, selecting } => reading::log(console, &client(), selecting, reverse, &paging),
         Command::Show { xid, full, paging } => reading::show(console, &client(), &xid, full, &paging),

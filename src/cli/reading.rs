@@ -100,3 +100,15 @@ pub fn web_console(console: Console, client: &Client) -> Result<Outcome> {
     client.stream("/v1/jobs", vec![("limit".to_owned(), "1".to_owned())])?;
     console.result(&serde_json::json!({ "url": client.console_url() }), |_| client.console_url())
 }
+
+pub fn ready(console: Console, global: &super::args::Global, wait: std::time::Duration) -> Result<Outcome> {
+    let started = std::time::Instant::now();
+    // A `serve` that is starting has yet to note its address, so each try looks it up anew.
+    while let Err(error) = Client::new(global).probe("/readyz") {
+        if started.elapsed() >= wait {
+            return Err(error);
+        }
+        std::thread::sleep(std::time::Duration::from_millis(100));
+    }
+    console.result(&serde_json::json!({}), |_| "Ready.".into())
+}

@@ -51,7 +51,7 @@ pub use renumber::Renumbering;
 pub use roles::Roles;
 pub use row::{Row, Rules, Verdict};
 pub use scan::{Detail, Hit, Predicates};
-pub use selected::Selected;
+pub use selected::{Selected, command};
 pub use selection::{Selection, one_or_many};
 pub use shape::{Placement, Shape};
 pub use steps::Item;

@@ -1,11 +1,11 @@
-//! Runs `pg_dump` and `pg_restore` against the server of a session.
+//! Runs `pg_dump`, `pg_restore` and other programs against the server of a session.
 
 use std::io::{Read, Seek};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use super::settings::{ChannelBinding, SslMode};
+use super::settings::{ChannelBinding, KNOWN, SslMode};
 use super::{Session, Settings};
 use crate::error::{Error, Result};
 use crate::model::keywords;
@@ -38,9 +38,9 @@ pub fn find(program: &str, oldest: u32) -> Result<(PathBuf, u32)> {
     })
 }
 
-/// The program, connected as the session is. It gets nothing from our environment, and no password in its arguments.
-pub fn connected(program: &Path, settings: &Settings, session: &Session, application: &str) -> Command {
-    let (endpoint, mut command) = (session.endpoint(), Command::new(program));
+/// libpq's settings for the connection that the session has, but for the password.
+fn parameters(settings: &Settings, session: &Session) -> [(&'static str, Option<String>); 12] {
+    let endpoint = session.endpoint();
     let mode = match settings.ssl_mode {
         SslMode::Disable => "disable",
         SslMode::Allow => "allow",
@@ -54,24 +54,39 @@ pub fn connected(program: &Path, settings: &Settings, session: &Session, applica
         ChannelBinding::Prefer => "prefer",
         ChannelBinding::Require => "require",
     };
-    let file = |path: Option<&PathBuf>| Some(path.map_or("/nonexistent".into(), |path| path.display().to_string()));
+    let file = |path: Option<&PathBuf>| path.map(|path| path.display().to_string());
     let (cert, key) = settings.client_cert.as_ref().map(|(cert, key)| (cert, key)).unzip();
-    let given = [
+    [
         ("host", Some(endpoint.host.clone())),
         ("hostaddr", endpoint.address.clone()),
         ("port", Some(endpoint.port.to_string())),
         ("dbname", Some(settings.database.clone())),
         ("user", Some(settings.user.clone())),
-        ("passfile", file(None)),
         ("options", settings.options.clone()),
-        ("application_name", Some(application.to_owned())),
         ("sslmode", Some(mode.to_owned())),
         ("channel_binding", Some(binding.to_owned())),
         ("sslrootcert", file(settings.root_cert.as_ref())),
         ("sslcert", file(cert)),
         ("sslkey", file(key)),
         ("sslcrl", file(settings.revocations.as_ref())),
-    ];
+    ]
+}
+
+/// The `PG*` variables that lead to the session's database. Those without a value must be unset.
+pub fn variables(settings: &Settings, session: &Session) -> Vec<(&'static str, Option<String>)> {
+    let rest = [("password", session.endpoint().password.clone()), ("service", None)];
+    let variable = |(key, value)| Some((KNOWN.iter().find(|(known, _)| *known == key)?.1, value));
+    parameters(settings, session).into_iter().chain(rest).filter_map(variable).collect()
+}
+
+/// The program, connected as the session is. It gets nothing from our environment, and no password in its arguments.
+pub fn connected(program: &Path, settings: &Settings, session: &Session, application: &str) -> Command {
+    let (endpoint, mut command) = (session.endpoint(), Command::new(program));
+    let own = [("passfile", None), ("application_name", Some(application.to_owned()))];
+    let no_default = |(key, value): (&'static str, Option<String>)| {
+        (key, value.or_else(|| (key == "passfile" || key.starts_with("ssl")).then(|| "/nonexistent".into())))
+    };
+    let given: Vec<_> = parameters(settings, session).into_iter().chain(own).map(no_default).collect();
     let pairs: Vec<_> = given.iter().filter_map(|(key, value)| Some(keywords::format(key, value.as_ref()?))).collect();
     command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
     command.envs(endpoint.password.as_ref().map(|password| ("PGPASSWORD", password)));

@@ -179,6 +179,19 @@ impl Session {
         self.query(sql, params)?.iter().map(|row| Ok(row.try_get(0)?)).collect()
     }
 
+    /// Runs any number of statements, and returns their rows as text.
+    #[cfg(feature = "testcontainers")]
+    pub fn texts(&self, sql: &str) -> Result<Vec<Vec<Option<String>>>> {
+        let replies = self.wait(async { Ok(self.client.simple_query(sql).await?) })?;
+        let row = |reply| match reply {
+            tokio_postgres::SimpleQueryMessage::Row(row) => {
+                Some((0..row.len()).map(|at| row.get(at).map(str::to_owned)).collect())
+            }
+            _ => None,
+        };
+        Ok(replies.into_iter().filter_map(row).collect())
+    }
+
     /// Reads a single text value as JSON.
     pub fn json<T: DeserializeOwned>(&self, sql: &str, params: Params) -> Result<T> {
         Ok(serde_json::from_str(&self.value::<String>(sql, params)?)?)

@@ -9,7 +9,7 @@ use crate::error::{Error, Result};
 use crate::model::keywords;
 
 /// The settings that take effect, each with its variable.
-const KNOWN: [(&str, &str); 17] = [
+pub(super) const KNOWN: [(&str, &str); 17] = [
     ("host", "PGHOST"),
     ("hostaddr", "PGHOSTADDR"),
     ("port", "PGPORT"),

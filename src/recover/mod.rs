@@ -87,7 +87,7 @@ impl Recovery {
     }
 
     fn keep_house(&self) {
-        for second in 0_u64.. {
+        for second in (0_u64..).take_while(|_| !self.capture.is_stopped()) {
             if self.followers.any() || second % SAMPLE_SECONDS == 0 {
                 // Capture reports a source that cannot be reached.
                 _ = self.samples.take(&self.capture);

@@ -75,6 +75,8 @@ fn work_is_selected_by_role_and_application_and_cannot_be_put_on_another() {
     restored.psql("insert into t values (9, 'works')");
 
     let dump = crate::support::Ran::of(db.tool("pg_dump").args(["--clean", "-t", "t", &db.url])).exits(0).stdout;
+    // Asking for FULL, as the dump does, would rightly outlast `uninstall`.
+    let dump = dump.replace("ALTER TABLE ONLY public.t REPLICA IDENTITY FULL;", "");
     (0..2).for_each(|_| _ = db.psql(&dump));
     assert_eq!(db.psql("select count(*) from pg_trigger where tgrelid = 't'::regclass"), "1");
     db.psql("alter table t disable trigger user");

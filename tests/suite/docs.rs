@@ -64,3 +64,24 @@ fn the_demo_verifies_itself_and_can_be_kept_and_stopped() {
     assert!(!std::path::Path::new(field("dir")).exists());
     walback.run(&["demo", "--stop", walback.dir.path().to_str().unwrap()]).exits(2);
 }
+
+#[test]
+fn the_rust_example_is_the_one_that_runs() {
+    let example = include_str!("../../examples/rollback.rs").replace("\n    ", "\n");
+    assert!(example.contains(block(include_str!("../../docs/rehearsing.md"), "rust")));
+}
+
+#[test]
+fn bash_completes_commands_and_flags() {
+    let walback = Walback::new("");
+    let script = walback.run(&["completions", "bash"]).exits(0).stdout;
+    let complete = |words: &str, at: usize| {
+        let ask = format!(
+            "COMP_WORDS=(walback {words}); COMP_CWORD={at}; _walback walback \"${{COMP_WORDS[{at}]}}\" x; echo $COMPREPLY"
+        );
+        std::fs::write(walback.dir.path().join("script"), format!("{script}\n{ask}")).unwrap();
+        Ran::of(Command::new("bash").arg(walback.dir.path().join("script"))).exits(0).stdout
+    };
+    assert_eq!([complete("rehe", 1), complete("undo --on-c", 2)], ["rehearse\n", "--on-conflict\n"]);
+    walback.run(&["completions", "zsh"]).exits(0).says(&["#compdef walback"]);
+}

@@ -19,7 +19,7 @@ fn write(dir: &Path, files: &[(&str, &str)]) {
 #[track_caller]
 fn python(dir: &Path, db: &Db, words: &[&str]) -> Ran {
     let python = concat!(env!("CARGO_MANIFEST_DIR"), "/target/python/bin/python");
-    assert!(Path::new(python).exists(), "run scripts/migration-tools first, as `make test` does");
+    assert!(Path::new(python).exists(), "run scripts/python-tools first, as `make test` does");
     Ran::of(Command::new(python).arg("-m").args(words).current_dir(dir).env("DATABASE_URL", &db.url)).exits(0)
 }
 

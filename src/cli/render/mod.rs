@@ -3,12 +3,14 @@
 mod finding;
 mod journal;
 mod redo;
+mod rehearsal;
 mod undo;
 
 use chrono::{DateTime, Local, Utc};
 pub use finding::{export, history, log, report, transaction};
 pub use journal::{init, status};
 pub use redo::{follower, followers, point, points, set_aside, settled, skipped};
+pub use rehearsal::{junit, rehearsal};
 use serde_json::Value;
 pub use undo::{conflicts, job, jobs, plan, plans, repairs};
 

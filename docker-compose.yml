@@ -1,0 +1,53 @@
+# A source, an empty recovery target and walback. docs/deploying.md lists the variables.
+
+x-postgres: &postgres
+  image: ${WALBACK_POSTGRES_IMAGE:-postgres:17}
+  command: [postgres, -c, wal_level=logical, -c, max_slot_wal_keep_size=10GB]
+  environment:
+    POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:-walback}
+    POSTGRES_DB: app
+    PGDATA: /var/lib/postgresql/data
+  # Over TCP: the image's first server, which is restarted, answers only on its socket.
+  healthcheck:
+    test: [CMD, pg_isready, --host, 127.0.0.1, --username, postgres]
+    interval: 1s
+    retries: 120
+  restart: unless-stopped
+
+services:
+  source:
+    <<: *postgres
+    ports: ["127.0.0.1:${SOURCE_PORT:-55432}:5432"]
+    volumes: ["source:/var/lib/postgresql/data"]
+
+  target:
+    <<: *postgres
+    ports: ["127.0.0.1:${TARGET_PORT:-55433}:5432"]
+    volumes: ["target:/var/lib/postgresql/data"]
+
+  walback:
+    image: ${WALBACK_IMAGE:-walback}
+    build:
+      context: .
+      # Passed on only if they are set.
+      args: [BUILDER_IMAGE, RUNTIME_IMAGE]
+    command: [serve, --init]
+    environment:
+      WALBACK_SOURCE: postgres://postgres@source/app
+      PGPASSWORD: ${POSTGRES_PASSWORD:-walback}
+      WALBACK_NAMED_TARGET: recovery=host=target dbname=app user=postgres password='${POSTGRES_PASSWORD:-walback}'
+      WALBACK_TOKEN: ${WALBACK_TOKEN:-}
+    ports: ["127.0.0.1:${WALBACK_PORT:-7654}:7654"]
+    volumes: ["journal:/var/lib/walback"]
+    depends_on:
+      source: { condition: service_healthy }
+      target: { condition: service_healthy }
+    read_only: true
+    tmpfs: [/tmp]
+    cap_drop: [ALL]
+    restart: unless-stopped
+
+volumes:
+  source:
+  target:
+  journal:

@@ -1,0 +1,81 @@
+//! `rehearse`.
+
+use std::{ffi::OsString, fs::File, io::Write, path::PathBuf};
+
+use clap::{Args, builder::TypedValueParser};
+
+use super::{args::Source, console::Console, render};
+use crate::error::{Error, Result};
+use crate::model::Outcome;
+use crate::plan::Policy;
+use crate::recover::PlanRequest;
+use crate::rehearse::{FailOn, Options, rehearse};
+
+/// The other policies also take back or keep what the fingerprint would count as wrong.
+const POLICIES: [Policy; 3] = [Policy::Abort, Policy::KeepLater, Policy::Overwrite];
+
+#[derive(Args)]
+#[command(
+    after_help = "Exit status: 0 it passed, 1 a command or the rehearsal failed, 2 wrong usage, 3 it did not pass."
+)]
+pub struct Rehearse {
+    #[command(flatten)]
+    source: Source,
+    /// Run this shell command after the migration, as the application would write; the rollback must keep its writes
+    #[arg(long, value_name = "CMD", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    traffic: Option<String>,
+    /// Test this shell command as the rollback, in place of the undo
+    #[arg(long, value_name = "CMD", value_parser = clap::builder::NonEmptyStringValueParser::new(),
+        conflicts_with_all = ["on_conflict", "delta", "fill", "max_lock_time"])]
+    down: Option<String>,
+    /// Also fail a migration of which this is true
+    #[arg(long, value_name = "WHAT", value_delimiter = ',')]
+    fail_on: Vec<FailOn>,
+    /// Also write the report to this file, as JUnit XML
+    #[arg(long, value_name = "FILE")]
+    junit: Option<PathBuf>,
+    /// Protect and compare the rows of only these schemas
+    #[arg(long)]
+    schema: Vec<String>,
+    /// Neither protect nor compare this table's rows; * and ? are wildcards
+    #[arg(long, value_name = "TABLE")]
+    exclude_table: Vec<String>,
+    /// What to do where the traffic wrote over the migration
+    #[arg(long, default_value = "abort", value_name = "POLICY", help_heading = "As for undo",
+        value_parser = clap::builder::PossibleValuesParser::new(POLICIES.map(Policy::name))
+            .map(|typed| POLICIES.into_iter().find(|policy| policy.name() == typed).unwrap_or_default()))]
+    on_conflict: Policy,
+    /// Take the migration's difference out of this numeric column, and keep the traffic's
+    #[arg(long, value_name = "TABLE.COLUMN", help_heading = "As for undo")]
+    delta: Vec<String>,
+    /// Give the traffic's rows this value in a NOT NULL column that comes back
+    #[arg(long, value_name = "TABLE.COLUMN=SQL", help_heading = "As for undo")]
+    fill: Vec<String>,
+    /// Fail if the undo holds locks for longer than this, such as 5s
+    #[arg(long, value_name = "DURATION", help_heading = "As for undo")]
+    max_lock_time: Option<String>,
+    /// The migration: a program and its arguments. It finds the database in DATABASE_URL and the PG variables
+    #[arg(last = true, required = true)]
+    command: Vec<OsString>,
+}
+
+pub fn run(console: Console, flags: Rehearse) -> Result<Outcome> {
+    let Rehearse { source, traffic, down, fail_on, junit, on_conflict, delta, fill, max_lock_time, command, .. } =
+        flags;
+    let unwritable =
+        |why: std::io::Error| Error::usage("bad_file", "the file of --junit cannot be written").detail(why.to_string());
+    let create =
+        |path: &PathBuf| path.parent().map_or(Ok(()), std::fs::create_dir_all).and_then(|()| File::create(path));
+    let file = junit.as_ref().map(create).transpose().map_err(unwritable)?;
+    let undo = PlanRequest { on_conflict, delta, fill, max_lock_time, ..PlanRequest::default() };
+    let (source, schemas, exclude) = (source.source, flags.schema, flags.exclude_table);
+    let options = Options { source, command, traffic, down, fail_on, schemas, exclude, undo };
+    let rehearsed = rehearse(&options, &|step| console.note(&format!("walback: {step}")));
+    if let Some(mut file) = file {
+        file.write_all(render::junit(rehearsed.as_ref())?.as_bytes())?;
+    }
+    let report = rehearsed?;
+    console.result(&report, render::rehearsal)?;
+    report.checks.iter().filter_map(|check| check.error.as_ref()).for_each(|problem| console.problem(problem));
+    Ok(report.outcome)
+}

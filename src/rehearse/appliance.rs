@@ -1,0 +1,129 @@
+//! Protection for a while: capture and undo inside this process, over a journal that is thrown away.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use tokio_util::sync::CancellationToken;
+
+use crate::capture::{self, Capture, InitOptions, InitReport};
+use crate::error::{Error, Kind, Result};
+use crate::journal::{DataDir, Journal, View, Window};
+use crate::model::{EventId, Transaction};
+use crate::plan::Selection;
+use crate::postgres::{Settings, runtime};
+use crate::recover::{JobKind, Judgement, PlanRequest, Recovery};
+
+pub struct Appliance {
+    recovery: Arc<Recovery>,
+    capturing: Option<JoinHandle<()>>,
+    dir: tempfile::TempDir,
+}
+
+pub struct Undone {
+    pub judgement: Judgement,
+    pub preview: Duration,
+    pub execute: Duration,
+}
+
+impl Appliance {
+    /// `options` need no copy rate. If it fails, the database is left unprotected.
+    pub fn start(settings: &Settings, options: InitOptions) -> Result<(Self, InitReport)> {
+        let temporary = tempfile::Builder::new().prefix("walback-").tempdir()?;
+        let dir = DataDir::at(temporary.path());
+        let open = || {
+            let report = capture::init(settings, &dir, &InitOptions { copy_rate: u64::MAX, ..options })?;
+            let (journal, writer) = Journal::open(&dir, dir.identity()?.expect("`init` claims the directory"))?;
+            let (capture, capturing) = Capture::start(settings.clone(), dir.clone(), journal, writer);
+            capture.look_after(u64::MAX);
+            let recovery = Recovery::open(&dir, capture.clone(), Default::default()).inspect_err(|_| capture.stop())?;
+            Ok((recovery, capturing, report))
+        };
+        let (recovery, capturing, report) = open().inspect_err(|_: &Error| {
+            if let Ok(Some(_)) = dir.identity() {
+                _ = capture::uninstall(settings, &dir);
+            }
+        })?;
+        Ok((Self { recovery, capturing: Some(capturing), dir: temporary }, report))
+    }
+
+    pub fn view(&self) -> View {
+        self.recovery.capture.journal.view()
+    }
+
+    /// Everything that has committed lies before it, and everything that is yet to commit at or after it.
+    pub fn mark(&self, cancel: &CancellationToken) -> Result<EventId> {
+        Ok(self.recovery.capture.sync(cancel)?.end())
+    }
+
+    pub fn transactions(
+        &self,
+        events: Range<EventId>,
+    ) -> Result<impl Iterator<Item = Result<Arc<Transaction>>> + use<>> {
+        Ok(self.view().entries(Window { events, ..Window::default() })?.map(|entry| entry.map(|entry| entry.txn)))
+    }
+
+    /// Previews and executes the undo of what committed between two marks. `request` gives all but the selection.
+    /// `None` if there was nothing to undo.
+    pub fn undo(
+        &self,
+        events: Range<EventId>,
+        request: PlanRequest,
+        cancel: &CancellationToken,
+    ) -> Result<Option<Undone>> {
+        let mut lsns = None;
+        for transaction in self.transactions(events)? {
+            let lsn = transaction?.lsn;
+            lsns = Some((lsns.map_or(lsn, |(first, _)| first), lsn));
+        }
+        let Some((first, last)) = lsns else { return Ok(None) };
+        let select =
+            Selection { from_lsn: vec![first.to_string()], to_lsn: vec![last.to_string()], ..Selection::default() };
+        let started = Instant::now();
+        let plan = self.recovery.preview(PlanRequest { select, ..request }.validated()?, cancel)?;
+        let preview = started.elapsed();
+        match plan.judgement.error {
+            Some(problem) if problem.code == "nothing_selected" => return Ok(None),
+            Some(problem) => return Err(Error::of(Kind::Refused, problem)),
+            None => {}
+        }
+        let job = self.recovery.start_run(&plan.id, JobKind::Execute)?.id;
+        if runtime().block_on(cancel.run_until_cancelled(self.recovery.job_ended(&job))).is_none() {
+            self.recovery.cancel(&job)?;
+            runtime().block_on(self.recovery.job_ended(&job));
+        }
+        let mut job = self.recovery.job(&job)?;
+        let kind = if job.outcome == Some(crate::model::Outcome::Refused) { Kind::Refused } else { Kind::Failed };
+        match job.judgement.error.take() {
+            Some(problem) => Err(Error::of(kind, problem)),
+            None => Ok(Some(Undone { judgement: job.judgement, preview, execute: started.elapsed() - preview })),
+        }
+    }
+
+    fn stop(&mut self) {
+        self.recovery.capture.stop();
+        self.capturing.take().map(JoinHandle::join);
+    }
+
+    /// Ends the protection.
+    pub fn uninstall(mut self) -> Result<()> {
+        self.stop();
+        let (settings, started) = (&self.recovery.capture.settings, Instant::now());
+        loop {
+            match capture::uninstall(settings, &DataDir::at(self.dir.path())) {
+                // The server takes a moment to notice that capture has gone.
+                Err(error) if error.problem.code == "slot_in_use" && started.elapsed() < Duration::from_secs(10) => {
+                    std::thread::sleep(Duration::from_millis(10));
+                }
+                done => return done.map(drop),
+            }
+        }
+    }
+}
+
+impl Drop for Appliance {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}

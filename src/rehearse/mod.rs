@@ -1,0 +1,114 @@
+//! `walback rehearse`: protect a database, migrate it, take the migration back, and compare.
+//!
+//! Always: the protection is removed at the end, and a rehearsal that fails first takes back all that it can.
+
+mod appliance;
+mod command;
+mod compare;
+mod documents;
+mod locks;
+mod run;
+
+pub use documents::{Finding, Rehearsal, Step};
+#[cfg(feature = "testcontainers")]
+pub use {appliance::Appliance, compare::Rows, compare::Schema};
+
+use std::ffi::OsString;
+
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+use crate::capture::{self, InitOptions, Server};
+use crate::error::{Error, Result};
+use crate::postgres::{Session, Settings, runtime};
+use crate::recover::PlanRequest;
+
+/// The key of the advisory lock that keeps two rehearsals apart.
+const TURN: i64 = i64::from_be_bytes(*b"rehearse");
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum FailOn {
+    /// It destroys rows or values, even though they come back
+    DataLoss,
+    /// It changes nothing, as when it has been applied already or ran against another database
+    NoChange,
+}
+
+pub struct Options {
+    pub source: String,
+    pub command: Vec<OsString>,
+    pub traffic: Option<String>,
+    pub down: Option<String>,
+    pub fail_on: Vec<FailOn>,
+    pub schemas: Vec<String>,
+    pub exclude: Vec<String>,
+    /// The options of the undo.
+    pub undo: PlanRequest,
+}
+
+/// The first signal ends the rehearsal, and the second also gives up taking it back.
+fn interrupts() -> Result<[CancellationToken; 2]> {
+    let _runtime = runtime().enter();
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let tokens: [CancellationToken; 2] = Default::default();
+    let own = tokens.clone();
+    runtime().spawn(async move {
+        for token in own {
+            tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
+            token.cancel();
+        }
+    });
+    Ok(tokens)
+}
+
+fn require_unprotected(session: &Session) -> Result<Option<String>> {
+    let server = Server::read(session)?;
+    let protected = |why: String| {
+        Error::refused("already_protected", format!("{} is already protected", server.database)).detail(why)
+    };
+    if !session.value::<bool>("select pg_try_advisory_lock($1)", &[&TURN])? {
+        return Err(
+            protected("another rehearsal is running in it".into()).hint("give each rehearsal a database of its own")
+        );
+    }
+    server.require_suitable()?;
+    let Some(installation) = server.installation(session)? else { return Ok(None) };
+    // A restored dump has neither the slot nor, if it is of the schema alone, the secret.
+    if server.slot(&installation.slot).is_some_and(|slot| slot.database.as_ref() == Some(&server.database)) {
+        return Err(protected(format!(
+            "walback journals it through the slot {}, and a rehearsal would end that",
+            installation.slot
+        ))
+        .hint("rehearse on a copy; if a rehearsal was killed here, run `walback uninstall` first"));
+    }
+    Ok(Some(
+        "the database came with a walback installation that had no slot, as a restored dump does; it is removed".into(),
+    ))
+}
+
+/// Fails only if the rehearsal could not begin. `tell` gets its progress.
+pub fn rehearse(options: &Options, tell: &dyn Fn(&str)) -> Result<Rehearsal> {
+    options.undo.lock_limit()?;
+    let settings = Settings::resolve(&options.source)?;
+    let turn = Session::connect(&settings)?;
+    let inherited = require_unprotected(&turn)?;
+    let [cancel, give_up] = interrupts()?;
+    if inherited.is_some() {
+        capture::uninstall(&settings, &crate::journal::DataDir::at(tempfile::tempdir()?.path()))?;
+    }
+    tell(&format!("Protecting {}", settings.place()));
+    let scope =
+        InitOptions { schemas: options.schemas.clone(), exclude: options.exclude.clone(), ..InitOptions::default() };
+    let (appliance, protection) = appliance::Appliance::start(&settings, scope)?;
+    let mut report =
+        Rehearsal { database: settings.place(), warnings: inherited.into_iter().collect(), ..Rehearsal::default() };
+    let unprotected = protection.unprotected.iter();
+    report.warnings.extend(unprotected.map(|table| format!("{} cannot be protected: {}", table.table, table.reason)));
+
+    run::Run { options, settings: &settings, appliance: &appliance, cancel, give_up, tell }.play(&mut report);
+    if let Err(error) = appliance.uninstall() {
+        let stays = Error::failed("cleanup_failed", "the protection could not be removed, and its slot keeps WAL");
+        report.check("rehearsal", Err(stays.detail(error.summary()).hint("run `walback uninstall`")));
+    }
+    Ok(report)
+}

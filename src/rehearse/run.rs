@@ -1,0 +1,306 @@
+//! The steps of a rehearsal, between the start and the end of protection.
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use tokio_util::sync::CancellationToken;
+
+use super::appliance::{Appliance, Undone};
+use super::compare::{Rows, Schema, Stage};
+use super::documents::{Check, Finding, Rehearsal, Step, UndoStep};
+use super::locks::Locks;
+use super::{FailOn, Options, command};
+use crate::error::{Error, Kind, Result};
+use crate::model::{EventId, Outcome, Transaction, words};
+use crate::plan::{self, Policy};
+use crate::postgres::{Session, Settings};
+use crate::recover::PlanRequest;
+
+/// What migration tools keep beside their version tables.
+const BOOKKEEPING: [&str; 2] = ["databasechangeloglock", "ar_internal_metadata"];
+
+pub struct Run<'a> {
+    pub options: &'a Options,
+    pub settings: &'a Settings,
+    pub appliance: &'a Appliance,
+    pub cancel: CancellationToken,
+    pub give_up: CancellationToken,
+    pub tell: &'a dyn Fn(&str),
+}
+
+/// The database as it was found.
+struct Start {
+    session: Session,
+    schema: Schema,
+    rows: Rows,
+    mark: EventId,
+}
+
+impl Rehearsal {
+    /// Records a check, and says whether it passed.
+    pub(super) fn check(&mut self, name: &'static str, result: Result<()>) -> bool {
+        let error = result.err().map(|error| match error.kind {
+            Kind::Cancelled => Error::failed("interrupted", "the rehearsal was interrupted"),
+            _ => error,
+        });
+        let outcome = match &error {
+            None => Outcome::Complete,
+            Some(error) if error.kind == Kind::Refused => Outcome::Refused,
+            Some(_) => Outcome::Failed,
+        };
+        let error = error.map(|error| *error.problem);
+        if self.error.is_none() {
+            (self.outcome, self.error) = (outcome, error.clone());
+        }
+        self.checks.push(Check { name, outcome, error });
+        outcome == Outcome::Complete
+    }
+}
+
+fn milliseconds(time: Duration) -> u64 {
+    time.as_millis() as u64
+}
+
+fn summary(findings: &[Finding]) -> String {
+    let mut shown: Vec<_> =
+        findings.iter().take(5).map(|finding| format!("{}: {}", finding.object, finding.detail)).collect();
+    shown.extend(findings.len().checked_sub(6).map(|more| format!("and {} more", more + 1)));
+    shown.join("; ")
+}
+
+fn irreversible(why: String, hint: &str) -> Error {
+    Error::refused("irreversible", "the migration is not exactly reversible").detail(why).hint(hint)
+}
+
+impl Run<'_> {
+    pub fn play(&self, report: &mut Rehearsal) {
+        let mut start = match self.start() {
+            Ok(start) => start,
+            Err(error) => {
+                report.check("rehearsal", Err(error));
+                return;
+            }
+        };
+        if let Err(error) = self.steps(&mut start, report) {
+            report.check("rehearsal", Err(error));
+        }
+        if report.reversible == Some(true) {
+            report.left_behind = Some(Vec::new());
+            return;
+        }
+        match self.put_back(&mut start, &mut report.warnings) {
+            Ok(left) => report.left_behind = Some(left),
+            Err(error) => report.warnings.push(format!("the database may not be as it was: {}", error.summary())),
+        }
+    }
+
+    fn start(&self) -> Result<Start> {
+        let session = Session::connect(self.settings)?.cancelled_by(&self.give_up);
+        // Casts are to mean what they meant to the migration.
+        session.run("reset timezone; set client_min_messages = warning; set lock_timeout = '60s'")?;
+        (self.tell)("Taking the fingerprint");
+        let (schema, rows) = (Schema::read(&session)?, Rows::start(&session)?);
+        Ok(Start { session, schema, rows, mark: self.appliance.mark(&self.cancel)? })
+    }
+
+    /// The tables in which migration tools note what they have run.
+    fn bookkeeping(&self, session: &Session) -> Result<BTreeSet<String>> {
+        let view = self.appliance.view();
+        let versions = plan::version_tables(view.catalog());
+        let tables = view.catalog().all().flatten().map(|version| &version.def);
+        let own = tables.filter(|table| versions.contains(&table.oid) || BOOKKEEPING.contains(&table.name.as_str()));
+        own.map(|table| session.value("select format('%I.%I', $1::text, $2::text)", &[&table.schema, &table.name]))
+            .collect()
+    }
+
+    /// Runs a command, and returns how that went, with what it committed even if it failed.
+    fn command(
+        &self,
+        session: &Session,
+        words: &[OsString],
+        (code, what): (&str, &str),
+    ) -> Result<(Result<()>, Step, Range<EventId>)> {
+        let mut variables = crate::postgres::dump::variables(self.settings, session);
+        let is_url = ["postgres://", "postgresql://"].iter().any(|scheme| self.options.source.starts_with(scheme));
+        variables.push(("WALBACK_SOURCE", Some(self.options.source.clone())));
+        // One that is set may be in a form that only the tool knows.
+        if is_url && std::env::var_os("DATABASE_URL").is_none() {
+            variables.push(("DATABASE_URL", Some(self.options.source.clone())));
+        }
+        let (first, since) = (self.appliance.mark(&self.cancel)?, session.value::<String>("select now()::text", &[])?);
+        (self.tell)(&format!("Running {what}"));
+        let started = Instant::now();
+        let ran = command::run(words, &variables, (code, what), &self.cancel);
+        let mut step = Step { milliseconds: milliseconds(started.elapsed()), ..Step::default() };
+        if self.cancel.is_cancelled() {
+            // The server goes on with a statement whose client has died, and would commit it behind our back.
+            let sql = "select pg_terminate_backend(pid, 5000) from pg_stat_activity
+                       where datname = current_database() and backend_type = 'client backend' and xact_start is not null
+                         and backend_start > $1::text::timestamptz and application_name <> current_setting('application_name')";
+            session.execute(sql, &[&since])?;
+        }
+        let events = first..self.appliance.mark(&self.give_up)?;
+        for transaction in self.appliance.transactions(events.clone())? {
+            self.count(&*transaction?, &mut step);
+        }
+        Ok((ran, step, events))
+    }
+
+    fn count(&self, transaction: &Transaction, step: &mut Step) {
+        let (view, known) = (self.appliance.view(), step.commands.len());
+        step.commands.extend(transaction.notes.iter().filter_map(|(_, note)| plan::command(view.catalog(), note)));
+        step.rows += transaction.counts.iter().map(|(_, counts)| counts.total()).sum::<u64>();
+        step.transactions += u64::from(!transaction.counts.is_empty() || step.commands.len() > known);
+    }
+
+    fn steps(&self, start: &mut Start, report: &mut Rehearsal) -> Result<()> {
+        let (session, options) = (&start.session, self.options);
+        let mut locks = Locks::install(session)?;
+        let (ran, step, migration) = locks.during(&Session::connect(self.settings)?, || {
+            self.command(session, &options.command, ("command_failed", "the migration"))
+        })??;
+        self.appliance.transactions(migration.clone())?.try_for_each(|txn| txn.map(|txn| locks.read(&txn)))?;
+        let is_idle = step.transactions == 0;
+        (report.migration, report.locks) = (Some(step), locks.finish());
+        if !report.check("migration", ran) {
+            return Ok(());
+        }
+        let bookkeeping = self.bookkeeping(session)?;
+        start.rows.take(session, Stage::Migrated)?;
+        report.destroyed = start.rows.destroyed(session, &bookkeeping)?;
+        report.empty_tables =
+            start.rows.empty_tables().filter(|table| !bookkeeping.contains(*table)).cloned().collect();
+        report.empty_tables.sort_by_key(|table| report.locks.iter().all(|lock| lock.table != *table));
+        if !report.empty_tables.is_empty() {
+            report.warnings.push(format!("empty tables prove nothing: {}", words::list(&report.empty_tables)));
+        }
+
+        if let Some(traffic) = &options.traffic {
+            let (ran, step, _) = self.command(session, &command::shell(traffic), ("traffic_failed", "the traffic"))?;
+            report.warnings.extend((step.transactions == 0 && ran.is_ok()).then(|| "the traffic wrote nothing".into()));
+            report.traffic = Some(step);
+            if !report.check("traffic", ran) {
+                return Ok(());
+            }
+            start.rows.take(session, Stage::Written)?;
+        }
+
+        let refusal = match &options.down {
+            None => self.undo(migration, report)?,
+            Some(down) => {
+                let (ran, step, _) =
+                    self.command(session, &command::shell(down), ("down_failed", "the down migration"))?;
+                report.down = Some(step);
+                if !report.check("down", ran) {
+                    return Ok(());
+                }
+                None
+            }
+        };
+        let verdict = refusal.map_or_else(|| self.compare(start, report), |refusal| Ok(Err(refusal)))?;
+        report.reversible = Some(report.check("reversible", verdict));
+        self.demands(is_idle && report.differences.is_empty(), report);
+        Ok(())
+    }
+
+    /// Returns why it was refused, if it was.
+    fn undo(&self, migration: Range<EventId>, report: &mut Rehearsal) -> Result<Option<Error>> {
+        (self.tell)("Undoing the migration");
+        match self.appliance.undo(migration, self.options.undo.clone(), &self.cancel) {
+            Ok(None) => Ok(None),
+            Ok(Some(Undone { judgement, preview, execute })) => {
+                report.undo = Some(UndoStep {
+                    milliseconds: milliseconds(preview + execute),
+                    preview_milliseconds: milliseconds(preview),
+                    lock_milliseconds: judgement.lock_milliseconds.unwrap_or_default(),
+                    rows: judgement.rows,
+                    steps: judgement.schema.steps,
+                    locks: judgement.locks,
+                });
+                Ok(None)
+            }
+            Err(error) if error.kind == Kind::Refused => {
+                let hint = match error.problem.code.as_str() {
+                    "conflicts" if report.traffic.is_some() => {
+                        "if the traffic is in the way, say what wins with --on-conflict, --delta or --fill"
+                    }
+                    "lock_time_exceeded" => "raise --max-lock-time, or plan to undo it in batches",
+                    _ => {
+                        "move that step to a migration of its own, or write a rollback for it and test that with --down"
+                    }
+                };
+                Ok(Some(irreversible(error.summary(), hint)))
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    fn differences(
+        &self,
+        start: &mut Start,
+        ignored: &BTreeSet<String>,
+        kept: bool,
+        unproven: &mut Vec<String>,
+    ) -> Result<Vec<Finding>> {
+        start.rows.take(&start.session, Stage::RolledBack)?;
+        let mut findings = start.schema.differences(&Schema::read(&start.session)?, ignored);
+        findings.extend(start.rows.differences(
+            &start.session,
+            ignored,
+            (kept, self.options.down.is_some()),
+            unproven,
+        )?);
+        Ok(findings)
+    }
+
+    fn compare(&self, start: &mut Start, report: &mut Rehearsal) -> Result<Result<()>> {
+        (self.tell)("Comparing");
+        // A tool's own rollback may keep a record of itself.
+        let ignored = if report.down.is_some() { self.bookkeeping(&start.session)? } else { BTreeSet::new() };
+        let mut unproven = Vec::new();
+        report.differences = self.differences(start, &ignored, report.traffic.is_some(), &mut unproven)?;
+        if !unproven.is_empty() {
+            let tables = words::list(unproven);
+            report
+                .warnings
+                .push(format!("where the traffic wrote over the migration, the result cannot be checked: {tables}"));
+        }
+        let hint = match report.down {
+            Some(_) => "mend the down migration; without --down, walback's own undo is rehearsed",
+            None => "the undo does not take this back: move that step to a migration of its own",
+        };
+        Ok(if report.differences.is_empty() { Ok(()) } else { Err(irreversible(summary(&report.differences), hint)) })
+    }
+
+    fn demands(&self, is_idle: bool, report: &mut Rehearsal) {
+        let unless = |fails: bool, error: Error| if fails { Err(error) } else { Ok(()) };
+        if self.options.fail_on.contains(&FailOn::DataLoss) {
+            let error = Error::refused("data_loss", "the migration destroys data")
+                .detail(summary(&report.destroyed))
+                .hint("if that is meant, leave out --fail-on data-loss");
+            report.check("data-loss", unless(!report.destroyed.is_empty(), error));
+        }
+        let hint = "check that it connects to this database, and that it had not been applied already";
+        if self.options.fail_on.contains(&FailOn::NoChange) {
+            report.check(
+                "no-change",
+                unless(is_idle, Error::refused("no_change", "the migration changed nothing").hint(hint)),
+            );
+        } else if is_idle {
+            report.warnings.push(format!("the migration changed nothing, which proves nothing; {hint}"));
+        }
+    }
+
+    /// Takes back everything since the start, the traffic too, while the journal can still give back what was lost.
+    fn put_back(&self, start: &mut Start, warnings: &mut Vec<String>) -> Result<Vec<Finding>> {
+        (self.tell)("Putting the database back");
+        let request = PlanRequest { on_conflict: Policy::Overwrite, skip_irreversible: true, ..PlanRequest::default() };
+        if let Err(error) = self.appliance.undo(start.mark..self.appliance.mark(&self.give_up)?, request, &self.give_up)
+        {
+            warnings.push(format!("the database could not be put back: {}", error.summary()));
+        }
+        self.differences(start, &BTreeSet::new(), false, &mut Vec::new())
+    }
+}

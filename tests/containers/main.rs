@@ -1,0 +1,99 @@
+//! The image, the Compose file and the Rust API, against the Docker engine. `make test-containers` runs it.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+use std::process::Command;
+
+use support::{Db, OnDrop, Ran, Walback, wait_for};
+use walback::containers::Sandbox;
+
+const PASSWORD: &str = "p@ss word/#1";
+
+fn compose(words: &[&str]) -> Ran {
+    let has_plugin = Ran::of(Command::new("docker").args(["compose", "version"])).code == 0;
+    let mut command = Command::new(if has_plugin { "docker" } else { "docker-compose" });
+    command
+        .args(has_plugin.then_some("compose"))
+        .args(["--project-name", &format!("walback-test-{}", std::process::id())]);
+    command.envs(["SOURCE_PORT", "TARGET_PORT", "WALBACK_PORT"].map(|port| (port, "0"))).env_remove("WALBACK_TOKEN");
+    Ran::of(command.env("POSTGRES_PASSWORD", PASSWORD).current_dir(env!("CARGO_MANIFEST_DIR")).args(words))
+}
+
+fn published(service: &str, port: &str) -> String {
+    let address = compose(&["port", service, port]).exits(0).stdout.trim().to_owned();
+    assert!(address.starts_with("127.0.0.1:"), "{address}");
+    address
+}
+
+fn database(service: &str) -> Db {
+    let address = published(service, "5432").replace(':', " port=");
+    Db::from_url(&format!("host={address} user=postgres dbname=app password='{PASSWORD}'"))
+}
+
+fn await_health() {
+    let container = compose(&["ps", "-q", "walback"]).exits(0).stdout;
+    wait_for("the health check", || {
+        let health =
+            Ran::of(Command::new("docker").args(["inspect", "-f", "{{.State.Health.Status}}", container.trim()]));
+        (health.exits(0).stdout.trim() == "healthy").then_some(())
+    });
+}
+
+#[test]
+fn compose_gives_a_protected_source_and_a_target() {
+    let _down = OnDrop(|| {
+        if std::thread::panicking() {
+            eprintln!("{}", compose(&["logs"]).stdout);
+        }
+        compose(&["down", "--volumes", "--timeout", "1"]);
+    });
+    compose(&["up", "--detach", "--build"]).exits(0);
+    await_health();
+    let inside = |words: &[&str]| compose(&[&["exec", "-T", "walback"], words].concat()).exits(0).stdout;
+    assert_eq!(inside(&["id", "-u"]).trim(), "7654");
+
+    let (source, target) = (database("source"), database("target"));
+    source.psql("create table customer (id int primary key, email text); insert into customer values (1, 'a')");
+    inside(&["walback", "point", "create", "before"]);
+    let bad = source.commit("alter table customer drop email");
+    source.psql("insert into customer values (2)");
+
+    // The journal and the token outlive the container.
+    let token = inside(&["cat", "token"]);
+    compose(&["up", "--detach", "--force-recreate", "--no-deps", "walback"]).exits(0);
+    await_health();
+    let mut client = Walback::new("");
+    client.env = vec![("WALBACK_URL", published("walback", "7654")), ("WALBACK_TOKEN", token)];
+    client.undo(&["--xid", &bad]).exits(0);
+    assert_eq!(source.rows("customer"), "(1,a) (2,)");
+
+    compose(&["stop", "--timeout", "1", "source"]).exits(0);
+    compose(&["restart", "walback"]).exits(0);
+    client.env[0].1 = published("walback", "7654");
+    wait_for("serve without its source", || (client.run(&["point", "list"]).code == 0).then_some(()));
+    client.run(&["ready"]).exits(1);
+    client.run(&["point", "restore", "before", "--target", "recovery"]).exits(0);
+    client.run(&["redo", "--target", "recovery", "--except", &format!("xid={bad}"), "--execute", "--yes"]).exits(0);
+    assert_eq!(target.rows("customer"), "(1,a) (2,)");
+}
+
+#[tokio::test]
+async fn a_sandbox_undoes_refuses_and_goes_away() {
+    let db = Sandbox::start().unwrap();
+    db.execute("create table t (id int primary key, a text, b text); insert into t values (1, 'a', null)").unwrap();
+    let (before, start) = (db.fingerprint().unwrap(), db.mark().unwrap());
+    assert_eq!(db.undo(start..db.mark().unwrap()).unwrap_err().code(), "nothing_selected");
+    let tool = Db::from_url(db.url());
+    tool.psql("alter table t drop a");
+    assert_eq!(before.differences(&db.fingerprint().unwrap()), ["rows of public.t", "table column public.t.a"]);
+    assert_eq!(db.undo(start..db.mark().unwrap()).unwrap().rows, 1);
+    assert_eq!(db.fingerprint().unwrap(), before);
+
+    let migration = db.migrate("create aggregate total(int) (sfunc = int4pl, stype = int)").unwrap();
+    let refusal = db.undo(migration).unwrap_err();
+    assert_eq!((refusal.code(), refusal.is_refusal()), ("irreversible", true));
+    assert!(!db.execute("select 1/0").unwrap_err().is_refusal());
+    drop(db);
+    assert!(tool.try_psql("select 1").is_err());
+}
