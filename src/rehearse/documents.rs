@@ -25,6 +25,8 @@ pub struct Rehearsal {
     /// How it still differs from its start, after a rehearsal that failed. Null if that is not known.
     pub left_behind: Option<Vec<Finding>>,
     pub empty_tables: Vec<String>,
+    /// Where the traffic wrote over the migration, so that some of the result could not be checked.
+    pub unproven_tables: Vec<String>,
     /// One for each thing that was asked of the migration.
     pub checks: Vec<Check>,
     pub warnings: Vec<String>,

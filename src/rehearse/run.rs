@@ -178,7 +178,18 @@ impl Run<'_> {
         }
 
         if let Some(traffic) = &options.traffic {
-            let (ran, step, _) = self.command(session, &command::shell(traffic), ("traffic_failed", "the traffic"))?;
+            let schema = Schema::read(session)?;
+            let (mut ran, step, _) =
+                self.command(session, &command::shell(traffic), ("traffic_failed", "the traffic"))?;
+            let changes = schema.differences(&Schema::read(session)?, &BTreeSet::new());
+            if ran.is_ok() && !changes.is_empty() {
+                ran = Err(Error::failed(
+                    "traffic_failed",
+                    "the traffic changed more than rows, so there is nothing to compare with",
+                )
+                .detail(summary(&changes))
+                .hint("do that before the rehearsal, or in the migration"));
+            }
             report.warnings.extend((step.transactions == 0 && ran.is_ok()).then(|| "the traffic wrote nothing".into()));
             report.traffic = Some(step);
             if !report.check("traffic", ran) {
@@ -259,10 +270,10 @@ impl Run<'_> {
         (self.tell)("Comparing");
         // A tool's own rollback may keep a record of itself.
         let ignored = if report.down.is_some() { self.bookkeeping(&start.session)? } else { BTreeSet::new() };
-        let mut unproven = Vec::new();
-        report.differences = self.differences(start, &ignored, report.traffic.is_some(), &mut unproven)?;
-        if !unproven.is_empty() {
-            let tables = words::list(unproven);
+        report.differences =
+            self.differences(start, &ignored, report.traffic.is_some(), &mut report.unproven_tables)?;
+        if !report.unproven_tables.is_empty() {
+            let tables = words::list(&report.unproven_tables);
             report
                 .warnings
                 .push(format!("where the traffic wrote over the migration, the result cannot be checked: {tables}"));

@@ -172,6 +172,7 @@ fn the_traffic_is_kept_and_may_stand_in_the_way() {
     assert_eq!(stage.db.psql("select email, cents, mood from customer where id in (2, 3)"), "2@example.com|0.00|sad");
 
     let (before, traffic) = (stage.db.everything(), sql("update customer set cents = cents + 1"));
+    stage.rehearse(&["--traffic", &sql("create table t ()")], "truncate event", 1).says(&["changed more than rows"]);
     stage.rehearse(&["--traffic", &traffic], "update customer set cents = cents + 50", 3).says(&["--on-conflict"]);
     assert_same(&stage.db.everything(), &before);
     stage
@@ -230,12 +231,11 @@ fn it_refuses_a_protected_database_and_cleans_up_when_interrupted() {
         .says(&["as a restored dump does"]);
 }
 
-/// The fingerprint must find no fault with an undo that the scenarios know to be exact. `REHEARSED=ddl_` tries more.
+/// The fingerprint must find no fault with an undo that the scenarios know to be exact.
 #[test]
 fn the_fingerprint_agrees_with_the_scenarios() {
-    let prefix = std::env::var("REHEARSED").unwrap_or("ddl_drop".into());
     check_all(
-        |name| name.starts_with(&prefix),
+        |name| name.starts_with("ddl_drop"),
         |cluster, head, sections| {
             if ["undo", "refused", "partial"].iter().any(|key| head.contains_key(key))
                 || sections.contains_key("before")
@@ -243,7 +243,11 @@ fn the_fingerprint_agrees_with_the_scenarios() {
                 return;
             }
             let stage = Stage::at(Db::create(cluster, "live", sections["setup"]));
-            stage.rehearse(&["--traffic", &sql(sections.get("later").unwrap_or(&""))], sections["bad"], 0);
+            let traffic = ["--traffic", &sql(sections.get("later").unwrap_or(&""))];
+            let ran = Ran::of(&mut stage.command(&traffic, sections["bad"]));
+            if !ran.stderr.contains("the traffic changed more than rows") {
+                ran.exits(0);
+            }
         },
     );
 }

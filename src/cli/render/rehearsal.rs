@@ -56,6 +56,7 @@ pub fn rehearsal(report: &Rehearsal) -> String {
         (None, _) => String::new(),
     };
     let verdict = match &report.error {
+        None if !report.unproven_tables.is_empty() => "Passed, as far as the result can be checked.".into(),
         None if report.down.is_some() => "Passed: the down migration reverses the migration exactly.".into(),
         None => "Passed: the migration is exactly reversible.".into(),
         Some(problem) => format!(

@@ -174,9 +174,8 @@ impl Merge {
             let sum = counts.entry(part(&group.cells)).or_default();
             *sum = std::array::from_fn(|stage| sum[stage] + group.counts[stage]);
         }
-        let is_migrated = counts.values().any(|[start, migrated, ..]| start != migrated);
-        let is_contested = |[start, migrated, written, _]: &[i64; STAGES]| written < migrated && start < migrated;
-        if is_written && (self.converts && is_migrated || counts.values().any(is_contested)) {
+        // The traffic removed a row that the migration had written.
+        if counts.values().any(|[start, migrated, written, _]| written < migrated && start < migrated) {
             self.unproven = true;
             return;
         }
@@ -184,6 +183,10 @@ impl Merge {
         let (absent, net) = (balance.values().filter(|n| **n > 0).sum::<i64>(), balance.values().sum::<i64>());
         self.missing.add(net, "");
         self.extra.add(-net, "");
+        if is_written && self.converts && absent > 0 && counts.values().any(|[start, migrated, ..]| start > migrated) {
+            self.unproven = true;
+            return;
+        }
         for at in compared.iter().copied() {
             let balance = Self::balance(&groups, |cells| cells[at]);
             let short = |nulls: bool| {
