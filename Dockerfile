@@ -18,7 +18,8 @@ RUN if ! command -v pg_dump || ! test -e /etc/ssl/certs/ca-certificates.crt; the
     useradd --uid 7654 --user-group --home-dir /var/lib/walback --shell /usr/sbin/nologin walback && \
     install -d -o walback -g walback -m 700 /var/lib/walback
 COPY --from=builder /usr/local/bin/walback /usr/local/bin/
-ENV WALBACK_DATA_DIR=/var/lib/walback WALBACK_LISTEN=0.0.0.0:7654
+# How far the port reaches is chosen where it is published.
+ENV WALBACK_DATA_DIR=/var/lib/walback WALBACK_LISTEN=0.0.0.0:7654 WALBACK_ALLOW_PLAIN_HTTP=1
 USER 7654:7654
 WORKDIR /var/lib/walback
 VOLUME /var/lib/walback

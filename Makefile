@@ -1,5 +1,5 @@
 # Each target does its own set-up, given Rust. PG_BIN picks the PostgreSQL binaries to use.
-.PHONY: demo test test-containers bench prerequisites
+.PHONY: demo test test-containers test-versions bench prerequisites
 
 demo: prerequisites
 	cargo run --locked --quiet -- demo
@@ -7,10 +7,14 @@ demo: prerequisites
 test: prerequisites
 	@scripts/python-tools
 	@scripts/browser
+	@scripts/pooler
 	cargo test --locked --all-features
 
 test-containers: prerequisites
 	scripts/test-containers
+
+test-versions: prerequisites
+	scripts/test-versions
 
 bench: prerequisites
 	cargo bench --locked --bench '*'

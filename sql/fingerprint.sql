@@ -12,7 +12,8 @@ with own as (
     case when relkind not in ('i', 'I', 'c') then
       coalesce(relacl, acldefault((case relkind when 'S' then 's' else 'r' end)::"char", relowner)) end,
     jsonb_build_object(
-      'persistence', relpersistence, 'access method', (select amname from pg_am where oid = relam),
+      'persistence', relpersistence, 'populated', relispopulated,
+      'access method', (select amname from pg_am where oid = relam),
       'tablespace', (select spcname from pg_tablespace where oid = reltablespace),
       'options', (select jsonb_agg(o order by o) from unnest(reloptions) o),
       'TOAST options', (select jsonb_agg(o order by o) from pg_class t, unnest(t.reloptions) o where t.oid = c.reltoastrelid),
@@ -20,7 +21,8 @@ with own as (
       'partition key', pg_get_partkeydef(oid), 'bound', pg_get_expr(relpartbound, oid),
       'parents', (select jsonb_agg(inhparent::regclass::text order by inhseqno) from pg_inherits where inhrelid = c.oid),
       -- A protected table is FULL, and its own choice is remembered in a view.
-      'replica identity', case when relkind not in ('r', 'p') then null when walback.listing(oid) is null then relreplident::text
+      'replica identity', '{"d": "default", "n": "nothing", "f": "full", "i": "an index"}'::jsonb ->> case
+        when relkind not in ('r', 'p') then null when walback.listing(oid) is null then relreplident::text
         else coalesce(substring(pg_get_viewdef(to_regclass('walback.identity_' || oid)) from '''(.)''::text AS identity'), 'd') end,
       'definition', case when relkind in ('v', 'm') then pg_get_viewdef(oid, true)
                          when relkind in ('i', 'I') then pg_get_indexdef(oid, 0, true) end,

@@ -12,6 +12,8 @@ select json_build_object(
   'database_oid', (select oid::int8 from pg_database where datname = current_database()),
   'max_slots', current_setting('max_replication_slots')::int,
   'max_senders', current_setting('max_wal_senders')::int,
+  'slot_limit', (select nullif(setting::int8, -1) << 20 from pg_settings where name = 'max_slot_wal_keep_size'),
+  'usual_wal', pg_size_bytes(current_setting('max_wal_size')),
   'has_schema', to_regnamespace('walback') is not null
                 and not exists (select from pg_class where (relnamespace, relname) = (to_regnamespace('walback'), 'progress')),
   'installed', exists (select from pg_proc where pronamespace = to_regnamespace('walback') and proname = 'version'),
@@ -25,6 +27,7 @@ select json_build_object(
   'slots', array(
     select json_build_object('name', slot_name, 'database', database, 'plugin', plugin, 'user', active_pid,
       'lost', wal_status is not distinct from 'lost' or to_jsonb(s) ->> 'invalidation_reason' is not null,
-      'confirmed', confirmed_flush_lsn, 'restart', restart_lsn)
+      'confirmed', confirmed_flush_lsn, 'restart', restart_lsn,
+      'safe_bytes', case when safe_wal_size < 0 or wal_status = 'unreserved' then 0 else safe_wal_size end)
     from pg_replication_slots s order by slot_name)
 )::text

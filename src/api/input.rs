@@ -6,12 +6,13 @@ use axum::http::request::Parts;
 use serde::de::DeserializeOwned;
 use utoipa::IntoParams;
 
+use super::access::Access;
 use crate::error::{Error, Result};
 use crate::plan::Selection;
 
 const MOST_ITEMS: usize = 1000;
 
-pub struct Query(Vec<(String, String)>);
+pub struct Query(Vec<(String, String)>, pub Access);
 
 #[derive(IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -31,7 +32,8 @@ impl<S: Sync> FromRequestParts<S> for Query {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
-        Ok(Self(form_urlencoded::parse(parts.uri.query().unwrap_or_default().as_bytes()).into_owned().collect()))
+        let pairs = form_urlencoded::parse(parts.uri.query().unwrap_or_default().as_bytes()).into_owned().collect();
+        Ok(Self(pairs, parts.extensions.get().copied().unwrap_or(Access::Read)))
     }
 }
 
@@ -62,8 +64,10 @@ impl Query {
 
     /// All that is left, as a selection and its `except` groups.
     pub fn selection(mut self) -> Result<(Selection, Vec<Selection>)> {
-        let except = self.take("except").iter().map(|group| Selection::from_group(group)).collect::<Result<_>>()?;
-        Ok((Selection::from_pairs(self.0)?, except))
+        let except: Vec<_> =
+            self.take("except").iter().map(|group| Selection::from_group(group)).collect::<Result<_>>()?;
+        let select = Selection::from_pairs(self.0)?;
+        self.1.admit_selections(except.iter().chain([&select])).map(|()| (select, except))
     }
 
     pub fn finish(self) -> Result<()> {

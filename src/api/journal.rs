@@ -8,8 +8,7 @@ use super::input::{Id, Paging, Query};
 use super::{App, blocking, problem::Problems};
 use crate::error::{Error, Result};
 use crate::inspect::{
-    self, Change, Freshness, Reader, Report, RowHistory, RowRequest, Status, Timeline, TransactionDetail,
-    TransactionSummary,
+    Change, Freshness, Reader, Report, RowHistory, RowRequest, Timeline, TransactionDetail, TransactionSummary,
 };
 use crate::model::Lsn;
 use crate::plan::Selection;
@@ -37,12 +36,6 @@ async fn read<T: Send + 'static>(
         Ok(Json(FromJournal { answer: work(&mut reader)?, journal: reader.freshness }))
     })
     .await
-}
-
-/// Lag, the recoverable window, gaps and unprotected tables.
-#[utoipa::path(get, path = "/v1/status", responses((status = 200, body = Status), Problems))]
-pub async fn status(State(app): State<App>) -> Result<Json<Status>> {
-    blocking(app, |app, cancel| Ok(Json(inspect::status(&app.capture, cancel)))).await
 }
 
 /// Returns once the journal holds all that was committed before the call.

@@ -1,8 +1,10 @@
 //! The HTTP interface. The OpenAPI document is generated from the handlers and their types.
 
+mod access;
 mod console;
 mod export;
 mod followers;
+mod health;
 mod input;
 mod jobs;
 mod journal;
@@ -14,21 +16,18 @@ mod set_aside;
 
 use std::sync::Arc;
 
-use axum::extract::{DefaultBodyLimit, Request, State};
-use axum::http::{StatusCode, header};
-use axum::middleware::{self, Next};
-use axum::response::{IntoResponse, Response};
+use axum::extract::DefaultBodyLimit;
+use axum::http::StatusCode;
+use axum::middleware;
 use axum::{Json, Router, routing::get};
 pub use export::Frame;
 pub use journal::FromJournal;
-pub use serve::{TOKEN_FILE, URL_FILE, serve};
-use subtle::ConstantTimeEq;
+pub use serve::{Door, TOKEN_FILE, URL_FILE, serve};
 use tokio_util::sync::CancellationToken;
 use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use crate::capture;
 use crate::error::{Error, Kind, Result};
 use crate::recover::Recovery;
 
@@ -40,9 +39,12 @@ type App = Arc<Recovery>;
 #[openapi(info(title = "walback"), security(("token" = [])))]
 struct Document;
 
-fn router(app: App, token: String) -> Router {
+fn router(app: App, guard: access::Guard) -> Router {
     let guarded = OpenApiRouter::new()
-        .routes(routes!(journal::status))
+        .routes(routes!(health::status))
+        .routes(routes!(health::doctor))
+        .routes(routes!(health::verify))
+        .routes(routes!(health::metrics))
         .routes(routes!(journal::sync))
         .routes(routes!(journal::transactions))
         .routes(routes!(journal::transaction))
@@ -76,10 +78,10 @@ fn router(app: App, token: String) -> Router {
         .routes(routes!(set_aside::list))
         .routes(routes!(set_aside::retry))
         .routes(routes!(set_aside::discard))
-        .route_layer(middleware::from_fn_with_state(Arc::<str>::from(token), authorize));
+        .route_layer(middleware::from_fn_with_state(Arc::new(guard), access::authorize));
     let (router, mut document) = OpenApiRouter::with_openapi(Document::openapi())
-        .routes(routes!(healthz))
-        .routes(routes!(readyz))
+        .routes(routes!(health::healthz))
+        .routes(routes!(health::readyz))
         .merge(guarded)
         .split_for_parts();
     document
@@ -102,18 +104,6 @@ fn router(app: App, token: String) -> Router {
         .with_state(app)
 }
 
-async fn authorize(State(token): State<Arc<str>>, request: Request, next: Next) -> Response {
-    let given = request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-    if given.is_some_and(|(scheme, given)| {
-        scheme.eq_ignore_ascii_case("bearer") && given.trim().as_bytes().ct_eq(token.as_bytes()).into()
-    }) {
-        return next.run(request).await;
-    }
-    let error = Error::failed("unauthorized", "the token is missing or wrong")
-        .hint("send Authorization: Bearer TOKEN; it is WALBACK_TOKEN, or else the file `token` in the data directory");
-    ([(header::WWW_AUTHENTICATE, "Bearer")], problem::reply(StatusCode::UNAUTHORIZED, error, None)).into_response()
-}
-
 /// Runs blocking work for a request, and cancels it if the client goes away.
 async fn blocking<T: Send + 'static>(
     app: App,
@@ -126,21 +116,4 @@ async fn blocking<T: Send + 'static>(
         Err(Error::failed("internal", "the request stopped on a fault in walback")
             .hint("report it with the log of `serve`"))
     })
-}
-
-/// The process is alive.
-#[utoipa::path(get, path = "/healthz", security(()), responses((status = 200, body = String)))]
-async fn healthz() -> &'static str {
-    "ok\n"
-}
-
-/// The slot is streaming.
-#[utoipa::path(get, path = "/readyz", security(()), responses((status = 200, body = String), problem::Problems))]
-async fn readyz(State(app): State<App>) -> Result<&'static str> {
-    match app.capture.state() {
-        capture::State::Streaming => Ok("ok\n"),
-        // This route needs no token, so it says nothing about the source.
-        _ => Err(Error::new(Kind::Unavailable, "not_streaming", "the slot is not streaming")
-            .hint("`walback status` says why")),
-    }
 }

@@ -1,11 +1,15 @@
 //! `walback serve`: opens the data directory, starts capture and listens until it is told to stop.
 
 use std::collections::BTreeMap;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::path::{Path, PathBuf};
+use std::{sync::Arc, time::Duration};
 
-use tokio::net::TcpListener;
+use axum_server::{Handle, tls_rustls::RustlsConfig};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 use tokio::signal::unix::{SignalKind, signal};
 
+use super::access::Guard;
 use crate::capture::{Capture, Server};
 use crate::error::{Error, Kind, Result};
 use crate::journal::{DataDir, Journal, write_atomically};
@@ -15,12 +19,69 @@ use crate::recover::Recovery;
 /// Where the CLI finds the token and the address, if it is not told.
 pub const TOKEN_FILE: &str = "token";
 pub const URL_FILE: &str = "url";
+const READ_TOKEN_FILE: &str = "read-token";
+
+/// How long the requests that are under way get to finish, and then capture.
+const FAREWELL: Duration = Duration::from_secs(3);
+
+/// The socket, and who may use it. It is made first, so that a mistake in it stops us before `init` has changed anything.
+pub struct Door {
+    listener: TcpListener,
+    tls: Option<RustlsConfig>,
+    tokens: [Option<String>; 2],
+}
+
+fn tls(cert: &Path, key: &Path) -> Result<RustlsConfig> {
+    let unusable = |file: &Path, why: &dyn std::fmt::Display| {
+        Error::usage("bad_tls_file", format!("{} cannot be used for HTTPS", file.display()))
+            .detail(why.to_string())
+            .hint("--tls-cert and --tls-key must name a matching pair of readable, unencrypted PEM files")
+    };
+    let chain = CertificateDer::pem_file_iter(cert).and_then(Iterator::collect).map_err(|why| unusable(cert, &why))?;
+    let private = PrivateKeyDer::from_pem_file(key).map_err(|why| unusable(key, &why))?;
+    let config = rustls::ServerConfig::builder_with_provider(crate::postgres::crypto_provider())
+        .with_safe_default_protocol_versions()
+        .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, private));
+    Ok(RustlsConfig::from_config(Arc::new(config.map_err(|why| unusable(cert, &why))?)))
+}
+
+impl Door {
+    /// `tokens` are the full and the read-only one; one that is not given is kept in the data directory.
+    pub fn open(
+        listen: &str,
+        pair: Option<(&PathBuf, &PathBuf)>,
+        allow_plain: bool,
+        tokens: [Option<&String>; 2],
+    ) -> Result<Self> {
+        let tokens = tokens.map(|token| token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()));
+        if tokens.iter().flatten().any(|token| !token.bytes().all(|byte| byte.is_ascii_graphic())) {
+            return Err(Error::usage("bad_token", "the token cannot be sent in a header")
+                .hint("use printable ASCII without spaces"));
+        } else if tokens[0].is_some() && tokens[0] == tokens[1] {
+            return Err(
+                Error::usage("bad_token", "the read-only token is the same as the full one").hint("choose another")
+            );
+        }
+        let tls = pair.map(|(cert, key)| tls(cert, key)).transpose()?;
+        let cannot = |why: std::io::Error| {
+            Error::failed("cannot_listen", format!("cannot listen on {listen}"))
+                .detail(why.to_string())
+                .hint("if `serve` is not running already, choose another HOST:PORT with --listen")
+        };
+        let addresses: Vec<_> = std::net::ToSocketAddrs::to_socket_addrs(listen).map_err(cannot)?.collect();
+        if tls.is_none() && !allow_plain && addresses.iter().any(|address| !address.ip().is_loopback()) {
+            return Err(Error::usage("plain_http", format!("{listen} is not a loopback address"))
+                .detail("the token and row data would travel unencrypted")
+                .hint("give --tls-cert and --tls-key, or --allow-plain-http if the network is private"));
+        }
+        Ok(Self { listener: TcpListener::bind(&addresses[..]).map_err(cannot)?, tls, tokens })
+    }
+}
 
 pub fn serve(
     settings: Settings,
     dir: &DataDir,
-    listen: &str,
-    token: Option<String>,
+    door: Door,
     copy_rate: u64,
     named_targets: BTreeMap<String, String>,
 ) -> Result<()> {
@@ -37,44 +98,55 @@ pub fn serve(
                 || (error.is_state("3D000") || error.is_state("55000")) && settings.database == identity.database => {}
         Err(error) => return Err(error),
     }
-    let token = token.map_or_else(|| stored_token(dir), Ok)?;
-    let listener = runtime().block_on(TcpListener::bind(listen)).map_err(|why| {
-        Error::failed("cannot_listen", format!("cannot listen on {listen}"))
-            .detail(why.to_string())
-            .hint("choose another HOST:PORT with --listen")
-    })?;
+    let Door { listener, tls, tokens: [token, read_token] } = door;
+    let guard = Guard {
+        token: token.map_or_else(|| stored_token(dir, TOKEN_FILE), Ok)?,
+        read_token: read_token.map_or_else(|| stored_token(dir, READ_TOKEN_FILE), Ok)?,
+        dir: dir.clone(),
+    };
     let mut address = listener.local_addr()?;
-    if !address.ip().is_loopback() {
-        tracing::warn!("{address} is not a loopback address: the token and row data travel unencrypted");
-    }
     if address.ip().is_unspecified() {
         address = SocketAddr::from((Ipv4Addr::LOCALHOST, address.port()));
     }
-    write_atomically(&dir.path().join(URL_FILE), format!("http://{address}\n").as_bytes())?;
+    let url = format!("http{}://{address}", if tls.is_some() { "s" } else { "" });
+    let _runtime = runtime().enter();
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    drop(_runtime);
+    write_atomically(&dir.path().join(URL_FILE), format!("{url}\n").as_bytes())?;
 
     let (journal, writer) = Journal::open(dir, identity)?;
     let (capture, thread) = Capture::start(settings, dir.clone(), journal, writer);
     capture.look_after(copy_rate);
-    let router = super::router(Recovery::open(dir, capture.clone(), named_targets)?, token);
-    tracing::info!("listening on http://{address}, which is also the web console");
+    let router = super::router(Recovery::open(dir, capture.clone(), named_targets)?, guard);
+    tracing::info!("listening on {url}, which is also the web console");
     runtime().block_on(async {
+        let (service, handle) = (router.into_make_service_with_connect_info::<SocketAddr>(), Handle::new());
+        listener.set_nonblocking(true)?;
+        let mut serving = std::pin::pin!(async {
+            match tls {
+                Some(tls) => axum_server::from_tcp_rustls(listener, tls)?.handle(handle.clone()).serve(service).await,
+                None => axum_server::from_tcp(listener)?.handle(handle.clone()).serve(service).await,
+            }
+        });
         let mut capturing = tokio::task::spawn_blocking(move || thread.join());
-        let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         tokio::select! {
-            served = axum::serve(listener, router).into_future() => served?,
+            served = &mut serving => return Ok(served?),
             _ = &mut capturing => return Err(Error::failed("internal", "capture stopped on a fault in walback").hint("start `serve` again")),
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
         }
+        tracing::info!("stopping");
+        handle.graceful_shutdown(Some(FAREWELL));
+        _ = tokio::time::timeout(FAREWELL, serving).await;
         // Jobs need no farewell: they are taken up at the next start, as after a crash.
         capture.stop();
-        _ = tokio::time::timeout(std::time::Duration::from_secs(5), capturing).await;
+        _ = tokio::time::timeout(FAREWELL, capturing).await;
         Ok(())
     })
 }
 
-fn stored_token(dir: &DataDir) -> Result<String> {
-    let path = dir.path().join(TOKEN_FILE);
+fn stored_token(dir: &DataDir, file: &str) -> Result<String> {
+    let path = dir.path().join(file);
     if let Some(token) =
         std::fs::read_to_string(&path).ok().map(|text| text.trim().to_owned()).filter(|token| !token.is_empty())
     {

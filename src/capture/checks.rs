@@ -26,6 +26,9 @@ pub struct Server {
     pub database_oid: Oid,
     max_slots: usize,
     max_senders: usize,
+    /// `max_slot_wal_keep_size` and `max_wal_size`, in bytes.
+    pub slot_limit: Option<u64>,
+    pub usual_wal: u64,
     has_schema: bool,
     pub installed: bool,
     publications: u8,
@@ -46,6 +49,8 @@ pub struct Slot {
     pub lost: bool,
     pub confirmed: Option<Lsn>,
     pub restart: Option<Lsn>,
+    /// How much more WAL can be written before it is lost, if there is a limit.
+    pub safe_bytes: Option<u64>,
 }
 
 /// What `walback.settings()` returns.

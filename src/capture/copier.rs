@@ -134,7 +134,9 @@ pub fn run(capture: &Capture, bytes_per_second: u64) {
         if due.is_empty() || !matches!(capture.state(), State::Streaming) {
             continue;
         }
-        if let Err(error) = renew(capture, &due, bytes_per_second) {
+        if let Err(error) = renew(capture, &due, bytes_per_second)
+            && !capture.is_stopped()
+        {
             tracing::warn!("a table cannot be copied: {error}");
         }
         for table in due {

@@ -52,7 +52,9 @@ pub fn run(capture: &Capture) {
         if due.is_empty() || !matches!(capture.state(), State::Streaming) {
             continue;
         }
-        if let Err(error) = settle(capture, &due) {
+        if let Err(error) = settle(capture, &due)
+            && !capture.is_stopped()
+        {
             tracing::warn!("a table's protection cannot be brought up to date: {error}");
         }
         for (table, _) in due {

@@ -37,7 +37,7 @@ struct Shared {
 pub struct Capture {
     pub settings: Settings,
     pub journal: Arc<Journal>,
-    pub(super) dir: DataDir,
+    pub dir: DataDir,
     pub(super) stop: CancellationToken,
     /// Cuts short the pause before the next connection attempt.
     pub(super) hurry: tokio::sync::Notify,

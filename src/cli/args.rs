@@ -34,6 +34,12 @@ pub struct Global {
     /// The API's token [default: the one in the data directory]
     #[arg(long, global = true, env = "WALBACK_TOKEN", hide_env_values = true)]
     pub token: Option<String>,
+    /// Trust these certificates for HTTPS, in place of the system's
+    #[arg(long, global = true, env = "WALBACK_CA_CERT", value_name = "FILE")]
+    pub ca_cert: Option<PathBuf>,
+    /// How the log on standard error is written
+    #[arg(long, global = true, env = "WALBACK_LOG_FORMAT", default_value = "text", value_name = "FORMAT")]
+    pub log_format: LogFormat,
     /// Print one JSON document
     #[arg(long, global = true, env = "WALBACK_JSON", value_parser = clap::builder::FalseyValueParser::new())]
     pub json: bool,
@@ -50,26 +56,17 @@ pub enum Command {
         dry_run: bool,
     },
     /// Capture changes and serve the HTTP API, which the commands below use
-    Serve {
-        #[command(flatten)]
-        protection: Protection,
-        #[arg(long, env = "WALBACK_LISTEN", default_value = "127.0.0.1:7654", value_name = "HOST:PORT")]
-        listen: String,
-        /// Run `init` first
-        #[arg(long, env = "WALBACK_INIT", value_parser = clap::builder::FalseyValueParser::new())]
-        init: bool,
-        /// Let NAME stand for this database wherever a target's URL does, so that runbooks hold no passwords
-        #[arg(
-            long,
-            env = "WALBACK_NAMED_TARGET",
-            hide_env_values = true,
-            value_name = "NAME=URL",
-            value_delimiter = '\n'
-        )]
-        named_target: Vec<String>,
-    },
+    Serve(Box<Serving>),
     /// Show lag, the recoverable window, gaps and unprotected tables
     Status,
+    /// List what is wrong or risky, each with its remedy; exit 1 if something needs an operator
+    Doctor {
+        /// The database to check directly if `serve` is down
+        #[arg(long, env = "WALBACK_SOURCE", hide_env_values = true, value_name = "URL")]
+        source: Option<String>,
+    },
+    /// Check every checksum of the journal and the table copies; it also works without `serve`
+    Verify,
     /// Exit 0 if `serve` is capturing and 1 if not, for health checks; it needs no token
     Ready {
         /// Wait up to this long for it, such as 60s
@@ -162,6 +159,38 @@ pub enum Command {
         #[arg(long, value_name = "DIR", conflicts_with = "keep")]
         stop: Option<PathBuf>,
     },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+#[derive(Args)]
+pub struct Serving {
+    #[command(flatten)]
+    pub protection: Protection,
+    #[arg(long, env = "WALBACK_LISTEN", default_value = "127.0.0.1:7654", value_name = "HOST:PORT")]
+    pub listen: String,
+    /// Serve HTTPS with this certificate chain
+    #[arg(long, env = "WALBACK_TLS_CERT", value_name = "FILE", requires = "tls_key")]
+    pub tls_cert: Option<PathBuf>,
+    /// Its private key
+    #[arg(long, env = "WALBACK_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
+    pub tls_key: Option<PathBuf>,
+    /// Listen beyond loopback without HTTPS
+    #[arg(long, env = "WALBACK_ALLOW_PLAIN_HTTP", value_parser = clap::builder::FalseyValueParser::new())]
+    pub allow_plain_http: bool,
+    /// The token that can only look and preview [default: the file read-token in the data directory]
+    #[arg(long, env = "WALBACK_READ_TOKEN", hide_env_values = true, value_name = "TOKEN")]
+    pub read_token: Option<String>,
+    /// Run `init` first
+    #[arg(long, env = "WALBACK_INIT", value_parser = clap::builder::FalseyValueParser::new())]
+    pub init: bool,
+    /// Let NAME stand for this database wherever a target's URL does, so that runbooks hold no passwords
+    #[arg(long, env = "WALBACK_NAMED_TARGET", hide_env_values = true, value_name = "NAME=URL", value_delimiter = '\n')]
+    pub named_target: Vec<String>,
 }
 
 #[derive(Args)]

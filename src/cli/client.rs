@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use rustls::pki_types::{CertificateDer, pem::PemObject};
 use serde::{Serialize, de::DeserializeOwned};
+use ureq::tls::{Certificate, RootCerts, TlsConfig};
 use ureq::{Agent, Body, http::Response};
 
 use super::args::{Global, Paging};
@@ -23,6 +25,19 @@ pub fn path(collection: &str, id: &str, rest: &str) -> String {
     format!("/v1/{collection}/{}{rest}", utf8_percent_encode(id, NON_ALPHANUMERIC))
 }
 
+/// The system's, unless others are given.
+fn roots(global: &Global, url: &str) -> Result<RootCerts> {
+    let certs: Vec<CertificateDer> = match &global.ca_cert {
+        _ if !url.starts_with("https:") => Vec::new(),
+        None => rustls_native_certs::load_native_certs().certs,
+        Some(file) => CertificateDer::pem_file_iter(file).and_then(Iterator::collect).map_err(|why| {
+            Error::usage("bad_tls_file", format!("{} cannot be used as --ca-cert", file.display()))
+                .detail(why.to_string())
+        })?,
+    };
+    Ok(RootCerts::new_with_certs(&certs.iter().map(|cert| Certificate::from_der(cert).to_owned()).collect::<Vec<_>>()))
+}
+
 impl Paging {
     pub fn pairs(&self) -> Pairs {
         let cursor = self.cursor.clone().map(|cursor| ("cursor".to_owned(), cursor));
@@ -31,7 +46,19 @@ impl Paging {
 }
 
 impl Client {
-    pub fn new(global: &Global) -> Self {
+    pub fn new(global: &Global) -> Result<Self> {
+        Self::with(global, |url| Ok(TlsConfig::builder().root_certs(roots(global, url)?).build()))
+    }
+
+    /// Succeeds if the route does, and soon. It sends no token, and so takes any certificate: a health check calls loopback.
+    pub fn probe(global: &Global, path: &str) -> Result<()> {
+        let client = Self::with(global, |_| Ok(TlsConfig::builder().disable_verification(true).build()))?;
+        let request =
+            client.agent.get(format!("{}{path}", client.url)).config().timeout_global(Some(Duration::from_secs(5)));
+        client.answer(request.build().call()).map(drop)
+    }
+
+    fn with(global: &Global, tls: impl FnOnce(&str) -> Result<TlsConfig>) -> Result<Self> {
         let setting = |given: &Option<String>, file: &str| {
             let text = given
                 .clone()
@@ -43,8 +70,12 @@ impl Client {
         let url = format!("{}{}", if url.contains("://") { "" } else { "http://" }, url.trim_end_matches('/'));
         // A proxy from the environment would be handed the token and every row.
         let config = Agent::config_builder().http_status_as_error(false).proxy(None).max_redirects(0);
-        let agent = config.timeout_connect(Some(Duration::from_secs(10))).build().into();
-        Self { agent, url, authorization: format!("Bearer {}", setting(&global.token, TOKEN_FILE).unwrap_or_default()) }
+        let agent = config.tls_config(tls(&url)?).timeout_connect(Some(Duration::from_secs(10))).build().into();
+        Ok(Self {
+            agent,
+            url,
+            authorization: format!("Bearer {}", setting(&global.token, TOKEN_FILE).unwrap_or_default()),
+        })
     }
 
     /// The token goes in the fragment, which a browser sends to no server.
@@ -70,13 +101,6 @@ impl Client {
         )
     }
 
-    /// Succeeds if the route does, and soon.
-    pub fn probe(&self, path: &str) -> Result<()> {
-        let request =
-            self.agent.get(format!("{}{path}", self.url)).config().timeout_global(Some(Duration::from_secs(5)));
-        self.answer(request.build().call()).map(drop)
-    }
-
     pub fn post<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize) -> Result<T> {
         self.read(self.answer(
             self.agent.post(format!("{}{path}", self.url)).header("Authorization", &self.authorization).send_json(body),
@@ -96,6 +120,11 @@ impl Client {
         } else {
             why.to_string()
         };
+        if detail.contains("certificate") {
+            return Error::failed("bad_certificate", format!("the certificate at {place} is not trusted"))
+                .detail(detail)
+                .hint("give --url the name that it is made out to, and --ca-cert its issuer");
+        }
         Error::new(Kind::Unavailable, "serve_unreachable", format!("no walback answers at {place}"))
             .detail(detail)
             .hint("start `walback serve`, or point to it with --url or --data-dir")

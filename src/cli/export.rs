@@ -15,7 +15,7 @@ use crate::api::Frame;
 use crate::error::{Error, Kind, Result};
 use crate::inspect::Reader;
 use crate::inspect::export::{Export, Format, Request, Sink, Summary};
-use crate::journal::{DataDir, Journal};
+use crate::journal::{DataDir, Journal, audit};
 use crate::model::{Outcome, time::Zoneless};
 
 #[derive(Args)]
@@ -165,11 +165,14 @@ fn receive(console: Console, body: ureq::Body, sink: &mut dyn Sink) -> Result<Su
 }
 
 fn read_directory(console: Console, dir: &DataDir, request: &Request, sink: &mut dyn Sink) -> Result<Summary> {
-    let identity = dir.identity()?.ok_or_else(|| {
-        Error::failed("not_initialised", format!("{} holds no journal", dir.path().display()))
-            .hint("name the data directory with --data-dir")
-    })?;
-    let (view, cancel) = (Journal::read_only(dir, identity)?, Default::default());
+    let (view, cancel) = (Journal::read_only(dir, dir.require_identity()?)?, Default::default());
+    let asked = form_urlencoded::Serializer::new(String::new()).extend_pairs(query(request)).finish();
+    // Whoever can read the directory needs no leave from us, and it may be a read-only snapshot.
+    if let Err(error) =
+        audit(dir, &format!("user {}", nix::unistd::getuid()), "the data directory", &format!("export?{asked}"))
+    {
+        console.note(&format!("warning: this export is not on the record: {}", error.summary()));
+    }
     let export = Export::prepare(Reader::offline(view.clone(), &cancel), request)?;
     reading::warn(console, export.freshness());
     export.run(sink, &std::env::temp_dir(), &|| view.clone())
@@ -196,7 +199,7 @@ pub fn run(console: Console, global: &Global, exporting: Exporting) -> Result<Ou
     // The address that an idle directory has on record may now be that of another database's `serve`.
     let is_idle = !follow && dir.is_idle();
     let exported = match (!(offline || is_idle && global.url.is_none()))
-        .then(|| Client::new(global).stream("/v1/export", query(&request)))
+        .then(|| Client::new(global)?.stream("/v1/export", query(&request)))
     {
         Some(Ok(body)) => receive(console, body, sink),
         Some(Err(error)) if !(is_idle && error.problem.code == "serve_unreachable") => Err(error),

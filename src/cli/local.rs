@@ -2,8 +2,9 @@
 
 use std::{io::IsTerminal, path::Path};
 
-use super::args::{Global, Protection, Source};
+use super::args::{Global, Protection, Serving, Source};
 use super::{console::Console, render};
+use crate::api::Door;
 use crate::capture::{self, InitOptions, InitReport};
 use crate::error::{Error, Kind, Result};
 use crate::journal::DataDir;
@@ -30,7 +31,8 @@ pub fn init(console: Console, global: &Global, protection: &Protection, dry_run:
     console.result(&report, render::init).map(|_| report.outcome)
 }
 
-pub fn serve(global: &Global, protection: &Protection, listen: &str, init: bool, named: &[String]) -> Result<Outcome> {
+pub fn serve(global: &Global, serving: &Serving) -> Result<Outcome> {
+    let Serving { protection, listen, tls_cert, tls_key, read_token, named_target: named, .. } = serving;
     let read = |typed: &String| {
         let bad = || Error::usage("bad_target", "--named-target cannot be read").hint("write NAME=URL");
         let (name, url) = typed.split_once('=').filter(|(_, url)| url.contains(['=', ':'])).ok_or_else(bad)?;
@@ -38,7 +40,9 @@ pub fn serve(global: &Global, protection: &Protection, listen: &str, init: bool,
         Settings::resolve_with(url, &|_| None).map(|_| (name.to_owned(), url.to_owned()))
     };
     let named_targets = named.iter().filter(|typed| !typed.is_empty()).map(read).collect::<Result<_>>()?;
-    if init {
+    let (pair, tokens) = (tls_cert.as_ref().zip(tls_key.as_ref()), [global.token.as_ref(), read_token.as_ref()]);
+    let door = Door::open(listen, pair, serving.allow_plain_http, tokens)?;
+    if serving.init {
         match protect(global, protection, false) {
             Ok(report) => report
                 .unprotected
@@ -69,16 +73,10 @@ pub fn serve(global: &Global, protection: &Protection, listen: &str, init: bool,
             "the choice of schemas, tables and attribution is made by `init`; without --init it stays as it is"
         );
     }
-    let token = global.token.as_ref().map(|token| token.trim().to_owned()).filter(|token| !token.is_empty());
-    if token.as_ref().is_some_and(|token| !token.bytes().all(|byte| byte.is_ascii_graphic())) {
-        return Err(Error::usage("bad_token", "the token cannot be sent in a header")
-            .hint("use printable ASCII without spaces"));
-    }
     crate::api::serve(
         Settings::resolve(&protection.source.source)?,
         &DataDir::at(&global.data_dir),
-        listen,
-        token,
+        door,
         u64::from(protection.copy_rate) << 20,
         named_targets,
     )?;

@@ -5,6 +5,7 @@ mod client;
 mod console;
 mod export;
 mod follow;
+mod health;
 mod local;
 mod points;
 mod reading;
@@ -16,7 +17,7 @@ mod set_aside;
 
 use std::process::ExitCode;
 
-use args::{Cli, Command};
+use args::{Cli, Command, LogFormat};
 use clap::Parser;
 use client::Client;
 use console::Console;
@@ -33,12 +34,12 @@ pub fn main() -> ExitCode {
     let usual = if matches!(cli.command, Command::Rehearse(_)) { "warn" } else { "warn,walback=info" };
     let filter = tracing_subscriber::EnvFilter::new(std::env::var("WALBACK_LOG").unwrap_or_else(|_| usual.into()));
     let colours = std::io::IsTerminal::is_terminal(&std::io::stderr());
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_target(false)
-        .with_ansi(colours)
-        .with_writer(std::io::stderr)
-        .init();
+    let log = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(std::io::stderr);
+    match cli.global.log_format {
+        LogFormat::Text => log.with_ansi(colours).init(),
+        LogFormat::Json => log.json().flatten_event(true).init(),
+    }
+    let logs_failure = matches!((&cli.command, cli.global.log_format), (Command::Serve(_), LogFormat::Json));
 
     let console = Console { json: cli.global.json };
     ExitCode::from(match run(cli, console) {
@@ -47,7 +48,11 @@ pub fn main() -> ExitCode {
         Ok(Outcome::Refused) => 3,
         Ok(Outcome::Partial) => 4,
         Err(error) => {
-            console.failure(&error);
+            if logs_failure {
+                tracing::error!(code = error.problem.code, "{error}")
+            } else {
+                console.failure(&error)
+            }
             match error.kind {
                 Kind::Usage => 2,
                 Kind::Refused => 3,
@@ -79,29 +84,29 @@ fn run(Cli { command, global }: Cli, console: Console) -> Result<Outcome> {
     let client = || Client::new(&global);
     match command {
         Command::Init { protection, dry_run } => local::init(console, &global, &protection, dry_run),
-        Command::Serve { protection, listen, init, named_target } => {
-            local::serve(&global, &protection, &listen, init, &named_target)
-        }
+        Command::Serve(serving) => local::serve(&global, &serving),
         Command::Uninstall { source, yes } => local::uninstall(console, &global, &source, yes),
         Command::Demo { keep, stop } => local::demo(console, keep, stop.as_deref()),
         Command::Rehearse(flags) => rehearse::run(console, *flags),
         Command::Completions { shell } => local::completions(console, shell),
-        Command::Ready { wait } => reading::ready(console, &global, wait),
-        Command::Status => reading::status(console, &client()),
-        Command::Log { paging, reverse, selecting } => reading::log(console, &client(), selecting, reverse, &paging),
-        Command::Show { xid, full, paging } => reading::show(console, &client(), &xid, full, &paging),
-        Command::Report { limit, selecting } => reading::report(console, &client(), selecting, limit),
+        Command::Ready { wait } => health::ready(console, &global, wait),
+        Command::Doctor { source } => health::doctor(console, &client()?, source.as_deref()),
+        Command::Verify => health::verify(console, &global),
+        Command::Status => health::status(console, &client()?),
+        Command::Log { paging, reverse, selecting } => reading::log(console, &client()?, selecting, reverse, &paging),
+        Command::Show { xid, full, paging } => reading::show(console, &client()?, &xid, full, &paging),
+        Command::Report { limit, selecting } => reading::report(console, &client()?, selecting, limit),
         Command::History { table, key, reverse, full, paging } => {
-            reading::history(console, &client(), (table, key), [reverse, full], &paging)
+            reading::history(console, &client()?, (table, key), [reverse, full], &paging)
         }
         Command::Export(exporting) => export::run(console, &global, *exporting),
-        Command::Console => reading::web_console(console, &client()),
-        Command::Undo(undo) => running::undo(console, &client(), *undo),
-        Command::Point(command) => points::run(console, &client(), command),
-        Command::Redo(redo) => redo::run(console, &client(), *redo),
-        Command::Follow(command) => follow::run(console, &client(), command),
-        Command::SetAside(command) => set_aside::run(console, &client(), command),
-        Command::Plan(command) => running::plan(console, &client(), command),
-        Command::Job(command) => running::job(console, &client(), command),
+        Command::Console => reading::web_console(console, &client()?),
+        Command::Undo(undo) => running::undo(console, &client()?, *undo),
+        Command::Point(command) => points::run(console, &client()?, command),
+        Command::Redo(redo) => redo::run(console, &client()?, *redo),
+        Command::Follow(command) => follow::run(console, &client()?, command),
+        Command::SetAside(command) => set_aside::run(console, &client()?, command),
+        Command::Plan(command) => running::plan(console, &client()?, command),
+        Command::Job(command) => running::job(console, &client()?, command),
     }
 }

@@ -1,4 +1,4 @@
-//! The commands that only look: `status`, `log`, `show`, `report`, `history` and `console`.
+//! The commands that only look: `log`, `show`, `report`, `history` and `console`.
 
 use chrono::Utc;
 
@@ -7,7 +7,7 @@ use super::client::{Client, Pairs, path};
 use super::{console::Console, render};
 use crate::api::FromJournal;
 use crate::error::Result;
-use crate::inspect::{Change, Freshness, Report, RowHistory, Status, TransactionDetail, TransactionSummary};
+use crate::inspect::{Change, Freshness, Report, RowHistory, TransactionDetail, TransactionSummary};
 use crate::model::{Outcome, time::Zoneless};
 use crate::plan::Selection;
 use crate::recover::Page;
@@ -48,10 +48,6 @@ pub fn warn(console: Console, journal: &Freshness) {
         console.note(&format!("warning: {problem}"));
     }
     journal.warnings.iter().for_each(|warning| console.note(&format!("warning: {warning}")));
-}
-
-pub fn status(console: Console, client: &Client) -> Result<Outcome> {
-    console.result(&client.get::<Status>("/v1/status", vec![])?, render::status)
 }
 
 pub fn log(console: Console, client: &Client, selecting: Selecting, reverse: bool, paging: &Paging) -> Result<Outcome> {
@@ -99,16 +95,4 @@ pub fn history(
 pub fn web_console(console: Console, client: &Client) -> Result<Outcome> {
     client.stream("/v1/jobs", vec![("limit".to_owned(), "1".to_owned())])?;
     console.result(&serde_json::json!({ "url": client.console_url() }), |_| client.console_url())
-}
-
-pub fn ready(console: Console, global: &super::args::Global, wait: std::time::Duration) -> Result<Outcome> {
-    let started = std::time::Instant::now();
-    // A `serve` that is starting has yet to note its address, so each try looks it up anew.
-    while let Err(error) = Client::new(global).probe("/readyz") {
-        if started.elapsed() >= wait {
-            return Err(error);
-        }
-        std::thread::sleep(std::time::Duration::from_millis(100));
-    }
-    console.result(&serde_json::json!({}), |_| "Ready.".into())
 }

@@ -1,5 +1,6 @@
 //! Looks at the journal and at capture without changing anything.
 
+mod doctor;
 pub mod export;
 mod history;
 mod log;
@@ -10,6 +11,7 @@ mod status;
 mod suspects;
 mod timeline;
 
+pub use doctor::Diagnosis;
 pub use history::{RowHistory, RowRequest};
 pub use log::{Change, TransactionDetail, TransactionSummary};
 pub use reader::{Freshness, Reader};

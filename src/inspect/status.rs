@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 use utoipa::ToSchema;
 
+use super::Diagnosis;
 use crate::capture::{Capture, Server, State, Unprotected};
 use crate::error::{Error, Problem};
 use crate::model::{Gap, Lsn};
@@ -29,6 +30,10 @@ pub struct Status {
     pub lag_bytes: Option<u64>,
     /// WAL that the slot keeps on the source's disk.
     pub retained_wal_bytes: Option<u64>,
+    /// WAL that can be written before the server invalidates the slot. Null without a limit.
+    pub safe_wal_bytes: Option<u64>,
+    /// Under the data directory.
+    pub disk_free_bytes: Option<u64>,
     pub journal_bytes: u64,
     pub copy_bytes: u64,
     /// Work from this time on can be undone: the start of protection, or the end of the last gap.
@@ -42,6 +47,8 @@ pub struct Status {
     pub excluded_tables: Vec<String>,
     pub unprotected_tables: Vec<Unprotected>,
     pub problems: Vec<Problem>,
+    /// Risks that need no operator yet.
+    pub warnings: Vec<Problem>,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -53,9 +60,10 @@ pub struct TableStatus {
     pub reason: Option<String>,
 }
 
-pub fn status(capture: &Capture, cancel: &CancellationToken) -> Status {
-    let current =
-        matches!(capture.state(), State::Streaming | State::Starting) && capture.sync_within(SYNC_WAIT, cancel).is_ok();
+/// Without `cancel` it does not wait for the journal, and so cannot tell that it is current.
+pub fn status(capture: &Capture, cancel: Option<&CancellationToken>) -> Status {
+    let current = matches!(capture.state(), State::Streaming | State::Starting)
+        && cancel.is_some_and(|cancel| capture.sync_within(SYNC_WAIT, cancel).is_ok());
     let (server, view) = (capture.ask(Server::read).ok(), capture.journal.view());
     let identity = view.identity();
     let (state, mut problems) = match capture.state() {
@@ -64,16 +72,9 @@ pub fn status(capture: &Capture, cancel: &CancellationToken) -> Status {
         State::Reconnecting(error) => ("reconnecting", vec![error]),
         State::Halted(error) => ("halted", vec![error]),
     };
-    if server.as_ref().is_some_and(|server| server.installed && !(server.has_triggers() && server.has_publications())) {
-        problems.push(
-            Error::failed(
-                "installation_damaged",
-                "one of walback's event triggers or publications is missing or disabled",
-            )
-            .detail("new tables and schema changes may go unseen")
-            .hint("run `walback init` again"),
-        );
-    }
+    let (mut found, disk_free_bytes) = (Diagnosis::default(), capture.dir.free_bytes());
+    server.iter().for_each(|server| found.source(server, &identity.slot));
+    disk_free_bytes.inspect(|free| found.disk(*free));
     let (attribution, unattributed) = server.as_ref().and_then(|_| capture.attribution().ok()).unzip();
     problems.extend(unattributed.filter(|tables| !tables.is_empty()).map(|tables| {
         Error::failed(
@@ -108,6 +109,8 @@ pub fn status(capture: &Capture, cancel: &CancellationToken) -> Status {
         retained_wal_bytes: server
             .as_ref()
             .and_then(|server| Some(behind(server, server.slot(&identity.slot)?.restart?))),
+        safe_wal_bytes: server.as_ref().and_then(|server| server.slot(&identity.slot)?.safe_bytes),
+        disk_free_bytes,
         journal_bytes: view.bytes(),
         copy_bytes: view.copies().bytes(),
         tables: tables().filter(|table| table.membership.is_some()).map(table_status).collect(),
@@ -120,6 +123,7 @@ pub fn status(capture: &Capture, cancel: &CancellationToken) -> Status {
             .filter(|table| table.is_exposed())
             .map(|table| Unprotected::from(&**table))
             .collect(),
-        problems: problems.into_iter().map(|error| *error.problem).collect(),
+        problems: problems.into_iter().map(|error| *error.problem).chain(found.problems).collect(),
+        warnings: found.warnings,
     }
 }

@@ -27,7 +27,7 @@ pub struct TableCopy {
     pub lsn: Lsn,
     pub time: DateTime<Utc>,
     #[serde(skip)]
-    path: PathBuf,
+    pub(super) path: PathBuf,
     #[serde(skip)]
     pub bytes: u64,
 }
@@ -92,6 +92,10 @@ impl CopyStore {
     /// Oldest first.
     pub fn of(&self, table: Oid) -> Vec<Arc<TableCopy>> {
         self.copies.read().expect("the copier panicked").get(&table).cloned().unwrap_or_default()
+    }
+
+    pub fn all(&self) -> Vec<Arc<TableCopy>> {
+        self.copies.read().expect("the copier panicked").values().flatten().cloned().collect()
     }
 
     pub fn bytes(&self) -> u64 {

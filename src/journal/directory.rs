@@ -101,6 +101,18 @@ impl DataDir {
         Ok(Some(serde_json::from_value(fields)?))
     }
 
+    pub fn require_identity(&self) -> Result<Identity> {
+        self.identity()?.ok_or_else(|| {
+            Error::failed("not_initialised", format!("{} holds no journal", self.0.display()))
+                .hint("name the data directory with --data-dir")
+        })
+    }
+
+    pub fn free_bytes(&self) -> Option<u64> {
+        let disk = nix::sys::statvfs::statvfs(&self.0).ok()?;
+        Some((disk.blocks_available() as u128 * disk.fragment_size() as u128) as u64)
+    }
+
     pub fn claim(&self, identity: &Identity) -> Result<()> {
         write_atomically(&self.0.join(IDENTITY), &serde_json::to_vec_pretty(identity)?)
     }

@@ -9,7 +9,7 @@ use bytes::{Buf, BufMut, Bytes};
 use crate::error::{Error, Result};
 
 /// Kind, stored length, plain length, checksum of the body, checksum of the header so far.
-const HEADER: usize = 1 + 8 + 8 + 4 + 4;
+pub const HEADER: usize = 1 + 8 + 8 + 4 + 4;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
@@ -30,7 +30,11 @@ pub struct Frame {
 pub fn damaged(offset: u64) -> Error {
     Error::failed("journal_damaged", "the journal is damaged")
         .detail(format!("the block at byte {offset} of a segment file fails its checksum"))
-        .hint("restore the data directory from a backup, or select only work from after the damage")
+        .hint("try again: from now on it is a gap, and `walback verify` finds any other")
+}
+
+pub fn is_damage(error: &Error) -> bool {
+    error.problem.code == "journal_damaged"
 }
 
 pub fn encode(kind: Kind, body: &[u8], out: &mut Vec<u8>) -> Result<()> {

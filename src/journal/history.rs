@@ -35,5 +35,7 @@ impl History {
                 self.undos.push(Arc::new(transaction.clone()));
             }
         }
+        // Damage is found in any order.
+        self.gaps.sort_by_key(|gap| gap.to_lsn);
     }
 }

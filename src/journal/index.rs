@@ -3,6 +3,7 @@
 //! sled's `flush` does not fsync, so the index is never trusted across a restart: it is rebuilt from the segments.
 
 use std::ops::{Range, RangeInclusive};
+use std::os::unix::fs::DirBuilderExt;
 use std::{collections::BTreeSet, fs, path::Path};
 
 use chrono::{DateTime, Utc};
@@ -147,6 +148,7 @@ impl Index {
     /// Without a path it is temporary.
     pub fn create(path: Option<&Path>) -> Result<Self> {
         path.filter(|path| path.exists()).map(fs::remove_dir_all).transpose()?;
+        path.map(|path| fs::DirBuilder::new().mode(0o700).create(path)).transpose()?;
         let config = path.map_or_else(|| sled::Config::new().temporary(true), |path| sled::Config::new().path(path));
         let db = config.cache_capacity(8 << 20).flush_every_ms(Some(5000)).open()?;
         Ok(Self {

@@ -3,7 +3,9 @@
 //! Always: readers see whole transactions, and only those synced to disk. Nothing lives only in sled.
 //! Sequence values are not journaled. `docs/journal.md` gives the format.
 
+mod audit;
 mod copies;
+mod damage;
 mod directory;
 mod frame;
 mod history;
@@ -17,7 +19,9 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, RwLock};
 
+pub use audit::audit;
 pub use copies::{Base, CopyStore, TableCopy};
+pub use damage::Verification;
 pub use directory::{DataDir, Identity, write_atomically};
 pub use history::History;
 pub use index::{Span, Window};
@@ -32,6 +36,8 @@ use segment::{Start, Summary};
 pub struct Journal {
     identity: Identity,
     segments: PathBuf,
+    /// Whether this process has the data directory, and may write to it.
+    is_owned: bool,
     index: Index,
     copies: CopyStore,
     head: RwLock<reader::Head>,
@@ -49,23 +55,29 @@ impl Journal {
     fn open_with(dir: &DataDir, identity: Identity, segment_bytes: u64) -> Result<(Arc<Self>, Writer)> {
         let index = Index::create(Some(&dir.path().join("index")))?;
         let copies = CopyStore::open(dir.subdirectory("copies")?, true)?;
-        let (journal, summary) = Self::load(dir.subdirectory("segments")?, identity, index, copies)?;
+        let (journal, summary) = Self::load(dir.subdirectory("segments")?, identity, index, copies, true)?;
         Ok((journal.clone(), Writer::resume(journal, summary, segment_bytes)?))
     }
 
     /// The journal as it lies on disk, without writing anything there.
     pub fn read_only(dir: &DataDir, identity: Identity) -> Result<View> {
         let copies = CopyStore::open(dir.path().join("copies"), false)?;
-        Ok(Self::load(dir.path().join("segments"), identity, Index::create(None)?, copies)?.0.view())
+        Ok(Self::load(dir.path().join("segments"), identity, Index::create(None)?, copies, false)?.0.view())
     }
 
     /// Returns it with the segment to append to.
-    fn load(segments: PathBuf, identity: Identity, index: Index, copies: CopyStore) -> Result<(Arc<Self>, Summary)> {
+    fn load(
+        segments: PathBuf,
+        identity: Identity,
+        index: Index,
+        copies: CopyStore,
+        is_owned: bool,
+    ) -> Result<(Arc<Self>, Summary)> {
         let mut head = reader::Head::new(identity.start_lsn);
         let mut history = History::new(&identity.id);
         let mut unsealed = None;
         let mut numbers = segment::numbers(&segments)?.into_iter().peekable();
-        let mut next_number = 1;
+        let (mut next_number, known, mut quarantined) = (1, damage::load(&segments)?, Vec::new());
         while let Some(number) = numbers.next() {
             next_number = number + 1;
             let Some((summary, sealed)) = segment::load(&segments, number)? else { continue };
@@ -73,17 +85,28 @@ impl Journal {
                 history.gaps.push(lost(head.position, &summary.start, &segments));
             }
             history.absorb(&summary.noted, &summary.gaps);
+            // An unsealed one has just been cut back to its damage, and other bytes will come to lie there.
+            for own in known.iter().filter(|own| sealed && own.segment == number) {
+                history.absorb(&[], std::slice::from_ref(&own.gap));
+                quarantined.push(own.clone());
+            }
             let reopen = !sealed && numbers.peek().is_none();
             let closed = summary.spans.len().saturating_sub(reopen.into());
             summary.spans[..closed].iter().try_for_each(|span| index.insert(span))?;
             head.absorb(&summary, summary.spans.get(closed));
             unsealed = reopen.then_some(summary);
         }
-        head.history = Arc::new(history);
+        if is_owned && quarantined.len() < known.len() {
+            damage::save(&segments, &quarantined)?;
+        }
+        (head.history, head.quarantined) = (Arc::new(history), Arc::new(quarantined));
         let start = Start { first: head.end, position: head.position, time: chrono::Utc::now() };
         let summary = unsealed.unwrap_or_else(|| Summary::new(next_number, start));
         let (tail, recent_file) = Default::default();
-        Ok((Arc::new(Self { identity, segments, index, copies, head: RwLock::new(head), tail, recent_file }), summary))
+        Ok((
+            Arc::new(Self { identity, segments, is_owned, index, copies, head: RwLock::new(head), tail, recent_file }),
+            summary,
+        ))
     }
 
     fn open_segment(&self, number: u64) -> Result<Arc<File>> {

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::ops::Range;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use bytes::Bytes;
 
+use super::damage::Quarantine;
 use super::frame::{Frame, Kind, damaged};
 use super::index::{Span, Window};
 use super::segment::{Commits, Summary};
@@ -20,6 +21,7 @@ type Layouts = Arc<Vec<Arc<Layout>>>;
 #[derive(Clone, Default)]
 pub(super) struct Head {
     pub history: Arc<History>,
+    pub quarantined: Arc<Vec<Quarantine>>,
     pub position: Lsn,
     pub end: EventId,
     /// The span that is still growing. It enters the index when it is full.
@@ -65,6 +67,14 @@ impl View {
         let mut history = self.history().clone();
         history.gaps.retain(|gap| gap.from_lsn < lsn);
         Self::new(self.journal.clone(), Head { history: Arc::new(history), ..(*self.head).clone() })
+    }
+
+    pub(super) fn journal(&self) -> &Arc<Journal> {
+        &self.journal
+    }
+
+    pub(super) fn segment_lengths(&self) -> &BTreeMap<u64, u64> {
+        &self.head.bytes
     }
 
     pub fn identity(&self) -> &Identity {
@@ -144,12 +154,18 @@ impl View {
     /// The transactions of one span that are in the window.
     pub fn read(&self, span: &Span, window: &Window) -> Result<Vec<Entry>> {
         let wanted = |entry: &Entry| entry.txn.events.end <= span.events.end && window.admits(&entry.txn);
-        if span.events.end < self.end() {
-            return Ok(self.parse(span.segment, span.bytes.clone())?.into_iter().filter(wanted).collect());
+        let damaged = self
+            .head
+            .quarantined
+            .iter()
+            .filter(|own| (own.segment, own.bytes.start) == (span.segment, span.bytes.start));
+        let start = damaged.map(|own| own.bytes.end).max().unwrap_or(span.bytes.start);
+        if span.events.end < self.end() || start >= span.bytes.end {
+            return Ok(self.parse(span.segment, start..span.bytes.end)?.into_iter().filter(wanted).collect());
         }
         let mut tail = self.journal.tail.lock().expect("a reader panicked");
-        if (tail.segment, tail.bytes.start) != (span.segment, span.bytes.start) {
-            *tail = Tail { segment: span.segment, bytes: span.bytes.start..span.bytes.start, entries: Vec::new() };
+        if (tail.segment, tail.bytes.start) != (span.segment, start) {
+            *tail = Tail { segment: span.segment, bytes: start..start, entries: Vec::new() };
         }
         if tail.bytes.end < span.bytes.end {
             let added = self.parse(span.segment, tail.bytes.end..span.bytes.end)?;
@@ -160,6 +176,13 @@ impl View {
     }
 
     fn parse(&self, segment: u64, bytes: Range<u64>) -> Result<Vec<Entry>> {
+        if bytes.is_empty() {
+            return Ok(Vec::new());
+        }
+        self.groups(segment, bytes.clone()).map_err(|error| self.journal.met(error, segment, bytes.start))
+    }
+
+    fn groups(&self, segment: u64, bytes: Range<u64>) -> Result<Vec<Entry>> {
         let file = self.journal.open_segment(segment)?;
         let mut entries = Vec::new();
         let (mut group_start, mut offset, mut weight) = (bytes.start, bytes.start, 0);
@@ -170,8 +193,9 @@ impl View {
             if frame.kind == Kind::Commits {
                 let commits: Commits = postcard::from_bytes(&frame.body(&file)?)?;
                 let (bytes, layouts) = (group_start..frame.offset, self.head.layouts[&segment].clone());
+                let (journal, file) = (Arc::downgrade(&self.journal), file.clone());
                 let group =
-                    Arc::new(Group { file: file.clone(), bytes, layouts, weight, first_block: OnceLock::new() });
+                    Arc::new(Group { journal, segment, file, bytes, layouts, weight, first_block: OnceLock::new() });
                 let entry = |(txn, offset)| Entry { txn: Arc::new(txn), group: group.clone(), offset };
                 entries.extend(commits.transactions.into_iter().map(entry));
                 group_start = offset;
@@ -190,6 +214,9 @@ pub(super) struct Tail {
 }
 
 struct Group {
+    /// Weak, as the journal keeps the newest groups.
+    journal: Weak<Journal>,
+    segment: u64,
     file: Arc<File>,
     bytes: Range<u64>,
     layouts: Layouts,
@@ -201,7 +228,13 @@ struct Group {
 
 impl Group {
     fn block(&self, offset: u64) -> Result<(Bytes, u64)> {
-        let read = || Frame::at(&self.file, offset).and_then(|frame| Ok((frame.body(&self.file)?, frame.end())));
+        let read = || {
+            let block = Frame::at(&self.file, offset).and_then(|frame| Ok((frame.body(&self.file)?, frame.end())));
+            block.map_err(|error| match self.journal.upgrade() {
+                Some(journal) => journal.met(error, self.segment, offset),
+                None => error,
+            })
+        };
         match self.first_block.get() {
             _ if !self.bytes.contains(&offset) => Err(damaged(offset)),
             _ if offset != self.bytes.start => read(),

@@ -24,7 +24,7 @@ use crate::error::Result;
 use crate::model::{EventId, Gap, Layout, Lsn, Note, Transaction};
 
 /// The last byte is the format's version.
-const MAGIC: &[u8; 8] = b"walback\x01";
+pub const MAGIC: &[u8; 8] = b"walback\x01";
 
 /// About this much of a segment goes under one index entry.
 const SPAN_BYTES: u64 = 256 * 1024;
@@ -125,7 +125,7 @@ pub fn numbers(dir: &Path) -> Result<Vec<u64>> {
 /// `None` where the bytes are damaged. A failing disk stays an error: dropping data is no answer to that.
 fn sound<T>(read: Result<T>) -> Result<Option<T>> {
     match read {
-        Err(error) if error.problem.code == "journal_damaged" => Ok(None),
+        Err(error) if frame::is_damage(&error) => Ok(None),
         read => read.map(Some),
     }
 }

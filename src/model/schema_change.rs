@@ -61,7 +61,9 @@ pub struct Command {
 
 impl Command {
     pub fn describe(&self) -> String {
-        format!("{} {}", self.tag, super::words::list(&self.objects)).trim_end().to_owned()
+        // The server names a default "for" its column.
+        let objects = self.objects.iter().filter(|name| !name.starts_with("for "));
+        format!("{} {}", self.tag, super::words::list(objects)).trim_end().to_owned()
     }
 
     /// A refresh recomputes a view from its tables: there is nothing in it to take back.

@@ -3,6 +3,7 @@
 pub mod dump;
 mod failure;
 mod files;
+mod pooler;
 mod replication;
 mod session;
 mod settings;
@@ -12,6 +13,7 @@ mod transport;
 pub use replication::{Replication, StreamMessage};
 pub use session::{Session, runtime};
 pub use settings::Settings;
+pub use tls::crypto_provider;
 
 pub const PIN_SETTINGS: &str = include_str!("../../sql/pin_settings.sql");
 

@@ -29,10 +29,12 @@ pub enum StreamMessage {
 pub struct Replication {
     socket: Socket,
     input: BytesMut,
+    /// The process id that the server gave for cancel requests.
+    process: Option<i32>,
 }
 
 fn broken(why: impl ToString) -> Error {
-    unreachable(format!("the replication connection broke: {}", why.to_string()))
+    unreachable(format!("the connection broke: {}", why.to_string()))
 }
 
 fn server_error(body: &ErrorResponseBody) -> Error {
@@ -50,8 +52,8 @@ impl Replication {
         let endpoint = beside.endpoint();
         transport::connect(settings, endpoint, async |socket, tls, attempt| {
             let (socket, binding) = secure(socket, tls, &endpoint.host, attempt).await?;
-            let mut connection = Self { socket, input: BytesMut::new() };
-            connection.log_in(settings, endpoint, binding).await?;
+            let mut connection = Self { socket, input: BytesMut::new(), process: None };
+            connection.log_in(settings, endpoint, binding, true).await?;
             connection.send(|out| frontend::query(PIN_SETTINGS, out)).await?;
             connection.until_ready().await?;
             Ok(connection)
@@ -59,14 +61,47 @@ impl Replication {
         .await
     }
 
-    async fn log_in(&mut self, settings: &Settings, endpoint: &Endpoint, binding: Option<Vec<u8>>) -> Result<()> {
+    /// Whether the process that runs statements is the one that answered the login. It uses an ordinary connection.
+    pub(super) async fn is_direct(settings: &Settings, endpoint: &Endpoint) -> Result<bool> {
+        transport::connect(settings, endpoint, async |socket, tls, attempt| {
+            let (socket, binding) = secure(socket, tls, &endpoint.host, attempt).await?;
+            let mut connection = Self { socket, input: BytesMut::new(), process: None };
+            connection.log_in(settings, endpoint, binding, false).await?;
+            let sql = format!("select where pg_catalog.pg_backend_pid() = {}", connection.process.unwrap_or_default());
+            connection.send(|out| frontend::query(&sql, out)).await?;
+            let mut is_direct = false;
+            loop {
+                match connection.frame().await?[0] {
+                    b'D' => is_direct = true,
+                    b'Z' => break,
+                    _ => {}
+                }
+            }
+            connection
+                .send(|out| {
+                    frontend::terminate(out);
+                    Ok(())
+                })
+                .await
+                .map(|()| is_direct)
+        })
+        .await
+    }
+
+    async fn log_in(
+        &mut self,
+        settings: &Settings,
+        endpoint: &Endpoint,
+        binding: Option<Vec<u8>>,
+        replicates: bool,
+    ) -> Result<()> {
         let mut parameters = vec![
             ("user", settings.user.as_str()),
             ("database", &settings.database),
             ("application_name", &settings.application),
-            ("replication", "database"),
             ("client_encoding", "UTF8"),
         ];
+        parameters.extend(replicates.then_some(("replication", "database")));
         parameters.extend(settings.options.as_deref().map(|options| ("options", options)));
         self.send(|out| frontend::startup_message(parameters, out)).await?;
 
@@ -206,8 +241,13 @@ impl Replication {
     }
 
     async fn until_ready(&mut self) -> Result<()> {
-        while self.frame().await?[0] != b'Z' {}
-        Ok(())
+        loop {
+            match &self.frame().await?[..] {
+                [b'K', _, _, _, _, key @ ..] => self.process = key.first_chunk().copied().map(i32::from_be_bytes),
+                [b'Z', ..] => return Ok(()),
+                _ => {}
+            }
+        }
     }
 }
 

@@ -60,6 +60,7 @@ impl Session {
     }
 
     async fn log_in(settings: &Settings, endpoint: &Endpoint) -> Result<Self> {
+        super::pooler::refuse(settings, endpoint).await?;
         let mut config = Config::new();
         config.user(&settings.user).dbname(&settings.database).application_name(&settings.application);
         config.channel_binding(match settings.channel_binding {

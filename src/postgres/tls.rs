@@ -37,9 +37,13 @@ pub fn end_point_hash(cert: &[u8]) -> Option<Vec<u8>> {
     })
 }
 
-pub fn config(settings: &Settings) -> Result<ClientConfig> {
+pub fn crypto_provider() -> Arc<CryptoProvider> {
     #[allow(deprecated, reason = "the post-quantum provider needs more than a C compiler to build")]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
+pub fn config(settings: &Settings) -> Result<ClientConfig> {
+    let provider = crypto_provider();
     let verifier = Verifier::new(settings, provider.clone())?;
     let builder = ClientConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()

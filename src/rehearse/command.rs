@@ -11,9 +11,21 @@ use nix::unistd::Pid;
 use tokio_util::sync::CancellationToken;
 
 use crate::error::{Error, Result};
+use crate::postgres::Settings;
 
 /// How long an interrupted command may take to end by itself.
 const GRACE: Duration = Duration::from_secs(5);
+
+/// Whether a URL, in the dialect of any driver, has this host, port and database.
+pub fn leads_to(url: &str, source: &Settings) -> bool {
+    let rest = url.split_once("://").map(|(_, rest)| rest.split_once('?').map_or(rest, |(place, _)| place));
+    let is_local = |host: &str| host.starts_with('/') || ["localhost", "127.0.0.1", "::1"].contains(&host);
+    Settings::resolve(&rest.map_or(url.to_owned(), |rest| format!("postgres://{rest}"))).is_ok_and(|named| {
+        let (one, other) = (&named.endpoints[0], &source.endpoints[0]);
+        (&named.database, one.port) == (&source.database, other.port)
+            && (one.host == other.host || is_local(&one.host) && is_local(&other.host))
+    })
+}
 
 pub fn shell(script: &str) -> Vec<OsString> {
     ["sh", "-c", script].map(OsString::from).into()

@@ -20,6 +20,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::capture::{self, InitOptions, Server};
 use crate::error::{Error, Result};
+use crate::model::words;
 use crate::postgres::{Session, Settings, runtime};
 use crate::recover::PlanRequest;
 
@@ -50,11 +51,13 @@ pub struct Options {
 fn interrupts() -> Result<[CancellationToken; 2]> {
     let _runtime = runtime().enter();
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut hangup = signal(SignalKind::hangup())?;
     let tokens: [CancellationToken; 2] = Default::default();
     let own = tokens.clone();
     runtime().spawn(async move {
-        for token in own {
-            tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
+        for (token, is_first) in own.into_iter().zip([true, false]) {
+            // A closing terminal may hang up more than once.
+            tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {}, _ = hangup.recv(), if is_first => {} }
             token.cancel();
         }
     });
@@ -89,7 +92,20 @@ fn require_unprotected(session: &Session) -> Result<Option<String>> {
 /// Fails only if the rehearsal could not begin. `tell` gets its progress.
 pub fn rehearse(options: &Options, tell: &dyn Fn(&str)) -> Result<Rehearsal> {
     options.undo.lock_limit()?;
+    let PlanRequest { fill, delta, .. } = &options.undo;
+    if !fill.iter().all(|typed| typed.contains('=')) || !fill.iter().chain(delta).all(|typed| typed.contains('.')) {
+        return Err(Error::usage("usage", "--delta or --fill cannot be read")
+            .hint("write TABLE.COLUMN for --delta, and TABLE.COLUMN=SQL for --fill"));
+    }
     let settings = Settings::resolve(&options.source)?;
+    if let Some(url) =
+        std::env::var("DATABASE_URL").ok().filter(|url| *url != options.source && !command::leads_to(url, &settings))
+    {
+        let elsewhere = Error::usage("another_database", "DATABASE_URL does not name the database of --source");
+        return Err(elsewhere
+            .detail(if url.is_empty() { "it is empty" } else { "the migration would run there, unprotected" })
+            .hint("correct it, or unset it and it is set for the commands"));
+    }
     let turn = Session::connect(&settings)?;
     let inherited = require_unprotected(&turn)?;
     let [cancel, give_up] = interrupts()?;
@@ -104,6 +120,12 @@ pub fn rehearse(options: &Options, tell: &dyn Fn(&str)) -> Result<Rehearsal> {
         Rehearsal { database: settings.place(), warnings: inherited.into_iter().collect(), ..Rehearsal::default() };
     let unprotected = protection.unprotected.iter();
     report.warnings.extend(unprotected.map(|table| format!("{} cannot be protected: {}", table.table, table.reason)));
+
+    report
+        .warnings
+        .extend((!protection.excluded.is_empty()).then(|| {
+            format!("left out, so nothing here is said of their rows: {}", words::list(&protection.excluded))
+        }));
 
     run::Run { options, settings: &settings, appliance: &appliance, cancel, give_up, tell }.play(&mut report);
     if let Err(error) = appliance.uninstall() {

@@ -9,11 +9,11 @@ use tokio_util::sync::CancellationToken;
 
 use super::appliance::{Appliance, Undone};
 use super::compare::{Rows, Schema, Stage};
-use super::documents::{Check, Finding, Rehearsal, Step, UndoStep};
+use super::documents::{Check, Finding, FindingKind, Rehearsal, Step, UndoStep};
 use super::locks::Locks;
 use super::{FailOn, Options, command};
 use crate::error::{Error, Kind, Result};
-use crate::model::{EventId, Outcome, Transaction, words};
+use crate::model::{EventId, Oid, Outcome, Transaction, words};
 use crate::plan::{self, Policy};
 use crate::postgres::{Session, Settings};
 use crate::recover::PlanRequest;
@@ -101,7 +101,8 @@ impl Run<'_> {
         // Casts are to mean what they meant to the migration.
         session.run("reset timezone; set client_min_messages = warning; set lock_timeout = '60s'")?;
         (self.tell)("Taking the fingerprint");
-        let (schema, rows) = (Schema::read(&session)?, Rows::start(&session)?);
+        let (schema, mut rows) = (Schema::read(&session)?, Rows::start(&session)?);
+        rows.follows_successors = self.options.down.is_some();
         Ok(Start { session, schema, rows, mark: self.appliance.mark(&self.cancel)? })
     }
 
@@ -162,7 +163,7 @@ impl Run<'_> {
             self.command(session, &options.command, ("command_failed", "the migration"))
         })??;
         self.appliance.transactions(migration.clone())?.try_for_each(|txn| txn.map(|txn| locks.read(&txn)))?;
-        let is_idle = step.transactions == 0;
+        let (committed, rows) = (step.transactions, step.rows);
         (report.migration, report.locks) = (Some(step), locks.finish());
         if !report.check("migration", ran) {
             return Ok(());
@@ -170,6 +171,20 @@ impl Run<'_> {
         let bookkeeping = self.bookkeeping(session)?;
         start.rows.take(session, Stage::Migrated)?;
         report.destroyed = start.rows.destroyed(session, &bookkeeping)?;
+        let migrated = Schema::read(session)?;
+        let changes = start.schema.differences(&migrated, &BTreeSet::new());
+        let is_idle = committed == 0 && changes.is_empty();
+        report.destroyed.extend(
+            changes
+                .into_iter()
+                .filter(|found| found.object.starts_with("large object ") && found.kind != FindingKind::Extra),
+        );
+        let leapt: Vec<_> =
+            start.schema.advances(&migrated).filter(|(_, by)| *by > rows.into()).map(|(name, _)| name).collect();
+        report.warnings.extend(
+            (!leapt.is_empty())
+                .then(|| format!("moved on, which no rollback is asked to take back: {}", words::list(leapt))),
+        );
         report.empty_tables =
             start.rows.empty_tables().filter(|table| !bookkeeping.contains(*table)).cloned().collect();
         report.empty_tables.sort_by_key(|table| report.locks.iter().all(|lock| lock.table != *table));
@@ -178,10 +193,14 @@ impl Run<'_> {
         }
 
         if let Some(traffic) = &options.traffic {
-            let schema = Schema::read(session)?;
-            let (mut ran, step, _) =
+            let (mut ran, step, events) =
                 self.command(session, &command::shell(traffic), ("traffic_failed", "the traffic"))?;
-            let changes = schema.differences(&Schema::read(session)?, &BTreeSet::new());
+            let written = Schema::read(session)?;
+            let changes = migrated.differences(&written, &BTreeSet::new());
+            start.schema.expect_drawn(&migrated, &written);
+            if options.down.is_some() {
+                report.unproven_tables = self.new_tables(start, events)?;
+            }
             if ran.is_ok() && !changes.is_empty() {
                 ran = Err(Error::failed(
                     "traffic_failed",
@@ -216,6 +235,17 @@ impl Run<'_> {
         Ok(())
     }
 
+    /// The tables that were written between two marks and were not there at the start.
+    fn new_tables(&self, start: &Start, events: Range<EventId>) -> Result<Vec<String>> {
+        let mut tables = BTreeSet::new();
+        self.appliance.transactions(events)?.try_for_each(|txn| txn.map(|txn| tables.extend(txn.tables())))?;
+        let name = |table: Oid| {
+            start.session.value::<String>("select $1::oid::regclass::text", &[&table]).map(|name| (table, name))
+        };
+        let named = tables.into_iter().map(name).collect::<Result<Vec<_>>>()?;
+        Ok(named.into_iter().filter(|(table, name)| !start.rows.knows(*table, name)).map(|(_, name)| name).collect())
+    }
+
     /// Returns why it was refused, if it was.
     fn undo(&self, migration: Range<EventId>, report: &mut Rehearsal) -> Result<Option<Error>> {
         (self.tell)("Undoing the migration");
@@ -232,12 +262,16 @@ impl Run<'_> {
                 });
                 Ok(None)
             }
+            Err(error) if error.problem.code == "lock_time_exceeded" => {
+                Err(error.hint("raise --max-lock-time, or plan to undo it in batches"))
+            }
+            Err(error) if error.kind == Kind::Usage => Err(error.hint("correct --delta or --fill")),
             Err(error) if error.kind == Kind::Refused => {
                 let hint = match error.problem.code.as_str() {
                     "conflicts" if report.traffic.is_some() => {
                         "if the traffic is in the way, say what wins with --on-conflict, --delta or --fill"
                     }
-                    "lock_time_exceeded" => "raise --max-lock-time, or plan to undo it in batches",
+
                     _ => {
                         "move that step to a migration of its own, or write a rollback for it and test that with --down"
                     }
@@ -259,7 +293,7 @@ impl Run<'_> {
         let mut findings = start.schema.differences(&Schema::read(&start.session)?, ignored);
         findings.extend(start.rows.differences(
             &start.session,
-            ignored,
+            &|table| !ignored.contains(table),
             (kept, self.options.down.is_some()),
             unproven,
         )?);
@@ -272,11 +306,20 @@ impl Run<'_> {
         let ignored = if report.down.is_some() { self.bookkeeping(&start.session)? } else { BTreeSet::new() };
         report.differences =
             self.differences(start, &ignored, report.traffic.is_some(), &mut report.unproven_tables)?;
+        let stale = start.rows.differences(
+            &start.session,
+            &|table| ignored.contains(table),
+            (false, false),
+            &mut Vec::new(),
+        )?;
+        report.warnings.extend((!stale.is_empty()).then(|| {
+            format!("check that the tool would run the migration again; its records differ: {}", summary(&stale))
+        }));
         if !report.unproven_tables.is_empty() {
             let tables = words::list(&report.unproven_tables);
-            report
-                .warnings
-                .push(format!("where the traffic wrote over the migration, the result cannot be checked: {tables}"));
+            report.warnings.push(format!(
+                "where the traffic wrote to what the migration made or changed, the result cannot be checked: {tables}"
+            ));
         }
         let hint = match report.down {
             Some(_) => "mend the down migration; without --down, walback's own undo is rehearsed",

@@ -125,7 +125,7 @@ fn every_documented_route_needs_the_token_that_serve_made() {
     for (path, methods) in paths {
         for method in methods.as_object().unwrap().keys() {
             let status = walback.http_as("wrong", &method.to_uppercase(), &path.replace(['{', '}'], ""), "").0;
-            assert_eq!(status, if path.starts_with("/v1/") { 401 } else { 200 }, "{method} {path}");
+            assert_eq!(status, if path.ends_with('z') { 200 } else { 401 }, "{method} {path}");
         }
     }
     let mut found = Vec::new();

@@ -165,7 +165,7 @@ fn an_irreversible_migration_and_a_failed_command_are_told_apart() {
 #[test]
 fn the_traffic_is_kept_and_may_stand_in_the_way() {
     let stage = Stage::new();
-    let traffic = sql("update customer set cents = 0 where id = 2; delete from customer where id = 3; update customer set id = 40 where id = 4;
+    let traffic = sql("update customer set cents = 0 where id = 2; delete from customer where id = 3;
                        insert into customer (cents) values (1); insert into event values ('c')");
     let migration = "alter table customer drop email; update customer set mood = 'glad'; alter table event drop n";
     stage.rehearse(&["--traffic", &traffic], migration, 0).says(&["with the traffic's writes"]);
@@ -208,14 +208,62 @@ fn a_down_migration_shows_the_data_that_it_loses() {
 }
 
 #[test]
+fn a_down_migration_never_passes_as_exact_where_the_traffic_hides_the_truth() {
+    let cluster = server("");
+    let swap = "create table c2 (like customer including all); insert into c2 select * from customer; alter table customer rename to old; alter table c2 rename to customer";
+    let (back, insert) =
+        ("drop table customer; alter table old rename to customer", "insert into customer (cents) values (1)");
+    let moved = |from, to| {
+        format!(
+            "alter table customer add {to} numeric(8, 2); update customer set {to} = {from}; alter table customer drop {from}"
+        )
+    };
+    for (migration, traffic, down, code, said) in [
+        ("update customer set cents = cents * 2", "update customer set cents = cents + 1", "", 0, "as far as"),
+        (
+            "alter table event drop n",
+            "update event set what = what || '!'",
+            "alter table event add n int",
+            0,
+            "as far as",
+        ),
+        (
+            "alter table customer drop cents",
+            "update customer set id = id + 20",
+            "alter table customer add cents numeric(8, 2)",
+            0,
+            "as far as",
+        ),
+        (
+            &moved("cents", "price"),
+            "update customer set price = 0 where id = 1",
+            &moved("price", "cents"),
+            0,
+            "as far as",
+        ),
+        ("create table n (id int)", "insert into n values (1)", "drop table n", 0, "as far as"),
+        (swap, insert, back, 3, "1 row missing"),
+        (swap, insert, &format!("insert into old select * from customer on conflict do nothing; {back}"), 0, "exactly"),
+        ("", insert, "select setval('customer_id_seq', 10)", 3, "repeat values"),
+        ("update schema_migrations set version = '2'", "", "", 0, "its records differ"),
+    ] {
+        Stage::at(Db::create(&cluster, "live", SHOP))
+            .rehearse(&["--traffic", &sql(traffic), "--down", &sql(down)], migration, code)
+            .says(&[said]);
+    }
+}
+
+#[test]
 fn it_refuses_a_protected_database_and_cleans_up_when_interrupted() {
     let stage = Stage::new();
     let before = stage.db.everything();
+    let elsewhere = stage.db.url.replace("postgres:", "postgresql+psycopg:") + "2";
+    Ran::of(stage.command(&[], "drop table event").env("DATABASE_URL", elsewhere)).exits(2).says(&["DATABASE_URL"]);
     let slow = "drop table event; update customer set email = null where pg_sleep(600) is not null";
     let mut running = Process(stage.command(&[], slow).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap());
     stage.db.wait_until("select count(*) = 1 from pg_stat_activity where wait_event = 'PgSleep'");
     stage.walback.run(&["rehearse", "--", "true"]).exits(3).says(&["another rehearsal"]);
-    kill(Pid::from_raw(running.0.id() as i32), Signal::SIGTERM).unwrap();
+    kill(Pid::from_raw(running.0.id() as i32), Signal::SIGHUP).unwrap();
     assert_eq!(running.0.wait().unwrap().code(), Some(1));
     stage.assert_clean();
     assert_same(&stage.db.everything(), &before);

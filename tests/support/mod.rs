@@ -360,6 +360,14 @@ impl Walback {
         self.serve = None;
     }
 
+    /// SIGTERM. Returns its exit code.
+    pub fn stop(&mut self) -> Option<i32> {
+        let mut serve = self.serve.take().unwrap();
+        nix::sys::signal::kill(nix::unistd::Pid::from_raw(serve.0.id() as i32), nix::sys::signal::Signal::SIGTERM)
+            .unwrap();
+        serve.0.wait().unwrap().code()
+    }
+
     pub fn peak_mib(&self) -> u64 {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.serve.as_ref().unwrap().0.id())).unwrap();
         status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse::<u64>().unwrap() / 1024

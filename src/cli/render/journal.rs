@@ -4,11 +4,53 @@ use indicatif::HumanBytes;
 
 use super::{grid, lines, time};
 use crate::capture::{InitReport, Unprotected};
-use crate::inspect::Status;
+use crate::error::Problem;
+use crate::inspect::{Diagnosis, Status};
+use crate::journal::Verification;
+use crate::model::Gap;
 use crate::model::words::{count, list};
 
 fn unprotected(tables: &[Unprotected]) -> impl Iterator<Item = String> {
     tables.iter().map(|table| format!("NOT PROTECTED: {}: {}", table.table, table.reason))
+}
+
+fn gaps(gaps: &[Gap]) -> impl Iterator<Item = String> {
+    gaps.iter()
+        .map(|gap| format!("GAP: LSN {} to {}, until {}: {}", gap.from_lsn, gap.to_lsn, time(gap.until), gap.reason))
+}
+
+fn problems(problems: &[Problem]) -> impl Iterator<Item = String> {
+    problems.iter().map(|problem| format!("PROBLEM: {problem}"))
+}
+
+fn warnings(warnings: &[Problem]) -> impl Iterator<Item = String> {
+    warnings.iter().map(|warning| format!("warning: {warning}"))
+}
+
+pub fn diagnosis(found: &Diagnosis) -> String {
+    let sum = format!(
+        "{}, {}.",
+        count(found.problems.len() as u64, "problem"),
+        count(found.warnings.len() as u64, "warning")
+    );
+    lines("\n\n", problems(&found.problems).chain(warnings(&found.warnings)).chain([sum]))
+}
+
+pub fn verification(found: &Verification) -> String {
+    let faults = found.faults.iter().map(|fault| {
+        let place = fault.offset.map_or(String::new(), |offset| format!(" at byte {offset}"));
+        format!("DAMAGED: {}{place}: {}", fault.file, fault.effect)
+    });
+    let (segments, copies) = (
+        count(found.segments, "segment"),
+        format!("{} table {}", found.copies, if found.copies == 1 { "copy" } else { "copies" }),
+    );
+    let sum = format!(
+        "Checked {segments} and {copies}, {}: {}.",
+        HumanBytes(found.bytes),
+        count(found.faults.len() as u64, "fault")
+    );
+    lines("\n", faults.chain(gaps(&found.gaps)).chain([sum]))
 }
 
 pub fn init(report: &InitReport) -> String {
@@ -67,11 +109,7 @@ pub fn status(status: &Status) -> String {
             ),
         ),
     ];
-    let gaps = status
-        .gaps
-        .iter()
-        .map(|gap| format!("GAP: LSN {} to {}, until {}: {}", gap.from_lsn, gap.to_lsn, time(gap.until), gap.reason));
-    let problems = status.problems.iter().map(|problem| format!("PROBLEM: {problem}"));
+    let (gaps, problems) = (gaps(&status.gaps), problems(&status.problems));
     let fields = grid("", fields.map(|(name, text)| vec![name.into(), text]));
     let rebuilt = status.tables.iter().map(|table| {
         let since = table.rebuildable_since.map_or_else(
@@ -84,6 +122,12 @@ pub fn status(status: &Status) -> String {
         .then(|| format!("\nRows that a DROP, TRUNCATE or rewrite takes can be rebuilt:\n{}\n", grid("  ", rebuilt)));
     lines(
         "\n",
-        [fields].into_iter().chain(rebuilt).chain(unprotected(&status.unprotected_tables)).chain(gaps).chain(problems),
+        [fields]
+            .into_iter()
+            .chain(rebuilt)
+            .chain(unprotected(&status.unprotected_tables))
+            .chain(gaps)
+            .chain(problems)
+            .chain(warnings(&status.warnings)),
     )
 }

@@ -8,7 +8,7 @@ mod undo;
 
 use chrono::{DateTime, Local, Utc};
 pub use finding::{export, history, log, report, transaction};
-pub use journal::{init, status};
+pub use journal::{diagnosis, init, status, verification};
 pub use redo::{follower, followers, point, points, set_aside, settled, skipped};
 pub use rehearsal::{junit, rehearsal};
 use serde_json::Value;

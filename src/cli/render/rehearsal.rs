@@ -50,6 +50,7 @@ pub fn rehearsal(report: &Rehearsal) -> String {
         section(title, undo.steps.iter().cloned())
     });
     let state = match (&report.left_behind, report.reversible) {
+        (_, Some(true)) if !report.unproven_tables.is_empty() => String::new(),
         (_, Some(true)) if report.traffic.is_some() => "The database is as it was, with the traffic's writes.".into(),
         (Some(left), _) if left.is_empty() => "The database is as it was.".into(),
         (Some(left), _) => findings("The database is not as it was:", left),
@@ -59,11 +60,8 @@ pub fn rehearsal(report: &Rehearsal) -> String {
         None if !report.unproven_tables.is_empty() => "Passed, as far as the result can be checked.".into(),
         None if report.down.is_some() => "Passed: the down migration reverses the migration exactly.".into(),
         None => "Passed: the migration is exactly reversible.".into(),
-        Some(problem) => format!(
-            "{}: {}.",
-            if report.outcome == Outcome::Refused { "Did not pass" } else { "Failed" },
-            problem.title
-        ),
+        Some(_) if report.outcome == Outcome::Refused => "Did not pass.".into(),
+        Some(_) => "There is no verdict.".into(),
     };
     lines(
         "\n\n",

@@ -24,6 +24,7 @@ pub enum Presence {
     Gone,
 }
 
+/// One for each column of the start, and a last one for all the columns that the migration added.
 type Cells = Vec<Option<i64>>;
 
 /// Equal rows, and how many of them each stage has.
@@ -69,6 +70,10 @@ pub struct Merge {
     /// Faults in rows that the migration removed. They may have got new keys, under which the traffic wrote them.
     rekeyed: Vec<(String, Option<usize>, bool)>,
     wrote_new_keys: bool,
+    written_columns: FxHashSet<usize>,
+    /// Whether the traffic added keys, and whether it removed some.
+    added: bool,
+    removed: bool,
 }
 
 impl Merge {
@@ -92,6 +97,9 @@ impl Merge {
         } else {
             self.multiset()
         }
+        // A down migration should convert what the traffic wrote, and give a row that moved its dropped values back.
+        let may_have_moved = self.added && self.removed && self.columns.contains(&Presence::Gone);
+        self.unproven |= self.converts && (may_have_moved || !self.written_columns.is_disjoint(&self.migrated_columns));
         for (column, key, value) in std::mem::take(&mut self.doubts) {
             if self.converts && self.migrated_columns.contains(&column) || self.moved.contains(&(column, value)) {
                 self.unproven = true;
@@ -120,10 +128,16 @@ impl Merge {
         self.extra.add(copies - 1, &key);
         let is_migrated = |at: usize| start.zip(migrated).is_some_and(|(start, migrated)| start[at] != migrated[at]);
         for at in (0..self.columns.len()).filter(|at| is_migrated(*at)) {
-            self.migrated_columns.insert(at);
+            self.migrated_columns.extend(migrated.filter(|_| self.columns[at] != Presence::Gone).map(|_| at));
             self.moved.extend(migrated.filter(|_| written.is_none()).map(|migrated| (at, migrated[at])));
         }
         let is_written = migrated != written;
+        self.added |= is_written && migrated.is_none();
+        self.removed |= is_written && written.is_none();
+        // What it wrote to an added column may rightly go back into one that was dropped or rewritten for it.
+        let added = self.columns.len();
+        let wrote_added = self.converts
+            && written.is_some_and(|row| row.get(added) != migrated.map_or(Some(&None), |row| row.get(added)));
         // Only the migration made the row, or only it took the row away, and the traffic has written under that key.
         if is_written && start.is_some() != migrated.is_some() {
             self.wrote_new_keys |= start.is_none();
@@ -140,7 +154,11 @@ impl Merge {
         };
         for at in 0..self.columns.len() {
             let own = start.filter(|_| !is_written || migrated.is_some_and(|migrated| migrated[at] == wanted[at]));
+            self.written_columns.extend(own.is_none().then_some(at));
             match own {
+                _ if wrote_added && is_migrated(at) || wrote_added && self.columns[at] == Presence::Gone => {
+                    self.unproven = true
+                }
                 Some(start) if start[at] == last[at] => {}
                 Some(start) if is_removed => self.rekeyed.push((key.clone(), Some(at), start[at].is_some())),
                 Some(start) => self.fault(&key, Some(at), start[at].is_some()),
@@ -166,6 +184,7 @@ impl Merge {
             groups.iter().map(|group| (group.counts[from] - group.counts[over]).max(0)).sum::<i64>()
         };
         let (removed, is_written) = (surplus(1, 2), surplus(1, 2) + surplus(2, 1) > 0);
+        (self.removed, self.added) = (removed > 0, surplus(2, 1) > 0);
         let (compared, other): (Vec<usize>, Vec<usize>) =
             (0..self.columns.len()).partition(|at| !is_written || self.columns[*at] == Presence::Same);
         let part = |cells: &Cells| compared.iter().map(|at| cells[*at]).collect::<Cells>();
@@ -183,7 +202,7 @@ impl Merge {
         let (absent, net) = (balance.values().filter(|n| **n > 0).sum::<i64>(), balance.values().sum::<i64>());
         self.missing.add(net, "");
         self.extra.add(-net, "");
-        if is_written && self.converts && absent > 0 && counts.values().any(|[start, migrated, ..]| start > migrated) {
+        if is_written && self.converts && counts.values().any(|[start, migrated, ..]| start > migrated) {
             self.unproven = true;
             return;
         }

@@ -57,6 +57,8 @@ struct Taken {
 }
 
 pub struct Rows {
+    /// A down migration should carry back what is written to a new table that has taken an old one's name.
+    pub follows_successors: bool,
     tables: Vec<(Table, [Option<Taken>; STAGES])>,
 }
 
@@ -105,23 +107,31 @@ impl Rows {
         let mut tables: Vec<Table> = session.json(TABLES, &[])?;
         tables.retain(|table| !table.partitioned && !table.excluded);
         tables.iter_mut().for_each(|table| table.columns.retain(|column| !column.generated));
-        let mut rows = Self { tables: tables.into_iter().map(|table| (table, Default::default())).collect() };
+        let mut rows = Self {
+            follows_successors: false,
+            tables: tables.into_iter().map(|table| (table, Default::default())).collect(),
+        };
         rows.take(session, Stage::Start).map(|()| rows)
     }
 
     /// After a rollback things go by their names. Before it they go by identity, and by name once they are gone.
     pub fn take(&mut self, session: &Session, stage: Stage) -> Result<()> {
         let (present, by_name): (Vec<Table>, _) = (session.json(TABLES, &[])?, stage == Stage::RolledBack);
+        let known: BTreeSet<Oid> = self.tables.iter().map(|(table, _)| table.oid).collect();
         session.execute("delete from pg_temp.walback_rows where stage = $1", &[&(stage as i32)])?;
         for (place, (table, stages)) in self.tables.iter_mut().enumerate() {
             let taken = stages[stage as usize].insert(Taken::default());
-            let same = present.iter().find(|now| now.oid == table.oid && !by_name);
+            let succeeded = self.follows_successors
+                && present.iter().any(|now| now.name == table.name && !known.contains(&now.oid));
+            let same = present.iter().find(|now| now.oid == table.oid && !by_name && !succeeded);
             let Some(now) = same.or_else(|| present.iter().find(|now| now.name == table.name)) else { continue };
             let from = format!("{}{}", if now.partitioned { "" } else { "only " }, now.name);
-            let mut values = BTreeMap::new();
+            let (mut values, mut added) =
+                (BTreeMap::new(), now.columns.iter().filter(|now| !now.generated).collect::<Vec<_>>());
             for column in &table.columns {
                 let own = same.and_then(|same| same.columns.iter().find(|now| now.number == column.number));
                 let found = own.or_else(|| now.columns.iter().find(|now| now.name == column.name));
+                added.retain(|other| found.is_none_or(|found| found.number != other.number));
                 let read = found.map(|found| column.read_from(found, session, &from)).transpose()?;
                 let (sql, presence) = read.unwrap_or(("null".into(), Presence::Gone));
                 values.insert(column.number, sql);
@@ -132,12 +142,20 @@ impl Rows {
             let hash = |sql| {
                 format!("case when num_nulls({sql}) = 0 then hashtextextended(concat({sql}) collate \"C\", 0) end")
             };
-            let (key, cells) = (key.join(", "), values.values().map(hash).collect::<Vec<_>>().join(", "));
+            let added: Vec<_> = added.iter().filter(|_| !by_name).map(|column| quote(&column.name)).collect();
+            let added = if added.is_empty() { "null".into() } else { format!("row({})", added.join(", ")) };
+            let (key, cells) =
+                (key.join(", "), values.values().chain([&added]).map(hash).collect::<Vec<_>>().join(", "));
             let select =
                 format!("select {place}, {}, row({key})::text, array[{cells}]::int8[] from {from}", stage as i32);
             taken.rows = session.execute(&format!("insert into pg_temp.walback_rows {select}"), &[])?;
         }
         session.run("analyze pg_temp.walback_rows (place, stage)")
+    }
+
+    /// Whether a table of the start had this identity or this name.
+    pub fn knows(&self, table: Oid, name: &str) -> bool {
+        self.tables.iter().any(|(own, _)| own.oid == table || own.name == name)
     }
 
     pub fn empty_tables(&self) -> impl Iterator<Item = &String> {
@@ -239,15 +257,13 @@ impl Rows {
     pub fn differences(
         &self,
         session: &Session,
-        ignored: &BTreeSet<String>,
+        wanted: &dyn Fn(&str) -> bool,
         (kept, converts): (bool, bool),
         unproven: &mut Vec<String>,
     ) -> Result<Vec<Finding>> {
         let between = if kept { [Stage::Migrated, Stage::Written] } else { [Stage::Start; 2] };
         let mut findings = Vec::new();
-        for (place, (table, stages)) in
-            self.tables.iter().enumerate().filter(|(_, (table, _))| !ignored.contains(&table.name))
-        {
+        for (place, (table, stages)) in self.tables.iter().enumerate().filter(|(_, (table, _))| wanted(&table.name)) {
             let merge =
                 self.merge(session, place, [Stage::Start, between[0], between[1], Stage::RolledBack], converts)?;
             findings.extend(Self::finding(table, None, FindingKind::RowsMissing, &merge.missing, "# missing"));

@@ -74,6 +74,21 @@ impl Schema {
         self.objects.into_iter().map(|(name, entry)| (name, Value::Object(entry.facts).to_string()))
     }
 
+    /// The sequences that are further on in `now`, each with by how much.
+    pub fn advances<'a>(&'a self, now: &'a Self) -> impl Iterator<Item = (&'a String, i128)> {
+        self.positions
+            .iter()
+            .filter_map(|(name, was)| Some((name, now.positions.get(name)? - was)))
+            .filter(|(_, by)| *by > 0)
+    }
+
+    /// The values that were drawn between two fingerprints must not be drawn again.
+    pub fn expect_drawn(&mut self, before: &Self, after: &Self) {
+        for (name, _) in before.advances(after) {
+            self.positions.entry(name.clone()).and_modify(|own| *own = after.positions[name].max(*own));
+        }
+    }
+
     /// Leaves out all that belongs to the `ignored` tables, and the parts of a table that is itself missing or extra.
     pub fn differences(&self, now: &Self, ignored: &BTreeSet<String>) -> Vec<Finding> {
         let homes =

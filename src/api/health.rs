@@ -1,0 +1,124 @@
+//! Routes that tell whether the appliance is well.
+
+use std::sync::atomic::AtomicU64;
+
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
+use axum::{Json, extract::State};
+use prometheus_client::metrics::{family::Family, gauge::Gauge};
+use prometheus_client::registry::Registry;
+
+use super::input::{Body, Nothing};
+use super::{App, blocking, problem::Problems};
+use crate::capture;
+use crate::error::{Error, Kind, Result};
+use crate::inspect::{self, Diagnosis, Status};
+use crate::journal::Verification;
+use crate::recover::{Follower, FollowerState};
+
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+/// The process is alive.
+#[utoipa::path(get, path = "/healthz", security(()), responses((status = 200, body = String)))]
+pub async fn healthz() -> &'static str {
+    "ok\n"
+}
+
+/// The slot is streaming.
+#[utoipa::path(get, path = "/readyz", security(()), responses((status = 200, body = String), Problems))]
+pub async fn readyz(State(app): State<App>) -> Result<&'static str> {
+    match app.capture.state() {
+        capture::State::Streaming => Ok("ok\n"),
+        // This route needs no token, so it says nothing about the source.
+        _ => Err(Error::new(Kind::Unavailable, "not_streaming", "the slot is not streaming")
+            .hint("`walback status` says why")),
+    }
+}
+
+/// Lag, the recoverable window, gaps and unprotected tables.
+#[utoipa::path(get, path = "/v1/status", responses((status = 200, body = Status), Problems))]
+pub async fn status(State(app): State<App>) -> Result<Json<Status>> {
+    blocking(app, |app, cancel| Ok(Json(inspect::status(&app.capture, Some(cancel))))).await
+}
+
+/// Everything that is wrong or risky, each with its remedy.
+#[utoipa::path(get, path = "/v1/doctor", responses((status = 200, body = Diagnosis), Problems))]
+pub async fn doctor(State(app): State<App>) -> Result<Json<Diagnosis>> {
+    blocking(app, |app, cancel| {
+        let mut diagnosis = Diagnosis::of(inspect::status(&app.capture, Some(cancel)));
+        for Follower { name, problem, set_aside, .. } in app.followers()? {
+            diagnosis.add(problem.map(|mut problem| {
+                problem.title = format!("the follower {name} is stalled: {}", problem.title);
+                problem
+            }));
+            let waiting = Error::failed("set_aside", format!("changes are set aside for the follower {name}"));
+            diagnosis
+                .warnings
+                .extend((set_aside.changes > 0).then(|| *waiting.hint("see `walback set-aside list`").problem));
+        }
+        Ok(Json(diagnosis))
+    })
+    .await
+}
+
+/// Checks every checksum of the journal and the table copies. What is damaged becomes a gap.
+#[utoipa::path(post, path = "/v1/verify", responses((status = 200, body = Verification), Problems))]
+pub async fn verify(State(app): State<App>, _: Body<Nothing>) -> Result<Json<Verification>> {
+    blocking(app, |app, cancel| app.capture.journal.view().verify(cancel)).await.map(Json)
+}
+
+/// Gauges for Prometheus. Unlike the other reads, it writes nothing to the source.
+#[utoipa::path(get, path = "/metrics", responses((status = 200, body = String, content_type = "application/openmetrics-text"), Problems))]
+pub async fn metrics(State(app): State<App>) -> Result<Response> {
+    let text = blocking(app, |app, _| Ok(gauges(&inspect::status(&app.capture, None), &app.followers()?))).await?;
+    Ok(([(header::CONTENT_TYPE, OPEN_METRICS)], text).into_response())
+}
+
+fn gauges(status: &Status, followers: &[Follower]) -> String {
+    let mut registry = Registry::with_prefix("walback");
+    let (flag, count, bytes) = (|on: bool| Some(f64::from(u8::from(on))), |n: usize| Some(n as f64), |n: u64| n as f64);
+    let seconds = |time: chrono::DateTime<chrono::Utc>| time.timestamp_millis() as f64 / 1e3;
+    let uncopied = status.tables.iter().filter(|table| table.rebuildable_since.is_none()).count();
+    let plain = [
+        ("streaming", "1 while the slot is streaming", flag(status.state == "streaming")),
+        ("halted", "1 while capture waits for an operator", flag(status.state == "halted")),
+        ("lag_bytes", "WAL that capture has yet to read", status.lag_bytes.map(bytes)),
+        ("retained_wal_bytes", "WAL that the slot keeps on the source", status.retained_wal_bytes.map(bytes)),
+        ("safe_wal_bytes", "WAL that can be written before the slot is lost", status.safe_wal_bytes.map(bytes)),
+        ("journal_bytes", "Size of the segments", Some(bytes(status.journal_bytes))),
+        ("copy_bytes", "Size of the table copies", Some(bytes(status.copy_bytes))),
+        ("disk_free_bytes", "Free space under the data directory", status.disk_free_bytes.map(bytes)),
+        (
+            "recoverable_since_timestamp_seconds",
+            "Work from then on can be undone",
+            Some(seconds(status.recoverable_since)),
+        ),
+        ("last_commit_timestamp_seconds", "The newest journaled commit", status.last_commit_time.map(seconds)),
+        ("gaps", "Stretches of history that the journal lacks", count(status.gaps.len())),
+        ("protected_tables", "Tables whose changes are journaled", count(status.protected_tables)),
+        ("unprotected_tables", "Tables that should be protected and are not", count(status.unprotected_tables.len())),
+        ("uncopied_tables", "Protected tables whose rows a DROP would take for good", count(uncopied)),
+        ("problems", "Problems that `status` lists", count(status.problems.len())),
+    ];
+    for (name, help, value) in plain.into_iter().filter_map(|(name, help, value)| Some((name, help, value?))) {
+        let gauge = Gauge::<f64, AtomicU64>::default();
+        gauge.set(value);
+        registry.register(name, help, gauge);
+    }
+    let mut each = |name: &str, help: &str, value: fn(&Follower) -> f64| {
+        let family = Family::<[(&str, String); 1], Gauge<f64, AtomicU64>>::default();
+        followers
+            .iter()
+            .for_each(|follower| _ = family.get_or_create(&[("follower", follower.name.clone())]).set(value(follower)));
+        registry.register(name, help, family);
+    };
+    each("follower_lag_seconds", "Age of the oldest transaction that waits", |follower| follower.lag_seconds);
+    each("follower_delay_seconds", "The delay that it was given", |follower| follower.delay_seconds);
+    each("follower_stalled", "1 while it cannot go on", |follower| {
+        u8::from(follower.state == FollowerState::Stalled).into()
+    });
+    each("follower_set_aside", "Changes that did not fit its target", |follower| follower.set_aside.changes as f64);
+    let mut text = String::new();
+    prometheus_client::encoding::text::encode(&mut text, &registry).expect("a string takes any text");
+    text
+}

@@ -1,0 +1,184 @@
+//! Finds damaged blocks, and turns the spans that hold them into gaps.
+//!
+//! A reader that meets damage fails, and quarantines the span. Views from then on skip it and have the gap instead;
+//! older ones keep failing, so none sees a hole without its gap.
+
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use tokio_util::sync::CancellationToken;
+use utoipa::ToSchema;
+
+use super::frame::{Frame, is_damage};
+use super::{Journal, Span, View, Window, segment, write_atomically};
+use crate::error::{Error, Result};
+use crate::model::{Gap, Lsn, Outcome};
+
+/// A span as far as it went when it was found damaged.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Quarantine {
+    pub segment: u64,
+    pub bytes: Range<u64>,
+    pub gap: Gap,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Fault {
+    pub file: String,
+    /// Where the first damaged block of this stretch starts.
+    pub offset: Option<u64>,
+    /// What it costs, in words.
+    pub effect: String,
+}
+
+#[derive(Default, Serialize, Deserialize, ToSchema)]
+pub struct Verification {
+    /// `failed` if there is a fault.
+    pub outcome: Outcome,
+    pub segments: u64,
+    pub copies: u64,
+    pub bytes: u64,
+    pub faults: Vec<Fault>,
+    /// All of the journal's, whatever their cause.
+    pub gaps: Vec<Gap>,
+}
+
+fn record(segments: &Path) -> PathBuf {
+    segments.join("damage.json")
+}
+
+/// A record that cannot be read is no loss: the damage is found again.
+pub(super) fn load(segments: &Path) -> Result<Vec<Quarantine>> {
+    match fs::read(record(segments)) {
+        Err(why) if why.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+        read => Ok(serde_json::from_slice(&read?).unwrap_or_default()),
+    }
+}
+
+pub(super) fn save(segments: &Path, all: &[Quarantine]) -> Result<()> {
+    write_atomically(&record(segments), &serde_json::to_vec(all)?)
+}
+
+/// The offset of the first damaged block. With `may_be_torn`, a last block that is cut short is none.
+fn first_damage(file: &File, bytes: Range<u64>, may_be_torn: bool) -> Result<Option<u64>> {
+    let mut offset = bytes.start;
+    while offset < bytes.end {
+        let frame = Frame::at(file, offset);
+        let end = frame.as_ref().map_or(offset + super::frame::HEADER as u64, Frame::end);
+        match frame.and_then(|frame| frame.stored(file)) {
+            Ok(_) => offset = end,
+            Err(error) if is_damage(&error) => return Ok((end <= bytes.end || !may_be_torn).then_some(offset)),
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(None)
+}
+
+impl Journal {
+    fn quarantine(&self, span: &Span) {
+        let mut head = self.head.write().expect("a reader panicked");
+        let is_known = |known: &Quarantine| {
+            (known.segment, known.bytes.start) == (span.segment, span.bytes.start) && known.bytes.end >= span.bytes.end
+        };
+        if head.quarantined.iter().any(is_known) {
+            return;
+        }
+        let gap = Gap {
+            from_lsn: *span.lsns.start(),
+            to_lsn: Lsn(span.lsns.end().0 + 1),
+            until: chrono::DateTime::from_timestamp_micros(span.micros.end() + 1).unwrap_or_default(),
+            reason: format!("{} is damaged", segment::path(&self.segments, span.segment).display()),
+        };
+        tracing::error!("gap from LSN {} to {}: {}", gap.from_lsn, gap.to_lsn, gap.reason);
+        Arc::make_mut(&mut head.history).absorb(&[], std::slice::from_ref(&gap));
+        Arc::make_mut(&mut head.quarantined).push(Quarantine { segment: span.segment, bytes: span.bytes.clone(), gap });
+        if let Some(Err(error)) = self.is_owned.then(|| save(&self.segments, &head.quarantined)) {
+            tracing::warn!("the damage cannot be recorded, and will have to be found again: {error}");
+        }
+    }
+
+    /// Passes on an error from reading at this offset.
+    pub(super) fn met(self: &Arc<Self>, error: Error, segment: u64, offset: u64) -> Error {
+        if is_damage(&error) {
+            let mut spans = self.view().spans(&Window::default()).into_iter().flatten().flatten();
+            spans
+                .find(|span| span.segment == segment && span.bytes.contains(&offset))
+                .inspect(|span| self.quarantine(span));
+        }
+        error
+    }
+}
+
+impl View {
+    /// Checks every checksum of the segments and the table copies.
+    pub fn verify(&self, cancel: &CancellationToken) -> Result<Verification> {
+        let (journal, mut found) = (self.journal(), Verification::default());
+        let mut spans = self.spans(&Window::default())?.collect::<Result<Vec<_>>>()?.into_iter().peekable();
+        let written = self.segment_lengths();
+        let mut numbers = segment::numbers(&journal.segments)?;
+        numbers.retain(|number| !journal.is_owned || written.last_key_value().is_some_and(|(last, _)| number <= last));
+        numbers.extend(written.keys());
+        numbers.sort_unstable();
+        numbers.dedup();
+        for &number in &numbers {
+            let (path, is_last) = (segment::path(&journal.segments, number), Some(&number) == numbers.last());
+            let mut fault =
+                |offset, effect: String| found.faults.push(Fault { file: path.display().to_string(), offset, effect });
+            let own: Vec<Span> = std::iter::from_fn(|| spans.next_if(|span| span.segment == number)).collect();
+            let file = match File::open(&path) {
+                Err(why) if why.kind() == ErrorKind::NotFound => {
+                    own.iter().for_each(|span| journal.quarantine(span));
+                    fault(None, "it is missing, and its transactions are a gap".into());
+                    continue;
+                }
+                opened => opened?,
+            };
+            let (length, mut magic) = (file.metadata()?.len(), [0; 8]);
+            if file.read_exact_at(&mut magic, 0).is_ok() && magic != *segment::MAGIC {
+                fault(Some(0), "no transaction is lost".into());
+            }
+            let mut offset = segment::MAGIC.len() as u64;
+            for span in &own {
+                if cancel.is_cancelled() {
+                    return Err(Error::cancelled());
+                }
+                first_damage(&file, offset..span.bytes.start, false)?
+                    .inspect(|at| fault(Some(*at), "no transaction is lost".into()));
+                if let Some(at) = first_damage(&file, span.bytes.clone(), false)? {
+                    journal.quarantine(span);
+                    fault(
+                        Some(at),
+                        format!("the transactions from LSN {} to {} are a gap", span.lsns.start(), span.lsns.end()),
+                    );
+                }
+                offset = span.bytes.end;
+            }
+            // The writer may be appending to the last one, and a sealed one ends with the offset of its summary.
+            let end = match written.get(&number) {
+                Some(written) if is_last && journal.is_owned => *written,
+                _ => length.saturating_sub(if is_last { 0 } else { 8 }),
+            };
+            let effect = "whatever transactions lie after it in this file are a gap, from the next start of `serve` at the latest";
+            first_damage(&file, offset..end, is_last)?.inspect(|at| fault(Some(*at), effect.into()));
+            (found.segments, found.bytes) = (found.segments + 1, found.bytes + length);
+        }
+        for copy in self.copies().all() {
+            match self.copies().read(&copy, |_| if cancel.is_cancelled() { Err(Error::cancelled()) } else { Ok(()) }) {
+                Err(error) if error.problem.code == "copy_damaged" => found.faults.push(Fault {
+                    file: copy.path.display().to_string(),
+                    offset: None,
+                    effect: format!("this copy of {} is not used, and `serve` takes a new one", copy.table.qualified()),
+                }),
+                read => read?,
+            }
+            (found.copies, found.bytes) = (found.copies + 1, found.bytes + copy.bytes);
+        }
+        found.outcome = if found.faults.is_empty() { Outcome::Complete } else { Outcome::Failed };
+        Ok(Verification { gaps: journal.view().history().gaps.clone(), ..found })
+    }
+}

@@ -1,0 +1,149 @@
+//! Damage to the data directory, and sources that are out of the ordinary. The journal ends equal to the source, or
+//! with a named gap.
+
+use std::fs;
+use std::path::PathBuf;
+
+use nix::sys::signal::Signal;
+use serde_json::json;
+
+use crate::support::{Db, Rig, Walback, big_table, server, wait_for};
+
+const TABLE: &str = "create table t (id int primary key, v text); insert into t values (1, 'a')";
+
+fn only_file(walback: &Walback, dir: &str, extension: &str) -> PathBuf {
+    let files = fs::read_dir(walback.data().join(dir)).unwrap().map(|entry| entry.unwrap().path());
+    let [file] = files.filter(|file| file.extension().unwrap() == extension).collect::<Vec<_>>().try_into().unwrap();
+    file
+}
+
+fn flip(file: &PathBuf, offset: u64) {
+    use std::os::unix::fs::FileExt;
+    let (file, mut byte) = (fs::OpenOptions::new().read(true).write(true).open(file).unwrap(), [0]);
+    file.read_exact_at(&mut byte, offset).and_then(|()| file.write_all_at(&[byte[0] ^ 1], offset)).unwrap();
+}
+
+/// Returns a transaction, and an offset in the segment that lies inside its rows.
+fn journaled(Rig { walback, db, .. }: &Rig) -> (String, u64) {
+    walback.get("/v1/status");
+    let start = only_file(walback, "segments", "seg").metadata().unwrap().len();
+    let xid = db.commit("insert into t select n, md5(n::text) from generate_series(2, 1000) n");
+    walback.get("/v1/status");
+    (xid, start + 5000)
+}
+
+#[track_caller]
+fn assert_carries_on(Rig { walback, db, .. }: &Rig, lost: &str) {
+    wait_for("the gap", || walback.get("/v1/status")["gaps"].get(0).cloned());
+    walback.undo(&["--xid", lost]).exits(3);
+    walback.undo(&["--table", "t"]).exits(3).says(&["has a gap"]);
+    wait_for("a new copy", || walback.get("/v1/status")["tables"][0]["rebuildable_since"].as_str().map(drop));
+    let before = db.contents();
+    walback.undo(&["--xid", &db.commit("truncate t")]).exits(0);
+    assert_eq!(db.contents(), before);
+}
+
+#[test]
+fn a_flipped_byte_is_a_gap_whether_verify_or_a_reader_meets_it() {
+    for finder in ["verify", "export"] {
+        let mut rig = Rig::new(TABLE);
+        let (lost, offset) = journaled(&rig);
+        rig.walback.run(&["verify"]).exits(0).says(&["1 segment and 1 table copy", "0 faults"]);
+        flip(&only_file(&rig.walback, "segments", "seg"), offset);
+        assert!(!rig.walback.run(&[finder]).exits(1).stdout.contains("insert"));
+        rig.walback.run(&["status"]).says(&["GAP", ".seg is damaged"]);
+        assert_carries_on(&rig, &lost);
+        rig.walback.kill();
+        rig.walback.run(&["verify"]).exits(1).says(&["DAMAGED"]);
+        rig.walback.start();
+        assert_carries_on(&rig, &lost);
+    }
+}
+
+#[test]
+fn a_torn_tail_that_was_acknowledged_is_a_gap() {
+    let mut rig = Rig::new(TABLE);
+    let (lost, offset) = journaled(&rig);
+    rig.db.wait_until(&format!("select confirmed_flush_lsn >= '{}' from pg_replication_slots", rig.db.lsn()));
+    rig.walback.kill();
+    fs::OpenOptions::new()
+        .write(true)
+        .open(only_file(&rig.walback, "segments", "seg"))
+        .unwrap()
+        .set_len(offset)
+        .unwrap();
+    rig.walback.start();
+    assert_carries_on(&rig, &lost);
+}
+
+#[test]
+fn the_index_and_a_damaged_copy_are_made_anew() {
+    let mut rig = Rig::new(TABLE);
+    let index = rig.walback.data().join("index");
+    let bad = rig.db.commit("insert into t values (2, 'b')");
+    rig.walback.kill();
+    fs::write(index.join("db"), "rubbish").unwrap();
+    rig.walback.start();
+    rig.walback.run(&["show", &bad]).exits(0);
+    rig.walback.kill();
+    fs::remove_dir_all(index).unwrap();
+    rig.walback.start();
+    rig.walback.undo(&["--xid", &bad]).exits(0);
+
+    let copy = only_file(&rig.walback, "copies", "copy");
+    flip(&copy, copy.metadata().unwrap().len() - 6);
+    assert_eq!(rig.walback.run(&["verify", "--json"]).exits(1).json()["gaps"], json!([]));
+    wait_for("a new copy", || rig.walback.get("/v1/status")["tables"][0]["rebuildable_since"].as_str().map(drop));
+    rig.walback.undo(&["--xid", &rig.db.commit("truncate t")]).exits(0);
+    assert_eq!(rig.db.rows("t"), "(1,a)");
+}
+
+#[test]
+fn a_short_sender_timeout_does_not_cut_a_huge_transaction_off() {
+    let cluster = server("wal_sender_timeout = 2s");
+    let db = Db::create(&cluster, "live", &big_table(0));
+    let walback = Walback::protect(&db);
+    let xid = db.commit("insert into big (id, b) select n, repeat(md5(n::text), 4) from generate_series(1, 600000) n");
+    assert_eq!(walback.get(&format!("/v1/report?xid={xid}"))["tables"][0]["inserts"], 600_000);
+    assert_eq!(walback.get("/v1/status")["gaps"], json!([]));
+}
+
+#[test]
+fn an_epoch_above_zero_and_prepared_transactions() {
+    let mut cluster = server("max_prepared_transactions = 2");
+    cluster.stop(Signal::SIGINT);
+    assert!(cluster.as_owner("pg_resetwal").args(["-e", "3"]).arg(cluster.data()).output().unwrap().status.success());
+    cluster.start().unwrap();
+    let db = Db::create(&cluster, "live", TABLE);
+    let walback = Walback::protect(&db);
+    let bad = db.psql("begin; alter table t drop v; select pg_current_xact_id(); prepare transaction 'bad'");
+    db.psql("begin; create table never (); prepare transaction 'never'");
+    assert_eq!(walback.get("/v1/transactions")["items"], json!([]));
+    db.psql("commit prepared 'bad'; rollback prepared 'never'; insert into t values (2)");
+    let bad: u64 = bad.parse().unwrap();
+    assert_eq!((bad >> 32, walback.all("/v1/transactions?op=ddl").len()), (3, 1));
+    walback.undo(&["--xid", &(bad as u32).to_string()]).exits(0).says(&["bring back column"]);
+    assert_eq!(db.rows("t"), "(1,a) (2,)");
+}
+
+#[test]
+fn a_latin1_database() {
+    let cluster = server("");
+    Db::at(&cluster, "postgres").psql("create database live encoding LATIN1 template template0");
+    let db = Db::at(&cluster, "live");
+    db.psql("create table größe (id int primary key, süß text); insert into größe values (1, 'Ärger'), (2, 'ÿ')");
+    let (before, walback) = (db.contents(), Walback::protect(&db));
+    walback
+        .undo(&["--xid", &db.commit("delete from größe where id = 1; alter table größe drop süß")])
+        .exits(0)
+        .says(&["Ärger"]);
+    assert_eq!(db.contents(), before);
+}
+
+#[test]
+fn a_value_of_100_mb() {
+    let Rig { walback, db, cluster: _cluster } = Rig::new(TABLE);
+    db.psql("update t set v = repeat('0123456789', 10000000)");
+    walback.undo(&["--xid", &db.commit("delete from t")]).exits(0);
+    assert_eq!(db.psql("select v = repeat('0123456789', 10000000) from t"), "t");
+}
