@@ -14,6 +14,7 @@ select json_build_object(
   'max_senders', current_setting('max_wal_senders')::int,
   'slot_limit', (select nullif(setting::int8, -1) << 20 from pg_settings where name = 'max_slot_wal_keep_size'),
   'usual_wal', pg_size_bytes(current_setting('max_wal_size')),
+  'sender_timeout', (select setting::int from pg_settings where name = 'wal_sender_timeout'),
   'has_schema', to_regnamespace('walback') is not null
                 and not exists (select from pg_class where (relnamespace, relname) = (to_regnamespace('walback'), 'progress')),
   'installed', exists (select from pg_proc where pronamespace = to_regnamespace('walback') and proname = 'version'),

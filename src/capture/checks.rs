@@ -29,6 +29,8 @@ pub struct Server {
     /// `max_slot_wal_keep_size` and `max_wal_size`, in bytes.
     pub slot_limit: Option<u64>,
     pub usual_wal: u64,
+    /// `wal_sender_timeout`, in milliseconds.
+    pub sender_timeout: u32,
     has_schema: bool,
     pub installed: bool,
     publications: u8,
@@ -69,6 +71,19 @@ impl Server {
 
     pub fn slot(&self, name: &str) -> Option<&Slot> {
         self.slots.iter().find(|slot| slot.name == name)
+    }
+
+    /// Each earlier timeline of this server, with the position at which it was left. Empty if that cannot be read.
+    pub fn switches(&self, session: &Session) -> Result<Vec<(u32, Lsn)>> {
+        let file = format!("pg_wal/{:08X}.history", self.timeline);
+        let history = session.value::<Option<String>>("select pg_read_file($1, 0, 1000000, true)", &[&file]);
+        let history =
+            history.or_else(|error| if error.is_state("42501") { Ok(None) } else { Err(error) })?.unwrap_or_default();
+        let switch = |line: &str| {
+            let mut fields = line.split_whitespace();
+            fields.next()?.parse().ok().zip(fields.next()?.parse().ok())
+        };
+        Ok(history.lines().filter_map(switch).collect())
     }
 
     pub fn has_publications(&self) -> bool {

@@ -268,7 +268,9 @@ fn create_slot(session: &Session, server: &Server, name: &str) -> Result<()> {
         session.execute("select pg_drop_replication_slot($1)", &[&name])?;
     }
     session.run(&format!("set lock_timeout = '{SLOT_WAIT_SECONDS}s'"))?;
-    let created = session.execute("select pg_create_logical_replication_slot($1, 'pgoutput')", &[&name]);
+    let failover = if server.version >= 170_000 { ", failover => true" } else { "" };
+    let created =
+        session.execute(&format!("select pg_create_logical_replication_slot($1, 'pgoutput'{failover})"), &[&name]);
     session.run("set lock_timeout = 0")?;
     match created {
         Err(error) if error.is_state("55P03") => Err(Error::failed("locked", "the slot cannot be made yet")

@@ -6,6 +6,7 @@
 //! | is ahead of the journal | it was made anew, or someone else read it: record a gap and go on from there |
 //! | is missing or invalidated | halt until `init` makes a new one |
 //! | cannot be decoded, as a publication was missing | once that is back, record a gap and go on from now |
+//! | is on a promoted standby that had all that the journal has | go on as on the old server |
 //! | is on another server, or one that is behind the journal | halt |
 
 use std::time::Duration;
@@ -28,9 +29,35 @@ const GROUP_DELAY: Duration = Duration::from_millis(15);
 const BACKLOG_DELAY: Duration = Duration::from_millis(250);
 /// Often enough for the shortest `wal_sender_timeout` in practical use.
 const HEARTBEAT: Duration = Duration::from_millis(500);
-/// In heartbeats: how often to ask for a keepalive, and how long a silence means a dead connection.
+/// In heartbeats: how often to ask for a keepalive.
 const PING_EVERY: u32 = 4;
-const SILENCE_LIMIT: u32 = 240;
+
+/// How many heartbeats of silence mean a dead connection. A server that is busy decoding answers no ping, but sends a
+/// keepalive at half of its own timeout.
+fn silence_limit(server: &Server) -> u32 {
+    let milliseconds = match server.sender_timeout {
+        0 => 120_000,
+        timeout => timeout.saturating_mul(2).max(15_000),
+    };
+    milliseconds / HEARTBEAT.as_millis() as u32
+}
+
+/// Refuses a server whose history is not the journal's. After a failover its position may have passed ours all the same.
+fn require_same_history(capture: &Capture, session: &Session, server: &Server, position: Lsn) -> Result<()> {
+    let known = capture.dir.timeline()?.unwrap_or(capture.journal.identity().timeline);
+    let end = match server.timeline == known {
+        true => Some(server.position),
+        false => server.switches(session)?.into_iter().find(|(from, _)| *from == known).map(|(_, lsn)| lsn),
+    };
+    if end.is_none_or(|end| end < position) {
+        let end = end
+            .map_or("is on another timeline".into(), |end| format!("has the journal's history only up to LSN {end}"));
+        return Err(Error::failed("gap", "the source has gone back in time")
+.detail(format!("it {end}, and the journal goes up to {position}"))
+.hint("a restored server, or a standby that was behind, has a history of its own: run `walback init` with a new --data-dir; `walback export` reads from the old one what it lacks"));
+    }
+    if server.timeline == known { Ok(()) } else { capture.dir.note_timeline(server.timeline) }
+}
 
 enum Interrupted {
     Reconnect(Error),
@@ -82,10 +109,12 @@ pub fn run(capture: &Capture, mut writer: Writer) {
 fn attempt(capture: &Capture, writer: &mut Writer, undecodable: &mut bool) -> Result<(), Interrupted> {
     let identity = capture.journal.identity();
     let mut synced = writer.discard_unsynced()?;
+    writer.require_room()?;
     let session = Session::connect(&capture.settings)?.within(Duration::from_secs(60));
     let server = Server::read(&session)?;
     server.require_owner_of(identity, &capture.dir)?;
     server.require_suitable()?;
+    require_same_history(capture, &session, &server, synced.position())?;
     let lost = |what: String| {
         Error::failed("gap", what)
             .detail(format!("changes since LSN {} are not being journaled", synced.position()))
@@ -102,13 +131,6 @@ fn attempt(capture: &Capture, writer: &mut Writer, undecodable: &mut bool) -> Re
     if !server.has_publications() && *undecodable {
         return Err(lost("one of walback's publications is gone".into()).into());
     }
-    if server.position < synced.position() {
-        return Err(Error::failed("gap", "the source has gone back in time")
-            .detail(format!("it is at LSN {}, and the journal at {}", server.position, synced.position()))
-            .hint("a restored server has a history of its own: run `walback init` with a new --data-dir")
-            .into());
-    }
-
     let resume = match slot.confirmed.filter(|confirmed| *confirmed > synced.position()) {
         _ if *undecodable => Some((server.position, "one of walback's publications was missing")),
         confirmed => {
@@ -130,7 +152,7 @@ fn attempt(capture: &Capture, writer: &mut Writer, undecodable: &mut bool) -> Re
         connection.start(&identity.slot, synced.position(), pgoutput::OPTIONS).await?;
         capture.set_state(State::Streaming);
         tracing::info!("streaming from slot {} at LSN {}", identity.slot, synced.position());
-        Pump { capture, connection, assembler, writer, sent: Lsn(0), due: None }.run().await
+        Pump { capture, connection, assembler, writer, sent: Lsn(0), due: None }.run(silence_limit(&server)).await
     });
     if let Err(error) = &streamed
         && error.is_state("42704")
@@ -153,7 +175,7 @@ struct Pump<'a> {
 }
 
 impl Pump<'_> {
-    async fn run(mut self) -> Result<()> {
+    async fn run(mut self, silence_limit: u32) -> Result<()> {
         let mut heartbeat = interval(HEARTBEAT);
         heartbeat.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let (mut beats, mut silent) = (0_u32, 0);
@@ -162,7 +184,7 @@ impl Pump<'_> {
                 biased;
                 _ = heartbeat.tick() => {
                     (beats, silent) = (beats.wrapping_add(1), silent + 1);
-                    if silent > SILENCE_LIMIT {
+                    if silent > silence_limit {
                         return Err(Error::new(Kind::Unavailable, "source_unreachable", "the source has gone silent"));
                     }
                     // Following keepalives lets a quiet database release the WAL of its busy neighbours.

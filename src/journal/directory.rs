@@ -12,6 +12,7 @@ use crate::error::{Error, Result};
 use crate::model::{Lsn, Oid};
 
 const IDENTITY: &str = "identity.json";
+const TIMELINE: &str = "timeline";
 
 /// The database that a data directory belongs to.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -106,6 +107,18 @@ impl DataDir {
             Error::failed("not_initialised", format!("{} holds no journal", self.0.display()))
                 .hint("name the data directory with --data-dir")
         })
+    }
+
+    /// The timeline that capture has followed the source to, if that has failed over.
+    pub fn timeline(&self) -> Result<Option<u32>> {
+        match fs::read(self.0.join(TIMELINE)) {
+            Err(why) if why.kind() == ErrorKind::NotFound => Ok(None),
+            read => Ok(Some(serde_json::from_slice(&read?)?)),
+        }
+    }
+
+    pub fn note_timeline(&self, timeline: u32) -> Result<()> {
+        write_atomically(&self.0.join(TIMELINE), timeline.to_string().as_bytes())
     }
 
     pub fn free_bytes(&self) -> Option<u64> {

@@ -150,7 +150,8 @@ impl Index {
         path.filter(|path| path.exists()).map(fs::remove_dir_all).transpose()?;
         path.map(|path| fs::DirBuilder::new().mode(0o700).create(path)).transpose()?;
         let config = path.map_or_else(|| sled::Config::new().temporary(true), |path| sled::Config::new().path(path));
-        let db = config.cache_capacity(8 << 20).flush_every_ms(Some(5000)).open()?;
+        // Without a timer it writes only while the writer does, which has made sure of room.
+        let db = config.cache_capacity(8 << 20).flush_every_ms(None).open()?;
         Ok(Self {
             queue: db.open_tree("queue")?,
             by_lsn: db.open_tree("by_lsn")?,

@@ -13,10 +13,12 @@ use rustc_hash::FxHashMap;
 use super::frame::{self, Kind};
 use super::segment::{self, Commits, Start, Summary};
 use super::{Journal, rows};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::model::{Author, Changed, Counts, EventId, Gap, Layout, Lsn, Note, Oid, Op, RowChange, Transaction, Xid};
 
 pub const SEGMENT_BYTES: u64 = 64 << 20;
+/// Left free for the index, which does not survive a failed write, and for the records of jobs.
+const RESERVE: u64 = 32 << 20;
 const BLOCK_BYTES: usize = 1 << 20;
 const GROUP_TRANSACTIONS: usize = 2048;
 
@@ -231,7 +233,20 @@ impl Writer {
         Ok(Synced(summary.position))
     }
 
+    pub fn require_room(&self) -> Result<()> {
+        match super::DataDir::at(&self.journal.segments).free_bytes() {
+            Some(free) if free < RESERVE => Err(Error::failed("disk_full", "the data directory's disk is full")
+                .detail(format!(
+                    "under {} MiB are free, so capture waits, and the slot keeps WAL on the source",
+                    RESERVE >> 20
+                ))
+                .hint("make room; capture then goes on by itself")),
+            _ => Ok(()),
+        }
+    }
+
     fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        self.require_room()?;
         self.file.write_all_at(bytes, self.offset)?;
         self.offset += bytes.len() as u64;
         Ok(())

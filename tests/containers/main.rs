@@ -97,3 +97,27 @@ async fn a_sandbox_undoes_refuses_and_goes_away() {
     drop(db);
     assert!(tool.try_psql("select 1").is_err());
 }
+
+/// Docker gives a small disk without the test being root.
+#[test]
+fn a_full_disk_stops_capture_until_there_is_room() {
+    let cluster = support::server("");
+    let db = Db::create(&cluster, "live", "create table t (id int primary key); insert into t values (1)");
+    let docker = |words: &[&str]| Ran::of(Command::new("docker").args(words));
+    let flags = "run --detach --network host --env WALBACK_LISTEN=127.0.0.1:0 --tmpfs /var/lib/walback:size=64m,uid=7654,mode=700";
+    let image = std::env::var("WALBACK_IMAGE").unwrap();
+    let started =
+        docker(&[flags.split(' ').collect(), vec![&image, "serve", "--init", "--source", &db.url]].concat()).exits(0);
+    let _remove = OnDrop(|| _ = docker(&["rm", "--force", "--volumes", started.stdout.trim()]));
+    let inside = |words: &[&str]| docker(&[&["exec", started.stdout.trim()], words].concat());
+    wait_for("its address", || (inside(&["test", "-e", "url"]).code == 0).then_some(()));
+    inside(&["walback", "ready", "--wait", "2m"]).exits(0);
+    inside(&["cp", "/dev/zero", "ballast"]).says(&["No space left"]);
+    let bad = db.commit("delete from t");
+    wait_for("the halt", || inside(&["walback", "doctor", "--json"]).stdout.contains("disk_full").then_some(()));
+    inside(&["walback", "log"]).exits(0);
+    inside(&["rm", "ballast"]).exits(0);
+    inside(&["walback", "ready", "--wait", "2m"]).exits(0);
+    inside(&["walback", "undo", "--xid", &bad, "--execute", "--yes"]).exits(0);
+    assert_eq!(db.rows("t"), "(1)");
+}

@@ -2,12 +2,15 @@
 //! with a named gap.
 
 use std::fs;
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use nix::sys::signal::Signal;
 use serde_json::json;
 
-use crate::support::{Db, Rig, Walback, big_table, server, wait_for};
+use crate::support::{Cluster, Db, Ran, Rig, Walback, big_table, server, wait_for};
 
 const TABLE: &str = "create table t (id int primary key, v text); insert into t values (1, 'a')";
 
@@ -146,4 +149,101 @@ fn a_value_of_100_mb() {
     db.psql("update t set v = repeat('0123456789', 10000000)");
     walback.undo(&["--xid", &db.commit("delete from t")]).exits(0);
     assert_eq!(db.psql("select v = repeat('0123456789', 10000000) from t"), "t");
+}
+
+/// Passes connections on to a port. Those that are open when `stalls` goes up stay open, and carry nothing more.
+fn relay(port: u16, stalls: &'static AtomicU32) -> u16 {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let own = listener.local_addr().unwrap().port();
+    std::thread::spawn(move || {
+        for client in listener.incoming().flatten() {
+            let (Ok(server), born) = (TcpStream::connect(("127.0.0.1", port)), stalls.load(Relaxed)) else { return };
+            for (mut from, mut to) in [(client.try_clone().unwrap(), server.try_clone().unwrap()), (server, client)] {
+                std::thread::spawn(move || {
+                    let mut buffer = [0; 8192];
+                    while let Ok(length @ 1..) = from.read(&mut buffer) {
+                        if stalls.load(Relaxed) == born {
+                            _ = to.write_all(&buffer[..length]);
+                        }
+                    }
+                    if stalls.load(Relaxed) == born { _ = to.shutdown(Shutdown::Both) } else { std::mem::forget(to) }
+                });
+            }
+        }
+    });
+    own
+}
+
+#[test]
+fn a_connection_that_stalls_in_silence_is_replaced() {
+    static STALLS: AtomicU32 = AtomicU32::new(0);
+    let cluster = server("wal_sender_timeout = 2s");
+    let db = Db::create(&cluster, "live", TABLE);
+    let relayed = db.url.replace(&cluster.port.to_string(), &relay(cluster.port, &STALLS).to_string());
+    let walback = Walback::protect(&Db::from_url(&relayed));
+    STALLS.store(1, Relaxed);
+    let (bad, lsn) = (db.commit("delete from t"), db.lsn());
+    db.wait_until(&format!("select confirmed_flush_lsn >= '{lsn}' from pg_replication_slots"));
+    walback.undo(&["--xid", &bad]).exits(0);
+    assert_eq!((db.rows("t"), &walback.get("/v1/status")["gaps"]), ("(1,a)".into(), &json!([])));
+}
+
+/// From 17 on the slot follows to the standby. Before, it is lost, and that is a gap.
+#[test]
+fn a_failover_keeps_the_journal_unless_the_standby_was_behind() {
+    for is_behind in [false, true] {
+        let (mut primary, mut standby) = (server("hot_standby_feedback = on"), Cluster::create("", false).unwrap());
+        let old = Db::create(&primary, "live", TABLE);
+        let (mut walback, keeps_slot) = (Walback::protect(&old), old.version() >= 17);
+        fs::remove_dir_all(standby.data()).unwrap();
+        let mut backup = standby.as_owner("pg_basebackup");
+        Ran::of(backup.args(["-RCN", "-Sstandby", "-cfast", "-d", &old.url, "-D"]).arg(standby.data())).exits(0);
+        let syncing = if keeps_slot { "sync_replication_slots = on" } else { "" };
+        let settings = format!("primary_conninfo = '{}'\nprimary_slot_name = 'standby'\n{syncing}", old.url);
+        fs::write(standby.data().join("postgresql.auto.conf"), settings).unwrap();
+        standby.start().unwrap();
+        let new = Db::at(&standby, "live");
+        let caught_up = || {
+            new.wait_until(&format!(
+                "select pg_last_wal_replay_lsn() >= '{}'",
+                old.psql("select pg_current_wal_flush_lsn()")
+            ))
+        };
+        let bad = old.commit("update t set v = 'bad'");
+        wait_for("the slot to be synced", || {
+            // It is kept only once the primary's has moved past where the standby began.
+            let is_synced =
+                !keeps_slot || new.psql("select count(*) from pg_replication_slots where not temporary") == "1";
+            old.psql(if is_synced { "" } else { "select pg_current_xact_id(); select pg_log_standby_snapshot()" });
+            walback.get("/v1/status");
+            is_synced.then_some(())
+        });
+        walback.kill();
+        caught_up();
+        new.psql("select pg_promote()");
+        if is_behind {
+            old.psql("insert into t values (7, 'only on the old primary')");
+            walback.start();
+            walback.get("/v1/status");
+            walback.kill();
+        }
+        primary.stop(Signal::SIGQUIT);
+        new.psql("insert into t values (2, 'b'); select pg_switch_wal(); checkpoint");
+
+        walback.source = format!("{},127.0.0.1:{}/live", old.url.trim_end_matches("/live"), standby.port);
+        walback.launch();
+        if is_behind {
+            walback.undo(&["--xid", &bad]).exits(1).says(&["gone back in time"]);
+        } else if keeps_slot {
+            walback.undo(&["--xid", &bad]).exits(0);
+            walback.kill();
+            walback.start();
+            walback.undo(&["--xid", &new.commit("drop table t")]).exits(0);
+            assert_eq!((new.rows("t"), &walback.get("/v1/status")["gaps"]), ("(1,a) (2,b)".into(), &json!([])));
+        } else {
+            walback.undo(&["--xid", &bad]).exits(1).says(&["is gone"]);
+            walback.run(&["init"]).exits(0);
+            assert_carries_on(&Rig { walback, db: new, cluster: standby }, &bad);
+        }
+    }
 }

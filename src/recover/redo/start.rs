@@ -84,19 +84,7 @@ fn switch_point(recovery: &Recovery, session: &Session, server: &Server) -> Resu
     {
         return Ok(None);
     }
-    let history = session.value::<Option<String>>(
-        "select pg_read_file($1, 0, 1000000, true)",
-        &[&format!("pg_wal/{:08X}.history", server.timeline)],
-    );
-    let history =
-        history.or_else(|error| if error.is_state("42501") { Ok(None) } else { Err(error) })?.unwrap_or_default();
-    let switches: Vec<(u32, Lsn)> = history
-        .lines()
-        .filter_map(|line| {
-            let mut fields = line.split_whitespace();
-            fields.next()?.parse().ok().zip(fields.next()?.parse().ok())
-        })
-        .collect();
+    let switches = server.switches(session)?;
     // With the source out of reach, a second switch may be its own failover.
     Ok(match recovery.capture.ask(Server::read) {
         Ok(source) => switches.iter().find(|(from, _)| *from == source.timeline),

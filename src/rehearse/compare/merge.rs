@@ -156,9 +156,7 @@ impl Merge {
             let own = start.filter(|_| !is_written || migrated.is_some_and(|migrated| migrated[at] == wanted[at]));
             self.written_columns.extend(own.is_none().then_some(at));
             match own {
-                _ if wrote_added && is_migrated(at) || wrote_added && self.columns[at] == Presence::Gone => {
-                    self.unproven = true
-                }
+                _ if wrote_added && (is_migrated(at) || self.columns[at] == Presence::Gone) => self.unproven = true,
                 Some(start) if start[at] == last[at] => {}
                 Some(start) if is_removed => self.rekeyed.push((key.clone(), Some(at), start[at].is_some())),
                 Some(start) => self.fault(&key, Some(at), start[at].is_some()),
