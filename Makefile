@@ -8,7 +8,9 @@ test: prerequisites
 	@scripts/python-tools
 	@scripts/browser
 	@scripts/pooler
-	cargo test --locked --all-features
+	cargo test --locked --all-features --lib --config profile.dev.package.walback.opt-level=0
+	cargo test --locked --all-features --test suite
+	cargo test --locked --all-features --doc
 
 test-containers: prerequisites
 	scripts/test-containers

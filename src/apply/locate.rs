@@ -166,9 +166,10 @@ from ({numbered} (select walback_n, walback_digest from {} where walback_op <> '
         Ok(misses)
     }
 
-    /// Waits until the row is free, without keeping it.
+    /// Waits a moment for the row to be free, without keeping it.
     pub fn await_row(&self, session: &Session, id: u32) -> Result<()> {
-        session.run(&self.matching_sql(&format!("walback_n = {id}"), Locking::Wait))
+        let matching = self.matching_sql(&format!("walback_n = {id}"), Locking::Wait);
+        session.run(&format!("set local lock_timeout = '150ms'; {matching}"))
     }
 
     /// Who holds the row, for an error message.

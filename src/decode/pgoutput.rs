@@ -172,6 +172,16 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
 
         #[test]
+        fn rubbish_is_an_error_or_has_its_tables_width(
+            tag in prop::sample::select(&b"BCORIUDTM"[..]),
+            rest in prop::collection::vec(prop_oneof![prop::sample::select(&b"\0\0\0\x01\xffNOKntu"[..]), any::<u8>()], 0..40),
+        ) {
+            if let Ok(Some(Decoded::Row(row))) = decode(&[&[tag, 0, 0, 0, 7][..], &rest].concat()) {
+                prop_assert!(row.before.iter().chain(&row.after).all(|image| image.len() == 1));
+            }
+        }
+
+        #[test]
         fn a_row_cut_short_is_an_error(value in prop::collection::vec(any::<u8>(), 0..40), cut in any::<prop::sample::Index>()) {
             let message = [b"I\0\0\0\x07N\0\x01t", &(value.len() as u32).to_be_bytes()[..], &value].concat();
             let Ok(Some(Decoded::Row(row))) = decode(&message) else { panic!() };

@@ -11,6 +11,9 @@ use crate::error::{Error, Result};
 /// Kind, stored length, plain length, checksum of the body, checksum of the header so far.
 pub const HEADER: usize = 1 + 8 + 8 + 4 + 4;
 
+/// zstd needs 4 bytes for its largest block, of 128 KiB.
+const MOST_COMPRESSION: u64 = 32 << 10;
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
     Start = 1,
@@ -75,11 +78,16 @@ impl Frame {
     }
 
     pub fn end(&self) -> u64 {
-        self.offset + HEADER as u64 + self.stored
+        (self.offset + HEADER as u64).saturating_add(self.stored)
     }
 
     /// The compressed body, checked.
     pub fn stored(&self, file: &File) -> Result<Vec<u8>> {
+        // Rubbish can pass the header's checksum, and must not decide how much we allocate.
+        let is_large = self.stored.max(self.plain) > 16 << 20;
+        if is_large && (self.end() > file.metadata()?.len() || self.plain / MOST_COMPRESSION > self.stored) {
+            return Err(damaged(self.offset));
+        }
         let mut packed = vec![0; self.stored as usize];
         read(file, &mut packed, self.offset + HEADER as u64)?;
         if crc32fast::hash(&packed) == self.checksum { Ok(packed) } else { Err(damaged(self.offset)) }

@@ -3,6 +3,7 @@
 use std::fs::{self, OpenOptions};
 
 use chrono::DateTime;
+use proptest::prelude::*;
 
 use super::*;
 use crate::model::{Layout, LayoutColumn, RowChange, Xid};
@@ -147,4 +148,37 @@ fn a_missing_segment_is_a_gap() {
         view.history().gaps.iter().map(|gap| (gap.from_lsn, gap.to_lsn)).collect::<Vec<_>>(),
         [(Lsn(15), Lsn(25))]
     );
+}
+
+#[test]
+fn a_header_that_claims_too_much_is_damage() {
+    let mut header = [&[2][..], &(1_u64 << 60).to_le_bytes(), &u64::MAX.to_le_bytes(), &[0; 4]].concat();
+    header.extend(crc32fast::hash(&header).to_le_bytes());
+    let mut file = tempfile::tempfile().unwrap();
+    std::io::Write::write_all(&mut file, &header).unwrap();
+    assert!(frame::is_damage(&frame::Frame::at(&file, 0).unwrap().body(&file).unwrap_err()));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 100, rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+
+    /// What is missing at the very end is for capture to notice, as the slot is then ahead.
+    #[test]
+    fn after_any_damage_each_transaction_is_whole_or_in_a_gap(
+        number in 1..=3_u64, at in any::<prop::sample::Index>(), mask in any::<u8>(),
+    ) {
+        let rig = Rig::new();
+        rig.fill(400, 9);
+        let mut bytes = fs::read(rig.segment(number)).unwrap();
+        let at = at.index(bytes.len());
+        if mask % 4 == 0 { bytes.truncate(at) } else { bytes[at] ^= mask }
+        fs::write(rig.segment(number), bytes).unwrap();
+        rig.open(400).0.view().verify(&Default::default()).unwrap();
+        let view = rig.open(400).0.view();
+        let found = read(&view, Window::default());
+        for n in (1..=9).filter(|n| Lsn(n * 10) < view.position()) {
+            let in_gap = view.history().gaps.iter().any(|gap| (gap.from_lsn..gap.to_lsn).contains(&Lsn(n * 10)));
+            prop_assert_ne!(found.contains(&n), in_gap, "transaction {}", n);
+        }
+    }
 }

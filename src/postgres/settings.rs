@@ -302,6 +302,14 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
 
         #[test]
+        fn rubbish_is_a_usage_error_or_names_a_server(text in r"(postgres://)?(host|port|hostaddr|user|[=:@/?&,'%\\\[\] 0-9a-cé]){0,20}") {
+            match resolve(&text) {
+                Ok(settings) => prop_assert!(!settings.endpoints.is_empty()),
+                Err(error) => prop_assert_eq!(error.kind, crate::error::Kind::Usage),
+            }
+        }
+
+        #[test]
         fn any_password_survives_a_url(password in ".+") {
             let encoded = percent_encoding::utf8_percent_encode(&password, percent_encoding::NON_ALPHANUMERIC);
             let settings = resolve(&format!("postgres://u:{encoded}@h/d")).ok().unwrap();

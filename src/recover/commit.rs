@@ -22,6 +22,8 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 /// How long the application may be kept waiting for the last few rows, or for the journal.
 const STRAGGLE: Duration = Duration::from_secs(2);
 const JOURNAL_WAIT: Duration = Duration::from_secs(10);
+/// How long one attempt waits for a row that a transaction holds, while it has no other.
+const ROW_WAIT: Duration = Duration::from_secs(5);
 /// Rounds of SKIP LOCKED before a row that is never free is waited for.
 const POLLS: u32 = 3;
 /// Attempts lost to busy rows before their tables are locked instead.
@@ -116,7 +118,7 @@ impl Undo<'_> {
         self.session.commit()?;
         if let Some((table, id)) = setbacks.held.filter(|(table, id)| self.stage.tables[table].unlocated.contains(*id))
         {
-            self.stage.tables[&table].await_row(&self.session, id)?;
+            self.await_row(table, id)?;
         }
         setbacks.held = None;
 
@@ -163,6 +165,18 @@ impl Undo<'_> {
             run_all(&self.session, script.after.iter().map(|statement| &statement.sql))?;
         }
         Ok(true)
+    }
+
+    /// Even this wait holds a lock on the table, for which the row's holder may come to wait. So it is made of short ones.
+    fn await_row(&self, table: Oid, id: RowId) -> Result<()> {
+        let started = Instant::now();
+        loop {
+            self.await_safe_moment()?;
+            match self.stage.tables[&table].await_row(&self.session, id) {
+                Err(error) if error.kind == Kind::Contended && started.elapsed() < ROW_WAIT => {}
+                done => return done,
+            }
+        }
     }
 
     fn is_locked(&self, table: Oid) -> bool {

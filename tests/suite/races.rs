@@ -130,6 +130,9 @@ fn a_schema_change_during_execute_is_judged() {
     let mut writer = rig.db.hold("select from team for update");
     let job = rig.walback.start_undo(&["--xid", &bad]);
     rig.walback.await_job_state(&job, |job| job["progress"]["phase"] == "waiting for locks");
+    rig.db.wait_until(
+        "select count(*) > 0 from pg_stat_activity where application_name = 'walback' and wait_event = 'transactionid'",
+    );
     writer.batch_execute("alter table team add check (n > 0); commit").unwrap();
     rig.walback.await_job(&job).exits(3).says(&["team_n_check"]);
 }

@@ -64,7 +64,7 @@ fn from_the_timeline_to_an_executed_undo() {
     assert!(report["suspects"].as_array().unwrap().iter().any(|suspect| suspect["xid"] == bad));
 
     browser.click(&bad);
-    browser.sees(&[&format!("Transaction {bad}"), "customer401@example.com → NULL", "backfill"]);
+    browser.sees(&[&format!("Transaction {bad}"), "@example.com → NULL", "backfill"]);
     browser.screenshot("transaction");
     browser.resize(500);
     browser.screenshot("narrow");

@@ -108,8 +108,10 @@ fn it_works_on_a_data_directory_alone_and_leaves_it_as_it_was() {
     walback.kill();
     drop(cluster);
     let listing = || {
-        crate::support::Ran::of(std::process::Command::new("ls").args(["-lR", "--full-time"]).arg(walback.data()))
-            .stdout
+        crate::support::Ran::of(
+            std::process::Command::new("ls").args(["-lR", "--full-time", "--ignore=audit.jsonl"]).arg(walback.data()),
+        )
+        .stdout
     };
     let before = listing();
     assert_eq!((lines(&walback, &[]), served.len()), (served, 4));

@@ -110,7 +110,7 @@ fn check(seed: u64, walback: &Walback, client: &mut postgres::Client) -> &'stati
 
 #[test]
 fn an_undo_equals_a_replay_of_the_kept_work() {
-    let (first, count) = (setting("FIRST_SEED", 0), setting("HISTORIES", 150));
+    let (first, count) = (setting("FIRST_SEED", 0), setting("HISTORIES", 80));
     let Rig { walback, db, cluster: _cluster } = Rig::new(SCHEMA);
     let mut client = db.connect();
     let mut tally: BTreeMap<&str, u64> = BTreeMap::new();

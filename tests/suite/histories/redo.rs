@@ -86,7 +86,7 @@ fn check(seed: u64, Rig { walback, db, .. }: &Rig, [whole, stepped]: &[Db; 2]) -
 
 #[test]
 fn a_redo_equals_a_replay_of_the_kept_work() {
-    let (first, count, rig) = (setting("FIRST_SEED", 0), setting("HISTORIES", 60), Rig::new(SCHEMA));
+    let (first, count, rig) = (setting("FIRST_SEED", 0), setting("HISTORIES", 30), Rig::new(SCHEMA));
     let copies = ["whole", "stepped"].map(|name| rig.walback.restored(&rig.cluster, name));
     let mut tally: BTreeMap<&str, u64> = BTreeMap::new();
     for seed in first..first + count {

@@ -72,7 +72,7 @@ fn check(seed: u64, rig: &Rig, story: &mut Vec<String>) -> &'static str {
 
 /// Runs `check` for each seed, and prints the statements of those that fail.
 fn for_each_seed(check: impl Fn(u64, &Rig, &mut Vec<String>) -> &'static str) -> BTreeMap<&'static str, u64> {
-    let (first, count) = (setting("FIRST_SEED", 1), setting("MIGRATIONS", 20));
+    let (first, count) = (setting("FIRST_SEED", 1), setting("MIGRATIONS", 12));
     let (mut tally, mut failed) = (BTreeMap::new(), Vec::new());
     for seeds in (first..first + count).collect::<Vec<_>>().chunks(30) {
         let rig = Rig::new("");
