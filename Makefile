@@ -6,8 +6,8 @@ demo: prerequisites
 
 test: prerequisites
 	@scripts/python-tools
-	@scripts/browser
-	@scripts/pooler
+	@scripts/need chromedriver chromium chromium-driver fonts-dejavu-core
+	@scripts/need pgbouncer pgbouncer
 	cargo test --locked --all-features --lib --config profile.dev.package.walback.opt-level=0
 	cargo test --locked --all-features --test suite
 	cargo test --locked --all-features --doc

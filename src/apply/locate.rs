@@ -166,10 +166,10 @@ from ({numbered} (select walback_n, walback_digest from {} where walback_op <> '
         Ok(misses)
     }
 
-    /// Waits a moment for the row to be free, without keeping it.
-    pub fn await_row(&self, session: &Session, id: u32) -> Result<()> {
+    /// Waits for the row to be free, without keeping it. `limit` is the statement that sets for how long.
+    pub fn await_row(&self, session: &Session, id: u32, limit: &str) -> Result<()> {
         let matching = self.matching_sql(&format!("walback_n = {id}"), Locking::Wait);
-        session.run(&format!("set local lock_timeout = '150ms'; {matching}"))
+        session.run(&format!("{limit}; {matching}"))
     }
 
     /// Who holds the row, for an error message.

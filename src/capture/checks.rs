@@ -73,6 +73,16 @@ impl Server {
         self.slots.iter().find(|slot| slot.name == name)
     }
 
+    /// The slot, if it is this database's. A restored dump names that of the database that it came from.
+    pub fn own_slot(&self, name: &str) -> Option<&Slot> {
+        self.slot(name).filter(|slot| slot.database.as_ref() == Some(&self.database))
+    }
+
+    /// How much WAL the slot keeps on the server's disk.
+    pub fn kept_bytes(&self, slot: &Slot) -> Option<u64> {
+        Some(self.position.0.saturating_sub(slot.restart?.0))
+    }
+
     /// Each earlier timeline of this server, with the position at which it was left. Empty if that cannot be read.
     pub fn switches(&self, session: &Session) -> Result<Vec<(u32, Lsn)>> {
         let file = format!("pg_wal/{:08X}.history", self.timeline);

@@ -140,9 +140,8 @@ fn slot_name(
     options: &InitOptions,
 ) -> Result<String> {
     let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '_';
-    let elsewhere = |name: &str| server.slot(name).is_some_and(|slot| slot.database.as_ref() != Some(&server.database));
-    // A restored dump names the slot of the database that it came from.
-    let installed = earlier.map(|earlier| &earlier.slot).filter(|name| server.slot(name).is_some() && !elsewhere(name));
+    let elsewhere = |name: &str| server.slot(name).is_some() && server.own_slot(name).is_none();
+    let installed = earlier.map(|earlier| &earlier.slot).filter(|name| server.own_slot(name).is_some());
     let name = match (identity.map(|identity| &identity.slot).or(installed), &options.slot) {
         (Some(fixed), Some(asked)) if fixed != asked => {
             return Err(Error::usage("another_slot", format!("this database is protected through the slot {fixed}"))

@@ -53,8 +53,8 @@ fn require_same_history(capture: &Capture, session: &Session, server: &Server, p
         let end = end
             .map_or("is on another timeline".into(), |end| format!("has the journal's history only up to LSN {end}"));
         return Err(Error::failed("gap", "the source has gone back in time")
-.detail(format!("it {end}, and the journal goes up to {position}"))
-.hint("a restored server, or a standby that was behind, has a history of its own: run `walback init` with a new --data-dir; `walback export` reads from the old one what it lacks"));
+            .detail(format!("it {end}, and the journal goes up to {position}"))
+            .hint("a restored server, or a standby that was behind, has a history of its own: run `walback init` with a new --data-dir; `walback export` reads from the old one what it lacks"));
     }
     if server.timeline == known { Ok(()) } else { capture.dir.note_timeline(server.timeline) }
 }

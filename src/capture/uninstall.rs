@@ -25,7 +25,7 @@ pub fn uninstall(settings: &Settings, dir: &DataDir) -> Result<UninstallReport> 
     let installation = server.installation(&session)?;
     let identity = dir.identity()?.filter(|identity| server.require_owner_of(identity, dir).is_ok());
     let name = installation.as_ref().map(|installation| &installation.slot).or(identity.as_ref().map(|own| &own.slot));
-    let slot = name.and_then(|name| server.slot(name)).filter(|slot| slot.database.as_ref() == Some(&server.database));
+    let slot = name.and_then(|name| server.own_slot(name));
     if let Some((slot, process)) = slot.and_then(|slot| Some((&slot.name, slot.user?))) {
         return Err(Error::failed("slot_in_use", format!("the slot {slot} is in use"))
             .detail(format!("server process {process} is streaming from it"))
@@ -63,9 +63,7 @@ pub fn remove_inherited(session: &Session) -> Result<()> {
     let Some(installation) = server.installed.then(|| server.installation(session)).transpose()?.flatten() else {
         return Ok(());
     };
-    let is_protected =
-        server.slot(&installation.slot).is_some_and(|slot| slot.database.as_ref() == Some(&server.database));
-    if is_protected { Ok(()) } else { remove_objects(session, None) }
+    if server.own_slot(&installation.slot).is_some() { Ok(()) } else { remove_objects(session, None) }
 }
 
 pub(super) fn remove_objects(session: &Session, slot: Option<&String>) -> Result<()> {

@@ -54,7 +54,7 @@ impl Diagnosis {
             );
         }
         let Some(slot) = server.slot(slot).filter(|slot| !slot.lost) else { return };
-        let kept = slot.restart.map_or(0, |restart| server.position.0.saturating_sub(restart.0));
+        let kept = server.kept_bytes(slot).unwrap_or_default();
         let remedy = "start `serve` or let it catch up, and end any transaction that has long been open";
         match server.slot_limit.zip(slot.safe_bytes) {
             Some((limit, safe)) if kept > limit / 2 => self.fail(

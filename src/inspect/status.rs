@@ -85,7 +85,7 @@ pub fn status(capture: &Capture, cancel: Option<&CancellationToken>) -> Status {
         .hint("run `walback init` again")
     }));
     let tables = || view.catalog().current().filter(|table| !table.partitioned);
-    let behind = |server: &Server, lsn: Lsn| server.position.0.saturating_sub(lsn.0);
+
     let scope = server.as_ref().and_then(|_| capture.scope().ok());
     let table_status = |table: &std::sync::Arc<crate::model::TableDef>| {
         let rebuildable_since = view.rebuildable_since(table.oid);
@@ -105,10 +105,8 @@ pub fn status(capture: &Capture, cancel: Option<&CancellationToken>) -> Status {
         current,
         lsn: view.position(),
         last_commit_time: view.last_commit_time(),
-        lag_bytes: server.as_ref().map(|server| behind(server, view.position())),
-        retained_wal_bytes: server
-            .as_ref()
-            .and_then(|server| Some(behind(server, server.slot(&identity.slot)?.restart?))),
+        lag_bytes: server.as_ref().map(|server| server.position.0.saturating_sub(view.position().0)),
+        retained_wal_bytes: server.as_ref().and_then(|server| server.kept_bytes(server.slot(&identity.slot)?)),
         safe_wal_bytes: server.as_ref().and_then(|server| server.slot(&identity.slot)?.safe_bytes),
         disk_free_bytes,
         journal_bytes: view.bytes(),

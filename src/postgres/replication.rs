@@ -51,9 +51,7 @@ impl Replication {
     pub async fn connect(settings: &Settings, beside: &Session) -> Result<Self> {
         let endpoint = beside.endpoint();
         transport::connect(settings, endpoint, async |socket, tls, attempt| {
-            let (socket, binding) = secure(socket, tls, &endpoint.host, attempt).await?;
-            let mut connection = Self { socket, input: BytesMut::new(), process: None };
-            connection.log_in(settings, endpoint, binding, true).await?;
+            let mut connection = Self::open(settings, endpoint, (socket, tls, attempt), true).await?;
             connection.send(|out| frontend::query(PIN_SETTINGS, out)).await?;
             connection.until_ready().await?;
             Ok(connection)
@@ -64,9 +62,7 @@ impl Replication {
     /// Whether the process that runs statements is the one that answered the login. It uses an ordinary connection.
     pub(super) async fn is_direct(settings: &Settings, endpoint: &Endpoint) -> Result<bool> {
         transport::connect(settings, endpoint, async |socket, tls, attempt| {
-            let (socket, binding) = secure(socket, tls, &endpoint.host, attempt).await?;
-            let mut connection = Self { socket, input: BytesMut::new(), process: None };
-            connection.log_in(settings, endpoint, binding, false).await?;
+            let mut connection = Self::open(settings, endpoint, (socket, tls, attempt), false).await?;
             let sql = format!("select where pg_catalog.pg_backend_pid() = {}", connection.process.unwrap_or_default());
             connection.send(|out| frontend::query(&sql, out)).await?;
             let mut is_direct = false;
@@ -86,6 +82,17 @@ impl Replication {
                 .map(|()| is_direct)
         })
         .await
+    }
+
+    async fn open(
+        settings: &Settings,
+        endpoint: &Endpoint,
+        (socket, tls, attempt): (Socket, rustls::ClientConfig, Attempt),
+        replicates: bool,
+    ) -> Result<Self> {
+        let (socket, binding) = secure(socket, tls, &endpoint.host, attempt).await?;
+        let mut connection = Self { socket, input: BytesMut::new(), process: None };
+        connection.log_in(settings, endpoint, binding, replicates).await.map(|()| connection)
     }
 
     async fn log_in(

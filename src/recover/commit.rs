@@ -24,6 +24,8 @@ const STRAGGLE: Duration = Duration::from_secs(2);
 const JOURNAL_WAIT: Duration = Duration::from_secs(10);
 /// How long one attempt waits for a row that a transaction holds, while it has no other.
 const ROW_WAIT: Duration = Duration::from_secs(5);
+/// Shorter than the margin of [`Undo::await_safe_moment`].
+const SHORT_WAITS: &str = "set local lock_timeout = '150ms'";
 /// Rounds of SKIP LOCKED before a row that is never free is waited for.
 const POLLS: u32 = 3;
 /// Attempts lost to busy rows before their tables are locked instead.
@@ -124,7 +126,7 @@ impl Undo<'_> {
 
         let limit = self.order.request.lock_limit()?;
         self.watch = Some(LockWatch::start(&self.recovery.capture.settings, &self.session, limit)?);
-        self.session.run("begin; set local lock_timeout = '150ms'")?;
+        self.session.run(&format!("begin; {SHORT_WAITS}"))?;
         self.lock_tables().inspect_err(|_| setbacks.unstarted = true)?;
         let parent_lock = if setbacks.crowded == 0 { " for key share nowait" } else { " for key share" };
         loop {
@@ -172,7 +174,7 @@ impl Undo<'_> {
         let started = Instant::now();
         loop {
             self.await_safe_moment()?;
-            match self.stage.tables[&table].await_row(&self.session, id) {
+            match self.stage.tables[&table].await_row(&self.session, id, SHORT_WAITS) {
                 Err(error) if error.kind == Kind::Contended && started.elapsed() < ROW_WAIT => {}
                 done => return done,
             }

@@ -76,8 +76,7 @@ fn require_unprotected(session: &Session) -> Result<Option<String>> {
     }
     server.require_suitable()?;
     let Some(installation) = server.installation(session)? else { return Ok(None) };
-    // A restored dump has neither the slot nor, if it is of the schema alone, the secret.
-    if server.slot(&installation.slot).is_some_and(|slot| slot.database.as_ref() == Some(&server.database)) {
+    if server.own_slot(&installation.slot).is_some() {
         return Err(protected(format!(
             "walback journals it through the slot {}, and a rehearsal would end that",
             installation.slot

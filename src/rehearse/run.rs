@@ -13,7 +13,7 @@ use super::documents::{Check, Finding, FindingKind, Rehearsal, Step, UndoStep};
 use super::locks::Locks;
 use super::{FailOn, Options, command};
 use crate::error::{Error, Kind, Result};
-use crate::model::{EventId, Oid, Outcome, Transaction, words};
+use crate::model::{Catalog, EventId, Oid, Outcome, Transaction, words};
 use crate::plan::{self, Policy};
 use crate::postgres::{Session, Settings};
 use crate::recover::PlanRequest;
@@ -143,15 +143,16 @@ impl Run<'_> {
             session.execute(sql, &[&since])?;
         }
         let events = first..self.appliance.mark(&self.give_up)?;
+        let view = self.appliance.view();
         for transaction in self.appliance.transactions(events.clone())? {
-            self.count(&*transaction?, &mut step);
+            Self::count(view.catalog(), &*transaction?, &mut step);
         }
         Ok((ran, step, events))
     }
 
-    fn count(&self, transaction: &Transaction, step: &mut Step) {
-        let (view, known) = (self.appliance.view(), step.commands.len());
-        step.commands.extend(transaction.notes.iter().filter_map(|(_, note)| plan::command(view.catalog(), note)));
+    fn count(catalog: &Catalog, transaction: &Transaction, step: &mut Step) {
+        let known = step.commands.len();
+        step.commands.extend(transaction.notes.iter().filter_map(|(_, note)| plan::command(catalog, note)));
         step.rows += transaction.counts.iter().map(|(_, counts)| counts.total()).sum::<u64>();
         step.transactions += u64::from(!transaction.counts.is_empty() || step.commands.len() > known);
     }

@@ -181,8 +181,9 @@ impl Merge {
         let surplus = |from: usize, over: usize| {
             groups.iter().map(|group| (group.counts[from] - group.counts[over]).max(0)).sum::<i64>()
         };
-        let (removed, is_written) = (surplus(1, 2), surplus(1, 2) + surplus(2, 1) > 0);
+        let removed = surplus(1, 2);
         (self.removed, self.added) = (removed > 0, surplus(2, 1) > 0);
+        let is_written = self.removed || self.added;
         let (compared, other): (Vec<usize>, Vec<usize>) =
             (0..self.columns.len()).partition(|at| !is_written || self.columns[*at] == Presence::Same);
         let part = |cells: &Cells| compared.iter().map(|at| cells[*at]).collect::<Cells>();

@@ -100,8 +100,7 @@ impl Rows {
     /// Takes the first stage. The session must be kept for the others.
     pub fn start(session: &Session) -> Result<Self> {
         session.run(
-            "drop table if exists pg_temp.walback_rows;
-             create temp table walback_rows (place int, stage int, key text collate \"C\", cells int8[]);
+            "create temp table walback_rows (place int, stage int, key text collate \"C\", cells int8[]);
              create index on walback_rows (place, stage)",
         )?;
         let mut tables: Vec<Table> = session.json(TABLES, &[])?;
