@@ -177,6 +177,7 @@ export interface Status {
   excluded_tables: string[];
   unprotected_tables: { table: string; reason: string }[];
   problems: Problem[];
+  warnings: Problem[];
 }
 
 export interface Point {

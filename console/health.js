@@ -35,6 +35,7 @@ export async function health(visit) {
   return [
     h("h1", {}, "Health"),
     status.problems.map((one) => problem(one)),
+    status.warnings.map((one) => problem(one, "warn")),
     h(
       "section",
       { class: "card" },

@@ -26,6 +26,10 @@ groups:
         for: 15m
         labels: { severity: warning }
         annotations: { summary: "Capture is far behind, and a repair would have to wait for it." }
+      - alert: WalbackHistoryCut
+        expr: walback_history_cut == 1
+        labels: { severity: warning }
+        annotations: { summary: "The disk limit is discarding history before its time." }
       - alert: WalbackProblem
         expr: walback_problems > 0 or walback_unprotected_tables > 0
         for: 15m

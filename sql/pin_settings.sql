@@ -6,7 +6,9 @@ set timezone = 'UTC';
 set bytea_output = hex;
 set lc_monetary = 'C';
 set search_path = pg_catalog, pg_temp;
+-- SQL_ASCII may hold any bytes, and asking for UTF8 would make the server refuse to send them.
 set client_encoding = 'UTF8';
+select set_config('client_encoding', 'SQL_ASCII', false) where getdatabaseencoding() = 'SQL_ASCII';
 set xmloption = content;
 set array_nulls = on;
 set standard_conforming_strings = on;

@@ -1,5 +1,15 @@
 -- For the session that judges and writes an undo.
-set session_replication_role = replica;
+do $$
+begin
+  set session_replication_role = replica;
+exception when insufficient_privilege then
+  begin
+    perform walback.as_replica();
+  exception when insufficient_privilege or undefined_function or invalid_schema_name then
+    raise insufficient_privilege using message = format('%s may not set session_replication_role', current_user),
+      hint = format('run GRANT SET ON PARAMETER session_replication_role TO %I; PostgreSQL 14 has another way, in docs/roles.md', current_user);
+  end;
+end $$;
 set client_min_messages = warning;
 -- A function may come back before what its body mentions.
 set check_function_bodies = off;
@@ -9,7 +19,12 @@ set lock_timeout = '5s';
 -- A job that says it has committed must survive a crash of the server.
 select set_config('synchronous_commit', 'on', false) where current_setting('synchronous_commit') = 'off';
 -- In a deadlock the first to check is the one to fail, and that must be us.
-set deadlock_timeout = '1ms';
+do $$
+begin
+  set deadlock_timeout = '1ms';
+exception when insufficient_privilege then
+  null; -- Our waits are still shorter than the application's.
+end $$;
 -- If `serve` dies or is cut off, its locks must not outlive it for long.
 set tcp_keepalives_idle = 5;
 set tcp_keepalives_interval = 2;

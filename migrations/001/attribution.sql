@@ -7,13 +7,14 @@ set search_path = pg_catalog, pg_temp as $$
 declare
   said text := set_config('walback.attributed', current_setting('role'), true);
   payload bytea := convert_to(json_build_array(session_user, array_remove(array[said], 'none'),
-                                               current_setting('application_name'), host(inet_client_addr()))::text, 'UTF8');
+                                               current_setting('application_name'), host(inet_client_addr()))::text,
+                              case getdatabaseencoding() when 'SQL_ASCII' then 'SQL_ASCII' else 'UTF8' end);
   key bytea := walback.current_secret();
 begin
   if key is not null then
     -- As `walback.sign` does, without a second read of the secret.
-    said := pg_logical_emit_message(true, 'walback.author', sha256(substr(key, 1, 32) ||
-      sha256(substr(key, 33) || int8send(pg_current_xact_id()::text::int8) || payload)) || payload);
+    said := pg_logical_emit_message(true, 'walback.author', encode(sha256(substr(key, 1, 32) ||
+      sha256(substr(key, 33) || int8send(pg_current_xact_id()::text::int8) || payload)), 'hex')::bytea || payload);
   end if;
   return null;
 end $$;

@@ -397,13 +397,15 @@ begin
     'units', units, 'snapshot', snapshot, 'objects', array(select jsonb_array_elements(unnest(parts))),
     'roles', (select coalesce(jsonb_object_agg(oid, rolname), '{}') from pg_roles where oid::text in (
       select regexp_split_to_table(jsonb_path_query_array(to_jsonb(parts), '$[*][*].facets')::text, '\D+'))),
+    'unwatched', exists (select from pg_publication where pubname = 'walback_inserts' and not puballtables),
     'unread', array(select unit from unnest(units, parts) u(unit, part) where part is null),
     'tables', walback.describe(array(select (unit ->> 1)::oid from unnest(units) unit
                                      where (unit ->> 0)::oid = 'pg_class'::regclass)));
 end $$;
 
 -- Journals the definition of everything.
-create function walback.announce() returns void language sql as $$
+create function walback.announce(as_before pg_lsn = null) returns void language sql as $$
   select walback.emit(jsonb_build_object('schema', walback.account(array(
-    select unit from walback.units union select walback.address('pg_class', oid) from walback.user_tables)) || '{"complete": true}'))
+    select unit from walback.units union select walback.address('pg_class', oid) from walback.user_tables))
+    || jsonb_build_object('complete', true, 'as_before', as_before)))
 $$;

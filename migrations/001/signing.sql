@@ -14,14 +14,16 @@ exception when undefined_table or object_not_in_prerequisite_state then
   return null;
 end $$;
 
--- A materialized view is private, unpublished and absent from dumps. It keeps its value when it is refreshed.
+-- A materialized view is private, unpublished and absent from dumps. It keeps its value when it is refreshed,
+-- and filling it by a refresh keeps that from wal2json, which sends the first rows of a new view.
 create materialized view walback.secret as
 select coalesce(walback.current_secret(),
-                (select string_agg(uuid_send(gen_random_uuid()), '') from generate_series(1, 4))) as key;
+                (select string_agg(uuid_send(gen_random_uuid()), '') from generate_series(1, 4))) as key with no data;
 
 -- Any role can emit a message with our prefix. The transaction id in the signature stops a replay.
+-- It is in hex, because wal2json cuts a message at NUL.
 create function walback.sign(payload bytea) returns bytea language sql as $$
-  select sha256(substr(key, 1, 32) || sha256(substr(key, 33) || int8send(pg_current_xact_id()::text::int8) || payload))
+  select encode(sha256(substr(key, 1, 32) || sha256(substr(key, 33) || int8send(pg_current_xact_id()::text::int8) || payload)), 'hex')::bytea
   from walback.secret
 $$;
 

@@ -45,6 +45,12 @@ begin
   if (select relpersistence = 'u' from pg_class where oid = rel) then
     return 'it is unlogged';
   end if;
+  select format('it belongs to %s, and %s does not have that role''s rights', relowner::regrole, pubowner::regrole) into culprit
+  from pg_class c, pg_publication
+  where c.oid = rel and pubname = 'walback_changes' and not pg_has_role(pubowner, relowner, 'usage') and walback.listing(rel) is null;
+  if found then
+    return culprit;
+  end if;
   -- to_jsonb reads columns that only newer servers have.
   select p.pubname into culprit from pg_publication_rel r join pg_publication p on p.oid = r.prpubid
   where r.prrelid = any(family) and (p.pubupdate or p.pubdelete) and to_jsonb(r) ->> 'prattrs' is not null;
@@ -74,7 +80,8 @@ create function walback.membership(rel oid) returns oid language sql stable as $
   select r.oid from pg_publication_rel r join pg_publication p on p.oid = r.prpubid join pg_class c on c.oid = r.prrelid
   where r.prrelid = rel and p.pubname = 'walback_changes' and p.pubupdate and p.pubdelete and c.relreplident = 'f'
     and to_jsonb(r) ->> 'prqual' is null and to_jsonb(r) ->> 'prattrs' is null
-    and exists (select from pg_publication where pubname = 'walback_inserts' and pubinsert and pubtruncate)
+    and exists (select from pg_publication where pubname = 'walback_inserts' and pubinsert and pubtruncate
+                and (puballtables or p.pubinsert and p.pubtruncate))
 $$;
 
 -- A type and all the types that its values are made of.

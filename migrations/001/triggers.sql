@@ -252,7 +252,7 @@ begin
          and walback.current_secret() is not null;
 end $$;
 
--- Names the current transaction, for `--label`. It is the one function that every role may call.
+-- Names the current transaction, for `--label`. Every role may call it.
 create function walback.label(name text) returns void language plpgsql security definer
 set search_path = pg_catalog, pg_temp as $$
 begin
@@ -262,18 +262,3 @@ begin
     perform walback.emit(jsonb_build_object('label', name));
   end if;
 end $$;
-
--- Default privileges may have granted what was just made, the secret included.
-do $$
-declare
-  grantee text;
-begin
-  for grantee in select 'public' union select a.grantee::regrole::text from pg_default_acl, aclexplode(defaclacl) a
-                 where a.grantee not in (0, current_user::regrole) loop
-    execute format('revoke all on schema walback from %s', grantee);
-    execute format('revoke all on all tables in schema walback from %s', grantee);
-    execute format('revoke all on all functions in schema walback from %s', grantee);
-  end loop;
-end $$;
-grant usage on schema walback to public;
-grant execute on function walback.label(text) to public;

@@ -1,4 +1,4 @@
-//! Routes that tell whether the appliance is well.
+//! Routes that tell whether the appliance is well, and keep it so.
 
 use std::sync::atomic::AtomicU64;
 
@@ -8,13 +8,13 @@ use axum::{Json, extract::State};
 use prometheus_client::metrics::{family::Family, gauge::Gauge};
 use prometheus_client::registry::Registry;
 
-use super::input::{Body, Nothing};
+use super::input::{Body, Nothing, Query};
 use super::{App, blocking, problem::Problems};
 use crate::capture;
 use crate::error::{Error, Kind, Result};
 use crate::inspect::{self, Diagnosis, Status};
 use crate::journal::Verification;
-use crate::recover::{Follower, FollowerState};
+use crate::recover::{Follower, FollowerState, PurgeRequest, Purged};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -38,14 +38,23 @@ pub async fn readyz(State(app): State<App>) -> Result<&'static str> {
 /// Lag, the recoverable window, gaps and unprotected tables.
 #[utoipa::path(get, path = "/v1/status", responses((status = 200, body = Status), Problems))]
 pub async fn status(State(app): State<App>) -> Result<Json<Status>> {
-    blocking(app, |app, cancel| Ok(Json(inspect::status(&app.capture, Some(cancel))))).await
+    blocking(app, |app, cancel| Ok(Json(inspect::status(app, Some(cancel))))).await
 }
 
 /// Everything that is wrong or risky, each with its remedy.
 #[utoipa::path(get, path = "/v1/doctor", responses((status = 200, body = Diagnosis), Problems))]
 pub async fn doctor(State(app): State<App>) -> Result<Json<Diagnosis>> {
     blocking(app, |app, cancel| {
-        let mut diagnosis = Diagnosis::of(inspect::status(&app.capture, Some(cancel)));
+        let mut diagnosis = Diagnosis::of(inspect::status(app, Some(cancel)));
+        match app.examine_applier(cancel) {
+            Ok(risks) => risks.into_iter().for_each(|risk| diagnosis.warn(risk)),
+            // Capture has reported a source that is down.
+            Err(_) if !matches!(app.capture.state(), capture::State::Streaming) => {}
+            Err(mut error) => {
+                error.problem.title = format!("no undo can run: {}", error.problem.title);
+                diagnosis.fail(error);
+            }
+        }
         for Follower { name, problem, set_aside, .. } in app.followers()? {
             diagnosis.add(problem.map(|mut problem| {
                 problem.title = format!("the follower {name} is stalled: {}", problem.title);
@@ -67,10 +76,17 @@ pub async fn verify(State(app): State<App>, _: Body<Nothing>) -> Result<Json<Ver
     blocking(app, |app, cancel| app.capture.journal.view().verify(cancel)).await.map(Json)
 }
 
+/// Discards the history from before a time, as far as nothing needs it.
+#[utoipa::path(post, path = "/v1/purge", request_body = PurgeRequest, responses((status = 200, body = Purged), Problems))]
+pub async fn purge(State(app): State<App>, query: Query, Body(request): Body<PurgeRequest>) -> Result<Json<Purged>> {
+    query.finish()?;
+    blocking(app, move |app, cancel| app.purge(&request, cancel)).await.map(Json)
+}
+
 /// Gauges for Prometheus. Unlike the other reads, it writes nothing to the source.
 #[utoipa::path(get, path = "/metrics", responses((status = 200, body = String, content_type = "application/openmetrics-text"), Problems))]
 pub async fn metrics(State(app): State<App>) -> Result<Response> {
-    let text = blocking(app, |app, _| Ok(gauges(&inspect::status(&app.capture, None), &app.followers()?))).await?;
+    let text = blocking(app, |app, _| Ok(gauges(&inspect::status(app, None), &app.followers()?))).await?;
     Ok(([(header::CONTENT_TYPE, OPEN_METRICS)], text).into_response())
 }
 
@@ -87,6 +103,13 @@ fn gauges(status: &Status, followers: &[Follower]) -> String {
         ("safe_wal_bytes", "WAL that can be written before the slot is lost", status.safe_wal_bytes.map(bytes)),
         ("journal_bytes", "Size of the segments", Some(bytes(status.journal_bytes))),
         ("copy_bytes", "Size of the table copies", Some(bytes(status.copy_bytes))),
+        ("disk_used_bytes", "What counts towards --max-disk", Some(bytes(status.retention.used_bytes))),
+        ("disk_limit_bytes", "--max-disk", Some(bytes(status.retention.max_disk_bytes))),
+        (
+            "history_cut",
+            "1 while --max-disk keeps the history shorter than --retain",
+            flag(status.problems.iter().any(|problem| problem.code == "history_cut")),
+        ),
         ("disk_free_bytes", "Free space under the data directory", status.disk_free_bytes.map(bytes)),
         (
             "recoverable_since_timestamp_seconds",

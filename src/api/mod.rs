@@ -22,7 +22,7 @@ use axum::middleware;
 use axum::{Json, Router, routing::get};
 pub use export::Frame;
 pub use journal::FromJournal;
-pub use serve::{Door, TOKEN_FILE, URL_FILE, serve};
+pub use serve::{Door, Service, TOKEN_FILE, URL_FILE, serve};
 use tokio_util::sync::CancellationToken;
 use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
@@ -44,6 +44,7 @@ fn router(app: App, guard: access::Guard) -> Router {
         .routes(routes!(health::status))
         .routes(routes!(health::doctor))
         .routes(routes!(health::verify))
+        .routes(routes!(health::purge))
         .routes(routes!(health::metrics))
         .routes(routes!(journal::sync))
         .routes(routes!(journal::transactions))

@@ -10,11 +10,11 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::access::Guard;
-use crate::capture::{Capture, Server};
-use crate::error::{Error, Kind, Result};
+use crate::capture::{self, Capture, Server};
+use crate::error::{Error, Result};
 use crate::journal::{DataDir, Journal, write_atomically};
 use crate::postgres::{Session, Settings, runtime};
-use crate::recover::Recovery;
+use crate::recover::{Limits, Recovery};
 
 /// Where the CLI finds the token and the address, if it is not told.
 pub const TOKEN_FILE: &str = "token";
@@ -78,25 +78,36 @@ impl Door {
     }
 }
 
-pub fn serve(
-    settings: Settings,
-    dir: &DataDir,
-    door: Door,
-    copy_rate: u64,
-    named_targets: BTreeMap<String, String>,
-) -> Result<()> {
+pub struct Service {
+    pub settings: Settings,
+    pub apply_settings: Option<Settings>,
+    /// In bytes a second.
+    pub copy_rate: u64,
+    pub named_targets: BTreeMap<String, String>,
+    pub limits: Limits,
+}
+
+pub fn serve(service: Service, dir: &DataDir, door: Door) -> Result<()> {
+    let Service { settings, apply_settings, copy_rate, named_targets, limits } = service;
     let identity = dir.identity()?.ok_or_else(|| {
         Error::failed("not_initialised", format!("{} holds no journal", dir.path().display()))
             .hint("run `walback init` with this --data-dir first, or add --init")
     })?;
     let _lock = dir.lock()?;
     // The journal is worth serving while the source is down, fenced or dropped, but a mistake in the settings should stop us now.
-    match Session::connect(&settings).and_then(|session| Server::read(&session)) {
-        Ok(server) => server.require_owner_of(&identity, dir).and_then(|()| server.require_suitable())?,
-        Err(error)
-            if error.kind == Kind::Unavailable
-                || (error.is_state("3D000") || error.is_state("55000")) && settings.database == identity.database => {}
-        Err(error) => return Err(error),
+    for settings in [&settings].into_iter().chain(&apply_settings) {
+        match Session::connect(settings).and_then(|session| Server::read(&session)) {
+            Ok(server) => server.require_owner_of(&identity, dir).and_then(|()| server.require_suitable()),
+            Err(error) if capture::is_gone(&error, settings, &identity) => Ok(()),
+            Err(error) => Err(error),
+        }
+        .map_err(|mut error| {
+            if apply_settings.as_ref().is_some_and(|apply| std::ptr::eq(apply, settings)) {
+                error.problem.hint =
+                    format!("this is about --apply-url: {}", error.problem.hint.replace("--source", "it"));
+            }
+            error
+        })?;
     }
     let Door { listener, tls, tokens: [token, read_token] } = door;
     let guard = Guard {
@@ -115,9 +126,9 @@ pub fn serve(
     write_atomically(&dir.path().join(URL_FILE), format!("{url}\n").as_bytes())?;
 
     let (journal, writer) = Journal::open(dir, identity)?;
-    let (capture, thread) = Capture::start(settings, dir.clone(), journal, writer);
-    capture.look_after(copy_rate);
-    let router = super::router(Recovery::open(dir, capture.clone(), named_targets)?, guard);
+    let (capture, thread) = Capture::start(settings, apply_settings, dir.clone(), journal, writer);
+    capture.look_after(copy_rate, limits.retain.map(|retain| retain / 2));
+    let router = super::router(Recovery::open(dir, capture.clone(), named_targets, Some(limits))?, guard);
     tracing::info!("listening on {url}, which is also the web console");
     runtime().block_on(async {
         let (service, handle) = (router.into_make_service_with_connect_info::<SocketAddr>(), Handle::new());

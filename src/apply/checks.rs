@@ -239,7 +239,7 @@ impl Stage {
                 session.each(&sql, &[], |row| {
                     let id = row.get::<_, i32>(0) as RowId;
                     found.rows.insert(id);
-                    let values = if found.clues.len() < CLUES { row.get(1) } else { None };
+                    let values = if found.clues.len() < CLUES { row.try_get(1).ok().flatten() } else { None };
                     found.clues.extend(values.map(|values| (id, check.clue(values))));
                     Ok(())
                 })

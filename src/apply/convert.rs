@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use super::facts::printed;
 use crate::error::{Kind, Result};
 use crate::model::name::{literal, quote};
-use crate::model::{Retyping, Value, text};
+use crate::model::{Retyping, Value};
 use crate::plan::{Conversion, Converter};
 use crate::postgres::{Session, Settings};
 
@@ -85,7 +85,7 @@ impl Conversions {
 
 impl Converter for Conversions {
     fn convert(&self, conversion: &Rc<Conversion>, value: &Value) -> Result<Option<Value>> {
-        let question = (conversion.clone(), text(value).map(Into::into));
+        let question = (conversion.clone(), value.as_deref().map(bytes::Bytes::copy_from_slice));
         if let Some(answer) = self.answers.borrow().get(&question) {
             return Ok(answer.clone());
         }
@@ -95,8 +95,10 @@ impl Converter for Conversions {
             prepared.insert(conversion.clone(), statement);
         }
         let Some(statement) = &prepared[conversion] else { return Ok(None) };
-        let answer = unless_rejected(self.session()?.prepared::<Option<String>>(statement, &[&text(value)]))?
-            .map(|text| text.map(Into::into));
+        let answer = unless_rejected(
+            self.session()?.prepared::<Option<String>>(statement, &[&crate::plan::unknown::exact(value)?]),
+        )?
+        .map(|text| text.map(Into::into));
         let mut answers = self.answers.borrow_mut();
         if answers.len() >= REMEMBERED {
             answers.clear();

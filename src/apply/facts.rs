@@ -211,7 +211,7 @@ impl Facts {
 pub fn live_digest(shape: &Shape, reshaped: bool) -> String {
     let name = |at: usize| if reshaped { &shape.placements[at].name } else { &shape.columns[at].name };
     let columns: Vec<_> = shape.stable().map(|at| format!("t.{}", quote(name(at)))).collect();
-    format!("substr(sha256(convert_to(row({})::text, 'UTF8')), 1, 16)", columns.join(", "))
+    format!("substr(sha256(convert_to(row({})::text, pg_client_encoding())), 1, 16)", columns.join(", "))
 }
 
 /// An array of the values as their types print them. A cast to text would not do: it trims `char` and spells out booleans.

@@ -221,7 +221,7 @@ impl Stage {
                 Some(Ok(row)) => objections.extend(
                     Some(row.get::<_, i64>(0))
                         .filter(|rows| *rows > 0)
-                        .map(|rows| future.objection(probe, rows as u64, row.get(1))),
+                        .map(|rows| future.objection(probe, rows as u64, row.try_get(1).unwrap_or_default())),
                 ),
                 Some(Err(error)) if error.kind != Kind::Failed || error.sqlstate.is_none() => return Err(error),
                 Some(Err(error)) if is_fill && !error.is_state("25006") => {

@@ -5,7 +5,7 @@ use serde_json::{Map, Value as Json, json};
 use super::facts::printed;
 use crate::error::{Error, Kind, Result};
 use crate::model::name::quote;
-use crate::model::{ColumnDef, Image, Value, text};
+use crate::model::{ColumnDef, Image, Value};
 use crate::plan::replay::{Call, Computed, bad_map};
 use crate::plan::{Shape, unknown};
 use crate::postgres::Session;
@@ -39,9 +39,8 @@ pub fn compute(
         computed.inputs.iter().enumerate().map(input).collect::<String>(),
         quote(&source.def.name),
     );
-    let row =
-        |image: &Image| computed.inputs.iter().map(|(at, _)| text(unknown::or_null(&image[*at]))).collect::<Vec<_>>();
-    let json = serde_json::to_string(&images.iter().map(row).collect::<Vec<_>>())?;
+    let row = |image| computed.inputs.iter().map(move |(at, _)| unknown::exact(&Vec::as_slice(image)[*at])).collect();
+    let json = serde_json::to_string(&images.iter().map(row).collect::<Result<Vec<Vec<_>>>>()?)?;
     let values = session.with_users_path(|| session.column::<Option<String>>(&sql, &[&json]));
     Ok(values.map_err(unless_faulty(&computed.expression))?.into_iter().map(|value| value.map(Into::into)).collect())
 }
@@ -59,16 +58,14 @@ pub fn find_function(session: &Session, typed: &str) -> Result<String> {
 
 /// Hands changes of one table to its function, in order. Needs an open transaction.
 pub fn call(session: &Session, function: &str, source: &Shape, calls: &[Call]) -> Result<()> {
-    let named = |image: &Image| -> Map<String, Json> {
-        source
-            .columns
-            .iter()
-            .zip(image)
-            .map(|(column, value)| (column.name.clone(), text(unknown::or_null(value)).into()))
-            .collect()
+    let named = |image: &Image| -> Result<Map<String, Json>> {
+        let pairs = source.columns.iter().zip(image);
+        pairs.map(|(column, value)| Ok((column.name.clone(), unknown::exact(value)?.into()))).collect()
     };
-    let changes: Vec<_> =
-        calls.iter().map(|call| json!([call.op, call.old.as_ref().map(named), call.new.as_ref().map(named)])).collect();
+    let change = |call: &Call| {
+        Ok(json!([call.op, call.old.as_ref().map(named).transpose()?, call.new.as_ref().map(named).transpose()?]))
+    };
+    let changes: Vec<_> = calls.iter().map(change).collect::<Result<_>>()?;
     let sql = format!(
         "select {function}(c ->> 0, nullif(c -> 1, 'null'), nullif(c -> 2, 'null')) from jsonb_array_elements($1::text::jsonb) c"
     );

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, btree_map::Entry};
 use super::facts::{Facts, live_digest, printed};
 use crate::error::{Error, Kind, Result};
 use crate::model::name::quote;
-use crate::model::{Image, Oid, Xid, text, words};
+use crate::model::{Image, Oid, Xid, words};
 use crate::plan::{Converter, Predicates, Shape, unknown};
 use crate::postgres::{Session, Settings};
 
@@ -38,11 +38,8 @@ fn typed_rows(shape: &Shape, facts: &Facts) -> String {
 }
 
 fn as_json<'a>(images: impl Iterator<Item = Option<&'a Image>>) -> Result<String> {
-    Ok(serde_json::to_string(
-        &images
-            .map(|image| image.map(|image| image.iter().map(|value| text(unknown::or_null(value))).collect::<Vec<_>>()))
-            .collect::<Vec<_>>(),
-    )?)
+    let texts = |image: &'a Image| image.iter().map(unknown::exact).collect::<Result<Vec<_>>>();
+    Ok(serde_json::to_string(&images.map(|image| image.map(texts).transpose()).collect::<Result<Vec<_>>>()?)?)
 }
 
 impl<'a> Questions<'a> {

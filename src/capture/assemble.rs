@@ -7,7 +7,8 @@ use chrono::{DateTime, Utc};
 use rustc_hash::FxHashMap;
 
 use super::columns::Columns;
-use crate::decode::{Decoded, pgoutput::Decoder, signed};
+use super::plugin::Reader;
+use crate::decode::{Decoded, signed};
 use crate::error::{Error, Result};
 use crate::journal::Writer;
 use crate::model::{Catalog, Note, Object, ObjectId, ObjectKind, Oid, SchemaChange, Scope, TableDef, Xid};
@@ -15,8 +16,8 @@ use crate::model::{Catalog, Note, Object, ObjectId, ObjectKind, Oid, SchemaChang
 /// The prefix of the markers that [`super::Capture::sync`] waits for. They are not journaled.
 pub const SYNC_PREFIX: &str = "walback.sync";
 
-pub struct Assembler {
-    decoder: Decoder,
+pub struct Assembler<'a> {
+    reader: Reader<'a>,
     secret: [u8; 64],
     scope: Scope,
     /// The inserts of those that are excluded arrive all the same, since all tables publish inserts.
@@ -40,17 +41,38 @@ fn table_of(object: &Arc<Object>) -> Option<(ObjectId, Oid)> {
     ))
 }
 
-impl Assembler {
-    pub fn new(secret: [u8; 64], scope: Scope, catalog: &Catalog, recent_xid: Xid) -> Self {
+impl<'a> Assembler<'a> {
+    pub fn new(reader: Reader<'a>, secret: [u8; 64], scope: Scope, catalog: &Catalog, recent_xid: Xid) -> Self {
         let defs = catalog.current().map(|table| (table.oid, table.clone())).collect();
         let tables = catalog.objects.current().filter_map(table_of).collect();
-        let (decoder, columns, commit_time, markers, opening) = Default::default();
-        Self { decoder, secret, scope, defs, columns, tables, xid: recent_xid, commit_time, markers, opening }
+        let (columns, commit_time, markers, opening) = Default::default();
+        Self { reader, secret, scope, defs, columns, tables, xid: recent_xid, commit_time, markers, opening }
+    }
+
+    pub fn notice(&mut self, text: &str) {
+        if let Reader::Wal2json(naming) = &mut self.reader {
+            naming.decoder.notice(text);
+        }
     }
 
     /// Returns whether the message ended a transaction.
     pub fn take(&mut self, message: Bytes, writer: &mut Writer) -> Result<bool> {
-        let Some(decoded) = self.decoder.decode(message)? else { return Ok(false) };
+        match &mut self.reader {
+            Reader::Pgoutput(decoder) => {
+                return decoder.decode(message)?.map_or(Ok(false), |decoded| self.accept(decoded, writer));
+            }
+            Reader::Wal2json(naming) => naming.take(message)?,
+        }
+        let mut ended = false;
+        while let Reader::Wal2json(naming) = &mut self.reader
+            && let Some(decoded) = naming.next()?
+        {
+            ended |= self.accept(decoded, writer)?;
+        }
+        Ok(ended)
+    }
+
+    fn accept(&mut self, decoded: Decoded, writer: &mut Writer) -> Result<bool> {
         if matches!(decoded, Decoded::Begin { .. }) == writer.in_transaction() {
             return Err(Error::failed("bad_stream", "the replication stream is out of order"));
         }
@@ -82,7 +104,7 @@ impl Assembler {
             Decoded::Message { prefix, content } if prefix == SYNC_PREFIX => self.markers.push(content),
             Decoded::Message { prefix, content } if prefix == signed::PREFIX => {
                 match signed::open(&content, &self.secret, self.xid, false)? {
-                    Some(Note::Schema(change)) => self.schema_change(change, writer),
+                    Some(Note::Schema(change)) => self.schema_change(change, writer)?,
                     Some(note) => writer.note(note),
                     None => {}
                 }
@@ -108,18 +130,31 @@ impl Assembler {
     }
 
     /// One command may fire three triggers. It becomes one note, so that it is selected whole or not at all.
-    fn schema_change(&mut self, mut change: Box<SchemaChange>, writer: &mut Writer) {
+    fn schema_change(&mut self, mut change: Box<SchemaChange>, writer: &mut Writer) -> Result<()> {
         let tag = |change: &SchemaChange| change.command.as_ref().map(|command| command.tag.clone());
         if let Some(opening) = self.opening.take_if(|opening| tag(opening) == tag(&change)) {
             change.absorb(*opening);
         }
         self.close_opening(writer);
+        if let Reader::Wal2json(naming) = &mut self.reader {
+            naming.learn(self.xid, &change)?;
+        }
+        while let Reader::Wal2json(naming) = &mut self.reader
+            && let Some(row) = naming.released()?
+        {
+            self.accept(row, writer)?;
+        }
         self.defs.extend(change.tables.iter().map(|table| (table.oid, table.clone())));
         self.tables.extend(change.objects.iter().filter_map(table_of));
         if change.dropped.is_empty() && !change.opening {
             let tables: BTreeSet<Oid> = change.gone.iter().filter_map(|gone| self.tables.remove(gone)).collect();
             change.affected = tables.into_iter().filter(|table| self.defs.contains_key(table)).collect();
         }
-        if change.opening { self.opening = Some(change) } else { writer.note(Note::Schema(change)) }
+        if change.opening {
+            self.opening = Some(change)
+        } else {
+            writer.note(Note::Schema(change))
+        }
+        Ok(())
     }
 }

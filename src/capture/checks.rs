@@ -3,10 +3,10 @@
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::journal::{DataDir, Identity};
 use crate::model::{Lsn, Oid, Scope, Xid, words};
-use crate::postgres::Session;
+use crate::postgres::{Session, Settings};
 
 /// The version of the `walback` schema that this build installs.
 const SCHEMA_VERSION: i32 = 1;
@@ -19,8 +19,8 @@ pub struct Server {
     pub timeline: u32,
     /// With the database, it tells one running server from another, even from a physical copy.
     pub started: String,
-    role: String,
-    superuser: bool,
+    pub role: String,
+    pub superuser: bool,
     pub system: String,
     pub database: String,
     pub database_oid: Oid,
@@ -33,6 +33,14 @@ pub struct Server {
     pub sender_timeout: u32,
     has_schema: bool,
     pub installed: bool,
+    /// Whether the role has the rights of the one that installed it.
+    pub owns_schema: bool,
+    /// Otherwise the installing role could create neither a publication of all tables nor event triggers.
+    pub publishes_all: bool,
+    /// Some of the protected tables that the role cannot read, that it cannot write, and whose owner is no superuser.
+    unreadable: Vec<String>,
+    pub unwritable: Vec<String>,
+    pub plainly_owned: Vec<String>,
     publications: u8,
     triggers: u8,
     pub position: Lsn,
@@ -60,8 +68,18 @@ pub struct Slot {
 #[serde(default)]
 pub struct Installation {
     pub slot: String,
+    pub plugin: super::Plugin,
     pub scope: Scope,
     pub attribution: bool,
+}
+
+/// The lines of a timeline's history file.
+pub(super) fn switches(history: &str) -> Vec<(u32, Lsn)> {
+    let switch = |line: &str| {
+        let mut fields = line.split_whitespace();
+        fields.next()?.parse().ok().zip(fields.next()?.parse().ok())
+    };
+    history.lines().filter_map(switch).collect()
 }
 
 impl Server {
@@ -89,19 +107,30 @@ impl Server {
         let history = session.value::<Option<String>>("select pg_read_file($1, 0, 1000000, true)", &[&file]);
         let history =
             history.or_else(|error| if error.is_state("42501") { Ok(None) } else { Err(error) })?.unwrap_or_default();
-        let switch = |line: &str| {
-            let mut fields = line.split_whitespace();
-            fields.next()?.parse().ok().zip(fields.next()?.parse().ok())
-        };
-        Ok(history.lines().filter_map(switch).collect())
+        Ok(switches(&history))
     }
 
     pub fn has_publications(&self) -> bool {
         self.publications == 2
     }
 
-    pub fn has_triggers(&self) -> bool {
-        self.triggers == 4
+    pub fn is_damaged(&self) -> bool {
+        self.installed && (!self.has_publications() || self.publishes_all && self.triggers < 4)
+    }
+
+    /// What walback has to do without, for lack of rights.
+    pub fn shortfalls(&self) -> impl Iterator<Item = Error> {
+        let no_triggers = (self.has_publications() && !self.publishes_all).then(|| {
+            Error::failed("no_event_triggers", "schema changes cannot be undone or redone")
+                .detail("there are no event triggers, so altering or dropping a protected table makes a gap")
+                .hint("have a superuser run the script of `walback init --sql`, then run `walback init`")
+        });
+        let unreadable = (!self.unreadable.is_empty()).then(|| {
+            Error::failed("cannot_read", format!("the role {} cannot take copies or points", self.role))
+                .detail(format!("it may not read all of {}", words::list(&self.unreadable)))
+                .hint("grant it pg_read_all_data, and give it BYPASSRLS if there is row security")
+        });
+        no_triggers.into_iter().chain(unreadable)
     }
 
     pub fn installation(&self, session: &Session) -> Result<Option<Installation>> {
@@ -119,15 +148,6 @@ impl Server {
                 .hint("upgrade walback"));
         }
         session.json("select walback.settings()::text", &[]).map(Some)
-    }
-
-    pub fn require_superuser(&self) -> Result<()> {
-        if self.superuser {
-            return Ok(());
-        }
-        Err(Error::failed("missing_right", format!("the role {} is not a superuser", self.role))
-            .detail("event triggers, a publication of all tables and session_replication_role need one")
-            .hint("connect as a superuser, or run ALTER ROLE … SUPERUSER for this role"))
     }
 
     pub fn require_suitable(&self) -> Result<()> {
@@ -149,7 +169,7 @@ impl Server {
                 .detail("max_wal_senders is 0")
                 .hint(restart("max_wal_senders = 10")));
         }
-        self.require_superuser()
+        Ok(())
     }
 
     pub fn require_free_slot(&self) -> Result<()> {
@@ -179,4 +199,10 @@ impl Server {
             ))
             .hint("correct --source, or give this database a directory of its own with --data-dir"))
     }
+}
+
+/// Whether a failure to connect means that the journal's database is down, fenced or dropped, and not misnamed.
+pub fn is_gone(error: &Error, settings: &Settings, identity: &Identity) -> bool {
+    error.kind == Kind::Unavailable
+        || (error.is_state("3D000") || error.is_state("55000")) && settings.database == identity.database
 }

@@ -1,4 +1,5 @@
-//! Takes a copy of each table that lacks one: at `init`, and after a rewrite, a gap or a lapse of protection.
+//! Takes a copy of each table that lacks one: at `init`, and after a rewrite, a gap or a lapse of protection. A
+//! table that has been written gets a new one when its last is old, since that keeps all later history from expiring.
 //!
 //! The table is locked against DDL first and the snapshot taken second, so the copy has one definition. A second
 //! connection watches for anyone who waits for the first, and the copy is then given up at once and tried later.
@@ -42,7 +43,7 @@ impl<'a> Copier<'a> {
         Ok(Self { capture, bytes_per_second, reader: None, watcher: Session::connect(&capture.settings)? })
     }
 
-    /// False if the table was locked, or someone came to wait for it.
+    /// False if the table was locked or unreadable, if someone came to wait for it, or if there is no room.
     pub fn copy(&mut self, table: &TableDef) -> Result<bool> {
         let reader = self.reader.take().map_or_else(|| Session::connect(&self.capture.settings), Ok)?;
         let reader = reader.cancelled_by(&self.capture.stop);
@@ -64,6 +65,10 @@ impl<'a> Copier<'a> {
         match copied {
             Ok(()) => self.reader = Some(reader).filter(|_| !gave_way.load(Relaxed)),
             Err(error) if gave_way.load(Relaxed) || error.kind == Kind::Contended || error.is_state("42") => {
+                return Ok(false);
+            }
+            Err(error) if error.problem.code == "no_room" => {
+                tracing::warn!("{error}");
                 return Ok(false);
             }
             Err(error) => return Err(error),
@@ -114,30 +119,38 @@ impl<'a> Copier<'a> {
 }
 
 /// The thread in `serve`. A table that keeps being locked is tried ever more rarely.
-pub fn run(capture: &Capture, bytes_per_second: u64) {
+pub fn run(capture: &Capture, renew_after: Option<Duration>) {
+    let (mut looked, mut outrun) = (Instant::now(), Vec::new());
     let mut tried: FxHashMap<Oid, (Instant, Duration)> = FxHashMap::default();
     let (mut seen, mut work): (Option<(View, u64)>, Vec<TableDef>) = (None, Vec::new());
     while !capture.stop.is_cancelled() {
         std::thread::sleep(TICK);
         let (view, copied) = (capture.journal.view(), capture.journal.copies().bytes());
+        if let Some(age) = renew_after.filter(|age| looked.elapsed() > LONGEST_PAUSE.min(*age / 10)) {
+            // Damage that it meets is a gap by the next time.
+            outrun = view.outrun(crate::model::time::ago(age), view.end()).unwrap_or_default();
+            (looked, seen) = (Instant::now(), None);
+        }
         if seen.as_ref().is_none_or(|(old, bytes)| !std::ptr::eq(old.history(), view.history()) || *bytes != copied) {
-            work = uncopied(&view).cloned().collect();
+            work = owed(&view, &outrun).cloned().collect();
             tried.retain(|table, _| work.iter().any(|owed| owed.oid == *table));
             // `init` may have changed the choice of tables, and it leaves a note in the journal.
             if let Some(Ok(scope)) = (!work.is_empty()).then(|| capture.scope()) {
                 work.retain(|table| scope.wants_copy(table));
             }
-            seen = Some((view, copied));
+            seen = Some((view.clone(), copied));
         }
         let is_due = |table: &&TableDef| tried.get(&table.oid).is_none_or(|(at, pause)| at.elapsed() > *pause);
         let due: Vec<Oid> = work.iter().filter(is_due).map(|table| table.oid).collect();
         if due.is_empty() || !matches!(capture.state(), State::Streaming) {
             continue;
         }
-        if let Err(error) = renew(capture, &due, bytes_per_second)
-            && !capture.is_stopped()
-        {
-            tracing::warn!("a table cannot be copied: {error}");
+        seen = None;
+        drop(view);
+        match capture.copy(&due, &outrun) {
+            Ok(copied) => outrun.retain(|table| !copied.contains(table)),
+            Err(_) if capture.is_stopped() => {}
+            Err(error) => tracing::warn!("a table cannot be copied: {error}"),
         }
         for table in due {
             let pause = tried.get(&table).map_or(TICK, |(_, pause)| LONGEST_PAUSE.min(*pause * 2));
@@ -146,11 +159,23 @@ pub fn run(capture: &Capture, bytes_per_second: u64) {
     }
 }
 
-fn renew(capture: &Capture, due: &[Oid], bytes_per_second: u64) -> Result<()> {
-    // A backlog may show a table that has long been dropped.
-    let (view, scope) = (capture.sync(&capture.stop)?, capture.scope()?);
-    let mut copier = Copier::new(capture, bytes_per_second)?;
-    uncopied(&view)
-        .filter(|table| due.contains(&table.oid) && scope.wants_copy(table))
-        .try_for_each(|table| copier.copy(table).map(drop))
+fn owed<'a>(view: &'a View, outrun: &[Oid]) -> impl Iterator<Item = &'a TableDef> {
+    let renewed = outrun.iter().filter(|table| view.rebuildable_since(**table).is_some());
+    uncopied(view).chain(renewed.filter_map(|table| view.catalog().now(*table)).map(|table| &**table))
+}
+
+impl Capture {
+    /// Copies those of the `due` tables that lack a copy or are `outrun`, and returns the ones that it could.
+    pub fn copy(&self, due: &[Oid], outrun: &[Oid]) -> Result<Vec<Oid>> {
+        // A backlog may show a table that has long been dropped.
+        let (view, scope) = (self.sync(&self.stop)?, self.scope()?);
+        let work: Vec<_> =
+            owed(&view, outrun).filter(|table| due.contains(&table.oid) && scope.wants_copy(table)).cloned().collect();
+        drop(view);
+        let (mut copier, mut copied) = (Copier::new(self, self.copy_rate.load(Relaxed))?, Vec::new());
+        for table in work {
+            copied.extend(copier.copy(&table)?.then_some(table.oid));
+        }
+        Ok(copied)
+    }
 }

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::checks::Server;
 use super::copier::{self, Copier};
 use super::link::Capture;
 use crate::error::Result;
@@ -26,20 +25,16 @@ pub fn take(
 ) -> Result<Option<String>> {
     let slot = identity.slot.clone();
     let (journal, writer) = Journal::open(dir, identity)?;
-    let (capture, thread) = Capture::start(settings.clone(), dir.clone(), journal, writer);
+    let (capture, thread) = Capture::start(settings.clone(), None, dir.clone(), journal, writer);
     let left = copy_all(&capture, scope, rate);
     capture.stop();
     _ = thread.join();
-    // Whatever runs next expects the slot to be free.
-    for _ in 0..200 {
-        if Server::read(session)?.slot(&slot).is_none_or(|slot| slot.user.is_none()) {
-            break;
-        }
-        session.pause(Duration::from_millis(5))?;
-    }
+    super::slot::await_release(session, &slot)?;
     let left = left?;
     let names = words::list(left.iter().map(TableDef::qualified));
-    Ok((!left.is_empty()).then(|| format!("locked, so not copied until `serve` gets to them: {names}")))
+    Ok((!left.is_empty()).then(|| {
+        format!("locked, unreadable or too large for the disk, so not copied until `serve` gets to them: {names}")
+    }))
 }
 
 fn copy_all(capture: &Capture, scope: &Scope, rate: u64) -> Result<Vec<TableDef>> {

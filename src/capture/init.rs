@@ -4,23 +4,22 @@
 //! each whole or untouched, so whatever happens the database is either unchanged or protected as the report says.
 
 use serde::Serialize;
-use tokio_postgres::Row;
 
-use super::Unprotected;
 use super::checks::{Installation, Server};
+use super::install::{self, Roles};
 use super::locking::{self, Action};
+use super::{Plugin, Unprotected, scope, slot};
 use crate::error::{Error, Result};
 use crate::journal::{DataDir, Identity};
-use crate::model::name::{self, Pattern};
-use crate::model::{Lsn, Outcome, Scope, TableDef, words};
+use crate::model::{Lsn, Outcome, TableDef, words};
 use crate::postgres::{Replication, Session, Settings, runtime};
-
-/// How long a new slot may wait for the transactions that are open.
-const SLOT_WAIT_SECONDS: u32 = 10;
 
 #[derive(Default)]
 pub struct InitOptions {
     pub slot: Option<String>,
+    pub plugin: Option<Plugin>,
+    /// The role that is to run undos, if it is not the source's.
+    pub apply_role: Option<String>,
     pub schemas: Vec<String>,
     pub exclude: Vec<String>,
     pub include: Vec<String>,
@@ -40,6 +39,9 @@ pub struct InitReport {
     pub dry_run: bool,
     pub database: String,
     pub slot: String,
+    pub plugin: Plugin,
+    /// Without them, schema changes cannot be undone or redone.
+    pub event_triggers: bool,
     pub protected: Vec<String>,
     /// The size of the protected tables: about what a change to every row adds to the WAL, on top of the usual.
     pub protected_bytes: i64,
@@ -54,7 +56,16 @@ pub struct InitReport {
     pub warnings: Vec<String>,
 }
 
-pub fn init(settings: &Settings, dir: &DataDir, options: &InitOptions) -> Result<InitReport> {
+/// What `init` finds, and what it means to install.
+struct Intent {
+    session: Session,
+    server: Server,
+    identity: Option<Identity>,
+    installation: Installation,
+    warnings: Vec<String>,
+}
+
+fn intent(settings: &Settings, dir: &DataDir, options: &InitOptions) -> Result<Intent> {
     let session = Session::connect(settings)?;
     let server = Server::read(&session)?;
     server.require_suitable()?;
@@ -63,18 +74,40 @@ pub fn init(settings: &Settings, dir: &DataDir, options: &InitOptions) -> Result
         server.require_owner_of(identity, dir)?;
     }
     let earlier = server.installation(&session)?;
-    let slot = slot_name(&server, identity.as_ref(), earlier.as_ref(), options)?;
-    let slot_is_sound = server.slot(&slot).is_some_and(|slot| !slot.lost);
-    if server.slot(&slot).is_none() {
+    let slot = slot::name(&server, identity.as_ref(), earlier.as_ref(), options)?;
+    let plugin = slot::plugin(&server, &slot, earlier.as_ref(), options.plugin)?;
+    (plugin == Plugin::Wal2json).then(|| super::plugin::upper_half(&session)).transpose()?;
+    let (earlier, mut warnings) = (earlier.unwrap_or_default(), Vec::new());
+    let attribution = options.attribution.unwrap_or(earlier.attribution);
+    let scope = scope::choose(&session, earlier.scope, options, &mut warnings)?;
+    Ok(Intent { session, server, identity, installation: Installation { slot, plugin, scope, attribution }, warnings })
+}
+
+/// What an administrator must run before a role without the rights can `init`. It changes nothing.
+pub fn init_script(settings: &Settings, dir: &DataDir, options: &InitOptions) -> Result<String> {
+    let Intent { server, installation, .. } = intent(settings, dir, options)?;
+    install::script(&server, &installation, &Roles { source: &server.role, apply: options.apply_role.as_deref() })
+}
+
+fn require_replication(settings: &Settings, session: &Session, role: &str) -> Result<()> {
+    runtime().block_on(Replication::connect(settings, session)).map(drop).map_err(|error| {
+        match error.is_state("42501") {
+            true => Error::failed("missing_right", format!("the role {role} may not replicate"))
+                .detail(error.problem.detail)
+                .hint("run ALTER ROLE … REPLICATION for it, or grant it your provider's role for that"),
+            false => error,
+        }
+    })
+}
+
+pub fn init(settings: &Settings, dir: &DataDir, options: &InitOptions) -> Result<InitReport> {
+    let Intent { session, server, identity, installation, mut warnings } = intent(settings, dir, options)?;
+    let slot_is_sound = server.slot(&installation.slot).is_some_and(|slot| !slot.lost);
+    if server.slot(&installation.slot).is_none() {
         server.require_free_slot()?;
     }
-    let earlier_scope = earlier.as_ref().map(|earlier| earlier.scope.clone()).unwrap_or_default();
-    let mut warnings = Vec::new();
-    let attribution = options.attribution.unwrap_or(earlier.as_ref().is_some_and(|earlier| earlier.attribution));
-    let installation =
-        Installation { scope: scope(&session, earlier_scope, options, &mut warnings)?, slot, attribution };
-    if !slot_is_sound {
-        runtime().block_on(Replication::connect(settings, &session))?;
+    if !slot_is_sound || identity.is_none() {
+        require_replication(settings, &session, &server.role)?;
     }
     // A `serve` that is running takes the copies itself.
     let lock = match (!options.dry_run).then(|| dir.lock()).transpose() {
@@ -83,16 +116,22 @@ pub fn init(settings: &Settings, dir: &DataDir, options: &InitOptions) -> Result
     };
 
     session.run("begin; set local lock_timeout = '5s'")?;
-    install(&session, earlier.is_some(), &installation)?;
+    install::run(
+        &session,
+        &server,
+        &installation,
+        &Roles { source: &server.role, apply: options.apply_role.as_deref() },
+    )?;
     if options.dry_run {
-        return report(&session, &server, installation, warnings, None);
+        return report(&session, installation, warnings, None);
     }
     session.commit()?;
 
-    let claimed = if slot_is_sound { Ok(()) } else { create_slot(&session, &server, &installation.slot) }
-        .and_then(|()| if identity.is_none() { claim(&session, dir, &installation.slot) } else { Ok(()) });
+    let claimed =
+        if slot_is_sound { Ok(()) } else { slot::create(&session, &server, &installation.slot, installation.plugin) }
+            .and_then(|()| if identity.is_none() { claim(&session, dir, &installation.slot) } else { Ok(()) });
     if let Err(error) = claimed {
-        if earlier.is_none() {
+        if !server.installed {
             super::uninstall::remove_objects(&session, (!slot_is_sound).then_some(&installation.slot))?;
         }
         return Err(error);
@@ -102,6 +141,9 @@ pub fn init(settings: &Settings, dir: &DataDir, options: &InitOptions) -> Result
     }
 
     session.run("select walback.announce()")?;
+    if installation.plugin == Plugin::Wal2json && (identity.is_none() || !slot_is_sound) {
+        session.run("select walback.send_canary()")?;
+    }
     let tables = locking::tables(&session)?;
     let leave: Vec<u32> = session.column(
         "select oid from walback.user_tables where walback.listing(oid) is not null and walback.obstacle(oid) is not null",
@@ -130,156 +172,7 @@ pub fn init(settings: &Settings, dir: &DataDir, options: &InitOptions) -> Result
             options.copy_rate,
         )?);
     }
-    report(&session, &server, installation, warnings, Some(&locked))
-}
-
-fn slot_name(
-    server: &Server,
-    identity: Option<&Identity>,
-    earlier: Option<&Installation>,
-    options: &InitOptions,
-) -> Result<String> {
-    let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '_';
-    let elsewhere = |name: &str| server.slot(name).is_some() && server.own_slot(name).is_none();
-    let installed = earlier.map(|earlier| &earlier.slot).filter(|name| server.own_slot(name).is_some());
-    let name = match (identity.map(|identity| &identity.slot).or(installed), &options.slot) {
-        (Some(fixed), Some(asked)) if fixed != asked => {
-            return Err(Error::usage("another_slot", format!("this database is protected through the slot {fixed}"))
-                .hint("leave --slot out, or run `walback uninstall` and start with a new data directory"));
-        }
-        (Some(name), _) | (None, Some(name)) => name.clone(),
-        (None, None) => {
-            let plain = server.database.to_lowercase().replace(|c| !allowed(c), "_");
-            let name = format!("walback_{plain:.44}");
-            if elsewhere(&name) { format!("{name}_{}", server.database_oid) } else { name }
-        }
-    };
-    if name.is_empty() || name.len() > 63 || !name.chars().all(allowed) {
-        return Err(Error::usage("bad_slot_name", format!("{name:?} cannot be the name of a slot"))
-            .hint("use up to 63 lower-case letters, digits and underscores"));
-    }
-    let Some(slot) = server.slot(&name) else { return Ok(name) };
-    let unfit = |why: String| {
-        Err(Error::failed("slot_unfit", format!("the slot {name} cannot be used")).detail(why).hint(
-            "if walback protects this database already, use its --data-dir; otherwise name another slot with --slot",
-        ))
-    };
-    match slot.user {
-        _ if elsewhere(&name) => unfit("it belongs to another database, or is physical".into()),
-        _ if slot.plugin.as_deref() != Some("pgoutput") => unfit("its plugin is not pgoutput".into()),
-        Some(process) if identity.is_none() => unfit(format!("process {process} is reading it")),
-        _ => Ok(name),
-    }
-}
-
-fn scope(session: &Session, mut scope: Scope, options: &InitOptions, warnings: &mut Vec<String>) -> Result<Scope> {
-    let schemas: Vec<String> = session.column("select nspname::text from pg_namespace", &[])?;
-    if !options.schemas.is_empty() {
-        scope.schemas.clear();
-    }
-    for typed in &options.schemas {
-        let folded = name::parts(typed).ok().and_then(|parts| Some(parts.first()?.folded()));
-        let found = [folded, Some(typed.clone())].into_iter().flatten().find(|name| schemas.contains(name));
-        scope.schemas.push(found.ok_or_else(|| {
-            Error::usage("unknown_schema", format!("there is no schema {typed}")).hint(words::suggest(
-                typed,
-                schemas.iter().map(String::as_str),
-                "list them with \\dn in psql",
-            ))
-        })?);
-    }
-    let tables = session.query(
-        "select nspname::text, relname::text from pg_class c join pg_namespace n on n.oid = relnamespace
-         where relkind in ('r', 'p') and c.oid >= 16384",
-        &[],
-    )?;
-    amend(&mut scope.excluded, &tables, (&options.exclude, &options.include), "--exclude-table", warnings)?;
-    amend(&mut scope.uncopied, &tables, (&options.no_copies, &options.copies), "--no-copies", warnings)?;
-    Ok(scope)
-}
-
-/// Adds patterns to a stored list and takes others back. `tables` has each table's schema and name.
-fn amend(
-    patterns: &mut Vec<Pattern>,
-    tables: &[Row],
-    (add, remove): (&[String], &[String]),
-    flag: &str,
-    warnings: &mut Vec<String>,
-) -> Result<()> {
-    for typed in remove {
-        let (readings, before) = (Pattern::readings(&name::parts(typed)?), patterns.len());
-        patterns.retain(|pattern| typed != "*" && !readings.contains(pattern));
-        if patterns.len() == before && typed != "*" {
-            warnings.push(format!("{typed} was not left out under that name; write it as it was given to {flag}"));
-        }
-    }
-    for typed in add {
-        let parts = name::parts(typed)?;
-        let readings = Pattern::readings(&parts);
-        let matching =
-            readings.iter().find(|pattern| tables.iter().any(|table| pattern.matches(table.get(0), table.get(1))));
-        let pattern = matching.or(readings.first().filter(|_| name::has_wildcard(&parts))).ok_or_else(|| {
-            let otherwise = "for tables that do not exist yet, use a pattern such as 'cache_*'";
-            Error::usage("unknown_table", format!("there is no table {typed}")).hint(words::suggest(
-                typed,
-                tables.iter().map(|table| table.get(1)),
-                otherwise,
-            ))
-        })?;
-        if !patterns.contains(pattern) {
-            patterns.push(pattern.clone());
-        }
-    }
-    Ok(())
-}
-
-/// A restored dump of the schema alone has none.
-pub(super) fn require_secret(session: &Session) -> Result<()> {
-    if session.value("select walback.current_secret() is null", &[])? {
-        session.run("refresh materialized view walback.secret")?;
-    }
-    Ok(())
-}
-
-fn install(session: &Session, present: bool, installation: &Installation) -> Result<()> {
-    if !present {
-        session.run(concat!(
-            include_str!("../../migrations/001/signing.sql"),
-            include_str!("../../migrations/001/tables.sql"),
-            include_str!("../../migrations/001/attribution.sql"),
-            include_str!("../../migrations/001/objects.sql"),
-            include_str!("../../migrations/001/triggers.sql")
-        ))?;
-    }
-    require_secret(session)?;
-    let body = format!("select {}::jsonb", name::literal(&serde_json::to_string(installation)?));
-    session.run(&format!(
-        "select walback.silence(), walback.adopt_identities();
-         create or replace function walback.settings() returns jsonb language sql as {};
-         {}",
-        name::literal(&body),
-        include_str!("../../sql/attach.sql")
-    ))
-}
-
-fn create_slot(session: &Session, server: &Server, name: &str) -> Result<()> {
-    if server.slot(name).is_some() {
-        session.execute("select pg_drop_replication_slot($1)", &[&name])?;
-    }
-    session.run(&format!("set lock_timeout = '{SLOT_WAIT_SECONDS}s'"))?;
-    let failover = if server.version >= 170_000 { ", failover => true" } else { "" };
-    let created =
-        session.execute(&format!("select pg_create_logical_replication_slot($1, 'pgoutput'{failover})"), &[&name]);
-    session.run("set lock_timeout = 0")?;
-    match created {
-        Err(error) if error.is_state("55P03") => Err(Error::failed("locked", "the slot cannot be made yet")
-            .detail(format!(
-                "a new slot must wait for every open transaction that writes; after {SLOT_WAIT_SECONDS} s it still waited for {}",
-                locking::blockers(session, None)?
-            ))
-            .hint("let that transaction end, or end it with pg_terminate_backend, and run `walback init` again")),
-        created => created.map(drop),
-    }
+    report(&session, installation, warnings, Some(&locked))
 }
 
 fn claim(session: &Session, dir: &DataDir, slot: &str) -> Result<()> {
@@ -302,8 +195,7 @@ fn claim(session: &Session, dir: &DataDir, slot: &str) -> Result<()> {
 /// `locked` is absent for a dry run, which takes no lock.
 fn report(
     session: &Session,
-    server: &Server,
-    Installation { slot, scope, attribution }: Installation,
+    Installation { slot, plugin, scope, attribution }: Installation,
     mut warnings: Vec<String>,
     locked: Option<&[&TableDef]>,
 ) -> Result<InitReport> {
@@ -332,7 +224,11 @@ fn report(
                 .into(),
         );
     }
+    let server = Server::read(session)?;
+    warnings.extend(server.shortfalls().map(|risk| format!("{}; {}", risk.summary(), risk.problem.hint)));
     Ok(InitReport {
+        plugin,
+        event_triggers: server.publishes_all,
         outcome: if unprotected.is_empty() { Outcome::Complete } else { Outcome::Partial },
         dry_run: locked.is_none(),
         database: server.database.clone(),

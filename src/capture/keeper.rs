@@ -20,6 +20,7 @@ const TICK: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 
 const REREAD_EVERY: Duration = Duration::from_secs(1);
+const SURVEY_EVERY: Duration = Duration::from_secs(2);
 
 fn owed(versions: &[Version]) -> Option<(Oid, Action)> {
     let table = &versions.last().filter(|last| !last.dropped)?.def;
@@ -34,9 +35,13 @@ fn owed(versions: &[Version]) -> Option<(Oid, Action)> {
 
 pub fn run(capture: &Capture) {
     let mut tried: FxHashMap<Oid, (Instant, Duration)> = FxHashMap::default();
-    let (mut seen, mut work, mut reread) = (None, Vec::new(), Instant::now());
+    let (mut seen, mut work, mut reread, mut surveyed) = (None, Vec::new(), Instant::now(), Instant::now());
     while !capture.stop.is_cancelled() {
         std::thread::sleep(TICK);
+        if surveyed.elapsed() > SURVEY_EVERY && matches!(capture.state(), State::Streaming) {
+            _ = capture.survey.take(capture).inspect_err(|error| tracing::warn!("the catalog cannot be read: {error}"));
+            surveyed = Instant::now();
+        }
         let view = capture.journal.view();
         if seen.as_ref().is_none_or(|seen: &View| !std::ptr::eq(seen.history(), view.history())) {
             work = view.catalog().all().filter_map(owed).collect();

@@ -1,6 +1,7 @@
 //! The rest of the program's handle on capture: its state, and a way to wait until the journal is current.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -9,10 +10,12 @@ use bytes::Bytes;
 use tokio_util::sync::CancellationToken;
 
 use super::assemble::SYNC_PREFIX;
+use super::checks::Server;
 use super::stream;
+use crate::decode::signed;
 use crate::error::{Error, Kind, Result};
 use crate::journal::{DataDir, Journal, View, Writer};
-use crate::model::time;
+use crate::model::{Note, Xid, time};
 use crate::postgres::{Session, Settings};
 
 /// How long a sync waits for a broken stream to come back.
@@ -36,35 +39,86 @@ struct Shared {
 
 pub struct Capture {
     pub settings: Settings,
+    /// The role that runs undos and the operator's SQL, if it is not the source's.
+    pub apply_settings: Option<Settings>,
     pub journal: Arc<Journal>,
     pub dir: DataDir,
     pub(super) stop: CancellationToken,
     /// Cuts short the pause before the next connection attempt.
     pub(super) hurry: tokio::sync::Notify,
+    pub(super) copy_rate: AtomicU64,
+    pub(super) survey: super::survey::Survey,
     shared: Mutex<Shared>,
     changed: Condvar,
     control: Mutex<Option<Session>>,
 }
 
+pub(super) fn secret(session: &Session) -> Result<Option<[u8; 64]>> {
+    Ok(session.value::<Option<Vec<u8>>>("select walback.current_secret()", &[])?.and_then(|key| key.try_into().ok()))
+}
+
 impl Capture {
     pub fn start(
         settings: Settings,
+        apply_settings: Option<Settings>,
         dir: DataDir,
         journal: Arc<Journal>,
         writer: Writer,
     ) -> (Arc<Self>, JoinHandle<()>) {
         let shared = Mutex::new(Shared { state: State::Starting, markers: HashMap::new() });
-        let (stop, hurry, changed, control) = Default::default();
-        let capture = Arc::new(Self { settings, journal, dir, stop, hurry, shared, changed, control });
+        let (stop, hurry, copy_rate, survey, changed, control) = Default::default();
+        let capture = Arc::new(Self {
+            settings,
+            apply_settings,
+            journal,
+            dir,
+            stop,
+            hurry,
+            copy_rate,
+            survey,
+            shared,
+            changed,
+            control,
+        });
         let own = capture.clone();
         (capture, std::thread::spawn(move || stream::run(&own, writer)))
     }
 
     /// Starts the threads that keep protection and the table copies up to date. The rate is in bytes a second.
-    pub fn look_after(self: &Arc<Self>, copy_rate: u64) {
+    pub fn look_after(self: &Arc<Self>, copy_rate: u64, renew_after: Option<Duration>) {
+        self.copy_rate.store(copy_rate, Ordering::Relaxed);
         let (keeper, copier) = (self.clone(), self.clone());
         std::thread::spawn(move || super::keeper::run(&keeper));
-        std::thread::spawn(move || super::copier::run(&copier, copy_rate));
+        std::thread::spawn(move || super::copier::run(&copier, renew_after));
+    }
+
+    pub fn applier(&self) -> &Settings {
+        self.apply_settings.as_ref().unwrap_or(&self.settings)
+    }
+
+    /// Refuses an `--apply-url` that leads elsewhere than the source, be it to a physical copy.
+    pub fn require_source(&self, applier: &Session) -> Result<()> {
+        let place = |server: Server| (server.system, server.database_oid, server.started);
+        if self.apply_settings.is_none() || place(Server::read(applier)?) == place(self.ask(Server::read)?) {
+            return Ok(());
+        }
+        Err(Error::failed("another_database", "--apply-url does not lead to the database of --source")
+            .detail(format!("it is {}", self.applier().place()))
+            .hint("give it the same server and database, with another role"))
+    }
+
+    /// Puts a note into the session's open transaction, and returns that one's id. It is signed here, so that the
+    /// session's role, and whatever code a table makes it run, needs no access to the key.
+    pub fn emit(&self, session: &Session, note: &Note) -> Result<Xid> {
+        let secret = self
+            .ask(secret)?
+            .ok_or_else(|| Error::failed("gap", "the signing key is gone").hint("run `walback init` again"))?;
+        let (xid, payload) =
+            (session.value::<String>("select pg_current_xact_id()::text", &[])?.parse()?, serde_json::to_vec(note)?);
+        let content = [signed::sign(&payload, &secret, xid).into_bytes(), payload].concat();
+        session
+            .execute("select pg_logical_emit_message(true, $1, $2::bytea)", &[&signed::PREFIX, &content])
+            .map(|_| xid)
     }
 
     /// Which tables the operator wants protected and copied.
@@ -135,7 +189,11 @@ impl Capture {
     ///
     /// It commits a marker and waits for that: comparing WAL positions would miss asynchronous commits.
     pub fn sync(&self, cancel: &CancellationToken) -> Result<View> {
-        self.sync_within(Duration::MAX, cancel)
+        let view = self.sync_within(Duration::MAX, cancel)?;
+        if view.history().unwatched.is_none() {
+            return Ok(view);
+        }
+        self.survey.take(self).and_then(|()| self.sync_within(Duration::MAX, cancel))
     }
 
     pub fn sync_within(&self, limit: Duration, cancel: &CancellationToken) -> Result<View> {

@@ -37,19 +37,13 @@ pub fn each<'a>(session: &Session, mut work: Vec<(&'a TableDef, Action)>) -> Res
 
 /// False if it could not get its locks.
 pub fn act(session: &Session, table: Oid, action: Action) -> Result<bool> {
-    // Judged again here: the table may have been dropped or published since it was listed.
-    let (function, condition) = match action {
-        Action::Enrol => ("enrol", "walback.membership(oid) is null and walback.obstacle(oid) is null"),
-        Action::Withdraw => ("withdraw", "walback.listing(oid) is not null"),
-        Action::Attribute => ("fit_attribution", "true"),
+    let action = match action {
+        Action::Enrol => "enrol",
+        Action::Withdraw => "withdraw",
+        Action::Attribute => "attribute",
     };
-    let done = session.run(&format!(
-        "set local lock_timeout = {};
-         select walback.silence();
-         select walback.{function}(oid) from pg_class where oid = {table} and {condition};
-         select walback.emit(jsonb_build_object('schema', walback.account(array[walback.address('pg_class', {table})])))",
-        WAIT.as_millis()
-    ));
+    let done =
+        session.run(&format!("set local lock_timeout = {}; select walback.act('{action}', {table})", WAIT.as_millis()));
     match done {
         Err(error) if error.kind == Kind::Contended => Ok(false),
         done => done.map(|()| true),

@@ -8,16 +8,24 @@ mod columns;
 mod copier;
 mod first_copies;
 mod init;
+mod install;
 mod keeper;
 mod link;
 mod locking;
+mod naming;
+mod plugin;
+mod scope;
+mod slot;
 mod stream;
+mod survey;
 mod uninstall;
 
-pub use checks::Server;
-pub use init::{InitOptions, InitReport, init};
+pub use checks::{Server, is_gone};
+pub use init::{InitOptions, InitReport, init, init_script};
 pub use link::{Capture, State};
 pub use locking::blockers;
+pub use plugin::Plugin;
+pub use slot::await_release;
 pub use uninstall::{remove_inherited, uninstall};
 
 use serde::{Deserialize, Serialize};

@@ -15,9 +15,9 @@ use chrono::Utc;
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep, sleep_until};
 
 use super::assemble::Assembler;
-use super::checks::Server;
+use super::checks::{Server, switches};
 use super::link::{Capture, State};
-use crate::decode::pgoutput;
+use super::plugin::Plugin;
 use crate::error::{Error, Kind, Result};
 use crate::journal::{Synced, Writer};
 use crate::model::{Gap, Lsn};
@@ -47,7 +47,13 @@ fn require_same_history(capture: &Capture, session: &Session, server: &Server, p
     let known = capture.dir.timeline()?.unwrap_or(capture.journal.identity().timeline);
     let end = match server.timeline == known {
         true => Some(server.position),
-        false => server.switches(session)?.into_iter().find(|(from, _)| *from == known).map(|(_, lsn)| lsn),
+        false if server.timeline < known => None,
+        false => {
+            let history = runtime().block_on(async {
+                Replication::connect(&capture.settings, session).await?.timeline_history(server.timeline).await
+            })?;
+            switches(&history).into_iter().find(|(from, _)| *from == known).map(|(_, lsn)| lsn)
+        }
     };
     if end.is_none_or(|end| end < position) {
         let end = end
@@ -109,22 +115,22 @@ pub fn run(capture: &Capture, mut writer: Writer) {
 fn attempt(capture: &Capture, writer: &mut Writer, undecodable: &mut bool) -> Result<(), Interrupted> {
     let identity = capture.journal.identity();
     let mut synced = writer.discard_unsynced()?;
-    writer.require_room()?;
+    writer.seal_if_due().and_then(|()| writer.require_room())?;
     let session = Session::connect(&capture.settings)?.within(Duration::from_secs(60));
     let server = Server::read(&session)?;
     server.require_owner_of(identity, &capture.dir)?;
     server.require_suitable()?;
     require_same_history(capture, &session, &server, synced.position())?;
+    let reached = synced.position();
     let lost = |what: String| {
         Error::failed("gap", what)
-            .detail(format!("changes since LSN {} are not being journaled", synced.position()))
+            .detail(format!("changes since LSN {reached} are not being journaled"))
             .hint("run `walback init` again; work from before the gap can then no longer be undone")
     };
     let installation =
         server.installation(&session)?.ok_or_else(|| lost("walback is not installed in the source".into()))?;
     let slot = server.slot(&identity.slot).ok_or_else(|| lost(format!("the slot {} is gone", identity.slot)))?;
-    let secret: Option<Vec<u8>> = session.value("select walback.current_secret()", &[])?;
-    let secret = secret.and_then(|key| key.try_into().ok()).ok_or_else(|| lost("the signing key is gone".into()))?;
+    let secret = super::link::secret(&session)?.ok_or_else(|| lost("the signing key is gone".into()))?;
     if slot.lost {
         return Err(lost(format!("the server has invalidated the slot {}", identity.slot)).into());
     }
@@ -146,10 +152,14 @@ fn attempt(capture: &Capture, writer: &mut Writer, undecodable: &mut bool) -> Re
     }
 
     let mut connection = runtime().block_on(Replication::connect(&capture.settings, &session))?;
+    let plugin = slot.plugin.as_deref().and_then(Plugin::named);
+    let plugin = plugin.ok_or_else(|| lost(format!("the slot {} has a plugin that walback cannot read", slot.name)))?;
+    let reader = plugin.reader(capture, &session, &installation.scope)?;
     drop(session);
-    let assembler = Assembler::new(secret, installation.scope, capture.journal.view().catalog(), server.next_xid);
+    let assembler =
+        Assembler::new(reader, secret, installation.scope, capture.journal.view().catalog(), server.next_xid);
     let streamed = runtime().block_on(async {
-        connection.start(&identity.slot, synced.position(), pgoutput::OPTIONS).await?;
+        plugin.start(&mut connection, &identity.slot, synced.position()).await?;
         capture.set_state(State::Streaming);
         tracing::info!("streaming from slot {} at LSN {}", identity.slot, synced.position());
         Pump { capture, connection, assembler, writer, sent: Lsn(0), due: None }.run(silence_limit(&server)).await
@@ -166,7 +176,7 @@ fn attempt(capture: &Capture, writer: &mut Writer, undecodable: &mut bool) -> Re
 struct Pump<'a> {
     capture: &'a Capture,
     connection: Replication,
-    assembler: Assembler,
+    assembler: Assembler<'a>,
     writer: &'a mut Writer,
     /// The latest keepalive's position that arrived between transactions.
     sent: Lsn,
@@ -192,6 +202,7 @@ impl Pump<'_> {
                         self.writer.reach(self.sent);
                     }
                     self.flush(beats % PING_EVERY == 0).await?;
+                    self.writer.seal_if_due()?;
                 }
                 () = self.capture.stop.cancelled() => return self.flush(false).await,
                 () = sleep_until(self.due.unwrap_or_else(Instant::now)), if self.due.is_some() => self.flush(false).await?,
@@ -222,6 +233,7 @@ impl Pump<'_> {
                     Instant::now() + if behind { BACKLOG_DELAY } else { GROUP_DELAY }
                 });
             }
+            StreamMessage::Notice(text) => self.assembler.notice(&text),
             StreamMessage::Keepalive { sent, reply } => {
                 if !self.writer.in_transaction() {
                     self.sent = sent;

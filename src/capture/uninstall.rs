@@ -21,7 +21,10 @@ pub struct UninstallReport {
 pub fn uninstall(settings: &Settings, dir: &DataDir) -> Result<UninstallReport> {
     let session = Session::connect(settings)?;
     let server = Server::read(&session)?;
-    server.require_superuser()?;
+    if server.installed && !server.owns_schema {
+        return Err(Error::failed("missing_right", format!("the role {} did not install walback", server.role))
+            .hint("connect as the role that owns the schema walback, or as a superuser"));
+    }
     let installation = server.installation(&session)?;
     let identity = dir.identity()?.filter(|identity| server.require_owner_of(identity, dir).is_ok());
     let name = installation.as_ref().map(|installation| &installation.slot).or(identity.as_ref().map(|own| &own.slot));
@@ -34,7 +37,7 @@ pub fn uninstall(settings: &Settings, dir: &DataDir) -> Result<UninstallReport> 
 
     let mut tables = 0;
     if installation.is_some() {
-        super::init::require_secret(&session)?;
+        session.run(super::install::REQUIRE_SECRET)?;
         session.run("select walback.adopt_identities()")?;
         let listed: Vec<u32> =
             session.column("select oid from walback.user_tables where walback.listing(oid) is not null", &[])?;

@@ -5,7 +5,9 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use super::rehearse::Rehearse;
+use super::retention::{Purge, Retain, read_retain, read_size};
 use super::{export::Exporting, follow::FollowCommand, points::PointCommand, redo::Redo, set_aside::AsideCommand};
+use crate::capture::Plugin;
 use crate::plan::{Policy, Selection};
 
 /// Take back a bad transaction in a live PostgreSQL database, and keep the writes that came after it.
@@ -54,6 +56,9 @@ pub enum Command {
         /// Check and report, but install nothing
         #[arg(long)]
         dry_run: bool,
+        /// Print what an administrator must run first, if the role of --source lacks the rights
+        #[arg(long, conflicts_with = "dry_run")]
+        sql: bool,
     },
     /// Capture changes and serve the HTTP API, which the commands below use
     Serve(Box<Serving>),
@@ -67,6 +72,8 @@ pub enum Command {
     },
     /// Check every checksum of the journal and the table copies; it also works without `serve`
     Verify,
+    /// Discard history, as far as no point, follower, plan or later DROP needs it; exit 4 if one does
+    Purge(Purge),
     /// Exit 0 if `serve` is capturing and 1 if not, for health checks; it needs no token
     Ready {
         /// Wait up to this long for it, such as 60s
@@ -185,6 +192,12 @@ pub struct Serving {
     /// The token that can only look and preview [default: the file read-token in the data directory]
     #[arg(long, env = "WALBACK_READ_TOKEN", hide_env_values = true, value_name = "TOKEN")]
     pub read_token: Option<String>,
+    /// Keep history for at least this long, such as 36h, or `forever`
+    #[arg(long, env = "WALBACK_RETAIN", default_value = "7d", value_parser = read_retain, value_name = "DURATION")]
+    pub retain: Retain,
+    /// Discard the oldest history, whatever needs it, to stay under this, such as 50GB [default: 80% of the free space]
+    #[arg(long, env = "WALBACK_MAX_DISK", value_parser = read_size, value_name = "SIZE")]
+    pub max_disk: Option<u64>,
     /// Run `init` first
     #[arg(long, env = "WALBACK_INIT", value_parser = clap::builder::FalseyValueParser::new())]
     pub init: bool,
@@ -200,18 +213,16 @@ pub struct Source {
     pub source: String,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-pub enum Plugin {
-    Pgoutput,
-}
-
 #[derive(Args)]
 pub struct Protection {
     #[command(flatten)]
     pub source: Source,
-    /// The slot's output plugin
-    #[arg(long, env = "WALBACK_PLUGIN", default_value = "pgoutput")]
-    pub plugin: Plugin,
+    /// The same database under the role that runs undos, and any SQL that comes with a request [default: --source]
+    #[arg(long, env = "WALBACK_APPLY_URL", hide_env_values = true, value_name = "URL")]
+    pub apply_url: Option<String>,
+    /// The slot's output plugin [default: as before, or pgoutput]
+    #[arg(long, env = "WALBACK_PLUGIN")]
+    pub plugin: Option<Plugin>,
     /// Protect only these schemas
     #[arg(long, env = "WALBACK_SCHEMA")]
     pub schema: Vec<String>,

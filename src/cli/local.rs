@@ -1,18 +1,33 @@
 //! The commands that work without a running `serve`.
 
-use std::{io::IsTerminal, path::Path};
+use std::io::{IsTerminal, Write};
+use std::path::Path;
 
 use super::args::{Global, Protection, Serving, Source};
 use super::{console::Console, render};
-use crate::api::Door;
+use crate::api::{Door, Service};
 use crate::capture::{self, InitOptions, InitReport};
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, Result};
 use crate::journal::DataDir;
 use crate::model::{Outcome, words};
 use crate::postgres::Settings;
+use crate::recover::Limits;
 
-fn protect(global: &Global, protection: &Protection, dry_run: bool) -> Result<InitReport> {
-    let options = InitOptions {
+impl Protection {
+    fn apply_settings(&self) -> Result<Option<Settings>> {
+        self.apply_url.as_deref().filter(|url| !url.is_empty()).map(Settings::resolve).transpose()
+    }
+
+    fn chooses_tables(&self) -> bool {
+        let lists = [&self.schema, &self.exclude_table, &self.include_table, &self.no_copies, &self.copies];
+        lists.iter().any(|list| !list.is_empty()) || self.attribution || self.no_attribution
+    }
+}
+
+fn options(protection: &Protection, dry_run: bool) -> Result<InitOptions> {
+    Ok(InitOptions {
+        plugin: protection.plugin,
+        apply_role: protection.apply_settings()?.map(|settings| settings.user),
         slot: protection.slot.clone(),
         schemas: protection.schema.clone(),
         exclude: protection.exclude_table.clone(),
@@ -22,8 +37,21 @@ fn protect(global: &Global, protection: &Protection, dry_run: bool) -> Result<In
         attribution: (protection.attribution || protection.no_attribution).then_some(!protection.no_attribution),
         copy_rate: u64::from(protection.copy_rate) << 20,
         dry_run,
-    };
-    capture::init(&Settings::resolve(&protection.source.source)?, &DataDir::at(&global.data_dir), &options)
+    })
+}
+
+fn protect(global: &Global, protection: &Protection, dry_run: bool) -> Result<InitReport> {
+    let settings = Settings::resolve(&protection.source.source)?;
+    capture::init(&settings, &DataDir::at(&global.data_dir), &options(protection, dry_run)?)
+}
+
+pub fn init_script(console: Console, global: &Global, protection: &Protection) -> Result<Outcome> {
+    let settings = Settings::resolve(&protection.source.source)?;
+    let sql = capture::init_script(&settings, &DataDir::at(&global.data_dir), &options(protection, false)?)?;
+    if console.json {
+        return console.result(&serde_json::json!({ "sql": sql }), |_| String::new());
+    }
+    Ok(std::io::stdout().write_all(sql.as_bytes()).map(|()| Outcome::Complete)?)
 }
 
 pub fn init(console: Console, global: &Global, protection: &Protection, dry_run: bool) -> Result<Outcome> {
@@ -42,6 +70,7 @@ pub fn serve(global: &Global, serving: &Serving) -> Result<Outcome> {
     let named_targets = named.iter().filter(|typed| !typed.is_empty()).map(read).collect::<Result<_>>()?;
     let (pair, tokens) = (tls_cert.as_ref().zip(tls_key.as_ref()), [global.token.as_ref(), read_token.as_ref()]);
     let door = Door::open(listen, pair, serving.allow_plain_http, tokens)?;
+    let (settings, dir) = (Settings::resolve(&protection.source.source)?, DataDir::at(&global.data_dir));
     if serving.init {
         match protect(global, protection, false) {
             Ok(report) => report
@@ -49,37 +78,19 @@ pub fn serve(global: &Global, serving: &Serving) -> Result<Outcome> {
                 .iter()
                 .for_each(|table| tracing::warn!("{:?} is not protected: {}", table.table, table.reason)),
             // A service is started with the same flags on the day that the source is gone, and the journal is needed most.
-            Err(error)
-                if (error.kind == Kind::Unavailable || error.is_state("3D000"))
-                    && DataDir::at(&global.data_dir).identity()?.is_some() =>
-            {
+            Err(error) if dir.identity()?.is_some_and(|identity| capture::is_gone(&error, &settings, &identity)) => {
                 tracing::warn!("`init` is left out: {}", error.summary());
             }
             Err(error) => return Err(error),
         }
-    } else if [
-        &protection.schema,
-        &protection.exclude_table,
-        &protection.include_table,
-        &protection.no_copies,
-        &protection.copies,
-    ]
-    .iter()
-    .any(|list| !list.is_empty())
-        || protection.attribution
-        || protection.no_attribution
-    {
+    } else if protection.chooses_tables() {
         tracing::warn!(
             "the choice of schemas, tables and attribution is made by `init`; without --init it stays as it is"
         );
     }
-    crate::api::serve(
-        Settings::resolve(&protection.source.source)?,
-        &DataDir::at(&global.data_dir),
-        door,
-        u64::from(protection.copy_rate) << 20,
-        named_targets,
-    )?;
+    let (apply_settings, copy_rate) = (protection.apply_settings()?, u64::from(protection.copy_rate) << 20);
+    let limits = Limits { retain: serving.retain.0, max_disk: serving.max_disk };
+    crate::api::serve(Service { settings, apply_settings, copy_rate, named_targets, limits }, &dir, door)?;
     Ok(Outcome::Complete)
 }
 

@@ -12,6 +12,7 @@ mod reading;
 mod redo;
 mod rehearse;
 mod render;
+mod retention;
 mod running;
 mod set_aside;
 
@@ -83,7 +84,8 @@ fn usage(error: &clap::Error) -> ExitCode {
 fn run(Cli { command, global }: Cli, console: Console) -> Result<Outcome> {
     let client = || Client::new(&global);
     match command {
-        Command::Init { protection, dry_run } => local::init(console, &global, &protection, dry_run),
+        Command::Init { protection, sql: true, .. } => local::init_script(console, &global, &protection),
+        Command::Init { protection, dry_run, .. } => local::init(console, &global, &protection, dry_run),
         Command::Serve(serving) => local::serve(&global, &serving),
         Command::Uninstall { source, yes } => local::uninstall(console, &global, &source, yes),
         Command::Demo { keep, stop } => local::demo(console, keep, stop.as_deref()),
@@ -92,6 +94,7 @@ fn run(Cli { command, global }: Cli, console: Console) -> Result<Outcome> {
         Command::Ready { wait } => health::ready(console, &global, wait),
         Command::Doctor { source } => health::doctor(console, &client()?, source.as_deref()),
         Command::Verify => health::verify(console, &global),
+        Command::Purge(purge) => retention::purge(console, &client()?, purge),
         Command::Status => health::status(console, &client()?),
         Command::Log { paging, reverse, selecting } => reading::log(console, &client()?, selecting, reverse, &paging),
         Command::Show { xid, full, paging } => reading::show(console, &client()?, &xid, full, &paging),

@@ -82,9 +82,7 @@ pub fn run(console: Console, client: &Client, command: PointCommand) -> Result<O
         PointCommand::Restore { name, target } => {
             let point: Point = console
                 .busy("restoring", || client.post(&path("points", &name, "/restore"), &json!({ "target": target })))?;
-            console.result(&point, |point| {
-                format!("Restored the point {}, at LSN {}. Roll it forward with `walback redo`.", point.name, point.lsn)
-            })
+            console.result(&point, render::restored)
         }
     }
 }

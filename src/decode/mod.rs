@@ -1,12 +1,25 @@
 //! Bytes from the replication slot into the model. No I/O.
 
+mod json;
 pub mod pgoutput;
 pub mod signed;
+pub mod wal2json;
 
-use bytes::Bytes;
+use bytes::{Bytes, TryGetError};
 use chrono::{DateTime, Utc};
 
+use crate::error::Error;
 use crate::model::{Lsn, Oid, RowChange};
+
+fn malformed(why: &str) -> Error {
+    Error::failed("bad_stream", "the replication stream cannot be decoded").detail(why)
+}
+
+impl From<TryGetError> for Error {
+    fn from(_: TryGetError) -> Self {
+        malformed("a message is cut short")
+    }
+}
 
 /// What an output plugin says, in the order that it says it.
 #[derive(Debug, PartialEq)]

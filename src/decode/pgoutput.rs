@@ -4,25 +4,15 @@
 
 use std::sync::Arc;
 
-use bytes::{Buf, Bytes, TryGetError};
+use bytes::{Buf, Bytes};
 use chrono::DateTime;
 use rustc_hash::FxHashMap;
 
-use super::Decoded;
-use crate::error::{Error, Result};
+use super::{Decoded, malformed};
+use crate::error::Result;
 use crate::model::{Image, Layout, LayoutColumn, Lsn, Oid, RowChange, time::POSTGRES_EPOCH};
 
 pub const OPTIONS: &str = "proto_version '1', messages 'true', publication_names 'walback_inserts,walback_changes'";
-
-fn malformed(why: &str) -> Error {
-    Error::failed("bad_stream", "the replication stream cannot be decoded").detail(why)
-}
-
-impl From<TryGetError> for Error {
-    fn from(_: TryGetError) -> Self {
-        malformed("a message is cut short")
-    }
-}
 
 #[derive(Default)]
 pub struct Decoder {
@@ -113,7 +103,7 @@ fn layout(input: &mut Bytes) -> Result<Layout> {
         let column = LayoutColumn { name: string(input)?, type_id: input.try_get_u32()? };
         take(input, 4).map(|_| column)
     });
-    Ok(Layout { table, schema, name, full, columns: columns.collect::<Result<_>>()? })
+    Ok(Layout { table, schema, name, full, doubtful: Vec::new(), columns: columns.collect::<Result<_>>()? })
 }
 
 /// Clears `whole` if a value is missing from the message and `before` cannot supply it.

@@ -37,13 +37,14 @@ impl Diagnosis {
         self.add([*error.problem]);
     }
 
-    fn warn(&mut self, error: Error) {
+    pub fn warn(&mut self, error: Error) {
         self.warnings.push(*error.problem);
     }
 
     /// What the source alone can tell of the installation and of the slot with this name.
     pub fn source(&mut self, server: &Server, slot: &str) {
-        if server.installed && !(server.has_triggers() && server.has_publications()) {
+        server.shortfalls().for_each(|risk| self.warn(risk));
+        if server.is_damaged() {
             self.fail(
                 Error::failed(
                     "installation_damaged",
@@ -91,7 +92,7 @@ impl Diagnosis {
                         "{} are free; when capture stops, the slot keeps WAL on the source",
                         HumanBytes(free)
                     ))
-                    .hint("make room, for example with `walback point drop`"),
+                    .hint("make room, for example with `walback purge` or `walback point drop`"),
             );
         }
     }

@@ -73,7 +73,7 @@ impl<'a> Reader<'a> {
             Err(error) if error.kind == Kind::Unavailable => (capture.journal.view(), Some(*error.problem)),
             synced => (synced?, None),
         };
-        Ok(Self::of(view, problem, Some(&capture.settings), cancel))
+        Ok(Self::of(view, problem, Some(capture.applier()), cancel))
     }
 
     /// With no `serve` and no source.
@@ -124,7 +124,9 @@ impl<'a> Reader<'a> {
         let sieve = Sieve::new(&self.view, selection)?;
         let gaps: Vec<_> = sieve.gaps(&self.view)?.iter().map(describe_gap).collect();
         let lapses = sieve.window().tables.as_ref().and_then(|_| sieve.lapses(&self.view));
-        self.warn(sieve.selector.include.warnings.iter().cloned().chain(gaps).chain(lapses));
+        self.warn(
+            sieve.selector.include.warnings.iter().cloned().chain(gaps).chain(lapses).chain(sieve.cut(&self.view)),
+        );
         Ok(sieve)
     }
 

@@ -62,6 +62,13 @@ impl Sieve {
         &self.selector.include.window
     }
 
+    /// Says so if the selection names a start, and work from then on has been discarded.
+    pub fn cut(&self, view: &View) -> Option<String> {
+        let is_cut =
+            self.selector.has_start() && self.selector.include.xids.is_none() && view.horizon().cuts(self.window());
+        is_cut.then(|| view.horizon().describe())
+    }
+
     /// Those in which selected work may have committed.
     pub fn gaps(&self, view: &View) -> Result<Vec<Gap>> {
         let (window, mut found) = (self.window(), Vec::new());
@@ -176,7 +183,7 @@ pub fn in_force<'a>(versions: &'a [Version], window: &'a Window) -> impl Iterato
 /// When the last transaction before a gap committed.
 pub fn gap_start(view: &View, gap: &Gap) -> Result<chrono::DateTime<chrono::Utc>> {
     let last = view.entries(Window { lsns: Lsn(0)..=gap.from_lsn, ..Window::default() })?.next_back().transpose()?;
-    Ok(last.map_or(view.identity().start_time, |last| last.txn.time))
+    Ok(last.map_or(view.start().1, |last| last.txn.time))
 }
 
 impl Reader<'_> {

@@ -8,9 +8,10 @@ use tokio_util::sync::CancellationToken;
 use utoipa::ToSchema;
 
 use super::Diagnosis;
-use crate::capture::{Capture, Server, State, Unprotected};
+use crate::capture::{Plugin, Server, State, Unprotected};
 use crate::error::{Error, Problem};
 use crate::model::{Gap, Lsn};
+use crate::recover::{Recovery, Retained};
 
 /// Status must answer while a backlog drains, since that is when the lag is of interest.
 const SYNC_WAIT: Duration = Duration::from_secs(2);
@@ -21,6 +22,8 @@ pub struct Status {
     pub state: String,
     pub database: String,
     pub slot: String,
+    /// Null if the source cannot be reached.
+    pub plugin: Option<Plugin>,
     /// Whether the journal holds all that was committed before the request.
     pub current: bool,
     /// How far the journal goes.
@@ -36,7 +39,8 @@ pub struct Status {
     pub disk_free_bytes: Option<u64>,
     pub journal_bytes: u64,
     pub copy_bytes: u64,
-    /// Work from this time on can be undone: the start of protection, or the end of the last gap.
+    pub retention: Retained,
+    /// Work from this time on can be undone: the start of the journal, or the end of the last gap.
     pub recoverable_since: DateTime<Utc>,
     pub gaps: Vec<Gap>,
     /// Whether authors are journaled. Null if the source cannot be reached.
@@ -61,7 +65,8 @@ pub struct TableStatus {
 }
 
 /// Without `cancel` it does not wait for the journal, and so cannot tell that it is current.
-pub fn status(capture: &Capture, cancel: Option<&CancellationToken>) -> Status {
+pub fn status(recovery: &Recovery, cancel: Option<&CancellationToken>) -> Status {
+    let capture = &*recovery.capture;
     let current = matches!(capture.state(), State::Streaming | State::Starting)
         && cancel.is_some_and(|cancel| capture.sync_within(SYNC_WAIT, cancel).is_ok());
     let (server, view) = (capture.ask(Server::read).ok(), capture.journal.view());
@@ -84,6 +89,9 @@ pub fn status(capture: &Capture, cancel: Option<&CancellationToken>) -> Status {
         .detail(crate::model::words::list(tables.iter().map(|table| table.qualified())))
         .hint("run `walback init` again")
     }));
+    let (retention, failures, risks) = recovery.retained();
+    problems.extend(failures);
+    risks.into_iter().for_each(|risk| found.warn(risk));
     let tables = || view.catalog().current().filter(|table| !table.partitioned);
 
     let scope = server.as_ref().and_then(|_| capture.scope().ok());
@@ -102,6 +110,8 @@ pub fn status(capture: &Capture, cancel: Option<&CancellationToken>) -> Status {
         state: state.into(),
         database: identity.database.clone(),
         slot: identity.slot.clone(),
+        plugin: server.as_ref().and_then(|server| Plugin::named(server.slot(&identity.slot)?.plugin.as_deref()?)),
+        retention,
         current,
         lsn: view.position(),
         last_commit_time: view.last_commit_time(),
@@ -112,7 +122,7 @@ pub fn status(capture: &Capture, cancel: Option<&CancellationToken>) -> Status {
         journal_bytes: view.bytes(),
         copy_bytes: view.copies().bytes(),
         tables: tables().filter(|table| table.membership.is_some()).map(table_status).collect(),
-        recoverable_since: view.history().gaps.last().map_or(identity.start_time, |gap| gap.until),
+        recoverable_since: view.history().gaps.iter().map(|gap| gap.until).fold(view.start().1, Ord::max),
         gaps: view.history().gaps.clone(),
         attribution,
         protected_tables: tables().filter(|table| table.membership.is_some()).count(),

@@ -102,7 +102,7 @@ impl Reader<'_> {
             .next()
             .transpose()?
             .and_then(|span| DateTime::from_timestamp_micros(*span.micros.start()));
-        let begin = oldest.unwrap_or(view.identity().start_time);
+        let begin = oldest.unwrap_or(view.start().1);
         let end = view.last_commit_time().unwrap_or(begin).max(if self.freshness.current { Utc::now() } else { begin });
         let first = (*times.start()).max(begin).min(*times.end());
         let (first, last) = (first.timestamp_millis(), (*times.end()).min(end).max(first).timestamp_millis());

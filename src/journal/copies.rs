@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, RwLock};
 
 use chrono::{DateTime, Utc};
@@ -36,6 +37,8 @@ pub struct CopyStore {
     dir: PathBuf,
     /// Whether it may tidy its directory.
     owned: bool,
+    /// The most bytes that all copies may take.
+    pub(super) limit: AtomicU64,
     /// Oldest first.
     copies: RwLock<BTreeMap<Oid, Vec<Arc<TableCopy>>>>,
 }
@@ -44,6 +47,8 @@ pub struct CopyWriter<'a> {
     store: &'a CopyStore,
     copy: TableCopy,
     packer: zstd::Encoder<'static, NamedTempFile>,
+    /// Bytes taken in since room was last checked.
+    unchecked: usize,
 }
 
 /// A moment at which all of a table's rows are known.
@@ -63,7 +68,7 @@ impl TableCopy {
 
 impl CopyStore {
     pub(super) fn open(dir: PathBuf, owned: bool) -> Result<Self> {
-        let store = Self { dir, owned, copies: RwLock::default() };
+        let store = Self { dir, owned, limit: u64::MAX.into(), copies: RwLock::default() };
         for entry in fs::read_dir(&store.dir)? {
             let path = entry?.path();
             let mut head = Vec::new();
@@ -89,6 +94,16 @@ impl CopyStore {
         own.sort_by_key(|copy| copy.lsn);
     }
 
+    /// Returns whether it was there.
+    fn forget(&self, copy: &Arc<TableCopy>) -> bool {
+        let mut copies = self.copies.write().expect("a reader panicked");
+        copies.entry(copy.table.oid).or_default().extract_if(.., |other| Arc::ptr_eq(other, copy)).count() > 0
+    }
+
+    pub(super) fn remove(&self, copy: &Arc<TableCopy>) -> Result<()> {
+        Ok(if self.forget(copy) && copy.path.exists() { fs::remove_file(&copy.path) } else { Ok(()) }?)
+    }
+
     /// Oldest first.
     pub fn of(&self, table: Oid) -> Vec<Arc<TableCopy>> {
         self.copies.read().expect("the copier panicked").get(&table).cloned().unwrap_or_default()
@@ -107,19 +122,19 @@ impl CopyStore {
         file.write_all(&[serde_json::to_vec(&copy)?, vec![b'\n']].concat())?;
         let mut packer = zstd::Encoder::new(file, 1)?;
         packer.include_checksum(true)?;
-        Ok(CopyWriter { store: self, copy, packer })
+        Ok(CopyWriter { store: self, copy, packer, unchecked: 0 })
     }
 
     /// A copy that turns out to be damaged is set aside, so that a new one is taken.
     pub fn read(&self, copy: &Arc<TableCopy>, mut visit: impl FnMut(Image) -> Result<()>) -> Result<()> {
         let width = copy.table.columns.iter().filter(|column| !column.generated).count();
         let damaged = |why: &dyn std::fmt::Display| {
-            self.copies
-                .write()
-                .expect("a reader panicked")
-                .entry(copy.table.oid)
-                .or_default()
-                .retain(|other| !Arc::ptr_eq(other, copy));
+            if !self.forget(copy) && !copy.path.exists() && !copy.path.with_extension("damaged").exists() {
+                return Error::refused(
+                    "discarded",
+                    format!("the copy of {} has just been discarded", copy.table.qualified()),
+                );
+            }
             _ = self.owned.then(|| fs::rename(&copy.path, copy.path.with_extension("damaged")));
             Error::refused("copy_damaged", format!("the copy of {} is damaged", copy.table.qualified()))
                 .detail(format!("{}: {why}", copy.path.display()))
@@ -140,11 +155,32 @@ impl CopyStore {
 
 impl CopyWriter<'_> {
     pub fn write(&mut self, data: &[u8]) -> Result<()> {
+        self.unchecked += data.len();
+        if self.unchecked >= 1 << 20 {
+            self.unchecked = 0;
+            self.require_room()?;
+        }
         Ok(self.packer.write_all(data)?)
     }
 
+    /// A copy must never take the room that capture needs.
+    fn require_room(&self) -> Result<()> {
+        let (own, free) =
+            (self.packer.get_ref().as_file().metadata()?.len(), super::DataDir::at(&self.store.dir).free_bytes());
+        let why = match free.is_some_and(|free| free < 2 * super::writer::RESERVE) {
+            true => "the disk is nearly full",
+            false if self.store.bytes() + own > self.store.limit.load(Relaxed) => {
+                "copies may take three quarters of --max-disk"
+            }
+            false => return Ok(()),
+        };
+        Err(Error::failed("no_room", format!("there is no room for a copy of {}", self.copy.table.qualified()))
+            .detail(why)
+            .hint("make room, raise --max-disk, or name the table with `walback init --no-copies`"))
+    }
+
     pub fn finish(self) -> Result<()> {
-        let Self { store, copy, packer } = self;
+        let Self { store, copy, packer, .. } = self;
         let file = packer.finish()?;
         file.as_file().sync_all()?;
         let path = store.dir.join(format!("{}-{:016X}.copy", copy.table.oid, copy.lsn.0));
@@ -170,7 +206,10 @@ impl View {
     /// Every base from which the journal holds all of the table's row changes up to an event, oldest first.
     pub fn bases(&self, table: Oid, until: EventId) -> Vec<Base> {
         let Some((versions, protected)) = self.protected_versions(table, until) else { return Vec::new() };
-        let unbroken = |lsn: Lsn| self.history().gaps.iter().all(|gap| gap.to_lsn <= lsn && gap.from_lsn < lsn);
+        let unbroken = |lsn: Lsn| {
+            lsn >= self.horizon().unbroken_from
+                && self.history().gaps.iter().all(|gap| gap.to_lsn <= lsn && gap.from_lsn < lsn)
+        };
         let created =
             self.catalog().objects.commands.get(&versions[0].since).is_some_and(|command| command.opaque.is_none());
         let empty = (created && protected == 0 && unbroken(versions[0].lsn)).then(|| Base {
@@ -188,13 +227,39 @@ impl View {
                 version,
             })
         };
-        empty.into_iter().chain(self.copies().of(table).into_iter().filter_map(fits)).collect()
+        let all = empty.into_iter().chain(self.copies().of(table).into_iter().filter_map(fits));
+        all.filter(|base| self.horizon().admits(table, base.copy.as_deref())).collect()
     }
 
     /// The time from which a table's rows can be rebuilt without going through a rewrite.
     pub fn rebuildable_since(&self, table: Oid) -> Option<DateTime<Utc>> {
         let versions = self.catalog().versions(table);
         let intact = |base: &&Base| versions[base.version + 1..].iter().all(|version| version.rewritten.is_empty());
-        self.bases(table, EventId::MAX).iter().find(intact).map(|base| base.time)
+        self.bases(table, EventId::MAX).iter().find(intact).map(|base| base.time.max(self.horizon().time))
+    }
+
+    /// The tables whose newest base is from before `time`, and lacks a write from before event `end`.
+    pub fn outrun(&self, time: DateTime<Utc>, end: EventId) -> Result<Vec<Oid>> {
+        let newest = |table: &Arc<TableDef>| Some((table.oid, self.bases(table.oid, EventId::MAX).pop()?));
+        let mut old: BTreeMap<Oid, Base> =
+            self.catalog().current().filter_map(newest).filter(|(_, base)| base.time < time).collect();
+        let (window, mut found) = (super::Window { events: 0..end, ..Default::default() }, Vec::new());
+        for span in self.spans(&window)?.rev() {
+            let span = span?;
+            let may_lack =
+                |base: &Base| base.copy.as_ref().is_none_or(|copy| *span.xids.end() >= copy.snapshot.horizon());
+            if !span.tables.iter().any(|table| old.get(table).is_some_and(may_lack)) {
+                continue;
+            }
+            for txn in self.read(&span, &window)?.into_iter().map(|entry| entry.txn) {
+                let lacks = |base: &Base| base.copy.as_ref().is_none_or(|copy| !copy.snapshot.sees(txn.xid));
+                for table in txn.tables() {
+                    found.extend(
+                        old.get(&table).is_some_and(lacks).then(|| old.remove(&table)).flatten().map(|_| table),
+                    );
+                }
+            }
+        }
+        Ok(found)
     }
 }

@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 use utoipa::ToSchema;
 
 use super::frame::{Frame, is_damage};
-use super::{Journal, Span, View, Window, segment, write_atomically};
+use super::{Journal, Span, View, Window, horizon, segment, write_atomically};
 use crate::error::{Error, Result};
 use crate::model::{Gap, Lsn, Outcome};
 
@@ -105,7 +105,7 @@ impl Journal {
     /// Passes on an error from reading at this offset.
     pub(super) fn met(self: &Arc<Self>, error: Error, segment: u64, offset: u64) -> Error {
         if is_damage(&error) {
-            let mut spans = self.view().spans(&Window::default()).into_iter().flatten().flatten();
+            let mut spans = self.view().stored_spans(&Window::default()).into_iter().flatten().flatten();
             spans
                 .find(|span| span.segment == segment && span.bytes.contains(&offset))
                 .inspect(|span| self.quarantine(span));
@@ -118,10 +118,11 @@ impl View {
     /// Checks every checksum of the segments and the table copies.
     pub fn verify(&self, cancel: &CancellationToken) -> Result<Verification> {
         let (journal, mut found) = (self.journal(), Verification::default());
-        let mut spans = self.spans(&Window::default())?.collect::<Result<Vec<_>>>()?.into_iter().peekable();
-        let written = self.segment_lengths();
+        let mut spans = self.stored_spans(&Window::default())?.collect::<Result<Vec<_>>>()?.into_iter().peekable();
+        let written = self.extents();
         let mut numbers = segment::numbers(&journal.segments)?;
         numbers.retain(|number| !journal.is_owned || written.last_key_value().is_some_and(|(last, _)| number <= last));
+        numbers.retain(|number| *number >= self.horizon().segment);
         numbers.extend(written.keys());
         numbers.sort_unstable();
         numbers.dedup();
@@ -131,6 +132,7 @@ impl View {
                 |offset, effect: String| found.faults.push(Fault { file: path.display().to_string(), offset, effect });
             let own: Vec<Span> = std::iter::from_fn(|| spans.next_if(|span| span.segment == number)).collect();
             let file = match File::open(&path) {
+                Err(_) if number < journal.view().horizon().segment => continue,
                 Err(why) if why.kind() == ErrorKind::NotFound => {
                     own.iter().for_each(|span| journal.quarantine(span));
                     fault(None, "it is missing, and its transactions are a gap".into());
@@ -160,15 +162,22 @@ impl View {
             }
             // The writer may be appending to the last one, and a sealed one ends with the offset of its summary.
             let end = match written.get(&number) {
-                Some(written) if is_last && journal.is_owned => *written,
+                Some(written) if is_last && journal.is_owned => written.bytes,
                 _ => length.saturating_sub(if is_last { 0 } else { 8 }),
             };
             let effect = "whatever transactions lie after it in this file are a gap, from the next start of `serve` at the latest";
             first_damage(&file, offset..end, is_last)?.inspect(|at| fault(Some(*at), effect.into()));
             (found.segments, found.bytes) = (found.segments + 1, found.bytes + length);
         }
+        if horizon::Remains::load(&journal.segments)?.is_none() {
+            let effect =
+                "from the next start of `serve` the discarded history counts as a gap; then run `walback init`";
+            let file = horizon::path(&journal.segments).display().to_string();
+            found.faults.push(Fault { file, offset: Some(0), effect: effect.into() });
+        }
         for copy in self.copies().all() {
             match self.copies().read(&copy, |_| if cancel.is_cancelled() { Err(Error::cancelled()) } else { Ok(()) }) {
+                Err(error) if error.problem.code == "discarded" => continue,
                 Err(error) if error.problem.code == "copy_damaged" => found.faults.push(Fault {
                     file: copy.path.display().to_string(),
                     offset: None,

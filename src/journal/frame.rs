@@ -40,6 +40,14 @@ pub fn is_damage(error: &Error) -> bool {
     error.problem.code == "journal_damaged"
 }
 
+/// `None` where the bytes are damaged. A failing disk stays an error: dropping data is no answer to that.
+pub fn sound<T>(read: Result<T>) -> Result<Option<T>> {
+    match read {
+        Err(error) if is_damage(&error) => Ok(None),
+        read => read.map(Some),
+    }
+}
+
 pub fn encode(kind: Kind, body: &[u8], out: &mut Vec<u8>) -> Result<()> {
     thread_local!(static PACKER: RefCell<zstd::bulk::Compressor<'static>> = RefCell::default());
     let packed =

@@ -178,6 +178,20 @@ impl Index {
         Ok(())
     }
 
+    /// Forgets the spans that end at or before an event.
+    pub fn remove_before(&self, end: EventId) -> Result<()> {
+        for key in self.queue.range(..end.to_be_bytes()).keys() {
+            self.queue.remove(key?)?;
+        }
+        // The last such entry stays: a lower value may still lie in any span after it.
+        for tree in [&self.by_lsn, &self.by_time, &self.by_xid] {
+            while tree.iter().values().nth(1).transpose()?.is_some_and(|key| key[..] < end.to_be_bytes()[..]) {
+                tree.pop_min()?;
+            }
+        }
+        Ok(())
+    }
+
     /// The spans that end at or before event `end`, from the first that can hold something in the window.
     pub fn spans(
         &self,

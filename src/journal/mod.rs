@@ -7,8 +7,10 @@ mod audit;
 mod copies;
 mod damage;
 mod directory;
+mod discard;
 mod frame;
 mod history;
+mod horizon;
 mod index;
 mod reader;
 mod rows;
@@ -17,13 +19,16 @@ mod writer;
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, RwLock};
 
 pub use audit::audit;
 pub use copies::{Base, CopyStore, TableCopy};
 pub use damage::Verification;
 pub use directory::{DataDir, Identity, write_atomically};
+pub use discard::Needed;
 pub use history::History;
+pub use horizon::Horizon;
 pub use index::{Span, Window};
 pub use reader::{Entry, Event, View};
 pub use writer::{Synced, Writer};
@@ -44,6 +49,10 @@ pub struct Journal {
     tail: Mutex<reader::Tail>,
     /// The segment last read, so that the pieces of the tail share one descriptor.
     recent_file: Mutex<Option<(u64, Arc<File>)>>,
+    retired: Mutex<discard::Retirements>,
+    /// The writer seals a segment that has this size, or a number below the other.
+    segment_bytes: AtomicU64,
+    seal_below: AtomicU64,
 }
 
 impl Journal {
@@ -56,7 +65,9 @@ impl Journal {
         let index = Index::create(Some(&dir.path().join("index")))?;
         let copies = CopyStore::open(dir.subdirectory("copies")?, true)?;
         let (journal, summary) = Self::load(dir.subdirectory("segments")?, identity, index, copies, true)?;
-        Ok((journal.clone(), Writer::resume(journal, summary, segment_bytes)?))
+        journal.segment_bytes.store(segment_bytes, std::sync::atomic::Ordering::Relaxed);
+        journal.delete_discarded()?;
+        Ok((journal.clone(), Writer::resume(journal, summary)?))
     }
 
     /// The journal as it lies on disk, without writing anything there.
@@ -73,11 +84,14 @@ impl Journal {
         copies: CopyStore,
         is_owned: bool,
     ) -> Result<(Arc<Self>, Summary)> {
-        let mut head = reader::Head::new(identity.start_lsn);
-        let mut history = History::new(&identity.id);
+        let horizon::Remains { horizon, noted, gaps } = horizon::Remains::load(&segments)?.unwrap_or_default();
+        let mut head = reader::Head::new(identity.start_lsn.max(horizon.position), horizon.event);
+        let (mut history, first) = (History::new(&identity.id), horizon.segment.max(1));
+        history.move_to(horizon);
+        history.absorb(&noted, &gaps);
         let mut unsealed = None;
-        let mut numbers = segment::numbers(&segments)?.into_iter().peekable();
-        let (mut next_number, known, mut quarantined) = (1, damage::load(&segments)?, Vec::new());
+        let mut numbers = segment::numbers(&segments)?.into_iter().filter(|number| *number >= first).peekable();
+        let (mut next_number, known, mut quarantined) = (first, damage::load(&segments)?, Vec::new());
         while let Some(number) = numbers.next() {
             next_number = number + 1;
             let Some((summary, sealed)) = segment::load(&segments, number)? else { continue };
@@ -102,11 +116,25 @@ impl Journal {
         (head.history, head.quarantined) = (Arc::new(history), Arc::new(quarantined));
         let start = Start { first: head.end, position: head.position, time: chrono::Utc::now() };
         let summary = unsealed.unwrap_or_else(|| Summary::new(next_number, start));
-        let (tail, recent_file) = Default::default();
-        Ok((
-            Arc::new(Self { identity, segments, is_owned, index, copies, head: RwLock::new(head), tail, recent_file }),
-            summary,
-        ))
+        // Its number must be known before anything is written to it, since all before it count as sealed.
+        if is_owned {
+            head.absorb(&summary, summary.spans.last());
+        }
+        let (head, (tail, recent_file, retired, segment_bytes, seal_below)) = (RwLock::new(head), Default::default());
+        let journal = Self {
+            identity,
+            segments,
+            is_owned,
+            index,
+            copies,
+            head,
+            tail,
+            recent_file,
+            retired,
+            segment_bytes,
+            seal_below,
+        };
+        Ok((Arc::new(journal), summary))
     }
 
     fn open_segment(&self, number: u64) -> Result<Arc<File>> {

@@ -6,12 +6,13 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock, Weak};
 
 use bytes::Bytes;
+use chrono::{DateTime, Utc};
 
 use super::damage::Quarantine;
 use super::frame::{Frame, Kind, damaged};
 use super::index::{Span, Window};
 use super::segment::{Commits, Summary};
-use super::{History, Identity, Journal, rows};
+use super::{History, Horizon, Identity, Journal, rows};
 use crate::error::Result;
 use crate::model::{Catalog, EventId, Layout, Lsn, RowChange, Transaction, Xid};
 
@@ -27,20 +28,41 @@ pub(super) struct Head {
     /// The span that is still growing. It enters the index when it is full.
     growing: Option<Span>,
     newest: Option<Span>,
-    layouts: BTreeMap<u64, Layouts>,
-    bytes: BTreeMap<u64, u64>,
+    extents: BTreeMap<u64, Extent>,
+    /// Shared by the views that have one horizon.
+    era: Arc<()>,
+}
+
+/// What a view knows of one segment.
+#[derive(Clone)]
+pub struct Extent {
+    layouts: Layouts,
+    pub bytes: u64,
+    pub opened: DateTime<Utc>,
+    pub is_empty: bool,
+    /// One past its last event.
+    pub end: EventId,
+    pub(super) position: Lsn,
 }
 
 impl Head {
-    pub fn new(position: Lsn) -> Self {
-        Self { position, ..Self::default() }
+    pub fn new(position: Lsn, end: EventId) -> Self {
+        Self { position, end, ..Self::default() }
+    }
+
+    /// Returns a handle that lives as long as any view from before.
+    pub fn move_to(&mut self, horizon: Horizon) -> Weak<()> {
+        self.extents.retain(|number, _| *number >= horizon.segment);
+        Arc::make_mut(&mut self.history).move_to(horizon);
+        Arc::downgrade(&std::mem::take(&mut self.era))
     }
 
     pub fn absorb(&mut self, summary: &Summary, growing: Option<&Span>) {
         (self.position, self.end, self.growing) = (summary.position, summary.end, growing.cloned());
         self.newest = summary.spans.last().cloned().or(self.newest.take());
-        self.layouts.insert(summary.number, summary.layouts.clone());
-        self.bytes.insert(summary.number, summary.length);
+        let Summary { length: bytes, end, position, .. } = *summary;
+        let (layouts, opened, is_empty) = (summary.layouts.clone(), summary.start.time, summary.spans.is_empty());
+        self.extents.insert(summary.number, Extent { layouts, bytes, opened, is_empty, end, position });
     }
 }
 
@@ -58,7 +80,8 @@ impl View {
     /// The same events under another catalog, such as that of an earlier time, and with no undo known.
     pub fn with_catalog(&self, catalog: Catalog) -> Self {
         let mut history = History::new(&self.identity().id);
-        (history.catalog, history.gaps) = (catalog, self.history().gaps.clone());
+        (history.catalog, history.gaps, history.horizon) =
+            (catalog, self.history().gaps.clone(), self.horizon().clone());
         Self::new(self.journal.clone(), Head { history: Arc::new(history), ..(*self.head).clone() })
     }
 
@@ -73,8 +96,18 @@ impl View {
         &self.journal
     }
 
-    pub(super) fn segment_lengths(&self) -> &BTreeMap<u64, u64> {
-        &self.head.bytes
+    /// By the segment's number. The last one is open.
+    pub fn extents(&self) -> &BTreeMap<u64, Extent> {
+        &self.head.extents
+    }
+
+    pub fn horizon(&self) -> &Horizon {
+        &self.head.history.horizon
+    }
+
+    /// It holds all that committed from this position and this time on, gaps aside.
+    pub fn start(&self) -> (Lsn, DateTime<Utc>) {
+        (self.identity().start_lsn.max(self.horizon().lsn), self.identity().start_time.max(self.horizon().time))
     }
 
     pub fn identity(&self) -> &Identity {
@@ -105,17 +138,18 @@ impl View {
     }
 
     pub fn bytes(&self) -> u64 {
-        self.head.bytes.values().sum()
+        self.head.extents.values().map(|extent| extent.bytes).sum()
     }
 
-    pub fn last_commit_time(&self) -> Option<chrono::DateTime<chrono::Utc>> {
-        chrono::DateTime::from_timestamp_micros(*self.head.newest.as_ref()?.micros.end())
+    pub fn last_commit_time(&self) -> Option<DateTime<Utc>> {
+        DateTime::from_timestamp_micros(*self.head.newest.as_ref()?.micros.end())
     }
 
     /// Reads an id of 32 bits, as `xmin` and the server's log show them, as the most recent one that it can be.
     pub fn widen(&self, xid: Xid) -> Xid {
         match (u32::try_from(xid.0), &self.head.newest) {
             (Ok(short), Some(newest)) => newest.xids.end().widen(short),
+            (Ok(short), None) if self.horizon().event > 0 => self.horizon().xid.widen(short),
             _ => xid,
         }
     }
@@ -124,11 +158,37 @@ impl View {
         self.entries(Window { xids: xid..=xid, ..Window::default() })?.next().transpose()
     }
 
-    /// The spans that may hold transactions of the window, oldest first.
+    /// The spans that may hold transactions of the window, oldest first. Asking for a discarded event is an error.
     pub fn spans(&self, window: &Window) -> Result<impl DoubleEndedIterator<Item = Result<Span>> + use<>> {
+        let (first, view) = (self.horizon().event, self.clone());
+        if (1..first).contains(&window.events.start) && !window.events.is_empty() {
+            return Err(self.horizon().refusal("the journal no longer has the changes that are needed"));
+        }
+        Ok(self.stored_spans(window)?.filter_map(move |span| match span {
+            Ok(span) if span.events.start < first => view.trimmed(&span).transpose(),
+            span => Some(span),
+        }))
+    }
+
+    /// The span that the horizon lies in, with the figures of only what is kept.
+    fn trimmed(&self, span: &Span) -> Result<Option<Span>> {
+        let kept = self.read(span, &Window::default())?;
+        Ok(kept.first().map(|first| {
+            let mut trimmed = Span::new(span.segment, span.bytes.start, &first.txn);
+            kept.iter().for_each(|entry| trimmed.include(&entry.txn, span.bytes.end));
+            trimmed
+        }))
+    }
+
+    pub(super) fn stored_spans(
+        &self,
+        window: &Window,
+    ) -> Result<impl DoubleEndedIterator<Item = Result<Span>> + use<>> {
+        let window =
+            Window { events: window.events.start.max(self.horizon().event)..window.events.end, ..window.clone() };
         let growing = self.head.growing.clone();
-        let closed = self.journal.index.spans(window, growing.as_ref().map_or(self.end(), |span| span.events.start))?;
-        let window = window.clone();
+        let closed =
+            self.journal.index.spans(&window, growing.as_ref().map_or(self.end(), |span| span.events.start))?;
         Ok(closed.chain(growing.map(Ok)).filter(move |span| span.as_ref().map_or(true, |span| window.may_admit(span))))
     }
 
@@ -153,7 +213,8 @@ impl View {
 
     /// The transactions of one span that are in the window.
     pub fn read(&self, span: &Span, window: &Window) -> Result<Vec<Entry>> {
-        let wanted = |entry: &Entry| entry.txn.events.end <= span.events.end && window.admits(&entry.txn);
+        let kept = self.horizon().event..span.events.end;
+        let wanted = |entry: &Entry| kept.contains(&entry.txn.events.start) && window.admits(&entry.txn);
         let damaged = self
             .head
             .quarantined
@@ -192,7 +253,7 @@ impl View {
             weight = if frame.offset == group_start { frame.plain } else { weight };
             if frame.kind == Kind::Commits {
                 let commits: Commits = postcard::from_bytes(&frame.body(&file)?)?;
-                let (bytes, layouts) = (group_start..frame.offset, self.head.layouts[&segment].clone());
+                let (bytes, layouts) = (group_start..frame.offset, self.head.extents[&segment].layouts.clone());
                 let (journal, file) = (Arc::downgrade(&self.journal), file.clone());
                 let group =
                     Arc::new(Group { journal, segment, file, bytes, layouts, weight, first_block: OnceLock::new() });

@@ -18,7 +18,7 @@ use std::sync::Arc;
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 
-use super::frame::{self, Frame, Kind};
+use super::frame::{self, Frame, Kind, sound};
 use super::index::Span;
 use crate::error::Result;
 use crate::model::{EventId, Gap, Layout, Lsn, Note, Transaction};
@@ -120,14 +120,6 @@ pub fn numbers(dir: &Path) -> Result<Vec<u64>> {
     }
     numbers.sort_unstable();
     Ok(numbers)
-}
-
-/// `None` where the bytes are damaged. A failing disk stays an error: dropping data is no answer to that.
-fn sound<T>(read: Result<T>) -> Result<Option<T>> {
-    match read {
-        Err(error) if frame::is_damage(&error) => Ok(None),
-        read => read.map(Some),
-    }
 }
 
 /// The segment's summary, and whether it is sealed.

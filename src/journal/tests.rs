@@ -42,7 +42,8 @@ impl Rig {
 
 fn row(n: u64, i: u64) -> RowChange {
     let columns = ["a", "b", "c"].map(|name| LayoutColumn { name: name.into(), type_id: 25 }).to_vec();
-    let layout = Layout { table: n as u32 % 3, schema: "s".into(), name: "t".into(), full: true, columns };
+    let layout =
+        Layout { table: n as u32 % 3, schema: "s".into(), name: "t".into(), full: true, doubtful: vec![], columns };
     let image = |v: u64| vec![Some(format!("{n:0100}").into()), Some(v.to_string().into()), None];
     RowChange {
         layout: Arc::new(layout),

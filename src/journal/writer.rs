@@ -5,6 +5,7 @@
 
 use std::fs::{File, OpenOptions};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::sync::atomic::Ordering::Relaxed;
 use std::{mem, sync::Arc};
 
 use chrono::{DateTime, Utc};
@@ -18,7 +19,7 @@ use crate::model::{Author, Changed, Counts, EventId, Gap, Layout, Lsn, Note, Oid
 
 pub const SEGMENT_BYTES: u64 = 64 << 20;
 /// Left free for the index, which does not survive a failed write, and for the records of jobs.
-const RESERVE: u64 = 32 << 20;
+pub(super) const RESERVE: u64 = 32 << 20;
 const BLOCK_BYTES: usize = 1 << 20;
 const GROUP_TRANSACTIONS: usize = 2048;
 
@@ -42,7 +43,6 @@ struct Open {
 
 pub struct Writer {
     journal: Arc<Journal>,
-    segment_bytes: u64,
     file: File,
     summary: Summary,
     /// Past `summary.length` while a large transaction is being written.
@@ -71,22 +71,11 @@ fn open_segment(journal: &Journal, summary: &mut Summary) -> Result<File> {
 }
 
 impl Writer {
-    pub(super) fn resume(journal: Arc<Journal>, mut summary: Summary, segment_bytes: u64) -> Result<Self> {
+    pub(super) fn resume(journal: Arc<Journal>, mut summary: Summary) -> Result<Self> {
         let file = open_segment(&journal, &mut summary)?;
         let (layouts, recent, group, group_rows, open) = Default::default();
-        let mut writer = Self {
-            journal,
-            segment_bytes,
-            file,
-            summary,
-            offset: 0,
-            layouts,
-            recent,
-            group,
-            group_rows,
-            next_event: 0,
-            open,
-        };
+        let mut writer =
+            Self { journal, file, summary, offset: 0, layouts, recent, group, group_rows, next_event: 0, open };
         writer.discard_unsynced()?;
         Ok(writer)
     }
@@ -103,9 +92,7 @@ impl Writer {
     }
 
     pub fn begin(&mut self, xid: Xid, lsn: Lsn, time: DateTime<Utc>) -> Result<()> {
-        if self.summary.length >= self.segment_bytes {
-            self.seal()?;
-        }
+        self.seal_if_due()?;
         let events = self.next_event..self.next_event;
         let (origin, counts, changed, author, notes) = Default::default();
         let transaction = Transaction { xid, lsn, time, origin, events, counts, changed, author, notes };
@@ -240,7 +227,7 @@ impl Writer {
                     "under {} MiB are free, so capture waits, and the slot keeps WAL on the source",
                     RESERVE >> 20
                 ))
-                .hint("make room; capture then goes on by itself")),
+                .hint("make room, for example with `walback purge`; capture then goes on by itself")),
             _ => Ok(()),
         }
     }
@@ -252,16 +239,23 @@ impl Writer {
         Ok(())
     }
 
-    fn seal(&mut self) -> Result<()> {
-        self.sync()?;
-        self.append(&self.summary.closing()?)?;
-        self.file.sync_data()?;
-        if let Some(span) = self.summary.spans.last() {
-            self.journal.index.insert(span)?;
+    /// It may use the reserve, since only a sealed segment can be deleted to make room.
+    pub fn seal_if_due(&mut self) -> Result<()> {
+        let Journal { segment_bytes, seal_below, .. } = &*self.journal;
+        let is_due =
+            self.summary.length >= segment_bytes.load(Relaxed) || self.summary.number < seal_below.load(Relaxed);
+        if !is_due || self.in_transaction() {
+            return Ok(());
         }
+        self.sync()?;
+        self.file.write_all_at(&self.summary.closing()?, self.offset)?;
+        self.file.sync_data()?;
         let start = Start { first: self.summary.end, position: self.summary.position, time: Utc::now() };
         let mut next = Summary::new(self.summary.number + 1, start);
         self.file = open_segment(&self.journal, &mut next)?;
+        if let Some(span) = self.summary.spans.last() {
+            self.journal.index.insert(span).expect("the index cannot be written");
+        }
         self.summary = next;
         self.journal.head.write().expect("a reader panicked").absorb(&self.summary, None);
         self.discard_unsynced().map(drop)

@@ -6,7 +6,7 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 
 use super::name::{Pattern, qualified};
-use super::{EventId, Lsn, Objects, Oid, Retyping, SchemaChange, Transaction, Xid};
+use super::{EventId, Lsn, Objects, Oid, Retyping, SchemaChange, Xid};
 
 /// What `walback.describe` says of a table.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -170,8 +170,7 @@ fn rewritten_columns(old: &TableDef, new: &TableDef, change: &SchemaChange) -> V
 }
 
 impl Catalog {
-    pub fn record(&mut self, id: EventId, transaction: &Transaction, change: &SchemaChange) {
-        let (xid, lsn, time) = (transaction.xid, transaction.lsn, transaction.time);
+    pub fn record(&mut self, id: EventId, (xid, lsn, time): (Xid, Lsn, DateTime<Utc>), change: &SchemaChange) {
         let version = |def, dropped, rewritten| Version { since: id, xid, lsn, time, def, dropped, rewritten };
         for def in &change.tables {
             let versions = self.tables.entry(def.oid).or_default();
@@ -280,6 +279,10 @@ impl Catalog {
 
     /// The table's latest name.
     pub fn name(&self, table: Oid) -> String {
-        self.versions(table).last().map_or_else(|| format!("the table with OID {table}"), |last| last.def.qualified())
+        match self.versions(table).last() {
+            Some(last) => last.def.qualified(),
+            None if table == super::Layout::UNKNOWN_TABLE => "a table with no journaled definition".into(),
+            None => format!("the table with OID {table}"),
+        }
     }
 }

@@ -64,7 +64,14 @@ pub struct Layout {
     pub name: String,
     /// Without REPLICA IDENTITY FULL, before images are incomplete and must not be trusted.
     pub full: bool,
+    /// The columns whose values the plugin may have lost in this row.
+    pub doubtful: Vec<String>,
     pub columns: Vec<LayoutColumn>,
+}
+
+impl Layout {
+    /// The table of rows that wal2json sent under a name which no journaled definition has.
+    pub const UNKNOWN_TABLE: Oid = 1;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -46,6 +46,10 @@ pub struct SchemaChange {
     pub opening: bool,
     /// The trigger failed with this error, so a schema change went unrecorded.
     pub fault: Option<String>,
+    /// There are no event triggers, so anything may have happened since the last note.
+    pub unwatched: bool,
+    /// A later position at which all was still as in that note.
+    pub as_before: Option<super::Lsn>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]

@@ -21,6 +21,11 @@ pub struct Period {
     pub last: DateTime<Utc>,
 }
 
+pub fn ago(span: std::time::Duration) -> DateTime<Utc> {
+    let instant = TimeDelta::from_std(span).ok().and_then(|span| Utc::now().checked_sub_signed(span));
+    instant.unwrap_or_default().max(DateTime::UNIX_EPOCH)
+}
+
 pub fn format(time: DateTime<Utc>) -> String {
     time.to_rfc3339_opts(SecondsFormat::Micros, true)
 }

@@ -6,7 +6,7 @@ use super::filter::Selector;
 use super::selected::Selected;
 use crate::error::{Error, Result};
 use crate::journal::View;
-use crate::model::{Gap, Lsn, Oid, Version, keywords, time, words};
+use crate::model::{Gap, Lsn, Oid, Version, Xid, keywords, time, words};
 
 fn gap_refusal(gap: &Gap) -> Error {
     Error::refused("gap", "the journal has a gap in or after the selected work")
@@ -14,8 +14,16 @@ fn gap_refusal(gap: &Gap) -> Error {
         .hint(format!("only work from after it can be undone: select with --since {}", time::format(gap.until)))
 }
 
+fn discarded(view: &View) -> Error {
+    let hint = format!("to undo what is left, select with --since {}", time::format(view.horizon().time));
+    view.horizon().refusal("the journal no longer holds all of the selected work").hint(hint)
+}
+
 /// Any gap after the selected work may hide a later write.
 pub fn check_gaps(view: &View, first: Lsn) -> Result<()> {
+    if first < view.horizon().lsn {
+        return Err(discarded(view));
+    }
     view.history()
         .gaps
         .iter()
@@ -41,6 +49,14 @@ pub fn exposed_tables(view: &View, selector: &Selector, selected: &Selected) -> 
     let (identity, include) = (view.identity(), &selector.include);
     let (from_lsn, since) = (*include.window.lsns.start(), *include.window.times.start());
     let bounded = from_lsn > Lsn(0) || since > DateTime::<Utc>::MIN_UTC;
+    let has_floor = bounded || *include.window.xids.start() > Xid(0);
+    let is_cut = match &include.xids {
+        Some(_) => include.missing.iter().any(|xid| *xid <= view.horizon().xid),
+        None => has_floor && view.horizon().cuts(&include.window),
+    };
+    if is_cut && view.horizon().event > 0 {
+        return Err(discarded(view));
+    }
     if bounded && include.xids.is_none() && from_lsn < identity.start_lsn && since < identity.start_time {
         return Err(Error::refused("before_protection", "the selection starts before protection did")
             .detail(format!(
@@ -81,7 +97,8 @@ pub fn exposed_tables(view: &View, selector: &Selector, selected: &Selected) -> 
             // With no lower bound, a selection starts where the table's protection did.
             let precedes_protection =
                 !was_protected && !bounded && table.membership.is_some() && include.xids.is_none();
-            if !uncovered || !overlaps || precedes_protection || version.def.is_excluded() && !named {
+            let is_over = next.is_some_and(|next| next.since < view.horizon().event);
+            if !uncovered || !overlaps || is_over || precedes_protection || version.def.is_excluded() && !named {
                 continue;
             }
             if named || was_protected {

@@ -56,12 +56,14 @@ impl Selector {
 
     /// Selects what one `except` group matches, now and in work that is yet to come.
     pub fn of_group(view: &View, group: &Selection) -> Result<Self> {
-        let mut include = Self::resolve(view, &Selection::default(), std::slice::from_ref(group))?.except.remove(0);
-        if !group.label.is_empty() {
-            let rest = Filter::resolve(view, &Selection { label: Vec::new(), ..group.clone() })?;
-            include = Filter { labels: group.label.clone(), ..rest };
-        }
-        Ok(Self { include, except: Vec::new() })
+        Self::resolve(view, &Selection::default(), std::slice::from_ref(group))?;
+        Self::of_standing_group(view, group)
+    }
+
+    /// The same for a group that has been accepted before, and whose work may since have been discarded.
+    pub fn of_standing_group(view: &View, group: &Selection) -> Result<Self> {
+        let rest = Filter::resolve(view, &Selection { label: Vec::new(), ..group.clone() })?;
+        Ok(Self { include: Filter { labels: group.label.clone(), ..rest }, except: Vec::new() })
     }
 
     /// Whether it names particular work, or a time from which on it matches.

@@ -276,7 +276,9 @@ impl Fold {
                 Item::Step(step) => self.step(shapes, &step, txn)?,
                 Item::Unreadable { id, table, why, .. } => {
                     let hides_data = self.lens.shrinks(table) || self.seeded.contains(&self.lens.line(table));
-                    if hides_data || self.roles.of(txn.xid, id, None) == Role::Selected {
+                    let hides_write = why.problem.code == super::projection::VALUE_LOST
+                        && self.tables.contains_key(&shapes.root(table));
+                    if hides_data || hides_write || self.roles.of(txn.xid, id, None) == Role::Selected {
                         return Err((*why).clone());
                     }
                 }

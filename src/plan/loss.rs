@@ -177,6 +177,7 @@ impl Fold {
         let columns =
             stored.map(|column| LayoutColumn { name: column.name.clone(), type_id: column.type_id }).collect();
         let layout = Layout {
+            doubtful: Vec::new(),
             table: loss.table,
             schema: past.def.schema.clone(),
             name: past.def.name.clone(),

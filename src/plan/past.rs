@@ -179,6 +179,7 @@ impl<'a> Past<'a> {
                         _ => {}
                     },
                     (id, Event::Row(row)) if row.layout.table == table => {
+                        super::projection::require_certain(&row.layout)?;
                         let at = self.track.moment_at(table, id).unwrap_or_default();
                         let names = row.layout.columns.iter().map(|column| &column.name);
                         let carry = |image: &Option<Image>| {

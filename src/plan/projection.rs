@@ -16,6 +16,8 @@ use crate::journal::View;
 use crate::model::keywords::except_table;
 use crate::model::{ColumnDef, EventId, Image, Layout, ObjectId, ObjectKind, Oid, TableDef, Value, Xid};
 
+pub(super) const VALUE_LOST: &str = "value_lost";
+
 enum Origin {
     Sent(usize),
     Constant(Value),
@@ -27,6 +29,20 @@ struct Doomed {
     line: ObjectId,
     /// What a row gets without anyone giving it a value; `None` if that is computed for each row.
     unasked: Option<Vec<Value>>,
+}
+
+/// Refuses a row of which the plugin may have lost a value.
+pub(super) fn require_certain(layout: &Layout) -> Result<()> {
+    if layout.doubtful.is_empty() {
+        return Ok(());
+    }
+    let name = crate::model::name::qualified(&layout.schema, &layout.name);
+    Err(Error::refused(VALUE_LOST, format!("a value of {name} was lost on its way to the journal"))
+        .detail(format!(
+            "wal2json before 2.6 writes NaN and Infinity as null, and in one row it cannot be told which were NULL, of {}",
+            crate::model::words::list(&layout.doubtful)
+        ))
+        .hint(format!("leave the table out with {}; for the future, use wal2json 2.6 or pgoutput", except_table(&name))))
 }
 
 pub struct Projection {
@@ -147,6 +163,7 @@ impl Shapes {
             );
             return Err(unprotected("its rows were written before its definition was journaled".into()).hint(hint));
         }
+        require_certain(layout)?;
         let (leaf, last) =
             (self.lens.line(layout.table), self.view.catalog().versions(layout.table).last().expect("it is known"));
         let family = self.family(self.root(leaf)).ok_or_else(|| dropped(last.lsn))?;

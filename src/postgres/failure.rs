@@ -19,7 +19,9 @@ pub fn from_server(state: &str, message: &str, detail: Option<&str>, hint: Optio
             .hint("check the role's name and the server's pg_hba.conf"),
         "3D000" => Error::failed("no_such_database", "the database does not exist")
             .hint("correct its name in the connection string"),
-        "42501" => Error::failed("missing_right", "the role lacks a right").hint("connect as a superuser"),
+        "42501" => Error::failed("missing_right", "the role lacks a right").hint(
+            hint.unwrap_or("grant it, or connect as a role that has it; docs/roles.md lists what each role needs"),
+        ),
         "55P03" | "40P01" | "40001" => Error::new(Kind::Contended, "locked", "the application holds a lock"),
         "57P01" | "57P02" | "57P03" | "53300" => unreachable(""),
         _ if state.starts_with("08") => unreachable(""),
@@ -38,6 +40,10 @@ impl From<tokio_postgres::Error> for Error {
     fn from(error: tokio_postgres::Error) -> Self {
         if let Some(said) = error.as_db_error() {
             return from_server(said.code().code(), said.message(), said.detail(), said.hint());
+        }
+        if error.source().is_some_and(|cause| cause.is::<std::str::Utf8Error>()) {
+            return Error::refused("not_unicode", "a value of this SQL_ASCII database is not valid UTF-8")
+                .hint("leave its table out, or convert the value");
         }
         match error.source().map(ToString::to_string) {
             Some(cause) if cause == "password missing" => password_missing(),

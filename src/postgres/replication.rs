@@ -19,6 +19,7 @@ const READ_SIZE: usize = 256 * 1024;
 
 pub enum StreamMessage {
     Data(Bytes),
+    Notice(String),
     /// The server has sent every transaction that committed before `sent`.
     Keepalive {
         sent: Lsn,
@@ -52,9 +53,7 @@ impl Replication {
         let endpoint = beside.endpoint();
         transport::connect(settings, endpoint, async |socket, tls, attempt| {
             let mut connection = Self::open(settings, endpoint, (socket, tls, attempt), true).await?;
-            connection.send(|out| frontend::query(PIN_SETTINGS, out)).await?;
-            connection.until_ready().await?;
-            Ok(connection)
+            connection.run(PIN_SETTINGS).await.map(|()| connection)
         })
         .await
     }
@@ -157,6 +156,23 @@ impl Replication {
         scram.finish(body.data()).map_err(broken)
     }
 
+    pub async fn run(&mut self, sql: &str) -> Result<()> {
+        self.send(|out| frontend::query(sql, out)).await?;
+        self.until_ready().await
+    }
+
+    /// The history file of a timeline. Unlike `pg_read_file`, this needs only the right to replicate.
+    pub async fn timeline_history(&mut self, timeline: u32) -> Result<String> {
+        self.send(|out| frontend::query(&format!("TIMELINE_HISTORY {timeline}"), out)).await?;
+        loop {
+            if let Message::DataRow(row) = self.message().await? {
+                let content = row.ranges().last().map_err(broken)?.flatten().unwrap_or_default();
+                let content = String::from_utf8_lossy(&row.buffer()[content]).into_owned();
+                return self.until_ready().await.map(|()| content);
+            }
+        }
+    }
+
     /// Starts to stream the transactions that commit at `from` or later.
     pub async fn start(&mut self, slot: &str, from: Lsn, options: &str) -> Result<()> {
         let command = format!("START_REPLICATION SLOT {} LOGICAL {from} ({options})", name::quote(slot));
@@ -184,7 +200,11 @@ impl Replication {
                 (b'd', Some(b'k')) if frame.len() == 23 => {
                     StreamMessage::Keepalive { sent: Lsn((&frame[6..]).get_u64()), reply: frame[22] == 1 }
                 }
-                (b'N' | b'S', _) => continue,
+                (b'N', _) => {
+                    let text = frame[5..].split(|byte| *byte == 0).find_map(|field| field.strip_prefix(b"M"));
+                    StreamMessage::Notice(String::from_utf8_lossy(text.unwrap_or_default()).into_owned())
+                }
+                (b'S', _) => continue,
                 (b'c' | b'C', _) => return Err(broken("the server is shutting down")),
                 (tag, _) => return Err(broken(format!("unexpected message {:?}", char::from(tag)))),
             }));
@@ -247,7 +267,7 @@ impl Replication {
         Message::parse(&mut self.frame().await?).map_err(broken)?.ok_or_else(|| broken("a message was cut short"))
     }
 
-    async fn until_ready(&mut self) -> Result<()> {
+    pub async fn until_ready(&mut self) -> Result<()> {
         loop {
             match &self.frame().await?[..] {
                 [b'K', _, _, _, _, key @ ..] => self.process = key.first_chunk().copied().map(i32::from_be_bytes),

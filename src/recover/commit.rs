@@ -125,7 +125,7 @@ impl Undo<'_> {
         setbacks.held = None;
 
         let limit = self.order.request.lock_limit()?;
-        self.watch = Some(LockWatch::start(&self.recovery.capture.settings, &self.session, limit)?);
+        self.watch = Some(LockWatch::start(self.recovery.capture.applier(), &self.session, limit)?);
         self.session.run(&format!("begin; {SHORT_WAITS}"))?;
         self.lock_tables().inspect_err(|_| setbacks.unstarted = true)?;
         let parent_lock = if setbacks.crowded == 0 { " for key share nowait" } else { " for key share" };

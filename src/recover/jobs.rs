@@ -68,6 +68,15 @@ impl Jobs {
         self.known.lock().expect("a job panicked")
     }
 
+    pub fn running_plans(&self) -> Vec<String> {
+        self.known().live.values().filter_map(|live| live.job.plan.clone()).collect()
+    }
+
+    /// Whether its execution is under way or has committed.
+    pub fn has_executed(&self, plan: &str) -> bool {
+        self.known().executions.contains_key(plan)
+    }
+
     /// Shows a running job's progress.
     pub fn publish(&self, job: &Job) {
         if let Some(live) = self.known().live.get_mut(&job.id) {

@@ -101,7 +101,8 @@ impl Copies for LiveCopies<'_> {
 }
 
 pub fn connect(recovery: &Recovery, cancel: &CancellationToken, exclusive: bool) -> Result<Session> {
-    let session = Session::connect(&recovery.capture.settings)?.cancelled_by(cancel);
+    let session = Session::connect(recovery.capture.applier())?.cancelled_by(cancel);
+    recovery.capture.require_source(&session)?;
     session.run(include_str!("../../sql/undo_settings.sql"))?;
     if exclusive {
         session.run(&format!("set local lock_timeout = 0; select pg_advisory_lock({ADVISORY_KEY})"))?;
@@ -176,7 +177,7 @@ impl<'a> Undo<'a> {
         if let Some(xid) = order.selected.xids.iter().find(|xid| !snapshot.sees(**xid)) {
             return Err(Error::stale(&format!("transaction {xid} is still waiting for a synchronous standby")));
         }
-        let mut questions = Questions::new(&recovery.capture.settings, cancel);
+        let mut questions = Questions::new(recovery.capture.applier(), cancel);
         let (roles, reshaping) = Planner { recovery, session: &session, view: &view, order, policy, cancel }.plan()?;
         let shapes = Shapes::through(&view, reshaping.lens.clone());
         let (mut rules, resolvers) =
@@ -280,7 +281,8 @@ impl<'a> Undo<'a> {
         self.snapshot = snapshot(&self.session)?;
         let gaps = self.view.history().gaps.len();
         self.view = self.recovery.capture.sync_within(limit, &self.cancel)?;
-        if self.view.history().gaps.len() > gaps {
+        let is_cut = self.order.selected.first.is_some_and(|(lsn, _)| lsn < self.view.horizon().lsn);
+        if self.view.history().gaps.len() > gaps || is_cut {
             return Err(Error::stale("the journal has a new gap"));
         } else if self.reshaping.is_outdated(&self.view) {
             return Err(Error::stale("an object of the undo was altered"));

@@ -18,6 +18,8 @@ mod preview;
 mod redo;
 mod report;
 mod reshape;
+mod retention;
+mod rights;
 mod run;
 mod schema_report;
 mod shelf;
@@ -31,6 +33,7 @@ pub use followers::{Follower, FollowerRequest, FollowerState, Skipped};
 pub use listing::{Page, bad_cursor};
 pub use points::{LEASE, Point, PointKind, PointRequest};
 pub use redo::{AsideChange, AsideChoice, AsideGroup, AsideOutcome, Ddl, Grain, RedoWork, SetAside, Stop, check_name};
+pub use retention::{Limits, PurgeRequest, Purged, Retained};
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio_util::sync::CancellationToken;
 
@@ -54,15 +57,23 @@ pub struct Recovery {
     followers: followers::Followers,
     targets: redo::Targets,
     samples: redo::Samples,
+    retention: retention::Retention,
     previews: Semaphore,
     /// One run at a time, so that each sees the marks of all before it.
     runs: Semaphore,
 }
 
 impl Recovery {
-    /// Also takes up the jobs and followers that were running when the process last ended.
-    pub fn open(dir: &DataDir, capture: Arc<Capture>, named_targets: BTreeMap<String, String>) -> Result<Arc<Self>> {
+    /// Also takes up the jobs and followers that were running when the process last ended. Without `limits` nothing
+    /// is discarded.
+    pub fn open(
+        dir: &DataDir,
+        capture: Arc<Capture>,
+        named_targets: BTreeMap<String, String>,
+        limits: Option<Limits>,
+    ) -> Result<Arc<Self>> {
         let recovery = Arc::new(Self {
+            retention: retention::Retention::new(dir, &capture.journal.view(), limits.unwrap_or_default()),
             capture,
             scratch: dir.subdirectory("scratch")?,
             plans: shelf::Shelf::open(dir.subdirectory("plans")?, "plan")?,
@@ -76,6 +87,7 @@ impl Recovery {
         });
         recovery.resume_jobs();
         recovery.resume_followers();
+        limits.inspect(|_| recovery.start_retention());
         let own = recovery.clone();
         std::thread::spawn(move || own.keep_house());
         Ok(recovery)

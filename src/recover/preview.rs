@@ -15,7 +15,7 @@ use super::report::Report;
 use super::{Recovery, enter};
 use crate::apply::{Questions, written_by};
 use crate::error::{Error, Kind, Result};
-use crate::journal::View;
+use crate::journal::{View, Window};
 use crate::model::time::Zoneless;
 use crate::model::{Outcome, keywords, words};
 use crate::plan::{self, Policy, Selected, Selector};
@@ -126,7 +126,7 @@ impl Recovery {
         if request.keep_version_row {
             selector.keep_version_rows(view)?;
         }
-        let mut questions = Questions::new(&self.capture.settings, cancel);
+        let mut questions = Questions::new(self.capture.applier(), cancel);
         let mut selected = Selected::find(view, selector, &mut questions)?;
         selected.warnings.extend(questions.finish()?);
         let recorded = plan::version_tables(view.catalog()).into_iter().find(|table| selected.tables.contains(table));
@@ -134,13 +134,26 @@ impl Recovery {
             Some(table) => Some(format!("the version row in {table} is undone too, so the next deploy would run the migration again; --keep-version-row leaves it")),
             None => request.keep_version_row.then(|| "the version row stays, so the migration tool takes the migration for applied".into()),
         });
+        selected.warnings.extend(
+            view.history()
+                .unwatched
+                .map(|_| "there are no event triggers, so any schema change that the selected work made stays".into()),
+        );
+        let is_open = request.select.xid.is_empty();
+        selected.warnings.extend(
+            (is_open
+                && view.horizon().cuts(&Window { xids: Window::default().xids, ..selector.include.window.clone() }))
+            .then(|| format!("{}, and whatever the selection matched there stays", view.horizon().describe())),
+        );
         let exposed = plan::exposed_tables(view, selector, &selected)?;
         if exposed.is_empty() {
             return Ok(selected);
         }
         let session = Session::connect(&self.capture.settings)?.cancelled_by(cancel);
         for table in &exposed {
-            if written_by(&session, *table, &selected.xids)? {
+            // One that our role may not read gets only the warning.
+            let written = written_by(&session, *table, &selected.xids);
+            if !written.as_ref().is_err_and(|error| error.is_state("42501")) && written? {
                 let name = view.catalog().name(*table);
                 return Err(Error::refused(
                     "gap",

@@ -36,7 +36,7 @@ pub struct Planner<'a> {
 impl Planner<'_> {
     pub fn plan(&self) -> Result<(Roles, Reshaping)> {
         let (view, request) = (self.view, &self.order.request);
-        let converter: Rc<dyn Converter> = Rc::new(Conversions::new(&self.recovery.capture.settings, self.cancel));
+        let converter: Rc<dyn Converter> = Rc::new(Conversions::new(self.recovery.capture.applier(), self.cancel));
         let backup = self
             .order
             .backup

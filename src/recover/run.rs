@@ -250,11 +250,8 @@ impl<'a> Run<'a> {
     }
 
     pub(super) fn commit(&mut self, undo: &mut Undo, rows: u64, last: bool) -> Result<()> {
-        let mark = serde_json::to_string(&Note::Undo(undo.mark(Some(&self.job.id), rows, last)?))?;
-        let xid: Xid = undo
-            .session
-            .value::<String>("select pg_current_xact_id()::text, walback.emit($1::text::jsonb)", &[&mark])?
-            .parse()?;
+        let mark = Note::Undo(undo.mark(Some(&self.job.id), rows, last)?);
+        let xid = self.recovery.capture.emit(&undo.session, &mark)?;
         self.unlock(undo)?;
         self.phase("committing");
         self.in_doubt = true;

@@ -71,6 +71,16 @@ impl Shelf {
         write_atomically(&self.file(id, extension)?, &serde_json::to_vec(document)?)
     }
 
+    pub fn remove(&self, id: &str, extensions: &[&str]) -> Result<()> {
+        for extension in extensions {
+            match fs::remove_file(self.file(id, extension)?) {
+                Err(why) if why.kind() == ErrorKind::NotFound => {}
+                removed => removed?,
+            }
+        }
+        Ok(())
+    }
+
     pub fn load<T: DeserializeOwned>(&self, id: &str, extension: &str) -> Result<T> {
         match fs::read(self.file(id, extension)?) {
             Err(why) if why.kind() == ErrorKind::NotFound => Err(self.missing(id)),

@@ -34,10 +34,18 @@ impl Appliance {
         let dir = DataDir::at(temporary.path());
         let open = || {
             let report = capture::init(settings, &dir, &InitOptions { copy_rate: u64::MAX, ..options })?;
+            if !report.event_triggers {
+                return Err(Error::failed(
+                    "missing_right",
+                    "a rehearsal needs event triggers, which this role may not create",
+                )
+                .hint("connect as a superuser"));
+            }
             let (journal, writer) = Journal::open(&dir, dir.identity()?.expect("`init` claims the directory"))?;
-            let (capture, capturing) = Capture::start(settings.clone(), dir.clone(), journal, writer);
-            capture.look_after(u64::MAX);
-            let recovery = Recovery::open(&dir, capture.clone(), Default::default()).inspect_err(|_| capture.stop())?;
+            let (capture, capturing) = Capture::start(settings.clone(), None, dir.clone(), journal, writer);
+            capture.look_after(u64::MAX, None);
+            let recovery =
+                Recovery::open(&dir, capture.clone(), Default::default(), None).inspect_err(|_| capture.stop())?;
             Ok((recovery, capturing, report))
         };
         let (recovery, capturing, report) = open().inspect_err(|_: &Error| {
@@ -109,16 +117,9 @@ impl Appliance {
     /// Ends the protection.
     pub fn uninstall(mut self) -> Result<()> {
         self.stop();
-        let (settings, started) = (&self.recovery.capture.settings, Instant::now());
-        loop {
-            match capture::uninstall(settings, &DataDir::at(self.dir.path())) {
-                // The server takes a moment to notice that capture has gone.
-                Err(error) if error.problem.code == "slot_in_use" && started.elapsed() < Duration::from_secs(10) => {
-                    std::thread::sleep(Duration::from_millis(10));
-                }
-                done => return done.map(drop),
-            }
-        }
+        let capture = &self.recovery.capture;
+        capture.ask(|session| capture::await_release(session, &capture.journal.identity().slot))?;
+        capture::uninstall(&capture.settings, &DataDir::at(self.dir.path())).map(drop)
     }
 }
 

@@ -44,7 +44,7 @@ fn work_is_selected_by_role_and_application_and_cannot_be_put_on_another() {
     shop.psql("update t set v = 'good' where id = 1; insert into p values (1)");
     job.psql("begin; savepoint s; delete from t; rollback to s; update t set v = 'bad' where id = 2; commit; insert into later values (1)");
     let forged = shop.commit(
-        r#"select pg_logical_emit_message(true, 'walback.author', repeat('x', 32) || '["postgres", null, "psql", null]');
+        r#"select pg_logical_emit_message(true, 'walback.author', repeat('a', 64) || '["postgres", null, "psql", null]');
            update t set v = v where false; set local role clerk; update t set v = 'fine' where id = 3"#,
     );
     let by = json!({"role": "app", "acting_as": ["clerk"], "application": "shop", "address": "127.0.0.1"});

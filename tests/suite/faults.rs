@@ -144,6 +144,32 @@ fn a_latin1_database() {
 }
 
 #[test]
+fn a_sql_ascii_database_gets_its_bytes_back_or_a_refusal() {
+    let cluster = server("");
+    Db::at(&cluster, "postgres").psql("create database live encoding SQL_ASCII template template0");
+    let db = Db::at(&cluster, "live");
+    let bytes = || db.psql("select string_agg(encode(raw(v), 'hex'), ' ' order by id) from t");
+    db.psql(
+        r"create function raw(text) returns bytea language sql as $$ select convert_to($1, 'SQL_ASCII') $$;
+          create table t (id int primary key, v text unique); insert into t values (1, E'\xff\xc4rger'), (2, 'süß')",
+    );
+    let (before, walback) = (bytes(), Walback::protect(&db));
+    assert_eq!(before, "ffc472676572 73c3bcc39f");
+    for damage in [r"update t set v = E'\xfe' || id", "delete from t", "alter table t drop v", "drop table t"] {
+        let bad = db.commit(damage);
+        if damage.starts_with("update") {
+            walback.undo(&["--xid", &bad, "--where", "id = 1"]).exits(3).says(&["not valid UTF-8"]);
+        }
+        walback.undo(&["--xid", &bad]).exits(0);
+        assert_eq!(bytes(), before);
+    }
+    let bad = db.commit("delete from t");
+    db.psql(r"insert into t values (3, E'\xff\xc4rger')");
+    walback.undo(&["--xid", &bad]).exits(3).says(&["t_v_key"]);
+    assert_eq!(walback.get("/v1/status")["gaps"], json!([]));
+}
+
+#[test]
 fn a_value_of_100_mb() {
     let Rig { walback, db, cluster: _cluster } = Rig::new(TABLE);
     db.psql("update t set v = repeat('0123456789', 10000000)");

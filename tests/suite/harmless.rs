@@ -124,7 +124,7 @@ fn a_plain_role_can_neither_forge_nor_hide_anything() {
     assert!(app.try_psql("select walback.emit('{}')").unwrap_err().contains("permission denied"));
     let bad = app.commit("insert into t values (1)");
     app.psql(
-        r#"select pg_logical_emit_message(true, 'walback', repeat('x', 32) || '{"schema": {"fault": "forged"}}');
+        r#"select pg_logical_emit_message(true, 'walback', repeat('a', 64) || '{"schema": {"fault": "forged"}}');
            select pg_logical_emit_message(true, 'walback', ''), pg_logical_emit_message(false, 'walback', 'x'),
                   pg_logical_emit_message(true, 'walback.sync', 'x')"#,
     );

@@ -78,6 +78,10 @@ impl Db {
         db
     }
 
+    pub fn as_role(&self, role: &str) -> Self {
+        Self { url: self.url.replace("postgres@", &format!("{role}@")), bin: self.bin.clone() }
+    }
+
     pub fn tool(&self, program: &str) -> Command {
         Command::new(self.bin.join(program))
     }
@@ -271,7 +275,13 @@ impl Walback {
 
     /// `init`, then `serve`.
     pub fn protect(db: &Db) -> Self {
-        let mut walback = Self::new(&db.url);
+        Self::protect_with(&db.url, &[])
+    }
+
+    /// The same, with `WALBACK_*` variables.
+    pub fn protect_with(source: &str, variables: &[(&'static str, &str)]) -> Self {
+        let mut walback = Self::new(source);
+        walback.env.extend(variables.iter().map(|(name, value)| (*name, value.to_string())));
         let ran = walback.run(&["init"]);
         assert!([0, 4].contains(&ran.code), "{}", ran.stderr);
         walback.start();
@@ -289,6 +299,7 @@ impl Walback {
             .env("HOME", self.dir.path())
             .env("WALBACK_DATA_DIR", self.data())
             .env("WALBACK_SOURCE", &self.source);
+        command.envs(std::env::var("WALBACK_PLUGIN").ok().map(|plugin| ("WALBACK_PLUGIN", plugin)));
         command.env("WALBACK_LISTEN", "127.0.0.1:0").envs(self.env.clone()).args(words).stdin(Stdio::null());
         command
     }
@@ -427,9 +438,13 @@ pub struct Rig {
 
 impl Rig {
     pub fn new(setup: &str) -> Self {
+        Self::with(setup, &[])
+    }
+
+    pub fn with(setup: &str, variables: &[(&'static str, &str)]) -> Self {
         let cluster = server("");
         let db = Db::create(&cluster, "live", setup);
-        Self { walback: Walback::protect(&db), db, cluster }
+        Self { walback: Walback::protect_with(&db.url, variables), db, cluster }
     }
 }
 

@@ -9,6 +9,7 @@ use crate::inspect::{Diagnosis, Status};
 use crate::journal::Verification;
 use crate::model::Gap;
 use crate::model::words::{count, list};
+use crate::recover::Purged;
 
 fn unprotected(tables: &[Unprotected]) -> impl Iterator<Item = String> {
     tables.iter().map(|table| format!("NOT PROTECTED: {}: {}", table.table, table.reason))
@@ -53,6 +54,24 @@ pub fn verification(found: &Verification) -> String {
     lines("\n", faults.chain(gaps(&found.gaps)).chain([sum]))
 }
 
+pub fn purged(purged: &Purged, force: bool) -> String {
+    let (verb, frees) = if purged.dry_run { ("Would discard", "free") } else { ("Discarded", "freed") };
+    let (transactions, bytes) = (count(purged.transactions, "transaction"), HumanBytes(purged.freed_bytes));
+    let mut text = vec![format!("{verb} {transactions} from before {}, and {frees} {bytes}.", time(purged.before))];
+    text.extend(
+        purged.lingers.then(|| "Some of them share a file with later ones, and leave the disk with those.".into()),
+    );
+    let label = if force { "NO LONGER USABLE" } else { "KEPT" };
+    text.extend(
+        purged.held_by.iter().map(|held| format!("{label}: {} needs history from {} on", held.by, time(held.since))),
+    );
+    text.extend(
+        (!force && !purged.held_by.is_empty())
+            .then(|| "To discard that too, remove what needs it, or add --force.".into()),
+    );
+    lines("\n", text)
+}
+
 pub fn init(report: &InitReport) -> String {
     let tables = count(report.protected.len() as u64, "table");
     let size = HumanBytes(report.protected_bytes as u64);
@@ -91,12 +110,20 @@ pub fn init(report: &InitReport) -> String {
 pub fn status(status: &Status) -> String {
     let bytes = |n: Option<u64>| n.map_or("unknown".into(), |n| HumanBytes(n).to_string());
     let last = status.last_commit_time.map_or(String::new(), |last| format!(", last commit {}", time(last)));
+    let plugin = status.plugin.map_or(String::new(), |plugin| format!(", {}", plugin.name()));
+    let kept = &status.retention;
+    let retain = kept.retain_seconds.map_or("forever".into(), |seconds| {
+        humantime::format_duration(std::time::Duration::from_secs_f64(seconds)).to_string()
+    });
+    let held = kept.held_by.iter().map(|held| format!("; {} holds it from {} on", held.by, time(held.since)));
     let fields = [
-        ("Database", format!("{} (slot {})", status.database, status.slot)),
+        ("Database", format!("{} (slot {}{plugin})", status.database, status.slot)),
         ("Capture", format!("{}, {}", status.state, if status.current { "up to date" } else { "NOT up to date" })),
         ("Lag", format!("{}; the slot keeps {} of WAL", bytes(status.lag_bytes), bytes(status.retained_wal_bytes))),
         ("Journal", format!("{} up to LSN {}{last}", HumanBytes(status.journal_bytes), status.lsn)),
         ("Copies", format!("{}", HumanBytes(status.copy_bytes))),
+        ("Disk", format!("{} of {}", HumanBytes(kept.used_bytes), HumanBytes(kept.max_disk_bytes))),
+        ("Retention", retain + &held.collect::<String>()),
         ("Attribution", status.attribution.map_or("unknown", |is_on| if is_on { "on" } else { "off" }).into()),
         ("Recoverable", format!("since {}", time(status.recoverable_since))),
         (

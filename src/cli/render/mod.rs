@@ -8,8 +8,8 @@ mod undo;
 
 use chrono::{DateTime, Local, Utc};
 pub use finding::{export, history, log, report, transaction};
-pub use journal::{diagnosis, init, status, verification};
-pub use redo::{follower, followers, point, points, set_aside, settled, skipped};
+pub use journal::{diagnosis, init, purged, status, verification};
+pub use redo::{follower, followers, point, points, restored, set_aside, settled, skipped};
 pub use rehearsal::{junit, rehearsal};
 use serde_json::Value;
 pub use undo::{conflicts, job, jobs, plan, plans, repairs};

@@ -79,10 +79,29 @@ pub fn job(job: &Job, work: &RedoWork, shown: Option<&Plan>) -> String {
     )
 }
 
+fn left_out(point: &Point) -> String {
+    let parts = [
+        ("Excluded, so without their rows", &point.empty_tables),
+        ("Foreign keys into those, left out", &point.omitted_keys),
+    ];
+    parts
+        .iter()
+        .filter(|(_, names)| !names.is_empty())
+        .map(|(what, names)| format!("\n{what}: {}", crate::model::words::list(*names)))
+        .collect()
+}
+
+pub fn restored(point: &Point) -> String {
+    let Point { name, lsn, .. } = point;
+    format!("Restored the point {name}, at LSN {lsn}. Roll it forward with `walback redo`.{}", left_out(point))
+}
+
 pub fn point(point: &Point) -> String {
     let Point { name, lsn, .. } = point;
     match (point.kind, &point.restore_point) {
-        (PointKind::Saved, _) => format!("Saved the point {name} at LSN {lsn}: {}.", HumanBytes(point.bytes)),
+        (PointKind::Saved, _) => {
+            format!("Saved the point {name} at LSN {lsn}: {}.{}", HumanBytes(point.bytes), left_out(point))
+        }
         (_, Some(mark)) => format!(
             "Marked the point {name} at LSN {lsn}. To recover a physical backup to it, set recovery_target_name = '{mark}'."
         ),

@@ -41,16 +41,16 @@ fn resolve(reader: &Reader, request: &Request) -> Result<Sieve> {
 
 /// What the journal lacks of the selection.
 fn lacking(view: &View, sieve: &Sieve, request: &Request) -> Result<Vec<String>> {
-    let (include, identity) = (&sieve.selector.include, view.identity());
+    let (include, (start, _)) = (&sieve.selector.include, view.start());
     let mut lacks: Vec<String> = sieve.gaps(view)?.iter().map(describe_gap).collect();
     lacks.extend(sieve.lapses(view));
     lacks.extend(
         (!include.missing.is_empty())
             .then(|| format!("transaction {} is not in the journal", words::list(&include.missing))),
     );
-    let too_early =
-        request.after_lsn.is_some_and(|after| after > Lsn(0) && after.0.saturating_add(1) < identity.start_lsn.0);
-    lacks.extend(too_early.then(|| format!("the journal begins only at LSN {}", identity.start_lsn)));
+    let too_early = request.after_lsn.is_some_and(|after| after > Lsn(0) && after.0.saturating_add(1) < start.0);
+    lacks.extend(too_early.then(|| format!("the journal begins only at LSN {start}")));
+    lacks.extend(sieve.cut(view).filter(|_| !too_early));
     Ok(lacks)
 }
 

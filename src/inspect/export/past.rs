@@ -38,15 +38,11 @@ impl Moment {
         let (later, is_early, is_future) = match stop {
             Stop::Time(time) => {
                 let times = time + TimeDelta::microseconds(1)..=DateTime::<Utc>::MAX_UTC;
-                (
-                    Window { times, ..Window::default() },
-                    time < view.identity().start_time,
-                    time > Utc::now() + TimeDelta::days(1),
-                )
+                (Window { times, ..Window::default() }, time < view.start().1, time > Utc::now() + TimeDelta::days(1))
             }
             Stop::Lsn(lsn) => (
                 Window { lsns: Lsn(lsn.0.saturating_add(1))..=Lsn(u64::MAX), ..Window::default() },
-                lsn < view.identity().start_lsn,
+                lsn < view.start().0,
                 false,
             ),
         };
@@ -58,8 +54,8 @@ impl Moment {
                 Error::usage("bad_time", format!("{typed} is in the future")).hint("name a past moment, or `now`")
             );
         } else if is_early {
-            return Err(Error::refused("before_protection", format!("{typed} is before protection began"))
-                .hint(format!("the earliest moment is {}", time::format(view.identity().start_time))));
+            return Err(Error::refused("before_protection", format!("{typed} is before the journal begins"))
+                .hint(format!("the earliest moment is {}", time::format(view.start().1))));
         }
         let next = view.entries(later)?.next().transpose()?.map(|entry| entry.txn);
         let (until, mut unbroken) = (next.as_ref().map_or(view.end(), |next| next.events.start), Lsn(u64::MAX));

@@ -106,7 +106,7 @@ impl Reader<'_> {
             }
         }
 
-        let lifetime = view.last_commit_time().unwrap_or_default() - view.identity().start_time;
+        let lifetime = view.last_commit_time().unwrap_or_default() - view.start().1;
         let mut ranked = Vec::new();
         for all in alike.values_mut() {
             all.sort_by_key(|(txn, _)| txn.lsn);

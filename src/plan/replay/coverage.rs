@@ -31,7 +31,11 @@ pub fn check_coverage(
     reach: &Reach,
 ) -> Result<Vec<Oid>> {
     let identity = view.identity();
-    if from.lsn < identity.start_lsn {
+    if from.next < view.horizon().event || from.lsn < view.horizon().lsn.max(view.horizon().unbroken_from) {
+        return Err(view
+            .horizon()
+            .refusal(&format!("the copy is at LSN {}, where the journal no longer reaches", from.lsn)));
+    } else if from.lsn < identity.start_lsn {
         return Err(Error::refused("before_protection", "the copy is older than the journal")
             .detail(format!(
                 "it is at LSN {}, and the journal begins at {} ({})",

@@ -76,6 +76,7 @@ impl<'a> LaterCopy<'a> {
                         _ => {}
                     },
                     (id, Event::Row(row)) if id > after && row.layout.table == table => {
+                        crate::plan::projection::require_certain(&row.layout)?;
                         let def = &self.view.catalog().versions_from(table, id)[0].def;
                         let narrow =
                             |image: Image| self.narrow(def, row.layout.columns.iter().map(|c| &c.name), &image);

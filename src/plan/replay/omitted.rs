@@ -38,6 +38,13 @@ pub fn check_not_held(
     if !group.has_start() {
         return Ok(!ledger.skipped.is_empty() || group.include.window.tables.is_some());
     }
+    let is_cut = group.include.xids.is_none() && view.horizon().cuts(&group.include.window);
+    if is_cut && ledger.skipped.is_empty() {
+        return Err(view
+            .horizon()
+            .refusal("the target may have the work that is to be left out")
+            .hint("leave out only what comes later, with since or from-lsn"));
+    }
     let end = if position.held.is_empty() { position.next } else { view.end() };
     let mut found = matches(view, group, 0..end, asks)?.changes;
     let any = !found.is_empty();
@@ -135,6 +142,8 @@ impl Omitted {
             let absent = skipped.restricted_to(&reversed.ids()).ids();
             if applied.is_empty() && !absent.is_empty() {
                 self.changes.insert_range(undo.events.clone());
+            } else if !absent.is_empty() && reversed.ids().min() < Some(view.horizon().event) {
+                self.doubtful.insert_range(undo.events.clone());
             } else if !absent.is_empty() {
                 self.split(view, undo, &absent, &applied.ids())?;
             }

@@ -168,7 +168,11 @@ impl<'a> Command<'a> {
         let tables =
             self.surroundings.iter().filter_map(|id| self.naming.then.now(id.as_relation()?)).cloned().collect();
         let mut catalog = Catalog::default();
-        catalog.record(1, txn, &SchemaChange { objects: sources, tables, ..SchemaChange::default() });
+        catalog.record(
+            1,
+            (txn.xid, txn.lsn, txn.time),
+            &SchemaChange { objects: sources, tables, ..SchemaChange::default() },
+        );
         catalog.objects.record(2, txn.xid, &SchemaChange { objects: live, complete: true, ..SchemaChange::default() });
         let mut target = Target::unchanged(&view.with_catalog(catalog));
         for one in &self.altered {

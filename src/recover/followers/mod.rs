@@ -56,6 +56,11 @@ impl Followers {
         !self.all().is_empty()
     }
 
+    /// The follower of the target with this id.
+    pub fn of_target(&self, target: &str) -> Option<String> {
+        self.all().values().find(|(orders, _)| orders.target_id == target).map(|(orders, _)| orders.name.clone())
+    }
+
     pub fn target_of(&self, name: &str) -> Option<String> {
         self.all().get(name).map(|(orders, _)| orders.terms.target.clone())
     }
@@ -109,13 +114,7 @@ impl Recovery {
 
     /// Runs `work` while no follower writes to a target.
     pub(super) fn without_follower<T>(self: &Arc<Self>, target: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        let name = self
-            .followers
-            .all()
-            .values()
-            .find(|(orders, _)| orders.target_id == target)
-            .map(|(orders, _)| orders.name.clone());
-        match name {
+        match self.followers.of_target(target) {
             Some(name) => self.command(&name, |_| work()),
             None => work(),
         }
@@ -129,7 +128,7 @@ impl Recovery {
         };
         let (record, ledger) = self.targets.current(self.targets.record(&orders.target_id).ok_or_else(unknown)?)?;
         let (view, position) = (self.capture.journal.view(), &record.progress.position);
-        let oldest = view.entries(Window::from_event(position.next))?.next().transpose()?;
+        let oldest = view.entries(Window::from_event(position.next.max(view.horizon().event)))?.next().transpose()?;
         let now = self.samples.now().unwrap_or_else(Utc::now);
         let problem = worker.as_ref().and_then(|worker| worker.problem());
         let state = match worker.filter(|worker| !worker.has_arrived()) {
@@ -173,6 +172,7 @@ impl Recovery {
                 .hint("choose another name, or remove that one")
         };
         self.followers.target_of(&name).map_or(Ok(()), |_| Err(taken()))?;
+        let _pin = self.pin(format!("the new follower {name}"));
         let (view, _) = self.current_view(cancel)?;
         let pattern = |typed: &String| match &name::parts(typed)?[..] {
             [part] => Ok(Pattern::of_schema(part)),
@@ -209,8 +209,11 @@ impl Recovery {
             let file = tempfile::NamedTempFile::new_in(&self.scratch)?;
             let (target, _) = connect(self, &terms.target, cancel, false)?;
             (!beside).then(|| self.require_empty(&target)).transpose()?;
-            let (position, dumper) = self.dump(file.path(), &request.schema, cancel)?;
-            self.restore((file.path(), dumper), position, None, (&terms.target, beside), cancel)?;
+            let dumped = self.dump(file.path(), &request.schema, cancel)?;
+            for key in dumped.left_out.keys() {
+                tracing::warn!("the follower {name} lacks the foreign key {key}, whose parent is excluded");
+            }
+            self.restore(file.path(), dumped, None, (&terms.target, beside), cancel)?;
         }
         let (view, _) = self.current_view(cancel)?;
         if request.only_new {
@@ -228,7 +231,7 @@ impl Recovery {
             return Err(Error::refused("target_busy", format!("the follower {} has that target", other.name))
                 .hint("remove it first"));
         }
-        let (from, mut questions) = (replay.progress.position.clone(), Questions::new(&self.capture.settings, cancel));
+        let (from, mut questions) = (replay.progress.position.clone(), Questions::new(self.capture.applier(), cancel));
         let mut groups =
             terms.except.iter().map(|group| Selector::of_group(&view, group)).collect::<Result<Vec<_>>>()?;
         check_coverage(&view, (&from, &end_at(&view, &from, None)?.0), &groups, &terms.reach)?;
@@ -294,7 +297,7 @@ impl Recovery {
                 Err(error) => return Err(error),
             };
             let progress = progress.ok_or_else(|| Error::failed("target_unreachable", "the follower's position is unknown"))?;
-            let (mut selector, mut questions) = (Selector::of_group(&view, &group)?, Questions::new(&self.capture.settings, cancel));
+            let (mut selector, mut questions) = (Selector::of_group(&view, &group)?, Questions::new(self.capture.applier(), cancel));
             check_not_held(&view, &mut selector, (&progress.position, &self.targets.ledger(&progress)?), &mut questions).map_err(|error| match error.kind {
                 Kind::Refused => error.hint("narrow the selection to what it has not applied; or undo that work on the source, and the follower will repeat the repair"),
                 _ => error,

@@ -126,8 +126,9 @@ impl Worker {
         // A crash may have come between the target's commit and our record of it.
         replay.begin()?;
         replay.commit()?;
-        let resolve =
-            |view: &View| terms.except.iter().map(|group| Selector::of_group(view, group)).collect::<Result<Vec<_>>>();
+        let resolve = |view: &View| {
+            terms.except.iter().map(|group| Selector::of_standing_group(view, group)).collect::<Result<Vec<_>>>()
+        };
         let (mut groups, mut advanced) = (resolve(&resolved)?, None::<Instant>);
         loop {
             let (started, view) = (Instant::now(), recovery.capture.journal.view());
@@ -145,7 +146,7 @@ impl Worker {
                     &view,
                     &mut groups,
                     from.next..to.next,
-                    &mut Questions::new(&recovery.capture.settings, &self.cancel),
+                    &mut Questions::new(recovery.capture.applier(), &self.cancel),
                 )?;
                 replay.advance(&view, to.next, omitted, &mut |_| self.report(&orders.name, None))?;
                 let has_passed = match stop {

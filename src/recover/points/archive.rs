@@ -2,21 +2,67 @@
 
 use std::path::Path;
 use std::process::Command;
+use std::sync::Arc;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
 use crate::apply::target;
 use crate::capture::Server;
 use crate::error::{Error, Kind, Result};
 use crate::journal::Window;
-use crate::model::{Note, Snapshot, words};
+use crate::model::name::{qualified, quote};
+use crate::model::{Note, Oid, Snapshot, TableDef, words};
 use crate::plan::replay::Position;
 use crate::postgres::{Session, dump};
 use crate::recover::Recovery;
 use crate::recover::redo::{Progress, connect};
 
 const ATTEMPTS: u32 = 3;
+
+/// What a dump lacks because tables are excluded.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct LeftOut {
+    pub tables: Vec<String>,
+    /// The foreign keys into those, which would have no parents: each by its OID, schema, table and name.
+    keys: Vec<(Oid, String, String, String)>,
+}
+
+/// What is known of an archive.
+pub struct Dumped {
+    pub position: Position,
+    /// The major version of the `pg_dump` that wrote it.
+    pub dumper: u32,
+    pub left_out: LeftOut,
+}
+
+impl LeftOut {
+    fn of(session: &Session, excluded: &[&Arc<TableDef>]) -> Result<Self> {
+        let sql = "select k.oid, nspname::text, relname::text, conname::text
+                   from pg_constraint k join pg_class c on c.oid = conrelid join pg_namespace n on n.oid = relnamespace
+                   where contype = 'f' and conparentid = 0 and conrelid <> all($1)
+                     and (confrelid = any($1) or exists (select from pg_partition_tree(confrelid) where relid::oid = any($1)))";
+        let keys = session.query(sql, &[&excluded.iter().map(|table| table.oid).collect::<Vec<_>>()])?;
+        Ok(Self {
+            tables: excluded.iter().filter(|table| !table.partitioned).map(|table| table.qualified()).collect(),
+            keys: keys.iter().map(|row| (row.get(0), row.get(1), row.get(2), row.get(3))).collect(),
+        })
+    }
+
+    pub fn keys(&self) -> Vec<String> {
+        self.keys.iter().map(|(_, schema, table, name)| format!("{name} of {}", qualified(schema, table))).collect()
+    }
+
+    /// Whether a line of the archive's table of contents is one of the keys, or its comment.
+    fn covers(&self, line: &str) -> bool {
+        let plain = line.replace('"', "");
+        self.keys.iter().any(|(oid, schema, table, name)| {
+            line.contains(&format!(" {oid} FK CONSTRAINT "))
+                || plain.contains(&format!(" COMMENT {schema} CONSTRAINT {name} ON {table} ").replace('"', ""))
+        })
+    }
+}
 
 /// A snapshot that others can read under for as long as this lives.
 pub struct Exported {
@@ -81,13 +127,13 @@ impl Recovery {
         if found.is_empty() { Ok(()) } else { Err(disturbed(words::list(found))) }
     }
 
-    /// Writes an archive of the source, or of some schemas. Returns its position and the version of `pg_dump`.
+    /// Writes an archive of the source, or of some schemas, without the rows of excluded tables.
     pub(in crate::recover) fn dump(
         &self,
         file: &Path,
         schemas: &[String],
         cancel: &CancellationToken,
-    ) -> Result<(Position, u32)> {
+    ) -> Result<Dumped> {
         let watcher = Session::connect(&self.capture.settings)?.cancelled_by(cancel);
         let (program, version) = dump::find("pg_dump", Server::read(&watcher)?.version / 10_000)?;
         let application = format!("walback point {}", hex::encode(rand::random::<[u8; 4]>()));
@@ -112,6 +158,13 @@ impl Recovery {
                     .map(|pattern| format!("--schema={pattern}"))
                     .chain((!schemas.is_empty()).then(|| "--extension=*".into())),
             );
+            let view = self.capture.journal.view();
+            let excluded: Vec<_> = view.catalog().current().filter(|table| table.is_excluded()).collect();
+            let left_out = LeftOut::of(&watcher, &excluded)?;
+            let no_rows = |table: &&Arc<TableDef>| {
+                format!("--exclude-table-data={}.{}", quote(&table.schema), quote(&table.name))
+            };
+            command.args(excluded.iter().map(no_rows));
             command.arg(format!("--snapshot={}", exported.id)).arg("--file").arg(file);
             let dumped = dump::run(&mut command, || match watcher.execute(give_way, &[&application])? {
                 0 => Ok(()),
@@ -125,7 +178,7 @@ impl Recovery {
                 self.check_undisturbed(&exported, cancel).and(dumped)
             } {
                 Err(error) if is_own(&error) && attempt < ATTEMPTS => watcher.pause(Duration::from_millis(500))?,
-                done => return done.map(|()| (exported.position, version)),
+                done => return done.map(|()| Dumped { position: exported.position, dumper: version, left_out }),
             }
         }
     }
@@ -142,8 +195,8 @@ impl Recovery {
     /// archive is to go `beside` what it has.
     pub(in crate::recover) fn restore(
         &self,
-        (file, dumper): (&Path, u32),
-        position: Position,
+        file: &Path,
+        Dumped { position, dumper, left_out }: Dumped,
         point: Option<&str>,
         (typed, beside): (&str, bool),
         cancel: &CancellationToken,
@@ -155,7 +208,7 @@ impl Recovery {
             (tempfile::NamedTempFile::new_in(&self.scratch)?, tempfile::NamedTempFile::new_in(&self.scratch)?);
         dump::run(Command::new(&program).arg("--list").arg("--file").arg(contents.path()).arg(file), || Ok(()))?;
         let contents = String::from_utf8_lossy(&std::fs::read(contents.path())?).into_owned();
-        let lines: Vec<_> = contents.lines().filter(|line| !is_unwanted(line)).collect();
+        let lines: Vec<_> = contents.lines().filter(|line| !is_unwanted(line) && !left_out.covers(line)).collect();
         std::fs::write(wanted.path(), lines.join("\n") + "\n")?;
         let mut command = dump::connected(&program, &self.targets.settings(typed)?, &session, "walback");
         command.args(["--single-transaction", "--use-list"]).arg(wanted.path()).arg(file);

@@ -17,9 +17,9 @@ use super::Recovery;
 use super::redo::check_name;
 use crate::error::{Error, Kind, Result};
 use crate::journal::write_atomically;
-use crate::model::{Lsn, words};
+use crate::model::{EventId, Lsn, words};
 use crate::plan::replay::Position;
-use archive::Exported;
+use archive::{Dumped, Exported, LeftOut};
 
 /// How long a lent snapshot is kept without a word from its borrower. It holds back the source's vacuum.
 pub const LEASE: Duration = Duration::from_secs(60);
@@ -57,6 +57,10 @@ pub struct Point {
     pub snapshot: Option<String>,
     /// For an external point, the name for `recovery_target_name`.
     pub restore_point: Option<String>,
+    /// The excluded tables, which the saved copy has without their rows.
+    pub empty_tables: Vec<String>,
+    /// The foreign keys into those, which a restore leaves out.
+    pub omitted_keys: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -65,6 +69,7 @@ struct Stored {
     position: Position,
     /// The major version of the `pg_dump` that wrote the copy.
     dumper: u32,
+    left_out: LeftOut,
 }
 
 /// With the time of its last renewal.
@@ -103,6 +108,13 @@ impl Points {
         let paths = fs::read_dir(&self.dir)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
         let documents = paths.iter().filter(|path| path.extension().is_some_and(|extension| extension == "json"));
         documents.filter_map(|path| fs::read(path).ok()).map(|text| Ok(serde_json::from_slice(&text)?)).collect()
+    }
+
+    /// Each point's name and the first event that it lacks, lent ones included.
+    pub fn positions(&self) -> Result<Vec<(String, EventId)>> {
+        let lent = |(exported, point, _): &Lease| (point.name.clone(), exported.position.next);
+        let lent: Vec<_> = self.unfinished().values().flatten().map(lent).collect();
+        Ok(self.all()?.into_iter().map(|stored| (stored.point.name, stored.position.next)).chain(lent).collect())
     }
 
     fn load(&self, name: &str) -> Result<Stored> {
@@ -151,6 +163,7 @@ impl Recovery {
             }
             unfinished.insert(name.clone(), None);
         }
+        let _pin = self.pin(format!("the new point {name}"));
         let made = self.make_point(name, *kind, cancel);
         self.points.unfinished().retain(|other, lent| other != name || lent.is_some());
         made
@@ -165,15 +178,19 @@ impl Recovery {
             bytes: 0,
             snapshot: None,
             restore_point: None,
+            empty_tables: Vec::new(),
+            omitted_keys: Vec::new(),
         };
         match kind {
             PointKind::Saved => {
                 let file = tempfile::NamedTempFile::new_in(&self.points.dir)?;
-                let (position, dumper) = self.dump(file.path(), &[], cancel)?;
+                let Dumped { position, dumper, left_out } = self.dump(file.path(), &[], cancel)?;
                 file.as_file().sync_all()?;
                 let bytes =
                     file.persist(self.points.file(name, "dump")).map_err(|failed| failed.error)?.metadata()?.len();
-                self.points.save(Stored { point: Point { bytes, ..point(position.lsn) }, position, dumper })
+                let (empty_tables, omitted_keys) = (left_out.tables.clone(), left_out.keys());
+                let point = Point { bytes, empty_tables, omitted_keys, ..point(position.lsn) };
+                self.points.save(Stored { point, position, dumper, left_out })
             }
             PointKind::Lent => {
                 let exported = self.export(cancel)?;
@@ -191,6 +208,7 @@ impl Recovery {
                     point: Point { restore_point: Some(mark), ..point(position.lsn) },
                     position,
                     dumper: 0,
+                    left_out: LeftOut::default(),
                 })
             }
         }
@@ -215,7 +233,12 @@ impl Recovery {
         let (exported, point, _) = unfinished.remove(name).flatten().expect("just found");
         drop(unfinished);
         self.check_undisturbed(&exported, cancel)?;
-        self.points.save(Stored { point: Point { snapshot: None, ..point }, position: exported.position, dumper: 0 })
+        self.points.save(Stored {
+            point: Point { snapshot: None, ..point },
+            position: exported.position,
+            dumper: 0,
+            left_out: LeftOut::default(),
+        })
     }
 
     pub fn drop_point(&self, name: &str) -> Result<Point> {
@@ -232,12 +255,18 @@ impl Recovery {
     }
 
     pub fn restore_point(&self, name: &str, target: &str, cancel: &CancellationToken) -> Result<Point> {
-        let Stored { point, position, dumper } = self.points.load(name)?;
+        let Stored { point, position, dumper, left_out } = self.points.load(name)?;
         if point.kind != PointKind::Saved {
             return Err(Error::refused("not_saved", format!("walback keeps no copy for the point {name}"))
                 .hint(format!("restore your own backup, and then run `walback redo --start-at {name}`")));
         }
-        self.restore((&self.points.file(name, "dump"), dumper), position, Some(name), (target, false), cancel)
-            .map(|()| point)
+        self.restore(
+            &self.points.file(name, "dump"),
+            Dumped { position, dumper, left_out },
+            Some(name),
+            (target, false),
+            cancel,
+        )
+        .map(|()| point)
     }
 }

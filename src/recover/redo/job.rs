@@ -81,7 +81,7 @@ impl Recovery {
         let mut groups =
             terms.except.iter().map(|group| Selector::of_group(&view, group)).collect::<Result<Vec<_>>>()?;
         let exposed = check_coverage(&view, (&from, &to), &groups, &terms.reach)?;
-        let mut questions = Questions::new(&self.capture.settings, cancel);
+        let mut questions = Questions::new(self.capture.applier(), cancel);
         let mut warnings: Vec<String> = stale.into_iter().collect();
         for (group, typed) in groups.iter_mut().zip(&terms.except) {
             let earlier = check_not_held(&view, group, (&from, &ledger), &mut questions)?;

@@ -233,7 +233,9 @@ impl<'a> Replay<'a> {
     ) -> Result<Fold> {
         let (shapes, ids) = (&self.source.shapes, retried.ids());
         let mut roots: BTreeSet<Oid> = ledger.followed.keys().map(|table| shapes.root(*table)).collect();
-        let first = ledger.followed.values().copied().chain(ids.min()).min().unwrap_or(end);
+        let kept = self.source.latest.horizon().event;
+        strays.lost.extend(ledger.followed.iter().filter(|(_, first)| **first < kept).map(|(table, _)| *table));
+        let first = ledger.followed.values().map(|first| kept.max(*first)).chain(ids.min()).min().unwrap_or(end);
         let mut fold = Fold::new(ledger.clone(), Mode::Past, retried.clone(), &self.recovery.scratch);
         let naming = self.source.naming(self.terms, ledger, None);
         let mut ground =

@@ -127,7 +127,7 @@ impl Recovery {
             (self.capture.journal.view(), Page { items: Vec::new(), next_cursor: None }, 0);
         for (record, ledger) in targets.iter().filter(|(record, _)| record.progress.id >= start.0) {
             let mut ids = ledger.pending().ids();
-            ids.remove_range(..if record.progress.id == start.0 { start.1 } else { 0 });
+            ids.remove_range(..view.horizon().event.max(if record.progress.id == start.0 { start.1 } else { 0 }));
             for entry in holders(&view, &ids)? {
                 let entry = entry?;
                 for event in entry.events().filter(|event| event.as_ref().map_or(true, |(id, _)| ids.contains(*id))) {
@@ -205,6 +205,11 @@ impl Recovery {
 impl Replay<'_> {
     /// Schema changes go first, as the rows are applied in the shape that their tables have by now.
     fn retry(&mut self, view: &View, ids: &RoaringTreemap) -> Result<()> {
+        if ids.min().is_some_and(|first| first < view.horizon().event) {
+            let hint =
+                "retry the later ones with --id or --xid, and give the rest up with `walback set-aside discard --all`";
+            return Err(view.horizon().refusal("the journal no longer has some of these changes").hint(hint));
+        }
         let mut rows = ids.clone();
         for entry in holders(view, ids)? {
             let txn = entry?.txn;

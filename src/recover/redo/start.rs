@@ -58,7 +58,7 @@ pub fn connect(
                 .hint("name a restored copy; to repair the source in place, use `walback undo`"));
         }
     }
-    server.require_superuser()?;
+
     session.run(include_str!("../../../sql/undo_settings.sql"))?;
     match exclusive.then(|| session.run(&format!("select pg_advisory_lock({ADVISORY_KEY})"))) {
         Some(Err(error)) if error.kind == Kind::Contended => {

@@ -201,7 +201,10 @@ impl Rows {
         let mut merge = Merge::new(migrated, keyed, converts);
         session.each(&sql, &[], |row| {
             let counts: Vec<i64> = row.get(2);
-            merge.take(row.get(0), Group { cells: row.get(1), counts: std::array::from_fn(|part| counts[part]) });
+            merge.take(
+                row.try_get(0)?,
+                Group { cells: row.try_get(1)?, counts: std::array::from_fn(|part| counts[part]) },
+            );
             Ok(())
         })?;
         Ok(merge.finish())

@@ -36,7 +36,7 @@ impl Fold {
         } else if cx.strays.lost.contains(&step.leaves[0]) {
             return because(
                 Misfit::Unknowable,
-                "the rows that differ in the target could not be followed through a schema change",
+                "the rows that differ in the target could not be followed through a schema change, or through discarded history",
             );
         }
         let row = row?;

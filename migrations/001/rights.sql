@@ -1,0 +1,58 @@
+-- What the installing role lends to the roles that `serve` uses, and who may call what.
+
+-- It judges the table again, since that may have been dropped or published since the caller chose it.
+create function walback.act(action text, rel oid) returns void language plpgsql security definer
+set search_path = pg_catalog, pg_temp as $$
+begin
+  perform walback.silence();
+  if rel not in (select oid from walback.user_tables) then
+    return;
+  elsif action = 'enrol' and walback.membership(rel) is null and walback.obstacle(rel) is null then
+    perform walback.enrol(rel);
+  elsif action = 'withdraw' and walback.listing(rel) is not null then
+    perform walback.withdraw(rel);
+  elsif action = 'attribute' then
+    perform walback.fit_attribution(rel);
+  end if;
+  perform walback.emit(jsonb_build_object('schema', walback.account(array[walback.address('pg_class', rel)])));
+end $$;
+
+-- PostgreSQL 14 cannot grant the right to these settings.
+create function walback.as_replica() returns void language plpgsql security definer
+set search_path = pg_catalog, pg_temp as $$
+begin
+  set session_replication_role = replica;
+  begin
+    set deadlock_timeout = '1ms';
+  exception when insufficient_privilege then
+    null;
+  end;
+end $$;
+
+-- Sends a NaN through the slot, so that capture sees whether wal2json loses it. No publication has a materialized view.
+create function walback.send_canary() returns void language plpgsql security definer
+set search_path = pg_catalog, pg_temp as $$
+begin
+  create materialized view walback.canary as select 'NaN'::float8;
+  drop materialized view walback.canary;
+end $$;
+
+-- Default privileges may have granted what was just made, the secret included.
+do $$
+declare
+  grantee text;
+begin
+  for grantee in select 'public' union select a.grantee::regrole::text from pg_default_acl, aclexplode(defaclacl) a
+                 where a.grantee not in (0, current_user::regrole) loop
+    execute format('revoke all on schema walback from %s', grantee);
+    execute format('revoke all on all tables in schema walback from %s', grantee);
+    execute format('revoke all on all functions in schema walback from %s', grantee);
+  end loop;
+end $$;
+grant usage on schema walback to public;
+grant execute on function walback.label(text) to public;
+-- These only read the catalog, with the caller's own rights. The role that runs an undo needs them.
+grant select on walback.user_tables to public;
+grant execute on function walback.version, walback.settings, walback.describe, walback.lineage, walback.obstacle,
+  walback.other_publications, walback.listing, walback.membership, walback.types_within, walback.type_facts,
+  walback.type_form, walback.key_index to public;

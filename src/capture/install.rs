@@ -1,0 +1,92 @@
+//! The SQL that installs the `walback` schema, which `init` runs or prints for an administrator.
+
+use super::checks::{Installation, Server};
+use crate::error::{Error, Result};
+use crate::model::name::{literal, quote};
+use crate::postgres::{PIN_SETTINGS, Session};
+
+const SCHEMA: &str = concat!(
+    include_str!("../../migrations/001/signing.sql"),
+    include_str!("../../migrations/001/tables.sql"),
+    include_str!("../../migrations/001/attribution.sql"),
+    include_str!("../../migrations/001/objects.sql"),
+    include_str!("../../migrations/001/triggers.sql"),
+    include_str!("../../migrations/001/rights.sql")
+);
+
+/// A restored dump of the schema alone has none.
+pub const REQUIRE_SECRET: &str =
+    "do $$ begin if walback.current_secret() is null then refresh materialized view walback.secret; end if; end $$;";
+
+/// The roles of `--source` and of `--apply-url`.
+pub struct Roles<'a> {
+    pub source: &'a str,
+    pub apply: Option<&'a str>,
+}
+
+fn statements(server: &Server, installation: &Installation, roles: &Roles) -> Result<String> {
+    let body = format!("select {}::jsonb", literal(&serde_json::to_string(installation)?));
+    let source = quote(roles.source);
+    let grants = (!server.superuser).then(|| {
+        format!(
+            "grant execute on all functions in schema walback to {source};
+grant select on walback.secret, walback.units to {source};
+"
+        )
+    });
+    let applier =
+        roles.apply.map(|role| format!("grant execute on function walback.as_replica() to {};\n", quote(role)));
+    Ok(format!(
+        "{}
+{REQUIRE_SECRET}
+do $$ begin perform walback.silence(), walback.adopt_identities(); end $$;
+create or replace function walback.settings() returns jsonb language sql as {};
+{}{}{}",
+        if server.installed { "" } else { SCHEMA },
+        literal(&body),
+        include_str!("../../sql/attach.sql"),
+        grants.unwrap_or_default(),
+        applier.unwrap_or_default()
+    ))
+}
+
+/// Inside the caller's transaction. What an administrator has installed can only be checked.
+pub fn run(session: &Session, server: &Server, wanted: &Installation, roles: &Roles) -> Result<()> {
+    let for_admin = |detail: String| {
+        Error::failed("missing_right", format!("the role {} cannot install this", server.role))
+            .detail(detail)
+            .hint("print the script with the same `walback init` and --sql, have an administrator run it, and run `init` again")
+    };
+    let done = match server.installation(session)? {
+        Some(found) if !server.owns_schema && found != *wanted => {
+            return Err(for_admin(
+                "another role installed walback, with another choice of slot, plugin or tables".into(),
+            ));
+        }
+        Some(_) if !server.owns_schema && server.is_damaged() => {
+            return Err(for_admin("an event trigger or a publication is missing or disabled".into()));
+        }
+        Some(_) if !server.owns_schema => session.run(REQUIRE_SECRET),
+        _ => session.run(&statements(server, wanted, roles)?),
+    };
+    done.map_err(|error| if error.is_state("42501") { for_admin(error.problem.detail) } else { error })
+}
+
+pub fn script(server: &Server, installation: &Installation, roles: &Roles) -> Result<String> {
+    let guard = format!(
+        "begin if current_database() <> {} then raise exception 'this script was made for another database'; end if; end",
+        literal(&server.database)
+    );
+    Ok(format!(
+        "-- Installs walback's schema, publications and event triggers. Run it as a superuser, with psql.
+-- It changes no table. Afterwards run the same `walback init` without --sql: that makes the slot and protects the tables.
+-- The role of --source also needs REPLICATION and the right to read them; docs/roles.md lists the rest.
+{PIN_SETTINGS}begin;
+set local lock_timeout = '5s';
+do {};
+{}commit;
+",
+        literal(&guard),
+        statements(server, installation, roles)?
+    ))
+}

@@ -1,0 +1,40 @@
+//! Looks for schema changes where no event trigger reports them.
+//!
+//! It journals all definitions whenever the catalog has moved. The journal makes a gap of any difference in a
+//! protected table, back to the last position at which there was none.
+
+use std::sync::Mutex;
+
+use super::link::Capture;
+use crate::error::Result;
+
+const DIGEST: &str = "select pg_current_wal_insert_lsn()::text, coalesce(sum(hashtext(part)), 0) from (
+  select t::text from walback.user_tables t
+  union all select concat(xmin, ctid) from pg_attribute where attnum > 0 and attrelid in (select oid from walback.user_tables)
+  union all select concat(inhrelid, inhparent) from pg_inherits where inhrelid in (select oid from walback.user_tables)
+  union all select concat(xmin, indexrelid) from pg_index where indrelid in (select oid from walback.user_tables)
+  union all select concat(xmin, oid) from pg_constraint where conrelid in (select oid from walback.user_tables)
+  union all select concat(xmin, oid) from pg_publication_rel
+  union all select concat(xmin, oid) from pg_enum) parts(part)";
+
+/// The catalog's last digest, and a position at which it had that.
+#[derive(Default)]
+pub struct Survey(Mutex<Option<(i64, String)>>);
+
+impl Survey {
+    pub fn take(&self, capture: &Capture) -> Result<()> {
+        if capture.journal.view().history().unwatched.is_none() {
+            return Ok(());
+        }
+        let mut last = self.0.lock().expect("a survey panicked");
+        *last = Some(capture.ask(|session| {
+            let row = session.row(DIGEST, &[])?;
+            let (digest, as_before) = last.clone().unzip();
+            if digest != Some(row.get(1)) {
+                session.execute("select walback.announce($1::text::pg_lsn)", &[&as_before])?;
+            }
+            Ok((row.get(1), row.get(0)))
+        })?);
+        Ok(())
+    }
+}
