@@ -8,6 +8,7 @@ test: prerequisites
 	@scripts/python-tools
 	@scripts/need chromedriver chromium chromium-driver fonts-dejavu-core
 	@scripts/need pgbouncer pgbouncer
+	@scripts/wal2json
 	cargo test --locked --all-features --lib --config profile.dev.package.walback.opt-level=0
 	cargo test --locked --all-features --test suite
 	cargo test --locked --all-features --doc

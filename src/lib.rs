@@ -11,6 +11,8 @@ pub mod containers;
 mod decode;
 mod demo;
 mod error;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod inspect;
 mod journal;
 mod model;

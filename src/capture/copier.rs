@@ -167,12 +167,13 @@ fn owed<'a>(view: &'a View, outrun: &[Oid]) -> impl Iterator<Item = &'a TableDef
 impl Capture {
     /// Copies those of the `due` tables that lack a copy or are `outrun`, and returns the ones that it could.
     pub fn copy(&self, due: &[Oid], outrun: &[Oid]) -> Result<Vec<Oid>> {
+        let rate = self.copy_rate.lock().expect("the copier panicked");
         // A backlog may show a table that has long been dropped.
         let (view, scope) = (self.sync(&self.stop)?, self.scope()?);
         let work: Vec<_> =
             owed(&view, outrun).filter(|table| due.contains(&table.oid) && scope.wants_copy(table)).cloned().collect();
         drop(view);
-        let (mut copier, mut copied) = (Copier::new(self, self.copy_rate.load(Relaxed))?, Vec::new());
+        let (mut copier, mut copied) = (Copier::new(self, *rate)?, Vec::new());
         for table in work {
             copied.extend(copier.copy(&table)?.then_some(table.oid));
         }

@@ -1,7 +1,7 @@
 //! The rest of the program's handle on capture: its state, and a way to wait until the journal is current.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicU64, Ordering};
+
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -46,7 +46,8 @@ pub struct Capture {
     pub(super) stop: CancellationToken,
     /// Cuts short the pause before the next connection attempt.
     pub(super) hurry: tokio::sync::Notify,
-    pub(super) copy_rate: AtomicU64,
+    /// Held while tables are copied: two copies of one moment would have the same name.
+    pub(super) copy_rate: Mutex<u64>,
     pub(super) survey: super::survey::Survey,
     shared: Mutex<Shared>,
     changed: Condvar,
@@ -86,7 +87,7 @@ impl Capture {
 
     /// Starts the threads that keep protection and the table copies up to date. The rate is in bytes a second.
     pub fn look_after(self: &Arc<Self>, copy_rate: u64, renew_after: Option<Duration>) {
-        self.copy_rate.store(copy_rate, Ordering::Relaxed);
+        *self.copy_rate.lock().expect("the copier panicked") = copy_rate;
         let (keeper, copier) = (self.clone(), self.clone());
         std::thread::spawn(move || super::keeper::run(&keeper));
         std::thread::spawn(move || super::copier::run(&copier, renew_after));

@@ -64,9 +64,7 @@ impl Sieve {
 
     /// Says so if the selection names a start, and work from then on has been discarded.
     pub fn cut(&self, view: &View) -> Option<String> {
-        let is_cut =
-            self.selector.has_start() && self.selector.include.xids.is_none() && view.horizon().cuts(self.window());
-        is_cut.then(|| view.horizon().describe())
+        self.selector.is_cut(view).then(|| view.horizon().describe())
     }
 
     /// Those in which selected work may have committed.

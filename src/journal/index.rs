@@ -97,6 +97,12 @@ impl Window {
         Self { events: first..EventId::MAX, ..Self::default() }
     }
 
+    /// Whether it names where to start, by position, time or xid.
+    pub fn has_floor(&self) -> bool {
+        let floor = |window: &Self| (*window.lsns.start(), *window.times.start(), *window.xids.start());
+        floor(self) != floor(&Self::default())
+    }
+
     pub fn admits(&self, transaction: &Transaction) -> bool {
         transaction.events.start < self.events.end
             && self.events.start < transaction.events.end

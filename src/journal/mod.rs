@@ -9,6 +9,8 @@ mod damage;
 mod directory;
 mod discard;
 mod frame;
+#[cfg(any(test, fuzzing))]
+mod fuzz;
 mod history;
 mod horizon;
 mod index;
@@ -27,6 +29,8 @@ pub use copies::{Base, CopyStore, TableCopy};
 pub use damage::Verification;
 pub use directory::{DataDir, Identity, write_atomically};
 pub use discard::Needed;
+#[cfg(any(test, fuzzing))]
+pub use fuzz::read_blocks;
 pub use history::History;
 pub use horizon::Horizon;
 pub use index::{Span, Window};

@@ -6,7 +6,7 @@ use super::filter::Selector;
 use super::selected::Selected;
 use crate::error::{Error, Result};
 use crate::journal::View;
-use crate::model::{Gap, Lsn, Oid, Version, Xid, keywords, time, words};
+use crate::model::{Gap, Lsn, Oid, Version, keywords, time, words};
 
 fn gap_refusal(gap: &Gap) -> Error {
     Error::refused("gap", "the journal has a gap in or after the selected work")
@@ -49,12 +49,7 @@ pub fn exposed_tables(view: &View, selector: &Selector, selected: &Selected) -> 
     let (identity, include) = (view.identity(), &selector.include);
     let (from_lsn, since) = (*include.window.lsns.start(), *include.window.times.start());
     let bounded = from_lsn > Lsn(0) || since > DateTime::<Utc>::MIN_UTC;
-    let has_floor = bounded || *include.window.xids.start() > Xid(0);
-    let is_cut = match &include.xids {
-        Some(_) => include.missing.iter().any(|xid| *xid <= view.horizon().xid),
-        None => has_floor && view.horizon().cuts(&include.window),
-    };
-    if is_cut && view.horizon().event > 0 {
+    if selector.is_cut(view) || include.missing.iter().any(|xid| *xid <= view.horizon().xid) {
         return Err(discarded(view));
     }
     if bounded && include.xids.is_none() && from_lsn < identity.start_lsn && since < identity.start_time {

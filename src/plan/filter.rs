@@ -74,6 +74,11 @@ impl Selector {
             || !self.include.labels.is_empty()
     }
 
+    /// Whether it names a start, and work from then on has been discarded.
+    pub fn is_cut(&self, view: &View) -> bool {
+        self.include.xids.is_none() && self.include.window.has_floor() && view.horizon().cuts(&self.include.window)
+    }
+
     /// Leaves the version tables of migration tools out.
     pub fn keep_version_rows(&mut self, view: &View) -> Result<()> {
         let mut group = Filter::resolve(view, &Selection::default())?;

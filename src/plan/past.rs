@@ -138,7 +138,7 @@ impl<'a> Past<'a> {
                 ("its copy", "restore a backup from before the loss, and do the repair from that by hand")
             }
             Start::Backup(..) => {
-                ("the backup", "restore a backup that was taken after protection began and before the loss")
+                ("the backup", "restore a backup that was taken after the journal begins and before the loss")
             }
         };
         Error::refused(

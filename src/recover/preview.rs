@@ -145,6 +145,9 @@ impl Recovery {
                 && view.horizon().cuts(&Window { xids: Window::default().xids, ..selector.include.window.clone() }))
             .then(|| format!("{}, and whatever the selection matched there stays", view.horizon().describe())),
         );
+        selected.warnings.extend(request.from_copy.as_ref().filter(|_| view.horizon().event > 0).map(|_| {
+            format!("{}, so the backup must be newer than that, which cannot be checked", view.horizon().describe())
+        }));
         let exposed = plan::exposed_tables(view, selector, &selected)?;
         if exposed.is_empty() {
             return Ok(selected);

@@ -32,7 +32,7 @@ fn a_missing_right_a_missing_slot_and_a_missing_database_are_named() {
     assert_fails_cleanly(
         &db,
         &Walback::new(&db.url.replace("postgres@", "app@")),
-        &["app is not a superuser", "connect as a superuser"],
+        &["app may not replicate", "REPLICATION"],
     );
     assert_fails_cleanly(&db, &Walback::new(&cluster.url("lvie")), &["\"lvie\" does not exist"]);
     db.psql("select pg_create_physical_replication_slot('standby_1')");

@@ -38,7 +38,7 @@ pub fn check_not_held(
     if !group.has_start() {
         return Ok(!ledger.skipped.is_empty() || group.include.window.tables.is_some());
     }
-    let is_cut = group.include.xids.is_none() && view.horizon().cuts(&group.include.window);
+    let is_cut = group.is_cut(view);
     if is_cut && ledger.skipped.is_empty() {
         return Err(view
             .horizon()

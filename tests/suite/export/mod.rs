@@ -132,7 +132,7 @@ fn what_the_journal_lacks_is_said_and_nothing_is_overwritten() {
     let (out, early) = (walback.dir.path().join("out"), db.lsn());
     let into =
         |walback: &Walback, flags: &[&str]| walback.run(&[&["export", "--out", out.to_str().unwrap()], flags].concat());
-    into(&walback, &["--table", "t", "--as-of", "2020-01-01 UTC"]).exits(3).says(&["before protection"]);
+    into(&walback, &["--table", "t", "--as-of", "2020-01-01 UTC"]).exits(3).says(&["before the journal begins"]);
     into(&walback, &["--as-of", "now"]).exits(2).says(&["needs a table"]);
     into(&walback, &["--follow"]).exits(2).says(&["pipe"]);
     into(&walback, &["--spreadsheet", "--table", "*", "--as-of", &early]).exits(0).says(&["Exported 3 tables"]);
