@@ -29,6 +29,15 @@ begin
   end;
 end $$;
 
+-- For the follower that writes here in two-way following. It can say nothing else in our name.
+create function walback.relay(notes text[]) returns void language plpgsql security definer
+set search_path = pg_catalog, pg_temp as $$
+begin
+  if walback.is_active() then
+    perform walback.emit(jsonb_build_object('peer', note::jsonb)) from unnest(notes) note;
+  end if;
+end $$;
+
 -- Sends a NaN through the slot, so that capture sees whether wal2json loses it. No publication has a materialized view.
 create function walback.send_canary() returns void language plpgsql security definer
 set search_path = pg_catalog, pg_temp as $$

@@ -9,7 +9,7 @@ use super::input::{Body, Id, Nothing, Paging, Query};
 use super::{App, blocking, problem::Problems};
 use crate::error::Result;
 use crate::plan::Selection;
-use crate::recover::{Follower, FollowerRequest, Page, Skipped};
+use crate::recover::{Follower, FollowerRequest, Page, Skipped, Switchover};
 
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -90,4 +90,23 @@ pub async fn apply_up_to(
     Body(request): Body<ApplyRequest>,
 ) -> Result<Json<Follower>> {
     blocking(app, move |app, cancel| app.apply_up_to(&name, &request.stop_at, cancel)).await.map(Json)
+}
+
+#[derive(Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SwitchoverRequest {
+    /// How long it may take to catch up; `60s` unless given.
+    pub timeout: Option<String>,
+}
+
+/// Waits until the target has all that has committed, moves its sequences on, and says what is not ready.
+#[utoipa::path(post, path = "/v1/followers/{name}/switchover", operation_id = "switchover", request_body = SwitchoverRequest,
+    params(("name" = String, Path)), responses((status = 200, body = Switchover), Problems))]
+pub async fn switchover(
+    State(app): State<App>,
+    Id(name): Id,
+    Body(request): Body<SwitchoverRequest>,
+) -> Result<Json<Switchover>> {
+    let limit = crate::model::time::duration(request.timeout.as_deref().unwrap_or("60s"))?;
+    blocking(app, move |app, cancel| app.switchover(&name, limit, cancel)).await.map(Json)
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use axum::{Json, extract::State};
-use prometheus_client::metrics::{family::Family, gauge::Gauge};
+use prometheus_client::metrics::{counter::Counter, family::Family, gauge::Gauge};
 use prometheus_client::registry::Registry;
 
 use super::input::{Body, Nothing, Query};
@@ -55,6 +55,7 @@ pub async fn doctor(State(app): State<App>) -> Result<Json<Diagnosis>> {
                 diagnosis.fail(error);
             }
         }
+        app.examine_pairs(cancel).into_iter().for_each(|risk| diagnosis.warn(risk));
         for Follower { name, problem, set_aside, .. } in app.followers()? {
             diagnosis.add(problem.map(|mut problem| {
                 problem.title = format!("the follower {name} is stalled: {}", problem.title);
@@ -141,6 +142,13 @@ fn gauges(status: &Status, followers: &[Follower]) -> String {
         u8::from(follower.state == FollowerState::Stalled).into()
     });
     each("follower_set_aside", "Changes that did not fit its target", |follower| follower.set_aside.changes as f64);
+    let collisions = Family::<[(&str, String); 2], Counter>::default();
+    for follower in followers.iter().filter(|follower| follower.two_way.is_some()) {
+        for (how, count) in follower.collisions.by_name() {
+            collisions.get_or_create(&[("follower", follower.name.clone()), ("settled", how.into())]).inc_by(count);
+        }
+    }
+    registry.register("follower_collisions", "Rows that both sides of a pair had changed", collisions);
     let mut text = String::new();
     prometheus_client::encoding::text::encode(&mut text, &registry).expect("a string takes any text");
     text

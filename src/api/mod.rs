@@ -76,6 +76,8 @@ fn router(app: App, guard: access::Guard) -> Router {
         .routes(routes!(followers::resume))
         .routes(routes!(followers::skip))
         .routes(routes!(followers::apply_up_to))
+        .routes(routes!(followers::switchover))
+        .routes(routes!(plans::compare))
         .routes(routes!(set_aside::list))
         .routes(routes!(set_aside::retry))
         .routes(routes!(set_aside::discard))

@@ -7,7 +7,7 @@ use axum::{Json, extract::State};
 use super::input::{Body, Id, Nothing, Paging, Query};
 use super::{App, blocking, jobs, problem::Problems};
 use crate::error::Result;
-use crate::recover::{Job, JobKind, Page, Plan, PlanRequest, Repair, RowConflict};
+use crate::recover::{CompareRequest, Comparison, Job, JobKind, Page, Plan, PlanRequest, Repair, RowConflict};
 
 /// Previews an undo or a redo and stores the plan. A plan that would be refused is stored too: look at `outcome`.
 #[utoipa::path(post, path = "/v1/plans", operation_id = "create_plan", request_body = PlanRequest,
@@ -83,4 +83,15 @@ pub async fn execute(State(app): State<App>, Id(id): Id, query: Query, _: Body<N
 async fn run(app: App, plan: String, kind: JobKind, wait: bool) -> Result<Response> {
     let job = blocking(app.clone(), move |app, _| app.start_run(&plan, kind)).await?;
     if wait { jobs::outcome(app, job.id).await } else { Ok(jobs::accepted(job)) }
+}
+
+/// The rows that differ between the source and a target. A plan of the kind `repair` mends them.
+#[utoipa::path(post, path = "/v1/compare", request_body = CompareRequest, responses((status = 200, body = Comparison), Problems))]
+pub async fn compare(
+    State(app): State<App>,
+    query: Query,
+    Body(request): Body<CompareRequest>,
+) -> Result<Json<Comparison>> {
+    query.finish()?;
+    blocking(app, move |app, cancel| app.compare(&request, cancel)).await.map(Json)
 }

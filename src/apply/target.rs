@@ -91,16 +91,19 @@ pub fn is_repeatable(session: &Session, table: &TableDef, expression: &str) -> R
     }
 }
 
-/// Moves each sequence on, never back, so that it hands out the given value or a later one.
-pub fn advance_sequences(session: &Session, positions: &[(Path, String)]) -> Result<()> {
+/// Moves each sequence on, never back, so that it hands out the given value or a later one. With `in_step` it moves by
+/// whole increments, so that an odd one stays odd.
+pub fn advance_sequences(session: &Session, positions: &[(Path, String)], in_step: bool) -> Result<()> {
     let sql =
         "select setval(oid, least(greatest(next, seqmin), seqmax)::bigint, next not between seqmin and seqmax) from (
-                 select c.oid, case when seqincrement > 0 then max((p ->> 1)::numeric) else min((p ->> 1)::numeric) end
-                 from json_array_elements($1::text::json) p, pg_namespace n, pg_class c, pg_sequence
-                 where nspname = p -> 0 ->> 0 and (relnamespace, relname, c.oid) = (n.oid, p -> 0 ->> -1, seqrelid)
-                 group by c.oid, seqincrement) w(oid, next) join pg_sequence on seqrelid = oid
-               where (select (next - pg_temp.position(oid)::numeric) * seqincrement > 0)";
-    session.execute(sql, &[&serde_json::to_string(positions)?]).map(drop)
+           select c.oid, case when seqincrement > 0 then max((p ->> 1)::numeric) else min((p ->> 1)::numeric) end
+           from json_array_elements($1::text::json) p, pg_namespace n, pg_class c, pg_sequence
+           where nspname = p -> 0 ->> 0 and (relnamespace, relname, c.oid) = (n.oid, p -> 0 ->> -1, seqrelid)
+           group by c.oid, seqincrement) w(oid, wanted) join pg_sequence on seqrelid = oid,
+           lateral (select pg_temp.position(oid)::numeric offset 0) p(now),
+           lateral (select case when $2 then wanted + mod(seqincrement - mod(wanted - now, seqincrement), seqincrement) else wanted end) s(next)
+         where (wanted - now) * seqincrement > 0";
+    session.execute(sql, &[&serde_json::to_string(positions)?, &in_step]).map(drop)
 }
 
 /// Makes a rollback take back what is drawn from the sequences of a table's columns, or with `None` from any.
@@ -133,12 +136,7 @@ pub fn read_progress<T: DeserializeOwned>(session: &Session) -> Result<Option<T>
 }
 
 pub fn create_progress(session: &Session) -> Result<()> {
-    session.run(
-        "create schema if not exists walback;
-         create or replace view walback.progress as
-         select p ->> 'database' as source, (p -> 'position' ->> 'lsn')::pg_lsn as lsn, (p ->> 'time')::timestamptz as commit_time
-         from (select obj_description(to_regclass('walback.progress'), 'pg_class')::json) comment(p)",
-    )
+    session.run(include_str!("../../sql/progress.sql"))
 }
 
 pub fn write_progress(session: &Session, progress: &impl Serialize) -> Result<()> {

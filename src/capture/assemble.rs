@@ -11,7 +11,9 @@ use super::plugin::Reader;
 use crate::decode::{Decoded, signed};
 use crate::error::{Error, Result};
 use crate::journal::Writer;
-use crate::model::{Catalog, Note, Object, ObjectId, ObjectKind, Oid, SchemaChange, Scope, TableDef, Xid};
+use crate::model::{
+    Catalog, Note, Object, ObjectId, ObjectKind, Oid, Relay, SchemaChange, Scope, TableDef, Xid, relay::PEER_ORIGIN,
+};
 
 /// The prefix of the markers that [`super::Capture::sync`] waits for. They are not journaled.
 pub const SYNC_PREFIX: &str = "walback.sync";
@@ -105,7 +107,10 @@ impl<'a> Assembler<'a> {
             Decoded::Message { prefix, content } if prefix == signed::PREFIX => {
                 match signed::open(&content, &self.secret, self.xid, false)? {
                     Some(Note::Schema(change)) => self.schema_change(change, writer)?,
-                    Some(note) => writer.note(note),
+                    Some(note) => {
+                        matches!(note, Note::Peer(Relay::Mark)).then(|| writer.origin(PEER_ORIGIN.into()));
+                        writer.note(note);
+                    }
                     None => {}
                 }
             }

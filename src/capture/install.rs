@@ -14,6 +14,8 @@ const SCHEMA: &str = concat!(
     include_str!("../../migrations/001/rights.sql")
 );
 
+const PROGRESS: &str = include_str!("../../sql/progress.sql");
+
 /// A restored dump of the schema alone has none.
 pub const REQUIRE_SECRET: &str =
     "do $$ begin if walback.current_secret() is null then refresh materialized view walback.secret; end if; end $$;";
@@ -35,7 +37,10 @@ grant select on walback.secret, walback.units to {source};
         )
     });
     let applier =
-        roles.apply.map(|role| format!("grant execute on function walback.as_replica() to {};\n", quote(role)));
+        roles.apply.map(|role| format!(
+            "grant execute on function walback.as_replica, walback.relay to {0};\n{PROGRESS}alter view walback.progress owner to {0};\n",
+            quote(role)
+        ));
     Ok(format!(
         "{}
 {REQUIRE_SECRET}

@@ -136,6 +136,8 @@ pub enum Command {
     /// Keep a copy in step with the source, perhaps with a delay
     #[command(subcommand)]
     Follow(FollowCommand),
+    /// List the rows that differ between the source and a target, and exit 1 if there are any; --repair mends the target
+    Compare(super::compare::Compare),
     /// Look at the changes that did not fit a target, and retry or discard them
     #[command(subcommand)]
     SetAside(AsideCommand),

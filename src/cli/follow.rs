@@ -12,7 +12,7 @@ use super::{console::Console, render, running};
 use crate::error::Result;
 use crate::model::{Outcome, time::Zoneless};
 use crate::plan::Selection;
-use crate::recover::{Follower, FollowerRequest, FollowerState, Skipped};
+use crate::recover::{Follower, FollowerRequest, FollowerState, Skipped, Switchover};
 
 /// How long `apply-up-to` waits for a follower that is stalled.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -35,6 +35,15 @@ pub struct Add {
     /// Add it without starting it
     #[arg(long)]
     paused: bool,
+    /// The target is written too, and a walback of its own follows it back to here
+    #[arg(long)]
+    two_way: bool,
+    /// What settles a collision, in one table or all: source, target, latest or set-aside [default: set-aside]
+    #[arg(long, value_name = "[TABLE=]POLICY")]
+    on_conflict: Vec<String>,
+    /// Let a SQL function (before, incoming, current) in the target settle this table's collisions
+    #[arg(long, value_name = "TABLE=FUNCTION")]
+    resolver: Vec<String>,
     #[command(flatten)]
     replaying: Replaying,
 }
@@ -64,13 +73,20 @@ pub enum FollowCommand {
         #[arg(value_name = "TIME|LSN")]
         stop_at: String,
     },
+    /// Get the target ready for the application: catch up, move its sequences on, and check the way back; exit 4 if it is not
+    Switchover {
+        name: String,
+        /// How long it may take to catch up
+        #[arg(long, value_name = "DURATION", default_value = "60s")]
+        timeout: String,
+    },
     /// Stop following for good; the target keeps its data and its position
     Remove { name: String },
 }
 
 fn add(console: Console, client: &Client, add: Add) -> Result<Outcome> {
     let (except, map) = add.replaying.read(console, Zoneless::Local)?;
-    let Add { name, delay, schema, only_new, load, paused, replaying } = add;
+    let Add { name, delay, schema, only_new, load, paused, two_way, on_conflict, resolver, replaying } = add;
     let Replaying { target, start_at, delta, ddl, set_aside, .. } = replaying;
     let request = FollowerRequest {
         name,
@@ -86,6 +102,9 @@ fn add(console: Console, client: &Client, add: Add) -> Result<Outcome> {
         map,
         ddl,
         set_aside,
+        two_way,
+        on_conflict,
+        resolver,
     };
     console.result(
         &console.busy("adding the follower", || client.post::<Follower>("/v1/followers", &request))?,
@@ -132,6 +151,12 @@ pub fn run(console: Console, client: &Client, command: FollowCommand) -> Result<
                 &client.post::<Skipped>(&path("followers", &name, "/skip"), &json!({ "select": select }))?,
                 render::skipped,
             );
+        }
+        FollowCommand::Switchover { name, timeout } => {
+            let ask =
+                || client.post::<Switchover>(&path("followers", &name, "/switchover"), &json!({ "timeout": timeout }));
+            let done = console.busy("catching up", ask)?;
+            return console.result(&done, render::switchover).map(|_| done.outcome);
         }
         FollowCommand::Show { name } => client.get(&path("followers", &name, ""), vec![])?,
         FollowCommand::Pause { name } => act(&name, "/pause")?,

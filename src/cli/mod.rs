@@ -2,6 +2,7 @@
 
 mod args;
 mod client;
+mod compare;
 mod console;
 mod export;
 mod follow;
@@ -108,6 +109,7 @@ fn run(Cli { command, global }: Cli, console: Console) -> Result<Outcome> {
         Command::Point(command) => points::run(console, &client()?, command),
         Command::Redo(redo) => redo::run(console, &client()?, *redo),
         Command::Follow(command) => follow::run(console, &client()?, command),
+        Command::Compare(flags) => compare::run(console, &client()?, flags),
         Command::SetAside(command) => set_aside::run(console, &client()?, command),
         Command::Plan(command) => running::plan(console, &client()?, command),
         Command::Job(command) => running::job(console, &client()?, command),

@@ -59,11 +59,12 @@ impl Replaying {
     pub fn read(&self, console: Console, zoneless: Zoneless) -> Result<(Vec<Selection>, Option<MapFile>)> {
         let (_, except) =
             Selecting { select: Selection::default(), except: self.except.clone() }.resolve(console, zoneless)?;
-        let read = |path: &PathBuf| {
-            MapFile::parse(&std::fs::read_to_string(path).map_err(|why| bad_map(format!("{}: {why}", path.display())))?)
-        };
-        Ok((except, self.map.as_ref().map(read).transpose()?))
+        Ok((except, self.map.as_deref().map(read_map).transpose()?))
     }
+}
+
+pub fn read_map(path: &std::path::Path) -> Result<MapFile> {
+    MapFile::parse(&std::fs::read_to_string(path).map_err(|why| bad_map(format!("{}: {why}", path.display())))?)
 }
 
 /// Echoes the instant, unless it was typed that way.

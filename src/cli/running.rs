@@ -152,7 +152,7 @@ fn execute(console: Console, client: &Client, plan: &Plan, running: &Running) ->
     }
     if !running.yes {
         let schema = if plan.judgement.schema.steps.is_empty() { "" } else { ", and change its schema" };
-        let database = plan.judgement.redo.as_ref().map_or("the database", |work| &work.target);
+        let database = plan.request.target.as_deref().unwrap_or("the database");
         console.confirm(&format!("\nWrite {} to {database}{schema}?", words::count(plan.judgement.rows, "row")))?;
     }
     start(console, client, (&plan.id, Some(plan)), "/execute", running)

@@ -254,7 +254,7 @@ impl Reader<'_> {
                     Note::Schema(change) => {
                         change.touched().collect::<BTreeSet<_>>().into_iter().for_each(|table| one(table, Op::Ddl, &[]))
                     }
-                    Note::Undo(_) | Note::Label(_) => {}
+                    Note::Undo(_) | Note::Label(_) | Note::Peer(_) => {}
                 },
                 Hit::Part(Item::Doomed { .. }, _) => {}
             }

@@ -7,7 +7,7 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Author, ChangeSet, Changed, Lsn, ObjectId, SchemaChange, Xid};
+use super::{Author, ChangeSet, Changed, Lsn, ObjectId, Relay, SchemaChange, Xid};
 
 pub type Oid = u32;
 
@@ -122,6 +122,7 @@ pub enum Note {
     Undo(Mark),
     /// From `walback.label`.
     Label(String),
+    Peer(Relay),
 }
 
 /// Written by an undo inside its own transaction, so it is in the journal exactly when that committed.
@@ -167,6 +168,11 @@ impl Transaction {
             Note::Undo(mark) => Some((*id, mark)),
             _ => None,
         })
+    }
+
+    /// Whether a two-way follower brought it from the other side.
+    pub fn is_from_peer(&self) -> bool {
+        self.origin.is_some() && self.notes.iter().rev().any(|(_, note)| matches!(note, Note::Peer(Relay::Mark)))
     }
 
     pub fn schema_changes(&self) -> impl Iterator<Item = &SchemaChange> {

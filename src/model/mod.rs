@@ -9,6 +9,7 @@ pub mod keywords;
 pub mod name;
 mod object;
 mod position;
+pub mod relay;
 mod retyping;
 mod schema_change;
 pub mod time;
@@ -21,6 +22,7 @@ pub use change::{Transaction, Value, text};
 pub use change_set::{ChangeSet, any_within};
 pub use object::{Object, ObjectId, ObjectKind, Objects, State};
 pub use position::{Lsn, Snapshot, Xid};
+pub use relay::{Relay, Standing};
 pub use retyping::Retyping;
 pub use schema_change::{Command, SchemaChange};
 

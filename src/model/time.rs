@@ -21,6 +21,13 @@ pub struct Period {
     pub last: DateTime<Utc>,
 }
 
+/// One above zero.
+pub fn duration(typed: &str) -> Result<std::time::Duration> {
+    humantime::parse_duration(typed).ok().filter(|span| !span.is_zero() && span.as_secs() < 1 << 31).ok_or_else(|| {
+        Error::usage("bad_duration", format!("{typed:?} is not a length of time")).hint("write it like 500ms, 5s or 2m")
+    })
+}
+
 pub fn ago(span: std::time::Duration) -> DateTime<Utc> {
     let instant = TimeDelta::from_std(span).ok().and_then(|span| Utc::now().checked_sub_signed(span));
     instant.unwrap_or_default().max(DateTime::UNIX_EPOCH)

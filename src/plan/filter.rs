@@ -262,7 +262,7 @@ impl Filter {
                 (Op::Ddl, change.touched().collect())
             }
             Note::Undo(_) if self.ops.is_empty() && !self.looks_at_values() => (Op::Update, vec![]),
-            Note::Schema(_) | Note::Undo(_) | Note::Label(_) => return None,
+            Note::Schema(_) | Note::Undo(_) | Note::Label(_) | Note::Peer(_) => return None,
         };
         let matching: Vec<Oid> = tables.into_iter().filter(|table| self.admits_table(*table)).collect();
         (self.admits_op(op) && (self.window.tables.is_none() || !matching.is_empty())).then_some(matching)

@@ -54,5 +54,6 @@ pub use scan::{Detail, Hit, Predicates};
 pub use selected::{Selected, command};
 pub use selection::{Selection, one_or_many};
 pub use shape::{Placement, Shape};
+pub use spill::HashFile;
 pub use steps::Item;
-pub use store::RowId;
+pub use store::{RowId, Store};

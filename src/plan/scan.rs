@@ -48,7 +48,7 @@ impl Selector {
             return Some(false);
         }
         let groups: Vec<&Filter> = self.except.iter().filter(|group| group.admits(txn)).collect();
-        let notes = txn.notes.iter().filter(|(_, note)| !matches!(note, Note::Label(_)));
+        let notes = txn.notes.iter().filter(|(_, note)| !matches!(note, Note::Label(_) | Note::Peer(_)));
         let mut verdicts = notes.map(|(_, note)| Some(self.picks_note(txn, note).is_some())).collect::<Vec<_>>();
         for (table, counts) in &txn.counts {
             // A move between partitions is an update, though it is counted as a delete and an insert.

@@ -40,7 +40,7 @@ pub fn command(catalog: &Catalog, note: &Note) -> Option<String> {
         Note::Schema(change) => {
             change.command.as_ref().filter(|command| !command.is_refresh()).map(|command| command.describe())
         }
-        Note::Undo(_) | Note::Label(_) => None,
+        Note::Undo(_) | Note::Label(_) | Note::Peer(_) => None,
     }
 }
 
@@ -119,7 +119,7 @@ impl Selected {
                 }
                 change.touched().collect()
             }
-            Note::Undo(_) | Note::Label(_) => return Ok(()),
+            Note::Undo(_) | Note::Label(_) | Note::Peer(_) => return Ok(()),
         };
         let Some(what) = command(catalog, note) else { return Ok(()) };
         let picked = selector.picks_note(txn, note).unwrap_or_default();

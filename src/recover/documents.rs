@@ -21,9 +21,12 @@ pub enum PlanKind {
     #[default]
     Undo,
     Redo,
+    /// Brings the rows of a target in line with the source.
+    Repair,
 }
 
 /// A redo takes `except`, `delta`, and the fields from `target` on. An undo takes those before `target`.
+/// A repair takes `target`, `map`, and the `table` of `select`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct PlanRequest {
@@ -256,6 +259,9 @@ pub struct Judgement {
     pub lock_milliseconds: Option<u64>,
     /// Null for an undo.
     pub redo: Option<RedoWork>,
+    /// What a repair of a target leaves as it is.
+    #[serde(default)]
+    pub not_compared: Vec<String>,
     pub warnings: Vec<String>,
 }
 
@@ -274,7 +280,7 @@ impl Judgement {
             {
                 Outcome::Partial
             }
-            None if self.schema.skipped.is_empty() => Outcome::Complete,
+            None if self.schema.skipped.is_empty() && self.not_compared.is_empty() => Outcome::Complete,
             None => Outcome::Partial,
         }
     }

@@ -159,9 +159,10 @@ impl Recovery {
         Ok(job)
     }
 
-    fn run(&self, job: Job, cancel: CancellationToken, resumed: bool) -> Job {
+    fn run(self: &Arc<Self>, job: Job, cancel: CancellationToken, resumed: bool) -> Job {
         match self.plan(job.plan.as_deref().unwrap_or_default()).map(|plan| plan.request.kind) {
             Ok(PlanKind::Redo) => super::redo::run(self, job, cancel),
+            Ok(PlanKind::Repair) => super::compare::run(self, job, cancel),
             _ => Run::new(self, job, cancel, resumed).run(),
         }
     }
@@ -212,7 +213,11 @@ impl Recovery {
         Ok(job)
     }
 
-    fn spawn(self: &Arc<Self>, job: Job, work: impl FnOnce(&Self, Job, CancellationToken) -> Job + Send + 'static) {
+    fn spawn(
+        self: &Arc<Self>,
+        job: Job,
+        work: impl FnOnce(&Arc<Self>, Job, CancellationToken) -> Job + Send + 'static,
+    ) {
         let (recovery, cancel) = (self.clone(), self.jobs.known().live[&job.id].cancel.clone());
         std::thread::spawn(move || {
             let ended = catch_unwind(AssertUnwindSafe(|| work(&recovery, job.clone(), cancel))).unwrap_or_else(|_| {

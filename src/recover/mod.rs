@@ -5,6 +5,7 @@
 
 mod batches;
 mod commit;
+mod compare;
 mod documents;
 mod followers;
 mod jobs;
@@ -28,8 +29,9 @@ mod watch;
 use std::collections::BTreeMap;
 use std::{path::PathBuf, sync::Arc};
 
+pub use compare::{CompareRequest, Comparison};
 pub use documents::*;
-pub use followers::{Follower, FollowerRequest, FollowerState, Skipped};
+pub use followers::{Follower, FollowerRequest, FollowerState, Skipped, Switchover};
 pub use listing::{Page, bad_cursor};
 pub use points::{LEASE, Point, PointKind, PointRequest};
 pub use redo::{AsideChange, AsideChoice, AsideGroup, AsideOutcome, Ddl, Grain, RedoWork, SetAside, Stop, check_name};

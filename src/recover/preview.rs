@@ -12,13 +12,13 @@ use super::judge::{Order, Purpose, Undo, Warm};
 use super::listing::{Listing, Page};
 use super::redo::{Stop, Terms};
 use super::report::Report;
-use super::{Recovery, enter};
+use super::{CompareRequest, Recovery, enter};
 use crate::apply::{Questions, written_by};
 use crate::error::{Error, Kind, Result};
 use crate::journal::{View, Window};
 use crate::model::time::Zoneless;
 use crate::model::{Outcome, keywords, words};
-use crate::plan::{self, Policy, Selected, Selector};
+use crate::plan::{self, Policy, Selected, Selection, Selector};
 use crate::postgres::Session;
 
 /// Trying every policy repeats the whole preview for each.
@@ -26,14 +26,7 @@ const TRY_POLICIES_UP_TO: u64 = 50_000;
 
 impl PlanRequest {
     pub fn lock_limit(&self) -> Result<Option<Duration>> {
-        let read = |text: &String| {
-            let limit = humantime::parse_duration(text).ok().filter(|limit| !limit.is_zero());
-            limit.ok_or_else(|| {
-                Error::usage("bad_duration", format!("{text:?} is not a length of time"))
-                    .hint("write it like 500ms, 5s or 2m")
-            })
-        };
-        self.max_lock_time.as_ref().map(read).transpose()
+        self.max_lock_time.as_deref().map(crate::model::time::duration).transpose()
     }
 
     /// Finds what is wrong without looking at the journal, and makes its times exact.
@@ -41,11 +34,21 @@ impl PlanRequest {
         let Self { kind, except, delta, target, start_at, stop_at, map, ddl, set_aside, .. } = self.clone();
         let shared = Self { kind, except, delta, ..Self::default() };
         let of_redo = Self { target, start_at, stop_at, map, ddl, set_aside, ..shared.clone() };
-        if if kind == PlanKind::Redo { self != of_redo } else { of_redo != shared } {
-            return Err(Error::usage("unknown_field", "the request has a field of the other kind of plan")
-        .hint("a redo takes target, except, start_at, stop_at, delta, map, ddl and set_aside; of those an undo takes only except and delta"));
-        } else if kind == PlanKind::Redo && self.target.is_none() {
-            return Err(Error::usage("no_target", "a redo needs a target").hint("name the restored copy with --target"));
+        let select = Selection { table: self.select.table.clone(), ..Selection::default() };
+        let of_repair = Self { kind, select, target: self.target.clone(), map: self.map.clone(), ..Self::default() };
+        let (fits, fields) = match kind {
+            PlanKind::Undo => (of_redo == shared, "of the fields of a redo, an undo takes only except and delta"),
+            PlanKind::Redo => {
+                (self == of_redo, "a redo takes target, except, start_at, stop_at, delta, map, ddl and set_aside")
+            }
+            PlanKind::Repair => (self == of_repair, "a repair takes target, map, and the table of select"),
+        };
+        if !fits {
+            return Err(Error::usage("unknown_field", "the request has a field of another kind of plan").hint(fields));
+        } else if kind != PlanKind::Undo && self.target.is_none() {
+            return Err(
+                Error::usage("no_target", "this kind of plan needs a target").hint("name the copy with --target")
+            );
         }
         self.stop_at = self.stop_at.map(|typed| Stop::parse(&typed, Zoneless::Reject).map(Stop::exact)).transpose()?;
         if kind == PlanKind::Undo && self.select.is_empty() {
@@ -78,7 +81,7 @@ impl Recovery {
     pub fn preview(&self, mut request: PlanRequest, cancel: &CancellationToken) -> Result<Plan> {
         let _turn = enter(&self.previews, cancel)?;
         if let Some(target) = request.target.take() {
-            return self.plan_redo(request, target, cancel);
+            return self.plan_for_target(request, target, cancel);
         }
         let view = self.capture.sync(cancel)?;
         let selected = refusal(self.select(&view, &request, cancel))?;
@@ -107,14 +110,18 @@ impl Recovery {
         self.plans.save(&plan.id, "json", &plan).map(|()| plan)
     }
 
-    fn plan_redo(&self, mut request: PlanRequest, target: String, cancel: &CancellationToken) -> Result<Plan> {
+    fn plan_for_target(&self, mut request: PlanRequest, target: String, cancel: &CancellationToken) -> Result<Plan> {
         request.target = Some(self.targets.place(&target)?);
-        let PlanRequest { start_at, except, delta, map, ddl, set_aside, .. } = request.clone();
-        let mut terms = Terms { target, start_at, except, delta, grain: set_aside, ..Terms::default() };
-        let kept = self.complete_terms(&mut terms, map, ddl, cancel)?;
-        let (id, created_at) = (self.plans.new_id(), Utc::now());
-        let mut judgement =
-            refusal(self.preview_redo(&id, &request, terms, cancel))?.unwrap_or_else(Judgement::of_error);
+        let PlanRequest { kind, select, start_at, except, delta, map, ddl, set_aside, .. } = request.clone();
+        let (id, created_at, mut kept) = (self.plans.new_id(), Utc::now(), None);
+        let judged = if kind == PlanKind::Repair {
+            self.preview_repair(&id, &CompareRequest { target, table: select.table, map }, cancel)
+        } else {
+            let mut terms = Terms { target, start_at, except, delta, grain: set_aside, ..Terms::default() };
+            kept = self.complete_terms(&mut terms, map, ddl, cancel)?;
+            self.preview_redo(&id, &request, terms, cancel)
+        };
+        let mut judgement = refusal(judged)?.unwrap_or_else(Judgement::of_error);
         judgement.warnings.extend(kept);
         let (outcome, selected, policies) = (judgement.outcome(), SelectedWork::default(), Vec::new());
         let plan = Plan { id, created_at, outcome, request, selected, judgement, policies };
@@ -266,8 +273,8 @@ impl Recovery {
     /// Judges the plan anew and writes it as a script to a nameless file.
     pub fn script(&self, id: &str, cancel: &CancellationToken) -> Result<File> {
         let _turn = enter(&self.previews, cancel)?;
-        if self.plan(id)?.request.kind == PlanKind::Redo {
-            return Err(Error::usage("no_script", "a redo has no script")
+        if self.plan(id)?.request.kind != PlanKind::Undo {
+            return Err(Error::usage("no_script", "only an undo has a script")
                 .detail("what it writes depends on what the target accepts at each step")
                 .hint("rehearse it with a dry run"));
         }

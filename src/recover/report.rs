@@ -23,7 +23,7 @@ pub struct Report {
     cascaded: RoaringTreemap,
 }
 
-fn values(shape: &Shape, image: &Image, columns: &[usize]) -> Values {
+pub(super) fn values(shape: &Shape, image: &Image, columns: &[usize]) -> Values {
     let wanted = |(at, _): &(usize, _)| columns.is_empty() || columns.contains(at);
     image
         .iter()
@@ -33,7 +33,7 @@ fn values(shape: &Shape, image: &Image, columns: &[usize]) -> Values {
         .collect()
 }
 
-fn shorten<'a>(sets: impl IntoIterator<Item = Option<&'a mut Values>>) {
+pub(super) fn shorten<'a>(sets: impl IntoIterator<Item = Option<&'a mut Values>>) {
     for value in sets.into_iter().flatten().flat_map(|values| values.values_mut()) {
         if let serde_json::Value::String(text) = value
             && let Some((cut, _)) = text.char_indices().nth(SAMPLE_CHARS)

@@ -1,5 +1,6 @@
 //! Documents as text for a terminal.
 
+mod compare;
 mod finding;
 mod journal;
 mod redo;
@@ -7,9 +8,10 @@ mod rehearsal;
 mod undo;
 
 use chrono::{DateTime, Local, Utc};
+pub use compare::comparison;
 pub use finding::{export, history, log, report, transaction};
 pub use journal::{diagnosis, init, purged, status, verification};
-pub use redo::{follower, followers, point, points, restored, set_aside, settled, skipped};
+pub use redo::{follower, followers, point, points, restored, set_aside, settled, skipped, switchover};
 pub use rehearsal::{junit, rehearsal};
 use serde_json::Value;
 pub use undo::{conflicts, job, jobs, plan, plans, repairs};

@@ -143,8 +143,20 @@ pub fn follower(follower: &Follower) -> String {
         ("Delay", seconds(follower.delay_seconds)),
         ("Lag", format!("{}, {}", seconds(follower.lag_seconds), count(follower.lag_changes, "change"))),
     ];
+    let paired = follower.two_way.iter().flat_map(|settling| {
+        let rules: Vec<_> = settling.on_conflict.iter().chain(&settling.resolver).collect();
+        let counts = follower.collisions.by_name().into_iter().filter(|(_, n)| *n > 0);
+        let counts: Vec<_> = counts.map(|(how, n)| format!("{n} {}", how.replace('_', "-"))).collect();
+        [
+            (
+                "Two-way",
+                format!("collisions go to {}", if rules.is_empty() { "set-aside".into() } else { list(rules) }),
+            ),
+            ("Collisions", if counts.is_empty() { "none".into() } else { list(counts) }),
+        ]
+    });
     let parts = [
-        grid("", fields.map(|(name, text)| vec![name.into(), text])),
+        grid("", fields.into_iter().chain(paired).map(|(name, text)| vec![name.into(), text])),
         section(
             "Leaves out:",
             lines("\n", follower.except.iter().map(|group| keywords::shell_word(&group.to_group()))),
@@ -152,6 +164,18 @@ pub fn follower(follower: &Follower) -> String {
         aside(&follower.set_aside, "SET ASIDE (`walback set-aside list`):"),
     ];
     lines("\n\n", parts.into_iter().chain(stalled(follower)))
+}
+
+pub fn switchover(done: &crate::recover::Switchover) -> String {
+    let Follower { target, lsn, .. } = &done.follower;
+    let verdict =
+        if done.not_ready.is_empty() { "The application can move there, and back." } else { "It is NOT READY." };
+    let title = format!("{target} has caught up to LSN {lsn}, and its sequences are moved on. {verdict}");
+    let not_ready = done.not_ready.iter().map(|problem| format!("NOT READY: {problem}"));
+    lines(
+        "\n\n",
+        [title].into_iter().chain(not_ready).chain(done.warnings.iter().map(|risk| format!("warning: {risk}"))),
+    )
 }
 
 pub fn followers(followers: &[Follower]) -> String {

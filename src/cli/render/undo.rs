@@ -80,6 +80,7 @@ fn findings(judgement: &Judgement, listed_by: &str) -> Vec<String> {
             "NOT UNDONE, as they cannot be reversed:",
             lines("\n", judgement.schema.skipped.iter().map(|step| step.describe())),
         ),
+        super::compare::not_compared(&judgement.not_compared),
         section("Renumbered, with the rows that refer to them:", lines("\n", renumbered)),
         section("Schema conflicts:", lines("\n", objections)),
         section(&format!("Conflicts (`{listed_by}` lists them all):"), lines("\n", groups.chain(sample))),
@@ -103,6 +104,8 @@ pub fn plan(plan: &Plan) -> String {
     let (selected, judgement) = (&plan.selected, &plan.judgement);
     if let Some(work) = &judgement.redo {
         return super::redo::plan(plan, work);
+    } else if plan.request.kind == crate::recover::PlanKind::Repair {
+        return super::compare::plan(plan);
     }
     let Some((first, last)) = selected.first_time.zip(selected.last_time) else { return format!("Plan {}", plan.id) };
     let work = Transactions { count: selected.transactions, xids: selected.xids.clone() };
@@ -147,7 +150,7 @@ pub fn job(job: &Job, shown: Option<&Plan>) -> String {
             let state = if skipping { "is done in part" } else { "is complete" };
             format!("{state}: {rows} repaired in {noun} {}", xids(&job.transactions))
         }
-        (Some(Outcome::Complete), JobKind::DryRun) => format!("wrote {rows} and rolled back: the undo would succeed"),
+        (Some(Outcome::Complete), JobKind::DryRun) => format!("wrote {rows} and rolled back: it would succeed"),
         (Some(Outcome::Complete), JobKind::Preview) => "is complete".into(),
         (Some(Outcome::Partial), _) => format!(
             "stopped part way: {} of {} rows repaired in {noun} {}",
@@ -181,10 +184,10 @@ pub fn plans(plans: &[Plan]) -> String {
             time(plan.created_at),
             word(&plan.outcome),
             plan.judgement.rows.to_string(),
-            plan.request
-                .target
-                .as_ref()
-                .map_or_else(|| plan.request.select.to_group(), |target| format!("redo onto {target}")),
+            plan.request.target.as_ref().map_or_else(
+                || plan.request.select.to_group(),
+                |target| format!("{} onto {target}", word(&plan.request.kind)),
+            ),
         ]
     };
     grid("", [header("PLAN CREATED PREVIEW ROWS SELECTION")].into_iter().chain(plans.iter().map(row)))

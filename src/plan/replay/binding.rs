@@ -51,7 +51,7 @@ pub struct Feed {
     /// The change of type that the target has made ahead of time, or the way back from one that it lacks.
     conversion: Option<Rc<Conversion>>,
     /// It prints in the target as it does in the source.
-    exact: bool,
+    pub exact: bool,
     /// Its value finds the row.
     pub locates: bool,
 }
@@ -305,6 +305,17 @@ impl Binding {
             feeds.flat_map(Feed::sources).for_each(|column| watched[column] = true);
         }
         Self { index, source, route, watched, deltas }
+    }
+
+    /// Whether both sides tell its rows apart by the same key, so that a two-way follower can compare them.
+    pub fn is_compared(&self) -> bool {
+        let is_plain =
+            |shape: &Shape| shape.def.key.as_ref().is_some_and(|key| !key.deferrable) && !shape.key.is_empty();
+        self.landing().is_some_and(|landing| {
+            let fed = |at: &usize| landing.shape.key.iter().any(|to| landing.feeds[*to].direct == Some(*at));
+            let same_key = landing.shape.key.len() == self.source.key.len() && self.source.key.iter().all(fed);
+            same_key && is_plain(&self.source) && is_plain(&landing.shape)
+        })
     }
 
     pub fn landing(&self) -> Option<&Landing> {

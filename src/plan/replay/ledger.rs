@@ -30,6 +30,8 @@ pub enum Misfit {
     Schema,
     /// Another part of its transaction did not fit.
     Transaction,
+    /// The other side of a two-way pair has changed the row too.
+    Collision,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -60,6 +62,12 @@ pub struct Ledger {
     pub followed: BTreeMap<Oid, EventId>,
     /// The tables in which the target may reject what the source accepted.
     pub diverged: BTreeSet<Oid>,
+    /// For a two-way follower: the tables that it has truncated after the other side had written to them, with the
+    /// event before which those writes must therefore go back.
+    #[serde(default)]
+    pub resent: BTreeMap<Oid, EventId>,
+    #[serde(default)]
+    pub collisions: super::Collisions,
 }
 
 impl Ledger {

@@ -5,6 +5,7 @@
 //! each row, which [`crate::apply`] runs as it does for an undo. Nothing here talks to a server.
 
 mod binding;
+mod collision;
 mod coverage;
 mod fold;
 mod later_copy;
@@ -13,10 +14,12 @@ mod map;
 mod naming;
 mod omitted;
 mod position;
+pub mod rivals;
 mod row;
 mod strays;
 
-pub use binding::{Binding, Computed, Landing, Route};
+pub use binding::{Binding, Computed, Feed, Landing, Route};
+pub use collision::{Clash, Collisions, Settling, Sides, Winner, Winners};
 pub use coverage::check_coverage;
 pub use fold::{Context, Fold, Ground, Mode};
 pub use later_copy::LaterCopy;

@@ -56,6 +56,10 @@ pub struct Row {
     pub stray: Option<u32>,
     /// Where the store keeps the ids of the events to apply.
     pub link: u64,
+    /// For a two-way follower: the columns whose later commit wins, with the other side's time; and once it has been
+    /// compared, the target's row and what that is to become.
+    pub contested: Vec<(i16, i64)>,
+    pub compared: Option<(Option<Image>, Option<Image>)>,
 }
 
 /// One change for a table's function.
@@ -162,17 +166,15 @@ impl Row {
         self.computed.clear();
     }
 
-    /// The write, in the target's columns. A cell that is written differs from `current`, whatever the target holds.
-    pub fn verdict(&self, landing: &Landing, converter: &dyn Converter) -> Result<Verdict> {
-        let width = landing.feeds.len();
-        let (mut current, mut target) = (Vec::with_capacity(width), Vec::with_capacity(width));
-        let mut computed = self.computed.iter();
-        for (feed, placement) in landing.feeds.iter().zip(&landing.shape.placements) {
+    /// For each of the target's columns: what it should have had, what it should get, and whether that is written.
+    fn landed(&self, landing: &Landing, converter: &dyn Converter) -> Result<Vec<(Value, Value, bool)>> {
+        let (mut computed, mut cells) = (self.computed.iter(), Vec::with_capacity(landing.feeds.len()));
+        for feed in &landing.feeds {
             let cell = feed.direct.and_then(|at| self.cells.iter().find(|cell| cell.column == at));
             let takes_over = |Computed { inputs, .. }: &Computed| {
                 inputs.iter().any(|(at, _)| self.writes(*at) && (self.had || self.image[*at].is_some()))
             };
-            let (have, want, written) = match (feed.computed.as_ref().map(|own| (own, computed.next())), feed.direct) {
+            cells.push(match (feed.computed.as_ref().map(|own| (own, computed.next())), feed.direct) {
                 (Some((own, Some([have, want]))), direct) if direct.is_none() || takes_over(own) => {
                     (have.clone(), want.clone(), takes_over(own))
                 }
@@ -183,7 +185,27 @@ impl Row {
                     }
                     None => feed.carry(&self.image[at], converter).map(|value| (value.clone(), value, false))?,
                 },
-            };
+            });
+        }
+        Ok(cells)
+    }
+
+    /// The row in the target's columns, before and after.
+    pub fn images(&self, landing: &Landing, converter: &dyn Converter) -> Result<(Option<Image>, Option<Image>)> {
+        let (have, want) = self.landed(landing, converter)?.into_iter().map(|(have, want, _)| (have, want)).unzip();
+        Ok((self.had.then_some(have), self.wanted.then_some(want)))
+    }
+
+    /// The write, in the target's columns. A cell that is written differs from `current`, whatever the target holds.
+    pub fn verdict(&self, landing: &Landing, converter: &dyn Converter) -> Result<Verdict> {
+        if let Some((current, target)) = self.compared.clone() {
+            return Ok(Verdict { current, target, conflicts: Vec::new() });
+        }
+        let width = landing.feeds.len();
+        let (mut current, mut target) = (Vec::with_capacity(width), Vec::with_capacity(width));
+        let columns = landing.feeds.iter().zip(&landing.shape.placements);
+        for ((feed, placement), (have, want, written)) in columns.zip(self.landed(landing, converter)?) {
+            let cell = feed.direct.and_then(|at| self.cells.iter().find(|cell| cell.column == at));
             let is_known = feed.locates || placement.relative && cell.is_some_and(|cell| !cell.absolute);
             current.push(match written {
                 _ if is_known => have,

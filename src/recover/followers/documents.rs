@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::error::{Error, Problem, Result};
-use crate::model::Lsn;
-use crate::plan::replay::MapFile;
+use crate::model::{Lsn, Outcome};
+use crate::plan::replay::{Collisions, MapFile, Settling};
 use crate::plan::{Selection, one_or_many};
 use crate::recover::documents::{groups, map_or_toml};
 use crate::recover::{Ddl, Grain, SetAside, Transactions};
@@ -44,6 +44,24 @@ pub struct FollowerRequest {
     pub ddl: Option<Ddl>,
     #[serde(default)]
     pub set_aside: Grain,
+    /// The target is written too, and has a follower of its own that leads back here.
+    #[serde(default)]
+    pub two_way: bool,
+    /// `[TABLE=]source`, `target`, `latest` or `set-aside`: what settles a collision in two-way following.
+    #[serde(default, deserialize_with = "one_or_many")]
+    pub on_conflict: Vec<String>,
+    /// `TABLE=FUNCTION`, for a function in the target that does.
+    #[serde(default, deserialize_with = "one_or_many")]
+    pub resolver: Vec<String>,
+}
+
+/// In a pair, a change that was left out would collide with whatever comes after it.
+pub(super) fn require_whole_tables(groups: &[Selection]) -> Result<()> {
+    if groups.iter().all(|group| *group == Selection { table: group.table.clone(), ..Selection::default() }) {
+        return Ok(());
+    }
+    Err(Error::usage("bad_two_way", "a two-way follower can leave out only whole tables")
+        .hint("undo bad work on either side instead, which repairs both"))
 }
 
 impl FollowerRequest {
@@ -53,6 +71,16 @@ impl FollowerRequest {
             return Err(Error::usage("bad_load", "a first load copies the source as it is now")
                 .hint("leave out --only-new, --start-at and --map, or else --load"));
         }
+        let bad = |title: &str, hint: &str| Err(Error::usage("bad_two_way", title).hint(hint));
+        if !self.two_way && self.on_conflict.len() + self.resolver.len() > 0 {
+            return bad("only a two-way follower has collisions to settle", "add --two-way");
+        } else if self.two_way && (self.delay.is_some() || self.set_aside == Grain::Transaction) {
+            return bad(
+                "a two-way follower works by rows, and at once",
+                "leave out --delay and --set-aside transaction",
+            );
+        }
+        self.two_way.then(|| require_whole_tables(&self.except)).transpose()?;
         let Some(text) = &self.delay else { return Ok(Duration::ZERO) };
         humantime::parse_duration(text).ok().filter(|delay| delay.as_secs() < 1 << 31).ok_or_else(|| {
             Error::usage("bad_duration", format!("{text:?} is not a length of time"))
@@ -93,6 +121,18 @@ pub struct Follower {
     /// What it leaves out.
     pub except: Vec<Selection>,
     pub set_aside: SetAside,
+    /// Null for a one-way follower.
+    pub two_way: Option<Settling>,
+    pub collisions: Collisions,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Switchover {
+    /// `complete` if the application can move, `partial` if something is `not_ready`.
+    pub outcome: Outcome,
+    pub follower: Follower,
+    pub not_ready: Vec<Problem>,
+    pub warnings: Vec<Problem>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]

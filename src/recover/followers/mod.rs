@@ -2,7 +2,10 @@
 //!
 //! Every change of orders stops the thread first. So once a pause or a skip has returned, nothing gets past it.
 
+mod adding;
 mod documents;
+mod sequences;
+mod switchover;
 mod worker;
 
 use std::collections::BTreeMap;
@@ -14,14 +17,14 @@ use chrono::Utc;
 use tokio_util::sync::CancellationToken;
 
 use super::Recovery;
-use super::redo::{Replay, SetAside, Stop, Terms, check_name, connect, end_at, locate};
+use super::redo::{SetAside, Stop, connect, locate};
 use crate::apply::Questions;
 use crate::error::{Error, Kind, Result};
 use crate::journal::{Window, write_atomically};
-use crate::model::name::{self, Pattern};
+
 use crate::model::time::Zoneless;
 use crate::model::{any_within, words};
-use crate::plan::replay::{Omitted, Reach, check_coverage, check_not_held};
+use crate::plan::replay::{Omitted, check_not_held};
 use crate::plan::{Selection, Selector};
 pub use documents::*;
 use worker::{Orders, Worker};
@@ -113,7 +116,11 @@ impl Recovery {
     }
 
     /// Runs `work` while no follower writes to a target.
-    pub(super) fn without_follower<T>(self: &Arc<Self>, target: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub(in crate::recover) fn without_follower<T>(
+        self: &Arc<Self>,
+        target: &str,
+        work: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
         match self.followers.of_target(target) {
             Some(name) => self.command(&name, |_| work()),
             None => work(),
@@ -152,6 +159,8 @@ impl Recovery {
             only_new: orders.terms.reach.since.is_some(),
             except: orders.terms.except,
             set_aside: SetAside::of(&ledger),
+            two_way: orders.terms.two_way,
+            collisions: ledger.collisions,
         })
     }
 
@@ -162,99 +171,6 @@ impl Recovery {
             .map(|name| self.follower(name))
             .filter(|found| !found.as_ref().is_err_and(|error| error.kind == Kind::NotFound))
             .collect()
-    }
-
-    pub fn add_follower(self: &Arc<Self>, request: FollowerRequest, cancel: &CancellationToken) -> Result<Follower> {
-        let (name, delay) = (request.name.clone(), request.delay()?);
-        check_name("follower", &name)?;
-        let taken = || {
-            Error::refused("name_taken", format!("there is a follower {name} already"))
-                .hint("choose another name, or remove that one")
-        };
-        self.followers.target_of(&name).map_or(Ok(()), |_| Err(taken()))?;
-        let _pin = self.pin(format!("the new follower {name}"));
-        let (view, _) = self.current_view(cancel)?;
-        let pattern = |typed: &String| match &name::parts(typed)?[..] {
-            [part] => Ok(Pattern::of_schema(part)),
-            _ => Err(Error::usage("bad_name", format!("{typed:?} is not a pattern of schemas"))
-                .hint("write it like app or 'tenant_*'")),
-        };
-        let schemas: Vec<Pattern> = request.schema.iter().map(pattern).collect::<Result<_>>()?;
-        for (typed, pattern) in request.schema.iter().zip(&schemas).filter(|(typed, _)| !typed.contains(['*', '?'])) {
-            let known =
-                || view.catalog().objects.current().filter(|object| object.kind == crate::model::ObjectKind::Schema);
-            if !known().any(|schema| pattern.matches(&schema.name, "")) {
-                let hint = words::suggest(
-                    typed,
-                    known().map(|schema| schema.name.as_str()),
-                    "for schemas that do not exist yet, use a pattern such as 'tenant_*'",
-                );
-                return Err(Error::usage("unknown_schema", format!("there is no schema {typed}")).hint(hint));
-            }
-        }
-        let is_placed = self.progress_of(&request.target, cancel)?.is_some();
-        let mut terms = Terms {
-            target: request.target,
-            start_at: request.start_at.or((request.only_new && !is_placed).then(|| "now".into())),
-            except: request.except.into_iter().map(|group| pinned(&view, group)).collect::<Result<_>>()?,
-            delta: request.delta,
-            grain: request.set_aside,
-            reach: Reach { schemas, since: None },
-            ..Terms::default()
-        };
-        self.complete_terms(&mut terms, request.map, request.ddl, cancel)?;
-        if request.load {
-            // Some schemas may need types and functions of others, which the operator must make first.
-            let beside = !request.schema.is_empty() && !is_placed;
-            let file = tempfile::NamedTempFile::new_in(&self.scratch)?;
-            let (target, _) = connect(self, &terms.target, cancel, false)?;
-            (!beside).then(|| self.require_empty(&target)).transpose()?;
-            let dumped = self.dump(file.path(), &request.schema, cancel)?;
-            for key in dumped.left_out.keys() {
-                tracing::warn!("the follower {name} lacks the foreign key {key}, whose parent is excluded");
-            }
-            self.restore(file.path(), dumped, None, (&terms.target, beside), cancel)?;
-        }
-        let (view, _) = self.current_view(cancel)?;
-        if request.only_new {
-            terms.reach.since = Some(view.end());
-            let (session, server) = connect(self, &terms.target, cancel, false)?;
-            terms.reach.since =
-                Some(locate(self, (&session, &server), &view, terms.start_at.as_deref(), false)?.position.next);
-        }
-
-        let _turn = self.followers.commanding.lock().expect("a request panicked");
-        self.followers.target_of(&name).map_or(Ok(()), |_| Err(taken()))?;
-        let mut replay = Replay::open(self, &terms, &view, false, cancel)?;
-        if let Some((other, _)) = self.followers.all().values().find(|(other, _)| other.target_id == replay.progress.id)
-        {
-            return Err(Error::refused("target_busy", format!("the follower {} has that target", other.name))
-                .hint("remove it first"));
-        }
-        let (from, mut questions) = (replay.progress.position.clone(), Questions::new(self.capture.applier(), cancel));
-        let mut groups =
-            terms.except.iter().map(|group| Selector::of_group(&view, group)).collect::<Result<Vec<_>>>()?;
-        check_coverage(&view, (&from, &end_at(&view, &from, None)?.0), &groups, &terms.reach)?;
-        groups
-            .iter_mut()
-            .try_for_each(|group| check_not_held(&view, group, (&from, &replay.ledger), &mut questions).map(drop))?;
-        replay.begin()?;
-        replay.commit()?;
-        let target_id = replay.progress.id.clone();
-        drop(replay);
-        terms.start_at = None;
-        let (created_at, schemas) = (Utc::now(), request.schema);
-        self.install(Orders {
-            name: name.clone(),
-            created_at,
-            terms,
-            schemas,
-            target_id,
-            delay,
-            paused: request.paused,
-            until: None,
-        })?;
-        self.follower(&name)
     }
 
     pub fn pause_follower(self: &Arc<Self>, name: &str, paused: bool) -> Result<Follower> {
@@ -289,10 +205,11 @@ impl Recovery {
                 .hint("name the work with --xid, --since, --table or the like"));
         }
         let matched = self.command(name, |orders| {
+            orders.terms.two_way.as_ref().map(|_| require_whole_tables(std::slice::from_ref(&group))).transpose()?;
             let (view, _) = self.current_view(cancel)?;
             let group = pinned(&view, group)?;
             let progress = match connect(self, &orders.terms.target, cancel, true) {
-                Ok((session, server)) => Some(locate(self, (&session, &server), &view, None, false)?),
+                Ok((session, server)) => Some(locate(self, (&session, &server), &view, &orders.terms)?),
                 Err(error) if error.kind == Kind::Unavailable => self.targets.record(&orders.target_id).map(|record| record.progress),
                 Err(error) => return Err(error),
             };

@@ -44,6 +44,8 @@ pub struct Worker {
     thread: Mutex<Option<JoinHandle<()>>>,
     problem: Mutex<Option<Problem>>,
     arrived: AtomicBool,
+    /// Since when it has got no further, if it has been held up.
+    held_up: Mutex<Option<Instant>>,
 }
 
 /// Stops short of a gap, so that all before it is applied. Fails only once there is no getting any further.
@@ -88,6 +90,7 @@ impl Worker {
 
     fn report(&self, name: &str, error: Option<&Error>) {
         let mut problem = self.problem.lock().expect("a request panicked");
+        self.held_up.lock().expect("a request panicked").take_if(|_| error.is_none());
         let new = error.map(|error| (*error.problem).clone());
         match &new {
             _ if new == *problem => {}
@@ -95,6 +98,21 @@ impl Worker {
             None => tracing::info!("follower {name} goes on"),
         }
         *problem = new;
+    }
+
+    fn is_moving(&self) -> bool {
+        self.held_up.lock().expect("a request panicked").get_or_insert_with(Instant::now).elapsed() < LONGEST_PAUSE
+    }
+
+    /// Applies up to `orders.until` on the caller's thread.
+    pub fn catch_up(recovery: &Recovery, orders: &Orders, cancel: CancellationToken) -> Result<()> {
+        let worker = Self { cancel, ..Self::default() };
+        loop {
+            match worker.follow(recovery, orders) {
+                Err(error) if matches!(error.kind, Kind::Contended | Kind::Stale) && worker.is_moving() => {}
+                done => return done,
+            }
+        }
     }
 
     fn run(&self, recovery: &Recovery, orders: &Orders) {
@@ -106,6 +124,8 @@ impl Worker {
                     .hint("report it with the log of `serve`"))
             };
             match followed.unwrap_or_else(|_| fault()) {
+                // The application of a two-way follower's target often has a row for a moment.
+                Err(error) if matches!(error.kind, Kind::Contended | Kind::Stale) && self.is_moving() => pause = TICK,
                 Err(error) if error.kind != Kind::Cancelled => {
                     pause = if self.problem().is_some() { LONGEST_PAUSE.min(pause * 2) } else { TICK };
                     self.report(&orders.name, Some(&error));
@@ -123,17 +143,18 @@ impl Worker {
             return Err(Error::refused("target_moved", "the target is another database than the follower had")
                 .hint("remove the follower, and add it again"));
         }
+        replay.pairing.iter_mut().for_each(|pairing| pairing.may_go_alone = orders.until.is_some());
         // A crash may have come between the target's commit and our record of it.
         replay.begin()?;
         replay.commit()?;
         let resolve = |view: &View| {
             terms.except.iter().map(|group| Selector::of_standing_group(view, group)).collect::<Result<Vec<_>>>()
         };
-        let (mut groups, mut advanced) = (resolve(&resolved)?, None::<Instant>);
+        let (mut groups, mut advanced, mut is_told) = (resolve(&resolved)?, None::<Instant>, false);
         loop {
             let (started, view) = (Instant::now(), recovery.capture.journal.view());
             if !std::ptr::eq(view.history(), resolved.history()) {
-                (groups, resolved) = (resolve(&view)?, view.clone());
+                (groups, resolved, is_told) = (resolve(&view)?, view.clone(), false);
             }
             let due = match recovery.samples.now() {
                 _ if orders.delay.is_zero() => Some(Stop::Lsn(view.position())),
@@ -160,8 +181,16 @@ impl Worker {
                     return replay.advance_sequences();
                 }
             }
+            if replay.pairing.is_some() && !std::mem::replace(&mut is_told, true) {
+                replay.tell_unfollowed(&groups)?;
+            }
             if advanced.is_none_or(|at| at.elapsed() > SEQUENCES_EVERY) {
-                replay.advance_sequences()?;
+                // Under an application that draws on it, a sequence cannot be moved safely.
+                if replay.pairing.is_some() {
+                    replay.session.run("")?
+                } else {
+                    replay.advance_sequences()?
+                }
                 advanced = Some(Instant::now());
             }
             self.report(&orders.name, None);

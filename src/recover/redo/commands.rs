@@ -15,7 +15,7 @@ use crate::apply::{self, mapped, target};
 use crate::capture::State;
 use crate::error::{Error, Result};
 use crate::journal::{Entry, TableCopy, View};
-use crate::model::{EventId, Note, Oid, Op, Retyping, SchemaChange, Transaction, any_within, keywords};
+use crate::model::{EventId, Note, Oid, Op, Relay, Retyping, SchemaChange, Transaction, any_within, keywords};
 use crate::plan::replay::{Call, Ground, LaterCopy, Ledger, Misfit, Reason, Route};
 use crate::plan::schema::Command;
 
@@ -67,6 +67,7 @@ impl Replay<'_> {
 
     fn pieces(&mut self, entry: &Entry, ledger: &mut Ledger) -> Result<()> {
         let (txn, is_held) = (&entry.txn, self.progress.position.held.contains(&entry.txn.xid));
+        let is_held = is_held || self.pairing.is_some() && txn.is_from_peer();
         let (mut from, mut truncated) = (txn.events.start, Vec::new());
         for (at, (id, note)) in txn.notes.iter().enumerate() {
             let rows = from..*id;
@@ -93,12 +94,20 @@ impl Replay<'_> {
                 Note::Truncate(table) => {
                     self.rows_between(entry, rows, ledger)?;
                     self.note_tables([*table], *id, ledger);
-                    truncated.extend((!is_held && ledger.took(*id, 0)).then_some(*table));
+                    let rivals = self.pairing.as_ref().map(|pairing| &pairing.rivals);
+                    if !is_held
+                        && ledger.took(*id, 0)
+                        && !rivals.is_some_and(|rivals| rivals.is_truncated_after(*table, *id))
+                    {
+                        truncated.push(*table);
+                        let written = rivals.filter(|rivals| rivals.is_written_after(*table, *id));
+                        ledger.resent.extend(written.map(|rivals| (*table, rivals.scanned)));
+                    }
                     if !matches!(txn.notes.get(at + 1), Some((next, Note::Truncate(_))) if *next == id + 1) {
                         self.truncate(txn, &std::mem::take(&mut truncated), ledger)?;
                     }
                 }
-                Note::Undo(_) | Note::Label(_) => continue,
+                Note::Undo(_) | Note::Label(_) | Note::Peer(_) => continue,
             }
             from = id + 1;
         }
@@ -115,7 +124,9 @@ impl Replay<'_> {
     }
 
     fn rows_between(&mut self, entry: &Entry, events: Range<EventId>, ledger: &mut Ledger) -> Result<()> {
-        let notes = entry.txn.notes.iter().filter(|(id, _)| events.contains(id)).count() as u64;
+        let is_rowless =
+            |(id, note): &&(EventId, Note)| events.contains(id) && !matches!(note, Note::Peer(Relay::Row(_)));
+        let notes = entry.txn.notes.iter().filter(is_rowless).count() as u64;
         if events.end - events.start > notes {
             self.apply(&Work::Live(std::slice::from_ref(entry), events), ledger)?;
         }

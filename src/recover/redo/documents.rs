@@ -7,7 +7,7 @@ use utoipa::ToSchema;
 use crate::error::{Error, Result};
 use crate::model::time::{self, Zoneless};
 use crate::model::{Lsn, Op, Transaction, Xid};
-use crate::plan::replay::{MapFile, Reach, Reason};
+use crate::plan::replay::{MapFile, Reach, Reason, Settling};
 use crate::plan::{Selection, one_or_many};
 use crate::recover::{Transactions, Values};
 
@@ -43,6 +43,7 @@ pub struct Terms {
     pub ddl: Ddl,
     pub grain: Grain,
     pub reach: Reach,
+    pub two_way: Option<Settling>,
 }
 
 /// The last transaction to apply.

@@ -67,7 +67,7 @@ impl Recovery {
     ) -> Result<Judgement> {
         let (session, server) = start::connect(self, &terms.target, cancel, false)?;
         let (view, stale) = self.current_view(cancel)?;
-        let progress = start::locate(self, (&session, &server), &view, terms.start_at.as_deref(), terms.is_whole())?;
+        let progress = start::locate(self, (&session, &server), &view, &terms)?;
         let (from, mut ledger) = (progress.position.clone(), self.targets.ledger(&progress)?);
         Source::deltas(&view, &terms)?;
         session.run("begin read only")?;

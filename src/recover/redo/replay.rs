@@ -12,14 +12,17 @@ use tokio_util::sync::CancellationToken;
 
 use super::bindings::{Binder, Bindings};
 use super::documents::{Ddl, Stop, Terms};
+use super::pairing::Pairing;
 use super::rows::Work;
 use super::start;
 use super::targets::{Progress, Record};
 use crate::apply::{Conversions, Stage, target};
 use crate::error::{Error, Result};
 use crate::journal::{Entry, View, Window};
-use crate::model::{ChangeSet, EventId, Lsn, Note, ObjectId, ObjectKind, Oid, Transaction, name};
-use crate::plan::replay::{Context, Fold, Ledger, Mapping, Mode, Naming, Omitted, Position, Strays, shapes_since};
+use crate::model::{ChangeSet, EventId, Lsn, Note, ObjectId, ObjectKind, Oid, Relay, Transaction, name};
+use crate::plan::replay::{
+    Context, Fold, Ledger, Mapping, Mode, Naming, Omitted, Position, Strays, Winners, shapes_since,
+};
 use crate::plan::{self, Converter, Selected, Shapes};
 use crate::postgres::Session;
 use crate::recover::Recovery;
@@ -28,6 +31,8 @@ use crate::recover::Recovery;
 const BATCH_TRANSACTIONS: usize = 20_000;
 const BATCH_EVENTS: u64 = 200_000;
 const BATCH_BYTES: u64 = 32 << 20;
+/// The application waits for the rows of a two-way follower's batch.
+const PAIRED_EVENTS: u64 = 5000;
 /// Batches that had to be small share a commit for this long.
 const COMMIT_EVERY: Duration = Duration::from_millis(200);
 /// The source as the target's position finds it.
@@ -55,6 +60,7 @@ pub struct Replay<'a> {
     /// `None` until they have been found again in the journal.
     pub strays: Option<Strays>,
     pub stage: Stage,
+    pub pairing: Option<Pairing>,
     /// As the target has committed them.
     stored: (Position, Ledger),
     open_since: Option<Instant>,
@@ -130,7 +136,7 @@ impl<'a> Replay<'a> {
         cancel: &CancellationToken,
     ) -> Result<Self> {
         let (session, server) = start::connect(recovery, &terms.target, cancel, true)?;
-        let progress = start::locate(recovery, (&session, &server), view, terms.start_at.as_deref(), terms.is_whole())?;
+        let progress = start::locate(recovery, (&session, &server), view, terms)?;
         let ledger = recovery.targets.ledger(&progress)?;
         target::learn_to_describe(&session)?;
         let converter: Rc<dyn Converter> =
@@ -141,9 +147,10 @@ impl<'a> Replay<'a> {
             mapping: Mapping::resolve(view.catalog(), &terms.map)?,
             deltas: Source::deltas(view, terms)?,
         };
-        Ok(Self {
+        let mut replay = Self {
             recovery,
             terms,
+            pairing: None,
             cancel: cancel.clone(),
             session,
             dry,
@@ -159,7 +166,8 @@ impl<'a> Replay<'a> {
             open_since: None,
             has_committed: false,
             batch_size: BATCH_TRANSACTIONS,
-        })
+        };
+        replay.pair(terms.two_way.as_ref()).map(|()| replay)
     }
 
     pub fn begin(&mut self) -> Result<()> {
@@ -183,6 +191,7 @@ impl<'a> Replay<'a> {
         if self.dry || self.open_since.take().is_none() {
             return Ok(());
         }
+        self.mark()?;
         let targets = &self.recovery.targets;
         let is_borrowed = self.progress.ledger.as_ref().is_some_and(|name| !name.starts_with(&self.progress.id));
         let is_new = self.ledger != self.stored.1;
@@ -240,18 +249,22 @@ impl<'a> Replay<'a> {
         let naming = self.source.naming(self.terms, ledger, None);
         let mut ground =
             Binder { session: &self.session, naming, deltas: &self.source.deltas, known: &mut self.bindings };
-        let mut context = Context { shapes, ground: &mut ground, strays };
+        let rivals = self.pairing.as_mut().map(|pairing| &mut pairing.rivals);
+        let mut context = Context { shapes, ground: &mut ground, strays, rivals };
         for entry in
             self.source.latest.entries(Window { events: first..end, ..Window::default() })?.take_while(|_| first < end)
         {
             let entry = entry?;
             let events = &entry.txn.events;
-            roots.extend(
-                entry.txn.tables().filter(|_| crate::model::any_within(&ids, events)).map(|table| shapes.root(table)),
-            );
+            let noted = entry.txn.notes.iter().filter_map(|(_, note)| match note {
+                Note::Peer(Relay::Row(row)) => Some(row.table),
+                _ => None,
+            });
+            let tables: Vec<Oid> = entry.txn.tables().chain(noted).map(|table| shapes.root(table)).collect();
+            roots.extend(tables.iter().filter(|_| crate::model::any_within(&ids, events)));
             if self.cancel.is_cancelled() {
                 return Err(Error::cancelled());
-            } else if entry.txn.tables().any(|table| roots.contains(&shapes.root(table))) {
+            } else if tables.iter().any(|table| roots.contains(table)) {
                 fold.take(&mut context, &entry, events.start..events.end.min(end), false)?;
             }
         }
@@ -282,6 +295,9 @@ impl<'a> Replay<'a> {
         } else if !std::ptr::eq(view.history(), self.source.latest.history()) {
             self.source.mapping = Mapping::resolve(view.catalog(), &self.terms.map)?;
             self.source.deltas.extend(Source::deltas(view, self.terms).unwrap_or_default());
+            if let Some((pairing, settling)) = self.pairing.as_mut().zip(self.terms.two_way.as_ref()) {
+                pairing.winners = Winners::resolve(view.catalog(), settling)?;
+            }
         }
         self.source.latest = view.clone();
         self.recovery.complete_omitted(&mut omitted, view, self.terms, &self.ledger, &events)?;
@@ -289,7 +305,8 @@ impl<'a> Replay<'a> {
             (view.entries(Window { events, ..Window::default() })?, VecDeque::<Entry>::new());
         loop {
             let (mut count, mut size, mut bytes) = (0, 0, 0);
-            while count < self.batch_size && size < BATCH_EVENTS && bytes < BATCH_BYTES {
+            let most = if self.pairing.is_some() { PAIRED_EVENTS } else { BATCH_EVENTS };
+            while count < self.batch_size && size < most && bytes < BATCH_BYTES {
                 if count == waiting.len() {
                     let Some(entry) = entries.next() else { break };
                     waiting.push_back(entry?);
@@ -305,7 +322,16 @@ impl<'a> Replay<'a> {
             if count == 0 {
                 return self.commit();
             }
-            match self.batch(&waiting.make_contiguous()[..count], &omitted)? {
+            let batch = &waiting.make_contiguous()[..count];
+            let takes_turn = self.pairing.is_some() && batch.iter().any(|entry| self.has_work(&entry.txn));
+            if takes_turn {
+                self.commit().and_then(|()| self.take_turn(&Default::default()))?;
+            }
+            let fewer = self.batch(batch, &omitted)?;
+            if takes_turn {
+                self.commit().and_then(|()| self.end_turn())?;
+            }
+            match fewer {
                 Some(fewer) => self.batch_size = fewer,
                 None => {
                     waiting.drain(..count);
@@ -375,7 +401,7 @@ impl<'a> Replay<'a> {
                     .map(|path| (path, next.to_string())),
             );
         }
-        target::advance_sequences(&self.session, &positions)
+        target::advance_sequences(&self.session, &positions, self.pairing.is_some())
     }
 }
 

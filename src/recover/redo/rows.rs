@@ -11,12 +11,13 @@ use roaring::{RoaringBitmap, RoaringTreemap};
 
 use super::bindings::{Binder, Bindings};
 use super::documents::Grain;
+use super::reconcile::Reconciled;
 use super::replay::Replay;
-use crate::apply::{Locking, Repairs, Table, Violation, mapped, target};
+use crate::apply::{Locking, Repairs, Table, Violation, mapped, paired, target};
 use crate::error::{Error, Kind, Result};
 use crate::journal::{Entry, Window};
 use crate::model::{Catalog, ChangeSet, EventId, Oid, any_within};
-use crate::plan::replay::{Binding, Context, Fold, LaterCopy, Ledger, Misfit, Mode, Reason, Route, Strays};
+use crate::plan::replay::{Binding, Context, Fold, LaterCopy, Ledger, Misfit, Mode, Reason, Route, Strays, Winner};
 use crate::plan::{ConflictKind, Converter, RowId, Verdict};
 use crate::postgres::Session;
 
@@ -24,6 +25,8 @@ use crate::postgres::Session;
 const CHUNK: usize = 500;
 /// Attempts to find the rows behind an error in one transaction. Whatever has not been cleared by then is blamed.
 const SEARCHES: usize = 400;
+/// Attempts of a two-way follower at one transaction whose rows the application is using.
+const LOCK_TRIES: u32 = 5;
 
 pub enum Work<'a> {
     /// Whole transactions, or some events of one.
@@ -84,6 +87,11 @@ fn is_rejection(error: &Error) -> bool {
         || error.kind == Kind::Failed && classes.iter().any(|class| error.is_state(class))
 }
 
+/// The application took a key or a unique value between our look and our write. The next look will see it.
+fn overtaken() -> Error {
+    Error::new(Kind::Contended, "locked", "the application is writing the same rows")
+}
+
 fn blame(fold: &mut Fold, rows: &RoaringBitmap, reason: Reason, certain: bool) -> Result<Blame> {
     let mut events = RoaringTreemap::new();
     for id in rows {
@@ -115,7 +123,9 @@ impl Replay<'_> {
         let mut ground =
             Binder { session: &self.session, naming, deltas: &self.source.deltas, known: &mut self.bindings };
         let strays = self.strays.as_mut().expect("just recalled");
-        let mut context = Context { shapes: &self.source.shapes, ground: &mut ground, strays };
+        let rivals =
+            self.pairing.as_mut().map(|pairing| &mut pairing.rivals).filter(|_| matches!(work, Work::Live(..)));
+        let mut context = Context { shapes: &self.source.shapes, ground: &mut ground, strays, rivals };
         if let Work::Values { binding, leaf, copy, columns, .. } = work {
             copy.rows(&self.recovery.scratch, &mut |image| {
                 fold.take_values(&mut context, binding, *leaf, &image, columns)
@@ -138,7 +148,8 @@ impl Replay<'_> {
             Binder { session: &self.session, naming, deltas: &self.source.deltas, known: &mut self.bindings };
         let mut none = Strays::new(&self.recovery.scratch);
         let strays = self.strays.as_mut().unwrap_or(&mut none);
-        let found = fold.orphans(&mut Context { shapes: &self.source.shapes, ground: &mut ground, strays })?;
+        let rivals = self.pairing.as_mut().map(|pairing| &mut pairing.rivals);
+        let found = fold.orphans(&mut Context { shapes: &self.source.shapes, ground: &mut ground, strays, rivals })?;
         found.into_iter().map(|(reason, rows)| blame(fold, &rows, reason, false)).collect()
     }
 
@@ -150,6 +161,7 @@ impl Replay<'_> {
         let whole = self.terms.grain == Grain::Transaction
             && !matches!(work, Work::Live([only], part) if only.txn.events != *part);
         self.bindings.forget_counts();
+        let mut tries = 0;
         loop {
             let mut fold = self.fold(work, ledger)?;
             if self.bindings.answer(&self.session)? {
@@ -172,6 +184,13 @@ impl Replay<'_> {
             if blames.is_empty() {
                 blames = match self.attempt(&mut fold, work)? {
                     Ok(blames) => blames,
+                    Err((_, error)) if error.kind == Kind::Contended && entries.len() > 1 => {
+                        return Ok(Some(entries.len() / 2));
+                    }
+                    Err((_, error)) if error.kind == Kind::Contended && tries < LOCK_TRIES => {
+                        tries += 1;
+                        continue;
+                    }
                     Err((_, error)) if !is_rejection(&error) || matches!(work, Work::Values { .. }) => {
                         return Err(error);
                     }
@@ -180,6 +199,7 @@ impl Replay<'_> {
                 };
             }
             let Some(first) = blames.first() else {
+                fold.collided.values().for_each(|winner| fold.ledger.collisions.add(winner.as_ref()));
                 *ledger = match (work, &mut self.strays) {
                     (Work::Live(..), Some(strays)) => fold.settle(strays)?,
                     _ => fold.ledger,
@@ -196,6 +216,8 @@ impl Replay<'_> {
                 return Ok(cut(blames.iter().filter_map(|blame| blame.events.min()).min().unwrap_or_default()));
             }
             let known = ledger.pending();
+            let for_a_person = fold.collided.values().flatten().filter(|winner| **winner == Winner::Person);
+            for_a_person.for_each(|winner| ledger.collisions.add(Some(winner)));
             for Blame { reason, events, .. } in &blames {
                 let changes = ledger.aside_for(reason);
                 match work {
@@ -242,8 +264,18 @@ impl Replay<'_> {
             Err(error) => Err((Part::Calls, error)),
             Ok(()) => self.write(fold, work, &rows, true, &mut wrote).map_err(|error| (Part::Rows, error)),
         };
+        let is_shared = self.pairing.is_some();
+        let done = done.map_err(|(part, error)| match is_shared && error.is_state("23505") && part == Part::Rows {
+            true => (part, overtaken()),
+            false => (part, error),
+        });
         match &done {
-            Err((_, error)) if !matches!(error.kind, Kind::Failed | Kind::Refused) => return Err(error.clone()),
+            Err((_, error))
+                if !matches!(error.kind, Kind::Failed | Kind::Refused)
+                    && !(is_shared && error.kind == Kind::Contended) =>
+            {
+                return Err(error.clone());
+            }
             Ok(blames) if blames.is_empty() || !wrote => self.session.run("release walback_batch")?,
             _ => {
                 self.session.run("rollback to walback_batch; release walback_batch")?;
@@ -358,7 +390,7 @@ impl Replay<'_> {
             fold.rows.iter().map(|(binding, rows)| (fold.bindings[binding].clone(), rows & some)).collect();
         waiting.retain(|(_, rows)| !rows.is_empty());
         while !waiting.is_empty() {
-            let (mut by_table, mut rows) = (BTreeMap::new(), RoaringBitmap::new());
+            let (mut by_table, mut rows, mut compared) = (BTreeMap::new(), RoaringBitmap::new(), Reconciled::default());
             for (binding, own) in std::mem::take(&mut waiting) {
                 let shape = binding.landing().expect("it has rows").shape.clone();
                 if by_table.contains_key(&shape.oid) {
@@ -369,11 +401,19 @@ impl Replay<'_> {
                     target::shelter_sequences(&self.session, Some(shape.oid))?;
                 }
                 self.compute(fold, &binding, &own)?;
+                if self.pairing.is_some() && binding.is_compared() && !matches!(work, Work::Values { .. }) {
+                    let end = if let Work::Live(_, events) = work { Some(events.end) } else { None };
+                    self.reconcile(fold, &binding, (&own, end), &mut compared)?;
+                }
                 self.stage
                     .tables
                     .retain(|oid, table| *oid != shape.oid || std::sync::Arc::ptr_eq(&table.shape, &shape));
                 by_table.insert(shape.oid, binding);
                 rows |= own;
+            }
+            if !compared.for_a_person.is_empty() {
+                let collided = compared.for_a_person.into_iter();
+                return collided.map(|(reason, id)| blame(fold, &RoaringBitmap::from([id]), reason, true)).collect();
             }
             let blames = self.examine(fold, work, &by_table, &rows, checked)?;
             if blames.is_empty() {
@@ -383,7 +423,9 @@ impl Replay<'_> {
                 }
                 *wrote = true;
                 self.stage.write(&self.session)?;
-                if checked && !self.dry {
+                paired::relay(&self.session, &compared.notes)?;
+                // A sequence that moved past the other side's values might no longer keep out of their way.
+                if checked && !self.dry && self.pairing.is_none() {
                     self.stage.advance_sequences(&self.session)?;
                 }
             }
@@ -438,6 +480,9 @@ impl Replay<'_> {
     }
 
     fn violated(&self, fold: &mut Fold, binding: &Binding, violation: &Violation) -> Result<Blame> {
+        if violation.on_key && self.pairing.is_some() && binding.is_compared() {
+            return Err(overtaken());
+        }
         let (own, other) = violation.tables;
         let is_growing = |table: Oid| {
             self.stage.tables.get(&table).is_none_or(|table| {

@@ -12,7 +12,7 @@ use super::rows::Work;
 use super::targets::Record;
 use crate::error::{Error, Result};
 use crate::journal::{Entry, Event, View, Window};
-use crate::model::{EventId, Image, Note, Op, Outcome, any_within, name, text, words};
+use crate::model::{EventId, Image, Note, Op, Outcome, Relay, any_within, name, text, words};
 use crate::plan::replay::Ledger;
 use crate::recover::{Page, Recovery, bad_cursor};
 
@@ -58,6 +58,14 @@ fn describe(view: &View, place: &str, ledger: &Ledger, entry: &Entry, (id, event
                 .take_while(|_| ledger.aside.iter().all(|(_, changes)| !changes.has(id)))
                 .map(|column| column.name.clone())
                 .collect();
+        }
+        (_, Some((_, Note::Peer(Relay::Row(row))))) => {
+            let top = view.catalog().versions_from(row.table, id).first();
+            let names = || top.iter().flat_map(|top| &top.def.columns).filter(|c| !c.generated).map(|c| c.name.clone());
+            let named = |image: Image| names().zip(image.iter().map(|value| text(value).into())).collect();
+            let (before, after) = row.change();
+            (change.op, change.table) = (Op::of(&before, &after), Some(view.catalog().name(row.table)));
+            (change.before, change.after) = (before.map(named), after.map(named));
         }
         (_, Some((_, Note::Truncate(table)))) => {
             (change.op, change.table) = (Op::Truncate, Some(view.catalog().name(*table)))
@@ -181,6 +189,9 @@ impl Recovery {
             let view = self.capture.journal.view();
             let mut replay = Replay::open(self, &record.terms, &view, false, cancel)?;
             let (ids, before) = (chosen(&view, &replay.ledger, choice)?, replay.ledger.pending().ids().len());
+            if !discard {
+                replay.take_turn(&ids)?;
+            }
             replay.begin()?;
             if discard {
                 let given_up = replay.ledger.withdraw(&ids);
@@ -189,7 +200,7 @@ impl Recovery {
                 replay.retry(&view, &ids)?;
             }
             replay.commit()?;
-            replay.advance_sequences()?;
+            replay.pairing.is_none().then(|| replay.advance_sequences()).transpose()?;
             let set_aside = SetAside::of(&replay.ledger);
             let outcome = if discard || set_aside.changes == 0 { Outcome::Complete } else { Outcome::Partial };
             Ok(AsideOutcome {
@@ -213,13 +224,14 @@ impl Replay<'_> {
         let mut rows = ids.clone();
         for entry in holders(view, ids)? {
             let txn = entry?.txn;
-            for (id, note) in txn.notes.iter().filter(|(id, _)| rows.remove(*id)) {
+            for (id, note) in txn.notes.iter().filter(|(id, note)| !matches!(note, Note::Peer(_)) && rows.remove(*id)) {
                 let Note::Schema(change) = note else { continue };
                 let mut ledger = self.ledger.clone();
                 ledger.withdraw(&[*id].into_iter().collect());
                 self.command(&txn, *id, change, &mut ledger)?;
                 self.ledger = ledger;
                 self.commit()?;
+                self.pairing.iter_mut().for_each(|pairing| pairing.is_writing = true);
                 self.begin()?;
                 self.rebind()?;
             }

@@ -23,7 +23,7 @@ use crate::postgres::Session;
 use crate::recover::Recovery;
 
 /// One run or follower at a time writes to a target, even one whose `serve` has died. The bytes spell "walredo".
-const ADVISORY_KEY: i64 = 0x77_61_6c_72_65_64_6f;
+pub const ADVISORY_KEY: i64 = 0x77_61_6c_72_65_64_6f;
 
 /// Connects to a target that is not the source. With `exclusive`, nobody else is applying to it.
 pub fn connect(
@@ -102,21 +102,21 @@ fn position_at(view: &View, lsn: Lsn) -> Result<Position> {
         .hint("check the start, and with `walback status` that capture is running"))
 }
 
-/// `whole` says that the target should have the source's tables under their own names.
 pub fn locate(
     recovery: &Recovery,
     (session, server): (&Session, &Server),
     view: &View,
-    start_at: Option<&str>,
-    whole: bool,
+    terms: &Terms,
 ) -> Result<Progress> {
-    let identity = view.identity();
+    let (identity, start_at, whole) = (view.identity(), terms.start_at.as_deref(), terms.is_whole());
     let fresh = |position| Progress::new(identity, server, position, start_at.map(str::to_owned));
     let known: Option<Progress> = target::read_progress(session)?;
     let known = match known {
         Some(own) if own.journal == identity.id => Some(own),
         other => match (switch_point(recovery, session, server)?, other) {
             (Some(lsn), _) => Some(Progress { started: None, ..fresh(position_at(view, lsn)?) }),
+            // Either side of a pair may once have been a copy of a third database.
+            (None, Some(_)) if terms.two_way.is_some() && start_at.is_some() => None,
             (None, Some(other)) if other.source != (identity.system.clone(), identity.database_oid) => {
                 return Err(another_database(format!(
                     "it came from {} (OID {}, system {})",

@@ -32,6 +32,7 @@ pub struct Progress {
     pub time: Option<DateTime<Utc>>,
     /// The file with its ledger, unless that is empty.
     pub ledger: Option<String>,
+    pub two_way: Option<super::pairing::TwoWay>,
 }
 
 impl Progress {
@@ -46,6 +47,7 @@ impl Progress {
             position,
             time: None,
             ledger: None,
+            two_way: None,
         }
     }
 }

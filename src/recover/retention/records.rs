@@ -38,6 +38,8 @@ impl Recovery {
                 scrub(&mut job.judgement).then(|| self.jobs.shelf.save(&id, "json", &job)).transpose()?;
             }
         }
-        unrun.iter().try_for_each(|id| self.plans.remove(id, &["json", "selection", "backup", "redo"]))
+        unrun
+            .iter()
+            .try_for_each(|id| self.plans.remove(id, &["json", "selection", "backup", "redo", "repair", "rows"]))
     }
 }

@@ -7,6 +7,7 @@
 
 mod lookup;
 mod obstacles;
+mod paired;
 mod references;
 
 use std::collections::BTreeMap;
@@ -20,9 +21,11 @@ use rustc_hash::FxHashMap;
 
 use crate::error::Result;
 use crate::journal::Entry;
-use crate::model::{ChangeSet, EventId, Image, Note, Oid, Op, Transaction, Xid};
+use crate::model::{ChangeSet, EventId, Image, Note, Oid, Op, Relay, Transaction, Xid};
 use crate::plan::replay::binding::{Binding, Route};
+use crate::plan::replay::collision::Winner;
 use crate::plan::replay::ledger::{Ledger, Misfit, Reason};
+use crate::plan::replay::rivals::Rivals;
 use crate::plan::replay::row::{Call, Lot, Row};
 use crate::plan::replay::strays::{Identity, Strays};
 use crate::plan::shape::{Following, Shape};
@@ -45,6 +48,8 @@ pub struct Context<'a> {
     pub shapes: &'a Shapes,
     pub ground: &'a mut dyn Ground,
     pub strays: &'a mut Strays,
+    /// For a two-way follower.
+    pub rivals: Option<&'a mut Rivals>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -89,6 +94,8 @@ pub struct Fold {
     pub hazard: Option<Xid>,
     /// Whether it has set anything aside.
     pub found_misfits: bool,
+    /// The rows that collided, with what settled each; `None` for its delta columns.
+    pub collided: BTreeMap<RowId, Option<Winner>>,
 }
 
 /// Keeps a deleted row apart from the one that has its key now.
@@ -111,6 +118,7 @@ impl Fold {
             calls: Store::new(scratch),
             claims: HashFile::new(scratch.into(), 4 << 20),
             found_misfits: false,
+            collided: BTreeMap::new(),
             ledger,
             mode,
             retried,
@@ -142,9 +150,16 @@ impl Fold {
     /// Folds some of a transaction's events. With `held`, the target has that transaction already.
     pub fn take(&mut self, cx: &mut Context, entry: &Entry, events: Range<EventId>, held: bool) -> Result<()> {
         let base = if held || self.mode == Mode::Past { Lot::Done } else { Lot::Apply };
+        let is_peer = cx.rivals.is_some() && entry.txn.is_from_peer();
         for item in cx.shapes.items_within(entry, events) {
             match item? {
+                Item::Step(step) if cx.rivals.is_some() => {
+                    if let Some(base) = self.paired_step(cx, &step, is_peer, base)? {
+                        self.step(cx, &step, &entry.txn, base)?;
+                    }
+                }
                 Item::Step(step) => self.step(cx, &step, &entry.txn, base)?,
+                Item::Unreadable { .. } if is_peer => {}
                 Item::Unreadable { id, table, why, .. } => {
                     let catalog = cx.shapes.view.catalog();
                     let is_ours = catalog.versions(table).iter().any(|version| version.def.membership.is_some());
@@ -162,11 +177,11 @@ impl Fold {
                         _ => {}
                     }
                 }
-                Item::Note(at) => {
-                    if let (id, Note::Truncate(table)) = &entry.txn.notes[at] {
-                        self.truncate(*table, self.lot(*id, None, base))?;
-                    }
-                }
+                Item::Note(at) => match &entry.txn.notes[at] {
+                    (id, Note::Truncate(table)) => self.truncate(*table, self.lot(*id, None, base))?,
+                    (id, Note::Peer(Relay::Row(row))) if is_peer => self.standing(cx, *id, row, base)?,
+                    _ => {}
+                },
                 Item::Doomed { .. } => {}
             }
         }

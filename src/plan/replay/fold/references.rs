@@ -51,6 +51,9 @@ impl Fold {
         let mut found = Vec::new();
         for (binding, rows) in self.rows.clone() {
             let source = self.bindings[&binding].source.clone();
+            if cx.rivals.is_some() && self.bindings[&binding].is_compared() {
+                continue;
+            }
             for reference in &self.table(cx.shapes, &source).references {
                 let Some(above) = cx.shapes.shape(reference.parent) else { continue };
                 let parent = self.table(cx.shapes, &above);

@@ -1,0 +1,51 @@
+//! What a two-way follower says in its target's WAL, for the follower that runs the other way.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Image, Oid};
+
+/// The origin under which a transaction with a [`Relay::Mark`] is journaled.
+pub const PEER_ORIGIN: &str = "walback";
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Relay {
+    /// The transaction came from the other side, and is not to be sent back.
+    Mark,
+    /// Its rows in this table were compared before they were written, in all columns but these.
+    Table {
+        table: Oid,
+        unfed: Vec<i16>,
+    },
+    Row(Box<Standing>),
+}
+
+/// A row that was not as the other side expected, or that did not take all of its change. The difference between the
+/// two images replaces whatever this side has yet to send of that row.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Standing {
+    /// The top of its partition tree, and the table that holds it if any does.
+    pub table: Oid,
+    pub leaf: Oid,
+    /// The stored columns as the other side has them. If it has no such row, only the key counts.
+    pub there: Vec<Option<String>>,
+    pub is_there: bool,
+    pub here: Option<Vec<Option<String>>>,
+    /// The columns that go to the later commit, or 0 for the row as a whole, with the other side's time in microseconds.
+    pub contested: Vec<(i16, i64)>,
+}
+
+pub fn image(texts: &[Option<String>]) -> Image {
+    texts.iter().map(|text| text.clone().map(Into::into)).collect()
+}
+
+impl Standing {
+    /// Before and after, as a change for the other side.
+    pub fn change(&self) -> (Option<Image>, Option<Image>) {
+        (self.is_there.then(|| image(&self.there)), self.here.as_deref().map(image))
+    }
+
+    pub fn agrees(&self) -> bool {
+        self.here.as_ref() == self.is_there.then_some(&self.there)
+    }
+}

@@ -1,0 +1,78 @@
+//! Finds the sequences that could give both sides of a pair the same value.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use crate::error::{Error, Result};
+use crate::model::name::literal;
+use crate::model::words;
+use crate::postgres::Session;
+
+/// Left between a sequence and its new place, for what is drawn before the remedy is run.
+const HEADROOM: i128 = 1000;
+
+#[derive(Deserialize)]
+struct Sequence {
+    next: i128,
+    step: i128,
+    last: i128,
+}
+
+/// By their quoted names. `schema` is where the session has our functions.
+fn read(session: &Session, schema: &str) -> Result<BTreeMap<String, Sequence>> {
+    let sql = format!(
+        "select coalesce(json_object_agg(name, json_build_object('next', next, 'step', seqincrement,
+                  'last', case when seqincrement > 0 then seqmax else seqmin end)), '{{}}')::text
+         from (select oid::regclass::text as name, {schema}.position(oid)::numeric as next, s.* from pg_class join pg_sequence s on seqrelid = oid
+               where relpersistence = 'p' offset 0) s where next is not null"
+    );
+    session.json(&sql, &[])
+}
+
+fn gcd(a: i128, b: i128) -> i128 {
+    if b == 0 { a.abs() } else { gcd(b, a % b) }
+}
+
+impl Sequence {
+    fn can_meet(&self, other: &Self) -> bool {
+        let span = |own: &Self| (own.next.min(own.last), own.next.max(own.last));
+        let ((low, high), (other_low, other_high)) = (span(self), span(other));
+        low <= other_high && other_low <= high && (self.next - other.next) % gcd(self.step, other.step) == 0
+    }
+}
+
+/// `places` name the source and the target. Both sides give the odd values to the same one of them.
+pub fn collisions(
+    source: &Session,
+    target: &Session,
+    places: [String; 2],
+    source_is_odd: bool,
+) -> Result<Option<Error>> {
+    let (own, other) = (read(source, "walback")?, read(target, "pg_temp")?);
+    let pairs = own.iter().filter_map(|(name, own)| Some((name, own, other.get(name)?)));
+    let meeting: Vec<_> = pairs.filter(|(_, own, other)| own.can_meet(other)).collect();
+    let remedy = |is_odd: bool| {
+        let statements = meeting.iter().map(|(name, own, other)| {
+            let sign = own.step.signum();
+            let even = ((own.next * sign).max(other.next * sign) / 2 * 2 + HEADROOM) * sign;
+            format!(
+                "  alter sequence {name} increment by {}; select setval({}, {});",
+                2 * sign,
+                literal(name),
+                even + i128::from(is_odd)
+            )
+        });
+        statements.collect::<Vec<_>>().join("\n")
+    };
+    let [here, there] = places;
+    Ok((!meeting.is_empty()).then(|| {
+        Error::failed("sequences_collide", "both sides can draw the same value from a sequence")
+            .detail(words::list(meeting.iter().map(|(name, ..)| name)))
+            .hint(format!(
+                "give one side the odd values and the other the even ones.\nIn {here}:\n{}\nIn {there}:\n{}",
+                remedy(source_is_odd),
+                remedy(!source_is_odd)
+            ))
+    }))
+}
