@@ -3,4 +3,6 @@
 
 static PARSER: std::sync::LazyLock<String> = std::sync::LazyLock::new(|| std::env::var("PARSER").unwrap_or_default());
 
-libfuzzer_sys::fuzz_target!(|data: &[u8]| _ = walback::fuzz::run(&PARSER, data));
+libfuzzer_sys::fuzz_target!(|data: &[u8]| {
+    walback::fuzz::run(&PARSER, data);
+});

@@ -7,7 +7,9 @@ exception when insufficient_privilege then
     perform walback.as_replica();
   exception when insufficient_privilege or undefined_function or invalid_schema_name then
     raise insufficient_privilege using message = format('%s may not set session_replication_role', current_user),
-      hint = format('run GRANT SET ON PARAMETER session_replication_role TO %I; PostgreSQL 14 has another way, in docs/roles.md', current_user);
+      hint = case when current_setting('server_version_num')::int >= 150000
+                  then format('run GRANT SET ON PARAMETER session_replication_role TO %I', current_user)
+                  else 'PostgreSQL 14 cannot grant that: a target needs a superuser, and docs/roles.md has a way for the source' end;
   end;
 end $$;
 set client_min_messages = warning;

@@ -156,7 +156,11 @@ begin
       'cascades', array(
         select jsonb_build_object('parent', confrelid::int8, 'columns', conkey) from pg_constraint
         where conrelid = t.oid and contype = 'f' and confdeltype = 'c' and conparentid = 0 order by oid),
-      'membership', walback.membership(t.oid)::int8, 'obstacle', walback.obstacle(t.oid)) order by t.oid), '[]')
+      'naming', case when walback.settings() ->> 'plugin' = 'wal2json' and exists (
+                       select from pg_publication where pubname = 'walback_inserts' and not puballtables)
+                then (select concat(y.xmin, ' ', n.xmin) from pg_type y join pg_namespace n on n.oid = typnamespace
+                      where y.oid = (select reltype from pg_class where oid = t.oid)) end,
+      'listed', walback.listing(t.oid) is not null, 'membership', walback.membership(t.oid)::int8, 'obstacle', walback.obstacle(t.oid)) order by t.oid), '[]')
     from walback.user_tables t where t.oid = any(rels));
 end $$;
 

@@ -23,7 +23,10 @@ pub fn run_ddl(session: &Session, sql: &str) -> Result<()> {
             let statement: String = sql.split_whitespace().collect::<Vec<_>>().join(" ").chars().take(300).collect();
             Error::refused("schema_rejected", "the database rejects a step of the undo")
                 .detail(format!("{}; in: {statement}", error.problem.detail))
-                .hint("mend the rows or objects that it names, or select the later work that is in the way too")
+                .hint(match error.is_state("42501") {
+                    true => &error.problem.hint,
+                    false => "mend the rows or objects that it names, or select the later work that is in the way too",
+                })
         }
         _ => error,
     })

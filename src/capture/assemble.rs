@@ -11,6 +11,7 @@ use super::plugin::Reader;
 use crate::decode::{Decoded, signed};
 use crate::error::{Error, Result};
 use crate::journal::Writer;
+use crate::model::statement::schema_changes_in;
 use crate::model::{
     Catalog, Note, Object, ObjectId, ObjectKind, Oid, Relay, SchemaChange, Scope, TableDef, Xid, relay::PEER_ORIGIN,
 };
@@ -91,7 +92,7 @@ impl<'a> Assembler<'a> {
                 // The rows of CREATE TABLE AS come before their table's definition.
                 let def = self.defs.get(&row.layout.table);
                 if def
-                    .map_or_else(|| self.scope.includes(&row.layout.schema, &row.layout.name), |def| !def.is_excluded())
+                    .map_or_else(|| self.scope.includes(&row.layout.schema, &row.layout.name), |def| !def.is_withheld())
                 {
                     def.inspect(|def| self.columns.take(&row, def));
                     writer.row(&row)?;
@@ -134,8 +135,27 @@ impl<'a> Assembler<'a> {
         }
     }
 
+    /// A table that a rename or a DETACH takes out of an exclusion stays out until the operator says otherwise.
+    fn keep_secrets(&self, change: &mut SchemaChange) {
+        for table in
+            change.tables.iter_mut().filter(|new| !new.partitioned && new.membership.is_none() && !new.is_excluded())
+        {
+            let was_out = |old: &&Arc<TableDef>| {
+                old.is_withheld() && (old.schema == table.schema || self.scope.schemas.is_empty())
+            };
+            if self.defs.get(&table.oid).filter(was_out).is_some() {
+                Arc::make_mut(table).obstacle = Some(TableDef::WAS_EXCLUDED.into());
+            }
+        }
+        if let Some(command) = &mut change.command {
+            command.statement = command.statement.take().and_then(|query| schema_changes_in(query, false));
+        }
+        change.retyping = change.retyping.take().and_then(|query| schema_changes_in(query, true));
+    }
+
     /// One command may fire three triggers. It becomes one note, so that it is selected whole or not at all.
     fn schema_change(&mut self, mut change: Box<SchemaChange>, writer: &mut Writer) -> Result<()> {
+        self.keep_secrets(&mut change);
         let tag = |change: &SchemaChange| change.command.as_ref().map(|command| command.tag.clone());
         if let Some(opening) = self.opening.take_if(|opening| tag(opening) == tag(&change)) {
             change.absorb(*opening);

@@ -28,6 +28,8 @@ fn owed(versions: &[Version]) -> Option<(Oid, Action)> {
     let is_new = versions.iter().all(|version| version.def.membership.is_none());
     match (table.membership, &table.obstacle) {
         (None, None) if is_new && !table.partitioned => Some((table.oid, Action::Enrol)),
+        // Without FULL, a listing fails the updates of a table that has no key.
+        (None, _) if table.listed => Some((table.oid, Action::Withdraw)),
         (Some(_), Some(_)) => Some((table.oid, Action::Withdraw)),
         _ => None,
     }

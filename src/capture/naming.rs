@@ -196,7 +196,10 @@ impl<'a> Naming<'a> {
         let column = |name: &str| def?.column_named(name);
         let mut doubtful = row.restore_specials(|name| column(name).is_some_and(|column| column.not_null));
         let NamedRow { table: (schema, name), op, mut before, mut after, .. } = row;
-        if def.is_some_and(|def| def.columns.iter().any(|column| column.generated)) {
+        if def.is_none() {
+            // They could not be repaired anyway, and may belong to a new partition of an excluded table.
+            (before, after, doubtful) = Default::default();
+        } else if def.is_some_and(|def| def.columns.iter().any(|column| column.generated)) {
             let is_stored = |name: &str| column(name).is_none_or(|column| !column.generated);
             [&mut before, &mut after].into_iter().for_each(|cells| cells.retain(|cell| is_stored(&cell.name)));
             doubtful.retain(|name| is_stored(name));

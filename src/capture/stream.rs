@@ -9,6 +9,7 @@
 //! | is on a promoted standby that had all that the journal has | go on as on the old server |
 //! | is on another server, or one that is behind the journal | halt |
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use chrono::Utc;
@@ -151,6 +152,11 @@ fn attempt(capture: &Capture, writer: &mut Writer, undecodable: &mut bool) -> Re
         *undecodable = false;
     }
 
+    if capture.journal.lacks_definitions.load(Relaxed) {
+        tracing::error!("a file of the journal is damaged or missing, which is a gap; all definitions are read anew");
+        session.run("set synchronous_commit = local; select walback.announce()")?;
+        capture.journal.lacks_definitions.store(false, Relaxed);
+    }
     let mut connection = runtime().block_on(Replication::connect(&capture.settings, &session))?;
     let plugin = slot.plugin.as_deref().and_then(Plugin::named);
     let plugin = plugin.ok_or_else(|| lost(format!("the slot {} has a plugin that walback cannot read", slot.name)))?;

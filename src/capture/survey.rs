@@ -14,6 +14,8 @@ const DIGEST: &str = "select pg_current_wal_insert_lsn()::text, coalesce(sum(has
   union all select concat(inhrelid, inhparent) from pg_inherits where inhrelid in (select oid from walback.user_tables)
   union all select concat(xmin, indexrelid) from pg_index where indrelid in (select oid from walback.user_tables)
   union all select concat(xmin, oid) from pg_constraint where conrelid in (select oid from walback.user_tables)
+  union all select concat(y.xmin, n.xmin) from pg_type y join pg_namespace n on n.oid = typnamespace
+            where typrelid in (select oid from walback.user_tables)
   union all select concat(xmin, oid) from pg_publication_rel
   union all select concat(xmin, oid) from pg_enum) parts(part)";
 

@@ -123,7 +123,7 @@ impl Client {
         if detail.contains("certificate") {
             return Error::failed("bad_certificate", format!("the certificate at {place} is not trusted"))
                 .detail(detail)
-                .hint("give --url the name that it is made out to, and --ca-cert its issuer");
+                .hint("give --url the name that it is made out to, and --ca-cert its issuer; a self-signed one must be made with CA:FALSE");
         }
         Error::new(Kind::Unavailable, "serve_unreachable", format!("no walback answers at {place}"))
             .detail(detail)

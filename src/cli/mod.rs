@@ -43,6 +43,10 @@ pub fn main() -> ExitCode {
     }
     let logs_failure = matches!((&cli.command, cli.global.log_format), (Command::Serve(_), LogFormat::Json));
 
+    if matches!(cli.command, Command::Init { .. } | Command::Serve(_)) {
+        // sled makes its files with the default mode.
+        nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o077));
+    }
     let console = Console { json: cli.global.json };
     ExitCode::from(match run(cli, console) {
         Ok(Outcome::Complete) => 0,

@@ -170,8 +170,7 @@ impl View {
             (found.segments, found.bytes) = (found.segments + 1, found.bytes + length);
         }
         if horizon::Remains::load(&journal.segments)?.is_none() {
-            let effect =
-                "from the next start of `serve` the discarded history counts as a gap; then run `walback init`";
+            let effect = "from the next start of `serve` the discarded history counts as a gap";
             let file = horizon::path(&journal.segments).display().to_string();
             found.faults.push(Fault { file, offset: Some(0), effect: effect.into() });
         }

@@ -1,11 +1,12 @@
 //! What the journal keeps in memory: table definitions, undos and gaps.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
 use super::Horizon;
-use crate::model::{Catalog, Gap, Lsn, Note, SchemaChange, TableDef, Transaction, words};
+use crate::model::{Catalog, Gap, Lsn, Note, Oid, SchemaChange, TableDef, Transaction, words};
 
 #[derive(Clone, Default)]
 pub struct History {
@@ -18,6 +19,8 @@ pub struct History {
     pub horizon: Horizon,
     /// While there are no event triggers, where all definitions were last read.
     pub unwatched: Option<Lsn>,
+    /// The tables that were found by such a reading, with the position from which on they may have existed.
+    pub appeared: BTreeMap<Oid, Lsn>,
 }
 
 impl History {
@@ -25,14 +28,23 @@ impl History {
         Self { journal: journal.to_owned(), ..Self::default() }
     }
 
-    fn unseen_change(&self, transaction: &Transaction, change: &SchemaChange) -> Option<Gap> {
+    fn unseen_change(&mut self, transaction: &Transaction, change: &SchemaChange) -> Option<Gap> {
         let from_lsn = self.unwatched?.max(change.as_before.unwrap_or_default());
         let now: FxHashMap<_, _> = change.tables.iter().map(|def| (def.oid, def)).collect();
         let essence = |def: &TableDef| (def.qualified(), def.root, def.parents.clone(), def.columns.clone());
-        let differs =
-            |def: &&Arc<TableDef>| now.get(&def.oid).map_or(change.complete, |now| essence(now) != essence(def));
+        let differs = |def: &&Arc<TableDef>| {
+            let is_renamed = |now: &TableDef| now.naming.as_ref().zip(def.naming.as_ref()).is_some_and(|(a, b)| a != b);
+            now.get(&def.oid).map_or(change.complete, |now| essence(now) != essence(def) || is_renamed(now))
+        };
+        let new: Vec<_> = change.tables.iter().filter(|def| self.catalog.versions(def.oid).is_empty()).collect();
+        self.appeared.extend(new.iter().map(|def| (def.oid, from_lsn)));
+        // A statement on its parent has written it unseen.
+        let is_part = |def: &&Arc<TableDef>| {
+            !def.is_excluded() && def.parents.iter().any(|parent| self.catalog.now(*parent).is_some())
+        };
         let protected = self.catalog.current().filter(|def| def.membership.is_some());
-        let names: Vec<_> = protected.filter(differs).map(|def| def.qualified()).collect();
+        let names: Vec<_> =
+            protected.filter(differs).chain(new.into_iter().filter(is_part)).map(|def| def.qualified()).collect();
         let reason =
             format!("there are no event triggers, and a schema change went unrecorded in {}", words::list(&names));
         (!names.is_empty()).then_some(Gap { from_lsn, to_lsn: transaction.lsn, until: transaction.time, reason })
@@ -43,7 +55,8 @@ impl History {
         for transaction in noted {
             for (id, note) in &transaction.notes {
                 let Note::Schema(change) = note else { continue };
-                self.gaps.extend(self.unseen_change(transaction, change));
+                let unseen = self.unseen_change(transaction, change);
+                self.gaps.extend(unseen);
                 if change.complete {
                     self.unwatched = change.unwatched.then_some(transaction.lsn);
                 }

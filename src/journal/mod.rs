@@ -21,7 +21,7 @@ mod writer;
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, RwLock};
 
 pub use audit::audit;
@@ -47,6 +47,8 @@ pub struct Journal {
     segments: PathBuf,
     /// Whether this process has the data directory, and may write to it.
     is_owned: bool,
+    /// A file was found damaged or missing, and definitions may have gone with it.
+    pub lacks_definitions: AtomicBool,
     index: Index,
     copies: CopyStore,
     head: RwLock<reader::Head>,
@@ -88,7 +90,9 @@ impl Journal {
         copies: CopyStore,
         is_owned: bool,
     ) -> Result<(Arc<Self>, Summary)> {
-        let horizon::Remains { horizon, noted, gaps } = horizon::Remains::load(&segments)?.unwrap_or_default();
+        let remains = horizon::Remains::load(&segments)?;
+        let (mut is_damaged, horizon::Remains { horizon, noted, gaps }) =
+            (remains.is_none(), remains.unwrap_or_default());
         let mut head = reader::Head::new(identity.start_lsn.max(horizon.position), horizon.event);
         let (mut history, first) = (History::new(&identity.id), horizon.segment.max(1));
         history.move_to(horizon);
@@ -100,6 +104,7 @@ impl Journal {
             next_number = number + 1;
             let Some((summary, sealed)) = segment::load(&segments, number)? else { continue };
             if summary.start.position > head.position {
+                is_damaged = true;
                 history.gaps.push(lost(head.position, &summary.start, &segments));
             }
             history.absorb(&summary.noted, &summary.gaps);
@@ -129,6 +134,7 @@ impl Journal {
             identity,
             segments,
             is_owned,
+            lacks_definitions: is_damaged.into(),
             index,
             copies,
             head,

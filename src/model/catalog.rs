@@ -27,6 +27,12 @@ pub struct TableDef {
     pub membership: Option<Oid>,
     /// Why it is not, or must no longer be, protected.
     pub obstacle: Option<String>,
+    /// It is in our publication, whether or not that protects it.
+    #[serde(default)]
+    pub listed: bool,
+    /// Where rows come by name and no trigger reports a rename: something that every rename changes.
+    #[serde(default)]
+    pub naming: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -72,12 +78,19 @@ pub struct Cascade {
 }
 
 impl TableDef {
+    pub const WAS_EXCLUDED: &str = "it was excluded under another name or parent; exclude it again before the next `walback init`, which would protect it";
+
     pub fn qualified(&self) -> String {
         qualified(&self.schema, &self.name)
     }
 
     pub fn is_excluded(&self) -> bool {
         self.obstacle.as_deref() == Some("excluded")
+    }
+
+    /// Its rows must reach no file of ours.
+    pub fn is_withheld(&self) -> bool {
+        self.is_excluded() || self.obstacle.as_deref() == Some(Self::WAS_EXCLUDED)
     }
 
     /// It is unprotected by the operator's own choice.

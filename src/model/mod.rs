@@ -12,6 +12,7 @@ mod position;
 pub mod relay;
 mod retyping;
 mod schema_change;
+pub mod statement;
 pub mod time;
 pub mod words;
 

@@ -87,8 +87,9 @@ pub fn exposed_tables(view: &View, selector: &Selector, selected: &Selected) -> 
             let relisted =
                 |next: &Version| version.def.membership.zip(next.def.membership).is_some_and(|(a, b)| a != b);
             let uncovered = !version.dropped && (version.def.membership.is_none() || next.is_some_and(relisted));
-            let overlaps =
-                may_select(selector, selected, (version.lsn, version.time), next.map(|next| (next.lsn, next.time)));
+            let appeared = view.history().appeared.get(&table.oid).filter(|_| at == 0);
+            let from = appeared.map_or((version.lsn, version.time), |lsn| (*lsn, DateTime::<Utc>::MIN_UTC));
+            let overlaps = may_select(selector, selected, from, next.map(|next| (next.lsn, next.time)));
             // With no lower bound, a selection starts where the table's protection did.
             let precedes_protection =
                 !was_protected && !bounded && table.membership.is_some() && include.xids.is_none();
@@ -96,7 +97,7 @@ pub fn exposed_tables(view: &View, selector: &Selector, selected: &Selected) -> 
             if !uncovered || !overlaps || is_over || precedes_protection || version.def.is_excluded() && !named {
                 continue;
             }
-            if named || was_protected {
+            if named || was_protected || appeared.is_some() && table.membership.is_some() && include.xids.is_some() {
                 let reason = version.def.obstacle.as_deref().unwrap_or("it was not listed with REPLICA IDENTITY FULL");
                 let until = next.map_or("now".into(), |next| time::format(next.time));
                 return Err(Error::refused(

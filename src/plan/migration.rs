@@ -196,7 +196,15 @@ fn group(view: &View, name: &str, own: &[Arc<Transaction>], after: u64, tables: 
     let grouped: Vec<_> =
         commands.iter().filter(|txn| !is_own(txn) && backend(catalog, txn, tables) == runner).collect();
     let xids: BTreeSet<Xid> = own.iter().chain(grouped.iter().copied()).map(|txn| txn.xid).collect();
-    if worked && grouped.is_empty() {
+    let horizon = view.horizon();
+    let may_reach_back = !worked || catalog.objects.commands.range(from..horizon.event.max(from)).next().is_some();
+    if may_reach_back && from < horizon.event && runner.and_then(started).is_some_and(|start| start < horizon.time) {
+        let hint = format!(
+            "to undo the part that is left, select with --xid {}",
+            xids.iter().map(Xid::to_string).collect::<Vec<_>>().join(",")
+        );
+        return Err(horizon.refusal(&format!("migration {name} may have begun before the journal does")).hint(hint));
+    } else if worked && grouped.is_empty() {
         return Ok(Migration { xids, warnings: Vec::new() });
     }
 

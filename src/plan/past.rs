@@ -82,7 +82,8 @@ impl<'a> Past<'a> {
         };
 
         let bases = view.bases(table, until);
-        let (any, earlier) = (!bases.is_empty(), |base: &Base| base.copy.as_deref().is_none_or(is_earlier));
+        let earlier = |base: &Base| base.copy.as_deref().is_none_or(is_earlier);
+        let any = bases.iter().any(earlier);
         let mut start = bases
             .into_iter()
             .rfind(|base| earlier(base) && is_known(base.version))
@@ -99,9 +100,12 @@ impl<'a> Past<'a> {
             start = Some((first, Start::Backup(backup.clone(), version)));
         }
         let Some((first, start)) = start else {
-            return Ok(Err(
-                if any { "it had been rewritten since its last copy" } else { "there is no copy of it" }.into()
-            ));
+            return Ok(Err(if any {
+                "it had been rewritten since its last copy"
+            } else {
+                "there is no copy of it from before"
+            }
+            .into()));
         };
         let readings = (first..versions.len()).map(reading).collect();
         Ok(Ok(Self { view, lens, until, start, track, readings, first, def }))

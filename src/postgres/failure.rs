@@ -19,6 +19,9 @@ pub fn from_server(state: &str, message: &str, detail: Option<&str>, hint: Optio
             .hint("check the role's name and the server's pg_hba.conf"),
         "3D000" => Error::failed("no_such_database", "the database does not exist")
             .hint("correct its name in the connection string"),
+        "42501" if hint.is_some_and(|hint| hint.contains("NO FORCE")) => {
+            Error::failed("missing_right", "row security would hide rows from the role").hint("give it BYPASSRLS")
+        }
         "42501" => Error::failed("missing_right", "the role lacks a right").hint(
             hint.unwrap_or("grant it, or connect as a role that has it; docs/roles.md lists what each role needs"),
         ),

@@ -14,7 +14,7 @@ impl Recovery {
         let too_little = (!server.unwritable.is_empty()).then(|| {
             Error::failed("cannot_write", format!("the role {} cannot repair some tables", server.role))
                 .detail(words::list(&server.unwritable))
-                .hint("make it a member of their owners, or name a role that is with --apply-url")
+                .hint("make it a member of their owners, with BYPASSRLS if row security is forced; or name a role that is with --apply-url")
         });
         let too_much = (server.superuser && !server.plainly_owned.is_empty()).then(|| {
             Error::failed("superuser_applies", "an undo would run the code of a table's owner as a superuser")

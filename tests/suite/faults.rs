@@ -2,14 +2,12 @@
 //! with a named gap.
 
 use std::fs;
-use std::io::{Read, Write};
-use std::net::{Shutdown, TcpListener, TcpStream};
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use nix::sys::signal::Signal;
 use serde_json::json;
 
+use crate::link::Link;
 use crate::support::{Cluster, Db, Ran, Rig, Walback, big_table, server, wait_for};
 
 const TABLE: &str = "create table t (id int primary key, v text); insert into t values (1, 'a')";
@@ -177,37 +175,13 @@ fn a_value_of_100_mb() {
     assert_eq!(db.psql("select v = repeat('0123456789', 10000000) from t"), "t");
 }
 
-/// Passes connections on to a port. Those that are open when `stalls` goes up stay open, and carry nothing more.
-fn relay(port: u16, stalls: &'static AtomicU32) -> u16 {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let own = listener.local_addr().unwrap().port();
-    std::thread::spawn(move || {
-        for client in listener.incoming().flatten() {
-            let (Ok(server), born) = (TcpStream::connect(("127.0.0.1", port)), stalls.load(Relaxed)) else { return };
-            for (mut from, mut to) in [(client.try_clone().unwrap(), server.try_clone().unwrap()), (server, client)] {
-                std::thread::spawn(move || {
-                    let mut buffer = [0; 8192];
-                    while let Ok(length @ 1..) = from.read(&mut buffer) {
-                        if stalls.load(Relaxed) == born {
-                            _ = to.write_all(&buffer[..length]);
-                        }
-                    }
-                    if stalls.load(Relaxed) == born { _ = to.shutdown(Shutdown::Both) } else { std::mem::forget(to) }
-                });
-            }
-        }
-    });
-    own
-}
-
 #[test]
 fn a_connection_that_stalls_in_silence_is_replaced() {
-    static STALLS: AtomicU32 = AtomicU32::new(0);
     let cluster = server("wal_sender_timeout = 2s");
     let db = Db::create(&cluster, "live", TABLE);
-    let relayed = db.url.replace(&cluster.port.to_string(), &relay(cluster.port, &STALLS).to_string());
-    let walback = Walback::protect(&Db::from_url(&relayed));
-    STALLS.store(1, Relaxed);
+    let link = Link::to(&cluster);
+    let walback = Walback::protect(&Db::from_url(&link.url(&db)));
+    link.stall();
     let (bad, lsn) = (db.commit("delete from t"), db.lsn());
     db.wait_until(&format!("select confirmed_flush_lsn >= '{lsn}' from pg_replication_slots"));
     walback.undo(&["--xid", &bad]).exits(0);

@@ -17,6 +17,7 @@ mod format;
 mod harmless;
 mod histories;
 mod http;
+mod link;
 mod migrations;
 mod operating;
 mod policies;

@@ -185,4 +185,28 @@ fn the_rows_of_an_excluded_table_reach_no_file() {
     walback.redo(&copy, &[]).exits(0).says(&["public.cards"]);
     assert_eq!((copy.rows("cards"), copy.rows("orders")), ("".into(), "(1) (2)".into()));
     assert!(!is_on_disk(&walback.data(), "a-very-private-value"));
+
+    db.commit("update cards set number = 'a-very-private-value'; alter table orders alter card type bigint");
+    db.psql("alter table cards rename to old_cards; insert into old_cards values (3, 'a-very-private-value')");
+    walback.run(&["point", "create", "later"]).exits(0);
+    walback.run(&["doctor"]).exits(0).says(&["old_cards is not protected", "excluded under another name"]);
+    assert!(!is_on_disk(&walback.data(), "a-very-private-value"));
+}
+
+#[test]
+fn half_a_migration_is_refused_and_a_damaged_horizon_is_a_gap() {
+    let mut rig = Rig::new(&format!("{TABLES}; create table schema_migrations (version text primary key)"));
+    let mut runner = rig.db.connect();
+    runner.batch_execute("alter table t add w int").unwrap();
+    purge(&rig.walback, "now", &[], 0);
+    for step in ["alter table t add x int", "insert into schema_migrations values ('1')"] {
+        runner.batch_execute(step).unwrap();
+    }
+    rig.walback.undo(&["--migration", "1"]).exits(3).says(&["may have begun before the journal"]);
+    rig.walback.kill();
+    fs::write(rig.walback.data().join("segments/horizon"), "rubbish").unwrap();
+    rig.walback.run(&["verify"]).exits(1).says(&["horizon"]);
+    rig.walback.start();
+    rig.walback.undo(&["--xid", &rig.db.commit("delete from t")]).exits(0);
+    assert_eq!((rig.db.rows("t"), rig.walback.get("/v1/status")["gaps"][0].is_object()), ("(1,a,,)".into(), true));
 }

@@ -73,8 +73,12 @@ fn without_event_triggers_rows_are_undone_and_a_schema_change_is_a_gap() {
     walback.undo(&["--xid", &app.commit("truncate t")]).exits(0);
     assert_eq!(db.rows("t"), "(1,a) (2,b)");
 
-    app.psql("create table cents (id int primary key, n int); insert into cents values (1, 500), (2, 700)");
+    walback.kill();
+    app.psql("create table cents (id int primary key, n int); insert into cents values (1, 500), (2, 700), (3, 0)");
+    let unseen = app.commit("delete from cents where id = 3; update t set v = v || v");
+    walback.start();
     wait_for("its protection", || (walback.get("/v1/status")["protected_tables"] == 2).then_some(()));
+    walback.undo(&["--xid", &unseen]).exits(3).says(&["public.cents was not protected"]);
     let bad = app.commit("delete from cents where id = 1");
     walback.run(&["undo", "--xid", &bad]).exits(0);
     // Nothing in the rows shows this one, and `init` must not paper over it.
@@ -84,6 +88,14 @@ fn without_event_triggers_rows_are_undone_and_a_schema_change_is_a_gap() {
     walback.start();
     walback.undo(&["--xid", &bad]).exits(3).says(&["has a gap", "public.cents"]);
     walback.undo(&["--xid", &app.commit("delete from t; drop table cents")]).exits(3).says(&["has a gap"]);
+
+    app.psql("create table parts (k int) partition by list (k); create table one partition of parts for values in (1)");
+    wait_for("its protection", || (walback.get("/v1/status")["protected_tables"] == 2).then_some(()));
+    let bad = app.commit("create table two partition of parts for values in (2); insert into parts values (1), (2)");
+    walback.undo(&["--xid", &bad]).exits(3).says(&["has a gap", "public.two"]);
+    app.psql("alter table one replica identity default");
+    wait_for("the withdrawal", || app.try_psql("delete from one").ok());
+    app.psql("drop table parts");
 
     db.psql(&walback.run(&["init", "--sql"]).exits(0).stdout);
     assert_eq!(walback.run(&["init", "--json"]).json()["event_triggers"], true);

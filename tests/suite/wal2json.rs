@@ -88,6 +88,18 @@ fn the_plugin_stays_and_a_single_byte_encoding_is_converted() {
 }
 
 #[test]
+fn without_event_triggers_names_that_were_swapped_and_swapped_back_are_a_gap() {
+    let cluster = server("");
+    let setup =
+        "alter role app replication; alter database live owner to app; grant all on schema public to app; set role app;
+                 create table a (id int); create table b as select 1 as id";
+    let app = Db::create(&cluster, "live", setup).as_role("app");
+    let walback = Walback::protect_with(&app.url, &PLUGIN);
+    let swap = "alter table a rename to c; alter table b rename to a; alter table c rename to b";
+    walback.undo(&["--xid", &app.commit(&format!("{swap}; delete from a; {swap}"))]).exits(3).says(&["has a gap"]);
+}
+
+#[test]
 fn rows_of_a_table_that_fired_no_trigger_are_never_given_to_another() {
     let Rig { walback, db, cluster: _cluster } = Rig::with("create table t (id int)", &PLUGIN);
     let bad = db.commit("insert into t values (1); explain analyze create table unseen as select 1 as id");

@@ -120,18 +120,17 @@ impl Recovery {
     }
 
     fn sit(&self, request: &CompareRequest, cancel: &CancellationToken) -> Result<Sitting> {
-        let begin =
-            format!("begin isolation level repeatable read read only; set local work_mem = '64MB'; {USERS_PATH}");
+        let begin = "begin isolation level repeatable read read only; set local work_mem = '64MB'";
         let (target, _) = connect(self, &request.target, cancel, false)?;
         target::learn_to_describe(&target)?;
-        target.run(&begin)?;
+        target.run(begin)?;
         let progress =
             target::read_progress::<Progress>(&target)?.filter(|own| own.journal == self.capture.journal.identity().id);
         let is_sent =
             progress.as_ref().is_none_or(|own| own.two_way.is_none()) || self.await_reverse(&request.target, cancel)?;
         // A map's expressions run here.
         let source = Session::connect(self.capture.applier())?.cancelled_by(cancel);
-        self.capture.require_source(&source).and_then(|()| source.run(&begin))?;
+        self.capture.require_source(&source).and_then(|()| source.run(&format!("{begin}; {USERS_PATH}")))?;
         let found = Comparison { target: self.targets.place(&request.target)?, ..Comparison::default() };
         let (pairs, bindings, flying_tables) = Default::default();
         let flying = HashFile::new(self.scratch.clone(), 16 << 20);
@@ -178,7 +177,7 @@ impl Sitting {
         for table in catalog.current().filter(|table| table.oid == table.root).filter(is_wanted) {
             let Some(shape) = shapes.shape(table.oid) else { continue };
             let binding = binder.bind(&shape, table.oid, &[])?;
-            let has_excluded = catalog.current().any(|part| part.root == table.oid && part.is_excluded());
+            let has_excluded = catalog.current().any(|part| part.root == table.oid && part.is_withheld());
             let why = match &binding.route {
                 _ if has_excluded => "it is excluded, in whole or in part",
                 Route::Ignored if named.is_empty() => continue,

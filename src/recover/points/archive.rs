@@ -159,7 +159,7 @@ impl Recovery {
                     .chain((!schemas.is_empty()).then(|| "--extension=*".into())),
             );
             let view = self.capture.journal.view();
-            let excluded: Vec<_> = view.catalog().current().filter(|table| table.is_excluded()).collect();
+            let excluded: Vec<_> = view.catalog().current().filter(|table| table.is_withheld()).collect();
             let left_out = LeftOut::of(&watcher, &excluded)?;
             let no_rows = |table: &&Arc<TableDef>| {
                 format!("--exclude-table-data={}.{}", quote(&table.schema), quote(&table.name))

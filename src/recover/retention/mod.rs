@@ -239,9 +239,9 @@ impl Recovery {
             "raise --max-disk, shorten --retain, drop points, or name large tables with `walback init --no-copies`";
         let is_short = horizon.is_forced && limits.retain.is_none_or(|retain| horizon.time > time::ago(retain));
         let short = is_short.then(|| {
-            Error::failed("history_cut", format!("--max-disk ({}) has cut the history short", HumanBytes(*max_disk)))
-                .detail(horizon.describe())
-                .hint(remedy)
+            Error::failed("history_cut", "--max-disk has cut the history short")
+                .detail(format!("{}; this is reported until that is as old as --retain", horizon.describe()))
+                .hint(format!("unless that is done, {remedy}"))
         });
         let crowded = (used_bytes - view.bytes() > max_disk / 4 * 3).then(|| {
             Error::failed("disk_limit_crowded", "copies, points and plans leave the journal too little of --max-disk")

@@ -1,10 +1,12 @@
 //! Points, redos, maps, set-aside changes and followers.
 
+mod compare;
 mod followers;
 mod maps;
 mod points;
 mod set_aside;
 mod starts;
+mod two_way;
 
 use std::process::Stdio;
 
