@@ -173,8 +173,8 @@ async function one(visit) {
     state.replaceChildren(badge("executed", "good"));
   };
   const what =
-    plan.request.kind === "redo"
-      ? `redo onto ${plan.request.target}`
+    plan.request.kind !== "undo"
+      ? `${plan.request.kind} onto ${plan.request.target}`
       : `undo ${selected.transactions ? count(selected.transactions, "transaction") : ""}`;
   const head = div("row", h("h1", {}, `Plan ${plan.id}: ${what}`), state, span("grow"), buttons);
   // The buttons run the plan as it was previewed, which is no longer what the form says.

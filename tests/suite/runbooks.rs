@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use crate::support::{Db, Ran, TOKEN, Walback, server};
+use crate::support::{Cluster, Db, Ran, TOKEN, Walback, server};
 
 const SHOP: &str = "create table customer (id int primary key, email text, visits int default 0);
                     insert into customer select n, n || '@example.com' from generate_series(1, 50) n;
@@ -14,25 +14,55 @@ fn blocks(section: &str) -> Vec<&str> {
     section.split("```sh\n").skip(1).map(|block| block.split_once("```").unwrap().0).collect()
 }
 
-/// Runs one of `events` before each block of a runbook. Returns how many right emails and visits `database` then has.
-fn follow(title: &str, events: &[&str], database: &str) -> String {
-    let cluster = server("");
-    let db = Db::create(&cluster, "live", SHOP);
-    let mut walback = Walback::new(&db.url);
-    let targets = ["recovery", "spare"].map(|name| format!("{name}={}", Db::create(&cluster, name, "").url));
-    walback.env.extend([("WALBACK_NAMED_TARGET", targets.join("\n")), ("WALBACK_INIT", "1".into())]);
-    walback.start();
+struct Shop {
+    walback: Walback,
+    db: Db,
+    cluster: Cluster,
+}
 
-    let sections: Vec<_> = include_str!("../../docs/runbooks.md").split("\n## ").collect();
-    let steps = blocks(sections.iter().find(|section| section.starts_with(title)).unwrap());
-    assert_eq!((sections.len(), steps.len()), (5, events.len()));
-    let steps: String = events.iter().zip(steps).map(|(event, step)| format!("{event}\n{step}")).collect();
-    let script = format!("sql() {{ \"$PSQL\" -XqAt \"$SOURCE\" -c \"$1\"; }}\n{}{steps}", blocks(sections[0]).concat());
-    let mut shell = Command::new("sh");
-    shell.args(["-eu", "-c", &script]).env("PSQL", cluster.bin.join("psql")).env("SOURCE", &db.url);
-    Ran::of(shell.envs([("WALBACK_URL", walback.url.as_str()), ("WALBACK_TOKEN", TOKEN), ("no_proxy", "*")])).exits(0);
-    Db::at(&cluster, database)
-        .psql("select count(*) filter (where email = id || '@example.com'), sum(visits) from customer")
+impl Shop {
+    fn new() -> Self {
+        let cluster = server("");
+        let db = Db::create(&cluster, "live", SHOP);
+        let targets = ["recovery", "spare", "new"].map(|name| format!("{name}={}", Db::create(&cluster, name, "").url));
+        Self { walback: serve(&db, &targets.join("\n")), db, cluster }
+    }
+
+    /// Runs the blocks of a runbook from number `first` on, each after one of `events`. Returns how many are left.
+    fn run(&self, title: &str, first: usize, events: &[&str], env: &[(&str, &str)]) -> usize {
+        let sections: Vec<_> = include_str!("../../docs/runbooks.md").split("\n## ").collect();
+        assert_eq!(sections.len(), 6, "each runbook has a test");
+        let steps = &blocks(sections.iter().find(|section| section.starts_with(title)).unwrap())[first..];
+        let script: String = events.iter().zip(steps).map(|(event, step)| format!("{event}\n{step}")).collect();
+        let script = format!(
+            "sql() {{ \"$PSQL\" -XqAt \"${{2:-$SOURCE}}\" -c \"$1\"; }}\n{}{script}",
+            blocks(sections[0]).concat()
+        );
+        let mut shell = Command::new("sh");
+        shell.args(["-eu", "-c", &script]).env("PSQL", self.cluster.bin.join("psql")).env("SOURCE", &self.db.url);
+        shell.envs([("WALBACK_URL", self.walback.url.as_str()), ("WALBACK_TOKEN", TOKEN), ("no_proxy", "*")]);
+        Ran::of(shell.envs(env.iter().copied())).exits(0);
+        steps.len() - events.len()
+    }
+
+    /// How many right emails and visits `database` has.
+    fn count(&self, database: &str) -> String {
+        Db::at(&self.cluster, database)
+            .psql("select count(*) filter (where email = id || '@example.com'), sum(visits) from customer")
+    }
+}
+
+fn serve(db: &Db, targets: &str) -> Walback {
+    let mut walback = Walback::new(&db.url);
+    walback.env.extend([("WALBACK_NAMED_TARGET", targets.into()), ("WALBACK_INIT", "1".into())]);
+    walback.start();
+    walback
+}
+
+fn follow(title: &str, events: &[&str], database: &str) -> String {
+    let shop = Shop::new();
+    assert_eq!(shop.run(title, 0, events, &[]), 0);
+    shop.count(database)
 }
 
 #[test]
@@ -59,4 +89,28 @@ fn redo_and_cutover() {
 #[test]
 fn a_delayed_follower() {
     assert_eq!(follow("A delayed follower", &[VISIT, &[VISIT, DAMAGE].join("\n"), VISIT], "spare"), "50|150");
+}
+
+#[test]
+fn an_upgrade_with_a_fallback() {
+    let (shop, title) = (Shop::new(), "An upgrade with a fallback");
+    shop.run(title, 0, &[VISIT], &[]);
+    let new = Db::at(&shop.cluster, "new");
+    new.psql(
+        "alter table customer add login text, add domain text;
+         update customer set login = split_part(email, '@', 1), domain = split_part(email, '@', 2);
+         alter table customer drop email",
+    );
+    let second = serve(&new, &format!("old={}", shop.db.url));
+    let on_old = "sql \"insert into customer values (51, '51@example.org', 7)\"";
+    let on_new = "sql \"update customer set visits = visits + 1, domain = 'example.com';
+                  insert into customer values (52, 100, '52', 'example.com'); delete from customer where id = 1\" \"$NEW\"";
+    let env = [("NEW_URL", second.url.as_str()), ("NEW_TOKEN", TOKEN), ("NEW", &new.url)];
+    let straggler = "sql 'update customer set visits = visits + 1 where id between 2 and 51'";
+    assert_eq!(shop.run(title, 1, &[on_old, VISIT, &[on_new, straggler].join("\n")], &env), 0);
+    assert_eq!(shop.count("live"), format!("51|{}", 49 * 4 + 10 + 100));
+    assert_eq!(
+        new.rows("(select id, login, domain from customer where id > 50)"),
+        "(51,51,example.com) (52,52,example.com)"
+    );
 }
