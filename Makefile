@@ -1,4 +1,4 @@
-# Each target does its own set-up, given Rust. PG_BIN picks the PostgreSQL binaries to use.
+# Each target does its own set-up, given Rust. PG_BIN picks the PostgreSQL binaries to use, and SUITE filters the tests.
 .PHONY: demo test test-containers test-versions bench prerequisites
 
 demo: prerequisites
@@ -10,7 +10,7 @@ test: prerequisites
 	@scripts/need pgbouncer pgbouncer
 	@scripts/wal2json
 	cargo test --locked --all-features --lib --config profile.dev.package.walback.opt-level=0
-	cargo test --locked --all-features --test suite
+	cargo test --locked --all-features --test suite -- $(SUITE)
 	cargo test --locked --all-features --doc
 
 test-containers: prerequisites

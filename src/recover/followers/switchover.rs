@@ -9,7 +9,8 @@ use super::{Orders, Switchover, Worker, sequences};
 use crate::apply::target;
 use crate::capture::Server;
 use crate::error::{Error, Kind, Result};
-use crate::model::{Outcome, TableDef, words};
+use crate::journal::{Entry, View, Window};
+use crate::model::{Note, Outcome, Relay, TableDef, words};
 use crate::plan::Selector;
 use crate::plan::replay::Winner;
 use crate::postgres::runtime;
@@ -129,6 +130,21 @@ impl Recovery {
         }))
     }
 
+    /// Brings the target all that `view` holds. Where the other follower has meanwhile come to one of those rows, what is
+    /// owed of it is in a later note, so this goes on until no such note waits.
+    fn deliver(&self, orders: &Orders, mut view: View, cancel: &CancellationToken) -> Result<()> {
+        let owes = |entry: &Entry| entry.txn.notes.iter().any(|(_, note)| matches!(note, Note::Peer(Relay::Row(_))));
+        loop {
+            let until = Some(Stop::Lsn(view.position()));
+            Worker::catch_up(self, &Orders { until, ..orders.clone() }, cancel.clone())?;
+            let later = Window::from_event(view.end());
+            view = self.capture.journal.view();
+            if view.entries(later)?.find(|entry| entry.as_ref().map_or(true, owes)).transpose()?.is_none() {
+                return Ok(());
+            }
+        }
+    }
+
     /// Applies all that has committed, moves the target's sequences on, and reports. The follower then goes on as before.
     pub fn switchover(self: &Arc<Self>, name: &str, limit: Duration, cancel: &CancellationToken) -> Result<Switchover> {
         let (orders, _) = self.followers.get(name)?;
@@ -149,8 +165,7 @@ impl Recovery {
             timer.cancel();
         });
         let _end_timer = late.clone().drop_guard();
-        let until = Some(Stop::Lsn(view.position()));
-        match self.command(name, |orders| Worker::catch_up(self, &Orders { until, ..orders.clone() }, late.clone())) {
+        match self.command(name, |orders| self.deliver(orders, view.clone(), &late)) {
             Err(error) if error.kind == Kind::Cancelled && !cancel.is_cancelled() => {
                 let behind = words::count(self.follower(name)?.lag_changes, "change");
                 return Err(Error::refused(
@@ -185,7 +200,7 @@ impl Recovery {
             .hint("see `walback set-aside list`")
         }));
         if warnings.iter().any(|warning| warning.problem.code == "sequences_collide") {
-            let later = self.current_view(cancel)?.0.entries(crate::journal::Window::from_event(view.end()))?;
+            let later = self.current_view(cancel)?.0.entries(Window::from_event(view.end()))?;
             let mut own = later.filter(|entry| {
                 entry.as_ref().map_or(true, |entry| !entry.txn.is_from_peer() && !entry.txn.counts.is_empty())
             });
