@@ -183,6 +183,18 @@ fn rewritten_columns(old: &TableDef, new: &TableDef, change: &SchemaChange) -> V
 }
 
 impl Catalog {
+    /// The tables in which a command computed new values for columns that they had.
+    pub fn recomputed_by(&self, at: EventId, change: &SchemaChange) -> Vec<Oid> {
+        let recomputes = |table: &&Oid| {
+            let versions = self.versions(**table).windows(2);
+            versions.filter(|pair| pair[1].since == at).any(|pair| {
+                let computes = |how: &Retyping| matches!(how, Retyping::Using(_) | Retyping::Unknown);
+                pair[1].rewritten.iter().any(|(number, how)| pair[0].def.column(*number).is_some() && computes(how))
+            })
+        };
+        change.rewritten.iter().filter(recomputes).copied().collect()
+    }
+
     pub fn record(&mut self, id: EventId, (xid, lsn, time): (Xid, Lsn, DateTime<Utc>), change: &SchemaChange) {
         let version = |def, dropped, rewritten| Version { since: id, xid, lsn, time, def, dropped, rewritten };
         for def in &change.tables {

@@ -66,6 +66,9 @@ pub struct Ledger {
     /// event before which those writes must therefore go back.
     #[serde(default)]
     pub resent: BTreeMap<Oid, EventId>,
+    /// And the events in which the other side wrote to a table before it had a conversion of that table's values.
+    #[serde(default)]
+    pub unconverted: Vec<(Oid, std::ops::Range<EventId>)>,
     #[serde(default)]
     pub collisions: super::Collisions,
 }

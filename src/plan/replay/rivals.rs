@@ -75,14 +75,17 @@ pub struct Rivals {
     /// For each table, the other side's last TRUNCATE of it, and its last write to it.
     truncated: BTreeMap<Oid, EventId>,
     written: BTreeMap<Oid, EventId>,
+    /// For each top table, the other side's last conversion of its values, and its last visit to any row.
+    converted: BTreeMap<Oid, EventId>,
+    entered: BTreeMap<Oid, EventId>,
     unfed: BTreeMap<Oid, Vec<i16>>,
 }
 
 impl Rivals {
     pub fn new(scratch: &Path, first: EventId) -> Self {
-        let (contests, truncated, written, unfed) = Default::default();
+        let (contests, truncated, written, converted, entered, unfed) = Default::default();
         let (rows, scratch) = (HashFile::new(scratch.into(), 8 << 20), scratch.into());
-        Self { scratch, first, scanned: first, reach: 0, rows, contests, truncated, written, unfed }
+        Self { scratch, first, scanned: first, reach: 0, rows, contests, truncated, written, converted, entered, unfed }
     }
 
     /// Takes in the view's events from `next`, or from the first that is `waiting` if that is earlier.
@@ -108,7 +111,12 @@ impl Rivals {
         for (id, note) in entry.txn.notes.iter().filter(|_| is_peer) {
             match note {
                 Note::Truncate(table) => _ = self.truncated.insert(*table, *id),
+                Note::Schema(change) => {
+                    let tables = view.catalog().recomputed_by(*id, change);
+                    self.converted.extend(tables.into_iter().map(|table| (view.catalog().root(table), *id)));
+                }
                 Note::Peer(Relay::Table { table, unfed }) => {
+                    self.entered.insert(*table, *id);
                     compared.insert(*table);
                     self.unfed.insert(*table, unfed.clone());
                 }
@@ -122,6 +130,7 @@ impl Rivals {
             let (keys, visits, agrees) = match (&event, matches!(event, Event::Note).then(|| notes.next()).flatten()) {
                 (Event::Row(row), _) => {
                     self.written.extend(is_peer.then_some((row.layout.table, id)));
+                    self.entered.extend(is_peer.then(|| (view.catalog().root(row.layout.table), id)));
                     let keys = keys_of_change(view, id, row);
                     let agrees = !keys.iter().any(|key| noted.contains(key));
                     (keys, compared.contains(&view.catalog().root(row.layout.table)), agrees)
@@ -172,6 +181,14 @@ impl Rivals {
 
     pub fn is_written_after(&self, table: Oid, id: EventId) -> bool {
         self.written.get(&table).is_some_and(|at| *at > id)
+    }
+
+    pub fn is_converted_after(&self, root: Oid, id: EventId) -> bool {
+        self.converted.get(&root).is_some_and(|at| *at > id)
+    }
+
+    pub fn is_entered_after(&self, root: Oid, id: EventId) -> bool {
+        self.entered.get(&root).is_some_and(|at| *at > id)
     }
 
     /// The columns that the other side neither writes nor compares.

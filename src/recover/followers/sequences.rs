@@ -9,7 +9,7 @@ use crate::model::name::literal;
 use crate::model::words;
 use crate::postgres::Session;
 
-/// Left between a sequence and its new place, for what is drawn before the remedy is run.
+/// The most steps left between a sequence and its new place, for what is drawn before the remedy is run.
 const HEADROOM: i128 = 1000;
 
 #[derive(Deserialize)]
@@ -35,6 +35,15 @@ fn gcd(a: i128, b: i128) -> i128 {
 }
 
 impl Sequence {
+    /// The step and position that give this side every other value, or block of values, beyond what both have drawn.
+    fn interleave(&self, other: &Self, is_odd: bool) -> Option<(i128, i128)> {
+        let (sign, block) = (self.step.signum(), self.step.abs().max(other.step.abs()));
+        let drawn = (self.next * sign).max(other.next * sign);
+        let room = ((self.last * sign).min(other.last * sign) - drawn) / block;
+        let even = (drawn.div_euclid(block) + HEADROOM.min(room / 4)).div_euclid(2) * 2;
+        (room >= 8).then(|| (2 * block * sign, (even + i128::from(is_odd)) * block * sign))
+    }
+
     fn can_meet(&self, other: &Self) -> bool {
         let span = |own: &Self| (own.next.min(own.last), own.next.max(own.last));
         let ((low, high), (other_low, other_high)) = (span(self), span(other));
@@ -53,15 +62,11 @@ pub fn collisions(
     let pairs = own.iter().filter_map(|(name, own)| Some((name, own, other.get(name)?)));
     let meeting: Vec<_> = pairs.filter(|(_, own, other)| own.can_meet(other)).collect();
     let remedy = |is_odd: bool| {
-        let statements = meeting.iter().map(|(name, own, other)| {
-            let sign = own.step.signum();
-            let even = ((own.next * sign).max(other.next * sign) / 2 * 2 + HEADROOM) * sign;
-            format!(
-                "  alter sequence {name} increment by {}; select setval({}, {});",
-                2 * sign,
-                literal(name),
-                even + i128::from(is_odd)
-            )
+        let statements = meeting.iter().map(|(name, own, other)| match own.interleave(other, is_odd) {
+            Some((step, at)) => {
+                format!("  alter sequence {name} increment by {step}; select setval({}, {at});", literal(name))
+            }
+            None => format!("  -- {} has too few values left; raise its limit first", name.replace(['\n', '\r'], " ")),
         });
         statements.collect::<Vec<_>>().join("\n")
     };
@@ -75,4 +80,21 @@ pub fn collisions(
                 remedy(!source_is_odd)
             ))
     }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_remedy_keeps_blocks_apart_and_stays_in_bounds() {
+        let both = |next, step, last| {
+            let (ahead, behind) = (Sequence { next, step, last }, Sequence { next: step.signum(), step, last });
+            [ahead.interleave(&behind, false), behind.interleave(&ahead, true)]
+        };
+        assert_eq!(both(3, 1, 1 << 31), [Some((2, 1002)), Some((2, 1003))]);
+        assert_eq!(both(32001, 1, 32767), [Some((2, 32192)), Some((2, 32193))]);
+        assert_eq!(both(-51, -10, -1000), [Some((-20, -280)), Some((-20, -290))]);
+        assert_eq!(both(99, 1, 100), [None, None]);
+    }
 }

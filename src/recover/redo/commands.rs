@@ -15,7 +15,7 @@ use crate::apply::{self, mapped, target};
 use crate::capture::State;
 use crate::error::{Error, Result};
 use crate::journal::{Entry, TableCopy, View};
-use crate::model::{EventId, Note, Oid, Op, Relay, Retyping, SchemaChange, Transaction, any_within, keywords};
+use crate::model::{EventId, Note, Oid, Op, Relay, SchemaChange, Transaction, any_within, keywords};
 use crate::plan::replay::{Call, Ground, LaterCopy, Ledger, Misfit, Reason, Route};
 use crate::plan::schema::Command;
 
@@ -88,6 +88,7 @@ impl Replay<'_> {
                     self.note_tables(change.touched(), *id, ledger);
                     if !is_held && (ledger.took(*id, 0) || ledger.spared.contains_key(id)) {
                         self.command(txn, *id, change, ledger)?;
+                        self.note_unconverted(*id, note, ledger);
                     }
                     self.rows_between(entry, after, ledger)?;
                 }
@@ -121,6 +122,13 @@ impl Replay<'_> {
             self.strays.take_if(|_| ledger.followed.keys().any(|table| catalog.root(*table) == root));
             ledger.diverged.extend((!ledger.took(at, root)).then_some(root));
         }
+    }
+
+    fn note_unconverted(&self, at: EventId, note: &Note, ledger: &mut Ledger) {
+        let Some(rivals) = self.pairing.as_ref().map(|pairing| &pairing.rivals) else { return };
+        let roots = self.recomputed(at, note).into_iter().map(|table| self.source.latest.catalog().root(table));
+        let crossed = roots.filter(|root| rivals.is_entered_after(*root, at));
+        ledger.unconverted.extend(crossed.map(|root| (root, at..rivals.scanned)));
     }
 
     fn rows_between(&mut self, entry: &Entry, events: Range<EventId>, ledger: &mut Ledger) -> Result<()> {
@@ -187,21 +195,9 @@ impl Replay<'_> {
         })
     }
 
-    /// The tables in which the command computed new values for columns that they had.
     fn recomputed(&self, at: EventId, note: &Note) -> Vec<Oid> {
         let Note::Schema(change) = note else { return Vec::new() };
-        self.recomputed_by(at, change)
-    }
-
-    fn recomputed_by(&self, at: EventId, change: &SchemaChange) -> Vec<Oid> {
-        let recomputes = |table: &&Oid| {
-            let versions = self.source.latest.catalog().versions(**table).windows(2);
-            versions.filter(|pair| pair[1].since == at).any(|pair| {
-                let computes = |how: &Retyping| matches!(how, Retyping::Using(_) | Retyping::Unknown);
-                pair[1].rewritten.iter().any(|(number, how)| pair[0].def.column(*number).is_some() && computes(how))
-            })
-        };
-        change.rewritten.iter().filter(recomputes).copied().collect()
+        self.source.latest.catalog().recomputed_by(at, change)
     }
 
     /// Replays one command or sets it aside. The source's tables must be as they are after it.
@@ -214,7 +210,7 @@ impl Replay<'_> {
     ) -> Result<()> {
         let Some(described) = change.command.as_ref().map(|command| command.describe()) else { return Ok(()) };
         let Err(why) = self.try_command(txn, at, change, ledger)? else { return Ok(()) };
-        for table in self.recomputed_by(at, change) {
+        for table in self.source.latest.catalog().recomputed_by(at, change) {
             if self.binder(ledger, Some(at)).find(table)?.is_some() {
                 let title = format!("{described} does not fit the target, and the later rows depend on it");
                 return Err(stopped("command_rejected", txn, title, &why, "mend the target"));

@@ -100,6 +100,16 @@ impl Source {
                 return Err(Error::usage("bad_delta", format!("--delta {typed} cannot be used"))
                     .hint("name a column of type smallint, integer, bigint, numeric or money as TABLE.COLUMN"));
             }
+            let is_key = |(table, number): &(Oid, i16)| {
+                view.catalog()
+                    .now(*table)
+                    .and_then(|def| def.key.as_ref())
+                    .is_some_and(|key| key.columns.contains(number))
+            };
+            if terms.two_way.is_some() && columns.iter().any(is_key) {
+                return Err(Error::usage("bad_delta", format!("--delta {typed} is part of its table's key"))
+                    .hint("a two-way follower tells rows apart by their keys; name another column"));
+            }
             deltas.extend(columns);
         }
         Ok(deltas)
@@ -249,8 +259,8 @@ impl<'a> Replay<'a> {
         let naming = self.source.naming(self.terms, ledger, None);
         let mut ground =
             Binder { session: &self.session, naming, deltas: &self.source.deltas, known: &mut self.bindings };
-        let rivals = self.pairing.as_mut().map(|pairing| &mut pairing.rivals);
-        let mut context = Context { shapes, ground: &mut ground, strays, rivals };
+        let (rivals, winners) = self.pairing.as_mut().map(|pairing| (&mut pairing.rivals, &pairing.winners)).unzip();
+        let mut context = Context { shapes, ground: &mut ground, strays, rivals, winners };
         for entry in
             self.source.latest.entries(Window { events: first..end, ..Window::default() })?.take_while(|_| first < end)
         {

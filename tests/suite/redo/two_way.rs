@@ -253,3 +253,39 @@ fn schema_changes_go_over_once_and_an_undo_repairs_both() {
     second.run(&["follow", "add", "peer", "--target", &a.url]).exits(3).says(&["would come back"]);
     first.run(&["follow", "switchover", "peer"]).exits(4).says(&["reverse is not running"]);
 }
+
+#[test]
+fn a_write_that_crosses_a_conversion_is_set_aside_and_can_be_repaired() {
+    let flags = ["--on-conflict", "latest", "--delta", "t.n"];
+    let pair = Pair::new("create table t (id int primary key, n numeric)", [&flags, &flags]);
+    let ([a, _], [_, second]) = (&pair.dbs, &pair.appliances);
+    for first in 0..2 {
+        a.psql("delete from t; insert into t values (1, 100), (2, 7)");
+        pair.settle();
+        let write = "update t set n = n + 1 where id = 1; insert into t values (3, 5)";
+        let followers = pair.apart(first, &[(1, write), (0, "alter table t alter n type numeric using n * 100")]);
+        assert_eq!(pair.dbs[1].rows("t"), "(1,10100) (2,700) (3,500)");
+        let finder = &pair.appliances[1 - first];
+        finder.run(&["set-aside", "retry"]).exits(4);
+        finder.run(&["set-aside", "list"]).says(&["change of type", "compare --repair"]);
+        assert_eq!(followers[first]["set_aside"]["changes"], 0);
+        finder.run(&["set-aside", "discard", "--all"]).exits(0);
+        second.run(&["compare", "--target", &a.url, "--repair", "--execute", "--yes"]).exits(0);
+        pair.settle();
+        assert_eq!(pair.rows("t"), "(1,10100) (2,700) (3,500)");
+    }
+    second.run(&["follow", "remove", "peer"]).exits(0);
+    second.run(&["follow", "add", "peer", "--two-way", "--delta", "t.id", "--target", &a.url]).exits(2).says(&["key"]);
+}
+
+#[test]
+fn a_write_that_a_truncate_overtook_is_listed() {
+    let pair = Pair::new("create table t (id int primary key); insert into t values (1)", [&[], &[]]);
+    let followers = pair.apart(0, &[(0, "truncate t"), (1, "insert into t values (9)")]);
+    assert_eq!((pair.rows("t"), &followers[1]["set_aside"]["changes"]), (String::new(), &1.into()));
+    pair.appliances[1].run(&["set-aside", "export"]).says(&["TRUNCATE", r#""9""#]);
+    pair.dbs[1].psql("insert into t values (9)");
+    pair.appliances[1].run(&["set-aside", "discard", "--all"]).exits(0);
+    pair.settle();
+    assert_eq!(pair.rows("t"), "(9)");
+}

@@ -7,9 +7,10 @@ use std::rc::Rc;
 use super::{Context, Fold, Mode};
 use crate::error::Result;
 use crate::model::{EventId, Image, Oid, Op, Standing};
-use crate::plan::replay::rivals::{RowKey, key_in};
+use crate::plan::Shape;
+use crate::plan::replay::rivals::{Rivals, RowKey, key_in};
 use crate::plan::replay::row::{Lot, Row};
-use crate::plan::replay::{Binding, Misfit, Reason};
+use crate::plan::replay::{Binding, Misfit, Reason, Route, Winner};
 use crate::plan::steps::Step;
 
 /// A change to the row with one key.
@@ -30,6 +31,36 @@ impl Fold {
         self.ledger.resent.get(&leaf).copied().unwrap_or(0)
     }
 
+    /// Sets a change aside if it was made before its side had a conversion of the table that the other side had. Its
+    /// values are of the old kind, and cannot be merged with converted ones.
+    fn crosses_conversion(
+        &mut self,
+        rivals: &Rivals,
+        shape: &Shape,
+        ids: impl Iterator<Item = EventId>,
+        is_peer: bool,
+    ) -> bool {
+        let mut crosses = false;
+        for id in ids {
+            let is_here =
+                self.ledger.unconverted.iter().any(|(table, events)| *table == shape.oid && events.contains(&id));
+            let why = match () {
+                () if is_peer && is_here => {
+                    "the other side made it before it had this side's change of type, so its row may be wrong here; discard it, and run `compare --repair` beside the other side"
+                }
+                () if !is_peer && rivals.is_converted_after(shape.oid, id) => {
+                    "it was made before the other side's change of type arrived; discard it, and run `compare --repair` here"
+                }
+                () => continue,
+            };
+            crosses = true;
+            if self.lot(id, None, if self.mode == Mode::Live { Lot::Apply } else { Lot::Done }) == Lot::Apply {
+                self.set_aside(&Reason::new(Misfit::Unknowable, &shape.name, why)).insert(id);
+            }
+        }
+        crosses
+    }
+
     /// Returns the lot under which the step is to be folded as by any redo, if it is.
     pub(super) fn paired_step(
         &mut self,
@@ -40,10 +71,20 @@ impl Fold {
     ) -> Result<Option<Lot>> {
         let rivals = cx.rivals.as_deref().expect("it is two-way");
         let base = if is_peer && step.id >= self.resent_until(step.leaf) { Lot::Done } else { base };
-        if rivals.is_truncated_after(step.leaf, step.id) {
+        let binding = cx.ground.binding(&step.shape, step.leaf)?;
+        if matches!(binding.route, Route::Ignored) {
+            return Ok(None);
+        } else if rivals.is_truncated_after(step.leaf, step.id) {
+            let is_for_a_person = cx.winners.is_some_and(|winners| *winners.of(step.shape.oid) == Winner::Person);
+            if is_for_a_person && !is_peer && step.after.is_some() && self.lot(step.id, None, base) == Lot::Apply {
+                let why = "the other side's TRUNCATE has since removed its row here too; export it, write it again, and discard it";
+                step.ids()
+                    .for_each(|id| self.set_aside(&Reason::new(Misfit::Collision, &step.shape.name, why)).insert(id));
+            }
+            return Ok(None);
+        } else if self.crosses_conversion(rivals, &step.shape, step.ids(), is_peer) {
             return Ok(None);
         }
-        let binding = cx.ground.binding(&step.shape, step.leaf)?;
         if !binding.is_compared() {
             return Ok((!is_peer || base == Lot::Apply).then_some(base));
         }
@@ -87,7 +128,9 @@ impl Fold {
         let binding = cx.ground.binding(&shape, row.leaf)?;
         let then = cx.shapes.view.catalog().versions_from(row.table, id).first();
         let fits = then.is_some_and(|then| then.def.same_rows(&shape.def)) && row.there.len() == shape.columns.len();
-        if fits && binding.is_compared() {
+        if self.crosses_conversion(rivals, &shape, [id].into_iter(), true) {
+            return Ok(());
+        } else if fits && binding.is_compared() {
             let (before, after) = row.change();
             let half = Half {
                 id,
