@@ -276,8 +276,8 @@ impl Replay<'_> {
         });
         match &done {
             Err((_, error))
-                if !matches!(error.kind, Kind::Failed | Kind::Refused)
-                    && !(is_shared && error.kind == Kind::Contended) =>
+                if !(matches!(error.kind, Kind::Failed | Kind::Refused)
+                    || is_shared && error.kind == Kind::Contended) =>
             {
                 return Err(error.clone());
             }
