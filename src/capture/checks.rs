@@ -91,6 +91,11 @@ impl Server {
         self.slots.iter().find(|slot| slot.name == name)
     }
 
+    /// Tells a running database from any other, even its physical copy, and gives any two an order.
+    pub fn instance(&self) -> (&str, Oid, &str) {
+        (&self.system, self.database_oid, &self.started)
+    }
+
     /// The slot, if it is this database's. A restored dump names that of the database that it came from.
     pub fn own_slot(&self, name: &str) -> Option<&Slot> {
         self.slot(name).filter(|slot| slot.database.as_ref() == Some(&self.database))

@@ -99,8 +99,7 @@ impl Capture {
 
     /// Refuses an `--apply-url` that leads elsewhere than the source, be it to a physical copy.
     pub fn require_source(&self, applier: &Session) -> Result<()> {
-        let place = |server: Server| (server.system, server.database_oid, server.started);
-        if self.apply_settings.is_none() || place(Server::read(applier)?) == place(self.ask(Server::read)?) {
+        if self.apply_settings.is_none() || Server::read(applier)?.instance() == self.ask(Server::read)?.instance() {
             return Ok(());
         }
         Err(Error::failed("another_database", "--apply-url does not lead to the database of --source")

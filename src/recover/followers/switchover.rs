@@ -75,9 +75,7 @@ impl Recovery {
         target::learn_to_describe(&session)?;
         let places = [self.capture.settings.place(), self.targets.place(&orders.terms.target)?];
         found.warnings.extend(self.capture.ask(|source| {
-            let own = Server::read(source)?;
-            let is_odd =
-                (&own.system, own.database_oid, &own.started) < (&server.system, server.database_oid, &server.started);
+            let is_odd = Server::read(source)?.instance() < server.instance();
             sequences::collisions(source, &session, places.clone(), is_odd)
         })?);
         let view = self.capture.journal.view();

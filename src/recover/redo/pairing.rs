@@ -152,9 +152,7 @@ impl Replay<'_> {
                 source.run(
                     "set tcp_keepalives_idle = 5; set tcp_keepalives_interval = 2; set tcp_keepalives_count = 5",
                 )?;
-                let rank =
-                    |session| Server::read(session).map(|server| (server.system, server.database_oid, server.started));
-                let is_first = rank(&source)? < rank(&self.session)?;
+                let is_first = Server::read(&source)?.instance() < Server::read(&self.session)?.instance();
                 pairing.source.insert((source, is_first))
             }
         };
