@@ -10,6 +10,7 @@ use super::client::{Client, path};
 use super::redo::{Replaying, exact_stop};
 use super::{console::Console, render, running};
 use crate::error::Result;
+use crate::inspect::Diagnosis;
 use crate::model::{Outcome, time::Zoneless};
 use crate::plan::Selection;
 use crate::recover::{Follower, FollowerRequest, FollowerState, Skipped, Switchover};
@@ -106,10 +107,14 @@ fn add(console: Console, client: &Client, add: Add) -> Result<Outcome> {
         on_conflict,
         resolver,
     };
-    console.result(
-        &console.busy("adding the follower", || client.post::<Follower>("/v1/followers", &request))?,
-        render::follower,
-    )
+    let follower: Follower = console.busy("adding the follower", || client.post("/v1/followers", &request))?;
+    // The follower is there, whether or not the pair can be examined.
+    let diagnosis = request.two_way.then(|| client.get::<Diagnosis>("/v1/doctor", vec![]).ok()).flatten();
+    let risks = diagnosis.into_iter().flat_map(|diagnosis| diagnosis.warnings);
+    for risk in risks.filter(|risk| ["policies_differ", "sequences_collide"].contains(&&*risk.code)) {
+        console.note(&format!("warning: {risk}"));
+    }
+    console.result(&follower, render::follower)
 }
 
 fn apply_up_to(console: Console, client: &Client, name: &str, typed: &str) -> Result<Outcome> {

@@ -155,8 +155,9 @@ pub fn follower(follower: &Follower) -> String {
             ("Collisions", if counts.is_empty() { "none".into() } else { list(counts) }),
         ]
     });
+    let deltas = (!follower.delta.is_empty()).then(|| ("Delta", format!("sums {}", list(&follower.delta))));
     let parts = [
-        grid("", fields.into_iter().chain(paired).map(|(name, text)| vec![name.into(), text])),
+        grid("", fields.into_iter().chain(deltas).chain(paired).map(|(name, text)| vec![name.into(), text])),
         section(
             "Leaves out:",
             lines("\n", follower.except.iter().map(|group| keywords::shell_word(&group.to_group()))),

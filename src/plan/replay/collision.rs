@@ -7,7 +7,7 @@ use utoipa::ToSchema;
 
 use crate::error::{Error, Result};
 use crate::model::{Catalog, Image, Oid};
-use crate::plan::{delta, resolve_tables};
+use crate::plan::{delta, resolve_tables, unknown::is_stand_in};
 
 /// What a two-way follower does about collisions, as it was typed.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -137,6 +137,19 @@ pub struct Merged {
 }
 
 impl Sides {
+    /// A column that the other side has added with a value for each row is as the target has it. Returns whether the
+    /// source's row is then known.
+    pub fn fill_unknown(&mut self) -> bool {
+        let own = self.base.iter_mut().chain(&mut self.mine);
+        for (own, theirs) in own.zip(self.theirs.iter().cycle()) {
+            own.iter_mut()
+                .zip(theirs)
+                .filter(|(own, _)| is_stand_in(own))
+                .for_each(|(own, theirs)| own.clone_from(theirs));
+        }
+        !self.mine.iter().flatten().any(is_stand_in)
+    }
+
     pub fn merge(&self, deltas: &[bool]) -> Merged {
         let (Some(mine), Some(theirs)) = (&self.mine, &self.theirs) else {
             let is_clean = self.theirs == self.base || self.theirs == self.mine;

@@ -66,9 +66,9 @@ pub struct Ledger {
     /// event before which those writes must therefore go back.
     #[serde(default)]
     pub resent: BTreeMap<Oid, EventId>,
-    /// And the events in which the other side wrote to a table before it had a conversion of that table's values.
+    /// And each table of its target as it was last seen: its file, and a digest of its columns.
     #[serde(default)]
-    pub unconverted: Vec<(Oid, std::ops::Range<EventId>)>,
+    pub builds: BTreeMap<Oid, (Oid, i32)>,
     #[serde(default)]
     pub collisions: super::Collisions,
 }

@@ -75,17 +75,37 @@ pub struct Rivals {
     /// For each table, the other side's last TRUNCATE of it, and its last write to it.
     truncated: BTreeMap<Oid, EventId>,
     written: BTreeMap<Oid, EventId>,
-    /// For each top table, the other side's last conversion of its values, and its last visit to any row.
+    /// For each top table, the other side's last conversion of its values, and of those of its key.
     converted: BTreeMap<Oid, EventId>,
-    entered: BTreeMap<Oid, EventId>,
+    rekeyed: BTreeMap<Oid, EventId>,
+    /// The other side's commands, each with the end of its transaction.
+    commands: BTreeMap<EventId, EventId>,
+    /// The target's tables whose conversion may be on its way here, and whether it is sure to arrive.
+    pub awaited: BTreeSet<Oid>,
+    pub can_wait: bool,
     unfed: BTreeMap<Oid, Vec<i16>>,
 }
 
 impl Rivals {
     pub fn new(scratch: &Path, first: EventId) -> Self {
-        let (contests, truncated, written, converted, entered, unfed) = Default::default();
+        let (contests, truncated, written, converted, rekeyed, commands, awaited, can_wait, unfed) = Default::default();
         let (rows, scratch) = (HashFile::new(scratch.into(), 8 << 20), scratch.into());
-        Self { scratch, first, scanned: first, reach: 0, rows, contests, truncated, written, converted, entered, unfed }
+        Self {
+            scratch,
+            first,
+            scanned: first,
+            reach: 0,
+            rows,
+            contests,
+            truncated,
+            written,
+            converted,
+            rekeyed,
+            commands,
+            awaited,
+            can_wait,
+            unfed,
+        }
     }
 
     /// Takes in the view's events from `next`, or from the first that is `waiting` if that is earlier.
@@ -112,11 +132,22 @@ impl Rivals {
             match note {
                 Note::Truncate(table) => _ = self.truncated.insert(*table, *id),
                 Note::Schema(change) => {
-                    let tables = view.catalog().recomputed_by(*id, change);
-                    self.converted.extend(tables.into_iter().map(|table| (view.catalog().root(table), *id)));
+                    self.commands.insert(*id, entry.txn.events.end);
+                    for table in view.catalog().recomputed_by(*id, change) {
+                        let root = view.catalog().root(table);
+                        let after = view.catalog().versions(table).iter().find(|version| version.since == *id);
+                        let rekeys = after.is_some_and(|after| {
+                            let key = after.def.key.as_ref();
+                            after
+                                .rewritten
+                                .iter()
+                                .any(|(number, _)| key.is_some_and(|key| key.columns.contains(number)))
+                        });
+                        self.converted.insert(root, *id);
+                        self.rekeyed.extend(rekeys.then_some((root, *id)));
+                    }
                 }
                 Note::Peer(Relay::Table { table, unfed }) => {
-                    self.entered.insert(*table, *id);
                     compared.insert(*table);
                     self.unfed.insert(*table, unfed.clone());
                 }
@@ -127,29 +158,29 @@ impl Rivals {
         let mut notes = entry.txn.notes.iter();
         for event in entry.events() {
             let (id, event) = event?;
-            let (keys, visits, agrees) = match (&event, matches!(event, Event::Note).then(|| notes.next()).flatten()) {
-                (Event::Row(row), _) => {
-                    self.written.extend(is_peer.then_some((row.layout.table, id)));
-                    self.entered.extend(is_peer.then(|| (view.catalog().root(row.layout.table), id)));
-                    let keys = keys_of_change(view, id, row);
-                    let agrees = !keys.iter().any(|key| noted.contains(key));
-                    (keys, compared.contains(&view.catalog().root(row.layout.table)), agrees)
-                }
-                (_, Some((_, Note::Peer(Relay::Row(row))))) if is_peer => {
-                    let key = key_of_note(view, id, row);
-                    if let Some(key) = key.filter(|_| !row.contested.is_empty()) {
-                        let known = self.contests.entry(key).or_default();
-                        known.retain(|(column, _)| row.contested.iter().all(|(again, _)| again != column));
-                        known.extend(&row.contested);
+            let (leaf, keys, visits, agrees) =
+                match (&event, matches!(event, Event::Note).then(|| notes.next()).flatten()) {
+                    (Event::Row(row), _) => {
+                        self.written.extend(is_peer.then_some((row.layout.table, id)));
+                        let keys = keys_of_change(view, id, row);
+                        let agrees = !keys.iter().any(|key| noted.contains(key));
+                        (row.layout.table, keys, compared.contains(&view.catalog().root(row.layout.table)), agrees)
                     }
-                    (key.into_iter().collect(), true, row.agrees())
-                }
-                _ => continue,
-            };
+                    (_, Some((_, Note::Peer(Relay::Row(row))))) if is_peer => {
+                        let key = key_of_note(view, id, row);
+                        if let Some(key) = key.filter(|_| !row.contested.is_empty()) {
+                            let known = self.contests.entry(key).or_default();
+                            known.retain(|(column, _)| row.contested.iter().all(|(again, _)| again != column));
+                            known.extend(&row.contested);
+                        }
+                        (row.leaf, key.into_iter().collect(), true, row.agrees())
+                    }
+                    _ => continue,
+                };
             for key in keys {
                 visits.then(|| self.rows.set(key ^ VISITED, id + 1)).transpose()?;
                 (visits && agrees).then(|| self.rows.set(key ^ AGREED, id + 1)).transpose()?;
-                waiting.contains(id).then(|| self.wait(key, id, &|id| waiting.contains(id))).transpose()?;
+                waiting.contains(id).then(|| self.wait((leaf, key), id, &|id| waiting.contains(id))).transpose()?;
             }
         }
         Ok(())
@@ -161,14 +192,28 @@ impl Rivals {
     }
 
     /// Whether a change to the row is set aside, and the sides have not agreed on it since.
-    pub fn is_waiting(&mut self, key: RowKey, before: EventId, is_aside: &dyn Fn(EventId) -> bool) -> Result<bool> {
+    pub fn is_waiting(
+        &mut self,
+        (leaf, key): (Oid, RowKey),
+        before: EventId,
+        is_aside: &dyn Fn(EventId) -> bool,
+    ) -> Result<bool> {
         let first = if self.reach == 0 { 0 } else { self.rows.get(key ^ WAITING)? };
-        Ok((1..=before).contains(&first) && first > self.rows.get(key ^ AGREED)? && is_aside(first - 1))
+        let is_void = |first: EventId| self.truncated.get(&leaf).is_some_and(|at| (first..before).contains(at));
+        Ok((1..=before).contains(&first)
+            && !is_void(first)
+            && first > self.rows.get(key ^ AGREED)?
+            && is_aside(first - 1))
     }
 
-    pub fn wait(&mut self, key: RowKey, id: EventId, is_aside: &dyn Fn(EventId) -> bool) -> Result<()> {
+    pub fn wait(
+        &mut self,
+        row @ (_, key): (Oid, RowKey),
+        id: EventId,
+        is_aside: &dyn Fn(EventId) -> bool,
+    ) -> Result<()> {
         self.reach = self.reach.max(id + 1);
-        Ok(if self.is_waiting(key, id, is_aside)? { Ok(()) } else { self.rows.set(key ^ WAITING, id + 1) }?)
+        Ok(if self.is_waiting(row, id, is_aside)? { Ok(()) } else { self.rows.set(key ^ WAITING, id + 1) }?)
     }
 
     pub fn contests(&self, key: RowKey) -> Vec<(i16, i64)> {
@@ -183,12 +228,18 @@ impl Rivals {
         self.written.get(&table).is_some_and(|at| *at > id)
     }
 
-    pub fn is_converted_after(&self, root: Oid, id: EventId) -> bool {
-        self.converted.get(&root).is_some_and(|at| *at > id)
+    /// The other side's last conversion of the table, if that came after an event.
+    pub fn conversion_after(&self, root: Oid, id: EventId) -> Option<EventId> {
+        self.converted.get(&root).copied().filter(|at| *at > id)
     }
 
-    pub fn is_entered_after(&self, root: Oid, id: EventId) -> bool {
-        self.entered.get(&root).is_some_and(|at| *at > id)
+    pub fn is_rekeyed_after(&self, root: Oid, id: EventId) -> bool {
+        self.rekeyed.get(&root).is_some_and(|at| *at > id)
+    }
+
+    /// `None` unless the command came from the other side.
+    pub fn end_of_command(&self, at: EventId) -> Option<EventId> {
+        self.commands.get(&at).copied()
     }
 
     /// The columns that the other side neither writes nor compares.

@@ -120,6 +120,7 @@ pub struct Follower {
     pub only_new: bool,
     /// What it leaves out.
     pub except: Vec<Selection>,
+    pub delta: Vec<String>,
     pub set_aside: SetAside,
     /// Null for a one-way follower.
     pub two_way: Option<Settling>,

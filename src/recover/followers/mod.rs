@@ -158,6 +158,7 @@ impl Recovery {
             schema: orders.schemas,
             only_new: orders.terms.reach.since.is_some(),
             except: orders.terms.except,
+            delta: orders.terms.delta,
             set_aside: SetAside::of(&ledger),
             two_way: orders.terms.two_way,
             collisions: ledger.collisions,

@@ -176,7 +176,7 @@ impl Recovery {
             caught_up => caught_up?,
         }
 
-        let Findings { mut not_ready, warnings } = match &stale {
+        let Findings { mut not_ready, mut warnings } = match &stale {
             None => self.examine_pair(&orders, cancel)?,
             Some(why) => {
                 let gone = Error::failed("source_unreachable", "the source cannot be reached").detail(why);
@@ -196,6 +196,16 @@ impl Recovery {
                 format!("the target lacks {} that did not fit", words::count(follower.set_aside.changes, "change")),
             )
             .hint("see `walback set-aside list`")
+        }));
+        let ledger = self.targets.record(&orders.target_id).map(|record| self.targets.current(record)).transpose()?;
+        let discarded = ledger.map_or(0, |(_, ledger)| ledger.discarded.ids().len());
+        warnings.extend((discarded > 0).then(|| {
+            let verb = if discarded == 1 { "was" } else { "were" };
+            Error::failed(
+                "discarded",
+                format!("{} {verb} discarded, so the sides may differ", words::count(discarded, "change")),
+            )
+            .hint("`walback compare` shows whether they do")
         }));
         if warnings.iter().any(|warning| warning.problem.code == "sequences_collide") {
             let later = self.current_view(cancel)?.0.entries(Window::from_event(view.end()))?;

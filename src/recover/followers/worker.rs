@@ -187,9 +187,13 @@ impl Worker {
             if advanced.is_none_or(|at| at.elapsed() > SEQUENCES_EVERY) {
                 // Under an application that draws on it, a sequence cannot be moved safely.
                 if replay.pairing.is_some() {
-                    replay.session.run("")?
+                    // A source that is away is reported once there is something to send.
+                    replay.watch_target(true).or_else(|error| match error.kind {
+                        Kind::Unavailable => replay.session.run("").map(|()| false),
+                        _ => Err(error),
+                    })?;
                 } else {
-                    replay.advance_sequences()?
+                    replay.advance_sequences()?;
                 }
                 advanced = Some(Instant::now());
             }

@@ -88,7 +88,6 @@ impl Replay<'_> {
                     self.note_tables(change.touched(), *id, ledger);
                     if !is_held && (ledger.took(*id, 0) || ledger.spared.contains_key(id)) {
                         self.command(txn, *id, change, ledger)?;
-                        self.note_unconverted(*id, note, ledger);
                     }
                     self.rows_between(entry, after, ledger)?;
                 }
@@ -122,13 +121,6 @@ impl Replay<'_> {
             self.strays.take_if(|_| ledger.followed.keys().any(|table| catalog.root(*table) == root));
             ledger.diverged.extend((!ledger.took(at, root)).then_some(root));
         }
-    }
-
-    fn note_unconverted(&self, at: EventId, note: &Note, ledger: &mut Ledger) {
-        let Some(rivals) = self.pairing.as_ref().map(|pairing| &pairing.rivals) else { return };
-        let roots = self.recomputed(at, note).into_iter().map(|table| self.source.latest.catalog().root(table));
-        let crossed = roots.filter(|root| rivals.is_entered_after(*root, at));
-        ledger.unconverted.extend(crossed.map(|root| (root, at..rivals.scanned)));
     }
 
     fn rows_between(&mut self, entry: &Entry, events: Range<EventId>, ledger: &mut Ledger) -> Result<()> {

@@ -5,6 +5,7 @@
 
 mod bindings;
 mod commands;
+mod crossing;
 mod documents;
 mod job;
 mod pairing;

@@ -8,6 +8,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::bindings::Binder;
+use super::crossing::Awaited;
 use super::replay::Replay;
 use super::start::ADVISORY_KEY;
 use super::targets::Progress;
@@ -38,6 +39,7 @@ pub struct TwoWay {
     pub set_aside: u64,
     pub winner: Winner,
     pub deltas: usize,
+    pub awaited: Option<Awaited>,
 }
 
 pub struct Pairing {
@@ -178,11 +180,18 @@ impl Replay<'_> {
             }
             locked => locked?,
         };
+        self.take_in(&view)?;
+        let can_wait = self.watch_target(self.pairing.as_ref().is_some_and(|pairing| pairing.source.is_some()))?;
         let (pairing, next) = (self.pairing.as_mut().expect("it is two-way"), self.progress.position.next);
         let whole =
             self.ledger.pending().ids().into_iter().filter(|id| self.ledger.aside.iter().any(|(_, own)| own.has(*id)));
         pairing.is_writing = true;
-        pairing.rivals.scan(&view, next.min(waiting.min().unwrap_or(next)), &whole.collect())
+        pairing.rivals.scan(&view, next.min(waiting.min().unwrap_or(next)), &whole.collect())?;
+        self.look_ahead(can_wait)
+    }
+
+    pub(super) fn told(&mut self) -> &mut TwoWay {
+        self.progress.two_way.as_mut().expect("it is two-way")
     }
 
     /// After the commit.
@@ -198,7 +207,11 @@ impl Replay<'_> {
         let next = self.progress.position.next;
         self.ledger.resent.retain(|_, end| *end > next);
         told.set_aside = self.ledger.pending().ids().len();
-        if std::mem::take(&mut pairing.is_writing) { paired::relay(&self.session, &[Relay::Mark]) } else { Ok(()) }
+        if !std::mem::take(&mut pairing.is_writing) {
+            return Ok(());
+        }
+        self.require_unconverted()?;
+        paired::relay(&self.session, &[Relay::Mark])
     }
 
     /// Tells the other side which of our tables it will not hear from.
@@ -224,7 +237,7 @@ impl Replay<'_> {
             unfollowed.push(format!("{} ({why})", table.qualified()));
         }
         unfollowed.truncate(100);
-        let told = self.progress.two_way.as_mut().expect("it is two-way");
+        let told = self.told();
         if std::mem::replace(&mut told.unfollowed, unfollowed) == told.unfollowed {
             return Ok(());
         }

@@ -62,6 +62,11 @@ impl Replay<'_> {
         let mut unusual = Vec::new();
         for ids in rows.iter().collect::<Vec<_>>().chunks(CHUNK) {
             for mut case in self.cases(fold, binding, ids)? {
+                if !case.sides.fill_unknown() {
+                    let why = "the target has deleted its row, which has since got a value here that the journal lacks";
+                    done.for_a_person.push((Reason::new(Misfit::Unknowable, &binding.source.name, why), case.id));
+                    continue;
+                }
                 let (sides, merged) = (&case.sides, case.sides.merge(&deltas));
                 fold.collided.remove(&case.id);
                 if end.is_some() && (merged.clash.is_some() || merged.is_summed) {

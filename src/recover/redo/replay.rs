@@ -39,6 +39,8 @@ const COMMIT_EVERY: Duration = Duration::from_millis(200);
 pub struct Source {
     pub latest: View,
     pub shapes: Shapes,
+    /// For a two-way follower: `shapes` are at least as they were before this event.
+    pub ahead: EventId,
     pub mapping: Mapping,
     pub deltas: BTreeSet<(Oid, i16)>,
 }
@@ -154,6 +156,7 @@ impl<'a> Replay<'a> {
         let source = Source {
             latest: view.clone(),
             shapes: shapes_before(view, progress.position.next, &converter),
+            ahead: 0,
             mapping: Mapping::resolve(view.catalog(), &terms.map)?,
             deltas: Source::deltas(view, terms)?,
         };
@@ -238,7 +241,7 @@ impl<'a> Replay<'a> {
 
     /// Takes the source's tables to be as they were before an event.
     pub fn reshape(&mut self, end: EventId) -> Result<()> {
-        self.source.shapes = shapes_before(&self.source.latest, end, &self.converter);
+        self.source.shapes = shapes_before(&self.source.latest, end.max(self.source.ahead), &self.converter);
         self.rebind()
     }
 
@@ -291,6 +294,19 @@ impl<'a> Replay<'a> {
         Ok(())
     }
 
+    /// Goes over to a later view of the journal.
+    pub(super) fn take_in(&mut self, view: &View) -> Result<()> {
+        if !std::ptr::eq(view.history(), self.source.latest.history()) {
+            self.source.mapping = Mapping::resolve(view.catalog(), &self.terms.map)?;
+            self.source.deltas.extend(Source::deltas(view, self.terms).unwrap_or_default());
+            if let Some((pairing, settling)) = self.pairing.as_mut().zip(self.terms.two_way.as_ref()) {
+                pairing.winners = Winners::resolve(view.catalog(), settling)?;
+            }
+        }
+        self.source.latest = view.clone();
+        Ok(())
+    }
+
     /// Applies the transactions before event `end`. `passed` hears of the position after each batch.
     pub fn advance(
         &mut self,
@@ -302,14 +318,8 @@ impl<'a> Replay<'a> {
         let events: Range<EventId> = self.progress.position.next..end;
         if events.is_empty() {
             return Ok(());
-        } else if !std::ptr::eq(view.history(), self.source.latest.history()) {
-            self.source.mapping = Mapping::resolve(view.catalog(), &self.terms.map)?;
-            self.source.deltas.extend(Source::deltas(view, self.terms).unwrap_or_default());
-            if let Some((pairing, settling)) = self.pairing.as_mut().zip(self.terms.two_way.as_ref()) {
-                pairing.winners = Winners::resolve(view.catalog(), settling)?;
-            }
         }
-        self.source.latest = view.clone();
+        self.take_in(view)?;
         self.recovery.complete_omitted(&mut omitted, view, self.terms, &self.ledger, &events)?;
         let (mut entries, mut waiting) =
             (view.entries(Window { events, ..Window::default() })?, VecDeque::<Entry>::new());

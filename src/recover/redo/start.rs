@@ -55,7 +55,7 @@ pub fn connect(
         };
         if is_source {
             return Err(Error::refused("target_is_source", "the target is the source itself")
-                .hint("name a restored copy; to repair the source in place, use `walback undo`"));
+                .hint("name another database; to repair the source in place, use `walback undo`"));
         }
     }
 

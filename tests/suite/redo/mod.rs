@@ -1,6 +1,7 @@
 //! Points, redos, maps, set-aside changes and followers.
 
 mod compare;
+mod crossing;
 mod followers;
 mod maps;
 mod points;

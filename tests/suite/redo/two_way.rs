@@ -31,7 +31,7 @@ impl Pair {
         Self { appliances: [first, second], dbs: [a, b], links, _clusters: clusters }
     }
 
-    fn follow(&self, side: usize, action: &str) {
+    pub fn follow(&self, side: usize, action: &str) {
         self.appliances[side].run(&["follow", action, "peer"]).exits(0);
     }
 
@@ -55,7 +55,7 @@ impl Pair {
     }
 
     /// Runs statements on the sides while neither hears of the other, and lets `first` send first.
-    fn apart(&self, first: usize, statements: &[(usize, &str)]) -> [Value; 2] {
+    pub fn apart(&self, first: usize, statements: &[(usize, &str)]) -> [Value; 2] {
         (0..2).for_each(|side| self.follow(side, "pause"));
         statements.iter().for_each(|(side, sql)| _ = self.dbs[*side].psql(sql));
         self.appliances[first].run(&["follow", "apply-up-to", "peer", "now"]);
@@ -64,7 +64,7 @@ impl Pair {
     }
 
     #[track_caller]
-    fn rows(&self, table: &str) -> String {
+    pub fn rows(&self, table: &str) -> String {
         assert_eq!(self.dbs[0].rows(table), self.dbs[1].rows(table));
         self.dbs[0].rows(table)
     }
@@ -133,7 +133,8 @@ fn colliding_traffic_converges_through_cuts_and_kills() {
     assert_same(&dbs[0].contents(), &dbs[1].contents());
     assert_eq!(dbs[0].psql("select (select sum(balance) from account) = sum(amount) from log"), "t");
     for (side, follower) in followers.iter().enumerate() {
-        assert_eq!(follower["set_aside"]["changes"], 0, "{follower:#}");
+        let listed = pair.appliances[side].all("/v1/set-aside?target=peer");
+        assert!(listed.iter().all(|change| change.to_string().contains("TRUNCATE")), "{follower:#} {listed:#?}");
         pair.appliances[side].run(&["compare", "--target", &dbs[1 - side].url]).exits(0).says(&["none differs"]);
     }
     for how in [&["source", "target"][..], &["latest"], &["delta"]] {
@@ -208,6 +209,10 @@ fn a_collision_waits_for_a_person_and_so_does_its_row() {
     }
     let followers = pair.settle();
     assert_eq!((pair.rows("t"), &followers[0]["set_aside"]["changes"]), ("(1,b,later) (2,a,later)".into(), &0.into()));
+
+    pair.apart(0, &[(0, "update t set v = 'c'"), (1, "update t set v = 'd'")]);
+    pair.appliances.iter().for_each(|own| _ = own.run(&["set-aside", "discard", "--all"]).exits(0));
+    pair.appliances[0].run(&["follow", "switchover", "peer"]).says(&["2 changes were discarded", "walback compare"]);
 }
 
 #[test]
@@ -252,40 +257,7 @@ fn schema_changes_go_over_once_and_an_undo_repairs_both() {
     second.run(&["follow", "remove", "peer"]).exits(0);
     second.run(&["follow", "add", "peer", "--target", &a.url]).exits(3).says(&["would come back"]);
     first.run(&["follow", "switchover", "peer"]).exits(4).says(&["reverse is not running"]);
-}
-
-#[test]
-fn a_write_that_crosses_a_conversion_is_set_aside_and_can_be_repaired() {
-    let flags = ["--on-conflict", "latest", "--delta", "t.n"];
-    let pair = Pair::new("create table t (id int primary key, n numeric)", [&flags, &flags]);
-    let ([a, _], [_, second]) = (&pair.dbs, &pair.appliances);
-    for first in 0..2 {
-        a.psql("delete from t; insert into t values (1, 100), (2, 7)");
-        pair.settle();
-        let write = "update t set n = n + 1 where id = 1; insert into t values (3, 5)";
-        let followers = pair.apart(first, &[(1, write), (0, "alter table t alter n type numeric using n * 100")]);
-        assert_eq!(pair.dbs[1].rows("t"), "(1,10100) (2,700) (3,500)");
-        let finder = &pair.appliances[1 - first];
-        finder.run(&["set-aside", "retry"]).exits(4);
-        finder.run(&["set-aside", "list"]).says(&["change of type", "compare --repair"]);
-        assert_eq!(followers[first]["set_aside"]["changes"], 0);
-        finder.run(&["set-aside", "discard", "--all"]).exits(0);
-        second.run(&["compare", "--target", &a.url, "--repair", "--execute", "--yes"]).exits(0);
-        pair.settle();
-        assert_eq!(pair.rows("t"), "(1,10100) (2,700) (3,500)");
-    }
-    second.run(&["follow", "remove", "peer"]).exits(0);
-    second.run(&["follow", "add", "peer", "--two-way", "--delta", "t.id", "--target", &a.url]).exits(2).says(&["key"]);
-}
-
-#[test]
-fn a_write_that_a_truncate_overtook_is_listed() {
-    let pair = Pair::new("create table t (id int primary key); insert into t values (1)", [&[], &[]]);
-    let followers = pair.apart(0, &[(0, "truncate t"), (1, "insert into t values (9)")]);
-    assert_eq!((pair.rows("t"), &followers[1]["set_aside"]["changes"]), (String::new(), &1.into()));
-    pair.appliances[1].run(&["set-aside", "export"]).says(&["TRUNCATE", r#""9""#]);
-    pair.dbs[1].psql("insert into t values (9)");
-    pair.appliances[1].run(&["set-aside", "discard", "--all"]).exits(0);
-    pair.settle();
-    assert_eq!(pair.rows("t"), "(9)");
+    let again = ["follow", "add", "peer", "--two-way", "--target", &a.url, "--delta"];
+    second.run(&[&again[..], &["t.id"]].concat()).exits(2).says(&["key"]);
+    second.run(&[&again[..], &["t.w"]].concat()).exits(0).says(&["sums t.w", "settle collisions differently"]);
 }

@@ -5,6 +5,7 @@
 //! Folding hides the states in between, and the target might have rejected one of those. That can happen only where
 //! it is known to differ, so there the fold reports a hazard, and the batch is cut before that transaction.
 
+mod crossing;
 mod lookup;
 mod obstacles;
 mod paired;
@@ -180,7 +181,9 @@ impl Fold {
                 }
                 Item::Note(at) => match &entry.txn.notes[at] {
                     (id, Note::Truncate(table)) => self.truncate(*table, self.lot(*id, None, base))?,
-                    (id, Note::Peer(Relay::Row(row))) if is_peer => self.standing(cx, *id, row, base)?,
+                    (id, Note::Peer(Relay::Row(row))) if is_peer => {
+                        self.standing(cx, (*id, entry.txn.xid), row, base)?
+                    }
                     _ => {}
                 },
                 Item::Doomed { .. } => {}

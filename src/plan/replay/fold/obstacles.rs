@@ -20,7 +20,7 @@ impl Fold {
         let landing = binding.landing();
         if let Route::Misfit(reason) = &binding.route {
             return Some(reason.clone());
-        } else if self.mode == Mode::Past
+        } else if (self.mode == Mode::Past || cx.rivals.is_some())
             && landing.iter().flat_map(|landing| &landing.feeds).flat_map(|feed| feed.sources()).any(|column| {
                 let after = step.after.as_ref().map(|after| &after[column]);
                 after.is_some_and(is_stand_in) && after != step.before.as_ref().map(|before| &before[column])

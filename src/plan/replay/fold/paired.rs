@@ -4,11 +4,10 @@
 
 use std::rc::Rc;
 
-use super::{Context, Fold, Mode};
+use super::{Context, Fold, Mode, crossing};
 use crate::error::Result;
-use crate::model::{EventId, Image, Oid, Op, Standing};
-use crate::plan::Shape;
-use crate::plan::replay::rivals::{Rivals, RowKey, key_in};
+use crate::model::{EventId, Image, Oid, Op, Standing, Xid};
+use crate::plan::replay::rivals::{RowKey, key_in};
 use crate::plan::replay::row::{Lot, Row};
 use crate::plan::replay::{Binding, Misfit, Reason, Route, Winner};
 use crate::plan::steps::Step;
@@ -31,36 +30,6 @@ impl Fold {
         self.ledger.resent.get(&leaf).copied().unwrap_or(0)
     }
 
-    /// Sets a change aside if it was made before its side had a conversion of the table that the other side had. Its
-    /// values are of the old kind, and cannot be merged with converted ones.
-    fn crosses_conversion(
-        &mut self,
-        rivals: &Rivals,
-        shape: &Shape,
-        ids: impl Iterator<Item = EventId>,
-        is_peer: bool,
-    ) -> bool {
-        let mut crosses = false;
-        for id in ids {
-            let is_here =
-                self.ledger.unconverted.iter().any(|(table, events)| *table == shape.oid && events.contains(&id));
-            let why = match () {
-                () if is_peer && is_here => {
-                    "the other side made it before it had this side's change of type, so its row may be wrong here; discard it, and run `compare --repair` beside the other side"
-                }
-                () if !is_peer && rivals.is_converted_after(shape.oid, id) => {
-                    "it was made before the other side's change of type arrived; discard it, and run `compare --repair` here"
-                }
-                () => continue,
-            };
-            crosses = true;
-            if self.lot(id, None, if self.mode == Mode::Live { Lot::Apply } else { Lot::Done }) == Lot::Apply {
-                self.set_aside(&Reason::new(Misfit::Unknowable, &shape.name, why)).insert(id);
-            }
-        }
-        crosses
-    }
-
     /// Returns the lot under which the step is to be folded as by any redo, if it is.
     pub(super) fn paired_step(
         &mut self,
@@ -75,14 +44,18 @@ impl Fold {
         if matches!(binding.route, Route::Ignored) {
             return Ok(None);
         } else if rivals.is_truncated_after(step.leaf, step.id) {
-            let is_for_a_person = cx.winners.is_some_and(|winners| *winners.of(step.shape.oid) == Winner::Person);
-            if is_for_a_person && !is_peer && step.after.is_some() && self.lot(step.id, None, base) == Lot::Apply {
+            let yields = cx.winners.is_some_and(|winners| *winners.of(step.shape.oid) == Winner::Target);
+            if !yields && !is_peer && step.after.is_some() && self.lot(step.id, None, base) == Lot::Apply {
                 let why = "the other side's TRUNCATE has since removed its row here too; export it, write it again, and discard it";
                 step.ids()
                     .for_each(|id| self.set_aside(&Reason::new(Misfit::Collision, &step.shape.name, why)).insert(id));
             }
             return Ok(None);
-        } else if self.crosses_conversion(rivals, &step.shape, step.ids(), is_peer) {
+        }
+        let images = [&step.before, &step.after].map(Option::as_ref);
+        if self.lot(step.id, None, base) == Lot::Apply
+            && self.cannot_cross(cx, &binding, &step.ids().collect::<Vec<_>>(), images)?
+        {
             return Ok(None);
         }
         if !binding.is_compared() {
@@ -121,32 +94,27 @@ impl Fold {
     }
 
     /// Takes the difference that the other side has noted as a change of our own.
-    pub(super) fn standing(&mut self, cx: &mut Context, id: EventId, row: &Standing, base: Lot) -> Result<()> {
+    pub(super) fn standing(
+        &mut self,
+        cx: &mut Context,
+        (id, xid): (EventId, Xid),
+        row: &Standing,
+        base: Lot,
+    ) -> Result<()> {
         let (rivals, lot) = (cx.rivals.as_deref().expect("it is two-way"), self.lot(id, None, base));
         let is_moot = row.agrees() || id < self.resent_until(row.leaf) || rivals.is_truncated_after(row.leaf, id);
         let Some(shape) = cx.shapes.shape(row.table).filter(|_| !is_moot && lot != Lot::Done) else { return Ok(()) };
         let binding = cx.ground.binding(&shape, row.leaf)?;
-        let then = cx.shapes.view.catalog().versions_from(row.table, id).first();
-        let fits = then.is_some_and(|then| then.def.same_rows(&shape.def)) && row.there.len() == shape.columns.len();
-        if self.crosses_conversion(rivals, &shape, [id].into_iter(), true) {
-            return Ok(());
-        } else if fits && binding.is_compared() {
-            let (before, after) = row.change();
-            let half = Half {
-                id,
-                arrival: None,
-                leaf: row.leaf,
-                before: before.as_ref(),
-                after: after.as_ref(),
-                lot,
-                cells: &[],
-            };
-            return self.halves(cx, &binding, vec![half]);
-        } else if !fits && lot == Lot::Apply {
+        let Some((before, after)) = crossing::carried(cx.shapes, (id, xid), row)? else {
             let why = "its table has been altered since the other side came to the row";
-            self.set_aside(&Reason::new(Misfit::Unknowable, &shape.name, why)).insert(id);
+            (lot == Lot::Apply).then(|| self.set_aside(&Reason::new(Misfit::Unknowable, &shape.name, why)).insert(id));
+            return Ok(());
+        };
+        let (before, after) = (before.as_ref(), after.as_ref());
+        if !binding.is_compared() || lot == Lot::Apply && self.cannot_cross(cx, &binding, &[id], [before, after])? {
+            return Ok(());
         }
-        Ok(())
+        self.halves(cx, &binding, vec![Half { id, arrival: None, leaf: row.leaf, before, after, lot, cells: &[] }])
     }
 
     fn halves(&mut self, cx: &mut Context, binding: &Rc<Binding>, halves: Vec<Half>) -> Result<()> {
@@ -175,8 +143,11 @@ impl Fold {
                 )));
                 continue;
             } else if half.lot == Lot::Aside {
-                rivals.wait(key, half.id, &is_aside)?;
-            } else if half.lot == Lot::Apply && self.mode == Mode::Live && rivals.is_waiting(key, half.id, &is_aside)? {
+                rivals.wait((half.leaf, key), half.id, &is_aside)?;
+            } else if half.lot == Lot::Apply
+                && self.mode == Mode::Live
+                && rivals.is_waiting((half.leaf, key), half.id, &is_aside)?
+            {
                 obstacle =
                     Some((Misfit::Dependent, "an earlier change to its row is set aside", half.id, half.arrival));
             }

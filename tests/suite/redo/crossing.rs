@@ -1,0 +1,90 @@
+//! Writes on one side of a pair that cross a command on the other.
+
+use super::two_way::Pair;
+use crate::support::wait_for;
+
+const FLAGS: &[&str] = &["--on-conflict", "latest", "--delta", "t.n"];
+
+fn await_stall(pair: &Pair, side: usize) {
+    let follower = || pair.appliances[side].get("/v1/followers/peer");
+    wait_for("it to say why it waits", || (follower()["problem"]["code"] == "awaits_conversion").then_some(()));
+}
+
+#[test]
+fn writes_go_through_the_other_sides_conversion_whichever_side_sends_first() {
+    let pair = Pair::new("create table t (id int primary key, n numeric); create table log (n int)", [FLAGS, FLAGS]);
+    let a = &pair.dbs[0];
+    for first in 0..2 {
+        a.psql("delete from log; delete from t; insert into t values (1, 100), (2, 7), (4, 1), (5, 1)");
+        pair.settle();
+        (0..2).for_each(|side| pair.follow(side, "pause"));
+        a.psql("update t set n = n + 2 where id = 2");
+        a.psql("alter table t alter n type numeric using n * 100; alter table log alter n type int using n + 10");
+        a.psql("update t set n = n + 3 where id = 4");
+        pair.dbs[1].psql("update t set n = n + 1; insert into t values (3, 5); delete from t where id = 5; insert into log values (1)");
+        pair.follow(first, "resume");
+        if first == 1 {
+            await_stall(&pair, 1);
+            assert_eq!(a.rows("t"), "(1,10000) (2,900) (4,103) (5,100)");
+        }
+        pair.appliances[0].run(&["follow", "apply-up-to", "peer", "now"]).exits(0);
+        (0..2).for_each(|side| pair.follow(side, "resume"));
+        let followers = pair.settle();
+        assert_eq!((pair.rows("t"), pair.rows("log")), ("(1,10100) (2,1000) (3,500) (4,203)".into(), "(11)".into()));
+        assert!(followers.iter().all(|follower| follower["set_aside"]["changes"] == 0), "{followers:#?}");
+    }
+}
+
+#[test]
+fn writes_go_through_renames_and_new_columns() {
+    let setup = "create table t (id int primary key, n numeric, v text, gone text) partition by range (id);
+                 create table low partition of t for values from (0) to (100); insert into t values (1, 1, '1'), (2, 2, '2')";
+    let pair = Pair::new(setup, [FLAGS, FLAGS]);
+    let migration =
+        "alter table t rename v to w; alter table t drop gone, add k int default 4, alter w type int using w::int";
+    let write = "update t set n = n + 1, v = '8', gone = 'x'; insert into t values (3, 3, '3')";
+    let followers = pair.apart(0, &[(0, "update t set n = 11 where id = 1"), (0, migration), (1, write)]);
+    assert_eq!(pair.rows("t"), "(1,12,8,4) (2,3,8,4) (3,3,3,4)");
+    assert!(followers.iter().all(|follower| follower["set_aside"]["changes"] == 0), "{followers:#?}");
+
+    // The journal does not have the value that a new row got by chance.
+    let write = "update t set w = 9 where id = 1; insert into t values (4, 4)";
+    let followers = pair.apart(0, &[(0, "alter table t add luck float default random()"), (1, write)]);
+    assert_eq!(
+        (pair.dbs[0].psql("select w from t where id = 1"), &followers[1]["set_aside"]["changes"]),
+        ("9".into(), &1.into())
+    );
+    pair.appliances[1].run(&["set-aside", "list"]).says(&["compare --repair"]);
+    pair.appliances[1].run(&["set-aside", "discard", "--all"]).exits(0);
+    pair.appliances[1].run(&["compare", "--target", &pair.dbs[0].url, "--repair", "--execute", "--yes"]).exits(0);
+    pair.settle();
+    assert_eq!(pair.rows("t").matches('(').count(), 4);
+}
+
+#[test]
+fn conversions_on_both_sides_set_the_writes_aside_for_a_retry() {
+    let setup = "create table t (id int primary key, n int); create table u (id int primary key, n int)";
+    let pair = Pair::new(setup, [FLAGS, FLAGS]);
+    (0..2).for_each(|side| pair.follow(side, "pause"));
+    for (db, [written, altered]) in pair.dbs.iter().zip([["t", "u"], ["u", "t"]]) {
+        db.psql(&format!("insert into {written} values (1, 1)"));
+        db.psql(&format!("alter table {altered} alter n type int using n * 10"));
+    }
+    (0..2).for_each(|side| pair.follow(side, "resume"));
+    pair.settle();
+    pair.appliances.iter().for_each(|own| _ = own.run(&["set-aside", "retry"]).exits(0));
+    pair.settle();
+    assert_eq!([pair.rows("t"), pair.rows("u")], ["(1,10)", "(1,10)"]);
+}
+
+#[test]
+fn a_write_that_a_truncate_overtook_is_listed() {
+    let pair = Pair::new("create table t (id int primary key, n int); insert into t values (1)", [FLAGS, FLAGS]);
+    let followers = pair.apart(0, &[(0, "truncate t"), (1, "insert into t values (9)")]);
+    assert_eq!((pair.rows("t"), &followers[1]["set_aside"]["changes"]), (String::new(), &1.into()));
+    pair.appliances[1].run(&["set-aside", "export"]).says(&["TRUNCATE", r#""9""#]);
+    pair.dbs[1].psql("insert into t values (9)");
+    pair.settle();
+    pair.appliances[1].run(&["set-aside", "discard", "--all"]).exits(0);
+    assert_eq!(pair.rows("t"), "(9,)");
+}
