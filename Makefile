@@ -20,7 +20,7 @@ test-versions: prerequisites
 	scripts/test-versions
 
 bench: prerequisites
-	cargo bench --locked --bench '*'
+	cargo bench --locked
 
 prerequisites:
 	@scripts/prerequisites

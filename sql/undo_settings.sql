@@ -17,6 +17,7 @@ set client_min_messages = warning;
 set check_function_bodies = off;
 set work_mem = '64MB';
 set temp_buffers = '64MB';
+set default_statistics_target = 10;
 set lock_timeout = '5s';
 -- A job that says it has committed must survive a crash of the server.
 select set_config('synchronous_commit', 'on', false) where current_setting('synchronous_commit') = 'off';

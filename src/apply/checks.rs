@@ -215,8 +215,12 @@ impl Stage {
 
     /// `lock` is the locking clause for the parents of restored rows, which must not vanish before our commit.
     pub fn violations(&self, session: &Session, catalog: &Catalog, lock: &str) -> Result<Vec<Violation>> {
+        let is_left = |check: &Check| {
+            let Constraint { kind, deferrable, own, .. } = check.constraint;
+            self.is_hopeful && *kind == ConstraintKind::Unique && !deferrable && !check.table.alters(own)
+        };
         let mut violations = Vec::new();
-        for check in self.checks() {
+        for check in self.checks().filter(|check| !is_left(check)) {
             let Some(sql) = check.violations_sql(lock) else { continue };
             if check.constraint.temporal {
                 return Err(Error::refused(

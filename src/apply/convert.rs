@@ -85,7 +85,7 @@ impl Conversions {
 
 impl Converter for Conversions {
     fn convert(&self, conversion: &Rc<Conversion>, value: &Value) -> Result<Option<Value>> {
-        let question = (conversion.clone(), value.as_deref().map(bytes::Bytes::copy_from_slice));
+        let question = (conversion.clone(), value.as_deref().map(crate::model::Text::copied));
         if let Some(answer) = self.answers.borrow().get(&question) {
             return Ok(answer.clone());
         }

@@ -206,6 +206,9 @@ impl Stage {
     /// The rows must be located. Returns what would fail, and the objects that only a run can check.
     pub fn probe(&self, session: &Session, shapes: &Shapes, probes: &[Probe]) -> Result<(Vec<Objection>, Vec<String>)> {
         let (future, mut objections, mut unchecked) = (Future { stage: self, shapes }, Vec::new(), Vec::new());
+        for table in self.active().filter(|table| table.unlisted && !probes.is_empty()) {
+            session.run(&format!("truncate {0}; {1}; analyze {0}", table.target(), table.list_sql(true)))?;
+        }
         for probe in probes {
             session.run("savepoint walback_probe")?;
             let found = future.failures(probe).map(|failures| {

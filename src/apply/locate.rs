@@ -5,8 +5,8 @@ use roaring::RoaringBitmap;
 use super::facts::{ConstraintKind, live_digest};
 use super::stage::{Table, ints};
 use crate::error::Result;
-use crate::model::name::quote;
-use crate::postgres::Session;
+use crate::model::{Xid, name::quote};
+use crate::postgres::{Params, Session};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Locking {
@@ -25,23 +25,54 @@ pub struct Misses {
     pub busy: RoaringBitmap,
 }
 
+/// The ids in all the arrays that a query selects.
+pub(super) fn collect_ids(session: &Session, sql: &str, params: Params) -> Result<RoaringBitmap> {
+    let mut ids = RoaringBitmap::new();
+    session.each(sql, params, |found| {
+        ids.extend(found.get::<_, Vec<i32>>(0).into_iter().map(|id| id as u32));
+        Ok(())
+    })?;
+    Ok(ids)
+}
+
 impl Table {
-    /// Selects target rows for the staged rows that satisfy `subset`.
-    fn matching_sql(&self, subset: &str, locking: Locking) -> String {
-        let (relation, digest) = (&self.facts.relation, live_digest(&self.shape, false));
+    /// The stage's columns that tell which row is meant, and how.
+    pub(super) fn known_columns(&self) -> String {
         let keys: String = self.shape.key.iter().map(|column| format!(", walback_key_{column}")).collect();
-        let staged = format!(
-            "select walback_n, walback_op, walback_changed, walback_digest{keys} from {} where walback_op <> 'i' and {subset}",
-            self.stage()
-        );
-        let (source, condition) = match self.facts.key(&self.shape) {
-            Some(key) => {
-                let equal = key.own.elements.iter().zip(&key.operators).map(|(element, operator)| {
-                    let names_it = |column: &&usize| element.starts_with(&format!("({})", self.facts.column(&self.shape.columns[**column].name).value));
-                    format!("{element} {operator} s.walback_key_{}", self.shape.key.iter().find(names_it).expect("a key's elements are its columns"))
-                });
-                (staged, equal.collect::<Vec<_>>().join(" and "))
-            }
+        format!("walback_n, walback_op, walback_changed, walback_digest, walback_xid, walback_checked{keys}")
+    }
+
+    /// SQL that is true if the live row has the key of the staged row `s`.
+    pub(super) fn key_condition(&self) -> Option<String> {
+        let key = self.facts.key(&self.shape)?;
+        let equal = key.own.elements.iter().zip(&key.operators).map(|(element, operator)| {
+            let value = |column: usize| &self.facts.column(&self.shape.columns[column].name).value;
+            let column = self.shape.key.iter().find(|column| element.starts_with(&format!("({})", value(**column))));
+            format!("{element} {operator} s.walback_key_{}", column.expect("a key's elements are its columns"))
+        });
+        Some(equal.collect::<Vec<_>>().join(" and "))
+    }
+
+    /// SQL that is true if the live row `t` is what the staged row `s` takes it for. Printing a row for its digest is
+    /// slow, so `by_xmin` spares that where the row's writer tells. That holds only in the database itself.
+    pub(super) fn sameness(&self, by_xmin: bool) -> String {
+        let same = format!("{} = s.walback_digest", live_digest(&self.shape, false));
+        let unwritten =
+            |horizon: Xid| format!(" or s.walback_checked and age(t.xmin) > age('{}'::xid)", horizon.0 as u32);
+        let unwritten = self.checked_before.map(unwritten).unwrap_or_default();
+        if by_xmin { format!("case when t.xmin = s.walback_xid{unwritten} then true else {same} end") } else { same }
+    }
+
+    fn staged_sql(&self, subset: &str) -> String {
+        format!("select {} from {} where walback_op <> 'i' and {subset}", self.known_columns(), self.stage())
+    }
+
+    /// Selects target rows for the staged rows that satisfy `subset`.
+    fn matching_sql(&self, subset: &str, locking: Locking, by_xmin: bool) -> String {
+        let (relation, digest, staged) =
+            (&self.facts.relation, live_digest(&self.shape, false), self.staged_sql(subset));
+        let (source, condition) = match self.key_condition() {
+            Some(condition) => (staged, condition),
             // A multiset: the first repair of an image takes its first live copy, the second the second.
             None => (
                 format!(
@@ -68,13 +99,15 @@ impl Table {
             Locking::Wait => format!(" for {mode} of t"),
         };
         format!(
-            "select s.walback_n, s.walback_op, s.walback_changed, t.tableoid, t.ctid, {digest} = s.walback_digest
-from {relation} t join ({source}) s on {condition}{lock}"
+            "select s.walback_n, s.walback_op, s.walback_changed, t.tableoid, t.ctid, {}
+from {relation} t join ({source}) s on {condition}{lock}",
+            self.sameness(by_xmin)
         )
     }
 
-    pub fn locate_sql(&self, subset: &str, locking: Locking) -> String {
-        format!("insert into {}\n{}", self.target(), self.matching_sql(subset, locking))
+    /// Lists every row in the target, for one that nobody is writing.
+    pub(super) fn list_sql(&self, by_xmin: bool) -> String {
+        format!("insert into {}\n{}", self.target(), self.matching_sql("true", Locking::None, by_xmin))
     }
 
     /// A rewrite has moved every row. The table is locked, so each is known by its digest alone.
@@ -128,7 +161,7 @@ from ({numbered} (select walback_n, walback_digest from {} where walback_op <> '
 
     /// Forgets where the rows were, once the snapshot or the locks that kept them there are gone.
     pub fn unlocate(&mut self, session: &Session) -> Result<()> {
-        self.unlocated = &self.updates | &self.deletes;
+        (self.unlocated, self.unlisted) = (&self.updates | &self.deletes, false);
         if self.unlocated.is_empty() { Ok(()) } else { session.run(&format!("truncate {}", self.target())) }
     }
 
@@ -140,11 +173,25 @@ from ({numbered} (select walback_n, walback_digest from {} where walback_op <> '
         let all = ids.len() == self.updates.len() + self.deletes.len();
         let (subset, listed) =
             if all { ("cardinality($1::int[]) = 0", Vec::new()) } else { ("walback_n = any($1)", ints(ids)) };
-        let mut unmatched = ids.clone();
+        let is_direct = self.is_direct();
+        self.unlisted |= is_direct;
+        if let Some(key) = self.key_condition().filter(|_| is_direct && locking == Locking::None) {
+            let sql = format!(
+                "select array_agg(walback_n) from ({}) s left join {} t on {key} where t.ctid is null or not {} group by walback_n / 65536",
+                self.staged_sql(subset),
+                self.facts.relation,
+                self.sameness(true)
+            );
+            self.unlocated -= ids;
+            return Ok(Misses { differing: collect_ids(session, &sql, &[&listed])?, ..misses });
+        }
+        let (mut unmatched, matching) = (ids.clone(), self.matching_sql(subset, locking, true));
+        let matched = match is_direct {
+            true => format!("(walback_n, op, changed, rel, tid, walback_same) as ({matching})"),
+            false => format!(" as (insert into {} {matching} returning walback_n, walback_same)", self.target()),
+        };
         let sql = format!(
-            "with matched as ({} returning walback_n, walback_same)
-             select array_agg(walback_n), walback_same from matched group by walback_same, walback_n / 65536",
-            self.locate_sql(subset, locking)
+            "with matched{matched} select array_agg(walback_n), walback_same from matched group by walback_same, walback_n / 65536"
         );
         session.each(&sql, &[&listed], |found| {
             let rows: RoaringBitmap = found.get::<_, Vec<i32>>(0).into_iter().map(|id| id as u32).collect();
@@ -154,11 +201,12 @@ from ({numbered} (select walback_n, walback_digest from {} where walback_op <> '
             }
             Ok(())
         })?;
-        if all {
+        if all && !is_direct {
             session.run(&format!("analyze {}", self.target()))?;
         }
         if locking != Locking::None && !unmatched.is_empty() {
-            let sql = format!("select walback_n from ({}) m", self.matching_sql("walback_n = any($1)", Locking::None));
+            let sql =
+                format!("select walback_n from ({}) m", self.matching_sql("walback_n = any($1)", Locking::None, true));
             misses.busy = session.column::<i32>(&sql, &[&ints(&unmatched)])?.into_iter().map(|id| id as u32).collect();
         }
         misses.differing |= unmatched - &misses.busy;
@@ -168,7 +216,7 @@ from ({numbered} (select walback_n, walback_digest from {} where walback_op <> '
 
     /// Waits for the row to be free, without keeping it. `limit` is the statement that sets for how long.
     pub fn await_row(&self, session: &Session, id: u32, limit: &str) -> Result<()> {
-        let matching = self.matching_sql(&format!("walback_n = {id}"), Locking::Wait);
+        let matching = self.matching_sql(&format!("walback_n = {id}"), Locking::Wait, true);
         session.run(&format!("{limit}; {matching}"))
     }
 
@@ -178,7 +226,7 @@ from ({numbered} (select walback_n, walback_digest from {} where walback_op <> '
             "select format('process %s (%s, %s since %s)', a.pid, a.usename, a.state, date_trunc('second', a.xact_start))
              from ({}) m(n, op, changed, rel, tid) join {} t on (t.tableoid, t.ctid) = (m.rel, m.tid)
              join pg_locks l on l.transactionid = t.xmax and l.granted join pg_stat_activity a on a.pid = l.pid",
-            self.matching_sql(&format!("walback_n = {id}"), Locking::None),
+            self.matching_sql(&format!("walback_n = {id}"), Locking::None, true),
             self.facts.relation
         );
         Ok(session.column(&sql, &[])?.pop())

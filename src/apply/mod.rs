@@ -8,6 +8,7 @@
 mod backup;
 mod checks;
 mod convert;
+mod direct;
 mod facts;
 mod future;
 mod locate;

@@ -109,11 +109,11 @@ pub fn relay(session: &Session, notes: &[Relay]) -> Result<()> {
     session.execute("select walback.relay($1)", &[&notes]).map(drop)
 }
 
-/// What a change of type that computes new values alters in a table.
+/// A table of the target.
 pub struct Build {
     pub table: Oid,
     pub root: Oid,
-    pub file: Oid,
+    pub is_rewritten: bool,
     /// A digest of when each column was last altered.
     pub columns: i32,
     /// The open transaction has altered it.
@@ -121,14 +121,14 @@ pub struct Build {
 }
 
 pub fn builds(session: &Session) -> Result<Vec<Build>> {
-    let sql = "select c.oid, coalesce(pg_partition_root(c.oid)::oid, c.oid), relfilenode,
+    let sql = "select c.oid, coalesce(pg_partition_root(c.oid)::oid, c.oid), relfilenode <> c.oid,
                  (select hashtext(coalesce(string_agg(xmin::text, ' ' order by attnum), '')) from pg_attribute where attrelid = c.oid and attnum > 0),
                  c.oid in (select relation from pg_locks where (pid, mode, locktype) = (pg_backend_pid(), 'AccessExclusiveLock', 'relation'))
                from pg_class c where relkind = 'r' and relpersistence = 'p' and c.oid >= 16384";
     let build = |row: tokio_postgres::Row| Build {
         table: row.get(0),
         root: row.get(1),
-        file: row.get(2),
+        is_rewritten: row.get(2),
         columns: row.get(3),
         is_ours: row.get(4),
     };

@@ -2,7 +2,6 @@
 
 use std::io::Write;
 
-use super::locate::Locking;
 use super::stage::Stage;
 use crate::error::Result;
 use crate::model::name::{literal, quote};
@@ -57,7 +56,7 @@ set local check_function_bodies = off;",
             for id in table.rows() {
                 let verdict = fold.row(id)?.verdict(fold.rules.policy);
                 line.clear();
-                table.encode(id, verdict.op().expect("it is staged"), &verdict, &mut line)?;
+                table.encode(id, verdict.op().expect("it is staged"), &verdict, &mut line);
                 out.write_all(&line)?;
             }
             let matched = format!("(select count(*) from {} where walback_same)", table.target());
@@ -66,7 +65,7 @@ set local check_function_bodies = off;",
             if expected == 0 {
                 continue;
             }
-            writeln!(out, "{};\nanalyze {};", table.locate_sql("true", Locking::None), table.target())?;
+            writeln!(out, "{};\nanalyze {};", table.list_sql(false), table.target())?;
             writeln!(
                 out,
                 "{}",

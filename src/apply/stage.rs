@@ -1,7 +1,7 @@
 //! The repairs as temporary tables: for each table, a stage of wanted values and the list of their live rows.
 
-use std::collections::{BTreeMap, btree_map::Entry};
-use std::{io::Write, sync::Arc};
+use std::collections::{BTreeMap, BTreeSet, btree_map::Entry};
+use std::sync::Arc;
 
 use roaring::RoaringBitmap;
 
@@ -9,11 +9,13 @@ use super::facts::{Facts, Side};
 use crate::error::Result;
 use crate::model::copy_text::encode_value;
 use crate::model::name::quote;
-use crate::model::{Catalog, Counts, Oid, Op};
+use crate::model::{Catalog, Counts, Oid, Op, Xid};
 use crate::plan::{Fold, RowId, Shape, Verdict, unknown};
-use crate::postgres::Session;
+use crate::postgres::{Copying, Session};
 
-const COPY_BYTES: usize = 4 << 20;
+/// Rows go to the server so many at a time, or so many bytes of them, while the next are worked out.
+const CHUNK_ROWS: usize = 8192;
+const CHUNK_BYTES: usize = 2 << 20;
 
 pub struct Table {
     pub shape: Arc<Shape>,
@@ -27,6 +29,12 @@ pub struct Table {
     pub deletes: RoaringBitmap,
     /// Updates and deletes that are not yet matched to a live row.
     pub unlocated: RoaringBitmap,
+    /// Rows have been located without being listed in the target, as the table was direct.
+    pub(super) unlisted: bool,
+    /// The updates that the open transaction has made already.
+    pub written: RoaringBitmap,
+    /// The rows that were staged when this was set were then as the journal has them. Later writers are from it on.
+    pub checked_before: Option<Xid>,
     /// The last wave of updates, and how many rows must be deleted and inserted instead.
     pub waves: i32,
     pub reinserts: u64,
@@ -41,6 +49,8 @@ pub struct Stage {
     pub open: RoaringBitmap,
     /// The rows that a policy leaves damaged.
     pub passed_over: RoaringBitmap,
+    /// Leaves it to the server to find that an insert's unique value is taken. That fails without saying for which row.
+    pub is_hopeful: bool,
 }
 
 /// Where a stage gets its rows from: the fold of an undo, or that of a redo.
@@ -68,8 +78,24 @@ pub fn ints(ids: &RoaringBitmap) -> Vec<i32> {
 impl Table {
     pub fn new(shape: &Arc<Shape>, facts: Facts, emptied: bool) -> Self {
         let (staged, inserts, updates, deletes, unlocated, waves, reinserts) = Default::default();
+        let (unlisted, written, checked_before) = Default::default();
         let (shape, changed) = (shape.clone(), vec![false; shape.columns.len()]);
-        Self { shape, facts, changed, staged, inserts, updates, deletes, unlocated, waves, reinserts, emptied }
+        Self {
+            shape,
+            facts,
+            changed,
+            staged,
+            inserts,
+            updates,
+            deletes,
+            unlocated,
+            unlisted,
+            written,
+            checked_before,
+            waves,
+            reinserts,
+            emptied,
+        }
     }
 
     /// The columns whose current values are staged too, as `walback_key_N`.
@@ -143,7 +169,7 @@ impl Table {
         let common = "walback_n int, walback_op \"char\", walback_changed varbit";
         format!(
             "drop table if exists {stage}, {target};
-create temp table {stage} ({common}, walback_digest bytea{columns});
+create temp table {stage} ({common}, walback_digest bytea, walback_xid xid, walback_checked bool{columns});
 create temp table {target} ({common}, walback_rel oid, walback_tid tid, walback_same bool, walback_wave int default 0);",
             stage = self.stage(),
             target = self.target(),
@@ -151,28 +177,52 @@ create temp table {target} ({common}, walback_rel oid, walback_tid tid, walback_
         )
     }
 
+    fn create(&mut self, session: &Session) -> Result<()> {
+        (self.staged, self.unlisted, self.checked_before) = (Some(self.needed()), false, None);
+        session.run(&self.create_sql())
+    }
+
+    fn classify(&mut self, id: RowId, op: Op, verdict: &Verdict) {
+        match op {
+            Op::Insert => self.inserts.insert(id),
+            Op::Delete => self.deletes.insert(id),
+            _ => {
+                self.changed
+                    .iter_mut()
+                    .enumerate()
+                    .for_each(|(column, changed)| *changed = *changed || verdict.changes(column));
+                self.updates.insert(id)
+            }
+        };
+    }
+
     pub fn copy_sql(&self) -> String {
         format!("copy {} from stdin", self.stage())
     }
 
     /// One line of COPY's text format.
-    pub fn encode(&self, id: RowId, op: Op, verdict: &Verdict, out: &mut Vec<u8>) -> Result<()> {
-        write!(out, "{id}\t{}\t", &op.name()[..1])?;
+    pub fn encode(&self, id: RowId, op: Op, verdict: &Verdict, out: &mut Vec<u8>) {
+        out.extend(itoa::Buffer::new().format(id).as_bytes());
+        out.extend([b'\t', op.name().as_bytes()[0], b'\t']);
         let is_given =
             |column: usize| verdict.target.as_ref().is_none_or(|target| !unknown::is_stand_in(&target[column]));
         out.extend(
             (0..self.changed.len()).map(|column| if verdict.changes(column) && is_given(column) { b'1' } else { b'0' }),
         );
-        match &verdict.current {
-            Some(current) => write!(out, "\t\\\\x{:032x}", self.shape.digest(current))?,
-            None => out.extend(b"\t\\N"),
-        }
+        let mut digest = *b"\t\\\\x................................";
+        out.extend(verdict.current.as_ref().map_or(&b"\t\\N"[..], |current| {
+            hex::encode_to_slice(self.shape.digest(current).to_be_bytes(), &mut digest[4..]).expect("it has room");
+            &digest
+        }));
+        out.push(b'\t');
+        let mut xid = itoa::Buffer::new();
+        out.extend(verdict.writer.map_or("\\N", |writer| xid.format(writer.0 as u32)).as_bytes());
+        out.extend(if self.checked_before.is_none() { b"\tt" } else { b"\tf" });
         let current = self.known().map(|column| (column, &verdict.current));
         for (column, image) in current.chain(self.staged().iter().map(|column| (*column, &verdict.target))) {
             encode_value(image.as_ref().map_or(&None, |image| unknown::or_null(&image[column])), out);
         }
         out.push(b'\n');
-        Ok(())
     }
 }
 
@@ -192,7 +242,14 @@ impl Stage {
         for table in self.tables.values_mut() {
             table.changed.fill(false);
             (table.staged, table.inserts, table.updates, table.deletes, table.unlocated) = Default::default();
+            (table.unlisted, table.checked_before) = Default::default();
         }
+    }
+
+    /// For after a rollback.
+    pub fn roll_back(&mut self) {
+        self.clear();
+        self.tables.values_mut().for_each(|table| table.written.clear());
     }
 
     /// Forgets every row, but keeps the temporary tables for the next ones.
@@ -201,6 +258,7 @@ impl Stage {
         for table in self.tables.values_mut() {
             table.changed.fill(false);
             (table.inserts, table.updates, table.deletes, table.unlocated) = Default::default();
+            (table.unlisted, table.written) = Default::default();
         }
         if used.is_empty() { Ok(()) } else { session.run(&format!("truncate {}", used.join(", "))) }
     }
@@ -213,66 +271,103 @@ impl Stage {
         fold: &mut dyn Repairs,
         ids: &RoaringBitmap,
     ) -> Result<()> {
-        let mut stale = BTreeMap::new();
-        for (oid, table) in &mut self.tables {
-            stale.insert(*oid, table.rows() & ids);
+        for table in self.tables.values_mut() {
+            if !table.written.is_empty() && (table.staged.is_none() || !table.written.is_disjoint(ids)) {
+                return Err(super::direct::overtaken());
+            }
+            let stale = table.rows() & ids;
+            for name in [table.stage(), table.target()].iter().filter(|_| !stale.is_empty()) {
+                session.execute(&format!("delete from {name} where walback_n = any($1)"), &[&ints(&stale)])?;
+            }
             for set in [&mut table.inserts, &mut table.updates, &mut table.deletes, &mut table.unlocated] {
                 *set -= ids;
             }
         }
         self.open -= ids;
         self.passed_over -= ids;
-        for id in ids {
-            self.classify(session, catalog, fold, id)?;
-        }
 
+        let outgrown = self.load(session, catalog, fold, ids)?;
         for (oid, table) in &mut self.tables {
-            let (needed, mut load) = (table.needed(), table.rows());
-            if table.staged.as_ref().is_some_and(|staged| needed.iter().all(|column| staged.contains(column))) {
-                load &= ids;
-                for name in [table.stage(), table.target()].iter().filter(|_| !stale[oid].is_empty()) {
-                    session.execute(&format!("delete from {name} where walback_n = any($1)"), &[&ints(&stale[oid])])?;
-                }
-            } else if !load.is_empty() {
-                table.staged = Some(needed);
-                session.run(&table.create_sql())?;
+            let is_new = outgrown.contains(oid);
+            if !table.written.is_empty() && (is_new || !table.is_direct()) {
+                return Err(super::direct::overtaken());
+            } else if is_new {
+                table.create(session)?;
+            } else if table.unlisted && !table.is_direct() {
+                table.unlocate(session)?;
             }
-            table.unlocated |= &load - &table.inserts;
-            let mut data = Vec::new();
-            for id in &load {
-                let (_, verdict) = fold.verdict(id)?;
-                table.encode(id, verdict.op().expect("it was just classified"), &verdict, &mut data)?;
-                if data.len() >= COPY_BYTES || Some(id) == load.max() {
-                    session.copy_in(&table.copy_sql(), std::mem::take(&mut data).into())?;
-                }
-            }
-            if load.len() * 2 > table.counts().total() {
+        }
+        let again = outgrown.iter().fold(RoaringBitmap::new(), |all, oid| all | self.tables[oid].rows());
+        self.load(session, catalog, fold, &again)?;
+        for table in self.tables.values_mut() {
+            let loaded = table.rows() & (ids | &again);
+            table.unlocated |= &loaded - &table.inserts;
+            if loaded.len() * 2 > table.counts().total() {
                 session.run(&format!("analyze {}", table.stage()))?;
             }
         }
         Ok(())
     }
 
-    fn classify(&mut self, session: &Session, catalog: &Catalog, fold: &mut dyn Repairs, id: RowId) -> Result<()> {
-        let (oid, verdict) = fold.verdict(id)?;
+    /// Classifies the rows and copies them to their stages. Returns the tables whose stage lacks a column for that.
+    fn load(
+        &mut self,
+        session: &Session,
+        catalog: &Catalog,
+        fold: &mut dyn Repairs,
+        ids: &RoaringBitmap,
+    ) -> Result<BTreeSet<Oid>> {
+        let (mut outgrown, mut ids, mut copying) = (BTreeSet::new(), ids.iter().peekable(), None);
+        let await_copy = |copying: &mut Option<Copying>| copying.take().map_or(Ok(()), |mut copying| copying.finish());
+        while ids.peek().is_some() {
+            let (mut chunk, mut bytes) = (BTreeMap::<Oid, Vec<_>>::new(), 0);
+            for id in ids.by_ref().take(CHUNK_ROWS) {
+                let (oid, verdict) = fold.verdict(id)?;
+                self.note_conflicts(id, &verdict);
+                let Some(op) = verdict.op() else { continue };
+                let table = match self.tables.entry(oid) {
+                    Entry::Occupied(known) => known.into_mut(),
+                    Entry::Vacant(new) => {
+                        new.insert(await_copy(&mut copying).and_then(|()| fold.table(session, catalog, oid))?)
+                    }
+                };
+                table.classify(id, op, &verdict);
+                bytes += verdict
+                    .current
+                    .iter()
+                    .chain(&verdict.target)
+                    .flatten()
+                    .map(|value| 32 + value.as_ref().map_or(0, |text| text.len()))
+                    .sum::<usize>();
+                chunk.entry(oid).or_default().push((id, op, verdict));
+                if bytes >= CHUNK_BYTES {
+                    break;
+                }
+            }
+            for (oid, rows) in chunk {
+                let table = self.tables.get_mut(&oid).expect("it was just classified");
+                if table.staged.is_none() {
+                    await_copy(&mut copying).and_then(|()| table.create(session))?;
+                } else if outgrown.contains(&oid)
+                    || table.needed().iter().any(|column| !table.staged().contains(column))
+                {
+                    outgrown.insert(oid);
+                    continue;
+                }
+                let mut data = Vec::with_capacity(rows.len() * 128);
+                rows.into_iter().for_each(|(id, op, verdict)| table.encode(id, op, &verdict, &mut data));
+                await_copy(&mut copying)?;
+                copying = Some(session.start_copy(&table.copy_sql(), data.into()));
+            }
+        }
+        await_copy(&mut copying).map(|()| outgrown)
+    }
+
+    fn note_conflicts(&mut self, id: RowId, verdict: &Verdict) {
         if verdict.open_conflicts().next().is_some() {
             self.open.insert(id);
-        } else if verdict.is_passed_over() {
+        } else if !verdict.conflicts.is_empty() && verdict.is_passed_over() {
             self.passed_over.insert(id);
         }
-        let Some(op) = verdict.op() else { return Ok(()) };
-        let table = match self.tables.entry(oid) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => new.insert(fold.table(session, catalog, oid)?),
-        };
-        match op {
-            Op::Insert => table.inserts.insert(id),
-            Op::Delete => table.deletes.insert(id),
-            _ => {
-                table.changed.iter_mut().enumerate().for_each(|(column, changed)| *changed |= verdict.changes(column));
-                table.updates.insert(id)
-            }
-        };
-        Ok(())
     }
 }

@@ -41,8 +41,9 @@ impl Stage {
         let moved = self.active().filter(|table| {
             !script.moves.is_empty() && table.shape.placements.iter().any(|placement| placement.cast.is_some())
         });
-        let relocations =
-            moved.filter(|table| table.updates.len() + table.deletes.len() > 0).map(|table| table.relocate_sql());
+        let relocations = moved
+            .filter(|table| table.updates.len() + table.deletes.len() > 0 && !table.is_direct())
+            .map(|table| table.relocate_sql());
         script.before.iter().filter(is_written).map(|statement| statement.sql.clone()).chain(relocations).collect()
     }
 }

@@ -92,7 +92,7 @@ end loop; end"
                 (0..self.changed.len()).filter(is_compared).map(|at| format!("{alias}.{}", quote(name(at)))).collect();
             format!("pg_catalog.hashtextextended(row({})::text, 0)", values.join(", "))
         };
-        let (mut rows, mut balance) = (0, 0_i64);
+        let (mut rows, mut balance) = (self.written.len(), 0_i64);
         for (sql, brings) in self.write_sql() {
             // Only a trigger can alter what is written, so only then is it read back.
             match brings.filter(|_| !self.facts.triggers.is_empty()) {
@@ -138,6 +138,16 @@ end loop; end"
         }
     }
 
+    /// The SET list of an update of `t`.
+    pub(super) fn assignments(&self) -> String {
+        let settable = (0..self.changed.len()).filter(|at| self.changed[*at] && !self.always_identities().contains(at));
+        let set = |at: usize| {
+            let name = quote(&self.shape.placements[at].name);
+            format!("{name} = {}", self.value(at, Some(&format!("t.{name}"))))
+        };
+        settable.map(set).collect::<Vec<_>>().join(", ")
+    }
+
     /// Each statement, with the kind of repair whose values it writes.
     pub fn write_sql(&self) -> Vec<(String, Option<Op>)> {
         let (name, relation, stage, target) = (&self.shape.home, self.home(), self.stage(), self.target());
@@ -166,11 +176,15 @@ end loop; end"
             let leaving = format!("{is_target} and (g.walback_op = 'd' or g.walback_wave = -1)");
             statements.push((format!("delete from {relation} t using {target} g where {leaving}"), None));
         }
-        let settable =
-            (0..names.len()).filter(|column| self.changed[*column] && !self.always_identities().contains(column));
-        let sets =
-            settable.map(|column| format!("{} = {}", names[column], updated(column))).collect::<Vec<_>>().join(", ");
-        for wave in (0..=self.waves).filter(|_| self.updates.len() > self.reinserts) {
+        let (sets, is_direct, unwritten) = (self.assignments(), self.is_direct(), &self.updates - &self.written);
+        if is_direct && !unwritten.is_empty() {
+            let ids: Vec<_> =
+                unwritten.iter().take_while(|_| !self.written.is_empty()).map(|id| id.to_string()).collect();
+            let subset =
+                if ids.is_empty() { "true".into() } else { format!("walback_n = any('{{{}}}')", ids.join(",")) };
+            statements.push((self.direct_sql(&sets, &subset, "true"), Some(Op::Update)));
+        }
+        for wave in (0..=self.waves).filter(|_| !is_direct && self.updates.len() > self.reinserts) {
             let due = format!("{is_target} and g.walback_op = 'u' and g.walback_wave = {wave}");
             statements
                 .push((format!("update {relation} t set {sets} from {with_stage} where {due}"), Some(Op::Update)));
@@ -188,10 +202,8 @@ end loop; end"
                 .map(|column| self.value(column, self.shape.placements[column].default.as_deref()))
                 .collect();
             let values = values.join(", ");
-            statements.push((
-                format!("{insert} select {values} from {stage} s where walback_op = 'i' order by walback_n"),
-                Some(Op::Insert),
-            ));
+            statements
+                .push((format!("{insert} select {values} from {stage} s where walback_op = 'i'"), Some(Op::Insert)));
         }
         statements
     }

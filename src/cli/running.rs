@@ -183,6 +183,7 @@ fn follow(console: Console, client: &Client, mut job: Job, shown: Option<&Plan>)
         .with_style(style)
         .with_prefix(format!("job {0} (stop it with `walback job cancel {0}`)", job.id));
     let (mut pause, mut heard, mut told) = (Duration::from_millis(5), Instant::now(), Instant::now());
+    let started = Instant::now();
     while job.state == JobState::Running {
         let progress = &job.progress;
         bar.update(|bar| {
@@ -198,7 +199,7 @@ fn follow(console: Console, client: &Client, mut job: Job, shown: Option<&Plan>)
             told = Instant::now();
         }
         std::thread::sleep(pause);
-        pause = (pause * 3 / 2).min(Duration::from_millis(200));
+        pause = (started.elapsed() / 50).clamp(pause, Duration::from_millis(200));
         match client.get(&path("jobs", &job.id, ""), vec![]) {
             Ok(latest) => (job, heard) = (latest, Instant::now()),
             Err(error) if error.kind == Kind::Unavailable && heard.elapsed() < OUTAGE => {}

@@ -117,7 +117,7 @@ fn image(input: &mut Bytes, width: usize, before: Option<&Image>, whole: &mut bo
             b'n' => None,
             b't' => {
                 let length = input.try_get_u32()?;
-                Some(take(input, length as usize)?)
+                Some(take(input, length as usize)?.into())
             }
             // An unchanged TOAST value.
             b'u' => {

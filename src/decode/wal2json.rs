@@ -114,7 +114,7 @@ impl Decoder {
             Scalar::Text(digits) if type_id == BYTEA => Some([b"\\x", &digits[..]].concat().into()),
             Scalar::Text(text) => Some(self.converted(text)?),
         };
-        Ok(Cell { name, type_id, value })
+        Ok(Cell { name, type_id, value: value.map(Into::into) })
     }
 
     /// `None` for a message outside any transaction.
@@ -177,7 +177,10 @@ impl NamedRow {
             nulls.retain(|cell| is_not_null(&cell.name));
         }
         if nulls.len() == self.specials.len() {
-            nulls.into_iter().zip(self.specials.drain(..)).for_each(|(cell, special)| cell.value = Some(special));
+            nulls
+                .into_iter()
+                .zip(self.specials.drain(..))
+                .for_each(|(cell, special)| cell.value = Some(special.into()));
             return Vec::new();
         }
         nulls.iter_mut().for_each(|cell| cell.value = Some(DOUBTFUL.into()));

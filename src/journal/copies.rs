@@ -143,12 +143,13 @@ impl CopyStore {
         let mut file = BufReader::new(File::open(&copy.path).map_err(|why| damaged(&why))?);
         file.skip_until(b'\n')?;
         let mut rows = BufReader::with_capacity(1 << 16, zstd::Decoder::with_buffer(file)?);
+        let mut line = Vec::new();
         loop {
-            let mut line = Vec::new();
+            line.clear();
             if rows.read_until(b'\n', &mut line).map_err(|why| damaged(&why))? == 0 {
                 return Ok(());
             }
-            visit(copy_text::decode_line(&line.into(), width).ok_or_else(|| damaged(&"a row cannot be read"))?)?;
+            visit(copy_text::decode_line(&line, width).ok_or_else(|| damaged(&"a row cannot be read"))?)?;
         }
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
 
-use crate::model::{Image, Layout, RowChange};
+use crate::model::{Image, Layout, RowChange, Text};
 
 const NULL: u64 = 0;
 const SAME_AS_BEFORE: u64 = 1;
@@ -64,7 +64,11 @@ fn image(input: &mut Bytes, width: usize, before: Option<&Image>) -> Option<Imag
         image.push(match get_number(input)? {
             NULL => None,
             SAME_AS_BEFORE => before?[column].clone(),
-            n if n - TEXT <= input.len() as u64 => Some(input.split_to((n - TEXT) as usize)),
+            n if n - TEXT <= input.len() as u64 => {
+                let text = Text::within(input, 0..(n - TEXT) as usize);
+                input.advance(text.len());
+                Some(text)
+            }
             _ => return None,
         });
     }

@@ -172,7 +172,12 @@ fn rewritten_columns(old: &TableDef, new: &TableDef, change: &SchemaChange) -> V
     let unseen = change.command.is_none() && numbers(old) != numbers(new);
     let how = |column: &ColumnDef| {
         let Some(before) = old.column(column.number).filter(|_| !unseen) else { return Some(Retyping::Unknown) };
-        let stated = || change.retyping.as_ref().map_or(Retyping::Unknown, |sql| Retyping::of(sql, &before.name));
+        let stated = || {
+            change
+                .retyping
+                .as_ref()
+                .map_or(Retyping::Unknown, |sql| Retyping::of(sql, (&before.name, &column.type_name)))
+        };
         match (before.stamp != column.stamp).then(stated)? {
             Retyping::None => (before.type_name != column.type_name).then_some(Retyping::Unknown),
             how => Some(how),

@@ -1,13 +1,12 @@
 //! What the journal holds: transactions, their row changes, and notes about everything else.
 
-use std::{ops::Range, sync::Arc};
+use std::{borrow::Cow, ops::Range, sync::Arc};
 
-use bytes::Bytes;
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Author, ChangeSet, Changed, Lsn, ObjectId, Relay, SchemaChange, Xid};
+use super::{Author, ChangeSet, Changed, Lsn, ObjectId, Relay, SchemaChange, Text, Xid};
 
 pub type Oid = u32;
 
@@ -15,13 +14,18 @@ pub type Oid = u32;
 pub type EventId = u64;
 
 /// The server's text for a value, or NULL. It is compared as text and never parsed and reprinted.
-pub type Value = Option<Bytes>;
+pub type Value = Option<Text>;
 
 /// One value for each column.
 pub type Image = Vec<Value>;
 
+/// `from_utf8_lossy` is several times slower than a check that finds nothing.
+pub fn lossy(bytes: &[u8]) -> Cow<'_, str> {
+    str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::Borrowed)
+}
+
 pub fn text(value: &Value) -> Option<String> {
-    value.as_ref().map(|bytes| String::from_utf8_lossy(bytes).into_owned())
+    value.as_ref().map(|bytes| lossy(bytes).into_owned())
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, ToSchema)]

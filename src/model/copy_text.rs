@@ -1,13 +1,15 @@
 //! The text format of COPY.
 
-use bytes::Bytes;
-
-use super::{Image, Value};
+use super::{Image, Text, Value};
 
 /// Appends a tab and the value.
 pub fn encode_value(value: &Value, out: &mut Vec<u8>) {
     let Some(text) = value else { return out.extend(b"\t\\N") };
     out.push(b'\t');
+    // Without a branch for each byte, the compiler checks many at once.
+    if !text.iter().fold(false, |any, byte| any | (*byte == b'\\') | (*byte < b' ')) {
+        return out.extend_from_slice(text);
+    }
     for byte in text.iter() {
         match byte {
             b'\\' => out.extend(b"\\\\"),
@@ -19,7 +21,7 @@ pub fn encode_value(value: &Value, out: &mut Vec<u8>) {
     }
 }
 
-fn unescape(field: &[u8]) -> Bytes {
+fn unescape(field: &[u8]) -> Text {
     let (mut text, mut bytes) = (Vec::with_capacity(field.len()), field.iter().copied());
     while let Some(byte) = bytes.next() {
         text.push(match (byte == b'\\').then(|| bytes.next()).flatten() {
@@ -37,11 +39,11 @@ fn unescape(field: &[u8]) -> Bytes {
 }
 
 /// Reads one line that COPY TO wrote. `None` unless it has `width` values.
-pub fn decode_line(line: &Bytes, width: usize) -> Option<Image> {
+pub fn decode_line(line: &[u8], width: usize) -> Option<Image> {
     let value = |field: &[u8]| match field {
         b"\\N" => None,
         _ if field.contains(&b'\\') => Some(unescape(field)),
-        _ => Some(line.slice_ref(field)),
+        _ => Some(Text::copied(field)),
     };
     let image: Image =
         line.strip_suffix(b"\n")?.split(|byte| *byte == b'\t').take_while(|_| width > 0).map(value).collect();
@@ -54,9 +56,9 @@ mod tests {
 
     #[test]
     fn null_the_empty_string_and_escapes_stay_apart() {
-        let image = decode_line(&Bytes::from("\\N\t\t\\\\N\ta\\tb\\n\\v\n"), 4).unwrap();
+        let image = decode_line(b"\\N\t\t\\\\N\ta\\tb\\n\\v\n", 4).unwrap();
         assert_eq!(image, [None, Some("".into()), Some("\\N".into()), Some("a\tb\n\x0b".into())]);
-        assert_eq!(decode_line(&Bytes::from("\n"), 0), Some(vec![]));
-        assert_eq!(decode_line(&Bytes::from("a\tb\n"), 3), None);
+        assert_eq!(decode_line(b"\n", 0), Some(vec![]));
+        assert_eq!(decode_line(b"a\tb\n", 3), None);
     }
 }

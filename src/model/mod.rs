@@ -13,13 +13,14 @@ pub mod relay;
 mod retyping;
 mod schema_change;
 pub mod statement;
+mod text;
 pub mod time;
 pub mod words;
 
 pub use activity::{Activity, Author, Changed, ColumnWatch, Tally, Uniform, Work};
 pub use catalog::{Catalog, ColumnDef, KeyDef, Scope, TableDef, Version};
 pub use change::{Counts, EventId, Gap, Image, Layout, LayoutColumn, Mark, Note, Oid, Op, RowChange};
-pub use change::{Transaction, Value, text};
+pub use change::{Transaction, Value, lossy, text};
 pub use change_set::{ChangeSet, any_within};
 pub use object::{Object, ObjectId, ObjectKind, Objects, State};
 pub use position::{Lsn, Snapshot, Xid};
@@ -39,3 +40,4 @@ pub enum Outcome {
     /// Done, with something left out and listed.
     Partial,
 }
+pub use text::Text;

@@ -283,6 +283,25 @@ impl Objects {
         self.changed.range(id..).map(|(id, objects)| (*id, objects.as_slice()))
     }
 
+    /// Whether an expression has the name of a function of the user's in it.
+    pub fn may_be_called_by(&self, expression: &str) -> bool {
+        let (all, text) =
+            (self.states.values().flatten().filter_map(|state| state.object.as_ref()), expression.to_lowercase());
+        let words: Vec<&str> = text.split(|c: char| !c.is_alphanumeric() && c != '_').collect();
+        all.filter(|object| object.kind == ObjectKind::Function).any(|function| {
+            let name = function.name.to_lowercase();
+            name.split(|c: char| !c.is_alphanumeric() && c != '_').next().is_some_and(|first| words.contains(&first))
+        })
+    }
+
+    /// Whether any function has been replaced or altered after an event. One may call another.
+    pub fn has_altered_function(&self, after: EventId) -> bool {
+        self.changes_from(after + 1).any(|(at, ids)| {
+            let pairs = ids.iter().flat_map(|id| self.states(*id).windows(2)).filter(|pair| pair[1].since == at);
+            pairs.filter_map(|pair| pair[0].object.as_ref()).any(|old| old.kind == ObjectKind::Function)
+        })
+    }
+
     /// The names of the object and of what it lies in, outermost first.
     pub fn path(&self, object: ObjectId, id: EventId) -> Vec<String> {
         let Some(found) = self.near(object, id) else { return Vec::new() };

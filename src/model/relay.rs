@@ -18,6 +18,8 @@ pub enum Relay {
         unfed: Vec<i16>,
     },
     Row(Box<Standing>),
+    /// Its commands take back earlier ones.
+    Undo,
 }
 
 /// A row that was not as the other side expected, or that did not take all of its change. The difference between the

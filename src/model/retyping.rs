@@ -71,14 +71,43 @@ fn conversion(tokens: &[Token], column: &str) -> Retyping {
     }
 }
 
+/// Common built-in types, by the first word of each of their names. Types in one line may be the same.
+const FAMILIES: [&[&str]; 13] = [
+    &["smallint", "int2"],
+    &["integer", "int", "int4"],
+    &["bigint", "int8"],
+    &["numeric", "decimal", "dec"],
+    &["real", "double", "float", "float4", "float8"],
+    &["text"],
+    &["character", "char", "varchar", "bpchar"],
+    &["boolean", "bool"],
+    &["date"],
+    &["timestamp", "timestamptz"],
+    &["json"],
+    &["jsonb"],
+    &["uuid"],
+];
+
+/// Whether the tokens after the word TYPE surely name another type.
+fn is_other_type(tokens: &[Token], type_name: &str) -> bool {
+    let family = |word: &str| FAMILIES.iter().position(|family| family.contains(&&*word.to_ascii_lowercase()));
+    let written = match &without_space(tokens)[..] {
+        [_, Token::Period, ..] => None,
+        [Token::Word(word), ..] if word.quote_style.is_none() => family(&word.value),
+        _ => None,
+    };
+    written.zip(type_name.split([' ', '(', '[']).next().and_then(family)).is_some_and(|(written, real)| written != real)
+}
+
 impl Retyping {
-    /// The text may hold many statements, and does not say which one ran. So all that name the column must agree.
-    pub fn of(statements: &str, column: &str) -> Self {
-        Self::read(statements, column, conversion)
+    /// The text may hold many statements, and does not say which one ran. So all must agree that name the column, and
+    /// that may give it the type that it got.
+    pub fn of(statements: &str, (column, type_name): (&str, &str)) -> Self {
+        Self::read(statements, (column, type_name), conversion)
     }
 
     /// The USING expression as it was written, even if it is only a cast.
-    pub fn expression(statements: &str, column: &str) -> Option<String> {
+    pub fn expression(statements: &str, column: (&str, &str)) -> Option<String> {
         let verbatim =
             |tokens: &[Token], _: &str| match tokens.iter().position(|token| is_keyword(token, Keyword::USING)) {
                 Some(at) => Self::Using(tokens[at + 1..].iter().map(Token::to_string).collect()),
@@ -90,7 +119,7 @@ impl Retyping {
         }
     }
 
-    fn read(statements: &str, column: &str, conversion: fn(&[Token], &str) -> Self) -> Self {
+    fn read(statements: &str, (column, type_name): (&str, &str), conversion: fn(&[Token], &str) -> Self) -> Self {
         let Ok(tokens) = Tokenizer::new(&PostgreSqlDialect {}, statements).with_unescape(false).tokenize() else {
             return Self::Unknown;
         };
@@ -105,9 +134,15 @@ impl Retyping {
             let Some((name, verb)) = before.next().zip(before.next()) else { continue };
             if is_keyword(verb, Keyword::ALTER) || is_keyword(verb, Keyword::COLUMN) {
                 any = true;
-                found.extend(names(name, column).then(|| conversion(clause(&tokens[at + 1..]), column)));
+                let clause = clause(&tokens[at + 1..]);
+                found.extend(
+                    names(name, column).then(|| (is_other_type(clause, type_name), conversion(clause, column))),
+                );
             }
         }
+        let has_fitting = found.iter().any(|(is_other, _)| !is_other);
+        let mut found: Vec<_> =
+            found.into_iter().filter(|(is_other, _)| !(has_fitting && *is_other)).map(|(_, how)| how).collect();
         found.dedup();
         match found.pop() {
             Some(only) if found.is_empty() => only,
@@ -125,20 +160,28 @@ mod tests {
     fn finds_the_conversion_of_each_column() {
         let sql = r#"ALTER TABLE t ALTER COLUMN "A b" TYPE varchar(9) USING "A b"::varchar(9), alter c set data type numeric(10, 2),
                      alter type type int using coalesce(type, ',''') / 100; alter table u alter d type int using d::bool::int"#;
-        assert_eq!(Retyping::of(sql, "A b"), Retyping::Cast);
-        assert_eq!(Retyping::of(sql, "c"), Retyping::Plain);
-        assert_eq!(Retyping::of(sql, "type"), Retyping::Using(" coalesce(type, ',''') / 100".into()));
-        assert_eq!(Retyping::of(sql, "d"), Retyping::Using(" d::bool::int".into()));
-        assert_eq!(Retyping::of(sql, "other"), Retyping::None);
+        assert_eq!(Retyping::of(sql, ("A b", "integer")), Retyping::Cast);
+        assert_eq!(Retyping::of(sql, ("c", "integer")), Retyping::Plain);
+        assert_eq!(Retyping::of(sql, ("type", "integer")), Retyping::Using(" coalesce(type, ',''') / 100".into()));
+        assert_eq!(Retyping::of(sql, ("d", "integer")), Retyping::Using(" d::bool::int".into()));
+        assert_eq!(Retyping::of(sql, ("other", "integer")), Retyping::None);
+    }
+
+    #[test]
+    fn the_new_type_tells_two_conversions_of_one_column_apart() {
+        let sql = "alter table t alter v type int8 using v * 100; alter table t alter v type decimal(12, 2)";
+        assert_eq!(Retyping::of(sql, ("v", "bigint")), Retyping::Using(" v * 100".into()));
+        assert_eq!(Retyping::of(sql, ("v", "numeric(12,2)")), Retyping::Plain);
+        assert_eq!(Retyping::of(sql, ("v", "public.own")), Retyping::Unknown);
     }
 
     #[test]
     fn doubt_is_never_taken_for_a_plain_cast() {
         assert_eq!(
-            Retyping::of("alter table a alter c type int; alter table b alter c type int using 0", "c"),
+            Retyping::of("alter table a alter c type int; alter table b alter c type int using 0", ("c", "integer")),
             Retyping::Unknown
         );
-        assert_eq!(Retyping::of("select migrate()", "c"), Retyping::Unknown);
-        assert_eq!(Retyping::of("alter table a alter c type int using 'open", "c"), Retyping::Unknown);
+        assert_eq!(Retyping::of("select migrate()", ("c", "integer")), Retyping::Unknown);
+        assert_eq!(Retyping::of("alter table a alter c type int using 'open", ("c", "integer")), Retyping::Unknown);
     }
 }

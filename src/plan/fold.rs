@@ -267,13 +267,14 @@ impl Fold {
         if self.rules.policy == Policy::Cascade && touches && self.depends(shapes, entry)? {
             self.cascade(&shapes.view, txn);
         }
-        for item in shapes.items(entry) {
-            if self.cancel.is_cancelled() {
+        let is_plain = txn.schema_changes().next().is_none();
+        for (item, n) in shapes.items(entry).zip(0_u64..) {
+            if n % 256 == 0 && self.cancel.is_cancelled() {
                 return Err(Error::cancelled());
             }
             match item? {
                 Item::Step(step) if own => self.census.count(&step, 1),
-                Item::Step(step) => self.step(shapes, &step, txn)?,
+                Item::Step(step) => self.step(shapes, &step, txn, is_plain)?,
                 Item::Unreadable { id, table, why, .. } => {
                     let hides_data = self.lens.shrinks(table) || self.seeded.contains(&self.lens.line(table));
                     let hides_write = why.problem.code == super::projection::VALUE_LOST
@@ -407,7 +408,8 @@ impl Fold {
         Ok(false)
     }
 
-    fn step(&mut self, shapes: &Shapes, step: &Step, txn: &Transaction) -> Result<()> {
+    /// `is_plain` says that the transaction changes no schema.
+    fn step(&mut self, shapes: &Shapes, step: &Step, txn: &Transaction, is_plain: bool) -> Result<()> {
         let xid = txn.xid;
         let (root, role) = (step.shape.oid, role_of(step, xid, &self.roles));
         if let Some(column) = step.stray.filter(|_| self.roles.of(xid, step.id, None) == Role::Kept) {
@@ -475,6 +477,7 @@ impl Fold {
             }
         };
         row.apply(step, xid, role, &self.roles, &self.rules);
+        row.writer = is_plain.then_some(xid);
         if role == Role::Kept && step.after.is_none() {
             row.may_have_cascaded(&step.cascading_columns(shapes.view.catalog(), txn), xid);
         } else if role == Role::Selected {
@@ -554,7 +557,7 @@ impl Fold {
     }
 
     pub fn row(&mut self, id: RowId) -> Result<Row> {
-        if self.cancel.is_cancelled() { Err(Error::cancelled()) } else { self.store.load(id) }
+        if id % 256 == 1 && self.cancel.is_cancelled() { Err(Error::cancelled()) } else { self.store.load(id) }
     }
 
     /// Ignores cancellation, for the record of work that has committed.

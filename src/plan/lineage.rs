@@ -8,11 +8,11 @@ use roaring::RoaringBitmap;
 
 use super::conflict::{Conflict, ConflictKind};
 use super::fold::Fold;
+use super::hash_file::HashFile;
 use super::projection::Shapes;
 use super::roles::Role;
 use super::row::{Fate, role_of};
 use super::shape::digest;
-use super::spill::HashFile;
 use super::steps::Item;
 use super::store::RowId;
 use crate::error::Result;

@@ -190,7 +190,7 @@ impl Fold {
         self.census.truncate(root);
 
         // Some are followed already, for what the selection did to them earlier.
-        let mut known = super::spill::HashFile::new(self.scratch.clone(), 4 << 20);
+        let mut known = super::hash_file::HashFile::new(self.scratch.clone(), 4 << 20);
         let earlier = self.tables[&root].rows.clone();
         for id in &earlier {
             let row = self.row(id)?;

@@ -8,10 +8,10 @@ use std::{path::Path, rc::Rc};
 
 use tokio_util::sync::CancellationToken;
 
+use super::hash_file::HashFile;
 use super::lens::{Backup, Lens};
 use super::roles::Role;
 use super::shape::digest;
-use super::spill::HashFile;
 use super::track::{Moment, Reading, Source, Track};
 use crate::error::{Error, Result};
 use crate::journal::{Base, Event, TableCopy, View, Window};

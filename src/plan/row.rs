@@ -75,6 +75,8 @@ pub struct Row {
     /// The first selected event and the last selected transaction. Absent if only undone work has touched it.
     pub selected: Option<(EventId, Xid)>,
     pub last_xid: Xid,
+    /// The transaction that sent its latest image, unless that also changed a schema.
+    pub writer: Option<Xid>,
     inserted: bool,
     /// It was inserted by the selection, and no policy has kept it.
     removing: bool,
@@ -95,10 +97,13 @@ pub struct Row {
 }
 
 /// What an undo does with a row.
+#[derive(Default)]
 pub struct Verdict {
     pub current: Option<Image>,
     pub target: Option<Image>,
     pub conflicts: Vec<(Conflict, Option<Settled>)>,
+    /// A live row with this `xmin` is `current`.
+    pub writer: Option<Xid>,
 }
 
 impl Verdict {
@@ -476,7 +481,7 @@ impl Row {
         self.settle(EventId::MAX);
         let current = (self.fate == Fate::Live).then(|| self.overlay(|cell| cell.blurred.then_some(&HIDDEN)));
         if self.selected.is_none() || self.fate == Fate::Buried {
-            return Verdict { target: current.clone(), current, conflicts: Vec::new() };
+            return Verdict { target: current.clone(), current, ..Verdict::default() };
         }
         let mut resolved = self.resolution.clone().flatten();
         // A difference is taken out even so, unless the resolver set that cell itself.
@@ -516,6 +521,6 @@ impl Row {
             }
             conflicts.push((conflict.clone(), settled));
         }
-        Verdict { current, target, conflicts }
+        Verdict { current, target, conflicts, writer: self.writer }
     }
 }

@@ -4,7 +4,7 @@ use std::{marker::PhantomData, path::Path};
 
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::spill::{HashFile, Spill};
+use super::{hash_file::HashFile, spill::Spill};
 use crate::error::Result;
 use crate::model::EventId;
 
@@ -57,7 +57,7 @@ impl<Row: Serialize + DeserializeOwned> Store<Row> {
 
     pub fn save(&mut self, id: RowId, row: &Row) -> Result<()> {
         self.buffer.clear();
-        self.buffer = postcard::to_io(row, std::mem::take(&mut self.buffer))?;
+        self.buffer = postcard::to_extend(row, std::mem::take(&mut self.buffer))?;
         let [mut offset, _, mut room, next] = self.slots.get(id.into())?;
         let length = self.buffer.len() as u64;
         if length > room {

@@ -2,14 +2,13 @@
 
 use std::rc::Rc;
 
-use bytes::Bytes;
 use rustc_hash::FxHashMap;
 
 use super::lens::{Conversion, Lens};
 use super::roles::Role;
 use super::unknown::{self, BLANK, UNSEEN};
 use crate::error::Result;
-use crate::model::{ColumnDef, EventId, ObjectId, Oid, Retyping, Value, Version};
+use crate::model::{ColumnDef, EventId, ObjectId, Oid, Retyping, Text, Value, Version};
 
 const INTEGERS: [Oid; 3] = [20, 21, 23];
 const TEXTS: [Oid; 2] = [25, 1043];
@@ -42,7 +41,7 @@ pub enum Change {
 
 enum Turn {
     Convert(Rc<Conversion>),
-    Relabel { labels: FxHashMap<Bytes, Bytes>, in_array: bool },
+    Relabel { labels: FxHashMap<Text, Text>, in_array: bool },
     Unknown,
 }
 
@@ -89,7 +88,7 @@ fn fields(column: &ColumnDef) -> Vec<&str> {
 
 fn relabel(column: &ColumnDef, renamed: impl Fn(Oid) -> Option<String>) -> Option<Turn> {
     let changed = labels(column).filter_map(|(oid, old)| Some((old, renamed(oid).filter(|new| new != old)?)));
-    let labels: FxHashMap<Bytes, Bytes> = changed.map(|(old, new)| (old.to_owned().into(), new.into())).collect();
+    let labels: FxHashMap<Text, Text> = changed.map(|(old, new)| (old.to_owned().into(), new.into())).collect();
     match (column.form.label, column.form.labels) {
         _ if labels.is_empty() => None,
         (false, false) => Some(Turn::Unknown),
@@ -98,7 +97,7 @@ fn relabel(column: &ColumnDef, renamed: impl Fn(Oid) -> Option<String>) -> Optio
 }
 
 /// Replaces elements of an array's text, and quotes them as the server would.
-pub(super) fn relabel_array(text: &[u8], labels: &FxHashMap<Bytes, Bytes>) -> Bytes {
+pub(super) fn relabel_array(text: &[u8], labels: &FxHashMap<Text, Text>) -> Text {
     let start = text.iter().position(|byte| *byte == b'{').unwrap_or(0);
     let (mut out, mut rest) = (text[..start].to_vec(), &text[start..]);
     while let Some(first) = rest.first() {
@@ -173,7 +172,7 @@ impl Track {
             (_, Some(new)) => {
                 let is_new =
                     before.version.def.column(new.number).is_none() && now.version.rewrite_of(new.number).is_none();
-                let value = is_new.then(|| new.missing.clone().map(Bytes::from));
+                let value = is_new.then(|| new.missing.clone().map(Text::from));
                 if is_first { Change::Added(value.unwrap_or(BLANK)) } else { Change::Returned(value.unwrap_or(UNSEEN)) }
             }
         }
@@ -202,7 +201,11 @@ impl Track {
             last = new;
             match self.change(next, column) {
                 Change::Retyped(how) if self.moments[next].role == Role::Kept => {
-                    let command = lens.target.objects().commands.get(&self.moments[next].version.since);
+                    let (objects, since) = (lens.target.objects(), self.moments[next].version.since);
+                    // It would be repeated with the functions as they are now.
+                    let is_outdated = matches!(&how, Retyping::Using(expression)
+                        if objects.has_altered_function(since) && objects.may_be_called_by(expression));
+                    let command = objects.commands.get(&since);
                     let conversion = Conversion {
                         column: old.name.clone(),
                         from: if old.form.label { "text".into() } else { old.type_name.clone() },
@@ -211,7 +214,7 @@ impl Track {
                         how,
                     };
                     turns.extend(as_in(typed, old));
-                    turns.push(if conversion.how == Retyping::Unknown {
+                    turns.push(if is_outdated || conversion.how == Retyping::Unknown {
                         Turn::Unknown
                     } else {
                         Turn::Convert(Rc::new(conversion))
@@ -274,8 +277,8 @@ mod tests {
     #[test]
     fn labels_are_renamed_inside_arrays() {
         let labels =
-            [("a", "x \"y\""), ("b,c", "z"), ("NULL", "n")].map(|(old, new)| (Bytes::from(old), Bytes::from(new)));
+            [("a", "x \"y\""), ("b,c", "z"), ("NULL", "n")].map(|(old, new)| (Text::from(old), Text::from(new)));
         let renamed = relabel_array(br#"[0:1][1:3]={{a,"b,c",NULL},{"NULL",ab,a}}"#, &labels.into_iter().collect());
-        assert_eq!(renamed, r#"[0:1][1:3]={{"x \"y\"",z,NULL},{n,ab,"x \"y\""}}"#);
+        assert_eq!(renamed, r#"[0:1][1:3]={{"x \"y\"",z,NULL},{n,ab,"x \"y\""}}"#.into());
     }
 }

@@ -1,15 +1,15 @@
 //! Stand-ins for values that the journal does not hold. Each starts with NUL, which PostgreSQL's text never does.
 
-use bytes::Bytes;
+use std::borrow::Cow;
 
 use crate::error::{Error, Result};
-use crate::model::{Value, words};
+use crate::model::{Text, Value, words};
 
 /// The row has a value, which a rewrite gave it without saying what it is.
-pub const UNSEEN: Value = Some(Bytes::from_static(b"\0?"));
+pub const UNSEEN: Value = Some(Text::short(b"\0?"));
 
 /// The row is older than the column, and would get the column's default.
-pub const BLANK: Value = Some(Bytes::from_static(b"\0d"));
+pub const BLANK: Value = Some(Text::short(b"\0d"));
 
 /// An old value that cannot be carried through a later change of type. Different ones stay different.
 pub fn unfit(old: &Value) -> Value {
@@ -21,11 +21,11 @@ pub fn is_stand_in(value: &Value) -> bool {
 }
 
 /// For people, and for the server.
-pub fn readable(value: &Value) -> Option<String> {
+pub fn readable(value: &Value) -> Option<Cow<'_, str>> {
     match value {
         _ if *value == BLANK => Some("(default)".into()),
         _ if is_stand_in(value) => Some("(unknown)".into()),
-        _ => crate::model::text(value),
+        _ => value.as_deref().map(crate::model::lossy),
     }
 }
 

@@ -11,7 +11,7 @@ mod tls;
 mod transport;
 
 pub use replication::{Replication, StreamMessage};
-pub use session::{Session, runtime};
+pub use session::{Copying, Params, Session, runtime};
 pub use settings::Settings;
 pub use tls::crypto_provider;
 

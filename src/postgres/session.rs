@@ -1,12 +1,15 @@
 //! An ordinary connection with a blocking interface: planning and applying are sequential work on their own threads.
 
-use std::sync::{LazyLock, OnceLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 use std::{pin::pin, time::Duration};
 
 use bytes::Bytes;
 use futures_util::{SinkExt, StreamExt};
 use serde::de::DeserializeOwned;
-use tokio::{runtime::Runtime, task::AbortHandle};
+use tokio::{
+    runtime::Runtime,
+    task::{AbortHandle, JoinHandle},
+};
 use tokio_postgres::types::{FromSqlOwned, ToSql};
 use tokio_postgres::{Client, Config, Row, Statement, config, tls::MakeTlsConnect};
 use tokio_postgres_rustls::MakeRustlsConnect;
@@ -31,7 +34,7 @@ pub fn runtime() -> &'static Runtime {
 
 /// Dropping it closes the socket at once, which rolls back whatever was open.
 pub struct Session {
-    client: Client,
+    client: Arc<Client>,
     connection: AbortHandle,
     endpoint: Endpoint,
     cancel: CancellationToken,
@@ -80,7 +83,7 @@ impl Session {
             let connection = runtime().spawn(connection).abort_handle();
             let cancel = CancellationToken::new();
             let session = Self {
-                client,
+                client: Arc::new(client),
                 connection,
                 endpoint: endpoint.clone(),
                 cancel,
@@ -218,11 +221,32 @@ impl Session {
         Ok(())
     }
 
-    pub fn copy_in(&self, sql: &str, data: Bytes) -> Result<u64> {
-        self.wait(async {
-            let mut sink = pin!(self.client.copy_in(sql).await?);
+    /// Lets the caller go on working while the server reads the data. It must not use the session meanwhile.
+    pub fn start_copy(&self, sql: &str, data: Bytes) -> Copying<'_> {
+        let (client, sql) = (self.client.clone(), sql.to_owned());
+        let task = runtime().spawn(async move {
+            let mut sink = pin!(client.copy_in(&sql).await?);
             sink.send(data).await?;
-            Ok(sink.finish().await?)
-        })
+            Ok(sink.finish().await.map(drop)?)
+        });
+        Copying { session: self, task: Some(task) }
+    }
+}
+
+/// Dropping it waits too, so that no later statement overtakes the COPY.
+pub struct Copying<'a> {
+    session: &'a Session,
+    task: Option<JoinHandle<Result<()>>>,
+}
+
+impl Copying<'_> {
+    pub fn finish(&mut self) -> Result<()> {
+        self.task.take().map_or(Ok(()), |task| self.session.wait(async { task.await.expect("a COPY does not panic") }))
+    }
+}
+
+impl Drop for Copying<'_> {
+    fn drop(&mut self) {
+        _ = self.finish();
     }
 }

@@ -12,7 +12,7 @@ use roaring::RoaringBitmap;
 
 use super::judge::{Undo, as_refusal};
 use super::watch::LockWatch;
-use crate::apply::{Facts, Locking, TableLock, run_all};
+use crate::apply::{Facts, Locking, Table, TableLock, run_all};
 use crate::error::{Error, Kind, Result};
 use crate::model::{Oid, name::quote};
 use crate::plan::{Policy, RowId};
@@ -26,6 +26,8 @@ const JOURNAL_WAIT: Duration = Duration::from_secs(10);
 const ROW_WAIT: Duration = Duration::from_secs(5);
 /// Shorter than the margin of [`Undo::await_safe_moment`].
 const SHORT_WAITS: &str = "set local lock_timeout = '150ms'";
+/// For a row that was free a moment before.
+const HARDLY_WAITS: &str = "set local lock_timeout = '20ms'";
 /// Rounds of SKIP LOCKED before a row that is never free is waited for.
 const POLLS: u32 = 3;
 /// Attempts lost to busy rows before their tables are locked instead.
@@ -59,7 +61,10 @@ impl Undo<'_> {
         let (started, mut setbacks) = (Instant::now(), Setbacks::default());
         for attempt in 0_u32.. {
             on_phase(if attempt == 0 { "locking rows" } else { "waiting for locks" });
+            // Hardly anything has changed since the judgement, and a second attempt is there for when it has.
+            self.stage.is_hopeful = attempt == 0;
             let attempted = self.attempt(part, &mut setbacks, &mut on_phase);
+            self.stage.is_hopeful = false;
             self.watch.take_if(|_| !matches!(attempted, Ok(true))).map(LockWatch::stop).transpose()?;
             let failure = match attempted {
                 Ok(true) => return Ok(true),
@@ -88,7 +93,7 @@ impl Undo<'_> {
     /// For after a rollback, or for a new batch.
     pub fn restage_all(&mut self) {
         self.holding = None;
-        self.stage.clear();
+        self.stage.roll_back();
         self.fold.dirty = self.batch.clone().unwrap_or_else(|| self.fold.all_rows());
     }
 
@@ -128,6 +133,7 @@ impl Undo<'_> {
         self.watch = Some(LockWatch::start(self.recovery.capture.applier(), &self.session, limit)?);
         self.session.run(&format!("begin; {SHORT_WAITS}"))?;
         self.lock_tables().inspect_err(|_| setbacks.unstarted = true)?;
+        self.write_early()?;
         let parent_lock = if setbacks.crowded == 0 { " for key share nowait" } else { " for key share" };
         loop {
             if !self.lock_rows(setbacks)? {
@@ -142,11 +148,7 @@ impl Undo<'_> {
         if self.is_blocked() || self.order.request.max_rows.is_some_and(|most| self.stage.rows().len() > most) {
             return Ok(false);
         }
-        for table in self.stage.active() {
-            if Facts::of(&self.session, &table.shape)? != table.facts {
-                return Err(Error::stale(&format!("{} was altered", table.shape.name)));
-            }
-        }
+        self.require_unaltered()?;
         let unheld: Vec<_> =
             self.stage.order(&self.session)?.into_iter().filter(|(table, _)| !self.is_locked(*table)).collect();
         if !unheld.is_empty() {
@@ -167,6 +169,33 @@ impl Undo<'_> {
             run_all(&self.session, script.after.iter().map(|statement| &statement.sql))?;
         }
         Ok(true)
+    }
+
+    fn require_unaltered(&self) -> Result<()> {
+        for table in self.stage.active() {
+            if Facts::of(&self.session, &table.shape)? != table.facts {
+                return Err(Error::stale(&format!("{} was altered", table.shape.name)));
+            }
+        }
+        Ok(())
+    }
+
+    /// Locking a row costs about half as much as writing it, so the rows that nobody has touched are locked by writing them.
+    fn write_early(&mut self) -> Result<()> {
+        let is_clear = self.stage.is_hopeful && self.stage.open.is_empty() && self.reshaping.script.is_empty();
+        let is_allowed = self.order.request.max_rows.is_none_or(|most| self.stage.rows().len() <= most);
+        if !is_clear || !is_allowed || self.stage.active().any(|table| !table.facts.triggers.is_empty()) {
+            return Ok(());
+        }
+        let due = |table: &&mut Table| !table.updates.is_empty() && table.is_direct();
+        if !self.stage.tables.values_mut().any(|table| due(&table)) {
+            return Ok(());
+        }
+        self.require_unaltered()?;
+        self.session.run(HARDLY_WAITS)?;
+        let horizon = self.snapshot.horizon();
+        self.stage.tables.values_mut().filter(due).try_for_each(|table| table.write_early(&self.session, horizon))?;
+        self.session.run(SHORT_WAITS)
     }
 
     /// Even this wait holds a lock on the table, for which the row's holder may come to wait. So it is made of short ones.

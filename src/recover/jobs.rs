@@ -163,7 +163,7 @@ impl Recovery {
         match self.plan(job.plan.as_deref().unwrap_or_default()).map(|plan| plan.request.kind) {
             Ok(PlanKind::Redo) => super::redo::run(self, job, cancel),
             Ok(PlanKind::Repair) => super::compare::run(self, job, cancel),
-            _ => Run::new(self, job, cancel, resumed).run(),
+            _ => self.standby.run(&job, &cancel).unwrap_or_else(|| Run::new(self, job, cancel, resumed).run()),
         }
     }
 

@@ -4,13 +4,16 @@
 //! goes back to the rows as conflicts, the policy answers, and the pass repeats until nothing new turns up.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use roaring::RoaringBitmap;
 use tokio_util::sync::CancellationToken;
 
+use super::listing::Listing;
 use super::options::{resolvers, rules};
 use super::reshape::{Planner, Reshaping};
+use super::tally::{Tally, Tallying};
 use super::watch::LockWatch;
 use super::{PlanRequest, Recovery};
 use crate::apply::{Locking, Questions, Resolver, Stage, TableLock, count_copies};
@@ -34,8 +37,8 @@ pub struct Order {
 }
 
 pub enum Purpose {
-    /// Only to see what a policy would do.
-    Look(Policy, Option<Box<Warm>>),
+    /// Only to see what a policy would do. If there is a tally afterwards, the repairs are listed in the file.
+    Look(Policy, Option<Box<Warm>>, Option<PathBuf>),
     /// Waits first for any other run in the database to end.
     Run,
 }
@@ -76,6 +79,8 @@ pub struct Undo<'a> {
     pub snapshot: Snapshot,
     questions: Questions<'a>,
     resolvers: BTreeMap<Oid, Resolver>,
+    /// Of all rows, for as long as none of them changes.
+    pub tally: Option<Tally>,
     /// With the number of foreign keys that it watches.
     pub lineage: Option<(usize, Lineage)>,
 }
@@ -105,9 +110,13 @@ pub fn connect(recovery: &Recovery, cancel: &CancellationToken, exclusive: bool)
     recovery.capture.require_source(&session)?;
     session.run(include_str!("../../sql/undo_settings.sql"))?;
     if exclusive {
-        session.run(&format!("set local lock_timeout = 0; select pg_advisory_lock({ADVISORY_KEY})"))?;
+        await_other_runs(&session)?;
     }
     Ok(session)
+}
+
+fn await_other_runs(session: &Session) -> Result<()> {
+    session.run(&format!("set local lock_timeout = 0; select pg_advisory_lock({ADVISORY_KEY})"))
 }
 
 fn snapshot(session: &Session) -> Result<Snapshot> {
@@ -132,14 +141,16 @@ impl<'a> Undo<'a> {
         mut purpose: Purpose,
         cancel: &CancellationToken,
     ) -> Result<Self> {
-        let (policy, to_run) = match &purpose {
-            Purpose::Look(policy, _) => (*policy, false),
-            Purpose::Run => (order.request.on_conflict, true),
+        let (policy, to_run, listing) = match &purpose {
+            Purpose::Look(policy, _, listing) => (*policy, false, listing.clone()),
+            Purpose::Run => (order.request.on_conflict, true, None),
         };
         let mut tries = 0;
         loop {
-            let warm = if let Purpose::Look(_, warm) = &mut purpose { warm.take() } else { None };
-            match Self::judge_once(recovery, order, (policy, to_run), warm, cancel).map_err(as_refusal) {
+            let warm = if let Purpose::Look(_, warm, _) = &mut purpose { warm.take() } else { None };
+            match Self::judge_once(recovery, order, (policy, to_run, listing.as_deref()), warm, cancel)
+                .map_err(as_refusal)
+            {
                 Err(error) if matches!(error.kind, Kind::Stale | Kind::Contended) && tries < 3 => tries += 1,
                 Err(error) if error.problem.code == "schema_changed" => {
                     return Err(Error { kind: Kind::Refused, ..error });
@@ -162,7 +173,7 @@ impl<'a> Undo<'a> {
     fn judge_once(
         recovery: &'a Recovery,
         order: &'a Order,
-        (policy, to_run): (Policy, bool),
+        (policy, to_run, listing): (Policy, bool, Option<&Path>),
         warm: Option<Box<Warm>>,
         cancel: &CancellationToken,
     ) -> Result<Self> {
@@ -189,7 +200,7 @@ impl<'a> Undo<'a> {
             std::ptr::eq(then.history(), view.history()) && order.selected.commands.is_empty()
         };
         let stage = known.filter(unaltered).map(|(stage, _)| stage).unwrap_or_default();
-        let (batch, locks, displaced, holding, lineage, left, failed_probes, unchecked, watch, for_real) =
+        let (batch, locks, displaced, holding, lineage, left, failed_probes, unchecked, watch, for_real, tally) =
             Default::default();
         let cancel = cancel.clone();
         let mut undo = Self {
@@ -214,38 +225,84 @@ impl<'a> Undo<'a> {
             resolvers,
             lineage,
             left,
+            tally,
         };
         undo.fold_on()?;
-        loop {
-            undo.restage()?;
-            let mut differing = RoaringBitmap::new();
-            for table in undo.stage.tables.values_mut() {
-                differing |= table.locate(&undo.session, &table.unlocated.clone(), Locking::None)?.differing;
-            }
-            if !undo.mark_differing(&differing)? && !undo.examine("")? {
-                break;
-            }
-        }
-        undo.locks = undo.structural_locks();
-        if undo.stage.open.is_empty() {
-            (undo.failed_probes, undo.unchecked) =
-                undo.stage.probe(&undo.session, &shapes, &undo.reshaping.script.probes)?;
-            for (table, lock) in undo.stage.order(&undo.session)? {
-                undo.locks.extend(undo.locks.iter().all(|(locked, _)| *locked != table).then_some((table, lock)));
-            }
-            if order.request.batch_rows.is_some() {
-                undo.require_batchable()?;
-            }
-            if to_run && order.request.batch_rows.is_some() {
-                undo.stage.record_needs(&undo.session)?;
-            }
-        }
+        undo.stage_all(listing)?;
+        undo.settle(to_run)?;
         if !undo.fold.from_backup.is_empty() && undo.fold.from_backup.iter().all(|(_, rows)| *rows == 0) {
             return Err(Error::refused("copy_disagrees", "the backup has no rows in any table that lost them")
                 .hint("restore one that was taken before the loss, with its data"));
         }
         undo.session.commit()?;
         Ok(undo)
+    }
+
+    /// Repeats the pass until nothing new turns up, under the snapshot that the fold has come to.
+    fn settle(&mut self, to_run: bool) -> Result<()> {
+        loop {
+            self.restage()?;
+            let mut differing = RoaringBitmap::new();
+            for table in self.stage.tables.values_mut() {
+                differing |= table.locate(&self.session, &table.unlocated.clone(), Locking::None)?.differing;
+            }
+            if !self.mark_differing(&differing)? && !self.examine("")? {
+                break;
+            }
+        }
+        self.locks = self.structural_locks();
+        if self.stage.open.is_empty() {
+            (self.failed_probes, self.unchecked) =
+                self.stage.probe(&self.session, &self.fold.shapes(&self.view), &self.reshaping.script.probes)?;
+            for (table, lock) in self.stage.order(&self.session)? {
+                self.locks.extend(self.locks.iter().all(|(locked, _)| *locked != table).then_some((table, lock)));
+            }
+            if self.order.request.batch_rows.is_some() {
+                self.require_batchable()?;
+            }
+            if to_run && self.order.request.batch_rows.is_some() {
+                self.stage.record_needs(&self.session)?;
+            }
+        }
+        let horizon = self.snapshot.horizon();
+        // A row that differs stays staged for as long as its conflict is open.
+        let checked = self.stage.tables.values_mut().filter(|_| self.stage.open.is_empty());
+        checked.for_each(|table| table.checked_before = table.checked_before.or(Some(horizon)));
+        Ok(())
+    }
+
+    /// Readies it for a long wait. A staged column of one of the application's types would keep that from being altered.
+    pub fn stand_by(&mut self) -> Result<()> {
+        let binds = "select exists (select from pg_depend, pg_class c where (classid, objid) = (c.tableoid, c.oid)
+                                    and relnamespace = pg_my_temp_schema() and objsubid > 0 and refobjid >= 16384)";
+        if self.session.value(binds, &[])? {
+            self.session.run("discard temp")?;
+            self.restage_all();
+        }
+        Ok(())
+    }
+
+    /// Whether only rows have changed since it was judged.
+    pub fn is_current(&self) -> bool {
+        std::ptr::eq(self.recovery.capture.journal.view().history(), self.view.history())
+    }
+
+    /// Makes a preview's judgement that of a run.
+    pub fn resume(&mut self) -> Result<()> {
+        await_other_runs(&self.session)?;
+        self.recovery.capture.sync(&self.cancel)?;
+        if !self.is_current() {
+            return Err(Error::stale("the journal has a new schema change, undo or gap"));
+        }
+        self.recovery.verify(&self.view, &self.reshaping.script)?;
+        let has_news = self.recovery.capture.journal.view().end() > self.view.end();
+        if self.fold.dirty.is_empty() && (self.reshaping.script.probes.is_empty() || !has_news) {
+            return Ok(());
+        }
+        self.session.run("begin isolation level repeatable read")?;
+        self.catch_up(std::time::Duration::MAX)?;
+        self.stage.tables.values_mut().try_for_each(|table| table.unlocate(&self.session))?;
+        self.settle(true).and_then(|()| self.session.commit())
     }
 
     /// Names what the staged repairs reverse. The last one also names the work that needed no write.
@@ -290,12 +347,24 @@ impl<'a> Undo<'a> {
         self.fold_on()
     }
 
+    fn stage_all(&mut self, listing: Option<&Path>) -> Result<()> {
+        let (rows, mut tally) = (self.fold.all_rows(), Tally::default());
+        let mut listing = listing.map(|path| Listing::create(path, false)).transpose()?;
+        self.resolve(&rows)?;
+        self.fold.dirty.clear();
+        let mut repairs = Tallying { fold: &mut self.fold, tally: &mut tally, listing: listing.as_mut(), last: 0 };
+        self.stage.put(&self.session, self.view.catalog(), &mut repairs, &rows)?;
+        self.tally = Some(tally);
+        listing.as_mut().map_or(Ok(()), Listing::sync)
+    }
+
     /// Stages the rows that have changed since the last call.
     pub fn restage(&mut self) -> Result<()> {
         let mut rows = std::mem::take(&mut self.fold.dirty);
         if let Some(batch) = &self.batch {
             rows &= batch;
         }
+        self.tally.take_if(|_| !rows.is_empty());
         self.resolve(&rows)?;
         self.fold.dirty.clear();
         self.stage.put(&self.session, self.view.catalog(), &mut self.fold, &rows)

@@ -10,6 +10,8 @@ use utoipa::ToSchema;
 use crate::error::{Error, Result};
 
 const FRAME_BYTES: usize = 256 * 1024;
+/// The fastest that still finds the names which every line repeats.
+const LEVEL: i32 = -3;
 /// A page ends early once it holds this much.
 const PAGE_BYTES: usize = 8 << 20;
 
@@ -61,7 +63,8 @@ impl Listing {
     }
 
     fn write_frame(&mut self) -> Result<()> {
-        let packed = zstd::bulk::compress(&std::mem::take(&mut self.lines), 1)?;
+        let packed = zstd::bulk::compress(&self.lines, LEVEL)?;
+        self.lines.clear();
         Ok(self.file.write_all(&[&(packed.len() as u64).to_le_bytes(), &packed[..]].concat())?)
     }
 

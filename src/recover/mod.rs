@@ -1,7 +1,8 @@
 //! The operations: undos and redos with their stored plans and jobs, points, and followers.
 //!
 //! An undo is judged twice. `judge` works under a snapshot and takes no row lock; a preview ends there. `commit`
-//! then locks the rows, carries the same judgement on over whatever was written meanwhile, and writes.
+//! then locks the rows, carries the same judgement on over whatever was written meanwhile, and writes. `standby` keeps
+//! a large preview's judgement for its run.
 
 mod batches;
 mod commit;
@@ -24,6 +25,8 @@ mod rights;
 mod run;
 mod schema_report;
 mod shelf;
+mod standby;
+mod tally;
 mod watch;
 
 use std::collections::BTreeMap;
@@ -60,6 +63,7 @@ pub struct Recovery {
     targets: redo::Targets,
     samples: redo::Samples,
     retention: retention::Retention,
+    standby: standby::Standby,
     previews: Semaphore,
     /// One run at a time, so that each sees the marks of all before it.
     runs: Semaphore,
@@ -84,6 +88,7 @@ impl Recovery {
             followers: followers::Followers::open(dir.subdirectory("followers")?)?,
             targets: redo::Targets::new(dir.subdirectory("targets")?, named_targets),
             samples: redo::Samples::open(dir.path().join("sequences.json")),
+            standby: Default::default(),
             previews: Semaphore::new(PREVIEWS_AT_ONCE),
             runs: Semaphore::new(1),
         });

@@ -2,13 +2,14 @@
 
 use std::fs::File;
 use std::io::{BufWriter, Seek};
+use std::sync::Arc;
 use std::time::Duration;
 
 use chrono::Utc;
 use tokio_util::sync::CancellationToken;
 
 use super::documents::*;
-use super::judge::{Order, Purpose, Undo, Warm};
+use super::judge::{Order, Purpose, Undo};
 use super::listing::{Listing, Page};
 use super::redo::{Stop, Terms};
 use super::report::Report;
@@ -78,7 +79,7 @@ fn refusal<T>(result: Result<T>) -> Result<Result<T>> {
 }
 
 impl Recovery {
-    pub fn preview(&self, mut request: PlanRequest, cancel: &CancellationToken) -> Result<Plan> {
+    pub fn preview(self: &Arc<Self>, mut request: PlanRequest, cancel: &CancellationToken) -> Result<Plan> {
         let _turn = enter(&self.previews, cancel)?;
         if let Some(target) = request.target.take() {
             return self.plan_for_target(request, target, cancel);
@@ -101,9 +102,10 @@ impl Recovery {
             Err(error) => plan.judgement = Judgement::of_error(error),
             Ok(selected) => {
                 let order = Order { plan: plan.id.clone(), request, selected, backup };
-                self.judge_plan(&mut plan, &order, cancel)?;
-                order.backup.as_ref().map(|url| self.plans.save(&plan.id, "backup", url)).transpose()?;
-                self.plans.save(&plan.id, "selection", &order.selected)?;
+                let (backup, selected) = (order.backup.clone(), order.selected.clone());
+                plan = self.judge_apart(plan, order, cancel)?;
+                backup.map(|url| self.plans.save(&plan.id, "backup", &url)).transpose()?;
+                self.plans.save(&plan.id, "selection", &selected)?;
             }
         }
         plan.outcome = plan.judgement.outcome();
@@ -178,33 +180,34 @@ impl Recovery {
         Ok(selected)
     }
 
-    fn judge_plan(&self, plan: &mut Plan, order: &Order, cancel: &CancellationToken) -> Result<()> {
+    /// Returns what a run could go on from.
+    pub(super) fn judge_plan<'a>(
+        &'a self,
+        plan: &mut Plan,
+        order: &'a Order,
+        cancel: &CancellationToken,
+    ) -> Result<Option<Undo<'a>>> {
         let Selected { transactions, xids, first, last, .. } = &order.selected;
         let ((first_lsn, first_time), (last_lsn, last_time)) = (first.unzip(), last.unzip());
         let xids = xids.iter().copied().take(LISTED_XIDS).collect();
         plan.selected = SelectedWork { transactions: *transactions, xids, first_lsn, last_lsn, first_time, last_time };
 
-        let listing = |name| Listing::create(&self.plans.file(&plan.id, name)?, false).map(Some);
-        let mut report = Report::default();
-        (report.changes, report.conflicts) = (listing("changes")?, listing("conflicts")?);
         let chosen = order.request.on_conflict;
-        let mut warm = None;
-        plan.judgement = self.judgement(order, chosen, report, &mut warm, cancel)?;
+        let mut last = None;
+        plan.judgement = self.judgement(order, chosen, &mut last, cancel)?;
         let judgement = &plan.judgement;
         let settleable = judgement.schema.conflicts.iter().any(|objection| objection.hint.contains("--on-conflict"));
         if !settleable
             && judgement.conflicts.groups.is_empty()
             && judgement.cascaded.count + judgement.unchanged_writes.count == 0
         {
-            return Ok(());
+            return Ok(last);
         }
         let small = order.selected.changes.ids().len().max(judgement.rows) <= TRY_POLICIES_UP_TO;
         for policy in Policy::ALL {
             let tried = match policy == chosen {
                 true => Some(judgement.clone()),
-                false => {
-                    small.then(|| self.judgement(order, policy, Report::default(), &mut warm, cancel)).transpose()?
-                }
+                false => small.then(|| self.judgement(order, policy, &mut last, cancel)).transpose()?,
             };
             let effect =
                 tried.as_ref().map_or_else(|| format!("{}; preview with it for the figures", policy.meaning()), effect);
@@ -212,28 +215,37 @@ impl Recovery {
                 tried.map(|tried| (tried.outcome(), if tried.error.is_some() { 0 } else { tried.rows })).unzip();
             plan.policies.push(PolicyEffect { policy, outcome, rows, effect });
         }
-        Ok(())
+        Ok(last.filter(|undo| undo.fold.rules.policy == chosen))
     }
 
-    fn judgement(
-        &self,
-        order: &Order,
+    /// `last` is the previous look at the same plan, and becomes this one.
+    fn judgement<'a>(
+        &'a self,
+        order: &'a Order,
         policy: Policy,
-        mut report: Report,
-        warm: &mut Option<Box<Warm>>,
+        last: &mut Option<Undo<'a>>,
         cancel: &CancellationToken,
     ) -> Result<Judgement> {
-        match refusal(Undo::judge(self, order, Purpose::Look(policy, warm.take()), cancel))? {
-            Err(error) => Ok(Judgement::of_error(error)),
+        let file = |name| (policy == order.request.on_conflict).then(|| self.plans.file(&order.plan, name)).transpose();
+        let create = |name| file(name)?.map(|path| Listing::create(&path, false)).transpose();
+        match refusal(Undo::judge(
+            self,
+            order,
+            Purpose::Look(policy, last.take().map(Undo::into_warm), file("changes")?),
+            cancel,
+        ))? {
+            Err(error) => create("changes").map(|_| Judgement::of_error(error)),
             Ok(mut undo) => {
-                let rows = undo.fold.all_rows();
+                let (rows, mut report) = (undo.fold.all_rows(), Report::default());
+                report.conflicts = create("conflicts")?;
+                report.changes = if undo.tally.is_some() { None } else { create("changes")? };
                 report.add(&mut undo, &rows, false)?;
                 let judgement = report.finish(
                     &undo,
                     &format!("walback plan show {} --conflicts", order.plan),
                     undo.stage.rows().len(),
                 );
-                *warm = Some(undo.into_warm());
+                *last = Some(undo);
                 Ok(judgement)
             }
         }
@@ -279,7 +291,7 @@ impl Recovery {
                 .hint("rehearse it with a dry run"));
         }
         let order = self.order(id)?;
-        let mut undo = Undo::judge(self, &order, Purpose::Look(order.request.on_conflict, None), cancel)?;
+        let mut undo = Undo::judge(self, &order, Purpose::Look(order.request.on_conflict, None, None), cancel)?;
         let (mut report, open, rows) = (Report::default(), undo.stage.open.clone(), undo.stage.rows().len());
         report.add(&mut undo, &open, true)?;
         if let Some(problem) = report.finish(&undo, &format!("walback plan show {id} --conflicts"), rows).error {

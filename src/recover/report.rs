@@ -5,78 +5,37 @@ use roaring::{RoaringBitmap, RoaringTreemap};
 use super::documents::*;
 use super::judge::Undo;
 use super::listing::Listing;
+use super::tally::{SAMPLE, Tally, shorten, values};
 use crate::error::{Error, Result};
-use crate::model::{Counts, Image, Op, Xid, text, words};
-use crate::plan::{Conflict, ConflictKind, Policy, Row, Settled, Shape, Verdict, unknown};
+use crate::model::{Xid, words};
+use crate::plan::{Conflict, ConflictKind, Policy, Row, Settled, Shape, Verdict};
 
 const OID_TYPE: u32 = 26;
-const SAMPLE: usize = 10;
-const MAPPED: usize = 1000;
-const SAMPLE_CHARS: usize = 200;
 
 #[derive(Default)]
 pub struct Report {
+    /// Without what is in `tally`.
     pub judgement: Judgement,
+    pub tally: Tally,
     pub changes: Option<Listing>,
     pub conflicts: Option<Listing>,
-    idle_writes: RoaringTreemap,
     cascaded: RoaringTreemap,
 }
 
-pub(super) fn values(shape: &Shape, image: &Image, columns: &[usize]) -> Values {
-    let wanted = |(at, _): &(usize, _)| columns.is_empty() || columns.contains(at);
-    image
-        .iter()
-        .enumerate()
-        .filter(wanted)
-        .map(|(at, value)| (shape.placements[at].name.clone(), unknown::readable(value).into()))
-        .collect()
-}
-
-pub(super) fn shorten<'a>(sets: impl IntoIterator<Item = Option<&'a mut Values>>) {
-    for value in sets.into_iter().flatten().flat_map(|values| values.values_mut()) {
-        if let serde_json::Value::String(text) = value
-            && let Some((cut, _)) = text.char_indices().nth(SAMPLE_CHARS)
-        {
-            text.replace_range(cut.., "…");
-        }
-    }
-}
-
 impl Report {
-    /// Counts rows that an interrupted job had written already.
-    pub fn count(&mut self, table: &str, counts: Counts) {
-        self.judgement.rows += counts.total();
-        let entry = self.table(table);
-        counts.by_op().into_iter().for_each(|(op, n)| entry.counts.add(op, n));
-    }
-
-    fn table(&mut self, name: &str) -> &mut TableRepairs {
-        let tables = &mut self.judgement.tables;
-        let at = tables.binary_search_by(|known| known.table.as_str().cmp(name)).unwrap_or_else(|at| {
-            tables.insert(at, TableRepairs { table: name.to_owned(), counts: Counts::default(), columns: Vec::new() });
-            at
-        });
-        &mut tables[at]
-    }
-
     /// With `conflicts_only`, the rows are not going to be written.
     pub fn add(&mut self, undo: &mut Undo, rows: &RoaringBitmap, conflicts_only: bool) -> Result<()> {
+        let is_tallied = !conflicts_only && self.tally.rows == 0 && undo.fold.dirty.is_empty() && undo.batch.is_none();
+        let known = undo.tally.clone().filter(|_| is_tallied);
+        let (rows, is_tallied) = (known.as_ref().map_or(rows, |known| &known.conflicting).clone(), known.is_some());
+        self.tally = known.unwrap_or_else(|| std::mem::take(&mut self.tally));
         for id in rows {
             let mut row = undo.fold.stored_row(id)?;
             let verdict = row.verdict(undo.fold.rules.policy);
-            let shape = undo.fold.shape(row.table);
-            if let Some(op) = verdict.op().filter(|_| !conflicts_only) {
-                self.repair(shape, op, &verdict)?;
-                for (line, shift) in undo.fold.renumbering.shifts() {
-                    shape
-                        .position_of(line)
-                        .into_iter()
-                        .for_each(|column| self.renumbered(shape, (column, shift), &verdict));
-                }
-                self.idle_writes.extend(row.idle_write.map(|xid| xid.0));
+            if !is_tallied && !conflicts_only {
+                self.tally.take(&undo.fold, (id, &row), &verdict, self.changes.as_mut())?;
             }
-            self.row_conflicts(shape, &row, &verdict)?;
+            self.row_conflicts(undo.fold.shape(row.table), &row, &verdict)?;
         }
         for (table, conflict, old) in std::mem::take(&mut undo.displaced) {
             let shape = undo.fold.shape(table);
@@ -90,56 +49,16 @@ impl Report {
         [&mut self.changes, &mut self.conflicts].into_iter().flatten().try_for_each(Listing::sync)
     }
 
+    pub fn so_far(&self) -> Judgement {
+        let Tally { rows, tables, sample, renumbered, .. } = self.tally.clone();
+        Judgement { rows, tables, sample, renumbered, ..self.judgement.clone() }
+    }
+
     pub fn note_locks(&mut self, undo: &Undo) {
         for (_, lock) in &undo.locks {
             let known = self.judgement.locks.iter().any(|known| known.table == lock.table);
             self.judgement.locks.extend((!known).then(|| lock.clone()));
         }
-    }
-
-    fn renumbered(&mut self, shape: &Shape, (column, shift): (usize, i128), verdict: &Verdict) {
-        let Some((current, target)) =
-            verdict.current.as_ref().zip(verdict.target.as_ref()).filter(|_| verdict.changes(column))
-        else {
-            return;
-        };
-        let all = &mut self.judgement.renumbered;
-        let at = all.iter().position(|known| known.table == shape.name).unwrap_or_else(|| {
-            let (table, column) = (shape.name.clone(), shape.placements[column].name.clone());
-            all.push(Renumbered { table, column, shift: shift.to_string(), rows: 0, mapping: Vec::new() });
-            all.len() - 1
-        });
-        all[at].rows += 1;
-        if all[at].mapping.len() < MAPPED {
-            all[at].mapping.push([current, target].map(|image| text(&image[column]).unwrap_or_default()));
-        }
-    }
-
-    fn repair(&mut self, shape: &Shape, op: Op, verdict: &Verdict) -> Result<()> {
-        self.judgement.rows += 1;
-        let changed: Vec<usize> =
-            (0..shape.columns.len()).filter(|column| op == Op::Update && verdict.changes(*column)).collect();
-        let table = self.table(&shape.name);
-        table.counts.add(op, 1);
-        for name in changed.iter().map(|column| &shape.placements[*column].name) {
-            table.columns.extend((!table.columns.contains(name)).then(|| name.clone()));
-        }
-        let sampled = self.judgement.sample.len() < SAMPLE;
-        let Some(either) =
-            verdict.current.as_ref().or(verdict.target.as_ref()).filter(|_| sampled || self.changes.is_some())
-        else {
-            return Ok(());
-        };
-        let [current, restored] =
-            [&verdict.current, &verdict.target].map(|image| image.as_ref().map(|image| values(shape, image, &changed)));
-        let mut repair =
-            Repair { table: shape.name.clone(), op, key: values(shape, either, &shape.key), current, restored };
-        self.changes.as_mut().map(|listing| listing.push(&repair)).transpose()?;
-        if sampled {
-            shorten([Some(&mut repair.key), repair.current.as_mut(), repair.restored.as_mut()]);
-            self.judgement.sample.push(repair);
-        }
-        Ok(())
     }
 
     fn row_conflicts(&mut self, shape: &Shape, row: &Row, verdict: &Verdict) -> Result<()> {
@@ -191,10 +110,10 @@ impl Report {
 
     /// `listed_by` is the command that lists the conflicts. `planned` is the number of rows to hold against `max_rows`.
     pub fn finish(&mut self, undo: &Undo, listed_by: &str, planned: u64) -> Judgement {
-        let mut judgement = self.judgement.clone();
+        let mut judgement = self.so_far();
         judgement.conflicts.groups.iter_mut().for_each(|group| group.later_xids.sort_unstable());
         judgement.cascaded = Transactions::of(&self.cascaded);
-        judgement.unchanged_writes = Transactions::of(&self.idle_writes);
+        judgement.unchanged_writes = Transactions::of(&self.tally.idle_writes);
         judgement.warnings = warnings(undo, &judgement);
         let steps = std::mem::take(&mut judgement.schema.steps);
         judgement.schema = undo.schema_work();

@@ -72,7 +72,7 @@ impl Planner<'_> {
             if found.is_empty() {
                 let tables = self.order.selected.tables.iter().map(|table| shapes.root(*table)).chain(losing);
                 roles.tables = (self.policy != Policy::Cascade).then(|| tables.collect());
-                self.verify(&script)?;
+                self.recovery.verify(view, &script)?;
                 return Ok((roles, Reshaping { lens, script, skipped, end: view.end() }));
             }
             let mut events = ChangeSet::default();
@@ -142,9 +142,11 @@ impl Planner<'_> {
         found.extend(rest);
         Ok((found, losing))
     }
+}
 
+impl Recovery {
     /// REASSIGN OWNED fires no trigger, so what the script relies on is read again, and journaled if it is news.
-    fn verify(&self, script: &Script) -> Result<()> {
+    pub(super) fn verify(&self, view: &View, script: &Script) -> Result<()> {
         #[derive(serde::Deserialize)]
         struct Account {
             objects: Vec<Arc<Object>>,
@@ -155,15 +157,14 @@ impl Planner<'_> {
         }
         let units = serde_json::to_string(&script.units)?;
         let account = "walback.account(array(select jsonb_array_elements($1::text::jsonb)))";
-        let live: Account =
-            self.recovery.capture.ask(|session| session.json(&format!("select {account}::text"), &[&units]))?;
+        let live: Account = self.capture.ask(|session| session.json(&format!("select {account}::text"), &[&units]))?;
         if !live.unread.is_empty() {
             return Err(Error::new(Kind::Contended, "locked", "a table of the undo is locked"));
-        } else if self.view.catalog().objects.agree(&script.units, &live.objects) {
+        } else if view.catalog().objects.agree(&script.units, &live.objects) {
             return Ok(());
         }
         let announce = format!("select walback.emit(jsonb_build_object('schema', {account}))");
-        self.recovery.capture.ask(|session| session.execute(&announce, &[&units]))?;
+        self.capture.ask(|session| session.execute(&announce, &[&units]))?;
         Err(Error::stale("the live schema is not what the journal has"))
     }
 }

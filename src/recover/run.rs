@@ -37,6 +37,8 @@ pub struct Run<'a> {
     in_doubt: bool,
     /// How often it has committed the statements that come before the rows.
     openings: u32,
+    /// The preview's judgement, if that was kept.
+    judged: Option<Undo<'a>>,
 }
 
 /// The judgement to record, and the kind of the error in it.
@@ -52,12 +54,17 @@ impl<'a> Run<'a> {
             committed: RoaringTreemap::new(),
             in_doubt: resumed,
             openings: 0,
+            judged: None,
         }
+    }
+
+    pub fn starting_from(self, undo: Undo<'a>) -> Self {
+        Self { judged: Some(undo), ..self }
     }
 
     pub fn run(mut self) -> Job {
         let (mut judgement, kind) = self.until_done().unwrap_or_else(|error| {
-            (Judgement { error: Some(*error.problem), ..self.report.judgement.clone() }, Some(error.kind))
+            (Judgement { error: Some(*error.problem), ..self.report.so_far() }, Some(error.kind))
         });
         if let Some(problem) = judgement.error.as_mut().filter(|_| self.job.committed) {
             let done = format!(
@@ -90,7 +97,7 @@ impl<'a> Run<'a> {
         let mut replans = 0;
         loop {
             if self.in_doubt && self.learn()? {
-                return Ok((self.report.judgement.clone(), None));
+                return Ok((self.report.so_far(), None));
             } else if std::mem::take(&mut self.in_doubt) && order.request.batch_rows.is_none() {
                 return Err(Error::failed("interrupted", "the undo was cut off before its commit")
                     .detail("nothing was changed")
@@ -129,7 +136,7 @@ impl<'a> Run<'a> {
             };
             if !self.committed.contains(undo.xid.0) {
                 undo.counts.iter().for_each(|(table, counts)| {
-                    self.report.count(&view.catalog().name(view.catalog().root(*table)), *counts)
+                    self.report.tally.count(&view.catalog().name(view.catalog().root(*table)), *counts)
                 });
             }
             self.record(undo.xid, mark.rows);
@@ -154,9 +161,11 @@ impl<'a> Run<'a> {
         self.phase("judging");
         let dry = self.job.kind == JobKind::DryRun;
         if dry {
-            (self.report.judgement, self.job.progress) = Default::default();
+            (self.report.judgement, self.report.tally, self.job.progress) = Default::default();
         }
-        let mut undo = Undo::judge(self.recovery, order, Purpose::Run, &self.cancel)?;
+        // Whatever keeps it from going on, a new judgement gets past it or says what it is.
+        let kept = self.judged.take().and_then(|mut undo| undo.resume().is_ok().then_some(undo));
+        let mut undo = kept.map_or_else(|| Undo::judge(self.recovery, order, Purpose::Run, &self.cancel), Ok)?;
         // Our own batches are no news to the operator.
         undo.fold.roles.already_undone *= u64::from(!self.job.committed);
         let planned = self.job.progress.rows_done + undo.stage.rows().len();

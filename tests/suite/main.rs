@@ -31,6 +31,7 @@ mod runbooks;
 mod scenarios;
 mod selection;
 mod setup;
+mod standby;
 mod tools;
 mod traffic;
 mod wal2json;

@@ -193,7 +193,11 @@ impl Db {
     }
 
     pub fn pgbench_init(&self) {
-        assert!(self.tool("pgbench").args(["-iq", &self.url]).output().unwrap().status.success());
+        self.pgbench_init_at(1);
+    }
+
+    pub fn pgbench_init_at(&self, scale: u32) {
+        Ran::of(self.tool("pgbench").args(["-iq", &format!("-s{scale}"), &self.url])).exits(0);
     }
 }
 
@@ -293,7 +297,8 @@ impl Walback {
     }
 
     pub fn command(&self, words: &[&str]) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_walback"));
+        let mut command =
+            Command::new(std::env::var("WALBACK_BIN").as_deref().unwrap_or(env!("CARGO_BIN_EXE_walback")));
         command
             .env_clear()
             .env("HOME", self.dir.path())

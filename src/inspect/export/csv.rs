@@ -39,13 +39,15 @@ fn disarm(text: &str) -> String {
 
 /// Appends a value and a comma. NULL is nothing at all, and the empty string two quotes.
 pub fn field(value: Option<&[u8]>, spreadsheet: bool, out: &mut Vec<u8>) {
-    let is_special = |byte: &u8| matches!(byte, b',' | b'"' | b'\n' | b'\r');
+    // Without a branch for each byte, the compiler checks many at once.
+    let is_special =
+        |any: bool, byte: &u8| any | (*byte == b',') | (*byte == b'"') | (*byte == b'\n') | (*byte == b'\r');
     match value {
         None => {}
         Some(text) if spreadsheet => {
             out.extend(format!("\"{}\"", disarm(&String::from_utf8_lossy(text)).replace('"', "\"\"")).bytes());
         }
-        Some(text) if text.is_empty() || text == b"\\." || text.iter().any(is_special) => quote(text, out),
+        Some(text) if text.is_empty() || text == b"\\." || text.iter().fold(false, is_special) => quote(text, out),
         Some(text) => out.extend_from_slice(text),
     }
     out.push(b',');

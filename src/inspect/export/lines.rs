@@ -60,6 +60,7 @@ pub struct Lines<'a> {
     known: FxHashMap<(*const Layout, usize), usize>,
     /// The transaction's xid, LSN and time, as they stand in each of its lines.
     stamp: Vec<u8>,
+    json: Vec<u8>,
 }
 
 fn owned(columns: impl Iterator<Item = (&'static str, &'static str)>) -> Vec<(String, String)> {
@@ -73,7 +74,7 @@ impl<'a> Lines<'a> {
             sheets.push(Sheet::of_all(owned(FACTS.into_iter().chain([("after", "jsonb")]))));
             sheets[0].begin(request, sink)?;
         }
-        Ok(Self { request, sink, window, apart, sheets, routes, known, stamp })
+        Ok(Self { request, sink, window, apart, sheets, routes, known, stamp, json: Vec::new() })
     }
 
     /// The sheet of a table, which is begun if need be. `sent` describes one that the catalog lacks.
@@ -218,15 +219,17 @@ impl<'a> Lines<'a> {
         let field = |value: Option<&[u8]>, out: &mut Vec<u8>| csv::field(value, guarded, out);
         field(Some(op.name().as_bytes()), out);
         out.extend_from_slice(&self.stamp);
-        write!(out, "{id},{},", if last { 't' } else { 'f' })?;
+        out.extend_from_slice(itoa::Buffer::new().format(id).as_bytes());
+        out.extend_from_slice(if last { b",t," } else { b",f," });
         match &line {
             Line::Row { route, before, after } => {
-                let (route, mut json) = (&self.routes[*route], Vec::new());
+                let (route, json) = (&self.routes[*route], &mut self.json);
+                json.clear();
                 field(Some(route.name.as_bytes()), out);
                 if !self.apart {
                     for image in [before, after] {
                         json.clear();
-                        object(route, image, &mut json)?;
+                        object(route, image, json)?;
                         field(image.as_ref().map(|_| &json[..]), out);
                     }
                     return sheet.end_line(format, self.sink);
@@ -234,10 +237,10 @@ impl<'a> Lines<'a> {
                 if let Some((old, new)) = before.as_ref().zip(after.as_ref()) {
                     json_row(
                         route.names.iter().zip(old).zip(new).filter(|((_, old), new)| old != new).map(|(cell, _)| cell),
-                        &mut json,
+                        json,
                     )?;
                 }
-                field((op == Op::Update).then_some(&json), out);
+                field((op == Op::Update).then_some(&json[..]), out);
                 let image = after.as_ref().or(before.as_ref());
                 route.places.iter().for_each(|place| field(place.and_then(|at| image?[at].as_deref()), out));
             }

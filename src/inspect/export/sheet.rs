@@ -120,6 +120,6 @@ pub fn json_row<'a>(
     cells: impl Iterator<Item = (&'a String, &'a crate::model::Value)>,
     out: &mut Vec<u8>,
 ) -> Result<()> {
-    let cells = cells.map(|(name, value)| (name, value.as_ref().map(|text| String::from_utf8_lossy(text))));
+    let cells = cells.map(|(name, value)| (name, value.as_ref().map(|text| crate::model::lossy(text))));
     Ok(serde::Serializer::collect_map(&mut serde_json::Serializer::new(out), cells)?)
 }

@@ -105,7 +105,7 @@ fn holds(image: &Image, places: &[(usize, Equality)], values: &[Value]) -> bool 
 
 /// Copies, which keep no block of the journal in memory.
 fn pick(image: &Image, places: &[(usize, Equality)]) -> Vec<Value> {
-    places.iter().map(|(at, _)| image[*at].as_deref().map(bytes::Bytes::copy_from_slice)).collect()
+    places.iter().map(|(at, _)| image[*at].as_deref().map(crate::model::Text::copied)).collect()
 }
 
 impl Search {

@@ -3,7 +3,6 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use bytes::Bytes;
 use rustc_hash::FxHashMap;
 use sqlparser::{dialect::PostgreSqlDialect, tokenizer::Token, tokenizer::Tokenizer};
 
@@ -12,7 +11,7 @@ use super::map::bad_map;
 use super::naming::{Naming, Path};
 use crate::error::Result;
 use crate::model::name::quote;
-use crate::model::{ColumnDef, Image, ObjectId, Retyping, TableDef, Value};
+use crate::model::{ColumnDef, Image, ObjectId, Retyping, TableDef, Text, Value};
 use crate::plan::shape::{Placement, Shape, digest};
 use crate::plan::track::{labels, relabel_array};
 use crate::plan::{Conversion, Converter, unknown};
@@ -47,7 +46,7 @@ pub struct Feed {
     /// It takes over whenever one of its inputs is written.
     pub computed: Option<Computed>,
     /// The enum labels that have another name in the target, and whether they stand in arrays.
-    labels: (FxHashMap<Bytes, Bytes>, bool),
+    labels: (FxHashMap<Text, Text>, bool),
     /// The change of type that the target has made ahead of time, or the way back from one that it lacks.
     conversion: Option<Rc<Conversion>>,
     /// It prints in the target as it does in the source.
@@ -61,7 +60,7 @@ pub struct Landing {
     pub shape: Arc<Shape>,
     pub feeds: Vec<Feed>,
     /// The source's columns that the target lacks, each with the values that are no data. `None` if all are.
-    pub lacking: Vec<(usize, Option<Vec<Bytes>>)>,
+    pub lacking: Vec<(usize, Option<Vec<Text>>)>,
     /// Why no row can be updated or deleted.
     pub blind: Option<Reason>,
 }
@@ -221,7 +220,7 @@ fn feed(naming: &Naming, source: &Shape, at: usize, target: &ColumnDef, unsure: 
     let renamed = labels(column).filter_map(|(label, text)| {
         let names = naming.paths(ObjectId::label(label), &|_| None).into_iter().filter_map(|mut path| path.pop());
         let there = names.into_iter().find(|name| labels(target).any(|(_, own)| own == name))?;
-        (there != text).then(|| (Bytes::from(text.to_owned()), Bytes::from(there)))
+        (there != text).then(|| (Text::from(text.to_owned()), Text::from(there)))
     });
     let labels: FxHashMap<_, _> = renamed.take_while(|_| column.form.label || column.form.labels).collect();
     let same_type = column.type_name == target.type_name || column.form.label && target.form.label;
@@ -277,7 +276,7 @@ fn early_conversion(naming: &Naming, source: &Shape, column: &ColumnDef, target:
 }
 
 /// What an insert puts in the column without anyone asking for it. `None` if that is computed for each row.
-fn unasked(naming: &Naming, line: ObjectId, column: &ColumnDef) -> Option<Vec<Bytes>> {
+fn unasked(naming: &Naming, line: ObjectId, column: &ColumnDef) -> Option<Vec<Text>> {
     let supplier = naming.then.objects.current().find(|object| object.parent == Some(line));
     if supplier.is_some_and(|default| default.text("constant").is_empty()) {
         return None;
@@ -290,7 +289,7 @@ fn unasked(naming: &Naming, line: ObjectId, column: &ColumnDef) -> Option<Vec<By
             _ => None,
         }
     });
-    Some(first.and_then(|first| first.missing.clone()).into_iter().chain(stated).map(Bytes::from).collect())
+    Some(first.and_then(|first| first.missing.clone()).into_iter().chain(stated).map(Text::from).collect())
 }
 
 impl Binding {

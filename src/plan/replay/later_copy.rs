@@ -6,8 +6,8 @@ use std::sync::Arc;
 use crate::error::Result;
 use crate::journal::{Event, TableCopy, View, Window};
 use crate::model::{ColumnDef, EventId, Image, Note, TableDef, Version};
+use crate::plan::hash_file::HashFile;
 use crate::plan::shape::{Shape, digest};
-use crate::plan::spill::HashFile;
 
 pub struct LaterCopy<'a> {
     view: &'a View,

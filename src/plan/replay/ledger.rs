@@ -66,9 +66,12 @@ pub struct Ledger {
     /// event before which those writes must therefore go back.
     #[serde(default)]
     pub resent: BTreeMap<Oid, EventId>,
-    /// And each table of its target as it was last seen: its file, and a digest of its columns.
+    /// And a digest of the columns of each table of its target, as they were last seen.
     #[serde(default)]
-    pub builds: BTreeMap<Oid, (Oid, i32)>,
+    pub builds: BTreeMap<Oid, i32>,
+    /// And the tables that both sides have altered at once.
+    #[serde(default)]
+    pub altered_twice: BTreeSet<Oid>,
     #[serde(default)]
     pub collisions: super::Collisions,
 }

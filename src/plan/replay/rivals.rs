@@ -15,9 +15,10 @@ use xxhash_rust::xxh3::xxh3_128_with_seed;
 use crate::error::Result;
 use crate::journal::{Entry, Event, View, Window};
 use crate::model::relay::image;
-use crate::model::{EventId, Image, Note, Oid, Relay, RowChange, Standing, TableDef, Value, any_within};
+use crate::model::{Catalog, EventId, Image, Note, Oid, Relay, Retyping, RowChange, SchemaChange};
+use crate::model::{Standing, TableDef, Transaction, Value, any_within};
 use crate::plan::Shape;
-use crate::plan::spill::HashFile;
+use crate::plan::hash_file::HashFile;
 
 /// Names a row by its table's top and its key, whatever the order of the columns.
 pub type RowKey = u128;
@@ -75,12 +76,14 @@ pub struct Rivals {
     /// For each table, the other side's last TRUNCATE of it, and its last write to it.
     truncated: BTreeMap<Oid, EventId>,
     written: BTreeMap<Oid, EventId>,
-    /// For each top table, the other side's last conversion of its values, and of those of its key.
+    /// For each top table, the other side's last change to its columns; the last that converted values; and the last
+    /// through which no earlier write can be carried.
+    altered: BTreeMap<Oid, EventId>,
     converted: BTreeMap<Oid, EventId>,
-    rekeyed: BTreeMap<Oid, EventId>,
+    impassable: BTreeMap<Oid, EventId>,
     /// The other side's commands, each with the end of its transaction.
     commands: BTreeMap<EventId, EventId>,
-    /// The target's tables whose conversion may be on its way here, and whether it is sure to arrive.
+    /// The target's tables whose schema change may be on its way here, and whether it is sure to arrive.
     pub awaited: BTreeSet<Oid>,
     pub can_wait: bool,
     unfed: BTreeMap<Oid, Vec<i16>>,
@@ -88,7 +91,8 @@ pub struct Rivals {
 
 impl Rivals {
     pub fn new(scratch: &Path, first: EventId) -> Self {
-        let (contests, truncated, written, converted, rekeyed, commands, awaited, can_wait, unfed) = Default::default();
+        let (contests, truncated, written, altered, converted, impassable, commands, awaited, can_wait, unfed) =
+            Default::default();
         let (rows, scratch) = (HashFile::new(scratch.into(), 8 << 20), scratch.into());
         Self {
             scratch,
@@ -100,7 +104,8 @@ impl Rivals {
             truncated,
             written,
             converted,
-            rekeyed,
+            altered,
+            impassable,
             commands,
             awaited,
             can_wait,
@@ -131,22 +136,7 @@ impl Rivals {
         for (id, note) in entry.txn.notes.iter().filter(|_| is_peer) {
             match note {
                 Note::Truncate(table) => _ = self.truncated.insert(*table, *id),
-                Note::Schema(change) => {
-                    self.commands.insert(*id, entry.txn.events.end);
-                    for table in view.catalog().recomputed_by(*id, change) {
-                        let root = view.catalog().root(table);
-                        let after = view.catalog().versions(table).iter().find(|version| version.since == *id);
-                        let rekeys = after.is_some_and(|after| {
-                            let key = after.def.key.as_ref();
-                            after
-                                .rewritten
-                                .iter()
-                                .any(|(number, _)| key.is_some_and(|key| key.columns.contains(number)))
-                        });
-                        self.converted.insert(root, *id);
-                        self.rekeyed.extend(rekeys.then_some((root, *id)));
-                    }
-                }
+                Note::Schema(change) => self.take_command(view.catalog(), &entry.txn, (*id, change)),
                 Note::Peer(Relay::Table { table, unfed }) => {
                     compared.insert(*table);
                     self.unfed.insert(*table, unfed.clone());
@@ -184,6 +174,30 @@ impl Rivals {
             }
         }
         Ok(())
+    }
+
+    fn take_command(&mut self, catalog: &Catalog, txn: &Transaction, (id, change): (EventId, &SchemaChange)) {
+        self.commands.insert(id, txn.events.end);
+        let (recomputed, is_undo) = (
+            catalog.recomputed_by(id, change),
+            txn.notes.iter().any(|(_, note)| matches!(note, Note::Peer(Relay::Undo))),
+        );
+        let pairs = change.touched().flat_map(|table| catalog.versions(table).windows(2));
+        for (old, new) in pairs.filter(|pair| pair[1].since == id).map(|pair| (&pair[0].def, &pair[1])) {
+            let root = catalog.root(old.oid);
+            self.altered.extend((!old.same_rows(&new.def) || !new.rewritten.is_empty()).then_some((root, id)));
+            // An undo gives back the old values of only the rows that its side had.
+            let mut is_impassable = is_undo && self.converted.contains_key(&root);
+            if recomputed.contains(&old.oid) {
+                self.converted.insert(root, id);
+                // Rows are known by their keys' text, and the target may have replaced a function since.
+                is_impassable |= new.rewritten.iter().any(|(number, how)| {
+                    old.key.as_ref().is_some_and(|key| key.columns.contains(number))
+                        || matches!(how, Retyping::Using(expression) if catalog.objects.may_be_called_by(expression))
+                });
+            }
+            self.impassable.extend(is_impassable.then_some((root, id)));
+        }
     }
 
     /// The other side's last write to the row or note of it.
@@ -228,13 +242,17 @@ impl Rivals {
         self.written.get(&table).is_some_and(|at| *at > id)
     }
 
-    /// The other side's last conversion of the table, if that came after an event.
-    pub fn conversion_after(&self, root: Oid, id: EventId) -> Option<EventId> {
-        self.converted.get(&root).copied().filter(|at| *at > id)
+    /// The other side's last change to the table's columns, if that came after an event.
+    pub fn alteration_after(&self, root: Oid, id: EventId) -> Option<EventId> {
+        self.altered.get(&root).copied().filter(|at| *at > id)
     }
 
-    pub fn is_rekeyed_after(&self, root: Oid, id: EventId) -> bool {
-        self.rekeyed.get(&root).is_some_and(|at| *at > id)
+    pub fn is_converted_after(&self, root: Oid, id: EventId) -> bool {
+        self.converted.get(&root).is_some_and(|at| *at > id)
+    }
+
+    pub fn is_impassable_after(&self, root: Oid, id: EventId) -> bool {
+        self.impassable.get(&root).is_some_and(|at| *at > id)
     }
 
     /// `None` unless the command came from the other side.

@@ -199,7 +199,7 @@ impl Row {
     /// The write, in the target's columns. A cell that is written differs from `current`, whatever the target holds.
     pub fn verdict(&self, landing: &Landing, converter: &dyn Converter) -> Result<Verdict> {
         if let Some((current, target)) = self.compared.clone() {
-            return Ok(Verdict { current, target, conflicts: Vec::new() });
+            return Ok(Verdict { current, target, ..Verdict::default() });
         }
         let width = landing.feeds.len();
         let (mut current, mut target) = (Vec::with_capacity(width), Vec::with_capacity(width));
@@ -217,7 +217,7 @@ impl Row {
         Ok(Verdict {
             current: self.had.then_some(current),
             target: self.wanted.then_some(target),
-            conflicts: Vec::new(),
+            ..Verdict::default()
         })
     }
 }

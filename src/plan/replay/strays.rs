@@ -13,8 +13,8 @@ use super::ledger::Ledger;
 use super::row::Row;
 use crate::error::Result;
 use crate::model::{ChangeSet, EventId, Image, Oid};
+use crate::plan::hash_file::HashFile;
 use crate::plan::shape::{Following, Shape};
-use crate::plan::spill::HashFile;
 use crate::plan::store::{RowId, Store};
 use crate::plan::{Lens, Roles, Shapes};
 

@@ -381,7 +381,8 @@ impl<'a> Command<'a> {
                         holder.and_then(|(old, _, held)| old.def.column(held.number)).map(|old| &old.type_name);
                     let is_ahead = old_type != Some(&column.type_name) && live.text("type") == column.type_name;
                     let is_altered = !super::merge::same_definition(live, wanted) || how.is_some() && !is_ahead;
-                    let stated = || Retyping::expression(self.change.retyping.as_ref()?, &column.name);
+                    let stated =
+                        || Retyping::expression(self.change.retyping.as_ref()?, (&column.name, &column.type_name));
                     let cast = || Some(format!("{}::text::{}", quote(&column.name), column.type_name));
                     let using = match how {
                         _ if !is_altered => continue,

@@ -15,7 +15,7 @@ use utoipa::ToSchema;
 
 use super::documents::map_or_toml;
 use super::redo::{Binder, Bindings, Ddl, Progress, Terms, connect};
-use super::{Recovery, Repair, enter, report};
+use super::{Recovery, Repair, enter, tally};
 use crate::apply::{paired, target};
 use crate::error::{Error, Result};
 use crate::journal::{Event, View, Window};
@@ -88,8 +88,8 @@ fn describe(shape: &Shape, Difference { source, target, .. }: &Difference) -> Re
     let pair = source.as_ref().zip(target.as_ref());
     let changed: Vec<usize> =
         pair.iter().flat_map(|(own, other)| (0..own.len()).filter(|at| own[*at] != other[*at])).collect();
-    let values = |image: &Option<Image>| image.as_ref().map(|image| report::values(shape, image, &changed));
-    let key = report::values(shape, source.as_ref().or(target.as_ref()).expect("one side has it"), &shape.key);
+    let values = |image: &Option<Image>| image.as_ref().map(|image| tally::values(shape, image, &changed));
+    let key = tally::values(shape, source.as_ref().or(target.as_ref()).expect("one side has it"), &shape.key);
     Repair {
         table: shape.name.clone(),
         op: Op::of(target, source),
@@ -276,7 +276,7 @@ impl Sitting {
             found.tables.push(table);
         }
         for repair in &mut found.sample {
-            report::shorten([Some(&mut repair.key), repair.current.as_mut(), repair.restored.as_mut()]);
+            tally::shorten([Some(&mut repair.key), repair.current.as_mut(), repair.restored.as_mut()]);
         }
         let in_flight: u64 = found.tables.iter().map(|table| table.in_flight).sum();
         found.not_compared.extend((in_flight > 0).then(|| {

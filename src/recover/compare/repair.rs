@@ -31,7 +31,7 @@ struct Mends<'a> {
 impl Repairs for Mends<'_> {
     fn verdict(&mut self, id: RowId) -> Result<(Oid, Verdict)> {
         let (pair, current, target) = self.rows.load(id)?;
-        Ok((self.sitting.pairs[pair].landing().shape.oid, Verdict { current, target, conflicts: Vec::new() }))
+        Ok((self.sitting.pairs[pair].landing().shape.oid, Verdict { current, target, ..Verdict::default() }))
     }
 
     /// Every column is known, so a row that has changed since it was read is not taken for itself.
@@ -181,12 +181,15 @@ fn write(session: &Session, mends: &mut Mends, ids: &RoaringBitmap, is_dry: bool
     let broken: BTreeSet<_> = stage
         .violations(session, &catalog, " for key share")?
         .into_iter()
-        .filter_map(|found| found.conflict.constraint)
+        .map(|found| {
+            let (rows, table) = (words::count(found.rows.len(), "row"), &stage.tables[&found.tables.0].shape.name);
+            format!("{rows} of {table} would break {}", found.conflict.constraint.unwrap_or_default())
+        })
         .collect();
     if !broken.is_empty() {
         return Err(Error::refused("constraint", "the repair would break a constraint of the target")
             .detail(words::list(broken))
-            .hint("take in the tables that it ties together, and let any follower catch up"));
+            .hint("mend those rows in the source, or take in all the tables that a foreign key ties together; let any follower catch up"));
     }
     for (table, _) in stage.order(session)? {
         session.run(&format!("lock table {} in exclusive mode", stage.tables[&table].facts.relation))?;

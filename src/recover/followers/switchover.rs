@@ -12,7 +12,7 @@ use crate::error::{Error, Kind, Result};
 use crate::journal::{Entry, View, Window};
 use crate::model::{Note, Outcome, Relay, TableDef, words};
 use crate::plan::Selector;
-use crate::plan::replay::Winner;
+use crate::plan::replay::{Ledger, Winner};
 use crate::postgres::runtime;
 use crate::recover::Recovery;
 use crate::recover::redo::{Reverse, Stop, connect};
@@ -22,6 +22,27 @@ use crate::recover::redo::{Reverse, Stop, connect};
 struct Findings {
     not_ready: Vec<Error>,
     warnings: Vec<Error>,
+}
+
+/// What has happened that may have left the sides different.
+fn doubts(view: &View, ledger: &Ledger) -> impl Iterator<Item = Error> {
+    let (discarded, altered) = (ledger.discarded.ids().len(), &ledger.altered_twice);
+    let doubts = [
+        (discarded > 0).then(|| ("discarded", format!("discarded: {}", words::count(discarded, "change")))),
+        (!altered.is_empty()).then(|| {
+            (
+                "altered_twice",
+                format!(
+                    "altered on both sides at once: {}",
+                    words::list(altered.iter().map(|table| view.catalog().name(*table)))
+                ),
+            )
+        }),
+    ];
+    let warning = |(code, what): (&str, String)| {
+        Error::failed(code, "the sides may differ").detail(what).hint("`walback compare` shows whether they do")
+    };
+    doubts.into_iter().flatten().map(warning)
 }
 
 impl Recovery {
@@ -79,6 +100,8 @@ impl Recovery {
             sequences::collisions(source, &session, places.clone(), is_odd)
         })?);
         let view = self.capture.journal.view();
+        let ledger = self.targets.record(&orders.target_id).map(|record| self.targets.current(record)).transpose()?;
+        found.warnings.extend(ledger.iter().flat_map(|(_, ledger)| doubts(&view, ledger)));
         let is_blind =
             |table: &&Arc<TableDef>| table.oid == table.root && table.key.as_ref().is_none_or(|key| key.deferrable);
         let blind: Vec<_> = view.catalog().current().filter(is_blind).filter(|table| !table.is_left_out()).collect();
@@ -176,7 +199,7 @@ impl Recovery {
             caught_up => caught_up?,
         }
 
-        let Findings { mut not_ready, mut warnings } = match &stale {
+        let Findings { mut not_ready, warnings } = match &stale {
             None => self.examine_pair(&orders, cancel)?,
             Some(why) => {
                 let gone = Error::failed("source_unreachable", "the source cannot be reached").detail(why);
@@ -196,16 +219,6 @@ impl Recovery {
                 format!("the target lacks {} that did not fit", words::count(follower.set_aside.changes, "change")),
             )
             .hint("see `walback set-aside list`")
-        }));
-        let ledger = self.targets.record(&orders.target_id).map(|record| self.targets.current(record)).transpose()?;
-        let discarded = ledger.map_or(0, |(_, ledger)| ledger.discarded.ids().len());
-        warnings.extend((discarded > 0).then(|| {
-            let verb = if discarded == 1 { "was" } else { "were" };
-            Error::failed(
-                "discarded",
-                format!("{} {verb} discarded, so the sides may differ", words::count(discarded, "change")),
-            )
-            .hint("`walback compare` shows whether they do")
         }));
         if warnings.iter().any(|warning| warning.problem.code == "sequences_collide") {
             let later = self.current_view(cancel)?.0.entries(Window::from_event(view.end()))?;

@@ -64,6 +64,14 @@ fn way(view: &View, from: &Position, stop: Stop, groups: &[Selector], terms: &Te
     if short.next > from.next { Ok((short, false)) } else { Err(error) }
 }
 
+/// A two-way follower cannot leave a command out, as other redos are told to.
+fn with_way_out(error: Error, terms: &Terms) -> Error {
+    if terms.two_way.is_none() || !["values_unknown", "command_rejected"].contains(&&*error.problem.code) {
+        return error;
+    }
+    error.hint("mend the target if that can be done; otherwise stop writing there, export what it has not sent, remove both followers, and pair anew with --load")
+}
+
 impl Worker {
     /// `None` for a follower that is paused.
     pub fn start(recovery: &Arc<Recovery>, orders: &Orders) -> Option<Arc<Self>> {
@@ -128,7 +136,7 @@ impl Worker {
                 Err(error) if matches!(error.kind, Kind::Contended | Kind::Stale) && self.is_moving() => pause = TICK,
                 Err(error) if error.kind != Kind::Cancelled => {
                     pause = if self.problem().is_some() { LONGEST_PAUSE.min(pause * 2) } else { TICK };
-                    self.report(&orders.name, Some(&error));
+                    self.report(&orders.name, Some(&with_way_out(error, &orders.terms)));
                 }
                 ended => return self.arrived.store(ended.is_ok(), Relaxed),
             }

@@ -88,6 +88,7 @@ impl Replay<'_> {
                     self.note_tables(change.touched(), *id, ledger);
                     if !is_held && (ledger.took(*id, 0) || ledger.spared.contains_key(id)) {
                         self.command(txn, *id, change, ledger)?;
+                        self.note_command(txn, (*id, change), ledger)?;
                     }
                     self.rows_between(entry, after, ledger)?;
                 }

@@ -1,7 +1,7 @@
 //! Rows that cross the other side's schema changes in a two-way pair.
 //!
-//! A value from before `ALTER COLUMN … TYPE … USING` must not be merged with converted ones. So the command goes first:
-//! a follower that finds a table of its target rebuilt holds its rows back until the other follower has come past that
+//! A value must not land in a column that has since been converted, renamed or replaced. So the command goes first: a
+//! follower that finds a table of its target altered holds its rows back until the other follower has come past that
 //! moment. The command is then in its own journal, and it sends the rows as that has left them.
 
 use std::collections::BTreeSet;
@@ -9,15 +9,17 @@ use std::collections::BTreeSet;
 use chrono::{DateTime, TimeDelta, Utc};
 use serde::{Deserialize, Serialize};
 
+use super::bindings::Binder;
 use super::replay::Replay;
 use crate::apply::paired::{self, Build};
 use crate::error::{Error, Result};
-use crate::model::{Lsn, Oid};
+use crate::model::{EventId, Lsn, Oid, Relay, SchemaChange, Transaction};
+use crate::plan::replay::Ledger;
 
 /// After this long, two followers that await each other set such rows aside instead.
 const STANDOFF: TimeDelta = TimeDelta::seconds(10);
 
-/// The target's tables that may have been converted before a position of its WAL.
+/// The target's tables that were altered before a position of its WAL.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Awaited {
     tables: BTreeSet<Oid>,
@@ -26,21 +28,22 @@ pub struct Awaited {
 }
 
 impl Replay<'_> {
-    /// Notes how the target's tables are built, and returns those that someone else may have converted since last time.
+    /// Notes how the target's tables are built, and returns those that someone else has altered since last time.
     fn rebuilt(&mut self) -> Result<BTreeSet<Oid>> {
         let builds = paired::builds(&self.session)?;
-        // A TRUNCATE changes only the file, and a rename only the columns.
-        let is_converted = |build: &&Build| match self.ledger.builds.get(&build.table) {
-            Some((file, columns)) => build.file != *file && build.columns != *columns,
-            None => build.file != build.table,
+        let known = &self.ledger.builds;
+        // A table that we have not seen may have taken another's place. At first only a rewrite is cause for doubt.
+        let is_altered = |build: &&Build| match known.get(&build.table) {
+            Some(columns) => build.columns != *columns,
+            None => build.is_rewritten || !known.is_empty(),
         };
-        let found = builds.iter().filter(|build| !build.is_ours).filter(is_converted).map(|build| build.root).collect();
-        self.ledger.builds = builds.iter().map(|build| (build.table, (build.file, build.columns))).collect();
+        let found = builds.iter().filter(|build| !build.is_ours).filter(is_altered).map(|build| build.root).collect();
+        self.ledger.builds = builds.iter().map(|build| (build.table, build.columns)).collect();
         Ok(found)
     }
 
-    /// For just before a commit, when our locks keep any further conversion out.
-    pub(super) fn require_unconverted(&mut self) -> Result<()> {
+    /// For just before a commit, when our locks keep any further change out.
+    pub(super) fn require_unaltered(&mut self) -> Result<()> {
         if self.rebuilt()?.is_empty() { Ok(()) } else { Err(Error::stale("a table of the target has been altered")) }
     }
 
@@ -72,6 +75,27 @@ impl Replay<'_> {
             self.progress.position.lsn < theirs.lsn && Utc::now() - ours.since > STANDOFF
         });
         Ok(has_source && !is_standoff)
+    }
+
+    /// For a command of our own that has just been replayed. If the other side has altered one of its tables meanwhile,
+    /// each side gets the two commands in another order.
+    pub(super) fn note_command(
+        &mut self,
+        txn: &Transaction,
+        (at, change): (EventId, &SchemaChange),
+        ledger: &mut Ledger,
+    ) -> Result<()> {
+        let Some(rivals) = self.pairing.as_ref().map(|pairing| &pairing.rivals) else { return Ok(()) };
+        let naming = self.source.naming(self.terms, ledger, None);
+        let binder = Binder { session: &self.session, naming, deltas: &self.source.deltas, known: &mut self.bindings };
+        let mut crossed = Vec::new();
+        for root in change.tables.iter().map(|table| table.root) {
+            let is_awaited =
+                !rivals.awaited.is_empty() && binder.find(root)?.is_some_and(|found| rivals.awaited.contains(&found));
+            crossed.extend((is_awaited || rivals.alteration_after(root, at).is_some()).then_some(root));
+        }
+        ledger.altered_twice.extend(crossed);
+        paired::relay(&self.session, if txn.mark().is_some() { &[Relay::Undo] } else { &[] })
     }
 
     /// For the start of a turn. Takes our tables to be as the other side's commands have left them, since the target's

@@ -210,7 +210,7 @@ impl Replay<'_> {
         if !std::mem::take(&mut pairing.is_writing) {
             return Ok(());
         }
-        self.require_unconverted()?;
+        self.require_unaltered()?;
         paired::relay(&self.session, &[Relay::Mark])
     }
 

@@ -216,7 +216,8 @@ impl Replay<'_> {
                     "values_unknown",
                     format!("the values that a rewrite gave {} do not fit the target", first.reason.object),
                 )
-                .detail(&first.reason.reason));
+                .detail(&first.reason.reason)
+                .hint("make the target's rows the source's, or leave the table out with --except"));
             } else if entries.len() > 1 && (whole || blames.iter().any(|blame| !blame.certain)) {
                 return Ok(cut(blames.iter().filter_map(|blame| blame.events.min()).min().unwrap_or_default()));
             }
@@ -284,7 +285,7 @@ impl Replay<'_> {
             Ok(blames) if blames.is_empty() || !wrote => self.session.run("release walback_batch")?,
             _ => {
                 self.session.run("rollback to walback_batch; release walback_batch")?;
-                self.stage.clear();
+                self.stage.roll_back();
             }
         }
         Ok(done)
@@ -311,7 +312,7 @@ impl Replay<'_> {
             } else {
                 "rollback to walback_part; release walback_part"
             })?;
-            match done.inspect_err(|_| self.stage.clear()) {
+            match done.inspect_err(|_| self.stage.roll_back()) {
                 Ok(found) => blames.extend(found),
                 Err(other) if !is_rejection(&other) => return Err(other),
                 // A part can clash with a row that another part would have moved out of its way.
@@ -326,7 +327,7 @@ impl Replay<'_> {
             }
         }
         self.session.run("rollback to walback_search; release walback_search")?;
-        self.stage.clear();
+        self.stage.roll_back();
         match blames.is_empty() {
             true => everything.iter().map(|all| self.rejected(fold, part, all, error)).collect(),
             false => Ok(blames),

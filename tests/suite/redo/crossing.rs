@@ -7,7 +7,7 @@ const FLAGS: &[&str] = &["--on-conflict", "latest", "--delta", "t.n"];
 
 fn await_stall(pair: &Pair, side: usize) {
     let follower = || pair.appliances[side].get("/v1/followers/peer");
-    wait_for("it to say why it waits", || (follower()["problem"]["code"] == "awaits_conversion").then_some(()));
+    wait_for("it to say why it waits", || (follower()["problem"]["code"] == "awaits_schema_change").then_some(()));
 }
 
 #[test]
@@ -42,7 +42,7 @@ fn writes_go_through_renames_and_new_columns() {
     let pair = Pair::new(setup, [FLAGS, FLAGS]);
     let migration =
         "alter table t rename v to w; alter table t drop gone, add k int default 4, alter w type int using w::int";
-    let write = "update t set n = n + 1, v = '8', gone = 'x'; insert into t values (3, 3, '3')";
+    let write = "update t set n = n + 1, v = '8'; insert into t values (3, 3, '3')";
     let followers = pair.apart(0, &[(0, "update t set n = 11 where id = 1"), (0, migration), (1, write)]);
     assert_eq!(pair.rows("t"), "(1,12,8,4) (2,3,8,4) (3,3,3,4)");
     assert!(followers.iter().all(|follower| follower["set_aside"]["changes"] == 0), "{followers:#?}");
@@ -87,4 +87,47 @@ fn a_write_that_a_truncate_overtook_is_listed() {
     pair.settle();
     pair.appliances[1].run(&["set-aside", "discard", "--all"]).exits(0);
     assert_eq!(pair.rows("t"), "(9,)");
+}
+
+#[test]
+fn what_cannot_be_carried_is_listed_and_the_sides_can_be_made_equal() {
+    let setup = "create table t (id int primary key, n int, v int);
+                 create function f(int) returns int immutable language sql as 'select $1 * 100'";
+    let pair = Pair::new(setup, [FLAGS, FLAGS]);
+    let ([a, b], [first, second]) = (&pair.dbs, &pair.appliances);
+    let replaced = "alter table t alter v type int using f(v);
+                    create or replace function f(int) returns int immutable language sql as 'select $1 * 3'";
+    for (command, is_undone, why) in [
+        ("alter table t drop v", true, "dropped the column v"),
+        ("alter table t alter v type bigint using v * 100", true, "cannot be carried"),
+        (replaced, false, "cannot be carried"),
+    ] {
+        a.psql("delete from t; insert into t values (1, 0, 1)");
+        pair.settle();
+        (0..2).for_each(|side| pair.follow(side, "pause"));
+        b.psql("update t set v = 7; insert into t values (2, 0, 10)");
+        let xid = a.commit(command);
+        is_undone.then(|| first.undo(&["--xid", &xid]).exits(0));
+        pair.follow(1, "resume");
+        await_stall(&pair, 1);
+        pair.follow(0, "resume");
+        pair.settle();
+        second.run(&["set-aside", "retry"]);
+        second.run(&["set-aside", "export"]).says(&[why, r#""7""#, r#""10""#]);
+        second.run(&["set-aside", "discard", "--all"]).exits(0);
+        second.run(&["compare", "--target", &a.url, "--repair", "--execute", "--yes"]).exits(0);
+        b.psql("update t set v = id");
+        pair.settle();
+        assert_eq!(pair.rows("t"), "(1,0,1) (2,0,2)");
+    }
+}
+
+#[test]
+fn two_conversions_in_one_query_go_over_and_two_at_once_are_reported() {
+    let pair = Pair::new("create table t (id int primary key, n int); insert into t values (1, 1)", [FLAGS, FLAGS]);
+    pair.dbs[0].commit("alter table t alter n type bigint using n * 100; alter table t alter n type numeric(12, 2)");
+    pair.settle();
+    assert_eq!(pair.rows("t"), "(1,100.00)");
+    pair.apart(0, &[(0, "alter table t add k int default 1"), (1, "alter table t add k int default 2")]);
+    pair.appliances[0].run(&["doctor"]).says(&["altered on both sides at once: public.t"]);
 }

@@ -212,7 +212,7 @@ fn a_collision_waits_for_a_person_and_so_does_its_row() {
 
     pair.apart(0, &[(0, "update t set v = 'c'"), (1, "update t set v = 'd'")]);
     pair.appliances.iter().for_each(|own| _ = own.run(&["set-aside", "discard", "--all"]).exits(0));
-    pair.appliances[0].run(&["follow", "switchover", "peer"]).says(&["2 changes were discarded", "walback compare"]);
+    pair.appliances[0].run(&["follow", "switchover", "peer"]).says(&["discarded: 2 changes", "walback compare"]);
 }
 
 #[test]

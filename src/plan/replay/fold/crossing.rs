@@ -1,12 +1,13 @@
 //! A two-way follower's changes that were made before a schema change of the other side arrived.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 use super::{Context, Fold};
 use crate::error::{Error, Kind, Result};
-use crate::model::{ColumnDef, EventId, Image, Layout, LayoutColumn, Standing, Xid};
+use crate::journal::{Entry, Event};
+use crate::model::{ColumnDef, EventId, Image, Layout, LayoutColumn, RowChange, Standing, Xid};
 use crate::plan::Shapes;
-use crate::plan::replay::{Binding, Misfit, Reason};
+use crate::plan::replay::{Binding, Misfit, Reason, row::Lot};
 use crate::plan::unknown::is_stand_in;
 
 type Change = (Option<Image>, Option<Image>);
@@ -43,6 +44,41 @@ pub fn carried(shapes: &Shapes, (id, xid): (EventId, Xid), row: &Standing) -> Re
 }
 
 impl Fold {
+    /// Lists the values that were written to columns which the other side has since dropped. The rest goes ahead.
+    pub(super) fn list_dropped(
+        &mut self,
+        cx: &Context,
+        entry: &Entry,
+        events: &Range<EventId>,
+        base: Lot,
+    ) -> Result<()> {
+        let catalog = cx.shapes.view.catalog();
+        if entry.txn.tables().all(|table| catalog.versions_from(table, events.start).len() < 2) {
+            return Ok(());
+        }
+        for event in entry.events() {
+            let (id, Event::Row(RowChange { layout, before, after: Some(after) })) = event? else { continue };
+            let [then, .., now] = catalog.versions_from(catalog.root(layout.table), id) else { continue };
+            for (at, sent) in layout.columns.iter().enumerate().filter(|_| events.contains(&id)) {
+                let column = then.def.column_named(&sent.name).filter(|column| !column.generated);
+                let Some(column) = column.filter(|column| now.def.column(column.number).is_none()) else { continue };
+                let is_written = before.as_ref().map_or(after[at].is_some(), |before| before[at] != after[at]);
+                if is_written
+                    && !cx.ground.ignores(layout.table)
+                    && self.lot(id, Some(column.number), base) == Lot::Apply
+                {
+                    let why = format!(
+                        "the other side has since dropped the column {} here too; export it, write again what is needed, and discard it",
+                        sent.name
+                    );
+                    self.set_aside(&Reason::new(Misfit::ColumnMissing, &now.def.qualified(), why))
+                        .insert_cell(id, column.number);
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// Sets a change aside unless its values are of the kind that the target has. Fails if waiting will make them so.
     pub(super) fn cannot_cross(
         &mut self,
@@ -53,20 +89,21 @@ impl Fold {
     ) -> Result<bool> {
         let (rivals, shape) = (cx.rivals.as_deref().expect("it is two-way"), &binding.source);
         let is_awaited = binding.landing().is_some_and(|landing| rivals.awaited.contains(&landing.shape.oid));
-        let conversion = rivals.conversion_after(shape.oid, ids[0]);
+        let (alteration, is_converted) =
+            (rivals.alteration_after(shape.oid, ids[0]), rivals.is_converted_after(shape.oid, ids[0]));
         let is_carried = |at: EventId| cx.shapes.view.catalog().objects.commands.contains_key(&at);
         let has_stand_in = before.into_iter().chain(after).flatten().any(is_stand_in);
         let stays = |before: &Image, after: &Image| shape.key.iter().all(|at| before[*at] == after[*at]);
         let makes_row = after.is_some_and(|after| before.is_none_or(|before| !stays(before, after)));
         let why = if is_awaited && rivals.can_wait {
-            let title = format!("the changes to {} wait for the other side's change of type", shape.name);
-            return Err(Error::new(Kind::Contended, "awaits_conversion", title)
-                .detail("the target's table has been rewritten, and the follower in reverse has not come that far")
+            let title = format!("the changes to {} wait for the other side's schema change", shape.name);
+            return Err(Error::new(Kind::Contended, "awaits_schema_change", title)
+                .detail("the target's table has been altered, and the follower in reverse has not come that far")
                 .hint("it goes on by itself once that follower runs; see `walback follow list` on that side"));
-        } else if is_awaited || conversion.is_some_and(|at| !is_carried(at)) {
-            "it was made before the other side's change of type arrived; retry it once that has"
-        } else if rivals.is_rekeyed_after(shape.oid, ids[0]) || has_stand_in && (conversion.is_some() || makes_row) {
-            "it cannot be carried through the other side's schema change; discard it, and run `compare --repair` here"
+        } else if is_awaited || alteration.is_some_and(|at| !is_carried(at)) {
+            "it was made before the other side's schema change arrived; retry it once that has"
+        } else if rivals.is_impassable_after(shape.oid, ids[0]) || has_stand_in && (is_converted || makes_row) {
+            "it cannot be carried through the other side's schema change, which may have replaced its values; export it, discard it, run `compare --repair` here, and write again what is missing"
         } else {
             return Ok(false);
         };

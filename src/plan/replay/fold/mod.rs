@@ -23,6 +23,7 @@ use rustc_hash::FxHashMap;
 use crate::error::Result;
 use crate::journal::Entry;
 use crate::model::{ChangeSet, EventId, Image, Note, Oid, Op, Relay, Transaction, Xid};
+use crate::plan::hash_file::HashFile;
 use crate::plan::replay::binding::{Binding, Route};
 use crate::plan::replay::collision::{Winner, Winners};
 use crate::plan::replay::ledger::{Ledger, Misfit, Reason};
@@ -30,7 +31,6 @@ use crate::plan::replay::rivals::Rivals;
 use crate::plan::replay::row::{Call, Lot, Row};
 use crate::plan::replay::strays::{Identity, Strays};
 use crate::plan::shape::{Following, Shape};
-use crate::plan::spill::HashFile;
 use crate::plan::steps::Step;
 use crate::plan::store::{RowId, Store};
 use crate::plan::{Item, Shapes};
@@ -153,6 +153,9 @@ impl Fold {
     pub fn take(&mut self, cx: &mut Context, entry: &Entry, events: Range<EventId>, held: bool) -> Result<()> {
         let base = if held || self.mode == Mode::Past { Lot::Done } else { Lot::Apply };
         let is_peer = cx.rivals.is_some() && entry.txn.is_from_peer();
+        if cx.rivals.is_some() && !is_peer {
+            self.list_dropped(cx, entry, &events, base)?;
+        }
         for item in cx.shapes.items_within(entry, events) {
             match item? {
                 Item::Step(step) if cx.rivals.is_some() => {

@@ -1,17 +1,15 @@
 //! Measures how far a follower with a delay of 5 s stays behind that delay while pgbench runs, with fsync on.
 
-#[path = "../tests/support/mod.rs"]
-mod support;
-
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
-use support::{Db, Process, Walback, server};
+use crate::measure::*;
+use crate::support::{Db, Process, Walback};
 
 const SECONDS: u64 = 30;
 
-fn main() {
-    let cluster = server("fsync = on");
+pub fn run() {
+    let cluster = durable_server();
     let db = Db::create(&cluster, "live", "");
     db.pgbench_init();
     db.psql("create index on pgbench_history (mtime)");
@@ -29,10 +27,9 @@ fn main() {
         readings.push(target.query_one(behind, &[]).unwrap().get::<_, f64>(0));
         std::thread::sleep(Duration::from_millis(20));
     }
-    readings.sort_by(f64::total_cmp);
+    let readings = Readings(readings);
     let rate = db.psql("select round(count(*) / extract(epoch from max(mtime) - min(mtime))) from pgbench_history");
-    let (least, median, most) = (readings[0], readings[readings.len() / 2], readings[readings.len() - 1]);
     println!("A follower with a delay of 5 s, under {rate} pgbench transactions a second");
-    println!("  behind its delay: least {least:.2} s, median {median:.2} s, most {most:.2} s");
-    assert!(least >= 0.0, "it applied a transaction early");
+    readings.print("behind its delay", "s");
+    assert!(readings.at(0.0) >= 0.0, "it applied a transaction early");
 }

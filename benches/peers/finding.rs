@@ -1,13 +1,9 @@
 //! Times `log`, `report`, the timeline, `history` and `export` on a large journal of small transactions.
 //!
-//! `CHANGES=1000000 cargo bench --bench finding` makes it smaller.
+//! `CHANGES=1000000 cargo bench -- finding` makes it smaller.
 
-#[path = "../tests/support/mod.rs"]
-mod support;
-
-use std::time::Instant;
-
-use support::{Db, Walback, server};
+use crate::measure::*;
+use crate::support::{Db, Walback, server};
 
 const RUNS: usize = 5;
 
@@ -23,7 +19,7 @@ const TRAFFIC: &str = "create procedure traffic(transactions int) language plpgs
     commit;
   end loop; end $$";
 
-fn main() {
+pub fn run() {
     let cluster = server("synchronous_commit = off\nmax_wal_size = 1GB");
     let db = Db::create(&cluster, "live", TRAFFIC);
     db.pgbench_init();
@@ -42,21 +38,14 @@ fn main() {
         println!("The report puts the backfill and the DROP COLUMN first, of {} changes", report["rows"]);
         report["rows"].as_u64().unwrap()
     };
-    let rest = support::setting("CHANGES", 10_000_000).saturating_sub(check()).div_ceil(8);
+    let rest = crate::support::setting("CHANGES", 10_000_000).saturating_sub(check()).div_ceil(8);
     db.psql(&format!("call traffic({rest})"));
     let middle = db.psql("select now()");
     db.psql(&format!("call traffic({rest})"));
     let changes = check();
 
     let time = |name: &str, runs: usize, work: &dyn Fn()| {
-        let run = |_| {
-            let started = Instant::now();
-            work();
-            started.elapsed().as_secs_f64()
-        };
-        let mut times: Vec<f64> = (0..runs).map(run).collect();
-        times.sort_by(f64::total_cmp);
-        println!("  {name:44} median {:6.2} s, worst of {runs} {:6.2} s", times[runs / 2], times[runs - 1]);
+        Readings((0..runs).map(|_| seconds(work)).collect()).print(name, "s");
     };
     let commands: [&[&str]; 7] = [
         &["log"],

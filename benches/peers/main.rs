@@ -1,0 +1,48 @@
+//! Runs walback beside its peers on real servers, checks the results, and prints the ratios.
+//!
+//! `cargo bench -- undo redo` runs only those parts. `ROUNDS` and `ROWS` make them shorter or longer.
+
+#[path = "../../tests/support/mod.rs"]
+mod support;
+
+mod attribution;
+mod capture;
+mod export;
+mod finding;
+mod follower;
+mod large;
+mod measure;
+mod overhead;
+mod redo;
+mod undo;
+
+use std::process::ExitCode;
+
+const PARTS: [(&str, fn()); 13] = [
+    ("drain", capture::drain),
+    ("latency", capture::latency),
+    ("undo", undo::run),
+    ("redo", redo::run),
+    ("export", export::run),
+    ("overhead", overhead::pgbench),
+    ("ddl", overhead::drop_column),
+    ("large", large::transaction),
+    ("restart", large::restart),
+    ("follower", follower::run),
+    ("finding", finding::run),
+    ("attribution", attribution::run),
+    ("disk", measure::disk),
+];
+
+fn main() -> ExitCode {
+    let asked: Vec<String> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    if let Some(unknown) = asked.iter().find(|word| PARTS.iter().all(|(name, _)| name != word)) {
+        eprintln!("There is no part {unknown:?}. These exist: {}", PARTS.map(|(name, _)| name).join(", "));
+        return ExitCode::from(2);
+    }
+    for (name, run) in PARTS.into_iter().filter(|(name, _)| asked.is_empty() || asked.iter().any(|word| word == name)) {
+        println!("\n== {name}");
+        run();
+    }
+    ExitCode::SUCCESS
+}

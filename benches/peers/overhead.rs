@@ -1,0 +1,52 @@
+//! What protection costs the application.
+
+use crate::measure::{self, *};
+use crate::support::{Db, Process, Walback, big_table};
+
+/// Each contender has a server of its own, since a slot reads the WAL of every database.
+pub fn pgbench() {
+    let clusters = [(); 3].map(|()| durable_server());
+    let dbs = clusters.each_ref().map(|cluster| Db::create(cluster, "live", ""));
+    dbs.iter().for_each(|db| db.pgbench_init_at(10));
+    let [_, peer, own] = &dbs;
+    let full = |table| format!("alter table pgbench_{table} replica identity full;");
+    peer.psql(&["accounts", "branches", "tellers", "history"].map(full).concat());
+    peer.psql("create publication peer for all tables; select pg_create_logical_replication_slot('peer', 'pgoutput')");
+    let (mut receiver, walback) = (Process(receiver(peer, "peer", "peer").spawn().unwrap()), Walback::protect(own));
+
+    let mut rates = <[Readings; 3]>::default();
+    for round in 0..3 * rounds() as usize {
+        for at in (0..3).map(|turn| (round + turn) % 3) {
+            dbs[at].psql("vacuum; checkpoint");
+            rates[at].0.push(measure::pgbench(&dbs[at], &["-c4", "-T5"]));
+        }
+    }
+    assert!(receiver.0.try_wait().unwrap().is_none());
+    assert_eq!(journaled_changes(&walback).to_string(), own.psql("select 4 * count(*) from pgbench_history"));
+    println!("pgbench with 4 clients, at scale 10");
+    let names = ["unprotected", "with FULL identity and pg_recvlogical", "protected by walback"];
+    names.iter().zip(&rates).for_each(|(name, rates)| rates.print(name, "a second"));
+    let loss = |other: &Readings| 100.0 * (1.0 - rates[2].median() / other.median());
+    println!("  {:52} {:8.2}", "percent below unprotected", loss(&rates[0]));
+    at_most("percent below pg_recvlogical", loss(&rates[1]), 3.0);
+    memory(&walback);
+}
+
+/// Each is the first command of a new connection.
+pub fn drop_column() {
+    let cluster = durable_server();
+    let db = Db::create(&cluster, "live", &big_table(rows()));
+    let times = || {
+        let time = |_| {
+            db.psql("alter table big add spare int");
+            let mut client = db.connect();
+            1000.0 * seconds(|| client.batch_execute("alter table big drop spare").unwrap())
+        };
+        Readings((0..3 * rounds()).map(time).collect())
+    };
+    db.psql("checkpoint");
+    println!("DROP COLUMN, in a table of {} rows", rows());
+    times().print("unprotected", "ms");
+    let _walback = Walback::protect(&db);
+    times().print("protected", "ms");
+}

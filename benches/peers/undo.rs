@@ -1,0 +1,94 @@
+//! Undos of damage to every row, beside the same repairs by hand from a file of the old values.
+
+use crate::measure::*;
+use crate::support::{Db, Walback, big_table};
+
+struct Case {
+    name: &'static str,
+    bad: &'static str,
+    /// The columns that the repair by hand needs, and its SQL, which finds them in the table `old`.
+    columns: &'static str,
+    by_hand: &'static str,
+    target: f64,
+}
+
+const CASES: [Case; 3] = [
+    Case {
+        name: "an UPDATE of one column",
+        bad: "update big set b = 'gone'",
+        columns: "id, b",
+        by_hand: "update big set b = old.b from old where big.id = old.id and big.b = 'gone'",
+        target: 1.5,
+    },
+    Case {
+        name: "a DELETE",
+        bad: "delete from big",
+        columns: "id, a, b, c, d, e",
+        by_hand: "insert into big (id, a, b, c, d, e) select * from old",
+        target: 1.5,
+    },
+    Case {
+        name: "a dropped column",
+        bad: "alter table big drop b",
+        columns: "id, b",
+        by_hand: "alter table big add b text; update big set b = old.b from old where big.id = old.id",
+        target: 2.0,
+    },
+];
+
+pub fn digest(db: &Db) -> String {
+    db.psql("select count(*), sum(hashtext(row(id, a, b, c, d, e)::text)) from big")
+}
+
+/// Returns the plan's id.
+pub fn preview(walback: &Walback, xid: &str) -> String {
+    walback.run(&["undo", "--xid", xid, "--json"]).exits(0).json()["id"].as_str().unwrap().to_owned()
+}
+
+pub fn execute(walback: &Walback, plan: &str) {
+    walback.run(&["plan", "execute", plan, "--yes"]).exits(0);
+}
+
+pub fn run() {
+    for Case { name, bad, columns, by_hand, target } in CASES {
+        let cluster = durable_server();
+        let db = Db::create(&cluster, "live", &big_table(rows()));
+        let (file, sound) = (cluster.dir.path().join("old").display().to_string(), digest(&db));
+        db.psql(&format!("\\copy (select {columns} from big) to '{file}'"));
+        let walback = Walback::protect(&db);
+        // Each contender starts from the same packed table, a checkpoint and a drained slot.
+        let damage = || {
+            let xid = db.commit(bad);
+            db.psql("vacuum full big; vacuum analyze big; checkpoint");
+            drained(&walback);
+            xid
+        };
+        let [mut previews, mut executes, mut own, mut floor] = <[Readings; 4]>::default();
+        for _ in 0..rounds() {
+            let (xid, mut plan) = (damage(), String::new());
+            own.time(|| {
+                previews.time(|| plan = preview(&walback, &xid));
+                executes.time(|| execute(&walback, &plan));
+            });
+            assert_eq!(digest(&db), sound);
+        }
+        for _ in 0..rounds() {
+            damage();
+            let load = "set work_mem = '64MB'; set temp_buffers = '64MB'; begin; create temp table old as select";
+            let columns = columns.replace(", b", ", ''::text as b");
+            floor.time(|| {
+                db.psql(&format!(
+                    "{load} {columns} from big limit 0;\n\\copy old from '{file}'\nanalyze old; {by_hand}; commit"
+                ));
+            });
+            assert_eq!(digest(&db), sound);
+        }
+        println!("Undo of {name}, in {} rows", rows());
+        floor.print("COPY and SQL by hand", "s");
+        own.print("walback undo, then walback plan execute", "s");
+        previews.print("  the preview", "s");
+        executes.print("  the execution", "s");
+        at_most("ratio", own.median() / floor.median(), target);
+        memory(&walback);
+    }
+}

@@ -1,0 +1,73 @@
+//! Tables whose updates need no list of their live rows, since the key finds each and no constraint ties it to another.
+//!
+//! For those, one statement can lock, check and write every row that nobody has touched. Only the rest go the long way.
+
+use roaring::RoaringBitmap;
+
+use super::facts::{Constraint, ConstraintKind};
+use super::locate::collect_ids;
+use super::stage::Table;
+use crate::error::{Error, Kind, Result};
+use crate::model::name::quote;
+use crate::postgres::Session;
+
+/// For when a row that was written early turns out to need something else.
+pub(super) fn overtaken() -> Error {
+    Error::new(Kind::Contended, "locked", "the repair changed while it was being written")
+}
+
+impl Table {
+    pub fn is_direct(&self) -> bool {
+        let (shape, facts) = (&self.shape, &self.facts);
+        let keeps = |at: &usize| {
+            let placement = &shape.placements[*at];
+            !self.changed[*at] && placement.cast.is_none() && placement.name == shape.columns[*at].name
+        };
+        let stands_alone = |constraint: &Constraint| {
+            let inputs = facts.inputs(shape, &constraint.own);
+            let is_known = inputs.len() == 1 || inputs.iter().all(|at| shape.placements[*at].stable);
+            !self.alters(&constraint.own) || constraint.kind == ConstraintKind::Check && is_known
+        };
+        let is_plain =
+            |at: usize| !shape.placements[at].relative && !facts.column(&shape.columns[at].name).identity_always;
+        self.deletes.is_empty()
+            && shape.departing.is_empty()
+            && facts.triggers.is_empty()
+            && facts.key(shape).is_some_and(|key| !key.deferrable && !key.lifted)
+            && shape.key.iter().chain(&shape.routing).all(keeps)
+            && (0..self.changed.len()).filter(|at| self.changed[*at]).all(is_plain)
+            && facts.constraints.iter().all(stands_alone)
+    }
+
+    /// Updates the rows that are staged under `subset` and satisfy `guard`.
+    pub(super) fn direct_sql(&self, sets: &str, subset: &str, guard: &str) -> String {
+        let changed = (0..self.changed.len()).filter(|at| self.changed[*at]);
+        let values: String = changed.map(|at| format!(", {}", quote(&self.shape.columns[at].name))).collect();
+        format!(
+            "update {} t set {sets} from (select {}{values} from {} where walback_op = 'u' and {subset}) s where {} and {guard}",
+            self.home(),
+            self.known_columns(),
+            self.stage(),
+            self.key_condition().expect("it has a key"),
+        )
+    }
+
+    /// Writes the updates of the rows that are as staged, and that no transaction from `horizon` on has locked.
+    /// It may have to wait for one that gets in between.
+    pub fn write_early(&mut self, session: &Session, horizon: crate::model::Xid) -> Result<()> {
+        let is_free = format!("(t.xmax = '0' or age(t.xmax) > age('{}'::xid))", horizon.0 as u32);
+        // As one condition it is tested at the join, and misleads the planner about neither side.
+        let update = self.direct_sql(
+            &self.assignments(),
+            "true",
+            &format!("case when {is_free} then {} end", self.sameness(true)),
+        );
+        let sql = format!(
+            "with written as ({update} returning s.walback_n) select array_agg(walback_n) from written group by walback_n / 65536"
+        );
+        let written: RoaringBitmap = session.with_users_path(|| collect_ids(session, &sql, &[]))?;
+        self.unlocated -= &written;
+        self.written = written;
+        Ok(())
+    }
+}

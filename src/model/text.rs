@@ -1,0 +1,164 @@
+//! The bytes of one value.
+
+use std::{borrow::Borrow, cmp::Ordering, fmt, hash, ops::Deref, ops::Range};
+
+use bytes::Bytes;
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+/// Room for a UUID.
+const INLINE: usize = 38;
+
+/// Most values are short, and a repair copies each many times. Those are held in place, so that a copy neither
+/// allocates nor counts references.
+#[derive(Clone)]
+pub struct Text(Kept);
+
+#[derive(Clone)]
+enum Kept {
+    /// Filled up with zeros.
+    Short(u8, [u8; INLINE]),
+    /// Never short enough for the other.
+    Long(Bytes),
+}
+
+impl Text {
+    /// Panics unless the text is short.
+    #[inline]
+    pub const fn short(text: &[u8]) -> Self {
+        let mut bytes = [0; INLINE];
+        bytes.split_at_mut(text.len()).0.copy_from_slice(text);
+        Self(Kept::Short(text.len() as u8, bytes))
+    }
+
+    #[inline]
+    pub fn copied(text: &[u8]) -> Self {
+        if text.len() <= INLINE { Self::short(text) } else { Self(Kept::Long(Bytes::copy_from_slice(text))) }
+    }
+
+    /// A long one shares its memory with `whole`.
+    #[inline]
+    pub fn within(whole: &Bytes, part: Range<usize>) -> Self {
+        if part.len() <= INLINE { Self::short(&whole[part]) } else { Self(Kept::Long(whole.slice(part))) }
+    }
+}
+
+impl Deref for Text {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        match &self.0 {
+            Kept::Short(length, bytes) => &bytes[..usize::from(*length)],
+            Kept::Long(bytes) => bytes,
+        }
+    }
+}
+
+impl Borrow<[u8]> for Text {
+    fn borrow(&self) -> &[u8] {
+        self
+    }
+}
+
+impl PartialEq for Text {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        match (&self.0, &other.0) {
+            (Kept::Short(length, bytes), Kept::Short(others_length, others)) => {
+                length == others_length && bytes == others
+            }
+            _ => **self == **other,
+        }
+    }
+}
+
+impl Eq for Text {}
+
+impl Ord for Text {
+    fn cmp(&self, other: &Self) -> Ordering {
+        (**self).cmp(other)
+    }
+}
+
+impl PartialOrd for Text {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl hash::Hash for Text {
+    fn hash<H: hash::Hasher>(&self, state: &mut H) {
+        (**self).hash(state);
+    }
+}
+
+impl fmt::Debug for Text {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "\"{}\"", self.escape_ascii())
+    }
+}
+
+impl From<Bytes> for Text {
+    fn from(text: Bytes) -> Self {
+        if text.len() <= INLINE { Self::short(&text) } else { Self(Kept::Long(text)) }
+    }
+}
+
+impl From<Vec<u8>> for Text {
+    fn from(text: Vec<u8>) -> Self {
+        Bytes::from(text).into()
+    }
+}
+
+impl From<String> for Text {
+    fn from(text: String) -> Self {
+        text.into_bytes().into()
+    }
+}
+
+impl From<&str> for Text {
+    fn from(text: &str) -> Self {
+        Self::copied(text.as_bytes())
+    }
+}
+
+impl Serialize for Text {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Text {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_bytes(Reader)
+    }
+}
+
+struct Reader;
+
+impl<'de> de::Visitor<'de> for Reader {
+    type Value = Text;
+
+    fn expecting(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str("bytes")
+    }
+
+    fn visit_bytes<E>(self, bytes: &[u8]) -> Result<Text, E> {
+        Ok(Text::copied(bytes))
+    }
+
+    fn visit_seq<A: de::SeqAccess<'de>>(self, bytes: A) -> Result<Text, A::Error> {
+        Vec::<u8>::deserialize(de::value::SeqAccessDeserializer::new(bytes)).map(Text::from)
+    }
+}
+
+#[test]
+fn a_text_is_its_bytes_on_either_side_of_the_limit() {
+    for length in [0, 1, INLINE, INLINE + 1] {
+        let (bytes, longer) = (Bytes::from(vec![0; length]), Text::copied(&vec![0; length + 1]));
+        let text = Text::within(&bytes, 0..length);
+        assert!(*text == *bytes && text != longer && text == bytes.clone().into());
+        assert_eq!(postcard::to_stdvec(&text).unwrap(), postcard::to_stdvec(&bytes).unwrap());
+        assert_eq!(serde_json::from_str::<Text>(&serde_json::to_string(&bytes).unwrap()).unwrap(), text);
+    }
+}
