@@ -1,6 +1,3 @@
-with protected as (
-  select c.*, c.oid::regclass::text as name from pg_publication p, pg_publication_rel r, pg_class c
-  where (pubname, prpubid, prrelid) = ('walback_changes', p.oid, c.oid))
 select json_build_object(
   'version', current_setting('server_version_num')::int,
   'wal_level', current_setting('wal_level'),
@@ -23,12 +20,6 @@ select json_build_object(
   'installed', exists (select from pg_proc where pronamespace = to_regnamespace('walback') and proname = 'version'),
   'owns_schema', exists (select from pg_namespace where nspname = 'walback' and pg_has_role(nspowner, 'usage')),
   'publishes_all', exists (select from pg_publication where pubname = 'walback_inserts' and puballtables),
-  'unreadable', array(select name from protected where row_security_active(oid)
-                      or not (has_table_privilege(oid, 'select') and has_schema_privilege(relnamespace, 'usage')) order by 1 limit 20),
-  'unwritable', array(select name from protected where row_security_active(oid) or not has_schema_privilege(relnamespace, 'usage')
-                      or not (select bool_and(has_table_privilege(oid, p)) from unnest('{select,insert,update,delete}'::text[]) p)
-                      order by 1 limit 20),
-  'plainly_owned', array(select name from protected where relowner in (select oid from pg_roles where not rolsuper) order by 1 limit 20),
   'publications', (select count(*) from pg_publication where pubname in ('walback_inserts', 'walback_changes')),
   'triggers', (select count(*) from pg_event_trigger where evtenabled = 'A'
                and evtname in ('walback_ddl_command_start', 'walback_ddl_command_end', 'walback_sql_drop',

@@ -37,10 +37,6 @@ pub struct Server {
     pub owns_schema: bool,
     /// Otherwise the installing role could create neither a publication of all tables nor event triggers.
     pub publishes_all: bool,
-    /// Some of the protected tables that the role cannot read, that it cannot write, and whose owner is no superuser.
-    unreadable: Vec<String>,
-    pub unwritable: Vec<String>,
-    pub plainly_owned: Vec<String>,
     publications: u8,
     triggers: u8,
     pub position: Lsn,
@@ -121,21 +117,6 @@ impl Server {
 
     pub fn is_damaged(&self) -> bool {
         self.installed && (!self.has_publications() || self.publishes_all && self.triggers < 4)
-    }
-
-    /// What walback has to do without, for lack of rights.
-    pub fn shortfalls(&self) -> impl Iterator<Item = Error> {
-        let no_triggers = (self.has_publications() && !self.publishes_all).then(|| {
-            Error::failed("no_event_triggers", "schema changes cannot be undone or redone")
-                .detail("there are no event triggers, so altering or dropping a protected table makes a gap")
-                .hint("have a superuser run the script of `walback init --sql`, then run `walback init`")
-        });
-        let unreadable = (!self.unreadable.is_empty()).then(|| {
-            Error::failed("cannot_read", format!("the role {} cannot take copies or points", self.role))
-                .detail(format!("it may not read all of {}", words::list(&self.unreadable)))
-                .hint("grant it pg_read_all_data, and give it BYPASSRLS if there is row security")
-        });
-        no_triggers.into_iter().chain(unreadable)
     }
 
     pub fn installation(&self, session: &Session) -> Result<Option<Installation>> {

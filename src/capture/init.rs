@@ -225,7 +225,11 @@ fn report(
         );
     }
     let server = Server::read(session)?;
-    warnings.extend(server.shortfalls().map(|risk| format!("{}; {}", risk.summary(), risk.problem.hint)));
+    warnings.extend(
+        super::Rights::read(session)?
+            .shortfalls(&server)
+            .map(|risk| format!("{}; {}", risk.summary(), risk.problem.hint)),
+    );
     Ok(InitReport {
         plugin,
         event_triggers: server.publishes_all,

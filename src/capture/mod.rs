@@ -14,6 +14,7 @@ mod link;
 mod locking;
 mod naming;
 mod plugin;
+mod rights;
 mod scope;
 mod slot;
 mod stream;
@@ -25,6 +26,7 @@ pub use init::{InitOptions, InitReport, init, init_script};
 pub use link::{Capture, State};
 pub use locking::blockers;
 pub use plugin::Plugin;
+pub use rights::Rights;
 pub use slot::await_release;
 pub use uninstall::{remove_inherited, uninstall};
 

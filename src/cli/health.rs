@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use serde_json::json;
 
 use super::{args::Global, client::Client, console::Console, render};
-use crate::capture::Server;
+use crate::capture::{Rights, Server};
 use crate::error::{Error, Result};
 use crate::inspect::{Diagnosis, Status};
 use crate::journal::{DataDir, Journal, Verification};
@@ -38,7 +38,7 @@ fn examine(source: &str, diagnosis: &mut Diagnosis) -> Result<()> {
             .hint("run `walback init`")
     };
     let slot = server.installation(&session)?.ok_or_else(|| unprotected("walback is not installed in it"))?.slot;
-    diagnosis.source(&server, &slot);
+    diagnosis.source(&server, &Rights::read(&session)?, &slot);
     server.slot(&slot).filter(|slot| !slot.lost).map(drop).ok_or_else(|| unprotected("its slot is gone or invalidated"))
 }
 

@@ -1,17 +1,91 @@
 //! The commands that work without a running `serve`.
 
 use std::io::{IsTerminal, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use super::args::{Global, Protection, Serving, Source};
+use clap::Args;
+
+use super::args::{Global, Source};
+use super::retention::{Retain, read_retain, read_size};
 use super::{console::Console, render};
 use crate::api::{Door, Service};
-use crate::capture::{self, InitOptions, InitReport};
+use crate::capture::{self, InitOptions, InitReport, Plugin};
 use crate::error::{Error, Result};
 use crate::journal::DataDir;
 use crate::model::{Outcome, words};
 use crate::postgres::Settings;
 use crate::recover::Limits;
+
+#[derive(Args)]
+pub struct Serving {
+    #[command(flatten)]
+    pub protection: Protection,
+    #[arg(long, env = "WALBACK_LISTEN", default_value = "127.0.0.1:7654", value_name = "HOST:PORT")]
+    pub listen: String,
+    /// Serve HTTPS with this certificate chain
+    #[arg(long, env = "WALBACK_TLS_CERT", value_name = "FILE", requires = "tls_key")]
+    pub tls_cert: Option<PathBuf>,
+    /// Its private key
+    #[arg(long, env = "WALBACK_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
+    pub tls_key: Option<PathBuf>,
+    /// Listen beyond loopback without HTTPS
+    #[arg(long, env = "WALBACK_ALLOW_PLAIN_HTTP", value_parser = clap::builder::FalseyValueParser::new())]
+    pub allow_plain_http: bool,
+    /// The token that can only look and preview [default: the file read-token in the data directory]
+    #[arg(long, env = "WALBACK_READ_TOKEN", hide_env_values = true, value_name = "TOKEN")]
+    pub read_token: Option<String>,
+    /// Keep history for at least this long, such as 36h, or `forever`
+    #[arg(long, env = "WALBACK_RETAIN", default_value = "7d", value_parser = read_retain, value_name = "DURATION")]
+    pub retain: Retain,
+    /// Discard the oldest history, whatever needs it, to stay under this, such as 50GB [default: 80% of the free space]
+    #[arg(long, env = "WALBACK_MAX_DISK", value_parser = read_size, value_name = "SIZE")]
+    pub max_disk: Option<u64>,
+    /// Run `init` first
+    #[arg(long, env = "WALBACK_INIT", value_parser = clap::builder::FalseyValueParser::new())]
+    pub init: bool,
+    /// Let NAME stand for this database wherever a target's URL does, so that runbooks hold no passwords
+    #[arg(long, env = "WALBACK_NAMED_TARGET", hide_env_values = true, value_name = "NAME=URL", value_delimiter = '\n')]
+    pub named_target: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct Protection {
+    #[command(flatten)]
+    pub source: Source,
+    /// The same database under the role that runs undos, and any SQL that comes with a request [default: --source]
+    #[arg(long, env = "WALBACK_APPLY_URL", hide_env_values = true, value_name = "URL")]
+    pub apply_url: Option<String>,
+    /// The slot's output plugin [default: as before, or pgoutput]
+    #[arg(long, env = "WALBACK_PLUGIN")]
+    pub plugin: Option<Plugin>,
+    /// Protect only these schemas
+    #[arg(long, env = "WALBACK_SCHEMA")]
+    pub schema: Vec<String>,
+    /// Leave this table out, now and at later runs; * and ? are wildcards
+    #[arg(long, env = "WALBACK_EXCLUDE_TABLE", value_name = "TABLE")]
+    pub exclude_table: Vec<String>,
+    /// Take back an earlier --exclude-table
+    #[arg(long, value_name = "TABLE")]
+    pub include_table: Vec<String>,
+    /// Keep no copy of this table, or of any; what a DROP or TRUNCATE takes then comes back only with --from-copy
+    #[arg(long, env = "WALBACK_NO_COPIES", value_name = "TABLE", num_args = 0..=1, default_missing_value = "*")]
+    pub no_copies: Vec<String>,
+    /// Take back an earlier --no-copies, or all of them
+    #[arg(long, value_name = "TABLE", num_args = 0..=1, default_missing_value = "*")]
+    pub copies: Vec<String>,
+    /// Read tables for their copies no faster than this, in MiB a second
+    #[arg(long, env = "WALBACK_COPY_RATE", default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..), value_name = "N")]
+    pub copy_rate: u32,
+    /// Journal the role, application and address behind each transaction, for --user and --app; it adds a trigger to each table
+    #[arg(long, env = "WALBACK_ATTRIBUTION", value_parser = clap::builder::FalseyValueParser::new())]
+    pub attribution: bool,
+    /// Take back an earlier --attribution
+    #[arg(long)]
+    pub no_attribution: bool,
+    /// Make or adopt a slot of this name [default: walback_DATABASE]
+    #[arg(long, env = "WALBACK_SLOT", value_name = "NAME")]
+    pub slot: Option<String>,
+}
 
 impl Protection {
     fn apply_settings(&self) -> Result<Option<Settings>> {

@@ -2,19 +2,123 @@
 
 use std::time::{Duration, Instant};
 
+use clap::{Args, Subcommand};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::json;
 
-use super::args::{JobCommand, Paging, PlanCommand, Running, Undo};
+use super::args::{Paging, Running, Selecting};
 use super::client::{Client, path};
 use super::{console::Console, render};
 use crate::error::{Kind, Result};
 use crate::model::{Outcome, time::Zoneless, words};
+use crate::plan::Policy;
 use crate::recover::{Job, JobState, Page, Plan, PlanKind, PlanRequest};
 
 /// How long a job is waited for while `serve` does not answer, as during its restart.
 const OUTAGE: Duration = Duration::from_secs(15);
+
+#[derive(Args)]
+pub struct Undo {
+    /// What to do about later writes to the damaged rows
+    #[arg(long, default_value = "abort", value_name = "POLICY")]
+    pub on_conflict: Policy,
+    /// Take the bad difference out of this numeric column, and keep later ones
+    #[arg(long, value_name = "TABLE.COLUMN")]
+    pub delta: Vec<String>,
+    /// Let a SQL function (before, bad, current) return the row to keep
+    #[arg(long, value_name = "TABLE=FUNCTION")]
+    pub resolver: Vec<String>,
+    /// Give later rows this value in a NOT NULL column that comes back
+    #[arg(long, value_name = "TABLE.COLUMN=SQL")]
+    pub fill: Vec<String>,
+    /// Give rows that reused this table's keys after a TRUNCATE fresh ones; their foreign keys follow
+    #[arg(long, value_name = "TABLE")]
+    pub renumber: Vec<String>,
+    /// Leave out the commands that cannot be reversed, do the rest, and exit 4
+    #[arg(long)]
+    pub skip_irreversible: bool,
+    /// Leave the migration tool's version table as it is
+    #[arg(long)]
+    pub keep_version_row: bool,
+    /// Read lost rows from this restored backup, for tables that have no copy
+    #[arg(long, env = "WALBACK_FROM_COPY", hide_env_values = true, value_name = "URL")]
+    pub from_copy: Option<String>,
+    /// Roll back rather than hold locks for longer than this, such as 5s
+    #[arg(long, env = "WALBACK_MAX_LOCK_TIME", value_name = "DURATION")]
+    pub max_lock_time: Option<String>,
+    /// Refuse to write more rows than this
+    #[arg(long, env = "WALBACK_MAX_ROWS", value_name = "N")]
+    pub max_rows: Option<u64>,
+    /// Commit after about this many rows, instead of once
+    #[arg(long, value_name = "N")]
+    pub batch_rows: Option<u64>,
+    /// Pause between batches to stay under this rate
+    #[arg(long, value_name = "N", requires = "batch_rows")]
+    pub rows_per_second: Option<u64>,
+    /// Print the plan as a script for psql
+    #[arg(long, group = "mode")]
+    pub sql: bool,
+    /// Run it, locks included, and roll back
+    #[arg(long, group = "mode")]
+    pub dry_run: bool,
+    /// Run it and commit
+    #[arg(long, group = "mode")]
+    pub execute: bool,
+    #[command(flatten)]
+    pub running: Running,
+    #[command(flatten)]
+    pub selecting: Selecting,
+}
+
+#[derive(Subcommand)]
+pub enum PlanCommand {
+    /// List plans, newest first
+    List(Paging),
+    /// Show a plan as it was previewed
+    Show {
+        id: String,
+        /// List its conflicts, and the old values that its policy passes over
+        #[arg(long, group = "part")]
+        conflicts: bool,
+        /// List its repairs
+        #[arg(long, group = "part")]
+        changes: bool,
+        /// Print it as a script for psql
+        #[arg(long, group = "part")]
+        sql: bool,
+        #[command(flatten)]
+        paging: Paging,
+    },
+    /// Run a plan, locks included, and roll back
+    DryRun { id: String },
+    /// Run a plan and commit; its conflicts are judged again
+    Execute {
+        id: String,
+        #[command(flatten)]
+        running: Running,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum JobCommand {
+    /// List jobs, newest first
+    List(Paging),
+    /// Show a job's progress or outcome
+    Show {
+        id: String,
+        /// Wait for its end, and exit as it did
+        #[arg(long, conflicts_with = "conflicts")]
+        wait: bool,
+        /// List the conflicts that it met, and the old values that it passed over
+        #[arg(long)]
+        conflicts: bool,
+        #[command(flatten)]
+        paging: Paging,
+    },
+    /// Stop a job; batches that have committed stay
+    Cancel { id: String },
+}
 
 pub fn undo(console: Console, client: &Client, undo: Undo) -> Result<Outcome> {
     let Undo { on_conflict, delta, resolver, max_rows, batch_rows, rows_per_second, .. } = undo;

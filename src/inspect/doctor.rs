@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::Status;
-use crate::capture::Server;
+use crate::capture::{Rights, Server};
 use crate::error::{Error, Problem};
 use crate::model::{Outcome, time, words};
 
@@ -42,8 +42,8 @@ impl Diagnosis {
     }
 
     /// What the source alone can tell of the installation and of the slot with this name.
-    pub fn source(&mut self, server: &Server, slot: &str) {
-        server.shortfalls().for_each(|risk| self.warn(risk));
+    pub fn source(&mut self, server: &Server, rights: &Rights, slot: &str) {
+        rights.shortfalls(server).for_each(|risk| self.warn(risk));
         if server.is_damaged() {
             self.fail(
                 Error::failed(

@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 use utoipa::ToSchema;
 
 use super::Diagnosis;
-use crate::capture::{Plugin, Server, State, Unprotected};
+use crate::capture::{Plugin, Rights, Server, State, Unprotected};
 use crate::error::{Error, Problem};
 use crate::model::{Gap, Lsn};
 use crate::recover::{Recovery, Retained};
@@ -69,7 +69,8 @@ pub fn status(recovery: &Recovery, cancel: Option<&CancellationToken>) -> Status
     let capture = &*recovery.capture;
     let current = matches!(capture.state(), State::Streaming | State::Starting)
         && cancel.is_some_and(|cancel| capture.sync_within(SYNC_WAIT, cancel).is_ok());
-    let (server, view) = (capture.ask(Server::read).ok(), capture.journal.view());
+    let (server, rights) = capture.ask(|session| Ok((Server::read(session)?, Rights::read(session)?))).ok().unzip();
+    let view = capture.journal.view();
     let identity = view.identity();
     let (state, mut problems) = match capture.state() {
         State::Starting => ("starting", vec![]),
@@ -78,7 +79,7 @@ pub fn status(recovery: &Recovery, cancel: Option<&CancellationToken>) -> Status
         State::Halted(error) => ("halted", vec![error]),
     };
     let (mut found, disk_free_bytes) = (Diagnosis::default(), capture.dir.free_bytes());
-    server.iter().for_each(|server| found.source(server, &identity.slot));
+    server.iter().zip(&rights).for_each(|(server, rights)| found.source(server, rights, &identity.slot));
     disk_free_bytes.inspect(|free| found.disk(*free));
     let (attribution, unattributed) = server.as_ref().and_then(|_| capture.attribution().ok()).unzip();
     problems.extend(unattributed.filter(|tables| !tables.is_empty()).map(|tables| {

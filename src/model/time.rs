@@ -21,11 +21,17 @@ pub struct Period {
     pub last: DateTime<Utc>,
 }
 
+fn bad_duration(typed: &str) -> Error {
+    Error::usage("bad_duration", format!("{typed:?} is not a length of time")).hint("write it like 500ms, 5s or 2m")
+}
+
+pub fn duration_or_zero(typed: &str) -> Result<std::time::Duration> {
+    humantime::parse_duration(typed).ok().filter(|span| span.as_secs() < 1 << 31).ok_or_else(|| bad_duration(typed))
+}
+
 /// One above zero.
 pub fn duration(typed: &str) -> Result<std::time::Duration> {
-    humantime::parse_duration(typed).ok().filter(|span| !span.is_zero() && span.as_secs() < 1 << 31).ok_or_else(|| {
-        Error::usage("bad_duration", format!("{typed:?} is not a length of time")).hint("write it like 500ms, 5s or 2m")
-    })
+    duration_or_zero(typed).ok().filter(|span| !span.is_zero()).ok_or_else(|| bad_duration(typed))
 }
 
 pub fn ago(span: std::time::Duration) -> DateTime<Utc> {

@@ -33,7 +33,7 @@ pub struct Rehearsal {
 }
 
 /// A command that was run, and what it committed.
-#[derive(Default, Serialize)]
+#[derive(Clone, Default, Serialize)]
 pub struct Step {
     pub milliseconds: u64,
     pub transactions: u64,

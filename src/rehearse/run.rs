@@ -164,65 +164,22 @@ impl Run<'_> {
             self.command(session, &options.command, ("command_failed", "the migration"))
         })??;
         self.appliance.transactions(migration.clone())?.try_for_each(|txn| txn.map(|txn| locks.read(&txn)))?;
-        let (committed, rows) = (step.transactions, step.rows);
-        (report.migration, report.locks) = (Some(step), locks.finish());
+        (report.migration, report.locks) = (Some(step.clone()), locks.finish());
         if !report.check("migration", ran) {
             return Ok(());
         }
-        let bookkeeping = self.bookkeeping(session)?;
-        start.rows.take(session, Stage::Migrated)?;
-        report.destroyed = start.rows.destroyed(session, &bookkeeping)?;
         let migrated = Schema::read(session)?;
-        let changes = start.schema.differences(&migrated, &BTreeSet::new());
-        let is_idle = committed == 0 && changes.is_empty();
-        report.destroyed.extend(
-            changes
-                .into_iter()
-                .filter(|found| found.object.starts_with("large object ") && found.kind != FindingKind::Extra),
-        );
-        let leapt: Vec<_> =
-            start.schema.advances(&migrated).filter(|(_, by)| *by > rows.into()).map(|(name, _)| name).collect();
-        report.warnings.extend(
-            (!leapt.is_empty())
-                .then(|| format!("moved on, which no rollback is asked to take back: {}", words::list(leapt))),
-        );
-        report.empty_tables =
-            start.rows.empty_tables().filter(|table| !bookkeeping.contains(*table)).cloned().collect();
-        report.empty_tables.sort_by_key(|table| report.locks.iter().all(|lock| lock.table != *table));
-        if !report.empty_tables.is_empty() {
-            report.warnings.push(format!("empty tables prove nothing: {}", words::list(&report.empty_tables)));
+        let is_idle = self.assess(start, &step, &migrated, report)?;
+        if let Some(traffic) = &options.traffic
+            && !self.traffic(start, traffic, &migrated, report)?
+        {
+            return Ok(());
         }
-
-        if let Some(traffic) = &options.traffic {
-            let (mut ran, step, events) =
-                self.command(session, &command::shell(traffic), ("traffic_failed", "the traffic"))?;
-            let written = Schema::read(session)?;
-            let changes = migrated.differences(&written, &BTreeSet::new());
-            start.schema.expect_drawn(&migrated, &written);
-            if options.down.is_some() {
-                report.unproven_tables = self.new_tables(start, events)?;
-            }
-            if ran.is_ok() && !changes.is_empty() {
-                ran = Err(Error::failed(
-                    "traffic_failed",
-                    "the traffic changed more than rows, so there is nothing to compare with",
-                )
-                .detail(summary(&changes))
-                .hint("do that before the rehearsal, or in the migration"));
-            }
-            report.warnings.extend((step.transactions == 0 && ran.is_ok()).then(|| "the traffic wrote nothing".into()));
-            report.traffic = Some(step);
-            if !report.check("traffic", ran) {
-                return Ok(());
-            }
-            start.rows.take(session, Stage::Written)?;
-        }
-
         let refusal = match &options.down {
             None => self.undo(migration, report)?,
             Some(down) => {
                 let (ran, step, _) =
-                    self.command(session, &command::shell(down), ("down_failed", "the down migration"))?;
+                    self.command(&start.session, &command::shell(down), ("down_failed", "the down migration"))?;
                 report.down = Some(step);
                 if !report.check("down", ran) {
                     return Ok(());
@@ -234,6 +191,61 @@ impl Run<'_> {
         report.reversible = Some(report.check("reversible", verdict));
         self.demands(is_idle && report.differences.is_empty(), report);
         Ok(())
+    }
+
+    /// Reports what the migration destroyed, and what the rehearsal cannot prove. Returns whether it changed nothing.
+    fn assess(&self, start: &mut Start, step: &Step, migrated: &Schema, report: &mut Rehearsal) -> Result<bool> {
+        let session = &start.session;
+        let bookkeeping = self.bookkeeping(session)?;
+        start.rows.take(session, Stage::Migrated)?;
+        report.destroyed = start.rows.destroyed(session, &bookkeeping)?;
+        let changes = start.schema.differences(migrated, &BTreeSet::new());
+        let is_idle = step.transactions == 0 && changes.is_empty();
+        report.destroyed.extend(
+            changes
+                .into_iter()
+                .filter(|found| found.object.starts_with("large object ") && found.kind != FindingKind::Extra),
+        );
+        let leapt: Vec<_> =
+            start.schema.advances(migrated).filter(|(_, by)| *by > step.rows.into()).map(|(name, _)| name).collect();
+        report.warnings.extend(
+            (!leapt.is_empty())
+                .then(|| format!("moved on, which no rollback is asked to take back: {}", words::list(leapt))),
+        );
+        report.empty_tables =
+            start.rows.empty_tables().filter(|table| !bookkeeping.contains(*table)).cloned().collect();
+        report.empty_tables.sort_by_key(|table| report.locks.iter().all(|lock| lock.table != *table));
+        if !report.empty_tables.is_empty() {
+            report.warnings.push(format!("empty tables prove nothing: {}", words::list(&report.empty_tables)));
+        }
+        Ok(is_idle)
+    }
+
+    /// Returns whether the rehearsal can go on.
+    fn traffic(&self, start: &mut Start, traffic: &str, migrated: &Schema, report: &mut Rehearsal) -> Result<bool> {
+        let session = &start.session;
+        let (mut ran, step, events) =
+            self.command(session, &command::shell(traffic), ("traffic_failed", "the traffic"))?;
+        let written = Schema::read(session)?;
+        let changes = migrated.differences(&written, &BTreeSet::new());
+        start.schema.expect_drawn(migrated, &written);
+        if self.options.down.is_some() {
+            report.unproven_tables = self.new_tables(start, events)?;
+        }
+        if ran.is_ok() && !changes.is_empty() {
+            ran = Err(Error::failed(
+                "traffic_failed",
+                "the traffic changed more than rows, so there is nothing to compare with",
+            )
+            .detail(summary(&changes))
+            .hint("do that before the rehearsal, or in the migration"));
+        }
+        report.warnings.extend((step.transactions == 0 && ran.is_ok()).then(|| "the traffic wrote nothing".into()));
+        report.traffic = Some(step);
+        if !report.check("traffic", ran) {
+            return Ok(false);
+        }
+        start.rows.take(session, Stage::Written).map(|()| true)
     }
 
     /// The tables that were written between two marks and were not there at the start.

@@ -12,6 +12,7 @@ use roaring::RoaringTreemap;
 use rustc_hash::{FxHashMap, FxHashSet};
 use xxhash_rust::xxh3::xxh3_128_with_seed;
 
+use super::collision::Winners;
 use crate::error::Result;
 use crate::journal::{Entry, Event, View, Window};
 use crate::model::relay::image;
@@ -65,6 +66,8 @@ pub fn key_of_note(view: &View, id: EventId, row: &Standing) -> Option<RowKey> {
 }
 
 pub struct Rivals {
+    /// What settles a collision with them.
+    pub winners: Winners,
     scratch: PathBuf,
     /// The events from `first` up to this have been looked at.
     first: EventId,
@@ -90,11 +93,12 @@ pub struct Rivals {
 }
 
 impl Rivals {
-    pub fn new(scratch: &Path, first: EventId) -> Self {
+    pub fn new(scratch: &Path, first: EventId, winners: Winners) -> Self {
         let (contests, truncated, written, altered, converted, impassable, commands, awaited, can_wait, unfed) =
             Default::default();
         let (rows, scratch) = (HashFile::new(scratch.into(), 8 << 20), scratch.into());
         Self {
+            winners,
             scratch,
             first,
             scanned: first,
@@ -117,7 +121,7 @@ impl Rivals {
     pub fn scan(&mut self, view: &View, next: EventId, waiting: &RoaringTreemap) -> Result<()> {
         let first = waiting.iter().find(|id| *id >= view.horizon().event).map_or(next, |id| id.min(next));
         if first >= self.reach || first < self.first {
-            *self = Self::new(&self.scratch, first);
+            *self = Self::new(&self.scratch, first, std::mem::take(&mut self.winners));
         }
         let matters = |span: &crate::journal::Span| span.activity.replicated || any_within(waiting, &span.events);
         for entry in view.entries_where(Window::from_event(self.scanned.max(first)), matters)? {

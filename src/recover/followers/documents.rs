@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::error::{Error, Problem, Result};
-use crate::model::{Lsn, Outcome};
+use crate::model::{Lsn, Outcome, time};
 use crate::plan::replay::{Collisions, MapFile, Settling};
 use crate::plan::{Selection, one_or_many};
 use crate::recover::documents::{groups, map_or_toml};
@@ -81,11 +81,7 @@ impl FollowerRequest {
             );
         }
         self.two_way.then(|| require_whole_tables(&self.except)).transpose()?;
-        let Some(text) = &self.delay else { return Ok(Duration::ZERO) };
-        humantime::parse_duration(text).ok().filter(|delay| delay.as_secs() < 1 << 31).ok_or_else(|| {
-            Error::usage("bad_duration", format!("{text:?} is not a length of time"))
-                .hint("write it like 5s, 15m or 1h")
-        })
+        self.delay.as_deref().map_or(Ok(Duration::ZERO), time::duration_or_zero)
     }
 }
 

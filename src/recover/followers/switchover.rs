@@ -11,7 +11,6 @@ use crate::capture::Server;
 use crate::error::{Error, Kind, Result};
 use crate::journal::{Entry, View, Window};
 use crate::model::{Note, Outcome, Relay, TableDef, words};
-use crate::plan::Selector;
 use crate::plan::replay::{Ledger, Winner};
 use crate::postgres::runtime;
 use crate::recover::Recovery;
@@ -132,12 +131,7 @@ impl Recovery {
     /// The source's tables that the follower does not bring to its target.
     fn left_behind(&self, orders: &Orders) -> Result<Option<Error>> {
         let view = self.capture.journal.view();
-        let groups = orders
-            .terms
-            .except
-            .iter()
-            .map(|group| Selector::of_standing_group(&view, group))
-            .collect::<Result<Vec<_>>>()?;
+        let groups = orders.terms.standing_groups(&view)?;
         let is_left = |table: &&Arc<TableDef>| {
             table.membership.is_none()
                 || groups.iter().any(|group| group.include.covers_table(table.oid))

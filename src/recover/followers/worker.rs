@@ -155,14 +155,11 @@ impl Worker {
         // A crash may have come between the target's commit and our record of it.
         replay.begin()?;
         replay.commit()?;
-        let resolve = |view: &View| {
-            terms.except.iter().map(|group| Selector::of_standing_group(view, group)).collect::<Result<Vec<_>>>()
-        };
-        let (mut groups, mut advanced, mut is_told) = (resolve(&resolved)?, None::<Instant>, false);
+        let (mut groups, mut advanced, mut is_told) = (terms.standing_groups(&resolved)?, None::<Instant>, false);
         loop {
             let (started, view) = (Instant::now(), recovery.capture.journal.view());
             if !std::ptr::eq(view.history(), resolved.history()) {
-                (groups, resolved, is_told) = (resolve(&view)?, view.clone(), false);
+                (groups, resolved, is_told) = (terms.standing_groups(&view)?, view.clone(), false);
             }
             let due = match recovery.samples.now() {
                 _ if orders.delay.is_zero() => Some(Stop::Lsn(view.position())),

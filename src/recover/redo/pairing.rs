@@ -43,7 +43,6 @@ pub struct TwoWay {
 }
 
 pub struct Pairing {
-    pub winners: Winners,
     pub rivals: Rivals,
     /// The operator has asked for the journal to be applied even if its source is gone.
     pub may_go_alone: bool,
@@ -125,15 +124,15 @@ impl Replay<'_> {
             self.progress.two_way = None;
             return Ok(());
         };
-        let (winners, rivals) =
-            (Winners::resolve(view.catalog(), settling)?, Rivals::new(&self.recovery.scratch, next));
+        let winners = Winners::resolve(view.catalog(), settling)?;
         self.session.run("begin read only")?;
         winners.functions().try_for_each(|function| paired::find_resolver(&self.session, function).map(drop))?;
         self.session.run(&format!("commit; {SHORT_WAITS}"))?;
         let since = self.session.value::<String>("select pg_current_wal_lsn()::text", &[])?.parse()?;
         let told = self.progress.two_way.get_or_insert(TwoWay { since, ..TwoWay::default() });
         (told.winner, told.deltas) = (winners.otherwise.clone(), self.source.deltas.len());
-        self.pairing = Some(Pairing { winners, rivals, may_go_alone: false, is_writing: false, source: None });
+        let rivals = Rivals::new(&self.recovery.scratch, next, winners);
+        self.pairing = Some(Pairing { rivals, may_go_alone: false, is_writing: false, source: None });
         Ok(())
     }
 

@@ -55,7 +55,7 @@ impl Replay<'_> {
     ) -> Result<()> {
         let landing = binding.landing().expect("it has rows");
         let pairing = self.pairing.as_ref().expect("it is two-way");
-        let winner = if end.is_some() { pairing.winners.of(binding.source.oid) } else { &Winner::Source };
+        let winner = if end.is_some() { pairing.rivals.winners.of(binding.source.oid) } else { &Winner::Source };
         let deltas: Vec<bool> = landing.shape.placements.iter().map(|placement| placement.relative).collect();
         let unfed = paired::stored(&landing.shape).filter(|column| landing.shape.bystanders.contains(&column.name));
         done.notes.push(Relay::Table { table: landing.shape.oid, unfed: unfed.map(|column| column.number).collect() });

@@ -23,7 +23,7 @@ use crate::model::{ChangeSet, EventId, Lsn, Note, ObjectId, ObjectKind, Oid, Rel
 use crate::plan::replay::{
     Context, Fold, Ledger, Mapping, Mode, Naming, Omitted, Position, Strays, Winners, shapes_since,
 };
-use crate::plan::{self, Converter, Selected, Shapes};
+use crate::plan::{self, Converter, Selected, Selector, Shapes};
 use crate::postgres::Session;
 use crate::recover::Recovery;
 
@@ -262,8 +262,8 @@ impl<'a> Replay<'a> {
         let naming = self.source.naming(self.terms, ledger, None);
         let mut ground =
             Binder { session: &self.session, naming, deltas: &self.source.deltas, known: &mut self.bindings };
-        let (rivals, winners) = self.pairing.as_mut().map(|pairing| (&mut pairing.rivals, &pairing.winners)).unzip();
-        let mut context = Context { shapes, ground: &mut ground, strays, rivals, winners };
+        let rivals = self.pairing.as_mut().map(|pairing| &mut pairing.rivals);
+        let mut context = Context { shapes, ground: &mut ground, strays, rivals };
         for entry in
             self.source.latest.entries(Window { events: first..end, ..Window::default() })?.take_while(|_| first < end)
         {
@@ -300,7 +300,7 @@ impl<'a> Replay<'a> {
             self.source.mapping = Mapping::resolve(view.catalog(), &self.terms.map)?;
             self.source.deltas.extend(Source::deltas(view, self.terms).unwrap_or_default());
             if let Some((pairing, settling)) = self.pairing.as_mut().zip(self.terms.two_way.as_ref()) {
-                pairing.winners = Winners::resolve(view.catalog(), settling)?;
+                pairing.rivals.winners = Winners::resolve(view.catalog(), settling)?;
             }
         }
         self.source.latest = view.clone();
@@ -429,6 +429,11 @@ impl Terms {
     /// The target should have the source's tables under their own names.
     pub fn is_whole(&self) -> bool {
         self.map.tables.is_empty() && self.reach == Default::default()
+    }
+
+    /// What a follower leaves out for as long as it lives.
+    pub fn standing_groups(&self, view: &View) -> Result<Vec<Selector>> {
+        self.except.iter().map(|group| Selector::of_standing_group(view, group)).collect()
     }
 }
 

@@ -123,13 +123,9 @@ impl Replay<'_> {
         let mut ground =
             Binder { session: &self.session, naming, deltas: &self.source.deltas, known: &mut self.bindings };
         let strays = self.strays.as_mut().expect("just recalled");
-        let (rivals, winners) = self
-            .pairing
-            .as_mut()
-            .filter(|_| matches!(work, Work::Live(..)))
-            .map(|pairing| (&mut pairing.rivals, &pairing.winners))
-            .unzip();
-        let mut context = Context { shapes: &self.source.shapes, ground: &mut ground, strays, rivals, winners };
+        let rivals =
+            self.pairing.as_mut().filter(|_| matches!(work, Work::Live(..))).map(|pairing| &mut pairing.rivals);
+        let mut context = Context { shapes: &self.source.shapes, ground: &mut ground, strays, rivals };
         if let Work::Values { binding, leaf, copy, columns, .. } = work {
             copy.rows(&self.recovery.scratch, &mut |image| {
                 fold.take_values(&mut context, binding, *leaf, &image, columns)
@@ -152,9 +148,8 @@ impl Replay<'_> {
             Binder { session: &self.session, naming, deltas: &self.source.deltas, known: &mut self.bindings };
         let mut none = Strays::new(&self.recovery.scratch);
         let strays = self.strays.as_mut().unwrap_or(&mut none);
-        let (rivals, winners) = self.pairing.as_mut().map(|pairing| (&mut pairing.rivals, &pairing.winners)).unzip();
-        let found =
-            fold.orphans(&mut Context { shapes: &self.source.shapes, ground: &mut ground, strays, rivals, winners })?;
+        let rivals = self.pairing.as_mut().map(|pairing| &mut pairing.rivals);
+        let found = fold.orphans(&mut Context { shapes: &self.source.shapes, ground: &mut ground, strays, rivals })?;
         found.into_iter().map(|(reason, rows)| blame(fold, &rows, reason, false)).collect()
     }
 

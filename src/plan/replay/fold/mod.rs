@@ -25,7 +25,7 @@ use crate::journal::Entry;
 use crate::model::{ChangeSet, EventId, Image, Note, Oid, Op, Relay, Transaction, Xid};
 use crate::plan::hash_file::HashFile;
 use crate::plan::replay::binding::{Binding, Route};
-use crate::plan::replay::collision::{Winner, Winners};
+use crate::plan::replay::collision::Winner;
 use crate::plan::replay::ledger::{Ledger, Misfit, Reason};
 use crate::plan::replay::rivals::Rivals;
 use crate::plan::replay::row::{Call, Lot, Row};
@@ -51,7 +51,6 @@ pub struct Context<'a> {
     pub strays: &'a mut Strays,
     /// For a two-way follower.
     pub rivals: Option<&'a mut Rivals>,
-    pub winners: Option<&'a Winners>,
 }
 
 #[derive(Clone, Copy, PartialEq)]

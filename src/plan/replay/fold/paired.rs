@@ -44,7 +44,7 @@ impl Fold {
         if matches!(binding.route, Route::Ignored) {
             return Ok(None);
         } else if rivals.is_truncated_after(step.leaf, step.id) {
-            let yields = cx.winners.is_some_and(|winners| *winners.of(step.shape.oid) == Winner::Target);
+            let yields = *rivals.winners.of(step.shape.oid) == Winner::Target;
             if !yields && !is_peer && step.after.is_some() && self.lot(step.id, None, base) == Lot::Apply {
                 let why = "the other side's TRUNCATE has since removed its row here too; export it, write it again, and discard it";
                 step.ids()
