@@ -48,6 +48,16 @@ fn live(side: &Side) -> String {
     format!("(select tableoid as rel, ctid as tid, {} from {} where true{filter})", elements(side), side.relation)
 }
 
+impl Table {
+    /// A NOT NULL that no repair comes near is not worth a scan of the stage.
+    pub(super) fn surely_meets(&self, constraint: &Constraint) -> bool {
+        let is_filled = |name: &String| self.shape.position(name).is_some_and(|at| self.filled[at]);
+        constraint.kind == ConstraintKind::Check
+            && constraint.is_not_null()
+            && constraint.own.columns.iter().all(is_filled)
+    }
+}
+
 impl<'a> Check<'a> {
     fn other(&self) -> &'a Side {
         self.constraint.other.as_ref().expect("a foreign key has two sides")
@@ -94,6 +104,15 @@ impl<'a> Check<'a> {
         self.constraint.operators.iter().enumerate().map(pair).collect::<Vec<_>>().join(" and ")
     }
 
+    /// Sorting a key of one integer tells several times sooner than a join that no two rows want the same.
+    fn only_with_duplicates(&self) -> Option<String> {
+        let Constraint { own, nulls_equal, plain, .. } = self.constraint;
+        let is_integer = matches!(&own.columns[..], [name] if self.table.facts.column(name).is_integer());
+        let is_usual = *plain && !nulls_equal && self.constraint.is_by_equality();
+        let wanted = self.wanted(own).filter(|_| is_integer && is_usual)?;
+        Some(format!(" where (select pg_catalog.count(distinct e0) < pg_catalog.count(e0) from {wanted} w)"))
+    }
+
     /// Selects the row and the values in the way, for each violation. `None` if no repair can cause one.
     fn violations_sql(&self, lock: &str) -> Option<String> {
         let own = &self.constraint.own;
@@ -103,9 +122,10 @@ impl<'a> Check<'a> {
             }
             ConstraintKind::Unique => format!(
                 "select w.n, l.vals from {wanted} w join {} l on {meet} where {}
-union all select w.n, l.vals from {wanted} w join {wanted} l on {meet} and l.n > w.n",
+union all select w.n, l.vals from {wanted} w join {wanted} l on {meet} and l.n > w.n{}",
                 live(own),
                 self.stays(own, "l"),
+                self.only_with_duplicates().unwrap_or_default(),
                 wanted = self.wanted(own)?,
                 meet = self.meet("l", "w"),
             ),
@@ -220,7 +240,7 @@ impl Stage {
             self.is_hopeful && *kind == ConstraintKind::Unique && !deferrable && !check.table.alters(own)
         };
         let mut violations = Vec::new();
-        for check in self.checks().filter(|check| !is_left(check)) {
+        for check in self.checks().filter(|check| !is_left(check) && !check.table.surely_meets(check.constraint)) {
             let Some(sql) = check.violations_sql(lock) else { continue };
             if check.constraint.temporal {
                 return Err(Error::refused(

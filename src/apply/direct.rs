@@ -8,13 +8,16 @@ use super::facts::{Constraint, ConstraintKind};
 use super::locate::collect_ids;
 use super::stage::Table;
 use crate::error::{Error, Kind, Result};
-use crate::model::name::quote;
+use crate::model::{Xid, name::quote};
 use crate::postgres::Session;
 
 /// For when a row that was written early turns out to need something else.
 pub(super) fn overtaken() -> Error {
     Error::new(Kind::Contended, "locked", "the repair changed while it was being written")
 }
+
+/// Up to so many rows, a hash join fits in its memory and goes through the table once.
+const JOINED_AT_ONCE: u64 = 250_000;
 
 impl Table {
     pub fn is_direct(&self) -> bool {
@@ -52,10 +55,29 @@ impl Table {
         )
     }
 
+    /// Runs its writes. Many are looked up by key in the order of the stage, which is that in which they were written,
+    /// and so mostly lie. Hash joins are made dear and not forbidden: without the index, a loop would never end.
+    pub(super) fn writing<T>(&self, session: &Session, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        if self.updates.difference_len(&self.written) <= JOINED_AT_ONCE || !self.is_direct() {
+            return session.with_users_path(work);
+        }
+        let tilted = ["random_page_cost", "cpu_operator_cost", "cpu_index_tuple_cost", "enable_mergejoin"];
+        let set = |value: &str| session.run(&tilted.map(|name| format!("set local {name} = {value};")).concat());
+        set("0")?;
+        let done = session.with_users_path(work)?;
+        set("default").map(|()| done)
+    }
+
+    /// Whether no value that it writes can fail a constraint.
+    pub fn is_unconstrained(&self) -> bool {
+        self.facts.in_force().all(|constraint| !self.alters(&constraint.own) || self.surely_meets(constraint))
+    }
+
     /// Writes the updates of the rows that are as staged, and that no transaction from `horizon` on has locked.
-    /// It may have to wait for one that gets in between.
-    pub fn write_early(&mut self, session: &Session, horizon: crate::model::Xid) -> Result<()> {
-        let is_free = format!("(t.xmax = '0' or age(t.xmax) > age('{}'::xid))", horizon.0 as u32);
+    /// It may have to wait for one that gets in between, and without a horizon waits for any.
+    pub fn write_early(&mut self, session: &Session, horizon: Option<Xid>) -> Result<()> {
+        let is_free = |horizon: Xid| format!("(t.xmax = '0' or age(t.xmax) > age('{}'::xid))", horizon.0 as u32);
+        let is_free = horizon.map_or("true".into(), is_free);
         // As one condition it is tested at the join, and misleads the planner about neither side.
         let update = self.direct_sql(
             &self.assignments(),
@@ -65,7 +87,7 @@ impl Table {
         let sql = format!(
             "with written as ({update} returning s.walback_n) select array_agg(walback_n) from written group by walback_n / 65536"
         );
-        let written: RoaringBitmap = session.with_users_path(|| collect_ids(session, &sql, &[]))?;
+        let written: RoaringBitmap = self.writing(session, || collect_ids(session, &sql, &[]))?;
         self.unlocated -= &written;
         self.written = written;
         Ok(())

@@ -67,7 +67,7 @@ pub struct Constraint {
     pub temporal: bool,
     /// A unique index of bare columns over the whole table.
     #[serde(default)]
-    plain: bool,
+    pub plain: bool,
     /// The plan drops it, or changes what it reads, so it is the server that checks the result.
     #[serde(default)]
     pub lifted: bool,
@@ -84,7 +84,21 @@ pub struct Side {
     pub columns: Vec<String>,
 }
 
+impl Constraint {
+    pub fn is_by_equality(&self) -> bool {
+        self.operators.iter().all(|operator| operator == "operator(pg_catalog.=)")
+    }
+
+    pub fn is_not_null(&self) -> bool {
+        self.own.elements.iter().all(|test| test.starts_with("pg_catalog.num_nulls("))
+    }
+}
+
 impl Column {
+    pub fn is_integer(&self) -> bool {
+        [20, 21, 23].contains(&self.base_type)
+    }
+
     pub fn collate(&self) -> String {
         self.collation.as_ref().map_or(String::new(), |name| format!(" collate {name}"))
     }
@@ -130,12 +144,9 @@ impl Facts {
 
     /// The shape's columns that some constraint other than NOT NULL reads.
     pub fn constrained<'a>(&'a self, shape: &'a Shape) -> impl Iterator<Item = usize> {
-        let is_not_null = |constraint: &&Constraint| {
-            constraint.own.elements.iter().all(|test| test.starts_with("pg_catalog.num_nulls("))
-        };
         self.constraints
             .iter()
-            .filter(move |constraint| !is_not_null(constraint))
+            .filter(|constraint| !constraint.is_not_null())
             .flat_map(|constraint| self.inputs(shape, &constraint.own))
     }
 

@@ -2,7 +2,7 @@
 
 use roaring::RoaringBitmap;
 
-use super::facts::{ConstraintKind, live_digest};
+use super::facts::{Constraint, ConstraintKind, live_digest};
 use super::stage::{Table, ints};
 use crate::error::Result;
 use crate::model::{Xid, name::quote};
@@ -56,6 +56,12 @@ impl Table {
     /// SQL that is true if the live row `t` is what the staged row `s` takes it for. Printing a row for its digest is
     /// slow, so `by_xmin` spares that where the row's writer tells. That holds only in the database itself.
     pub(super) fn sameness(&self, by_xmin: bool) -> String {
+        // Equal integers print alike, so where only such a key is known, finding the row is all there is to check.
+        let is_exact =
+            |at| self.shape.key.contains(&at) && self.facts.column(&self.shape.columns[at].name).is_integer();
+        if self.facts.key(&self.shape).is_some_and(Constraint::is_by_equality) && self.shape.stable().all(is_exact) {
+            return "true".into();
+        }
         let same = format!("{} = s.walback_digest", live_digest(&self.shape, false));
         let unwritten =
             |horizon: Xid| format!(" or s.walback_checked and age(t.xmin) > age('{}'::xid)", horizon.0 as u32);

@@ -22,6 +22,8 @@ pub struct Table {
     pub facts: Facts,
     /// The columns that some update changes.
     pub changed: Vec<bool>,
+    /// The columns to which no repair has yet given a NULL, or left it to the server what it gets.
+    pub(super) filled: Vec<bool>,
     /// The columns in the stage; `None` until it is created.
     staged: Option<Vec<usize>>,
     pub inserts: RoaringBitmap,
@@ -81,6 +83,7 @@ impl Table {
         let (unlisted, written, checked_before) = Default::default();
         let (shape, changed) = (shape.clone(), vec![false; shape.columns.len()]);
         Self {
+            filled: vec![true; changed.len()],
             shape,
             facts,
             changed,
@@ -183,6 +186,9 @@ create temp table {target} ({common}, walback_rel oid, walback_tid tid, walback_
     }
 
     fn classify(&mut self, id: RowId, op: Op, verdict: &Verdict) {
+        for (column, value) in verdict.target.iter().flatten().enumerate() {
+            self.filled[column] &= unknown::or_null(value).is_some() || !verdict.changes(column);
+        }
         match op {
             Op::Insert => self.inserts.insert(id),
             Op::Delete => self.deletes.insert(id),

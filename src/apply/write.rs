@@ -214,7 +214,7 @@ end loop; end"
         let statement = |column: &usize| {
             let facts = self.facts.column(&self.shape.columns[*column].name);
             let is_number = self.shape.placements[*column].cast.as_deref() != Some("text");
-            let sequence = facts.sequence.as_ref().filter(|_| is_number && [20, 21, 23].contains(&facts.base_type))?;
+            let sequence = facts.sequence.as_ref().filter(|_| is_number && facts.is_integer())?;
             Some(format!(
                 "select setval({name}, max({value})::bigint) from {} s, {sequence} q, pg_sequence d
 where d.seqrelid = {name}::regclass and {} and {value} >= q.last_value + q.is_called::int and {value} < d.seqmax / 2
@@ -256,7 +256,7 @@ impl Stage {
     /// The rows must be located and locked, and the stage ordered.
     pub fn write(&self, session: &Session) -> Result<()> {
         for table in self.active() {
-            if !session.with_users_path(|| table.write(session))? {
+            if !table.writing(session, || table.write(session))? {
                 return Err(Error::refused(
                     "write_diverted",
                     format!("{} did not take the repair as written", table.shape.name),

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 /// Room for a UUID.
-const INLINE: usize = 38;
+const INLINE: usize = 39;
 
 /// Most values are short, and a repair copies each many times. Those are held in place, so that a copy neither
 /// allocates nor counts references.
@@ -15,19 +15,33 @@ pub struct Text(Kept);
 
 #[derive(Clone)]
 enum Kept {
-    /// Filled up with zeros.
-    Short(u8, [u8; INLINE]),
+    Short(Inline),
     /// Never short enough for the other.
     Long(Bytes),
+}
+
+/// The text, then zeros, and last its length. Aligned, as a copy that straddles the words of the last one stalls.
+#[derive(Clone, Copy)]
+#[repr(align(8))]
+struct Inline([u8; INLINE + 1]);
+
+impl PartialEq for Inline {
+    /// The derived one calls `memcmp`.
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        let words = self.0.as_chunks().0.iter().zip(other.0.as_chunks().0);
+        words.fold(0, |differing, (own, other)| differing | u64::from_ne_bytes(*own) ^ u64::from_ne_bytes(*other)) == 0
+    }
 }
 
 impl Text {
     /// Panics unless the text is short.
     #[inline]
     pub const fn short(text: &[u8]) -> Self {
-        let mut bytes = [0; INLINE];
-        bytes.split_at_mut(text.len()).0.copy_from_slice(text);
-        Self(Kept::Short(text.len() as u8, bytes))
+        let mut bytes = [0; INLINE + 1];
+        bytes.split_at_mut(INLINE).0.split_at_mut(text.len()).0.copy_from_slice(text);
+        bytes[INLINE] = text.len() as u8;
+        Self(Kept::Short(Inline(bytes)))
     }
 
     #[inline]
@@ -48,7 +62,7 @@ impl Deref for Text {
     #[inline]
     fn deref(&self) -> &[u8] {
         match &self.0 {
-            Kept::Short(length, bytes) => &bytes[..usize::from(*length)],
+            Kept::Short(Inline(bytes)) => &bytes[..usize::from(bytes[INLINE])],
             Kept::Long(bytes) => bytes,
         }
     }
@@ -64,9 +78,7 @@ impl PartialEq for Text {
     #[inline]
     fn eq(&self, other: &Self) -> bool {
         match (&self.0, &other.0) {
-            (Kept::Short(length, bytes), Kept::Short(others_length, others)) => {
-                length == others_length && bytes == others
-            }
+            (Kept::Short(own), Kept::Short(other)) => own == other,
             _ => **self == **other,
         }
     }

@@ -76,9 +76,10 @@ pub struct Fold {
     fresh: bool,
 }
 
-/// Keeps the keys of different tables, and of live and deleted rows, apart in one hash table.
+/// Keeps the keys of different tables, and of live and deleted rows, apart in one hash table. The fate goes in the low
+/// bits, so that a row stays at its place in memory.
 fn salted(hash: u128, table: Oid, fate: Fate) -> u128 {
-    hash ^ xxh3_128(&(u64::from(table) << 8 | fate as u64).to_le_bytes())
+    hash ^ xxh3_128(&table.to_le_bytes()) ^ (fate as u128) << 1
 }
 
 impl Followed {

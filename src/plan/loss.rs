@@ -5,6 +5,8 @@
 
 use std::sync::Arc;
 
+use roaring::RoaringBitmap;
+
 use super::fold::{Fold, Followed};
 use super::past::Past;
 use super::projection::Shapes;
@@ -12,6 +14,7 @@ use super::roles::Role;
 use super::row::{Fate, Row};
 use super::shape::{Following, Shape, digest};
 use super::steps::Step;
+use super::store::RowId;
 use super::track::{Change, Track};
 use super::unknown::{UNSEEN, is_stand_in};
 use crate::error::{Error, Result};
@@ -133,42 +136,47 @@ impl Fold {
         let root = loss.shape.oid;
         if !self.lost.insert((loss.leaf, loss.id)) {
             return Ok(());
-        } else if loss.role == Role::Selected && !self.seeded.contains(&loss.leaf) {
-            self.seed(shapes, loss)?;
         }
+        let is_new = loss.role == Role::Selected && !self.seeded.contains(&loss.leaf);
+        let struck = if is_new { self.seed(shapes, loss)? } else { RoaringBitmap::new() };
         let Some(followed) = self.tables.get_mut(&root) else { return Ok(()) };
         followed.emptied |= loss.role == Role::Selected && loss.cells.is_none();
         followed.selected = followed.selected.or((loss.role == Role::Selected).then_some(loss.id));
-        for id in followed.rows.clone() {
-            let mut row = self.row(id)?;
-            if row.leaf != loss.leaf || row.fate != Fate::Live {
-                continue;
+        for id in &followed.rows - struck {
+            let row = self.row(id)?;
+            if row.leaf == loss.leaf && row.fate == Fate::Live {
+                let queued = self.tables[&root].key(&row.image, Fate::Live);
+                self.strike(loss, id, row, Some(queued))?;
             }
-            let mut step = Step::silent(loss, self.tables[&root].following, row.image.clone());
-            let queued = self.tables[&root].key(&row.image, Fate::Live);
-            let Some(cells) = &loss.cells else {
-                self.renumbering.note_old(&loss.shape, &row.image, loss.role);
-                while self.store.ends(queued)?.is_some() {
-                    self.store.pop(queued)?;
-                }
-                row.apply(&step, loss.xid, loss.role, &self.roles, &self.rules);
-                self.land(id, row, None, &step, loss.role)?;
-                continue;
-            };
-            let mut after = row.image.clone();
-            cells.iter().for_each(|(column, value, _)| after[*column] = value.clone());
-            step.after = Some(after);
-            row.apply(&step, loss.xid, loss.role, &self.roles, &self.rules);
-            for (column, ..) in cells.iter().filter(|(_, _, is_empty)| *is_empty && loss.role == Role::Selected) {
-                row.yield_to_later(*column);
-            }
-            self.land(id, row, Some(queued), &step, loss.role)?;
         }
         Ok(())
     }
 
-    /// Follows every row of a table from here on.
-    fn seed(&mut self, shapes: &Shapes, loss: &Loss) -> Result<()> {
+    /// Folds a loss into one live row. `queued` is the key that it is stored under, if it is.
+    fn strike(&mut self, loss: &Loss, id: RowId, mut row: Row, queued: Option<u128>) -> Result<()> {
+        let mut step = Step::silent(loss, self.tables[&loss.shape.oid].following, row.image.clone());
+        let Some(cells) = &loss.cells else {
+            self.renumbering.note_old(&loss.shape, &row.image, loss.role);
+            while let Some(key) = queued
+                && self.store.ends(key)?.is_some()
+            {
+                self.store.pop(key)?;
+            }
+            row.apply(&step, loss.xid, loss.role, &self.roles, &self.rules);
+            return self.land(id, row, None, &step, loss.role);
+        };
+        let mut after = row.image.clone();
+        cells.iter().for_each(|(column, value, _)| after[*column] = value.clone());
+        step.after = Some(after);
+        row.apply(&step, loss.xid, loss.role, &self.roles, &self.rules);
+        for (column, ..) in cells.iter().filter(|(_, _, is_empty)| *is_empty && loss.role == Role::Selected) {
+            row.yield_to_later(*column);
+        }
+        self.land(id, row, queued, &step, loss.role)
+    }
+
+    /// Follows every row of a table from here on. Returns those into which it has folded the loss already.
+    fn seed(&mut self, shapes: &Shapes, loss: &Loss) -> Result<RoaringBitmap> {
         let (shape, root) = (&loss.shape, loss.shape.oid);
         let past = shapes.past(loss)?.map_err(|why| {
             Error::refused("irreversible", format!("the rows of {} are lost", shape.name)).detail(why)
@@ -203,6 +211,7 @@ impl Fold {
             }
         }
         let (scratch, cancel, mut rows) = (self.scratch.clone(), self.cancel.clone(), 0);
+        let mut struck = RoaringBitmap::new();
         past.rows(&scratch, &cancel, &mut |image| {
             rows += 1;
             let mut step = Step::silent(loss, projection.following, projection.apply(image, &shapes.lens)?);
@@ -217,13 +226,18 @@ impl Fold {
             }
             let mut row = Row::first_seen(&step, Role::Kept);
             row.blur(shape, loss.id, loss.xid);
-            step.after = step.before.clone();
             let id = self.store.allocate();
+            // Look-alikes must all be in their queue first.
+            if self.tables[&root].following == Following::Key {
+                struck.insert(id);
+                return self.strike(loss, id, row, None);
+            }
+            step.after = step.before.clone();
             self.land(id, row, None, &step, Role::Selected)
         })?;
         if past.is_from_backup() {
             self.from_backup.push((shapes.view.catalog().name(loss.table), rows));
         }
-        Ok(())
+        Ok(struck)
     }
 }

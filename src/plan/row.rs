@@ -1,5 +1,7 @@
 //! One row's history, folded: what it holds, and what it would hold had the selected work never run.
 
+use std::borrow::Cow;
+
 use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 
@@ -446,8 +448,11 @@ impl Row {
     }
 
     /// The image that an earlier undo would bring back.
-    pub fn base(&self) -> Image {
-        self.overlay(|cell| cell.base.as_ref())
+    pub fn base(&self) -> Cow<'_, Image> {
+        match self.cells.iter().any(|cell| cell.base.is_some()) {
+            true => Cow::Owned(self.overlay(|cell| cell.base.as_ref())),
+            false => Cow::Borrowed(&self.image),
+        }
     }
 
     /// The row as the selection found it.

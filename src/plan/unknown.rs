@@ -23,9 +23,9 @@ pub fn is_stand_in(value: &Value) -> bool {
 /// For people, and for the server.
 pub fn readable(value: &Value) -> Option<Cow<'_, str>> {
     match value {
+        _ if !is_stand_in(value) => value.as_deref().map(crate::model::lossy),
         _ if *value == BLANK => Some("(default)".into()),
-        _ if is_stand_in(value) => Some("(unknown)".into()),
-        _ => value.as_deref().map(crate::model::lossy),
+        _ => Some("(unknown)".into()),
     }
 }
 

@@ -193,7 +193,7 @@ impl Undo<'_> {
         }
         self.require_unaltered()?;
         self.session.run(HARDLY_WAITS)?;
-        let horizon = self.snapshot.horizon();
+        let horizon = Some(self.snapshot.horizon());
         self.stage.tables.values_mut().filter(due).try_for_each(|table| table.write_early(&self.session, horizon))?;
         self.session.run(SHORT_WAITS)
     }

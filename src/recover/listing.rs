@@ -58,6 +58,16 @@ impl Listing {
 
     pub fn push(&mut self, item: &impl Serialize) -> Result<()> {
         serde_json::to_writer(&mut self.lines, item)?;
+        self.end_line()
+    }
+
+    /// For an item that is JSON already.
+    pub fn push_json(&mut self, item: &[u8]) -> Result<()> {
+        self.lines.extend_from_slice(item);
+        self.end_line()
+    }
+
+    fn end_line(&mut self) -> Result<()> {
         self.lines.push(b'\n');
         if self.lines.len() >= FRAME_BYTES { self.write_frame() } else { Ok(()) }
     }

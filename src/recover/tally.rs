@@ -1,15 +1,14 @@
 //! Counts and lists the repairs of an undo. For a large plan that is best done while its rows are first staged.
 
-use std::borrow::Cow;
+use std::{collections::BTreeMap, sync::Arc};
 
 use roaring::{RoaringBitmap, RoaringTreemap};
-use serde::Serialize;
 
 use super::documents::{Renumbered, Repair, TableRepairs, Values};
 use super::listing::Listing;
 use crate::apply::{Repairs, Table};
 use crate::error::Result;
-use crate::model::{Catalog, Counts, Image, Oid, Op, text};
+use crate::model::{Catalog, Counts, Image, Oid, Op, Value, text};
 use crate::plan::{Fold, Row, RowId, Shape, Verdict, unknown};
 use crate::postgres::Session;
 
@@ -26,6 +25,8 @@ pub struct Tally {
     pub idle_writes: RoaringTreemap,
     /// The rows that have a conflict, settled or not.
     pub conflicting: RoaringBitmap,
+    printers: BTreeMap<Oid, Printer>,
+    line: Vec<u8>,
 }
 
 /// A fold that tallies each row as the stage first asks for it.
@@ -52,39 +53,69 @@ impl Repairs for Tallying<'_> {
     }
 }
 
-/// A [`Repair`] that copies nothing.
-#[derive(Serialize)]
-struct Listed<'a> {
-    table: &'a str,
-    op: Op,
-    key: Cells<'a>,
-    current: Option<Cells<'a>>,
-    restored: Option<Cells<'a>>,
-}
-
-/// Some of a row's values by name, or with no `columns` all.
-struct Cells<'a> {
-    shape: &'a Shape,
-    image: &'a Image,
-    columns: &'a [usize],
-}
-
-impl Cells<'_> {
-    fn named(&self) -> impl Iterator<Item = (&String, Option<Cow<'_, str>>)> {
-        let wanted =
-            self.image.iter().enumerate().filter(|(at, _)| self.columns.is_empty() || self.columns.contains(at));
-        wanted.map(|(at, value)| (&self.shape.placements[at].name, unknown::readable(value)))
-    }
-}
-
-impl Serialize for Cells<'_> {
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_map(self.named())
-    }
+/// Those in `columns`, or with none all.
+fn chosen<'a>(image: &'a Image, columns: &'a [usize]) -> impl Iterator<Item = (usize, &'a Value)> {
+    image.iter().enumerate().filter(|(at, _)| columns.is_empty() || columns.contains(at))
 }
 
 pub(super) fn values(shape: &Shape, image: &Image, columns: &[usize]) -> Values {
-    Cells { shape, image, columns }.named().map(|(name, text)| (name.clone(), text.into())).collect()
+    let named = |(at, value): (usize, _)| (shape.placements[at].name.clone(), unknown::readable(value).into());
+    chosen(image, columns).map(named).collect()
+}
+
+/// Writes one table's [`Repair`]s as JSON. serde would escape the same names anew for each row.
+#[derive(Clone)]
+struct Printer {
+    shape: Arc<Shape>,
+    opening: String,
+    names: Vec<String>,
+}
+
+impl Printer {
+    fn new(shape: &Arc<Shape>) -> Self {
+        let quoted = |name: &str| serde_json::Value::from(name).to_string();
+        Self {
+            shape: shape.clone(),
+            opening: format!(r#"{{"table":{},"op":""#, quoted(&shape.name)),
+            names: shape.placements.iter().map(|placement| quoted(&placement.name) + ":").collect(),
+        }
+    }
+
+    /// `parts` are the key, the current values and the restored ones.
+    fn repair(&self, op: Op, parts: [(Option<&Image>, &[usize]); 3], out: &mut Vec<u8>) -> Result<()> {
+        out.clear();
+        out.extend(self.opening.as_bytes());
+        out.extend(op.name().as_bytes());
+        for (field, (image, columns)) in [r#"","key":"#, r#","current":"#, r#","restored":"#].into_iter().zip(parts) {
+            out.extend(field.as_bytes());
+            match image {
+                Some(image) => self.values(image, columns, out)?,
+                None => out.extend(b"null"),
+            }
+        }
+        out.push(b'}');
+        Ok(())
+    }
+
+    fn values(&self, image: &Image, columns: &[usize], out: &mut Vec<u8>) -> Result<()> {
+        let is_special = |byte: u8| !(b' '..0x7f).contains(&byte) | (byte == b'"') | (byte == b'\\');
+        out.push(b'{');
+        for (at, value) in chosen(image, columns) {
+            out.extend(self.names[at].as_bytes());
+            match value.as_deref().filter(|text| !text.iter().fold(false, |any, byte| any | is_special(*byte))) {
+                Some(plain) => {
+                    out.push(b'"');
+                    out.extend(plain);
+                    out.push(b'"');
+                }
+                None => serde_json::to_writer(&mut *out, &unknown::readable(value))?,
+            }
+            out.push(b',');
+        }
+        out.pop_if(|last| *last == b',');
+        out.push(b'}');
+        Ok(())
+    }
 }
 
 pub(super) fn shorten<'a>(sets: impl IntoIterator<Item = Option<&'a mut Values>>) {
@@ -149,7 +180,7 @@ impl Tally {
         }
     }
 
-    fn repair(&mut self, shape: &Shape, op: Op, verdict: &Verdict, listing: Option<&mut Listing>) -> Result<()> {
+    fn repair(&mut self, shape: &Arc<Shape>, op: Op, verdict: &Verdict, listing: Option<&mut Listing>) -> Result<()> {
         self.rows += 1;
         let changed: Vec<usize> =
             (0..shape.columns.len()).filter(|column| op == Op::Update && verdict.changes(*column)).collect();
@@ -158,14 +189,20 @@ impl Tally {
         for name in changed.iter().map(|column| &shape.placements[*column].name) {
             table.columns.extend((!table.columns.contains(name)).then(|| name.clone()));
         }
-        let either = verdict.current.as_ref().or(verdict.target.as_ref()).expect("a repair has an image");
-        let cells = |image, columns| Cells { shape, image, columns };
-        let [current, restored] =
-            [&verdict.current, &verdict.target].map(|image| image.as_ref().map(|image| cells(image, &changed[..])));
-        let listed = Listed { table: &shape.name, op, key: cells(either, &shape.key), current, restored };
-        listing.map(|listing| listing.push(&listed)).transpose()?;
+        if listing.is_none() && self.sample.len() >= SAMPLE {
+            return Ok(());
+        }
+        let (current, restored) = (verdict.current.as_ref(), verdict.target.as_ref());
+        let parts = [(current.or(restored), &shape.key[..]), (current, &changed), (restored, &changed)];
+        let printer = self.printers.entry(shape.oid).or_insert_with(|| Printer::new(shape));
+        // A job that is judged anew may find other columns.
+        if !Arc::ptr_eq(&printer.shape, shape) {
+            *printer = Printer::new(shape);
+        }
+        printer.repair(op, parts, &mut self.line)?;
+        listing.map(|listing| listing.push_json(&self.line)).transpose()?;
         if self.sample.len() < SAMPLE {
-            let mut repair: Repair = serde_json::from_value(serde_json::to_value(&listed)?)?;
+            let mut repair: Repair = serde_json::from_slice(&self.line)?;
             shorten([Some(&mut repair.key), repair.current.as_mut(), repair.restored.as_mut()]);
             self.sample.push(repair);
         }

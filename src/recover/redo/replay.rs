@@ -28,7 +28,7 @@ use crate::postgres::Session;
 use crate::recover::Recovery;
 
 /// The most that one batch takes, unless a single transaction is larger.
-const BATCH_TRANSACTIONS: usize = 20_000;
+const BATCH_TRANSACTIONS: usize = 50_000;
 const BATCH_EVENTS: u64 = 200_000;
 const BATCH_BYTES: u64 = 32 << 20;
 /// The application waits for the rows of a two-way follower's batch.

@@ -23,6 +23,8 @@ use crate::postgres::Session;
 
 /// Rows or calls in one question to the target.
 const CHUNK: usize = 500;
+/// From so many updates of a table on, locking them apart costs more than a rollback risks.
+const WRITE_EARLY_FROM: u64 = 256;
 /// Attempts to find the rows behind an error in one transaction. Whatever has not been cleared by then is blamed.
 const SEARCHES: usize = 400;
 /// Attempts of a two-way follower at one transaction whose rows the application is using.
@@ -416,7 +418,7 @@ impl Replay<'_> {
                 let collided = compared.for_a_person.into_iter();
                 return collided.map(|(reason, id)| blame(fold, &RoaringBitmap::from([id]), reason, true)).collect();
             }
-            let blames = self.examine(fold, work, &by_table, &rows, checked)?;
+            let blames = self.examine(fold, work, &by_table, &rows, checked, wrote)?;
             if blames.is_empty() {
                 for (table, _) in self.stage.order(&self.session)? {
                     self.session
@@ -446,10 +448,20 @@ impl Replay<'_> {
         by_table: &BTreeMap<Oid, Rc<Binding>>,
         rows: &RoaringBitmap,
         checked: bool,
+        wrote: &mut bool,
     ) -> Result<Vec<Blame>> {
         let (session, catalog) = (&self.session, Catalog::default());
         let mut round = Round { fold, known: &self.bindings, by_table, converter: &*self.converter };
         self.stage.put(session, &catalog, &mut round, rows)?;
+        if checked && self.pairing.is_none() && self.stage.active().all(|table| table.facts.triggers.is_empty()) {
+            let is_due = |table: &&mut Table| {
+                table.updates.len() >= WRITE_EARLY_FROM && table.is_direct() && table.is_unconstrained()
+            };
+            for table in self.stage.tables.values_mut().filter(is_due) {
+                *wrote = true;
+                table.write_early(session, None)?;
+            }
+        }
         let (mut blames, mut needless) = (Vec::new(), RoaringBitmap::new());
         for (oid, table) in self.stage.tables.iter_mut().filter(|(_, table)| !table.unlocated.is_empty()) {
             let mut missing = table

@@ -84,6 +84,26 @@ fn rows_that_the_target_rejects_are_found_among_many() {
 }
 
 #[test]
+fn among_many_updates_the_rest_are_written_once() {
+    let Rig { walback, db, cluster } = Rig::new(
+        "create table reading (id int primary key, value text); insert into reading select n, 'a' from generate_series(1, 1000) n",
+    );
+    let copy = walback.restored(&cluster, "copy");
+    copy.psql(
+        "delete from reading where id = 5; alter table reading alter value type varchar(3), alter value set not null",
+    );
+    let steps =
+        [("'b'", 1), ("case id when 7 then 'long' else 'c' end", 3), ("nullif('d', case id when 9 then 'd' end)", 5)];
+    let held = ["b 999", "b 1,c 998", "c 1,d 998"];
+    for ((value, set_aside), held) in steps.into_iter().zip(held) {
+        db.psql(&format!("update reading set value = {value}"));
+        assert_eq!(walback.redo(&copy, &[]).exits(4).json()["redo"]["set_aside"]["changes"], set_aside);
+        let counts = "select value || ' ' || count(*) from reading group by value order by value";
+        assert_eq!(copy.psql(counts).replace('\n', ","), held);
+    }
+}
+
+#[test]
 fn a_missing_table_column_and_command_wait_for_the_target_to_be_mended() {
     let Rig { walback, db, cluster } = Rig::new(ITEMS);
     let copy = walback.restored(&cluster, "copy");
