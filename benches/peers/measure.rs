@@ -58,7 +58,11 @@ pub fn at_most(name: &str, figure: f64, target: f64) {
 }
 
 pub fn memory(walback: &Walback) {
-    at_most("peak memory of serve, MiB", walback.peak_mib() as f64, 256.0);
+    peak_memory(walback.peak_mib());
+}
+
+pub fn peak_memory(mib: u64) {
+    at_most("peak memory of serve, MiB", mib as f64, 256.0);
 }
 
 /// Returns once the journal has all that has committed, with its size in bytes.

@@ -49,46 +49,48 @@ pub fn execute(walback: &Walback, plan: &str) {
     walback.run(&["plan", "execute", plan, "--yes"]).exits(0);
 }
 
+/// One repair by each. A new database keeps the earlier rounds out of the history that a lost column is rebuilt from.
+fn round(case: &Case, [previews, executes, own, floor]: &mut [Readings; 4]) -> u64 {
+    let (cluster, Case { bad, columns, by_hand, .. }) = (durable_server(), case);
+    let db = Db::create(&cluster, "live", &big_table(rows()));
+    let (file, sound) = (cluster.dir.path().join("old").display().to_string(), digest(&db));
+    db.psql(&format!("\\copy (select {columns} from big) to '{file}'"));
+    let walback = Walback::protect(&db);
+    // Each starts from the same packed table, a checkpoint and a drained slot.
+    let damage = || {
+        let xid = db.commit(bad);
+        db.psql("vacuum full big; vacuum analyze big; checkpoint");
+        drained(&walback);
+        xid
+    };
+    let (xid, mut plan) = (damage(), String::new());
+    own.time(|| {
+        previews.time(|| plan = preview(&walback, &xid));
+        executes.time(|| execute(&walback, &plan));
+    });
+    assert_eq!(digest(&db), sound);
+
+    damage();
+    let load = "set work_mem = '64MB'; set temp_buffers = '64MB'; begin; create temp table old as select";
+    let columns = columns.replace(", b", ", ''::text as b");
+    let script =
+        format!("{load} {columns} from big limit 0;\n\\copy old from '{file}'\nanalyze old; {by_hand}; commit");
+    floor.time(|| _ = db.psql(&script));
+    assert_eq!(digest(&db), sound);
+    walback.peak_mib()
+}
+
 pub fn run() {
-    for Case { name, bad, columns, by_hand, target } in CASES {
-        let cluster = durable_server();
-        let db = Db::create(&cluster, "live", &big_table(rows()));
-        let (file, sound) = (cluster.dir.path().join("old").display().to_string(), digest(&db));
-        db.psql(&format!("\\copy (select {columns} from big) to '{file}'"));
-        let walback = Walback::protect(&db);
-        // Each contender starts from the same packed table, a checkpoint and a drained slot.
-        let damage = || {
-            let xid = db.commit(bad);
-            db.psql("vacuum full big; vacuum analyze big; checkpoint");
-            drained(&walback);
-            xid
-        };
-        let [mut previews, mut executes, mut own, mut floor] = <[Readings; 4]>::default();
-        for _ in 0..rounds() {
-            let (xid, mut plan) = (damage(), String::new());
-            own.time(|| {
-                previews.time(|| plan = preview(&walback, &xid));
-                executes.time(|| execute(&walback, &plan));
-            });
-            assert_eq!(digest(&db), sound);
-        }
-        for _ in 0..rounds() {
-            damage();
-            let load = "set work_mem = '64MB'; set temp_buffers = '64MB'; begin; create temp table old as select";
-            let columns = columns.replace(", b", ", ''::text as b");
-            floor.time(|| {
-                db.psql(&format!(
-                    "{load} {columns} from big limit 0;\n\\copy old from '{file}'\nanalyze old; {by_hand}; commit"
-                ));
-            });
-            assert_eq!(digest(&db), sound);
-        }
+    for case @ Case { name, target, .. } in CASES {
+        let mut readings = <[Readings; 4]>::default();
+        let peak = (0..rounds()).map(|_| round(&case, &mut readings)).max().unwrap_or_default();
+        let [previews, executes, own, floor] = readings;
         println!("Undo of {name}, in {} rows", rows());
         floor.print("COPY and SQL by hand", "s");
         own.print("walback undo, then walback plan execute", "s");
         previews.print("  the preview", "s");
         executes.print("  the execution", "s");
         at_most("ratio", own.median() / floor.median(), target);
-        memory(&walback);
+        peak_memory(peak);
     }
 }

@@ -25,8 +25,12 @@ use crate::model::{Gap, Lsn};
 use crate::postgres::{Replication, Session, StreamMessage, runtime};
 
 /// How long a commit may wait for others to share its fsync.
-const GROUP_DELAY: Duration = Duration::from_millis(15);
-/// The same while draining a backlog, where larger groups compress better and nobody is waiting.
+const GROUP_DELAY: Duration = Duration::from_millis(25);
+/// Meanwhile the stream is read only this often, unless a read brings so many bytes. Waking for each message takes
+/// processor time from a source on the same machine.
+const READ_EVERY: Duration = Duration::from_millis(3);
+const TRICKLE: usize = 8 << 10;
+/// How long a commit may wait while draining a backlog, where larger groups compress better and nobody is waiting.
 const BACKLOG_DELAY: Duration = Duration::from_millis(250);
 /// Often enough for the shortest `wal_sender_timeout` in practical use.
 const HEARTBEAT: Duration = Duration::from_millis(500);
@@ -214,14 +218,22 @@ impl Pump<'_> {
                 () = sleep_until(self.due.unwrap_or_else(Instant::now)), if self.due.is_some() => self.flush(false).await?,
                 message = self.connection.next() => {
                     silent = 0;
-                    let mut message = Some(message?);
+                    let (mut message, mut bytes) = (Some(message?), 0);
                     while let Some(next) = message {
+                        bytes += if let StreamMessage::Data(data) = &next { data.len() } else { 0 };
                         self.handle(next).await?;
                         message = self.connection.buffered()?;
+                    }
+                    if bytes < TRICKLE && self.due.is_some() && !self.is_behind() {
+                        sleep(READ_EVERY).await;
                     }
                 }
             }
         }
+    }
+
+    fn is_behind(&self) -> bool {
+        (Utc::now() - self.assembler.commit_time).num_seconds() >= 1
     }
 
     async fn handle(&mut self, message: StreamMessage) -> Result<()> {
@@ -234,10 +246,9 @@ impl Pump<'_> {
                 if !self.assembler.markers.is_empty() {
                     return self.flush(false).await;
                 }
-                self.due.get_or_insert_with(|| {
-                    let behind = (Utc::now() - self.assembler.commit_time).num_seconds() >= 1;
-                    Instant::now() + if behind { BACKLOG_DELAY } else { GROUP_DELAY }
-                });
+                if self.due.is_none() {
+                    self.due = Some(Instant::now() + if self.is_behind() { BACKLOG_DELAY } else { GROUP_DELAY });
+                }
             }
             StreamMessage::Notice(text) => self.assembler.notice(&text),
             StreamMessage::Keepalive { sent, reply } => {
