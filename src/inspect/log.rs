@@ -196,9 +196,6 @@ impl Reader<'_> {
         };
         let def =
             self.view.catalog().versions_for_row(row.layout.table, id, txn.xid).first().map(|version| &version.def);
-        let key = def.and_then(|def| {
-            def.key.as_ref()?.columns.iter().map(|number| Some(def.column(*number)?.name.clone())).collect()
-        });
         Change {
             xid: txn.xid,
             lsn: txn.lsn,
@@ -206,7 +203,7 @@ impl Reader<'_> {
             table: name::qualified(&row.layout.schema, &row.layout.name),
             op: Op::of(&row.before, &row.after),
             by: txn.known_author().as_deref().cloned(),
-            key_columns: key.unwrap_or_default(),
+            key_columns: def.map(|def| def.key_names()).unwrap_or_default(),
             before: row.before.as_ref().map(named),
             after: row.after.as_ref().map(named),
         }

@@ -78,6 +78,12 @@ pub struct Cascade {
 }
 
 impl TableDef {
+    /// Empty if it has no key.
+    pub fn key_names(&self) -> Vec<String> {
+        let numbers = self.key.iter().flat_map(|key| &key.columns);
+        numbers.map(|number| Some(self.column(*number)?.name.clone())).collect::<Option<_>>().unwrap_or_default()
+    }
+
     pub const WAS_EXCLUDED: &str = "it was excluded under another name or parent; exclude it again before the next `walback init`, which would protect it";
 
     pub fn qualified(&self) -> String {

@@ -49,6 +49,8 @@ struct Setbacks {
     crowded: u32,
     /// The last attempt got no further than its table locks, so the stage is as it was.
     unstarted: bool,
+    /// The first one wrote rows before it checked them.
+    wrote_early: bool,
 }
 
 fn contended(what: &str) -> Error {
@@ -73,6 +75,12 @@ impl Undo<'_> {
                 Err(error)
                     if error.kind == Kind::Contended
                         || attempt < 3 && (error.is_state("23505") || error.is_state("23P01")) =>
+                {
+                    error
+                }
+                // A row that was written early may have changed since its check, and the policy may have an answer.
+                Err(error)
+                    if attempt == 0 && setbacks.wrote_early && (error.is_state("22") || error.is_state("23")) =>
                 {
                     error
                 }
@@ -133,7 +141,7 @@ impl Undo<'_> {
         self.watch = Some(LockWatch::start(self.recovery.capture.applier(), &self.session, limit)?);
         self.session.run(&format!("begin; {SHORT_WAITS}"))?;
         self.lock_tables().inspect_err(|_| setbacks.unstarted = true)?;
-        self.write_early()?;
+        self.write_early(setbacks)?;
         let parent_lock = if setbacks.crowded == 0 { " for key share nowait" } else { " for key share" };
         loop {
             if !self.lock_rows(setbacks)? {
@@ -181,7 +189,7 @@ impl Undo<'_> {
     }
 
     /// Locking a row costs about half as much as writing it, so the rows that nobody has touched are locked by writing them.
-    fn write_early(&mut self) -> Result<()> {
+    fn write_early(&mut self, setbacks: &mut Setbacks) -> Result<()> {
         let is_clear = self.stage.is_hopeful && self.stage.open.is_empty() && self.reshaping.script.is_empty();
         let is_allowed = self.order.request.max_rows.is_none_or(|most| self.stage.rows().len() <= most);
         if !is_clear || !is_allowed || self.stage.active().any(|table| !table.facts.triggers.is_empty()) {
@@ -193,6 +201,7 @@ impl Undo<'_> {
         }
         self.require_unaltered()?;
         self.session.run(HARDLY_WAITS)?;
+        setbacks.wrote_early = true;
         let horizon = Some(self.snapshot.horizon());
         self.stage.tables.values_mut().filter(due).try_for_each(|table| table.write_early(&self.session, horizon))?;
         self.session.run(SHORT_WAITS)

@@ -78,3 +78,19 @@ fn a_waiting_plan_does_not_hold_on_to_the_applications_types() {
     assert_eq!(execute(&rig, &plan).exits(0).json()["rows"], ROWS);
     assert_eq!(rig.db.psql("select count(*) from big where m = 'a'"), ROWS.to_string());
 }
+
+#[test]
+fn a_check_that_a_write_after_the_preview_would_break_is_a_conflict() {
+    let rig = Rig::new(&(big_table(ROWS) + "; alter table big add check (b = 'gone' or a > 0)"));
+    let plan = previewed(&rig, "update big set b = 'gone'", &["--on-conflict", "keep-later"]);
+    rig.db.psql("update big set a = 0 where id = 5");
+    let job = execute(&rig, &plan).json();
+    assert_eq!(
+        (&job["rows"], &job["conflicts"]["kept_later"], damaged(&rig)),
+        (&(ROWS - 1).into(), &1.into(), "1".into())
+    );
+
+    let plan = previewed(&rig, "update big set b = 'gone'", &[]);
+    rig.db.psql("update big set a = 0 where id = 6");
+    assert_eq!(execute(&rig, &plan).exits(3).json()["conflicts"]["groups"][0]["kind"], "check_fails");
+}

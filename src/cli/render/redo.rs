@@ -210,11 +210,11 @@ pub fn skipped(skipped: &Skipped) -> String {
 pub fn set_aside(changes: &[AsideChange]) -> String {
     let row = |change: &AsideChange| {
         let what = match (&change.before, &change.after) {
-            (Some(before), Some(after)) => format!(
-                "{}: {}",
-                values(&before.iter().take(1).map(|(a, b)| (a.clone(), b.clone())).collect()),
-                differences(before, after)
-            ),
+            (Some(before), Some(after)) => {
+                let mut key = before.clone();
+                key.retain(|name, _| change.key_columns.is_empty() || change.key_columns.contains(name));
+                format!("{}: {}", values(&key), differences(before, after))
+            }
             (before, after) => before
                 .iter()
                 .chain(after)

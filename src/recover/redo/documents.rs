@@ -126,6 +126,8 @@ pub struct AsideChange {
     pub reason: Reason,
     pub table: Option<String>,
     pub op: Op,
+    /// Empty if the table has no key.
+    pub key_columns: Vec<String>,
     /// If only some of its cells are set aside, those.
     pub columns: Vec<String>,
     #[schema(value_type = Option<Object>)]

@@ -28,7 +28,7 @@ fn holders<'a>(view: &View, ids: &'a RoaringTreemap) -> Result<impl Iterator<Ite
 
 fn describe(view: &View, place: &str, ledger: &Ledger, entry: &Entry, (id, event): (EventId, Event)) -> AsideChange {
     let (txn, reason) = (&entry.txn, ledger.reason(id).expect("it is set aside").clone());
-    let (table, columns, before, after, statement) = Default::default();
+    let (table, key_columns, columns, before, after, statement) = Default::default();
     let mut change = AsideChange {
         id: id.to_string(),
         target: place.to_owned(),
@@ -38,6 +38,7 @@ fn describe(view: &View, place: &str, ledger: &Ledger, entry: &Entry, (id, event
         reason,
         op: Op::Ddl,
         table,
+        key_columns,
         columns,
         before,
         after,
@@ -51,6 +52,8 @@ fn describe(view: &View, place: &str, ledger: &Ledger, entry: &Entry, (id, event
             (change.before, change.after) = (row.before.as_ref().map(named), row.after.as_ref().map(named));
             (change.op, change.table) =
                 (Op::of(&row.before, &row.after), Some(name::qualified(&row.layout.schema, &row.layout.name)));
+            let own = view.catalog().versions_for_row(row.layout.table, id, txn.xid).first();
+            change.key_columns = own.map(|own| own.def.key_names()).unwrap_or_default();
             let root = view.catalog().versions_for_row(view.catalog().root(row.layout.table), id, txn.xid).first();
             let is_cell = |number| ledger.aside.iter().any(|(_, changes)| changes.has_cell(id, number));
             let cells = root.iter().flat_map(|version| &version.def.columns).filter(|column| is_cell(column.number));
@@ -63,6 +66,7 @@ fn describe(view: &View, place: &str, ledger: &Ledger, entry: &Entry, (id, event
             let top = view.catalog().versions_from(row.table, id).first();
             let names = || top.iter().flat_map(|top| &top.def.columns).filter(|c| !c.generated).map(|c| c.name.clone());
             let named = |image: Image| names().zip(image.iter().map(|value| text(value).into())).collect();
+            change.key_columns = top.map(|top| top.def.key_names()).unwrap_or_default();
             let (before, after) = row.change();
             (change.op, change.table) = (Op::of(&before, &after), Some(view.catalog().name(row.table)));
             (change.before, change.after) = (before.map(named), after.map(named));

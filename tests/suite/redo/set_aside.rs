@@ -86,7 +86,7 @@ fn rows_that_the_target_rejects_are_found_among_many() {
 #[test]
 fn among_many_updates_the_rest_are_written_once() {
     let Rig { walback, db, cluster } = Rig::new(
-        "create table reading (id int primary key, value text); insert into reading select n, 'a' from generate_series(1, 1000) n",
+        "create table reading (value text, id int primary key); insert into reading select 'a', n from generate_series(1, 1000) n",
     );
     let copy = walback.restored(&cluster, "copy");
     copy.psql(
@@ -101,6 +101,7 @@ fn among_many_updates_the_rest_are_written_once() {
         let counts = "select value || ' ' || count(*) from reading group by value order by value";
         assert_eq!(copy.psql(counts).replace('\n', ","), held);
     }
+    walback.run(&["set-aside", "list"]).exits(0).says(&["id=7: value: 'b' -> 'long'"]);
 }
 
 #[test]
