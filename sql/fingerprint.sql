@@ -41,7 +41,8 @@ with own as (
       'type', format_type(atttypid, atttypmod), 'not null', attnotnull, 'collation', nullif(attcollation, 0)::regcollation::text,
       'default', (select pg_get_expr(adbin, adrelid, true) from pg_attrdef where (adrelid, adnum) = (attrelid, attnum)),
       'identity', nullif(attidentity, ''), 'generated', nullif(attgenerated, ''), 'storage', attstorage,
-      'compression', nullif(attcompression, ''), 'options', (select jsonb_agg(o order by o) from unnest(attoptions || attfdwoptions) o),
+      'compression', nullif(attcompression, ''), 'options', (select jsonb_agg(o order by o) from unnest(attoptions || attfdwoptions) o
+                                                             where not starts_with(o, 'pg_')),
       'local', attislocal, 'position', case when relkind in ('c', 'v', 'm') then (
         select count(*) from pg_attribute b where b.attrelid = a.attrelid and b.attnum between 1 and a.attnum and not b.attisdropped) end) end
   from own join pg_attribute a on attrelid = own.oid

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de};
 
 use super::{EventId, Oid, SchemaChange, Xid};
 
@@ -86,11 +86,27 @@ pub struct Object {
     #[serde(default)]
     pub text: BTreeMap<String, String>,
     /// What can be set apart from the definition: the owner, each privilege, the comment, options.
+    #[serde(deserialize_with = "set_by_users")]
     pub facets: BTreeMap<String, String>,
     /// Ordered references, such as a table's parents or a foreign key's columns.
     #[serde(default)]
     pub links: BTreeMap<String, Vec<ObjectId>>,
     pub uses: Vec<ObjectId>,
+}
+
+/// PostgreSQL keeps bookkeeping of its own among the options, under names that begin with `pg_`, such as `pg_attver`.
+/// No statement can set those, so they are no part of a definition. Every description passes through here, whether it
+/// comes from the slot, the journal or a live catalog.
+fn set_by_users<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeMap<String, String>, D::Error> {
+    let mut facets = BTreeMap::<String, String>::deserialize(from)?;
+    if let Some(all) = facets.remove("options") {
+        let mut options: Vec<String> = serde_json::from_str(&all).map_err(de::Error::custom)?;
+        options.retain(|option| !option.starts_with("pg_"));
+        if !options.is_empty() {
+            facets.insert("options".into(), serde_json::json!(options).to_string());
+        }
+    }
+    Ok(facets)
 }
 
 impl Object {
