@@ -97,7 +97,10 @@ impl HashFile {
         Self { dir, memory, recent: in_memory(6), older: None }
     }
 
+    /// One bit marks a slot as taken. Callers derive keys that differ in only that bit, so they are spread out first.
     fn halves(key: u128) -> [u64; 2] {
+        const ODD: u128 = 0x9e37_79b9_7f4a_7c15_f39c_c060_5ced_c835;
+        let key = key.wrapping_mul(ODD);
         [(key >> 64) as u64, key as u64 | 1]
     }
 
@@ -154,5 +157,15 @@ fn a_table_far_larger_than_its_memory_forgets_nothing() {
     for n in 1..21_000 {
         let wanted = if n * 7 < 20_000 { n % 2 } else { n * u64::from(n < 20_000) };
         assert_eq!(table.get(key(n)).unwrap(), wanted);
+    }
+}
+
+#[test]
+fn keys_that_differ_in_any_one_bit_are_kept_apart() {
+    for key in [0, u128::MAX, xxhash_rust::xxh3::xxh3_128(b"a row")] {
+        let mut table = HashFile::new(std::env::temp_dir(), 8192);
+        (0..128).for_each(|bit| table.set(key ^ 1 << bit, bit + 1).unwrap());
+        assert_eq!(table.get(key).unwrap(), 0);
+        (0..128).for_each(|bit| assert_eq!(table.get(key ^ 1 << bit).unwrap(), bit + 1));
     }
 }

@@ -216,6 +216,21 @@ fn a_collision_waits_for_a_person_and_so_does_its_row() {
 }
 
 #[test]
+fn a_write_from_the_other_side_does_not_settle_a_collision() {
+    let pair = Pair::new("create table t (id int primary key, v text, w text); insert into t values (1)", [&[], &[]]);
+    pair.apart(0, &[(0, "update t set v = 'a'"), (1, "update t set v = 'b'")]);
+    pair.appliances[1].run(&["set-aside", "discard", "--all"]).exits(0);
+    pair.dbs[1].psql("update t set w = 'x'");
+    pair.settle();
+    pair.dbs[0].psql("update t set w = 'y'");
+    pair.settle();
+    assert_eq!(pair.dbs.each_ref().map(|db| db.rows("t")), ["(1,a,y)", "(1,b,x)"]);
+    pair.appliances[0].run(&["set-aside", "retry"]).exits(0);
+    pair.settle();
+    assert_eq!(pair.rows("t"), "(1,a,y)");
+}
+
+#[test]
 fn schema_changes_go_over_once_and_an_undo_repairs_both() {
     let pair =
         Pair::new("create table t (id serial primary key, v text); insert into t (v) values ('a'), ('b')", [&[], &[]]);
