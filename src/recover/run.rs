@@ -8,6 +8,7 @@
 //! | no mark, and the job is one transaction | it failed and changed nothing; executing again starts a new job |
 //! | some marks or none, and the job is in batches | it goes on; what the marks name counts as already undone |
 //! | a gap since the job began | the job fails, saying that its outcome is unknown |
+//! | nothing new, as capture cannot go on | the job says why and waits; if it is cancelled, its outcome is unknown |
 
 use std::time::{Duration, Instant};
 
@@ -22,10 +23,14 @@ use super::listing::Listing;
 use super::report::Report;
 use super::{Recovery, enter};
 use crate::error::{Error, Kind, Result};
+use crate::journal::View;
 use crate::model::{Note, Xid, words};
+use crate::postgres::runtime;
 
 /// How often in a row the plan may be judged anew without a batch getting through.
 const REPLANS: u32 = 8;
+/// How long a cancelled job still tries to find out what it has committed.
+const LAST_TRY: Duration = Duration::from_secs(10);
 
 pub struct Run<'a> {
     recovery: &'a Recovery,
@@ -91,9 +96,11 @@ impl<'a> Run<'a> {
         let order = self.recovery.order(self.job.plan.as_deref().unwrap_or_default())?;
         let listing = self.recovery.jobs.shelf.file(&self.job.id, "conflicts")?;
         self.report.conflicts = Some(Listing::create(&listing, self.in_doubt)?);
-        let never = CancellationToken::new();
         self.phase("queued");
-        let _turn = enter(&self.recovery.runs, if self.in_doubt { &never } else { &self.cancel })?;
+        let _turn = match self.in_doubt {
+            true => self.despite_cancel(|run, give_up| enter(&run.recovery.runs, give_up))?,
+            false => enter(&self.recovery.runs, &self.cancel)?,
+        };
         let mut replans = 0;
         loop {
             if self.in_doubt && self.learn()? {
@@ -118,16 +125,46 @@ impl<'a> Run<'a> {
         }
     }
 
-    /// Waits for the source and for our old backend's end, reads the job's marks, and says whether it is complete.
-    fn learn(&mut self) -> Result<bool> {
+    /// Runs `work` under a token that follows the job's own only after a while.
+    fn despite_cancel<T>(&mut self, work: impl FnOnce(&mut Self, &CancellationToken) -> Result<T>) -> Result<T> {
+        let (cancel, give_up) = (self.cancel.clone(), CancellationToken::new());
+        let late = give_up.clone();
+        let timer = runtime().spawn(async move {
+            cancel.cancelled().await;
+            tokio::time::sleep(LAST_TRY).await;
+            late.cancel();
+        });
+        let done = work(self, &give_up);
+        timer.abort();
+        done.map_err(|error| {
+            Error::new(error.kind, "outcome_unknown", "the job was cancelled before it knew whether it had committed")
+                .detail(error.problem.detail)
+                .hint("once capture runs again, `walback log` shows it; the same undo repeats nothing that committed")
+        })
+    }
+
+    /// Waits for the source and for our old backend's end, and returns a journal that holds all that it committed.
+    fn await_journal(&mut self, give_up: &CancellationToken) -> Result<View> {
+        let mut obstacle = String::new();
         self.phase("finding out what committed");
-        let never = CancellationToken::new();
-        let view = loop {
-            match judge::connect(self.recovery, &never, true).and_then(|_lock| self.recovery.capture.sync(&never)) {
-                Ok(view) => break view,
-                Err(_) => std::thread::sleep(Duration::from_secs(1)),
+        while !give_up.is_cancelled() {
+            match judge::connect(self.recovery, give_up, true).and_then(|_lock| self.recovery.capture.sync(give_up)) {
+                Ok(view) => return Ok(view),
+                Err(error) if error.kind == Kind::Cancelled || error.summary() == obstacle => {}
+                Err(error) => {
+                    tracing::warn!("job {} cannot find out what it committed, and keeps trying: {error}", self.job.id);
+                    obstacle = error.summary();
+                    self.phase(&format!("waiting to find out what committed ({obstacle})"));
+                }
             }
-        };
+            std::thread::sleep(Duration::from_secs(1));
+        }
+        Err(Error::cancelled().detail(obstacle))
+    }
+
+    /// Reads the job's marks, and says whether it is complete.
+    fn learn(&mut self) -> Result<bool> {
+        let view = self.despite_cancel(Self::await_journal)?;
         let mut complete = false;
         (self.job.progress.batches, self.job.progress.rows_done) = (0, 0);
         for undo in &view.history().undos {

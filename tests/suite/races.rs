@@ -205,3 +205,28 @@ fn a_connection_lost_at_the_commit_is_settled_from_the_journal() {
         drop(rig.db.psql("select pg_terminate_backend(pid) from pg_stat_activity where wait_event = 'SyncRep'"))
     });
 }
+
+#[test]
+fn an_undo_that_cannot_learn_its_outcome_says_why_and_can_be_cancelled() {
+    let mut rig = Rig::new(TABLES);
+    let bad = rig.db.commit("update team set n = 77");
+    let gate = hold_commits(&rig.db);
+    let job = rig.walback.start_undo(&["--xid", &bad]);
+    rig.db.wait_until(AT_THE_GATE);
+    rig.walback.kill();
+    rig.db.wait_until(&format!("not exists ({AT_THE_GATE})"));
+    drop(gate);
+    let admin = Db::at(&rig.cluster, "postgres");
+    admin.psql("alter database live allow_connections false");
+    rig.walback.launch();
+    let shows_why = |job: &serde_json::Value| job["progress"]["phase"].to_string().contains("not currently accepting");
+    rig.walback.await_job_state(&job, shows_why);
+    rig.walback.run(&["job", "cancel", &job]).exits(0);
+    let told = rig.walback.await_job(&job).exits(1).json();
+    assert_eq!((&told["state"], &told["error"]["code"]), (&json!("cancelled"), &json!("outcome_unknown")));
+
+    admin.psql("alter database live allow_connections true");
+    rig.walback.await_ready();
+    rig.walback.run(&["plan", "execute", "p1", "--yes"]).exits(0);
+    assert_eq!(rig.db.rows("team"), "(1,w,0) (2,w,0)");
+}
