@@ -368,7 +368,8 @@ impl<'a> Builder<'a> {
                 Online::Brief(format!("{add} not valid")),
                 Online::Brief(format!("{table} validate constraint {bare}")),
             ],
-            "p" | "u" if !definition.contains("DEFERRABLE") => {
+            // A temporal key has an exclusion index, which only its constraint can make.
+            "p" | "u" if !definition.contains("DEFERRABLE") && !definition.contains(" WITHOUT OVERLAPS") => {
                 let (what, columns) = definition.split_at(definition.find('(').unwrap_or_default());
                 let nulls = if what.contains("NULLS NOT") { " nulls not distinct" } else { "" };
                 let index = format!("CREATE UNIQUE INDEX {bare} ON {} {columns}{nulls}", self.holder(line));
