@@ -9,8 +9,9 @@ test: prerequisites
 	@scripts/need chromedriver chromium chromium-driver fonts-dejavu-core
 	@scripts/need pgbouncer pgbouncer
 	@scripts/wal2json
+	@scripts/postgres 15 >/dev/null # the tests of upgrades open a cluster of that version
 	cargo test --locked --all-features --lib --config profile.dev.package.walback.opt-level=0
-	cargo test --locked --all-features --test suite -- $(SUITE)
+	bin=$${PG_BIN:-$$(scripts/postgres)} && PG_BIN=$$bin cargo test --locked --all-features --test suite --test scenarios -- $(SUITE)
 	cargo test --locked --all-features --doc
 
 test-containers: prerequisites

@@ -2,6 +2,16 @@
 
 x-postgres: &postgres
   image: ${WALBACK_POSTGRES_IMAGE:-postgres:17}
+  # A minor release that is too old for output_plugin_libraries would not start with it.
+  entrypoint:
+    - sh
+    - -ec
+    - |
+      if postgres --describe-config | grep -q ^output_plugin_libraries; then
+        set -- "$$@" -c output_plugin_libraries=pgoutput,test_decoding,wal2json
+      fi
+      exec docker-entrypoint.sh "$$@"
+    - sh
   command: [postgres, -c, wal_level=logical, -c, max_slot_wal_keep_size=10GB]
   environment:
     POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:-walback}
@@ -37,6 +47,7 @@ services:
       PGPASSWORD: ${POSTGRES_PASSWORD:-walback}
       WALBACK_NAMED_TARGET: recovery=host=target dbname=app user=postgres password='${POSTGRES_PASSWORD:-walback}'
       WALBACK_TOKEN: ${WALBACK_TOKEN:-}
+      WALBACK_PLUGIN:
     ports: ["127.0.0.1:${WALBACK_PORT:-7654}:7654"]
     volumes: ["journal:/var/lib/walback"]
     depends_on:

@@ -17,7 +17,9 @@ select json_build_object(
   'sender_timeout', (select setting::int from pg_settings where name = 'wal_sender_timeout'),
   'has_schema', to_regnamespace('walback') is not null
                 and not exists (select from pg_class where (relnamespace, relname) = (to_regnamespace('walback'), 'progress')),
-  'installed', exists (select from pg_proc where pronamespace = to_regnamespace('walback') and proname = 'version'),
+  'schema_version', (select coalesce(substring(prosrc from '\d{1,9}')::int, 0) from pg_proc
+                     where pronamespace = to_regnamespace('walback') and proname = 'version' limit 1),
+  'allowed_plugins', (select setting from pg_settings where name = 'output_plugin_libraries'),
   'owns_schema', exists (select from pg_namespace where nspname = 'walback' and pg_has_role(nspowner, 'usage')),
   'publishes_all', exists (select from pg_publication where pubname = 'walback_inserts' and puballtables),
   'publications', (select count(*) from pg_publication where pubname in ('walback_inserts', 'walback_changes')),

@@ -58,7 +58,7 @@ pub async fn conflicts(State(app): State<App>, Id(id): Id, query: Query) -> Resu
 pub async fn sql(State(app): State<App>, Id(id): Id) -> Result<Response> {
     let file = blocking(app, move |app, cancel| app.script(&id, cancel)).await?;
     let body = axum::body::Body::from_stream(tokio_util::io::ReaderStream::with_capacity(
-        tokio::fs::File::from_std(file),
+        tokio::fs::File::from_std(file.into()),
         1 << 16,
     ));
     Ok(([(header::CONTENT_TYPE, "application/sql")], body).into_response())

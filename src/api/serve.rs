@@ -12,7 +12,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::access::Guard;
 use crate::capture::{self, Capture, Server};
 use crate::error::{Error, Result};
-use crate::journal::{DataDir, Journal, write_atomically};
+use crate::files::write_atomically;
+use crate::journal::{DataDir, Journal};
 use crate::postgres::{Session, Settings, runtime};
 use crate::recover::{Limits, Recovery};
 
@@ -93,11 +94,14 @@ pub fn serve(service: Service, dir: &DataDir, door: Door) -> Result<()> {
         Error::failed("not_initialised", format!("{} holds no journal", dir.path().display()))
             .hint("run `walback init` with this --data-dir first, or add --init")
     })?;
-    let _lock = dir.lock()?;
+    let lock = dir.lock()?;
     // The journal is worth serving while the source is down, fenced or dropped, but a mistake in the settings should stop us now.
     for settings in [&settings].into_iter().chain(&apply_settings) {
         match Session::connect(settings).and_then(|session| Server::read(&session)) {
-            Ok(server) => server.require_owner_of(&identity, dir).and_then(|()| server.require_suitable()),
+            Ok(server) => server
+                .require_owner_of(&identity, dir)
+                .and(server.require_suitable())
+                .and(server.require_current_schema()),
             Err(error) if capture::is_gone(&error, settings, &identity) => Ok(()),
             Err(error) => Err(error),
         }
@@ -109,6 +113,7 @@ pub fn serve(service: Service, dir: &DataDir, door: Door) -> Result<()> {
             error
         })?;
     }
+    dir.upgrade(&lock)?;
     let Door { listener, tls, tokens: [token, read_token] } = door;
     let guard = Guard {
         token: token.map_or_else(|| stored_token(dir, TOKEN_FILE), Ok)?,
@@ -125,6 +130,7 @@ pub fn serve(service: Service, dir: &DataDir, door: Door) -> Result<()> {
     drop(_runtime);
     write_atomically(&dir.path().join(URL_FILE), format!("{url}\n").as_bytes())?;
 
+    let fault = crate::background::first_panic();
     let (journal, writer) = Journal::open(dir, identity)?;
     let (capture, thread) = Capture::start(settings, apply_settings, dir.clone(), journal, writer);
     capture.look_after(copy_rate, limits.retain.map(|retain| retain / 2));
@@ -139,10 +145,9 @@ pub fn serve(service: Service, dir: &DataDir, door: Door) -> Result<()> {
                 None => axum_server::from_tcp(listener)?.handle(handle.clone()).serve(service).await,
             }
         });
-        let mut capturing = tokio::task::spawn_blocking(move || thread.join());
         tokio::select! {
             served = &mut serving => return Ok(served?),
-            _ = &mut capturing => return Err(Error::failed("internal", "capture stopped on a fault in walback").hint("start `serve` again")),
+            error = fault => return Err(error),
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
         }
@@ -151,7 +156,7 @@ pub fn serve(service: Service, dir: &DataDir, door: Door) -> Result<()> {
         _ = tokio::time::timeout(FAREWELL, serving).await;
         // Jobs need no farewell: they are taken up at the next start, as after a crash.
         capture.stop();
-        _ = tokio::time::timeout(FAREWELL, capturing).await;
+        _ = tokio::time::timeout(FAREWELL, tokio::task::spawn_blocking(move || thread.join())).await;
         Ok(())
     })
 }
@@ -159,7 +164,7 @@ pub fn serve(service: Service, dir: &DataDir, door: Door) -> Result<()> {
 fn stored_token(dir: &DataDir, file: &str) -> Result<String> {
     let path = dir.path().join(file);
     if let Some(token) =
-        std::fs::read_to_string(&path).ok().map(|text| text.trim().to_owned()).filter(|token| !token.is_empty())
+        fs_err::read_to_string(&path).ok().map(|text| text.trim().to_owned()).filter(|token| !token.is_empty())
     {
         return Ok(token);
     }

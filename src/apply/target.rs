@@ -16,8 +16,7 @@ use crate::postgres::Session;
 
 /// Gives the session the functions that describe the source, so that both sides speak alike and nothing is installed.
 pub fn learn_to_describe(session: &Session) -> Result<()> {
-    let functions =
-        concat!(include_str!("../../migrations/001/tables.sql"), include_str!("../../migrations/001/objects.sql"));
+    let functions = concat!(include_str!("../../sql/schema/tables.sql"), include_str!("../../sql/schema/objects.sql"));
     session.run(&functions.replace("walback.", "pg_temp."))
 }
 

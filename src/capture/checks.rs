@@ -9,7 +9,9 @@ use crate::model::{Lsn, Oid, Scope, Xid, words};
 use crate::postgres::{Session, Settings};
 
 /// The version of the `walback` schema that this build installs.
-const SCHEMA_VERSION: i32 = 1;
+pub const SCHEMA_VERSION: u32 = 2;
+/// The newest major version of PostgreSQL that the tests run on.
+const NEWEST_TESTED: u32 = 18;
 
 #[derive(Deserialize)]
 pub struct Server {
@@ -32,7 +34,10 @@ pub struct Server {
     /// `wal_sender_timeout`, in milliseconds.
     pub sender_timeout: u32,
     has_schema: bool,
-    pub installed: bool,
+    /// Of the `walback` schema, if that is installed.
+    pub schema_version: Option<u32>,
+    /// `output_plugin_libraries`, if the server has that setting and the role may read it.
+    pub allowed_plugins: Option<String>,
     /// Whether the role has the rights of the one that installed it.
     pub owns_schema: bool,
     /// Otherwise the installing role could create neither a publication of all tables nor event triggers.
@@ -78,6 +83,14 @@ pub(super) fn switches(history: &str) -> Vec<(u32, Lsn)> {
     history.lines().filter_map(switch).collect()
 }
 
+fn untested(major: u32) -> Option<Error> {
+    (major > NEWEST_TESTED).then(|| {
+        Error::failed("server_untested", format!("PostgreSQL {major} is newer than this walback was tested with"))
+            .detail(format!("it was tested up to {NEWEST_TESTED}, and may not know what a later schema can hold"))
+            .hint("upgrade walback; until then, try your repairs on a copy with `walback rehearse`")
+    })
+}
+
 impl Server {
     pub fn read(session: &Session) -> Result<Self> {
         session.json(include_str!("../../sql/server_facts.sql"), &[])
@@ -111,28 +124,47 @@ impl Server {
         Ok(switches(&history))
     }
 
+    pub fn installed(&self) -> bool {
+        self.schema_version.is_some()
+    }
+
+    pub fn is_outdated(&self) -> bool {
+        self.schema_version.is_some_and(|version| version < SCHEMA_VERSION)
+    }
+
+    /// Only `init` and `uninstall` work with another version of the schema than this build's.
+    pub fn require_current_schema(&self) -> Result<()> {
+        self.require_known_schema()?;
+        let Some(version) = self.schema_version.filter(|_| self.is_outdated()) else { return Ok(()) };
+        Err(Error::failed("upgrade_needed", format!("an older walback protects {}", self.database))
+            .detail(format!("its schema is version {version}; this build needs {SCHEMA_VERSION}"))
+            .hint("run `walback init` with that database's --source and --data-dir, or add --init to `serve`; the slot keeps the changes meanwhile"))
+    }
+
+    fn require_known_schema(&self) -> Result<()> {
+        let Some(version) = self.schema_version.filter(|version| *version > SCHEMA_VERSION) else { return Ok(()) };
+        Err(Error::failed("unknown_format", format!("a newer walback protects {}", self.database))
+            .detail(format!("its schema is version {version}; this build knows {SCHEMA_VERSION}"))
+            .hint("upgrade walback"))
+    }
+
     pub fn has_publications(&self) -> bool {
         self.publications == 2
     }
 
     pub fn is_damaged(&self) -> bool {
-        self.installed && (!self.has_publications() || self.publishes_all && self.triggers < 4)
+        self.installed() && (!self.has_publications() || self.publishes_all && self.triggers < 4)
     }
 
     pub fn installation(&self, session: &Session) -> Result<Option<Installation>> {
-        if !self.installed {
+        if !self.installed() {
             return match self.has_schema {
                 true => Err(Error::failed("schema_taken", "the database has a schema named walback that is not ours")
                     .hint("rename or drop it")),
                 false => Ok(None),
             };
         }
-        let version: i32 = session.value("select walback.version()", &[])?;
-        if version > SCHEMA_VERSION {
-            return Err(Error::failed("unknown_format", "a newer walback protects this database")
-                .detail(format!("its schema is version {version}; this build knows {SCHEMA_VERSION}"))
-                .hint("upgrade walback"));
-        }
+        self.require_known_schema()?;
         session.json("select walback.settings()::text", &[]).map(Some)
     }
 
@@ -156,6 +188,10 @@ impl Server {
                 .hint(restart("max_wal_senders = 10")));
         }
         Ok(())
+    }
+
+    pub fn untested(&self) -> Option<Error> {
+        untested(self.version / 10_000)
     }
 
     pub fn require_free_slot(&self) -> Result<()> {
@@ -191,4 +227,12 @@ impl Server {
 pub fn is_gone(error: &Error, settings: &Settings, identity: &Identity) -> bool {
     error.kind == Kind::Unavailable
         || (error.is_state("3D000") || error.is_state("55000")) && settings.database == identity.database
+}
+
+#[test]
+fn a_major_version_past_those_tested_is_named() {
+    assert!(untested(14).is_none() && untested(NEWEST_TESTED).is_none());
+    assert!(untested(19).unwrap().summary().contains("PostgreSQL 19 is newer"));
+    let tested = format!("VERSIONS='14 {NEWEST_TESTED}'");
+    assert!(include_str!("../../.ci/run").contains(&tested), "CI must run the newest version that is called tested");
 }

@@ -2,10 +2,13 @@
 //!
 //! The schema and the slot come first and are taken back together if either fails. Tables follow one at a time,
 //! each whole or untouched, so whatever happens the database is either unchanged or protected as the report says.
+//!
+//! An upgrade changes the schema before the data directory, so that if it is refused the older walback still runs.
 
+use chrono::{DateTime, Utc};
 use serde::Serialize;
 
-use super::checks::{Installation, Server};
+use super::checks::{Installation, SCHEMA_VERSION, Server};
 use super::install::{self, Roles};
 use super::locking::{self, Action};
 use super::{Plugin, Unprotected, scope, slot};
@@ -40,6 +43,8 @@ pub struct InitReport {
     pub database: String,
     pub slot: String,
     pub plugin: Plugin,
+    /// When protection began, if that was at an earlier run.
+    pub since: Option<DateTime<Utc>>,
     /// Without them, schema changes cannot be undone or redone.
     pub event_triggers: bool,
     pub protected: Vec<String>,
@@ -51,6 +56,8 @@ pub struct InitReport {
     pub unprotected: Vec<Unprotected>,
     /// Whether each transaction is journaled with its author.
     pub attribution: bool,
+    /// What was made by an older walback and is brought up to date, in words.
+    pub upgraded: Vec<String>,
     /// Slots that will now be sent whole before images too.
     pub other_consumers: Vec<String>,
     pub warnings: Vec<String>,
@@ -76,6 +83,7 @@ fn intent(settings: &Settings, dir: &DataDir, options: &InitOptions) -> Result<I
     let earlier = server.installation(&session)?;
     let slot = slot::name(&server, identity.as_ref(), earlier.as_ref(), options)?;
     let plugin = slot::plugin(&server, &slot, earlier.as_ref(), options.plugin)?;
+    plugin.require_allowed(&server)?;
     (plugin == Plugin::Wal2json).then(|| super::plugin::upper_half(&session)).transpose()?;
     let (earlier, mut warnings) = (earlier.unwrap_or_default(), Vec::new());
     let attribution = options.attribution.unwrap_or(earlier.attribution);
@@ -100,6 +108,26 @@ fn require_replication(settings: &Settings, session: &Session, role: &str) -> Re
     })
 }
 
+fn upgrades(server: &Server, identity: Option<&Identity>) -> Vec<String> {
+    let versions = [
+        ("the walback schema from version", server.schema_version, SCHEMA_VERSION),
+        ("the data directory from format", identity.map(|identity| identity.format), Identity::FORMAT),
+    ];
+    let older = |(what, found, now): (&str, Option<u32>, u32)| {
+        found.filter(|found| *found < now).map(|found| format!("{what} {found} to {now}"))
+    };
+    versions.into_iter().filter_map(older).collect()
+}
+
+/// It would go on with a schema and files that it does not know. `held` is the data directory, if a process has that.
+fn require_older_serve_stopped(session: &Session, slot: &str, held: Option<&Identity>) -> Result<()> {
+    if held.is_none_or(|identity| identity.format == Identity::FORMAT) && slot::await_release(session, slot)? {
+        return Ok(());
+    }
+    Err(Error::failed("older_serve_running", "an older `walback serve` is running, so nothing was upgraded")
+        .hint("stop it, run this again, and start the new one; the slot keeps the changes meanwhile"))
+}
+
 pub fn init(settings: &Settings, dir: &DataDir, options: &InitOptions) -> Result<InitReport> {
     let Intent { session, server, identity, installation, mut warnings } = intent(settings, dir, options)?;
     let slot_is_sound = server.slot(&installation.slot).is_some_and(|slot| !slot.lost);
@@ -114,6 +142,11 @@ pub fn init(settings: &Settings, dir: &DataDir, options: &InitOptions) -> Result
         Err(error) if identity.is_some() && error.problem.code == "data_dir_in_use" => None,
         lock => lock?,
     };
+    let upgraded = upgrades(&server, identity.as_ref());
+    let since = identity.as_ref().map(|identity| identity.start_time);
+    if !upgraded.is_empty() && !options.dry_run {
+        require_older_serve_stopped(&session, &installation.slot, identity.as_ref().filter(|_| lock.is_none()))?;
+    }
 
     session.run("begin; set local lock_timeout = '5s'")?;
     install::run(
@@ -123,15 +156,18 @@ pub fn init(settings: &Settings, dir: &DataDir, options: &InitOptions) -> Result
         &Roles { source: &server.role, apply: options.apply_role.as_deref() },
     )?;
     if options.dry_run {
-        return report(&session, installation, warnings, None);
+        return report(&session, installation, (since, upgraded), warnings, None);
     }
     session.commit()?;
+    if let Some(lock) = &lock {
+        dir.upgrade(lock)?;
+    }
 
     let claimed =
         if slot_is_sound { Ok(()) } else { slot::create(&session, &server, &installation.slot, installation.plugin) }
             .and_then(|()| if identity.is_none() { claim(&session, dir, &installation.slot) } else { Ok(()) });
     if let Err(error) = claimed {
-        if !server.installed {
+        if !server.installed() {
             super::uninstall::remove_objects(&session, (!slot_is_sound).then_some(&installation.slot))?;
         }
         return Err(error);
@@ -172,7 +208,7 @@ pub fn init(settings: &Settings, dir: &DataDir, options: &InitOptions) -> Result
             options.copy_rate,
         )?);
     }
-    report(&session, installation, warnings, Some(&locked))
+    report(&session, installation, (since, upgraded), warnings, Some(&locked))
 }
 
 fn claim(session: &Session, dir: &DataDir, slot: &str) -> Result<()> {
@@ -196,6 +232,7 @@ fn claim(session: &Session, dir: &DataDir, slot: &str) -> Result<()> {
 fn report(
     session: &Session,
     Installation { slot, plugin, scope, attribution }: Installation,
+    (since, upgraded): (Option<DateTime<Utc>>, Vec<String>),
     mut warnings: Vec<String>,
     locked: Option<&[&TableDef]>,
 ) -> Result<InitReport> {
@@ -228,10 +265,12 @@ fn report(
     warnings.extend(
         super::Rights::read(session)?
             .shortfalls(&server)
+            .chain(server.untested())
             .map(|risk| format!("{}; {}", risk.summary(), risk.problem.hint)),
     );
     Ok(InitReport {
         plugin,
+        since,
         event_triggers: server.publishes_all,
         outcome: if unprotected.is_empty() { Outcome::Complete } else { Outcome::Partial },
         dry_run: locked.is_none(),
@@ -252,6 +291,7 @@ fn report(
         uncopied,
         unprotected,
         attribution,
+        upgraded,
         warnings,
     })
 }

@@ -1,18 +1,29 @@
-//! The SQL that installs the `walback` schema, which `init` runs or prints for an administrator.
+//! The SQL that installs and upgrades the `walback` schema, which `init` runs or prints for an administrator.
+//!
+//! `sql/schema` is one script that leads to [`SCHEMA_VERSION`] from nothing and from every earlier version, in one
+//! transaction. The application's event triggers run on meanwhile, and an error in one is a gap. So:
+//!
+//! - Functions are replaced, which holds up only a command that would come to depend on one. So those that a trigger
+//!   makes something depend on are made only if they are missing, as views and types are.
+//! - A trigger that is under way may call new functions from an old one. Keep the arguments and the meaning of those
+//!   that the last release calls.
 
-use super::checks::{Installation, Server};
+use super::checks::{Installation, SCHEMA_VERSION, Server};
 use crate::error::{Error, Result};
 use crate::model::name::{literal, quote};
 use crate::postgres::{PIN_SETTINGS, Session};
 
 const SCHEMA: &str = concat!(
-    include_str!("../../migrations/001/signing.sql"),
-    include_str!("../../migrations/001/tables.sql"),
-    include_str!("../../migrations/001/attribution.sql"),
-    include_str!("../../migrations/001/objects.sql"),
-    include_str!("../../migrations/001/triggers.sql"),
-    include_str!("../../migrations/001/rights.sql")
+    include_str!("../../sql/schema/signing.sql"),
+    include_str!("../../sql/schema/tables.sql"),
+    include_str!("../../sql/schema/attribution.sql"),
+    include_str!("../../sql/schema/objects.sql"),
+    include_str!("../../sql/schema/triggers.sql"),
+    include_str!("../../sql/schema/rights.sql")
 );
+
+/// Two that replaced the same function at once would fail. The bytes spell "wbinstal".
+const TURN: i64 = 0x77_62_69_6e_73_74_61_6c;
 
 const PROGRESS: &str = include_str!("../../sql/progress.sql");
 
@@ -24,6 +35,33 @@ pub const REQUIRE_SECRET: &str =
 pub struct Roles<'a> {
     pub source: &'a str,
     pub apply: Option<&'a str>,
+}
+
+/// Keeps the event triggers from reporting what follows.
+fn silence() -> String {
+    format!("{REQUIRE_SECRET}\ndo $$ begin perform walback.silence(); end $$;")
+}
+
+/// What brings the schema to today's version. It checks the version again, since a printed script may be run much later.
+fn definitions(server: &Server) -> String {
+    let guard = format!(
+        "do $$ begin
+  perform pg_advisory_xact_lock({TURN});
+  if to_regproc('walback.version') is not null then
+    if walback.version() > {SCHEMA_VERSION} then raise exception 'a newer walback protects this database'; end if;
+  end if;
+end $$;
+"
+    );
+    if server.schema_version == Some(SCHEMA_VERSION) {
+        return guard;
+    }
+    format!(
+        "{guard}set local client_min_messages = warning;
+{}
+{SCHEMA}",
+        if server.installed() { silence() } else { String::new() }
+    )
 }
 
 fn statements(server: &Server, installation: &Installation, roles: &Roles) -> Result<String> {
@@ -43,11 +81,12 @@ grant select on walback.secret, walback.units to {source};
         ));
     Ok(format!(
         "{}
-{REQUIRE_SECRET}
-do $$ begin perform walback.silence(), walback.adopt_identities(); end $$;
+{}
+do $$ begin perform walback.adopt_identities(); end $$;
 create or replace function walback.settings() returns jsonb language sql as {};
 {}{}{}",
-        if server.installed { "" } else { SCHEMA },
+        definitions(server),
+        silence(),
         literal(&body),
         include_str!("../../sql/attach.sql"),
         grants.unwrap_or_default(),
@@ -63,6 +102,9 @@ pub fn run(session: &Session, server: &Server, wanted: &Installation, roles: &Ro
             .hint("print the script with the same `walback init` and --sql, have an administrator run it, and run `init` again")
     };
     let done = match server.installation(session)? {
+        Some(_) if !server.owns_schema && server.is_outdated() => {
+            return Err(for_admin("another role installed walback, and its schema must be upgraded".into()));
+        }
         Some(found) if !server.owns_schema && found != *wanted => {
             return Err(for_admin(
                 "another role installed walback, with another choice of slot, plugin or tables".into(),
@@ -83,7 +125,7 @@ pub fn script(server: &Server, installation: &Installation, roles: &Roles) -> Re
         literal(&server.database)
     );
     Ok(format!(
-        "-- Installs walback's schema, publications and event triggers. Run it as a superuser, with psql.
+        "-- Installs or upgrades walback's schema, publications and event triggers. Run it as a superuser, with psql.
 -- It changes no table. Afterwards run the same `walback init` without --sql: that makes the slot and protects the tables.
 -- The role of --source also needs REPLICATION and the right to read them; docs/roles.md lists the rest.
 {PIN_SETTINGS}begin;

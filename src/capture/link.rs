@@ -12,6 +12,7 @@ use tokio_util::sync::CancellationToken;
 use super::assemble::SYNC_PREFIX;
 use super::checks::Server;
 use super::stream;
+use crate::background;
 use crate::decode::signed;
 use crate::error::{Error, Kind, Result};
 use crate::journal::{DataDir, Journal, View, Writer};
@@ -82,15 +83,15 @@ impl Capture {
             control,
         });
         let own = capture.clone();
-        (capture, std::thread::spawn(move || stream::run(&own, writer)))
+        (capture, background::spawn("capture", move || stream::run(&own, writer)))
     }
 
     /// Starts the threads that keep protection and the table copies up to date. The rate is in bytes a second.
     pub fn look_after(self: &Arc<Self>, copy_rate: u64, renew_after: Option<Duration>) {
         *self.copy_rate.lock().expect("the copier panicked") = copy_rate;
         let (keeper, copier) = (self.clone(), self.clone());
-        std::thread::spawn(move || super::keeper::run(&keeper));
-        std::thread::spawn(move || super::copier::run(&copier, renew_after));
+        background::spawn("the protection of new tables", move || super::keeper::run(&keeper));
+        background::spawn("the copying of tables", move || super::copier::run(&copier, renew_after));
     }
 
     pub fn applier(&self) -> &Settings {

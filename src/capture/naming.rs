@@ -4,12 +4,12 @@
 //! told it so far. The rows of CREATE TABLE AS come before their table's definition, and wait for it in a file.
 
 use std::collections::{BTreeSet, VecDeque};
-use std::fs::File;
 use std::io::{BufReader, BufWriter, Read, Seek, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use fs_err::File;
 use rustc_hash::FxHashMap;
 
 use crate::decode::Decoded;
@@ -183,7 +183,7 @@ impl<'a> Naming<'a> {
     fn hold(&mut self, row: &NamedRow) -> Result<()> {
         let (file, rows, names) = match &mut self.held {
             Some(held) => held,
-            none => none.insert((BufWriter::new(tempfile::tempfile_in(&self.scratch)?), 0, BTreeSet::new())),
+            none => none.insert((BufWriter::new(crate::files::nameless_in(&self.scratch)?), 0, BTreeSet::new())),
         };
         let stored = postcard::to_stdvec(row)?;
         file.write_all(&stored.len().to_le_bytes()).and_then(|()| file.write_all(&stored))?;

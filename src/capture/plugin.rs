@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
+use super::checks::Server;
 use super::link::Capture;
 use super::naming::{Naming, Origins};
 use crate::decode::{pgoutput, wal2json};
@@ -38,6 +39,37 @@ impl Plugin {
 
     pub fn named(name: &str) -> Option<Self> {
         [Self::Pgoutput, Self::Wal2json].into_iter().find(|plugin| plugin.name() == name)
+    }
+
+    /// Refuses one that `output_plugin_libraries` is seen to leave out.
+    pub fn require_allowed(self, server: &Server) -> Result<()> {
+        let Some(list) = &server.allowed_plugins else { return Ok(()) };
+        let mut names: Vec<_> = list.split(',').map(|name| name.trim().trim_matches('"')).collect();
+        if names.contains(&self.name()) {
+            return Ok(());
+        }
+        names.retain(|name| !name.is_empty());
+        names.push(self.name());
+        let wanted: Vec<_> = names.iter().map(|name| format!("'{}'", name.replace('\'', "''"))).collect();
+        let set = format!("ALTER SYSTEM SET output_plugin_libraries = {}; SELECT pg_reload_conf();", wanted.join(", "));
+        Err(self.not_allowed().detail(format!("it is '{list}'")).hint(format!("as a superuser, run {set}")))
+    }
+
+    fn not_allowed(self) -> Error {
+        Error::failed("plugin_missing", format!("the server's output_plugin_libraries does not list {}", self.name()))
+    }
+
+    /// Puts the server's refusal to load it in those words. A plain role cannot read the setting beforehand.
+    pub(super) fn explain(self, error: Error) -> Error {
+        if error.is_state("58P01") {
+            Error::failed("plugin_missing", format!("the server cannot load {}", self.name()))
+                .detail(error.problem.detail)
+                .hint("install it on the server, as with Debian's postgresql-NN-wal2json; or use --plugin pgoutput")
+        } else if error.is_state("42501") && error.problem.hint.contains("output_plugin_libraries") {
+            self.not_allowed().hint("have a superuser add it to that setting, and reload the server")
+        } else {
+            error
+        }
     }
 
     pub(super) fn reader<'a>(self, capture: &'a Capture, session: &Session, scope: &Scope) -> Result<Reader<'a>> {

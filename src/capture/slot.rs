@@ -81,21 +81,19 @@ pub fn create(session: &Session, server: &Server, name: &str, plugin: Plugin) ->
                 locking::blockers(session, None)?
             ))
             .hint("let that transaction end, or end it with pg_terminate_backend, and run `walback init` again")),
-        Err(error) if error.is_state("58P01") || error.is_state("42501") && plugin == Plugin::Wal2json => {
-            Err(Error::failed("plugin_missing", format!("the server cannot load {}", plugin.name()))
-                .detail(error.problem.detail)
-                .hint("install it on the server, as with Debian's postgresql-NN-wal2json, and allow it there; or use --plugin pgoutput"))
-        }
-        created => created.map(drop),
+        created => created.map(drop).map_err(|error| plugin.explain(error)),
     }
 }
 
 /// The server takes a moment to notice that capture has gone, and whatever runs next expects the slot to be free.
-pub fn await_release(session: &Session, name: &str) -> Result<()> {
+/// False if it stays in use.
+pub fn await_release(session: &Session, name: &str) -> Result<bool> {
     let started = Instant::now();
-    while started.elapsed() < RELEASE_WAIT && Server::read(session)?.slot(name).is_some_and(|slot| slot.user.is_some())
-    {
+    while Server::read(session)?.slot(name).is_some_and(|slot| slot.user.is_some()) {
+        if started.elapsed() > RELEASE_WAIT {
+            return Ok(false);
+        }
         session.pause(Duration::from_millis(5))?;
     }
-    Ok(())
+    Ok(true)
 }

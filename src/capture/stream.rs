@@ -125,6 +125,7 @@ fn attempt(capture: &Capture, writer: &mut Writer, undecodable: &mut bool) -> Re
     let server = Server::read(&session)?;
     server.require_owner_of(identity, &capture.dir)?;
     server.require_suitable()?;
+    server.require_current_schema()?;
     require_same_history(capture, &session, &server, synced.position())?;
     let reached = synced.position();
     let lost = |what: String| {
@@ -164,12 +165,16 @@ fn attempt(capture: &Capture, writer: &mut Writer, undecodable: &mut bool) -> Re
     let mut connection = runtime().block_on(Replication::connect(&capture.settings, &session))?;
     let plugin = slot.plugin.as_deref().and_then(Plugin::named);
     let plugin = plugin.ok_or_else(|| lost(format!("the slot {} has a plugin that walback cannot read", slot.name)))?;
+    plugin.require_allowed(&server)?;
     let reader = plugin.reader(capture, &session, &installation.scope)?;
     drop(session);
     let assembler =
         Assembler::new(reader, secret, installation.scope, capture.journal.view().catalog(), server.next_xid);
     let streamed = runtime().block_on(async {
-        plugin.start(&mut connection, &identity.slot, synced.position()).await?;
+        plugin
+            .start(&mut connection, &identity.slot, synced.position())
+            .await
+            .map_err(|error| plugin.explain(error))?;
         capture.set_state(State::Streaming);
         tracing::info!("streaming from slot {} at LSN {}", identity.slot, synced.position());
         Pump { capture, connection, assembler, writer, sent: Lsn(0), due: None }.run(silence_limit(&server)).await

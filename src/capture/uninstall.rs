@@ -21,7 +21,7 @@ pub struct UninstallReport {
 pub fn uninstall(settings: &Settings, dir: &DataDir) -> Result<UninstallReport> {
     let session = Session::connect(settings)?;
     let server = Server::read(&session)?;
-    if server.installed && !server.owns_schema {
+    if server.installed() && !server.owns_schema {
         return Err(Error::failed("missing_right", format!("the role {} did not install walback", server.role))
             .hint("connect as the role that owns the schema walback, or as a superuser"));
     }
@@ -63,7 +63,7 @@ pub fn uninstall(settings: &Settings, dir: &DataDir) -> Result<UninstallReport> 
 /// its own here was made on purpose, and stays.
 pub fn remove_inherited(session: &Session) -> Result<()> {
     let server = Server::read(session)?;
-    let Some(installation) = server.installed.then(|| server.installation(session)).transpose()?.flatten() else {
+    let Some(installation) = server.installed().then(|| server.installation(session)).transpose()?.flatten() else {
         return Ok(());
     };
     if server.own_slot(&installation.slot).is_some() { Ok(()) } else { remove_objects(session, None) }

@@ -63,7 +63,7 @@ impl Client {
             let text = given
                 .clone()
                 .filter(|text| !text.is_empty())
-                .or_else(|| std::fs::read_to_string(global.data_dir.join(file)).ok());
+                .or_else(|| fs_err::read_to_string(global.data_dir.join(file)).ok());
             text.map(|text| text.trim().to_owned())
         };
         let url = setting(&global.url, URL_FILE).unwrap_or_else(|| "http://127.0.0.1:7654".into());

@@ -1,12 +1,12 @@
 //! `export`: through `serve` if that is running, and otherwise from the data directory itself.
 
 use std::collections::BTreeSet;
-use std::fs::{self, OpenOptions};
 use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use clap::Args;
+use fs_err::os::unix::fs::OpenOptionsExt;
+use fs_err::{self as fs, OpenOptions};
 
 use super::args::{Global, Selecting};
 use super::client::{Client, Pairs};
@@ -69,7 +69,7 @@ impl Directory {
     }
 
     fn make(&self) -> Result<()> {
-        fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.path).map_err(|why| unwritable(&self.path, &why))
+        crate::files::create_private_dir(&self.path).map_err(|why| unwritable(&self.path, &why))
     }
 
     fn draft(&self, file: &str) -> PathBuf {

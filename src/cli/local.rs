@@ -147,10 +147,13 @@ pub fn serve(global: &Global, serving: &Serving) -> Result<Outcome> {
     let (settings, dir) = (Settings::resolve(&protection.source.source)?, DataDir::at(&global.data_dir));
     if serving.init {
         match protect(global, protection, false) {
-            Ok(report) => report
-                .unprotected
-                .iter()
-                .for_each(|table| tracing::warn!("{:?} is not protected: {}", table.table, table.reason)),
+            Ok(report) => {
+                report.upgraded.iter().for_each(|what| tracing::info!("upgraded {what}"));
+                report.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+                for table in &report.unprotected {
+                    tracing::warn!("{:?} is not protected: {}", table.table, table.reason);
+                }
+            }
             // A service is started with the same flags on the day that the source is gone, and the journal is needed most.
             Err(error) if dir.identity()?.is_some_and(|identity| capture::is_gone(&error, &settings, &identity)) => {
                 tracing::warn!("`init` is left out: {}", error.summary());

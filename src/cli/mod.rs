@@ -37,6 +37,8 @@ pub fn main() -> ExitCode {
     let filter = tracing_subscriber::EnvFilter::new(std::env::var("WALBACK_LOG").unwrap_or_else(|_| usual.into()));
     let colours = std::io::IsTerminal::is_terminal(&std::io::stderr());
     let log = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(std::io::stderr);
+    // It would report a closed standard error on standard error, which panics.
+    let log = log.log_internal_errors(false);
     match cli.global.log_format {
         LogFormat::Text => log.with_ansi(colours).init(),
         LogFormat::Json => log.json().flatten_event(true).init(),

@@ -64,7 +64,7 @@ impl Replaying {
 }
 
 pub fn read_map(path: &std::path::Path) -> Result<MapFile> {
-    MapFile::parse(&std::fs::read_to_string(path).map_err(|why| bad_map(format!("{}: {why}", path.display())))?)
+    MapFile::parse(&fs_err::read_to_string(path).map_err(|why| bad_map(format!("{}: {why}", path.display())))?)
 }
 
 /// Echoes the instant, unless it was typed that way.

@@ -1,8 +1,9 @@
 //! `rehearse`.
 
-use std::{ffi::OsString, fs::File, io::Write, path::PathBuf};
+use std::{ffi::OsString, io::Write, path::PathBuf};
 
 use clap::{Args, builder::TypedValueParser};
+use fs_err::File;
 
 use super::{args::Source, console::Console, render};
 use crate::error::{Error, Result};
@@ -65,7 +66,7 @@ pub fn run(console: Console, flags: Rehearse) -> Result<Outcome> {
     let unwritable =
         |why: std::io::Error| Error::usage("bad_file", "the file of --junit cannot be written").detail(why.to_string());
     let create =
-        |path: &PathBuf| path.parent().map_or(Ok(()), std::fs::create_dir_all).and_then(|()| File::create(path));
+        |path: &PathBuf| path.parent().map_or(Ok(()), fs_err::create_dir_all).and_then(|()| File::create(path));
     let file = junit.as_ref().map(create).transpose().map_err(unwritable)?;
     let undo = PlanRequest { on_conflict, delta, fill, max_lock_time, ..PlanRequest::default() };
     let (source, schemas, exclude) = (source.source, flags.schema, flags.exclude_table);

@@ -5,8 +5,9 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
-use std::{env, fs, net::TcpListener};
+use std::{env, net::TcpListener};
 
+use fs_err as fs;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, User, chown, geteuid};
 
@@ -49,8 +50,8 @@ pub fn find_binaries() -> Result<PathBuf> {
 }
 
 impl Cluster {
-    /// Creates it, with `settings` as further lines of postgresql.conf. Any local user can log in without a password.
-    pub fn create(settings: &str, detached: bool) -> Result<Self> {
+    /// One that has no files yet.
+    pub fn empty(bin: PathBuf, detached: bool) -> Result<Self> {
         let dir = tempfile::Builder::new().prefix("walback-").tempdir()?;
         let account = || ["postgres", "nobody"].into_iter().find_map(|name| User::from_name(name).ok().flatten());
         let owner = geteuid()
@@ -60,7 +61,12 @@ impl Cluster {
         if let Some(owner) = &owner {
             chown(dir.path(), Some(owner.uid), Some(owner.gid))?;
         }
-        let cluster = Self { bin: find_binaries()?, dir, port: 0, owner, process: None, detached };
+        Ok(Self { bin, dir, port: 0, owner, process: None, detached })
+    }
+
+    /// Creates it, with `settings` as further lines of postgresql.conf. Any local user can log in without a password.
+    pub fn create(bin: PathBuf, settings: &str, detached: bool) -> Result<Self> {
+        let cluster = Self::empty(bin, detached)?;
         let made = cluster
             .as_owner("initdb")
             .args(["-N", "-A", "trust", "-U", "postgres", "-E", "UTF8", "--locale=C"])
@@ -108,9 +114,9 @@ impl Cluster {
                 command.process_group(0);
             }
             let pid_file = self.data().join("postmaster.pid");
-            let process = self
-                .process
-                .insert(command.stderr(fs::OpenOptions::new().create(true).append(true).open(&log)?).spawn()?);
+            let process = self.process.insert(
+                command.stderr(fs::OpenOptions::new().create(true).append(true).open(&log)?.into_file()).spawn()?,
+            );
             let started = Instant::now();
             while process.try_wait()?.is_none() && started.elapsed() < Duration::from_secs(120) {
                 let state = fs::read_to_string(&pid_file).unwrap_or_default();

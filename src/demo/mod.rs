@@ -6,10 +6,11 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::Relaxed};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{fs, thread};
 
 use cluster::Cluster;
+use fs_err as fs;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde::Serialize;
@@ -147,7 +148,7 @@ pub fn run(keep: bool, tell: &dyn Fn(&str)) -> Result<Report> {
     let _interrupts =
         runtime().block_on(async { tokio::signal::unix::signal(tokio::signal::unix::SignalKind::interrupt()) })?;
     let no_server = |why: std::io::Error| failed("the demo cannot start its server").detail(why.to_string());
-    let mut cluster = Cluster::create("", keep).map_err(no_server)?;
+    let mut cluster = cluster::find_binaries().and_then(|bin| Cluster::create(bin, "", keep)).map_err(no_server)?;
     cluster.start().map_err(no_server)?;
     fs::write(cluster.dir.path().join(MARKER), "")?;
     tell(&format!("# A throwaway PostgreSQL from {} is running on port {}.", cluster.bin.display(), cluster.port));
@@ -167,7 +168,7 @@ pub fn run(keep: bool, tell: &dyn Fn(&str)) -> Result<Report> {
     serve
         .env("PG_BIN", &cluster.bin)
         .stdout(Stdio::null())
-        .stderr(fs::File::create(cluster.dir.path().join("serve.log"))?);
+        .stderr(fs::File::create(cluster.dir.path().join("serve.log"))?.into_file());
     let serve = Serve(if keep { serve.process_group(0) } else { &mut serve }.spawn()?);
     wait_until("`serve` to listen", || story.data_dir.join(crate::api::URL_FILE).exists())?;
 

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::Status;
-use crate::capture::{Rights, Server};
+use crate::capture::{Plugin, Rights, Server};
 use crate::error::{Error, Problem};
 use crate::model::{Outcome, time, words};
 
@@ -44,6 +44,8 @@ impl Diagnosis {
     /// What the source alone can tell of the installation and of the slot with this name.
     pub fn source(&mut self, server: &Server, rights: &Rights, slot: &str) {
         rights.shortfalls(server).for_each(|risk| self.warn(risk));
+        server.untested().into_iter().for_each(|risk| self.warn(risk));
+        server.require_current_schema().unwrap_or_else(|error| self.fail(error));
         if server.is_damaged() {
             self.fail(
                 Error::failed(
@@ -55,6 +57,9 @@ impl Diagnosis {
             );
         }
         let Some(slot) = server.slot(slot).filter(|slot| !slot.lost) else { return };
+        if let Some(plugin) = slot.plugin.as_deref().and_then(Plugin::named) {
+            plugin.require_allowed(server).unwrap_or_else(|error| self.fail(error));
+        }
         let kept = server.kept_bytes(slot).unwrap_or_default();
         let remedy = "start `serve` or let it catch up, and end any transaction that has long been open";
         match server.slot_limit.zip(slot.safe_bytes) {

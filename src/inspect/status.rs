@@ -93,6 +93,8 @@ pub fn status(recovery: &Recovery, cancel: Option<&CancellationToken>) -> Status
     let (retention, failures, risks) = recovery.retained();
     problems.extend(failures);
     risks.into_iter().for_each(|risk| found.warn(risk));
+    // What has halted capture may show in the source too.
+    problems.retain(|error| !found.problems.contains(&error.problem));
     let tables = || view.catalog().current().filter(|table| !table.partitioned);
 
     let scope = server.as_ref().and_then(|_| capture.scope().ok());

@@ -1,10 +1,10 @@
 //! The lasting record of who took data out or asked for a change: a line of JSON each, only ever appended.
 
-use std::fs::OpenOptions;
 use std::io::Write;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::sync::Mutex;
 
+use fs_err::OpenOptions;
+use fs_err::os::unix::fs::{FileExt, OpenOptionsExt};
 use serde_json::json;
 
 use super::DataDir;

@@ -4,13 +4,13 @@
 //! only once it is whole and on disk.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, RwLock};
 
 use chrono::{DateTime, Utc};
+use fs_err::{self as fs, File};
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
@@ -183,10 +183,9 @@ impl CopyWriter<'_> {
     pub fn finish(self) -> Result<()> {
         let Self { store, copy, packer, .. } = self;
         let file = packer.finish()?;
-        file.as_file().sync_all()?;
         let path = store.dir.join(format!("{}-{:016X}.copy", copy.table.oid, copy.lsn.0));
-        let bytes = file.persist(&path).map_err(|failed| failed.error)?.metadata()?.len();
-        File::open(&store.dir)?.sync_all()?;
+        let bytes = fs::metadata(file.path())?.len();
+        crate::files::persist(file, &path)?;
         store.add(TableCopy { path, bytes, ..copy });
         Ok(())
     }

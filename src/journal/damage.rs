@@ -3,20 +3,21 @@
 //! A reader that meets damage fails, and quarantines the span. Views from then on skip it and have the gap instead;
 //! older ones keep failing, so none sees a hole without its gap.
 
-use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use fs_err::os::unix::fs::FileExt;
+use fs_err::{self as fs, File};
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 use utoipa::ToSchema;
 
 use super::frame::{Frame, is_damage};
-use super::{Journal, Span, View, Window, horizon, segment, write_atomically};
+use super::{Journal, Span, View, Window, horizon, segment};
 use crate::error::{Error, Result};
+use crate::files::write_atomically;
 use crate::model::{Gap, Lsn, Outcome};
 
 /// A span as far as it went when it was found damaged.

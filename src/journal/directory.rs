@@ -1,17 +1,19 @@
 //! The data directory: whose it is, and who may use it now.
 
-use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
+use std::fs::TryLockError;
 use std::io::{ErrorKind, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use chrono::{DateTime, Utc};
+use fs_err::os::unix::fs::OpenOptionsExt;
+use fs_err::{self as fs, File, OpenOptions};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
+use crate::files::{create_private_dir, write_atomically};
 use crate::model::{Lsn, Oid};
 
-const IDENTITY: &str = "identity.json";
+pub(super) const IDENTITY: &str = "identity.json";
 const TIMELINE: &str = "timeline";
 
 /// The database that a data directory belongs to.
@@ -33,7 +35,7 @@ pub struct Identity {
 }
 
 impl Identity {
-    pub const FORMAT: u32 = 1;
+    pub const FORMAT: u32 = super::upgrade::STEPS.len() as u32 + 1;
 }
 
 #[derive(Clone)]
@@ -51,7 +53,7 @@ impl DataDir {
     /// Makes it if need be, private to its owner.
     pub fn subdirectory(&self, name: &str) -> Result<PathBuf> {
         let path = self.0.join(name);
-        DirBuilder::new().recursive(true).mode(0o700).create(&path).map_err(|why| self.unusable(&why))?;
+        create_private_dir(&path).map_err(|why| self.unusable(&why))?;
         File::open(&self.0)?.sync_all()?;
         Ok(path)
     }
@@ -59,7 +61,7 @@ impl DataDir {
     /// Excludes every other process until the returned file is closed, which a crash does too.
     pub fn lock(&self) -> Result<File> {
         let path = self.0.join("lock");
-        let made = DirBuilder::new().recursive(true).mode(0o700).create(&self.0);
+        let made = create_private_dir(&self.0);
         let open = || OpenOptions::new().create(true).truncate(false).write(true).mode(0o600).open(&path);
         let mut file = made.and_then(|()| open()).map_err(|why| self.unusable(&why))?;
         match file.try_lock() {
@@ -91,7 +93,7 @@ impl DataDir {
             read => read.map_err(|why| self.unusable(&why))?,
         };
         let fields: serde_json::Value = serde_json::from_slice(&text).map_err(|why| self.unusable(&why))?;
-        if fields["format"] != Identity::FORMAT {
+        if fields["format"].as_u64().is_some_and(|format| format > Identity::FORMAT.into()) {
             return Err(Error::failed(
                 "unknown_format",
                 format!("{} was written by a newer walback", self.0.display()),
@@ -99,7 +101,7 @@ impl DataDir {
             .detail(format!("its format is {}; this build reads {}", fields["format"], Identity::FORMAT))
             .hint("upgrade walback"));
         }
-        Ok(Some(serde_json::from_value(fields)?))
+        serde_json::from_value(fields).map(Some).map_err(|why| self.unusable(&why))
     }
 
     pub fn require_identity(&self) -> Result<Identity> {
@@ -127,6 +129,7 @@ impl DataDir {
     }
 
     pub fn claim(&self, identity: &Identity) -> Result<()> {
+        keep_out_of_git(&self.0)?;
         write_atomically(&self.0.join(IDENTITY), &serde_json::to_vec_pretty(identity)?)
     }
 
@@ -137,12 +140,8 @@ impl DataDir {
     }
 }
 
-/// After a crash the file has its old contents or its new ones. Its mode is 0600.
-pub fn write_atomically(path: &Path, contents: &[u8]) -> Result<()> {
-    let parent = path.parent().unwrap_or(Path::new("."));
-    let mut file = tempfile::NamedTempFile::new_in(parent)?;
-    file.write_all(contents)?;
-    file.as_file().sync_all()?;
-    file.persist(path).map_err(|failed| failed.error)?;
-    Ok(File::open(parent)?.sync_all()?)
+/// The default place is in the current directory, which is often a checkout.
+pub(super) fn keep_out_of_git(dir: &Path) -> Result<()> {
+    let file = dir.join(".gitignore");
+    if file.exists() { Ok(()) } else { write_atomically(&file, b"*\n") }
 }

@@ -122,7 +122,7 @@ impl Journal {
     pub(super) fn delete_discarded(self: &Arc<Self>) -> Result<()> {
         let view = self.view();
         for number in segment::numbers(&self.segments)?.into_iter().filter(|number| *number < view.horizon().segment) {
-            std::fs::remove_file(segment::path(&self.segments, number))?;
+            fs_err::remove_file(segment::path(&self.segments, number))?;
             // An open descriptor would keep its blocks.
             *self.recent_file.lock().expect("a reader panicked") = None;
             *self.tail.lock().expect("a reader panicked") = Default::default();

@@ -1,10 +1,10 @@
 //! The checksummed, compressed blocks that a segment is made of.
 
 use std::cell::RefCell;
-use std::fs::File;
-use std::os::unix::fs::FileExt;
 
 use bytes::{Buf, BufMut, Bytes};
+use fs_err::File;
+use fs_err::os::unix::fs::FileExt;
 
 use crate::error::{Error, Result};
 

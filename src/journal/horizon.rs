@@ -3,16 +3,17 @@
 //! Always: a table copy is used only if it holds every discarded write to its table.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use chrono::{DateTime, TimeDelta, Utc};
+use fs_err::File;
 use serde::{Deserialize, Serialize};
 
 use super::frame::{self, Frame, Kind};
-use super::{TableCopy, Window, write_atomically};
+use super::{TableCopy, Window};
 use crate::error::{Error, Result};
+use crate::files::write_atomically;
 use crate::model::{EventId, Gap, Lsn, Oid, Transaction, Xid, time};
 
 #[derive(Clone, Default, Serialize, Deserialize)]

@@ -3,10 +3,10 @@
 //! sled's `flush` does not fsync, so the index is never trusted across a restart: it is rebuilt from the segments.
 
 use std::ops::{Range, RangeInclusive};
-use std::os::unix::fs::DirBuilderExt;
-use std::{collections::BTreeSet, fs, path::Path};
+use std::{collections::BTreeSet, path::Path};
 
 use chrono::{DateTime, Utc};
+use fs_err as fs;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
@@ -154,7 +154,7 @@ impl Index {
     /// Without a path it is temporary.
     pub fn create(path: Option<&Path>) -> Result<Self> {
         path.filter(|path| path.exists()).map(fs::remove_dir_all).transpose()?;
-        path.map(|path| fs::DirBuilder::new().mode(0o700).create(path)).transpose()?;
+        path.map(crate::files::create_private_dir).transpose()?;
         let config = path.map_or_else(|| sled::Config::new().temporary(true), |path| sled::Config::new().path(path));
         // Without a timer it writes only while the writer does, which has made sure of room.
         let db = config.cache_capacity(8 << 20).flush_every_ms(None).open()?;
@@ -198,7 +198,8 @@ impl Index {
         Ok(())
     }
 
-    /// The spans that end at or before event `end`, from the first that can hold something in the window.
+    /// The spans that end at or before event `end`, from the first that can hold something in the window to
+    /// the one that holds its last event.
     pub fn spans(
         &self,
         window: &Window,
@@ -218,7 +219,27 @@ impl Index {
             }
             first = first.max(earliest);
         }
+        let last = self.queue.range(window.events.end.saturating_sub(1).to_be_bytes()..).keys().next().transpose()?;
+        let end = end.min(id(last).saturating_add(1));
         let entries = self.queue.range(first.min(end).to_be_bytes()..end.to_be_bytes()).values();
         Ok(entries.map(|entry| Ok(postcard::from_bytes(&entry?)?)))
+    }
+}
+
+#[test]
+fn a_search_reads_no_span_past_its_window() {
+    let index = Index::create(None).unwrap();
+    for first in (0..100).step_by(10) {
+        let (tables, activity) = Default::default();
+        let (lsns, micros, xids) = (Lsn(first)..=Lsn(first), 0..=0, Xid(first)..=Xid(first));
+        let events = first..first + 10;
+        let span = Span { segment: 1, bytes: 0..0, events, transactions: 1, lsns, micros, xids, tables, activity };
+        index.insert(&span).unwrap();
+    }
+    let cases: [(Range<EventId>, &[EventId]); 4] =
+        [(15..30, &[10, 20]), (15..31, &[10, 20, 30]), (0..1, &[0]), (75..EventId::MAX, &[70, 80])];
+    for (events, wanted) in cases {
+        let spans = index.spans(&Window { events, ..Window::default() }, 90).unwrap();
+        assert_eq!(spans.map(|span| span.unwrap().events.start).collect::<Vec<_>>(), wanted);
     }
 }

@@ -17,17 +17,19 @@ mod index;
 mod reader;
 mod rows;
 mod segment;
+mod upgrade;
 mod writer;
 
-use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, RwLock};
 
+use fs_err::File;
+
 pub use audit::audit;
 pub use copies::{Base, CopyStore, TableCopy};
 pub use damage::Verification;
-pub use directory::{DataDir, Identity, write_atomically};
+pub use directory::{DataDir, Identity};
 pub use discard::Needed;
 #[cfg(any(test, fuzzing))]
 pub use fuzz::read_blocks;

@@ -1,12 +1,12 @@
 //! Reads transactions and their rows from a fixed view of the journal.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock, Weak};
 
 use bytes::Bytes;
 use chrono::{DateTime, Utc};
+use fs_err::File;
 
 use super::damage::Quarantine;
 use super::frame::{Frame, Kind, damaged};

@@ -10,12 +10,12 @@
 //! | inside a group, or after a damaged block | the rest is dropped; the slot sends it again, or capture finds a gap |
 //! | before its Start block is whole | it holds nothing |
 
-use std::fs::{self, File};
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
+use fs_err::os::unix::fs::FileExt;
+use fs_err::{self as fs, File};
 use serde::{Deserialize, Serialize};
 
 use super::frame::{self, Frame, Kind, sound};

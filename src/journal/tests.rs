@@ -155,7 +155,7 @@ fn a_missing_segment_is_a_gap() {
 fn a_header_that_claims_too_much_is_damage() {
     let mut header = [&[2][..], &(1_u64 << 60).to_le_bytes(), &u64::MAX.to_le_bytes(), &[0; 4]].concat();
     header.extend(crc32fast::hash(&header).to_le_bytes());
-    let mut file = tempfile::tempfile().unwrap();
+    let mut file = crate::files::nameless_in(std::env::temp_dir()).unwrap();
     std::io::Write::write_all(&mut file, &header).unwrap();
     assert!(frame::is_damage(&frame::Frame::at(&file, 0).unwrap().body(&file).unwrap_err()));
 }

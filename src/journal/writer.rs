@@ -3,12 +3,12 @@
 //! Small transactions gather in memory and are written as one group. A large one is written as it arrives, alone
 //! in its group, and becomes visible at its commit. A transaction never spans segments.
 
-use std::fs::{File, OpenOptions};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::sync::atomic::Ordering::Relaxed;
 use std::{mem, sync::Arc};
 
 use chrono::{DateTime, Utc};
+use fs_err::os::unix::fs::{FileExt, OpenOptionsExt};
+use fs_err::{File, OpenOptions};
 use rustc_hash::FxHashMap;
 
 use super::frame::{self, Kind};

@@ -2,7 +2,9 @@
 //!
 //! The files have no name, so a crash leaves nothing behind. A small plan never creates one.
 
-use std::{fs::File, io::Result, os::unix::fs::FileExt, path::PathBuf};
+use std::{io::Result, path::PathBuf};
+
+use fs_err::{File, os::unix::fs::FileExt};
 
 const PAGE: usize = 4096;
 
@@ -37,7 +39,7 @@ impl Spill {
         if page.number != number {
             let file = match &mut self.file {
                 Some(file) => file,
-                none => none.insert(tempfile::tempfile_in(&self.dir)?),
+                none => none.insert(crate::files::nameless_in(&self.dir)?),
             };
             if page.dirty {
                 file.write_all_at(&page.bytes[..], page.number * PAGE as u64)?;

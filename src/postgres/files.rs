@@ -1,6 +1,8 @@
 //! libpq's password file and service file.
 
-use std::{fs, os::unix::fs::PermissionsExt, path::Path};
+use std::{os::unix::fs::PermissionsExt, path::Path};
+
+use fs_err as fs;
 
 /// The password of the first line that matches host, port, database and user.
 pub fn password(file: &Path, wanted: [&str; 4]) -> Option<String> {

@@ -1,9 +1,10 @@
 //! Long lists on disk, read a page at a time: length-prefixed zstd frames of JSON lines.
 
-use std::fs::{File, OpenOptions};
 use std::io::{ErrorKind, Read, Seek, SeekFrom, Write};
-use std::{os::unix::fs::OpenOptionsExt, path::Path};
+use std::path::Path;
 
+use fs_err::os::unix::fs::OpenOptionsExt;
+use fs_err::{File, OpenOptions};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use utoipa::ToSchema;
 

@@ -96,7 +96,7 @@ impl Recovery {
         recovery.resume_followers();
         limits.inspect(|_| recovery.start_retention());
         let own = recovery.clone();
-        std::thread::spawn(move || own.keep_house());
+        crate::background::spawn("the reading of sequences", move || own.keep_house());
         Ok(recovery)
     }
 

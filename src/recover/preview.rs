@@ -1,11 +1,11 @@
 //! Makes, stores and reads plans.
 
-use std::fs::File;
 use std::io::{BufWriter, Seek};
 use std::sync::Arc;
 use std::time::Duration;
 
 use chrono::Utc;
+use fs_err::File;
 use tokio_util::sync::CancellationToken;
 
 use super::documents::*;
@@ -298,7 +298,7 @@ impl Recovery {
             return Err(Error::of(Kind::Refused, problem));
         }
         let mark = undo.mark(None, rows, true)?;
-        let mut out = BufWriter::new(tempfile::tempfile_in(&self.scratch)?);
+        let mut out = BufWriter::new(crate::files::nameless_in(&self.scratch)?);
         let mut locks: Vec<_> = undo.locks.iter().filter_map(|(table, lock)| undo.lock_sql(*table, lock)).collect();
         // No staged row shows a write to a value that the journal lacks, or to something that is dropped.
         for table in undo.locks.iter().filter_map(|(table, _)| undo.view.catalog().now(*table)) {

@@ -1,13 +1,14 @@
 //! A directory of numbered JSON documents, each with some files beside it.
 
+use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::{fs, io::ErrorKind};
 
+use fs_err as fs;
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::error::{Error, Kind, Result};
-use crate::journal::write_atomically;
+use crate::files::write_atomically;
 
 pub struct Shelf {
     dir: PathBuf,

@@ -54,6 +54,9 @@ fn compose_gives_a_protected_source_and_a_target() {
     assert_eq!(inside(&["id", "-u"]).trim(), "7654");
 
     let (source, target) = (database("source"), database("target"));
+    let without_wal2json =
+        "select count(*) from pg_settings where name = 'output_plugin_libraries' and setting !~ 'wal2json'";
+    assert_eq!(source.psql(without_wal2json), "0");
     source.psql("create table customer (id int primary key, email text); insert into customer values (1, 'a')");
     inside(&["walback", "point", "create", "before"]);
     let bad = source.commit("alter table customer drop email");

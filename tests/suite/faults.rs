@@ -8,7 +8,7 @@ use nix::sys::signal::Signal;
 use serde_json::json;
 
 use crate::link::Link;
-use crate::support::{Cluster, Db, Ran, Rig, Walback, big_table, server, wait_for};
+use crate::support::{Db, Ran, Rig, Walback, big_table, server, wait_for};
 
 const TABLE: &str = "create table t (id int primary key, v text); insert into t values (1, 'a')";
 
@@ -192,7 +192,7 @@ fn a_connection_that_stalls_in_silence_is_replaced() {
 #[test]
 fn a_failover_keeps_the_journal_unless_the_standby_was_behind() {
     for is_behind in [false, true] {
-        let (mut primary, mut standby) = (server("hot_standby_feedback = on"), Cluster::create("", false).unwrap());
+        let (mut primary, mut standby) = (server("hot_standby_feedback = on"), crate::support::unstarted_server());
         let old = Db::create(&primary, "live", TABLE);
         let (mut walback, keeps_slot) = (Walback::protect(&old), old.version() >= 17);
         fs::remove_dir_all(standby.data()).unwrap();
@@ -246,4 +246,29 @@ fn a_failover_keeps_the_journal_unless_the_standby_was_behind() {
             assert_carries_on(&Rig { walback, db: new, cluster: standby }, &bad);
         }
     }
+}
+
+#[test]
+fn a_panic_in_a_background_thread_ends_serve() {
+    let mut rig = Rig::new("create table t (id int); insert into t values (1)");
+    // The copier expects a definition, and the rewrite makes it ask for one.
+    rig.db.psql(
+        "alter function walback.describe rename to original;
+         create function walback.describe(rels oid[]) returns jsonb language sql
+           as $$ select walback.original(rels) where current_setting('application_name') <> 'walback' $$;
+         alter table t add luck float default random()",
+    );
+    rig.walback.await_exit().exits(1).says(&["the copying of tables stopped on a fault"]);
+}
+
+#[test]
+fn a_file_that_cannot_be_used_is_named() {
+    let mut rig = Rig::new("");
+    let audit = rig.walback.data().join("audit.jsonl");
+    std::fs::create_dir(&audit).unwrap();
+    rig.walback.run(&["point", "create", "first"]).exits(1).says(&[audit.to_str().unwrap()]);
+    rig.walback.kill();
+    let segment = rig.walback.data().join("segments/0000000009.seg");
+    std::fs::create_dir(&segment).unwrap();
+    rig.walback.run(&["serve"]).exits(1).says(&[segment.to_str().unwrap()]);
 }

@@ -3,12 +3,12 @@
 //! `KEEP=format-N` stores the directory that today's build makes under that name. A released one is never replaced.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 
 use serde_json::{Map, Value};
 
-use crate::support::{Db, Ran, Rig, Walback, wait_for};
+use crate::support::{Db, Ran, Rig, Walback, kept, wait_for};
 
 const ROUTES: [&str; 9] = [
     "/v1/transactions",
@@ -22,10 +22,6 @@ const ROUTES: [&str; 9] = [
     "/v1/followers",
 ];
 
-fn kept() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/kept")
-}
-
 fn copy(from: &Path, to: &Path) {
     Ran::of(Command::new("cp").arg("-R").arg(from).arg(to)).exits(0);
 }
@@ -35,6 +31,7 @@ fn answers(data: &Path) -> Map<String, Value> {
     let nowhere = tempfile::tempdir().unwrap();
     let mut walback = Walback::new(&format!("host={} dbname=live", nowhere.path().display()));
     copy(data, &walback.data());
+    walback.env.push(("WALBACK_RETAIN", "forever".into()));
     walback.run(&["verify"]).exits(0).says(&["2 segments and 1 table copy"]);
     walback.launch();
     let mut answers: Map<_, _> =
@@ -62,9 +59,7 @@ fn assert_within(old: &Value, new: &Value, place: &str) {
 
 #[test]
 fn every_kept_data_directory_opens_whole() {
-    let dirs: Vec<_> = fs::read_dir(kept()).unwrap().map(|entry| entry.unwrap().path()).collect();
-    assert!(!dirs.is_empty());
-    for dir in dirs {
+    for dir in kept::all("format-") {
         let stored: Value = serde_json::from_slice(&fs::read(dir.join("answers.json")).unwrap()).unwrap();
         assert_within(&stored, &answers(&dir.join("data")).into(), &dir.display().to_string());
     }
@@ -101,8 +96,7 @@ fn todays_data_directory_opens_without_its_source() {
     let answers = answers(&walback.data());
     assert!(ROUTES.iter().all(|route| answers[*route][0].is_object()), "{answers:#?}");
     assert!(answers["table"].as_str().unwrap().contains("3,süß,,\"a\nb\""), "{}", answers["table"]);
-    if let Ok(name) = std::env::var("KEEP") {
-        let dir = kept().join(name);
+    if let Some(dir) = kept::wanted("format-") {
         fs::create_dir(&dir).unwrap();
         copy(&walback.data(), &dir.join("data"));
         fs::write(dir.join("answers.json"), format!("{:#}\n", Value::from(answers))).unwrap();

@@ -6,7 +6,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::{Value, json};
 
-use crate::scenarios::check_all;
+use crate::support::scenario::check_all;
 use crate::support::{Cluster, Db, Process, Ran, Walback, assert_same, server};
 
 const SHOP: &str = "create type mood as enum ('glad', 'sad');
@@ -282,20 +282,15 @@ fn it_refuses_a_protected_database_and_cleans_up_when_interrupted() {
 /// The fingerprint must find no fault with an undo that the scenarios know to be exact.
 #[test]
 fn the_fingerprint_agrees_with_the_scenarios() {
-    check_all(
-        |name| name.starts_with("ddl_drop"),
-        |cluster, head, sections| {
-            if ["undo", "refused", "partial"].iter().any(|key| head.contains_key(key))
-                || sections.contains_key("before")
-            {
-                return;
-            }
-            let stage = Stage::at(Db::create(cluster, "live", sections["setup"]));
-            let traffic = ["--traffic", &sql(sections.get("later").unwrap_or(&""))];
-            let ran = Ran::of(&mut stage.command(&traffic, sections["bad"]));
-            if !ran.stderr.contains("the traffic changed more than rows") {
-                ran.exits(0);
-            }
-        },
-    );
+    check_all("ddl_drop", |cluster, head, sections| {
+        if ["undo", "refused", "partial"].iter().any(|key| head.contains_key(key)) || sections.contains_key("before") {
+            return;
+        }
+        let stage = Stage::at(Db::create(cluster, "live", sections["setup"]));
+        let traffic = ["--traffic", &sql(sections.get("later").unwrap_or(&""))];
+        let ran = Ran::of(&mut stage.command(&traffic, sections["bad"]));
+        if !ran.stderr.contains("the traffic changed more than rows") {
+            ran.exits(0);
+        }
+    });
 }

@@ -210,3 +210,22 @@ fn half_a_migration_is_refused_and_a_damaged_horizon_is_a_gap() {
     rig.walback.undo(&["--xid", &rig.db.commit("delete from t")]).exits(0);
     assert_eq!((rig.db.rows("t"), rig.walback.get("/v1/status")["gaps"][0].is_object()), ("(1,a,,)".into(), true));
 }
+
+#[test]
+fn one_limit_that_recovers_does_not_hide_the_failure_of_the_other() {
+    let Rig { walback, db, cluster: _cluster } =
+        Rig::with(TABLES, &[("WALBACK_RETAIN", "25s"), ("WALBACK_MAX_DISK", "1MB")]);
+    let reports = |words: &str| walback.get("/v1/status")["problems"].to_string().contains(words);
+    fs::write(walback.data().join("plans/p1.json"), "not a plan").unwrap();
+    wait_for("the limit on age to fail", || reports("stored data cannot be read").then_some(()));
+
+    let horizon = walback.data().join("segments/horizon");
+    fs::create_dir(&horizon).unwrap();
+    wait_for("the limit on size to fail", || {
+        db.psql("insert into cold select random() * 1e9 from generate_series(1, 50000)");
+        reports("cannot read or write a file").then_some(())
+    });
+    fs::remove_dir(&horizon).unwrap();
+    wait_for("it to recover", || (!reports("cannot read or write a file")).then_some(()));
+    assert!(reports("stored data cannot be read"));
+}

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::support::{Db, Rig, Walback, server};
+use crate::support::{Db, Rig, Walback, allow_plugins, postgres_15, server, server_from, wait_for};
 
 const PLUGIN: [(&str, &str); 1] = [("WALBACK_PLUGIN", "wal2json")];
 
@@ -107,4 +107,33 @@ fn rows_of_a_table_that_fired_no_trigger_are_never_given_to_another() {
     db.commit("explain analyze create table u as select 1 as id; drop table u; create table u (id int)");
     walback.undo(&["--xid", &db.commit("drop table u")]).exits(0);
     assert_eq!(db.rows("u"), "");
+}
+
+#[test]
+fn a_server_that_does_not_allow_it_is_told_which_setting_to_change() {
+    let cluster = server_from(postgres_15(), "");
+    let db = Db::create(&cluster, "live", "alter role app replication; alter database live owner to app");
+    let (mut walback, plain) = (Walback::new(&db.url), Walback::new(&db.as_role("app").url));
+    assert!(allow_plugins(&cluster, "pgoutput"), "the tests need PostgreSQL 15.19 or later");
+    let before = db.schema_dump();
+    plain.run(&["init", "--plugin", "wal2json"]).exits(1).says(&["output_plugin_libraries does not list wal2json"]);
+    let refusal = walback.run(&["init", "--plugin", "wal2json", "--json"]).exits(1).json();
+    assert_eq!(db.schema_dump(), before);
+    let remedy = refusal["error"]["hint"].as_str().unwrap().split_once("run ").unwrap().1;
+    db.psql(remedy);
+    db.wait_until("current_setting('output_plugin_libraries') = 'pgoutput, wal2json'");
+    db.psql("create table t (id int)");
+    walback.run(&["init", "--plugin", "wal2json"]).exits(0);
+
+    // As after a minor upgrade of the server.
+    allow_plugins(&cluster, "pgoutput");
+    let bad = db.commit("insert into t values (1)");
+    walback.run(&["doctor"]).exits(1).says(&[remedy]);
+    walback.launch();
+    wait_for("capture to halt", || (walback.get("/v1/status")["state"] == "halted").then_some(()));
+    walback.run(&["doctor"]).exits(1).says(&[remedy, "1 problem"]);
+    db.psql(remedy);
+    walback.await_ready();
+    walback.undo(&["--xid", &bad]).exits(0);
+    assert_eq!(db.rows("t"), "");
 }

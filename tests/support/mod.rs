@@ -3,10 +3,13 @@
 
 #[path = "../../src/demo/cluster.rs"]
 mod cluster;
+pub mod kept;
+pub mod scenario;
 
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 pub use cluster::Cluster;
@@ -16,11 +19,42 @@ use serde_json::Value;
 pub const TOKEN: &str = "test-token";
 
 pub fn server(settings: &str) -> Cluster {
+    server_from(cluster::find_binaries().unwrap(), settings)
+}
+
+pub fn unstarted_server() -> Cluster {
+    Cluster::create(cluster::find_binaries().unwrap(), "", false).unwrap()
+}
+
+/// The binaries of the newest minor release of PostgreSQL 15, whichever version the other tests use.
+pub fn postgres_15() -> PathBuf {
+    static BIN: LazyLock<PathBuf> = LazyLock::new(|| {
+        let mut fetch = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/postgres"));
+        Ran::of(fetch.arg("15")).exits(0).stdout.trim().into()
+    });
+    BIN.clone()
+}
+
+pub fn server_from(bin: PathBuf, settings: &str) -> Cluster {
     let mut cluster =
-        Cluster::create(&format!("shared_buffers = 64MB\nmax_wal_size = 4GB\n{settings}"), false).unwrap();
+        Cluster::create(bin, &format!("shared_buffers = 64MB\nmax_wal_size = 4GB\n{settings}"), false).unwrap();
     cluster.start().unwrap();
     Db::at(&cluster, "postgres").psql("create role app login");
+    allow_plugins(&cluster, "pgoutput, test_decoding, wal2json");
     cluster
+}
+
+/// Sets `output_plugin_libraries`. False if the server has no such setting, and so allows any.
+pub fn allow_plugins(cluster: &Cluster, list: &str) -> bool {
+    let mut admin = Db::at(cluster, "postgres").connect();
+    if admin.query("select from pg_settings where name = 'output_plugin_libraries'", &[]).unwrap().is_empty() {
+        return false;
+    }
+    admin.batch_execute(&format!("alter system set output_plugin_libraries = {list}")).unwrap();
+    admin.batch_execute("select pg_reload_conf()").unwrap();
+    let is_set = format!("select current_setting('output_plugin_libraries') = '{list}'");
+    wait_for("the reload", || admin.query_one(&is_set, &[]).unwrap().get::<_, bool>(0).then_some(()));
+    true
 }
 
 /// Six columns, with `b = md5(id::text)`.
@@ -382,6 +416,13 @@ impl Walback {
         nix::sys::signal::kill(nix::unistd::Pid::from_raw(serve.0.id() as i32), nix::sys::signal::Signal::SIGTERM)
             .unwrap();
         serve.0.wait().unwrap().code()
+    }
+
+    /// Waits for `serve` to end by itself.
+    pub fn await_exit(&mut self) -> Ran {
+        let status = wait_for("serve to end", || self.serve.as_mut().unwrap().0.try_wait().unwrap());
+        let stderr = std::fs::read_to_string(self.dir.path().join("log")).unwrap();
+        Ran { code: status.code().unwrap(), stdout: String::new(), stderr }
     }
 
     pub fn peak_mib(&self) -> u64 {

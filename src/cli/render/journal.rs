@@ -81,10 +81,14 @@ pub fn init(report: &InitReport) -> String {
             report.database, report.slot
         ),
         false => format!(
-            "Protecting {tables} of {} through the slot {}. Nothing from before now can be recovered.",
-            report.database, report.slot
+            "Protecting {tables} of {} through the slot {}. Nothing from before {} can be recovered.",
+            report.database,
+            report.slot,
+            report.since.map_or("now".into(), time)
         ),
     }];
+    let verb = if report.dry_run { "Would upgrade" } else { "Upgraded" };
+    text.extend(report.upgraded.iter().map(|what| format!("{verb} {what}.")));
     text.extend((!report.excluded.is_empty()).then(|| format!("Excluded: {}", list(&report.excluded))));
     text.extend(
         (!report.uncopied.is_empty())

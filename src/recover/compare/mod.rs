@@ -103,7 +103,7 @@ impl Recovery {
     /// Waits until the follower in reverse has brought all that the target has committed.
     fn await_reverse(&self, typed: &str, cancel: &CancellationToken) -> Result<bool> {
         let (session, server) = connect(self, typed, cancel, false)?;
-        if !server.installed {
+        if !server.installed() {
             return Ok(true);
         }
         let before: Lsn = session.value::<String>("select pg_current_wal_insert_lsn()::text", &[])?.parse()?;

@@ -4,11 +4,11 @@
 //! in one transaction.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
 use std::io::{BufReader, BufWriter, Read, Write};
-use std::os::unix::fs::OpenOptionsExt;
 use std::sync::Arc;
 
+use fs_err::File;
+use fs_err::os::unix::fs::OpenOptionsExt;
 use roaring::RoaringBitmap;
 use tokio_util::sync::CancellationToken;
 

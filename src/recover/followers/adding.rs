@@ -115,16 +115,10 @@ impl Recovery {
         drop(replay);
         terms.start_at = None;
         let (created_at, schemas) = (Utc::now(), request.schema);
-        self.install(Orders {
-            name: name.clone(),
-            created_at,
-            terms,
-            schemas,
-            target_id,
-            delay,
-            paused: request.paused,
-            until: None,
-        })?;
+        let paused = request.paused;
+        let orders = Orders { name: name.clone(), created_at, terms, schemas, target_id, delay, paused, until: None };
+        self.followers.save(&orders)?;
+        self.start_follower(orders);
         self.follower(&name)
     }
 }

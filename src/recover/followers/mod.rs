@@ -9,18 +9,19 @@ mod switchover;
 mod worker;
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use chrono::Utc;
+use fs_err as fs;
 use tokio_util::sync::CancellationToken;
 
 use super::Recovery;
 use super::redo::{SetAside, Stop, connect, locate};
 use crate::apply::Questions;
 use crate::error::{Error, Kind, Result};
-use crate::journal::{Window, write_atomically};
+use crate::files::write_atomically;
+use crate::journal::Window;
 
 use crate::model::time::Zoneless;
 use crate::model::{any_within, words};
@@ -79,6 +80,10 @@ impl Followers {
     fn file(&self, name: &str) -> PathBuf {
         self.dir.join(format!("{name}.json"))
     }
+
+    fn save(&self, orders: &Orders) -> Result<()> {
+        write_atomically(&self.file(&orders.name), &serde_json::to_vec(orders)?)
+    }
 }
 
 /// Makes a group mean the same tomorrow, when `last` is another migration.
@@ -98,21 +103,20 @@ impl Recovery {
         }
     }
 
-    fn install(self: &Arc<Self>, orders: Orders) -> Result<()> {
-        write_atomically(&self.followers.file(&orders.name), &serde_json::to_vec(&orders)?)?;
+    fn start_follower(self: &Arc<Self>, orders: Orders) {
         let worker = Worker::start(self, &orders);
         self.followers.all().insert(orders.name.clone(), (orders, worker));
-        Ok(())
     }
 
-    /// Stops a follower, lets `change` alter its orders, and starts it again whether or not that succeeded.
+    /// Stops a follower, lets `change` alter its orders, and starts it again: under the old ones, if anything fails.
     fn command<T>(self: &Arc<Self>, name: &str, change: impl FnOnce(&mut Orders) -> Result<T>) -> Result<T> {
         let _turn = self.followers.commanding.lock().expect("a request panicked");
         let (orders, worker) = self.followers.get(name)?;
         worker.inspect(|worker| worker.stop());
         let mut changed = orders.clone();
-        let done = change(&mut changed);
-        self.install(if done.is_ok() { changed } else { orders }).and(done)
+        let done = change(&mut changed).and_then(|done| self.followers.save(&changed).map(|()| done));
+        self.start_follower(if done.is_ok() { changed } else { orders });
+        done
     }
 
     /// Runs `work` while no follower writes to a target.
@@ -236,9 +240,10 @@ impl Recovery {
     /// The target stays as it is, and keeps its position.
     pub fn remove_follower(&self, name: &str) -> Result<Follower> {
         let _turn = self.followers.commanding.lock().expect("a request panicked");
-        self.followers.get(name)?.1.inspect(|worker| worker.stop());
-        let last = self.follower(name);
+        let (_, worker) = self.followers.get(name)?;
         fs::remove_file(self.followers.file(name))?;
+        worker.inspect(|worker| worker.stop());
+        let last = self.follower(name);
         self.followers.all().remove(name);
         last.map(|last| Follower { state: FollowerState::Removed, ..last })
     }

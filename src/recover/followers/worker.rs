@@ -72,6 +72,10 @@ fn with_way_out(error: Error, terms: &Terms) -> Error {
     error.hint("mend the target if that can be done; otherwise stop writing there, export what it has not sent, remove both followers, and pair anew with --load")
 }
 
+fn fault() -> Error {
+    Error::failed("internal", "the follower stopped on a fault in walback")
+}
+
 impl Worker {
     /// `None` for a follower that is paused.
     pub fn start(recovery: &Arc<Recovery>, orders: &Orders) -> Option<Arc<Self>> {
@@ -84,10 +88,15 @@ impl Worker {
     /// Returns once it has ended. A commit that has begun goes through.
     pub fn stop(&self) {
         self.cancel.cancel();
-        self.thread.lock().expect("a request panicked").take().map(JoinHandle::join);
+        let thread = self.thread.lock().expect("a request panicked").take();
+        thread.map(JoinHandle::join);
     }
 
     pub fn problem(&self) -> Option<Problem> {
+        let has_ended = self.thread.lock().expect("a request panicked").as_ref().is_some_and(JoinHandle::is_finished);
+        if has_ended && !self.has_arrived() {
+            return Some(*fault().hint("start it again with `walback follow resume`").problem);
+        }
         self.problem.lock().expect("a follower panicked").clone()
     }
 
@@ -127,11 +136,7 @@ impl Worker {
         let mut pause = Duration::ZERO;
         while !self.cancel.is_cancelled() {
             let followed = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| self.follow(recovery, orders)));
-            let fault = || {
-                Err(Error::failed("internal", "the follower stopped on a fault in walback")
-                    .hint("report it with the log of `serve`"))
-            };
-            match followed.unwrap_or_else(|_| fault()) {
+            match followed.unwrap_or_else(|_| Err(fault().hint("report it with the log of `serve`"))) {
                 // The application of a two-way follower's target often has a row for a moment.
                 Err(error) if matches!(error.kind, Kind::Contended | Kind::Stale) && self.is_moving() => pause = TICK,
                 Err(error) if error.kind != Kind::Cancelled => {

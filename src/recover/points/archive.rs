@@ -207,9 +207,9 @@ impl Recovery {
         let (contents, wanted) =
             (tempfile::NamedTempFile::new_in(&self.scratch)?, tempfile::NamedTempFile::new_in(&self.scratch)?);
         dump::run(Command::new(&program).arg("--list").arg("--file").arg(contents.path()).arg(file), || Ok(()))?;
-        let contents = String::from_utf8_lossy(&std::fs::read(contents.path())?).into_owned();
+        let contents = String::from_utf8_lossy(&fs_err::read(contents.path())?).into_owned();
         let lines: Vec<_> = contents.lines().filter(|line| !is_unwanted(line) && !left_out.covers(line)).collect();
-        std::fs::write(wanted.path(), lines.join("\n") + "\n")?;
+        fs_err::write(wanted.path(), lines.join("\n") + "\n")?;
         let mut command = dump::connected(&program, &self.targets.settings(typed)?, &session, "walback");
         command.args(["--single-transaction", "--use-list"]).arg(wanted.path()).arg(file);
         dump::run(&mut command, || if cancel.is_cancelled() { Err(Error::cancelled()) } else { Ok(()) }).map_err(|error| match error.kind {

@@ -3,12 +3,12 @@
 mod archive;
 
 use std::collections::HashMap;
-use std::fs;
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use chrono::{DateTime, Utc};
+use fs_err as fs;
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 use utoipa::ToSchema;
@@ -16,7 +16,7 @@ use utoipa::ToSchema;
 use super::Recovery;
 use super::redo::check_name;
 use crate::error::{Error, Kind, Result};
-use crate::journal::write_atomically;
+use crate::files::write_atomically;
 use crate::model::{EventId, Lsn, words};
 use crate::plan::replay::Position;
 use archive::{Dumped, Exported, LeftOut};
@@ -185,9 +185,8 @@ impl Recovery {
             PointKind::Saved => {
                 let file = tempfile::NamedTempFile::new_in(&self.points.dir)?;
                 let Dumped { position, dumper, left_out } = self.dump(file.path(), &[], cancel)?;
-                file.as_file().sync_all()?;
-                let bytes =
-                    file.persist(self.points.file(name, "dump")).map_err(|failed| failed.error)?.metadata()?.len();
+                let bytes = fs::metadata(file.path())?.len();
+                crate::files::persist(file, &self.points.file(name, "dump"))?;
                 let (empty_tables, omitted_keys) = (left_out.tables.clone(), left_out.keys());
                 let point = Point { bytes, empty_tables, omitted_keys, ..point(position.lsn) };
                 self.points.save(Stored { point, position, dumper, left_out })

@@ -75,7 +75,7 @@ impl Recovery {
             reverse => reverse?,
         };
         let Some(Reverse { progress, is_running: true }) = reverse else { return Ok(()) };
-        let is_pair = progress.source == (target.system.clone(), target.database_oid) && target.installed;
+        let is_pair = progress.source == (target.system.clone(), target.database_oid) && target.installed();
         let (title, hint) = match (is_pair, progress.two_way.is_some(), is_two_way) {
             (true, false, _) => (
                 "the target feeds the source through a one-way follower",

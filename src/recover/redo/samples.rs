@@ -11,7 +11,7 @@ use chrono::{DateTime, TimeDelta, Utc};
 
 use crate::capture::Capture;
 use crate::error::Result;
-use crate::journal::write_atomically;
+use crate::files::write_atomically;
 use crate::model::Oid;
 
 const SAVE_EVERY: Duration = Duration::from_secs(10);
@@ -33,7 +33,7 @@ pub struct Samples {
 impl Samples {
     pub fn open(file: PathBuf) -> Self {
         let sequences =
-            std::fs::read(&file).ok().and_then(|text| serde_json::from_slice(&text).ok()).unwrap_or_default();
+            fs_err::read(&file).ok().and_then(|text| serde_json::from_slice(&text).ok()).unwrap_or_default();
         Self { file, latest: Mutex::new(Latest { sequences, ..Latest::default() }) }
     }
 

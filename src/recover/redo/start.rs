@@ -151,7 +151,7 @@ pub fn locate(
         return Ok(progress);
     }
 
-    let installed = server.installed.then(|| server.installation(session)).transpose()?.flatten();
+    let installed = server.installed().then(|| server.installation(session)).transpose()?.flatten();
     if let Some(other) = installed.filter(|other| {
         other.slot != identity.slot
             && server.slot(&other.slot).is_none_or(|slot| slot.database.as_ref() != Some(&server.database))

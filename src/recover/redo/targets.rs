@@ -1,17 +1,18 @@
 //! What we keep about each target: its ledger, and how to reach it.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::PathBuf;
 
 use chrono::{DateTime, Utc};
+use fs_err as fs;
 use serde::{Deserialize, Serialize};
 
 use super::documents::Terms;
 use crate::apply::RestoredBackup;
 use crate::capture::Server;
 use crate::error::{Error, Result};
-use crate::journal::{Identity, write_atomically};
+use crate::files::write_atomically;
+use crate::journal::Identity;
 use crate::model::{Oid, words};
 use crate::plan::replay::{Ledger, Position};
 use crate::postgres::Settings;

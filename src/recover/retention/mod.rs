@@ -6,8 +6,9 @@ mod holds;
 mod purge;
 mod records;
 
+use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use chrono::{DateTime, Utc};
@@ -17,7 +18,8 @@ use utoipa::ToSchema;
 
 use super::Recovery;
 use crate::error::{Error, Result};
-use crate::journal::{DataDir, Needed, View, Window, write_atomically};
+use crate::files::write_atomically;
+use crate::journal::{DataDir, Needed, View, Window};
 use crate::model::{EventId, Oid, Transaction, time, words};
 use holds::Hold;
 pub use purge::{PurgeRequest, Purged};
@@ -63,7 +65,8 @@ struct State {
     held_by: Vec<Held>,
     /// The size of points, plans and jobs.
     other_bytes: u64,
-    failure: Option<Error>,
+    /// The standing error of each thread.
+    failures: BTreeMap<&'static str, Error>,
 }
 
 pub struct Retention {
@@ -76,7 +79,7 @@ pub struct Retention {
 }
 
 fn size_of(dir: &Path) -> u64 {
-    std::fs::read_dir(dir).into_iter().flatten().filter_map(|entry| Some(entry.ok()?.metadata().ok()?.len())).sum()
+    fs_err::read_dir(dir).into_iter().flatten().filter_map(|entry| Some(entry.ok()?.metadata().ok()?.len())).sum()
 }
 
 fn other_bytes(dir: &DataDir) -> u64 {
@@ -87,7 +90,7 @@ fn other_bytes(dir: &DataDir) -> u64 {
 /// for a while take our history with it.
 fn room(dir: &DataDir, used: u64) -> u64 {
     let (file, now) = (dir.path().join("room"), dir.free_bytes().unwrap_or(u64::MAX).saturating_add(used));
-    let known = std::fs::read_to_string(&file).ok().and_then(|text| text.parse().ok()).unwrap_or(0);
+    let known = fs_err::read_to_string(&file).ok().and_then(|text| text.parse().ok()).unwrap_or(0);
     if now > known {
         _ = write_atomically(&file, now.to_string().as_bytes());
     }
@@ -110,13 +113,24 @@ impl Retention {
         self.turn.lock().expect("a purge panicked")
     }
 
+    fn report(&self, duty: &'static str, done: Result<()>) {
+        let failures = &mut self.state().failures;
+        let before = failures.remove(duty).map(|error| error.summary());
+        if let Err(error) = done {
+            if before != Some(error.summary()) {
+                tracing::error!("history cannot be discarded: {error}");
+            }
+            failures.insert(duty, error);
+        }
+    }
+
     fn used(&self, view: &View) -> u64 {
         view.bytes() + view.copies().bytes() + self.state().other_bytes
     }
 }
 
 impl Held {
-    fn by_copy(view: &View, (txn, table): &(std::sync::Arc<Transaction>, Oid)) -> Self {
+    fn by_copy(view: &View, (txn, table): &(Arc<Transaction>, Oid)) -> Self {
         Self { by: format!("the copy of {}", view.catalog().name(*table)), since: txn.time }
     }
 }
@@ -141,36 +155,34 @@ fn limit(view: &View, wanted: EventId, holds: &[Hold]) -> Result<(EventId, Vec<H
 
 impl Recovery {
     /// Two threads, so that no slow look at the age lets the disk fill.
-    pub(super) fn start_retention(self: &std::sync::Arc<Self>) {
+    pub(super) fn start_retention(self: &Arc<Self>) {
         self.capture.journal.fit_to(self.retention.max_disk);
         let patience = self.retention.limits.retain.map_or(LONGEST_PAUSE, |retain| LONGEST_PAUSE.min(retain / 2));
-        let own = self.clone();
-        std::thread::spawn(move || {
-            let mut measured = Instant::now();
-            own.repeat(TICK, || {
-                if measured.elapsed() > MEASURE_EVERY {
-                    (own.retention.state().other_bytes, measured) = (other_bytes(&own.capture.dir), Instant::now());
-                }
-                own.keep_size().and_then(|()| own.capture.journal.sweep(patience))
-            })
+        let mut measured = Instant::now();
+        self.repeat("retention by size", TICK, move |own| {
+            if measured.elapsed() > MEASURE_EVERY {
+                (own.retention.state().other_bytes, measured) = (other_bytes(&own.capture.dir), Instant::now());
+            }
+            own.keep_size().and_then(|()| own.capture.journal.sweep(patience))
         });
-        let own = self.clone();
         let pause =
             self.retention.limits.retain.map_or(LONGEST_PAUSE, |retain| (retain / 100).clamp(TICK, LONGEST_PAUSE));
-        std::thread::spawn(move || own.repeat(pause, || own.keep_age()));
+        self.repeat("retention by age", pause, Self::keep_age);
     }
 
-    fn repeat(&self, pause: Duration, mut work: impl FnMut() -> Result<()>) {
-        let mut last: Option<String> = None;
-        while !self.capture.is_stopped() {
-            let failure = work().err();
-            if failure.as_ref().map(Error::summary) != last {
-                failure.iter().for_each(|error| tracing::error!("history cannot be discarded: {error}"));
-                last = failure.as_ref().map(Error::summary);
-                self.retention.state().failure = failure;
+    fn repeat(
+        self: &Arc<Self>,
+        duty: &'static str,
+        pause: Duration,
+        mut work: impl FnMut(&Self) -> Result<()> + Send + 'static,
+    ) {
+        let own = self.clone();
+        crate::background::spawn(duty, move || {
+            while !own.capture.is_stopped() {
+                own.retention.report(duty, work(&own));
+                std::thread::sleep(pause);
             }
-            std::thread::sleep(pause);
-        }
+        });
     }
 
     fn keep_age(&self) -> Result<()> {
@@ -234,7 +246,7 @@ impl Recovery {
     pub fn retained(&self) -> (Retained, Vec<Error>, Vec<Error>) {
         let (view, Retention { limits, max_disk, .. }) = (self.capture.journal.view(), &self.retention);
         let (horizon, used_bytes) = (view.horizon(), self.retention.used(&view));
-        let State { held_by, failure, .. } = &*self.retention.state();
+        let State { held_by, failures, .. } = &*self.retention.state();
         let remedy =
             "raise --max-disk, shorten --retain, drop points, or name large tables with `walback init --no-copies`";
         let is_short = horizon.is_forced && limits.retain.is_none_or(|retain| horizon.time > time::ago(retain));
@@ -248,10 +260,10 @@ impl Recovery {
                 .detail(format!("they take {} of {}", HumanBytes(used_bytes - view.bytes()), HumanBytes(*max_disk)))
                 .hint(remedy)
         });
-        let failure = failure.clone().map(|error| {
+        let failures = failures.values().map(|error| {
             Error::failed("retention_failed", "history cannot be discarded")
                 .detail(error.summary())
-                .hint(error.problem.hint)
+                .hint(&error.problem.hint)
         });
         let points = self.points.positions().unwrap_or_default().into_iter();
         let outrun: Vec<_> = points.filter(|(_, next)| *next < horizon.event).map(|(name, _)| name).collect();
@@ -267,6 +279,6 @@ impl Recovery {
             discarded_before: (horizon.event > 0).then_some(horizon.time),
             held_by: held_by.clone(),
         };
-        (retained, [short, crowded, failure].into_iter().flatten().collect(), outrun.into_iter().collect())
+        (retained, short.into_iter().chain(crowded).chain(failures).collect(), outrun.into_iter().collect())
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use postgres::SimpleQueryMessage;
 
-use crate::scenarios::check_all;
+use crate::support::scenario::check_all;
 use crate::support::{Cluster, Db, Walback, server};
 
 type Row = BTreeMap<String, Option<String>>;
@@ -114,7 +114,7 @@ fn check(cluster: &Cluster, _: &HashMap<&str, &str>, sections: &HashMap<&str, &s
 #[test]
 fn the_values_of_every_type_come_through() {
     let prefix = std::env::var("EXPORTED").unwrap_or("values_".into());
-    check_all(|name| name.starts_with(&prefix), check);
+    check_all(&prefix, check);
 }
 
 #[test]

@@ -160,3 +160,19 @@ fn a_schema_is_loaded_beside_the_types_that_it_uses() {
     await_follower(&walback);
     assert_eq!(copy.rows("t1.task"), "(open) (open)");
 }
+
+#[test]
+fn a_follower_goes_on_if_its_file_cannot_be_changed() {
+    let Rig { walback, db, cluster } = Rig::new(ITEMS);
+    let copy = Db::create(&cluster, "copy", "");
+    walback.run(&["follow", "add", "spare", "--target", &copy.url, "--load"]).exits(0);
+    // Not even root can replace or unlink a directory.
+    let file = walback.data().join("followers/spare.json");
+    std::fs::remove_file(&file).and_then(|()| std::fs::create_dir(&file)).unwrap();
+    for action in ["pause", "remove"] {
+        let failed = walback.run(&["follow", action, "spare"]).exits(1);
+        db.psql(&format!("insert into item (name) values ('{action}')"));
+        copy.wait_until(&format!("select true from item where name = '{action}'"));
+        failed.says(&["followers/spare.json"]);
+    }
+}

@@ -45,7 +45,7 @@ fn stop_traffic(db: &Db, pgbench: Process) {
 
 /// A physical backup of the server, as a standby with these settings that has yet to be started.
 fn base_backup(of: &Cluster, settings: &str) -> Cluster {
-    let backup = Cluster::create("", false).unwrap();
+    let backup = crate::support::unstarted_server();
     std::fs::remove_dir_all(backup.data()).unwrap();
     let mut command = backup.as_owner("pg_basebackup");
     assert!(

@@ -4,17 +4,17 @@
 -- lives and dies with it, such as a table with its columns and indexes, and is always described whole.
 -- `text` is SQL, and so changes when something that it mentions is renamed. `stamp` changes only with its meaning.
 
-create function walback.address(class regclass, id oid, sub int = 0) returns jsonb language sql stable as $$
+create or replace function walback.address(class regclass, id oid, sub int = 0) returns jsonb language sql stable as $$
   select jsonb_build_array(class::oid::int8, id::int8, sub)
 $$;
 
-create function walback.stamp(definition text) returns text language sql stable as $$
+create or replace function walback.stamp(definition text) returns text language sql stable as $$
   select left(encode(sha256(convert_to(regexp_replace(
     definition, ':(\w*location|stmt_len|list_start|list_end|rexpr_list_\w+) -?\d+', '', 'g'), 'UTF8')), 'hex'), 16)
 $$;
 
 -- The object that stands for a catalog entry: an array type is its element, a key's index is its constraint.
-create function walback.principal(class oid, id oid, sub int) returns jsonb language plpgsql stable as $$
+create or replace function walback.principal(class oid, id oid, sub int) returns jsonb language plpgsql stable as $$
 declare
   whole record;
 begin
@@ -28,7 +28,7 @@ begin
 end $$;
 
 -- NULL for a kind of object that walback does not model.
-create function walback.unit_of(class oid, id oid) returns jsonb language plpgsql stable as $$
+create or replace function walback.unit_of(class oid, id oid) returns jsonb language plpgsql stable as $$
 declare
   principal jsonb := walback.principal(class, id, 0);
   rel oid;
@@ -54,7 +54,7 @@ begin
 end $$;
 
 -- One facet for each privilege. The owner is `o`, so that a change of owner changes no grant.
-create function walback.rights(acl aclitem[], kind "char", owner oid) returns jsonb language plpgsql stable as $$
+create or replace function walback.rights(acl aclitem[], kind "char", owner oid) returns jsonb language plpgsql stable as $$
 begin
   return (select coalesce(jsonb_object_agg(
             format('grant %s %s %s', coalesce(nullif(grantee, owner)::text, 'o'), coalesce(nullif(grantor, owner)::text, 'o'),
@@ -63,12 +63,12 @@ begin
          || case when kind = 'c' then '{}' else jsonb_build_object('owner', owner::text) end;
 end $$;
 
-create function walback.collation(id oid, type oid) returns text language sql stable as $$
+create or replace function walback.collation(id oid, type oid) returns text language sql stable as $$
   select ' collate ' || nullif(id, typcollation)::regcollation from pg_type where oid = type
 $$;
 
 -- NULL while it is locked. The exception gives the lock back, which a DROP would otherwise have to upgrade.
-create function walback.position(sequence oid) returns text language plpgsql set lock_timeout = '1ms' as $$
+create or replace function walback.position(sequence oid) returns text language plpgsql set lock_timeout = '1ms' as $$
 declare
   upcoming text;
 begin
@@ -80,10 +80,12 @@ exception when others then
 end $$;
 
 -- `also` is a second catalog entry whose dependencies are the object's.
-create type walback.part as (
-  kind text, id jsonb, parent jsonb, name text, facets jsonb, stamp text, text jsonb, links jsonb, also jsonb);
+do $once$ begin if to_regtype('walback.part') is null then
+  create type walback.part as (
+    kind text, id jsonb, parent jsonb, name text, facets jsonb, stamp text, text jsonb, links jsonb, also jsonb);
+end if; end $once$;
 
-create function walback.index_facts(index oid, out facets jsonb, out stamp text, out probe jsonb)
+create or replace function walback.index_facts(index oid, out facets jsonb, out stamp text, out probe jsonb)
 language plpgsql stable as $$
 begin
   select jsonb_build_object(
@@ -98,7 +100,7 @@ begin
   into facets, stamp, probe from pg_index i join pg_class c on c.oid = indexrelid where indexrelid = index;
 end $$;
 
-create function walback.constraint_parts(rel oid, domain oid, parent jsonb) returns setof walback.part
+create or replace function walback.constraint_parts(rel oid, domain oid, parent jsonb) returns setof walback.part
 language plpgsql stable as $$
 declare
   k pg_constraint;
@@ -123,7 +125,7 @@ begin
   end loop;
 end $$;
 
-create function walback.sequence_part(c pg_class, parent jsonb) returns walback.part language plpgsql as $$
+create or replace function walback.sequence_part(c pg_class, parent jsonb) returns walback.part language plpgsql as $$
 declare
   owner record;
 begin
@@ -144,7 +146,7 @@ begin
     from pg_sequence where seqrelid = c.oid);
 end $$;
 
-create function walback.relation_parts(rel oid) returns setof walback.part language plpgsql as $$
+create or replace function walback.relation_parts(rel oid) returns setof walback.part language plpgsql as $$
 declare
   c pg_class := (select c from pg_class c where oid = rel);
   own jsonb := walback.address('pg_class', rel);
@@ -256,7 +258,7 @@ begin
   where prrelid = rel and pubname <> 'walback_changes';
 end $$;
 
-create function walback.publication_filter(entry oid) returns text language plpgsql stable as $$
+create or replace function walback.publication_filter(entry oid) returns text language plpgsql stable as $$
 begin
   if current_setting('server_version_num')::int < 150000 then
     return '';
@@ -267,7 +269,7 @@ begin
           from pg_publication_rel where oid = entry);
 end $$;
 
-create function walback.type_parts(type oid) returns setof walback.part language plpgsql stable as $$
+create or replace function walback.type_parts(type oid) returns setof walback.part language plpgsql stable as $$
 declare
   t pg_type := (select t from pg_type t where oid = type);
   own jsonb := walback.address('pg_type', type);
@@ -309,7 +311,7 @@ begin
     case when t.typtype = 'c' then jsonb_build_array('pg_class'::regclass::oid::int8, t.typrelid::int8, null) end)::walback.part;
 end $$;
 
-create function walback.parts(class oid, id oid) returns setof walback.part language plpgsql as $$
+create or replace function walback.parts(class oid, id oid) returns setof walback.part language plpgsql as $$
 begin
   if class <> 'pg_extension'::regclass and walback.principal(class, id, 0) <> walback.address(class, id) then
     return;
@@ -349,7 +351,7 @@ begin
 end $$;
 
 -- NULL if it is locked. Printing a definition locks what it mentions, and the exception gives those locks back.
-create function walback.objects(unit jsonb) returns jsonb language plpgsql
+create or replace function walback.objects(unit jsonb) returns jsonb language plpgsql
 set datestyle = iso set intervalstyle = postgres set extra_float_digits = 3 set timezone = 'UTC' set bytea_output = hex
 set lc_monetary = 'C' set quote_all_identifiers = off set jit = off set plan_cache_mode = force_generic_plan
 set lock_timeout = '20ms' as $$
@@ -377,18 +379,20 @@ exception when sqlstate 'WB000' or lock_not_available or deadlock_detected then
   return found_parts;
 end $$;
 
-create view walback.units as
-select walback.address(class, id) as unit, class, id from (
-  select 'pg_namespace'::regclass, oid, oid from pg_namespace
-  union all select 'pg_class', oid, relnamespace from pg_class where relkind in ('r', 'p', 'v', 'm', 'S') and oid >= 16384
-  union all select 'pg_type', oid, typnamespace from pg_type where typtype in ('e', 'd', 'c', 'r') and oid >= 16384
-  union all select 'pg_proc', oid, pronamespace from pg_proc where oid >= 16384
-  union all select 'pg_extension', oid, extnamespace from pg_extension where oid >= 16384
-) u(class, id, schema) join pg_namespace n on n.oid = schema
-where n.nspname !~ '^(walback$|information_schema$|pg_)' or class = 'pg_extension'::regclass;
+do $once$ begin if to_regclass('walback.units') is null then
+  create view walback.units as
+  select walback.address(class, id) as unit, class, id from (
+    select 'pg_namespace'::regclass, oid, oid from pg_namespace
+    union all select 'pg_class', oid, relnamespace from pg_class where relkind in ('r', 'p', 'v', 'm', 'S') and oid >= 16384
+    union all select 'pg_type', oid, typnamespace from pg_type where typtype in ('e', 'd', 'c', 'r') and oid >= 16384
+    union all select 'pg_proc', oid, pronamespace from pg_proc where oid >= 16384
+    union all select 'pg_extension', oid, extnamespace from pg_extension where oid >= 16384
+  ) u(class, id, schema) join pg_namespace n on n.oid = schema
+  where n.nspname !~ '^(walback$|information_schema$|pg_)' or class = 'pg_extension'::regclass;
+end if; end $once$;
 
 -- A note's account of some units, with the snapshot that it was read under.
-create function walback.account(units jsonb[]) returns jsonb language plpgsql as $$
+create or replace function walback.account(units jsonb[]) returns jsonb language plpgsql as $$
 declare
   snapshot text := pg_current_snapshot();
   parts jsonb[] := array(select walback.objects(unit) from unnest(units) unit);
@@ -404,7 +408,7 @@ begin
 end $$;
 
 -- Journals the definition of everything.
-create function walback.announce(as_before pg_lsn = null) returns void language sql as $$
+create or replace function walback.announce(as_before pg_lsn = null) returns void language sql as $$
   select walback.emit(jsonb_build_object('schema', walback.account(array(
     select unit from walback.units union select walback.address('pg_class', oid) from walback.user_tables))
     || jsonb_build_object('complete', true, 'as_before', as_before)))

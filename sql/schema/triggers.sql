@@ -1,7 +1,7 @@
 -- The event triggers' side: what a command touched, and the note that reports it.
 
 -- The tables whose definitions the command that just ended may have changed.
-create function walback.tables_touched(tag text) returns oid[] language plpgsql as $$
+create or replace function walback.tables_touched(tag text) returns oid[] language plpgsql as $$
 declare
   c record;
   touched oid[] := '{}';
@@ -42,7 +42,7 @@ end $$;
 
 -- GRANT names no object, so its objects are found by the catalog rows that this transaction has written since the
 -- last GRANT.
-create function walback.units_granted() returns jsonb[] language plpgsql as $$
+create or replace function walback.units_granted() returns jsonb[] language plpgsql as $$
 declare
   mine xid[] := array(select transactionid from pg_locks where pid = pg_backend_pid() and granted and locktype = 'transactionid');
   reported int8 := coalesce(substring(current_setting('walback.granted', true) from '^\d{1,10}$')::int8, -1);
@@ -61,7 +61,7 @@ begin
 end $$;
 
 -- The command's own text. `current_query` has only the outermost statement when a function or a DO block runs it.
-create function walback.statement() returns text language plpgsql as $$
+create or replace function walback.statement() returns text language plpgsql as $$
 declare
   stack text;
 begin
@@ -75,7 +75,7 @@ end $$;
 
 -- A sequence's position is in no catalog, so it is read before the command that loses it. Nothing is emitted here:
 -- that would break DROP INDEX CONCURRENTLY.
-create function walback.note_positions() returns void language plpgsql as $$
+create or replace function walback.note_positions() returns void language plpgsql as $$
 declare
   statement text := lower(left(concat(walback.statement()), 20000));
 begin
@@ -88,7 +88,7 @@ begin
         limit 200) named;
 end $$;
 
-create function walback.report(event text, tag text) returns void language plpgsql as $$
+create or replace function walback.report(event text, tag text) returns void language plpgsql as $$
 declare
   names text[];
   unmodelled jsonb;
@@ -219,7 +219,7 @@ begin
 end $$;
 
 -- A restored dump carries this trigger too. It acts only where our slot is, and never fails the user's statement.
-create function walback.on_ddl() returns event_trigger language plpgsql security definer
+create or replace function walback.on_ddl() returns event_trigger language plpgsql security definer
 set search_path = pg_catalog, pg_temp set client_min_messages = error set jit = off
 set standard_conforming_strings = on set plan_cache_mode = force_generic_plan as $$
 begin
@@ -246,14 +246,14 @@ exception when others then
   end;
 end $$;
 
-create function walback.is_active() returns bool language plpgsql as $$
+create or replace function walback.is_active() returns bool language plpgsql as $$
 begin
   return exists (select from pg_replication_slots where slot_name = walback.settings() ->> 'slot' and database = current_database())
          and walback.current_secret() is not null;
 end $$;
 
 -- Names the current transaction, for `--label`. Every role may call it.
-create function walback.label(name text) returns void language plpgsql security definer
+create or replace function walback.label(name text) returns void language plpgsql security definer
 set search_path = pg_catalog, pg_temp as $$
 begin
   if coalesce(length(name), 0) not between 1 and 200 then

@@ -2,6 +2,8 @@
 
 -- A restored dump has the trigger and perhaps no secret. An exception block here would cost every transaction a
 -- second transaction id.
+-- Replacing it would lock it against CREATE TRIGGER, and a new table would go unprotected. A change needs a new name.
+do $once$ begin if to_regproc('walback.attribute') is null then
 create function walback.attribute() returns trigger language plpgsql security definer
 set search_path = pg_catalog, pg_temp as $$
 declare
@@ -18,25 +20,26 @@ begin
   end if;
   return null;
 end $$;
+end if; end $once$;
 
 -- A statement trigger fires only on the table that the statement names, so a partitioned table needs one too.
-create function walback.wants_attribution(rel oid) returns bool language sql stable as $$
+create or replace function walback.wants_attribution(rel oid) returns bool language sql stable as $$
   select coalesce((walback.settings() ->> 'attribution')::bool, false)
          and (walback.listing(rel) is not null or relkind = 'p' and walback.obstacle(rel) is null)
   from pg_class where oid = rel
 $$;
 
-create function walback.attribution_triggers(rel oid) returns setof pg_trigger language sql stable as $$
+create or replace function walback.attribution_triggers(rel oid) returns setof pg_trigger language sql stable as $$
   select * from pg_trigger where tgrelid = rel and starts_with(tgname, 'walback_attribution_')
 $$;
 
 -- Whether the table has the trigger, in force, exactly if it should.
-create function walback.fits_attribution(rel oid) returns bool language sql stable as $$
+create or replace function walback.fits_attribution(rel oid) returns bool language sql stable as $$
   select case when walback.wants_attribution(rel) then count(*) filter (where tgenabled <> 'D') > 0 else count(*) = 0 end
   from walback.attribution_triggers(rel)
 $$;
 
-create function walback.drop_attribution(rel oid, spared oid) returns void language plpgsql as $$
+create or replace function walback.drop_attribution(rel oid, spared oid) returns void language plpgsql as $$
 declare
   own name;
 begin
@@ -46,7 +49,7 @@ begin
 end $$;
 
 -- The name is random, because restoring a table's dump makes the trigger again after the table has got one from us.
-create function walback.fit_attribution(rel oid) returns void language plpgsql as $$
+create or replace function walback.fit_attribution(rel oid) returns void language plpgsql as $$
 begin
   if not walback.fits_attribution(rel) then
     perform walback.drop_attribution(rel, 0);

@@ -1,7 +1,7 @@
 -- What the installing role lends to the roles that `serve` uses, and who may call what.
 
 -- It judges the table again, since that may have been dropped or published since the caller chose it.
-create function walback.act(action text, rel oid) returns void language plpgsql security definer
+create or replace function walback.act(action text, rel oid) returns void language plpgsql security definer
 set search_path = pg_catalog, pg_temp as $$
 begin
   perform walback.silence();
@@ -17,7 +17,8 @@ begin
   perform walback.emit(jsonb_build_object('schema', walback.account(array[walback.address('pg_class', rel)])));
 end $$;
 
--- PostgreSQL 14 cannot grant the right to these settings.
+-- PostgreSQL 14 cannot grant the right to these settings. A superuser may have taken it over, so it is never replaced.
+do $once$ begin if to_regproc('walback.as_replica') is null then
 create function walback.as_replica() returns void language plpgsql security definer
 set search_path = pg_catalog, pg_temp as $$
 begin
@@ -28,9 +29,10 @@ begin
     null;
   end;
 end $$;
+end if; end $once$;
 
 -- For the follower that writes here in two-way following. It can say nothing else in our name.
-create function walback.relay(notes text[]) returns void language plpgsql security definer
+create or replace function walback.relay(notes text[]) returns void language plpgsql security definer
 set search_path = pg_catalog, pg_temp as $$
 begin
   if walback.is_active() then
@@ -39,23 +41,35 @@ begin
 end $$;
 
 -- Sends a NaN through the slot, so that capture sees whether wal2json loses it. No publication has a materialized view.
-create function walback.send_canary() returns void language plpgsql security definer
+create or replace function walback.send_canary() returns void language plpgsql security definer
 set search_path = pg_catalog, pg_temp as $$
 begin
   create materialized view walback.canary as select 'NaN'::float8;
   drop materialized view walback.canary;
 end $$;
 
--- Default privileges may have granted what was just made, the secret included.
+-- What is new belongs to whoever installed the rest, as it will run with their rights. The roles that `serve` uses may
+-- call it, and nobody else: default privileges may have granted it, the secret included.
 do $$
 declare
+  earlier oid[] := current_setting('walback.earlier');
+  act pg_proc := (select p from pg_proc p where oid = 'walback.act'::regproc);
+  made text;
   grantee text;
 begin
-  for grantee in select 'public' union select a.grantee::regrole::text from pg_default_acl, aclexplode(defaclacl) a
-                 where a.grantee not in (0, current_user::regrole) loop
-    execute format('revoke all on schema walback from %s', grantee);
-    execute format('revoke all on all tables in schema walback from %s', grantee);
-    execute format('revoke all on all functions in schema walback from %s', grantee);
+  for made in select 'function ' || oid::regprocedure from pg_proc where pronamespace = act.pronamespace and oid <> all(earlier)
+              union all select 'table ' || oid::regclass from pg_class
+                        where relnamespace = act.pronamespace and relkind in ('v', 'm') and oid <> all(earlier)
+              union all select 'schema walback' where act.oid <> all(earlier) loop
+    for grantee in select 'public' union select a.grantee::regrole::text from pg_default_acl, aclexplode(defaclacl) a
+                   where a.grantee not in (0, current_user::regrole) loop
+      execute format('revoke all on %s from %s', made, grantee);
+    end loop;
+    continue when act.oid <> all(earlier);
+    execute format('alter %s owner to %s', made, act.proowner::regrole);
+    for grantee in select a.grantee::regrole::text from aclexplode(act.proacl) a where a.grantee <> 0 loop
+      execute format('grant %s on %s to %s', case when made like 'table %' then 'select' else 'execute' end, made, grantee);
+    end loop;
   end loop;
 end $$;
 grant usage on schema walback to public;

@@ -1,20 +1,24 @@
 -- Tables: their definitions, and their protection.
 
 -- `init` replaces this with the slot's name and the tables to protect.
-create function walback.settings() returns jsonb language sql as $$ select '{}'::jsonb $$;
+do $once$ begin if to_regproc('walback.settings') is null then
+  create function walback.settings() returns jsonb language sql as $$ select '{}'::jsonb $$;
+end if; end $once$;
 
-create view walback.user_tables as
-select c.oid, n.nspname, c.relname, c.relkind, c.relpersistence, c.relreplident
-from pg_class c join pg_namespace n on n.oid = c.relnamespace
-where c.relkind in ('r', 'p') and c.relpersistence <> 't' and c.oid >= 16384
-  and n.nspname not in ('walback', 'pg_catalog', 'information_schema');
+do $once$ begin if to_regclass('walback.user_tables') is null then
+  create view walback.user_tables as
+  select c.oid, n.nspname, c.relname, c.relkind, c.relpersistence, c.relreplident
+  from pg_class c join pg_namespace n on n.oid = c.relnamespace
+  where c.relkind in ('r', 'p') and c.relpersistence <> 't' and c.oid >= 16384
+    and n.nspname not in ('walback', 'pg_catalog', 'information_schema');
+end if; end $once$;
 
-create function walback.lineage(rel oid) returns oid[] language sql stable as $$
+create or replace function walback.lineage(rel oid) returns oid[] language sql stable as $$
   select rel || array(select relid::oid from pg_partition_ancestors(rel) where relid <> rel)
 $$;
 
 -- The publications of others that send this table's updates or deletes.
-create function walback.other_publications(rel oid) returns setof pg_publication language plpgsql stable as $$
+create or replace function walback.other_publications(rel oid) returns setof pg_publication language plpgsql stable as $$
 declare
   by_schema oid[] := '{}';
 begin
@@ -30,7 +34,7 @@ begin
 end $$;
 
 -- Why protecting this table is unwanted, impossible, or would make the application's writes fail.
-create function walback.obstacle(rel oid) returns text language plpgsql stable as $$
+create or replace function walback.obstacle(rel oid) returns text language plpgsql stable as $$
 declare
   scope jsonb := walback.settings() -> 'scope';
   family oid[] := walback.lineage(rel);
@@ -70,13 +74,13 @@ begin
   return null;
 end $$;
 
-create function walback.listing(rel oid) returns oid language sql stable as $$
+create or replace function walback.listing(rel oid) returns oid language sql stable as $$
   select r.oid from pg_publication_rel r join pg_publication p on p.oid = r.prpubid
   where r.prrelid = rel and p.pubname = 'walback_changes'
 $$;
 
 -- The table's listing, provided that every change to it really is sent with whole images.
-create function walback.membership(rel oid) returns oid language sql stable as $$
+create or replace function walback.membership(rel oid) returns oid language sql stable as $$
   select r.oid from pg_publication_rel r join pg_publication p on p.oid = r.prpubid join pg_class c on c.oid = r.prrelid
   where r.prrelid = rel and p.pubname = 'walback_changes' and p.pubupdate and p.pubdelete and c.relreplident = 'f'
     and to_jsonb(r) ->> 'prqual' is null and to_jsonb(r) ->> 'prattrs' is null
@@ -85,7 +89,7 @@ create function walback.membership(rel oid) returns oid language sql stable as $
 $$;
 
 -- A type and all the types that its values are made of.
-create function walback.types_within(outermost oid) returns setof oid language sql stable as $$
+create or replace function walback.types_within(outermost oid) returns setof oid language sql stable as $$
   with recursive reached(typ) as (
     select outermost
     union
@@ -97,7 +101,7 @@ create function walback.types_within(outermost oid) returns setof oid language s
   select typ from reached
 $$;
 
-create function walback.type_facts(outermost oid) returns jsonb language sql stable as $$
+create or replace function walback.type_facts(outermost oid) returns jsonb language sql stable as $$
   select coalesce(jsonb_agg(fact order by fact collate "C"), '[]') from walback.types_within(outermost) typ, lateral (
     select format('label %s %s', oid, enumlabel) from pg_enum where enumtypid = typ
     union all
@@ -108,7 +112,7 @@ create function walback.type_facts(outermost oid) returns jsonb language sql sta
 $$;
 
 -- A type with its domains taken off, and whether its values are enum labels or arrays of them.
-create function walback.type_form(type oid) returns jsonb language plpgsql stable as $$
+create or replace function walback.type_form(type oid) returns jsonb language plpgsql stable as $$
 declare
   t pg_type := (select t from pg_type t where oid = type);
 begin
@@ -120,7 +124,7 @@ begin
 end $$;
 
 -- The unique index that tells the table's rows apart, if it has one.
-create function walback.key_index(rel oid) returns oid language sql stable as $$
+create or replace function walback.key_index(rel oid) returns oid language sql stable as $$
   select i.indexrelid from pg_index i
   where i.indrelid = rel and i.indisunique and not i.indisexclusion and i.indisvalid
     and i.indpred is null and i.indexprs is null
@@ -129,7 +133,7 @@ create function walback.key_index(rel oid) returns oid language sql stable as $$
   order by i.indisprimary desc, i.indimmediate desc, i.indexrelid limit 1
 $$;
 
-create function walback.describe(rels oid[]) returns jsonb language plpgsql stable
+create or replace function walback.describe(rels oid[]) returns jsonb language plpgsql stable
 set datestyle = iso set intervalstyle = postgres set extra_float_digits = 3 set timezone = 'UTC'
 set bytea_output = hex set lc_monetary = 'C' set quote_all_identifiers = off set jit = off as $$
 begin
@@ -166,12 +170,12 @@ end $$;
 
 -- Keeps the event trigger from reporting our own statements, until the transaction or the trigger ends.
 -- Only we can compute the value, so nobody else can hide a statement this way.
-create function walback.silence() returns void language sql as $$
+create or replace function walback.silence() returns void language sql as $$
   select set_config('walback.silent', walback.sign('silent')::text, true)
 $$;
 
 -- A replica identity other than DEFAULT is remembered in a view, so that it can be put back.
-create function walback.remember_identity(rel oid, identity "char") returns void language plpgsql as $$
+create or replace function walback.remember_identity(rel oid, identity "char") returns void language plpgsql as $$
 begin
   if to_regclass('walback.identity_' || rel) is not null then
     execute format('drop view walback.%I', 'identity_' || rel);
@@ -184,7 +188,7 @@ begin
 end $$;
 
 -- FULL comes first: a listed table without a replica identity rejects UPDATE and DELETE.
-create function walback.enrol(rel oid) returns void language plpgsql as $$
+create or replace function walback.enrol(rel oid) returns void language plpgsql as $$
 declare
   identity "char";
 begin
@@ -202,7 +206,7 @@ end $$;
 
 -- Listing a table locks the publication until commit. Waiting for that would make one CREATE TABLE queue behind
 -- another, or deadlock with it, so a table that cannot be listed at once is left for `serve` to enrol.
-create function walback.enrol_at_once(rel oid) returns void language plpgsql set lock_timeout = '1ms' as $$
+create or replace function walback.enrol_at_once(rel oid) returns void language plpgsql set lock_timeout = '1ms' as $$
 begin
   perform walback.enrol(rel);
 exception when others then
@@ -210,7 +214,7 @@ exception when others then
 end $$;
 
 -- A restored dump has the views under the OIDs of the database that it came from.
-create function walback.adopt_identities() returns void language plpgsql as $$
+create or replace function walback.adopt_identities() returns void language plpgsql as $$
 declare
   stale name;
   rel oid;
@@ -224,7 +228,7 @@ begin
   end loop;
 end $$;
 
-create function walback.withdraw(rel oid) returns void language plpgsql as $$
+create or replace function walback.withdraw(rel oid) returns void language plpgsql as $$
 declare
   identity text := 'd';
   index name;
@@ -252,7 +256,7 @@ end $$;
 
 -- Withdraws from a table that protection would now harm. Staying would fail the application's writes, so this
 -- keeps trying, but never lets them queue behind it for long. What it cannot do is left to `serve`.
-create function walback.withdraw_politely(rel oid) returns void language plpgsql
+create or replace function walback.withdraw_politely(rel oid) returns void language plpgsql
 set lock_timeout = '200ms' set client_min_messages = warning as $$
 begin
   for attempt in 1..50 loop

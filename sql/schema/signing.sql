@@ -5,9 +5,16 @@
 create schema if not exists walback;
 comment on schema walback is 'Installed by `walback init`; remove it with `walback uninstall`';
 
-create function walback.version() returns int language sql as 'select 1';
+-- For the end of the script, which gives an owner and rights to what it has made, and to nothing else.
+do $$ begin
+  perform set_config('walback.earlier', array(select oid from pg_proc where pronamespace = 'walback'::regnamespace
+                                    union all select oid from pg_class where relnamespace = 'walback'::regnamespace)::text, true);
+end $$;
 
-create function walback.current_secret() returns bytea language plpgsql as $$
+-- `SCHEMA_VERSION` has the same number. Raise both with the first change to this folder after a release.
+create or replace function walback.version() returns int language sql as 'select 2';
+
+create or replace function walback.current_secret() returns bytea language plpgsql as $$
 begin
   return (select key from walback.secret);
 exception when undefined_table or object_not_in_prerequisite_state then
@@ -16,18 +23,18 @@ end $$;
 
 -- A materialized view is private, unpublished and absent from dumps. It keeps its value when it is refreshed,
 -- and filling it by a refresh keeps that from wal2json, which sends the first rows of a new view.
-create materialized view walback.secret as
+create materialized view if not exists walback.secret as
 select coalesce(walback.current_secret(),
                 (select string_agg(uuid_send(gen_random_uuid()), '') from generate_series(1, 4))) as key with no data;
 
 -- Any role can emit a message with our prefix. The transaction id in the signature stops a replay.
 -- It is in hex, because wal2json cuts a message at NUL.
-create function walback.sign(payload bytea) returns bytea language sql as $$
+create or replace function walback.sign(payload bytea) returns bytea language sql as $$
   select encode(sha256(substr(key, 1, 32) || sha256(substr(key, 33) || int8send(pg_current_xact_id()::text::int8) || payload)), 'hex')::bytea
   from walback.secret
 $$;
 
-create function walback.emit(note jsonb) returns void language plpgsql as $$
+create or replace function walback.emit(note jsonb) returns void language plpgsql as $$
 declare
   payload bytea := convert_to(note::text, 'UTF8');
 begin

@@ -1,0 +1,91 @@
+//! One test for each file in `tests/scenarios`. After an undo the database, and after a redo its copy, must equal one
+//! where the bad work never ran. `support/scenario.rs` gives the format.
+//!
+//! `SCENARIO=word,word` runs only the files with one of those in their name.
+
+mod support;
+
+use std::process::ExitCode;
+use std::sync::{Arc, Mutex};
+
+use libtest_mimic::{Arguments, Trial};
+use support::scenario::{self, Parts, Scenario};
+use support::{Cluster, Db, Walback, assert_same, server};
+
+fn check(cluster: &Cluster, head: &Parts, sections: &Parts) {
+    let section = |name: &str| sections.get(name).copied().unwrap_or_default();
+
+    // Double quotes group words, as in a shell.
+    let flags = |repair: &str| -> Vec<&str> {
+        let parts = head.get(repair).unwrap_or(&"").split('"').enumerate();
+        parts.flat_map(|(at, part)| if at % 2 == 1 { vec![part] } else { part.split_whitespace().collect() }).collect()
+    };
+    let is_undos = ["undo", "refused", "partial"].iter().any(|key| head.contains_key(key));
+    let redoes = head.get("redo").map_or(!is_undos || flags("undo") == ["no"], |flags| *flags != "no");
+
+    let live = Db::create(cluster, "live", section("setup"));
+    let mut walback = Walback::protect(&live);
+    let copy = redoes.then(|| walback.restored(cluster, "copy"));
+    live.psql(section("before"));
+    let from = live.lsn();
+    live.psql(section("bad"));
+    let to = live.lsn();
+    live.psql(section("later"));
+    let control = std::cell::LazyCell::new(|| {
+        let control = Db::create(cluster, "control", section("setup"));
+        for sql in [section("before"), sections.get("expected").unwrap_or(&section("later")), section("probe")] {
+            control.psql(sql);
+        }
+        control.everything()
+    });
+    let repair = |db: &Db, words: Vec<&str>, preview: i32, (code, word): (i32, Option<&&str>)| {
+        let damaged = db.everything();
+        let plan = walback.run(&words).exits(preview).json()["id"].as_str().unwrap().to_owned();
+        walback.run(&["plan", "dry-run", &plan, "--json"]).exits(code).json();
+        assert_same(&db.everything(), &damaged);
+        let ran = walback.run(&["plan", "execute", &plan, "--json", "--yes"]).exits(code);
+        ran.says(word.map_or(&[], std::slice::from_ref));
+        db.psql(if code == 3 { "" } else { section("probe") });
+        assert_same(&db.everything(), if code == 3 { &damaged } else { &control });
+    };
+    if let Some(copy) = &copy {
+        let bad = format!("from-lsn={from} to-lsn={to}");
+        let words = [vec!["redo", "--json", "--target", &copy.url, "--except", &bad], flags("redo")].concat();
+        repair(copy, words, 0, (if head.contains_key("aside") { 4 } else { 0 }, head.get("aside")));
+    }
+    if flags("undo") != ["no"] {
+        let words = [vec!["undo", "--json", "--from-lsn", &from, "--to-lsn", &to], flags("undo")].concat();
+        let code =
+            [("refused", 3), ("partial", 4)].iter().find(|(key, _)| head.contains_key(key)).map_or(0, |exit| exit.1);
+        repair(&live, words, code, (code, head.get("refused").or(head.get("partial"))));
+    }
+    walback.kill();
+    live.wait_until("select bool_and(not active) from pg_replication_slots");
+}
+
+fn main() -> ExitCode {
+    let mut scenarios = scenario::all();
+    if let Ok(words) = std::env::var("SCENARIO") {
+        for word in words.split(',') {
+            assert!(scenarios.iter().any(|scenario| scenario.name.contains(word)), "no scenario is named {word:?}");
+        }
+        scenarios.retain(|scenario| words.split(',').any(|word| scenario.name.contains(word)));
+    }
+    let first = server("");
+    let version = Db::at(&first, "postgres").version();
+    // A server goes back here only from a test that has passed.
+    let idle = Arc::new(Mutex::new(vec![first]));
+    let trial = |scenario: Scenario| {
+        let is_too_new = scenario.head.get("postgres").is_some_and(|oldest| oldest.parse::<u32>().unwrap() > version);
+        let idle = idle.clone();
+        let run = move || {
+            let cluster = idle.lock().unwrap().pop();
+            let cluster = cluster.unwrap_or_else(|| server(""));
+            check(&cluster, &scenario.head, &scenario.sections);
+            idle.lock().unwrap().push(cluster);
+            Ok(())
+        };
+        Trial::test(format!("scenarios::{}", scenario.name), run).with_ignored_flag(is_too_new)
+    };
+    libtest_mimic::run(&Arguments::from_args(), scenarios.into_iter().map(trial).collect()).exit_code()
+}
