@@ -21,6 +21,8 @@ select json_build_object(
                      where pronamespace = to_regnamespace('walback') and proname = 'version' limit 1),
   'allowed_plugins', (select setting from pg_settings where name = 'output_plugin_libraries'),
   'owns_schema', exists (select from pg_namespace where nspname = 'walback' and pg_has_role(nspowner, 'usage')),
+  'owns_publications', not exists (select from pg_publication where pubname in ('walback_inserts', 'walback_changes')
+                                   and not pg_has_role(pubowner, 'usage')),
   'publishes_all', exists (select from pg_publication where pubname = 'walback_inserts' and puballtables),
   'publications', (select count(*) from pg_publication where pubname in ('walback_inserts', 'walback_changes')),
   'triggers', (select count(*) from pg_event_trigger where evtenabled = 'A'

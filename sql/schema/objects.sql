@@ -407,9 +407,17 @@ begin
                                      where (unit ->> 0)::oid = 'pg_class'::regclass)));
 end $$;
 
+create or replace function walback.account_of_everything() returns jsonb language sql as $$
+  select walback.account(array(select unit from walback.units union select walback.address('pg_class', oid) from walback.user_tables))
+         || '{"complete": true}'
+$$;
+
 -- Journals the definition of everything.
 create or replace function walback.announce(as_before pg_lsn = null) returns void language sql as $$
-  select walback.emit(jsonb_build_object('schema', walback.account(array(
-    select unit from walback.units union select walback.address('pg_class', oid) from walback.user_tables))
-    || jsonb_build_object('complete', true, 'as_before', as_before)))
+  select walback.emit(jsonb_build_object('schema', walback.account_of_everything() || jsonb_build_object('as_before', as_before)))
+$$;
+
+-- The same where protection has had no break. What an open migration has locked keeps the definition that it has.
+create or replace function walback.recheck() returns void language sql as $$
+  select walback.emit(jsonb_build_object('schema', walback.account_of_everything() || '{"recheck": true}'))
 $$;

@@ -40,6 +40,7 @@ pub struct Server {
     pub allowed_plugins: Option<String>,
     /// Whether the role has the rights of the one that installed it.
     pub owns_schema: bool,
+    pub owns_publications: bool,
     /// Otherwise the installing role could create neither a publication of all tables nor event triggers.
     pub publishes_all: bool,
     publications: u8,

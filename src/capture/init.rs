@@ -176,7 +176,8 @@ pub fn init(settings: &Settings, dir: &DataDir, options: &InitOptions) -> Result
         warnings.push("the slot was missing or invalid and has been made anew; the journal will show a gap".into());
     }
 
-    session.run("select walback.announce()")?;
+    let had_no_break = identity.is_some() && slot_is_sound && server.publishes_all && !server.is_damaged();
+    session.run(if had_no_break { "select walback.recheck()" } else { "select walback.announce()" })?;
     if installation.plugin == Plugin::Wal2json && (identity.is_none() || !slot_is_sound) {
         session.run("select walback.send_canary()")?;
     }

@@ -6,7 +6,7 @@ use super::checks::Server;
 use super::locking::{self, Action};
 use crate::error::{Error, Result};
 use crate::journal::DataDir;
-use crate::model::Outcome;
+use crate::model::{Outcome, name::literal};
 use crate::postgres::{Session, Settings};
 
 #[derive(Serialize)]
@@ -21,9 +21,10 @@ pub struct UninstallReport {
 pub fn uninstall(settings: &Settings, dir: &DataDir) -> Result<UninstallReport> {
     let session = Session::connect(settings)?;
     let server = Server::read(&session)?;
-    if server.installed() && !server.owns_schema {
-        return Err(Error::failed("missing_right", format!("the role {} did not install walback", server.role))
-            .hint("connect as the role that owns the schema walback, or as a superuser"));
+    if server.installed() && !(server.owns_schema && server.owns_publications) {
+        return Err(Error::failed("missing_right", format!("the role {} did not install all of walback", server.role))
+            .detail("nothing was changed")
+            .hint("connect as a superuser, or as the role that owns the schema walback and its publications"));
     }
     let installation = server.installation(&session)?;
     let identity = dir.identity()?.filter(|identity| server.require_owner_of(identity, dir).is_ok());
@@ -60,23 +61,23 @@ pub fn uninstall(settings: &Settings, dir: &DataDir) -> Result<UninstallReport> 
 }
 
 /// Takes out of a copy the installation that came with it, inside the caller's transaction. One that has a slot of
-/// its own here was made on purpose, and stays.
+/// its own here was made on purpose, and stays. It may be of a newer walback, as in a pair that is half upgraded.
 pub fn remove_inherited(session: &Session) -> Result<()> {
     let server = Server::read(session)?;
-    let Some(installation) = server.installed().then(|| server.installation(session)).transpose()?.flatten() else {
+    if !server.installed() {
         return Ok(());
-    };
-    if server.own_slot(&installation.slot).is_some() { Ok(()) } else { remove_objects(session, None) }
+    }
+    let slot: Option<String> = session.value("select walback.settings() ->> 'slot'", &[])?;
+    if slot.is_some_and(|slot| server.own_slot(&slot).is_some()) { Ok(()) } else { remove_objects(session, None) }
 }
 
+/// The slot goes last, since no rollback brings it back.
 pub(super) fn remove_objects(session: &Session, slot: Option<&String>) -> Result<()> {
-    session.execute(
-        "select pg_drop_replication_slot(slot_name) from pg_replication_slots where slot_name = $1",
-        &[&slot],
-    )?;
-    session.run(
+    session.run(&format!(
         "set local lock_timeout = '5s';
          drop schema if exists walback cascade;
-         drop publication if exists walback_changes, walback_inserts",
-    )
+         drop publication if exists walback_changes, walback_inserts;
+         select pg_drop_replication_slot(slot_name) from pg_replication_slots where slot_name = {}",
+        slot.map_or("null".into(), |slot| literal(slot))
+    ))
 }

@@ -194,7 +194,7 @@ impl Objects {
         self.roles.extend(change.roles.clone());
         let mut opaque = self.unmodelled(change);
         let was_unread = change.units.iter().chain(&change.gone).filter(|unit| self.unread.remove(unit)).count() > 0;
-        self.unread.extend(&change.unread);
+        self.unread.extend(change.unread.iter().filter(|unit| !change.recheck || !self.members.contains_key(unit)));
         if was_unread || !change.unread.is_empty() {
             opaque = Some("something that it changed was locked when walback had to read its definition".into());
         }

@@ -25,6 +25,8 @@ pub struct SchemaChange {
     pub roles: BTreeMap<String, String>,
     /// Those of the units that were locked, and are not described.
     pub unread: Vec<ObjectId>,
+    /// The event triggers have missed nothing, so what is known of those still holds.
+    pub recheck: bool,
     /// It describes everything there is.
     pub complete: bool,
     /// The objects that it dropped, and the tables among them.

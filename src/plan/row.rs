@@ -371,8 +371,11 @@ impl Row {
                 self.image[cell.column] = base.clone();
             }
             let real = &self.image[cell.column];
-            let restored =
-                cell.base.take().is_none_or(|base| base == *real || cell.delta && delta::same_number(&base, real));
+            // What a rewrite had hidden, the undo has brought back from a table copy.
+            let restored = cell
+                .base
+                .take()
+                .is_none_or(|base| base == *real || base == UNSEEN || cell.delta && delta::same_number(&base, real));
             match cell.undo.take() {
                 _ if !cell.damaged => cell.wanted = real.clone(),
                 Some(undo) if !restored => {

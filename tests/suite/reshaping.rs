@@ -1,6 +1,6 @@
 //! Undos of schema changes: their locks, batches, script and size.
 
-use crate::support::{Rig, assert_same, big_table};
+use crate::support::{Rig, assert_same, big_table, wait_for};
 
 const USERS: &str = "create table person (id int primary key, email text not null unique, visits int default 0);
                      insert into person select n, n || '@example.com' from generate_series(1, 1000) n";
@@ -88,4 +88,20 @@ fn a_column_of_a_million_rows_comes_back_in_bounded_memory() {
     let counted = "select count(*), count(*) filter (where a < 0) from big where b = md5(id::text)";
     assert_eq!(db.psql(counted), "1000000|100000");
     assert!(walback.peak_mib() < 256, "{} MiB", walback.peak_mib());
+}
+
+#[test]
+fn migrations_of_one_column_are_undone_newest_first() {
+    let Rig { walback, db, cluster: _cluster } =
+        Rig::new("create table t (id int primary key, a text); insert into t values (1, 'abcd'), (2, 'x'), (3, null)");
+    let before = db.everything();
+    let cut = db.commit("alter table t alter a type varchar(2) using left(a, 2)");
+    wait_for("a copy of the rewritten table", || {
+        let copies = std::fs::read_dir(walback.data().join("copies")).unwrap();
+        (copies.filter(|file| file.as_ref().unwrap().path().extension().is_some()).count() > 1).then_some(())
+    });
+    walback.undo(&["--xid", &db.commit("alter table t drop a")]).exits(0);
+    assert_eq!(db.rows("t"), "(1,ab) (2,x) (3,)");
+    walback.undo(&["--xid", &cut]).exits(0);
+    assert_same(&db.everything(), &before);
 }

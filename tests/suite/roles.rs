@@ -124,3 +124,15 @@ fn the_apply_url_must_lead_to_the_source_and_a_target_needs_no_superuser() {
     walback.kill();
     walback.run(&["serve", "--apply-url", &copy.url]).exits(1).says(&["--apply-url"]);
 }
+
+#[test]
+fn an_uninstall_that_lacks_a_right_changes_nothing() {
+    let cluster = server("");
+    let db = Db::create(&cluster, "live", &format!("alter role app replication; {OWNED}"));
+    let walback = Walback::new(&db.as_role("app").url);
+    walback.run(&["init"]).exits(0);
+    db.psql(&walback.run(&["init", "--sql"]).exits(0).stdout);
+    let before = db.schema_dump();
+    walback.run(&["uninstall", "--yes"]).exits(1).says(&["did not install all of walback"]);
+    assert_eq!((db.schema_dump(), db.psql("select count(*) from pg_replication_slots")), (before, "1".into()));
+}

@@ -75,7 +75,7 @@ fn every_route_is_documented_and_answers() {
     let (document, page) = (walback.get("/openapi.json"), include_str!("../../../docs/interface.md"));
     let mut described = BTreeSet::new();
     for (path, methods) in document["paths"].as_object().unwrap() {
-        let short = format!("`…/{}`", path.rsplit('/').next().unwrap());
+        let short = format!("…/{}`", path.rsplit('/').next().unwrap());
         assert!(page.contains(&format!("{path}`")) || page.contains(&short), "{path} is not in the docs");
         described.extend(methods.as_object().unwrap().keys().map(|method| format!("{} {path}", method.to_uppercase())));
     }

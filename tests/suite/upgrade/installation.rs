@@ -68,13 +68,14 @@ fn damage_a_shop(cluster: &Cluster, walback: &mut Walback) -> Facts {
     let good = |sql: &str| [&live, &control].map(|db| db.psql(sql));
     walback.run(&["init", "--attribution", "--exclude-table", "card"]).exits(0);
     walback.start();
-    walback.run(&["point", "create", "nightly"]);
+    walback.run(&["point", "create", "nightly"]).exits(0);
     Db::create(cluster, "spare", "");
-    walback.run(&["follow", "add", "spare", "--target", "spare", "--load", "--delay", "100years"]);
+    walback.run(&["follow", "add", "spare", "--target", "spare", "--load", "--delay", "60years"]);
+    walback.get("/v1/followers/spare");
     good("alter table customer add note text; insert into coupon values ('autumn', 15)");
 
     let copy = Db::create(cluster, "copy", "").as_role(&format!("postgres:{PASSWORD}"));
-    walback.run(&["point", "restore", "nightly", "--target", &copy.url]);
+    walback.run(&["point", "restore", "nightly", "--target", &copy.url]).says(&["nightly"]);
     copy.psql("delete from customer where id = 2");
     good("update customer set visits = 7 where id = 2");
     walback.redo(&copy, &[]).exits(4);

@@ -56,9 +56,9 @@ fn the_copies_catch_up(installation: &Installation) {
     let flags = ["--except", &except, "--delta", "stock.n"];
 
     let copy = installation.db("copy");
+    walback.redo(&copy, &flags).exits(4);
     copy.psql("insert into customer values (2, '2@example.com', '555-2')");
     walback.run(&["set-aside", "retry", "--target", &copy.url]).exits(0);
-    walback.redo(&copy, &flags).exits(0);
     assert_same(&copy.everything(), &wanted);
 
     let fresh = Db::create(&installation.cluster, "fresh", "");
@@ -154,6 +154,20 @@ fn an_upgrade_under_traffic_fails_no_statement_and_misses_none() {
     // The job that was cut off has repaired the stock meanwhile.
     let but_stock = |lines: Vec<String>| lines.into_iter().filter(|line| !line.contains("stock")).collect::<Vec<_>>();
     assert_same(&but_stock(live.everything()), &but_stock(before));
+}
+
+#[test]
+fn a_migration_that_is_open_during_the_upgrade_can_be_undone() {
+    let mut installation = oldest();
+    let east = installation.db("east");
+    east.psql("create view title as select id from doc");
+    let (before, from) = (east.definitions(), east.lsn());
+    let mut migration = east.hold("drop view title");
+    let walback = &mut installation.appliances[1];
+    start_with_init(walback);
+    migration.batch_execute("commit").unwrap();
+    walback.undo(&["--from-lsn", &from, "--op", "ddl"]).exits(0);
+    assert_same(&east.definitions(), &before);
 }
 
 #[test]
