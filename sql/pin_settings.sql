@@ -22,4 +22,6 @@ set idle_session_timeout = 0;
 set default_transaction_isolation = 'read committed';
 set default_transaction_read_only = off;
 set jit = off;
+-- The planner would evaluate what it can of a partition's CHECK constraints, which are its owner's code.
+set constraint_exclusion = off;
 select set_config(name, '0', false) from pg_settings where name = 'transaction_timeout';

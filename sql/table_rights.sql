@@ -6,6 +6,5 @@ select json_build_object(
                       or not (has_table_privilege(oid, 'select') and has_schema_privilege(relnamespace, 'usage')) order by 1 limit 20),
   'unwritable', array(select name from protected where row_security_active(oid) or not has_schema_privilege(relnamespace, 'usage')
                       or not (select bool_and(has_table_privilege(oid, p)) from unnest('{select,insert,update,delete}'::text[]) p)
-                      order by 1 limit 20),
-  'plainly_owned', array(select name from protected where relowner in (select oid from pg_roles where not rolsuper) order by 1 limit 20)
+                      order by 1 limit 20)
 )::text

@@ -55,12 +55,9 @@ impl Backup for RestoredBackup {
     fn read(&self, table: &TableDef, visit: &mut dyn FnMut(Image) -> Result<()>) -> Result<()> {
         let columns: Vec<_> =
             table.columns.iter().filter(|column| !column.generated).map(|column| quote(&column.name)).collect();
-        let sql = format!(
-            "copy (select {} from only {}.{}) to stdout",
-            columns.join(", "),
-            quote(&table.schema),
-            quote(&table.name)
-        );
+        let list = if columns.is_empty() { String::new() } else { format!("({})", columns.join(", ")) };
+        // A query would be planned, and the planner runs some of the owner's code.
+        let sql = format!("copy {}.{} {list} to stdout", quote(&table.schema), quote(&table.name));
         self.0.copy_out(&sql, |line| {
             let unreadable =
                 || Error::failed("bad_backup", format!("a row of {} in the backup cannot be read", table.qualified()));

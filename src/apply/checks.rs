@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::model::name::quote;
 use crate::model::{Catalog, Oid, Value};
 use crate::plan::{Clue, Conflict, ConflictKind, Link, RowId};
-use crate::postgres::Session;
+use crate::postgres::{RunAs, Session};
 
 /// For so many rows of one violation the later transaction is looked up at a time.
 const CLUES: usize = 50_000;
@@ -65,6 +65,10 @@ impl<'a> Check<'a> {
 
     fn staged(&self, side: &Side) -> Option<&'a Table> {
         self.stage.active().find(|table| table.shape.oid == side.root)
+    }
+
+    fn run_as(&self) -> RunAs {
+        self.table.checker(self.constraint, self.constraint.other.as_ref().and_then(|other| self.staged(other)))
     }
 
     /// The staged rows that bring new values to one side.
@@ -259,14 +263,12 @@ impl Stage {
                 on_key,
                 tables: (check.table.shape.oid, check.constraint.other.as_ref().map(|other| other.root)),
             };
-            session.with_users_path(|| {
-                session.each(&sql, &[], |row| {
-                    let id = row.get::<_, i32>(0) as RowId;
-                    found.rows.insert(id);
-                    let values = if found.clues.len() < CLUES { row.try_get(1).ok().flatten() } else { None };
-                    found.clues.extend(values.map(|values| (id, check.clue(values))));
-                    Ok(())
-                })
+            check.run_as().each(session, &sql, &["int", "text[]"], &[], |row| {
+                let id = row.get::<_, i32>(0) as RowId;
+                found.rows.insert(id);
+                let values = if found.clues.len() < CLUES { row.try_get(1).ok().flatten() } else { None };
+                found.clues.extend(values.map(|values| (id, check.clue(values))));
+                Ok(())
             })?;
             violations.extend((!found.rows.is_empty()).then_some(found));
         }
@@ -274,9 +276,10 @@ impl Stage {
     }
 
     /// Each check as its constraint's name and a query that must find nothing.
-    pub(super) fn violation_queries(&self) -> impl Iterator<Item = (&str, String)> {
-        self.checks()
-            .filter_map(|check| Some((check.constraint.name.as_str(), check.violations_sql(" for key share")?)))
+    pub(super) fn violation_queries(&self) -> impl Iterator<Item = (&str, String, RunAs)> {
+        self.checks().filter_map(|check| {
+            Some((check.constraint.name.as_str(), check.violations_sql(" for key share")?, check.run_as()))
+        })
     }
 
     /// The foreign keys that restored values must satisfy.
@@ -316,8 +319,11 @@ impl Stage {
     pub fn record_needs(&self, session: &Session) -> Result<()> {
         session
             .run("drop table if exists pg_temp.walback_needs; create temp table walback_needs (n int, first int)")?;
-        for pairs in self.checks().flat_map(|check| check.needs_sql()) {
-            session.with_users_path(|| session.run(&format!("insert into pg_temp.walback_needs {pairs}")))?;
+        for check in self.checks() {
+            let run_as = check.run_as().lending(["pg_temp.walback_needs".into()]);
+            for pairs in check.needs_sql() {
+                run_as.execute(session, &format!("insert into pg_temp.walback_needs {pairs}"), &[])?;
+            }
         }
         session.run("create index on pg_temp.walback_needs (n); analyze pg_temp.walback_needs")
     }

@@ -12,7 +12,7 @@ use crate::error::{Kind, Result};
 use crate::model::name::{literal, quote};
 use crate::model::{Retyping, Value};
 use crate::plan::{Conversion, Converter};
-use crate::postgres::{Session, Settings};
+use crate::postgres::{RunAs, Session, Settings};
 
 /// So many answers are remembered at a time.
 const REMEMBERED: usize = 50_000;
@@ -45,23 +45,40 @@ impl Conversions {
     fn session(&self) -> Result<&Session> {
         if self.session.get().is_none() {
             let session = Session::connect(&self.settings)?.cancelled_by(&self.cancel);
-            session.run(&crate::postgres::USERS_PATH.replace("true)", "false)"))?;
+            session.run("set client_min_messages = error")?;
             _ = self.session.set(session);
         }
         Ok(self.session.get().expect("just set"))
     }
 
+    /// A target may lack the source's role. The database's owner then stands in for it.
+    fn run_as(&self, owner: Option<&String>) -> Result<RunAs> {
+        let named = owner.map_or("null".into(), |name| literal(&quote(name)));
+        let role = format!(
+            "select coalesce(to_regrole({named})::oid, datdba) from pg_database where datname = current_database()"
+        );
+        let (session, pinned) = (self.session()?, "set search_path = pg_catalog, pg_temp");
+        session.run(pinned)?;
+        let run_as = RunAs::known_role(session, &role)?;
+        run_as.prepare(session)?;
+        // For good, since each value is converted in a transaction of its own.
+        session.run(&crate::postgres::USERS_PATH.replace("true)", "false)")).map(|()| run_as)
+    }
+
     fn prepare(&self, conversion: &Conversion, number: usize) -> Result<Statement> {
+        let run_as = self.run_as(conversion.owner.as_ref())?;
         let (session, Conversion { from, to, time_zone, .. }, column) =
             (self.session()?, conversion, quote(&conversion.column));
         let expression = match &conversion.how {
             Retyping::Using(expression) => {
                 // The server takes only an immutable expression of this one column for a generated one.
-                let sql = format!(
-                    "create temp table walback_test ({column} {from}, walback_new {to} generated always as ({expression}\n) stored)"
-                );
-                session.execute(&sql, &[])?;
-                session.run("drop table walback_test")?;
+                let test = format!("pg_temp.walback_test_{number}");
+                session.run(&format!("create temp table {test} ({column} {from})"))?;
+                run_as.hand_over(session, &test)?;
+                let add =
+                    format!("alter table {test} add walback_new {to} generated always as ({expression}\n) stored");
+                session.execute(&run_as.statement(&add), &[])?;
+                session.run(&format!("drop table {test}"))?;
                 expression.clone()
             }
             Retyping::Cast => format!("{column}::{to}"),
@@ -79,7 +96,9 @@ impl Conversions {
             ),
             &[],
         )?;
-        session.prepare(&format!("select ({})[1] from {function}($1) f(v)", printed(["v".to_owned()])))
+        session.run(&format!("grant execute on function {function} to public"))?;
+        let sql = format!("select ({})[1] from {function}($1::text) f(v)", printed(["v".to_owned()]));
+        session.prepare(&run_as.query(&sql, &["text"], 1))
     }
 }
 
@@ -109,8 +128,9 @@ impl Converter for Conversions {
         Ok(answer)
     }
 
-    fn evaluate(&self, expression: &str, type_name: &str) -> Result<Option<Value>> {
+    fn evaluate(&self, expression: &str, type_name: &str, owner: Option<String>) -> Result<Option<Value>> {
         let sql = format!("select ({})[1] from (select ({expression})::{type_name}) e(v)", printed(["v".to_owned()]));
+        let sql = self.run_as(owner.as_ref())?.query(&sql, &["text"], 0);
         Ok(unless_rejected(self.session()?.value::<Option<String>>(&sql, &[]))?.map(|text| text.map(Into::into)))
     }
 }

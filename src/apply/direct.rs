@@ -59,12 +59,12 @@ impl Table {
     /// and so mostly lie. Hash joins are made dear and not forbidden: without the index, a loop would never end.
     pub(super) fn writing<T>(&self, session: &Session, work: impl FnOnce() -> Result<T>) -> Result<T> {
         if self.updates.difference_len(&self.written) <= JOINED_AT_ONCE || !self.is_direct() {
-            return session.with_users_path(work);
+            return work();
         }
         let tilted = ["random_page_cost", "cpu_operator_cost", "cpu_index_tuple_cost", "enable_mergejoin"];
         let set = |value: &str| session.run(&tilted.map(|name| format!("set local {name} = {value};")).concat());
         set("0")?;
-        let done = session.with_users_path(work)?;
+        let done = work()?;
         set("default").map(|()| done)
     }
 
@@ -87,7 +87,7 @@ impl Table {
         let sql = format!(
             "with written as ({update} returning s.walback_n) select array_agg(walback_n) from written group by walback_n / 65536"
         );
-        let written: RoaringBitmap = self.writing(session, || collect_ids(session, &sql, &[]))?;
+        let written: RoaringBitmap = self.writing(session, || collect_ids(session, &self.writer(false), &sql))?;
         self.unlocated -= &written;
         self.written = written;
         Ok(())

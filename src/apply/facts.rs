@@ -1,12 +1,14 @@
 //! A live table's types and constraints, as fragments of SQL.
 
+use std::collections::BTreeMap;
+
 use serde::Deserialize;
 
 use crate::error::{Error, Result};
 use crate::model::name::quote;
 use crate::model::{Catalog, Oid, TableDef};
 use crate::plan::Shape;
-use crate::postgres::Session;
+use crate::postgres::{Session, TableCode};
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 pub struct Facts {
@@ -19,6 +21,9 @@ pub struct Facts {
     /// The triggers and rules that fire even for a replica.
     pub triggers: Vec<String>,
     members: Vec<Oid>,
+    /// Of the table, and of those on the other side of its foreign keys.
+    #[serde(skip)]
+    code: BTreeMap<Oid, TableCode>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -106,7 +111,15 @@ impl Column {
 
 impl Facts {
     pub fn read(session: &Session, table: Oid) -> Result<Self> {
-        session.json(include_str!("../../sql/table_facts.sql"), &[&table])
+        let facts: Self = session.json(include_str!("../../sql/table_facts.sql"), &[&table])?;
+        let others = facts.constraints.iter().filter_map(|constraint| Some(constraint.other.as_ref()?.root));
+        let code = TableCode::read(session, &others.chain([table]).collect::<Vec<_>>())?;
+        Ok(Self { code, ..facts })
+    }
+
+    /// A table that does not exist yet has none.
+    pub fn code(&self, table: Oid) -> TableCode {
+        self.code.get(&table).copied().unwrap_or_default()
     }
 
     /// The facts that will still hold when the plan writes the table's rows.

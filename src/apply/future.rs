@@ -6,7 +6,7 @@ use crate::model::name::{literal, quote};
 use crate::model::{ObjectId, words};
 use crate::plan::schema::{Objection, Probe, Test};
 use crate::plan::{Shape, Shapes};
-use crate::postgres::Session;
+use crate::postgres::{RunAs, Session};
 
 struct Future<'a> {
     stage: &'a Stage,
@@ -154,7 +154,8 @@ impl Future<'_> {
         });
         let body = format!("begin {} return $1 is null; end", attempts.join("\n"));
         Some(format!(
-            "create function pg_temp.walback_fits(text) returns bool language plpgsql set timezone = {} as {}",
+            "create function pg_temp.walback_fits(text) returns bool language plpgsql set timezone = {} as {};
+             grant execute on function pg_temp.walback_fits to public",
             literal(time_zone),
             literal(&body)
         ))
@@ -207,16 +208,23 @@ impl Stage {
     pub fn probe(&self, session: &Session, shapes: &Shapes, probes: &[Probe]) -> Result<(Vec<Objection>, Vec<String>)> {
         let (future, mut objections, mut unchecked) = (Future { stage: self, shapes }, Vec::new(), Vec::new());
         for table in self.active().filter(|table| table.unlisted && !probes.is_empty()) {
-            session.run(&format!("truncate {0}; {1}; analyze {0}", table.target(), table.list_sql(true)))?;
+            session.run(&format!("truncate {}", table.target()))?;
+            table.reader().execute(session, &table.list_sql(true), &[])?;
+            session.run(&format!("analyze {}", table.target()))?;
         }
         for probe in probes {
+            let owner = shapes.lens.target.any(probe.table).and_then(|table| table.facet("owner")?.parse::<u32>().ok());
+            let run_as = RunAs::known_role(session, &owner.unwrap_or_default().to_string())?
+                .lending(self.active().flat_map(|table| table.temporary_tables()));
+            // Outside the savepoint, so that the session is equipped once.
+            run_as.scope(session, || Ok(()))?;
             session.run("savepoint walback_probe")?;
             let found = future.failures(probe).map(|failures| {
-                session.with_users_path(|| {
-                    future.fits_sql(probe).map(|sql| session.execute(&sql, &[])).transpose()?;
-                    session.run("set local transaction_read_only = on")?;
-                    session.row(&format!("select count(*), min(found) from ({failures}) failures(found)"), &[])
-                })
+                future.fits_sql(probe).map(|sql| session.run(&sql)).transpose()?;
+                run_as.prepare(session)?;
+                session.run("set local transaction_read_only = on")?;
+                let sql = format!("select count(*), min(found) from ({failures}) failures(found)");
+                run_as.rows(session, &sql, &["int8", "text"], &[]).map(|mut rows| rows.remove(0))
             });
             session.run("rollback to walback_probe; release walback_probe")?;
             let is_fill = matches!(probe.test, Test::NotNull) && shapes.lens.work.fills.contains_key(&probe.object);
@@ -226,6 +234,10 @@ impl Stage {
                         .filter(|rows| *rows > 0)
                         .map(|rows| future.objection(probe, rows as u64, row.try_get(1).unwrap_or_default())),
                 ),
+                // The server checks it in the run.
+                Some(Err(error)) if error.is_state("42501") && !is_fill => {
+                    unchecked.push(shapes.lens.target.label(probe.object))
+                }
                 Some(Err(error)) if error.kind != Kind::Failed || error.sqlstate.is_none() => return Err(error),
                 Some(Err(error)) if is_fill && !error.is_state("25006") => {
                     return Err(Error::usage(

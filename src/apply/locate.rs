@@ -3,10 +3,10 @@
 use roaring::RoaringBitmap;
 
 use super::facts::{Constraint, ConstraintKind, live_digest};
-use super::stage::{Table, ints};
+use super::stage::{Table, among};
 use crate::error::Result;
 use crate::model::{Xid, name::quote};
-use crate::postgres::{Params, Session};
+use crate::postgres::{RunAs, Session};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Locking {
@@ -26,9 +26,9 @@ pub struct Misses {
 }
 
 /// The ids in all the arrays that a query selects.
-pub(super) fn collect_ids(session: &Session, sql: &str, params: Params) -> Result<RoaringBitmap> {
+pub(super) fn collect_ids(session: &Session, run_as: &RunAs, sql: &str) -> Result<RoaringBitmap> {
     let mut ids = RoaringBitmap::new();
-    session.each(sql, params, |found| {
+    run_as.each(session, sql, &["int[]"], &[], |found| {
         ids.extend(found.get::<_, Vec<i32>>(0).into_iter().map(|id| id as u32));
         Ok(())
     })?;
@@ -119,7 +119,8 @@ from {relation} t join ({source}) s on {condition}{lock}",
     /// A rewrite has moved every row. The table is locked, so each is known by its digest alone.
     pub fn relocate_sql(&self) -> String {
         let numbered = "select *, row_number() over (partition by walback_digest) as walback_copy from";
-        format!(
+        let reader = RunAs::named_tables(&[&self.shape.home], false).lending(self.temporary_tables());
+        reader.script(&format!(
             "update {} g set walback_rel = l.walback_rel, walback_tid = l.walback_tid
 from ({numbered} (select walback_n, walback_digest from {} where walback_op <> 'i') s) s left join (
   {numbered} (select t.tableoid as walback_rel, t.ctid as walback_tid, {} as walback_digest from {} t offset 0) l
@@ -128,7 +129,7 @@ from ({numbered} (select walback_n, walback_digest from {} where walback_op <> '
             self.stage(),
             live_digest(&self.shape, true),
             self.home()
-        )
+        ))
     }
 
     /// For a plan that knows only the cells that it writes: gives each staged update what its located row has in the
@@ -155,14 +156,15 @@ from ({numbered} (select walback_n, walback_digest from {} where walback_op <> '
         if sets.is_empty() || self.updates.is_empty() {
             return Ok(());
         }
-        session.run(&format!(
+        let sql = format!(
         "update {} s set {} from {} g, {} t
          where g.walback_n = s.walback_n and g.walback_op = 'u' and t.tableoid = g.walback_rel and t.ctid = g.walback_tid",
         self.stage(),
         sets.join(", "),
         self.target(),
         self.facts.relation
-    ))
+    );
+        self.reader().execute(session, &sql, &[]).map(drop)
     }
 
     /// Forgets where the rows were, once the snapshot or the locks that kept them there are gone.
@@ -177,8 +179,7 @@ from ({numbered} (select walback_n, walback_digest from {} where walback_op <> '
             return Ok(misses);
         }
         let all = ids.len() == self.updates.len() + self.deletes.len();
-        let (subset, listed) =
-            if all { ("cardinality($1::int[]) = 0", Vec::new()) } else { ("walback_n = any($1)", ints(ids)) };
+        let (subset, reader) = (&if all { "true".into() } else { among(ids) }, self.reader());
         let is_direct = self.is_direct();
         self.unlisted |= is_direct;
         if let Some(key) = self.key_condition().filter(|_| is_direct && locking == Locking::None) {
@@ -189,7 +190,7 @@ from ({numbered} (select walback_n, walback_digest from {} where walback_op <> '
                 self.sameness(true)
             );
             self.unlocated -= ids;
-            return Ok(Misses { differing: collect_ids(session, &sql, &[&listed])?, ..misses });
+            return Ok(Misses { differing: collect_ids(session, &reader, &sql)?, ..misses });
         }
         let (mut unmatched, matching) = (ids.clone(), self.matching_sql(subset, locking, true));
         let matched = match is_direct {
@@ -199,7 +200,7 @@ from ({numbered} (select walback_n, walback_digest from {} where walback_op <> '
         let sql = format!(
             "with matched{matched} select array_agg(walback_n), walback_same from matched group by walback_same, walback_n / 65536"
         );
-        session.each(&sql, &[&listed], |found| {
+        reader.each(session, &sql, &["int[]", "bool"], &[], |found| {
             let rows: RoaringBitmap = found.get::<_, Vec<i32>>(0).into_iter().map(|id| id as u32).collect();
             unmatched -= &rows;
             if !found.get::<_, bool>(1) {
@@ -212,8 +213,8 @@ from ({numbered} (select walback_n, walback_digest from {} where walback_op <> '
         }
         if locking != Locking::None && !unmatched.is_empty() {
             let sql =
-                format!("select walback_n from ({}) m", self.matching_sql("walback_n = any($1)", Locking::None, true));
-            misses.busy = session.column::<i32>(&sql, &[&ints(&unmatched)])?.into_iter().map(|id| id as u32).collect();
+                format!("select walback_n from ({}) m", self.matching_sql(&among(&unmatched), Locking::None, true));
+            misses.busy = reader.column::<i32>(session, &sql, "int", &[])?.into_iter().map(|id| id as u32).collect();
         }
         misses.differing |= unmatched - &misses.busy;
         self.unlocated -= ids - &misses.busy;
@@ -223,18 +224,21 @@ from ({numbered} (select walback_n, walback_digest from {} where walback_op <> '
     /// Waits for the row to be free, without keeping it. `limit` is the statement that sets for how long.
     pub fn await_row(&self, session: &Session, id: u32, limit: &str) -> Result<()> {
         let matching = self.matching_sql(&format!("walback_n = {id}"), Locking::Wait, true);
-        session.run(&format!("{limit}; {matching}"))
+        let (reader, sql) = (self.reader(), format!("select pg_catalog.count(*) from ({matching}) m"));
+        RunAs::equip(session, &reader.script(&sql))?;
+        session.run(&format!("{limit}; {}", reader.script(&sql)))
     }
 
     /// Who holds the row, for an error message.
     pub fn holder(&self, session: &Session, id: u32) -> Result<Option<String>> {
-        let sql = format!(
-            "select format('process %s (%s, %s since %s)', a.pid, a.usename, a.state, date_trunc('second', a.xact_start))
-             from ({}) m(n, op, changed, rel, tid) join {} t on (t.tableoid, t.ctid) = (m.rel, m.tid)
-             join pg_locks l on l.transactionid = t.xmax and l.granted join pg_stat_activity a on a.pid = l.pid",
-            self.matching_sql(&format!("walback_n = {id}"), Locking::None, true),
+        let matching = self.matching_sql(&format!("walback_n = {id}"), Locking::None, true);
+        let locker = format!(
+            "select t.xmax::text from ({matching}) m(n, op, changed, rel, tid) join {} t on (t.tableoid, t.ctid) = (m.rel, m.tid)",
             self.facts.relation
         );
-        Ok(session.column(&sql, &[])?.pop())
+        let xid = self.reader().column::<String>(session, &locker, "text", &[])?.pop();
+        let sql = "select format('process %s (%s, %s since %s)', a.pid, a.usename, a.state, date_trunc('second', a.xact_start))
+                   from pg_locks l join pg_stat_activity a using (pid) where l.transactionid::text = $1 and l.granted";
+        Ok(session.column(sql, &[&xid])?.pop())
     }
 }

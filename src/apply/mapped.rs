@@ -4,20 +4,27 @@ use serde_json::{Map, Value as Json, json};
 
 use super::facts::printed;
 use crate::error::{Error, Kind, Result};
-use crate::model::name::quote;
+use crate::model::name::{literal, quote};
 use crate::model::{ColumnDef, Image, Value};
 use crate::plan::replay::{Call, Computed, bad_map};
 use crate::plan::{Shape, unknown};
-use crate::postgres::Session;
+use crate::postgres::{RunAs, Session};
 
 /// An error in the SQL itself is the operator's to mend; one that a row caused is that row's.
 fn unless_faulty(what: &str) -> impl Fn(Error) -> Error {
-    move |error| if error.is_state("42") { bad_map(format!("{what}: {}", error.problem.detail)) } else { error }
+    move |error| {
+        if error.is_state("42") && error.kind == Kind::Failed {
+            bad_map(format!("{what}: {}", error.problem.detail))
+        } else {
+            error
+        }
+    }
 }
 
 /// The column's value for each of the source's rows. Needs an open transaction.
 pub fn compute(
     session: &Session,
+    owner: &RunAs,
     source: &Shape,
     (computed, column): (&Computed, &ColumnDef),
     images: &[Image],
@@ -41,14 +48,14 @@ pub fn compute(
     );
     let row = |image| computed.inputs.iter().map(move |(at, _)| unknown::exact(&Vec::as_slice(image)[*at])).collect();
     let json = serde_json::to_string(&images.iter().map(row).collect::<Result<Vec<Vec<_>>>>()?)?;
-    let values = session.with_users_path(|| session.column::<Option<String>>(&sql, &[&json]));
+    let values = owner.column::<Option<String>>(session, &sql, "text", &[&json]);
     Ok(values.map_err(unless_faulty(&computed.expression))?.into_iter().map(|value| value.map(Into::into)).collect())
 }
 
 /// The function's full name, quoted. Needs an open transaction.
 pub fn find_function(session: &Session, typed: &str) -> Result<String> {
-    let sql = "select format('%s.%I', pronamespace::regnamespace, proname) from pg_proc
-               where oid = to_regprocedure($1::text || '(text, jsonb, jsonb)')";
+    let sql = "select pg_catalog.format('%s.%I', pronamespace::regnamespace, proname) from pg_proc
+               where oid = to_regprocedure($1::text || '(text, jsonb, jsonb)'::text)::oid";
     match session.with_users_path(|| session.column::<String>(sql, &[&typed])) {
         Ok(mut found) if !found.is_empty() => Ok(found.remove(0)),
         Err(error) if error.kind != Kind::Failed => Err(error),
@@ -70,5 +77,15 @@ pub fn call(session: &Session, function: &str, source: &Shape, calls: &[Call]) -
         "select {function}(c ->> 0, nullif(c -> 1, 'null'), nullif(c -> 2, 'null')) from jsonb_array_elements($1::text::jsonb) c"
     );
     let json = serde_json::to_string(&changes)?;
-    session.with_users_path(|| session.execute(&sql, &[&json])).map(drop).map_err(unless_faulty(function))
+    caller(session, function)?.execute(session, &sql, &[&json]).map(drop).map_err(unless_faulty(function))
+}
+
+/// The function's owner. A superuser's function may write any table, and so run the code of the database's owner.
+fn caller(session: &Session, function: &str) -> Result<RunAs> {
+    let role = format!(
+        "select case when rolsuper then datdba else proowner end from pg_proc p join pg_roles r on r.oid = proowner, pg_database
+         where p.oid = {}::regprocedure and datname = current_database()",
+        literal(&format!("{function}(text, jsonb, jsonb)"))
+    );
+    RunAs::known_role(session, &role)
 }

@@ -15,6 +15,7 @@ mod locate;
 pub mod mapped;
 pub mod paired;
 mod questions;
+mod rights;
 mod script;
 mod stage;
 mod structure;

@@ -6,7 +6,7 @@ use crate::model::name::quote;
 use crate::model::relay::image;
 use crate::model::{ColumnDef, Image, Oid, Relay, Value};
 use crate::plan::{Shape, unknown};
-use crate::postgres::Session;
+use crate::postgres::{RunAs, Session};
 
 pub type Texts = Vec<Option<String>>;
 
@@ -35,37 +35,47 @@ pub fn lock_rows(session: &Session, shape: &Shape, facts: &Facts, images: &[&Ima
     );
     let keys = images.iter().map(|image| shape.key.iter().map(|at| unknown::exact(&image[*at])).collect());
     let mut found = vec![None; images.len()];
-    for row in session.query(&sql, &[&serde_json::to_string(&keys.collect::<Result<Vec<Vec<_>>>>()?)?])? {
+    let keys = serde_json::to_string(&keys.collect::<Result<Vec<Vec<_>>>>()?)?;
+    let reader = RunAs::tables(facts.code(shape.oid).reading, [shape.oid.to_string()], false);
+    for row in reader.rows(session, &sql, &["int8", "oid", "text[]"], &[&keys])? {
         found[row.get::<_, i64>(0) as usize - 1] = Some((row.get(1), row.try_get(2)?));
     }
     Ok(found)
 }
 
 /// Rewrites values as the column would print them.
-pub fn reprint(session: &Session, column: &ColumnDef, mut values: Vec<&mut Value>) -> Result<()> {
+pub fn reprint(
+    session: &Session,
+    (shape, facts): (&Shape, &Facts),
+    column: &ColumnDef,
+    mut values: Vec<&mut Value>,
+) -> Result<()> {
     values.retain(|value| value.is_some() && !unknown::is_stand_in(value));
     // A cast with a length would cut a value short, where the write refuses it.
     if values.is_empty() || [1042, 1043].contains(&column.form.base) {
         return Ok(());
     }
     let sql = format!(
-        "select ({})[1] from unnest($1::text[]) with ordinality u(text, n), lateral (select text::{}) c(v) order by n",
+        "select ({})[1] from json_array_elements_text($1::text::json) with ordinality u(text, n), lateral (select text::{}) c(v) order by n",
         printed(["v".to_owned()]),
         column.type_name
     );
     let texts = values.iter().map(|value| unknown::exact(value)).collect::<Result<Vec<_>>>()?;
-    let printed = session.column::<Option<String>>(&sql, &[&texts])?;
+    let writer = RunAs::tables(facts.code(shape.oid).writing, [shape.oid.to_string()], true);
+    let printed = writer.column::<Option<String>>(session, &sql, "text", &[&serde_json::to_string(&texts)?])?;
     values.into_iter().zip(printed).for_each(|(value, text)| *value = text.map(Into::into));
     Ok(())
 }
 
 /// The quoted name of a function of three rows of one table. Needs an open transaction.
 pub fn find_resolver(session: &Session, typed: &str) -> Result<String> {
-    let sql = "select format('%s.%I', pronamespace::regnamespace, proname) from pg_proc, parse_ident($1) name
+    let sql = "select format('%s.%I', pronamespace::regnamespace, proname) from pg_proc join pg_namespace n on n.oid = pronamespace, parse_ident($1) name
                where proname = name[cardinality(name)] and proargtypes::text = concat_ws(' ', prorettype, prorettype, prorettype)
-                 and case cardinality(name) when 1 then pg_function_is_visible(oid)
-                          else pronamespace = (select oid from pg_namespace where nspname = name[1]) end";
-    match session.with_users_path(|| session.column::<String>(sql, &[&typed])) {
+                 and nspname = any(case cardinality(name) when 1 then $2 else name[1:1] end)
+               order by array_position($2::text[], nspname::text)";
+    let path: Vec<String> =
+        session.with_users_path(|| session.value("select pg_catalog.current_schemas(false)::text[]", &[]))?;
+    match session.column::<String>(sql, &[&typed, &path]) {
         Ok(mut found) if !found.is_empty() => Ok(found.remove(0)),
         Err(error) if error.kind != Kind::Failed => Err(error),
         _ => {
@@ -93,8 +103,8 @@ pub fn resolve(session: &Session, shape: &Shape, function: &str, rows: [Option<T
          where pg_catalog.num_nulls(r) = 0",
         printed(shape.columns.iter().map(|column| format!("(r).{}", quote(&column.name))))
     );
-    Ok(session
-        .with_users_path(|| session.column::<Texts>(&sql, &[&before, &incoming, &current]))?
+    Ok(RunAs::owner_of(session, shape.oid)?
+        .column::<Texts>(session, &sql, "text[]", &[&before, &incoming, &current])?
         .pop()
         .as_deref()
         .map(image))

@@ -7,14 +7,15 @@ use crate::error::{Error, Kind, Result};
 use crate::model::name::quote;
 use crate::model::{Image, Oid, Xid, words};
 use crate::plan::{Converter, Predicates, Shape, unknown};
-use crate::postgres::{Session, Settings};
+use crate::postgres::{RunAs, Session, Settings};
 
 /// Evaluates the operator's SQL on row images, read-only, on a connection of its own.
 pub struct Questions<'a> {
     settings: &'a Settings,
     cancel: tokio_util::sync::CancellationToken,
     session: Option<Session>,
-    facts: BTreeMap<Oid, Facts>,
+    /// The SQL runs as the table's owner, whose functions it may call.
+    facts: BTreeMap<Oid, (Facts, RunAs)>,
     /// For each predicate, the tables that lack a column of it, with the server's words.
     misfits: BTreeMap<String, BTreeMap<String, String>>,
     fitted: BTreeSet<String>,
@@ -48,20 +49,24 @@ impl<'a> Questions<'a> {
         Self { settings, cancel: cancel.clone(), session, facts, misfits, fitted }
     }
 
-    fn ask<T>(&mut self, shape: &Shape, work: impl FnOnce(&Session, &Facts) -> Result<T>) -> Result<T> {
+    fn ask<T>(&mut self, shape: &Shape, work: impl FnOnce(&Session, &Facts, &RunAs) -> Result<T>) -> Result<T> {
         let session = match &mut self.session {
             Some(session) => session,
             none => none.insert(Session::connect(self.settings)?.cancelled_by(&self.cancel)),
         };
-        let facts = match self.facts.entry(shape.oid) {
+        let (facts, owner) = match self.facts.entry(shape.oid) {
             Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => new.insert(Facts::read(session, shape.oid)?),
+            Entry::Vacant(new) => {
+                let owner = RunAs::owner_of(session, shape.oid)?;
+                owner.prepare(session)?;
+                new.insert((Facts::read(session, shape.oid)?, owner))
+            }
         };
         if !shape.columns.iter().all(|column| facts.columns.iter().any(|live| live.name == column.name)) {
             return Err(Error::stale(&format!("{} was altered", shape.name)));
         }
         session.run("begin read only; set local lock_timeout = '1s'; set local statement_timeout = '5min'")?;
-        let answer = session.with_users_path(|| work(session, facts));
+        let answer = work(session, facts, owner);
         session.run("rollback").and(answer)
     }
 
@@ -79,9 +84,11 @@ impl<'a> Questions<'a> {
 
     pub fn resolver(&mut self, shape: &Shape, function: &str) -> Result<Resolver> {
         let sql = "select format('%s.%I', pronamespace::regnamespace, proname) from pg_proc, pg_class c
-                   where c.oid = $2 and prorettype = c.reltype and not proretset
+                   where c.oid = $2::text::oid and prorettype = c.reltype and not proretset
                      and pg_proc.oid = to_regprocedure(format('%s(%2$s, %2$s, %2$s)', $1::text, c.reltype::regtype))";
-        match self.ask(shape, |session, _| session.column::<String>(sql, &[&function, &shape.oid])) {
+        match self.ask(shape, |session, _, owner| {
+            owner.column::<String>(session, sql, "text", &[&function, &shape.oid.to_string()])
+        }) {
             Ok(mut found) if !found.is_empty() => Ok(Resolver(found.remove(0))),
             Err(error) if error.kind != Kind::Failed => Err(error),
             _ => Err(Error::usage("bad_resolver", format!("there is no resolver {function} for {}", shape.name))
@@ -97,7 +104,7 @@ impl<'a> Questions<'a> {
         cases: &[[Option<Image>; 3]],
     ) -> Result<Vec<Option<Image>>> {
         let images = as_json(cases.iter().flatten().map(Option::as_ref))?;
-        let answers = self.ask(shape, |session, facts| {
+        let answers = self.ask(shape, |session, facts, owner| {
             let all: Vec<_> = facts.columns.iter().map(|column| quote(&column.name)).collect();
             let kept = printed(shape.columns.iter().map(|column| format!("(kept).{}", quote(&column.name))));
             let sql = format!(
@@ -110,7 +117,7 @@ impl<'a> Questions<'a> {
                 typed_rows(shape, facts),
                 resolver.0
             );
-            session.column::<Option<Vec<Option<String>>>>(&sql, &[&images])
+            owner.column::<Option<Vec<Option<String>>>>(session, &sql, "text[]", &[&images])
         });
         let image = |values: Vec<Option<String>>| values.into_iter().map(|value| value.map(Into::into)).collect();
         match answers {
@@ -153,7 +160,7 @@ impl Predicates for Questions<'_> {
             )));
         }
         let json = as_json(images.iter().map(|image| Some(*image)))?;
-        let satisfied = self.ask(shape, |session, facts| {
+        let satisfied = self.ask(shape, |session, facts, owner| {
             // A literal such as '2026-03-01 14:00' means what it would in psql.
             session.run("set local timezone to default")?;
             let sql = format!(
@@ -161,7 +168,7 @@ impl Predicates for Questions<'_> {
                 typed_rows(shape, facts),
                 quote(&shape.def.name)
             );
-            session.column::<i64>(&sql, &[&json])
+            owner.column::<i64>(session, &sql, "int8", &[&json])
         });
         match satisfied {
             Ok(positions) => {
@@ -192,12 +199,12 @@ pub fn count_copies(session: &Session, shape: &Shape, digests: &[u128]) -> Resul
     );
     let sql = format!(
         "select d, count(*) from (select {} as d from {relation} t offset 0) l
-         where d in (select substr($1, n, 16) from generate_series(1, length($1::bytea), 16) n) group by d",
+         where d in (select decode(digest, 'hex') from string_to_table($1::text, ' ') digest) group by d",
         live_digest(shape, false)
     );
-    let packed: Vec<u8> = digests.iter().flat_map(|digest| digest.to_be_bytes()).collect();
+    let listed = digests.iter().map(|digest| format!("{digest:032x}")).collect::<Vec<_>>().join(" ");
     let mut counts = Vec::new();
-    session.each(&sql, &[&packed], |row| {
+    RunAs::reader(session, shape.oid)?.each(session, &sql, &["bytea", "int8"], &[&listed], |row| {
         counts.extend(row.get::<_, &[u8]>(0).first_chunk().map(|digest| (u128::from_be_bytes(*digest), row.get(1))));
         Ok(())
     })?;
@@ -212,10 +219,12 @@ pub fn written_by(session: &Session, table: Oid, xids: &[Xid]) -> Result<bool> {
     else {
         return Ok(false);
     };
-    let short: Vec<i64> = xids.iter().map(|xid| i64::from(xid.0 as u32)).collect();
-    session.run("set statement_timeout = '1s'")?;
-    let found =
-        session.value(&format!("select exists (select from only {name} where xmin::text::int8 = any($1))"), &[&short]);
-    session.run("set statement_timeout = 0")?;
+    let short: Vec<_> = xids.iter().map(|xid| (xid.0 as u32).to_string()).collect();
+    let sql =
+        format!("select exists (select from only {name} where xmin::text::int8 = any('{{{}}}'))", short.join(","));
+    let reader = RunAs::reader(session, table)?;
+    session.run("begin; set local statement_timeout = '1s'")?;
+    let found = reader.column::<bool>(session, &sql, "bool", &[]).map(|found| found[0]);
+    session.run("rollback")?;
     found.or_else(|error| if error.is_state("57014") { Ok(false) } else { Err(error) })
 }

@@ -3,15 +3,17 @@
 use std::io::Write;
 
 use super::stage::Stage;
+use super::write::Write as Step;
 use crate::error::Result;
 use crate::model::name::{literal, quote};
 use crate::model::{Mark, Note, TableDef, Xid};
 use crate::plan::Fold;
 use crate::plan::schema::Script;
+use crate::postgres::{RunAs, USERS_PATH, with_pinned_path};
 
 fn guard(condition: &str, message: &str) -> String {
     format!(
-        "do {};",
+        "do {}",
         literal(&format!("begin if {condition} then raise exception '%', {}; end if; end", literal(message)))
     )
 }
@@ -21,7 +23,7 @@ pub fn unwritten_guard(table: &TableDef, since: Xid) -> String {
     let (name, since) = (format!("{}.{}", quote(&table.schema), quote(&table.name)), since.0 as u32);
     let written = format!("exists (select from {name} where age(xmin) between -1000000 and age('{since}'::xid))");
     let message = format!("{} has been written since the script was made", table.qualified());
-    guard(&written, &message).trim_end_matches(';').to_owned()
+    RunAs::named_tables(&[&name], false).script(&guard(&written, &message))
 }
 
 impl Stage {
@@ -46,7 +48,14 @@ set local check_function_bodies = off;",
             mark.plan,
             crate::postgres::PIN_SETTINGS
         )?;
-        locks.iter().try_for_each(|lock| writeln!(out, "{lock};"))?;
+        let mut is_equipped = false;
+        let mut emit = |out: &mut dyn Write, sql: &str| {
+            if let Some(preamble) = RunAs::preamble(sql).filter(|_| !std::mem::replace(&mut is_equipped, true)) {
+                writeln!(out, "{preamble}")?;
+            }
+            writeln!(out, "{};", sql.trim_end().trim_end_matches(';'))
+        };
+        locks.iter().try_for_each(|lock| emit(out, lock))?;
         let mut line = Vec::new();
         for table in self.active() {
             if table.shape.live {
@@ -61,35 +70,40 @@ set local check_function_bodies = off;",
             }
             let matched = format!("(select count(*) from {} where walback_same)", table.target());
             let expected = table.updates.len() + table.deletes.len();
-            writeln!(out, "\\.\nanalyze {};", table.stage())?;
+            writeln!(out, "\\.")?;
+            if let Some(sql) = table.after_copy_sql() {
+                emit(out, &table.reader().script(&sql))?;
+            }
+            writeln!(out, "analyze {};", table.stage())?;
             if expected == 0 {
                 continue;
             }
-            writeln!(out, "{};\nanalyze {};", table.list_sql(false), table.target())?;
-            writeln!(
+            emit(out, &table.reader().script(&table.list_sql(false)))?;
+            writeln!(out, "analyze {};", table.target())?;
+            emit(
                 out,
-                "{}",
-                guard(&format!("{matched} <> {expected}"), &format!("rows of {} have changed", table.shape.name))
+                &guard(&format!("{matched} <> {expected}"), &format!("rows of {} have changed", table.shape.name)),
             )?;
         }
-        writeln!(out, "\n{};", crate::postgres::USERS_PATH)?;
-        for (name, query) in self.violation_queries() {
-            writeln!(out, "{}", guard(&format!("exists ({query})"), &format!("the undo would break {name}")))?;
+        for (name, query, run_as) in self.violation_queries() {
+            emit(out, &run_as.script(&guard(&format!("exists ({query})"), &format!("the undo would break {name}"))))?;
         }
-        for table in self.active() {
-            write!(out, "{}", table.order_sql(&self.update_handovers(table)))?;
-        }
+        let orders = self.active().map(|table| table.order_sql(&self.update_handovers(table)));
         let sequences = self.active().flat_map(|table| table.sequence_sql());
-        let writes = self.active().flat_map(|table| table.write_sql()).map(|(sql, _)| sql);
-        let after = schema.after.iter().map(|statement| statement.sql.clone());
-        for statement in sequences
+        let writes = self.active().flat_map(|table| {
+            let writer = table.writer(!schema.before.is_empty());
+            table.write_sql().into_iter().map(move |step| match step {
+                Step::Housekeeping(sql) => sql,
+                Step::Rows(sql, _) => writer.script(&sql),
+            })
+        });
+        let statements = orders
+            .chain(sequences)
+            .chain([USERS_PATH.into()])
             .chain(self.opening_sql(schema))
-            .chain(writes)
-            .chain(["set constraints all immediate".into()])
-            .chain(after)
-        {
-            writeln!(out, "{statement};")?;
-        }
+            .chain([with_pinned_path(&writes.collect::<Vec<_>>().join(";\n")), "set constraints all immediate".into()])
+            .chain(schema.after.iter().map(|statement| statement.sql.clone()));
+        statements.filter(|sql| !sql.is_empty()).try_for_each(|sql| emit(out, &sql))?;
         Ok(writeln!(out, "select walback.emit({});\ncommit;", literal(&serde_json::to_string(&Note::Undo(mark))?))?)
     }
 }

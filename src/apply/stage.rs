@@ -73,6 +73,11 @@ impl Repairs for Fold {
     }
 }
 
+/// SQL that is true of the staged rows with these ids.
+pub(super) fn among(ids: &RoaringBitmap) -> String {
+    format!("walback_n = any('{{{}}}')", ids.iter().map(|id| id.to_string()).collect::<Vec<_>>().join(","))
+}
+
 pub fn ints(ids: &RoaringBitmap) -> Vec<i32> {
     ids.iter().map(|id| id as i32).collect()
 }
@@ -113,6 +118,15 @@ impl Table {
 
     pub fn target(&self) -> String {
         format!("pg_temp.walback_target_{}", self.shape.oid)
+    }
+
+    pub(super) fn text_stage(&self) -> String {
+        format!("pg_temp.walback_text_{}", self.shape.oid)
+    }
+
+    /// Reading a value's text can run the checks of a domain inside it, and COPY runs only with the session's rights.
+    fn is_copied_as_text(&self) -> bool {
+        self.reader().is_owner() && self.facts.columns.iter().any(|column| column.base_type >= 16384)
     }
 
     /// The table in a FROM clause, under the name that it has when it is written.
@@ -170,8 +184,16 @@ impl Table {
             }
         });
         let common = "walback_n int, walback_op \"char\", walback_changed varbit";
+        let texts: Vec<_> =
+            (0..6 + self.known().count() + self.staged().len()).map(|at| format!("c{at} text")).collect();
+        let text_stage = match self.is_copied_as_text() {
+            true => {
+                format!("\ndrop table if exists {0}; create temp table {0} ({1});", self.text_stage(), texts.join(", "))
+            }
+            false => String::new(),
+        };
         format!(
-            "drop table if exists {stage}, {target};
+            "drop table if exists {stage}, {target};{text_stage}
 create temp table {stage} ({common}, walback_digest bytea, walback_xid xid, walback_checked bool{columns});
 create temp table {target} ({common}, walback_rel oid, walback_tid tid, walback_same bool, walback_wave int default 0);",
             stage = self.stage(),
@@ -203,7 +225,19 @@ create temp table {target} ({common}, walback_rel oid, walback_tid tid, walback_
     }
 
     pub fn copy_sql(&self) -> String {
-        format!("copy {} from stdin", self.stage())
+        format!("copy {} from stdin", if self.is_copied_as_text() { self.text_stage() } else { self.stage() })
+    }
+
+    /// What must follow that, as [`Self::reader`].
+    pub(super) fn after_copy_sql(&self) -> Option<String> {
+        self.is_copied_as_text().then(|| {
+            format!(
+                "with taken as (delete from {} t returning t::text)
+insert into {stage} select (s).* from (select t::{stage} from taken offset 0) typed(s)",
+                self.text_stage(),
+                stage = self.stage()
+            )
+        })
     }
 
     /// One line of COPY's text format.
@@ -364,6 +398,10 @@ impl Stage {
                 rows.into_iter().for_each(|(id, op, verdict)| table.encode(id, op, &verdict, &mut data));
                 await_copy(&mut copying)?;
                 copying = Some(session.start_copy(&table.copy_sql(), data.into()));
+                if let Some(sql) = table.after_copy_sql() {
+                    await_copy(&mut copying)?;
+                    table.reader().execute(session, &sql, &[])?;
+                }
             }
         }
         await_copy(&mut copying).map(|()| outgrown)

@@ -3,13 +3,14 @@
 use super::stage::Stage;
 use crate::error::{Error, Kind, Result};
 use crate::plan::schema::{Script, Server, Statement};
-use crate::postgres::Session;
+use crate::postgres::{RunAs, Session};
 
 /// What the statements must know of the server and its roles.
 pub fn roles(session: &Session) -> Result<Server> {
     session.json(
         "select json_build_object('version', current_setting('server_version_num')::int,
            'roles', (select json_object_agg(oid, rolname) from pg_roles),
+           'superusers', array(select rolname from pg_roles where rolsuper),
            'default_grantees', array(select distinct rolname from pg_default_acl, aclexplode(defaclacl) a
              join pg_roles r on r.oid in (a.grantee, a.grantor) where defaclrole = current_user::regrole))::text",
         &[],
@@ -18,9 +19,11 @@ pub fn roles(session: &Session) -> Result<Server> {
 
 /// A statement that the server rejects is a refusal: its transaction changes nothing.
 pub fn run_ddl(session: &Session, sql: &str) -> Result<()> {
+    RunAs::equip(session, sql)?;
     session.run(sql).map_err(|error| match error.kind {
         Kind::Failed if ["0A", "22", "23", "2B", "3F", "42", "55"].iter().any(|class| error.is_state(class)) => {
-            let statement: String = sql.split_whitespace().collect::<Vec<_>>().join(" ").chars().take(300).collect();
+            let statement: String =
+                RunAs::inner(sql).split_whitespace().collect::<Vec<_>>().join(" ").chars().take(300).collect();
             Error::refused("schema_rejected", "the database rejects a step of the undo")
                 .detail(format!("{}; in: {statement}", error.problem.detail))
                 .hint(match error.is_state("42501") {

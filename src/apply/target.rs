@@ -12,7 +12,7 @@ use crate::model::name::{literal, quote};
 use crate::model::{Oid, TableDef};
 use crate::plan::replay::Path;
 use crate::plan::schema::{Found, Search, also_search};
-use crate::postgres::Session;
+use crate::postgres::{Code, RunAs, Session};
 
 /// Gives the session the functions that describe the source, so that both sides speak alike and nothing is installed.
 pub fn learn_to_describe(session: &Session) -> Result<()> {
@@ -64,11 +64,11 @@ pub fn objects(session: &Session, search: &Search) -> Result<Found> {
 
 /// Whether an expression over a table's columns gives the same values whenever it runs, in a given time zone.
 /// Needs an open transaction. One that cannot be judged counts as not.
-pub fn is_repeatable(session: &Session, table: &TableDef, expression: &str) -> Result<bool> {
+pub fn is_repeatable(session: &Session, table: &TableDef, expression: &str, owner: &RunAs) -> Result<bool> {
     let columns: Vec<_> =
         table.columns.iter().map(|c| format!("null::{} as {}", c.type_name, quote(&c.name))).collect();
     let view = format!(
-        "create temp view walback_using as select ({expression}\n) from (select {}) {}",
+        "create or replace view pg_temp.walback_using as select pg_catalog.num_nulls(({expression}\n)) as n from (select {}) {}",
         columns.join(", "),
         quote(&table.name)
     );
@@ -77,9 +77,13 @@ pub fn is_repeatable(session: &Session, table: &TableDef, expression: &str) -> R
                    select from regexp_matches(ev_action::text, ':(?:op)?funcid (\\d+)', 'g') m join pg_proc p on p.oid = m[1]::oid
                    where provolatile = 'v' or provolatile = 's' and (p.oid >= 16384 or pronargs = 0 or proname ~ '^(age$|current_|pg_|has_|to_reg)'))
                  from pg_rewrite where ev_class = 'pg_temp.walback_using'::regclass";
-    session.run("savepoint walback_using")?;
+    session.run("savepoint walback_using; create temp view walback_using as select 0 as n")?;
+    owner.hand_over(session, "pg_temp.walback_using")?;
     let judged = session
-        .with_users_path(|| session.run(&also_search(&quote(&table.schema))).and_then(|()| session.execute(&view, &[])))
+        .with_users_path(|| {
+            session.run(&also_search(&quote(&table.schema)))?;
+            session.execute(&owner.statement(&view), &[])
+        })
         .and_then(|_| session.value::<bool>(judge, &[]));
     session.run("rollback to walback_using; release walback_using")?;
     let reads_clock =
@@ -88,6 +92,29 @@ pub fn is_repeatable(session: &Session, table: &TableDef, expression: &str) -> R
         Err(error) if error.kind == Kind::Failed && error.sqlstate.is_some() => Ok(false),
         judged => Ok(judged? && !reads_clock),
     }
+}
+
+/// The owner of the table with this name or, if the target has another name for it, of the database.
+pub fn owner(session: &Session, table: &TableDef) -> Result<RunAs> {
+    let name = literal(&format!("{}.{}", quote(&table.schema), quote(&table.name)));
+    let role = format!(
+        "select coalesce((select relowner from pg_class where oid = to_regclass({name})), datdba)
+         from pg_database where datname = current_database()"
+    );
+    RunAs::known_role(session, &role)
+}
+
+/// Truncates tables, with their owner's rights if that fires a trigger. Needs an open transaction.
+pub fn truncate(session: &Session, tables: &[Oid]) -> Result<()> {
+    let sql = "select string_agg(concat(case relkind when 'r' then 'only ' end, oid::regclass), ', '), array(
+                 select tgrelid from unnest($1::oid[]) top, lateral (select top union select relid from pg_partition_tree(top)) t(rel)
+                 join pg_trigger on tgrelid = rel where tgenabled in ('A', 'R') and tgtype & 32 <> 0)
+               from pg_class where oid = any($1)";
+    let found = session.row(sql, &[&tables])?;
+    let (Some(list), firing) = (found.get::<_, Option<String>>(0), found.get::<_, Vec<Oid>>(1)) else { return Ok(()) };
+    let code = if firing.is_empty() { Code::Nobody } else { Code::Owner };
+    let run_as = RunAs::tables(code, firing.iter().map(Oid::to_string), true);
+    run_as.execute(session, &format!("truncate {list}"), &[]).map(drop)
 }
 
 /// Moves each sequence on, never back, so that it hands out the given value or a later one. With `in_step` it moves by

@@ -7,11 +7,11 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::facts::ConstraintKind;
-use super::stage::{Stage, Table};
+use super::stage::{Stage, Table, among};
 use crate::error::{Error, Result};
 use crate::model::name::{literal, quote};
 use crate::model::{Oid, Op, words};
-use crate::postgres::Session;
+use crate::postgres::{RunAs, Session};
 
 /// A longer chain of handovers is treated as a rotation.
 const WAVES: i32 = 8;
@@ -28,6 +28,14 @@ impl TableLock {
     pub fn exclusive(table: &str, reason: &str) -> Self {
         Self { table: table.to_owned(), mode: "EXCLUSIVE".into(), reason: reason.to_owned() }
     }
+}
+
+/// One statement of a table's repair.
+pub enum Write {
+    /// It is about a temporary table, and needs the session's own rights.
+    Housekeeping(String),
+    /// With the kind of repair whose values it writes.
+    Rows(String, Option<Op>),
 }
 
 impl Table {
@@ -48,13 +56,14 @@ impl Table {
         }
         if !handovers.is_empty() {
             sql += &format!(
-                "create temp table {waits} (n, holder) as {};
+                "create temp table {waits} (n int, holder int);
+{};
 delete from {waits} using {target} g where g.walback_wave = -1 and g.walback_n = n;
 analyze {waits};
 do {};
 update {target} set walback_wave = -1 where walback_n in (select n from {waits});
 drop table {waits};\n",
-                handovers.join("\nunion all "),
+                self.reader().script(&format!("insert into {waits} {}", handovers.join("\nunion all "))),
                 literal(&format!(
                     "begin for wave in 1..{WAVES} loop
   with free as (delete from {waits} w where not exists (select from {waits} a join {waits} b on b.n = a.holder where a.n = w.n) returning n)
@@ -83,7 +92,7 @@ end loop; end"
     }
 
     /// Whether every row was written, with the values that were staged for it.
-    fn write(&self, session: &Session) -> Result<bool> {
+    fn write(&self, session: &Session, writer: &RunAs) -> Result<bool> {
         let hash = |op: Op, alias: &str| {
             let is_compared = |at: &usize| (self.changed[*at] || op == Op::Insert) && self.is_plain(*at);
             let name =
@@ -93,14 +102,17 @@ end loop; end"
             format!("pg_catalog.hashtextextended(row({})::text, 0)", values.join(", "))
         };
         let (mut rows, mut balance) = (self.written.len(), 0_i64);
-        for (sql, brings) in self.write_sql() {
+        for write in self.write_sql() {
             // Only a trigger can alter what is written, so only then is it read back.
-            match brings.filter(|_| !self.facts.triggers.is_empty()) {
-                None => rows += session.execute(&sql, &[])?,
-                Some(op) => session.each(&format!("{sql} returning {}", hash(op, "t")), &[], |row| {
-                    (rows, balance) = (rows + 1, balance.wrapping_add(row.get(0)));
-                    Ok(())
-                })?,
+            match write {
+                Write::Housekeeping(sql) => session.run(&sql)?,
+                Write::Rows(sql, Some(op)) if !self.facts.triggers.is_empty() => {
+                    writer.each(session, &format!("{sql} returning {}", hash(op, "t")), &["int8"], &[], |row| {
+                        (rows, balance) = (rows + 1, balance.wrapping_add(row.get(0)));
+                        Ok(())
+                    })?
+                }
+                Write::Rows(sql, _) => rows += writer.execute(session, &sql, &[])?,
             }
         }
         for (op, ids) in [(Op::Update, &self.updates), (Op::Insert, &self.inserts)] {
@@ -148,8 +160,7 @@ end loop; end"
         settable.map(set).collect::<Vec<_>>().join(", ")
     }
 
-    /// Each statement, with the kind of repair whose values it writes.
-    pub fn write_sql(&self) -> Vec<(String, Option<Op>)> {
+    pub fn write_sql(&self) -> Vec<Write> {
         let (name, relation, stage, target) = (&self.shape.home, self.home(), self.stage(), self.target());
         let names: Vec<String> = self.shape.placements.iter().map(|placement| quote(&placement.name)).collect();
         let updated = |column: usize| self.value(column, Some(&format!("t.{}", names[column])));
@@ -169,41 +180,46 @@ end loop; end"
             let others = self.shape.bystanders.iter().map(|name| format!("t.{}", quote(name)));
             let values: Vec<_> = names.iter().enumerate().map(value).chain(others).collect();
             let from = format!("{relation} t, {with_stage} where {is_target} and g.walback_wave = -1");
-            let save = format!("create temp table walback_moved as select {} from {from}", values.join(", "));
-            statements.push((save, None));
+            let columns: Vec<_> =
+                names.iter().cloned().chain(self.shape.bystanders.iter().map(|name| quote(name))).collect();
+            let create =
+                format!("create temp table walback_moved as select {} from {name} with no data", columns.join(", "));
+            let save = format!("insert into pg_temp.walback_moved select {} from {from}", values.join(", "));
+            statements.extend([Write::Housekeeping(create), Write::Rows(save, None)]);
         }
         if self.reinserts + self.deletes.len() > 0 {
             let leaving = format!("{is_target} and (g.walback_op = 'd' or g.walback_wave = -1)");
-            statements.push((format!("delete from {relation} t using {target} g where {leaving}"), None));
+            statements.push(Write::Rows(format!("delete from {relation} t using {target} g where {leaving}"), None));
         }
         let (sets, is_direct, unwritten) = (self.assignments(), self.is_direct(), &self.updates - &self.written);
         if is_direct && !unwritten.is_empty() {
-            let ids: Vec<_> =
-                unwritten.iter().take_while(|_| !self.written.is_empty()).map(|id| id.to_string()).collect();
-            let subset =
-                if ids.is_empty() { "true".into() } else { format!("walback_n = any('{{{}}}')", ids.join(",")) };
-            statements.push((self.direct_sql(&sets, &subset, "true"), Some(Op::Update)));
+            let subset = if self.written.is_empty() { "true".into() } else { among(&unwritten) };
+            statements.push(Write::Rows(self.direct_sql(&sets, &subset, "true"), Some(Op::Update)));
         }
         for wave in (0..=self.waves).filter(|_| !is_direct && self.updates.len() > self.reinserts) {
             let due = format!("{is_target} and g.walback_op = 'u' and g.walback_wave = {wave}");
-            statements
-                .push((format!("update {relation} t set {sets} from {with_stage} where {due}"), Some(Op::Update)));
+            statements.push(Write::Rows(
+                format!("update {relation} t set {sets} from {with_stage} where {due}"),
+                Some(Op::Update),
+            ));
         }
         if self.reinserts > 0 {
             let others: String = self.shape.bystanders.iter().map(|name| format!(", {}", quote(name))).collect();
             let back = format!(
                 "insert into {name} as t ({all}{others}) overriding system value select * from pg_temp.walback_moved"
             );
-            statements.push((back, Some(Op::Update)));
-            statements.push(("drop table pg_temp.walback_moved".into(), None));
+            statements.push(Write::Rows(back, Some(Op::Update)));
+            statements.push(Write::Housekeeping("drop table pg_temp.walback_moved".into()));
         }
         if !self.inserts.is_empty() {
             let values: Vec<_> = (0..names.len())
                 .map(|column| self.value(column, self.shape.placements[column].default.as_deref()))
                 .collect();
             let values = values.join(", ");
-            statements
-                .push((format!("{insert} select {values} from {stage} s where walback_op = 'i'"), Some(Op::Insert)));
+            statements.push(Write::Rows(
+                format!("{insert} select {values} from {stage} s where walback_op = 'i'"),
+                Some(Op::Insert),
+            ));
         }
         statements
     }
@@ -240,7 +256,7 @@ impl Stage {
             let table = self.tables.get_mut(&oid).expect("just listed");
             (table.waves, table.reinserts) = (0, 0);
             if !script.is_empty() {
-                session.with_users_path(|| session.run(&script))?;
+                RunAs::equip(session, &script).and_then(|()| session.run(&script))?;
                 let sql = format!(
                     "select greatest(max(walback_wave), 0), count(*) filter (where walback_wave = -1) from {}",
                     table.target()
@@ -253,10 +269,10 @@ impl Stage {
         Ok(locks)
     }
 
-    /// The rows must be located and locked, and the stage ordered.
-    pub fn write(&self, session: &Session) -> Result<()> {
+    /// The rows must be located and locked, and the stage ordered. See [`Table::writer`] for `is_reshaped`.
+    pub fn write(&self, session: &Session, is_reshaped: bool) -> Result<()> {
         for table in self.active() {
-            if !table.writing(session, || table.write(session))? {
+            if !table.writing(session, || table.write(session, &table.writer(is_reshaped)))? {
                 return Err(Error::refused(
                     "write_diverted",
                     format!("{} did not take the repair as written", table.shape.name),

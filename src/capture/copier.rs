@@ -77,18 +77,16 @@ impl<'a> Copier<'a> {
     }
 
     fn read(&self, session: &Session, table: &TableDef, gave_way: &AtomicBool) -> Result<()> {
-        let name = format!("only {}.{}", quote(&table.schema), quote(&table.name));
+        let name = format!("{}.{}", quote(&table.schema), quote(&table.name));
         let lsn = session.value::<String>("select pg_current_wal_insert_lsn()::text", &[])?.parse()?;
         session.run(&format!(
-            "begin isolation level repeatable read read only; lock table {name} in access share mode nowait"
+            "begin isolation level repeatable read read only; lock table only {name} in access share mode nowait"
         ))?;
         let sql = "select pg_current_snapshot()::text, walback.describe(array[$1::oid])::text, (extract(epoch from now()) * 1e6)::int8";
         let found = session.row(sql, &[&table.oid])?;
         let live = serde_json::from_str::<Vec<TableDef>>(found.get(1))?.pop();
         let moved = || Error::new(Kind::Contended, "locked", "the table is being altered");
         let live = live.filter(|live| live.qualified() == table.qualified()).ok_or_else(moved)?;
-        let columns: Vec<_> =
-            live.columns.iter().filter(|column| !column.generated).map(|column| quote(&column.name)).collect();
         let time = chrono::DateTime::from_timestamp_micros(found.get(2)).unwrap_or_default();
         let has_labels = live.columns.iter().any(|column| !column.type_facts.is_empty());
         let mut file = self.capture.journal.copies().begin(TableCopy::new(
@@ -99,7 +97,8 @@ impl<'a> Copier<'a> {
         ))?;
 
         let (started, mut bytes) = (Instant::now(), 0);
-        session.copy_out(&format!("copy (select {} from {name}) to stdout", columns.join(", ")), |data| {
+        // A query would be planned, and the planner runs some of the owner's code.
+        session.copy_out(&format!("copy {name} to stdout"), |data| {
             bytes += data.len() as u64;
             let ahead =
                 Duration::from_secs_f64(bytes as f64 / self.bytes_per_second as f64).saturating_sub(started.elapsed());

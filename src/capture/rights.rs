@@ -7,12 +7,11 @@ use crate::error::{Error, Result};
 use crate::model::words;
 use crate::postgres::Session;
 
-/// Some of the protected tables that the role cannot read, that it cannot write, and whose owner is no superuser.
+/// Some of the protected tables that the role cannot read, and that it cannot write.
 #[derive(Deserialize)]
 pub struct Rights {
     unreadable: Vec<String>,
     pub unwritable: Vec<String>,
-    pub plainly_owned: Vec<String>,
 }
 
 impl Rights {

@@ -58,7 +58,7 @@ impl Converter for NoSource {
         Err(needs_source(&format!("carrying the values of {} through a change of its type", conversion.column)))
     }
 
-    fn evaluate(&self, _: &str, _: &str) -> Result<Option<Value>> {
+    fn evaluate(&self, _: &str, _: &str, _: Option<String>) -> Result<Option<Value>> {
         Err(needs_source("evaluating a default"))
     }
 }

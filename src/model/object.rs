@@ -285,6 +285,11 @@ impl Objects {
         self.states.values().filter_map(|states| states.last()?.object.as_ref())
     }
 
+    /// The name of the role that owned a table around an event.
+    pub fn owner(&self, table: Oid, id: EventId) -> Option<String> {
+        self.roles.get(self.near(ObjectId::relation(table), id)?.facet("owner")?).cloned()
+    }
+
     /// The objects that exist in a unit.
     pub fn within(&self, unit: ObjectId) -> impl Iterator<Item = &Arc<Object>> {
         self.ever_within(unit).filter_map(|member| self.now(member))

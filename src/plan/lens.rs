@@ -16,6 +16,8 @@ pub struct Conversion {
     pub to: String,
     pub how: Retyping,
     pub time_zone: String,
+    /// The role whose code it is.
+    pub owner: Option<String>,
 }
 
 /// Computes values, which only a server can.
@@ -23,8 +25,8 @@ pub trait Converter {
     /// `None` if the conversion rejects the value, or cannot be repeated exactly.
     fn convert(&self, conversion: &Rc<Conversion>, value: &Value) -> Result<Option<Value>>;
 
-    /// A constant expression as a value of a type, if it can still be evaluated.
-    fn evaluate(&self, expression: &str, type_name: &str) -> Result<Option<Value>>;
+    /// A constant expression as a value of a type, if it can still be evaluated. Both are the code of `owner`.
+    fn evaluate(&self, expression: &str, type_name: &str, owner: Option<String>) -> Result<Option<Value>>;
 }
 
 /// A database that the operator restored from a backup.

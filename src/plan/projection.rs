@@ -267,7 +267,11 @@ impl Shapes {
             let Some(converter) = self.lens.converter.as_ref().filter(|_| !supplier.text("constant").is_empty()) else {
                 return Ok(None);
             };
-            values.extend(converter.evaluate(supplier.text("expression"), &column.type_name)?);
+            values.extend(converter.evaluate(
+                supplier.text("expression"),
+                &column.type_name,
+                objects.owner(table.oid, id),
+            )?);
         }
         Ok(Some(values))
     }

@@ -211,6 +211,7 @@ impl Track {
                         from: if old.form.label { "text".into() } else { old.type_name.clone() },
                         to: new.type_name.clone(),
                         time_zone: command.map_or("UTC".into(), |command| command.time_zone.clone()),
+                        owner: objects.owner(self.moments[next].version.def.oid, since),
                         how,
                     };
                     turns.extend(as_in(typed, old));

@@ -5,12 +5,14 @@ mod failure;
 mod files;
 mod pooler;
 mod replication;
+mod run_as;
 mod session;
 mod settings;
 mod tls;
 mod transport;
 
 pub use replication::{Replication, StreamMessage};
+pub use run_as::{Code, RunAs, TableCode, with_pinned_path};
 pub use session::{Copying, Params, Session, runtime};
 pub use settings::Settings;
 pub use tls::crypto_provider;

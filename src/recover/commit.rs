@@ -172,7 +172,7 @@ impl Undo<'_> {
         if part != Part::RowsOnly && !script.before.is_empty() {
             run_all(&self.session, self.stage.opening_sql(script))?;
         }
-        self.stage.write(&self.session)?;
+        self.stage.write(&self.session, part != Part::RowsOnly && !script.before.is_empty())?;
         if part == Part::Whole && !script.after.is_empty() {
             run_all(&self.session, script.after.iter().map(|statement| &statement.sql))?;
         }

@@ -1,4 +1,4 @@
-//! Whether the role that runs undos could do so, found by trying, and whether it can do too much.
+//! Whether the role that runs undos could do so, found by trying.
 
 use tokio_util::sync::CancellationToken;
 
@@ -17,11 +17,6 @@ impl Recovery {
                 .detail(words::list(&rights.unwritable))
                 .hint("make it a member of their owners, with BYPASSRLS if row security is forced; or name a role that is with --apply-url")
         });
-        let too_much = (server.superuser && !rights.plainly_owned.is_empty()).then(|| {
-            Error::failed("superuser_applies", "an undo would run the code of a table's owner as a superuser")
-                .detail(format!("these belong to other roles: {}", words::list(&rights.plainly_owned)))
-                .hint("unless you trust them with that, give `serve` a role with only their rights in --apply-url")
-        });
-        Ok(too_little.into_iter().chain(too_much).collect())
+        Ok(too_little.into_iter().collect())
     }
 }

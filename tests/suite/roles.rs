@@ -110,7 +110,6 @@ fn without_event_triggers_rows_are_undone_and_a_schema_change_is_a_gap() {
 #[test]
 fn the_apply_url_must_lead_to_the_source_and_a_target_needs_no_superuser() {
     let Rig { mut walback, db, cluster } = Rig::new(OWNED);
-    walback.run(&["doctor"]).exits(0).says(&["as a superuser", "public.t"]);
     let copy = walback.restored(&cluster, "copy");
     db.psql("update t set v = 'later'");
     if db.version() >= 15 {

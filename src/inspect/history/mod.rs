@@ -102,7 +102,9 @@ impl Reader<'_> {
         let spelled = |(column, value): &(&crate::model::ColumnDef, String)| {
             let plain = ["text", "character varying"].iter().any(|name| column.type_name.starts_with(name));
             let asks = self.freshness.current && !plain && column.form.base < 16384;
-            match asks.then(|| converter.evaluate(&name::literal(value), &column.type_name)) {
+            match asks.then(|| {
+                converter.evaluate(&name::literal(value), &column.type_name, catalog.objects.owner(top.oid, u64::MAX))
+            }) {
                 Some(Ok(None)) if column.type_id == column.form.base => {
                     Err(Error::usage("bad_key", format!("{value:?} is not a value of {}", column.name))
                         .hint(format!("its type is {}; for another column, write COLUMN=VALUE", column.type_name)))

@@ -250,6 +250,7 @@ fn zoned_conversion(naming: &Naming, source: &Shape, column: &ColumnDef, target:
         to: target.type_name.clone(),
         time_zone: naming.then.objects.commands.get(&retyped.since)?.time_zone.clone(),
         how: Retyping::Plain,
+        owner: naming.then.objects.owner(source.oid, retyped.since),
     }))
 }
 
@@ -272,6 +273,7 @@ fn early_conversion(naming: &Naming, source: &Shape, column: &ColumnDef, target:
         to: target.type_name.clone(),
         time_zone: naming.latest.objects.commands.get(&version.since)?.time_zone.clone(),
         how,
+        owner: naming.latest.objects.owner(source.oid, version.since),
     }))
 }
 

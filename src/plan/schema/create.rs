@@ -78,7 +78,11 @@ impl<'a> Builder<'a> {
             _ => definition.trim_end().trim_end_matches(';').to_owned(),
         };
         let online = if wanted.kind == Kind::Index { self.concurrently(wanted, &sql) } else { Vec::new() };
+        let sql = self.parsing(&[wanted], sql);
         self.push(sql).online = online;
+        if wanted.kind == Kind::Domain {
+            self.give_to_owner(line);
+        }
         self.order.push(line);
         if wanted.unit != line {
             self.lock(
@@ -244,7 +248,8 @@ impl<'a> Builder<'a> {
         if self.is_partitioned(wanted.id) {
             sql += &format!(" partition by {}", then.text("key"));
         }
-        self.push(sql);
+        self.push(self.parsing(&[&[wanted], &columns[..]].concat(), sql));
+        self.give_to_owner(wanted.id);
         parents.iter().for_each(|parent| self.lock(*parent, Lock::Everything));
     }
 
@@ -260,7 +265,9 @@ impl<'a> Builder<'a> {
             }
             let (name, above) = (self.name(wanted.id), self.name(*parent));
             self.push(match wanted.facet("bound") {
-                Some(bound) => format!("alter table {above} attach partition {name} {bound}"),
+                Some(bound) => {
+                    self.reading(&[*parent, wanted.id], format!("alter table {above} attach partition {name} {bound}"))
+                }
                 None => format!("alter table {name} inherit {above}"),
             });
             self.lock(wanted.id, Lock::Everything);
@@ -300,7 +307,12 @@ impl<'a> Builder<'a> {
             }
         }
         self.claim(wanted.id);
-        self.push(format!("alter table {} add column {} {declaration}", self.holder(wanted.id), self.bare(wanted.id)));
+        let add = format!("alter table {} add column {} {declaration}", self.holder(wanted.id), self.bare(wanted.id));
+        let expression = [wanted.text("generated"), default.map_or("", |default| default.text("expression"))].concat();
+        // That of a serial column is no code of anyone's.
+        let is_draw = expression.starts_with("nextval(") && expression.matches('(').count() == 1;
+        let objects: Vec<_> = [wanted].into_iter().chain(default).collect();
+        self.push(self.evaluating(&objects, if is_draw { "" } else { &expression }, add));
         self.script.warnings.push(format!("{} comes last in its table", self.target.label(wanted.id)));
     }
 
@@ -326,7 +338,7 @@ impl<'a> Builder<'a> {
         };
         let undefault = if live.is_none() { format!("alter column {bare} drop default, ") } else { String::new() };
         let alter = format!("alter table {holder} {undefault}alter column {bare} type {declaration}{using}");
-        let zone = self.zone(wanted.id);
+        let (alter, zone) = (self.owners(wanted.id, alter), self.zone(wanted.id));
         self.push(match zone.filter(|_| base.starts_with("time")) {
             Some(zone) => format!("set local timezone = {};\n{alter};\nset local timezone = 'UTC'", literal(zone)),
             None => alter,
@@ -365,8 +377,8 @@ impl<'a> Builder<'a> {
         let online = match kind {
             _ if unvalidated || of_domain || self.is_partitioned(wanted.unit) => Vec::new(),
             "c" | "f" => vec![
-                Online::Brief(format!("{add} not valid")),
-                Online::Brief(format!("{table} validate constraint {bare}")),
+                Online::Brief(self.parsing(&[wanted], format!("{add} not valid"))),
+                Online::Brief(self.validating(wanted, format!("{table} validate constraint {bare}"))),
             ],
             // A temporal key has an exclusion index, which only its constraint can make.
             "p" | "u" if !definition.contains("DEFERRABLE") && !definition.contains(" WITHOUT OVERLAPS") => {
@@ -381,7 +393,12 @@ impl<'a> Builder<'a> {
             }
             _ => Vec::new(),
         };
-        self.push(if unvalidated { format!("{add} not valid") } else { add }).online = online;
+        let add = if unvalidated {
+            self.parsing(&[wanted], format!("{add} not valid"))
+        } else {
+            self.validating(wanted, add)
+        };
+        self.push(add).online = online;
         self.lock(line, if kind == "f" { Lock::Writes } else { Lock::Everything });
         wanted.link("references").iter().for_each(|column| self.lock(*column, Lock::Writes));
         self.made
@@ -414,8 +431,9 @@ impl<'a> Builder<'a> {
         if value.is_none() || self.work.fills.contains_key(&line) {
             self.probe_nulls(wanted);
         }
-        let fill =
-            value.map(|value| format!("update {holder} set {bare} = {value} where pg_catalog.num_nulls({bare}) = 1"));
+        let fill = value.map(|value| {
+            self.filling(line, format!("update {holder} set {bare} = {value} where pg_catalog.num_nulls({bare}) = 1"))
+        });
         let set = match constraint {
             "" => format!("alter table {holder} alter column {bare} set not null"),
             name => format!("alter table {holder} add constraint {} not null {bare}", quote(name)),

@@ -145,7 +145,8 @@ impl Builder<'_> {
                 format!("alter table {holder} rename constraint {} to {}", quote(old), quote(new))
             }
             ("unvalidated", _) if value.is_none() => {
-                format!("alter {} {holder} validate constraint {bare}", self.object(wanted.unit).kind.noun())
+                let whole = self.object(wanted.unit).kind.noun();
+                self.validating(wanted, format!("alter {whole} {holder} validate constraint {bare}"))
             }
             ("firing", kind) => format!("alter table {holder} {} {} {bare}", firing(value), kind.noun()),
             (_, Kind::Table) if name.starts_with("trigger ") => {
@@ -163,7 +164,7 @@ impl Builder<'_> {
            and tgisinternal and (tgparentid = 0 or tgname ~ '^RI_ConstraintTrigger')
          loop execute format('alter table only %s {verb} trigger %I', {table}, own); end loop; end"
     );
-                format!("do {}", literal(&body))
+                crate::postgres::with_pinned_path(&format!("do {}", literal(&body)))
             }
             ("roles", _) if had.is_none() && value == Some("0") => return Vec::new(),
             ("roles", _) => {

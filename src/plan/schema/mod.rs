@@ -15,6 +15,7 @@ mod names;
 mod onward;
 mod probes;
 mod remove;
+mod rights;
 mod script;
 mod sequences;
 mod survey;

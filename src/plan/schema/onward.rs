@@ -70,9 +70,10 @@ impl Builder<'_> {
         self.claim(wanted.id);
         let (table, column) = (self.holder(wanted.id), self.bare(wanted.id));
         let add = format!("alter table {table} add column {column} {declaration}");
-        self.push(value.as_ref().map_or(add.clone(), |value| {
+        let add = value.as_ref().map_or(add.clone(), |value| {
             format!("{add} default {};\nalter table {table} alter column {column} drop default", literal(value))
-        }));
+        });
+        self.push(self.evaluating(&[wanted], wanted.text("generated"), add));
         true
     }
 
@@ -103,6 +104,7 @@ impl Builder<'_> {
             schemas.into_iter().for_each(|schema| _ = self.push(also_search(&self.bare(schema))));
             let (zone, alter) =
                 (literal(&onward.time_zone), format!("alter table {} {}", self.name(table), clauses.join(", ")));
+            let alter = self.owners(table, alter);
             self.push(format!("set local timezone = {zone};\n{alter};\nset local timezone = 'UTC'"));
         }
         let target = self.target;
@@ -119,7 +121,8 @@ impl Builder<'_> {
             let options = Some(storage_options(live.facet("options")).0).filter(|options| !options.is_empty());
             let options = options.map(|options| format!(" with ({})", options.join(", "))).unwrap_or_default();
             let query = then.text("query").trim_end().trim_end_matches(';');
-            self.push(format!("create or replace view {}{options} as\n{query}", self.name(view.id)));
+            let replace = format!("create or replace view {}{options} as\n{query}", self.name(view.id));
+            self.push(self.parsing(&[view], replace));
         }
     }
 

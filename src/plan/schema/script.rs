@@ -18,6 +18,7 @@ use crate::plan::roles::Roles;
 pub struct Server {
     pub version: u32,
     pub roles: BTreeMap<String, String>,
+    pub superusers: Vec<String>,
     /// The roles that default privileges may give rights on what the undo makes.
     pub default_grantees: Vec<String>,
 }
@@ -192,6 +193,13 @@ impl<'a> Builder<'a> {
         concerned.iter().for_each(|object| self.release(object));
         self.remove_all();
         self.add_labels();
+        let work = self.work;
+        let is_standing = |object: &&&Object| !work.make.contains(&object.id);
+        for whole in
+            concerned.iter().filter(is_standing).filter(|object| matches!(object.kind, Kind::Table | Kind::Domain))
+        {
+            self.give_to_owner(whole.id);
+        }
         for object in concerned.iter().filter(|object| self.work.make.contains(&object.id)) {
             let in_new = |line: ObjectId| self.work.make.contains(&line) && !self.work.retype.contains_key(&line);
             let needed = match object.kind {

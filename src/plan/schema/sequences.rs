@@ -7,6 +7,7 @@ use super::script::{Builder, Lock};
 use super::work::INTEGERS;
 use crate::model::name::literal;
 use crate::model::{Object, ObjectId, ObjectKind as Kind};
+use crate::postgres::{RunAs, with_pinned_path};
 
 const OPTIONS: [&str; 5] = ["increment by", "minvalue", "maxvalue", "start with", "cache"];
 
@@ -37,6 +38,9 @@ impl Builder<'_> {
                 self.push(format!("alter table {table} alter column {column} add generated {when} as identity (sequence name {name} {})", options(wanted)))
             }
         };
+        if wanted.kind == Kind::Sequence {
+            self.give_to_owner(line);
+        }
         let given = |(name, _): &(&String, &String)| {
             OPTIONS.contains(&name.as_str()) || ["as", "cycle", "generated"].contains(&name.as_str())
         };
@@ -60,22 +64,20 @@ impl Builder<'_> {
     fn advance(&mut self, name: &str, sequence: &Object, next: &str) {
         let (step, [low, high]) =
             (step(sequence), ["minvalue", "maxvalue"].map(|bound| sequence.facet(bound).unwrap_or("null")));
-        self.push(format!(
+        self.push(with_pinned_path(&format!(
             "select pg_catalog.setval({}, least(greatest(n, {low}), {high})::bigint, n not between {low} and {high})
 from (select ({next})::numeric) w(n), {name} q where (n - q.last_value - q.is_called::int * ({step})::numeric) * ({step}) > 0",
             literal(name)
-        ));
+        )));
     }
 
     /// The value after the furthest one in a column.
     fn beyond(&self, sequence: &Object, column: ObjectId) -> String {
         let furthest = if step(sequence) > 0 { "max" } else { "min" };
-        format!(
-            "select pg_catalog.{furthest}({})::numeric + ({}) from {}",
-            self.bare(column),
-            step(sequence),
-            self.holder(column)
-        )
+        let table = self.holder(column);
+        let sql =
+            format!("select pg_catalog.{furthest}({})::numeric + ({}) from {table}", self.bare(column), step(sequence));
+        RunAs::named_tables(&[&table], false).query(&sql, &["numeric"], 0)
     }
 
     fn make_transactional(&mut self, sequence: &Object) {
@@ -167,7 +169,7 @@ from (select ({next})::numeric) w(n), {name} q where (n - q.last_value - q.is_ca
             if (before - after) * step(sequence) > 0 {
                 self.advance(&name, sequence, &before.to_string());
             } else {
-                self.push(format!("select pg_catalog.setval({}, {before}, false) from {name} where last_value = {after} and not is_called", literal(&name)));
+                self.push(format!("select pg_catalog.setval({}, {before}, false) from {name} where last_value = ({after})::int8 and not is_called", literal(&name)));
                 self.script
                     .warnings
                     .push(format!("{label} goes back to {before} only if it has handed out no value since"));

@@ -17,12 +17,12 @@ use super::documents::map_or_toml;
 use super::redo::{Binder, Bindings, Ddl, Progress, Terms, connect};
 use super::{Recovery, Repair, enter, tally};
 use crate::apply::{paired, target};
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::journal::{Event, View, Window};
 use crate::model::{Image, Lsn, Note, Oid, Op, Outcome, Relay, words};
 use crate::plan::replay::{MapFile, Mapping, Naming, Route, rivals, shapes_since};
 use crate::plan::{HashFile, Shape, one_or_many, resolve_tables};
-use crate::postgres::{Session, USERS_PATH};
+use crate::postgres::Session;
 pub(super) use repair::run;
 use tables::{Difference, Pair};
 
@@ -120,7 +120,7 @@ impl Recovery {
     }
 
     fn sit(&self, request: &CompareRequest, cancel: &CancellationToken) -> Result<Sitting> {
-        let begin = "begin isolation level repeatable read read only; set local work_mem = '64MB'";
+        let begin = "begin isolation level repeatable read; set local work_mem = '64MB'";
         let (target, _) = connect(self, &request.target, cancel, false)?;
         target::learn_to_describe(&target)?;
         target.run(begin)?;
@@ -130,13 +130,14 @@ impl Recovery {
             progress.as_ref().is_none_or(|own| own.two_way.is_none()) || self.await_reverse(&request.target, cancel)?;
         // A map's expressions run here.
         let source = Session::connect(self.capture.applier())?.cancelled_by(cancel);
-        self.capture.require_source(&source).and_then(|()| source.run(&format!("{begin}; {USERS_PATH}")))?;
+        self.capture.require_source(&source).and_then(|()| source.run(begin))?;
         let found = Comparison { target: self.targets.place(&request.target)?, ..Comparison::default() };
         let (pairs, bindings, flying_tables) = Default::default();
         let flying = HashFile::new(self.scratch.clone(), 16 << 20);
         let mut sitting = Sitting { source, target, pairs, bindings, progress, flying, flying_tables, is_sent, found };
         let view = self.capture.sync(cancel)?;
         sitting.pair(self, &view, request)?;
+        [&sitting.source, &sitting.target].into_iter().try_for_each(|side| side.run("set transaction read only"))?;
         sitting.find_flying(&view)?;
         sitting.found.warnings.extend((!is_sent).then(|| {
             "the follower in reverse is not running or is far behind, so what the target has yet to send shows as a difference".into()
@@ -195,7 +196,7 @@ impl Sitting {
                         format!("{}.{}: the target has no such column", shape.name, shape.columns[*at].name)
                     });
                     self.found.not_compared.extend(lacking);
-                    self.pairs.push(Pair { binding: binding.clone() });
+                    self.pairs.push(Pair::new(binding.clone(), [&self.source, &self.target])?);
                     continue;
                 }
             };
@@ -264,7 +265,7 @@ impl Sitting {
                     visit(at, difference)
                 })
                 .map_err(|error| {
-                    if error.is_state("42") || error.is_state("22") {
+                    if error.kind == Kind::Failed && (error.is_state("42") || error.is_state("22")) {
                         let title = format!("{} cannot be compared", own.name);
                         Error::refused("not_comparable", title)
                             .detail(error.problem.detail)

@@ -194,7 +194,7 @@ fn write(session: &Session, mends: &mut Mends, ids: &RoaringBitmap, is_dry: bool
     for (table, _) in stage.order(session)? {
         session.run(&format!("lock table {} in exclusive mode", stage.tables[&table].facts.relation))?;
     }
-    stage.write(session)?;
+    stage.write(session, false)?;
     if moves_sequences && !is_dry { stage.advance_sequences(session) } else { Ok(()) }
 }
 

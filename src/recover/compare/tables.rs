@@ -13,7 +13,7 @@ use crate::model::name::quote;
 use crate::model::{Image, Oid, copy_text};
 use crate::plan::Shape;
 use crate::plan::replay::{Binding, Landing};
-use crate::postgres::Session;
+use crate::postgres::{RunAs, Session};
 
 const FETCH_ROWS: usize = 10_000;
 /// Differing rows whose values are read at once.
@@ -21,6 +21,8 @@ const CHUNK: usize = 200;
 
 pub struct Pair {
     pub binding: Rc<Binding>,
+    /// For the source and the target.
+    readers: [RunAs; 2],
 }
 
 /// One row that differs, in the target's columns.
@@ -42,6 +44,7 @@ struct Seen {
 /// One side's table, and SQL for the columns that are compared.
 struct Side<'a> {
     session: &'a Session,
+    reader: &'a RunAs,
     relation: String,
     columns: Vec<String>,
     waiting: VecDeque<Seen>,
@@ -53,7 +56,12 @@ fn digest(values: impl IntoIterator<Item = String>) -> String {
 }
 
 impl<'a> Side<'a> {
-    fn open(session: &'a Session, shape: &Shape, columns: Vec<String>, key: &[usize]) -> Result<Self> {
+    fn open(
+        (session, reader): (&'a Session, &'a RunAs),
+        shape: &Shape,
+        columns: Vec<String>,
+        key: &[usize],
+    ) -> Result<Self> {
         let relation =
             format!("{}{} {}", if shape.def.partitioned { "" } else { "only " }, shape.home, quote(&shape.def.name));
         let all = digest(columns.clone());
@@ -62,11 +70,10 @@ impl<'a> Side<'a> {
         } else {
             (digest(key.iter().map(|at| columns[*at].clone())), all)
         };
-        let sql = format!(
-            "declare walback_rows no scroll cursor for select {key}, {values}, tableoid, ctid::text from {relation} order by 1"
-        );
-        session.execute(&sql, &[])?;
-        Ok(Self { session, relation, columns, waiting: VecDeque::new(), is_open: true })
+        let sql = format!("select {key}, {values}, tableoid, ctid::text from {relation} order by 1");
+        let sql = reader.query(&sql, &["bytea", "bytea", "oid", "text"], 0);
+        reader.scope(session, || session.execute(&format!("declare walback_rows no scroll cursor for {sql}"), &[]))?;
+        Ok(Self { session, reader, relation, columns, waiting: VecDeque::new(), is_open: true })
     }
 
     fn peek(&mut self) -> Result<Option<u128>> {
@@ -74,7 +81,8 @@ impl<'a> Side<'a> {
             let number = |bytes: Option<&[u8]>| {
                 bytes.and_then(<[u8]>::first_chunk).map_or(0, |bytes| u128::from_be_bytes(*bytes))
             };
-            let rows = self.session.query(&format!("fetch {FETCH_ROWS} from walback_rows"), &[])?;
+            let fetch = format!("fetch {FETCH_ROWS} from walback_rows");
+            let rows = self.reader.scope(self.session, || self.session.query(&fetch, &[]))?;
             let seen = |row: &tokio_postgres::Row| Seen {
                 key: number(row.get(0)),
                 values: number(row.get(1)),
@@ -92,11 +100,13 @@ impl<'a> Side<'a> {
         let tids = listed.iter().map(|(_, tid)| format!("\"{tid}\"")).collect::<Vec<_>>().join(",");
         let rows =
             listed.iter().map(|(table, tid)| format!("({table}::oid, '{tid}'::tid)")).collect::<Vec<_>>().join(", ");
-        let columns: String = self.columns.iter().map(|column| format!(", {column}")).collect();
+        let columns: String =
+            self.columns.iter().map(|column| format!(", ({})[1]", printed([column.clone()]))).collect();
         let sql = format!(
-            "copy (select tableoid, ctid{columns} from {} where ctid = any('{{{tids}}}') and (tableoid, ctid) in (values {rows})) to stdout",
+            "select tableoid, ctid{columns} from {} where ctid = any('{{{tids}}}') and (tableoid, ctid) in (values {rows})",
             self.relation
         );
+        let sql = format!("copy ({}) to stdout", self.reader.query(&sql, &vec!["text"; self.columns.len() + 2], 0));
         let mut take = |line: bytes::Bytes| {
             let mut image =
                 copy_text::decode_line(&line, self.columns.len() + 2).expect("the server writes whole rows");
@@ -104,12 +114,27 @@ impl<'a> Side<'a> {
             found.insert((table.parse().unwrap_or_default(), tid), image.split_off(2));
             Ok(())
         };
-        (!listed.is_empty()).then(|| self.session.copy_out(&sql, &mut take)).transpose()?;
+        (!listed.is_empty())
+            .then(|| self.reader.scope(self.session, || self.session.copy_out(&sql, &mut take)))
+            .transpose()?;
         Ok(found)
     }
 }
 
 impl Pair {
+    /// Both sessions must still be able to write.
+    pub fn new(binding: Rc<Binding>, [source, target]: [&Session; 2]) -> Result<Self> {
+        let landing = binding.landing().expect("only such tables are paired");
+        let from_source = match landing.feeds.iter().any(|feed| feed.computed.is_some()) {
+            true => RunAs::owner_of(source, binding.source.oid)?,
+            false => RunAs::reader(source, binding.source.oid)?,
+        };
+        let from_target = RunAs::reader(target, landing.shape.oid)?;
+        from_source.prepare(source)?;
+        from_target.prepare(target)?;
+        Ok(Self { binding, readers: [from_source, from_target] })
+    }
+
     pub fn landing(&self) -> &Landing {
         self.binding.landing().expect("only such tables are paired")
     }
@@ -156,8 +181,8 @@ impl Pair {
     ) -> Result<[u64; 2]> {
         let shape = &self.landing().shape;
         let names = shape.columns.iter().map(|column| quote(&column.name)).collect();
-        let mut ours = Side::open(source, &self.binding.source, self.source_columns(), &shape.key)?;
-        let mut theirs = Side::open(target, shape, names, &shape.key)?;
+        let mut ours = Side::open((source, &self.readers[0]), &self.binding.source, self.source_columns(), &shape.key)?;
+        let mut theirs = Side::open((target, &self.readers[1]), shape, names, &shape.key)?;
         let (mut counts, mut differing) = ([0; 2], Vec::new());
         loop {
             let order = match (ours.peek()?, theirs.peek()?) {

@@ -18,6 +18,7 @@ use crate::journal::{Entry, TableCopy, View};
 use crate::model::{EventId, Note, Oid, Op, Relay, SchemaChange, Transaction, any_within, keywords};
 use crate::plan::replay::{Call, Ground, LaterCopy, Ledger, Misfit, Reason, Route};
 use crate::plan::schema::Command;
+use crate::postgres::RunAs;
 
 /// How long to wait for `serve` to copy a table that has just been rewritten.
 const COPY_WAIT: Duration = Duration::from_secs(20);
@@ -174,9 +175,7 @@ impl Replay<'_> {
         }
         let oids: Vec<Oid> =
             found.into_iter().filter(|(_, is_function)| !is_function).map(|(table, _)| table).collect();
-        let list = "select string_agg(concat(case relkind when 'r' then 'only ' end, oid::regclass), ', ') from pg_class where oid = any($1)";
-        let Some(list) = self.session.value::<Option<String>>(list, &[&oids])? else { return Ok(()) };
-        self.session.run(&format!("truncate {list}")).map_err(|error| match error.is_state("0A") {
+        target::truncate(&self.session, &oids).map_err(|error| match error.is_state("0A") {
             true => stopped(
                 "command_rejected",
                 txn,
@@ -231,7 +230,9 @@ impl Replay<'_> {
             _ => {}
         }
         let (session, found) = (&self.session, target::objects(&self.session, &command.search())?);
-        let repeats = &mut |table: &_, expression: &str| target::is_repeatable(session, table, expression);
+        let repeats = &mut |table: &_, expression: &str| {
+            target::is_repeatable(session, table, expression, &target::owner(session, table)?)
+        };
         let replayed = match command.replay(&self.source.latest, txn, (&found, apply::roles(session)?), repeats)? {
             Ok(replayed) => replayed,
             Err(why) => return Ok(Err(why)),
@@ -286,9 +287,10 @@ impl Replay<'_> {
         let mut binder = self.binder(ledger, None);
         let (binding, own) = (binder.bind(&shape, leaf, &numbers)?, binder.find(leaf)?);
         let Some(landing) = binding.landing() else { return Ok(()) };
-        let name: String =
-            self.session.value("select $1::oid::regclass::text", &[&own.unwrap_or(landing.shape.oid)])?;
-        if !self.session.value::<bool>(&format!("select exists (select from {name})"), &[])? {
+        let table = own.unwrap_or(landing.shape.oid);
+        let name: String = self.session.value("select $1::oid::regclass::text", &[&table])?;
+        let has_rows = format!("select exists (select from {name})");
+        if !RunAs::reader(&self.session, table)?.column::<bool>(&self.session, &has_rows, "bool", &[])?[0] {
             return Ok(());
         }
         let needed: Vec<bool> =

@@ -114,7 +114,12 @@ impl Replay<'_> {
         }
         for (at, column) in landing.shape.columns.iter().enumerate().filter(|(at, _)| !landing.feeds[*at].exact) {
             let images = cases.iter_mut().flat_map(|case| case.sides.base.iter_mut().chain(&mut case.sides.mine));
-            paired::reprint(&self.session, column, images.map(|image| &mut image[at]).collect())?;
+            paired::reprint(
+                &self.session,
+                (&landing.shape, &self.bindings.facts[&binding.index]),
+                column,
+                images.map(|image| &mut image[at]).collect(),
+            )?;
         }
         cases.retain(|case| case.sides.base != case.sides.mine);
         let images: Vec<_> =

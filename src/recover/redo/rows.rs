@@ -19,7 +19,7 @@ use crate::journal::{Entry, Window};
 use crate::model::{Catalog, ChangeSet, EventId, Oid, any_within};
 use crate::plan::replay::{Binding, Context, Fold, LaterCopy, Ledger, Misfit, Mode, Reason, Route, Strays, Winner};
 use crate::plan::{ConflictKind, Converter, RowId, Verdict};
-use crate::postgres::Session;
+use crate::postgres::{RunAs, Session};
 
 /// Rows or calls in one question to the target.
 const CHUNK: usize = 500;
@@ -371,8 +371,9 @@ impl Replay<'_> {
             let images: Vec<_> =
                 chunk.iter().flat_map(|row| [if row.had { row.have() } else { row.want() }, row.want()]).collect();
             chunk.iter_mut().for_each(|row| row.computed.clear());
+            let owner = RunAs::owner_of(&self.session, landing.shape.oid)?;
             for column in fed.clone() {
-                let values = mapped::compute(&self.session, &binding.source, column, &images)?;
+                let values = mapped::compute(&self.session, &owner, &binding.source, column, &images)?;
                 chunk.iter_mut().zip(values.as_chunks::<2>().0).for_each(|(row, pair)| row.computed.push(pair.clone()));
             }
             ids.iter().zip(&chunk).try_for_each(|(id, row)| fold.save(*id, row))?;
@@ -425,7 +426,7 @@ impl Replay<'_> {
                         .run(&format!("lock table {} in exclusive mode", self.stage.tables[&table].facts.relation))?;
                 }
                 *wrote = true;
-                self.stage.write(&self.session)?;
+                self.stage.write(&self.session, false)?;
                 paired::relay(&self.session, &compared.notes)?;
                 // A sequence that moved past the other side's values might no longer keep out of their way.
                 if checked && !self.dry && self.pairing.is_none() {
