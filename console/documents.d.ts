@@ -135,6 +135,7 @@ export interface Judgement {
   renumbered: { table: string; column: string; shift: string; rows: number }[];
   locks: { table: string; mode: string; reason: string }[];
   redo: { target: string; applied: number; set_aside: { changes: number } } | null;
+  missing: string[];
   warnings: string[];
 }
 

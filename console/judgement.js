@@ -56,6 +56,7 @@ export function writes(judgement) {
       "Not undone, as they cannot be reversed",
       schema.skipped.map((step) => `${step.command}: ${step.reason}`),
     ),
+    listed("Missing", judgement.missing),
     listed(
       "Renumbered",
       judgement.renumbered.map(

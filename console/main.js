@@ -23,6 +23,8 @@ const [main, pulse, theme, leave, skip] = ["view", "pulse", "theme", "leave", "s
 );
 let leaving = new AbortController();
 let shown = "";
+/** @type {unknown} */
+let linkFailure = null;
 
 /** @type {(isWrong: boolean) => Child[]} */
 function signIn(isWrong) {
@@ -35,6 +37,7 @@ function signIn(isWrong) {
       "card narrow",
       submit,
       h("h1", {}, "Sign in"),
+      linkFailure ? failure(linkFailure) : null,
       isWrong && problem({ code: "unauthorized", title: "that token is wrong" }),
       h(
         "p",
@@ -157,13 +160,19 @@ async function feelPulse() {
   }
 }
 
-function start() {
-  const given = new URLSearchParams(location.hash.slice(1)).get("token");
-  if (given) {
-    token.set(given, false);
+async function start() {
+  const code = new URLSearchParams(location.hash.slice(1)).get("code");
+  linkFailure = null;
+  if (code) {
     window.history.replaceState(null, "", "#/");
+    try {
+      token.set((await call("POST", "sign-in", { body: { code } })).token, false);
+    } catch (error) {
+      linkFailure = error;
+    }
   }
-  show().then(feelPulse);
+  await show();
+  await feelPulse();
 }
 
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
@@ -186,7 +195,7 @@ leave.addEventListener("click", () => {
 });
 skip.addEventListener("click", () => main.focus());
 prefersDark.addEventListener("change", paint);
-addEventListener("hashchange", () => (location.hash.startsWith("#token=") ? start() : show()));
+addEventListener("hashchange", () => (location.hash.startsWith("#code=") ? start() : show()));
 setInterval(feelPulse, PULSE_MILLISECONDS);
 paint();
 start();

@@ -30,6 +30,10 @@ select json_build_object(
                                 'walback_table_rewrite')),
   'position', case when pg_is_in_recovery() then '0/0' else pg_current_wal_lsn() end,
   'next_xid', pg_snapshot_xmax(pg_current_snapshot())::text,
+  'time_zone', coalesce(
+    (select substr(setting, 10) from pg_db_role_setting join pg_database d on d.oid = setdatabase, unnest(setconfig) setting
+     where datname = current_database() and setrole = 0 and starts_with(setting, 'TimeZone=')),
+    (select reset_val from pg_settings where name = 'TimeZone')),
   'now', clock_timestamp(),
   'slots', array(
     select json_build_object('name', slot_name, 'database', database, 'plugin', plugin, 'user', active_pid,

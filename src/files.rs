@@ -5,10 +5,23 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
 use fs_err::File;
+use rustls::pki_types::pem::PemObject;
 
 /// For an error that comes from another library.
 pub fn naming(path: &Path) -> impl Fn(io::Error) -> io::Error {
     move |why| io::Error::new(why.kind(), format!("{}: {why}", path.display()))
+}
+
+/// A file that a person wrote: UTF-8, or what its byte order mark says. Other bytes, as in a comment, become U+FFFD.
+pub fn read_text(path: &Path) -> io::Result<String> {
+    Ok(encoding_rs::UTF_8.decode(&fs_err::read(path)?).0.into_owned())
+}
+
+/// The certificates, keys or revocation lists of a PEM file. It must have one at least.
+pub fn read_pem<T: PemObject>(path: &Path) -> io::Result<Vec<T>> {
+    let items =
+        T::pem_slice_iter(read_text(path)?.as_bytes()).collect::<Result<Vec<_>, _>>().map_err(io::Error::other)?;
+    if items.is_empty() { Err(io::Error::other("it has no PEM section of that kind")) } else { Ok(items) }
 }
 
 /// It has no name, so a crash leaves nothing behind. Its errors name the directory.

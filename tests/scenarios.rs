@@ -1,7 +1,8 @@
 //! One test for each file in `tests/scenarios`. After an undo the database, and after a redo its copy, must equal one
 //! where the bad work never ran. `support/scenario.rs` gives the format.
 //!
-//! `SCENARIO=word,word` runs only the files with one of those in their name.
+//! `SCENARIO=word,word` runs only the files with one of those in their name. `AS_OWNER=1` has a plain role that
+//! owns the database do the work of every scenario that needs no superuser.
 
 mod support;
 
@@ -12,8 +13,14 @@ use libtest_mimic::{Arguments, Trial};
 use support::scenario::{self, Parts, Scenario};
 use support::{Cluster, Db, Walback, assert_same, server};
 
+const AS_OWNER: &str = "select format('alter database %I owner to app', current_database()) \\gexec\nset role app;\n";
+
 fn check(cluster: &Cluster, head: &Parts, sections: &Parts) {
-    let section = |name: &str| sections.get(name).copied().unwrap_or_default();
+    let text = |name: &str| sections.get(name).copied().unwrap_or_default();
+    let all = ["setup", "before", "bad", "later"].map(text).join("\n");
+    let is_owned = std::env::var_os("AS_OWNER").is_some()
+        && Db::create(cluster, "live", "").try_psql(&format!("{AS_OWNER}{all}")).is_ok();
+    let section = |name: &str| format!("{}{}", if is_owned { AS_OWNER } else { "" }, text(name));
 
     // Double quotes group words, as in a shell.
     let flags = |repair: &str| -> Vec<&str> {
@@ -23,18 +30,18 @@ fn check(cluster: &Cluster, head: &Parts, sections: &Parts) {
     let is_undos = ["undo", "refused", "partial"].iter().any(|key| head.contains_key(key));
     let redoes = head.get("redo").map_or(!is_undos || flags("undo") == ["no"], |flags| *flags != "no");
 
-    let live = Db::create(cluster, "live", section("setup"));
+    let live = Db::create(cluster, "live", &section("setup"));
     let mut walback = Walback::protect(&live);
     let copy = redoes.then(|| walback.restored(cluster, "copy"));
-    live.psql(section("before"));
+    live.psql(&section("before"));
     let from = live.lsn();
-    live.psql(section("bad"));
+    live.psql(&section("bad"));
     let to = live.lsn();
-    live.psql(section("later"));
+    live.psql(&section("later"));
     let control = std::cell::LazyCell::new(|| {
-        let control = Db::create(cluster, "control", section("setup"));
-        for sql in [section("before"), sections.get("expected").unwrap_or(&section("later")), section("probe")] {
-            control.psql(sql);
+        let control = Db::create(cluster, "control", &section("setup"));
+        for sql in ["before", if sections.contains_key("expected") { "expected" } else { "later" }, "probe"] {
+            control.psql(&section(sql));
         }
         control.everything()
     });
@@ -45,7 +52,7 @@ fn check(cluster: &Cluster, head: &Parts, sections: &Parts) {
         assert_same(&db.everything(), &damaged);
         let ran = walback.run(&["plan", "execute", &plan, "--json", "--yes"]).exits(code);
         ran.says(word.map_or(&[], std::slice::from_ref));
-        db.psql(if code == 3 { "" } else { section("probe") });
+        db.psql(&section(if code == 3 { "" } else { "probe" }));
         assert_same(&db.everything(), if code == 3 { &damaged } else { &control });
     };
     if let Some(copy) = &copy {

@@ -71,7 +71,7 @@ def sandbox() -> Iterator[Sandbox]:
     with Network() as network:
         postgres = (
             DockerContainer(os.environ.get("WALBACK_POSTGRES_IMAGE", "postgres:17"))
-            .with_command("postgres -c wal_level=logical -c fsync=off")
+            .with_command("postgres -c wal_level=logical -c max_slot_wal_keep_size=10GB -c fsync=off")
             .with_env("POSTGRES_PASSWORD", password)
             .with_exposed_ports(5432)
             .with_network(network)

@@ -78,4 +78,4 @@ grant execute on function walback.label(text) to public;
 grant select on walback.user_tables to public;
 grant execute on function walback.version, walback.settings, walback.describe, walback.lineage, walback.obstacle,
   walback.other_publications, walback.listing, walback.membership, walback.types_within, walback.type_facts,
-  walback.type_form, walback.key_index to public;
+  walback.type_form, walback.key_index, walback.exclusion, walback.exclusion_note to public;

@@ -33,6 +33,63 @@ begin
          or exists (select from pg_publication_rel r where r.prpubid = p.oid and r.prrelid = any(walback.lineage(rel))));
 end $$;
 
+-- An exclusion follows its table through a rename or a DETACH. The comment of a view has the pattern that took the table
+-- in, the table's name, and the view's own OID, which differs in a restored dump.
+create or replace function walback.exclusion_note(rel oid) returns jsonb language plpgsql stable as $$
+declare
+  view oid := to_regclass('walback.excluded_' || rel);
+  note jsonb := obj_description(view, 'pg_class');
+begin
+  return case when note ->> 'view' = view::text then note end;
+end $$;
+
+-- The pattern that excludes the table, if one does.
+create or replace function walback.exclusion(rel oid) returns jsonb language plpgsql stable as $$
+declare
+  family oid[] := walback.lineage(rel);
+begin
+  return (select pattern from walback.user_tables t, jsonb_array_elements(walback.settings() #> '{scope,excluded}') pattern
+          where t.oid = any(family) and (t.nspname like pattern ->> 'schema' and t.relname like pattern ->> 'table'
+                                         or walback.exclusion_note(t.oid) -> 'pattern' = pattern) limit 1);
+end $$;
+
+create or replace function walback.note_exclusion(rel oid, pattern jsonb) returns void language plpgsql as $$
+declare
+  view text := 'walback.excluded_' || rel;
+  note jsonb;
+begin
+  if pattern is null then
+    if to_regclass(view) is not null then
+      execute 'drop view ' || view;
+    end if;
+    return;
+  elsif to_regclass(view) is null then
+    execute format('create view %1$s as select; alter view %1$s owner to %2$s', view,
+                   (select proowner::regrole from pg_proc where oid = 'walback.note_exclusion'::regproc));
+  end if;
+  note := jsonb_build_object('pattern', pattern, 'relation', rel::regclass::text, 'view', to_regclass(view)::oid::text);
+  if note is distinct from walback.exclusion_note(rel) then
+    execute format('comment on view %s is %L', view, note);
+  end if;
+end $$;
+
+-- Brings every note up to date. `given` has a pattern, or null, for the tables of which `init` knows better.
+create or replace function walback.follow_exclusions(given jsonb) returns void language plpgsql as $$
+declare
+  stale record;
+  known jsonb := '{}';
+begin
+  for stale in select oid::regclass as view, obj_description(oid, 'pg_class')::jsonb as note
+               from pg_class where relnamespace = 'walback'::regnamespace and relname like 'excluded\_%' loop
+    if stale.note ->> 'view' is distinct from stale.view::oid::text then
+      known := known || jsonb_build_object(coalesce(to_regclass(stale.note ->> 'relation')::oid, 0), stale.note -> 'pattern');
+      execute 'drop view ' || stale.view;
+    end if;
+  end loop;
+  perform walback.note_exclusion(t.oid, nullif(value, 'null')) from jsonb_each(known || given), walback.user_tables t where t.oid = key::oid;
+  perform walback.note_exclusion(oid, walback.exclusion(oid)) from walback.user_tables;
+end $$;
+
 -- Why protecting this table is unwanted, impossible, or would make the application's writes fail.
 create or replace function walback.obstacle(rel oid) returns text language plpgsql stable as $$
 declare
@@ -42,8 +99,7 @@ declare
 begin
   if scope -> 'schemas' <> '[]'
      and not exists (select from walback.user_tables t where t.oid = any(family) and scope -> 'schemas' ? t.nspname)
-     or exists (select from walback.user_tables t, jsonb_array_elements(scope -> 'excluded') e
-                where t.oid = any(family) and t.nspname like e ->> 'schema' and t.relname like e ->> 'table') then
+     or scope -> 'excluded' <> '[]' and walback.exclusion(rel) is not null then
     return 'excluded';
   end if;
   if (select relpersistence = 'u' from pg_class where oid = rel) then

@@ -167,6 +167,10 @@ begin
   end if;
 
   perform walback.remember_identity(table_gone, 'd') from unnest(dropped) table_gone;
+  if walback.settings() #> '{scope,excluded}' <> '[]' then
+    perform walback.note_exclusion(table_gone, null) from unnest(dropped) table_gone;
+    perform walback.note_exclusion(oid, walback.exclusion(oid)) from walback.user_tables where oid = any(touched);
+  end if;
   for rel in select oid from walback.user_tables where oid = any(touched) and relkind = 'r' loop
     if walback.listing(rel) is null then
       if rel = any(fresh) and walback.obstacle(rel) is null then

@@ -21,6 +21,7 @@ pub struct Guard {
     pub token: String,
     pub read_token: String,
     pub dir: DataDir,
+    pub codes: super::sign_in::Codes,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -71,7 +72,8 @@ pub async fn authorize(State(guard): State<Arc<Guard>>, mut request: Request, ne
         }
     };
     let (method, path) = (request.method(), request.uri().path());
-    let acts = ![Method::GET, Method::HEAD].contains(method) && !["/v1/sync", "/v1/plans"].contains(&path);
+    let acts = ![Method::GET, Method::HEAD].contains(method)
+        && !["/v1/sync", "/v1/plans", "/v1/sign-in-codes"].contains(&path);
     if acts {
         access.require_full("run or change anything")?;
     }

@@ -66,17 +66,7 @@ fn read(mut query: Query) -> Result<(Request, bool)> {
     let (after_lsn, as_of) =
         (query.take("after_lsn").pop().map(|typed| typed.parse()).transpose()?, query.take("as_of").pop());
     let (select, except) = query.selection()?;
-    let request = Request {
-        select,
-        except,
-        format: format.unwrap_or_default(),
-        files,
-        spreadsheet,
-        net,
-        follow,
-        after_lsn,
-        as_of,
-    };
+    let request = Request { select, except, format, files, spreadsheet, net, follow, after_lsn, as_of };
     request.validate().map(|()| (request, framed || files))
 }
 
@@ -86,7 +76,7 @@ fn read(mut query: Query) -> Result<(Request, bool)> {
 #[utoipa::path(get, path = "/v1/export",
     params(Selection,
         ("except" = Option<Vec<String>>, Query, description = "A group to leave out"),
-        ("format" = Option<String>, Query, description = "`csv` (the default), `jsonl`, or `sql` for the CREATE TABLE that the CSV loads into"),
+        ("format" = Option<String>, Query, description = "`csv`, `jsonl`, or `sql` for the CREATE TABLE that the CSV loads into. Without it, a CSV that is refused if a spreadsheet would run a cell"),
         ("spreadsheet" = Option<bool>, Query, description = "A CSV in which no cell can run as a formula"),
         ("net" = Option<bool>, Query, description = "Only each row's last state in each transaction"),
         ("follow" = Option<bool>, Query, description = "Stay open, and send changes as they commit"),
@@ -100,7 +90,7 @@ pub async fn export(State(app): State<App>, query: Query) -> Result<Response> {
     let turn = EXPORTS.try_acquire().map_err(|_| {
         Error::new(Kind::Contended, "too_many_exports", "too many exports are running").hint("wait for one to end")
     })?;
-    let content_type = match request.format {
+    let content_type = match request.format() {
         _ if framed => "application/octet-stream",
         Format::Csv => "text/csv; charset=utf-8",
         Format::Jsonl => "application/jsonl",
@@ -111,7 +101,13 @@ pub async fn export(State(app): State<App>, query: Query) -> Result<Response> {
     let on_disconnect = cancel.clone().drop_guard();
     std::thread::spawn(move || {
         let (_turn, mut channel) = (turn, Channel { chunks, framed });
-        let export = match Reader::new(&app.capture, &cancel).and_then(|reader| Export::prepare(reader, &request)) {
+        let prepare = || {
+            let mut export = Export::prepare(Reader::new(&app.capture, &cancel)?, &request)?;
+            // Without frames only the header can give the outcome, and only the rows show what wal2json has lost.
+            let for_outcome = !framed && request.as_of.is_none() && !app.capture.is_known_to_be_exact();
+            export.look_ahead(app.scratch(), for_outcome).map(|()| export)
+        };
+        let export = match prepare() {
             Ok(export) => export,
             Err(error) => return drop(begun.send(Err(error))),
         };
@@ -119,7 +115,7 @@ pub async fn export(State(app): State<App>, query: Query) -> Result<Response> {
         let warnings: Vec<String> =
             journal.problem.iter().map(Problem::to_string).chain(journal.warnings.iter().cloned()).collect();
         _ = begun.send(Ok((export.outcome, warnings.join("; "))));
-        warnings.into_iter().for_each(|warning| _ = channel.frame(&Frame::Warning(warning)));
+        warnings.iter().for_each(|warning| _ = channel.frame(&Frame::Warning(warning.clone())));
         // A panic must not look like the end of the data.
         let run =
             std::panic::AssertUnwindSafe(|| export.run(&mut channel, app.scratch(), &|| app.capture.journal.view()));
@@ -128,7 +124,11 @@ pub async fn export(State(app): State<App>, query: Query) -> Result<Response> {
                 .hint("report it with the log of `serve`"))
         };
         _ = match std::panic::catch_unwind(run).unwrap_or_else(|_| fault()) {
-            Ok(summary) => channel.frame(&Frame::Done(summary)),
+            Ok(summary) => {
+                let later = summary.journal.warnings.iter().filter(|warning| !warnings.contains(warning));
+                later.for_each(|warning| _ = channel.frame(&Frame::Warning(warning.clone())));
+                channel.frame(&Frame::Done(summary))
+            }
             Err(error) if !framed => {
                 channel.send(Err(error).inspect_err(|error| tracing::warn!("an export is broken off: {error}")))
             }

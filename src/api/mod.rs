@@ -13,16 +13,18 @@ mod points;
 mod problem;
 mod serve;
 mod set_aside;
+mod sign_in;
 
 use std::sync::Arc;
 
 use axum::extract::DefaultBodyLimit;
 use axum::http::StatusCode;
 use axum::middleware;
-use axum::{Json, Router, routing::get};
+use axum::{Extension, Json, Router, routing::get};
 pub use export::Frame;
 pub use journal::FromJournal;
 pub use serve::{Door, Service, TOKEN_FILE, URL_FILE, serve};
+pub use sign_in::SignInCode;
 use tokio_util::sync::CancellationToken;
 use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
@@ -40,6 +42,7 @@ type App = Arc<Recovery>;
 struct Document;
 
 fn router(app: App, guard: access::Guard) -> Router {
+    let guard = Arc::new(guard);
     let guarded = OpenApiRouter::new()
         .routes(routes!(health::status))
         .routes(routes!(health::doctor))
@@ -81,10 +84,12 @@ fn router(app: App, guard: access::Guard) -> Router {
         .routes(routes!(set_aside::list))
         .routes(routes!(set_aside::retry))
         .routes(routes!(set_aside::discard))
-        .route_layer(middleware::from_fn_with_state(Arc::new(guard), access::authorize));
+        .routes(routes!(sign_in::create_code))
+        .route_layer(middleware::from_fn_with_state(guard.clone(), access::authorize));
     let (router, mut document) = OpenApiRouter::with_openapi(Document::openapi())
         .routes(routes!(health::healthz))
         .routes(routes!(health::readyz))
+        .routes(routes!(sign_in::sign_in))
         .merge(guarded)
         .split_for_parts();
     document
@@ -104,6 +109,7 @@ fn router(app: App, guard: access::Guard) -> Router {
             )
         })
         .layer(DefaultBodyLimit::max(BODY_BYTES))
+        .layer(Extension(guard))
         .with_state(app)
 }
 

@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 use super::input::{Body, Id, Nothing, Query};
 use super::{App, blocking, problem::Problems};
 use crate::error::Result;
-use crate::recover::{Page, Point, PointRequest};
+use crate::recover::{Page, Point, PointRequest, Restored};
 
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -64,7 +64,11 @@ pub async fn finish(State(app): State<App>, Id(name): Id, _: Body<Nothing>) -> R
 
 /// Fills an empty database from a saved point, all or nothing, and answers when that is done.
 #[utoipa::path(post, path = "/v1/points/{name}/restore", operation_id = "restore_point", request_body = RestoreRequest,
-    params(("name" = String, Path)), responses((status = 200, body = Point), Problems))]
-pub async fn restore(State(app): State<App>, Id(name): Id, Body(request): Body<RestoreRequest>) -> Result<Json<Point>> {
+    params(("name" = String, Path)), responses((status = 200, body = Restored), Problems))]
+pub async fn restore(
+    State(app): State<App>,
+    Id(name): Id,
+    Body(request): Body<RestoreRequest>,
+) -> Result<Json<Restored>> {
     blocking(app, move |app, cancel| app.restore_point(&name, &request.target, cancel)).await.map(Json)
 }

@@ -6,13 +6,12 @@ use std::path::{Path, PathBuf};
 use std::{sync::Arc, time::Duration};
 
 use axum_server::{Handle, tls_rustls::RustlsConfig};
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::access::Guard;
 use crate::capture::{self, Capture, Server};
 use crate::error::{Error, Result};
-use crate::files::write_atomically;
+use crate::files::{read_pem, read_text, write_atomically};
 use crate::journal::{DataDir, Journal};
 use crate::postgres::{Session, Settings, runtime};
 use crate::recover::{Limits, Recovery};
@@ -38,12 +37,22 @@ fn tls(cert: &Path, key: &Path) -> Result<RustlsConfig> {
             .detail(why.to_string())
             .hint("--tls-cert and --tls-key must name a matching pair of readable, unencrypted PEM files")
     };
-    let chain = CertificateDer::pem_file_iter(cert).and_then(Iterator::collect).map_err(|why| unusable(cert, &why))?;
-    let private = PrivateKeyDer::from_pem_file(key).map_err(|why| unusable(key, &why))?;
+    let chain = read_pem(cert).map_err(|why| unusable(cert, &why))?;
+    let private = read_pem(key).map_err(|why| unusable(key, &why))?.remove(0);
     let config = rustls::ServerConfig::builder_with_provider(crate::postgres::crypto_provider())
         .with_safe_default_protocol_versions()
         .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, private));
     Ok(RustlsConfig::from_config(Arc::new(config.map_err(|why| unusable(cert, &why))?)))
+}
+
+fn check_tokens(tokens: &[&str]) -> Result<()> {
+    if tokens.iter().any(|token| !token.bytes().all(|byte| byte.is_ascii_graphic())) {
+        return Err(Error::usage("bad_token", "the token cannot be sent in a header")
+            .hint("give it, or write it in its file, as printable ASCII without spaces"));
+    } else if matches!(tokens, [full, read] if full == read) {
+        return Err(Error::usage("bad_token", "the read-only token is the same as the full one").hint("choose another"));
+    }
+    Ok(())
 }
 
 impl Door {
@@ -55,14 +64,7 @@ impl Door {
         tokens: [Option<&String>; 2],
     ) -> Result<Self> {
         let tokens = tokens.map(|token| token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()));
-        if tokens.iter().flatten().any(|token| !token.bytes().all(|byte| byte.is_ascii_graphic())) {
-            return Err(Error::usage("bad_token", "the token cannot be sent in a header")
-                .hint("use printable ASCII without spaces"));
-        } else if tokens[0].is_some() && tokens[0] == tokens[1] {
-            return Err(
-                Error::usage("bad_token", "the read-only token is the same as the full one").hint("choose another")
-            );
-        }
+        check_tokens(&tokens.iter().flatten().map(String::as_str).collect::<Vec<_>>())?;
         let tls = pair.map(|(cert, key)| tls(cert, key)).transpose()?;
         let cannot = |why: std::io::Error| {
             Error::failed("cannot_listen", format!("cannot listen on {listen}"))
@@ -115,11 +117,10 @@ pub fn serve(service: Service, dir: &DataDir, door: Door) -> Result<()> {
     }
     dir.upgrade(&lock)?;
     let Door { listener, tls, tokens: [token, read_token] } = door;
-    let guard = Guard {
-        token: token.map_or_else(|| stored_token(dir, TOKEN_FILE), Ok)?,
-        read_token: read_token.map_or_else(|| stored_token(dir, READ_TOKEN_FILE), Ok)?,
-        dir: dir.clone(),
-    };
+    let token = token.map_or_else(|| stored_token(dir, TOKEN_FILE), Ok)?;
+    let read_token = read_token.map_or_else(|| stored_token(dir, READ_TOKEN_FILE), Ok)?;
+    check_tokens(&[&token, &read_token])?;
+    let guard = Guard { token, read_token, dir: dir.clone(), codes: Default::default() };
     let mut address = listener.local_addr()?;
     if address.ip().is_unspecified() {
         address = SocketAddr::from((Ipv4Addr::LOCALHOST, address.port()));
@@ -163,10 +164,9 @@ pub fn serve(service: Service, dir: &DataDir, door: Door) -> Result<()> {
 
 fn stored_token(dir: &DataDir, file: &str) -> Result<String> {
     let path = dir.path().join(file);
-    if let Some(token) =
-        fs_err::read_to_string(&path).ok().map(|text| text.trim().to_owned()).filter(|token| !token.is_empty())
-    {
-        return Ok(token);
+    let stored = if path.exists() { read_text(&path)? } else { String::new() };
+    if !stored.trim().is_empty() {
+        return Ok(stored.trim().to_owned());
     }
     let token = hex::encode(rand::random::<[u8; 32]>());
     write_atomically(&path, token.as_bytes()).map(|()| token)

@@ -24,7 +24,7 @@ impl RestoredBackup {
         let unusable = |error: Error| {
             Error::usage("bad_backup", "the database of --from-copy cannot be read")
                 .detail(error.summary())
-                .hint("give its full connection string, with the password")
+                .hint("give its full connection string, with the password; `serve` forgets that when it restarts")
         };
         let session = Session::connect(&Self::settings(url)?).map_err(unusable)?.cancelled_by(cancel);
         // A physical backup has the source's identifier, but not its start time.

@@ -111,6 +111,7 @@ impl Column {
 
 impl Facts {
     pub fn read(session: &Session, table: Oid) -> Result<Self> {
+        crate::postgres::require_harmless_keys(session, &[table])?;
         let facts: Self = session.json(include_str!("../../sql/table_facts.sql"), &[&table])?;
         let others = facts.constraints.iter().filter_map(|constraint| Some(constraint.other.as_ref()?.root));
         let code = TableCode::read(session, &others.chain([table]).collect::<Vec<_>>())?;

@@ -9,10 +9,12 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use crate::error::{Error, Kind, Result};
 use crate::model::name::{literal, quote};
-use crate::model::{Oid, TableDef};
+use crate::model::{ObjectKind, Oid, TableDef};
 use crate::plan::replay::Path;
 use crate::plan::schema::{Found, Search, also_search};
-use crate::postgres::{Code, RunAs, Session};
+use crate::postgres::{Code, RunAs, Session, require_harmless_keys};
+
+pub const PROGRESS: &str = include_str!("../../sql/progress.sql");
 
 /// Gives the session the functions that describe the source, so that both sides speak alike and nothing is installed.
 pub fn learn_to_describe(session: &Session) -> Result<()> {
@@ -55,6 +57,8 @@ pub fn catalog_digest(session: &Session) -> Result<i64> {
 pub fn objects(session: &Session, search: &Search) -> Result<Found> {
     let found: Found =
         session.json(include_str!("../../sql/target_objects.sql"), &[&serde_json::to_string(search)?])?;
+    let tables = found.objects.iter().filter(|object| object.kind == ObjectKind::Table);
+    require_harmless_keys(session, &tables.map(|table| table.id.1).collect::<Vec<_>>())?;
     if found.unread.is_empty() {
         Ok(found)
     } else {
@@ -162,9 +166,13 @@ pub fn read_progress<T: DeserializeOwned>(session: &Session) -> Result<Option<T>
 }
 
 pub fn create_progress(session: &Session) -> Result<()> {
-    session.run(include_str!("../../sql/progress.sql"))
+    session.run(PROGRESS)
+}
+
+pub fn progress_statement(progress: &impl Serialize) -> Result<String> {
+    Ok(format!("comment on view walback.progress is {}", literal(&serde_json::to_string(progress)?)))
 }
 
 pub fn write_progress(session: &Session, progress: &impl Serialize) -> Result<()> {
-    session.run(&format!("comment on view walback.progress is {}", literal(&serde_json::to_string(progress)?)))
+    session.run(&progress_statement(progress)?)
 }

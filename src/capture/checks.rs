@@ -13,6 +13,8 @@ pub const SCHEMA_VERSION: u32 = 2;
 /// The newest major version of PostgreSQL that the tests run on.
 const NEWEST_TESTED: u32 = 18;
 
+const SLOT_LIMIT: &str = "max_slot_wal_keep_size = '10GB'";
+
 #[derive(Deserialize)]
 pub struct Server {
     pub version: u32,
@@ -47,6 +49,8 @@ pub struct Server {
     triggers: u8,
     pub position: Lsn,
     pub next_xid: Xid,
+    /// The database's own, whatever the session has set.
+    pub time_zone: String,
     pub now: DateTime<Utc>,
     slots: Vec<Slot>,
 }
@@ -181,7 +185,10 @@ impl Server {
         if self.wal_level != "logical" {
             return Err(Error::failed("wal_level", "the server does not write the WAL that walback reads")
                 .detail(format!("wal_level is {}, not logical", self.wal_level))
-                .hint(restart("wal_level = logical")));
+                .hint(restart(&match self.slot_limit {
+                    Some(_) => "wal_level = logical".into(),
+                    None => format!("wal_level = logical; ALTER SYSTEM SET {SLOT_LIMIT}"),
+                })));
         }
         if self.max_senders == 0 {
             return Err(Error::failed("no_wal_sender", "the server allows no replication connection")
@@ -193,6 +200,18 @@ impl Server {
 
     pub fn untested(&self) -> Option<Error> {
         untested(self.version / 10_000)
+    }
+
+    pub fn require_slot_limit(&self) -> Result<()> {
+        if self.slot_limit.is_some() {
+            return Ok(());
+        }
+        Err(Error::refused("slot_unbounded", "nothing would bound the WAL that the slot keeps")
+            .detail("max_slot_wal_keep_size is -1, so a stopped `serve` would fill the server's disk")
+            .hint(format!(
+                "with the size that the disk can spare, run ALTER SYSTEM SET {SLOT_LIMIT}; SELECT pg_reload_conf(); \
+                 or accept the risk with --unbounded-slot"
+            )))
     }
 
     pub fn require_free_slot(&self) -> Result<()> {

@@ -33,6 +33,7 @@ pub struct InitOptions {
     pub attribution: Option<bool>,
     /// In bytes a second.
     pub copy_rate: u64,
+    pub unbounded_slot: bool,
     pub dry_run: bool,
 }
 
@@ -69,6 +70,7 @@ struct Intent {
     server: Server,
     identity: Option<Identity>,
     installation: Installation,
+    exclusions: scope::Exclusions,
     warnings: Vec<String>,
 }
 
@@ -87,14 +89,21 @@ fn intent(settings: &Settings, dir: &DataDir, options: &InitOptions) -> Result<I
     (plugin == Plugin::Wal2json).then(|| super::plugin::upper_half(&session)).transpose()?;
     let (earlier, mut warnings) = (earlier.unwrap_or_default(), Vec::new());
     let attribution = options.attribution.unwrap_or(earlier.attribution);
-    let scope = scope::choose(&session, earlier.scope, options, &mut warnings)?;
-    Ok(Intent { session, server, identity, installation: Installation { slot, plugin, scope, attribution }, warnings })
+    let (scope, included) = scope::choose(&session, earlier.scope, options, &mut warnings)?;
+    let exclusions = scope::renamed_out(&server, dir, &scope)?.into_iter().chain(included).collect();
+    let installation = Installation { slot, plugin, scope, attribution };
+    Ok(Intent { session, server, identity, installation, exclusions, warnings })
 }
 
 /// What an administrator must run before a role without the rights can `init`. It changes nothing.
 pub fn init_script(settings: &Settings, dir: &DataDir, options: &InitOptions) -> Result<String> {
-    let Intent { server, installation, .. } = intent(settings, dir, options)?;
-    install::script(&server, &installation, &Roles { source: &server.role, apply: options.apply_role.as_deref() })
+    let Intent { server, installation, exclusions, .. } = intent(settings, dir, options)?;
+    install::script(
+        &server,
+        &installation,
+        &exclusions,
+        &Roles { source: &server.role, apply: options.apply_role.as_deref() },
+    )
 }
 
 fn require_replication(settings: &Settings, session: &Session, role: &str) -> Result<()> {
@@ -129,13 +138,17 @@ fn require_older_serve_stopped(session: &Session, slot: &str, held: Option<&Iden
 }
 
 pub fn init(settings: &Settings, dir: &DataDir, options: &InitOptions) -> Result<InitReport> {
-    let Intent { session, server, identity, installation, mut warnings } = intent(settings, dir, options)?;
+    let Intent { session, server, identity, installation, exclusions, mut warnings } = intent(settings, dir, options)?;
     let slot_is_sound = server.slot(&installation.slot).is_some_and(|slot| !slot.lost);
     if server.slot(&installation.slot).is_none() {
         server.require_free_slot()?;
     }
     if !slot_is_sound || identity.is_none() {
         require_replication(settings, &session, &server.role)?;
+    }
+    // An installation that has lost its slot made its choice when it began.
+    if !slot_is_sound && identity.is_none() && !options.unbounded_slot {
+        server.require_slot_limit()?;
     }
     // A `serve` that is running takes the copies itself.
     let lock = match (!options.dry_run).then(|| dir.lock()).transpose() {
@@ -153,6 +166,7 @@ pub fn init(settings: &Settings, dir: &DataDir, options: &InitOptions) -> Result
         &session,
         &server,
         &installation,
+        &exclusions,
         &Roles { source: &server.role, apply: options.apply_role.as_deref() },
     )?;
     if options.dry_run {

@@ -9,6 +9,7 @@
 //!   that the last release calls.
 
 use super::checks::{Installation, SCHEMA_VERSION, Server};
+use super::scope::Exclusions;
 use crate::error::{Error, Result};
 use crate::model::name::{literal, quote};
 use crate::postgres::{PIN_SETTINGS, Session};
@@ -64,7 +65,7 @@ end $$;
     )
 }
 
-fn statements(server: &Server, installation: &Installation, roles: &Roles) -> Result<String> {
+fn statements(server: &Server, installation: &Installation, exclusions: &Exclusions, roles: &Roles) -> Result<String> {
     let body = format!("select {}::jsonb", literal(&serde_json::to_string(installation)?));
     let source = quote(roles.source);
     let grants = (!server.superuser).then(|| {
@@ -84,10 +85,12 @@ grant select on walback.secret, walback.units to {source};
 {}
 do $$ begin perform walback.adopt_identities(); end $$;
 create or replace function walback.settings() returns jsonb language sql as {};
+select walback.follow_exclusions({});
 {}{}{}",
         definitions(server),
         silence(),
         literal(&body),
+        literal(&serde_json::to_string(exclusions)?),
         include_str!("../../sql/attach.sql"),
         grants.unwrap_or_default(),
         applier.unwrap_or_default()
@@ -95,17 +98,31 @@ create or replace function walback.settings() returns jsonb language sql as {};
 }
 
 /// Inside the caller's transaction. What an administrator has installed can only be checked.
-pub fn run(session: &Session, server: &Server, wanted: &Installation, roles: &Roles) -> Result<()> {
+pub fn run(
+    session: &Session,
+    server: &Server,
+    wanted: &Installation,
+    exclusions: &Exclusions,
+    roles: &Roles,
+) -> Result<()> {
     let for_admin = |detail: String| {
         Error::failed("missing_right", format!("the role {} cannot install this", server.role))
             .detail(detail)
             .hint("print the script with the same `walback init` and --sql, have an administrator run it, and run `init` again")
     };
+    let lets_in = || {
+        let included: Vec<_> =
+            exclusions.iter().filter(|(_, pattern)| pattern.is_none()).map(|(table, _)| *table).collect();
+        session.value::<bool>(
+            "select exists (select from unnest($1::oid[]) t where walback.exclusion_note(t) is not null)",
+            &[&included],
+        )
+    };
     let done = match server.installation(session)? {
         Some(_) if !server.owns_schema && server.is_outdated() => {
             return Err(for_admin("another role installed walback, and its schema must be upgraded".into()));
         }
-        Some(found) if !server.owns_schema && found != *wanted => {
+        Some(found) if !server.owns_schema && (found != *wanted || lets_in()?) => {
             return Err(for_admin(
                 "another role installed walback, with another choice of slot, plugin or tables".into(),
             ));
@@ -114,12 +131,12 @@ pub fn run(session: &Session, server: &Server, wanted: &Installation, roles: &Ro
             return Err(for_admin("an event trigger or a publication is missing or disabled".into()));
         }
         Some(_) if !server.owns_schema => session.run(REQUIRE_SECRET),
-        _ => session.run(&statements(server, wanted, roles)?),
+        _ => session.run(&statements(server, wanted, exclusions, roles)?),
     };
     done.map_err(|error| if error.is_state("42501") { for_admin(error.problem.detail) } else { error })
 }
 
-pub fn script(server: &Server, installation: &Installation, roles: &Roles) -> Result<String> {
+pub fn script(server: &Server, installation: &Installation, exclusions: &Exclusions, roles: &Roles) -> Result<String> {
     let guard = format!(
         "begin if current_database() <> {} then raise exception 'this script was made for another database'; end if; end",
         literal(&server.database)
@@ -134,6 +151,6 @@ do {};
 {}commit;
 ",
         literal(&guard),
-        statements(server, installation, roles)?
+        statements(server, installation, exclusions, roles)?
     ))
 }

@@ -123,6 +123,12 @@ impl Capture {
     }
 
     /// Which tables the operator wants protected and copied.
+    /// Whether its plugin loses no value.
+    pub fn is_known_to_be_exact(&self) -> bool {
+        let plugin = "select walback.settings() ->> 'plugin' is distinct from 'wal2json'";
+        self.ask(|session| session.value(plugin, &[])).unwrap_or(false)
+    }
+
     pub fn scope(&self) -> Result<crate::model::Scope> {
         self.ask(super::copier::scope)
     }

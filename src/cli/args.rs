@@ -125,7 +125,7 @@ pub enum Command {
     },
     /// Write changes, or a table as it once was, as CSV or JSON Lines; it also works without `serve`
     Export(Box<Exporting>),
-    /// Print the address that opens the web console, with the token in it
+    /// Print a link that signs in to the web console, once
     Console,
     /// Preview an undo; run it with --dry-run or --execute
     Undo(Box<Undo>),

@@ -3,14 +3,17 @@
 use std::time::Duration;
 
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use rustls::pki_types::{CertificateDer, pem::PemObject};
+use rustls::pki_types::CertificateDer;
 use serde::{Serialize, de::DeserializeOwned};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 use ureq::{Agent, Body, http::Response};
 
 use super::args::{Global, Paging};
-use crate::api::{TOKEN_FILE, URL_FILE};
+use crate::api::{SignInCode, TOKEN_FILE, URL_FILE};
 use crate::error::{Error, Kind, Problem, Result};
+use crate::files::{read_pem, read_text};
+use crate::inspect::Status;
+use crate::model::time::{self, Period};
 
 pub struct Client {
     agent: Agent,
@@ -30,7 +33,7 @@ fn roots(global: &Global, url: &str) -> Result<RootCerts> {
     let certs: Vec<CertificateDer> = match &global.ca_cert {
         _ if !url.starts_with("https:") => Vec::new(),
         None => rustls_native_certs::load_native_certs().certs,
-        Some(file) => CertificateDer::pem_file_iter(file).and_then(Iterator::collect).map_err(|why| {
+        Some(file) => read_pem(file).map_err(|why| {
             Error::usage("bad_tls_file", format!("{} cannot be used as --ca-cert", file.display()))
                 .detail(why.to_string())
         })?,
@@ -60,10 +63,8 @@ impl Client {
 
     fn with(global: &Global, tls: impl FnOnce(&str) -> Result<TlsConfig>) -> Result<Self> {
         let setting = |given: &Option<String>, file: &str| {
-            let text = given
-                .clone()
-                .filter(|text| !text.is_empty())
-                .or_else(|| fs_err::read_to_string(global.data_dir.join(file)).ok());
+            let text =
+                given.clone().filter(|text| !text.is_empty()).or_else(|| read_text(&global.data_dir.join(file)).ok());
             text.map(|text| text.trim().to_owned())
         };
         let url = setting(&global.url, URL_FILE).unwrap_or_else(|| "http://127.0.0.1:7654".into());
@@ -78,13 +79,20 @@ impl Client {
         })
     }
 
-    /// The token goes in the fragment, which a browser sends to no server.
-    pub fn console_url(&self) -> String {
-        format!(
-            "{}/#token={}",
-            self.url,
-            utf8_percent_encode(self.authorization.trim_start_matches("Bearer "), NON_ALPHANUMERIC)
-        )
+    /// The code goes in the fragment, which a browser sends to no server.
+    pub fn console_url(&self) -> Result<String> {
+        let SignInCode { code } = self.post("/v1/sign-in-codes", &serde_json::json!({}))?;
+        Ok(format!("{}/#code={code}", self.url))
+    }
+
+    /// Reads the times of a command that changes something. With `yes` nobody sees the instant, so a zone is needed.
+    pub fn past_times(&self, yes: bool) -> impl Fn(&str) -> Result<Period> {
+        move |typed| match time::past(typed) {
+            Err(error) if error.problem.code == "time_needs_zone" && !yes => {
+                time::past_in_both(typed, self.get::<Status>("/v1/status", vec![])?.time_zone.as_deref())
+            }
+            read => read,
+        }
     }
 
     pub fn get<T: DeserializeOwned>(&self, path: &str, query: Pairs) -> Result<T> {

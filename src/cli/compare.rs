@@ -17,7 +17,7 @@ pub struct Compare {
     #[arg(long, env = "WALBACK_TARGET", hide_env_values = true, value_name = "URL")]
     target: String,
     /// Only these tables; * and ? are wildcards
-    #[arg(long)]
+    #[arg(long, num_args = 1.., value_parser = crate::plan::not_a_password)]
     table: Vec<String>,
     /// A map, as for a redo [default: that of the target's last redo or its follower]
     #[arg(long, value_name = "FILE")]

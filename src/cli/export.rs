@@ -16,15 +16,16 @@ use crate::error::{Error, Kind, Result};
 use crate::inspect::Reader;
 use crate::inspect::export::{Export, Format, Request, Sink, Summary};
 use crate::journal::{DataDir, Journal, audit};
-use crate::model::{Outcome, time::Zoneless};
+use crate::model::{Outcome, time};
 
 #[derive(Args)]
 pub struct Exporting {
     /// A new or empty directory, for a file for each table; or - for standard output
     #[arg(long, short, default_value = "-", value_name = "DIR|-")]
     out: PathBuf,
-    #[arg(long, default_value = "csv")]
-    format: Format,
+    /// [default: CSV, refused if a spreadsheet would run one of its cells]
+    #[arg(long)]
+    format: Option<Format>,
     /// Write a CSV in which no cell can run as a formula; it is no longer exact
     #[arg(long)]
     spreadsheet: bool,
@@ -129,7 +130,7 @@ fn query(request: &Request) -> Pairs {
         ("framed", true),
     ];
     let values = [
-        ("format", Some(request.format.ending().to_owned())),
+        ("format", request.format.map(|format| format.ending().to_owned())),
         ("after_lsn", request.after_lsn.map(|lsn| lsn.to_string())),
         ("as_of", request.as_of.clone()),
     ];
@@ -173,9 +174,11 @@ fn read_directory(console: Console, dir: &DataDir, request: &Request, sink: &mut
     {
         console.note(&format!("warning: this export is not on the record: {}", error.summary()));
     }
-    let export = Export::prepare(Reader::offline(view.clone(), &cancel), request)?;
-    reading::warn(console, export.freshness());
-    export.run(sink, &std::env::temp_dir(), &|| view.clone())
+    let mut export = Export::prepare(Reader::offline(view.clone(), &cancel), request)?;
+    export.look_ahead(&std::env::temp_dir(), false)?;
+    let summary = export.run(sink, &std::env::temp_dir(), &|| view.clone())?;
+    reading::warn(console, &summary.journal);
+    Ok(summary)
 }
 
 pub fn run(console: Console, global: &Global, exporting: Exporting) -> Result<Outcome> {
@@ -185,8 +188,8 @@ pub fn run(console: Console, global: &Global, exporting: Exporting) -> Result<Ou
         return Err(Error::usage("bad_export", "--json and the export cannot share standard output")
             .hint("use --format jsonl without --json, or give --out a directory"));
     }
-    let (select, except) = exporting.selecting.resolve(console, Zoneless::Local)?;
-    let as_of = exporting.as_of.map(|typed| super::redo::exact_stop(console, &typed, Zoneless::Local)).transpose()?;
+    let (select, except) = exporting.selecting.resolve(console, &time::local)?;
+    let as_of = exporting.as_of.map(|typed| super::redo::exact_stop(console, &typed, &time::local)).transpose()?;
     let after_lsn = exporting.after_lsn.map(|typed| typed.parse()).transpose()?;
     let request = Request { select, except, format, files, spreadsheet, net, follow, after_lsn, as_of };
     request.validate()?;

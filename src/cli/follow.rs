@@ -11,7 +11,7 @@ use super::redo::{Replaying, exact_stop};
 use super::{console::Console, render, running};
 use crate::error::Result;
 use crate::inspect::Diagnosis;
-use crate::model::{Outcome, time::Zoneless};
+use crate::model::Outcome;
 use crate::plan::Selection;
 use crate::recover::{Follower, FollowerRequest, FollowerState, Skipped, Switchover};
 
@@ -36,7 +36,7 @@ pub struct Add {
     /// Add it without starting it
     #[arg(long)]
     paused: bool,
-    /// The target is written too, and a walback of its own follows it back to here
+    /// The target is written too, and a walback of its own follows it back to here; each side gets every other value of the sequences
     #[arg(long)]
     two_way: bool,
     /// What settles a collision, in one table or all: source, target, latest or set-aside [default: set-aside]
@@ -86,7 +86,7 @@ pub enum FollowCommand {
 }
 
 fn add(console: Console, client: &Client, add: Add) -> Result<Outcome> {
-    let (except, map) = add.replaying.read(console, Zoneless::Local)?;
+    let (except, map) = add.replaying.read(console, &client.past_times(false))?;
     let Add { name, delay, schema, only_new, load, paused, two_way, on_conflict, resolver, replaying } = add;
     let Replaying { target, start_at, delta, ddl, set_aside, .. } = replaying;
     let request = FollowerRequest {
@@ -111,15 +111,24 @@ fn add(console: Console, client: &Client, add: Add) -> Result<Outcome> {
     // The follower is there, whether or not the pair can be examined.
     let diagnosis = request.two_way.then(|| client.get::<Diagnosis>("/v1/doctor", vec![]).ok()).flatten();
     let risks = diagnosis.into_iter().flat_map(|diagnosis| diagnosis.warnings);
-    for risk in risks.filter(|risk| ["policies_differ", "sequences_collide"].contains(&&*risk.code)) {
+    for risk in risks.filter(|risk| risk.code == "policies_differ") {
         console.note(&format!("warning: {risk}"));
     }
-    console.result(&follower, render::follower)
+    report(console, &follower, if follower.missing.is_empty() { Outcome::Complete } else { Outcome::Partial })
+}
+
+fn report(console: Console, follower: &Follower, outcome: Outcome) -> Result<Outcome> {
+    let mut document = serde_json::to_value(follower)?;
+    document["outcome"] = json!(outcome);
+    console.result(&document, |_| render::follower(follower)).map(|_| outcome)
 }
 
 fn apply_up_to(console: Console, client: &Client, name: &str, typed: &str) -> Result<Outcome> {
-    let stop_at =
-        if typed.eq_ignore_ascii_case("now") { typed.to_owned() } else { exact_stop(console, typed, Zoneless::Local)? };
+    let stop_at = if typed.eq_ignore_ascii_case("now") {
+        typed.to_owned()
+    } else {
+        exact_stop(console, typed, &client.past_times(false))?
+    };
     let follower = console.busy("applying", || -> Result<Follower> {
         let mut follower: Follower =
             client.post(&path("followers", name, "/apply-up-to"), &json!({ "stop_at": stop_at }))?;
@@ -133,13 +142,11 @@ fn apply_up_to(console: Console, client: &Client, name: &str, typed: &str) -> Re
         Ok(follower)
     })?;
     let outcome = match follower.state {
-        FollowerState::Paused if follower.set_aside.changes == 0 => Outcome::Complete,
+        FollowerState::Paused if follower.set_aside.changes == 0 && follower.missing.is_empty() => Outcome::Complete,
         FollowerState::Paused => Outcome::Partial,
         _ => Outcome::Failed,
     };
-    let mut document = serde_json::to_value(&follower)?;
-    document["outcome"] = json!(outcome);
-    console.result(&document, |_| render::follower(&follower)).map(|_| outcome)
+    report(console, &follower, outcome)
 }
 
 pub fn run(console: Console, client: &Client, command: FollowCommand) -> Result<Outcome> {
@@ -151,7 +158,8 @@ pub fn run(console: Console, client: &Client, command: FollowCommand) -> Result<
         }
         FollowCommand::ApplyUpTo { name, stop_at } => return apply_up_to(console, client, &name, &stop_at),
         FollowCommand::Skip { name, select } => {
-            let (select, _) = Selecting { select: *select, except: Vec::new() }.resolve(console, Zoneless::Local)?;
+            let (select, _) =
+                Selecting { select: *select, except: Vec::new() }.resolve(console, &client.past_times(false))?;
             return console.result(
                 &client.post::<Skipped>(&path("followers", &name, "/skip"), &json!({ "select": select }))?,
                 render::skipped,

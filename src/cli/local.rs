@@ -1,6 +1,6 @@
 //! The commands that work without a running `serve`.
 
-use std::io::{IsTerminal, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
@@ -13,6 +13,7 @@ use crate::capture::{self, InitOptions, InitReport, Plugin};
 use crate::error::{Error, Result};
 use crate::journal::DataDir;
 use crate::model::{Outcome, words};
+use crate::plan::not_a_password;
 use crate::postgres::Settings;
 use crate::recover::Limits;
 
@@ -61,11 +62,11 @@ pub struct Protection {
     /// Protect only these schemas
     #[arg(long, env = "WALBACK_SCHEMA")]
     pub schema: Vec<String>,
-    /// Leave this table out, now and at later runs; * and ? are wildcards
-    #[arg(long, env = "WALBACK_EXCLUDE_TABLE", value_name = "TABLE")]
+    /// Leave these tables out, at later runs and under later names too; * and ? are wildcards
+    #[arg(long, env = "WALBACK_EXCLUDE_TABLE", value_name = "TABLE", num_args = 1.., value_parser = not_a_password)]
     pub exclude_table: Vec<String>,
     /// Take back an earlier --exclude-table
-    #[arg(long, value_name = "TABLE")]
+    #[arg(long, value_name = "TABLE", num_args = 1.., value_parser = not_a_password)]
     pub include_table: Vec<String>,
     /// Keep no copy of this table, or of any; what a DROP or TRUNCATE takes then comes back only with --from-copy
     #[arg(long, env = "WALBACK_NO_COPIES", value_name = "TABLE", num_args = 0..=1, default_missing_value = "*")]
@@ -85,6 +86,9 @@ pub struct Protection {
     /// Make or adopt a slot of this name [default: walback_DATABASE]
     #[arg(long, env = "WALBACK_SLOT", value_name = "NAME")]
     pub slot: Option<String>,
+    /// Make the slot although max_slot_wal_keep_size is not set; a stopped `serve` can then fill the source's disk
+    #[arg(long, env = "WALBACK_UNBOUNDED_SLOT", value_parser = clap::builder::FalseyValueParser::new())]
+    pub unbounded_slot: bool,
 }
 
 impl Protection {
@@ -110,6 +114,7 @@ fn options(protection: &Protection, dry_run: bool) -> Result<InitOptions> {
         copies: protection.copies.clone(),
         attribution: (protection.attribution || protection.no_attribution).then_some(!protection.no_attribution),
         copy_rate: u64::from(protection.copy_rate) << 20,
+        unbounded_slot: protection.unbounded_slot,
         dry_run,
     })
 }
@@ -173,9 +178,9 @@ pub fn serve(global: &Global, serving: &Serving) -> Result<Outcome> {
 
 pub fn uninstall(console: Console, global: &Global, source: &Source, yes: bool) -> Result<Outcome> {
     let settings = Settings::resolve(&source.source)?;
-    if !yes && std::io::stdin().is_terminal() {
+    if !yes {
         console.confirm(&format!(
-            "Stop protecting {}? Nothing in its journal can be undone afterwards.",
+            "Stop protecting {}? What its slot still holds is lost, and nothing in its journal can be undone afterwards.",
             settings.database
         ))?;
     }

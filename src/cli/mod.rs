@@ -1,6 +1,7 @@
 //! The command line. Apart from `init`, `serve`, `uninstall`, `rehearse` and `demo`, it is a client of the HTTP routes.
 
 mod args;
+mod arguments;
 mod client;
 mod compare;
 mod console;
@@ -29,7 +30,15 @@ use crate::model::Outcome;
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
-    let cli = match Cli::try_parse() {
+    let arguments = match arguments::read() {
+        Ok(arguments) => arguments,
+        Err(why) => {
+            let error = Error::failed("io", "walback cannot hide a secret among its arguments").detail(why.to_string());
+            Console { json: false }.failure(&error.hint("give it in its WALBACK_ variable, which --help names"));
+            return ExitCode::FAILURE;
+        }
+    };
+    let cli = match Cli::try_parse_from(arguments) {
         Ok(cli) => cli,
         Err(error) => return usage(&error),
     };

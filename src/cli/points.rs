@@ -11,7 +11,7 @@ use super::client::{Client, path};
 use super::{console::Console, render, running};
 use crate::error::{Error, Result};
 use crate::model::Outcome;
-use crate::recover::{LEASE, Point, PointKind, PointRequest};
+use crate::recover::{LEASE, Point, PointKind, PointRequest, Restored};
 
 #[derive(Subcommand)]
 pub enum PointCommand {
@@ -80,9 +80,9 @@ pub fn run(console: Console, client: &Client, command: PointCommand) -> Result<O
             format!("Dropped the point {}.", point.name)
         }),
         PointCommand::Restore { name, target } => {
-            let point: Point = console
+            let restored: Restored = console
                 .busy("restoring", || client.post(&path("points", &name, "/restore"), &json!({ "target": target })))?;
-            console.result(&point, render::restored)
+            console.result(&restored, render::restored).map(|_| restored.outcome)
         }
     }
 }

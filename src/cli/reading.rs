@@ -1,24 +1,22 @@
 //! The commands that only look: `log`, `show`, `report`, `history` and `console`.
 
-use chrono::Utc;
-
 use super::args::{Paging, Selecting};
 use super::client::{Client, Pairs, path};
 use super::{console::Console, render};
 use crate::api::FromJournal;
 use crate::error::Result;
 use crate::inspect::{Change, Freshness, Report, RowHistory, TransactionDetail, TransactionSummary};
-use crate::model::{Outcome, time::Zoneless};
+use crate::model::Outcome;
+use crate::model::time::{self, ReadTime};
 use crate::plan::Selection;
 use crate::recover::Page;
 
 impl Selecting {
     /// The selection and its groups with exact times, each echoed unless it was typed that way.
-    pub fn resolve(self, console: Console, zoneless: Zoneless) -> Result<(Selection, Vec<Selection>)> {
-        let now = Utc::now();
+    pub fn resolve(self, console: Console, read: ReadTime) -> Result<(Selection, Vec<Selection>)> {
         let pin = |typed: Selection| {
             let mut pinned = typed.clone();
-            pinned.pin_times(now, zoneless)?;
+            pinned.pin_times(read)?;
             for (flag, typed, pinned) in
                 [("since", &typed.since, &pinned.since), ("until", &typed.until, &pinned.until)]
             {
@@ -51,7 +49,7 @@ pub fn warn(console: Console, journal: &Freshness) {
 }
 
 pub fn log(console: Console, client: &Client, selecting: Selecting, reverse: bool, paging: &Paging) -> Result<Outcome> {
-    let (select, except) = selecting.resolve(console, Zoneless::Local)?;
+    let (select, except) = selecting.resolve(console, &time::local)?;
     let query = [query(&select, &except), order(reverse), paging.pairs()].concat();
     let page: FromJournal<Page<TransactionSummary>> = client.get("/v1/transactions", query)?;
     warn(console, &page.journal);
@@ -71,7 +69,7 @@ pub fn show(console: Console, client: &Client, xid: &str, full: bool, paging: &P
 }
 
 pub fn report(console: Console, client: &Client, selecting: Selecting, limit: u16) -> Result<Outcome> {
-    let (select, except) = selecting.resolve(console, Zoneless::Local)?;
+    let (select, except) = selecting.resolve(console, &time::local)?;
     let query = [query(&select, &except), vec![("limit".to_owned(), limit.to_string())]].concat();
     let report: FromJournal<Report> = console.busy("reading", || client.get("/v1/report", query))?;
     warn(console, &report.journal);
@@ -93,6 +91,6 @@ pub fn history(
 }
 
 pub fn web_console(console: Console, client: &Client) -> Result<Outcome> {
-    client.stream("/v1/jobs", vec![("limit".to_owned(), "1".to_owned())])?;
-    console.result(&serde_json::json!({ "url": client.console_url() }), |_| client.console_url())
+    let url = client.console_url()?;
+    console.result(&serde_json::json!({ "url": url }), |_| url.clone())
 }

@@ -7,7 +7,7 @@ use clap::Args;
 use super::args::{Running, Selecting};
 use super::{client::Client, console::Console};
 use crate::error::Result;
-use crate::model::{Outcome, time::Zoneless};
+use crate::model::{Outcome, time::ReadTime};
 use crate::plan::Selection;
 use crate::plan::replay::{MapFile, bad_map};
 use crate::recover::{Ddl, Grain, PlanKind, PlanRequest, Stop};
@@ -32,9 +32,9 @@ pub struct Replaying {
     /// Whether to replay schema changes [default: as in the target's last run, else on]
     #[arg(long)]
     pub ddl: Option<Ddl>,
-    /// What to set aside when a change does not fit
-    #[arg(long, default_value = "change", value_name = "WHAT")]
-    pub set_aside: Grain,
+    /// What to set aside when a change does not fit [default: transaction; in two-way following, change]
+    #[arg(long, value_name = "WHAT")]
+    pub set_aside: Option<Grain>,
 }
 
 #[derive(Args)]
@@ -56,20 +56,20 @@ pub struct Redo {
 
 impl Replaying {
     /// Its groups with exact times, and its map.
-    pub fn read(&self, console: Console, zoneless: Zoneless) -> Result<(Vec<Selection>, Option<MapFile>)> {
+    pub fn read(&self, console: Console, read: ReadTime) -> Result<(Vec<Selection>, Option<MapFile>)> {
         let (_, except) =
-            Selecting { select: Selection::default(), except: self.except.clone() }.resolve(console, zoneless)?;
+            Selecting { select: Selection::default(), except: self.except.clone() }.resolve(console, read)?;
         Ok((except, self.map.as_deref().map(read_map).transpose()?))
     }
 }
 
 pub fn read_map(path: &std::path::Path) -> Result<MapFile> {
-    MapFile::parse(&fs_err::read_to_string(path).map_err(|why| bad_map(format!("{}: {why}", path.display())))?)
+    MapFile::parse(&crate::files::read_text(path).map_err(|why| bad_map(why.to_string()))?)
 }
 
 /// Echoes the instant, unless it was typed that way.
-pub fn exact_stop(console: Console, typed: &str, zoneless: Zoneless) -> Result<String> {
-    let exact = Stop::parse(typed, zoneless)?.exact();
+pub fn exact_stop(console: Console, typed: &str, read: ReadTime) -> Result<String> {
+    let exact = Stop::parse(typed, read)?.exact();
     if !exact.eq_ignore_ascii_case(typed) {
         console.note(&format!("{typed:?} is {exact}"));
     }
@@ -77,9 +77,9 @@ pub fn exact_stop(console: Console, typed: &str, zoneless: Zoneless) -> Result<S
 }
 
 pub fn run(console: Console, client: &Client, redo: Redo) -> Result<Outcome> {
-    let zoneless = if redo.running.yes { Zoneless::Reject } else { Zoneless::Local };
-    let (except, map) = redo.replaying.read(console, zoneless)?;
-    let stop_at = redo.stop_at.map(|typed| exact_stop(console, &typed, zoneless)).transpose()?;
+    let read: ReadTime = &client.past_times(redo.running.yes);
+    let (except, map) = redo.replaying.read(console, read)?;
+    let stop_at = redo.stop_at.map(|typed| exact_stop(console, &typed, read)).transpose()?;
     let Replaying { target, start_at, delta, ddl, set_aside, .. } = redo.replaying;
     let request = PlanRequest {
         kind: PlanKind::Redo,
@@ -90,7 +90,7 @@ pub fn run(console: Console, client: &Client, redo: Redo) -> Result<Outcome> {
         delta,
         map,
         ddl,
-        set_aside,
+        set_aside: set_aside.unwrap_or_default(),
         ..PlanRequest::default()
     };
     super::running::carry_out(console, client, request, [false, redo.dry_run, redo.execute], &redo.running)

@@ -41,6 +41,9 @@ pub struct Rehearse {
     /// Neither protect nor compare this table's rows; * and ? are wildcards
     #[arg(long, value_name = "TABLE")]
     exclude_table: Vec<String>,
+    /// Go ahead although others are connected; what they write is taken back with the rest
+    #[arg(long)]
+    allow_sessions: bool,
     /// What to do where the traffic wrote over the migration
     #[arg(long, default_value = "abort", value_name = "POLICY", help_heading = "As for undo",
         value_parser = clap::builder::PossibleValuesParser::new(POLICIES.map(Policy::name))
@@ -70,7 +73,17 @@ pub fn run(console: Console, flags: Rehearse) -> Result<Outcome> {
     let file = junit.as_ref().map(create).transpose().map_err(unwritable)?;
     let undo = PlanRequest { on_conflict, delta, fill, max_lock_time, ..PlanRequest::default() };
     let (source, schemas, exclude) = (source.source, flags.schema, flags.exclude_table);
-    let options = Options { source, command, traffic, down, fail_on, schemas, exclude, undo };
+    let options = Options {
+        source,
+        command,
+        traffic,
+        down,
+        fail_on,
+        schemas,
+        exclude,
+        allow_sessions: flags.allow_sessions,
+        undo,
+    };
     let rehearsed = rehearse(&options, &|step| console.note(&format!("walback: {step}")));
     if let Some(mut file) = file {
         file.write_all(render::junit(rehearsed.as_ref())?.as_bytes())?;

@@ -7,7 +7,7 @@ use clap::Args;
 use super::{client::Client, console::Console, render};
 use crate::error::Result;
 use crate::model::Outcome;
-use crate::model::time::{self, Zoneless};
+use crate::model::time;
 use crate::recover::{PurgeRequest, Purged};
 
 const SMALLEST_LIMIT: u64 = 1 << 20;
@@ -51,8 +51,7 @@ pub fn purge(
     client: &Client,
     Purge { before: typed, force, dry_run, yes }: Purge,
 ) -> Result<Outcome> {
-    let zoneless = if yes { Zoneless::Reject } else { Zoneless::Local };
-    let before = time::format(time::parse(&typed, chrono::Utc::now(), zoneless)?.first);
+    let before = time::format(client.past_times(yes)(&typed)?.first);
     let ask = |dry_run| {
         let request = PurgeRequest { before: before.clone(), force, dry_run };
         console.busy("purging", || client.post::<Purged>("/v1/purge", &request))

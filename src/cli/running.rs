@@ -11,7 +11,7 @@ use super::args::{Paging, Running, Selecting};
 use super::client::{Client, path};
 use super::{console::Console, render};
 use crate::error::{Kind, Result};
-use crate::model::{Outcome, time::Zoneless, words};
+use crate::model::{Outcome, words};
 use crate::plan::Policy;
 use crate::recover::{Job, JobState, Page, Plan, PlanKind, PlanRequest};
 
@@ -122,8 +122,7 @@ pub enum JobCommand {
 
 pub fn undo(console: Console, client: &Client, undo: Undo) -> Result<Outcome> {
     let Undo { on_conflict, delta, resolver, max_rows, batch_rows, rows_per_second, .. } = undo;
-    let (select, except) =
-        undo.selecting.resolve(console, if undo.running.yes { Zoneless::Reject } else { Zoneless::Local })?;
+    let (select, except) = undo.selecting.resolve(console, &client.past_times(undo.running.yes))?;
     let request = PlanRequest {
         kind: PlanKind::Undo,
         select,

@@ -79,7 +79,7 @@ impl Cluster {
         let mut conf = fs::OpenOptions::new().append(true).open(cluster.data().join("postgresql.conf"))?;
         writeln!(
             conf,
-            "listen_addresses = '127.0.0.1'\nunix_socket_directories = '{sockets}'\nwal_level = logical\nfsync = off\n{settings}"
+            "listen_addresses = '127.0.0.1'\nunix_socket_directories = '{sockets}'\nwal_level = logical\nmax_slot_wal_keep_size = 40GB\nfsync = off\n{settings}"
         )?;
         Ok(cluster)
     }

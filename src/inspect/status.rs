@@ -24,6 +24,8 @@ pub struct Status {
     pub slot: String,
     /// Null if the source cannot be reached.
     pub plugin: Option<Plugin>,
+    /// The database's. Null if the source cannot be reached.
+    pub time_zone: Option<String>,
     /// Whether the journal holds all that was committed before the request.
     pub current: bool,
     /// How far the journal goes.
@@ -114,6 +116,7 @@ pub fn status(recovery: &Recovery, cancel: Option<&CancellationToken>) -> Status
         database: identity.database.clone(),
         slot: identity.slot.clone(),
         plugin: server.as_ref().and_then(|server| Plugin::named(server.slot(&identity.slot)?.plugin.as_deref()?)),
+        time_zone: server.as_ref().map(|server| server.time_zone.clone()),
         retention,
         current,
         lsn: view.position(),

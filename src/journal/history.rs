@@ -1,12 +1,34 @@
 //! What the journal keeps in memory: table definitions, undos and gaps.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use chrono::{DateTime, Utc};
 use rustc_hash::FxHashMap;
 
 use super::Horizon;
-use crate::model::{Catalog, Gap, Lsn, Note, Oid, SchemaChange, TableDef, Transaction, words};
+use crate::model::{Catalog, EventId, Gap, Lsn, Note, Oid, SchemaChange, TableDef, Transaction, time, words};
+
+/// A difference between two readings of the definitions, with no event trigger to say who made it.
+#[derive(Clone)]
+pub struct Unseen {
+    pub from_lsn: Lsn,
+    pub to_lsn: Lsn,
+    pub until: DateTime<Utc>,
+    /// 0 stands for any object outside a table.
+    pub tables: BTreeSet<Oid>,
+    objects: String,
+}
+
+impl Unseen {
+    pub fn describe(&self) -> String {
+        format!(
+            "a schema change before {} that no event trigger recorded, in {}",
+            time::format(self.until),
+            self.objects
+        )
+    }
+}
 
 #[derive(Clone, Default)]
 pub struct History {
@@ -21,6 +43,7 @@ pub struct History {
     pub unwatched: Option<Lsn>,
     /// The tables that were found by such a reading, with the position from which on they may have existed.
     pub appeared: BTreeMap<Oid, Lsn>,
+    pub unseen: Vec<Unseen>,
 }
 
 impl History {
@@ -28,8 +51,7 @@ impl History {
         Self { journal: journal.to_owned(), ..Self::default() }
     }
 
-    fn unseen_change(&mut self, transaction: &Transaction, change: &SchemaChange) -> Option<Gap> {
-        let from_lsn = self.unwatched?.max(change.as_before.unwrap_or_default());
+    fn unseen_gap(&mut self, transaction: &Transaction, change: &SchemaChange, from_lsn: Lsn) -> Option<Gap> {
         let now: FxHashMap<_, _> = change.tables.iter().map(|def| (def.oid, def)).collect();
         let essence = |def: &TableDef| (def.qualified(), def.root, def.parents.clone(), def.columns.clone());
         let differs = |def: &&Arc<TableDef>| {
@@ -50,17 +72,33 @@ impl History {
         (!names.is_empty()).then_some(Gap { from_lsn, to_lsn: transaction.lsn, until: transaction.time, reason })
     }
 
+    /// For an event that the catalog has recorded.
+    fn unseen_objects(&self, id: EventId, transaction: &Transaction, from_lsn: Lsn) -> Option<Unseen> {
+        let objects = &self.catalog.objects;
+        let (_, changed) = objects.changes_from(id).next().filter(|(at, _)| *at == id)?;
+        let (mut tables, mut names) = (BTreeSet::new(), BTreeSet::new());
+        for object in changed.iter().filter_map(|changed| objects.near(*changed, id)) {
+            let holder = object.parent.filter(|_| object.unit == object.id).unwrap_or(object.unit).1;
+            tables.insert(if self.catalog.versions(holder).is_empty() { 0 } else { holder });
+            names.insert(objects.path(object.unit, id).join("."));
+        }
+        Some(Unseen { from_lsn, to_lsn: transaction.lsn, until: transaction.time, tables, objects: words::list(names) })
+    }
+
     pub(super) fn absorb(&mut self, noted: &[Transaction], gaps: &[Gap]) {
         self.gaps.extend_from_slice(gaps);
         for transaction in noted {
             for (id, note) in &transaction.notes {
                 let Note::Schema(change) = note else { continue };
-                let unseen = self.unseen_change(transaction, change);
-                self.gaps.extend(unseen);
+                let last_read = self.unwatched.map(|lsn| lsn.max(change.as_before.unwrap_or_default()));
+                let gap = last_read.and_then(|from_lsn| self.unseen_gap(transaction, change, from_lsn));
+                self.gaps.extend(gap);
                 if change.complete {
                     self.unwatched = change.unwatched.then_some(transaction.lsn);
                 }
                 self.catalog.record(*id, (transaction.xid, transaction.lsn, transaction.time), change);
+                let unseen = last_read.and_then(|from_lsn| self.unseen_objects(*id, transaction, from_lsn));
+                self.unseen.extend(unseen);
                 self.gaps.extend(change.fault.as_ref().map(|fault| Gap {
                     from_lsn: transaction.lsn,
                     to_lsn: transaction.lsn,

@@ -2,19 +2,22 @@
 //!
 //! Always: a table copy is used only if it holds every discarded write to its table.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use chrono::{DateTime, TimeDelta, Utc};
 use fs_err::File;
 use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::frame::{self, Frame, Kind};
 use super::{TableCopy, Window};
 use crate::error::{Error, Result};
 use crate::files::write_atomically;
 use crate::model::{EventId, Gap, Lsn, Oid, Transaction, Xid, time};
+
+const LABELS_KEPT: usize = 10_000;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Horizon {
@@ -29,6 +32,8 @@ pub struct Horizon {
     /// No copy from before this is used, because of a gap that is no longer listed.
     pub unbroken_from: Lsn,
     pub(super) written: BTreeMap<Oid, Written>,
+    /// The hashes of the discarded labels. `None` if they are not known, so that any may be among them.
+    pub(super) labels: Option<BTreeSet<u64>>,
     /// The first segment that is kept, and the position at the end of the one before.
     pub(super) segment: u64,
     pub(super) position: Lsn,
@@ -59,6 +64,13 @@ impl Horizon {
     }
 
     pub(super) fn pass(&mut self, txn: &Transaction) {
+        if self.event == 0 {
+            self.labels = Some(BTreeSet::new());
+        }
+        if let Some(labels) = &mut self.labels {
+            labels.extend(txn.labels().map(|label| xxh3_64(label.as_bytes())));
+        }
+        self.labels.take_if(|labels| labels.len() > LABELS_KEPT);
         (self.event, self.lsn, self.xid) = (txn.events.end, Lsn(txn.lsn.0 + 1), self.xid.max(txn.xid));
         self.time = self.time.max(txn.time + TimeDelta::microseconds(1));
     }
@@ -69,6 +81,10 @@ impl Horizon {
             && *window.lsns.start() < self.lsn
             && *window.times.start() < self.time
             && *window.xids.start() <= self.xid
+    }
+
+    pub fn may_have_had(&self, label: &str) -> bool {
+        self.labels.as_ref().is_none_or(|labels| labels.contains(&xxh3_64(label.as_bytes())))
     }
 
     pub fn describe(&self) -> String {

@@ -34,6 +34,7 @@ pub use discard::Needed;
 #[cfg(any(test, fuzzing))]
 pub use fuzz::read_blocks;
 pub use history::History;
+pub use history::Unseen;
 pub use horizon::Horizon;
 pub use index::{Span, Window};
 pub use reader::{Entry, Event, View};

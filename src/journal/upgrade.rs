@@ -13,10 +13,12 @@
 use std::path::{Path, PathBuf};
 
 use fs_err::{self as fs, File};
+use serde_json::Value;
 
 use super::directory::{DataDir, IDENTITY, Identity, keep_out_of_git};
 use crate::error::Result;
 use crate::files::{create_private_dir, write_atomically};
+use crate::postgres::without_password;
 
 /// Reads the data directory, and writes into the folder under the same names.
 type Step = fn(data: &Path, folder: &Path) -> Result<()>;
@@ -24,7 +26,42 @@ type Step = fn(data: &Path, folder: &Path) -> Result<()>;
 /// The first leads from format 1 to 2.
 pub const STEPS: [Step; 1] = [to_format_2];
 
+/// The documents in a folder of the data directory that have this ending, each with its id.
+fn documents(data: &Path, folder: &str, ending: &str) -> Result<Vec<(String, Value)>> {
+    let mut found = Vec::new();
+    for entry in fs::read_dir(data.join(folder)).into_iter().flatten() {
+        let entry = entry?;
+        if let Some(id) = entry.file_name().to_str().and_then(|name| name.strip_suffix(ending)) {
+            found.push((id.to_owned(), serde_json::from_slice(&fs::read(entry.path())?)?));
+        }
+    }
+    Ok(found)
+}
+
+/// Takes the passwords out of plans and the records of targets. A job that is running keeps its own.
 fn to_format_2(data: &Path, folder: &Path) -> Result<()> {
+    let write = |within: &str, name: String, document: &Value| {
+        create_private_dir(&folder.join(within))?;
+        write_atomically(&folder.join(within).join(name), &serde_json::to_vec(document)?)
+    };
+    let mut running = documents(data, "jobs", ".json")?;
+    running.retain(|(_, job)| job["state"] == "running");
+    for (within, ending, place) in [
+        ("plans", ".redo", "/terms/target"),
+        ("plans", ".repair", "/target"),
+        ("plans", ".backup", ""),
+        ("targets", ".json", "/terms/target"),
+    ] {
+        for (id, mut document) in documents(data, within, ending)? {
+            let Some(url) = document.pointer_mut(place) else { continue };
+            let Some(bare) = without_password(url.as_str().unwrap_or_default())? else { continue };
+            for (job, _) in running.iter().filter(|(_, job)| job["plan"] == id.as_str()) {
+                write("jobs", format!("{job}.password"), url)?;
+            }
+            *url = bare.into();
+            write(within, format!("{id}{ending}"), &document)?;
+        }
+    }
     if data.join(".gitignore").exists() { Ok(()) } else { keep_out_of_git(folder) }
 }
 

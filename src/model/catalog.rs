@@ -84,7 +84,7 @@ impl TableDef {
         numbers.map(|number| Some(self.column(*number)?.name.clone())).collect::<Option<_>>().unwrap_or_default()
     }
 
-    pub const WAS_EXCLUDED: &str = "it was excluded under another name or parent; exclude it again before the next `walback init`, which would protect it";
+    pub const WAS_EXCLUDED: &str = "it was excluded under another name or parent";
 
     pub fn qualified(&self) -> String {
         qualified(&self.schema, &self.name)
@@ -96,7 +96,7 @@ impl TableDef {
 
     /// Its rows must reach no file of ours.
     pub fn is_withheld(&self) -> bool {
-        self.is_excluded() || self.obstacle.as_deref() == Some(Self::WAS_EXCLUDED)
+        self.is_excluded() || self.obstacle.as_ref().is_some_and(|why| why.starts_with(Self::WAS_EXCLUDED))
     }
 
     /// It is unprotected by the operator's own choice.

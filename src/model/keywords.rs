@@ -2,9 +2,25 @@
 
 /// The pairs in order, or why there are none. The reason never quotes the text, which may hold a password.
 pub fn parse(text: &str) -> Result<Vec<(String, String)>, &'static str> {
-    let mut pairs = Vec::new();
+    pairs(text, false)
+}
+
+/// The same, but a word that is no key goes with the value before it, as in `xid=7, 8` or `since=1h ago`.
+pub fn parse_group(text: &str) -> Result<Vec<(String, String)>, &'static str> {
+    pairs(text, true)
+}
+
+fn pairs(text: &str, joins_words: bool) -> Result<Vec<(String, String)>, &'static str> {
+    let mut pairs: Vec<(String, String)> = Vec::new();
     let mut rest = text.trim_start();
     while !rest.is_empty() {
+        let (word, after) = rest.split_once(char::is_whitespace).unwrap_or((rest, ""));
+        let is_key = word.contains('=') || after.trim_start().starts_with('=');
+        if let Some((_, value)) = pairs.last_mut().filter(|_| joins_words && !is_key) {
+            value.extend([" ", word]);
+            rest = after.trim_start();
+            continue;
+        }
         let (key, after) = rest.split_once('=').ok_or("a word has no \"=\" after it")?;
         let key = key.trim_end();
         if key.is_empty() || key.contains(char::is_whitespace) {
@@ -39,6 +55,13 @@ pub fn format(key: &str, value: &str) -> String {
     }
 }
 
+/// Whether it may be a connection string with a password in it.
+pub fn holds_password(text: &str) -> bool {
+    let login = text.split_once("://").and_then(|(_, rest)| Some(rest.rsplit_once('@')?.0));
+    login.is_some_and(|login| login.contains(':'))
+        || text.split("password").skip(1).any(|after| after.trim_start().starts_with('='))
+}
+
 /// A word for a POSIX shell, for commands that we suggest.
 pub fn shell_word(text: &str) -> String {
     let plain =
@@ -53,7 +76,7 @@ pub fn except_table(table: &str) -> String {
 
 #[cfg(test)]
 mod tests {
-    use super::parse;
+    use super::*;
 
     #[test]
     fn reads_quotes_escapes_and_spaces() {
@@ -61,5 +84,18 @@ mod tests {
         let pairs: Vec<_> = pairs.iter().map(|(k, v)| (k.as_str(), v.as_str())).collect();
         assert_eq!(pairs, [("table", "doc"), ("where", "name = 'a b'"), ("empty", ""), ("x", "a b")]);
         assert!(parse("a='b").is_err() && parse("a=b c").is_err() && parse("a b=c").is_err());
+    }
+
+    #[test]
+    fn a_group_takes_lists_and_times_without_quotes() {
+        let pairs = parse_group("xid=7, 8\n9 since = 1h ago").unwrap();
+        assert_eq!(pairs, [("xid".into(), "7, 8 9".into()), ("since".into(), "1h ago".into())]);
+        assert!(parse_group("7 xid=8").is_err());
+    }
+
+    #[test]
+    fn passwords_are_recognised() {
+        assert!(["postgres://u:p@h/d", "n=postgres://u:p/@h", "host=h password = p"].into_iter().all(holds_password));
+        assert!(!["postgres://u@h:5432/d", "account.password", "host=h"].into_iter().any(holds_password));
     }
 }

@@ -74,6 +74,37 @@ pub fn parts(typed: &str) -> Result<Vec<Part>> {
     Ok(parts)
 }
 
+/// The pieces between separators that stand outside double quotes.
+fn split(typed: &str, is_separator: fn(char) -> bool) -> Vec<&str> {
+    let mut inside = false;
+    let pieces = typed.split(|c| {
+        inside ^= c == '"';
+        !inside && is_separator(c)
+    });
+    pieces.map(str::trim).filter(|piece| !piece.is_empty()).collect()
+}
+
+/// Reads a list with commas, lines or spaces between its items. A name may hold those too, since shells eat quotes, so
+/// text is taken apart only where `read` does not know it whole. An empty list gets the error of an empty item.
+pub fn list<T>(typed: &str, read: &impl Fn(&str) -> Result<T>) -> Result<Vec<T>> {
+    let unknown = match read(typed) {
+        Ok(item) => return Ok(vec![item]),
+        Err(error) => error,
+    };
+    let ways = [split(typed, |c| c == ',' || c == '\n'), split(typed, char::is_whitespace)];
+    let Some(pieces) = ways.into_iter().find(|pieces| !pieces.is_empty() && *pieces != [typed]) else {
+        return Err(unknown);
+    };
+    let lists = pieces.into_iter().map(|piece| list(piece, read)).collect::<Result<Vec<_>>>()?;
+    Ok(lists.into_iter().flatten().collect())
+}
+
+/// The items of all the lists that a repeated flag gave.
+pub fn lists<T>(typed: &[String], read: impl Fn(&str) -> Result<T>) -> Result<Vec<T>> {
+    let lists = typed.iter().map(|text| list(text, &read)).collect::<Result<Vec<_>>>()?;
+    Ok(lists.into_iter().flatten().collect())
+}
+
 /// The parts as they were typed.
 pub fn typed(parts: &[Part]) -> String {
     parts
@@ -105,6 +136,10 @@ impl Pattern {
         readings
     }
 
+    pub fn exactly(schema: &str, table: &str) -> Self {
+        Self { schema: escaped(schema), table: escaped(table) }
+    }
+
     /// Every table of the schemas that a part matches.
     pub fn of_schema(part: &Part) -> Self {
         Self { schema: part.like(true), table: "%".into() }
@@ -113,6 +148,18 @@ impl Pattern {
     pub fn matches(&self, schema: &str, table: &str) -> bool {
         like(&self.schema, schema) && like(&self.table, table)
     }
+
+    pub fn matches_in_any_case(&self, schema: &str, table: &str) -> bool {
+        let both = [(&self.schema, schema), (&self.table, table)];
+        both.iter().all(|(pattern, name)| like(&pattern.to_lowercase(), &name.to_lowercase()))
+    }
+}
+
+/// The known name that an unquoted one differs from only in case, if there is just one such.
+pub fn only_spelling<'a>(typed: &Part, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let wanted = typed.text.to_lowercase();
+    let mut alike = known.filter(|name| !typed.quoted && name.to_lowercase() == wanted);
+    alike.next().filter(|first| alike.all(|other| other == *first))
 }
 
 pub fn has_wildcard(parts: &[Part]) -> bool {
@@ -151,6 +198,23 @@ mod tests {
         assert!(finds("shop.order_*", "shop", "order_line") && !finds("shop.order_*", "shop", "orders"));
         assert!(!finds("\"a*\"", "public", "ab") && !finds("a%", "public", "ab"));
         assert!(finds(&qualified("My.Schema", "a\"b"), "My.Schema", "a\"b"));
+    }
+
+    #[test]
+    fn a_list_is_split_only_where_no_name_fits() {
+        let known = ["a", "b", "order line", "x,y", "\"p, q\""];
+        let read = |typed: &str| known.into_iter().find(|name| *name == typed).ok_or(Error::usage("unknown", typed));
+        for (typed, items) in [
+            ("a, b,", &["a", "b"][..]),
+            ("a b\r\na", &["a", "b", "a"]),
+            ("order line,a", &["order line", "a"]),
+            ("x,y", &["x,y"]),
+            ("a \"p, q\"", &["a", "\"p, q\""]),
+        ] {
+            assert_eq!(list(typed, &read).unwrap(), items);
+        }
+        assert_eq!(list("a, c", &read).unwrap_err().problem.title, "c");
+        assert!(["", " ", ",", ", ,"].iter().all(|typed| list(typed, &read).is_err()));
     }
 
     #[test]

@@ -1,18 +1,34 @@
 //! Times as operators paste them.
 
+use chrono::format::{Parsed, StrftimeItems, parse_and_remainder};
 use chrono::{DateTime, FixedOffset, Local, NaiveDate, NaiveTime, SecondsFormat, TimeDelta, TimeZone, Utc};
+use chrono_tz::Tz;
 
 use crate::error::{Error, Result};
 
 /// PostgreSQL counts microseconds from 2000-01-01; this is that instant in Unix microseconds.
 pub const POSTGRES_EPOCH: i64 = 946_684_800_000_000;
 
-/// What to do with a time that names no zone.
-#[derive(Clone, Copy)]
-pub enum Zoneless {
-    Local,
-    Reject,
-}
+/// How far another machine's clock may be ahead of ours.
+const SKEW: TimeDelta = TimeDelta::seconds(10);
+
+/// chrono's patterns. None begins with the day or the month in digits, which countries order differently. `date` prints
+/// the last one, and its year after the clock.
+const DAYS: [&str; 9] = [
+    "%Y-%m-%d",
+    "%Y/%m/%d",
+    "%a, %d %B %Y",
+    "%a %d %B %Y",
+    "%d %B %Y",
+    "%B %d, %Y",
+    "%B %d %Y",
+    "%a %B %d, %Y",
+    "%a %B %d",
+];
+const CLOCKS: [&str; 6] = ["%I:%M:%S%.f %p", "%I:%M %p", "%I %p", "%H:%M:%S,%3f", "%H:%M:%S%.f", "%H:%M"];
+
+/// One of [`local`], [`zoned`] and [`past`], or the like.
+pub type ReadTime<'a> = &'a dyn Fn(&str) -> Result<Period>;
 
 /// The instants that a typed time stands for: `14:02` is a whole minute.
 #[derive(Debug, PartialEq)]
@@ -43,11 +59,114 @@ pub fn format(time: DateTime<Utc>) -> String {
     time.to_rfc3339_opts(SecondsFormat::Micros, true)
 }
 
-pub fn parse(typed: &str, now: DateTime<Utc>, zoneless: Zoneless) -> Result<Period> {
+/// For a command that only looks. Without a zone it is this machine's time.
+pub fn local(typed: &str) -> Result<Period> {
+    parse(typed, Utc::now(), Some(&Local))
+}
+
+pub fn zoned(typed: &str) -> Result<Period> {
+    parse(typed, Utc::now(), None::<&Utc>)
+}
+
+/// For a command that changes something. A time that has not come would take in all that there is.
+pub fn past(typed: &str) -> Result<Period> {
+    zoned(typed)?.passed(typed, Utc::now())
+}
+
+/// The same for a time without a zone, which must mean the same on this machine and in the database.
+pub fn past_in_both(typed: &str, database_zone: Option<&str>) -> Result<Period> {
+    let (now, zone) = (Utc::now(), database_zone.and_then(|name| Tz::from_str_insensitive(name).ok()));
+    let here = parse(typed, now, Some(&Local))?;
+    if zone.is_some_and(|zone| parse(typed, now, Some(&zone)).is_ok_and(|there| there == here)) {
+        return here.passed(typed, now);
+    }
+    let there = database_zone.unwrap_or("unknown while it cannot be reached");
+    Err(needs_zone(typed, &format!("this machine is at {}, and the database's zone is {there}", Local::now().offset())))
+}
+
+fn needs_zone(typed: &str, why: &str) -> Error {
+    Error::usage("time_needs_zone", format!("{typed:?} names no time zone"))
+        .detail(why)
+        .hint(format!("add one, such as '{0} UTC', '{0} +01:00' or '{0} Europe/Berlin'", typed.trim()))
+}
+
+impl Period {
+    fn passed(self, typed: &str, now: DateTime<Utc>) -> Result<Self> {
+        if self.first > now + SKEW {
+            return Err(Error::usage("bad_time", format!("{typed:?} is in the future"))
+                .detail(format!("it is {}, and now is {}", format(self.first), format(now)))
+                .hint("add its date or `yesterday`, correct its zone, or write `now`"));
+        }
+        Ok(Self { last: self.last.min(now.max(self.first)), ..self })
+    }
+}
+
+enum Day {
+    Date(NaiveDate),
+    Today,
+    Yesterday,
+    Unnamed,
+}
+
+/// A typed time, apart from its zone.
+struct WallClock {
+    day: Day,
+    clock: NaiveTime,
+    length: TimeDelta,
+}
+
+/// The fields of the first pattern that the text begins with, and the rest of the text.
+fn take<'a>(text: &'a str, patterns: &[&str]) -> Option<(Parsed, &'a str)> {
+    patterns.iter().find_map(|pattern| {
+        let mut fields = Parsed::new();
+        let rest = parse_and_remainder(&mut fields, text, StrftimeItems::new(pattern)).ok()?;
+        // The hour of `Mar 1 13:02` is no year.
+        fields.year().is_none_or(|year| year >= 1000).then_some((fields, rest))
+    })
+}
+
+fn take_clock(text: &str) -> Option<(NaiveTime, TimeDelta, &str)> {
+    let (mut fields, rest) = take(text, &CLOCKS)?;
+    let fraction = text[..text.len() - rest.len()].split(['.', ',']).nth(1).unwrap_or_default();
+    let digits = fraction.bytes().take_while(u8::is_ascii_digit).count().min(6) as u32;
+    let length = match (fields.minute(), fields.second()) {
+        (_, Some(_)) => TimeDelta::microseconds(10_i64.pow(6 - digits)),
+        _ => TimeDelta::minutes(1),
+    };
+    fields.set_minute(fields.minute().unwrap_or(0).into()).ok()?;
+    Some((fields.to_naive_time().ok()?, length, rest))
+}
+
+/// Also gives the zone, which may be empty. The text is in upper case.
+fn read_wall_clock(text: &str) -> Option<(WallClock, &str)> {
+    let (date, day, rest) = match (take(text, &DAYS), text.strip_prefix("TODAY"), text.strip_prefix("YESTERDAY")) {
+        (Some((date, rest)), ..) => (Some(date), Day::Unnamed, rest),
+        (_, Some(rest), _) => (None, Day::Today, rest),
+        (.., Some(rest)) => (None, Day::Yesterday, rest),
+        _ => (None, Day::Unnamed, text),
+    };
+    let before_clock = rest.trim_start_matches([',', 'T']).trim_start().trim_start_matches("AT ");
+    let whole_day = (rest != text).then_some((NaiveTime::MIN, TimeDelta::days(1), rest));
+    let (clock, length, rest) = take_clock(before_clock).or(whole_day)?;
+    let mut words: Vec<&str> = rest.split_whitespace().collect();
+    let day = match date {
+        Some(mut date) => {
+            if date.year().is_none() {
+                let at = words.iter().position(|word| word.starts_with(|c: char| c.is_ascii_digit()))?;
+                date.set_year(words.remove(at).parse().ok()?).ok()?;
+            }
+            Day::Date(date.to_naive_date().ok()?)
+        }
+        None => day,
+    };
+    (words.len() < 2).then(|| (WallClock { day, clock, length }, words.pop().unwrap_or_default()))
+}
+
+fn parse<Z: TimeZone>(typed: &str, now: DateTime<Utc>, usual_zone: Option<&Z>) -> Result<Period> {
     let bad = |detail: &str| {
-        Error::usage("bad_time", format!("{typed:?} is not a time"))
-            .detail(detail)
-            .hint("write it like 2026-03-01T14:02:00Z, '2026-03-01 14:02:00+01', '14:02 UTC' or '15m ago'")
+        Error::usage("bad_time", format!("{typed:?} is not a time")).detail(detail).hint(
+            "write it like 2026-03-01T14:02:00Z, '2026-03-01 14:02 Europe/Berlin', 'yesterday 14:02 UTC' or '15m ago'",
+        )
     };
     let text = typed.trim().to_ascii_uppercase();
     if text == "NOW" {
@@ -58,40 +177,18 @@ pub fn parse(typed: &str, now: DateTime<Utc>, zoneless: Zoneless) -> Result<Peri
         let instant = TimeDelta::from_std(span).ok().and_then(|span| now.checked_sub_signed(span));
         return instant.map(|at| Period { first: at, last: at }).ok_or_else(|| bad("it is too long ago"));
     }
-    let (date, rest) = match NaiveDate::parse_and_remainder(&text, "%Y-%m-%d") {
-        Ok((date, rest)) if text.find('-') == Some(4) => (Some(date), rest.strip_prefix('T').unwrap_or(rest).trim()),
-        _ => (None, text.as_str()),
-    };
-    let (clock, zone) =
-        rest.split_at(rest.find(|c: char| !c.is_ascii_digit() && c != ':' && c != '.').unwrap_or(rest.len()));
-    let (clock, length) = match clock {
-        "" if date.is_some() => (NaiveTime::MIN, TimeDelta::days(1)),
-        _ => read_clock(clock).ok_or_else(|| bad(""))?,
-    };
-    let period = match (zone.trim(), zoneless) {
-        ("", Zoneless::Reject) => {
-            return Err(Error::usage("time_needs_zone", format!("{typed:?} names no time zone"))
-                .detail("over HTTP and with --yes nobody confirms which zone was meant")
-                .hint(format!("add one, such as '{0} UTC' or '{0}+01:00'", typed.trim())));
-        }
-        ("", Zoneless::Local) => place(&Local, date, clock, length, now),
-        (zone, _) => {
-            let offset = read_zone(zone).ok_or_else(|| {
-                bad(&format!("the zone {zone} is unknown or ambiguous; use its UTC offset, with + as %2B in a URL"))
-            })?;
-            place(&offset, date, clock, length, now)
-        }
+    let (wall, zone) =
+        read_wall_clock(&text).ok_or_else(|| bad("a date must begin with its year, or name its month"))?;
+    let period = if zone.is_empty() {
+        let why = "over HTTP and with --yes nobody confirms which zone was meant";
+        wall.place(usual_zone.ok_or_else(|| needs_zone(typed, why))?, now)
+    } else if let Some(region) = Tz::from_str_insensitive(zone).ok().filter(|_| zone.contains('/')) {
+        wall.place(&region, now)
+    } else {
+        let unknown = format!("the zone {zone} is unknown or ambiguous; use its UTC offset, with + as %2B in a URL");
+        wall.place(&read_zone(zone).ok_or_else(|| bad(&unknown))?, now)
     };
     period.ok_or_else(|| bad("the clocks changed then, so it happened twice or never; add the UTC offset"))
-}
-
-fn read_clock(text: &str) -> Option<(NaiveTime, TimeDelta)> {
-    if let Ok(clock) = NaiveTime::parse_from_str(text, "%H:%M") {
-        return Some((clock, TimeDelta::minutes(1)));
-    }
-    let digits = text.split_once('.').map_or(0, |(_, fraction)| fraction.len().min(6));
-    let clock = NaiveTime::parse_from_str(text, "%H:%M:%S%.f").ok()?;
-    Some((clock, TimeDelta::microseconds(10_i64.pow(6 - digits as u32))))
 }
 
 fn read_zone(zone: &str) -> Option<FixedOffset> {
@@ -112,28 +209,33 @@ fn read_zone(zone: &str) -> Option<FixedOffset> {
         "MDT" => -360,
         "MST" | "PDT" => -420,
         "PST" => -480,
-        _ if zone.len() == 3 => return format!("{zone}:00").parse().ok(),
-        _ if zone.len() <= 6 => return zone.parse().ok(),
-        _ => return None,
+        _ => {
+            // chrono wants two digits for the hours.
+            let (sign, digits) = zone.split_at_checked(1)?;
+            let padding = if digits.split(':').next()?.len() == 1 { "0" } else { "" };
+            let padded = format!("{sign}{padding}{digits}");
+            let (fields, rest) = take(&padded, &["%#z"])?;
+            return fields.to_fixed_offset().ok().filter(|_| rest.is_empty());
+        }
     };
     FixedOffset::east_opt(minutes * 60)
 }
 
-fn place<Z: TimeZone>(
-    zone: &Z,
-    date: Option<NaiveDate>,
-    clock: NaiveTime,
-    length: TimeDelta,
-    now: DateTime<Utc>,
-) -> Option<Period> {
-    let date = date.or_else(|| {
-        // Just after midnight, 23:50 means yesterday.
+impl WallClock {
+    fn place<Z: TimeZone>(&self, zone: &Z, now: DateTime<Utc>) -> Option<Period> {
         let now = now.with_timezone(zone).naive_local();
-        if clock - now.time() > TimeDelta::hours(12) { now.date().pred_opt() } else { Some(now.date()) }
-    })?;
-    let start = date.and_time(clock);
-    let instant = |local| zone.from_local_datetime(&local).single().map(|time| time.to_utc());
-    Some(Period { first: instant(start)?, last: instant(start + length - TimeDelta::microseconds(1))? })
+        let date = match self.day {
+            Day::Date(date) => date,
+            Day::Yesterday => now.date().pred_opt()?,
+            // Just after midnight, 23:50 means yesterday.
+            Day::Unnamed if self.clock - now.time() > TimeDelta::hours(12) => now.date().pred_opt()?,
+            Day::Today | Day::Unnamed => now.date(),
+        };
+        let start = date.and_time(self.clock);
+        let end = start.checked_add_signed(self.length - TimeDelta::microseconds(1))?;
+        let instant = |local| zone.from_local_datetime(&local).single().map(|time| time.to_utc());
+        Some(Period { first: instant(start)?, last: instant(end)? })
+    }
 }
 
 #[cfg(test)]
@@ -142,7 +244,7 @@ mod tests {
 
     fn read(typed: &str) -> Result<(String, String)> {
         let now = "2026-03-01T00:10:00Z".parse().unwrap();
-        parse(typed, now, Zoneless::Reject).map(|period| (format(period.first), format(period.last)))
+        parse(typed, now, None::<&Utc>).map(|period| (format(period.first), format(period.last)))
     }
 
     #[test]
@@ -162,12 +264,63 @@ mod tests {
     }
 
     #[test]
+    fn one_instant_has_many_spellings() {
+        for typed in [
+            "2026-02-03 14:02 Europe/Berlin",
+            "2026-02-03 08:02 america/new_york",
+            "2026-02-03 14:02+1",
+            "2026-02-03 18:32 +5:30",
+            "2026-02-03T14:02:00+0100",
+            "2026-02-03 1:02 PM UTC",
+            "2026-02-03 13:02:00,000 UTC",
+            "2026/02/03 13:02:00 UTC",
+            "Tue Feb  3 13:02:00 UTC 2026",
+            "Tue Feb 3 14:02:00 2026 +0100",
+            "Tue 03 Feb 2026 01:02:00 PM UTC",
+            "Tue, 03 Feb 2026 13:02:00 GMT",
+            "3 February 2026 13:02Z",
+            "February 3, 2026 at 1:02\u{202f}pm utc",
+        ] {
+            assert_eq!(read(typed).unwrap().0, "2026-02-03T13:02:00.000000Z", "{typed}");
+        }
+        for (typed, first) in [
+            ("yesterday UTC", "2026-02-28T00:00"),
+            ("today America/New_York", "2026-02-28T05:00"),
+            ("yesterday 2pm +01", "2026-02-28T13:00"),
+            ("12:00am utc", "2026-03-01T00:00"),
+        ] {
+            assert!(read(typed).unwrap().0.starts_with(first), "{typed}");
+        }
+    }
+
+    #[test]
     fn never_guesses() {
-        assert_eq!(read("14:02").unwrap_err().problem.code, "time_needs_zone");
-        for typed in
-            ["", "yesterday", "25:00Z", "2026-02-30 10:00Z", "01/02/2026", "01-02-03 4:05Z", "14:02 IST", "x ago"]
-        {
+        for typed in ["14:02", "yesterday", "2026-02-03"] {
+            assert_eq!(read(typed).unwrap_err().problem.code, "time_needs_zone", "{typed}");
+        }
+        for typed in [
+            "",
+            "25:00Z",
+            "2026-02-30 10:00Z",
+            "2026-02-03 25:00Z",
+            "01/02/2026",
+            "01-02-03 4:05Z",
+            "14:02 IST",
+            "14:02 UTC+1",
+            "14:02 +01:00x",
+            "x ago",
+            "Mon, 03 Feb 2026 13:02:00 GMT",
+            "2025-10-26 02:30 Europe/Berlin",
+        ] {
             assert_eq!(read(typed).unwrap_err().problem.code, "bad_time", "{typed}");
         }
+    }
+
+    #[test]
+    fn a_change_takes_only_what_has_passed() {
+        let now = "2026-03-01T09:00:30Z".parse().unwrap();
+        let passed = |typed| parse(typed, now, Some(&Utc)).unwrap().passed(typed, now);
+        assert_eq!(passed("today").unwrap().last, now);
+        assert!(passed("09:00:35").is_ok() && passed("09:01").is_err() && passed("17:30").is_err());
     }
 }

@@ -5,8 +5,8 @@ use chrono::{DateTime, Utc};
 use super::filter::Selector;
 use super::selected::Selected;
 use crate::error::{Error, Result};
-use crate::journal::View;
-use crate::model::{Gap, Lsn, Oid, Version, keywords, time, words};
+use crate::journal::{Unseen, View, Window};
+use crate::model::{Gap, Lsn, Oid, Op, Version, keywords, time, words};
 
 fn gap_refusal(gap: &Gap) -> Error {
     Error::refused("gap", "the journal has a gap in or after the selected work")
@@ -31,6 +31,20 @@ pub fn check_gaps(view: &View, first: Lsn) -> Result<()> {
         .map_or(Ok(()), |gap| Err(gap_refusal(gap)))
 }
 
+/// A table or a kind of change alone would take back all of its history, and what has been discarded would go unnoticed.
+pub fn require_start(view: &View, selector: &Selector) -> Result<()> {
+    if selector.has_start() {
+        return Ok(());
+    }
+    Err(Error::refused("no_start", "the selection does not say where the bad work starts")
+        .detail("it would take back all such work that the journal holds, good and bad")
+        .hint(format!(
+            "find it with `walback report`, and add --xid, --since, --from-xid, --from-lsn, --label or --migration; \
+             the journal begins at --since {}",
+            time::format(view.start().1)
+        )))
+}
+
 type Instant = (Lsn, DateTime<Utc>);
 
 /// Whether work that the selector asks for may have committed between two instants.
@@ -43,16 +57,33 @@ fn may_select(selector: &Selector, selected: &Selected, from: Instant, to: Optio
     last.0 >= from.0 && last.1 >= from.1 && to.is_none_or(|to| first.0 < to.0 && first.1 < to.1)
 }
 
+/// The schema changes that no event trigger reported, and that the selected work may have made.
+pub fn unseen_changes(view: &View, selector: &Selector, selected: &Selected) -> Result<Vec<String>> {
+    let (include, mut found) = (&selector.include, Vec::new());
+    let is_asked = |table: &Oid| {
+        include.admits_row(*table, Op::Ddl) && !selector.except.iter().any(|group| group.covers_table(*table))
+    };
+    let may_be_asked = |change: &&Unseen| include.predicate.is_none() && change.tables.iter().any(is_asked);
+    for change in view.history().unseen.iter().filter(may_be_asked) {
+        let before =
+            view.entries(Window { lsns: Lsn(0)..=change.from_lsn, ..Window::default() })?.next_back().transpose()?;
+        let from = (change.from_lsn, before.map_or(DateTime::<Utc>::MIN_UTC, |entry| entry.txn.time));
+        if may_select(selector, selected, from, Some((change.to_lsn, change.until))) {
+            found.push(change.describe());
+        }
+    }
+    Ok(found)
+}
+
 /// Refuses a selection that reaches into a time or a table that the journal does not cover. Returns the tables
 /// that have never been protected and that it does not name: `init` and `status` have said so all along.
 pub fn exposed_tables(view: &View, selector: &Selector, selected: &Selected) -> Result<Vec<Oid>> {
     let (identity, include) = (view.identity(), &selector.include);
     let (from_lsn, since) = (*include.window.lsns.start(), *include.window.times.start());
-    let bounded = from_lsn > Lsn(0) || since > DateTime::<Utc>::MIN_UTC;
     if selector.is_cut(view) || include.missing.iter().any(|xid| *xid <= view.horizon().xid) {
         return Err(discarded(view));
     }
-    if bounded && include.xids.is_none() && from_lsn < identity.start_lsn && since < identity.start_time {
+    if include.xids.is_none() && from_lsn < identity.start_lsn && since < identity.start_time {
         return Err(Error::refused("before_protection", "the selection starts before protection did")
             .detail(format!(
                 "the journal begins at {}, LSN {}; nothing earlier can be recovered",
@@ -90,11 +121,8 @@ pub fn exposed_tables(view: &View, selector: &Selector, selected: &Selected) -> 
             let appeared = view.history().appeared.get(&table.oid).filter(|_| at == 0);
             let from = appeared.map_or((version.lsn, version.time), |lsn| (*lsn, DateTime::<Utc>::MIN_UTC));
             let overlaps = may_select(selector, selected, from, next.map(|next| (next.lsn, next.time)));
-            // With no lower bound, a selection starts where the table's protection did.
-            let precedes_protection =
-                !was_protected && !bounded && table.membership.is_some() && include.xids.is_none();
             let is_over = next.is_some_and(|next| next.since < view.horizon().event);
-            if !uncovered || !overlaps || is_over || precedes_protection || version.def.is_excluded() && !named {
+            if !uncovered || !overlaps || is_over || version.def.is_excluded() && !named {
                 continue;
             }
             if named || was_protected || appeared.is_some() && table.membership.is_some() && include.xids.is_some() {

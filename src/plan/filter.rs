@@ -2,21 +2,21 @@
 
 use std::collections::BTreeSet;
 
-use chrono::Utc;
-
 use super::authors::{self, Authors};
+use super::names::{resolve_columns, resolve_tables};
 use super::selection::Selection;
 use crate::error::{Error, Result};
 use crate::journal::{Span, View, Window};
-use crate::model::name::{self, Part, Pattern};
-use crate::model::time::{self, Zoneless};
-use crate::model::{Activity, Catalog, Lsn, Note, Oid, Op, Transaction, Work, Xid, words};
+use crate::model::name::lists;
+use crate::model::{Activity, Catalog, Lsn, Note, Oid, Op, Transaction, Work, Xid, time, words};
 
 pub struct Filter {
     pub window: Window,
     pub xids: Option<BTreeSet<Xid>>,
     /// Those of `xids` that the journal does not hold.
     pub missing: Vec<Xid>,
+    /// Work with one of its labels may have been discarded.
+    is_label_cut: bool,
     origins: Vec<String>,
     pub authors: Authors,
     /// Labels that are looked for in each transaction, instead of once for all.
@@ -25,6 +25,8 @@ pub struct Filter {
     pub columns: Option<BTreeSet<(Oid, i16)>>,
     pub ops: Vec<Op>,
     pub predicate: Option<String>,
+    /// Says so if it asks for an author, and some changes have none.
+    pub unattributed: Option<String>,
     pub warnings: Vec<String>,
 }
 
@@ -74,9 +76,10 @@ impl Selector {
             || !self.include.labels.is_empty()
     }
 
-    /// Whether it names a start, and work from then on has been discarded.
+    /// Whether it names a start or a label, and some of that work has been discarded.
     pub fn is_cut(&self, view: &View) -> bool {
-        self.include.xids.is_none() && self.include.window.has_floor() && view.horizon().cuts(&self.include.window)
+        let Filter { window, xids, is_label_cut, .. } = &self.include;
+        *is_label_cut || xids.is_none() && window.has_floor() && view.horizon().cuts(window)
     }
 
     /// Leaves the version tables of migration tools out.
@@ -136,9 +139,8 @@ fn narrow<T: Ord + Copy>(range: &mut std::ops::RangeInclusive<T>, starts: Vec<T>
 impl Filter {
     fn resolve(view: &View, selection: &Selection) -> Result<Self> {
         let mut window = Window::default();
-        let period = |text: &str| time::parse(text, Utc::now(), Zoneless::Reject);
-        let (since, until) =
-            (each(&selection.since, |t| Ok(period(t)?.first))?, each(&selection.until, |t| Ok(period(t)?.last))?);
+        let since = each(&selection.since, |typed| Ok(time::zoned(typed)?.first))?;
+        let until = each(&selection.until, |typed| Ok(time::zoned(typed)?.last))?;
         narrow(&mut window.times, since, until);
         narrow(&mut window.lsns, each(&selection.from_lsn, str::parse)?, each(&selection.to_lsn, str::parse)?);
         let commit = |text: &str| -> Result<Lsn> {
@@ -150,8 +152,7 @@ impl Filter {
             return Err(Error::usage("empty_range", "the selection ends before it starts").hint("swap its bounds"));
         }
 
-        let typed = selection.xid.iter().flat_map(|list| list.split(','));
-        let xids: BTreeSet<Xid> = typed.map(|text| Ok(view.widen(text.parse()?))).collect::<Result<_>>()?;
+        let xids = BTreeSet::from_iter(lists(&selection.xid, |typed| Ok(view.widen(typed.parse()?)))?);
         let mut missing = xids.clone();
         if let Some((first, last)) = xids.first().zip(xids.last()) {
             window.xids = *first..=*last;
@@ -162,6 +163,10 @@ impl Filter {
             }
         }
 
+        let is_label_cut = selection.xid.is_empty()
+            && selection.migration.is_empty()
+            && view.horizon().cuts(&window)
+            && selection.label.iter().any(|label| view.horizon().may_have_had(label));
         let migrations = each(&selection.migration, |typed| super::migration::find(view, typed))?;
         let named = [
             Some(xids).filter(|xids| !xids.is_empty()),
@@ -174,9 +179,9 @@ impl Filter {
         }
 
         let catalog = view.catalog();
-        let tables = each(&selection.table, |typed| resolve_tables(catalog, typed))?;
+        let tables = lists(&selection.table, |typed| resolve_tables(catalog, typed))?;
         window.tables = (!tables.is_empty()).then(|| tables.into_iter().flatten().collect());
-        let columns = each(&selection.column, |typed| resolve_columns(catalog, typed, window.tables.as_ref()))?;
+        let columns = lists(&selection.column, |typed| resolve_columns(catalog, typed, window.tables.as_ref()))?;
         let columns = (!columns.is_empty()).then(|| columns.into_iter().flatten().collect());
         let conditions: Vec<_> = selection.r#where.iter().map(|sql| format!("({sql}\n)")).collect();
         let mut filter = Self {
@@ -185,15 +190,16 @@ impl Filter {
             authors: Authors::new(&selection.user, &selection.app),
             warnings: migrations.into_iter().flat_map(|found| found.warnings).collect(),
             missing: missing.into_iter().collect(),
+            is_label_cut,
             origins: selection.origin.clone(),
+            unattributed: None,
             labels: Vec::new(),
             columns,
-            ops: selection.op.iter().flat_map(|list| list.split(',')).map(read_op).collect::<Result<_>>()?,
+            ops: lists(&selection.op, read_op)?,
             predicate: (!conditions.is_empty()).then(|| conditions.join(" or ")),
         };
-        filter
-            .warnings
-            .extend(authors::check(view, &filter)?.into_iter().chain(strangers(catalog, selection, &filter)));
+        filter.unattributed = authors::check(view, &filter)?;
+        filter.warnings.extend(filter.unattributed.clone().into_iter().chain(strangers(catalog, selection, &filter)));
         Ok(filter)
     }
 
@@ -272,8 +278,11 @@ impl Filter {
 /// Names the tables that `--table` takes in because of a name or a parent that they no longer have.
 fn strangers(catalog: &Catalog, selection: &Selection, filter: &Filter) -> Option<String> {
     let (tables, present) = (filter.window.tables.as_ref()?, catalog.present());
-    let meant: BTreeSet<Oid> =
-        selection.table.iter().filter_map(|typed| resolve_tables(&present, typed).ok()).flatten().collect();
+    let named = selection
+        .table
+        .iter()
+        .filter_map(|typed| crate::model::name::list(typed, &|one| resolve_tables(&present, one)).ok());
+    let meant: BTreeSet<Oid> = named.flatten().flatten().collect();
     let others = words::list(tables.difference(&meant).filter_map(|table| Some(present.now(*table)?.qualified())));
     (!meant.is_empty() && !others.is_empty()).then(|| {
         format!(
@@ -287,71 +296,4 @@ fn read_op(typed: &str) -> Result<Op> {
         Error::usage("bad_op", format!("{typed:?} is not an operation"))
             .hint("use insert, update, delete, truncate or ddl")
     })
-}
-
-/// The tables that ever had a matching name, with their partitions and children.
-pub fn resolve_tables(catalog: &Catalog, typed: &str) -> Result<BTreeSet<Oid>> {
-    // What is left of a quoted name once the shell has eaten its quotes.
-    let whole = [Part { text: typed.to_owned(), quoted: true }];
-    let parts = name::parts(typed).or_else(|error| if typed.is_empty() { Err(error) } else { Ok(whole.to_vec()) })?;
-    let known = || catalog.all().flatten().map(|version| &version.def);
-    let matches = [Pattern::readings(&parts), Pattern::readings(&whole)]
-        .concat()
-        .into_iter()
-        .map(|pattern| known().filter(|def| pattern.matches(&def.schema, &def.name)).collect::<Vec<_>>());
-    let Some(found) = matches.into_iter().find(|found| !found.is_empty()) else {
-        return Err(Error::usage("unknown_table", format!("there is no table {typed}")).hint(words::suggest(
-            typed,
-            known().map(|def| def.name.as_str()),
-            "`walback log` shows the tables that changed",
-        )));
-    };
-    let mut tables: BTreeSet<Oid> = found.iter().map(|def| def.oid).collect();
-    let names: BTreeSet<String> = found.iter().map(|def| def.qualified()).collect();
-    if tables.len() > 1 && names.len() > 1 && !name::has_wildcard(&parts) {
-        return Err(Error::usage("ambiguous_table", format!("several schemas have a table {typed}"))
-            .detail(words::list(names))
-            .hint(format!("add the schema, or write '*.{typed}' for all of them")));
-    }
-    loop {
-        let is_child = |parents: &[Oid]| parents.iter().any(|parent| tables.contains(parent));
-        let children: Vec<Oid> =
-            known().filter(|def| !tables.contains(&def.oid) && is_child(&def.parents)).map(|def| def.oid).collect();
-        if children.is_empty() {
-            return Ok(tables);
-        }
-        tables.extend(children);
-    }
-}
-
-/// Reads `[[schema.]table.]column`. A bare column is looked for in `within`, or else in every table.
-pub fn resolve_columns(catalog: &Catalog, typed: &str, within: Option<&BTreeSet<Oid>>) -> Result<BTreeSet<(Oid, i16)>> {
-    let mut parts = name::parts(typed)?;
-    let column = parts.pop().expect("a name has a part");
-    let named = (!parts.is_empty()).then(|| resolve_tables(catalog, &name::typed(&parts))).transpose()?;
-    let in_scope = |oid: &Oid| named.as_ref().or(within).is_none_or(|tables| tables.contains(oid));
-    let roots: BTreeSet<Oid> = catalog.current().filter(|def| in_scope(&def.oid)).map(|def| def.root).collect();
-    let known =
-        || roots.iter().filter_map(|root| catalog.now(*root)).flat_map(|def| def.columns.iter().map(|c| (def.oid, c)));
-    let name = column.folded();
-    for wanted in [column.folded(), column.text] {
-        let found: BTreeSet<_> = known().filter(|(_, c)| c.name == wanted).map(|(root, c)| (root, c.number)).collect();
-        if !found.is_empty() {
-            return Ok(found);
-        }
-    }
-    // A follower's group or `--delta` outlives the column that it names.
-    let past = catalog.all().flatten().filter(|version| {
-        named.as_ref().or(within).is_some() && in_scope(&version.def.oid) && version.def.root == version.def.oid
-    });
-    let dropped: BTreeSet<_> =
-        past.filter_map(|version| Some((version.def.oid, version.def.column_named(&name)?.number))).collect();
-    if !dropped.is_empty() {
-        return Ok(dropped);
-    }
-    Err(Error::usage("unknown_column", format!("there is no column {typed}")).hint(words::suggest(
-        typed,
-        known().map(|(_, c)| c.name.as_str()),
-        "`walback show XID` prints the columns",
-    )))
 }

@@ -30,6 +30,9 @@ pub struct Selected {
     pub xids: Vec<Xid>,
     pub first: Option<(Lsn, DateTime<Utc>)>,
     pub last: Option<(Lsn, DateTime<Utc>)>,
+    /// What the selection may ask for, and the journal cannot give.
+    #[serde(default)]
+    pub missing: Vec<String>,
     pub warnings: Vec<String>,
 }
 

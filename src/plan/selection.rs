@@ -1,13 +1,12 @@
 //! A selection as the operator wrote it. The same fields serve as flags, query parameters and JSON.
 
-use chrono::{DateTime, Utc};
 use serde::{Deserialize, Deserializer, Serialize, de};
 use serde_json::{Map, Value};
 use utoipa::{IntoParams, ToSchema};
 
 use crate::error::{Error, Result};
 use crate::model::keywords;
-use crate::model::time::{self, Zoneless};
+use crate::model::time::{self, ReadTime};
 
 macro_rules! selection {
     ($($(#[$attribute:meta])* $field:ident: $value:literal,)*) => {
@@ -26,7 +25,7 @@ macro_rules! selection {
 }
 
 selection! {
-    /// Committed at or after this time: RFC 3339, a psql or log timestamp, 14:02, or '15m ago'
+    /// Committed at or after this time: a timestamp, 14:02, 'yesterday 2pm' or '15m ago'
     since: "TIME",
     /// Committed at or before this time; 14:02 takes in that whole minute
     until: "TIME",
@@ -35,16 +34,20 @@ selection! {
     /// Committed at or before this LSN
     to_lsn: "LSN",
     /// This transaction, by its 32- or 64-bit id
+    #[arg(num_args = 1.., value_parser = not_a_password)]
     xid: "XID",
     /// This transaction and those that committed after it
     from_xid: "XID",
     /// This transaction and those that committed before it
     to_xid: "XID",
     /// Changes to this table and its partitions; * and ? are wildcards
+    #[arg(num_args = 1.., value_parser = not_a_password)]
     table: "TABLE",
     /// Only this column of the updates that changed it: COLUMN or TABLE.COLUMN
+    #[arg(num_args = 1.., value_parser = not_a_password)]
     column: "COLUMN",
     /// insert, update, delete, truncate or ddl
+    #[arg(num_args = 1.., value_parser = not_a_password)]
     op: "OP",
     /// Changes whose before or after image satisfies this SQL condition
     r#where: "SQL",
@@ -58,6 +61,11 @@ selection! {
     label: "NAME",
     /// The transactions of this migration, by its name in its tool's version table, or 'last'
     migration: "NAME",
+}
+
+/// A list would swallow a connection string that lacks its flag, and an error would then print it.
+pub fn not_a_password(word: &str) -> Result<String, &'static str> {
+    if keywords::holds_password(word) { Err("it is a connection string") } else { Ok(word.to_owned()) }
 }
 
 /// Takes `"a"` for `["a"]`, and a number for its digits.
@@ -112,7 +120,7 @@ impl Selection {
     /// Reads an `--except` group.
     pub fn from_group(text: &str) -> Result<Self> {
         let pairs =
-            keywords::parse(text).and_then(|pairs| if pairs.is_empty() { Err("it is empty") } else { Ok(pairs) });
+            keywords::parse_group(text).and_then(|pairs| if pairs.is_empty() { Err("it is empty") } else { Ok(pairs) });
         Self::from_pairs(pairs.map_err(|why| {
             Error::usage("bad_group", format!("{text:?} is not a group"))
                 .detail(why)
@@ -121,12 +129,12 @@ impl Selection {
     }
 
     /// Replaces each time with the instant that it stands for, so that the selection means the same tomorrow.
-    pub fn pin_times(&mut self, now: DateTime<Utc>, zoneless: Zoneless) -> Result<()> {
+    pub fn pin_times(&mut self, read: ReadTime) -> Result<()> {
         for since in &mut self.since {
-            *since = time::format(time::parse(since, now, zoneless)?.first);
+            *since = time::format(read(since)?.first);
         }
         for until in &mut self.until {
-            *until = time::format(time::parse(until, now, zoneless)?.last);
+            *until = time::format(read(until)?.last);
         }
         Ok(())
     }

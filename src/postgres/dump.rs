@@ -90,14 +90,17 @@ pub fn connected(program: &Path, settings: &Settings, session: &Session, applica
     let pairs: Vec<_> = given.iter().filter_map(|(key, value)| Some(keywords::format(key, value.as_ref()?))).collect();
     command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
     command.envs(endpoint.password.as_ref().map(|password| ("PGPASSWORD", password)));
-    command.args(["--no-password", "--dbname", &pairs.join(" ")]);
+    command.args(["--no-password", "--dbname", &pairs.join(" ")]).stdin(Stdio::null()).stdout(Stdio::null());
     command
 }
 
 /// Runs it to its end. `watch` is called meanwhile, and an error from that ends it.
-pub fn run(command: &mut Command, mut watch: impl FnMut() -> Result<()>) -> Result<()> {
+pub fn run(mut command: Command, mut watch: impl FnMut() -> Result<()>) -> Result<()> {
     let mut said = tempfile::tempfile()?;
-    let mut child = command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(said.try_clone()?).spawn()?;
+    let mut child = command.stderr(said.try_clone()?).spawn()?;
+    let program = Path::new(command.get_program()).file_name().unwrap_or_default().to_string_lossy().into_owned();
+    // It holds the child's end of any pipe, which the other end must see closed when the child is gone.
+    drop(command);
     let status = loop {
         if let Some(status) = child.try_wait()? {
             break status;
@@ -112,6 +115,5 @@ pub fn run(command: &mut Command, mut watch: impl FnMut() -> Result<()>) -> Resu
     }
     let mut text = Vec::new();
     said.rewind().and_then(|()| said.take(2000).read_to_end(&mut text))?;
-    let program = Path::new(command.get_program()).file_name().unwrap_or_default().to_string_lossy();
     Err(Error::failed("tool_failed", format!("{program} failed")).detail(String::from_utf8_lossy(&text).trim()))
 }

@@ -12,9 +12,9 @@ mod tls;
 mod transport;
 
 pub use replication::{Replication, StreamMessage};
-pub use run_as::{Code, RunAs, TableCode, with_pinned_path};
+pub use run_as::{Code, RunAs, TableCode, require_harmless_keys, with_pinned_path};
 pub use session::{Copying, Params, Session, runtime};
-pub use settings::Settings;
+pub use settings::{Settings, without_password};
 pub use tls::crypto_provider;
 
 pub const PIN_SETTINGS: &str = include_str!("../../sql/pin_settings.sql");

@@ -10,7 +10,8 @@ use tokio_postgres::Row;
 
 use super::{Params, Session, USERS_PATH};
 use crate::error::{Error, Result};
-use crate::model::{Oid, name::literal};
+use crate::model::Oid;
+use crate::model::name::{literal, quote};
 
 const TABLE_CODE: &str = include_str!("../../sql/table_code.sql");
 const CALL: &str = "pg_temp.walback_as(";
@@ -140,17 +141,20 @@ impl RunAs {
         sql.split_once(CALL).and_then(|(_, call)| call.split_once(",\nE'")).map_or(sql, |(_, given)| given)
     }
 
+    pub fn functions() -> String {
+        include_str!("../../sql/run_as.sql").replace("(TABLE_CODE)", &format!("({TABLE_CODE})"))
+    }
+
     /// What a session must have run before some SQL that was made here.
     pub fn preamble(sql: &str) -> Option<String> {
-        sql.contains(CALL)
-            .then(|| include_str!("../../sql/run_as.sql").replace("(TABLE_CODE)", &format!("({TABLE_CODE})")))
+        sql.contains(CALL).then(Self::functions)
     }
 
     /// Runs that, unless the session has.
     pub fn equip(session: &Session, sql: &str) -> Result<()> {
         let is_missing = "select pg_catalog.to_regclass('pg_temp.walback_results') is null";
         if sql.contains(CALL) && session.value(is_missing, &[])? {
-            session.run(&Self::preamble(sql).unwrap_or_default())?;
+            session.run(&Self::functions())?;
         }
         Ok(())
     }
@@ -212,6 +216,25 @@ impl RunAs {
     {
         self.scope(session, || session.column(&self.query(sql, &[type_name], params.len()), params))
     }
+}
+
+/// Must come before anything opens the tables, since no choice of role for a statement governs that.
+pub fn require_harmless_keys(session: &Session, tables: &[Oid]) -> Result<()> {
+    let Some(found) = session.query(include_str!("../../sql/folded_keys.sql"), &[&tables])?.pop() else {
+        return Ok(());
+    };
+    let (table, owner): (&str, &str) = (found.get(0), found.get(1));
+    let role = quote(&format!("{owner:.50}_repair"));
+    Err(Error::refused(
+        "owner_lacks_right",
+        format!("a superuser cannot open {table} without running the code of {owner}"),
+    )
+    .detail("its partition key may call a function with constant arguments")
+    .hint(format!(
+        "use a role that has only the owner's rights, as --apply-url or in the target's URL: create role {role} login \
+             bypassrls in role {}; grant set on parameter session_replication_role to {role};",
+        quote(owner)
+    )))
 }
 
 /// Runs SQL of ours between statements that have the database's own search path.

@@ -167,19 +167,31 @@ impl Settings {
     }
 }
 
+/// The same connection string without its password, if it has one.
+pub fn without_password(text: &str) -> Result<Option<String>> {
+    let (passwords, others): (Vec<_>, Vec<_>) =
+        pairs(text)?.into_iter().filter(|(_, value)| !value.is_empty()).partition(|(key, _)| key == "password");
+    let others: Vec<_> = others.iter().map(|(key, value)| keywords::format(key, value)).collect();
+    // Without any "=" it would be taken for a name.
+    Ok((!passwords.is_empty()).then(|| others.join(" ") + " password=''"))
+}
+
+fn pairs(text: &str) -> Result<Vec<(String, String)>> {
+    let text = text.trim();
+    match text.split_once("://").filter(|(scheme, _)| !scheme.contains('=')) {
+        Some(("postgres" | "postgresql", rest)) => url(rest),
+        Some(_) => Err(bad("a URL must start with postgres:// or postgresql://")),
+        None if text.contains(['=', ':', '@']) => keywords::parse(text).map_err(bad),
+        None => Ok(vec![("dbname".to_owned(), text.to_owned())]),
+    }
+}
+
 fn gather(
     text: &str,
     env: &dyn Fn(&str) -> Option<String>,
     home: &std::path::Path,
 ) -> Result<BTreeMap<String, String>> {
-    let text = text.trim();
-    let pairs = match text.split_once("://").filter(|(scheme, _)| !scheme.contains('=')) {
-        Some(("postgres" | "postgresql", rest)) => url(rest)?,
-        Some(_) => return Err(bad("a URL must start with postgres:// or postgresql://")),
-        None if text.contains(['=', ':', '@']) => keywords::parse(text).map_err(bad)?,
-        None => vec![("dbname".to_owned(), text.to_owned())],
-    };
-    let mut given: BTreeMap<_, _> = pairs.into_iter().filter(|(_, value)| !value.is_empty()).collect();
+    let mut given: BTreeMap<_, _> = pairs(text)?.into_iter().filter(|(_, value)| !value.is_empty()).collect();
     if let Some(name) = given.get("service").cloned().or_else(|| env("PGSERVICE")) {
         let personal = env("PGSERVICEFILE").map_or_else(|| home.join(".pg_service.conf"), PathBuf::from);
         let shared = env("PGSYSCONFDIR").map(|dir| PathBuf::from(dir).join("pg_service.conf"));
@@ -314,6 +326,8 @@ mod tests {
             let encoded = percent_encoding::utf8_percent_encode(&password, percent_encoding::NON_ALPHANUMERIC);
             let settings = resolve(&format!("postgres://u:{encoded}@h/d")).ok().unwrap();
             prop_assert_eq!(settings.endpoints[0].password.as_ref(), Some(&password));
+            let bare = without_password(&format!("postgres://u@h/d?password={encoded}")).ok().flatten().unwrap();
+            prop_assert_eq!(bare, "user=u host=h dbname=d password=''");
         }
     }
 }

@@ -22,7 +22,7 @@ fn unusable(file: &Path, why: impl Display) -> Error {
 }
 
 fn read_all<T: PemObject>(file: &Path) -> Result<Vec<T>> {
-    T::pem_file_iter(file).and_then(Iterator::collect).map_err(|why| unusable(file, why))
+    crate::files::read_pem(file).map_err(|why| unusable(file, why))
 }
 
 /// The certificate's hash as SCRAM channel binding defines it: by the digest of its signature, at least SHA-256.
@@ -52,7 +52,7 @@ pub fn config(settings: &Settings) -> Result<ClientConfig> {
         .with_custom_certificate_verifier(Arc::new(verifier));
     Ok(match &settings.client_cert {
         Some((cert, key)) if settings.ssl_mode != SslMode::Disable => {
-            let private = PrivateKeyDer::from_pem_file(key).map_err(|why| unusable(key, why))?;
+            let private = read_all::<PrivateKeyDer>(key)?.remove(0);
             builder.with_client_auth_cert(read_all(cert)?, private).map_err(|why| unusable(cert, why))?
         }
         _ => builder.with_no_client_auth(),

@@ -83,9 +83,11 @@ pub struct PlanRequest {
 
 pub(super) fn map_or_toml<'de, D: Deserializer<'de>>(from: D) -> Result<Option<MapFile>, D::Error> {
     match Value::deserialize(from)? {
-        Value::String(text) => MapFile::parse(&text).map(Some).map_err(|error| de::Error::custom(error.summary())),
-        fields => serde_json::from_value(fields).map_err(de::Error::custom),
+        Value::Null => Ok(None),
+        Value::String(text) => MapFile::parse(&text).map(Some),
+        fields => MapFile::from_fields(fields).map(Some),
     }
+    .map_err(|error| de::Error::custom(error.summary()))
 }
 
 pub(super) fn groups<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Selection>, D::Error> {
@@ -262,6 +264,9 @@ pub struct Judgement {
     /// What a repair of a target leaves as it is.
     #[serde(default)]
     pub not_compared: Vec<String>,
+    /// What else the result lacks, or may lack. Any of it makes the outcome `partial`.
+    #[serde(default)]
+    pub missing: Vec<String>,
     pub warnings: Vec<String>,
 }
 
@@ -271,16 +276,13 @@ impl Judgement {
     }
 
     pub fn outcome(&self) -> Outcome {
-        match &self.error {
+        let is_whole = self.redo.as_ref().is_none_or(|work| work.set_aside.changes == 0 && work.unprotected.is_empty())
+            && self.schema.skipped.is_empty()
+            && self.not_compared.is_empty()
+            && self.missing.is_empty();
+        match self.error {
             Some(_) => Outcome::Refused,
-            None if self
-                .redo
-                .as_ref()
-                .is_some_and(|work| work.set_aside.changes > 0 || !work.unprotected.is_empty()) =>
-            {
-                Outcome::Partial
-            }
-            None if self.schema.skipped.is_empty() && self.not_compared.is_empty() => Outcome::Complete,
+            None if is_whole => Outcome::Complete,
             None => Outcome::Partial,
         }
     }
@@ -344,7 +346,7 @@ pub struct Job {
     pub plan: Option<String>,
     pub state: JobState,
     /// Null while it runs. `partial` means that some batches committed and the rest did not, or, without an error,
-    /// that irreversible commands were left out or changes set aside.
+    /// that irreversible commands were left out, changes set aside, or something is `missing`.
     pub outcome: Option<Outcome>,
     /// Whether it has changed the database.
     pub committed: bool,

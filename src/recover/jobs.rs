@@ -86,7 +86,8 @@ impl Jobs {
 
     fn end(&self, job: &Job) {
         tracing::info!("job {} ({:?}) ended: {:?}", job.id, job.kind, job.outcome.unwrap_or_default());
-        match self.shelf.save(&job.id, "json", job) {
+        let saved = self.shelf.remove(&job.id, &["password"]).and_then(|()| self.shelf.save(&job.id, "json", job));
+        match saved {
             Ok(()) => self.known().track(job),
             // It stays in memory, and after a restart its marks tell the outcome again.
             Err(error) => {
@@ -153,8 +154,12 @@ impl Recovery {
             drop(known);
             return self.job(&earlier);
         }
+        let password = self.targets.held(&plan).filter(|_| kind == JobKind::Execute);
         let job = self.admit(&mut known, kind, Some(plan))?;
         drop(known);
+        if let Some(Err(error)) = password.map(|url| self.jobs.shelf.save(&job.id, "password", &url)) {
+            tracing::warn!("job {} could not go on after a restart: {error}", job.id);
+        }
         self.spawn(job.clone(), |recovery, job, cancel| recovery.run(job, cancel, false));
         Ok(job)
     }
@@ -173,6 +178,9 @@ impl Recovery {
         for (mut job, cancel) in unfinished {
             if self.jobs.shelf.load(&job.id, "cancelled").unwrap_or(false) {
                 cancel.cancel();
+            }
+            if let (Some(plan), Ok(url)) = (&job.plan, self.jobs.shelf.load::<String>(&job.id, "password")) {
+                _ = self.targets.hold_password(plan, &url);
             }
             if job.kind == JobKind::Execute {
                 self.spawn(job, |recovery, job, cancel| recovery.run(job, cancel, true));

@@ -36,7 +36,7 @@ pub use compare::{CompareRequest, Comparison};
 pub use documents::*;
 pub use followers::{Follower, FollowerRequest, FollowerState, Skipped, Switchover};
 pub use listing::{Page, bad_cursor};
-pub use points::{LEASE, Point, PointKind, PointRequest};
+pub use points::{LEASE, Point, PointKind, PointRequest, Restored};
 pub use redo::{AsideChange, AsideChoice, AsideGroup, AsideOutcome, Ddl, Grain, RedoWork, SetAside, Stop, check_name};
 pub use retention::{Limits, PurgeRequest, Purged, Retained};
 use tokio::sync::{Semaphore, SemaphorePermit};

@@ -43,15 +43,14 @@ pub fn fills(target: &Target, request: &PlanRequest) -> Result<Fills> {
 
 pub fn rules(session: &Session, shapes: &Shapes, request: &PlanRequest, policy: Policy) -> Result<Rules> {
     let (view, mut rules) = (&shapes.view, Rules { policy, ..Rules::default() });
-    for typed in &request.renumber {
-        let roots: BTreeSet<Oid> =
-            plan::resolve_tables(view.catalog(), typed)?.iter().map(|table| shapes.root(*table)).collect();
+    for tables in name::lists(&request.renumber, |typed| plan::resolve_tables(view.catalog(), typed))? {
+        let roots: BTreeSet<Oid> = tables.iter().map(|table| shapes.root(*table)).collect();
         roots
             .iter()
             .filter_map(|root| shapes.shape(*root))
             .try_for_each(|shape| rules.renumbering.add(&shapes.lens.target, &shape))?;
     }
-    for typed in &request.delta {
+    for typed in &plan::column_names(view.catalog(), &request.delta)? {
         let bad = |why: String| {
             Error::usage("bad_delta", format!("--delta {typed} cannot be used"))
                 .detail(why)

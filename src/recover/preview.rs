@@ -16,9 +16,8 @@ use super::report::Report;
 use super::{CompareRequest, Recovery, enter};
 use crate::apply::{Questions, written_by};
 use crate::error::{Error, Kind, Result};
-use crate::journal::{View, Window};
-use crate::model::time::Zoneless;
-use crate::model::{Outcome, keywords, words};
+use crate::journal::View;
+use crate::model::{Outcome, keywords, time, words};
 use crate::plan::{self, Policy, Selected, Selection, Selector};
 use crate::postgres::Session;
 
@@ -27,7 +26,7 @@ const TRY_POLICIES_UP_TO: u64 = 50_000;
 
 impl PlanRequest {
     pub fn lock_limit(&self) -> Result<Option<Duration>> {
-        self.max_lock_time.as_deref().map(crate::model::time::duration).transpose()
+        self.max_lock_time.as_deref().map(time::duration).transpose()
     }
 
     /// Finds what is wrong without looking at the journal, and makes its times exact.
@@ -51,7 +50,7 @@ impl PlanRequest {
                 Error::usage("no_target", "this kind of plan needs a target").hint("name the copy with --target")
             );
         }
-        self.stop_at = self.stop_at.map(|typed| Stop::parse(&typed, Zoneless::Reject).map(Stop::exact)).transpose()?;
+        self.stop_at = self.stop_at.map(|typed| Stop::parse(&typed, &time::past).map(Stop::exact)).transpose()?;
         if kind == PlanKind::Undo && self.select.is_empty() {
             return Err(Error::usage("no_selection", "an undo needs a selection")
                 .hint("name the work with --xid, --since, --table or the like"));
@@ -62,10 +61,9 @@ impl PlanRequest {
                 .hint("both must be at least 1, and a rate needs --batch-rows"));
         }
         self.lock_limit()?;
-        let now = Utc::now();
         std::iter::once(&mut self.select)
             .chain(&mut self.except)
-            .try_for_each(|selection| selection.pin_times(now, Zoneless::Reject))?;
+            .try_for_each(|selection| selection.pin_times(&time::past))?;
         Ok(self)
     }
 }
@@ -86,8 +84,8 @@ impl Recovery {
         }
         let view = self.capture.sync(cancel)?;
         let selected = refusal(self.select(&view, &request, cancel))?;
-        // Its password stays out of the plan, which anyone with the token can read.
-        let backup = request.from_copy.take().map(|typed| self.targets.url(&typed).map(str::to_owned)).transpose()?;
+        let typed = request.from_copy.take();
+        let backup = typed.as_deref().map(|typed| self.targets.url(typed).map(str::to_owned)).transpose()?;
         request.from_copy = backup.as_deref().map(|url| self.targets.place(url)).transpose()?;
         let mut plan = Plan {
             id: self.plans.new_id(),
@@ -102,9 +100,11 @@ impl Recovery {
             Err(error) => plan.judgement = Judgement::of_error(error),
             Ok(selected) => {
                 let order = Order { plan: plan.id.clone(), request, selected, backup };
-                let (backup, selected) = (order.backup.clone(), order.selected.clone());
+                let selected = order.selected.clone();
                 plan = self.judge_apart(plan, order, cancel)?;
-                backup.map(|url| self.plans.save(&plan.id, "backup", &url)).transpose()?;
+                if let Some(typed) = &typed {
+                    self.plans.save(&plan.id, "backup", &self.targets.hold_password(&plan.id, typed)?)?;
+                }
                 self.plans.save(&plan.id, "selection", &selected)?;
             }
         }
@@ -132,6 +132,7 @@ impl Recovery {
 
     fn select(&self, view: &View, request: &PlanRequest, cancel: &CancellationToken) -> Result<Selected> {
         let selector = &mut Selector::resolve(view, &request.select, &request.except)?;
+        plan::require_start(view, selector)?;
         if request.keep_version_row {
             selector.keep_version_rows(view)?;
         }
@@ -143,21 +144,31 @@ impl Recovery {
             Some(table) => Some(format!("the version row in {table} is undone too, so the next deploy would run the migration again; --keep-version-row leaves it")),
             None => request.keep_version_row.then(|| "the version row stays, so the migration tool takes the migration for applied".into()),
         });
-        selected.warnings.extend(
-            view.history()
-                .unwatched
-                .map(|_| "there are no event triggers, so any schema change that the selected work made stays".into()),
-        );
-        let is_open = request.select.xid.is_empty();
-        selected.warnings.extend(
-            (is_open
-                && view.horizon().cuts(&Window { xids: Window::default().xids, ..selector.include.window.clone() }))
-            .then(|| format!("{}, and whatever the selection matched there stays", view.horizon().describe())),
-        );
         selected.warnings.extend(request.from_copy.as_ref().filter(|_| view.horizon().event > 0).map(|_| {
             format!("{}, so the backup must be newer than that, which cannot be checked", view.horizon().describe())
         }));
         let exposed = plan::exposed_tables(view, selector, &selected)?;
+        plan::groups::require_matches(
+            view,
+            &selector.include,
+            &request.except,
+            &mut Questions::new(self.capture.applier(), cancel),
+        )?;
+        selected.missing = plan::unseen_changes(view, selector, &selected)?;
+        if !selected.missing.is_empty() && !request.skip_irreversible {
+            return Err(Error::refused(
+                "irreversible",
+                "the selected work may have changed the schema, which cannot be undone",
+            )
+            .detail(selected.missing.join("; "))
+            .hint(
+                "undo its rows with --skip-irreversible, and mend the schema by hand; or select only rows, with --op",
+            ));
+        }
+        if let Some(unattributed) = &selector.include.unattributed {
+            selected.warnings.retain(|warning| warning != unattributed);
+            selected.missing.push(unattributed.clone());
+        }
         if exposed.is_empty() {
             return Ok(selected);
         }
@@ -276,7 +287,11 @@ impl Recovery {
         match (self.plans.load(id, "selection"), plan.judgement.error) {
             (Err(error), Some(problem)) if error.kind == Kind::NotFound => Err(Error::of(Kind::Refused, problem)),
             (selected, _) => {
-                let backup = plan.request.from_copy.as_ref().map(|_| self.plans.load(id, "backup")).transpose()?;
+                let stored: Option<String> =
+                    plan.request.from_copy.as_ref().map(|_| self.plans.load(id, "backup")).transpose()?;
+                let url =
+                    |stored: String| self.targets.url(&self.targets.with_password(id, &stored)).map(str::to_owned);
+                let backup = stored.map(url).transpose()?;
                 Ok(Order { plan: plan.id, request: plan.request, selected: selected?, backup })
             }
         }

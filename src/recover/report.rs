@@ -114,6 +114,7 @@ impl Report {
         judgement.conflicts.groups.iter_mut().for_each(|group| group.later_xids.sort_unstable());
         judgement.cascaded = Transactions::of(&self.cascaded);
         judgement.unchanged_writes = Transactions::of(&self.tally.idle_writes);
+        judgement.missing = undo.order.selected.missing.clone();
         judgement.warnings = warnings(undo, &judgement);
         let steps = std::mem::take(&mut judgement.schema.steps);
         judgement.schema = undo.schema_work();

@@ -13,7 +13,7 @@ use crate::journal::View;
 use crate::model::{ChangeSet, EventId, Object, ObjectKind, words};
 use crate::plan::schema::{Script, Target, Work};
 use crate::plan::{Backup, Converter, Lens, Policy, Roles, Shapes};
-use crate::postgres::Session;
+use crate::postgres::{Session, require_harmless_keys};
 
 pub struct Reshaping {
     pub lens: Rc<Lens>,
@@ -72,6 +72,7 @@ impl Planner<'_> {
             if found.is_empty() {
                 let tables = self.order.selected.tables.iter().map(|table| shapes.root(*table)).chain(losing);
                 roles.tables = (self.policy != Policy::Cascade).then(|| tables.collect());
+                require_harmless_keys(self.session, &script.locks.keys().copied().collect::<Vec<_>>())?;
                 self.recovery.verify(view, &script)?;
                 return Ok((roles, Reshaping { lens, script, skipped, end: view.end() }));
             }

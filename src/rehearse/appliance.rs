@@ -28,12 +28,13 @@ pub struct Undone {
 }
 
 impl Appliance {
-    /// `options` need no copy rate. If it fails, the database is left unprotected.
+    /// `options` need no copy rate, and the slot no bound: it goes with this process. If it fails, the database is left unprotected.
     pub fn start(settings: &Settings, options: InitOptions) -> Result<(Self, InitReport)> {
         let temporary = tempfile::Builder::new().prefix("walback-").tempdir()?;
         let dir = DataDir::at(temporary.path());
         let open = || {
-            let report = capture::init(settings, &dir, &InitOptions { copy_rate: u64::MAX, ..options })?;
+            let report =
+                capture::init(settings, &dir, &InitOptions { copy_rate: u64::MAX, unbounded_slot: true, ..options })?;
             if !report.event_triggers {
                 return Err(Error::failed(
                     "missing_right",

@@ -4,6 +4,7 @@
 
 mod appliance;
 mod command;
+mod company;
 mod compare;
 mod documents;
 mod locks;
@@ -43,8 +44,15 @@ pub struct Options {
     pub fail_on: Vec<FailOn>,
     pub schemas: Vec<String>,
     pub exclude: Vec<String>,
+    pub allow_sessions: bool,
     /// The options of the undo.
     pub undo: PlanRequest,
+}
+
+impl Options {
+    fn require_alone(&self, session: &Session) -> Result<()> {
+        if self.allow_sessions { Ok(()) } else { company::require_alone(session) }
+    }
 }
 
 /// The first signal ends the rehearsal, and the second also gives up taking it back.
@@ -96,7 +104,8 @@ pub fn rehearse(options: &Options, tell: &dyn Fn(&str)) -> Result<Rehearsal> {
         return Err(Error::usage("usage", "--delta or --fill cannot be read")
             .hint("write TABLE.COLUMN for --delta, and TABLE.COLUMN=SQL for --fill"));
     }
-    let settings = Settings::resolve(&options.source)?;
+    let application = format!("walback rehearsal {}", hex::encode(rand::random::<[u8; 4]>()));
+    let settings = Settings { application, ..Settings::resolve(&options.source)? };
     if let Some(url) =
         std::env::var("DATABASE_URL").ok().filter(|url| *url != options.source && !command::leads_to(url, &settings))
     {
@@ -107,6 +116,7 @@ pub fn rehearse(options: &Options, tell: &dyn Fn(&str)) -> Result<Rehearsal> {
     }
     let turn = Session::connect(&settings)?;
     let inherited = require_unprotected(&turn)?;
+    options.require_alone(&turn)?;
     let [cancel, give_up] = interrupts()?;
     if inherited.is_some() {
         capture::uninstall(&settings, &crate::journal::DataDir::at(tempfile::tempdir()?.path()))?;

@@ -175,6 +175,7 @@ impl Run<'_> {
         {
             return Ok(());
         }
+        options.require_alone(&start.session)?;
         let refusal = match &options.down {
             None => self.undo(migration, report)?,
             Some(down) => {
@@ -362,6 +363,7 @@ impl Run<'_> {
 
     /// Takes back everything since the start, the traffic too, while the journal can still give back what was lost.
     fn put_back(&self, start: &mut Start, warnings: &mut Vec<String>) -> Result<Vec<Finding>> {
+        self.options.require_alone(&start.session)?;
         (self.tell)("Putting the database back");
         let request = PlanRequest { on_conflict: Policy::Overwrite, skip_irreversible: true, ..PlanRequest::default() };
         if let Err(error) = self.appliance.undo(start.mark..self.appliance.mark(&self.give_up)?, request, &self.give_up)

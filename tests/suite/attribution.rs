@@ -15,6 +15,7 @@ fn as_app(db: &Db, application: &str) -> Db {
 #[test]
 fn without_it_only_schema_changes_have_an_author() {
     let Rig { walback, db, cluster: _cluster } = Rig::new(TABLES);
+    let from = db.lsn();
     as_app(&db, "shop").psql("update t set v = 'bad'");
     let added = db.commit("alter table t add w int");
     for command in ["log", "undo", "report", "export"] {
@@ -25,6 +26,7 @@ fn without_it_only_schema_changes_have_an_author() {
 
     walback.run(&["init", "--attribution"]).exits(0).says(&["advisory"]);
     as_app(&db, "shop").psql("delete from t where id = 1");
+    walback.run(&["undo", "--user", "app", "--from-lsn", &from]).exits(4).says(&["MISSING", "no known author"]);
     walback
         .run(&["log", "--user", "app"])
         .exits(0)
@@ -57,7 +59,8 @@ fn work_is_selected_by_role_and_application_and_cannot_be_put_on_another() {
     assert_eq!(walback.get("/v1/report?app=job-7")["authors"][0]["rows"], 2);
 
     walback.redo(&copy, &["--except", "app=job-7"]).exits(0);
-    walback.undo(&["--app", "job-*"]).exits(0);
+    let start = walback.get("/v1/status")["recoverable_since"].as_str().unwrap().to_owned();
+    walback.undo(&["--app", "job-*", "--since", &start]).exits(0);
     assert_eq!(
         [db.rows("t"), db.rows("later"), copy.rows("t")],
         ["(1,good) (2,b) (3,fine)", "", "(1,good) (2,b) (3,fine)"]

@@ -129,7 +129,7 @@ fn assert_gap(lose: &str, halted_by: Option<&str>) {
     rig.walback.undo(&["--xid", &early]).exits(3).says(&["has a gap"]);
     rig.walback.kill();
     rig.walback.start();
-    rig.walback.undo(&["--table", "t"]).exits(3).says(&["has a gap"]);
+    rig.walback.undo(&["--table", "t", "--from-xid", &early]).exits(3).says(&["has a gap"]);
     rig.walback.undo(&["--xid", &rig.db.commit("delete from t")]).exits(0);
     assert_eq!(rig.db.rows("t"), "(1,bad)");
 }

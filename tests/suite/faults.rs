@@ -37,7 +37,8 @@ fn journaled(Rig { walback, db, .. }: &Rig) -> (String, u64) {
 fn assert_carries_on(Rig { walback, db, .. }: &Rig, lost: &str) {
     wait_for("the gap", || walback.get("/v1/status")["gaps"].get(0).cloned());
     walback.undo(&["--xid", lost]).exits(3);
-    walback.undo(&["--table", "t"]).exits(3).says(&["has a gap"]);
+    let start = walback.get("/v1/status")["gaps"][0]["from_lsn"].as_str().unwrap().to_owned();
+    walback.undo(&["--table", "t", "--from-lsn", &start]).exits(3).says(&["has a gap"]);
     wait_for("a new copy", || walback.get("/v1/status")["tables"][0]["rebuildable_since"].as_str().map(drop));
     let before = db.contents();
     walback.undo(&["--xid", &db.commit("truncate t")]).exits(0);

@@ -125,7 +125,12 @@ fn every_documented_route_needs_the_token_that_serve_made() {
     for (path, methods) in paths {
         for method in methods.as_object().unwrap().keys() {
             let status = walback.http_as("wrong", &method.to_uppercase(), &path.replace(['{', '}'], ""), "").0;
-            assert_eq!(status, if path.ends_with('z') { 200 } else { 401 }, "{method} {path}");
+            let wanted = match path.as_str() {
+                "/healthz" | "/readyz" => 200,
+                "/v1/sign-in" => 400,
+                _ => 401,
+            };
+            assert_eq!(status, wanted, "{method} {path}");
         }
     }
     let mut found = Vec::new();

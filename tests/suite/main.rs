@@ -9,6 +9,7 @@ mod capture;
 mod connections;
 mod console;
 mod copies;
+mod defaults;
 mod docs;
 mod export;
 mod faults;

@@ -40,7 +40,11 @@ fn the_read_only_token_looks_and_previews_and_every_deed_is_on_record() {
             let status = walback
                 .http_as(&token, &method.to_uppercase(), &path.replace("{id}", "p1").replace("{name}", "n"), "")
                 .0;
-            assert_eq!(status == 403, !["/v1/sync", "/v1/plans"].contains(&path.as_str()), "{method} {path}");
+            assert_eq!(
+                status == 403,
+                !["/v1/sync", "/v1/plans", "/v1/sign-in-codes", "/v1/sign-in"].contains(&path.as_str()),
+                "{method} {path}"
+            );
         }
     }
     assert_eq!(rig.db.rows("t"), "");
@@ -91,6 +95,8 @@ fn https_and_json_logs() {
 #[test]
 fn doctor_and_the_metrics_tell_of_a_slot_in_danger() {
     let mut rig = Rig::new(&format!("{TABLE}; create unlogged table scratch ()"));
+    rig.db.psql("alter system set max_slot_wal_keep_size = -1; select pg_reload_conf()");
+    rig.db.wait_until("current_setting('max_slot_wal_keep_size') = '-1'");
     let codes = |problems: &Value| {
         problems.as_array().unwrap().iter().map(|one| one["code"].as_str().unwrap().to_owned()).collect::<Vec<_>>()
     };

@@ -189,9 +189,10 @@ fn a_row_that_was_passed_over_can_be_repaired_once_the_way_is_clear() {
 #[test]
 fn a_search_by_operation_does_not_take_back_an_earlier_repair() {
     let Rig { walback, db, cluster: _cluster } = Rig::new(ITEMS);
+    let from = db.lsn();
     db.psql("delete from item; insert into item values (9, 'bad', 0)");
-    let undo = xid_of(&walback.undo(&["--op", "delete"]).exits(0).json());
-    walback.undo(&["--op", "insert"]).exits(3).says(&["matches an earlier repair"]);
-    walback.undo(&["--op", "insert", "--except", &format!("xid={undo}")]).exits(0);
+    let undo = xid_of(&walback.undo(&["--from-lsn", &from, "--op", "delete"]).exits(0).json());
+    walback.undo(&["--from-lsn", &from, "--op", "insert"]).exits(3).says(&["matches an earlier repair"]);
+    walback.undo(&["--from-lsn", &from, "--op", "insert", "--except", &format!("xid={undo}")]).exits(0);
     assert_eq!(db.rows("item"), "(1,w,0) (2,w,0) (3,w,0)");
 }

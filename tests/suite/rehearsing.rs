@@ -261,7 +261,8 @@ fn it_refuses_a_protected_database_and_cleans_up_when_interrupted() {
     Ran::of(stage.command(&[], "drop table event").env("DATABASE_URL", elsewhere)).exits(2).says(&["DATABASE_URL"]);
     let slow = "drop table event; update customer set email = null where pg_sleep(600) is not null";
     let mut running = Process(stage.command(&[], slow).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap());
-    stage.db.wait_until("select count(*) = 1 from pg_stat_activity where wait_event = 'PgSleep'");
+    let watcher = Db::from_url(&stage.db.url.replace("/live", "/postgres"));
+    watcher.wait_until("select count(*) = 1 from pg_stat_activity where wait_event = 'PgSleep'");
     stage.walback.run(&["rehearse", "--", "true"]).exits(3).says(&["another rehearsal"]);
     kill(Pid::from_raw(running.0.id() as i32), Signal::SIGHUP).unwrap();
     assert_eq!(running.0.wait().unwrap().code(), Some(1));

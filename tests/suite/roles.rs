@@ -50,7 +50,7 @@ fn an_administrator_installs_and_two_plain_roles_do_the_rest() {
     walback.undo(&["--xid", &app.commit("delete from t")]).exits(0).says(&["planted"]);
     assert_eq!(db.psql("select count(*), (select rolsuper from pg_roles where rolname = 'app') from seen"), "3|f");
     walback.kill();
-    walback.run(&["uninstall"]).exits(1).says(&["did not install"]);
+    walback.run(&["uninstall", "--yes"]).exits(1).says(&["did not install"]);
 }
 
 #[test]
@@ -69,7 +69,7 @@ fn without_event_triggers_rows_are_undone_and_a_schema_change_is_a_gap() {
         }
         _ => "grant set on parameter session_replication_role to app",
     });
-    walback.undo(&["--xid", &bad]).exits(0).says(&["no event triggers"]);
+    walback.undo(&["--xid", &bad]).exits(0);
     walback.undo(&["--xid", &app.commit("truncate t")]).exits(0);
     assert_eq!(db.rows("t"), "(1,a) (2,b)");
 

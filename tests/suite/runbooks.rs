@@ -2,13 +2,13 @@
 
 use std::process::Command;
 
-use crate::support::{Cluster, Db, Ran, TOKEN, Walback, server};
+use crate::support::{Cluster, Db, Ran, TOKEN, Walback, assert_same, server};
 
 const SHOP: &str = "create table customer (id int primary key, email text, visits int default 0);
                     insert into customer select n, n || '@example.com' from generate_series(1, 50) n;
                     create table schema_migrations (version text primary key)";
 const VISIT: &str = "sql 'update customer set visits = visits + 1'";
-const DAMAGE: &str = "bad=$(sql 'update customer set email = null; select pg_current_xact_id()')";
+const DAMAGE: &str = "bad=$(sql 'update customer set email = null; select pg_current_xact_id()' | tee \"$NOTE\")";
 
 fn blocks(section: &str) -> Vec<&str> {
     section.split("```sh\n").skip(1).map(|block| block.split_once("```").unwrap().0).collect()
@@ -30,6 +30,12 @@ impl Shop {
 
     /// Runs the blocks of a runbook from number `first` on, each after one of `events`. Returns how many are left.
     fn run(&self, title: &str, first: usize, events: &[&str], env: &[(&str, &str)]) -> usize {
+        let (ran, left) = self.attempt(title, first, events, env);
+        ran.exits(0);
+        left
+    }
+
+    fn attempt(&self, title: &str, first: usize, events: &[&str], env: &[(&str, &str)]) -> (Ran, usize) {
         let sections: Vec<_> = include_str!("../../docs/runbooks.md").split("\n## ").collect();
         assert_eq!(sections.len(), 6, "each runbook has a test");
         let steps = &blocks(sections.iter().find(|section| section.starts_with(title)).unwrap())[first..];
@@ -41,8 +47,7 @@ impl Shop {
         let mut shell = Command::new("sh");
         shell.args(["-eu", "-c", &script]).env("PSQL", self.cluster.bin.join("psql")).env("SOURCE", &self.db.url);
         shell.envs([("WALBACK_URL", self.walback.url.as_str()), ("WALBACK_TOKEN", TOKEN), ("no_proxy", "*")]);
-        Ran::of(shell.envs(env.iter().copied())).exits(0);
-        steps.len() - events.len()
+        (Ran::of(shell.envs(env.iter().copied())), steps.len() - events.len())
     }
 
     /// How many right emails and visits `database` has.
@@ -59,9 +64,21 @@ fn serve(db: &Db, targets: &str) -> Walback {
     walback
 }
 
+/// The second run must change nothing.
 fn follow(title: &str, events: &[&str], database: &str) -> String {
     let shop = Shop::new();
-    assert_eq!(shop.run(title, 0, events, &[]), 0);
+    // Good work that looks much like the bad.
+    shop.db.psql(
+        "alter table customer add note text; insert into schema_migrations values ('1');
+                  update customer set email = null; update customer set email = id || '@example.com'",
+    );
+    let note = shop.walback.dir.path().join("bad");
+    let (env, target) = ([("NOTE", note.to_str().unwrap())], Db::at(&shop.cluster, database));
+    assert_eq!(shop.run(title, 0, events, &env), 0);
+    let repaired = target.everything();
+    let again = vec!["bad=$(cat \"$NOTE\" || true)"; events.len()];
+    assert_ne!(shop.attempt(title, 0, &again, &env).0.code, 0);
+    assert_same(&target.everything(), &repaired);
     shop.count(database)
 }
 

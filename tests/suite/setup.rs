@@ -170,12 +170,12 @@ fn uninstall_puts_the_source_back_as_it_was() {
     db.psql(later);
     let dump = db.tool("pg_dump").arg(&db.url).output().unwrap();
     let copy = Db::create(&cluster, "copy", &String::from_utf8(dump.stdout).unwrap());
-    Walback::new(&copy.url).run(&["uninstall"]).exits(0);
+    Walback::new(&copy.url).run(&["uninstall", "--yes"]).exits(0);
     assert_eq!(copy.schema_dump(), before);
-    walback.run(&["uninstall"]).exits(1).says(&["in use", "stop `walback serve`"]);
+    walback.run(&["uninstall", "--yes"]).exits(1).says(&["in use", "stop `walback serve`"]);
     walback.kill();
     db.wait_until("select not active from pg_replication_slots");
-    walback.run(&["uninstall"]).exits(0);
+    walback.run(&["uninstall", "--yes"]).exits(0);
     assert_eq!((db.schema_dump(), db.psql("select count(*) from pg_replication_slots")), (before, "0".into()));
-    walback.run(&["uninstall"]).exits(0).says(&["not installed"]);
+    walback.run(&["uninstall", "--yes"]).exits(0).says(&["not installed"]);
 }

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::support::{Db, Rig, Walback, allow_plugins, postgres_15, server, server_from, wait_for};
+use crate::support::{Db, Ran, Rig, TOKEN, Walback, allow_plugins, postgres_15, server, server_from, wait_for};
 
 const PLUGIN: [(&str, &str); 1] = [("WALBACK_PLUGIN", "wal2json")];
 
@@ -63,6 +63,10 @@ fn a_special_value_comes_back_exactly_or_is_refused() {
         walback.undo(&["--xid", &bad]).exits(3).says(&["value_lost", "wal2json", "a, b"]);
         assert_eq!(db.psql("select count(*) from m"), "3");
         walback.redo(&copy, &[]).exits(4).says(&["wal2json"]);
+        walback.run(&["export", "--xid", &bad]).exits(4).says(&["wal2json has lost", "public.m"]);
+        let mut curl = std::process::Command::new("curl");
+        curl.args(["-si", "--noproxy", "*", "--oauth2-bearer", TOKEN, &format!("{}/v1/export?xid={bad}", walback.url)]);
+        Ran::of(&mut curl).exits(0).says(&["walback-outcome: partial"]);
         walback.undo(&["--xid", &db.commit("truncate m")]).exits(3).says(&["value_lost"]);
     } else {
         walback.undo(&["--xid", &bad]).exits(0);

@@ -2,13 +2,13 @@
 
 use indicatif::HumanBytes;
 
-use super::undo::{section, tables, xids};
+use super::undo::{missing, section, tables, xids};
 use super::{differences, grid, header, lines, time, values, word};
 use crate::model::words::{count, list};
 use crate::model::{Outcome, keywords};
 use crate::recover::{
-    AsideChange, AsideOutcome, Follower, Job, JobKind, JobState, Judgement, Plan, Point, PointKind, RedoWork, SetAside,
-    Skipped,
+    AsideChange, AsideOutcome, Follower, Job, JobKind, JobState, Judgement, Plan, Point, PointKind, RedoWork, Restored,
+    SetAside, Skipped,
 };
 
 fn aside(found: &SetAside, title: &str) -> String {
@@ -27,6 +27,7 @@ fn findings(judgement: &Judgement, work: &RedoWork, aside_title: &str) -> Vec<St
         aside(&work.set_aside, aside_title),
         section("Transactions applied in part:", xids(&work.applied_in_part)),
         section("NOT PROTECTED, so they stay as the copy has them:", list(&work.unprotected)),
+        missing(&judgement.missing),
         lines("\n", judgement.warnings.iter().map(|warning| format!("warning: {warning}"))),
     ]
 }
@@ -91,9 +92,10 @@ fn left_out(point: &Point) -> String {
         .collect()
 }
 
-pub fn restored(point: &Point) -> String {
-    let Point { name, lsn, .. } = point;
-    format!("Restored the point {name}, at LSN {lsn}. Roll it forward with `walback redo`.{}", left_out(point))
+pub fn restored(restored: &Restored) -> String {
+    let Point { name, lsn, .. } = &restored.point;
+    let title = format!("Restored the point {name}, at LSN {lsn}. Roll it forward with `walback redo`.");
+    lines("\n\n", [title, missing(&restored.missing)])
 }
 
 pub fn point(point: &Point) -> String {
@@ -163,6 +165,7 @@ pub fn follower(follower: &Follower) -> String {
             lines("\n", follower.except.iter().map(|group| keywords::shell_word(&group.to_group()))),
         ),
         aside(&follower.set_aside, "SET ASIDE (`walback set-aside list`):"),
+        missing(&follower.missing),
     ];
     lines("\n\n", parts.into_iter().chain(stalled(follower)))
 }

@@ -80,6 +80,7 @@ fn findings(judgement: &Judgement, listed_by: &str) -> Vec<String> {
             "NOT UNDONE, as they cannot be reversed:",
             lines("\n", judgement.schema.skipped.iter().map(|step| step.describe())),
         ),
+        missing(&judgement.missing),
         super::compare::not_compared(&judgement.not_compared),
         section("Renumbered, with the rows that refer to them:", lines("\n", renumbered)),
         section("Schema conflicts:", lines("\n", objections)),
@@ -88,6 +89,10 @@ fn findings(judgement: &Judgement, listed_by: &str) -> Vec<String> {
         section("Table locks (writers wait; for ACCESS EXCLUSIVE so do readers):", lines("\n", locks)),
         lines("\n", judgement.warnings.iter().map(|warning| format!("warning: {warning}"))),
     ]
+}
+
+pub(super) fn missing(lacks: &[String]) -> String {
+    section("MISSING:", lines("\n", lacks.to_vec()))
 }
 
 pub(super) fn tables(judgement: &Judgement) -> String {

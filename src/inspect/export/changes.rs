@@ -15,7 +15,7 @@ use crate::inspect::reader::{Reader, describe_gap};
 use crate::inspect::sieve::Sieve;
 use crate::journal::{Entry, Event, View};
 use crate::model::{Catalog, EventId, Lsn, Note, Oid, Op, any_within, name, words};
-use crate::plan::{Detail, Hit, Item, Net, NetChange, resolve_tables};
+use crate::plan::{Detail, Hit, Item, Net, NetChange, resolve_tables, table_names};
 
 const POLL: Duration = Duration::from_millis(20);
 
@@ -131,7 +131,7 @@ impl Changes {
 
     /// Returns the sheets, and the LSN after which the next export goes on.
     pub fn write(
-        mut self,
+        &mut self,
         reader: &mut Reader,
         request: &Request,
         sink: &mut dyn Sink,
@@ -141,37 +141,33 @@ impl Changes {
         let catalog = reader.view.catalog();
         let mut named: Vec<Oid> = self.sieve.window().tables.iter().flatten().copied().collect();
         // A stream is called after the first.
-        let meant = request
-            .select
-            .table
-            .first()
-            .and_then(|typed| resolve_tables(&catalog.present(), typed).ok())
-            .unwrap_or_default();
+        let typed = table_names(catalog, &request.select.table)?;
+        let meant = typed.first().and_then(|first| resolve_tables(&catalog.present(), first).ok()).unwrap_or_default();
         named.sort_by_key(|table| {
             (!meant.contains(table), catalog.now(*table).is_none_or(|def| !def.parents.is_empty()))
         });
-        let is_pattern =
-            request.select.table.iter().any(|typed| name::parts(typed).is_ok_and(|parts| name::has_wildcard(&parts)));
-        let is_one = !is_pattern && request.select.table.len() == 1;
+        let is_pattern = typed.iter().any(|typed| name::parts(typed).is_ok_and(|parts| name::has_wildcard(&parts)));
+        let is_one = !is_pattern && typed.len() == 1;
         let mut lines = Lines::new(
             request,
             sink,
             self.sieve.window().clone(),
-            request.files || is_one && request.format != Format::Jsonl,
+            request.files || is_one && request.format() != Format::Jsonl,
         )?;
-        let all =
-            catalog.current().filter(|table| request.format == Format::Sql && named.is_empty() && !table.is_excluded());
+        let all = catalog
+            .current()
+            .filter(|table| request.format() == Format::Sql && named.is_empty() && !table.is_excluded());
         for table in named
             .iter()
             .copied()
-            .filter(|_| !is_pattern || request.format == Format::Sql)
+            .filter(|_| !is_pattern || request.format() == Format::Sql)
             .chain(all.map(|table| table.oid))
         {
             lines.sheet(catalog, table, None)?;
         }
         let (mut net, mut first, mut reached) =
             (request.net.then(|| Net::new(scratch)), 0, request.after_lsn.unwrap_or_default());
-        if request.format == Format::Sql {
+        if request.format() == Format::Sql {
             return Ok((lines.sheets, reached));
         }
         loop {

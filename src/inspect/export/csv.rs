@@ -1,5 +1,17 @@
 //! CSV as COPY reads it, and as a spreadsheet can open it safely. No CSV crate keeps NULL and the empty string apart.
 
+use crate::error::{Error, Result};
+use crate::model::words;
+
+/// What becomes of a cell that a spreadsheet would run.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Formulas {
+    #[default]
+    Refused,
+    Kept,
+    Disarmed,
+}
+
 /// A spreadsheet takes a cell for a formula if it starts with one of these, also in their full-width forms.
 const FORMULA: [char; 8] = ['=', '+', '-', '@', '＝', '＋', '－', '＠'];
 
@@ -37,20 +49,32 @@ fn disarm(text: &str) -> String {
     out
 }
 
+fn refuse_formula(value: &[u8]) -> Result<()> {
+    let text = String::from_utf8_lossy(value);
+    if !text.contains(FORMULA) || disarm(text.trim_start()) == text.trim_start() {
+        return Ok(());
+    }
+    Err(Error::refused("formula", "the CSV would have a cell that a spreadsheet runs as a formula")
+        .detail(format!("it reads {:?}", words::cut(&text, 60)))
+        .hint("say who reads it: --format csv is exact, for COPY and programs; --spreadsheet is safe to open"))
+}
+
 /// Appends a value and a comma. NULL is nothing at all, and the empty string two quotes.
-pub fn field(value: Option<&[u8]>, spreadsheet: bool, out: &mut Vec<u8>) {
+pub fn field(value: Option<&[u8]>, formulas: Formulas, out: &mut Vec<u8>) -> Result<()> {
+    value.filter(|_| formulas == Formulas::Refused).map(refuse_formula).transpose()?;
     // Without a branch for each byte, the compiler checks many at once.
     let is_special =
         |any: bool, byte: &u8| any | (*byte == b',') | (*byte == b'"') | (*byte == b'\n') | (*byte == b'\r');
     match value {
         None => {}
-        Some(text) if spreadsheet => {
+        Some(text) if formulas == Formulas::Disarmed => {
             out.extend(format!("\"{}\"", disarm(&String::from_utf8_lossy(text)).replace('"', "\"\"")).bytes());
         }
         Some(text) if text.is_empty() || text == b"\\." || text.iter().fold(false, is_special) => quote(text, out),
         Some(text) => out.extend_from_slice(text),
     }
     out.push(b',');
+    Ok(())
 }
 
 pub fn end_line(out: &mut Vec<u8>) {
@@ -60,9 +84,11 @@ pub fn end_line(out: &mut Vec<u8>) {
 
 #[cfg(test)]
 mod tests {
-    fn line(values: &[Option<&str>], spreadsheet: bool) -> String {
+    use super::Formulas;
+
+    fn line(values: &[Option<&str>], formulas: Formulas) -> String {
         let mut out = Vec::new();
-        values.iter().for_each(|value| super::field(value.map(str::as_bytes), spreadsheet, &mut out));
+        values.iter().for_each(|value| super::field(value.map(str::as_bytes), formulas, &mut out).unwrap());
         super::end_line(&mut out);
         String::from_utf8(out).unwrap()
     }
@@ -70,13 +96,20 @@ mod tests {
     #[test]
     fn null_the_empty_string_and_the_end_marker_stay_apart() {
         let values = [None, Some(""), Some("\\."), Some("a\"b,"), Some("x\n\\.\ny"), Some("=1"), None];
-        assert_eq!(line(&values, false), ",\"\",\"\\.\",\"a\"\"b,\",\"x\n\"\\.\"\ny\",=1,\n");
+        assert_eq!(line(&values, Formulas::Kept), ",\"\",\"\\.\",\"a\"\"b,\",\"x\n\"\\.\"\ny\",=1,\n");
     }
 
     #[test]
     fn no_cell_starts_a_formula_and_numbers_stay_numbers() {
         let values = ["=1+1", " @x", "-5.5", "-1+2", "a;=b", "a=b", "\t+x", "＝1", "-Infinity", "a;\"=b"].map(Some);
         let wanted = "\"'=1+1\",\" '@x\",\"-5.5\",\"'-1+2\",\"a;'=b\",\"a=b\",\"'\t'+x\",\"'＝1\",\"'-Infinity\",\"a;\"\"'=b\"\n";
-        assert_eq!(line(&values, true), wanted);
+        assert_eq!(line(&values, Formulas::Disarmed), wanted);
+    }
+
+    #[test]
+    fn only_a_formula_is_refused() {
+        let is_refused = |text: &str| super::field(Some(text.as_bytes()), Formulas::Refused, &mut Vec::new()).is_err();
+        assert!(["=1+1", "\t@x", "a;=b", "+49 30"].into_iter().all(is_refused));
+        assert!(!["-5.5", "a=b", "2026-03-01 14:02+00", "\na-b", "ada@example.com"].into_iter().any(is_refused));
     }
 }

@@ -145,12 +145,16 @@ impl<'a> Lines<'a> {
             !column.is_some_and(|column| column.generated) && !known.is_some_and(fits)
         };
         let name = qualified(&layout.schema, &layout.name);
-        if let Some(at) = (0..names.len()).find(is_lost).filter(|_| self.apart && self.request.format == Format::Csv) {
+        if let Some(at) = (0..names.len()).find(is_lost).filter(|_| self.apart && self.request.format() == Format::Csv)
+        {
             return Err(Error::refused(
                 "columns_changed",
                 format!("the CSV has no place for the column {} of {name} as it now is", names[at]),
             )
             .hint(format!("go on with a new export, with --from-lsn {}; or use --format jsonl", txn.lsn)));
+        }
+        if !layout.doubtful.is_empty() {
+            self.sheets[sheet].doubtful.push(name.clone());
         }
         let key = def.and_then(|def| def.key.as_ref());
         let key_names: Vec<_> =
@@ -172,7 +176,7 @@ impl<'a> Lines<'a> {
     pub fn begin(&mut self, txn: &Transaction) -> Result<()> {
         let (xid, lsn, time) = (txn.xid, txn.lsn, time::format(txn.time));
         self.stamp.clear();
-        match self.request.format {
+        match self.request.format() {
             Format::Jsonl => {
                 write!(self.stamp, r#""xid":"{xid}","lsn":"{lsn}","time":"{time}","by":{}"#, json!(txn.known_author()))?
             }
@@ -190,7 +194,7 @@ impl<'a> Lines<'a> {
             Line::Command(table, _) => (Op::Ddl, self.sheet(catalog, *table, None)?),
         };
         let then = |table: &Oid| catalog.versions_from(*table, id).first().map(|version| version.def.qualified());
-        let (sheet, format, guarded) = (&mut self.sheets[sheet], self.request.format, self.request.spreadsheet);
+        let (sheet, format, formulas) = (&mut self.sheets[sheet], self.request.format(), self.request.formulas());
         let (out, width) = (&mut sheet.buffer, sheet.columns.len());
         let object = |route: &Route, image: &Option<Image>, out: &mut Vec<u8>| match image {
             Some(image) => json_row(route.layout.columns.iter().map(|sent| &sent.name).zip(image), out),
@@ -216,8 +220,8 @@ impl<'a> Lines<'a> {
             return sheet.end_line(format, self.sink);
         }
 
-        let field = |value: Option<&[u8]>, out: &mut Vec<u8>| csv::field(value, guarded, out);
-        field(Some(op.name().as_bytes()), out);
+        let field = |value: Option<&[u8]>, out: &mut Vec<u8>| csv::field(value, formulas, out);
+        field(Some(op.name().as_bytes()), out)?;
         out.extend_from_slice(&self.stamp);
         out.extend_from_slice(itoa::Buffer::new().format(id).as_bytes());
         out.extend_from_slice(if last { b",t," } else { b",f," });
@@ -225,12 +229,12 @@ impl<'a> Lines<'a> {
             Line::Row { route, before, after } => {
                 let (route, json) = (&self.routes[*route], &mut self.json);
                 json.clear();
-                field(Some(route.name.as_bytes()), out);
+                field(Some(route.name.as_bytes()), out)?;
                 if !self.apart {
                     for image in [before, after] {
                         json.clear();
                         object(route, image, json)?;
-                        field(image.as_ref().map(|_| &json[..]), out);
+                        field(image.as_ref().map(|_| &json[..]), out)?;
                     }
                     return sheet.end_line(format, self.sink);
                 }
@@ -240,19 +244,19 @@ impl<'a> Lines<'a> {
                         json,
                     )?;
                 }
-                field((op == Op::Update).then_some(&json[..]), out);
+                field((op == Op::Update).then_some(&json[..]), out)?;
                 let image = after.as_ref().or(before.as_ref());
-                route.places.iter().for_each(|place| field(place.and_then(|at| image?[at].as_deref()), out));
+                route.places.iter().try_for_each(|place| field(place.and_then(|at| image?[at].as_deref()), out))?;
             }
             Line::Truncate(table) | Line::Command(table, _) => {
-                field(then(table).as_deref().map(str::as_bytes), out);
-                (FACTS.len() - 1..width).for_each(|_| field(None, out));
+                field(then(table).as_deref().map(str::as_bytes), out)?;
+                (FACTS.len() - 1..width).try_for_each(|_| field(None, out))?;
             }
         }
         sheet.end_line(format, self.sink)
     }
 
     pub fn flush(&mut self) -> Result<()> {
-        self.sheets.iter_mut().try_for_each(|sheet| sheet.flush(self.request.format, self.sink))
+        self.sheets.iter_mut().try_for_each(|sheet| sheet.flush(self.request.format(), self.sink))
     }
 }

@@ -1,7 +1,7 @@
 //! Changes, or a table as it once was, as files or a stream.
 //!
-//! All that can be refused is refused by [`Export::prepare`], before the first byte. Whatever the journal is known
-//! to lack makes the outcome `partial`.
+//! All that can be refused is refused before the first byte, unless it lies in work that is yet to commit. Whatever the
+//! journal is known to lack makes the outcome `partial`.
 
 mod changes;
 mod csv;
@@ -9,6 +9,7 @@ mod lines;
 mod past;
 mod sheet;
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
@@ -17,9 +18,10 @@ use utoipa::ToSchema;
 use super::reader::{Freshness, Reader};
 use crate::error::{Error, Result};
 use crate::journal::View;
-use crate::model::{Lsn, Outcome};
+use crate::model::{Lsn, Outcome, words};
 use crate::plan::Selection;
 use changes::Changes;
+use csv::Formulas;
 use past::Moment;
 use sheet::Sheet;
 
@@ -48,7 +50,8 @@ impl Format {
 pub struct Request {
     pub select: Selection,
     pub except: Vec<Selection>,
-    pub format: Format,
+    /// `None` gives a CSV that is exact and safe to open, or a refusal.
+    pub format: Option<Format>,
     /// A file for each table, instead of one stream.
     pub files: bool,
     pub spreadsheet: bool,
@@ -83,6 +86,14 @@ pub struct Summary {
     pub journal: Freshness,
 }
 
+struct Nowhere;
+
+impl Sink for Nowhere {
+    fn write(&mut self, _: &str, _: &[u8]) -> Result<()> {
+        Ok(())
+    }
+}
+
 enum Subject {
     Changes(Box<Changes>),
     Past(Moment),
@@ -96,18 +107,29 @@ pub struct Export<'a> {
 }
 
 impl Request {
+    pub fn format(&self) -> Format {
+        self.format.unwrap_or_default()
+    }
+
+    fn formulas(&self) -> Formulas {
+        match self.format {
+            _ if self.spreadsheet => Formulas::Disarmed,
+            Some(_) => Formulas::Kept,
+            None => Formulas::Refused,
+        }
+    }
+
     pub fn validate(&self) -> Result<()> {
         let only_tables = Selection { table: self.select.table.clone(), ..Selection::default() };
-        let wants_ddl =
-            self.select.op.iter().flat_map(|list| list.split(',')).any(|op| op.trim().eq_ignore_ascii_case("ddl"));
+        let wants_ddl = self.select.op.iter().any(|list| list.to_lowercase().contains("ddl"));
         let (title, hint) = match () {
-            () if self.spreadsheet && self.format != Format::Csv => {
+            () if self.spreadsheet && self.format() != Format::Csv => {
                 ("--spreadsheet is a kind of CSV", "leave --format out")
             }
-            () if self.follow && (self.files || self.format == Format::Sql) => {
+            () if self.follow && (self.files || self.format() == Format::Sql) => {
                 ("--follow writes changes to a pipe", "use --out - with csv or jsonl")
             }
-            () if wants_ddl && self.format != Format::Jsonl => {
+            () if wants_ddl && self.format() != Format::Jsonl => {
                 ("a change table has no place for schema changes", "use --format jsonl")
             }
             () if self.as_of.is_none() => return Ok(()),
@@ -154,17 +176,46 @@ impl<'a> Export<'a> {
         &self.reader.freshness
     }
 
+    fn write(
+        &mut self,
+        request: &Request,
+        sink: &mut dyn Sink,
+        scratch: &Path,
+        latest: &dyn Fn() -> View,
+    ) -> Result<(Vec<Sheet>, Option<Lsn>)> {
+        let written = match &mut self.subject {
+            Subject::Past(moment) => (moment.write(&self.reader, request, sink, scratch)?, None),
+            Subject::Changes(changes) => changes
+                .write(&mut self.reader, request, sink, scratch, latest)
+                .map(|(sheets, lsn)| (sheets, Some(lsn)))?,
+        };
+        let doubtful: BTreeSet<_> = written.0.iter().flat_map(|sheet| &sheet.doubtful).collect();
+        if !doubtful.is_empty() {
+            self.outcome = Outcome::Partial;
+            self.reader.warn([format!(
+                "wal2json has lost whether some values were NULL, NaN or Infinity, in {}",
+                words::list(doubtful)
+            )]);
+        }
+        Ok(written)
+    }
+
+    /// Goes through the rows without writing them, if only they can tell whether it is refused. A stream cannot be taken
+    /// back. With `for_outcome` it does so in any case, for a caller that must state the outcome first.
+    pub fn look_ahead(&mut self, scratch: &Path, for_outcome: bool) -> Result<()> {
+        if for_outcome || self.request.formulas() == Formulas::Refused && !self.request.files {
+            let (so_far, view) = (Request { follow: false, ..self.request.clone() }, self.reader.view.clone());
+            self.write(&so_far, &mut Nowhere, scratch, &|| view.clone())?;
+        }
+        Ok(())
+    }
+
     /// `latest` gives the journal as it is by then, for `follow`.
     pub fn run(mut self, sink: &mut dyn Sink, scratch: &Path, latest: &dyn Fn() -> View) -> Result<Summary> {
-        let (reader, request) = (&mut self.reader, self.request);
-        let (sheets, after_lsn): (Vec<Sheet>, _) = match self.subject {
-            Subject::Past(moment) => (moment.write(reader, request, sink, scratch)?, None),
-            Subject::Changes(changes) => {
-                changes.write(reader, request, sink, scratch, latest).map(|(sheets, lsn)| (sheets, Some(lsn)))?
-            }
-        };
+        let request = self.request;
+        let (sheets, after_lsn) = self.write(request, sink, scratch, latest)?;
         let exported = |sheet: Sheet| Exported {
-            file: sheet.file(request.format),
+            file: sheet.file(request.format()),
             lines: sheet.lines,
             table: Some(sheet.table).filter(|name| !name.is_empty()),
         };

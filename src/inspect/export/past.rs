@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::inspect::reader::{Reader, describe_gap};
 use crate::inspect::sieve::gap_start;
 use crate::journal::{TableCopy, View, Window};
-use crate::model::time::{self, Zoneless};
+use crate::model::time;
 use crate::model::{EventId, Lsn, Oid, TableDef, Xid, words};
 use crate::plan::{Lens, Past, resolve_tables, unknown};
 use crate::recover::Stop;
@@ -34,7 +34,7 @@ fn stored(table: &TableDef) -> impl Iterator<Item = &crate::model::ColumnDef> {
 impl Moment {
     /// Also says whether the journal is known to hold all that came before the moment.
     pub fn find(reader: &mut Reader, request: &Request, typed: &str) -> Result<(Self, bool)> {
-        let (stop, view) = (Stop::parse(typed, Zoneless::Reject)?, reader.view.clone());
+        let (stop, view) = (Stop::parse(typed, &time::zoned)?, reader.view.clone());
         let (later, is_early, is_future) = match stop {
             Stop::Time(time) => {
                 let times = time + TimeDelta::microseconds(1)..=DateTime::<Utc>::MAX_UTC;
@@ -77,7 +77,7 @@ impl Moment {
         }
 
         let (then, mut tables) = (view.catalog().before(until).present(), BTreeMap::<Oid, Vec<Arc<TableDef>>>::new());
-        for typed in &request.select.table {
+        for typed in &crate::plan::table_names(view.catalog(), &request.select.table)? {
             let existed = |found: BTreeSet<Oid>| {
                 found.into_iter().filter_map(|table| then.now(table).cloned()).collect::<Vec<_>>()
             };
@@ -146,13 +146,13 @@ impl Moment {
         })
     }
 
-    pub fn write(self, reader: &Reader, request: &Request, sink: &mut dyn Sink, scratch: &Path) -> Result<Vec<Sheet>> {
+    pub fn write(&self, reader: &Reader, request: &Request, sink: &mut dyn Sink, scratch: &Path) -> Result<Vec<Sheet>> {
         let (lens, mut sheets) = (Lens::plain(&self.view, Some(reader.converter())), Vec::new());
         for (table, leaves) in &self.tables {
             let columns = stored(table).map(|column| (column.name.clone(), portable_type(column).to_owned())).collect();
             let mut sheet = Sheet::of_table(&table.schema, &table.name, "as_of", columns);
             sheet.begin(request, sink)?;
-            for leaf in leaves.iter().filter(|_| request.format != Format::Sql) {
+            for leaf in leaves.iter().filter(|_| request.format() != Format::Sql) {
                 let places: Vec<_> =
                     stored(table).map(|column| stored(leaf).position(|own| own.name == column.name)).collect();
                 self.past(&lens, leaf)?.rows(scratch, reader.cancel, &mut |image| {
@@ -163,18 +163,19 @@ impl Moment {
                         )
                         .hint("name a moment before that change, or after the table's next copy"));
                     }
-                    let values = places.iter().map(|place| place.map_or(&None, |at| &image[at]));
-                    match request.format {
+                    let mut values = places.iter().map(|place| place.map_or(&None, |at| &image[at]));
+                    match request.format() {
                         Format::Jsonl => {
                             json_row(stored(table).map(|column| &column.name).zip(values), &mut sheet.buffer)?
                         }
-                        _ => values
-                            .for_each(|value| csv::field(value.as_deref(), request.spreadsheet, &mut sheet.buffer)),
+                        _ => values.try_for_each(|value| {
+                            csv::field(value.as_deref(), request.formulas(), &mut sheet.buffer)
+                        })?,
                     }
-                    sheet.end_line(request.format, sink)
+                    sheet.end_line(request.format(), sink)
                 })?;
             }
-            sheet.flush(request.format, sink)?;
+            sheet.flush(request.format(), sink)?;
             sheets.push(sheet);
         }
         Ok(sheets)

@@ -19,6 +19,8 @@ pub struct Sheet {
     pub columns: Vec<(String, String)>,
     pub buffer: Vec<u8>,
     pub lines: u64,
+    /// The tables that have a line with a value which the plugin lost.
+    pub doubtful: Vec<String>,
 }
 
 /// A type of the user's own may be missing where the file is loaded, or may have changed since.
@@ -65,6 +67,7 @@ impl Sheet {
             columns,
             buffer: Vec::new(),
             lines: 0,
+            doubtful: Vec::new(),
         }
     }
 
@@ -86,18 +89,18 @@ impl Sheet {
 
     /// Writes what comes before the first line.
     pub fn begin(&mut self, request: &Request, sink: &mut dyn Sink) -> Result<()> {
-        if request.format == Format::Sql || request.format == Format::Csv && request.files && !request.spreadsheet {
+        if request.format() == Format::Sql || request.format() == Format::Csv && request.files && !request.spreadsheet {
             sink.write(&self.file(Format::Sql), self.create_table().as_bytes())?;
         }
-        if request.format == Format::Csv {
+        if request.format() == Format::Csv {
             self.buffer.extend(if request.spreadsheet { csv::BYTE_ORDER_MARK } else { "" }.bytes());
             self.columns
                 .iter()
-                .for_each(|(name, _)| csv::field(Some(name.as_bytes()), request.spreadsheet, &mut self.buffer));
+                .try_for_each(|(name, _)| csv::field(Some(name.as_bytes()), request.formulas(), &mut self.buffer))?;
             csv::end_line(&mut self.buffer);
         }
         // Also when it is empty, so that the file exists.
-        sink.write(&self.file(request.format), &std::mem::take(&mut self.buffer))
+        sink.write(&self.file(request.format()), &std::mem::take(&mut self.buffer))
     }
 
     /// Counts the line that has just been added to the buffer.

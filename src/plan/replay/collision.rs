@@ -166,11 +166,13 @@ impl Sides {
             } else if base == Some(mine) {
             } else if let Some(sum) = sum() {
                 (row[at], is_summed) = (sum, true);
-            } else if mine != theirs {
+            // Two withdrawals of the same amount leave the same balance, and one of them would be lost.
+            } else if mine != theirs || base.is_some() {
                 clashing.push(at);
             }
         }
-        Merged { row: Some(row), clash: (!clashing.is_empty()).then_some(Clash::Cells(clashing)), is_summed }
+        let clashes = !clashing.is_empty() || self.base.is_none() && !is_summed;
+        Merged { row: Some(row), clash: clashes.then_some(Clash::Cells(clashing)), is_summed }
     }
 
     /// The merged row with the source's side of the clash.
@@ -204,10 +206,12 @@ mod tests {
     }
 
     #[test]
-    fn only_what_both_sides_changed_differently_clashes() {
+    fn only_what_both_sides_changed_clashes() {
         for ([base, mine, theirs], [kept, for_source], clash) in [
             (["a b 10", "x b 11", "a y 11"], ["x y 12", ""], None),
-            (["a b 10", "x b 10", "x b 10"], ["x b 10", ""], None),
+            (["a b 10", "x b 10", "x b 10"], ["x b 10", "x b 10"], Some(Clash::Cells(vec![0]))),
+            (["", "x b 1", "x b 1"], ["x b 2", ""], None),
+            (["", "x b NaN", "x b NaN"], ["x b NaN", "x b NaN"], Some(Clash::Cells(vec![]))),
             (["a b 10", "", ""], ["", ""], None),
             (["a b 10", "x m 13", "y b 8"], ["y m 11", "x m 11"], Some(Clash::Cells(vec![0]))),
             (["", "x b 1", "y b 2"], ["y b 3", "x b 3"], Some(Clash::Cells(vec![0]))),

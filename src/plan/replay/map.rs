@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use utoipa::ToSchema;
 
 use crate::error::{Error, Result};
@@ -53,7 +54,32 @@ pub fn bad_map(detail: impl Into<String>) -> Error {
 
 impl MapFile {
     pub fn parse(toml: &str) -> Result<Self> {
-        toml::from_str(toml.trim_start_matches('\u{feff}')).map_err(|why| bad_map(why.to_string()))
+        Self::from_fields(toml::from_str(toml).map_err(|why| bad_map(why.to_string()))?)
+    }
+
+    pub fn from_fields(mut fields: Value) -> Result<Self> {
+        if fields.to_string().contains(char::REPLACEMENT_CHARACTER) {
+            return Err(bad_map("a name or an expression in it is not UTF-8").hint("save the file as UTF-8"));
+        }
+        if let Some(Value::Object(tables)) = fields.get_mut("tables") {
+            *tables = std::mem::take(tables).into_iter().flat_map(qualified_entries).collect();
+        }
+        serde_path_to_error::deserialize(fields).map_err(|why| bad_map(why.to_string()))
+    }
+}
+
+/// TOML reads `[tables.public.account]` as an entry inside an entry.
+fn qualified_entries((name, entry): (String, Value)) -> Vec<(String, Value)> {
+    let is_table = |(key, inner): (&String, &Value)| {
+        !["rename", "compute"].contains(&key.as_str())
+            && inner.as_object().is_some_and(|settings| !settings.is_empty())
+            && TableMap::deserialize(inner).is_ok()
+    };
+    match entry {
+        Value::Object(tables) if tables.iter().any(is_table) => {
+            tables.into_iter().map(|(table, entry)| (format!("{name}.{table}"), entry)).collect()
+        }
+        entry => vec![(name, entry)],
     }
 }
 
@@ -62,9 +88,15 @@ impl Rule {
         let columns = || catalog.versions(table).iter().flat_map(|version| &version.def.columns);
         // A column goes by every name that it has had, and a name stands for every column that has had it.
         let numbers = |name: &String| {
-            let found: BTreeSet<i16> = columns().filter(|c| c.name == *name).map(|column| column.number).collect();
+            let spelled = name::parts(name).ok().and_then(|parts| match &parts[..] {
+                [part] if part.quoted => Some(part.text.clone()),
+                [part] => name::only_spelling(part, columns().map(|c| c.name.as_str())).map(str::to_owned),
+                _ => None,
+            });
+            let wanted = spelled.filter(|_| columns().all(|c| c.name != *name)).unwrap_or_else(|| name.clone());
+            let found: BTreeSet<i16> = columns().filter(|c| c.name == wanted).map(|column| column.number).collect();
             let unknown = || {
-                let hint = words::suggest(name, columns().map(|c| c.name.as_str()), "write it without quotes of SQL");
+                let hint = words::suggest(name, columns().map(|c| c.name.as_str()), "name a column of the source");
                 bad_map(format!("{} has no column {name}", catalog.name(table))).hint(hint)
             };
             Some(found).filter(|found| !found.is_empty()).ok_or_else(unknown)

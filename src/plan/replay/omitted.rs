@@ -36,7 +36,12 @@ pub fn check_not_held(
     asks: &mut dyn Predicates,
 ) -> Result<bool> {
     if !group.has_start() {
-        return Ok(!ledger.skipped.is_empty() || group.include.window.tables.is_some());
+        let Some(first) = ledger.skipped.ids().min() else { return Ok(false) };
+        if first < view.horizon().event {
+            return Ok(true);
+        }
+        let earlier = matches(view, group, first..position.next.max(first), asks)?.changes;
+        return Ok(!earlier.ids().is_disjoint(&ledger.skipped.ids()));
     }
     let is_cut = group.is_cut(view);
     if is_cut && ledger.skipped.is_empty() {
@@ -56,7 +61,7 @@ pub fn check_not_held(
         xids.extend((is_work && any_within(&ids, &txn.events) && position.holds(&txn)).then_some(txn.xid));
     }
     if xids.is_empty() {
-        return Ok(any);
+        return Ok(any || is_cut);
     }
     Err(Error::refused("already_applied", "the target has the work that is to be left out")
         .detail(format!("it is at LSN {}, and holds transaction {}", position.lsn, words::list(xids)))

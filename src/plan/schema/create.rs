@@ -247,6 +247,10 @@ impl<'a> Builder<'a> {
         }
         if self.is_partitioned(wanted.id) {
             sql += &format!(" partition by {}", then.text("key"));
+            // The first statement to need the key evaluates its constants, for the rest of the transaction.
+            if self.as_owner(wanted.id).is_some() && self.uses_any(wanted, &[Kind::Function]) {
+                sql += &format!("; insert into {} select where false", self.name(wanted.id));
+            }
         }
         self.push(self.parsing(&[&[wanted], &columns[..]].concat(), sql));
         self.give_to_owner(wanted.id);

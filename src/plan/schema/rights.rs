@@ -25,7 +25,7 @@ impl Builder<'_> {
         (!self.server.superusers.contains(name)).then(|| crate::model::name::quote(name))
     }
 
-    fn uses_any(&self, object: &Object, kinds: &[Kind]) -> bool {
+    pub fn uses_any(&self, object: &Object, kinds: &[Kind]) -> bool {
         object.uses.iter().filter_map(|used| self.target.any(*used)).any(|used| kinds.contains(&used.kind))
     }
 

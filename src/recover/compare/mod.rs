@@ -30,7 +30,7 @@ const SAMPLE: usize = 20;
 /// How long the follower in reverse gets to bring what the target has committed.
 const REVERSE_WAIT: Duration = Duration::from_secs(30);
 
-#[derive(Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct CompareRequest {
     /// A connection string, or a named target.
@@ -156,8 +156,9 @@ impl Recovery {
 impl Sitting {
     fn pair(&mut self, recovery: &Recovery, view: &View, request: &CompareRequest) -> Result<()> {
         let (catalog, mut named) = (view.catalog(), BTreeSet::new());
-        for typed in &request.table {
-            named.extend(resolve_tables(&catalog.present(), typed)?.into_iter().map(|table| catalog.root(table)));
+        let present = catalog.present();
+        for tables in crate::model::name::lists(&request.table, |typed| resolve_tables(&present, typed))? {
+            named.extend(tables.into_iter().map(|table| catalog.root(table)));
         }
         let record = self.progress.as_ref().and_then(|progress| recovery.targets.record(&progress.id));
         let (terms, ledger) = match record {

@@ -107,7 +107,8 @@ impl Recovery {
         })?;
         names.into_inner().map_err(|failed| failed.into_error())?.sync_all()?;
         listing.sync()?;
-        self.plans.save(plan, "repair", request)?;
+        let target = self.targets.hold_password(plan, &request.target)?;
+        self.plans.save(plan, "repair", &CompareRequest { target, ..request.clone() })?;
         Ok(Judgement { sample: std::mem::take(&mut sitting.found.sample), ..sitting.judgement(&counts) })
     }
 
@@ -203,7 +204,8 @@ pub fn run(recovery: &Arc<Recovery>, mut job: Job, cancel: CancellationToken) ->
     let mut attempt = || {
         let plan = recovery.plan(job.plan.as_deref().unwrap_or_default())?;
         plan.judgement.error.map_or(Ok(()), |refusal| Err(Error::of(Kind::Refused, refusal)))?;
-        let request: CompareRequest = recovery.plans.load(&plan.id, "repair")?;
+        let mut request: CompareRequest = recovery.plans.load(&plan.id, "repair")?;
+        request.target = recovery.targets.with_password(&plan.id, &request.target);
         let target = recovery.progress_of(&request.target, &cancel)?.map(|progress| progress.id).unwrap_or_default();
         recovery.without_follower(&target, || recovery.repair(&plan.id, &request, &mut job, &cancel))
     };

@@ -5,15 +5,16 @@ use std::sync::Arc;
 use chrono::Utc;
 use tokio_util::sync::CancellationToken;
 
-use super::{Follower, FollowerRequest, Orders, pinned};
-use crate::apply::Questions;
+use super::{Follower, FollowerRequest, Orders, pinned, sequences};
+use crate::apply::{Questions, target};
+use crate::capture::Server;
 use crate::error::{Error, Result};
 use crate::model::name::{self, Pattern};
 use crate::model::words;
 use crate::plan::Selector;
 use crate::plan::replay::{Reach, Settling, Winners, check_coverage, check_not_held};
-use crate::recover::Recovery;
 use crate::recover::redo::{Replay, Source, Terms, check_name, connect, end_at, locate};
+use crate::recover::{Grain, Recovery, judge};
 
 impl Recovery {
     pub fn add_follower(self: &Arc<Self>, request: FollowerRequest, cancel: &CancellationToken) -> Result<Follower> {
@@ -61,7 +62,7 @@ impl Recovery {
                 .or((request.only_new && !is_placed).then(|| "now".into())),
             except: request.except.into_iter().map(|group| pinned(&view, group)).collect::<Result<_>>()?,
             delta: request.delta,
-            grain: request.set_aside,
+            grain: request.set_aside.unwrap_or(if request.two_way { Grain::Change } else { Grain::Transaction }),
             reach: Reach { schemas, since: None },
             ..Terms::default()
         };
@@ -69,6 +70,7 @@ impl Recovery {
         // Before a load that may take hours.
         terms.two_way.as_ref().map(|settling| Winners::resolve(view.catalog(), settling)).transpose()?;
         Source::deltas(&view, &terms)?;
+        let mut missing = Vec::new();
         if request.load {
             // Some schemas may need types and functions of others, which the operator must make first.
             let beside = !request.schema.is_empty() && !is_placed;
@@ -76,10 +78,7 @@ impl Recovery {
             let (target, _) = connect(self, &terms.target, cancel, false)?;
             (!beside).then(|| self.require_empty(&target)).transpose()?;
             let dumped = self.dump(file.path(), &request.schema, cancel)?;
-            for key in dumped.left_out.keys() {
-                tracing::warn!("the follower {name} lacks the foreign key {key}, whose parent is excluded");
-            }
-            self.restore(file.path(), dumped, None, (&terms.target, beside), cancel)?;
+            missing = self.restore(file.path(), dumped, None, (&terms.target, beside), cancel)?;
         }
         let (view, _) = self.current_view(cancel)?;
         if request.only_new {
@@ -109,6 +108,9 @@ impl Recovery {
         groups
             .iter_mut()
             .try_for_each(|group| check_not_held(&view, group, (&from, &replay.ledger), &mut questions).map(drop))?;
+        if terms.two_way.is_some() {
+            self.keep_sequences_apart(&terms.target, cancel)?;
+        }
         replay.begin()?;
         replay.commit()?;
         let target_id = replay.progress.id.clone();
@@ -116,9 +118,20 @@ impl Recovery {
         terms.start_at = None;
         let (created_at, schemas) = (Utc::now(), request.schema);
         let paused = request.paused;
-        let orders = Orders { name: name.clone(), created_at, terms, schemas, target_id, delay, paused, until: None };
+        let orders =
+            Orders { name: name.clone(), created_at, terms, schemas, target_id, delay, paused, until: None, missing };
         self.followers.save(&orders)?;
         self.start_follower(orders);
         self.follower(&name)
+    }
+
+    fn keep_sequences_apart(&self, typed: &str, cancel: &CancellationToken) -> Result<()> {
+        let (source, (target, server)) = (judge::connect(self, cancel, false)?, connect(self, typed, cancel, false)?);
+        [&source, &target].into_iter().try_for_each(target::learn_to_describe)?;
+        let source_is_odd = Server::read(&source)?.instance() < server.instance();
+        for name in sequences::interleave([&source, &target], source_is_odd)? {
+            tracing::info!("each side of the pair now draws every other value of {name}");
+        }
+        Ok(())
     }
 }

@@ -42,8 +42,8 @@ pub struct FollowerRequest {
     #[serde(default, deserialize_with = "map_or_toml")]
     pub map: Option<MapFile>,
     pub ddl: Option<Ddl>,
-    #[serde(default)]
-    pub set_aside: Grain,
+    /// Unless given, `transaction`, and `change` for a two-way follower.
+    pub set_aside: Option<Grain>,
     /// The target is written too, and has a follower of its own that leads back here.
     #[serde(default)]
     pub two_way: bool,
@@ -74,7 +74,7 @@ impl FollowerRequest {
         let bad = |title: &str, hint: &str| Err(Error::usage("bad_two_way", title).hint(hint));
         if !self.two_way && self.on_conflict.len() + self.resolver.len() > 0 {
             return bad("only a two-way follower has collisions to settle", "add --two-way");
-        } else if self.two_way && (self.delay.is_some() || self.set_aside == Grain::Transaction) {
+        } else if self.two_way && (self.delay.is_some() || self.set_aside == Some(Grain::Transaction)) {
             return bad(
                 "a two-way follower works by rows, and at once",
                 "leave out --delay and --set-aside transaction",
@@ -118,6 +118,8 @@ pub struct Follower {
     pub except: Vec<Selection>,
     pub delta: Vec<String>,
     pub set_aside: SetAside,
+    /// What its first load, or the last `apply-up-to`, could not bring to the target.
+    pub missing: Vec<String>,
     /// Null for a one-way follower.
     pub two_way: Option<Settling>,
     pub collisions: Collisions,

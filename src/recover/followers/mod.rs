@@ -17,14 +17,12 @@ use fs_err as fs;
 use tokio_util::sync::CancellationToken;
 
 use super::Recovery;
-use super::redo::{SetAside, Stop, connect, locate};
+use super::redo::{SetAside, Stop, connect, locate, missing};
 use crate::apply::Questions;
 use crate::error::{Error, Kind, Result};
 use crate::files::write_atomically;
 use crate::journal::Window;
-
-use crate::model::time::Zoneless;
-use crate::model::{any_within, words};
+use crate::model::{ObjectId, Oid, any_within, time, words};
 use crate::plan::replay::{Omitted, check_not_held};
 use crate::plan::{Selection, Selector};
 pub use documents::*;
@@ -88,12 +86,27 @@ impl Followers {
 
 /// Makes a group mean the same tomorrow, when `last` is another migration.
 fn pinned(view: &crate::journal::View, mut group: Selection) -> Result<Selection> {
-    group.pin_times(Utc::now(), Zoneless::Reject)?;
+    group.pin_times(&time::past)?;
     let xids = Selector::of_group(view, &group)?.include.xids.filter(|_| !group.migration.is_empty());
     if let Some(xids) = xids.filter(|xids| !xids.is_empty()) {
         (group.xid, group.migration) = (xids.iter().map(ToString::to_string).collect(), Vec::new());
     }
     Ok(group)
+}
+
+/// What the journal cannot bring to a follower's target, and its orders do not leave out.
+fn lacks(view: &crate::journal::View, orders: &Orders) -> Result<Vec<String>> {
+    let (terms, catalog) = (&orders.terms, view.catalog());
+    let groups = terms.standing_groups(view)?;
+    let is_wanted = |table: &Oid| {
+        terms.reach.includes(&catalog.objects, ObjectId::relation(*table))
+            && !groups.iter().any(|group| group.include.covers_table(*table))
+    };
+    let unprotected = catalog.current().filter(|table| !table.partitioned && table.membership.is_none());
+    let exposed: Vec<Oid> = unprotected.map(|table| table.oid).filter(is_wanted).collect();
+    let mut lacks = missing::unseen_changes(view, terms, &groups, |change| change.until > orders.created_at);
+    lacks.extend(missing::unjournaled_tables(view, &exposed));
+    Ok(lacks)
 }
 
 impl Recovery {
@@ -164,6 +177,7 @@ impl Recovery {
             except: orders.terms.except,
             delta: orders.terms.delta,
             set_aside: SetAside::of(&ledger),
+            missing: orders.missing,
             two_way: orders.terms.two_way,
             collisions: ledger.collisions,
         })
@@ -188,15 +202,17 @@ impl Recovery {
 
     /// Applies everything up to there at once, whatever the delay, and then pauses.
     pub fn apply_up_to(self: &Arc<Self>, name: &str, typed: &str, cancel: &CancellationToken) -> Result<Follower> {
-        let stop =
-            (!typed.trim().eq_ignore_ascii_case("now")).then(|| Stop::parse(typed, Zoneless::Reject)).transpose()?;
+        let stop = (!typed.trim().eq_ignore_ascii_case("now")).then(|| Stop::parse(typed, &time::past)).transpose()?;
         self.followers.get(name)?;
-        let (view, _) = self.current_view(cancel)?;
-        _ = self.samples.take(&self.capture);
+        let (view, stale) = self.current_view(cancel)?;
+        let has_sequences = self.samples.take(&self.capture).is_ok();
         self.command(name, |orders| {
             let reached =
                 self.targets.record(&orders.target_id).map(|record| record.progress.position.next).unwrap_or_default();
             super::redo::check_not_past(&view, reached, stop)?;
+            orders.missing = lacks(&view, orders)?;
+            orders.missing.extend(stale.filter(|_| stop.is_none()));
+            orders.missing.extend(missing::sequence_positions(&view).filter(|_| !has_sequences));
             (orders.paused, orders.until) = (false, Some(stop.unwrap_or(Stop::Lsn(view.position()))));
             Ok(())
         })?;
@@ -220,13 +236,17 @@ impl Recovery {
             };
             let progress = progress.ok_or_else(|| Error::failed("target_unreachable", "the follower's position is unknown"))?;
             let (mut selector, mut questions) = (Selector::of_group(&view, &group)?, Questions::new(self.capture.applier(), cancel));
-            check_not_held(&view, &mut selector, (&progress.position, &self.targets.ledger(&progress)?), &mut questions).map_err(|error| match error.kind {
+            let earlier = check_not_held(&view, &mut selector, (&progress.position, &self.targets.ledger(&progress)?), &mut questions).map_err(|error| match error.kind {
                 Kind::Refused => error.hint("narrow the selection to what it has not applied; or undo that work on the source, and the follower will repeat the repair"),
                 _ => error,
             })?;
             let events = progress.position.next..view.end();
             let ids = Omitted::find(&view, &mut [selector], events.clone(), &mut questions)?.changes.ids();
             questions.finish()?;
+            let is_whole_tables = require_whole_tables(std::slice::from_ref(&group)).is_ok();
+            if ids.is_empty() && !earlier && !is_whole_tables && !orders.terms.except.contains(&group) {
+                return Err(crate::plan::groups::matches_nothing(&group, "the work that is waiting"));
+            }
             let mut xids = roaring::RoaringTreemap::new();
             for entry in view.entries(Window { events, ..Window::default() })?.take_while(|_| !ids.is_empty()) {
                 xids.extend(Some(entry?.txn).filter(|txn| any_within(&ids, &txn.events)).map(|txn| txn.xid.0));

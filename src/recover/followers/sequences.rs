@@ -1,10 +1,11 @@
-//! Finds the sequences that could give both sides of a pair the same value.
+//! Finds the sequences that could give both sides of a pair the same value, and gives each side every other one.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use serde::Deserialize;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::model::name::literal;
 use crate::model::words;
 use crate::postgres::Session;
@@ -12,7 +13,9 @@ use crate::postgres::Session;
 /// The most steps left between a sequence and its new place, for what is drawn before the remedy is run.
 const HEADROOM: i128 = 1000;
 
-#[derive(Deserialize)]
+const ATTEMPTS: u32 = 50;
+
+#[derive(Clone, Copy, Deserialize)]
 struct Sequence {
     next: i128,
     step: i128,
@@ -49,6 +52,54 @@ impl Sequence {
         let ((low, high), (other_low, other_high)) = (span(self), span(other));
         low <= other_high && other_low <= high && (self.next - other.next) % gcd(self.step, other.step) == 0
     }
+}
+
+/// Moves one sequence on both sides while the application cannot draw on it. False if it has no room for that.
+fn interleave_one(sides: [&Session; 2], name: &str, mut found: [Sequence; 2], source_is_odd: bool) -> Result<bool> {
+    for (session, sequence) in sides.into_iter().zip(&mut found) {
+        let lock = format!("alter sequence {name} increment by {}", sequence.step);
+        session.run(&format!("begin; set local lock_timeout = '200ms'; {lock}"))?;
+        let next = format!("select pg_temp.position({}::regclass)::text", literal(name));
+        sequence.next =
+            session.value::<Option<String>>(&next, &[])?.and_then(|next| next.parse().ok()).unwrap_or(sequence.next);
+    }
+    let [own, other] = &found;
+    let Some(moves) = own.interleave(other, source_is_odd).zip(other.interleave(own, !source_is_odd)) else {
+        return Ok(false);
+    };
+    for (session, (step, at)) in sides.into_iter().zip([moves.0, moves.1]) {
+        session.run(&format!("alter sequence {name} increment by {step}; select setval({}, {at})", literal(name)))?;
+    }
+    sides.iter().try_for_each(|session| session.commit()).map(|()| true)
+}
+
+/// Keeps the sequences of the source and the target apart, and returns their names. Both sessions must have learnt to describe.
+pub fn interleave(sides: [&Session; 2], source_is_odd: bool) -> Result<Vec<String>> {
+    let (own, mut others, mut moved) = (read(sides[0], "pg_temp")?, read(sides[1], "pg_temp")?, Vec::new());
+    for (name, own) in own {
+        let Some(other) = others.remove(&name).filter(|other| own.can_meet(other)) else { continue };
+        let refusal = |why: String| {
+            Error::refused("sequences_collide", format!("both sides could draw the same value from {name}"))
+                .detail(why)
+                .hint("mend that, or give the sides ranges of their own with ALTER SEQUENCE; then add the follower again, without --load")
+        };
+        for attempt in 1.. {
+            match interleave_one(sides, &name, [own, other], source_is_odd) {
+                Ok(true) => break,
+                Ok(false) => {
+                    return Err(refusal("it has too few values left to give each side every other one".into()));
+                }
+                Err(error) if error.kind == Kind::Contended && attempt < ATTEMPTS => {
+                    sides.iter().try_for_each(|session| session.run("rollback"))?;
+                    sides[1].pause(Duration::from_millis(200))?;
+                }
+                Err(error) if error.sqlstate.is_some() => return Err(refusal(error.summary())),
+                Err(error) => return Err(error),
+            }
+        }
+        moved.push(name);
+    }
+    Ok(moved)
 }
 
 /// `places` name the source and the target. Both sides give the odd values to the same one of them.

@@ -14,7 +14,7 @@ use crate::model::{Note, Outcome, Relay, TableDef, words};
 use crate::plan::replay::{Ledger, Winner};
 use crate::postgres::runtime;
 use crate::recover::Recovery;
-use crate::recover::redo::{Reverse, Stop, connect};
+use crate::recover::redo::{Reverse, Stop, connect, missing};
 
 /// What stands in the way of moving the application, and what is only risky.
 #[derive(Default)]
@@ -207,6 +207,15 @@ impl Recovery {
         };
         let follower = self.follower(name)?;
         not_ready.extend(self.left_behind(&orders)?);
+        let groups = orders.terms.standing_groups(&view)?;
+        for change in missing::unseen_changes(&view, &orders.terms, &groups, |change| change.until > orders.created_at)
+        {
+            not_ready.push(
+                Error::failed("not_followed", "the target may lack a schema change")
+                    .detail(change)
+                    .hint("make it there by hand"),
+            );
+        }
         not_ready.extend((follower.set_aside.changes > 0).then(|| {
             Error::failed(
                 "set_aside",

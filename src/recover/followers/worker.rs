@@ -36,6 +36,9 @@ pub struct Orders {
     pub paused: bool,
     /// Apply up to here, whatever the delay, and no further.
     pub until: Option<Stop>,
+    /// What the first load or the last `apply-up-to` could not bring.
+    #[serde(default)]
+    pub missing: Vec<String>,
 }
 
 #[derive(Default)]

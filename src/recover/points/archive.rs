@@ -1,14 +1,13 @@
-//! Dumps the source under a snapshot whose place in the journal is known, and restores such a dump.
+//! Dumps the source under a snapshot whose place in the journal is known.
 
 use std::path::Path;
-use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
-use crate::apply::target;
+use super::DatabaseSettings;
 use crate::capture::Server;
 use crate::error::{Error, Kind, Result};
 use crate::journal::Window;
@@ -17,7 +16,6 @@ use crate::model::{Note, Oid, Snapshot, TableDef, words};
 use crate::plan::replay::Position;
 use crate::postgres::{Session, dump};
 use crate::recover::Recovery;
-use crate::recover::redo::{Progress, connect};
 
 const ATTEMPTS: u32 = 3;
 
@@ -35,6 +33,8 @@ pub struct Dumped {
     /// The major version of the `pg_dump` that wrote it.
     pub dumper: u32,
     pub left_out: LeftOut,
+    /// `None` in a point of data format 1.
+    pub settings: Option<DatabaseSettings>,
 }
 
 impl LeftOut {
@@ -55,7 +55,7 @@ impl LeftOut {
     }
 
     /// Whether a line of the archive's table of contents is one of the keys, or its comment.
-    fn covers(&self, line: &str) -> bool {
+    pub(super) fn covers(&self, line: &str) -> bool {
         let plain = line.replace('"', "");
         self.keys.iter().any(|(oid, schema, table, name)| {
             line.contains(&format!(" {oid} FK CONSTRAINT "))
@@ -78,18 +78,10 @@ fn disturbed(detail: String) -> Error {
         .hint("take it again when no migration is running")
 }
 
-/// Whether a line of an archive's table of contents is one of ours, or is there in any new database.
-fn is_unwanted(line: &str) -> bool {
-    let entry = line.splitn(4, ' ').nth(3).unwrap_or_default();
-    ["EVENT TRIGGER - walback_", "PUBLICATION - walback_inserts ", "PUBLICATION - walback_changes ", "SCHEMA - public "]
-        .iter()
-        .any(|start| entry.starts_with(start))
-        || entry.starts_with("TRIGGER ") && entry.contains(" walback_attribution_")
-        || entry.starts_with("PUBLICATION TABLE ") && entry.contains(" walback_changes ")
-}
-
 impl Recovery {
     pub(super) fn export(&self, cancel: &CancellationToken) -> Result<Exported> {
+        // Without event triggers, this is how the journal learns that a schema change came before the point.
+        self.capture.sync(cancel)?;
         let session = Session::connect(&self.capture.settings)?;
         let lsn = session.value::<String>("select pg_current_wal_lsn()::text", &[])?.parse()?;
         session.run("begin isolation level repeatable read read only")?;
@@ -161,12 +153,13 @@ impl Recovery {
             let view = self.capture.journal.view();
             let excluded: Vec<_> = view.catalog().current().filter(|table| table.is_withheld()).collect();
             let left_out = LeftOut::of(&watcher, &excluded)?;
+            let settings = Some(DatabaseSettings::read(&watcher)?);
             let no_rows = |table: &&Arc<TableDef>| {
                 format!("--exclude-table-data={}.{}", quote(&table.schema), quote(&table.name))
             };
             command.args(excluded.iter().map(no_rows));
             command.arg(format!("--snapshot={}", exported.id)).arg("--file").arg(file);
-            let dumped = dump::run(&mut command, || match watcher.execute(give_way, &[&application])? {
+            let dumped = dump::run(command, || match watcher.execute(give_way, &[&application])? {
                 0 => Ok(()),
                 _ => Err(disturbed("a command came to wait for the copy's locks, and the copy gave way".into())),
             });
@@ -178,50 +171,10 @@ impl Recovery {
                 self.check_undisturbed(&exported, cancel).and(dumped)
             } {
                 Err(error) if is_own(&error) && attempt < ATTEMPTS => watcher.pause(Duration::from_millis(500))?,
-                done => return done.map(|()| Dumped { position: exported.position, dumper: version, left_out }),
+                done => {
+                    return done.map(|()| Dumped { position: exported.position, dumper: version, left_out, settings });
+                }
             }
         }
-    }
-
-    pub(in crate::recover) fn require_empty(&self, target: &Session) -> Result<()> {
-        target::first_object(target)?.map_or(Ok(()), |object| {
-            Err(Error::refused("target_not_empty", "the target is not empty")
-                .detail(format!("it has the {object}"))
-                .hint("create a new database, and name that"))
-        })
-    }
-
-    /// Fills a database from an archive, in one transaction, and gives it its position. It must be empty, unless the
-    /// archive is to go `beside` what it has.
-    pub(in crate::recover) fn restore(
-        &self,
-        file: &Path,
-        Dumped { position, dumper, left_out }: Dumped,
-        point: Option<&str>,
-        (typed, beside): (&str, bool),
-        cancel: &CancellationToken,
-    ) -> Result<()> {
-        let (session, server) = connect(self, typed, cancel, true)?;
-        (!beside).then(|| self.require_empty(&session)).transpose()?;
-        let (program, _) = dump::find("pg_restore", dumper)?;
-        let (contents, wanted) =
-            (tempfile::NamedTempFile::new_in(&self.scratch)?, tempfile::NamedTempFile::new_in(&self.scratch)?);
-        dump::run(Command::new(&program).arg("--list").arg("--file").arg(contents.path()).arg(file), || Ok(()))?;
-        let contents = String::from_utf8_lossy(&fs_err::read(contents.path())?).into_owned();
-        let lines: Vec<_> = contents.lines().filter(|line| !is_unwanted(line) && !left_out.covers(line)).collect();
-        fs_err::write(wanted.path(), lines.join("\n") + "\n")?;
-        let mut command = dump::connected(&program, &self.targets.settings(typed)?, &session, "walback");
-        command.args(["--single-transaction", "--use-list"]).arg(wanted.path()).arg(file);
-        dump::run(&mut command, || if cancel.is_cancelled() { Err(Error::cancelled()) } else { Ok(()) }).map_err(|error| match error.kind {
-            Kind::Failed => error.hint("the target is as it was; it needs the source's roles (pg_dumpall --roles-only), tablespaces and extensions, and for some schemas whatever they use of others"),
-            _ => error,
-        })?;
-        let session = session.cancelled_by(&CancellationToken::new());
-        session.run("begin")?;
-        target::create_progress(&session)?;
-        let progress = Progress::new(self.capture.journal.identity(), &server, position, point.map(str::to_owned));
-        target::write_progress(&session, &progress)?;
-        session.commit()?;
-        session.run("analyze")
     }
 }

@@ -1,6 +1,8 @@
 //! Points: known positions in the source's history, each with a copy of the database that we or the operator keep.
 
 mod archive;
+mod database;
+mod restore;
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -17,9 +19,10 @@ use super::Recovery;
 use super::redo::check_name;
 use crate::error::{Error, Kind, Result};
 use crate::files::write_atomically;
-use crate::model::{EventId, Lsn, words};
+use crate::model::{EventId, Lsn, Outcome, words};
 use crate::plan::replay::Position;
 use archive::{Dumped, Exported, LeftOut};
+pub use database::DatabaseSettings;
 
 /// How long a lent snapshot is kept without a word from its borrower. It holds back the source's vacuum.
 pub const LEASE: Duration = Duration::from_secs(60);
@@ -63,6 +66,16 @@ pub struct Point {
     pub omitted_keys: Vec<String>,
 }
 
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Restored {
+    /// `partial` if something is `missing`.
+    pub outcome: Outcome,
+    #[serde(flatten)]
+    pub point: Point,
+    /// What the source had at the point, and the copy lacks.
+    pub missing: Vec<String>,
+}
+
 #[derive(Serialize, Deserialize)]
 struct Stored {
     point: Point,
@@ -70,6 +83,7 @@ struct Stored {
     /// The major version of the `pg_dump` that wrote the copy.
     dumper: u32,
     left_out: LeftOut,
+    settings: Option<DatabaseSettings>,
 }
 
 /// With the time of its last renewal.
@@ -184,12 +198,12 @@ impl Recovery {
         match kind {
             PointKind::Saved => {
                 let file = tempfile::NamedTempFile::new_in(&self.points.dir)?;
-                let Dumped { position, dumper, left_out } = self.dump(file.path(), &[], cancel)?;
+                let Dumped { position, dumper, left_out, settings } = self.dump(file.path(), &[], cancel)?;
                 let bytes = fs::metadata(file.path())?.len();
                 crate::files::persist(file, &self.points.file(name, "dump"))?;
                 let (empty_tables, omitted_keys) = (left_out.tables.clone(), left_out.keys());
                 let point = Point { bytes, empty_tables, omitted_keys, ..point(position.lsn) };
-                self.points.save(Stored { point, position, dumper, left_out })
+                self.points.save(Stored { point, position, dumper, left_out, settings })
             }
             PointKind::Lent => {
                 let exported = self.export(cancel)?;
@@ -208,6 +222,7 @@ impl Recovery {
                     position,
                     dumper: 0,
                     left_out: LeftOut::default(),
+                    settings: None,
                 })
             }
         }
@@ -237,6 +252,7 @@ impl Recovery {
             position: exported.position,
             dumper: 0,
             left_out: LeftOut::default(),
+            settings: None,
         })
     }
 
@@ -253,19 +269,14 @@ impl Recovery {
         Ok(point)
     }
 
-    pub fn restore_point(&self, name: &str, target: &str, cancel: &CancellationToken) -> Result<Point> {
-        let Stored { point, position, dumper, left_out } = self.points.load(name)?;
+    pub fn restore_point(&self, name: &str, target: &str, cancel: &CancellationToken) -> Result<Restored> {
+        let Stored { point, position, dumper, left_out, settings } = self.points.load(name)?;
         if point.kind != PointKind::Saved {
             return Err(Error::refused("not_saved", format!("walback keeps no copy for the point {name}"))
                 .hint(format!("restore your own backup, and then run `walback redo --start-at {name}`")));
         }
-        self.restore(
-            &self.points.file(name, "dump"),
-            Dumped { position, dumper, left_out },
-            Some(name),
-            (target, false),
-            cancel,
-        )
-        .map(|()| point)
+        let dumped = Dumped { position, dumper, left_out, settings };
+        let missing = self.restore(&self.points.file(name, "dump"), dumped, Some(name), (target, false), cancel)?;
+        Ok(Restored { outcome: if missing.is_empty() { Outcome::Complete } else { Outcome::Partial }, point, missing })
     }
 }

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::error::{Error, Result};
-use crate::model::time::{self, Zoneless};
+use crate::model::time::{self, ReadTime};
 use crate::model::{Lsn, Op, Transaction, Xid};
 use crate::plan::replay::{MapFile, Reach, Reason, Settling};
 use crate::plan::{Selection, one_or_many};
@@ -24,10 +24,10 @@ pub enum Ddl {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Grain {
-    /// Only the change that does not fit
-    #[default]
+    /// Only the change that does not fit; the rest of its transaction is applied
     Change,
     /// Its whole transaction
+    #[default]
     Transaction,
 }
 
@@ -54,10 +54,13 @@ pub enum Stop {
 }
 
 impl Stop {
-    pub fn parse(typed: &str, zoneless: Zoneless) -> Result<Self> {
-        match typed.split_once('/').filter(|(high, _)| high.trim().bytes().all(|byte| byte.is_ascii_hexdigit())) {
-            Some(_) => typed.parse().map(Self::Lsn),
-            None => Ok(Self::Time(time::parse(typed, Utc::now(), zoneless)?.last)),
+    pub fn parse(typed: &str, read: ReadTime) -> Result<Self> {
+        let is_lsn =
+            |(high, low): (&str, &str)| high.trim().bytes().all(|byte| byte.is_ascii_hexdigit()) && !low.contains('/');
+        if typed.split_once('/').is_some_and(is_lsn) {
+            typed.parse().map(Self::Lsn)
+        } else {
+            Ok(Self::Time(read(typed)?.last))
         }
     }
 
@@ -147,11 +150,11 @@ pub struct AsideChoice {
     #[arg(long, value_name = "TARGET")]
     pub target: Option<String>,
     /// Only this change
-    #[arg(long)]
+    #[arg(long, num_args = 1.., value_parser = crate::plan::not_a_password)]
     #[serde(deserialize_with = "one_or_many")]
     pub id: Vec<String>,
     /// Only the changes of this transaction
-    #[arg(long)]
+    #[arg(long, num_args = 1.., value_parser = crate::plan::not_a_password)]
     #[serde(deserialize_with = "one_or_many")]
     pub xid: Vec<String>,
     /// Every change; a discard must say so

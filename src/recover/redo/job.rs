@@ -7,14 +7,15 @@ use tokio_util::sync::CancellationToken;
 
 use super::documents::{Stop, Terms};
 use super::replay::{Replay, Source, end_at};
-use super::start;
 use super::survey::survey;
+use super::{missing, start};
 use crate::apply::{Questions, mapped};
 use crate::error::{Error, Kind, Result};
 use crate::journal::{View, Window};
-use crate::model::time::{self, Zoneless};
+use crate::model::time;
 use crate::model::{EventId, Oid, words};
 use crate::plan::Selector;
+use crate::plan::groups::{accepts_a_lapse, matches_nothing};
 use crate::plan::replay::{Ledger, Mapping, Omitted, Position, check_coverage, check_not_held};
 use crate::recover::{Job, JobKind, Judgement, PlanRequest, Recovery};
 
@@ -28,6 +29,8 @@ struct Order {
     to: Position,
     omitted: Omitted,
     exposed: Vec<Oid>,
+    #[serde(default)]
+    missing: Vec<String>,
     warnings: Vec<String>,
 }
 
@@ -47,12 +50,15 @@ pub fn check_not_past(view: &View, next: EventId, stop: Option<Stop>) -> Result<
 }
 
 impl Recovery {
-    /// The journal, brought up to date if the source can be reached. If it cannot, a warning says so.
+    /// The journal, brought up to date if the source can be reached. If it cannot, a sentence says so.
     pub fn current_view(&self, cancel: &CancellationToken) -> Result<(View, Option<String>)> {
         match self.capture.sync(cancel) {
             Err(error) if error.kind == Kind::Unavailable => Ok((
                 self.capture.journal.view(),
-                Some(format!("the source may have later work than this applies: {}", error.problem.detail)),
+                Some(format!(
+                    "the source cannot be reached, and may have later work than the journal: {}",
+                    error.problem.detail
+                )),
             )),
             synced => Ok((synced?, None)),
         }
@@ -75,29 +81,38 @@ impl Recovery {
         {
             mapped::find_function(&session, function)?;
         }
-        let stop = request.stop_at.as_deref().map(|typed| Stop::parse(typed, Zoneless::Reject)).transpose()?;
+        let stop = request.stop_at.as_deref().map(|typed| Stop::parse(typed, &time::zoned)).transpose()?;
         check_not_past(&view, from.next, stop)?;
-        let (to, _) = end_at(&view, &from, stop)?;
+        let (to, later) = end_at(&view, &from, stop)?;
         let mut groups =
             terms.except.iter().map(|group| Selector::of_group(&view, group)).collect::<Result<Vec<_>>>()?;
         let exposed = check_coverage(&view, (&from, &to), &groups, &terms.reach)?;
         let mut questions = Questions::new(self.capture.applier(), cancel);
-        let mut warnings: Vec<String> = stale.into_iter().collect();
+        let is_reached = later.is_some() || matches!(stop, Some(Stop::Lsn(last)) if last <= view.position());
+        let mut missing = missing::unseen_changes(&view, &terms, &groups, |change| {
+            change.to_lsn > from.lsn && change.from_lsn < to.lsn
+        });
+        if let Some(stale) = stale {
+            missing.extend((!is_reached).then_some(stale).into_iter().chain(missing::sequence_positions(&view)));
+        } else {
+            missing.extend(self.lacked_settings(&session, &terms)?);
+        }
+        let mut warnings = Vec::new();
         for (group, typed) in groups.iter_mut().zip(&terms.except) {
             let earlier = check_not_held(&view, group, (&from, &ledger), &mut questions)?;
             let later = Omitted::find(&view, std::slice::from_mut(group), from.next..view.end(), &mut questions)?;
+            if !earlier && later.changes.is_empty() && !accepts_a_lapse(&view, &group.include) {
+                return Err(matches_nothing(typed, "the work that the target lacks"));
+            }
             warnings.extend(group.include.warnings.iter().cloned());
-            warnings.extend(
-                (!earlier && later.changes.is_empty())
-                    .then(|| format!("no work that the target lacks matches --except {:?}", typed.to_group())),
-            );
         }
         let omitted = Omitted::find(&view, &mut groups, from.next..view.end(), &mut questions)?;
         warnings.extend(questions.finish()?);
         let (mut all, events) = (omitted.clone(), from.next..to.next);
         self.complete_omitted(&mut all, &view, &terms, &ledger, &events)?;
         all.enter(&mut ledger, events);
-        let order = Order { terms, from, to, omitted, exposed, warnings };
+        let terms = Terms { target: self.targets.hold_password(plan, &terms.target)?, ..terms };
+        let order = Order { terms, from, to, omitted, exposed, missing, warnings };
         self.plans.save(plan, "redo", &order)?;
         order.report(self, &view, &ledger, &order.to)
     }
@@ -106,6 +121,7 @@ impl Recovery {
 impl Order {
     fn report(&self, recovery: &Recovery, view: &View, ledger: &Ledger, reached: &Position) -> Result<Judgement> {
         let mut judgement = survey(view, &self.terms, ledger, (&self.from, reached), &self.exposed)?;
+        judgement.missing.extend(self.missing.iter().cloned());
         judgement.warnings.extend(self.warnings.iter().cloned());
         judgement.redo.as_mut().expect("a survey has it").target = recovery.targets.place(&self.terms.target)?;
         Ok(judgement)
@@ -130,7 +146,7 @@ impl Order {
     }
 
     fn attempt(
-        &self,
+        &mut self,
         recovery: &Recovery,
         job: &mut Job,
         cancel: &CancellationToken,
@@ -162,7 +178,9 @@ impl Order {
             return replay.session.run("rollback");
         }
         // Where the source is gone, the last reading must do.
-        _ = recovery.samples.take(&recovery.capture);
+        if recovery.samples.take(&recovery.capture).is_err() {
+            self.missing.extend(missing::sequence_positions(&view).filter(|lack| !self.missing.contains(lack)));
+        }
         replay.advance_sequences()
     }
 }
@@ -170,18 +188,19 @@ impl Order {
 /// Also takes up a job that was cut off: the target knows how far it got.
 pub fn run(recovery: &Recovery, mut job: Job, cancel: CancellationToken) -> Job {
     let plan = job.plan.clone().unwrap_or_default();
-    let order: Order = match (recovery.plans.load(&plan, "redo"), recovery.plan(&plan).map(|plan| plan.judgement.error))
-    {
-        (_, Ok(Some(refusal))) => {
-            job.finish(Judgement::of_error(Error::of(Kind::Refused, refusal)), Some(Kind::Refused));
-            return job;
-        }
-        (Ok(order), _) => order,
-        (Err(error), _) => {
-            job.finish(Judgement::of_error(error), Some(Kind::Failed));
-            return job;
-        }
-    };
+    let mut order: Order =
+        match (recovery.plans.load(&plan, "redo"), recovery.plan(&plan).map(|plan| plan.judgement.error)) {
+            (_, Ok(Some(refusal))) => {
+                job.finish(Judgement::of_error(Error::of(Kind::Refused, refusal)), Some(Kind::Refused));
+                return job;
+            }
+            (Ok(order), _) => order,
+            (Err(error), _) => {
+                job.finish(Judgement::of_error(error), Some(Kind::Failed));
+                return job;
+            }
+        };
+    order.terms.target = recovery.targets.with_password(&plan, &order.terms.target);
     job.progress.rows_total = order.to.next - order.from.next;
     let (mut latest, mut moved_at) = (None, Instant::now());
     let ended = loop {

@@ -8,6 +8,7 @@ mod commands;
 mod crossing;
 mod documents;
 mod job;
+pub(super) mod missing;
 mod pairing;
 mod reconcile;
 mod replay;

@@ -91,7 +91,7 @@ pub fn end_at(view: &View, from: &Position, stop: Option<Stop>) -> Result<(Posit
 impl Source {
     pub fn deltas(view: &View, terms: &Terms) -> Result<BTreeSet<(Oid, i16)>> {
         let mut deltas = BTreeSet::new();
-        for typed in &terms.delta {
+        for typed in &plan::column_names(view.catalog(), &terms.delta)? {
             let columns = plan::resolve_columns(view.catalog(), typed, None)?;
             let is_numeric = |(table, number): &(Oid, i16)| {
                 let mut versions =
@@ -217,7 +217,8 @@ impl<'a> Replay<'a> {
         if is_new {
             self.stored.1 = self.ledger.clone();
         }
-        let (place, terms) = (targets.place(&self.terms.target)?, Terms { start_at: None, ..self.terms.clone() });
+        let target = targets.hold_password(&self.progress.id, &self.terms.target)?;
+        let (place, terms) = (targets.place(&target)?, Terms { target, start_at: None, ..self.terms.clone() });
         targets.committed(
             &Record { place, terms, progress: self.progress.clone() },
             !std::mem::replace(&mut self.has_committed, true),

@@ -12,7 +12,7 @@ use super::rows::Work;
 use super::targets::Record;
 use crate::error::{Error, Result};
 use crate::journal::{Entry, Event, View, Window};
-use crate::model::{EventId, Image, Note, Op, Outcome, Relay, any_within, name, text, words};
+use crate::model::{EventId, Image, Note, Op, Outcome, Relay, any_within, keywords, name, text, words};
 use crate::plan::replay::Ledger;
 use crate::recover::{Page, Recovery, bad_cursor};
 
@@ -96,12 +96,12 @@ fn chosen(view: &View, ledger: &Ledger, choice: &AsideChoice) -> Result<RoaringT
                 .filter(|id| ids.contains(*id))
                 .ok_or_else(|| unknown(format!("the change {typed:?}")))
         };
-        ids = choice.id.iter().flat_map(|list| list.split(',')).map(read).collect::<Result<_>>()?;
+        ids = name::lists(&choice.id, read)?.into_iter().collect();
     }
     let mut within = RoaringTreemap::new();
-    for typed in choice.xid.iter().flat_map(|list| list.split(',')) {
-        let entry = view.find(view.widen(typed.parse()?))?.filter(|entry| any_within(&ids, &entry.txn.events));
-        within.insert_range(entry.ok_or_else(|| unknown(format!("transaction {typed}")))?.txn.events.clone());
+    for xid in name::lists(&choice.xid, str::parse)? {
+        let entry = view.find(view.widen(xid))?.filter(|entry| any_within(&ids, &entry.txn.events));
+        within.insert_range(entry.ok_or_else(|| unknown(format!("transaction {xid}")))?.txn.events.clone());
     }
     Ok(if choice.xid.is_empty() { ids } else { ids & within })
 }
@@ -180,7 +180,7 @@ impl Recovery {
                 .detail(words::list(targets.iter().map(|(record, _)| &record.place)))
                 .hint("name one with --target"));
         }
-        let Some((record, _)) = targets.pop() else {
+        let Some((mut record, _)) = targets.pop() else {
             chosen(&self.capture.journal.view(), &Ledger::default(), choice)?;
             return Ok(AsideOutcome {
                 outcome: Outcome::Complete,
@@ -189,6 +189,10 @@ impl Recovery {
                 set_aside: SetAside::default(),
             });
         };
+        let follower = self.followers.of_target(&record.progress.id).and_then(|name| self.followers.target_of(&name));
+        let given = choice.target.clone().filter(|typed| keywords::holds_password(typed));
+        record.terms.target =
+            given.or(follower).unwrap_or_else(|| self.targets.with_password(&record.progress.id, &record.terms.target));
         self.without_follower(&record.progress.id, || {
             let view = self.capture.journal.view();
             let mut replay = Replay::open(self, &record.terms, &view, false, cancel)?;

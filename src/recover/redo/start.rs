@@ -32,14 +32,16 @@ pub fn connect(
     cancel: &CancellationToken,
     exclusive: bool,
 ) -> Result<(Session, Server)> {
-    let unreachable = |error: Error| match error.kind {
+    let unreachable = |error: Error| {
+        match error.kind {
         Kind::Unavailable => Error::new(Kind::Unavailable, "target_unreachable", "the target cannot be reached")
             .detail(error.problem.detail)
             .hint(error.problem.hint),
         _ if error.problem.code == "wrong_password" => {
-            error.hint("give the target's password in its connection string; the source's is never sent there")
+            error.hint("give the target's password in its connection string, and again after a restart of `serve`, which keeps it only in memory; or use --named-target")
         }
         _ => error,
+    }
     };
     let session = Session::connect(&recovery.targets.settings(typed)?).map_err(unreachable)?.cancelled_by(cancel);
     let server = Server::read(&session)?;

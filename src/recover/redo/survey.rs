@@ -125,12 +125,11 @@ pub fn survey(
         named.into_iter().map(|(table, counts)| TableRepairs { table, counts, columns: Vec::new() }).collect();
     (work.left_out, work.applied_in_part) = (Transactions::of(&left_out), Transactions::of(&in_part));
 
-    let is_chosen = |table: &&Oid| catalog.now(**table).is_none_or(|def| def.is_left_out());
-    let (chosen, lost): (Vec<&Oid>, Vec<&Oid>) =
-        exposed.iter().filter(|table| catalog.now(**table).is_some()).partition(is_chosen);
-    work.unprotected = lost.into_iter().map(|table| catalog.name(*table)).collect();
+    let is_chosen = |table: &Oid| catalog.now(*table).is_none_or(|def| def.is_left_out());
+    let (chosen, lost): (Vec<Oid>, Vec<Oid>) = exposed.iter().copied().partition(is_chosen);
+    work.unprotected = lost.into_iter().map(|table| catalog.name(table)).collect();
+    judgement.missing.extend(super::missing::unjournaled_tables(view, &chosen));
     let warnings = [
-        (!chosen.is_empty()).then(|| format!("excluded or unlogged, so they stay as the copy has them: {}", words::list(chosen.iter().map(|table| catalog.name(**table))))),
         (terms.ddl == Ddl::Off).then(|| "with --ddl off, what is written to tables and columns that the source has added since is not applied".into()),
         (!replaced.is_empty()).then(|| format!("the source has put others in the place of these; the target's keep their old contents, and get only the writes from then on: {}", words::list(replaced))),
         (!converted.is_empty()).then(|| format!("the source converted values with USING, and later ones arrive in their new form unless --map computes them back: {}", words::list(converted))),

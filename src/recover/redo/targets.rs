@@ -1,7 +1,11 @@
 //! What we keep about each target: its ledger, and how to reach it.
+//!
+//! A password that came with a request stays in memory. Only a follower and a running job have it in a file, since they
+//! must go on after a restart.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::{Mutex, MutexGuard};
 
 use chrono::{DateTime, Utc};
 use fs_err as fs;
@@ -15,7 +19,7 @@ use crate::files::write_atomically;
 use crate::journal::Identity;
 use crate::model::{Oid, words};
 use crate::plan::replay::{Ledger, Position};
-use crate::postgres::Settings;
+use crate::postgres::{Settings, without_password};
 
 /// What a target says of itself, in `walback.progress`.
 #[derive(Clone, Serialize, Deserialize)]
@@ -64,6 +68,8 @@ pub struct Record {
 pub struct Targets {
     dir: PathBuf,
     named: BTreeMap<String, String>,
+    /// The connection strings that have a password, by the id of their plan or target.
+    passwords: Mutex<BTreeMap<String, String>>,
 }
 
 fn is_hex(text: &str) -> bool {
@@ -72,7 +78,29 @@ fn is_hex(text: &str) -> bool {
 
 impl Targets {
     pub fn new(dir: PathBuf, named: BTreeMap<String, String>) -> Self {
-        Self { dir, named }
+        Self { dir, named, passwords: Mutex::default() }
+    }
+
+    fn passwords(&self) -> MutexGuard<'_, BTreeMap<String, String>> {
+        self.passwords.lock().expect("a request panicked")
+    }
+
+    /// Returns what may be stored in place of the text.
+    pub fn hold_password(&self, id: &str, typed: &str) -> Result<String> {
+        let Some(bare) = without_password(typed)? else { return Ok(typed.to_owned()) };
+        self.passwords().insert(id.to_owned(), typed.to_owned());
+        Ok(bare)
+    }
+
+    pub fn held(&self, id: &str) -> Option<String> {
+        self.passwords().get(id).cloned()
+    }
+
+    /// After a restart it has only what was stored.
+    pub fn with_password(&self, id: &str, stored: &str) -> String {
+        let held =
+            self.held(id).filter(|held| without_password(held).is_ok_and(|bare| bare.as_deref() == Some(stored)));
+        held.unwrap_or_else(|| stored.to_owned())
     }
 
     /// The connection string that a name stands for, or else the text itself.

@@ -10,7 +10,7 @@ use utoipa::ToSchema;
 use super::{Held, first_since, holds};
 use crate::error::{Error, Result};
 use crate::journal::{Needed, View};
-use crate::model::time::{self, Zoneless};
+use crate::model::time;
 use crate::model::{EventId, Outcome};
 use crate::recover::Recovery;
 
@@ -47,11 +47,7 @@ pub struct Purged {
 impl Recovery {
     pub fn purge(&self, request: &PurgeRequest, cancel: &CancellationToken) -> Result<Purged> {
         let (force, dry_run, journal) = (request.force, request.dry_run, &self.capture.journal);
-        let before = time::parse(&request.before, Utc::now(), Zoneless::Reject)?.first;
-        if before > Utc::now() + Duration::from_secs(60) {
-            return Err(Error::usage("bad_time", format!("{} is in the future", request.before))
-                .hint("name a past moment, or `now`"));
-        }
+        let before = time::past(&request.before)?.first;
         let _turn = self.retention.turn();
         // A purge is also the way out of a full disk, when capture is not running.
         let is_current = self.capture.sync_within(CAPTURE_WAIT, cancel).is_ok();

@@ -45,8 +45,10 @@ fn sorted(mut tables: Tables) -> Tables {
 
 fn load(walback: &Walback, into: &Db, flags: &[&str]) -> Tables {
     let out = tempfile::tempdir().unwrap();
-    let summary =
-        walback.run(&[&["export", "--json", "--out", out.path().to_str().unwrap()], flags].concat()).exits(0).json();
+    let summary = walback
+        .run(&[&["export", "--format", "csv", "--json", "--out", out.path().to_str().unwrap()], flags].concat())
+        .exits(0)
+        .json();
     let load = |file: &serde_json::Value| {
         let sql =
             std::fs::read_to_string(out.path().join(file["file"].as_str().unwrap()).with_extension("sql")).unwrap();

@@ -69,6 +69,8 @@ fn every_route_is_documented_and_answers() {
     {
         call(&format!("GET {path}"), "", none(), 200);
     }
+    let code = call("POST /v1/sign-in-codes", "", none(), 200);
+    call("POST /v1/sign-in", "", code, 200);
     call("POST /v1/verify", "", none(), 200);
     call("POST /v1/purge", "", json!({"before": "1h ago", "dry_run": true}), 200);
 

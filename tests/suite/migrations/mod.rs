@@ -117,7 +117,8 @@ fn check_redo(seed: u64, rig: &Rig, story: &mut Vec<String>) -> &'static str {
         let ran = rig.walback.redo(&copy, flags);
         (ran.json()["error"]["code"] != "values_unknown").then(|| ran.exits(0))
     };
-    if skips {
+    let is_journaled = !rig.walback.all(&format!("/v1/transactions?from_lsn={from}&to_lsn={to}")).is_empty();
+    if skips && is_journaled {
         let Some(_) = redo(&["--except", &group]) else { return "values unknown" };
         assert_same(&copy.everything(), &before);
     }

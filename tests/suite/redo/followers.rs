@@ -93,11 +93,11 @@ fn it_survives_restarts_and_is_brought_up_to_date_when_the_source_is_gone() {
     walback.kill();
     walback.launch();
     follow(&walback, &["show", "f"]).exits(0).says(&["paused"]);
-    follow(&walback, &["apply-up-to", "f", "now"]).exits(0);
+    follow(&walback, &["apply-up-to", "f", "now"]).exits(4).says(&["may have later work"]);
     assert_same(&copy.everything(), &last);
     assert_eq!(copy.psql("select nextval('item_id_seq') > 4, nextval('late_id_seq') > 1"), "t|t");
     follow(&walback, &["remove", "f"]).exits(0);
-    walback.redo(&copy, &[]).exits(0).says(&["the source may have later work"]);
+    walback.redo(&copy, &[]).exits(4).says(&["may have later work"]);
 }
 
 #[test]

@@ -63,7 +63,7 @@ fn a_function_splits_a_table_over_two() {
     ));
     db.psql("update person set id = 5, phone = '9' where id = 1; delete from person where id = 2");
     db.commit("insert into person values (3, 'Cy', '3'), (4, 'Di', 'bad'), (6, 'Ed', '6')");
-    redo(&walback, &copy, block("toml"), &[]).exits(4).says(&["phone_phone_check"]);
+    redo(&walback, &copy, block("toml"), &["--set-aside", "change"]).exits(4).says(&["phone_phone_check"]);
     assert_eq!([copy.rows("name"), copy.rows("phone")], [r#"(3,Cy) (5,"Ada King") (6,Ed)"#, "(3,3) (5,9) (6,6)"]);
 }
 

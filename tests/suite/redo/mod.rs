@@ -7,7 +7,7 @@ mod maps;
 mod points;
 mod set_aside;
 mod starts;
-mod two_way;
+pub mod two_way;
 
 use std::process::Stdio;
 

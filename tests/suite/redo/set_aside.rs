@@ -12,7 +12,7 @@ fn changes_are_listed_exported_and_retried_in_order_after_a_restart() {
     let bad = db.commit("delete from item where id = 1");
     let mixed = db.commit("insert into item values (1, 'new'); update item set n = 5 where id = 2");
     db.psql("update item set n = 1 where id = 1; update item set name = 'a', n = 1 where id = 3; update item set n = 2 where id = 3");
-    let job = walback.redo(&copy, &["--except", &format!("xid={bad}")]).exits(4).json();
+    let job = walback.redo(&copy, &["--set-aside", "change", "--except", &format!("xid={bad}")]).exits(4).json();
     assert_eq!(job["redo"]["applied_in_part"]["xids"], json!([mixed]));
     assert_eq!(copy.rows("item"), "(1,a,0) (2,b,5) (3,c,2)");
 
@@ -41,12 +41,12 @@ fn a_discarded_insert_still_keeps_its_updates_off_the_old_row() {
     let copy = walback.restored(&cluster, "copy");
     let bad = db.commit("truncate item");
     db.psql("insert into item values (1, 'new')");
-    walback.redo(&copy, &["--except", &format!("xid={bad}")]).exits(4);
+    walback.redo(&copy, &["--set-aside", "change", "--except", &format!("xid={bad}")]).exits(4);
     walback.run(&["set-aside", "discard"]).exits(2);
     walback.run(&["set-aside", "discard", "--id", "999999"]).exits(2);
     walback.run(&["set-aside", "discard", "--all"]).exits(0).says(&["Discarded 1 change"]);
     db.psql("update item set n = 9");
-    walback.redo(&copy, &[]).exits(4);
+    walback.redo(&copy, &["--set-aside", "change"]).exits(4);
     assert_eq!(copy.rows("item"), "(1,a,0) (2,b,0) (3,c,0)");
 }
 
@@ -76,7 +76,7 @@ fn rows_that_the_target_rejects_are_found_among_many() {
     copy.psql("alter table reading alter value type int using value::int");
     db.psql("insert into reading select n, case when n in (17, 900) then 'x' else n::text end from generate_series(1, 1000) n");
     db.psql("select format('insert into reading values (%s, %L)', n, case n when 1020 then 'y' else '1' end) from generate_series(1001, 1050) n \\gexec");
-    let job = walback.redo(&copy, &[]).exits(4).says(&["invalid input syntax"]).json();
+    let job = walback.redo(&copy, &["--set-aside", "change"]).exits(4).says(&["invalid input syntax"]).json();
     assert_eq!(
         (&job["redo"]["set_aside"]["changes"], copy.psql("select count(*) from reading")),
         (&json!(3), "1047".into())
@@ -97,7 +97,10 @@ fn among_many_updates_the_rest_are_written_once() {
     let held = ["b 999", "b 1,c 998", "c 1,d 998"];
     for ((value, set_aside), held) in steps.into_iter().zip(held) {
         db.psql(&format!("update reading set value = {value}"));
-        assert_eq!(walback.redo(&copy, &[]).exits(4).json()["redo"]["set_aside"]["changes"], set_aside);
+        assert_eq!(
+            walback.redo(&copy, &["--set-aside", "change"]).exits(4).json()["redo"]["set_aside"]["changes"],
+            set_aside
+        );
         let counts = "select value || ' ' || count(*) from reading group by value order by value";
         assert_eq!(copy.psql(counts).replace('\n', ","), held);
     }
@@ -114,7 +117,7 @@ fn a_missing_table_column_and_command_wait_for_the_target_to_be_mended() {
         "insert into item (name, note) values ('d', 'first'), ('e', null); update item set note = 'x', n = 1 where id = 1;
          insert into tag values (1, 0), (2, 0); update tag set n = 1; delete from tag where id = 2; create index on tag (n)",
     );
-    walback.redo(&copy, &["--except", &format!("xid={bad}")]).exits(4).says(&[
+    walback.redo(&copy, &["--set-aside", "change", "--except", &format!("xid={bad}")]).exits(4).says(&[
         "column_missing",
         "table_missing",
         "CREATE INDEX",

@@ -155,6 +155,6 @@ fn a_catch_up_keeps_the_terms_of_the_last_run() {
     Db::at(&cluster, "postgres").psql("alter database live allow_connections false");
     walback.kill();
     walback.launch();
-    walback.redo(&copy, &[]).exits(0);
+    walback.redo(&copy, &[]).exits(4).says(&["may have later work"]);
     assert_eq!(copy.rows("item"), "(1,a,2) (2,b,2) (3,c,1)");
 }

@@ -232,15 +232,15 @@ fn a_write_from_the_other_side_does_not_settle_a_collision() {
 
 #[test]
 fn schema_changes_go_over_once_and_an_undo_repairs_both() {
-    let pair =
-        Pair::new("create table t (id serial primary key, v text); insert into t (v) values ('a'), ('b')", [&[], &[]]);
+    let pair = Pair::new("", [&[], &[]]);
     let ([a, b], [first, second]) = (&pair.dbs, &pair.appliances);
+    a.psql("create table t (id serial primary key, v text); insert into t (v) values ('a'), ('b')");
     a.psql("alter table t add w int default 7; create table u as select 1 as id");
     pair.settle();
     b.psql("create index on t (w); insert into u values (2)");
     let (_, before) = (pair.settle(), a.everything());
     assert_same(&b.everything(), &before);
-    assert_eq!([first, second].map(|own| own.all("/v1/transactions?op=ddl").len()), [3, 3]);
+    assert_eq!([first, second].map(|own| own.all("/v1/transactions?op=ddl").len()), [4, 4]);
 
     let bad = a.commit("alter table t drop v; delete from u");
     pair.settle();

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use installation::Installation;
 use serde_json::{Value, json};
 
-use crate::support::{Db, OnDrop, Rig, Walback, assert_same, kept, wait_for};
+use crate::support::{Db, OnDrop, Ran, Rig, Walback, assert_same, kept, wait_for};
 
 fn oldest() -> Installation {
     Installation::unpack(&kept::all("installation-1.")[0])
@@ -31,7 +31,7 @@ fn walback_schema(db: &Db) -> Vec<String> {
     let entries = dump.split("\n-- Name: ").filter(|entry| {
         let title = entry.lines().next().unwrap_or_default();
         title.contains("walback")
-            && ["settings()", "progress", "PUBLICATION TABLE"].iter().all(|own| !title.contains(own))
+            && ["settings()", "excluded_", "progress", "PUBLICATION TABLE"].iter().all(|own| !title.contains(own))
     });
     entries.map(str::to_owned).collect()
 }
@@ -53,7 +53,7 @@ fn the_shop_is_repaired(installation: &Installation) {
 fn the_copies_catch_up(installation: &Installation) {
     let (walback, bad) = (&installation.appliances[0], installation.facts.bad_xids.join(","));
     let (wanted, except) = (installation.db("control").everything(), format!("xid={bad}"));
-    let flags = ["--except", &except, "--delta", "stock.n"];
+    let flags = ["--except", &except, "--except", "table=card", "--delta", "stock.n"];
 
     let copy = installation.db("copy");
     walback.redo(&copy, &flags).exits(4);
@@ -62,14 +62,14 @@ fn the_copies_catch_up(installation: &Installation) {
     assert_same(&copy.everything(), &wanted);
 
     let fresh = Db::create(&installation.cluster, "fresh", "");
-    walback.run(&["point", "restore", "nightly", "--target", &fresh.url]).exits(0);
+    walback.run(&["point", "restore", "nightly", "--target", &fresh.url]).exits(4).says(&["public.card"]);
     walback.redo(&fresh, &flags).exits(0);
     assert_same(&fresh.everything(), &wanted);
 
     // The follower applies the bad work and its undo alike.
     let spare = installation.db("spare");
     assert_eq!(spare.psql("select count(*) from coupon"), "2", "it has kept its delay");
-    walback.run(&["follow", "apply-up-to", "spare", "now"]).exits(0);
+    walback.run(&["follow", "apply-up-to", "spare", "now"]).exits(4).says(&["public.card"]);
     assert_same(&spare.everything(), &wanted);
 }
 
@@ -92,6 +92,8 @@ fn the_pair_goes_on(installation: &Installation) {
 
 fn goes_on_whole(mut installation: Installation) {
     installation.appliances.iter_mut().for_each(start_with_init);
+    let mut search = std::process::Command::new("grep");
+    Ran::of(search.args(["-rl", installation::PASSWORD]).arg(installation.appliances[0].data())).exits(1);
     the_shop_is_repaired(&installation);
     the_copies_catch_up(&installation);
     the_pair_goes_on(&installation);
@@ -191,7 +193,7 @@ fn only_init_upgrades_and_it_leaves_what_a_new_installation_has() {
     assert_eq!(walback.run(&["init", "--json"]).exits(0).json()["upgraded"].as_array().unwrap().len(), 2);
     assert_eq!(walback.run(&["init", "--json"]).exits(0).json()["upgraded"], json!([]));
     let new = Db::create(&installation.cluster, "new", "");
-    Walback::new(&new.url).run(&["init"]).exits(0);
+    Walback::new(&new.url).run(&["init", "--unbounded-slot"]).exits(0);
     assert_same(&walback_schema(&east), &walback_schema(&new));
 }
 

@@ -1,0 +1,53 @@
+//! What a target is known to lack although every change of the journal has been applied to it.
+
+use std::collections::BTreeSet;
+
+use super::documents::{Ddl, Terms};
+use crate::error::Result;
+use crate::journal::{Unseen, View};
+use crate::model::{ObjectKind, Oid, keywords, words};
+use crate::plan::Selector;
+use crate::postgres::Session;
+use crate::recover::Recovery;
+use crate::recover::points::DatabaseSettings;
+
+/// `exposed` are the tables that the journal does not cover, and that no group accepts.
+pub fn unjournaled_tables(view: &View, exposed: &[Oid]) -> Option<String> {
+    let names: BTreeSet<_> = exposed.iter().filter_map(|table| Some(view.catalog().now(*table)?.qualified())).collect();
+    let flag = keywords::except_table(names.first()?);
+    Some(format!(
+        "these are not journaled, and stay as the copy has them: {}; accept each as in {flag}",
+        words::list(&names)
+    ))
+}
+
+pub fn unseen_changes(
+    view: &View,
+    terms: &Terms,
+    groups: &[Selector],
+    is_passed: impl Fn(&Unseen) -> bool,
+) -> Vec<String> {
+    let is_accepted = |table: &Oid| groups.iter().any(|group| group.include.covers_table(*table));
+    let is_lacked =
+        |change: &&Unseen| terms.ddl == Ddl::On && is_passed(change) && !change.tables.iter().all(is_accepted);
+    view.history().unseen.iter().filter(is_lacked).map(Unseen::describe).collect()
+}
+
+/// For when the source cannot be asked where its sequences are.
+pub fn sequence_positions(view: &View) -> Option<String> {
+    let mut objects = view.catalog().objects.current();
+    objects.any(|object| matches!(object.kind, ObjectKind::Sequence | ObjectKind::Identity)).then(|| {
+        "the source's sequences could not be read, so the target may hand out a number again; move them on with setval".into()
+    })
+}
+
+impl Recovery {
+    /// No event trigger reports these, and a dump has none of them.
+    pub(super) fn lacked_settings(&self, target: &Session, terms: &Terms) -> Result<Option<String>> {
+        let source = self.capture.ask(DatabaseSettings::read)?;
+        let differences = source.differences(&DatabaseSettings::read(target)?);
+        let lacked =
+            words::list(differences.iter().filter(|one| one.is_default && terms.is_whole()).map(|one| &one.what));
+        Ok((!lacked.is_empty()).then(|| format!("of the source's database, the target lacks {lacked}")))
+    }
+}
