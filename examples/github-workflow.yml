@@ -11,13 +11,15 @@ jobs:
   rehearse:
     runs-on: ubuntu-latest
     timeout-minutes: 30
-    env:
-      DATABASE_URL: postgresql://postgres:rehearsal@127.0.0.1:5432/postgres
     steps:
       # Not under `services`, which cannot pass wal_level to the server.
       - name: Start PostgreSQL
         run: |
-          docker run --detach --name postgres --publish 127.0.0.1:5432:5432 --env POSTGRES_PASSWORD=rehearsal \
+          POSTGRES_PASSWORD=$(openssl rand -hex 16)
+          export POSTGRES_PASSWORD
+          echo "::add-mask::$POSTGRES_PASSWORD"
+          echo "DATABASE_URL=postgresql://postgres:$POSTGRES_PASSWORD@127.0.0.1:5432/postgres" >>"$GITHUB_ENV"
+          docker run --detach --name postgres --publish 127.0.0.1:5432:5432 --env POSTGRES_PASSWORD \
             postgres:17 -c wal_level=logical
           # Over TCP: the image's first server, which is restarted, answers only on its socket.
           timeout 120 sh -c 'until docker exec postgres pg_isready --host 127.0.0.1; do sleep 1; done'

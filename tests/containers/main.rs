@@ -8,16 +8,21 @@ use std::process::Command;
 use support::{Db, OnDrop, Ran, Walback, wait_for};
 use walback::containers::Sandbox;
 
-const PASSWORD: &str = "p@ss word/#1";
+const PASSWORD: &str = r"p@ss: wo\rd/#'1";
 
 fn compose(words: &[&str]) -> Ran {
+    Ran::of(compose_command().args(words))
+}
+
+fn compose_command() -> Command {
     let has_plugin = Ran::of(Command::new("docker").args(["compose", "version"])).code == 0;
     let mut command = Command::new(if has_plugin { "docker" } else { "docker-compose" });
     command
         .args(has_plugin.then_some("compose"))
         .args(["--project-name", &format!("walback-test-{}", std::process::id())]);
     command.envs(["SOURCE_PORT", "TARGET_PORT", "WALBACK_PORT"].map(|port| (port, "0"))).env_remove("WALBACK_TOKEN");
-    Ran::of(command.env("POSTGRES_PASSWORD", PASSWORD).current_dir(env!("CARGO_MANIFEST_DIR")).args(words))
+    command.env_remove("POSTGRES_PASSWORD").current_dir(env!("CARGO_MANIFEST_DIR"));
+    command
 }
 
 fn published(service: &str, port: &str) -> String {
@@ -26,9 +31,14 @@ fn published(service: &str, port: &str) -> String {
     address
 }
 
+fn password(service: &str) -> String {
+    compose(&["exec", "-T", service, "cat", "/secrets/password"]).exits(0).stdout.trim().to_owned()
+}
+
 fn database(service: &str) -> Db {
     let address = published(service, "5432").replace(':', " port=");
-    Db::from_url(&format!("host={address} user=postgres dbname=app password='{PASSWORD}'"))
+    let password = password(service).replace('\\', r"\\").replace('\'', r"\'");
+    Db::from_url(&format!("host={address} user=postgres dbname=app password='{password}'"))
 }
 
 fn await_health() {
@@ -48,8 +58,14 @@ fn compose_gives_a_protected_source_and_a_target() {
         }
         compose(&["down", "--volumes", "--timeout", "1"]);
     });
+    // The target is given its password once, and the source makes one up.
+    Ran::of(compose_command().env("POSTGRES_PASSWORD", PASSWORD).args(["up", "--detach", "target"])).exits(0);
+    wait_for("the target", || {
+        (compose(&["exec", "-T", "target", "pg_isready", "--host", "127.0.0.1"]).code == 0).then_some(())
+    });
     compose(&["up", "--detach", "--build"]).exits(0);
     await_health();
+    assert_eq!((password("target").as_str(), password("source").len()), (PASSWORD, 32));
     let inside = |words: &[&str]| compose(&[&["exec", "-T", "walback"], words].concat()).exits(0).stdout;
     assert_eq!(inside(&["id", "-u"]).trim(), "7654");
 
@@ -77,7 +93,10 @@ fn compose_gives_a_protected_source_and_a_target() {
     wait_for("serve without its source", || (client.run(&["point", "list"]).code == 0).then_some(()));
     client.run(&["ready"]).exits(1);
     client.run(&["point", "restore", "before", "--target", "recovery"]).exits(0);
-    client.run(&["redo", "--target", "recovery", "--except", &format!("xid={bad}"), "--execute", "--yes"]).exits(0);
+    client
+        .run(&["redo", "--target", "recovery", "--except", &format!("xid={bad}"), "--execute", "--yes"])
+        .exits(4)
+        .says(&["may have later work"]);
     assert_eq!(target.rows("customer"), "(1,a) (2,)");
 }
 
