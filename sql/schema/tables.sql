@@ -43,10 +43,11 @@ begin
   return case when note ->> 'view' = view::text then note end;
 end $$;
 
--- The pattern that excludes the table, if one does.
+-- The pattern that excludes the table or one above it, if one does.
 create or replace function walback.exclusion(rel oid) returns jsonb language plpgsql stable as $$
 declare
-  family oid[] := walback.lineage(rel);
+  family oid[] := array(with recursive above(id) as (select rel union select inhparent from pg_inherits join above on inhrelid = id)
+                        table above);
 begin
   return (select pattern from walback.user_tables t, jsonb_array_elements(walback.settings() #> '{scope,excluded}') pattern
           where t.oid = any(family) and (t.nspname like pattern ->> 'schema' and t.relname like pattern ->> 'table'

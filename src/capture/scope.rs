@@ -15,7 +15,7 @@ pub type Exclusions = BTreeMap<Oid, Option<Pattern>>;
 struct Table {
     schema: String,
     name: String,
-    /// With its partitions.
+    /// With its partitions and children.
     family: Vec<Oid>,
 }
 
@@ -56,8 +56,13 @@ fn find_pattern(typed: &str, tables: &[Table], stored: &[Pattern]) -> Result<Pat
         is_one_word && stored.contains(pattern)
             || tables.iter().any(|table| pattern.matches(&table.schema, &table.name))
     };
-    if let Some(pattern) = readings.iter().find(is_known) {
-        return Ok(pattern.clone());
+    match readings.iter().filter(is_known).collect::<Vec<_>>()[..] {
+        [] => {}
+        [pattern] => return Ok(pattern.clone()),
+        _ => {
+            return Err(Error::usage("ambiguous_table", format!("{typed} fits tables in two cases"))
+                .hint("write it in lower case, or with quotes that the shell keeps, as in '\"Name\"'"));
+        }
     }
     let is_alike =
         |table: &&Table| readings.iter().any(|pattern| pattern.matches_in_any_case(&table.schema, &table.name));

@@ -25,7 +25,8 @@ const DAYS: [&str; 9] = [
     "%a %B %d, %Y",
     "%a %B %d",
 ];
-const CLOCKS: [&str; 6] = ["%I:%M:%S%.f %p", "%I:%M %p", "%I %p", "%H:%M:%S,%3f", "%H:%M:%S%.f", "%H:%M"];
+const CLOCKS: [&str; 7] =
+    ["%I:%M:%S%.f %p", "%I:%M %p", "%I %p", "%H:%M:%S,%9f", "%H:%M:%S,%3f", "%H:%M:%S%.f", "%H:%M"];
 
 /// One of [`local`], [`zoned`] and [`past`], or the like.
 pub type ReadTime<'a> = &'a dyn Fn(&str) -> Result<Period>;
@@ -173,6 +174,8 @@ fn parse<Z: TimeZone>(typed: &str, now: DateTime<Utc>, usual_zone: Option<&Z>) -
         return Ok(Period { first: now, last: now });
     }
     if let Some(span) = text.strip_suffix("AGO") {
+        let span =
+            span.strip_prefix("AN ").or(span.strip_prefix("A ")).map_or(span.to_owned(), |unit| format!("1 {unit}"));
         let span = humantime::parse_duration(span.trim().to_lowercase().as_str()).map_err(|e| bad(&e.to_string()))?;
         let instant = TimeDelta::from_std(span).ok().and_then(|span| now.checked_sub_signed(span));
         return instant.map(|at| Period { first: at, last: at }).ok_or_else(|| bad("it is too long ago"));
@@ -273,6 +276,7 @@ mod tests {
             "2026-02-03T14:02:00+0100",
             "2026-02-03 1:02 PM UTC",
             "2026-02-03 13:02:00,000 UTC",
+            "2026-02-03T13:02:00,000000000+00:00",
             "2026/02/03 13:02:00 UTC",
             "Tue Feb  3 13:02:00 UTC 2026",
             "Tue Feb 3 14:02:00 2026 +0100",
@@ -287,6 +291,7 @@ mod tests {
             ("yesterday UTC", "2026-02-28T00:00"),
             ("today America/New_York", "2026-02-28T05:00"),
             ("yesterday 2pm +01", "2026-02-28T13:00"),
+            ("an hour ago", "2026-02-28T23:10"),
             ("12:00am utc", "2026-03-01T00:00"),
         ] {
             assert!(read(typed).unwrap().0.starts_with(first), "{typed}");

@@ -17,10 +17,14 @@ pub fn resolve_tables(catalog: &Catalog, typed: &str) -> Result<BTreeSet<Oid>> {
     let matching = |pattern: &Pattern, test: fn(&Pattern, &str, &str) -> bool| -> Vec<&Arc<TableDef>> {
         known().filter(|def| test(pattern, &def.schema, &def.name)).collect()
     };
-    let exact = readings.iter().map(|pattern| matching(pattern, Pattern::matches));
+    let mut exact: Vec<_> = readings.iter().map(|pattern| matching(pattern, Pattern::matches)).collect();
+    if !name::has_wildcard(&parts) {
+        // Users may be "Users" without the quotes that a shell took, or users as SQL folds it.
+        exact = vec![exact.concat()];
+    }
     let loose = readings.iter().filter(|_| !typed.contains('"'));
     let loose = loose.map(|pattern| matching(pattern, Pattern::matches_in_any_case));
-    let Some(found) = exact.chain(loose).find(|found| !found.is_empty()) else {
+    let Some(found) = exact.into_iter().chain(loose).find(|found| !found.is_empty()) else {
         return Err(Error::usage("unknown_table", format!("there is no table {typed}")).hint(words::suggest(
             typed,
             known().map(|def| def.name.as_str()),
@@ -32,7 +36,9 @@ pub fn resolve_tables(catalog: &Catalog, typed: &str) -> Result<BTreeSet<Oid>> {
     if tables.len() > 1 && names.len() > 1 && !name::has_wildcard(&parts) {
         return Err(Error::usage("ambiguous_table", format!("several tables are called {typed}"))
             .detail(words::list(names))
-            .hint(format!("name one of these, or write '*.{typed}' for those of all schemas")));
+            .hint(format!(
+                "add the schema, or quotes that the shell keeps, as in '\"Name\"'; or write '*.{typed}' for all schemas"
+            )));
     }
     loop {
         let is_child = |parents: &[Oid]| parents.iter().any(|parent| tables.contains(parent));

@@ -136,9 +136,11 @@ impl RunAs {
         format!("select r.* from {} j, pg_catalog.json_to_record(j) r({columns})", self.call(sql, true, parameters))
     }
 
-    /// For people: about where the SQL that was given begins.
-    pub fn inner(sql: &str) -> &str {
-        sql.split_once(CALL).and_then(|(_, call)| call.split_once(",\nE'")).map_or(sql, |(_, given)| given)
+    /// For people: the SQL that was given.
+    pub fn inner(sql: &str) -> String {
+        let quoted =
+            sql.split_once(CALL).and_then(|(_, call)| call.split_once(",\nE'")?.1.rsplit_once("'::text, array["));
+        quoted.map_or(sql.to_owned(), |(given, _)| given.replace("''", "'").replace("\\\\", "\\"))
     }
 
     pub fn functions() -> String {

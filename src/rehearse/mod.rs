@@ -136,7 +136,16 @@ pub fn rehearse(options: &Options, tell: &dyn Fn(&str)) -> Result<Rehearsal> {
             format!("left out, so nothing here is said of their rows: {}", words::list(&protection.excluded))
         }));
 
-    run::Run { options, settings: &settings, appliance: &appliance, cancel, give_up, tell }.play(&mut report);
+    run::Run {
+        options,
+        settings: &settings,
+        appliance: &appliance,
+        cancel,
+        give_up,
+        tell,
+        idle_since: Default::default(),
+    }
+    .play(&mut report);
     if let Err(error) = appliance.uninstall() {
         let stays = Error::failed("cleanup_failed", "the protection could not be removed, and its slot keeps WAL");
         report.check("rehearsal", Err(stays.detail(error.summary()).hint("run `walback uninstall`")));

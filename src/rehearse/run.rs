@@ -1,5 +1,6 @@
 //! The steps of a rehearsal, between the start and the end of protection.
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::ops::Range;
@@ -11,7 +12,7 @@ use super::appliance::{Appliance, Undone};
 use super::compare::{Rows, Schema, Stage};
 use super::documents::{Check, Finding, FindingKind, Rehearsal, Step, UndoStep};
 use super::locks::Locks;
-use super::{FailOn, Options, command};
+use super::{FailOn, Options, command, company};
 use crate::error::{Error, Kind, Result};
 use crate::model::{Catalog, EventId, Oid, Outcome, Transaction, words};
 use crate::plan::{self, Policy};
@@ -28,6 +29,8 @@ pub struct Run<'a> {
     pub cancel: CancellationToken,
     pub give_up: CancellationToken,
     pub tell: &'a dyn Fn(&str),
+    /// Where the journal was when the last command ended.
+    pub idle_since: Cell<EventId>,
 }
 
 /// The database as it was found.
@@ -106,6 +109,18 @@ impl Run<'_> {
         Ok(Start { session, schema, rows, mark: self.appliance.mark(&self.cancel)? })
     }
 
+    fn require_no_writes(&self, until: EventId) -> Result<()> {
+        if self.options.allow_sessions {
+            return Ok(());
+        }
+        company::require_no_writes(self.appliance.transactions(self.idle_since.get()..until)?)
+    }
+
+    fn require_alone(&self, session: &Session) -> Result<()> {
+        self.options.require_alone(session)?;
+        self.require_no_writes(self.appliance.mark(&self.give_up)?)
+    }
+
     /// The tables in which migration tools note what they have run.
     fn bookkeeping(&self, session: &Session) -> Result<BTreeSet<String>> {
         let view = self.appliance.view();
@@ -131,6 +146,7 @@ impl Run<'_> {
             variables.push(("DATABASE_URL", Some(self.options.source.clone())));
         }
         let (first, since) = (self.appliance.mark(&self.cancel)?, session.value::<String>("select now()::text", &[])?);
+        self.require_no_writes(first)?;
         (self.tell)(&format!("Running {what}"));
         let started = Instant::now();
         let ran = command::run(words, &variables, (code, what), &self.cancel);
@@ -143,6 +159,7 @@ impl Run<'_> {
             session.execute(sql, &[&since])?;
         }
         let events = first..self.appliance.mark(&self.give_up)?;
+        self.idle_since.set(events.end);
         let view = self.appliance.view();
         for transaction in self.appliance.transactions(events.clone())? {
             Self::count(view.catalog(), &*transaction?, &mut step);
@@ -175,7 +192,7 @@ impl Run<'_> {
         {
             return Ok(());
         }
-        options.require_alone(&start.session)?;
+        self.require_alone(&start.session)?;
         let refusal = match &options.down {
             None => self.undo(migration, report)?,
             Some(down) => {
@@ -363,7 +380,7 @@ impl Run<'_> {
 
     /// Takes back everything since the start, the traffic too, while the journal can still give back what was lost.
     fn put_back(&self, start: &mut Start, warnings: &mut Vec<String>) -> Result<Vec<Finding>> {
-        self.options.require_alone(&start.session)?;
+        self.require_alone(&start.session)?;
         (self.tell)("Putting the database back");
         let request = PlanRequest { on_conflict: Policy::Overwrite, skip_irreversible: true, ..PlanRequest::default() };
         if let Err(error) = self.appliance.undo(start.mark..self.appliance.mark(&self.give_up)?, request, &self.give_up)

@@ -1,4 +1,5 @@
 -- undo: no
+-- redo: --set-aside change
 -- aside: fails the check
 --: setup
 create table span (id int primary key, low int, high int, check (low <= high));

@@ -1,4 +1,5 @@
 -- undo: no
+-- redo: --set-aside change
 -- aside: was set aside, or has another key
 --: setup
 create table team (id int primary key, name text);

@@ -1,4 +1,5 @@
 -- undo: no
+-- redo: --set-aside change
 -- aside: other rows refer to it
 --: setup
 create table team (id int primary key);

@@ -80,8 +80,12 @@ impl<'a> Builder<'a> {
         let online = if wanted.kind == Kind::Index { self.concurrently(wanted, &sql) } else { Vec::new() };
         let sql = self.parsing(&[wanted], sql);
         self.push(sql).online = online;
-        if wanted.kind == Kind::Domain {
-            self.give_to_owner(line);
+        match wanted.kind {
+            // Until then a SECURITY DEFINER function would run as the session's role.
+            Kind::Domain | Kind::Function => self.give_to_owner(line),
+            // The statements that run as an owner need its rights there.
+            Kind::Schema => self.adjust(wanted),
+            _ => {}
         }
         self.order.push(line);
         if wanted.unit != line {

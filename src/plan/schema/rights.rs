@@ -82,7 +82,7 @@ impl Builder<'_> {
             .statement(&sql)
     }
 
-    /// A table, a domain or a sequence needs its owner before any of that.
+    /// A table, a domain, a function or a sequence needs its owner before any of that.
     pub fn give_to_owner(&mut self, line: ObjectId) {
         let live = self.target.live(line).filter(|_| !self.made.contains_key(&line));
         let has_it = live.is_some_and(|live| live.facet("owner") == self.object(line).facet("owner"));

@@ -200,8 +200,14 @@ impl<'a> Builder<'a> {
         {
             self.give_to_owner(whole.id);
         }
-        for object in concerned.iter().filter(|object| self.work.make.contains(&object.id)) {
-            let in_new = |line: ObjectId| self.work.make.contains(&line) && !self.work.retype.contains_key(&line);
+        let in_new = |line: ObjectId| work.make.contains(&line) && !work.retype.contains_key(&line);
+        // A domain takes no constraint once an array of it is in a table.
+        for constraint in concerned.iter().filter(|object| object.kind == Kind::Constraint && in_new(object.unit)) {
+            if self.target.get(constraint.unit).is_some_and(|unit| unit.kind == Kind::Domain) {
+                self.make(constraint.id);
+            }
+        }
+        for object in concerned.iter().filter(|object| work.make.contains(&object.id)) {
             let needed = match object.kind {
                 Kind::Schema
                 | Kind::Extension
@@ -213,10 +219,7 @@ impl<'a> Builder<'a> {
                 Kind::Column => object.text("generated").is_empty(),
                 Kind::Default => object.parent.is_some_and(in_new),
                 // ATTACH PARTITION would otherwise make its own, under other names.
-                Kind::Index | Kind::Constraint => {
-                    let of_domain = self.target.get(object.unit).is_some_and(|unit| unit.kind == Kind::Domain);
-                    in_new(object.unit) && (of_domain || object.facet("inherited").is_some())
-                }
+                Kind::Index | Kind::Constraint => in_new(object.unit) && object.facet("inherited").is_some(),
                 _ => false,
             };
             if needed {

@@ -173,16 +173,22 @@ impl Sitting {
         let naming =
             Naming { then, latest: catalog, ledger: &ledger, mapping: &mapping, reach, pending: None, replays_ddl };
         let mut binder = Binder { session: &self.target, naming, deltas: &BTreeSet::new(), known: &mut self.bindings };
+        let groups = terms.standing_groups(view)?;
         let is_wanted = |table: &&std::sync::Arc<crate::model::TableDef>| {
-            if named.is_empty() { !table.is_left_out() } else { named.contains(&table.oid) }
+            let is_accepted = || groups.iter().any(|group| group.include.covers_table(table.oid));
+            if named.is_empty() { !(table.is_left_out() && is_accepted()) } else { named.contains(&table.oid) }
         };
+        let mut found = Vec::new();
+        for table in catalog.current() {
+            found.extend(binder.find(table.oid)?);
+        }
         for table in catalog.current().filter(|table| table.oid == table.root).filter(is_wanted) {
             let Some(shape) = shapes.shape(table.oid) else { continue };
             let binding = binder.bind(&shape, table.oid, &[])?;
             let has_excluded = catalog.current().any(|part| part.root == table.oid && part.is_withheld());
             let why = match &binding.route {
-                _ if has_excluded => "it is excluded, in whole or in part",
                 Route::Ignored if named.is_empty() => continue,
+                _ if has_excluded => "it is excluded, in whole or in part",
                 Route::Ignored => "the target does not take it in",
                 Route::Misfit(reason) => &reason.reason,
                 Route::Function(_) => "the map hands it to a function",
@@ -202,6 +208,11 @@ impl Sitting {
                 }
             };
             self.found.not_compared.push(format!("{}: {why}", shape.name));
+        }
+        if named.is_empty() && terms.is_whole() && request.map.is_none() && replays_ddl {
+            let own: Vec<String> = self.target.column("select format('%I.%I', nspname, relname) from pg_temp.user_tables
+                                                       where oid = coalesce(pg_partition_root(oid), oid) and oid <> all($1)", &[&found])?;
+            self.found.not_compared.extend(own.iter().map(|table| format!("{table}: only the target has it")));
         }
         self.pairs.sort_by(|a, b| a.binding.source.name.cmp(&b.binding.source.name));
         Ok(())

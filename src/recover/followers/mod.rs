@@ -211,6 +211,10 @@ impl Recovery {
                 self.targets.record(&orders.target_id).map(|record| record.progress.position.next).unwrap_or_default();
             super::redo::check_not_past(&view, reached, stop)?;
             orders.missing = lacks(&view, orders)?;
+            // A target that cannot be reached stalls the follower, which says so.
+            if let (None, Ok((target, _))) = (&stale, connect(self, &orders.terms.target, cancel, false)) {
+                orders.missing.extend(self.lacked_settings(&target, &orders.terms)?);
+            }
             orders.missing.extend(stale.filter(|_| stop.is_none()));
             orders.missing.extend(missing::sequence_positions(&view).filter(|_| !has_sequences));
             (orders.paused, orders.until) = (false, Some(stop.unwrap_or(Stop::Lsn(view.position()))));

@@ -94,10 +94,16 @@ impl Recovery {
         self.examine_reverse(orders, &server, &mut found)?;
         target::learn_to_describe(&session)?;
         let places = [self.capture.settings.place(), self.targets.place(&orders.terms.target)?];
-        found.warnings.extend(self.capture.ask(|source| {
+        found.not_ready.extend(self.lacked_settings(&session, &orders.terms)?.map(|lack| {
+            Error::failed("not_followed", "a setting or a right of the database is not followed")
+                .detail(lack)
+                .hint("change it by hand")
+        }));
+        let colliding = self.capture.ask(|source| {
             let is_odd = Server::read(source)?.instance() < server.instance();
             sequences::collisions(source, &session, places.clone(), is_odd)
-        })?);
+        })?;
+        if orders.terms.two_way.is_some() { &mut found.not_ready } else { &mut found.warnings }.extend(colliding);
         let view = self.capture.journal.view();
         let ledger = self.targets.record(&orders.target_id).map(|record| self.targets.current(record)).transpose()?;
         found.warnings.extend(ledger.iter().flat_map(|(_, ledger)| doubts(&view, ledger)));
@@ -233,7 +239,7 @@ impl Recovery {
                     "source_written",
                     "the source is still being written, so the target's sequences are behind again",
                 )
-                .hint("stop the application there and run this again, or make the sequences odd and even")
+                .hint("stop the application there and run this again")
             }));
         }
         let outcome = if not_ready.is_empty() { Outcome::Complete } else { Outcome::Partial };

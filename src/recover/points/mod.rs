@@ -22,7 +22,7 @@ use crate::files::write_atomically;
 use crate::model::{EventId, Lsn, Outcome, words};
 use crate::plan::replay::Position;
 use archive::{Dumped, Exported, LeftOut};
-pub use database::DatabaseSettings;
+pub use database::{Aspects, DatabaseSettings};
 
 /// How long a lent snapshot is kept without a word from its borrower. It holds back the source's vacuum.
 pub const LEASE: Duration = Duration::from_secs(60);

@@ -120,10 +120,11 @@ impl Recovery {
         (!beside).then(|| self.require_empty(&session)).transpose()?;
         let settings = settings.or_else(|| self.capture.ask(DatabaseSettings::read).ok());
         let differences = |session: &Session| match &settings {
-            Some(settings) if !beside => DatabaseSettings::read(session).map(|own| settings.differences(&own)),
+            Some(settings) if !beside => DatabaseSettings::read(session).map(|own| settings.statements_for(&own)),
             _ => Ok(Vec::new()),
         };
-        let progress = Progress::new(self.capture.journal.identity(), &server, position, point.map(str::to_owned));
+        let mut progress = Progress::new(self.capture.journal.identity(), &server, position, point.map(str::to_owned));
+        progress.settings = settings.as_ref().map(DatabaseSettings::aspects);
         let mut opening = format!(
             "set client_encoding = 'UTF8'; set client_min_messages = error; set constraint_exclusion = off; set jit = off;
              begin read write; {}{STEPS}{}{};\n",
@@ -132,7 +133,7 @@ impl Recovery {
             target::progress_statement(&progress)?
         );
         opening.extend(
-            differences(&session)?.iter().map(|one| format!("select pg_temp.walback_try({});\n", literal(&one.sql))),
+            differences(&session)?.iter().map(|(_, sql)| format!("select pg_temp.walback_try({});\n", literal(sql))),
         );
 
         let archive =
@@ -148,7 +149,7 @@ impl Recovery {
         let session = session.cancelled_by(&CancellationToken::new());
         session.run("analyze")?;
 
-        let unset = differences(&session)?.into_iter().map(|one| one.what).collect();
+        let unset = differences(&session)?.into_iter().map(|(aspect, _)| aspect).collect();
         let lacks = [
             ("the rows of these excluded tables", left_out.tables.clone()),
             ("the foreign keys into those", left_out.keys()),

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::documents::{Ddl, Terms};
+use super::targets::Progress;
 use crate::error::Result;
 use crate::journal::{Unseen, View};
 use crate::model::{ObjectKind, Oid, keywords, words};
@@ -43,11 +44,16 @@ pub fn sequence_positions(view: &View) -> Option<String> {
 
 impl Recovery {
     /// No event trigger reports these, and a dump has none of them.
-    pub(super) fn lacked_settings(&self, target: &Session, terms: &Terms) -> Result<Option<String>> {
-        let source = self.capture.ask(DatabaseSettings::read)?;
-        let differences = source.differences(&DatabaseSettings::read(target)?);
+    pub(in crate::recover) fn lacked_settings(&self, target: &Session, terms: &Terms) -> Result<Option<String>> {
+        if !terms.is_whole() {
+            return Ok(None);
+        }
+        let progress: Option<Progress> = crate::apply::target::read_progress(target)?;
+        let copied =
+            progress.filter(|own| own.journal == self.capture.journal.identity().id).and_then(|own| own.settings);
         let lacked =
-            words::list(differences.iter().filter(|one| one.is_default && terms.is_whole()).map(|one| &one.what));
-        Ok((!lacked.is_empty()).then(|| format!("of the source's database, the target lacks {lacked}")))
+            self.capture.ask(DatabaseSettings::read)?.lacked_by(&DatabaseSettings::read(target)?, copied.as_ref());
+        Ok((!lacked.is_empty())
+            .then(|| format!("the target's database differs from the source's in {}", words::list(lacked))))
     }
 }

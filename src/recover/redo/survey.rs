@@ -1,13 +1,13 @@
 //! Sums up a stretch of the journal as a ledger has it: the same way before a redo, after it, and after a restart.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use roaring::RoaringTreemap;
 
 use super::documents::{AsideGroup, Ddl, RedoWork, SetAside, Terms};
 use crate::error::Result;
 use crate::journal::{Event, View, Window};
-use crate::model::{Counts, EventId, Note, ObjectId, ObjectKind, Oid, Op, Retyping, any_within, words};
+use crate::model::{Counts, EventId, Note, ObjectId, ObjectKind, Oid, Op, Retyping, any_within, keywords, words};
 use crate::plan::replay::{Ledger, Position};
 use crate::recover::{Judgement, TableRepairs, Transactions};
 
@@ -110,6 +110,30 @@ pub fn survey(
         in_part.extend((is_aside && any).then_some(txn.xid.0));
     }
     judgement.schema.steps.extend((commands > LISTED).then(|| format!("and {} more", commands - LISTED)));
+    let is_new = |table: Oid| {
+        let first = catalog.versions(catalog.root(table)).first();
+        let takes_a_name = || {
+            catalog.all().any(|other| {
+                other[0].def.oid != catalog.root(table)
+                    && catalog.name(other[0].def.oid) == catalog.name(catalog.root(table))
+            })
+        };
+        terms.ddl == Ddl::Off
+            && terms.map.tables.is_empty()
+            && first.is_some_and(|first| ledger.skipped.has(first.since))
+            && !takes_a_name()
+    };
+    let unwritten: BTreeSet<_> = tables
+        .extract_if(.., |table, counts| counts.total() > 0 && is_new(*table))
+        .map(|(table, _)| catalog.name(table))
+        .collect();
+    judgement.missing.extend(unwritten.first().map(|first| {
+        format!(
+            "with --ddl off, the rows of these new tables have no place: {}; accept each as in {}",
+            words::list(&unwritten),
+            keywords::except_table(first)
+        )
+    }));
     let mut named: BTreeMap<String, Counts> = BTreeMap::new();
     tables.retain(|table, counts| {
         counts.total() > 0

@@ -38,6 +38,8 @@ pub struct Progress {
     /// The file with its ledger, unless that is empty.
     pub ledger: Option<String>,
     pub two_way: Option<super::pairing::TwoWay>,
+    /// Those of the source's database when walback copied it.
+    pub settings: Option<crate::recover::points::Aspects>,
 }
 
 impl Progress {
@@ -53,6 +55,7 @@ impl Progress {
             time: None,
             ledger: None,
             two_way: None,
+            settings: None,
         }
     }
 }

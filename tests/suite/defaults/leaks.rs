@@ -120,6 +120,7 @@ fn the_consoles_link_works_once_and_for_its_own_token() {
 fn an_exclusion_follows_its_table() {
     let setup = "alter role app replication; alter database live owner to app; set role app;
         create table card (id int primary key, number text); create table session_1 (token text); create table plain (id int);
+        create table debit () inherits (card);
         create table vault (k int, secret text) partition by list (k); create table vault_1 partition of vault for values in (1)";
     let cluster = server("");
     for role in ["postgres", "app"] {
@@ -128,7 +129,7 @@ fn an_exclusion_follows_its_table() {
         let excluded = |walback: &Walback| walback.run(&["init", "--json"]).exits(0).json()["excluded"].to_string();
         walback.kill();
         db.psql("alter table card rename to payment; alter table session_1 rename to login; alter table vault detach partition vault_1");
-        assert_eq!(excluded(&walback), r#"["public.payment","public.login","public.vault_1"]"#);
+        assert_eq!(excluded(&walback), r#"["public.payment","public.login","public.debit","public.vault_1"]"#);
         walback.start();
         db.psql(&format!("insert into payment values (1, '{SECRET}'); insert into login values ('{SECRET}'); insert into vault_1 values (1, '{SECRET}')"));
         assert_eq!(walback.run(&["export", "--format", "jsonl"]).exits(0).stdout, "");
@@ -137,7 +138,7 @@ fn an_exclusion_follows_its_table() {
         let restored = Db::create(&cluster, "restored", "");
         restored.psql(&db.schema_dump());
         let second = Walback::new(&restored.url);
-        assert_eq!(excluded(&second).matches("public.").count(), 3);
+        assert_eq!(excluded(&second).matches("public.").count(), 4);
         second.run(&["uninstall", "--yes"]).exits(0);
 
         walback.env.retain(|(name, _)| *name != "WALBACK_EXCLUDE_TABLE");

@@ -128,3 +128,19 @@ fn a_rehearsal_takes_back_nobody_elses_writes() {
     });
     assert_eq!(db.rows("account"), "(1,a,100) (2,b,100) (3,c,0)");
 }
+
+#[test]
+fn a_rehearsal_notices_a_writer_that_is_never_seen_connected() {
+    let cluster = server("");
+    // It writes in the rehearsal's own session, as soon as that makes anything.
+    let intruder = "create function intrude() returns event_trigger language plpgsql as $$
+                    begin update public.account set balance = balance + 1 where current_query() ~* 'create temp'; end $$;
+                    create event trigger intrude on ddl_command_end execute function intrude()";
+    let db = Db::create(&cluster, "live", &format!("{ACCOUNTS}{intruder}"));
+    let psql = cluster.bin.join("psql").display().to_string();
+    Walback::new(&db.url)
+        .run(&["rehearse", "--", &psql, "-c", "delete from account"])
+        .exits(3)
+        .says(&["wrote rows while none"]);
+    assert_eq!(db.psql("select count(*) from account where balance > 100"), "2");
+}

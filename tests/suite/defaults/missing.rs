@@ -61,8 +61,15 @@ fn a_copy_has_the_settings_and_rights_of_its_database() {
     walback.run(&["follow", "add", "spare", "--target", &spare.url, "--load"]).exits(0);
     assert_eq!([facts(&copy), facts(&spare)], [facts(&db), facts(&db)]);
     walback.redo(&copy, &[]).exits(0);
-    db.psql("alter database live set work_mem = '7MB'");
-    walback.redo(&copy, &[]).exits(4).says(&["the setting work_mem"]);
+    copy.psql("alter database copy set shop.motto = 'its own'");
+    walback.redo(&copy, &[]).exits(0);
+    db.psql(
+        r#"alter database live set work_mem = '7MB'; alter database live set timezone = 'UTC'; alter database live reset search_path;
+           revoke connect on database live from "the reader""#,
+    );
+    let news = ["setting work_mem", "setting TimeZone", "setting search_path", "the CONNECT right of"];
+    walback.redo(&copy, &[]).exits(4).says(&news);
+    walback.run(&["follow", "apply-up-to", "spare", "now"]).exits(4).says(&news);
 
     let elsewhere = server("");
     let stranger = Db::create(&elsewhere, "copy", "");
@@ -81,7 +88,21 @@ fn a_copy_without_an_excluded_table_is_partial() {
     walback.run(&["follow", "add", "spare", "--target", &spare.url, "--load"]).exits(4).says(&lacks);
     walback.run(&["follow", "apply-up-to", "spare", "now"]).exits(4).says(&lacks[..1]);
     walback.redo(&copy, &[]).exits(4).says(&["--except table=public.country"]);
+    let compare = || walback.run(&["compare", "--target", &copy.url]);
+    compare().exits(4).says(&lacks[..1]);
     walback.redo(&copy, &["--except", "table=country"]).exits(0);
+    compare().exits(0);
+    copy.psql("create table stray (id int)");
+    compare().exits(4).says(&["public.stray: only the target has it"]);
+}
+
+#[test]
+fn rows_that_have_no_table_in_the_copy_are_missing() {
+    let Rig { walback, db, cluster } = Rig::new(ACCOUNTS);
+    let [first, second] = ["first", "second"].map(|name| walback.restored(&cluster, name));
+    db.psql("create table sale (id int primary key); insert into sale values (1), (2)");
+    assert_eq!(walback.redo(&first, &["--ddl", "off"]).exits(4).says(&["table=public.sale"]).json()["rows"], 0);
+    walback.redo(&second, &["--ddl", "off", "--except", "table=sale"]).exits(0);
 }
 
 #[test]
@@ -115,6 +136,11 @@ fn in_a_pair_equal_results_collide_and_keys_do_not() {
     let sell = "insert into sale (item) values ('tea'), ('tea')";
     let followers = pair.apart(0, &[(0, sell), (1, sell)]);
     assert_eq!((pair.rows("sale").matches("tea").count(), &followers[0]["set_aside"]["changes"]), (4, &0.into()));
+
+    pair.appliances[0].run(&["follow", "switchover", "peer"]).exits(0);
+    pair.apart(0, &[(0, "create sequence later")]);
+    pair.appliances[0].run(&["follow", "switchover", "peer"]).exits(4).says(&["alter sequence public.later"]);
+    pair.apart(0, &[(0, "drop sequence later")]);
 
     let both = "update account set balance = balance - 10 where id = 1; insert into account values (3, 'c', 5)";
     let followers = pair.apart(0, &[(0, both), (1, both)]);

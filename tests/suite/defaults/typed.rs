@@ -42,6 +42,9 @@ fn lists_names_and_times() {
     walback.run(&["log", "--table", "\"invoice\""]).exits(2);
     db.psql(r#"create table "INVOICE" ()"#);
     walback.run(&["log", "--table", "invoice"]).exits(2).says(&["several tables"]);
+    db.psql("create table invoice ()");
+    walback.run(&["log", "--table", "Invoice"]).exits(2).says(&["several tables"]);
+    walback.run(&["init", "--exclude-table", "Invoice"]).exits(2).says(&["two cases"]);
 }
 
 #[test]
