@@ -8,8 +8,10 @@ mod apply;
 mod background;
 mod capture;
 mod cli;
+mod compare;
 #[cfg(feature = "testcontainers")]
 pub mod containers;
+mod ddl;
 mod decode;
 mod demo;
 mod error;
@@ -17,11 +19,17 @@ mod files;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod inspect;
+mod jobs;
 mod journal;
 mod model;
-mod plan;
 mod postgres;
-mod recover;
+mod redo;
 mod rehearse;
+mod repair;
+mod rows;
+mod select;
+mod service;
+mod spill;
+mod undo;
 
 pub use cli::main;

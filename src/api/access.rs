@@ -11,9 +11,9 @@ use subtle::ConstantTimeEq;
 
 use super::problem;
 use crate::error::{Error, Result};
+use crate::jobs::PlanRequest;
 use crate::journal::{DataDir, audit};
-use crate::plan::Selection;
-use crate::recover::PlanRequest;
+use crate::select::Selection;
 
 pub const FORBIDDEN: &str = "read_only";
 

@@ -10,12 +10,13 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
+use super::App;
 use super::input::Query;
-use super::{App, problem::Problems};
+use super::problem::Problems;
 use crate::error::{Error, Kind, Problem, Result};
 use crate::inspect::Reader;
 use crate::inspect::export::{Export, Format, Request, Sink, Summary};
-use crate::plan::Selection;
+use crate::select::Selection;
 
 /// Each holds a thread for as long as its client reads.
 static EXPORTS: Semaphore = Semaphore::const_new(16);
@@ -105,7 +106,7 @@ pub async fn export(State(app): State<App>, query: Query) -> Result<Response> {
             let mut export = Export::prepare(Reader::new(&app.capture, &cancel)?, &request)?;
             // Without frames only the header can give the outcome, and only the rows show what wal2json has lost.
             let for_outcome = !framed && request.as_of.is_none() && !app.capture.is_known_to_be_exact();
-            export.look_ahead(app.scratch(), for_outcome).map(|()| export)
+            export.look_ahead(&app.scratch, for_outcome).map(|()| export)
         };
         let export = match prepare() {
             Ok(export) => export,
@@ -118,7 +119,7 @@ pub async fn export(State(app): State<App>, query: Query) -> Result<Response> {
         warnings.iter().for_each(|warning| _ = channel.frame(&Frame::Warning(warning.clone())));
         // A panic must not look like the end of the data.
         let run =
-            std::panic::AssertUnwindSafe(|| export.run(&mut channel, app.scratch(), &|| app.capture.journal.view()));
+            std::panic::AssertUnwindSafe(|| export.run(&mut channel, &app.scratch, &|| app.capture.journal.view()));
         let fault = || {
             Err(Error::failed("internal", "the export stopped on a fault in walback")
                 .hint("report it with the log of `serve`"))

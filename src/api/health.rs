@@ -9,12 +9,14 @@ use prometheus_client::metrics::{counter::Counter, family::Family, gauge::Gauge}
 use prometheus_client::registry::Registry;
 
 use super::input::{Body, Nothing, Query};
-use super::{App, blocking, problem::Problems};
+use super::problem::Problems;
+use super::{App, blocking};
 use crate::capture;
 use crate::error::{Error, Kind, Result};
-use crate::inspect::{self, Diagnosis, Status};
 use crate::journal::Verification;
-use crate::recover::{Follower, FollowerState, PurgeRequest, Purged};
+use crate::redo::followers::{Follower, FollowerState};
+use crate::service::retention::{PurgeRequest, Purged};
+use crate::service::{Diagnosis, Status};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -38,15 +40,15 @@ pub async fn readyz(State(app): State<App>) -> Result<&'static str> {
 /// Lag, the recoverable window, gaps and unprotected tables.
 #[utoipa::path(get, path = "/v1/status", responses((status = 200, body = Status), Problems))]
 pub async fn status(State(app): State<App>) -> Result<Json<Status>> {
-    blocking(app, |app, cancel| Ok(Json(inspect::status(app, Some(cancel))))).await
+    blocking(app, |app, cancel| Ok(Json(crate::service::status(app, Some(cancel))))).await
 }
 
 /// Everything that is wrong or risky, each with its remedy.
 #[utoipa::path(get, path = "/v1/doctor", responses((status = 200, body = Diagnosis), Problems))]
 pub async fn doctor(State(app): State<App>) -> Result<Json<Diagnosis>> {
     blocking(app, |app, cancel| {
-        let mut diagnosis = Diagnosis::of(inspect::status(app, Some(cancel)));
-        match app.examine_applier(cancel) {
+        let mut diagnosis = Diagnosis::of(crate::service::status(app, Some(cancel)));
+        match app.undos.examine_applier(cancel) {
             Ok(risks) => risks.into_iter().for_each(|risk| diagnosis.warn(risk)),
             // Capture has reported a source that is down.
             Err(_) if !matches!(app.capture.state(), capture::State::Streaming) => {}
@@ -55,8 +57,8 @@ pub async fn doctor(State(app): State<App>) -> Result<Json<Diagnosis>> {
                 diagnosis.fail(error);
             }
         }
-        app.examine_pairs(cancel).into_iter().for_each(|risk| diagnosis.warn(risk));
-        for Follower { name, problem, set_aside, .. } in app.followers()? {
+        app.followers.examine_pairs(cancel).into_iter().for_each(|risk| diagnosis.warn(risk));
+        for Follower { name, problem, set_aside, .. } in app.followers.list()? {
             diagnosis.add(problem.map(|mut problem| {
                 problem.title = format!("the follower {name} is stalled: {}", problem.title);
                 problem
@@ -81,13 +83,13 @@ pub async fn verify(State(app): State<App>, _: Body<Nothing>) -> Result<Json<Ver
 #[utoipa::path(post, path = "/v1/purge", request_body = PurgeRequest, responses((status = 200, body = Purged), Problems))]
 pub async fn purge(State(app): State<App>, query: Query, Body(request): Body<PurgeRequest>) -> Result<Json<Purged>> {
     query.finish()?;
-    blocking(app, move |app, cancel| app.purge(&request, cancel)).await.map(Json)
+    blocking(app, move |app, cancel| app.retention.purge(&request, cancel)).await.map(Json)
 }
 
 /// Gauges for Prometheus. Unlike the other reads, it writes nothing to the source.
 #[utoipa::path(get, path = "/metrics", responses((status = 200, body = String, content_type = "application/openmetrics-text"), Problems))]
 pub async fn metrics(State(app): State<App>) -> Result<Response> {
-    let text = blocking(app, |app, _| Ok(gauges(&inspect::status(app, None), &app.followers()?))).await?;
+    let text = blocking(app, |app, _| Ok(gauges(&crate::service::status(app, None), &app.followers.list()?))).await?;
     Ok(([(header::CONTENT_TYPE, OPEN_METRICS)], text).into_response())
 }
 

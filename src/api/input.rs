@@ -8,7 +8,7 @@ use utoipa::IntoParams;
 
 use super::access::Access;
 use crate::error::{Error, Result};
-use crate::plan::Selection;
+use crate::select::Selection;
 
 const MOST_ITEMS: usize = 1000;
 

@@ -5,14 +5,14 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::input::{Id, Paging, Query};
-use super::{App, blocking, problem::Problems};
+use super::problem::Problems;
+use super::{App, blocking};
 use crate::error::{Error, Result};
-use crate::inspect::{
-    Change, Freshness, Reader, Report, RowHistory, RowRequest, Timeline, TransactionDetail, TransactionSummary,
-};
+use crate::inspect::history::{RowHistory, RowRequest};
+use crate::inspect::{Change, Freshness, Reader, Report, Timeline, TransactionDetail, TransactionSummary};
+use crate::jobs::Page;
 use crate::model::Lsn;
-use crate::plan::Selection;
-use crate::recover::Page;
+use crate::select::Selection;
 
 /// An answer, and how current the journal was that gave it.
 #[derive(Serialize, Deserialize, ToSchema)]

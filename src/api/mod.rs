@@ -21,21 +21,22 @@ use axum::extract::DefaultBodyLimit;
 use axum::http::StatusCode;
 use axum::middleware;
 use axum::{Extension, Json, Router, routing::get};
-pub use export::Frame;
-pub use journal::FromJournal;
-pub use serve::{Door, Service, TOKEN_FILE, URL_FILE, serve};
-pub use sign_in::SignInCode;
 use tokio_util::sync::CancellationToken;
 use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa_axum::{router::OpenApiRouter, routes};
 
 use crate::error::{Error, Kind, Result};
-use crate::recover::Recovery;
+use crate::service::Database;
+
+pub use export::Frame;
+pub use journal::FromJournal;
+pub use serve::{Door, Service, TOKEN_FILE, URL_FILE, serve};
+pub use sign_in::SignInCode;
 
 const BODY_BYTES: usize = 1 << 20;
 
-type App = Arc<Recovery>;
+type App = Arc<Database>;
 
 #[derive(OpenApi)]
 #[openapi(info(title = "walback"), security(("token" = [])))]

@@ -5,9 +5,11 @@ use axum::response::{IntoResponse, Response};
 use axum::{Json, extract::State};
 
 use super::input::{Body, Id, Nothing, Paging, Query};
-use super::{App, blocking, jobs, problem::Problems};
+use super::problem::Problems;
+use super::{App, blocking, jobs};
+use crate::compare::{CompareRequest, Comparison};
 use crate::error::Result;
-use crate::recover::{CompareRequest, Comparison, Job, JobKind, Page, Plan, PlanRequest, Repair, RowConflict};
+use crate::jobs::{Job, JobKind, Page, Plan, PlanRequest, Repair, RowConflict};
 
 /// Previews an undo or a redo and stores the plan. A plan that would be refused is stored too: look at `outcome`.
 #[utoipa::path(post, path = "/v1/plans", operation_id = "create_plan", request_body = PlanRequest,
@@ -27,13 +29,13 @@ pub async fn create(State(app): State<App>, query: Query, Body(request): Body<Pl
 #[utoipa::path(get, path = "/v1/plans", operation_id = "list_plans", params(Paging), responses((status = 200, body = Page<Plan>), Problems))]
 pub async fn list(State(app): State<App>, query: Query) -> Result<Json<Page<Plan>>> {
     let paging = query.only_paging()?;
-    blocking(app, move |app, _| app.plans(paging.cursor.as_deref(), paging.limit)).await.map(Json)
+    blocking(app, move |app, _| app.plans.list(paging.cursor.as_deref(), paging.limit)).await.map(Json)
 }
 
 /// A plan as it was previewed.
 #[utoipa::path(get, path = "/v1/plans/{id}", operation_id = "show_plan", params(("id" = String, Path)), responses((status = 200, body = Plan), Problems))]
 pub async fn show(State(app): State<App>, Id(id): Id) -> Result<Json<Plan>> {
-    blocking(app, move |app, _| app.plan(&id)).await.map(Json)
+    blocking(app, move |app, _| app.plans.get(&id)).await.map(Json)
 }
 
 /// Every repair of the preview.
@@ -41,7 +43,9 @@ pub async fn show(State(app): State<App>, Id(id): Id) -> Result<Json<Plan>> {
     responses((status = 200, body = Page<Repair>), Problems))]
 pub async fn changes(State(app): State<App>, Id(id): Id, query: Query) -> Result<Json<Page<Repair>>> {
     let paging = query.only_paging()?;
-    blocking(app, move |app, _| app.plan_list(&id, "changes", paging.cursor.as_deref(), paging.limit)).await.map(Json)
+    blocking(app, move |app, _| app.plans.listing(&id, "changes", paging.cursor.as_deref(), paging.limit))
+        .await
+        .map(Json)
 }
 
 /// Every conflict of the preview, with those that its policy settled.
@@ -49,14 +53,16 @@ pub async fn changes(State(app): State<App>, Id(id): Id, query: Query) -> Result
     responses((status = 200, body = Page<RowConflict>), Problems))]
 pub async fn conflicts(State(app): State<App>, Id(id): Id, query: Query) -> Result<Json<Page<RowConflict>>> {
     let paging = query.only_paging()?;
-    blocking(app, move |app, _| app.plan_list(&id, "conflicts", paging.cursor.as_deref(), paging.limit)).await.map(Json)
+    blocking(app, move |app, _| app.plans.listing(&id, "conflicts", paging.cursor.as_deref(), paging.limit))
+        .await
+        .map(Json)
 }
 
 /// The plan, judged anew, as a script for psql.
 #[utoipa::path(get, path = "/v1/plans/{id}/sql", operation_id = "plan_sql", params(("id" = String, Path)),
     responses((status = 200, body = String, content_type = "application/sql"), Problems))]
 pub async fn sql(State(app): State<App>, Id(id): Id) -> Result<Response> {
-    let file = blocking(app, move |app, cancel| app.script(&id, cancel)).await?;
+    let file = blocking(app, move |app, cancel| app.undos.script(&id, cancel)).await?;
     let body = axum::body::Body::from_stream(tokio_util::io::ReaderStream::with_capacity(
         tokio::fs::File::from_std(file.into()),
         1 << 16,
@@ -93,5 +99,5 @@ pub async fn compare(
     Body(request): Body<CompareRequest>,
 ) -> Result<Json<Comparison>> {
     query.finish()?;
-    blocking(app, move |app, cancel| app.compare(&request, cancel)).await.map(Json)
+    blocking(app, move |app, cancel| app.comparer.compare(&request, cancel)).await.map(Json)
 }

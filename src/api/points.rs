@@ -6,9 +6,11 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::input::{Body, Id, Nothing, Query};
-use super::{App, blocking, problem::Problems};
+use super::problem::Problems;
+use super::{App, blocking};
 use crate::error::Result;
-use crate::recover::{Page, Point, PointRequest, Restored};
+use crate::jobs::Page;
+use crate::redo::points::{Point, PointRequest, Restored};
 
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -25,7 +27,7 @@ pub async fn create(
     Body(request): Body<PointRequest>,
 ) -> Result<(StatusCode, Json<Point>)> {
     query.finish()?;
-    Ok((StatusCode::CREATED, Json(blocking(app, move |app, cancel| app.create_point(&request, cancel)).await?)))
+    Ok((StatusCode::CREATED, Json(blocking(app, move |app, cancel| app.points.create(&request, cancel)).await?)))
 }
 
 /// Every point, newest first.
@@ -33,7 +35,7 @@ pub async fn create(
 pub async fn list(State(app): State<App>, query: Query) -> Result<Json<Page<Point>>> {
     let paging = query.only_paging()?;
     blocking(app, move |app, _| {
-        Page::of_named(app.points()?, |point| &point.name, paging.cursor.as_deref(), paging.limit)
+        Page::of_named(app.points.list()?, |point| &point.name, paging.cursor.as_deref(), paging.limit)
     })
     .await
     .map(Json)
@@ -41,25 +43,25 @@ pub async fn list(State(app): State<App>, query: Query) -> Result<Json<Page<Poin
 
 #[utoipa::path(get, path = "/v1/points/{name}", operation_id = "show_point", params(("name" = String, Path)), responses((status = 200, body = Point), Problems))]
 pub async fn show(State(app): State<App>, Id(name): Id) -> Result<Json<Point>> {
-    blocking(app, move |app, _| app.point(&name)).await.map(Json)
+    blocking(app, move |app, _| app.points.get(&name)).await.map(Json)
 }
 
 /// Deletes a point with its copy, or takes a lent snapshot back.
 #[utoipa::path(delete, path = "/v1/points/{name}", operation_id = "drop_point", params(("name" = String, Path)), responses((status = 200, body = Point), Problems))]
 pub async fn remove(State(app): State<App>, Id(name): Id) -> Result<Json<Point>> {
-    blocking(app, move |app, _| app.drop_point(&name)).await.map(Json)
+    blocking(app, move |app, _| app.points.remove(&name)).await.map(Json)
 }
 
 /// Keeps a lent snapshot for another minute.
 #[utoipa::path(post, path = "/v1/points/{name}/renew", operation_id = "renew_point", params(("name" = String, Path)), responses((status = 200, body = Point), Problems))]
 pub async fn renew(State(app): State<App>, Id(name): Id, _: Body<Nothing>) -> Result<Json<Point>> {
-    blocking(app, move |app, cancel| app.renew_point(&name, false, cancel)).await.map(Json)
+    blocking(app, move |app, cancel| app.points.renew(&name, false, cancel)).await.map(Json)
 }
 
 /// Says that the backup under a lent snapshot has succeeded, which makes it a point.
 #[utoipa::path(post, path = "/v1/points/{name}/finish", operation_id = "finish_point", params(("name" = String, Path)), responses((status = 200, body = Point), Problems))]
 pub async fn finish(State(app): State<App>, Id(name): Id, _: Body<Nothing>) -> Result<Json<Point>> {
-    blocking(app, move |app, cancel| app.renew_point(&name, true, cancel)).await.map(Json)
+    blocking(app, move |app, cancel| app.points.renew(&name, true, cancel)).await.map(Json)
 }
 
 /// Fills an empty database from a saved point, all or nothing, and answers when that is done.
@@ -70,5 +72,5 @@ pub async fn restore(
     Id(name): Id,
     Body(request): Body<RestoreRequest>,
 ) -> Result<Json<Restored>> {
-    blocking(app, move |app, cancel| app.restore_point(&name, &request.target, cancel)).await.map(Json)
+    blocking(app, move |app, cancel| app.points.restore(&name, &request.target, cancel)).await.map(Json)
 }

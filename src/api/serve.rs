@@ -14,7 +14,8 @@ use crate::error::{Error, Result};
 use crate::files::{read_pem, read_text, write_atomically};
 use crate::journal::{DataDir, Journal};
 use crate::postgres::{Session, Settings, runtime};
-use crate::recover::{Limits, Recovery};
+use crate::service::Database;
+use crate::service::retention::Limits;
 
 /// Where the CLI finds the token and the address, if it is not told.
 pub const TOKEN_FILE: &str = "token";
@@ -135,7 +136,7 @@ pub fn serve(service: Service, dir: &DataDir, door: Door) -> Result<()> {
     let (journal, writer) = Journal::open(dir, identity)?;
     let (capture, thread) = Capture::start(settings, apply_settings, dir.clone(), journal, writer);
     capture.look_after(copy_rate, limits.retain.map(|retain| retain / 2));
-    let router = super::router(Recovery::open(dir, capture.clone(), named_targets, Some(limits))?, guard);
+    let router = super::router(Database::open(dir, capture.clone(), named_targets, Some(limits))?, guard);
     tracing::info!("listening on {url}, which is also the web console");
     runtime().block_on(async {
         let (service, handle) = (router.into_make_service_with_connect_info::<SocketAddr>(), Handle::new());

@@ -3,9 +3,11 @@
 use axum::{Json, extract::State};
 
 use super::input::{Body, Paging, Query};
-use super::{App, blocking, problem::Problems};
+use super::problem::Problems;
+use super::{App, blocking};
 use crate::error::Result;
-use crate::recover::{AsideChange, AsideChoice, AsideOutcome, Page};
+use crate::jobs::Page;
+use crate::redo::{AsideChange, AsideChoice, AsideOutcome};
 
 /// The changes that are set aside, in the source's order, with their reasons and whole images.
 #[utoipa::path(get, path = "/v1/set-aside", operation_id = "list_set_aside",
@@ -13,7 +15,7 @@ use crate::recover::{AsideChange, AsideChoice, AsideOutcome, Page};
     responses((status = 200, body = Page<AsideChange>), Problems))]
 pub async fn list(State(app): State<App>, mut query: Query) -> Result<Json<Page<AsideChange>>> {
     let (target, paging) = (query.take("target").pop(), query.only_paging()?);
-    blocking(app, move |app, _| app.set_aside(target.as_deref(), paging.cursor.as_deref(), paging.limit))
+    blocking(app, move |app, _| app.set_aside.list(target.as_deref(), paging.cursor.as_deref(), paging.limit))
         .await
         .map(Json)
 }
@@ -26,7 +28,7 @@ pub async fn retry(
     Body(choice): Body<AsideChoice>,
 ) -> Result<Json<AsideOutcome>> {
     query.finish()?;
-    blocking(app, move |app, cancel| app.settle_aside(&choice, false, cancel)).await.map(Json)
+    blocking(app, move |app, cancel| app.set_aside.settle(&choice, false, cancel)).await.map(Json)
 }
 
 /// Gives changes up for good.
@@ -37,5 +39,5 @@ pub async fn discard(
     Body(choice): Body<AsideChoice>,
 ) -> Result<Json<AsideOutcome>> {
     query.finish()?;
-    blocking(app, move |app, cancel| app.settle_aside(&choice, true, cancel)).await.map(Json)
+    blocking(app, move |app, cancel| app.set_aside.settle(&choice, true, cancel)).await.map(Json)
 }

@@ -6,8 +6,8 @@ use crate::error::{Error, Result};
 use crate::journal::Identity;
 use crate::model::name::quote;
 use crate::model::{Image, TableDef, copy_text};
-use crate::plan::Backup;
 use crate::postgres::{Session, Settings};
+use crate::rows::Backup;
 
 /// All its tables are read under one snapshot.
 pub struct RestoredBackup(Session);

@@ -5,12 +5,14 @@
 use roaring::RoaringBitmap;
 
 use super::facts::{Constraint, ConstraintKind, Side, printed};
-use super::stage::{Stage, Table};
+use super::stage::{Stage, Table, ints};
 use crate::error::{Error, Result};
 use crate::model::name::quote;
+use crate::model::run_as::RunAs;
 use crate::model::{Catalog, Oid, Value};
-use crate::plan::{Clue, Conflict, ConflictKind, Link, RowId};
-use crate::postgres::{RunAs, Session};
+use crate::postgres::Session;
+use crate::repair::{Clue, Conflict, ConflictKind, Link};
+use crate::spill::RowId;
 
 /// For so many rows of one violation the later transaction is looked up at a time.
 const CLUES: usize = 50_000;
@@ -333,10 +335,10 @@ impl Stage {
         let sql = "with recursive needed(n) as (
                      select unnest($1::int[]) union select first from needed join pg_temp.walback_needs using (n))
                    select n from needed";
-        Ok(session.column::<i32>(sql, &[&super::stage::ints(rows)])?.into_iter().map(|id| id as RowId).collect())
+        Ok(session.column::<i32>(sql, &[&ints(rows)])?.into_iter().map(|id| id as RowId).collect())
     }
 
     pub fn forget_needs(session: &Session, done: &RoaringBitmap) -> Result<()> {
-        session.execute("delete from pg_temp.walback_needs where n = any($1)", &[&super::stage::ints(done)]).map(drop)
+        session.execute("delete from pg_temp.walback_needs where n = any($1)", &[&ints(done)]).map(drop)
     }
 }

@@ -10,9 +10,11 @@ use tokio_util::sync::CancellationToken;
 use super::facts::printed;
 use crate::error::{Kind, Result};
 use crate::model::name::{literal, quote};
+use crate::model::run_as::RunAs;
 use crate::model::{Retyping, Value};
-use crate::plan::{Conversion, Converter};
-use crate::postgres::{RunAs, Session, Settings};
+use crate::postgres::{Session, Settings};
+use crate::repair::exact;
+use crate::rows::{Conversion, Converter};
 
 /// So many answers are remembered at a time.
 const REMEMBERED: usize = 50_000;
@@ -62,7 +64,7 @@ impl Conversions {
         let run_as = RunAs::known_role(session, &role)?;
         run_as.prepare(session)?;
         // For good, since each value is converted in a transaction of its own.
-        session.run(&crate::postgres::USERS_PATH.replace("true)", "false)")).map(|()| run_as)
+        session.run(&crate::model::run_as::USERS_PATH.replace("true)", "false)")).map(|()| run_as)
     }
 
     fn prepare(&self, conversion: &Conversion, number: usize) -> Result<Statement> {
@@ -114,10 +116,8 @@ impl Converter for Conversions {
             prepared.insert(conversion.clone(), statement);
         }
         let Some(statement) = &prepared[conversion] else { return Ok(None) };
-        let answer = unless_rejected(
-            self.session()?.prepared::<Option<String>>(statement, &[&crate::plan::unknown::exact(value)?]),
-        )?
-        .map(|text| text.map(Into::into));
+        let answer = unless_rejected(self.session()?.prepared::<Option<String>>(statement, &[&exact(value)?]))?
+            .map(|text| text.map(Into::into));
         let mut answers = self.answers.borrow_mut();
         if answers.len() >= REMEMBERED {
             answers.clear();

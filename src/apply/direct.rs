@@ -8,7 +8,8 @@ use super::facts::{Constraint, ConstraintKind};
 use super::locate::collect_ids;
 use super::stage::Table;
 use crate::error::{Error, Kind, Result};
-use crate::model::{Xid, name::quote};
+use crate::model::Xid;
+use crate::model::name::quote;
 use crate::postgres::Session;
 
 /// For when a row that was written early turns out to need something else.

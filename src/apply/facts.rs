@@ -7,8 +7,8 @@ use serde::Deserialize;
 use crate::error::{Error, Result};
 use crate::model::name::quote;
 use crate::model::{Catalog, Oid, TableDef};
-use crate::plan::Shape;
 use crate::postgres::{Session, TableCode};
+use crate::repair::Shape;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 pub struct Facts {

@@ -1,12 +1,14 @@
 //! Tries a script's probes on the rows as they will be: the live ones, with the staged repairs laid over them.
 
 use super::stage::Stage;
+use crate::ddl::{Objection, Probe, Test};
 use crate::error::{Error, Kind, Result};
 use crate::model::name::{literal, quote};
+use crate::model::run_as::RunAs;
 use crate::model::{ObjectId, words};
-use crate::plan::schema::{Objection, Probe, Test};
-use crate::plan::{Shape, Shapes};
-use crate::postgres::{RunAs, Session};
+use crate::postgres::Session;
+use crate::repair::{Placement, Shape};
+use crate::rows::Shapes;
 
 struct Future<'a> {
     stage: &'a Stage,
@@ -30,7 +32,7 @@ impl Future<'_> {
     fn rows(&self, shape: &Shape, raw: bool) -> String {
         let staged = self.stage.active().find(|table| table.shape.oid == shape.oid);
         let select = |existing: bool| {
-            let value = |(at, placement): (usize, &crate::plan::Placement)| {
+            let value = |(at, placement): (usize, &Placement)| {
                 let name = quote(&shape.columns[at].name);
                 // A default that draws from a sequence must not be run here, and gives values that differ anyway.
                 let default = placement.default.as_ref().filter(|default| !default.contains("nextval("));

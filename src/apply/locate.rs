@@ -5,8 +5,10 @@ use roaring::RoaringBitmap;
 use super::facts::{Constraint, ConstraintKind, live_digest};
 use super::stage::{Table, among};
 use crate::error::Result;
-use crate::model::{Xid, name::quote};
-use crate::postgres::{RunAs, Session};
+use crate::model::Xid;
+use crate::model::name::quote;
+use crate::model::run_as::RunAs;
+use crate::postgres::Session;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Locking {

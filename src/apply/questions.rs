@@ -2,12 +2,16 @@
 
 use std::collections::{BTreeMap, BTreeSet, btree_map::Entry};
 
+use super::convert::Conversions;
 use super::facts::{Facts, live_digest, printed};
 use crate::error::{Error, Kind, Result};
 use crate::model::name::quote;
+use crate::model::run_as::RunAs;
 use crate::model::{Image, Oid, Xid, words};
-use crate::plan::{Converter, Predicates, Shape, unknown};
-use crate::postgres::{RunAs, Session, Settings};
+use crate::postgres::{Session, Settings};
+use crate::repair::{Shape, unknown};
+use crate::rows::Converter;
+use crate::select::Predicates;
 
 /// Evaluates the operator's SQL on row images, read-only, on a connection of its own.
 pub struct Questions<'a> {
@@ -142,7 +146,7 @@ fn bad_predicate(detail: &str) -> Error {
 
 impl Predicates for Questions<'_> {
     fn converter(&self) -> std::rc::Rc<dyn Converter> {
-        std::rc::Rc::new(super::Conversions::new(self.settings, &self.cancel))
+        std::rc::Rc::new(Conversions::new(self.settings, &self.cancel))
     }
 
     fn test(&mut self, shape: &Shape, predicate: &str, images: &[&Image]) -> Result<Vec<bool>> {

@@ -3,7 +3,7 @@
 use super::facts::{Constraint, ConstraintKind};
 use super::stage::Table;
 use crate::model::name::literal;
-use crate::postgres::RunAs;
+use crate::model::run_as::RunAs;
 
 impl Table {
     pub(super) fn temporary_tables(&self) -> Vec<String> {

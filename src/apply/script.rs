@@ -2,14 +2,13 @@
 
 use std::io::Write;
 
-use super::stage::Stage;
+use super::stage::{Repairs, Stage};
 use super::write::Write as Step;
+use crate::ddl::Script;
 use crate::error::Result;
 use crate::model::name::{literal, quote};
+use crate::model::run_as::{RunAs, USERS_PATH, with_pinned_path};
 use crate::model::{Mark, Note, TableDef, Xid};
-use crate::plan::Fold;
-use crate::plan::schema::Script;
-use crate::postgres::{RunAs, USERS_PATH, with_pinned_path};
 
 fn guard(condition: &str, message: &str) -> String {
     format!(
@@ -29,7 +28,7 @@ pub fn unwritten_guard(table: &TableDef, since: Xid) -> String {
 impl Stage {
     pub fn script(
         &self,
-        fold: &mut Fold,
+        repairs: &mut dyn Repairs,
         schema: &Script,
         locks: &[String],
         mark: Mark,
@@ -63,7 +62,7 @@ set local check_function_bodies = off;",
             }
             writeln!(out, "{}\n{};", table.create_sql(), table.copy_sql())?;
             for id in table.rows() {
-                let verdict = fold.row(id)?.verdict(fold.rules.policy);
+                let (_, verdict) = repairs.verdict(id)?;
                 line.clear();
                 table.encode(id, verdict.op().expect("it is staged"), &verdict, &mut line);
                 out.write_all(&line)?;

@@ -5,13 +5,15 @@ use std::sync::Arc;
 
 use roaring::RoaringBitmap;
 
+use super::direct::overtaken;
 use super::facts::{Facts, Side};
 use crate::error::Result;
 use crate::model::copy_text::encode_value;
 use crate::model::name::quote;
 use crate::model::{Catalog, Counts, Oid, Op, Xid};
-use crate::plan::{Fold, RowId, Shape, Verdict, unknown};
 use crate::postgres::{Copying, Session};
+use crate::repair::{Shape, Verdict, unknown};
+use crate::spill::RowId;
 
 /// Rows go to the server so many at a time, or so many bytes of them, while the next are worked out.
 const CHUNK_ROWS: usize = 8192;
@@ -60,17 +62,6 @@ pub trait Repairs {
     /// The row's table, and what to do with the row.
     fn verdict(&mut self, id: RowId) -> Result<(Oid, Verdict)>;
     fn table(&mut self, session: &Session, catalog: &Catalog, table: Oid) -> Result<Table>;
-}
-
-impl Repairs for Fold {
-    fn verdict(&mut self, id: RowId) -> Result<(Oid, Verdict)> {
-        self.row(id).map(|mut row| (row.table, row.verdict(self.rules.policy)))
-    }
-
-    fn table(&mut self, session: &Session, catalog: &Catalog, table: Oid) -> Result<Table> {
-        let shape = self.shape(table);
-        Ok(Table::new(shape, Facts::read_verified(session, catalog, shape)?, self.tables[&table].emptied))
-    }
 }
 
 /// SQL that is true of the staged rows with these ids.
@@ -313,7 +304,7 @@ impl Stage {
     ) -> Result<()> {
         for table in self.tables.values_mut() {
             if !table.written.is_empty() && (table.staged.is_none() || !table.written.is_disjoint(ids)) {
-                return Err(super::direct::overtaken());
+                return Err(overtaken());
             }
             let stale = table.rows() & ids;
             for name in [table.stage(), table.target()].iter().filter(|_| !stale.is_empty()) {
@@ -330,7 +321,7 @@ impl Stage {
         for (oid, table) in &mut self.tables {
             let is_new = outgrown.contains(oid);
             if !table.written.is_empty() && (is_new || !table.is_direct()) {
-                return Err(super::direct::overtaken());
+                return Err(overtaken());
             } else if is_new {
                 table.create(session)?;
             } else if table.unlisted && !table.is_direct() {

@@ -1,9 +1,10 @@
 //! Runs the statements that change the schema.
 
 use super::stage::Stage;
+use crate::ddl::{Script, Server, Statement};
 use crate::error::{Error, Kind, Result};
-use crate::plan::schema::{Script, Server, Statement};
-use crate::postgres::{RunAs, Session};
+use crate::model::run_as::RunAs;
+use crate::postgres::Session;
 
 /// What the statements must know of the server and its roles.
 pub fn roles(session: &Session) -> Result<Server> {

@@ -6,12 +6,13 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::facts::ConstraintKind;
+use super::facts::{Constraint, ConstraintKind};
 use super::stage::{Stage, Table, among};
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::model::name::{literal, quote};
+use crate::model::run_as::RunAs;
 use crate::model::{Oid, Op, words};
-use crate::postgres::{RunAs, Session};
+use crate::postgres::Session;
 
 /// A longer chain of handovers is treated as a rotation.
 const WAVES: i32 = 8;
@@ -77,8 +78,7 @@ end loop; end"
     }
 
     fn lock_reason(&self) -> Option<&'static str> {
-        let unchecked =
-            |c: &&super::facts::Constraint| c.kind == ConstraintKind::Unique && c.deferrable && self.supplies(&c.own);
+        let unchecked = |c: &&Constraint| c.kind == ConstraintKind::Unique && c.deferrable && self.supplies(&c.own);
         if self.reinserts > 0 {
             Some("rows must be deleted and inserted again, and a waiting UPDATE would miss them")
         } else if self.shape.routing.iter().any(|column| self.changed[*column]) {
@@ -289,4 +289,14 @@ impl Stage {
     pub fn advance_sequences(&self, session: &Session) -> Result<()> {
         self.active().flat_map(Table::sequence_sql).try_for_each(|sql| session.run(&sql))
     }
+}
+
+/// A repaired value that its column or a constraint rejects is a refusal like any other conflict.
+pub fn as_refusal(error: Error) -> Error {
+    if error.kind == Kind::Failed && (error.is_state("22") || error.is_state("23")) {
+        let refusal =
+            Error::refused("constraint", "the database rejects a repaired row").detail(error.problem.detail.clone());
+        return refusal.hint("change that constraint, or leave the row out with --except");
+    }
+    error
 }

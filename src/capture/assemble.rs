@@ -11,10 +11,9 @@ use super::plugin::Reader;
 use crate::decode::{Decoded, signed};
 use crate::error::{Error, Result};
 use crate::journal::Writer;
+use crate::model::relay::PEER_ORIGIN;
 use crate::model::statement::schema_changes_in;
-use crate::model::{
-    Catalog, Note, Object, ObjectId, ObjectKind, Oid, Relay, SchemaChange, Scope, TableDef, Xid, relay::PEER_ORIGIN,
-};
+use crate::model::{Catalog, Note, Object, ObjectId, ObjectKind, Oid, Relay, SchemaChange, Scope, TableDef, Xid};
 
 /// The prefix of the markers that [`super::Capture::sync`] waits for. They are not journaled.
 pub const SYNC_PREFIX: &str = "walback.sync";

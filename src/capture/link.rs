@@ -1,7 +1,6 @@
 //! The rest of the program's handle on capture: its state, and a way to wait until the journal is current.
 
 use std::collections::HashMap;
-
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -123,6 +122,14 @@ impl Capture {
     }
 
     /// Which tables the operator wants protected and copied.
+    /// A session of the applying role in the source, set up for a repair.
+    pub fn connect_to_write(&self, cancel: &CancellationToken) -> Result<Session> {
+        let session = Session::connect(self.applier())?.cancelled_by(cancel);
+        self.require_source(&session)?;
+        session.run(include_str!("../../sql/undo_settings.sql"))?;
+        Ok(session)
+    }
+
     /// Whether its plugin loses no value.
     pub fn is_known_to_be_exact(&self) -> bool {
         let plugin = "select walback.settings() ->> 'plugin' is distinct from 'wal2json'";

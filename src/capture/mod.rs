@@ -21,6 +21,11 @@ mod stream;
 mod survey;
 mod uninstall;
 
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::model::TableDef;
+
 pub use checks::{Server, is_gone};
 pub use init::{InitOptions, InitReport, init, init_script};
 pub use link::{Capture, State};
@@ -29,11 +34,6 @@ pub use plugin::Plugin;
 pub use rights::Rights;
 pub use slot::await_release;
 pub use uninstall::{remove_inherited, uninstall};
-
-use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
-
-use crate::model::TableDef;
 
 /// A table whose updates and deletes are not journaled.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]

@@ -15,8 +15,10 @@ use rustc_hash::FxHashMap;
 use crate::decode::Decoded;
 use crate::decode::wal2json::{Cell, Decoder, Name, NamedRow, Said};
 use crate::error::{Error, Result};
-use crate::model::{Catalog, EventId, Image, Layout, LayoutColumn, Lsn, ObjectKind, Oid, Op, RowChange};
-use crate::model::{SchemaChange, Scope, TableDef, Xid};
+use crate::model::{
+    Catalog, EventId, Image, Layout, LayoutColumn, Lsn, ObjectKind, Oid, Op, RowChange, SchemaChange, Scope, TableDef,
+    Xid,
+};
 
 /// `init` puts a NaN into a materialized view of this name, to see that it arrives.
 const CANARY: (&str, &str) = ("walback", "canary");

@@ -6,7 +6,8 @@ use super::checks::Server;
 use super::locking::{self, Action};
 use crate::error::{Error, Result};
 use crate::journal::DataDir;
-use crate::model::{Outcome, name::literal};
+use crate::model::Outcome;
+use crate::model::name::literal;
 use crate::postgres::{Session, Settings};
 
 #[derive(Serialize)]

@@ -4,12 +4,16 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
+use super::export::Exporting;
+use super::follow::FollowCommand;
 use super::local::{Protection, Serving};
+use super::points::PointCommand;
+use super::redo::Redo;
 use super::rehearse::Rehearse;
 use super::retention::Purge;
 use super::running::{JobCommand, PlanCommand, Undo};
-use super::{export::Exporting, follow::FollowCommand, points::PointCommand, redo::Redo, set_aside::AsideCommand};
-use crate::plan::Selection;
+use super::set_aside::AsideCommand;
+use crate::select::Selection;
 
 /// Take back a bad transaction in a live PostgreSQL database, and keep the writes that came after it.
 #[derive(Parser)]

@@ -12,8 +12,8 @@ use super::args::{Global, Paging};
 use crate::api::{SignInCode, TOKEN_FILE, URL_FILE};
 use crate::error::{Error, Kind, Problem, Result};
 use crate::files::{read_pem, read_text};
-use crate::inspect::Status;
 use crate::model::time::{self, Period};
+use crate::service::Status;
 
 pub struct Client {
     agent: Agent,

@@ -5,11 +5,14 @@ use std::path::PathBuf;
 use clap::Args;
 
 use super::args::Running;
-use super::{client::Client, console::Console, redo, render, running};
+use super::client::Client;
+use super::console::Console;
+use super::{redo, render, running};
+use crate::compare::{CompareRequest, Comparison};
 use crate::error::Result;
+use crate::jobs::{PlanKind, PlanRequest};
 use crate::model::Outcome;
-use crate::plan::Selection;
-use crate::recover::{CompareRequest, Comparison, PlanKind, PlanRequest};
+use crate::select::{Selection, not_a_password};
 
 #[derive(Args)]
 pub struct Compare {
@@ -17,7 +20,7 @@ pub struct Compare {
     #[arg(long, env = "WALBACK_TARGET", hide_env_values = true, value_name = "URL")]
     target: String,
     /// Only these tables; * and ? are wildcards
-    #[arg(long, num_args = 1.., value_parser = crate::plan::not_a_password)]
+    #[arg(long, num_args = 1.., value_parser = not_a_password)]
     table: Vec<String>,
     /// A map, as for a redo [default: that of the target's last redo or its follower]
     #[arg(long, value_name = "FILE")]

@@ -10,7 +10,8 @@ use fs_err::{self as fs, OpenOptions};
 
 use super::args::{Global, Selecting};
 use super::client::{Client, Pairs};
-use super::{console::Console, reading, render};
+use super::console::Console;
+use super::{reading, render};
 use crate::api::Frame;
 use crate::error::{Error, Kind, Result};
 use crate::inspect::Reader;

@@ -7,13 +7,14 @@ use serde_json::json;
 
 use super::args::{Paging, Selecting};
 use super::client::{Client, path};
+use super::console::Console;
 use super::redo::{Replaying, exact_stop};
-use super::{console::Console, render, running};
+use super::{render, running};
 use crate::error::Result;
-use crate::inspect::Diagnosis;
 use crate::model::Outcome;
-use crate::plan::Selection;
-use crate::recover::{Follower, FollowerRequest, FollowerState, Skipped, Switchover};
+use crate::redo::followers::{Follower, FollowerRequest, FollowerState, Skipped, Switchover};
+use crate::select::Selection;
+use crate::service::Diagnosis;
 
 /// How long `apply-up-to` waits for a follower that is stalled.
 const PATIENCE: Duration = Duration::from_secs(10);

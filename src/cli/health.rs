@@ -4,13 +4,16 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use super::{args::Global, client::Client, console::Console, render};
+use super::args::Global;
+use super::client::Client;
+use super::console::Console;
+use super::render;
 use crate::capture::{Rights, Server};
 use crate::error::{Error, Result};
-use crate::inspect::{Diagnosis, Status};
 use crate::journal::{DataDir, Journal, Verification};
 use crate::model::Outcome;
 use crate::postgres::{Session, Settings};
+use crate::service::{Diagnosis, Status};
 
 pub fn status(console: Console, client: &Client) -> Result<Outcome> {
     console.result(&client.get::<Status>("/v1/status", vec![])?, render::status)

@@ -6,16 +6,18 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 
 use super::args::{Global, Source};
+use super::console::Console;
+use super::render;
 use super::retention::{Retain, read_retain, read_size};
-use super::{console::Console, render};
 use crate::api::{Door, Service};
 use crate::capture::{self, InitOptions, InitReport, Plugin};
 use crate::error::{Error, Result};
+use crate::jobs::check_name;
 use crate::journal::DataDir;
 use crate::model::{Outcome, words};
-use crate::plan::not_a_password;
 use crate::postgres::Settings;
-use crate::recover::Limits;
+use crate::select::not_a_password;
+use crate::service::retention::Limits;
 
 #[derive(Args)]
 pub struct Serving {
@@ -143,7 +145,7 @@ pub fn serve(global: &Global, serving: &Serving) -> Result<Outcome> {
     let read = |typed: &String| {
         let bad = || Error::usage("bad_target", "--named-target cannot be read").hint("write NAME=URL");
         let (name, url) = typed.split_once('=').filter(|(_, url)| url.contains(['=', ':'])).ok_or_else(bad)?;
-        crate::recover::check_name("target", name)?;
+        check_name("target", name)?;
         Settings::resolve_with(url, &|_| None).map(|_| (name.to_owned(), url.to_owned()))
     };
     let named_targets = named.iter().filter(|typed| !typed.is_empty()).map(read).collect::<Result<_>>()?;

@@ -20,13 +20,13 @@ mod set_aside;
 
 use std::process::ExitCode;
 
-use args::{Cli, Command, LogFormat};
 use clap::Parser;
-use client::Client;
-use console::Console;
 
 use crate::error::{Error, Kind, Result};
 use crate::model::Outcome;
+use args::{Cli, Command, LogFormat};
+use client::Client;
+use console::Console;
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {

@@ -8,10 +8,11 @@ use serde_json::json;
 
 use super::args::Paging;
 use super::client::{Client, path};
-use super::{console::Console, render, running};
+use super::console::Console;
+use super::{render, running};
 use crate::error::{Error, Result};
 use crate::model::Outcome;
-use crate::recover::{LEASE, Point, PointKind, PointRequest, Restored};
+use crate::redo::points::{LEASE, Point, PointKind, PointRequest, Restored};
 
 #[derive(Subcommand)]
 pub enum PointCommand {

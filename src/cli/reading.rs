@@ -2,14 +2,16 @@
 
 use super::args::{Paging, Selecting};
 use super::client::{Client, Pairs, path};
-use super::{console::Console, render};
+use super::console::Console;
+use super::render;
 use crate::api::FromJournal;
 use crate::error::Result;
-use crate::inspect::{Change, Freshness, Report, RowHistory, TransactionDetail, TransactionSummary};
+use crate::inspect::history::RowHistory;
+use crate::inspect::{Change, Freshness, Report, TransactionDetail, TransactionSummary};
+use crate::jobs::Page;
 use crate::model::Outcome;
 use crate::model::time::{self, ReadTime};
-use crate::plan::Selection;
-use crate::recover::Page;
+use crate::select::Selection;
 
 impl Selecting {
     /// The selection and its groups with exact times, each echoed unless it was typed that way.

@@ -5,12 +5,14 @@ use std::path::PathBuf;
 use clap::Args;
 
 use super::args::{Running, Selecting};
-use super::{client::Client, console::Console};
+use super::client::Client;
+use super::console::Console;
 use crate::error::Result;
-use crate::model::{Outcome, time::ReadTime};
-use crate::plan::Selection;
-use crate::plan::replay::{MapFile, bad_map};
-use crate::recover::{Ddl, Grain, PlanKind, PlanRequest, Stop};
+use crate::jobs::{Ddl, Grain, PlanKind, PlanRequest};
+use crate::model::Outcome;
+use crate::model::time::ReadTime;
+use crate::repair::{MapFile, bad_map};
+use crate::select::{Selection, Stop};
 
 #[derive(Args)]
 pub struct Replaying {

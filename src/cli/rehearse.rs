@@ -5,12 +5,14 @@ use std::{ffi::OsString, io::Write, path::PathBuf};
 use clap::{Args, builder::TypedValueParser};
 use fs_err::File;
 
-use super::{args::Source, console::Console, render};
+use super::args::Source;
+use super::console::Console;
+use super::render;
 use crate::error::{Error, Result};
+use crate::jobs::PlanRequest;
 use crate::model::Outcome;
-use crate::plan::Policy;
-use crate::recover::PlanRequest;
 use crate::rehearse::{FailOn, Options, rehearse};
+use crate::repair::Policy;
 
 /// The other policies also take back or keep what the fingerprint would count as wrong.
 const POLICIES: [Policy; 3] = [Policy::Abort, Policy::KeepLater, Policy::Overwrite];

@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use clap::Args;
 
-use super::{client::Client, console::Console, render};
+use super::client::Client;
+use super::console::Console;
+use super::render;
 use crate::error::Result;
-use crate::model::Outcome;
-use crate::model::time;
-use crate::recover::{PurgeRequest, Purged};
+use crate::model::{Outcome, time};
+use crate::service::retention::{PurgeRequest, Purged};
 
 const SMALLEST_LIMIT: u64 = 1 << 20;
 

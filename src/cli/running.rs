@@ -9,11 +9,12 @@ use serde_json::json;
 
 use super::args::{Paging, Running, Selecting};
 use super::client::{Client, path};
-use super::{console::Console, render};
+use super::console::Console;
+use super::render;
 use crate::error::{Kind, Result};
+use crate::jobs::{Job, JobState, Page, Plan, PlanKind, PlanRequest};
 use crate::model::{Outcome, words};
-use crate::plan::Policy;
-use crate::recover::{Job, JobState, Page, Plan, PlanKind, PlanRequest};
+use crate::repair::Policy;
 
 /// How long a job is waited for while `serve` does not answer, as during its restart.
 const OUTAGE: Duration = Duration::from_secs(15);

@@ -5,10 +5,14 @@ use std::io::Write;
 use clap::Subcommand;
 
 use super::args::Paging;
-use super::{client::Client, console::Console, render};
+use super::client::Client;
+use super::console::Console;
+use super::render;
+use crate::apply::RestoredBackup;
 use crate::error::Result;
+use crate::jobs::Page;
 use crate::model::Outcome;
-use crate::recover::{AsideChange, AsideChoice, AsideOutcome, Page};
+use crate::redo::{AsideChange, AsideChoice, AsideOutcome};
 
 #[derive(Subcommand)]
 pub enum AsideCommand {
@@ -35,7 +39,7 @@ pub enum AsideCommand {
 fn page(client: &Client, target: Option<&String>, paging: &Paging) -> Result<Page<AsideChange>> {
     // A password has no place in a URL, and the host and database are enough to name a target.
     let place = |typed: &String| match typed.contains('=') || typed.contains("://") {
-        true => crate::apply::RestoredBackup::settings(typed).map(|settings| settings.place()),
+        true => RestoredBackup::settings(typed).map(|settings| settings.place()),
         false => Ok(typed.clone()),
     };
     let named = target.map(place).transpose()?.map(|target| ("target".to_owned(), target));

@@ -10,7 +10,8 @@ use rustc_hash::FxHashMap;
 
 use super::{Decoded, malformed};
 use crate::error::Result;
-use crate::model::{Image, Layout, LayoutColumn, Lsn, Oid, RowChange, time::POSTGRES_EPOCH};
+use crate::model::time::POSTGRES_EPOCH;
+use crate::model::{Image, Layout, LayoutColumn, Lsn, Oid, RowChange};
 
 pub const OPTIONS: &str = "proto_version '1', messages 'true', publication_names 'walback_inserts,walback_changes'";
 

@@ -9,7 +9,6 @@ use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use cluster::Cluster;
 use fs_err as fs;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -19,6 +18,7 @@ use crate::error::{Error, Result};
 use crate::journal::DataDir;
 use crate::model::keywords::shell_word;
 use crate::postgres::{Session, Settings, runtime};
+use cluster::Cluster;
 
 const MIGRATION: &str = "alter table customer drop column phone;\nupdate customer set email = 'unknown@example.com'";
 const PURCHASE: &str = "with bought as (insert into purchase (customer, amount) values ($1, 1 + $1 % 50) returning *)

@@ -8,14 +8,16 @@ use roaring::RoaringTreemap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{reader::Reader, sieve::Sieve};
+use super::reader::Reader;
+use super::sieve::Sieve;
 use crate::error::{Error, Kind, Result};
+use crate::jobs::{Page, Values, bad_cursor};
 use crate::journal::{Event, Window};
 use crate::model::{
     Author, Command, Counts, EventId, Image, Lsn, Note, Op, RowChange, Transaction, Xid, any_within, name, text,
 };
-use crate::plan::{Detail, Hit, Item, Selection};
-use crate::recover::{Page, Values, bad_cursor};
+use crate::rows::Item;
+use crate::select::{Detail, Hit, Selection};
 
 /// A page of changes ends early once their values are this large.
 pub(super) const PAGE_BYTES: usize = 8 << 20;

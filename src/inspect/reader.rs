@@ -14,8 +14,10 @@ use crate::capture::Capture;
 use crate::error::{Error, Kind, Problem, Result};
 use crate::journal::{Entry, View};
 use crate::model::{Gap, Image, Lsn, Transaction, Value, Xid, any_within, time};
-use crate::plan::{Conversion, Converter, Detail, Hit, Predicates, Roles, Selection, Shape};
 use crate::postgres::Settings;
+use crate::repair::{Roles, Shape};
+use crate::rows::{Conversion, Converter};
+use crate::select::{Detail, Hit, Predicates, Selection};
 
 /// How far the journal went when it was read.
 #[derive(Clone, Serialize, Deserialize, ToSchema)]

@@ -11,7 +11,7 @@ use super::reader::Reader;
 use super::suspects::Suspect;
 use crate::error::Result;
 use crate::model::{Author, Counts, EventId, Lsn, Oid, Op, Transaction, Xid};
-use crate::plan::Selection;
+use crate::select::Selection;
 
 const LISTED_AUTHORS: usize = 100;
 

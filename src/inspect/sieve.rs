@@ -12,7 +12,8 @@ use super::reader::Reader;
 use crate::error::Result;
 use crate::journal::{Entry, Span, View, Window};
 use crate::model::{Author, EventId, Gap, Lsn, Note, Oid, Op, TableDef, Transaction, Version, words};
-use crate::plan::{Detail, Filter, Hit, Item, Selection, Selector};
+use crate::rows::Item;
+use crate::select::{Detail, Filter, Hit, Selection, Selector};
 
 pub struct Sieve {
     pub selector: Selector,

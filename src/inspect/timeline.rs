@@ -12,7 +12,7 @@ use super::sieve::{Sieve, gap_start};
 use crate::error::Result;
 use crate::journal::Span;
 use crate::model::{Note, Oid, Op, Xid};
-use crate::plan::Selection;
+use crate::select::Selection;
 
 /// The lengths that a bucket can have, in milliseconds. Beyond them come whole days.
 const STEPS: [i64; 22] = [

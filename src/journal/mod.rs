@@ -14,6 +14,7 @@ mod fuzz;
 mod history;
 mod horizon;
 mod index;
+mod pins;
 mod reader;
 mod rows;
 mod segment;
@@ -26,24 +27,24 @@ use std::sync::{Arc, Mutex, RwLock};
 
 use fs_err::File;
 
+use crate::error::Result;
+use crate::model::{Gap, Lsn};
+use index::Index;
+use segment::{Start, Summary};
+
 pub use audit::audit;
 pub use copies::{Base, CopyStore, TableCopy};
 pub use damage::Verification;
 pub use directory::{DataDir, Identity};
 pub use discard::Needed;
-#[cfg(any(test, fuzzing))]
-pub use fuzz::read_blocks;
-pub use history::History;
-pub use history::Unseen;
+pub use history::{History, Unseen};
 pub use horizon::Horizon;
 pub use index::{Span, Window};
 pub use reader::{Entry, Event, View};
 pub use writer::{Synced, Writer};
 
-use crate::error::Result;
-use crate::model::{Gap, Lsn};
-use index::Index;
-use segment::{Start, Summary};
+#[cfg(any(test, fuzzing))]
+pub use fuzz::read_blocks;
 
 pub struct Journal {
     identity: Identity,
@@ -59,6 +60,7 @@ pub struct Journal {
     /// The segment last read, so that the pieces of the tail share one descriptor.
     recent_file: Mutex<Option<(u64, Arc<File>)>>,
     retired: Mutex<discard::Retirements>,
+    pins: pins::Pins,
     /// The writer seals a segment that has this size, or a number below the other.
     segment_bytes: AtomicU64,
     seal_below: AtomicU64,
@@ -144,6 +146,7 @@ impl Journal {
             tail,
             recent_file,
             retired,
+            pins: Default::default(),
             segment_bytes,
             seal_below,
         };

@@ -18,7 +18,7 @@ use serde_json::Value;
 use super::directory::{DataDir, IDENTITY, Identity, keep_out_of_git};
 use crate::error::Result;
 use crate::files::{create_private_dir, write_atomically};
-use crate::postgres::without_password;
+use crate::model::connection_string::without_password;
 
 /// Reads the data directory, and writes into the folder under the same names.
 type Step = fn(data: &Path, folder: &Path) -> Result<()>;

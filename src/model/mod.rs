@@ -4,6 +4,7 @@ mod activity;
 mod catalog;
 mod change;
 mod change_set;
+pub mod connection_string;
 pub mod copy_text;
 pub mod keywords;
 pub mod name;
@@ -11,6 +12,7 @@ mod object;
 mod position;
 pub mod relay;
 mod retyping;
+pub mod run_as;
 mod schema_change;
 pub mod statement;
 mod text;
@@ -19,14 +21,16 @@ pub mod words;
 
 pub use activity::{Activity, Author, Changed, ColumnWatch, Tally, Uniform, Work};
 pub use catalog::{Catalog, ColumnDef, KeyDef, Scope, TableDef, Version};
-pub use change::{Counts, EventId, Gap, Image, Layout, LayoutColumn, Mark, Note, Oid, Op, RowChange};
-pub use change::{Transaction, Value, lossy, text};
+pub use change::{
+    Counts, EventId, Gap, Image, Layout, LayoutColumn, Mark, Note, Oid, Op, RowChange, Transaction, Value, lossy, text,
+};
 pub use change_set::{ChangeSet, any_within};
 pub use object::{Object, ObjectId, ObjectKind, Objects, State};
 pub use position::{Lsn, Snapshot, Xid};
 pub use relay::{Relay, Standing};
 pub use retyping::Retyping;
 pub use schema_change::{Command, SchemaChange};
+pub use text::Text;
 
 /// How a command ended. For a preview or a dry run, how the real one would.
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize, utoipa::ToSchema)]
@@ -40,4 +44,3 @@ pub enum Outcome {
     /// Done, with something left out and listed.
     Partial,
 }
-pub use text::Text;

@@ -130,7 +130,9 @@ impl Session {
     pub fn with_users_path<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let path: &String = match self.users_path.get() {
             Some(path) => path,
-            None => self.value(super::USERS_PATH, &[]).map(|path| self.users_path.get_or_init(|| path))?,
+            None => {
+                self.value(crate::model::run_as::USERS_PATH, &[]).map(|path| self.users_path.get_or_init(|| path))?
+            }
         };
         self.run(&format!("select set_config('search_path', {}, true)", literal(path)))?;
         let done = work()?;

@@ -5,8 +5,8 @@
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use super::files;
-use crate::error::{Error, Result};
-use crate::model::keywords;
+use crate::error::Result;
+use crate::model::connection_string::{bad, pairs};
 
 /// The settings that take effect, each with its variable.
 pub(super) const KNOWN: [(&str, &str); 17] = [
@@ -94,12 +94,6 @@ pub struct Settings {
     pub revocations: Option<PathBuf>,
 }
 
-fn bad(detail: impl Into<String>) -> Error {
-    Error::usage("bad_connection_string", "the connection string cannot be read")
-        .detail(detail)
-        .hint("write postgres://user:password@host:5432/database, percent-encoding the password, or 'host=… dbname=…'")
-}
-
 impl Settings {
     /// For people, without the user and the password.
     pub fn place(&self) -> String {
@@ -167,25 +161,6 @@ impl Settings {
     }
 }
 
-/// The same connection string without its password, if it has one.
-pub fn without_password(text: &str) -> Result<Option<String>> {
-    let (passwords, others): (Vec<_>, Vec<_>) =
-        pairs(text)?.into_iter().filter(|(_, value)| !value.is_empty()).partition(|(key, _)| key == "password");
-    let others: Vec<_> = others.iter().map(|(key, value)| keywords::format(key, value)).collect();
-    // Without any "=" it would be taken for a name.
-    Ok((!passwords.is_empty()).then(|| others.join(" ") + " password=''"))
-}
-
-fn pairs(text: &str) -> Result<Vec<(String, String)>> {
-    let text = text.trim();
-    match text.split_once("://").filter(|(scheme, _)| !scheme.contains('=')) {
-        Some(("postgres" | "postgresql", rest)) => url(rest),
-        Some(_) => Err(bad("a URL must start with postgres:// or postgresql://")),
-        None if text.contains(['=', ':', '@']) => keywords::parse(text).map_err(bad),
-        None => Ok(vec![("dbname".to_owned(), text.to_owned())]),
-    }
-}
-
 fn gather(
     text: &str,
     env: &dyn Fn(&str) -> Option<String>,
@@ -213,40 +188,6 @@ fn gather(
         }
     }
     Ok(given)
-}
-
-fn url(rest: &str) -> Result<Vec<(String, String)>> {
-    let (login, rest) = match rest[..rest.find('/').unwrap_or(rest.len())].rfind('@') {
-        Some(at) => (&rest[..at], &rest[at + 1..]),
-        None => ("", rest),
-    };
-    let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
-    let (authority, database) = rest.split_once('/').unwrap_or((rest, ""));
-    if database.contains('@') {
-        return Err(bad("there is an \"@\" after a \"/\"; write a \"/\" in a password as %2F"));
-    }
-    let (user, password) = login.split_once(':').unwrap_or((login, ""));
-    let (hosts, ports): (Vec<_>, Vec<_>) = authority
-        .split(',')
-        .map(|place| match place.strip_prefix('[').and_then(|place| place.split_once(']')) {
-            Some((host, port)) => (host, port.trim_start_matches(':')),
-            None => place.split_once(':').unwrap_or((place, "")),
-        })
-        .unzip();
-    let (hosts, ports) = (hosts.join(","), ports.join(","));
-    let mut pairs =
-        vec![("user", user), ("password", password), ("host", &hosts), ("port", &ports), ("dbname", database)];
-    for pair in query.split('&').filter(|pair| !pair.is_empty()) {
-        pairs.push(match pair.split_once('=').ok_or_else(|| bad("a parameter has no \"=\""))? {
-            ("ssl", "true") => ("sslmode", "require"),
-            pair => pair,
-        });
-    }
-    let decode = |text: &str| match percent_encoding::percent_decode_str(text).decode_utf8() {
-        Ok(text) => Ok(text.into_owned()),
-        Err(_) => Err(bad("a percent escape is not UTF-8")),
-    };
-    pairs.into_iter().map(|(key, value)| Ok((decode(key)?, decode(value)?))).collect()
 }
 
 fn endpoints(hosts: Option<&str>, addresses: Option<&str>, ports: Option<&str>) -> Result<Vec<Endpoint>> {
@@ -277,6 +218,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::model::connection_string::without_password;
 
     fn resolve(text: &str) -> Result<Settings> {
         Settings::resolve_with(text, &|name| (name == "PGUSER").then(|| "from_env".to_owned()))

@@ -4,8 +4,9 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, UnixStream};
 use tokio_postgres::config::SslMode as Attempt;
 
+use super::failure::unreachable;
 use super::settings::{Endpoint, Settings, SslMode};
-use super::{failure::unreachable, tls};
+use super::tls;
 use crate::error::{Error, Kind, Result};
 
 pub trait Io: AsyncRead + AsyncWrite + Unpin + Send {}

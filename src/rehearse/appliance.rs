@@ -9,14 +9,15 @@ use tokio_util::sync::CancellationToken;
 
 use crate::capture::{self, Capture, InitOptions, InitReport};
 use crate::error::{Error, Kind, Result};
+use crate::jobs::{JobKind, Judgement, PlanRequest};
 use crate::journal::{DataDir, Journal, View, Window};
 use crate::model::{EventId, Transaction};
-use crate::plan::Selection;
 use crate::postgres::{Settings, runtime};
-use crate::recover::{JobKind, Judgement, PlanRequest, Recovery};
+use crate::select::Selection;
+use crate::service::Database;
 
 pub struct Appliance {
-    recovery: Arc<Recovery>,
+    database: Arc<Database>,
     capturing: Option<JoinHandle<()>>,
     dir: tempfile::TempDir,
 }
@@ -45,25 +46,25 @@ impl Appliance {
             let (journal, writer) = Journal::open(&dir, dir.identity()?.expect("`init` claims the directory"))?;
             let (capture, capturing) = Capture::start(settings.clone(), None, dir.clone(), journal, writer);
             capture.look_after(u64::MAX, None);
-            let recovery =
-                Recovery::open(&dir, capture.clone(), Default::default(), None).inspect_err(|_| capture.stop())?;
-            Ok((recovery, capturing, report))
+            let database =
+                Database::open(&dir, capture.clone(), Default::default(), None).inspect_err(|_| capture.stop())?;
+            Ok((database, capturing, report))
         };
-        let (recovery, capturing, report) = open().inspect_err(|_: &Error| {
+        let (database, capturing, report) = open().inspect_err(|_: &Error| {
             if let Ok(Some(_)) = dir.identity() {
                 _ = capture::uninstall(settings, &dir);
             }
         })?;
-        Ok((Self { recovery, capturing: Some(capturing), dir: temporary }, report))
+        Ok((Self { database, capturing: Some(capturing), dir: temporary }, report))
     }
 
     pub fn view(&self) -> View {
-        self.recovery.capture.journal.view()
+        self.database.capture.journal.view()
     }
 
     /// Everything that has committed lies before it, and everything that is yet to commit at or after it.
     pub fn mark(&self, cancel: &CancellationToken) -> Result<EventId> {
-        Ok(self.recovery.capture.sync(cancel)?.end())
+        Ok(self.database.capture.sync(cancel)?.end())
     }
 
     pub fn transactions(
@@ -90,19 +91,19 @@ impl Appliance {
         let select =
             Selection { from_lsn: vec![first.to_string()], to_lsn: vec![last.to_string()], ..Selection::default() };
         let started = Instant::now();
-        let plan = self.recovery.preview(PlanRequest { select, ..request }.validated()?, cancel)?;
+        let plan = self.database.preview(PlanRequest { select, ..request }.validated()?, cancel)?;
         let preview = started.elapsed();
         match plan.judgement.error {
             Some(problem) if problem.code == "nothing_selected" => return Ok(None),
             Some(problem) => return Err(Error::of(Kind::Refused, problem)),
             None => {}
         }
-        let job = self.recovery.start_run(&plan.id, JobKind::Execute)?.id;
-        if runtime().block_on(cancel.run_until_cancelled(self.recovery.job_ended(&job))).is_none() {
-            self.recovery.cancel(&job)?;
-            runtime().block_on(self.recovery.job_ended(&job));
+        let job = self.database.start_run(&plan.id, JobKind::Execute)?.id;
+        if runtime().block_on(cancel.run_until_cancelled(self.database.jobs.ended(&job))).is_none() {
+            self.database.jobs.cancel(&job)?;
+            runtime().block_on(self.database.jobs.ended(&job));
         }
-        let mut job = self.recovery.job(&job)?;
+        let mut job = self.database.jobs.get(&job)?;
         let kind = if job.outcome == Some(crate::model::Outcome::Refused) { Kind::Refused } else { Kind::Failed };
         match job.judgement.error.take() {
             Some(problem) => Err(Error::of(kind, problem)),
@@ -111,14 +112,14 @@ impl Appliance {
     }
 
     fn stop(&mut self) {
-        self.recovery.capture.stop();
+        self.database.capture.stop();
         self.capturing.take().map(JoinHandle::join);
     }
 
     /// Ends the protection.
     pub fn uninstall(mut self) -> Result<()> {
         self.stop();
-        let capture = &self.recovery.capture;
+        let capture = &self.database.capture;
         capture.ask(|session| capture::await_release(session, &capture.journal.identity().slot))?;
         capture::uninstall(&capture.settings, &DataDir::at(self.dir.path())).map(drop)
     }

@@ -10,10 +10,6 @@ mod documents;
 mod locks;
 mod run;
 
-pub use documents::{Finding, Rehearsal, Step};
-#[cfg(feature = "testcontainers")]
-pub use {appliance::Appliance, compare::Rows, compare::Schema};
-
 use std::ffi::OsString;
 
 use tokio::signal::unix::{SignalKind, signal};
@@ -21,9 +17,14 @@ use tokio_util::sync::CancellationToken;
 
 use crate::capture::{self, InitOptions, Server};
 use crate::error::{Error, Result};
+use crate::jobs::PlanRequest;
 use crate::model::words;
 use crate::postgres::{Session, Settings, runtime};
-use crate::recover::PlanRequest;
+
+pub use documents::{Finding, Rehearsal, Step};
+
+#[cfg(feature = "testcontainers")]
+pub use {appliance::Appliance, compare::Rows, compare::Schema};
 
 /// The key of the advisory lock that keeps two rehearsals apart.
 const TURN: i64 = i64::from_be_bytes(*b"rehearse");

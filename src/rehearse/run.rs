@@ -14,10 +14,11 @@ use super::documents::{Check, Finding, FindingKind, Rehearsal, Step, UndoStep};
 use super::locks::Locks;
 use super::{FailOn, Options, command, company};
 use crate::error::{Error, Kind, Result};
+use crate::jobs::PlanRequest;
 use crate::model::{Catalog, EventId, Oid, Outcome, Transaction, words};
-use crate::plan::{self, Policy};
 use crate::postgres::{Session, Settings};
-use crate::recover::PlanRequest;
+use crate::repair::Policy;
+use crate::select::version_tables;
 
 /// What migration tools keep beside their version tables.
 const BOOKKEEPING: [&str; 2] = ["databasechangeloglock", "ar_internal_metadata"];
@@ -124,7 +125,7 @@ impl Run<'_> {
     /// The tables in which migration tools note what they have run.
     fn bookkeeping(&self, session: &Session) -> Result<BTreeSet<String>> {
         let view = self.appliance.view();
-        let versions = plan::version_tables(view.catalog());
+        let versions = version_tables(view.catalog());
         let tables = view.catalog().all().flatten().map(|version| &version.def);
         let own = tables.filter(|table| versions.contains(&table.oid) || BOOKKEEPING.contains(&table.name.as_str()));
         own.map(|table| session.value("select format('%I.%I', $1::text, $2::text)", &[&table.schema, &table.name]))
@@ -169,7 +170,7 @@ impl Run<'_> {
 
     fn count(catalog: &Catalog, transaction: &Transaction, step: &mut Step) {
         let known = step.commands.len();
-        step.commands.extend(transaction.notes.iter().filter_map(|(_, note)| plan::command(catalog, note)));
+        step.commands.extend(transaction.notes.iter().filter_map(|(_, note)| crate::select::command(catalog, note)));
         step.rows += transaction.counts.iter().map(|(_, counts)| counts.total()).sum::<u64>();
         step.transactions += u64::from(!transaction.counts.is_empty() || step.commands.len() > known);
     }

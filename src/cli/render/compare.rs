@@ -2,8 +2,9 @@
 
 use super::undo::{repairs, section, tables};
 use super::{grid, header, lines};
+use crate::compare::Comparison;
+use crate::jobs::Plan;
 use crate::model::words::count;
-use crate::recover::{Comparison, Plan};
 
 pub(super) fn not_compared(reasons: &[String]) -> String {
     section("NOT COMPARED:", lines("\n", reasons.to_vec()))

@@ -3,10 +3,12 @@
 use super::undo::section;
 use super::{VALUE_CHARS, cells, counts, excerpt, grid, header, lines, page, time, values};
 use crate::inspect::export::Summary;
-use crate::inspect::{Change, Report, RowHistory, Suspect, TransactionDetail, TransactionSummary};
+use crate::inspect::history::RowHistory;
+use crate::inspect::suspects::Suspect;
+use crate::inspect::{Change, Report, TransactionDetail, TransactionSummary};
+use crate::jobs::{Page, Values};
 use crate::model::Author;
 use crate::model::words::{count, list};
-use crate::recover::{Page, Values};
 
 fn author(author: &Author) -> String {
     let role = lines(" as ", [author.role.clone(), list(&author.acting_as)]);

@@ -5,11 +5,11 @@ use indicatif::HumanBytes;
 use super::{grid, lines, time};
 use crate::capture::{InitReport, Unprotected};
 use crate::error::Problem;
-use crate::inspect::{Diagnosis, Status};
 use crate::journal::Verification;
 use crate::model::Gap;
 use crate::model::words::{count, list};
-use crate::recover::Purged;
+use crate::service::retention::Purged;
+use crate::service::{Diagnosis, Status};
 
 fn unprotected(tables: &[Unprotected]) -> impl Iterator<Item = String> {
     tables.iter().map(|table| format!("NOT PROTECTED: {}: {}", table.table, table.reason))

@@ -8,16 +8,17 @@ mod rehearsal;
 mod undo;
 
 use chrono::{DateTime, Local, Utc};
+use serde_json::Value;
+
+use crate::jobs::{Page, Values};
+use crate::model::Counts;
+
 pub use compare::comparison;
 pub use finding::{export, history, log, report, transaction};
 pub use journal::{diagnosis, init, purged, status, verification};
 pub use redo::{follower, followers, point, points, restored, set_aside, settled, skipped, switchover};
 pub use rehearsal::{junit, rehearsal};
-use serde_json::Value;
 pub use undo::{conflicts, job, jobs, plan, plans, repairs};
-
-use crate::model::Counts;
-use crate::recover::{Page, Values};
 
 const VALUE_CHARS: usize = 60;
 

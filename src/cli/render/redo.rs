@@ -4,15 +4,15 @@ use indicatif::HumanBytes;
 
 use super::undo::{missing, section, tables, xids};
 use super::{differences, grid, header, lines, time, values, word};
+use crate::jobs::{AsideGroup, Job, JobKind, JobState, Judgement, Plan, RedoWork, SetAside};
 use crate::model::words::{count, list};
 use crate::model::{Outcome, keywords};
-use crate::recover::{
-    AsideChange, AsideOutcome, Follower, Job, JobKind, JobState, Judgement, Plan, Point, PointKind, RedoWork, Restored,
-    SetAside, Skipped,
-};
+use crate::redo::followers::{Follower, Skipped, Switchover};
+use crate::redo::points::{Point, PointKind, Restored};
+use crate::redo::{AsideChange, AsideOutcome};
 
 fn aside(found: &SetAside, title: &str) -> String {
-    let group = |group: &crate::recover::AsideGroup| {
+    let group = |group: &AsideGroup| {
         let of = if group.reason.object.is_empty() { String::new() } else { format!(" of {}", group.reason.object) };
         format!("{}{of}: {}", count(group.changes, "change"), group.reason.reason)
     };
@@ -170,7 +170,7 @@ pub fn follower(follower: &Follower) -> String {
     lines("\n\n", parts.into_iter().chain(stalled(follower)))
 }
 
-pub fn switchover(done: &crate::recover::Switchover) -> String {
+pub fn switchover(done: &Switchover) -> String {
     let Follower { target, lsn, .. } = &done.follower;
     let verdict =
         if done.not_ready.is_empty() { "The application can move there, and back." } else { "It is NOT READY." };

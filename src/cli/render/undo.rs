@@ -1,9 +1,9 @@
 //! Plans and jobs as text.
 
 use super::{counts, differences, grid, header, lines, time, values, word};
+use crate::jobs::{Job, JobKind, JobState, Judgement, Plan, PlanKind, Repair, RowConflict, Transactions, Values};
 use crate::model::Outcome;
 use crate::model::words::{count, list};
-use crate::recover::{Job, JobKind, JobState, Judgement, Plan, Repair, RowConflict, Transactions, Values};
 
 const SAMPLE: usize = 5;
 
@@ -109,7 +109,7 @@ pub fn plan(plan: &Plan) -> String {
     let (selected, judgement) = (&plan.selected, &plan.judgement);
     if let Some(work) = &judgement.redo {
         return super::redo::plan(plan, work);
-    } else if plan.request.kind == crate::recover::PlanKind::Repair {
+    } else if plan.request.kind == PlanKind::Repair {
         return super::compare::plan(plan);
     }
     let Some((first, last)) = selected.first_time.zip(selected.last_time) else { return format!("Plan {}", plan.id) };

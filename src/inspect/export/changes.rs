@@ -15,7 +15,8 @@ use crate::inspect::reader::{Reader, describe_gap};
 use crate::inspect::sieve::Sieve;
 use crate::journal::{Entry, Event, View};
 use crate::model::{Catalog, EventId, Lsn, Note, Oid, Op, any_within, name, words};
-use crate::plan::{Detail, Hit, Item, Net, NetChange, resolve_tables, table_names};
+use crate::rows::{Item, Net, NetChange};
+use crate::select::{Detail, Hit, resolve_tables, table_names};
 
 const POLL: Duration = Duration::from_millis(20);
 

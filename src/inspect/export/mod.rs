@@ -19,7 +19,7 @@ use super::reader::{Freshness, Reader};
 use crate::error::{Error, Result};
 use crate::journal::View;
 use crate::model::{Lsn, Outcome, words};
-use crate::plan::Selection;
+use crate::select::Selection;
 use changes::Changes;
 use csv::Formulas;
 use past::Moment;

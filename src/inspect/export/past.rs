@@ -7,15 +7,15 @@ use std::sync::Arc;
 use chrono::{DateTime, TimeDelta, Utc};
 
 use super::sheet::{Sheet, json_row, portable_type};
-use super::{Format, Request, Sink, csv};
+use super::{Format, Request, Sink, check_reached, csv};
 use crate::error::{Error, Result};
 use crate::inspect::reader::{Reader, describe_gap};
 use crate::inspect::sieve::gap_start;
 use crate::journal::{TableCopy, View, Window};
-use crate::model::time;
-use crate::model::{EventId, Lsn, Oid, TableDef, Xid, words};
-use crate::plan::{Lens, Past, resolve_tables, unknown};
-use crate::recover::Stop;
+use crate::model::{EventId, Lsn, Oid, TableDef, Xid, time, words};
+use crate::repair::unknown;
+use crate::rows::{Lens, Past};
+use crate::select::{Stop, resolve_tables, table_names};
 
 pub struct Moment {
     /// Without the gaps that came later.
@@ -47,7 +47,7 @@ impl Moment {
             ),
         };
         if let Stop::Lsn(lsn) = stop {
-            super::check_reached(&view, lsn)?;
+            check_reached(&view, lsn)?;
         }
         if is_future {
             return Err(
@@ -77,7 +77,7 @@ impl Moment {
         }
 
         let (then, mut tables) = (view.catalog().before(until).present(), BTreeMap::<Oid, Vec<Arc<TableDef>>>::new());
-        for typed in &crate::plan::table_names(view.catalog(), &request.select.table)? {
+        for typed in &table_names(view.catalog(), &request.select.table)? {
             let existed = |found: BTreeSet<Oid>| {
                 found.into_iter().filter_map(|table| then.now(table).cloned()).collect::<Vec<_>>()
             };

@@ -12,10 +12,10 @@ use utoipa::ToSchema;
 use super::log::{Change, PAGE_BYTES, read_cursor, weight};
 use super::reader::Reader;
 use crate::error::{Error, Result};
+use crate::jobs::Values;
 use crate::journal::{Event, Window};
 use crate::model::{Catalog, EventId, Note, Oid, Op, TableDef, Value, any_within, name, text, words};
-use crate::plan::{Selection, resolve_tables};
-use crate::recover::Values;
+use crate::select::{Selection, resolve_tables};
 use life::Locator;
 
 pub struct RowRequest {

@@ -11,11 +11,12 @@ use roaring::RoaringTreemap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{reader::Reader, sieve::Sieve};
+use super::reader::Reader;
+use super::sieve::Sieve;
 use crate::error::Result;
 use crate::journal::Span;
 use crate::model::{Author, Op, Tally, Transaction, Work, Xid, words};
-use crate::plan::Selection;
+use crate::select::Selection;
 use signs::{Sign, Subject, SuspectKind};
 use usual::Usual;
 

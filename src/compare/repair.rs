@@ -1,0 +1,227 @@
+//! A plan that brings a target in line with the source.
+//!
+//! It fixes which rows to mend. Its run compares again, and gives those that still differ the source's present values,
+//! in one transaction.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{BufReader, BufWriter, Read, Write};
+use std::sync::Arc;
+
+use fs_err::File;
+use fs_err::os::unix::fs::OpenOptionsExt;
+use roaring::RoaringBitmap;
+use tokio_util::sync::CancellationToken;
+
+use super::{CompareRequest, Comparer, Sitting, describe};
+use crate::apply::{Locking, Repairs, Stage, Table, as_refusal};
+use crate::error::{Error, Kind, Result};
+use crate::jobs::{Job, JobKind, Judgement, Listing, TableRepairs, Transactions};
+use crate::model::{Catalog, Counts, Image, Oid, Relay, Xid, words};
+use crate::postgres::Session;
+use crate::redo::followers::Followers;
+use crate::redo::peer::paired;
+use crate::redo::target;
+use crate::repair::{Placement, Shape, Verdict};
+use crate::spill::{HashFile, RowId, Store};
+
+struct Mends<'a> {
+    sitting: &'a Sitting,
+    /// The position of the pair, the target's row, and the source's.
+    rows: Store<(usize, Option<Image>, Option<Image>)>,
+}
+
+impl Repairs for Mends<'_> {
+    fn verdict(&mut self, id: RowId) -> Result<(Oid, Verdict)> {
+        let (pair, current, target) = self.rows.load(id)?;
+        Ok((self.sitting.pairs[pair].landing().shape.oid, Verdict { current, target, ..Verdict::default() }))
+    }
+
+    /// Every column is known, so a row that has changed since it was read is not taken for itself.
+    fn table(&mut self, _: &Session, _: &Catalog, table: Oid) -> Result<Table> {
+        let pair = self.sitting.pairs.iter().find(|pair| pair.landing().shape.oid == table).expect("it is paired");
+        let shape = &pair.landing().shape;
+        let placements =
+            shape.placements.iter().map(|placement| Placement { stable: true, ..placement.clone() }).collect();
+        Ok(Table::new(
+            &Arc::new(Shape { placements, ..(**shape).clone() }),
+            self.sitting.bindings.facts[&pair.binding.index].clone(),
+            false,
+        ))
+    }
+}
+
+impl Sitting {
+    /// Names a row across comparisons.
+    fn name(table: Oid, digest: u128) -> u128 {
+        digest.rotate_left(32) ^ u128::from(table)
+    }
+
+    fn tables(&self) -> Vec<Oid> {
+        self.pairs.iter().map(|pair| pair.binding.source.oid).collect()
+    }
+
+    /// A pair's target is the application's too, and a repair must not take back what it has yet to send.
+    fn require_sent(&self, followers: &Followers) -> Result<()> {
+        if self.is_sent || self.progress.as_ref().is_none_or(|own| followers.of_target(&own.id).is_none()) {
+            return Ok(());
+        }
+        Err(Error::refused("reverse_behind", "the target may have writes that it has yet to send")
+            .hint("let the follower in reverse catch up; to discard those writes instead, remove both followers"))
+    }
+
+    fn judgement(&self, counts: &BTreeMap<usize, Counts>) -> Judgement {
+        let table = |(at, counts): (&usize, &Counts)| TableRepairs {
+            table: self.pairs[*at].landing().shape.name.clone(),
+            counts: *counts,
+            columns: Vec::new(),
+        };
+        Judgement {
+            rows: counts.values().map(Counts::total).sum(),
+            tables: counts.iter().map(table).collect(),
+            not_compared: self.found.not_compared.clone(),
+            warnings: self.found.warnings.clone(),
+            ..Judgement::default()
+        }
+    }
+}
+
+impl Comparer {
+    pub fn preview_repair(
+        &self,
+        plan: &str,
+        request: &CompareRequest,
+        cancel: &CancellationToken,
+    ) -> Result<Judgement> {
+        let mut sitting = self.sit(request, cancel)?;
+        sitting.require_sent(&self.followers)?;
+        let mut names = BufWriter::new(
+            File::options()
+                .create(true)
+                .truncate(true)
+                .write(true)
+                .mode(0o600)
+                .open(self.redos.plans.files.file(plan, "rows")?)?,
+        );
+        let (mut listing, mut counts) =
+            (Listing::create(&self.redos.plans.files.file(plan, "changes")?, false)?, BTreeMap::<_, Counts>::new());
+        let (tables, shapes): (_, Vec<_>) =
+            (sitting.tables(), sitting.pairs.iter().map(|pair| pair.landing().shape.clone()).collect());
+        sitting.walk(&mut |at, difference| {
+            let repair = describe(&shapes[at], &difference);
+            counts.entry(at).or_default().add(repair.op, 1);
+            names.write_all(&Sitting::name(tables[at], difference.digest).to_le_bytes())?;
+            listing.push(&repair)
+        })?;
+        names.into_inner().map_err(|failed| failed.into_error())?.sync_all()?;
+        listing.sync()?;
+        let target = self.redos.targets.hold_password(plan, &request.target)?;
+        self.redos.plans.files.save(plan, "repair", &CompareRequest { target, ..request.clone() })?;
+        Ok(Judgement { sample: std::mem::take(&mut sitting.found.sample), ..sitting.judgement(&counts) })
+    }
+
+    fn repair(
+        &self,
+        plan: &str,
+        request: &CompareRequest,
+        job: &mut Job,
+        cancel: &CancellationToken,
+    ) -> Result<Judgement> {
+        let (mut planned, mut name) = (HashFile::new(self.redos.scratch.clone(), 16 << 20), [0; 16]);
+        let mut names = BufReader::new(File::open(self.redos.plans.files.file(plan, "rows")?)?);
+        while names.read_exact(&mut name).is_ok() {
+            planned.set(u128::from_le_bytes(name), 1)?;
+        }
+        let (writer, _) = self.redos.connect(&request.target, cancel, true)?;
+        let mut sitting = self.sit(request, cancel)?;
+        sitting.require_sent(&self.followers)?;
+        let (mut rows, mut counts, mut new, tables) =
+            (Store::new(&self.redos.scratch), BTreeMap::<_, Counts>::new(), 0, sitting.tables());
+        sitting.walk(&mut |at, difference| {
+            if planned.get(Sitting::name(tables[at], difference.digest))? == 0 {
+                new += 1;
+                return Ok(());
+            }
+            counts.entry(at).or_default().add(crate::model::Op::of(&difference.target, &difference.source), 1);
+            let id = rows.allocate();
+            rows.save(id, &(at, difference.target, difference.source))
+        })?;
+        [&sitting.source, &sitting.target].into_iter().try_for_each(|session| session.run("commit"))?;
+        let mut judgement = sitting.judgement(&counts);
+        judgement.not_compared.extend(
+            (new > 0).then(|| format!("{}: they did not differ when the plan was made", words::count(new, "row"))),
+        );
+        (job.progress.phase, job.progress.rows_total) = ("writing".into(), judgement.rows);
+        self.redos.jobs.publish(job);
+
+        let is_pair = sitting.progress.as_ref().is_some_and(|own| own.two_way.is_some());
+        writer.run("begin; set local lock_timeout = '200ms'")?;
+        let (ids, is_dry) = ((1..=rows.len).collect(), job.kind == JobKind::DryRun);
+        write(&writer, &mut Mends { sitting: &sitting, rows }, &ids, is_dry, !is_pair).map_err(as_refusal)?;
+        job.progress.rows_done = judgement.rows;
+        if is_dry {
+            return writer.run("rollback").map(|()| judgement);
+        }
+        paired::relay(&writer, if is_pair { &[Relay::Mark] } else { &[] })?;
+        let xid: Xid = writer.value::<String>("select pg_current_xact_id()::text", &[])?.parse()?;
+        writer.commit().map_err(|error| match error.kind {
+            Kind::Unavailable => {
+                Error::failed("outcome_unknown", "the target went away during the commit").hint("compare again")
+            }
+            _ => error,
+        })?;
+        (job.committed, job.transactions) = (true, Transactions { count: 1, xids: vec![xid] });
+        Ok(judgement)
+    }
+}
+
+fn write(session: &Session, mends: &mut Mends, ids: &RoaringBitmap, is_dry: bool, moves_sequences: bool) -> Result<()> {
+    let (mut stage, catalog) = (Stage::default(), Catalog::default());
+    stage.put(session, &catalog, mends, ids)?;
+    for table in stage.tables.values_mut() {
+        let misses = table.locate(session, &table.unlocated.clone(), Locking::Wait)?;
+        if !(misses.differing | misses.busy).is_empty() {
+            return Err(Error::stale(&format!("rows of {} were written while it was compared", table.shape.name)));
+        }
+        (is_dry && !table.shape.bystanders.is_empty())
+            .then(|| target::shelter_sequences(session, Some(table.shape.oid)))
+            .transpose()?;
+    }
+    let broken: BTreeSet<_> = stage
+        .violations(session, &catalog, " for key share")?
+        .into_iter()
+        .map(|found| {
+            let (rows, table) = (words::count(found.rows.len(), "row"), &stage.tables[&found.tables.0].shape.name);
+            format!("{rows} of {table} would break {}", found.conflict.constraint.unwrap_or_default())
+        })
+        .collect();
+    if !broken.is_empty() {
+        return Err(Error::refused("constraint", "the repair would break a constraint of the target")
+            .detail(words::list(broken))
+            .hint("mend those rows in the source, or take in all the tables that a foreign key ties together; let any follower catch up"));
+    }
+    for (table, _) in stage.order(session)? {
+        session.run(&format!("lock table {} in exclusive mode", stage.tables[&table].facts.relation))?;
+    }
+    stage.write(session, false)?;
+    if moves_sequences && !is_dry { stage.advance_sequences(session) } else { Ok(()) }
+}
+
+impl Comparer {
+    /// Running it again after a crash does no harm: the rows that it has mended no longer differ.
+    pub fn run(&self, mut job: Job, cancel: CancellationToken) -> Job {
+        let mut attempt = || {
+            let plan = self.redos.plans.get(job.plan.as_deref().unwrap_or_default())?;
+            plan.judgement.error.map_or(Ok(()), |refusal| Err(Error::of(Kind::Refused, refusal)))?;
+            let mut request: CompareRequest = self.redos.plans.files.load(&plan.id, "repair")?;
+            request.target = self.redos.targets.with_password(&plan.id, &request.target);
+            let target =
+                self.redos.progress_of(&request.target, &cancel)?.map(|progress| progress.id).unwrap_or_default();
+            self.followers.without_follower(&target, || self.repair(&plan.id, &request, &mut job, &cancel))
+        };
+        match attempt() {
+            Ok(judgement) => job.finish(judgement, None),
+            Err(error) => job.finish(Judgement::of_error(error.clone()), Some(error.kind)),
+        }
+        job
+    }
+}

@@ -1,0 +1,487 @@
+//! The statements that make things, each after what it needs.
+
+use super::diff::INTEGERS;
+use super::merge::same_definition;
+use super::script::{Builder, Lock, Online};
+use crate::model::name::{literal, quote};
+use crate::model::{Object, ObjectId, ObjectKind as Kind};
+
+impl<'a> Builder<'a> {
+    /// Makes an object if it is to be made and has not been yet.
+    pub fn make(&mut self, line: ObjectId) {
+        if !self.work.make.contains(&line) || self.made.contains_key(&line) {
+            return;
+        }
+        let wanted = self.object(line);
+        wanted.parent.into_iter().for_each(|parent| self.make(parent));
+        if self.made.contains_key(&line) {
+            return;
+        }
+        self.made.insert(line, Default::default());
+        wanted.uses.iter().chain(wanted.link("parents")).for_each(|used| self.make(*used));
+        match wanted.kind {
+            Kind::Table => self.table(wanted),
+            Kind::Column => self.column(wanted),
+            Kind::Enum => self.enumeration(wanted),
+            Kind::Sequence | Kind::Identity => self.sequence(wanted),
+            Kind::Constraint => self.constraint(wanted),
+            Kind::Label | Kind::Attribute | Kind::ViewColumn => {}
+            _ => self.plain(wanted),
+        }
+    }
+
+    /// Notes that the next statement makes the object under its final name.
+    pub fn claim(&mut self, line: ObjectId) {
+        let place = self.final_place(line);
+        self.vacate(line, &place);
+        self.names.set(line, place);
+        self.made.entry(line).or_default();
+    }
+
+    fn parts(&self, whole: &Object, kind: Kind) -> Vec<&'a Object> {
+        self.target.within(whole.id).into_iter().filter(|part| part.kind == kind).collect()
+    }
+
+    /// The kinds that one statement makes from their text.
+    fn plain(&mut self, wanted: &Object) {
+        let (line, (since, then)) = (wanted.id, self.wording(wanted));
+        let definition = then.text("definition");
+        if matches!(wanted.kind, Kind::Function | Kind::Index | Kind::Trigger | Kind::Rule | Kind::Statistics) {
+            let place = (then.parent.map(|parent| self.target.lines.of(parent)), then.name.clone());
+            self.vacate(line, &place);
+            self.names.set(line, place);
+        } else {
+            self.claim(line);
+        }
+        let (name, bare, holder) = (self.name(line), self.bare(line), self.holder(line));
+        let query = then.text("query").trim_end().trim_end_matches(';');
+        let sql = match wanted.kind {
+            Kind::Schema => format!("create schema {bare}"),
+            Kind::Extension => {
+                let schema = wanted
+                    .parent
+                    .filter(|schema| self.exists(*schema))
+                    .map(|schema| format!(" schema {}", self.bare(schema)));
+                format!(
+                    "create extension {bare}{} version {}",
+                    schema.unwrap_or_default(),
+                    literal(wanted.facet("version").unwrap_or_default())
+                )
+            }
+            Kind::Domain | Kind::Type => format!("create {} {name} as {definition}", wanted.kind.noun()),
+            Kind::View => format!("create view {name} as\n{query}"),
+            Kind::MaterializedView => format!("create materialized view {name} as\n{query}\nwith no data"),
+            Kind::Default => self.default(wanted, then.text("expression")),
+            Kind::Policy => format!("create policy {bare} on {holder} {}{definition}", then.text("head")),
+            Kind::PublicationEntry => format!("alter publication {bare} add table only {holder}{definition}"),
+            Kind::Index if self.is_partitioned(wanted.unit) => definition.replacen(" ON ONLY ", " ON ", 1),
+            _ => definition.trim_end().trim_end_matches(';').to_owned(),
+        };
+        let online = if wanted.kind == Kind::Index { self.concurrently(wanted, &sql) } else { Vec::new() };
+        let sql = self.parsing(&[wanted], sql);
+        self.push(sql).online = online;
+        match wanted.kind {
+            // Until then a SECURITY DEFINER function would run as the session's role.
+            Kind::Domain | Kind::Function => self.give_to_owner(line),
+            // The statements that run as an owner need its rights there.
+            Kind::Schema => self.adjust(wanted),
+            _ => {}
+        }
+        self.order.push(line);
+        if wanted.unit != line {
+            self.lock(
+                line,
+                if matches!(wanted.kind, Kind::Index | Kind::Trigger | Kind::Statistics) {
+                    Lock::Writes
+                } else {
+                    Lock::Everything
+                },
+            );
+        }
+        if wanted.kind == Kind::Index {
+            self.made.insert(
+                line,
+                then.facets
+                    .iter()
+                    .filter(|(name, _)| *name == "options")
+                    .map(|(a, b)| (a.clone(), b.clone()))
+                    .collect(),
+            );
+            self.probe_unique(wanted, &(since, then.clone()));
+        }
+        for part in self.parts(wanted, Kind::ViewColumn).into_iter().chain(self.parts(wanted, Kind::Attribute)) {
+            let mut members = self
+                .target
+                .lines
+                .members(part.id)
+                .into_iter()
+                .filter_map(|(member, _)| self.target.objects().near(member, since));
+            let name = members.find(|member| member.unit == then.id).map_or(&part.name, |member| &member.name);
+            self.names.set(part.id, (Some(line), name.clone()));
+            self.made.entry(part.id).or_default();
+        }
+    }
+
+    fn default(&self, wanted: &Object, expression: &str) -> String {
+        let (holder, column) = (self.holder(wanted.id), wanted.parent.expect("a default has a parent"));
+        // A column that comes back also comes to the partitions that were made while it was gone.
+        let only =
+            if self.work.make.contains(&column) && !self.work.make.contains(&wanted.unit) { "" } else { "only " };
+        match self.object(column).kind {
+            Kind::Domain => format!("alter domain {holder} set default {expression}"),
+            _ => format!("alter table {only}{holder} alter column {} set default {expression}", self.bare(column)),
+        }
+    }
+
+    pub fn is_partitioned(&self, table: ObjectId) -> bool {
+        !self.object(table).text("key").is_empty()
+    }
+
+    /// A build that failed has left an invalid index behind.
+    fn concurrently(&self, wanted: &Object, create: &str) -> Vec<Online> {
+        let pieces = [
+            format!("drop index concurrently if exists {}", self.name(wanted.id)),
+            create.replacen(" INDEX ", " INDEX CONCURRENTLY ", 1),
+        ];
+        pieces.into_iter().filter(|_| !self.is_partitioned(wanted.unit)).map(Online::Concurrent).collect()
+    }
+
+    fn enumeration(&mut self, wanted: &Object) {
+        let mut labels = self.parts(wanted, Kind::Label);
+        // Adding a label may renumber the others, so all numbers are taken from one moment where they can be.
+        let order = |label: &Object| {
+            self.target.live(label.id).unwrap_or(label).text("order").parse::<f32>().unwrap_or_default()
+        };
+        let all_live = labels.iter().all(|label| self.target.live(label.id).is_some());
+        let first = |label: &Object| {
+            self.target
+                .objects()
+                .near(self.target.lines.members(label.id)[0].0, self.roles.start)
+                .map_or(0.0, |then| then.text("order").parse().unwrap_or_default())
+        };
+        let succeeded = self.target.lines.forebear(wanted.id).is_some();
+        labels.sort_by(|a, b| {
+            if all_live && !succeeded { order(a).total_cmp(&order(b)) } else { f32::total_cmp(&first(a), &first(b)) }
+        });
+        self.claim(wanted.id);
+        labels.iter().for_each(|label| self.claim(label.id));
+        let texts: Vec<_> = labels.iter().map(|label| literal(&self.final_place(label.id).1)).collect();
+        self.push(format!("create type {} as enum ({})", self.name(wanted.id), texts.join(", ")));
+    }
+
+    fn type_of(&self, column: &Object, then: &Object) -> String {
+        let is_own =
+            |used: &ObjectId| self.exists(*used) && matches!(self.object(*used).kind, Kind::Enum | Kind::Domain);
+        match column.uses.iter().find(|used| is_own(used)).filter(|_| column.text("generated").is_empty()) {
+            Some(own) => self.name(*own) + if then.text("type").ends_with("[]") { "[]" } else { "" },
+            None => then.text("type").to_owned(),
+        }
+    }
+
+    pub fn declaration(&mut self, column: &Object) -> String {
+        let (_, then) = self.wording(column);
+        format!("{}{} {}", self.type_of(column, &then), then.text("collation"), then.text("generated"))
+            .trim_end()
+            .to_owned()
+    }
+
+    fn table(&mut self, wanted: &Object) {
+        let columns = self.parts(wanted, Kind::Column);
+        let parents = wanted.link("parents");
+        for needed in
+            parents.iter().flat_map(|parent| self.target.within(*parent)).filter(|part| part.kind == Kind::Column)
+        {
+            self.make(needed.id);
+        }
+        columns
+            .iter()
+            .flat_map(|column| &column.uses)
+            .filter(|used| self.target.any(**used).is_some_and(|used| used.unit != wanted.id))
+            .for_each(|used| self.make(*used));
+        let (since, then) = self.wording(wanted);
+        self.claim(wanted.id);
+        let is_partition = wanted.facet("bound").is_some();
+        let mut declared = Vec::new();
+        for column in &columns {
+            let origin = self.target.origin(column.id).filter(|_| is_partition || column.facet("inherited").is_some());
+            // Generated columns and the partition key name columns, so those get the names that they had then.
+            let old_name = || {
+                self.target
+                    .objects()
+                    .near(column.id, if then.text("key").is_empty() { u64::MAX } else { since })
+                    .map(|then| then.name.clone())
+            };
+            let name = origin
+                .and_then(|origin| Some(self.names.place(origin)?.1.clone()))
+                .or_else(old_name)
+                .unwrap_or_default();
+            let taken = self.names.column(wanted.id, &name).is_some();
+            self.names.set(
+                column.id,
+                (Some(wanted.id), if taken { format!("walback_{}_{}", column.id.1, column.id.2) } else { name }),
+            );
+            self.made.entry(column.id).or_default();
+            declared.extend(origin.is_none().then_some(*column));
+        }
+        let declare = |column: &&Object| {
+            let then = self
+                .target
+                .objects()
+                .near(column.id, u64::MAX)
+                .filter(|last| same_definition(&self.target.lines.translate(last), column));
+            let then = then.map_or(*column, |then| &**then);
+            let line = format!(
+                "\n  {} {}{} {}",
+                self.bare(column.id),
+                self.type_of(column, then),
+                then.text("collation"),
+                then.text("generated")
+            );
+            line.trim_end().to_owned()
+        };
+        let above: Vec<_> = parents.iter().map(|parent| self.name(*parent)).collect();
+        let mut sql = format!("create table {} (", self.name(wanted.id));
+        match is_partition {
+            true => sql += &format!("like {} including generated including constraints)", above[0]),
+            false => sql += &(declared.iter().map(declare).collect::<Vec<_>>().join(",") + ")"),
+        }
+        if !is_partition && !above.is_empty() {
+            sql += &format!(" inherits ({})", above.join(", "));
+            self.names.parents.insert(wanted.id, parents.to_vec());
+        }
+        if self.is_partitioned(wanted.id) {
+            sql += &format!(" partition by {}", then.text("key"));
+            // The first statement to need the key evaluates its constants, for the rest of the transaction.
+            if self.as_owner(wanted.id).is_some() && self.uses_any(wanted, &[Kind::Function]) {
+                sql += &format!("; insert into {} select where false", self.name(wanted.id));
+            }
+        }
+        self.push(self.parsing(&[&[wanted], &columns[..]].concat(), sql));
+        self.give_to_owner(wanted.id);
+        parents.iter().for_each(|parent| self.lock(*parent, Lock::Everything));
+    }
+
+    pub fn attach(&mut self, wanted: &Object) {
+        for parent in wanted.link("parents") {
+            if self.names.parents.get(&wanted.id).is_some_and(|parents| parents.contains(parent)) {
+                continue;
+            }
+            for column in self.parts(wanted, Kind::Column) {
+                if let Some(place) = self.target.origin(column.id).and_then(|origin| self.names.place(origin)) {
+                    self.put(column.id, &(Some(wanted.id), place.1.clone()));
+                }
+            }
+            let (name, above) = (self.name(wanted.id), self.name(*parent));
+            self.push(match wanted.facet("bound") {
+                Some(bound) => {
+                    self.reading(&[*parent, wanted.id], format!("alter table {above} attach partition {name} {bound}"))
+                }
+                None => format!("alter table {name} inherit {above}"),
+            });
+            self.lock(wanted.id, Lock::Everything);
+            self.lock(*parent, Lock::Everything);
+            self.names.parents.entry(wanted.id).or_default().push(*parent);
+        }
+    }
+
+    fn column(&mut self, wanted: &Object) {
+        self.lock(wanted.id, Lock::Everything);
+        if let Some(origin) = self.target.origin(wanted.id).filter(|_| self.follows_parent(wanted)) {
+            self.make(origin);
+            let name = self.names.place(origin).map_or(&wanted.name, |(_, name)| name).clone();
+            return self.names.set(wanted.id, (wanted.parent, name));
+        }
+        if self.add_given(wanted) {
+            return;
+        }
+        // Rows that were inserted since get the default. Under NOT NULL they can be found later, by their NULL.
+        let default = self.target.supplier(wanted).filter(|_| wanted.facet("not_null").is_none());
+        default
+            .iter()
+            .flat_map(|default| &default.uses)
+            .filter(|used| **used != wanted.id)
+            .for_each(|used| self.make(*used));
+        let mut declaration = self.work.retype.get(&wanted.id).cloned().unwrap_or_else(|| self.declaration(wanted));
+        if let Some(default) = default {
+            let (_, then) = self.wording(default);
+            if self.work.retype.contains_key(&wanted.id) {
+                declaration += &format!(" default pg_catalog.concat({})", then.text("expression"));
+            } else {
+                declaration =
+                    format!("{} default {}", self.declaration(wanted), self.wording(default).1.text("expression"));
+            }
+            if then.text("constant").is_empty() {
+                self.script.moves.insert(wanted.unit);
+            }
+        }
+        self.claim(wanted.id);
+        let add = format!("alter table {} add column {} {declaration}", self.holder(wanted.id), self.bare(wanted.id));
+        let expression = [wanted.text("generated"), default.map_or("", |default| default.text("expression"))].concat();
+        // That of a serial column is no code of anyone's.
+        let is_draw = expression.starts_with("nextval(") && expression.matches('(').count() == 1;
+        let objects: Vec<_> = [wanted].into_iter().chain(default).collect();
+        self.push(self.evaluating(&objects, if is_draw { "" } else { &expression }, add));
+        self.script.warnings.push(format!("{} comes last in its table", self.target.label(wanted.id)));
+    }
+
+    pub fn retype(&mut self, wanted: &Object) {
+        if self.follows_parent(wanted) {
+            return;
+        }
+        let (meanwhile, base) = (&self.work.retype[&wanted.id], self.target.base_type(wanted));
+        let declaration = self.declaration(wanted);
+        let (holder, bare) = (self.holder(wanted.id), self.bare(wanted.id));
+        let live = self.target.live(wanted.id);
+        let from_number = live.is_some_and(|live| ["numeric", "real", "double precision"].contains(&live.text("base")));
+        // The last step is an assignment, which unlike a cast refuses to cut a value short.
+        let using = match meanwhile.as_str() {
+            "text" if from_number && INTEGERS.contains(&base.as_str()) => format!(" using {bare}::text::numeric"),
+            // Later values carry an offset, which a timestamp's own input would simply drop.
+            "text" if base == "timestamp without time zone" => format!(
+                " using case when {bare}::text ~ '[0-9]:[0-9.:]+[+-][0-9]' then {bare}::text::timestamptz::timestamp else {bare}::text::timestamp end"
+            ),
+            "text" if wanted.uses.is_empty() => format!(" using {bare}::text::{base}"),
+            "text" => format!(" using {bare}::text::{}", self.type_of(wanted, wanted)),
+            _ => String::new(),
+        };
+        let undefault = if live.is_none() { format!("alter column {bare} drop default, ") } else { String::new() };
+        let alter = format!("alter table {holder} {undefault}alter column {bare} type {declaration}{using}");
+        let (alter, zone) = (self.owners(wanted.id, alter), self.zone(wanted.id));
+        self.push(match zone.filter(|_| base.starts_with("time")) {
+            Some(zone) => format!("set local timezone = {};\n{alter};\nset local timezone = 'UTC'", literal(zone)),
+            None => alter,
+        });
+        self.probe_fit(wanted);
+    }
+
+    /// The time zone of the selected command that changed an object.
+    pub fn zone(&self, line: ObjectId) -> Option<&'a str> {
+        Some(&self.target.objects().commands.get(self.work.causes.get(&line)?)?.time_zone)
+    }
+
+    fn constraint(&mut self, wanted: &Object) {
+        let (line, kind) = (wanted.id, wanted.text("type"));
+        if kind == "c" && wanted.facet("inherited").is_some() {
+            // It comes from its parent, under that one's name.
+            return;
+        }
+        let wording = self.wording(wanted);
+        self.claim(line);
+        let of_domain = self.object(wanted.unit).kind == Kind::Domain;
+        let table = format!("alter {} {}", if of_domain { "domain" } else { "table" }, self.holder(line));
+        let (bare, definition) = (self.bare(line), wording.1.text("definition"));
+        // From 18 on, a primary key would make the NOT NULL constraints of a partition, under names of its own.
+        if kind == "p" && wanted.facet("inherited").is_some() && self.work.make.contains(&wanted.unit) {
+            for column in self.parts(self.object(wanted.unit), Kind::Column) {
+                if let Some(name) =
+                    column.facet("not_null").filter(|name| !name.is_empty() && wanted.uses.contains(&column.id))
+                {
+                    self.push(format!("{table} add constraint {} not null {}", quote(name), self.bare(column.id)));
+                }
+            }
+        }
+        let add = format!("{table} add constraint {bare} {definition}");
+        let unvalidated = wanted.facet("unvalidated").is_some();
+        let online = match kind {
+            _ if unvalidated || of_domain || self.is_partitioned(wanted.unit) => Vec::new(),
+            "c" | "f" => vec![
+                Online::Brief(self.parsing(&[wanted], format!("{add} not valid"))),
+                Online::Brief(self.validating(wanted, format!("{table} validate constraint {bare}"))),
+            ],
+            // A temporal key has an exclusion index, which only its constraint can make.
+            "p" | "u" if !definition.contains("DEFERRABLE") && !definition.contains(" WITHOUT OVERLAPS") => {
+                let (what, columns) = definition.split_at(definition.find('(').unwrap_or_default());
+                let nulls = if what.contains("NULLS NOT") { " nulls not distinct" } else { "" };
+                let index = format!("CREATE UNIQUE INDEX {bare} ON {} {columns}{nulls}", self.holder(line));
+                let adopt = format!(
+                    "{table} add constraint {bare} {} using index {bare}",
+                    if kind == "p" { "primary key" } else { "unique" }
+                );
+                self.concurrently(wanted, &index).into_iter().chain([Online::Brief(adopt)]).collect()
+            }
+            _ => Vec::new(),
+        };
+        let add = if unvalidated {
+            self.parsing(&[wanted], format!("{add} not valid"))
+        } else {
+            self.validating(wanted, add)
+        };
+        self.push(add).online = online;
+        self.lock(line, if kind == "f" { Lock::Writes } else { Lock::Everything });
+        wanted.link("references").iter().for_each(|column| self.lock(*column, Lock::Writes));
+        self.made
+            .insert(line, unvalidated.then(|| ("unvalidated".to_owned(), "true".to_owned())).into_iter().collect());
+        if !unvalidated {
+            self.probe_constraint(wanted, &wording);
+        }
+    }
+
+    /// Gives rows that lack a value the column's default or the operator's, and then makes it NOT NULL.
+    pub fn require_values(&mut self, wanted: &Object) {
+        let line = wanted.id;
+        let had =
+            self.target.live(line).filter(|_| !self.work.make.contains(&line)).and_then(|live| live.facet("not_null"));
+        let Some(constraint) = wanted.facet("not_null").filter(|_| had.is_none() && self.exists(line)) else { return };
+        let (holder, bare) = (self.holder(line), self.bare(line));
+        let is_restored = self.target.live(line).is_none() || self.target.lines.forebear(line).is_some();
+        let supplier = self.target.supplier(wanted).filter(|_| is_restored && self.target.live(wanted.unit).is_some());
+        let inherited = self.follows_parent(wanted)
+            && self.target.origin(line).and_then(|origin| self.target.get(origin)?.facet("not_null")).is_some();
+        if inherited {
+            return;
+        }
+        let value = match (self.work.fills.get(&line), supplier) {
+            (Some(fill), _) => Some(format!("({fill}\n)")),
+            (None, Some(identity)) if identity.kind == Kind::Identity => Some(self.stand_in(identity)),
+            (None, Some(_)) => Some("default".into()),
+            (None, None) => None,
+        };
+        if value.is_none() || self.work.fills.contains_key(&line) {
+            self.probe_nulls(wanted);
+        }
+        let fill = value.map(|value| {
+            self.filling(line, format!("update {holder} set {bare} = {value} where pg_catalog.num_nulls({bare}) = 1"))
+        });
+        let set = match constraint {
+            "" => format!("alter table {holder} alter column {bare} set not null"),
+            name => format!("alter table {holder} add constraint {} not null {bare}", quote(name)),
+        };
+        // A validated check spares SET NOT NULL its scan. Rows are filled before it too, or they could not be updated.
+        let helper = format!("constraint walback_not_null_{}", line.2);
+        let pieces = [
+            fill.clone(),
+            Some(format!(
+                "alter table {holder} drop {helper}",
+                helper = helper.replace("constraint", "constraint if exists")
+            )),
+            Some(format!("alter table {holder} add {helper} check ({bare} is not null) not valid")),
+            fill.clone(),
+            Some(format!("alter table {holder} validate {helper}")),
+            Some(format!("{set};\nalter table {holder} drop {helper}")),
+        ];
+        self.push(fill.map_or(set.clone(), |fill| format!("{fill};\n{set}"))).online =
+            pieces.into_iter().flatten().map(Online::Brief).collect();
+        self.lock(line, Lock::Everything);
+    }
+
+    /// Once it has its owner back, since REFRESH runs the query as the owner.
+    pub fn populate(&mut self, wanted: &Object) {
+        let last = self.target.objects().near(wanted.id, u64::MAX).filter(|_| self.made.contains_key(&wanted.id));
+        if wanted.kind == Kind::MaterializedView && last.is_some_and(|last| !last.text("populated").is_empty()) {
+            self.push(format!("refresh {}", self.reference(wanted.id)));
+            self.script.warnings.push(format!("{} is computed anew from today's rows", self.target.label(wanted.id)));
+        }
+    }
+
+    pub fn replace_function(&mut self, wanted: &Object) {
+        let live = self
+            .target
+            .live(wanted.id)
+            .filter(|_| wanted.kind == Kind::Function && !self.work.make.contains(&wanted.id));
+        if live.is_some_and(|live| !same_definition(live, wanted)) {
+            let (_, then) = self.wording(wanted);
+            self.put(wanted.id, &(then.parent.map(|schema| self.target.lines.of(schema)), then.name.clone()));
+            self.push(then.text("definition").trim_end().to_owned());
+        }
+    }
+}

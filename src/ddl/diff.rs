@@ -1,0 +1,209 @@
+//! Sorts the differences between the live schema and the target by what must be done about each.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::merge::{Aspect, same_definition};
+use super::onward::Onward;
+use super::wanted::Target;
+use crate::model::name::quote;
+use crate::model::{EventId, Object, ObjectId, ObjectKind as Kind};
+
+/// The operator's expression for each NOT NULL column that later rows lack.
+pub type Fills = BTreeMap<ObjectId, String>;
+
+#[derive(Default)]
+pub struct Work {
+    /// Live objects to drop, and objects to make. One that cannot be altered in place is in both.
+    pub remove: BTreeSet<ObjectId>,
+    pub make: BTreeSet<ObjectId>,
+    /// Columns that get their type only after the rows are written, with the type that they have meanwhile.
+    pub retype: BTreeMap<ObjectId, String>,
+    pub fills: Fills,
+    /// The selected commands that cannot be reversed, and why.
+    pub irreversible: BTreeMap<EventId, String>,
+    /// For each object, the selected command behind the work on it.
+    pub causes: BTreeMap<ObjectId, EventId>,
+    /// Set when a command is replayed rather than undone.
+    pub onward: Option<Onward>,
+}
+
+pub const INTEGERS: [&str; 3] = ["smallint", "integer", "bigint"];
+
+/// A type that holds both the old values and the later ones, and prints them as they were printed.
+fn meanwhile(live: &Object, wanted: &Object) -> String {
+    match [live.text("base"), wanted.text("base")] {
+        both if both.iter().all(|base| INTEGERS.contains(base)) => "bigint".into(),
+        [old, new] if old == new && live.uses.is_empty() && wanted.uses.is_empty() => old.into(),
+        _ => "text".into(),
+    }
+}
+
+fn is_generated(object: &Object) -> bool {
+    !object.text("generated").is_empty()
+}
+
+impl Work {
+    pub fn new(target: &Target, fills: Fills, onward: Option<Onward>) -> Self {
+        let mut work = Self { fills, onward, ..Self::default() };
+        for (line, (wanted, cause)) in &target.changed {
+            work.causes.insert(*line, *cause);
+            match (target.live(*line), wanted) {
+                (None, None) => {}
+                (None, Some(_)) if work.onward.as_ref().is_some_and(|onward| onward.labels.contains(line)) => {}
+                (Some(_), None) => _ = work.remove.insert(*line),
+                (None, Some(wanted)) => work.restore(target, wanted),
+                (Some(live), Some(wanted)) => work.compare(target, live, wanted),
+            }
+        }
+        // PostgreSQL can drop no label, and cannot use a new one in the transaction that added it.
+        for line in work.remove.union(&work.make).copied().collect::<Vec<_>>() {
+            let Some(part) = target.any(line).filter(|part| matches!(part.kind, Kind::Label | Kind::Attribute)) else {
+                continue;
+            };
+            if let Some(whole) = target.get(target.lines.of(part.unit)).filter(|whole| target.live(whole.id).is_some())
+            {
+                work.causes.insert(whole.id, work.causes[&line]);
+                work.rebuild(target, whole);
+            }
+        }
+        while !(work.remove.is_empty() && work.retype.is_empty() && work.fills.is_empty()) && work.spread(target) {}
+        work
+    }
+
+    fn refuse(&mut self, target: &Target, line: ObjectId, why: &str) {
+        self.irreversible.entry(self.causes[&line]).or_insert_with(|| format!("{} {why}", target.label(line)));
+    }
+
+    fn restore(&mut self, target: &Target, wanted: &Object) {
+        self.make.insert(wanted.id);
+        if let Some(what) = wanted.facet("unmodelled") {
+            self.refuse(target, wanted.id, &format!("has {what}, of which walback keeps no definition"));
+        }
+        if self.onward.as_ref().is_some_and(|onward| onward.given.contains_key(&wanted.id)) {
+            return;
+        }
+        let holds_rows =
+            |other: &std::sync::Arc<Object>| other.kind == Kind::Column && other.uses.contains(&wanted.unit);
+        if wanted.kind == Kind::Column
+            && target.live(wanted.unit).is_some()
+            && target.objects().current().any(holds_rows)
+        {
+            self.refuse(
+                target,
+                wanted.id,
+                "was also part of the values in another column, which has its table's row type",
+            );
+        }
+        // A domain may forbid the NULL that a new column starts with.
+        let of_domain = wanted.uses.iter().any(|used| target.get(*used).is_some_and(|used| used.kind == Kind::Domain));
+        if wanted.kind == Kind::Column && of_domain && !is_generated(wanted) && target.live(wanted.unit).is_some() {
+            self.retype.insert(wanted.id, "text".into());
+        }
+    }
+
+    fn compare(&mut self, target: &Target, live: &Object, wanted: &Object) {
+        for aspect in Aspect::differing(live, wanted) {
+            match (&aspect, wanted.kind) {
+                (Aspect::Definition, Kind::Function) if live.text("interface") == wanted.text("interface") => {}
+                (Aspect::Definition, _) if self.onward.as_ref().is_some_and(|onward| onward.alters(wanted)) => {}
+                (Aspect::Definition, _) => self.rebuild(target, wanted),
+                (Aspect::Facet(name), _) if ["unmodelled", "version"].contains(&name.as_str()) => {
+                    self.refuse(target, wanted.id, "was changed in a way that walback cannot reverse or repeat");
+                }
+                (Aspect::Facet(name), Kind::Constraint) if name == "unvalidated" && wanted.facet(name).is_some() => {
+                    self.rebuild(target, wanted);
+                }
+                // A partition's own index goes when the parent's index that adopted it does.
+                (Aspect::Facet(name), Kind::Index | Kind::Constraint)
+                    if name == "inherited" && live.facet(name).is_some() =>
+                {
+                    let parents = |table: Option<&Object>| table.map(|table| table.link("parents").to_vec());
+                    if parents(target.live(live.unit)) == parents(target.get(live.unit)) {
+                        self.rebuild(target, wanted);
+                    }
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn rebuild(&mut self, target: &Target, wanted: &Object) {
+        match wanted.kind {
+            Kind::Column if !is_generated(wanted) => {
+                let live = target.live(wanted.id).expect("only what is live is rebuilt");
+                self.retype.insert(wanted.id, meanwhile(live, wanted));
+            }
+            Kind::Table | Kind::Extension => {
+                self.refuse(target, wanted.id, "would have to be made anew, and all that it holds with it");
+            }
+            _ => {
+                self.remove.insert(wanted.id);
+                self.make.insert(wanted.id);
+            }
+        }
+    }
+
+    /// Rebuilds what depends on something that is dropped or retyped. Returns whether there was any.
+    fn spread(&mut self, target: &Target) -> bool {
+        let size = |work: &Self| work.remove.len() + work.retype.len();
+        let before = size(self);
+        for live in target.objects().current().filter(|live| target.get(live.id).is_some()) {
+            let wanted = target.get(live.id).expect("just checked");
+            let shaken = |id: &&ObjectId| {
+                let retyped =
+                    self.retype.get(id).is_some_and(|meanwhile| live.kind != Kind::Identity || meanwhile != "bigint");
+                // The filled values are written with foreign keys off, so those are checked by adding them again.
+                let filled = self.fills.contains_key(id) && live.kind == Kind::Constraint && live.text("type") != "c";
+                let is_schema = || target.any(**id).is_some_and(|object| object.kind == Kind::Schema);
+                **id != live.id && (self.remove.contains(id) && !is_schema() || retyped || filled)
+            };
+            let needs = live.uses.iter().chain(&live.parent).find(shaken);
+            let Some(needed) = needs.filter(|_| !self.remove.contains(&live.id)) else { continue };
+            let cause = self.causes.get(needed).copied().unwrap_or_default();
+            self.causes.entry(live.id).or_insert(cause);
+            let is_composite = target.live(*needed).is_some_and(|needed| needed.kind == Kind::Type);
+            if live.kind == Kind::Column && is_composite && same_definition(live, wanted) {
+                self.refuse(target, live.id, "holds values of a composite type whose attributes were changed");
+            }
+            self.rebuild(target, wanted);
+        }
+        size(self) > before
+    }
+
+    pub fn is_rebuilt(&self, line: ObjectId) -> bool {
+        self.remove.contains(&line) && self.make.contains(&line)
+    }
+}
+
+impl Target {
+    /// The type that a column should have, without a length, under the name that it should have.
+    pub fn base_type(&self, column: &Object) -> String {
+        let is_type =
+            |used: &&Object| matches!(used.kind, Kind::Enum | Kind::Domain | Kind::Type | Kind::Table | Kind::View);
+        let named = column.uses.iter().filter_map(|used| self.get(*used)).find(is_type);
+        match named.filter(|named| !is_generated(column) && !named.text("definition").starts_with("range")) {
+            None => column.text("base").to_owned(),
+            Some(named) => {
+                let name: Vec<_> = self.place(named.id).iter().map(|part| quote(part)).collect();
+                name.join(".") + if column.text("base").ends_with("[]") { "[]" } else { "" }
+            }
+        }
+    }
+
+    /// The default or the identity that a column should have, or else the default of its domain.
+    pub fn supplier(&self, column: &Object) -> Option<&Object> {
+        let is_its = |object: &&Object| object.parent == Some(column.id);
+        let default = self.within(column.unit).into_iter().find(is_its);
+        let live = || self.objects().current().filter(|o| o.kind == Kind::Identity).filter_map(|o| self.get(o.id));
+        let restored = self.changed.values().filter_map(|(wanted, _)| wanted.as_ref());
+        let of_domain = || {
+            let domains =
+                column.uses.iter().filter(|_| !column.text("base").ends_with("[]")).filter_map(|used| self.get(*used));
+            let parts = domains.filter(|used| used.kind == Kind::Domain).flat_map(|domain| self.within(domain.id));
+            parts.into_iter().find(|part| part.kind == Kind::Default)
+        };
+        default
+            .or_else(|| restored.chain(live().take_while(|_| column.facet("not_null").is_some())).find(is_its))
+            .or_else(of_domain)
+    }
+}

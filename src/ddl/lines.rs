@@ -1,0 +1,164 @@
+//! Joins objects that stand for one another into lines.
+//!
+//! An object continues a dropped one if an undo made it in that one's place, or if it took that one's name. A line
+//! goes by the id of its latest object, so a live object's id is its line's.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::journal::View;
+use crate::model::{EventId, Object, ObjectId, ObjectKind, Objects};
+use crate::repair::{Role, Roles};
+
+#[derive(Default)]
+pub struct Lines {
+    heirs: BTreeMap<ObjectId, ObjectId>,
+    /// With the event from which the heir stands for it.
+    forebears: BTreeMap<ObjectId, (ObjectId, EventId)>,
+}
+
+/// Its rows or values die with it, so a namesake is another thing unless the drop is being undone.
+pub fn holds_data(kind: ObjectKind) -> bool {
+    use ObjectKind::*;
+    matches!(kind, Schema | Table | Column | Sequence | Enum | Domain | Type)
+}
+
+/// What tells an object from its siblings.
+pub fn title(object: &Object) -> String {
+    match object.kind {
+        ObjectKind::Function => format!("{}({})", object.name, object.text("arguments")),
+        _ => object.name.clone(),
+    }
+}
+
+/// Whether the object has this place, in the form that an undo's mark gives it.
+fn lies_at(objects: &Objects, id: ObjectId, at: EventId, place: &[String]) -> bool {
+    let mut path = objects.path(id, at);
+    path.pop();
+    path.extend(objects.near(id, at).map(|object| title(object)));
+    path == place
+}
+
+impl Lines {
+    /// Only what the marks of undos say.
+    pub fn of_undos(view: &View) -> Self {
+        let (objects, mut lines) = (&view.catalog().objects, Self::default());
+        for undo in &view.history().undos {
+            let Some((_, mark)) = undo.mark().filter(|(_, mark)| !mark.restored.is_empty()) else { continue };
+            let changes = objects.changes_from(undo.events.start).take_while(|(id, _)| *id < undo.events.end);
+            let mut made: BTreeMap<_, Vec<_>> = BTreeMap::new();
+            for (at, id) in changes.flat_map(|(at, ids)| ids.iter().map(move |id| (at, *id))) {
+                if let Some(object) =
+                    objects.near(id, undo.events.end - 1).filter(|_| objects.states(id)[0].since == at)
+                {
+                    made.entry((object.kind, title(object))).or_default().push((id, at));
+                }
+            }
+            for (old, place) in &mark.restored {
+                let Some((object, last)) = objects.near(*old, EventId::MAX).zip(objects.states(*old).last()) else {
+                    continue;
+                };
+                let namesakes = made.get(&(object.kind, place.last().cloned().unwrap_or_default()));
+                let new = namesakes
+                    .into_iter()
+                    .flatten()
+                    .rfind(|(new, _)| lies_at(objects, *new, undo.events.end - 1, place));
+                if let Some((new, at)) = new.filter(|_| last.object.is_none()) {
+                    lines.join(*old, *new, last.since.max(*at));
+                }
+            }
+        }
+        lines
+    }
+
+    /// Also joins each object that was dropped since the selected work began to the one that took its name.
+    pub fn with_namesakes(view: &View, roles: &Roles) -> Self {
+        let (objects, mut lines) = (&view.catalog().objects, Self::of_undos(view));
+        let changed: BTreeSet<ObjectId> = objects.changes_from(roles.start).flat_map(|(_, ids)| ids).copied().collect();
+        let mut dropped = Vec::new();
+        let mut takers: BTreeMap<_, Vec<ObjectId>> = BTreeMap::new();
+        for id in changed {
+            let states = objects.states(id);
+            let named: BTreeSet<_> =
+                states.iter().flat_map(|state| &state.object).map(|o| (o.kind, title(o))).collect();
+            if let Some((last, (kind, _))) = states.last().filter(|last| last.object.is_none()).zip(named.first()) {
+                dropped.push((*kind, last.since, id));
+            }
+            for name in named.into_iter().filter(|_| states[0].since >= roles.start) {
+                takers.entry(name).or_default().push(id);
+            }
+        }
+        // Parents go first, as a namesake must lie in the same line. Of two that had a name, the later was succeeded.
+        dropped.sort_by_key(|(kind, at, _)| (*kind, std::cmp::Reverse(*at)));
+        for (kind, at, old) in dropped {
+            let role = |id: ObjectId, n: usize| roles.of(objects.states(id)[n].xid, objects.states(id)[n].since, None);
+            let end = objects.states(old).len() - 1;
+            if holds_data(kind) && role(old, end) == Role::Kept {
+                continue;
+            }
+            let known_as = [objects.near(old, roles.start.saturating_sub(1)), objects.near(old, at)];
+            let succeeds = |was: &Object, new: ObjectId| {
+                let states = objects.states(new);
+                let overlaps = states[0].since < at;
+                let from = states.partition_point(|state| state.since <= at).saturating_sub(1);
+                let fits = |now: &Object| {
+                    (title(now), now.parent.map(|id| lines.of(id))) == (title(was), was.parent.map(|id| lines.of(id)))
+                        && (kind != ObjectKind::Table || now.text("key") == was.text("key"))
+                        && now.text("generated").is_empty() == was.text("generated").is_empty()
+                };
+                // Two tables can count as one only if nothing else can have written either in between.
+                let alone = kind != ObjectKind::Table || states[0].xid == objects.states(old)[end].xid;
+                let free = new != old && !lines.forebears.contains_key(&new) && lines.of(new) != old;
+                let state = states[from..].iter().find(|state| state.object.as_deref().is_some_and(fits));
+                state
+                    .filter(|_| free && (!overlaps || role(new, 0) != Role::Kept && alone))
+                    .map(|state| (state.since.max(at), new))
+            };
+            let candidates = known_as.into_iter().flatten().flat_map(|was| {
+                takers.get(&(kind, title(was))).into_iter().flatten().filter_map(|new| succeeds(was, *new))
+            });
+            if let Some((since, new)) = candidates.min() {
+                lines.join(old, new, since);
+            }
+        }
+        lines
+    }
+
+    fn join(&mut self, old: ObjectId, new: ObjectId, since: EventId) {
+        if !self.heirs.contains_key(&old) && !self.forebears.contains_key(&new) && self.of(new) != old {
+            self.heirs.insert(old, new);
+            self.forebears.insert(new, (old, since));
+        }
+    }
+
+    pub fn of(&self, mut id: ObjectId) -> ObjectId {
+        while let Some(heir) = self.heirs.get(&id) {
+            id = *heir;
+        }
+        id
+    }
+
+    pub fn forebear(&self, id: ObjectId) -> Option<(ObjectId, EventId)> {
+        self.forebears.get(&id).copied()
+    }
+
+    /// The objects of a line, oldest first, each with the event from which it stands for the line.
+    pub fn members(&self, line: ObjectId) -> Vec<(ObjectId, EventId)> {
+        let (mut members, mut id) = (Vec::new(), line);
+        while let Some((older, since)) = self.forebear(id) {
+            members.push((id, since));
+            id = older;
+        }
+        members.push((id, 0));
+        members.reverse();
+        members
+    }
+
+    /// The object with every reference replaced by its line.
+    pub fn translate(&self, object: &Object) -> Object {
+        let mut object = object.clone();
+        let references = object.uses.iter_mut().chain(object.links.values_mut().flatten()).chain(&mut object.parent);
+        references.chain([&mut object.id, &mut object.unit]).for_each(|id| *id = self.of(*id));
+        object.uses.sort_unstable();
+        object
+    }
+}

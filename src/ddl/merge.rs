@@ -1,0 +1,193 @@
+//! One line's history without the selected commands, aspect by aspect: the same rule as for a row's cells.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::lines::{Lines, holds_data};
+use crate::model::{EventId, Object, ObjectId, ObjectKind, Objects, Xid};
+use crate::repair::{Policy, Role, Roles};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Aspect {
+    Name,
+    Parent,
+    Definition,
+    Facet(String),
+    Link(String),
+}
+
+/// Both must be translated. The stamp survives a rename, and the text survives being made again.
+pub fn same_definition(a: &Object, b: &Object) -> bool {
+    let essential = |object: &Object| {
+        object.text.clone().into_iter().filter(|(part, _)| part != "populated" && part != "order" && part != "members")
+    };
+    let uses = |object: &Object| object.uses.iter().copied().collect::<BTreeSet<_>>();
+    uses(a) == uses(b) && (a.stamp == b.stamp || essential(a).eq(essential(b)))
+}
+
+/// A foreign key's columns and a function's arguments are part of its definition.
+fn links_define(object: &Object) -> bool {
+    matches!(object.kind, ObjectKind::Constraint | ObjectKind::Function)
+}
+
+impl Aspect {
+    pub fn differing(a: &Object, b: &Object) -> Vec<Self> {
+        let links = a.links.keys().chain(b.links.keys()).filter(|_| !links_define(a)).cloned().map(Self::Link);
+        let facets = a.facets.keys().chain(b.facets.keys()).cloned().map(Self::Facet);
+        let all: BTreeSet<Self> =
+            [Self::Name, Self::Parent, Self::Definition].into_iter().chain(facets).chain(links).collect();
+        all.into_iter().filter(|aspect| !aspect.agrees(a, b)).collect()
+    }
+
+    fn agrees(&self, a: &Object, b: &Object) -> bool {
+        match self {
+            Self::Name => a.name == b.name,
+            Self::Parent => a.parent == b.parent,
+            Self::Definition => same_definition(a, b),
+            Self::Facet(name) => a.facet(name) == b.facet(name),
+            Self::Link(name) => a.link(name) == b.link(name),
+        }
+    }
+
+    pub fn copy(&self, from: &Object, to: &mut Object) {
+        match self {
+            Self::Name => to.name.clone_from(&from.name),
+            Self::Parent => to.parent = from.parent,
+            Self::Definition => {
+                (to.stamp, to.text, to.uses) = (from.stamp.clone(), from.text.clone(), from.uses.clone());
+                if links_define(to) {
+                    to.links.clone_from(&from.links);
+                }
+            }
+            Self::Facet(name) => match from.facet(name) {
+                Some(value) => _ = to.facets.insert(name.clone(), value.to_owned()),
+                None => _ = to.facets.remove(name),
+            },
+            Self::Link(name) => _ = to.links.insert(name.clone(), from.link(name).to_vec()),
+        }
+    }
+
+    pub fn noun(&self) -> String {
+        match self {
+            Self::Name => "name".into(),
+            Self::Parent => "schema".into(),
+            Self::Definition => "definition".into(),
+            Self::Facet(name) if name.starts_with("grant ") => "privileges".into(),
+            Self::Facet(name) | Self::Link(name) => name.replace('_', " "),
+        }
+    }
+}
+
+/// What a line should be.
+#[derive(Default)]
+pub struct Merged {
+    /// Translated.
+    pub object: Option<Object>,
+    /// The last selected command that changed it.
+    pub cause: EventId,
+    /// Aspects that kept work changed again, with the first transaction to do so.
+    pub clashes: Vec<(Aspect, Xid)>,
+}
+
+struct Entry<'a> {
+    since: EventId,
+    xid: Xid,
+    object: Option<&'a Arc<Object>>,
+}
+
+fn history<'a>(objects: &'a Objects, lines: &Lines, line: ObjectId) -> Vec<Entry<'a>> {
+    let mut entries: Vec<Entry> = Vec::new();
+    for (member, from) in lines.members(line) {
+        let states = objects.states(member);
+        let first = states.partition_point(|state| state.since <= from).saturating_sub(1);
+        // An object that one command replaced was never absent.
+        let replaced = entries.pop_if(|last| last.since == from).map(|last| last.xid);
+        for state in &states[first..] {
+            let xid = replaced.filter(|_| state.since <= from).unwrap_or(state.xid);
+            entries.push(Entry { since: state.since.max(from), xid, object: state.object.as_ref() });
+        }
+    }
+    entries
+}
+
+/// Every state of a line in which it had this definition.
+pub fn wordings(objects: &Objects, lines: &Lines, wanted: &Object) -> Vec<(EventId, Arc<Object>)> {
+    let states = lines.members(wanted.id).into_iter().flat_map(|(member, _)| objects.states(member));
+    let present = states.filter_map(|state| Some((state.since, state.object.clone()?)));
+    present
+        .filter(|(_, object)| object.stamp == wanted.stamp && same_definition(&lines.translate(object), wanted))
+        .collect()
+}
+
+/// `is_selected` says whether a selected event counts for this line.
+pub fn merge(
+    objects: &Objects,
+    lines: &Lines,
+    (roles, policy): (&Roles, Policy),
+    line: ObjectId,
+    is_selected: impl Fn(EventId) -> bool,
+) -> Merged {
+    let (mut merged, mut real) = (Merged::default(), None::<Object>);
+    let (mut wanted, mut exists, mut existence_damaged, mut present) = (None::<Object>, false, false, false);
+    let mut damaged: BTreeMap<Aspect, Option<Xid>> = BTreeMap::new();
+    for entry in history(objects, lines, line) {
+        let role = match roles.of(entry.xid, entry.since, None) {
+            Role::Selected if !is_selected(entry.since) => Role::Kept,
+            role => role,
+        };
+        if role == Role::Selected {
+            merged.cause = entry.since;
+        }
+        let (appears, undone_drop) = (entry.object.is_some() && !present, existence_damaged && exists);
+        if entry.object.is_some() != present {
+            present = !present;
+            match role {
+                Role::Selected => existence_damaged = true,
+                Role::Kept if !(appears && undone_drop) => (exists, existence_damaged) = (present, false),
+                _ if !existence_damaged => exists = present,
+                _ => {}
+            }
+        }
+        let Some(now) = entry.object.map(|object| lines.translate(object)) else { continue };
+        let (Some(before), Some(wanted), false) = (&real, &mut wanted, appears && role == Role::Kept && !undone_drop)
+        else {
+            (real, wanted) = (Some(now.clone()), Some(now));
+            damaged.clear();
+            continue;
+        };
+        for aspect in Aspect::differing(before, &now) {
+            let reassigned = aspect == Aspect::Facet("owner".into())
+                && !appears
+                && objects.commands.get(&entry.since).is_none_or(|command| !command.sets_owner);
+            let own_work = aspect == Aspect::Definition && !holds_data(now.kind);
+            match role {
+                // A stand-in for what the selection dropped gives way to the original, but not a new definition.
+                Role::Kept if appears && own_work => _ = damaged.insert(aspect, Some(entry.xid)),
+                _ if appears && undone_drop => _ = damaged.entry(aspect).or_default(),
+                Role::Selected if !reassigned => _ = damaged.entry(aspect).or_default(),
+                Role::Kept | Role::Selected if !exists && existence_damaged => {
+                    damaged.entry(aspect).or_default().get_or_insert(entry.xid);
+                }
+                _ => match damaged.get_mut(&aspect) {
+                    None => aspect.copy(&now, wanted),
+                    Some(clash) if matches!(role, Role::Kept | Role::Selected) => _ = clash.get_or_insert(entry.xid),
+                    Some(_) => {}
+                },
+            }
+        }
+        real = Some(now);
+    }
+
+    if let (Some(real), Some(wanted), true) = (&real, &mut wanted, present) {
+        for (aspect, xid) in damaged.into_iter().filter_map(|(aspect, clash)| Some((aspect, clash?))) {
+            // A later grant or comment on something that the undo drops is no work of its own.
+            let matters =
+                if exists { !aspect.agrees(real, wanted) } else { matches!(aspect, Aspect::Name | Aspect::Definition) };
+            if matters && policy.yields() {
+                aspect.copy(real, wanted);
+            }
+            merged.clashes.extend(matters.then_some((aspect, xid)));
+        }
+    }
+    Merged { object: wanted.filter(|_| exists), ..merged }
+}

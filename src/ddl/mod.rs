@@ -1,0 +1,29 @@
+//! The schema as it would be had the selected commands never run, and the statements that lead there.
+//!
+//! `lines` says which objects are the same one, `merge` and `target` what each should be, and `script` how to get
+//! there. Objects are never identified by name, except that one which takes a dropped one's name succeeds it.
+//!
+//! A redo uses the same statements: `survey` sets a target's objects beside the source's, and `forward` says what one
+//! command should make of them.
+
+mod create;
+mod diff;
+mod facets;
+mod lines;
+mod merge;
+mod names;
+mod onward;
+mod probes;
+mod remove;
+mod rights;
+mod script;
+mod sequences;
+mod wanted;
+
+pub use diff::{Fills, Work};
+pub use lines::{holds_data, title};
+pub use merge::{Aspect, same_definition};
+pub use onward::{Onward, also_search};
+pub use probes::{Probe, Test};
+pub use script::{Online, Script, Server, Statement};
+pub use wanted::{Objection, Spared, Target};

@@ -1,0 +1,94 @@
+//! The statements that can run an owner's code get only that owner's rights.
+//!
+//! The others keep the session's, since an owner may lack what it takes to make its own objects again.
+
+use super::script::{Builder, Lock};
+use crate::model::name::literal;
+use crate::model::run_as::RunAs;
+use crate::model::{Object, ObjectId, ObjectKind as Kind};
+
+/// Whether SQL as the server prints it has a name before a parenthesis.
+fn calls(expression: &str) -> bool {
+    let is_in_name = |c: char| c.is_alphanumeric() || ['_', '"', '$'].contains(&c);
+    expression.match_indices('(').any(|(at, _)| expression[..at].ends_with(is_in_name))
+}
+
+/// Whether it has the literal of an array, a composite or a range. Parsing one checks the domains inside it.
+fn has_nested_literal(sql: &str) -> bool {
+    ["}'::", ")'::", "]'::"].iter().any(|end| sql.contains(end))
+}
+
+impl Builder<'_> {
+    /// The quoted name of the role that should own what holds the object, unless that is a superuser.
+    fn plain_owner(&self, line: ObjectId) -> Option<String> {
+        let name = self.server.roles.get(self.object(self.object(line).unit).facet("owner")?)?;
+        (!self.server.superusers.contains(name)).then(|| crate::model::name::quote(name))
+    }
+
+    pub fn uses_any(&self, object: &Object, kinds: &[Kind]) -> bool {
+        object.uses.iter().filter_map(|used| self.target.any(*used)).any(|used| kinds.contains(&used.kind))
+    }
+
+    pub fn as_owner(&self, line: ObjectId) -> Option<RunAs> {
+        self.plain_owner(line).map(|owner| RunAs::role(&format!("{}::regrole::oid", literal(&owner))))
+    }
+
+    /// For a statement that converts or checks rows in any way that the owner may have chosen.
+    pub fn owners(&self, line: ObjectId, sql: String) -> String {
+        self.as_owner(line).map_or(sql.clone(), |owner| owner.statement(&sql))
+    }
+
+    /// For a statement that evaluates `expression`, which is the text of `objects`.
+    pub fn evaluating(&self, objects: &[&Object], expression: &str, sql: String) -> String {
+        let kinds = [Kind::Function, Kind::Enum, Kind::Domain, Kind::Type];
+        let has_code = calls(expression) || objects.iter().any(|object| self.uses_any(object, &kinds));
+        if has_code { self.owners(objects[0].id, sql) } else { sql }
+    }
+
+    /// For a statement that only parses the definitions of `objects`, and folds the constants of generated columns and keys.
+    pub fn parsing(&self, objects: &[&Object], sql: String) -> String {
+        let runs_code = |object: &&Object| {
+            let is_folded = object.kind == Kind::Table || !object.text("generated").is_empty();
+            is_folded && self.uses_any(object, &[Kind::Function])
+                || has_nested_literal(&sql) && self.uses_any(object, &[Kind::Domain, Kind::Type])
+        };
+        if objects.iter().any(runs_code) { self.owners(objects[0].id, sql) } else { sql }
+    }
+
+    /// For a statement that reads the tables which hold these objects.
+    pub fn reading(&self, lines: &[ObjectId], sql: String) -> String {
+        if lines.iter().all(|line| self.plain_owner(*line).is_none()) {
+            return sql;
+        }
+        let names: Vec<_> = lines.iter().map(|line| self.name(self.object(*line).unit)).collect();
+        RunAs::named_tables(&names.iter().map(String::as_str).collect::<Vec<_>>(), false).statement(&sql)
+    }
+
+    /// For a statement that checks a constraint against the rows. The server itself builds an index as its table's owner.
+    pub fn validating(&self, constraint: &Object, sql: String) -> String {
+        match (constraint.text("type"), constraint.link("references").first()) {
+            ("c", _) => self.evaluating(&[constraint], constraint.text("definition"), sql),
+            ("f", Some(parent)) => self.reading(&[constraint.id, *parent], sql),
+            _ => self.parsing(&[constraint], sql),
+        }
+    }
+
+    /// For an update that gives rows a default, or else what the operator wrote.
+    pub fn filling(&self, column: ObjectId, sql: String) -> String {
+        let Some(owner) = self.as_owner(column) else { return sql };
+        let is_operators = self.work.fills.contains_key(&column);
+        if is_operators { owner } else { RunAs::named_tables(&[&self.holder(column)], true) }
+            .lending(self.target.supplier(self.object(column)).map(|own| format!("pg_temp.walback_ids_{}", own.id.1)))
+            .statement(&sql)
+    }
+
+    /// A table, a domain, a function or a sequence needs its owner before any of that.
+    pub fn give_to_owner(&mut self, line: ObjectId) {
+        let live = self.target.live(line).filter(|_| !self.made.contains_key(&line));
+        let has_it = live.is_some_and(|live| live.facet("owner") == self.object(line).facet("owner"));
+        if let Some(owner) = self.plain_owner(line).filter(|_| !has_it && self.exists(line)) {
+            self.push(format!("alter {} owner to {owner}", self.reference(line)));
+            self.lock(line, Lock::Everything);
+        }
+    }
+}

@@ -1,0 +1,265 @@
+//! The statements that turn the live schema into the target, in two runs with the rows written in between.
+//!
+//! Before the rows: drop what should go, make what the rows need, and give everything its name. After them: the
+//! types that later values must fit, then constraints, indexes and all the rest, so that no trigger sees the rows.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::diff::Work;
+use super::merge::Aspect;
+use super::names::Names;
+use super::probes::Probe;
+use super::wanted::{Objection, Target};
+use crate::model::{EventId, Object, ObjectId, ObjectKind as Kind, Oid};
+use crate::repair::Roles;
+
+/// What the statements must know of the server.
+#[derive(serde::Deserialize)]
+pub struct Server {
+    pub version: u32,
+    pub roles: BTreeMap<String, String>,
+    pub superusers: Vec<String>,
+    /// The roles that default privileges may give rights on what the undo makes.
+    pub default_grantees: Vec<String>,
+}
+
+/// One piece of a statement that must not hold a table for long.
+#[derive(Clone)]
+pub enum Online {
+    /// In a transaction of its own.
+    Brief(String),
+    Concurrent(String),
+}
+
+#[derive(Clone)]
+pub struct Statement {
+    pub sql: String,
+    /// It is needed only if rows of this table are written. It moves them all.
+    pub makes_room_in: Option<ObjectId>,
+    /// The same in pieces, for a run in batches. Empty if it is brief anyway.
+    pub online: Vec<Online>,
+}
+
+#[derive(Clone, Copy, PartialEq, PartialOrd, Eq, Ord)]
+pub enum Lock {
+    Writes,
+    Everything,
+}
+
+#[derive(Default)]
+pub struct Script {
+    pub before: Vec<Statement>,
+    pub after: Vec<Statement>,
+    /// What it does, in words.
+    pub summary: Vec<String>,
+    /// For each live relation, whether even its readers must wait.
+    pub locks: BTreeMap<Oid, bool>,
+    /// Tables whose rows may be moved by the statements before.
+    pub moves: BTreeSet<ObjectId>,
+    /// `after` renames things for a moment, so it must be one transaction.
+    pub takes_detours: bool,
+    pub probes: Vec<Probe>,
+    pub objections: Vec<Objection>,
+    pub irreversible: BTreeMap<EventId, String>,
+    pub warnings: Vec<String>,
+    /// The units that it relies on.
+    pub units: BTreeSet<ObjectId>,
+}
+
+pub struct Builder<'a> {
+    pub target: &'a Target,
+    pub work: &'a Work,
+    pub server: &'a Server,
+    pub roles: &'a Roles,
+    pub names: Names,
+    pub script: Script,
+    /// The rows have been written.
+    pub late: bool,
+    /// For each object that it has begun to make, the facets that its text gave it.
+    pub made: BTreeMap<ObjectId, BTreeMap<String, String>>,
+    pub removed: BTreeSet<ObjectId>,
+    /// The objects made from their text, in the order that they were.
+    pub order: Vec<ObjectId>,
+}
+
+impl Script {
+    pub fn new(target: &Target, work: &Work, server: &Server, roles: &Roles) -> Self {
+        let names = Names::live(target);
+        let script = Self { irreversible: work.irreversible.clone(), ..Self::default() };
+        let (late, made, removed, order) = Default::default();
+        let mut builder = Builder { target, work, server, roles, names, script, late, made, removed, order };
+        builder.summarize();
+        builder.check_names();
+        if builder.script.irreversible.is_empty() && builder.script.objections.is_empty() {
+            builder.before_rows();
+            builder.late = true;
+            builder.after_rows();
+        }
+        builder.script
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.before.is_empty() && self.after.is_empty()
+    }
+}
+
+impl<'a> Builder<'a> {
+    pub fn push(&mut self, sql: String) -> &mut Statement {
+        let run = if self.late { &mut self.script.after } else { &mut self.script.before };
+        run.push(Statement { sql, makes_room_in: None, online: Vec::new() });
+        run.last_mut().expect("just pushed")
+    }
+
+    /// Notes a lock on the relation that holds an object, if that is there before the undo.
+    pub fn lock(&mut self, line: ObjectId, lock: Lock) {
+        let Some(object) = self.target.any(line) else { return };
+        let holder =
+            if object.kind == Kind::Identity { object.parent.map(|column| ObjectId::relation(column.1)) } else { None };
+        let unit = self.target.lines.of(holder.unwrap_or(object.unit));
+        self.script.units.insert(unit);
+        if self
+            .target
+            .live(unit)
+            .is_some_and(|unit| matches!(unit.kind, Kind::Table | Kind::View | Kind::MaterializedView))
+        {
+            *self.script.locks.entry(unit.1).or_default() |= lock == Lock::Everything;
+        }
+    }
+
+    pub fn refuse(&mut self, line: ObjectId, why: &str) {
+        let cause = self.work.causes.get(&line).copied().unwrap_or_default();
+        self.script.irreversible.entry(cause).or_insert_with(|| format!("{} {why}", self.target.label(line)));
+    }
+
+    /// What should exist and may differ from what does, parents first.
+    fn concerned(&self) -> Vec<&'a Object> {
+        let lines = self.work.causes.keys().chain(self.work.fills.keys()).collect::<BTreeSet<_>>();
+        let mut objects: Vec<_> = lines.into_iter().filter_map(|line| self.target.get(*line)).collect();
+        objects.sort_by_key(|object| (object.kind, self.depth(object.unit)));
+        objects
+    }
+
+    /// How many tables lie above this one.
+    pub fn depth(&self, table: ObjectId) -> usize {
+        let parents = self.target.any(table).map_or(&[][..], |table| table.link("parents"));
+        parents.iter().map(|parent| 1 + self.depth(self.target.lines.of(*parent))).max().unwrap_or(0)
+    }
+
+    fn summarize(&mut self) {
+        let (target, work) = (self.target, self.work);
+        let mut lines = Vec::new();
+        for line in work.causes.keys() {
+            let Some(object) = target.any(*line) else { continue };
+            self.script.units.insert(target.lines.of(object.unit));
+            let state = |line: &ObjectId| (work.remove.contains(line), work.make.contains(line));
+            let is_detail = object.facet("inherited").is_some()
+                || object.parent.is_some_and(|parent| {
+                    let parent = target.lines.of(parent);
+                    state(&parent) != (false, false) && (object.unit != object.id || object.kind == Kind::Identity)
+                        && !matches!((object.kind, state(line)), (Kind::Label, (true, false) | (false, true)) if work.is_rebuilt(parent))
+                });
+            let label = target.label(*line);
+            let text = match (state(line), target.live(*line), target.get(*line)) {
+                _ if is_detail => continue,
+                ((true, false), ..) => format!("drop {label}"),
+                ((false, true), ..) => format!("bring back {label}"),
+                (_, Some(live), Some(wanted)) => {
+                    let say = |aspect: &Aspect| match (aspect, wanted.kind) {
+                        (Aspect::Name, _) => format!("name (now {})", live.name),
+                        (Aspect::Definition, Kind::Column) => {
+                            format!("type {} (now {})", wanted.text("type"), live.text("type"))
+                        }
+                        _ => aspect.noun(),
+                    };
+                    let mut aspects: Vec<_> = Aspect::differing(live, wanted).iter().map(say).collect();
+                    aspects.dedup();
+                    match aspects.is_empty() {
+                        false => format!("restore {label}: {}", aspects.join(", ")),
+                        true if work.is_rebuilt(*line) => format!("drop and make again {label}"),
+                        true => continue,
+                    }
+                }
+                _ => continue,
+            };
+            lines.push((object.kind, text));
+        }
+        lines.sort();
+        self.script.summary = lines.into_iter().map(|(_, text)| text).collect();
+    }
+
+    fn before_rows(&mut self) {
+        let concerned = self.concerned();
+        self.remove_foreign_keys();
+        concerned.iter().for_each(|object| self.release(object));
+        self.remove_all();
+        self.add_labels();
+        let work = self.work;
+        let is_standing = |object: &&&Object| !work.make.contains(&object.id);
+        for whole in
+            concerned.iter().filter(is_standing).filter(|object| matches!(object.kind, Kind::Table | Kind::Domain))
+        {
+            self.give_to_owner(whole.id);
+        }
+        let in_new = |line: ObjectId| work.make.contains(&line) && !work.retype.contains_key(&line);
+        // A domain takes no constraint once an array of it is in a table.
+        for constraint in concerned.iter().filter(|object| object.kind == Kind::Constraint && in_new(object.unit)) {
+            if self.target.get(constraint.unit).is_some_and(|unit| unit.kind == Kind::Domain) {
+                self.make(constraint.id);
+            }
+        }
+        for object in concerned.iter().filter(|object| work.make.contains(&object.id)) {
+            let needed = match object.kind {
+                Kind::Schema
+                | Kind::Extension
+                | Kind::Enum
+                | Kind::Domain
+                | Kind::Type
+                | Kind::Sequence
+                | Kind::Table => true,
+                Kind::Column => object.text("generated").is_empty(),
+                Kind::Default => object.parent.is_some_and(in_new),
+                // ATTACH PARTITION would otherwise make its own, under other names.
+                Kind::Index | Kind::Constraint => in_new(object.unit) && object.facet("inherited").is_some(),
+                _ => false,
+            };
+            if needed {
+                self.make(object.id);
+            }
+        }
+        self.alter_in_place();
+        self.settle_names();
+        concerned.iter().filter(|object| object.kind == Kind::Table).for_each(|table| self.attach(table));
+    }
+
+    fn after_rows(&mut self) {
+        let mut concerned = self.concerned();
+        concerned
+            .iter()
+            .filter(|object| self.work.retype.contains_key(&object.id))
+            .for_each(|column| self.retype(column));
+        for object in concerned.iter().filter(|object| matches!(object.kind, Kind::Column | Kind::Default)) {
+            self.make(object.id);
+        }
+        concerned.iter().filter(|object| object.kind == Kind::Sequence).for_each(|sequence| self.position(sequence));
+        concerned.iter().filter(|object| object.kind == Kind::Default).for_each(|default| self.resume_drawing(default));
+        concerned.iter().filter(|object| object.kind == Kind::Column).for_each(|column| self.require_values(column));
+        // A partitioned index adopts the indexes that its partitions have, so those come first.
+        let turn = |object: &Object| match object.kind {
+            Kind::Index | Kind::Constraint if object.text("type") != "f" => (0, usize::MAX - self.depth(object.unit)),
+            _ => (1, 0),
+        };
+        let mut in_turn = concerned.clone();
+        in_turn.sort_by_key(|object| turn(object));
+        in_turn.iter().for_each(|object| self.make(object.id));
+        concerned.iter().for_each(|object| self.replace_function(object));
+        self.settle_names();
+        // A sequence can be owned only by a table of its own owner.
+        concerned.sort_by_key(|object| object.kind == Kind::Sequence);
+        concerned.iter().for_each(|object| self.adjust(object));
+        concerned.iter().filter(|object| object.kind == Kind::Identity).for_each(|identity| self.position(identity));
+        self.order.clone().into_iter().for_each(|line| self.populate(self.object(line)));
+        self.undo_restarts();
+        self.repeat_the_rest();
+        self.remove_schemas();
+    }
+}

@@ -1,0 +1,179 @@
+//! Makes sequences and moves them past every value that they have handed out.
+//!
+//! `setval` outlives a rollback, unless the same transaction has made or altered the sequence. So each is altered
+//! first, and a dry run leaves it as it was.
+
+use super::diff::INTEGERS;
+use super::script::{Builder, Lock};
+use crate::model::name::literal;
+use crate::model::run_as::{RunAs, with_pinned_path};
+use crate::model::{Object, ObjectId, ObjectKind as Kind};
+
+const OPTIONS: [&str; 5] = ["increment by", "minvalue", "maxvalue", "start with", "cache"];
+
+pub fn options(sequence: &Object) -> String {
+    let options = OPTIONS.map(|name| format!("{name} {}", sequence.facet(name).unwrap_or_default()));
+    format!("{} {}cycle", options.join(" "), if sequence.facet("cycle").is_some() { "" } else { "no " })
+}
+
+fn step(sequence: &Object) -> i128 {
+    sequence.facet("increment by").and_then(|step| step.parse().ok()).unwrap_or(1)
+}
+
+impl Builder<'_> {
+    pub fn sequence(&mut self, wanted: &Object) {
+        let line = wanted.id;
+        self.claim(line);
+        let name = self.name(line);
+        match wanted.parent.filter(|_| wanted.kind == Kind::Identity) {
+            None => self.push(format!(
+                "create sequence {name} as {} {}",
+                wanted.facet("as").unwrap_or("bigint"),
+                options(wanted)
+            )),
+            Some(column) => {
+                self.lock(column, Lock::Everything);
+                let (table, column, when) =
+                    (self.holder(line), self.bare(column), wanted.facet("generated").unwrap_or_default());
+                self.push(format!("alter table {table} alter column {column} add generated {when} as identity (sequence name {name} {})", options(wanted)))
+            }
+        };
+        if wanted.kind == Kind::Sequence {
+            self.give_to_owner(line);
+        }
+        let given = |(name, _): &(&String, &String)| {
+            OPTIONS.contains(&name.as_str()) || ["as", "cycle", "generated"].contains(&name.as_str())
+        };
+        self.made.insert(
+            line,
+            wanted.facets.iter().filter(given).map(|(name, value)| (name.clone(), value.clone())).collect(),
+        );
+        if let Some(next) = self.last_known(wanted) {
+            self.advance(&name, wanted, &next.to_string());
+        }
+    }
+
+    /// The furthest that the journal has seen any sequence of the line.
+    fn last_known(&self, wanted: &Object) -> Option<i128> {
+        let members = self.target.lines.members(wanted.id).into_iter();
+        let seen = members.filter_map(|(member, _)| self.target.objects().positions.get(&member.1).copied());
+        seen.max_by_key(|next| next * step(wanted).signum())
+    }
+
+    /// Moves a sequence on, never back, so that it hands out `next` or something later.
+    fn advance(&mut self, name: &str, sequence: &Object, next: &str) {
+        let (step, [low, high]) =
+            (step(sequence), ["minvalue", "maxvalue"].map(|bound| sequence.facet(bound).unwrap_or("null")));
+        self.push(with_pinned_path(&format!(
+            "select pg_catalog.setval({}, least(greatest(n, {low}), {high})::bigint, n not between {low} and {high})
+from (select ({next})::numeric) w(n), {name} q where (n - q.last_value - q.is_called::int * ({step})::numeric) * ({step}) > 0",
+            literal(name)
+        )));
+    }
+
+    /// The value after the furthest one in a column.
+    fn beyond(&self, sequence: &Object, column: ObjectId) -> String {
+        let furthest = if step(sequence) > 0 { "max" } else { "min" };
+        let table = self.holder(column);
+        let sql =
+            format!("select pg_catalog.{furthest}({})::numeric + ({}) from {table}", self.bare(column), step(sequence));
+        RunAs::named_tables(&[&table], false).query(&sql, &["numeric"], 0)
+    }
+
+    fn make_transactional(&mut self, sequence: &Object) {
+        if !self.work.make.contains(&sequence.id) {
+            self.push(format!(
+                "alter sequence {} cache {}",
+                self.name(sequence.id),
+                sequence.facet("cache").unwrap_or("1")
+            ));
+        }
+    }
+
+    /// For a sequence that comes back, or stands in for one that was dropped.
+    pub fn position(&mut self, wanted: &Object) {
+        let is_new = self.work.make.contains(&wanted.id);
+        if !is_new && self.target.lines.forebear(wanted.id).is_none_or(|(_, since)| since < self.roles.start) {
+            return;
+        }
+        self.make_transactional(wanted);
+        let name = self.name(wanted.id);
+        if let Some(next) = self.last_known(wanted).filter(|_| !is_new) {
+            self.advance(&name, wanted, &next.to_string());
+        }
+        let defaults = self.target.changed.keys().filter_map(|line| self.target.get(*line));
+        let fed = defaults
+            .filter(|default| default.uses.contains(&wanted.id) && default.text("expression").ends_with("::regclass)"));
+        let columns: Vec<_> =
+            fed.chain((wanted.kind == Kind::Identity).then_some(wanted)).filter_map(|user| user.parent).collect();
+        for column in columns {
+            if self.exists(column)
+                && INTEGERS.contains(&self.object(column).text("base"))
+                && wanted.facet("cycle").is_none()
+            {
+                self.advance(&name, wanted, &self.beyond(wanted, column));
+            }
+        }
+    }
+
+    /// A default that comes back draws on a sequence which has stood still while the column got other values.
+    pub fn resume_drawing(&mut self, default: &Object) {
+        let is_drawn = self.work.make.contains(&default.id) && default.text("expression").ends_with("::regclass)");
+        let is_counted = |column: &ObjectId| {
+            self.target.live(*column).is_some() && INTEGERS.contains(&self.object(*column).text("base"))
+        };
+        let Some(column) = default.parent.filter(|column| is_drawn && is_counted(column)) else { return };
+        let target = self.target;
+        for sequence in
+            default.uses.iter().filter(|used| target.live(**used).is_some()).filter_map(|used| target.get(*used))
+        {
+            if sequence.kind == Kind::Sequence && sequence.facet("cycle").is_none() {
+                self.make_transactional(sequence);
+                self.advance(&self.name(sequence.id), sequence, &self.beyond(sequence, column));
+            }
+        }
+    }
+
+    /// An expression for an identity that cannot be added until every row has a value.
+    pub fn stand_in(&mut self, identity: &Object) -> String {
+        if self.exists(identity.id) {
+            return "default".into();
+        }
+        let name = format!("pg_temp.walback_ids_{}", identity.id.1);
+        self.push(format!("create sequence if not exists {name} {}", options(identity)));
+        if let Some(next) = self.last_known(identity) {
+            self.advance(&name, identity, &next.to_string());
+        }
+        self.advance(&name, identity, &self.beyond(identity, identity.parent.expect("an identity has a column")));
+        format!("pg_catalog.nextval({})", literal(&name))
+    }
+
+    /// RESTART changes no definition, so it shows only in the positions read around the command.
+    pub fn undo_restarts(&mut self) {
+        let target = self.target;
+        let selected = target
+            .objects()
+            .commands
+            .range(self.roles.start..)
+            .rev()
+            .filter(|(at, command)| command.restarts && self.roles.selected.has(**at));
+        for (oid, positions) in selected.flat_map(|(_, command)| &command.positions) {
+            let line = target.lines.of(ObjectId::relation(*oid));
+            let (Some(sequence), (Some(before), Some(after))) = (target.get(line), *positions) else { continue };
+            if before == after {
+                continue;
+            }
+            let (name, label) = (self.name(line), target.label(line));
+            self.make_transactional(sequence);
+            self.script.summary.push(format!("restore {label}: position"));
+            if (before - after) * step(sequence) > 0 {
+                self.advance(&name, sequence, &before.to_string());
+            } else {
+                self.push(format!("select pg_catalog.setval({}, {before}, false) from {name} where last_value = ({after})::int8 and not is_called", literal(&name)));
+                self.script
+                    .warnings
+                    .push(format!("{label} goes back to {before} only if it has handed out no value since"));
+            }
+        }
+    }
+}

@@ -1,0 +1,246 @@
+//! The whole schema without the selected commands: the live one, but for the lines that they touched.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::lines::{Lines, title};
+use super::merge::{Aspect, merge};
+use crate::journal::View;
+use crate::model::name::shown;
+use crate::model::{EventId, Object, ObjectId, ObjectKind, Objects, Oid, Xid};
+use crate::repair::{Policy, Roles, Settled};
+
+/// A conflict that concerns an object or a whole table rather than one row.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Objection {
+    /// `definition_changed`, `depends`, `name_taken`, `later_data`, `value_missing` or `rows_unfit`.
+    pub kind: String,
+    /// Such as `column public.orders.note`.
+    pub object: String,
+    /// Follows the object in a sentence.
+    pub problem: String,
+    pub later_xids: Vec<Xid>,
+    /// Null while it stands in the undo's way.
+    pub settled: Option<Settled>,
+    pub hint: String,
+}
+
+impl Objection {
+    pub fn new(kind: &str, object: String, problem: String, hint: &str) -> Self {
+        Self { kind: kind.into(), object, problem, later_xids: Vec::new(), settled: None, hint: hint.into() }
+    }
+
+    pub fn describe(&self) -> String {
+        match self.later_xids.as_slice() {
+            [] => format!("{} {}", self.object, self.problem),
+            xids => format!("{} {}, by transaction {}", self.object, self.problem, crate::model::words::list(xids)),
+        }
+    }
+}
+
+pub struct Target {
+    pub view: View,
+    pub lines: Lines,
+    /// The lines that a selected command changed, with the last such command. `None`: it should not exist.
+    pub changed: BTreeMap<ObjectId, (Option<Object>, EventId)>,
+    pub objections: Vec<Objection>,
+    pub warnings: Vec<String>,
+}
+
+/// For a selected command, the tables that the selection leaves out of it.
+pub type Spared = BTreeMap<EventId, Vec<Oid>>;
+
+impl Target {
+    /// The live schema.
+    pub fn unchanged(view: &View) -> Self {
+        let (changed, objections, warnings) = Default::default();
+        Self { view: view.clone(), lines: Lines::of_undos(view), changed, objections, warnings }
+    }
+
+    pub fn new(view: &View, roles: &Roles, spared: &Spared, policy: Policy) -> Self {
+        let objects = &view.catalog().objects;
+        let mut target = Self { lines: Lines::with_namesakes(view, roles), ..Self::unchanged(view) };
+        let counts = |at: EventId, line: ObjectId| {
+            let object = objects.near(line, at);
+            let owner = object.and_then(|object| object.link("owned_by").first().or(object.parent.as_ref()));
+            let tables = [object.map(|object| object.unit.1), owner.map(|owner| owner.1)];
+            objects.commands.contains_key(&at)
+                && roles.selected.has(at)
+                && spared.get(&at).is_none_or(|spared| !tables.iter().flatten().any(|table| spared.contains(table)))
+        };
+        let touched =
+            objects.changes_from(roles.start).flat_map(|(at, ids)| ids.iter().filter(move |id| counts(at, **id)));
+        for line in touched.map(|id| target.lines.of(*id)).collect::<BTreeSet<_>>() {
+            let merged = merge(objects, &target.lines, (roles, policy), line, |at| counts(at, line));
+            let doomed = merged.object.is_none();
+            target.changed.insert(line, (merged.object, merged.cause));
+            merged.clashes.into_iter().for_each(|(aspect, xid)| target.clash(line, &aspect, xid, doomed, policy));
+        }
+        target.follow_parents();
+        while target.settle_dependents(policy) {}
+        target
+    }
+
+    fn clash(&mut self, line: ObjectId, aspect: &Aspect, xid: Xid, doomed: bool, policy: Policy) {
+        // Going back over two conversions would take the later one's values for the old type's.
+        let retyped = *aspect == Aspect::Definition && self.any(line).is_some_and(|o| o.kind == ObjectKind::Column);
+        let (problem, hint) = match doomed {
+            true => (
+                format!("would be dropped, but its {} changed later", aspect.noun()),
+                "drop it even so with --on-conflict overwrite",
+            ),
+            false => (
+                format!("had its {} changed again", aspect.noun()),
+                "keep the later change with --on-conflict keep-later, or select that transaction too",
+            ),
+        };
+        let settled = match policy {
+            Policy::Overwrite if doomed || !retyped => Some(Settled::Overwritten),
+            _ => (policy.yields() && !doomed).then_some(Settled::KeptLater),
+        };
+        let objection = Objection {
+            later_xids: vec![xid],
+            settled,
+            ..Objection::new("definition_changed", self.label(line), problem, hint)
+        };
+        self.objections.extend(Some(objection).filter(|new| !self.objections.contains(new)));
+    }
+
+    /// A child that comes back has the columns of its parent, whatever has happened to those since.
+    fn follow_parents(&mut self) {
+        let inherited = |object: &Object| object.kind == ObjectKind::Column && object.facet("inherited").is_some();
+        let lines: Vec<_> =
+            self.changed.keys().filter(|line| self.get(**line).is_some_and(inherited)).copied().collect();
+        for line in lines {
+            let Some(origin) = self.origin(line).filter(|_| self.live(line).is_none()) else { continue };
+            let name = self.get(origin).map(|origin| origin.name.clone());
+            let (wanted, _) = self.changed.get_mut(&line).expect("just listed");
+            *wanted = wanted.take().zip(name).map(|(object, name)| Object { name, ..object });
+        }
+    }
+
+    /// The column of the topmost parent that an inherited column comes from.
+    pub fn origin(&self, column: ObjectId) -> Option<ObjectId> {
+        let states = self.objects().states(column);
+        let (since, then) = states.iter().rev().find_map(|state| Some((state.since, state.object.as_ref()?)))?;
+        let from_parent = |parent: &ObjectId| {
+            let members = self.lines.members(*parent).into_iter().rev();
+            let def =
+                members.filter_map(|(member, _)| self.view.catalog().versions_from(member.1, since).first()).next()?;
+            Some(self.lines.of(ObjectId::column(def.def.oid, def.def.column_named(&then.name)?.number)))
+        };
+        let parent = self.get(self.lines.of(then.unit))?.link("parents").iter().find_map(from_parent)?;
+        Some(self.origin(parent).unwrap_or(parent))
+    }
+
+    /// Finds objects that need something which should not exist. Returns whether it gave any up.
+    fn settle_dependents(&mut self, policy: Policy) -> bool {
+        let any_doomed = self.changed.iter().any(|(line, (wanted, _))| wanted.is_none() && self.live(*line).is_some());
+        let untouched = self.objects().current().take_while(|_| any_doomed).map(|object| object.id);
+        let lines: BTreeSet<ObjectId> = self.changed.keys().copied().chain(untouched).collect();
+        let lacks = |id: &&ObjectId| self.get(**id).is_none() && self.any(**id).is_some();
+        let stranded = lines.into_iter().filter_map(|line| {
+            let object = self.get(line)?;
+            let needed =
+                *object.parent.iter().chain(&object.uses).chain(object.links.values().flatten()).find(lacks)?;
+            // It would have gone along with a later DROP, with no CASCADE.
+            let goes_along = object.unit != line
+                && self
+                    .any(needed)
+                    .is_some_and(|needed| needed.unit == object.unit || self.lines.of(needed.unit) == object.unit)
+                || object.kind == ObjectKind::Identity
+                || object.link("parents").iter().chain(object.link("owned_by")).any(|id| *id == needed);
+            Some((line, needed, goes_along, object.facet("inherited").is_some()))
+        });
+        let mut any = false;
+        for (line, needed, goes_along, inherited) in stranded.collect::<Vec<_>>() {
+            let (label, other) = (self.label(line), self.label(needed));
+            let since = |id| self.objects().states(id).first().map(|state| state.xid);
+            let is_part = self.get(line).and_then(|o| o.parent).is_some_and(|parent| parent == needed)
+                && self.live(needed).is_none();
+            let objection = if self.live(line).is_some() && self.live(needed).is_some() {
+                let problem = format!("was made later and needs {other}, which the undo would drop");
+                let is_data =
+                    self.live(line).is_some_and(|object| matches!(object.kind, ObjectKind::Table | ObjectKind::Column));
+                let settled = (policy == Policy::Overwrite && !is_data).then_some(Settled::Overwritten);
+                let hint = "select that transaction too, or drop both with --on-conflict overwrite";
+                (!inherited && since(line) != since(needed)).then(|| Objection {
+                    later_xids: since(line).into_iter().collect(),
+                    settled,
+                    ..Objection::new("depends", label, problem, hint)
+                })
+            } else if self.live(line).is_none() && (goes_along || is_part) {
+                self.warnings
+                    .extend((!is_part).then(|| format!("{label} stays dropped, as {other} was dropped later")));
+                None
+            } else {
+                let later_xids = self.objects().states(needed).last().map(|state| state.xid).into_iter().collect();
+                let settled = (policy.yields() && self.live(line).is_none()).then_some(Settled::KeptLater);
+                let hint = "select that transaction too, or leave the object dropped with --on-conflict keep-later";
+                Some(Objection {
+                    later_xids,
+                    settled,
+                    ..Objection::new("depends", label, format!("needs {other}, which was dropped later"), hint)
+                })
+            };
+            self.objections.extend(objection);
+            let cause = [line, needed].iter().find_map(|id| self.changed.get(id)).map_or(0, |(_, cause)| *cause);
+            self.changed.insert(line, (None, cause));
+            any = true;
+        }
+        any
+    }
+
+    pub fn objects(&self) -> &Objects {
+        &self.view.catalog().objects
+    }
+
+    pub fn live(&self, line: ObjectId) -> Option<&Object> {
+        self.objects().now(line).map(|object| &**object)
+    }
+
+    /// As it should be.
+    pub fn get(&self, line: ObjectId) -> Option<&Object> {
+        self.changed.get(&line).map_or_else(|| self.live(line), |(wanted, _)| wanted.as_ref())
+    }
+
+    /// As it should be, or else as it last was.
+    pub fn any(&self, line: ObjectId) -> Option<&Object> {
+        self.get(line).or_else(|| self.objects().near(line, EventId::MAX).map(|object| &**object))
+    }
+
+    /// What should be in a unit, in the order of its catalog.
+    pub fn within(&self, unit: ObjectId) -> Vec<&Object> {
+        let members = self.lines.members(unit).into_iter().flat_map(|(member, _)| self.objects().ever_within(member));
+        let mut seen = BTreeSet::new();
+        members
+            .map(|id| self.lines.of(id))
+            .filter(|line| seen.insert(*line))
+            .filter_map(|line| self.get(line))
+            .collect()
+    }
+
+    /// The selection made it, and it should go.
+    pub fn is_doomed(&self, line: ObjectId) -> bool {
+        self.changed.get(&line).is_some_and(|(wanted, _)| wanted.is_none())
+    }
+
+    /// The names that lead to the object once the undo is done.
+    pub fn place(&self, line: ObjectId) -> Vec<String> {
+        let Some(object) = self.any(line) else { return Vec::new() };
+        let mut place = object.parent.map(|parent| self.place(self.lines.of(parent))).unwrap_or_default();
+        place.push(title(object));
+        place
+    }
+
+    /// For people, such as `column public.orders.note`.
+    pub fn label(&self, line: ObjectId) -> String {
+        let Some(object) = self.any(line) else { return "an unknown object".into() };
+        let names = self.place(line).into_iter().filter(|name| !name.is_empty());
+        let names: Vec<_> =
+            names.map(|name| if object.kind == ObjectKind::Function { name } else { shown(&name) }).collect();
+        format!("{} {}", object.kind.noun(), names.join("."))
+    }
+}

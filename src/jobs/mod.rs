@@ -1,0 +1,24 @@
+//! Plans and jobs as they are stored, listed and tracked, whatever their kind.
+
+mod documents;
+mod listing;
+mod plans;
+mod redo_documents;
+mod request;
+mod store;
+mod targets;
+mod tracker;
+mod values;
+
+pub use documents::{
+    Cause, ConflictGroup, Conflicts, Irreversible, Job, JobKind, JobState, Judgement, LISTED_XIDS, Plan, PlanKind,
+    PlanRequest, PolicyEffect, Renumbered, Repair, RowConflict, SchemaWork, SelectedWork, TableRepairs, Transactions,
+    Values, groups, map_or_toml,
+};
+pub use listing::{Listing, Page, bad_cursor};
+pub use plans::{Plans, refusal, take_turn};
+pub use redo_documents::{AsideGroup, Ddl, Grain, RedoWork, SetAside};
+pub use store::Shelf;
+pub use targets::{Targets, check_name};
+pub use tracker::Jobs;
+pub use values::{chosen, shorten, values};

@@ -1,0 +1,62 @@
+//! The stored plans, and the turns that previews take.
+
+use std::path::PathBuf;
+
+use serde::de::DeserializeOwned;
+use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio_util::sync::CancellationToken;
+
+use super::documents::Plan;
+use super::listing::{Listing, Page};
+use super::store::Shelf;
+use crate::error::{Error, Kind, Result};
+use crate::postgres::runtime;
+
+/// Each holds up to about 100 MiB.
+const PREVIEWS_AT_ONCE: usize = 2;
+
+pub struct Plans {
+    pub files: Shelf,
+    previews: Semaphore,
+}
+
+pub fn take_turn<'a>(turns: &'a Semaphore, cancel: &CancellationToken) -> Result<SemaphorePermit<'a>> {
+    runtime().block_on(cancel.run_until_cancelled(turns.acquire())).and_then(Result::ok).ok_or_else(Error::cancelled)
+}
+
+/// A refusal is a result to store; any other error is not.
+pub fn refusal<T>(result: Result<T>) -> Result<Result<T>> {
+    match result {
+        Err(error) if error.kind != Kind::Refused => Err(error),
+        result => Ok(result),
+    }
+}
+
+impl Plans {
+    pub fn open(dir: PathBuf) -> Result<Self> {
+        Ok(Self { files: Shelf::open(dir, "plan")?, previews: Semaphore::new(PREVIEWS_AT_ONCE) })
+    }
+
+    pub fn preview_turn(&self, cancel: &CancellationToken) -> Result<SemaphorePermit<'_>> {
+        take_turn(&self.previews, cancel)
+    }
+
+    pub fn get(&self, id: &str) -> Result<Plan> {
+        self.files.load(id, "json")
+    }
+
+    pub fn list(&self, cursor: Option<&str>, limit: usize) -> Result<Page<Plan>> {
+        Page::of_ids(self.files.ids(cursor)?, limit, |id| self.get(id))
+    }
+
+    /// `listing` is `changes` or `conflicts`.
+    pub fn listing<T: DeserializeOwned>(
+        &self,
+        id: &str,
+        listing: &str,
+        cursor: Option<&str>,
+        limit: usize,
+    ) -> Result<Page<T>> {
+        Listing::page(&self.files.file(&self.get(id)?.id, listing)?, cursor, limit)
+    }
+}

@@ -1,0 +1,52 @@
+//! What can be told of a plan's request without looking at the journal.
+
+use std::time::Duration;
+
+use super::documents::{PlanKind, PlanRequest};
+use crate::error::{Error, Result};
+use crate::model::time;
+use crate::select::{Selection, Stop};
+
+impl PlanRequest {
+    pub fn lock_limit(&self) -> Result<Option<Duration>> {
+        self.max_lock_time.as_deref().map(time::duration).transpose()
+    }
+
+    /// Finds what is wrong without looking at the journal, and makes its times exact.
+    pub fn validated(mut self) -> Result<Self> {
+        let Self { kind, except, delta, target, start_at, stop_at, map, ddl, set_aside, .. } = self.clone();
+        let shared = Self { kind, except, delta, ..Self::default() };
+        let of_redo = Self { target, start_at, stop_at, map, ddl, set_aside, ..shared.clone() };
+        let select = Selection { table: self.select.table.clone(), ..Selection::default() };
+        let of_repair = Self { kind, select, target: self.target.clone(), map: self.map.clone(), ..Self::default() };
+        let (fits, fields) = match kind {
+            PlanKind::Undo => (of_redo == shared, "of the fields of a redo, an undo takes only except and delta"),
+            PlanKind::Redo => {
+                (self == of_redo, "a redo takes target, except, start_at, stop_at, delta, map, ddl and set_aside")
+            }
+            PlanKind::Repair => (self == of_repair, "a repair takes target, map, and the table of select"),
+        };
+        if !fits {
+            return Err(Error::usage("unknown_field", "the request has a field of another kind of plan").hint(fields));
+        } else if kind != PlanKind::Undo && self.target.is_none() {
+            return Err(
+                Error::usage("no_target", "this kind of plan needs a target").hint("name the copy with --target")
+            );
+        }
+        self.stop_at = self.stop_at.map(|typed| Stop::parse(&typed, &time::past).map(Stop::exact)).transpose()?;
+        if kind == PlanKind::Undo && self.select.is_empty() {
+            return Err(Error::usage("no_selection", "an undo needs a selection")
+                .hint("name the work with --xid, --since, --table or the like"));
+        }
+        if self.batch_rows == Some(0) || self.rows_per_second.is_some_and(|rate| rate == 0 || self.batch_rows.is_none())
+        {
+            return Err(Error::usage("bad_batch", "the batch size or rate cannot be used")
+                .hint("both must be at least 1, and a rate needs --batch-rows"));
+        }
+        self.lock_limit()?;
+        std::iter::once(&mut self.select)
+            .chain(&mut self.except)
+            .try_for_each(|selection| selection.pin_times(&time::past))?;
+        Ok(self)
+    }
+}

@@ -1,0 +1,92 @@
+//! A directory of numbered JSON documents, each with some files beside it.
+
+use std::io::ErrorKind;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use fs_err as fs;
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::listing::bad_cursor;
+use crate::error::{Error, Kind, Result};
+use crate::files::write_atomically;
+
+pub struct Shelf {
+    dir: PathBuf,
+    /// Its first letter starts each id.
+    noun: &'static str,
+    last: AtomicU64,
+}
+
+impl Shelf {
+    pub fn open(dir: PathBuf, noun: &'static str) -> Result<Self> {
+        let shelf = Self { dir, noun, last: AtomicU64::new(0) };
+        shelf.last.store(shelf.numbers()?.first().copied().unwrap_or(0), Ordering::Relaxed);
+        Ok(shelf)
+    }
+
+    fn id(&self, number: u64) -> String {
+        format!("{}{number}", &self.noun[..1])
+    }
+
+    pub fn new_id(&self) -> String {
+        self.id(self.last.fetch_add(1, Ordering::Relaxed) + 1)
+    }
+
+    pub fn missing(&self, id: &str) -> Error {
+        let noun = self.noun;
+        Error::new(Kind::NotFound, &format!("unknown_{noun}"), format!("there is no {noun} {id:?}"))
+            .hint(format!("see `walback {noun} list`"))
+    }
+
+    fn number(&self, id: &str) -> Option<u64> {
+        id.strip_prefix(&self.noun[..1])?.parse().ok().filter(|number| self.id(*number) == id)
+    }
+
+    /// Newest first.
+    fn numbers(&self) -> Result<Vec<u64>> {
+        let mut numbers = Vec::new();
+        for entry in fs::read_dir(&self.dir)? {
+            numbers.extend(entry?.file_name().to_str().and_then(|name| self.number(name.strip_suffix(".json")?)));
+        }
+        numbers.sort_unstable_by(|a, b| b.cmp(a));
+        Ok(numbers)
+    }
+
+    /// Newest first, from the one after `cursor`.
+    pub fn ids(&self, cursor: Option<&str>) -> Result<Vec<String>> {
+        let below = cursor.map(|id| self.number(id).ok_or_else(bad_cursor)).transpose()?;
+        Ok(self
+            .numbers()?
+            .into_iter()
+            .filter(|number| below.is_none_or(|below| *number < below))
+            .map(|number| self.id(number))
+            .collect())
+    }
+
+    /// An id comes from a URL, so it is checked before it becomes part of a path.
+    pub fn file(&self, id: &str, extension: &str) -> Result<PathBuf> {
+        self.number(id).map(|_| self.dir.join(format!("{id}.{extension}"))).ok_or_else(|| self.missing(id))
+    }
+
+    pub fn save(&self, id: &str, extension: &str, document: &impl Serialize) -> Result<()> {
+        write_atomically(&self.file(id, extension)?, &serde_json::to_vec(document)?)
+    }
+
+    pub fn remove(&self, id: &str, extensions: &[&str]) -> Result<()> {
+        for extension in extensions {
+            match fs::remove_file(self.file(id, extension)?) {
+                Err(why) if why.kind() == ErrorKind::NotFound => {}
+                removed => removed?,
+            }
+        }
+        Ok(())
+    }
+
+    pub fn load<T: DeserializeOwned>(&self, id: &str, extension: &str) -> Result<T> {
+        match fs::read(self.file(id, extension)?) {
+            Err(why) if why.kind() == ErrorKind::NotFound => Err(self.missing(id)),
+            read => Ok(serde_json::from_slice(&read?)?),
+        }
+    }
+}

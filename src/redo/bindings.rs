@@ -1,0 +1,131 @@
+//! Finds the target's table for each of the source's, and answers the fold's questions about it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::plan::fold::Ground;
+use super::plan::{Binding, Landing, Naming, Route};
+use super::{mapped, target};
+use crate::apply::{Facts, count_copies};
+use crate::error::Result;
+use crate::model::{ObjectId, Oid};
+use crate::postgres::Session;
+use crate::repair::{Misfit, Reason, Shape};
+
+#[derive(Default)]
+pub struct Bindings {
+    by_leaf: FxHashMap<Oid, Rc<Binding>>,
+    /// By the source's table and the target's. Partitions share one, unless the target has some of them apart.
+    by_pair: BTreeMap<(Oid, Oid), Rc<Binding>>,
+    /// By binding.
+    pub facts: BTreeMap<usize, Facts>,
+    made: usize,
+    counts: FxHashMap<(usize, u128), i64>,
+    unasked: BTreeMap<usize, (Shape, Vec<u128>)>,
+}
+
+impl Bindings {
+    /// Answers what the last fold asked, and says whether it asked anything.
+    pub fn answer(&mut self, session: &Session) -> Result<bool> {
+        let asked = std::mem::take(&mut self.unasked);
+        for (binding, (shape, looks)) in &asked {
+            self.counts.extend(looks.iter().map(|look| ((*binding, *look), 0)));
+            self.counts.extend(count_copies(session, shape, looks)?.into_iter().map(|(look, n)| ((*binding, look), n)));
+        }
+        Ok(!asked.is_empty())
+    }
+
+    /// For when the target has been written.
+    pub fn forget_counts(&mut self) {
+        (self.counts, self.unasked) = Default::default();
+    }
+}
+
+pub struct Binder<'a> {
+    pub session: &'a Session,
+    pub naming: Naming<'a>,
+    pub deltas: &'a BTreeSet<(Oid, i16)>,
+    pub known: &'a mut Bindings,
+}
+
+impl Binder<'_> {
+    pub fn find(&self, table: Oid) -> Result<Option<Oid>> {
+        target::find_table(self.session, &self.naming.paths(ObjectId::relation(table), &|_| None))
+    }
+
+    /// `unsure` are the numbers of columns whose values the target has yet to be given.
+    pub fn bind(&mut self, source: &Arc<Shape>, leaf: Oid, unsure: &[i16]) -> Result<Rc<Binding>> {
+        let (naming, index) = (self.naming, self.known.made);
+        self.known.made += 1;
+        let deltas: Vec<bool> =
+            source.columns.iter().map(|column| self.deltas.contains(&(source.oid, column.number))).collect();
+        let routed = |route| Rc::new(Binding::new(index, source.clone(), route, deltas.clone()));
+        let (rule, line) = (naming.mapping.of(source.oid), ObjectId::relation(leaf));
+        if self.ignores(leaf) {
+            return Ok(routed(Route::Ignored));
+        } else if let Some(function) = rule.and_then(|rule| rule.function.as_ref()) {
+            return Ok(routed(Route::Function(mapped::find_function(self.session, function)?)));
+        }
+        let is_moved = rule.is_some_and(|rule| rule.to.is_some());
+        let found = match if is_moved { None } else { self.find(leaf)? } {
+            None if is_moved || leaf != source.oid && !(naming.is_own(line) && naming.is_dispensable(line)) => {
+                self.find(source.oid)?
+            }
+            found => found,
+        };
+        let Some(found) = found else {
+            let missing = Reason::new(Misfit::TableMissing, &source.name, "the target has no such table");
+            return Ok(routed(if naming.is_dispensable(line) && !is_moved {
+                Route::Ignored
+            } else {
+                Route::Misfit(missing)
+            }));
+        };
+        let table = target::describe_root(self.session, found)?;
+        let pair = (source.oid, table.oid);
+        if let Some(shared) = self.known.by_pair.get(&pair).filter(|_| unsure.is_empty()) {
+            return Ok(shared.clone());
+        }
+        let landing = Landing::new(&naming, source, table, &deltas, unsure)?;
+        let facts = Facts::of(self.session, &landing.shape)?;
+        if let Some(constraint) = facts.uncheckable(&landing.shape) {
+            let why = format!(
+                "the target's constraint {} cannot be checked, as it reads a column that the source lacks; compute that with --map",
+                constraint.name
+            );
+            return Ok(routed(Route::Misfit(Reason::new(Misfit::Unknowable, &source.name, why))));
+        }
+        let constrained: Vec<usize> =
+            facts.constrained(&landing.shape).flat_map(|at| landing.feeds[at].sources()).collect();
+        let mut binding = Binding::new(index, source.clone(), Route::Table(Box::new(landing)), deltas);
+        constrained.into_iter().for_each(|column| binding.watched[column] = true);
+        let binding = Rc::new(binding);
+        self.known.facts.insert(index, facts);
+        self.known.by_pair.extend(unsure.is_empty().then(|| (pair, binding.clone())));
+        Ok(binding)
+    }
+}
+
+impl Ground for Binder<'_> {
+    fn binding(&mut self, source: &Arc<Shape>, leaf: Oid) -> Result<Rc<Binding>> {
+        if let Some(known) = self.known.by_leaf.get(&leaf) {
+            return Ok(known.clone());
+        }
+        self.bind(source, leaf, &[]).inspect(|binding| _ = self.known.by_leaf.insert(leaf, binding.clone()))
+    }
+
+    fn ignores(&self, table: Oid) -> bool {
+        !self.naming.reach.includes(&self.naming.then.objects, ObjectId::relation(table))
+    }
+
+    fn count(&mut self, binding: &Binding, look: u128) -> Option<i64> {
+        let (known, landing) = (self.known.counts.get(&(binding.index, look)).copied(), binding.landing()?);
+        if known.is_none() {
+            self.known.unasked.entry(binding.index).or_insert_with(|| (landing.lookalike(), Vec::new())).1.push(look);
+        }
+        known
+    }
+}

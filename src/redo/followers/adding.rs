@@ -1,0 +1,143 @@
+//! `follow add`: finds the target's start, or loads it, and refuses a follower that could not go on from there.
+
+use chrono::Utc;
+use tokio_util::sync::CancellationToken;
+
+use super::documents::{Follower, FollowerRequest};
+use super::worker::Orders;
+use super::{Followers, pinned};
+use crate::apply::Questions;
+use crate::capture::Server;
+use crate::error::{Error, Result};
+use crate::jobs::{Grain, check_name};
+use crate::model::name::{self, Pattern};
+use crate::model::words;
+use crate::redo::documents::Terms;
+use crate::redo::peer::plan::{Settling, Winners};
+use crate::redo::peer::sequences;
+use crate::redo::plan::{Reach, check_coverage, check_not_held};
+use crate::redo::replay::{Replay, Source, end_at};
+use crate::redo::start::locate;
+use crate::redo::target;
+use crate::select::Selector;
+
+impl Followers {
+    pub fn add(&self, request: FollowerRequest, cancel: &CancellationToken) -> Result<Follower> {
+        let (name, delay) = (request.name.clone(), request.delay()?);
+        check_name("follower", &name)?;
+        let taken = || {
+            Error::refused("name_taken", format!("there is a follower {name} already"))
+                .hint("choose another name, or remove that one")
+        };
+        self.target_of(&name).map_or(Ok(()), |_| Err(taken()))?;
+        let _pin = self.redos.capture.journal.pin(format!("the new follower {name}"));
+        let (view, _) = self.redos.current_view(cancel)?;
+        let pattern = |typed: &String| match &name::parts(typed)?[..] {
+            [part] => Ok(Pattern::of_schema(part)),
+            _ => Err(Error::usage("bad_name", format!("{typed:?} is not a pattern of schemas"))
+                .hint("write it like app or 'tenant_*'")),
+        };
+        let schemas: Vec<Pattern> = request.schema.iter().map(pattern).collect::<Result<_>>()?;
+        for (typed, pattern) in request.schema.iter().zip(&schemas).filter(|(typed, _)| !typed.contains(['*', '?'])) {
+            let known =
+                || view.catalog().objects.current().filter(|object| object.kind == crate::model::ObjectKind::Schema);
+            if !known().any(|schema| pattern.matches(&schema.name, "")) {
+                let hint = words::suggest(
+                    typed,
+                    known().map(|schema| schema.name.as_str()),
+                    "for schemas that do not exist yet, use a pattern such as 'tenant_*'",
+                );
+                return Err(Error::usage("unknown_schema", format!("there is no schema {typed}")).hint(hint));
+            }
+        }
+        let server = self.redos.connect(&request.target, cancel, false)?.1;
+        self.redos.check_circle(&server, request.two_way)?;
+        let progress = self.redos.progress_of(&request.target, cancel)?;
+        let is_placed = progress.is_some_and(|progress| !request.two_way || progress.journal == view.identity().id);
+        let is_second = request.two_way && !is_placed && !request.load && request.start_at.is_none();
+        let paired = if is_second { self.redos.start_of_pair(&view, &server)? } else { None };
+        let mut terms = Terms {
+            target: request.target,
+            two_way: request
+                .two_way
+                .then_some(Settling { on_conflict: request.on_conflict, resolver: request.resolver }),
+            start_at: request
+                .start_at
+                .or(paired.map(|lsn| lsn.to_string()))
+                .or((request.only_new && !is_placed).then(|| "now".into())),
+            except: request.except.into_iter().map(|group| pinned(&view, group)).collect::<Result<_>>()?,
+            delta: request.delta,
+            grain: request.set_aside.unwrap_or(if request.two_way { Grain::Change } else { Grain::Transaction }),
+            reach: Reach { schemas, since: None },
+            ..Terms::default()
+        };
+        self.redos.complete_terms(&mut terms, request.map, request.ddl, cancel)?;
+        // Before a load that may take hours.
+        terms.two_way.as_ref().map(|settling| Winners::resolve(view.catalog(), settling)).transpose()?;
+        Source::deltas(&view, &terms)?;
+        let mut missing = Vec::new();
+        if request.load {
+            // Some schemas may need types and functions of others, which the operator must make first.
+            let beside = !request.schema.is_empty() && !is_placed;
+            let file = tempfile::NamedTempFile::new_in(&self.redos.scratch)?;
+            let (target, _) = self.redos.connect(&terms.target, cancel, false)?;
+            (!beside).then(|| self.redos.points.require_empty(&target)).transpose()?;
+            let dumped = self.redos.points.dump(file.path(), &request.schema, cancel)?;
+            missing = self.redos.points.fill(file.path(), dumped, None, (&terms.target, beside), cancel)?;
+        }
+        let (view, _) = self.redos.current_view(cancel)?;
+        if request.only_new {
+            terms.reach.since = Some(view.end());
+            let (session, server) = self.redos.connect(&terms.target, cancel, false)?;
+            terms.reach.since = Some(locate(&self.redos, (&session, &server), &view, &terms)?.position.next);
+        }
+
+        let _turn = self.commanding.lock().expect("a request panicked");
+        self.target_of(&name).map_or(Ok(()), |_| Err(taken()))?;
+        if terms.two_way.is_some()
+            && let Some((other, _)) = self.all().values().find(|(other, _)| other.terms.two_way.is_some())
+        {
+            return Err(Error::refused("circle", format!("the follower {} is two-way already", other.name))
+                .hint("a database can be in one pair; remove that follower first"));
+        }
+        let mut replay = Replay::open(&self.redos, &terms, &view, false, cancel)?;
+        if let Some((other, _)) = self.all().values().find(|(other, _)| other.target_id == replay.progress.id) {
+            return Err(Error::refused("target_busy", format!("the follower {} has that target", other.name))
+                .hint("remove it first"));
+        }
+        let (from, mut questions) =
+            (replay.progress.position.clone(), Questions::new(self.redos.capture.applier(), cancel));
+        let mut groups =
+            terms.except.iter().map(|group| Selector::of_group(&view, group)).collect::<Result<Vec<_>>>()?;
+        check_coverage(&view, (&from, &end_at(&view, &from, None)?.0), &groups, &terms.reach)?;
+        groups
+            .iter_mut()
+            .try_for_each(|group| check_not_held(&view, group, (&from, &replay.ledger), &mut questions).map(drop))?;
+        if terms.two_way.is_some() {
+            self.keep_sequences_apart(&terms.target, cancel)?;
+        }
+        replay.begin()?;
+        replay.commit()?;
+        let target_id = replay.progress.id.clone();
+        drop(replay);
+        terms.start_at = None;
+        let (created_at, schemas) = (Utc::now(), request.schema);
+        let paused = request.paused;
+        let orders =
+            Orders { name: name.clone(), created_at, terms, schemas, target_id, delay, paused, until: None, missing };
+        self.save(&orders)?;
+        self.start(orders);
+        self.get(&name)
+    }
+
+    fn keep_sequences_apart(&self, typed: &str, cancel: &CancellationToken) -> Result<()> {
+        let (source, (target, server)) =
+            (self.redos.capture.connect_to_write(cancel)?, self.redos.connect(typed, cancel, false)?);
+        [&source, &target].into_iter().try_for_each(target::learn_to_describe)?;
+        let source_is_odd = Server::read(&source)?.instance() < server.instance();
+        for name in sequences::interleave([&source, &target], source_is_odd)? {
+            tracing::info!("each side of the pair now draws every other value of {name}");
+        }
+        Ok(())
+    }
+}

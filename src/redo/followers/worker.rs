@@ -1,0 +1,218 @@
+//! A follower's thread. It reads only the journal, so it needs no source and keeps none of its WAL.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+use tokio_util::sync::CancellationToken;
+
+use crate::apply::Questions;
+use crate::error::{Error, Kind, Problem, Result};
+use crate::journal::View;
+use crate::model::Lsn;
+use crate::postgres::runtime;
+use crate::redo::Redos;
+use crate::redo::documents::Terms;
+use crate::redo::plan::{Omitted, Position, check_coverage};
+use crate::redo::replay::{Replay, end_at};
+use crate::select::{Selector, Stop};
+
+const TICK: Duration = Duration::from_millis(100);
+/// An idle follower also finds out this way that its target has gone.
+const SEQUENCES_EVERY: Duration = Duration::from_secs(2);
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Orders {
+    pub name: String,
+    pub created_at: DateTime<Utc>,
+    pub terms: Terms,
+    /// The patterns as they were typed.
+    pub schemas: Vec<String>,
+    pub target_id: String,
+    pub delay: Duration,
+    pub paused: bool,
+    /// Apply up to here, whatever the delay, and no further.
+    pub until: Option<Stop>,
+    /// What the first load or the last `apply-up-to` could not bring.
+    #[serde(default)]
+    pub missing: Vec<String>,
+}
+
+#[derive(Default)]
+pub struct Worker {
+    cancel: CancellationToken,
+    thread: Mutex<Option<JoinHandle<()>>>,
+    problem: Mutex<Option<Problem>>,
+    arrived: AtomicBool,
+    /// Since when it has got no further, if it has been held up.
+    held_up: Mutex<Option<Instant>>,
+}
+
+/// Stops short of a gap, so that all before it is applied. Fails only once there is no getting any further.
+fn way(view: &View, from: &Position, stop: Stop, groups: &[Selector], terms: &Terms) -> Result<(Position, bool)> {
+    let (to, later) = end_at(view, from, Some(stop))?;
+    let Err(error) = check_coverage(view, (from, &to), groups, &terms.reach) else { return Ok((to, later.is_some())) };
+    let gap = view
+        .history()
+        .gaps
+        .iter()
+        .map(|gap| gap.from_lsn)
+        .find(|lsn| (from.lsn..to.lsn).contains(lsn))
+        .ok_or(error.clone())?;
+    let (short, _) = end_at(view, from, Some(Stop::Lsn(Lsn(gap.0 - 1))))?;
+    check_coverage(view, (from, &short), groups, &terms.reach)?;
+    if short.next > from.next { Ok((short, false)) } else { Err(error) }
+}
+
+/// A two-way follower cannot leave a command out, as other redos are told to.
+fn with_way_out(error: Error, terms: &Terms) -> Error {
+    if terms.two_way.is_none() || !["values_unknown", "command_rejected"].contains(&&*error.problem.code) {
+        return error;
+    }
+    error.hint("mend the target if that can be done; otherwise stop writing there, export what it has not sent, remove both followers, and pair anew with --load")
+}
+
+fn fault() -> Error {
+    Error::failed("internal", "the follower stopped on a fault in walback")
+}
+
+impl Worker {
+    /// `None` for a follower that is paused.
+    pub fn start(redos: &Arc<Redos>, orders: &Orders) -> Option<Arc<Self>> {
+        let worker = (!orders.paused).then(Arc::<Self>::default)?;
+        let (own, redos, orders) = (worker.clone(), redos.clone(), orders.clone());
+        *worker.thread.lock().expect("it is new") = Some(std::thread::spawn(move || own.run(&redos, &orders)));
+        Some(worker)
+    }
+
+    /// Returns once it has ended. A commit that has begun goes through.
+    pub fn stop(&self) {
+        self.cancel.cancel();
+        let thread = self.thread.lock().expect("a request panicked").take();
+        thread.map(JoinHandle::join);
+    }
+
+    pub fn problem(&self) -> Option<Problem> {
+        let has_ended = self.thread.lock().expect("a request panicked").as_ref().is_some_and(JoinHandle::is_finished);
+        if has_ended && !self.has_arrived() {
+            return Some(*fault().hint("start it again with `walback follow resume`").problem);
+        }
+        self.problem.lock().expect("a follower panicked").clone()
+    }
+
+    /// It has got as far as it was told to go.
+    pub fn has_arrived(&self) -> bool {
+        self.arrived.load(Relaxed)
+    }
+
+    fn report(&self, name: &str, error: Option<&Error>) {
+        let mut problem = self.problem.lock().expect("a request panicked");
+        self.held_up.lock().expect("a request panicked").take_if(|_| error.is_none());
+        let new = error.map(|error| (*error.problem).clone());
+        match &new {
+            _ if new == *problem => {}
+            Some(new) => tracing::warn!("follower {name} is stalled: {new}"),
+            None => tracing::info!("follower {name} goes on"),
+        }
+        *problem = new;
+    }
+
+    fn is_moving(&self) -> bool {
+        self.held_up.lock().expect("a request panicked").get_or_insert_with(Instant::now).elapsed() < LONGEST_PAUSE
+    }
+
+    /// Applies up to `orders.until` on the caller's thread.
+    pub fn catch_up(redos: &Redos, orders: &Orders, cancel: CancellationToken) -> Result<()> {
+        let worker = Self { cancel, ..Self::default() };
+        loop {
+            match worker.follow(redos, orders) {
+                Err(error) if matches!(error.kind, Kind::Contended | Kind::Stale) && worker.is_moving() => {}
+                done => return done,
+            }
+        }
+    }
+
+    fn run(&self, redos: &Redos, orders: &Orders) {
+        let mut pause = Duration::ZERO;
+        while !self.cancel.is_cancelled() {
+            let followed = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| self.follow(redos, orders)));
+            match followed.unwrap_or_else(|_| Err(fault().hint("report it with the log of `serve`"))) {
+                // The application of a two-way follower's target often has a row for a moment.
+                Err(error) if matches!(error.kind, Kind::Contended | Kind::Stale) && self.is_moving() => pause = TICK,
+                Err(error) if error.kind != Kind::Cancelled => {
+                    pause = if self.problem().is_some() { LONGEST_PAUSE.min(pause * 2) } else { TICK };
+                    self.report(&orders.name, Some(&with_way_out(error, &orders.terms)));
+                }
+                ended => return self.arrived.store(ended.is_ok(), Relaxed),
+            }
+            runtime().block_on(async { self.cancel.run_until_cancelled(tokio::time::sleep(pause)).await });
+        }
+    }
+
+    fn follow(&self, redos: &Redos, orders: &Orders) -> Result<()> {
+        let (terms, mut resolved) = (&orders.terms, redos.capture.journal.view());
+        let mut replay = Replay::open(redos, terms, &resolved, false, &self.cancel)?;
+        if replay.progress.id != orders.target_id {
+            return Err(Error::refused("target_moved", "the target is another database than the follower had")
+                .hint("remove the follower, and add it again"));
+        }
+        replay.pairing.iter_mut().for_each(|pairing| pairing.may_go_alone = orders.until.is_some());
+        // A crash may have come between the target's commit and our record of it.
+        replay.begin()?;
+        replay.commit()?;
+        let (mut groups, mut advanced, mut is_told) = (terms.standing_groups(&resolved)?, None::<Instant>, false);
+        loop {
+            let (started, view) = (Instant::now(), redos.capture.journal.view());
+            if !std::ptr::eq(view.history(), resolved.history()) {
+                (groups, resolved, is_told) = (terms.standing_groups(&view)?, view.clone(), false);
+            }
+            let due = match redos.samples.now() {
+                _ if orders.delay.is_zero() => Some(Stop::Lsn(view.position())),
+                now => now.map(|now| Stop::Time(now - orders.delay)),
+            };
+            if let Some(stop) = orders.until.or(due) {
+                let from = replay.progress.position.clone();
+                let (to, is_followed) = way(&view, &from, stop, &groups, terms)?;
+                let omitted = Omitted::find(
+                    &view,
+                    &mut groups,
+                    from.next..to.next,
+                    &mut Questions::new(redos.capture.applier(), &self.cancel),
+                )?;
+                replay.advance(&view, to.next, omitted, &mut |_| self.report(&orders.name, None))?;
+                let has_passed = match stop {
+                    Stop::Lsn(last) => view.position() >= last,
+                    Stop::Time(last) => {
+                        redos.samples.now().is_some_and(|now| now > last + Duration::from_secs(1))
+                            || view.last_commit_time() > Some(last)
+                    }
+                };
+                if orders.until.is_some() && (is_followed || has_passed && to.next == view.end()) {
+                    return replay.advance_sequences();
+                }
+            }
+            if replay.pairing.is_some() && !std::mem::replace(&mut is_told, true) {
+                replay.tell_unfollowed(&groups)?;
+            }
+            if advanced.is_none_or(|at| at.elapsed() > SEQUENCES_EVERY) {
+                // Under an application that draws on it, a sequence cannot be moved safely.
+                if replay.pairing.is_some() {
+                    // A source that is away is reported once there is something to send.
+                    replay.watch_target(true).or_else(|error| match error.kind {
+                        Kind::Unavailable => replay.session.run("").map(|()| false),
+                        _ => Err(error),
+                    })?;
+                } else {
+                    replay.advance_sequences()?;
+                }
+                advanced = Some(Instant::now());
+            }
+            self.report(&orders.name, None);
+            replay.session.pause(TICK.saturating_sub(started.elapsed()))?;
+        }
+    }
+}

@@ -1,0 +1,241 @@
+//! A redo as a plan and its jobs. The plan fixes where to stop and what to leave out; the target says where to start.
+
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+use tokio_util::sync::CancellationToken;
+
+use super::documents::Terms;
+use super::plan::{Ledger, Mapping, Omitted, Position, check_coverage, check_not_held};
+use super::replay::{Replay, Source, end_at};
+use super::summary::survey;
+use super::{Redos, mapped, missing, start};
+use crate::apply::Questions;
+use crate::error::{Error, Kind, Result};
+use crate::jobs::{Job, JobKind, Judgement, PlanRequest};
+use crate::journal::{View, Window};
+use crate::model::{EventId, Oid, time, words};
+use crate::select::{Selector, Stop, accepts_a_lapse, matches_nothing};
+
+/// How long a run keeps trying a target that is unreachable or locked, and gets no further.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+#[derive(Serialize, Deserialize)]
+struct Order {
+    terms: Terms,
+    from: Position,
+    to: Position,
+    omitted: Omitted,
+    exposed: Vec<Oid>,
+    #[serde(default)]
+    missing: Vec<String>,
+    warnings: Vec<String>,
+}
+
+/// Refuses to stop at a place that a target, which lacks the events from `next` on, has gone past.
+pub fn check_not_past(view: &View, next: EventId, stop: Option<Stop>) -> Result<()> {
+    let last = view.entries(Window { events: 0..next, ..Window::default() })?.next_back().transpose()?;
+    last.map(|last| last.txn).filter(|last| stop.is_some_and(|stop| !stop.admits(last))).map_or(Ok(()), |last| {
+        Err(Error::refused("already_applied", "the target is past the place to stop at")
+            .detail(format!(
+                "it holds transaction {}, which committed at {} with LSN {}",
+                last.xid,
+                time::format(last.time),
+                last.lsn
+            ))
+            .hint("start from an older copy"))
+    })
+}
+
+impl Redos {
+    /// The journal, brought up to date if the source can be reached. If it cannot, a sentence says so.
+    pub fn current_view(&self, cancel: &CancellationToken) -> Result<(View, Option<String>)> {
+        match self.capture.sync(cancel) {
+            Err(error) if error.kind == Kind::Unavailable => Ok((
+                self.capture.journal.view(),
+                Some(format!(
+                    "the source cannot be reached, and may have later work than the journal: {}",
+                    error.problem.detail
+                )),
+            )),
+            synced => Ok((synced?, None)),
+        }
+    }
+
+    pub fn preview(
+        &self,
+        plan: &str,
+        request: &PlanRequest,
+        terms: Terms,
+        cancel: &CancellationToken,
+    ) -> Result<Judgement> {
+        let (session, server) = self.connect(&terms.target, cancel, false)?;
+        let (view, stale) = self.current_view(cancel)?;
+        let progress = start::locate(self, (&session, &server), &view, &terms)?;
+        let (from, mut ledger) = (progress.position.clone(), self.records.ledger(&progress)?);
+        Source::deltas(&view, &terms)?;
+        session.run("begin read only")?;
+        for function in Mapping::resolve(view.catalog(), &terms.map)?.rules().filter_map(|rule| rule.function.as_ref())
+        {
+            mapped::find_function(&session, function)?;
+        }
+        let stop = request.stop_at.as_deref().map(|typed| Stop::parse(typed, &time::zoned)).transpose()?;
+        check_not_past(&view, from.next, stop)?;
+        let (to, later) = end_at(&view, &from, stop)?;
+        let mut groups =
+            terms.except.iter().map(|group| Selector::of_group(&view, group)).collect::<Result<Vec<_>>>()?;
+        let exposed = check_coverage(&view, (&from, &to), &groups, &terms.reach)?;
+        let mut questions = Questions::new(self.capture.applier(), cancel);
+        let is_reached = later.is_some() || matches!(stop, Some(Stop::Lsn(last)) if last <= view.position());
+        let mut missing = missing::unseen_changes(&view, &terms, &groups, |change| {
+            change.to_lsn > from.lsn && change.from_lsn < to.lsn
+        });
+        if let Some(stale) = stale {
+            missing.extend((!is_reached).then_some(stale).into_iter().chain(missing::sequence_positions(&view)));
+        } else {
+            missing.extend(self.lacked_settings(&session, &terms)?);
+        }
+        let mut warnings = Vec::new();
+        for (group, typed) in groups.iter_mut().zip(&terms.except) {
+            let earlier = check_not_held(&view, group, (&from, &ledger), &mut questions)?;
+            let later = Omitted::find(&view, std::slice::from_mut(group), from.next..view.end(), &mut questions)?;
+            if !earlier && later.changes.is_empty() && !accepts_a_lapse(&view, &group.include) {
+                return Err(matches_nothing(typed, "the work that the target lacks"));
+            }
+            warnings.extend(group.include.warnings.iter().cloned());
+        }
+        let omitted = Omitted::find(&view, &mut groups, from.next..view.end(), &mut questions)?;
+        warnings.extend(questions.finish()?);
+        let (mut all, events) = (omitted.clone(), from.next..to.next);
+        self.complete_omitted(&mut all, &view, &terms, &ledger, &events)?;
+        all.enter(&mut ledger, events);
+        let terms = Terms { target: self.targets.hold_password(plan, &terms.target)?, ..terms };
+        let order = Order { terms, from, to, omitted, exposed, missing, warnings };
+        self.plans.files.save(plan, "redo", &order)?;
+        order.report(self, &view, &ledger, &order.to)
+    }
+}
+
+impl Order {
+    fn report(&self, redos: &Redos, view: &View, ledger: &Ledger, reached: &Position) -> Result<Judgement> {
+        let mut judgement = survey(view, &self.terms, ledger, (&self.from, reached), &self.exposed)?;
+        judgement.missing.extend(self.missing.iter().cloned());
+        judgement.warnings.extend(self.warnings.iter().cloned());
+        judgement.redo.as_mut().expect("a survey has it").target = redos.targets.place(&self.terms.target)?;
+        Ok(judgement)
+    }
+
+    /// Another run may have moved the target since the preview.
+    fn check(&self, replay: &Replay) -> Result<()> {
+        let reached = replay.progress.position.next;
+        let mut applied = self.omitted.changes.clone();
+        applied.remove(&replay.ledger.skipped);
+        let why = match reached < self.from.next {
+            true => "it is further back than it was".to_owned(),
+            false if applied.ids().min().is_some_and(|first| first < reached) => {
+                "another run has applied work that this plan leaves out".into()
+            }
+            false if reached > self.to.next => "another run has taken it past the end of this plan".into(),
+            false => return Ok(()),
+        };
+        Err(Error::refused("target_moved", "the target is not where the plan found it")
+            .detail(why)
+            .hint("preview the redo again"))
+    }
+
+    fn attempt(
+        &mut self,
+        redos: &Redos,
+        job: &mut Job,
+        cancel: &CancellationToken,
+        latest: &mut Option<(Position, Ledger)>,
+    ) -> Result<()> {
+        let (view, dry) = (redos.capture.journal.view(), job.kind == JobKind::DryRun);
+        let mut replay = Replay::open(redos, &self.terms, &view, dry, cancel)?;
+        self.check(&replay)?;
+        replay.begin()?;
+        // A later run must leave out what was named here and lies past the stop.
+        self.omitted.enter(&mut replay.ledger, self.to.next..view.end());
+        job.progress.phase = "applying".into();
+        let mut passed = |replay: &Replay| {
+            let (position, ledger) = replay.durable();
+            job.committed |= !dry && position.next > self.from.next;
+            job.progress.rows_done = replay.progress.position.next - self.from.next;
+            job.progress.batches += 1;
+            redos.jobs.publish(job);
+            if latest.as_ref().is_none_or(|(known, _)| known != position) {
+                *latest = Some((position.clone(), ledger.clone()));
+            }
+        };
+        let done =
+            replay.advance(&view, self.to.next, self.omitted.clone(), &mut passed).and_then(|()| replay.commit());
+        passed(&replay);
+        done?;
+        *latest = Some((replay.progress.position.clone(), replay.ledger.clone()));
+        if dry {
+            return replay.session.run("rollback");
+        }
+        // Where the source is gone, the last reading must do.
+        if redos.samples.take(&redos.capture).is_err() {
+            self.missing.extend(missing::sequence_positions(&view).filter(|lack| !self.missing.contains(lack)));
+        }
+        replay.advance_sequences()
+    }
+}
+
+impl Redos {
+    /// Also takes up a job that was cut off: the target knows how far it got.
+    pub fn run(&self, mut job: Job, cancel: CancellationToken) -> Job {
+        let plan = job.plan.clone().unwrap_or_default();
+        let mut order: Order =
+            match (self.plans.files.load(&plan, "redo"), self.plans.get(&plan).map(|plan| plan.judgement.error)) {
+                (_, Ok(Some(refusal))) => {
+                    job.finish(Judgement::of_error(Error::of(Kind::Refused, refusal)), Some(Kind::Refused));
+                    return job;
+                }
+                (Ok(order), _) => order,
+                (Err(error), _) => {
+                    job.finish(Judgement::of_error(error), Some(Kind::Failed));
+                    return job;
+                }
+            };
+        order.terms.target = self.targets.with_password(&plan, &order.terms.target);
+        job.progress.rows_total = order.to.next - order.from.next;
+        let (mut latest, mut moved_at) = (None, Instant::now());
+        let ended = loop {
+            let done = job.progress.rows_done;
+            match order.attempt(self, &mut job, &cancel, &mut latest) {
+                Err(error)
+                    if matches!(error.kind, Kind::Unavailable | Kind::Contended | Kind::Stale)
+                        && job.kind == JobKind::Execute =>
+                {
+                    moved_at = if job.progress.rows_done > done { Instant::now() } else { moved_at };
+                    if moved_at.elapsed() > PATIENCE {
+                        break Err(error);
+                    }
+                    job.progress.phase = format!(
+                        "waiting, as {}",
+                        error.problem.title.replace("the database", "the target").replace("the application", "someone")
+                    );
+                    self.jobs.publish(&job);
+                    std::thread::sleep(Duration::from_millis(250));
+                }
+                ended => break ended,
+            }
+        };
+        let view = self.capture.journal.view();
+        let reported = latest.as_ref().map(|(reached, ledger)| order.report(self, &view, ledger, reached));
+        let mut judgement = reported.and_then(Result::ok).unwrap_or_default();
+        let kind = ended.as_ref().err().map(|error| error.kind);
+        judgement.error = ended.err().map(|error| *error.problem);
+        if let Some((problem, work)) = judgement.error.as_mut().zip(judgement.redo.as_ref()).filter(|_| job.committed) {
+            let done = format!(
+                "{} had been applied; the same `walback redo` again goes on from there",
+                words::count(work.applied, "transaction")
+            );
+            problem.detail = [std::mem::take(&mut problem.detail), done].join("; ").trim_start_matches("; ").to_owned();
+        }
+        job.finish(judgement, kind);
+        job
+    }
+}

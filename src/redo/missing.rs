@@ -1,0 +1,61 @@
+//! What a target is known to lack although every change of the journal has been applied to it.
+
+use std::collections::BTreeSet;
+
+use super::Redos;
+use super::documents::Terms;
+use super::points::DatabaseSettings;
+use super::records::Progress;
+use super::target::read_progress;
+use crate::error::Result;
+use crate::jobs::Ddl;
+use crate::journal::{Unseen, View};
+use crate::model::{ObjectKind, Oid, keywords, words};
+use crate::postgres::Session;
+use crate::select::Selector;
+
+/// `exposed` are the tables that the journal does not cover, and that no group accepts.
+pub fn unjournaled_tables(view: &View, exposed: &[Oid]) -> Option<String> {
+    let names: BTreeSet<_> = exposed.iter().filter_map(|table| Some(view.catalog().now(*table)?.qualified())).collect();
+    let flag = keywords::except_table(names.first()?);
+    Some(format!(
+        "these are not journaled, and stay as the copy has them: {}; accept each as in {flag}",
+        words::list(&names)
+    ))
+}
+
+pub fn unseen_changes(
+    view: &View,
+    terms: &Terms,
+    groups: &[Selector],
+    is_passed: impl Fn(&Unseen) -> bool,
+) -> Vec<String> {
+    let is_accepted = |table: &Oid| groups.iter().any(|group| group.include.covers_table(*table));
+    let is_lacked =
+        |change: &&Unseen| terms.ddl == Ddl::On && is_passed(change) && !change.tables.iter().all(is_accepted);
+    view.history().unseen.iter().filter(is_lacked).map(Unseen::describe).collect()
+}
+
+/// For when the source cannot be asked where its sequences are.
+pub fn sequence_positions(view: &View) -> Option<String> {
+    let mut objects = view.catalog().objects.current();
+    objects.any(|object| matches!(object.kind, ObjectKind::Sequence | ObjectKind::Identity)).then(|| {
+        "the source's sequences could not be read, so the target may hand out a number again; move them on with setval".into()
+    })
+}
+
+impl Redos {
+    /// No event trigger reports these, and a dump has none of them.
+    pub fn lacked_settings(&self, target: &Session, terms: &Terms) -> Result<Option<String>> {
+        if !terms.is_whole() {
+            return Ok(None);
+        }
+        let progress: Option<Progress> = read_progress(target)?;
+        let copied =
+            progress.filter(|own| own.journal == self.capture.journal.identity().id).and_then(|own| own.settings);
+        let lacked =
+            self.capture.ask(DatabaseSettings::read)?.lacked_by(&DatabaseSettings::read(target)?, copied.as_ref());
+        Ok((!lacked.is_empty())
+            .then(|| format!("the target's database differs from the source's in {}", words::list(lacked))))
+    }
+}

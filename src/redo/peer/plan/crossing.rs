@@ -1,0 +1,107 @@
+//! A two-way follower's changes that were made before a schema change of the other side arrived.
+
+use std::{ops::Range, sync::Arc};
+
+use crate::error::{Error, Kind, Result};
+use crate::journal::{Entry, Event};
+use crate::model::{ColumnDef, EventId, Image, Layout, LayoutColumn, RowChange, Standing, Xid};
+use crate::redo::plan::fold::{Context, Fold};
+use crate::redo::plan::{Binding, Lot};
+use crate::repair::{Misfit, Reason, is_stand_in};
+use crate::rows::Shapes;
+
+type Change = (Option<Image>, Option<Image>);
+
+/// The other side's note of a row, as a change to the table that `shapes` has.
+pub fn carried(shapes: &Shapes, (id, xid): (EventId, Xid), row: &Standing) -> Result<Option<Change>> {
+    let catalog = shapes.view.catalog();
+    let Some((top, later)) = catalog.versions_from(row.table, id).split_first() else { return Ok(None) };
+    let noted: Vec<_> = top.def.columns.iter().filter(|column| !column.generated).collect();
+    if noted.len() != row.there.len() || later.is_empty() {
+        return Ok((noted.len() == row.there.len()).then(|| row.change()));
+    }
+    // Only tables that hold rows can be followed, and a row that no partition has goes the way of any.
+    let leaves = catalog.current().filter(|table| table.root == row.table && !table.partitioned).map(|table| table.oid);
+    let then = [row.leaf].into_iter().chain(leaves).filter_map(|leaf| catalog.versions_from(leaf, id).first());
+    let Some(leaf) = then.map(|version| &version.def).find(|leaf| !leaf.partitioned) else { return Ok(None) };
+    let stored = || leaf.columns.iter().filter(|column| !column.generated);
+    let order = stored().map(|column| noted.iter().position(|noted| noted.name == column.name));
+    let sent = |column: &ColumnDef| LayoutColumn { name: column.name.clone(), type_id: column.type_id };
+    let layout = Arc::new(Layout {
+        table: leaf.oid,
+        schema: leaf.schema.clone(),
+        name: leaf.name.clone(),
+        full: true,
+        doubtful: Vec::new(),
+        columns: stored().map(sent).collect(),
+    });
+    let Some((order, projection)) = order.collect::<Option<Vec<_>>>().zip(shapes.project(&layout, id, xid).ok()) else {
+        return Ok(None);
+    };
+    let carry = |image: Image| projection.apply(order.iter().map(|at| image[*at].clone()).collect(), &shapes.lens);
+    let (before, after) = row.change();
+    Ok(Some((before.map(carry).transpose()?, after.map(carry).transpose()?)))
+}
+
+impl Fold {
+    /// Lists the values that were written to columns which the other side has since dropped. The rest goes ahead.
+    pub fn list_dropped(&mut self, cx: &Context, entry: &Entry, events: &Range<EventId>, base: Lot) -> Result<()> {
+        let catalog = cx.shapes.view.catalog();
+        if entry.txn.tables().all(|table| catalog.versions_from(table, events.start).len() < 2) {
+            return Ok(());
+        }
+        for event in entry.events() {
+            let (id, Event::Row(RowChange { layout, before, after: Some(after) })) = event? else { continue };
+            let [then, .., now] = catalog.versions_from(catalog.root(layout.table), id) else { continue };
+            for (at, sent) in layout.columns.iter().enumerate().filter(|_| events.contains(&id)) {
+                let column = then.def.column_named(&sent.name).filter(|column| !column.generated);
+                let Some(column) = column.filter(|column| now.def.column(column.number).is_none()) else { continue };
+                let is_written = before.as_ref().map_or(after[at].is_some(), |before| before[at] != after[at]);
+                if is_written
+                    && !cx.ground.ignores(layout.table)
+                    && self.lot(id, Some(column.number), base) == Lot::Apply
+                {
+                    let why = format!(
+                        "the other side has since dropped the column {} here too; export it, write again what is needed, and discard it",
+                        sent.name
+                    );
+                    self.set_aside(&Reason::new(Misfit::ColumnMissing, &now.def.qualified(), why))
+                        .insert_cell(id, column.number);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Sets a change aside unless its values are of the kind that the target has. Fails if waiting will make them so.
+    pub fn cannot_cross(
+        &mut self,
+        cx: &Context,
+        binding: &Binding,
+        ids: &[EventId],
+        [before, after]: [Option<&Image>; 2],
+    ) -> Result<bool> {
+        let (rivals, shape) = (cx.rivals.as_deref().expect("it is two-way"), &binding.source);
+        let is_awaited = binding.landing().is_some_and(|landing| rivals.awaited.contains(&landing.shape.oid));
+        let (alteration, is_converted) =
+            (rivals.alteration_after(shape.oid, ids[0]), rivals.is_converted_after(shape.oid, ids[0]));
+        let is_carried = |at: EventId| cx.shapes.view.catalog().objects.commands.contains_key(&at);
+        let has_stand_in = before.into_iter().chain(after).flatten().any(is_stand_in);
+        let stays = |before: &Image, after: &Image| shape.key.iter().all(|at| before[*at] == after[*at]);
+        let makes_row = after.is_some_and(|after| before.is_none_or(|before| !stays(before, after)));
+        let why = if is_awaited && rivals.can_wait {
+            let title = format!("the changes to {} wait for the other side's schema change", shape.name);
+            return Err(Error::new(Kind::Contended, "awaits_schema_change", title)
+                .detail("the target's table has been altered, and the follower in reverse has not come that far")
+                .hint("it goes on by itself once that follower runs; see `walback follow list` on that side"));
+        } else if is_awaited || alteration.is_some_and(|at| !is_carried(at)) {
+            "it was made before the other side's schema change arrived; retry it once that has"
+        } else if rivals.is_impassable_after(shape.oid, ids[0]) || has_stand_in && (is_converted || makes_row) {
+            "it cannot be carried through the other side's schema change, which may have replaced its values; export it, discard it, run `compare --repair` here, and write again what is missing"
+        } else {
+            return Ok(false);
+        };
+        ids.iter().for_each(|id| self.set_aside(&Reason::new(Misfit::Unknowable, &shape.name, why)).insert(*id));
+        Ok(true)
+    }
+}

@@ -1,0 +1,102 @@
+//! What a target has been spared, and what did not fit it. Both are sets of journal events: the values stay there.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use roaring::RoaringTreemap;
+use serde::{Deserialize, Serialize};
+
+use crate::ddl::Spared;
+use crate::model::{ChangeSet, EventId, Note, Oid, Transaction};
+use crate::redo::peer::plan::Collisions;
+use crate::repair::{Misfit, Reason};
+
+/// A server's message can quote the row, so that each change would have a reason of its own.
+const MOST_REASONS: usize = 500;
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Ledger {
+    pub skipped: ChangeSet,
+    /// For a skipped command, the tables for which it was applied even so.
+    pub spared: Spared,
+    pub aside: Vec<(Reason, ChangeSet)>,
+    /// Set aside, and then given up. Unlike skipped work, it still keeps what builds on it out.
+    pub discarded: ChangeSet,
+    /// The changes that went to a row which only looked like one that differs in the target.
+    pub spares: ChangeSet,
+    /// The tables that have had rows which differ in what identifies or constrains them, with the first such event.
+    pub followed: BTreeMap<Oid, EventId>,
+    /// The tables in which the target may reject what the source accepted.
+    pub diverged: BTreeSet<Oid>,
+    /// For a two-way follower: the tables that it has truncated after the other side had written to them, with the
+    /// event before which those writes must therefore go back.
+    #[serde(default)]
+    pub resent: BTreeMap<Oid, EventId>,
+    /// And a digest of the columns of each table of its target, as they were last seen.
+    #[serde(default)]
+    pub builds: BTreeMap<Oid, i32>,
+    /// And the tables that both sides have altered at once.
+    #[serde(default)]
+    pub altered_twice: BTreeSet<Oid>,
+    #[serde(default)]
+    pub collisions: Collisions,
+}
+
+impl Ledger {
+    pub fn aside_for(&mut self, reason: &Reason) -> &mut ChangeSet {
+        let find = |all: &[(Reason, ChangeSet)], reason: &Reason| all.iter().rposition(|(known, _)| known == reason);
+        let at = find(&self.aside, reason).unwrap_or_else(|| {
+            let mut reason = reason.clone();
+            if self.aside.len() >= MOST_REASONS && reason.kind == Misfit::Rejected {
+                reason.reason = "the target raised an error".into();
+            }
+            find(&self.aside, &reason).unwrap_or_else(|| {
+                self.aside.push((reason, ChangeSet::default()));
+                self.aside.len() - 1
+            })
+        });
+        &mut self.aside[at].1
+    }
+
+    /// All that waits for a retry.
+    pub fn pending(&self) -> ChangeSet {
+        let mut all = ChangeSet::default();
+        self.aside.iter().for_each(|(_, changes)| all.extend(changes));
+        all
+    }
+
+    pub fn reason(&self, id: EventId) -> Option<&Reason> {
+        self.aside.iter().find(|(_, changes)| changes.touches(id)).map(|(reason, _)| reason)
+    }
+
+    /// Sets aside whatever of a transaction is not left out already, or of the part of it that is `within` a set.
+    pub fn set_aside_whole(&mut self, txn: &Transaction, within: Option<&ChangeSet>) {
+        let mut ids = RoaringTreemap::new();
+        ids.insert_range(txn.events.clone());
+        let is_work = |note: &Note| {
+            matches!(note, Note::Truncate(_)) || matches!(note, Note::Schema(change) if change.command.is_some())
+        };
+        txn.notes.iter().filter(|(_, note)| !is_work(note)).for_each(|(id, _)| _ = ids.remove(*id));
+        let mut rest = ChangeSet::default();
+        rest.insert_range(txn.events.clone());
+        let mut rest = within.unwrap_or(&rest).restricted_to(&ids);
+        [&self.skipped, &self.discarded, &self.pending()].into_iter().for_each(|known| rest.remove(known));
+        if !rest.is_empty() {
+            self.aside_for(&Reason::new(Misfit::Transaction, "", "another part of its transaction does not fit"))
+                .extend(&rest);
+        }
+    }
+
+    /// Takes changes off the list, and returns them.
+    pub fn withdraw(&mut self, ids: &RoaringTreemap) -> ChangeSet {
+        let taken = self.pending().restricted_to(ids);
+        self.aside.iter_mut().for_each(|(_, changes)| changes.remove(&taken));
+        self.aside.retain(|(_, changes)| !changes.is_empty());
+        taken
+    }
+
+    /// Whether a command that the target has come past took effect there, for one table or other unit.
+    pub fn took(&self, at: EventId, unit: Oid) -> bool {
+        let skipped = self.skipped.has(at) && self.spared.get(&at).is_none_or(|spared| !spared.contains(&unit));
+        !skipped && !self.discarded.has(at) && !self.aside.iter().any(|(_, changes)| changes.has(at))
+    }
+}

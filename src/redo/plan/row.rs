@@ -1,0 +1,223 @@
+//! One row on its way to a target: what the source has, what the target has, and what the target should get.
+
+use serde::{Deserialize, Serialize};
+
+use super::binding::{Computed, Landing};
+use crate::error::Result;
+use crate::model::{EventId, Image, Oid, Op, Value, Xid};
+use crate::repair::{UNSEEN, Verdict, delta, is_stand_in};
+use crate::rows::Converter;
+
+/// What becomes of a change, or of one cell of it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Lot {
+    Apply,
+    /// The target has it.
+    Done,
+    Skipped,
+    Aside,
+}
+
+/// A column in which the target's row may differ from the source's.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Cell {
+    column: usize,
+    /// Exact in a watched column. In another the target may hold anything, and this is only a base for differences.
+    have: Value,
+    want: Value,
+    written: bool,
+    /// A write to it was no difference, as one side was NULL.
+    absolute: bool,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Row {
+    pub binding: usize,
+    pub leaf: Oid,
+    /// The source's latest image, also once it is `gone` from there.
+    pub image: Image,
+    pub gone: bool,
+    /// Whether the target has the row, and whether it should.
+    pub had: bool,
+    pub wanted: bool,
+    /// Skipped work inserted it. The target may still have a row under its key, which then stands for it.
+    pub unborn: bool,
+    /// That row stands for another of the source's.
+    pub displaced: bool,
+    /// Its insert was set aside.
+    pub held: bool,
+    pub cells: Vec<Cell>,
+    /// For each computed column, its value in the target's row before and after.
+    pub computed: Vec<[Value; 2]>,
+    pub last_xid: Xid,
+    /// The last transaction of the batch that inserted or deleted it, or wrote a watched column.
+    pub shaped_by: Option<Xid>,
+    /// Its place among the strays, if it came from there.
+    pub stray: Option<u32>,
+    /// Where the store keeps the ids of the events to apply.
+    pub link: u64,
+    /// For a two-way follower: the columns whose later commit wins, with the other side's time; and once it has been
+    /// compared, the target's row and what that is to become.
+    pub contested: Vec<(i16, i64)>,
+    pub compared: Option<(Option<Image>, Option<Image>)>,
+}
+
+/// One change for a table's function.
+#[derive(Serialize, Deserialize)]
+pub struct Call {
+    pub binding: usize,
+    pub op: Op,
+    pub old: Option<Image>,
+    pub new: Option<Image>,
+    pub events: Vec<EventId>,
+}
+
+impl Row {
+    pub fn existing(image: &Image) -> Self {
+        Self { image: image.clone(), had: true, wanted: true, ..Self::default() }
+    }
+
+    pub fn inserted(image: &Image, lot: Lot) -> Self {
+        let (had, wanted) = (matches!(lot, Lot::Done | Lot::Skipped), lot != Lot::Aside);
+        Self {
+            image: image.clone(),
+            had,
+            wanted,
+            unborn: lot == Lot::Skipped,
+            held: lot == Lot::Aside,
+            ..Self::default()
+        }
+    }
+
+    fn cell(&mut self, column: usize) -> &mut Cell {
+        let at = self.cells.iter().position(|cell| cell.column == column).unwrap_or_else(|| {
+            let (have, want) = (self.image[column].clone(), self.image[column].clone());
+            self.cells.push(Cell { column, have, want, written: false, absolute: false });
+            self.cells.len() - 1
+        });
+        &mut self.cells[at]
+    }
+
+    pub fn write(&mut self, column: usize, (before, after): (&Value, &Value), lot: Lot, is_delta: bool) {
+        let cell = self.cell(column);
+        let shifted = |value: &Value| is_delta.then(|| delta::shift(value, before, after)).flatten();
+        match (lot, shifted(&cell.want)) {
+            (Lot::Apply, sum) => {
+                (cell.written, cell.absolute) = (true, cell.absolute || sum.is_none());
+                cell.want = sum.unwrap_or_else(|| after.clone());
+            }
+            (Lot::Done, Some(sum)) => (cell.have, cell.want) = (shifted(&cell.have).flatten(), sum),
+            (Lot::Done, None) => (cell.have, cell.want, cell.written) = (after.clone(), after.clone(), false),
+            (Lot::Skipped | Lot::Aside, _) => {}
+        }
+        self.image[column] = after.clone();
+    }
+
+    /// The target has the row without this value.
+    pub fn supply(&mut self, column: usize) {
+        let cell = self.cell(column);
+        (cell.have, cell.written, cell.absolute) = (UNSEEN, true, true);
+    }
+
+    /// Takes from an image the values that a rewrite had hidden.
+    pub fn learn(&mut self, image: &Image) {
+        self.image
+            .iter_mut()
+            .zip(image)
+            .filter(|(own, _)| is_stand_in(own))
+            .for_each(|(own, value)| own.clone_from(value));
+    }
+
+    fn overlay(&self, value: fn(&Cell) -> &Value) -> Image {
+        let mut image = self.image.clone();
+        self.cells.iter().for_each(|cell| image[cell.column] = value(cell).clone());
+        image
+    }
+
+    pub fn have(&self) -> Image {
+        self.overlay(|cell| &cell.have)
+    }
+
+    pub fn want(&self) -> Image {
+        self.overlay(|cell| &cell.want)
+    }
+
+    pub fn differs_in(&self, wanted: impl Fn(usize) -> bool) -> bool {
+        self.cells.iter().any(|cell| wanted(cell.column) && cell.want != self.image[cell.column])
+    }
+
+    /// Whether the source's later changes to it cannot simply be taken for the target's.
+    pub fn strays(&self, watched: &[bool]) -> bool {
+        self.held || self.unborn || self.differs_in(|column| watched[column])
+    }
+
+    pub fn writes(&self, column: usize) -> bool {
+        !self.had || self.cells.iter().any(|cell| cell.column == column && cell.written)
+    }
+
+    /// The row once the target has got what it should.
+    pub fn settle(&mut self) {
+        let image = &self.image;
+        self.cells.retain(|cell| cell.want != image[cell.column]);
+        for cell in &mut self.cells {
+            (cell.have, cell.written, cell.absolute) = (cell.want.clone(), false, false);
+        }
+        (self.had, self.shaped_by, self.link) = (self.wanted, None, 0);
+        self.computed.clear();
+    }
+
+    /// For each of the target's columns: what it should have had, what it should get, and whether that is written.
+    fn landed(&self, landing: &Landing, converter: &dyn Converter) -> Result<Vec<(Value, Value, bool)>> {
+        let (mut computed, mut cells) = (self.computed.iter(), Vec::with_capacity(landing.feeds.len()));
+        for feed in &landing.feeds {
+            let cell = feed.direct.and_then(|at| self.cells.iter().find(|cell| cell.column == at));
+            let takes_over = |Computed { inputs, .. }: &Computed| {
+                inputs.iter().any(|(at, _)| self.writes(*at) && (self.had || self.image[*at].is_some()))
+            };
+            cells.push(match (feed.computed.as_ref().map(|own| (own, computed.next())), feed.direct) {
+                (Some((own, Some([have, want]))), direct) if direct.is_none() || takes_over(own) => {
+                    (have.clone(), want.clone(), takes_over(own))
+                }
+                (_, None) => (None, None, false),
+                (_, Some(at)) => match cell {
+                    Some(cell) => {
+                        (feed.carry(&cell.have, converter)?, feed.carry(&cell.want, converter)?, cell.written)
+                    }
+                    None => feed.carry(&self.image[at], converter).map(|value| (value.clone(), value, false))?,
+                },
+            });
+        }
+        Ok(cells)
+    }
+
+    /// The row in the target's columns, before and after.
+    pub fn images(&self, landing: &Landing, converter: &dyn Converter) -> Result<(Option<Image>, Option<Image>)> {
+        let (have, want) = self.landed(landing, converter)?.into_iter().map(|(have, want, _)| (have, want)).unzip();
+        Ok((self.had.then_some(have), self.wanted.then_some(want)))
+    }
+
+    /// The write, in the target's columns. A cell that is written differs from `current`, whatever the target holds.
+    pub fn verdict(&self, landing: &Landing, converter: &dyn Converter) -> Result<Verdict> {
+        if let Some((current, target)) = self.compared.clone() {
+            return Ok(Verdict { current, target, ..Verdict::default() });
+        }
+        let width = landing.feeds.len();
+        let (mut current, mut target) = (Vec::with_capacity(width), Vec::with_capacity(width));
+        let columns = landing.feeds.iter().zip(&landing.shape.placements);
+        for ((feed, placement), (have, want, written)) in columns.zip(self.landed(landing, converter)?) {
+            let cell = feed.direct.and_then(|at| self.cells.iter().find(|cell| cell.column == at));
+            let is_known = feed.locates || placement.relative && cell.is_some_and(|cell| !cell.absolute);
+            current.push(match written {
+                _ if is_known => have,
+                true => UNSEEN,
+                false => want.clone(),
+            });
+            target.push(want);
+        }
+        Ok(Verdict {
+            current: self.had.then_some(current),
+            target: self.wanted.then_some(target),
+            ..Verdict::default()
+        })
+    }
+}

@@ -1,0 +1,166 @@
+//! Fills a database from an archive, in one transaction.
+//!
+//! `pg_restore` turns the archive into a script, part by part, and one `psql` runs them all with the steps of
+//! `sql/restore.sql` in between. Only the last part commits, so a script that breaks off changes nothing.
+
+use std::io::{PipeWriter, Write};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use tempfile::NamedTempFile;
+use tokio_util::sync::CancellationToken;
+
+use super::Points;
+use super::database::DatabaseSettings;
+use super::dump::{Dumped, LeftOut};
+use crate::error::{Error, Kind, Result};
+use crate::model::name::literal;
+use crate::model::run_as::RunAs;
+use crate::model::words;
+use crate::postgres::{Session, dump};
+use crate::redo::records::Progress;
+use crate::redo::start::connect;
+use crate::redo::target;
+
+const STEPS: &str = include_str!("../../../sql/restore.sql");
+
+/// These need the functions as they really are, or could fire during the other steps.
+const LAST: [&str; 6] =
+    ["TRIGGER ", "EVENT TRIGGER ", "MATERIALIZED VIEW DATA ", "STATISTICS DATA ", "COMMENT ", "SECURITY LABEL "];
+
+struct Archive<'a> {
+    program: PathBuf,
+    file: &'a Path,
+    left_out: &'a LeftOut,
+    scratch: &'a Path,
+}
+
+/// A line of the table of contents, without its numbers.
+fn entry(line: &str) -> &str {
+    line.splitn(4, ' ').nth(3).unwrap_or_default()
+}
+
+/// Whether a line of an archive's table of contents is one of ours, or is there in any new database.
+fn is_unwanted(line: &str) -> bool {
+    let entry = entry(line);
+    ["EVENT TRIGGER - walback_", "PUBLICATION - walback_inserts ", "PUBLICATION - walback_changes ", "SCHEMA - public "]
+        .iter()
+        .any(|start| entry.starts_with(start))
+        || entry.starts_with("TRIGGER ") && entry.contains(" walback_attribution_")
+        || entry.starts_with("PUBLICATION TABLE ") && entry.contains(" walback_changes ")
+}
+
+impl Archive<'_> {
+    fn contents(&self, section: &str) -> Result<Vec<String>> {
+        let (list, mut command) = (NamedTempFile::new_in(self.scratch)?, Command::new(&self.program));
+        command.args(["--list", "--section", section, "--file"]).arg(list.path()).arg(self.file);
+        dump::run(command, || Ok(()))?;
+        let contents = String::from_utf8_lossy(&fs_err::read(list.path())?).into_owned();
+        Ok(contents
+            .lines()
+            .filter(|line| !is_unwanted(line) && !self.left_out.covers(line))
+            .map(str::to_owned)
+            .collect())
+    }
+
+    fn write_part(&self, lines: &[String], flags: &[&str], script: &PipeWriter) -> Result<()> {
+        let (list, mut command) = (NamedTempFile::new_in(self.scratch)?, Command::new(&self.program));
+        fs_err::write(list.path(), lines.join("\n") + "\n")?;
+        command
+            .args(flags)
+            .args(["--file", "-", "--use-list"])
+            .arg(list.path())
+            .arg(self.file)
+            .stdout(script.try_clone()?);
+        dump::run(command, || Ok(()))
+    }
+
+    fn write_script(&self, opening: &str, mut script: PipeWriter) -> Result<()> {
+        let is_rows = |line: &String| entry(line).starts_with("TABLE DATA ");
+        let is_last = |line: &String| LAST.iter().any(|kind| entry(line).starts_with(kind));
+        let (rows, other_data): (Vec<_>, Vec<_>) = self.contents("data")?.into_iter().partition(is_rows);
+        let (last, keys): (Vec<_>, Vec<_>) = self.contents("post-data")?.into_iter().partition(is_last);
+        script.write_all(opening.as_bytes())?;
+        for (lines, step) in [(self.contents("pre-data")?, "make_twins"), (rows, "empty_twins"), (keys, "release")] {
+            self.write_part(&lines, &[], &script)?;
+            writeln!(script, "select pg_temp.walback_{step}();")?;
+        }
+        self.write_part(&[other_data, last].concat(), &["--single-transaction"], &script)
+    }
+
+    fn run(&self, mut psql: Command, opening: &str, cancel: &CancellationToken) -> Result<()> {
+        let (input, script) = std::io::pipe()?;
+        psql.args(["--no-psqlrc", "--quiet", "--variable=ON_ERROR_STOP=1"]).stdin(input);
+        std::thread::scope(|scope| {
+            let writing = scope.spawn(|| self.write_script(opening, script));
+            let ran = dump::run(psql, || if cancel.is_cancelled() { Err(Error::cancelled()) } else { Ok(()) });
+            ran.and(writing.join().expect("it does not panic"))
+        })
+    }
+}
+
+impl Points {
+    pub fn require_empty(&self, target: &Session) -> Result<()> {
+        target::first_object(target)?.map_or(Ok(()), |object| {
+            Err(Error::refused("target_not_empty", "the target is not empty")
+                .detail(format!("it has the {object}"))
+                .hint("create a new database, and name that"))
+        })
+    }
+
+    /// Also gives the target its position, and returns what it lacks. It must be empty, unless the archive is to go
+    /// `beside` what it has; its own settings then stay.
+    pub fn fill(
+        &self,
+        file: &Path,
+        Dumped { position, dumper, left_out, settings }: Dumped,
+        point: Option<&str>,
+        (typed, beside): (&str, bool),
+        cancel: &CancellationToken,
+    ) -> Result<Vec<String>> {
+        let (session, server) = connect(&self.capture, &self.targets, typed, cancel, true)?;
+        (!beside).then(|| self.require_empty(&session)).transpose()?;
+        let settings = settings.or_else(|| self.capture.ask(DatabaseSettings::read).ok());
+        let differences = |session: &Session| match &settings {
+            Some(settings) if !beside => DatabaseSettings::read(session).map(|own| settings.statements_for(&own)),
+            _ => Ok(Vec::new()),
+        };
+        let mut progress = Progress::new(self.capture.journal.identity(), &server, position, point.map(str::to_owned));
+        progress.settings = settings.as_ref().map(DatabaseSettings::aspects);
+        let mut opening = format!(
+            "set client_encoding = 'UTF8'; set client_min_messages = error; set constraint_exclusion = off; set jit = off;
+             begin read write; {}{STEPS}{}{};\n",
+            RunAs::functions(),
+            target::PROGRESS,
+            target::progress_statement(&progress)?
+        );
+        opening.extend(
+            differences(&session)?.iter().map(|(_, sql)| format!("select pg_temp.walback_try({});\n", literal(sql))),
+        );
+
+        let archive =
+            Archive { program: dump::find("pg_restore", dumper)?.0, file, left_out: &left_out, scratch: &self.scratch };
+        let psql = dump::connected(&dump::find("psql", dumper)?.0, &self.targets.settings(typed)?, &session, "walback");
+        archive.run(psql, &opening, cancel).map_err(|error| match error.kind {
+            Kind::Failed => error.hint(
+                "the target is as it was; it needs the source's roles (pg_dumpall --roles-only), tablespaces and \
+                 extensions, and for some schemas whatever they use of others",
+            ),
+            _ => error,
+        })?;
+        let session = session.cancelled_by(&CancellationToken::new());
+        session.run("analyze")?;
+
+        let unset = differences(&session)?.into_iter().map(|(aspect, _)| aspect).collect();
+        let lacks = [
+            ("the rows of these excluded tables", left_out.tables.clone()),
+            ("the foreign keys into those", left_out.keys()),
+            ("what the target's role or server could not give the database", unset),
+        ];
+        let lacks = lacks.into_iter().filter(|(_, names)| !names.is_empty());
+        let unknown =
+            "the settings and rights of the database itself: the point lacks them, and the source cannot be reached";
+        let lacks = lacks.map(|(what, names)| format!("{what}: {}", words::list(names)));
+        Ok(lacks.chain(settings.is_none().then(|| unknown.into())).collect())
+    }
+}

@@ -1,0 +1,459 @@
+//! One connection's work on a target: cuts the journal into batches, and commits them with the position.
+//!
+//! After any error it is of no further use. The next one starts from what the target has committed.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::ops::Range;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio_util::sync::CancellationToken;
+
+use super::bindings::{Binder, Bindings};
+use super::documents::Terms;
+use super::peer::Pairing;
+use super::peer::plan::Winners;
+use super::plan::fold::{Context, Fold, Mode};
+use super::plan::{Ledger, Mapping, Naming, Omitted, Position, Strays, shapes_since};
+use super::records::{Progress, Record};
+use super::rows::Work;
+use super::{Redos, start, target};
+use crate::apply::{Conversions, Stage};
+use crate::error::{Error, Result};
+use crate::jobs::Ddl;
+use crate::journal::{Entry, View, Window};
+use crate::model::{ChangeSet, EventId, Lsn, Note, ObjectId, ObjectKind, Oid, Relay, Transaction, name};
+use crate::postgres::Session;
+use crate::repair::supports_delta;
+use crate::rows::{Converter, Shapes};
+use crate::select::{Selected, Selector, Stop, column_names, resolve_columns};
+
+/// The most that one batch takes, unless a single transaction is larger.
+const BATCH_TRANSACTIONS: usize = 50_000;
+const BATCH_EVENTS: u64 = 200_000;
+const BATCH_BYTES: u64 = 32 << 20;
+/// The application waits for the rows of a two-way follower's batch.
+const PAIRED_EVENTS: u64 = 5000;
+/// Batches that had to be small share a commit for this long.
+const COMMIT_EVERY: Duration = Duration::from_millis(200);
+/// The source as the target's position finds it.
+pub struct Source {
+    pub latest: View,
+    pub shapes: Shapes,
+    /// For a two-way follower: `shapes` are at least as they were before this event.
+    pub ahead: EventId,
+    pub mapping: Mapping,
+    pub deltas: BTreeSet<(Oid, i16)>,
+}
+
+pub struct Replay<'a> {
+    pub redos: &'a Redos,
+    pub terms: &'a Terms,
+    pub cancel: CancellationToken,
+    pub session: Session,
+    pub dry: bool,
+    /// Ahead of the target's while a transaction is open.
+    pub progress: Progress,
+    pub ledger: Ledger,
+    pub source: Source,
+    pub converter: Rc<dyn Converter>,
+    pub bindings: Bindings,
+    /// The digest of the target's catalog that the bindings go with. The operator may alter it at any time.
+    catalog_digest: i64,
+    /// `None` until they have been found again in the journal.
+    pub strays: Option<Strays>,
+    pub stage: Stage,
+    pub pairing: Option<Pairing>,
+    /// As the target has committed them.
+    stored: (Position, Ledger),
+    open_since: Option<Instant>,
+    has_committed: bool,
+    batch_size: usize,
+}
+
+/// The position after the last transaction that `stop` admits, and the first one that it does not.
+pub fn end_at(view: &View, from: &Position, stop: Option<Stop>) -> Result<(Position, Option<Arc<Transaction>>)> {
+    let mut end = Position { lsn: view.position().max(from.lsn), next: view.end(), held: Vec::new() };
+    let Some(stop) = stop else { return Ok((end, None)) };
+    let mut lsn = from.lsn;
+    for entry in view.entries(Window::from_event(from.next))? {
+        let txn = entry?.txn;
+        if !stop.admits(&txn) {
+            return Ok((Position { lsn, next: txn.events.start, ..end }, Some(txn)));
+        }
+        lsn = Lsn(txn.lsn.0 + 1);
+    }
+    if let Stop::Lsn(last) = stop {
+        end.lsn = end.lsn.min(last).max(lsn);
+    }
+    Ok((end, None))
+}
+
+impl Source {
+    pub fn deltas(view: &View, terms: &Terms) -> Result<BTreeSet<(Oid, i16)>> {
+        let mut deltas = BTreeSet::new();
+        for typed in &column_names(view.catalog(), &terms.delta)? {
+            let columns = resolve_columns(view.catalog(), typed, None)?;
+            let is_numeric = |(table, number): &(Oid, i16)| {
+                let mut versions =
+                    view.catalog().versions(*table).iter().filter_map(|version| version.def.column(*number));
+                versions.any(|column| supports_delta(column.form.base) && !column.generated)
+            };
+            if name::parts(typed)?.len() < 2 || !columns.iter().all(is_numeric) {
+                return Err(Error::usage("bad_delta", format!("--delta {typed} cannot be used"))
+                    .hint("name a column of type smallint, integer, bigint, numeric or money as TABLE.COLUMN"));
+            }
+            let is_key = |(table, number): &(Oid, i16)| {
+                view.catalog()
+                    .now(*table)
+                    .and_then(|def| def.key.as_ref())
+                    .is_some_and(|key| key.columns.contains(number))
+            };
+            if terms.two_way.is_some() && columns.iter().any(is_key) {
+                return Err(Error::usage("bad_delta", format!("--delta {typed} is part of its table's key"))
+                    .hint("a two-way follower tells rows apart by their keys; name another column"));
+            }
+            deltas.extend(columns);
+        }
+        Ok(deltas)
+    }
+
+    pub fn naming<'a>(&'a self, terms: &'a Terms, ledger: &'a Ledger, pending: Option<EventId>) -> Naming<'a> {
+        let (then, latest) = (self.shapes.view.catalog(), self.latest.catalog());
+        Naming {
+            then,
+            latest,
+            ledger,
+            mapping: &self.mapping,
+            reach: &terms.reach,
+            pending,
+            replays_ddl: terms.ddl == Ddl::On,
+        }
+    }
+}
+
+fn shapes_before(latest: &View, end: EventId, converter: &Rc<dyn Converter>) -> Shapes {
+    shapes_since(&latest.with_catalog(latest.catalog().before(end)), Some(converter.clone()), EventId::MAX)
+}
+
+fn has_commands(txn: &Transaction) -> bool {
+    txn.notes.iter().any(|(_, note)| matches!(note, Note::Schema(_) | Note::Truncate(_)))
+}
+
+impl<'a> Replay<'a> {
+    pub fn open(
+        redos: &'a Redos,
+        terms: &'a Terms,
+        view: &View,
+        dry: bool,
+        cancel: &CancellationToken,
+    ) -> Result<Self> {
+        let (session, server) = redos.connect(&terms.target, cancel, true)?;
+        let progress = start::locate(redos, (&session, &server), view, terms)?;
+        let ledger = redos.records.ledger(&progress)?;
+        target::learn_to_describe(&session)?;
+        let converter: Rc<dyn Converter> = Rc::new(Conversions::new(&redos.targets.settings(&terms.target)?, cancel));
+        let source = Source {
+            latest: view.clone(),
+            shapes: shapes_before(view, progress.position.next, &converter),
+            ahead: 0,
+            mapping: Mapping::resolve(view.catalog(), &terms.map)?,
+            deltas: Source::deltas(view, terms)?,
+        };
+        let mut replay = Self {
+            redos,
+            terms,
+            pairing: None,
+            cancel: cancel.clone(),
+            session,
+            dry,
+            stored: (progress.position.clone(), ledger.clone()),
+            progress,
+            ledger,
+            source,
+            converter,
+            bindings: Bindings::default(),
+            catalog_digest: 0,
+            strays: None,
+            stage: Stage::default(),
+            open_since: None,
+            has_committed: false,
+            batch_size: BATCH_TRANSACTIONS,
+        };
+        replay.pair(terms.two_way.as_ref()).map(|()| replay)
+    }
+
+    pub fn begin(&mut self) -> Result<()> {
+        if self.open_since.is_none() {
+            self.session.run("begin")?;
+            self.open_since = Some(Instant::now());
+            if !self.has_committed {
+                crate::capture::remove_inherited(&self.session)?;
+                target::create_progress(&self.session)?;
+            }
+            let digest = target::catalog_digest(&self.session)?;
+            if std::mem::replace(&mut self.catalog_digest, digest) != digest {
+                self.rebind()?;
+            }
+        }
+        Ok(())
+    }
+
+    /// In a dry run the transaction stays open, and ends with the connection.
+    pub fn commit(&mut self) -> Result<()> {
+        if self.dry || self.open_since.take().is_none() {
+            return Ok(());
+        }
+        self.mark()?;
+        let Redos { targets, records, .. } = self.redos;
+        let is_borrowed = self.progress.ledger.as_ref().is_some_and(|name| !name.starts_with(&self.progress.id));
+        let is_new = self.ledger != self.stored.1;
+        if is_new || is_borrowed {
+            self.progress.ledger = Some(records.store_ledger(&self.progress.id, &self.ledger)?);
+        }
+        target::write_progress(&self.session, &self.progress)?;
+        self.session.commit()?;
+        self.stored.0 = self.progress.position.clone();
+        if is_new {
+            self.stored.1 = self.ledger.clone();
+        }
+        let target = targets.hold_password(&self.progress.id, &self.terms.target)?;
+        let (place, terms) = (targets.place(&target)?, Terms { target, start_at: None, ..self.terms.clone() });
+        records.committed(
+            &Record { place, terms, progress: self.progress.clone() },
+            !std::mem::replace(&mut self.has_committed, true),
+        )
+    }
+
+    pub fn durable(&self) -> (&Position, &Ledger) {
+        (&self.stored.0, &self.stored.1)
+    }
+
+    /// Forgets what is known of the target's tables.
+    pub fn rebind(&mut self) -> Result<()> {
+        let staged: Vec<_> = self.stage.tables.values().flat_map(|table| [table.stage(), table.target()]).collect();
+        (self.bindings, self.stage) = Default::default();
+        if staged.is_empty() {
+            Ok(())
+        } else {
+            self.session.run(&format!("drop table if exists {}", staged.join(", ")))
+        }
+    }
+
+    /// Takes the source's tables to be as they were before an event.
+    pub fn reshape(&mut self, end: EventId) -> Result<()> {
+        self.source.shapes = shapes_before(&self.source.latest, end.max(self.source.ahead), &self.converter);
+        self.rebind()
+    }
+
+    /// Folds what the target has come past, in the tables that have strays or a change in `retried`.
+    pub fn fold_past(
+        &mut self,
+        ledger: &Ledger,
+        end: EventId,
+        retried: &ChangeSet,
+        strays: &mut Strays,
+    ) -> Result<Fold> {
+        let (shapes, ids) = (&self.source.shapes, retried.ids());
+        let mut roots: BTreeSet<Oid> = ledger.followed.keys().map(|table| shapes.root(*table)).collect();
+        let kept = self.source.latest.horizon().event;
+        strays.lost.extend(ledger.followed.iter().filter(|(_, first)| **first < kept).map(|(table, _)| *table));
+        let first = ledger.followed.values().map(|first| kept.max(*first)).chain(ids.min()).min().unwrap_or(end);
+        let mut fold = Fold::new(ledger.clone(), Mode::Past, retried.clone(), &self.redos.scratch);
+        let naming = self.source.naming(self.terms, ledger, None);
+        let mut ground =
+            Binder { session: &self.session, naming, deltas: &self.source.deltas, known: &mut self.bindings };
+        let rivals = self.pairing.as_mut().map(|pairing| &mut pairing.rivals);
+        let mut context = Context { shapes, ground: &mut ground, strays, rivals };
+        for entry in
+            self.source.latest.entries(Window { events: first..end, ..Window::default() })?.take_while(|_| first < end)
+        {
+            let entry = entry?;
+            let events = &entry.txn.events;
+            let noted = entry.txn.notes.iter().filter_map(|(_, note)| match note {
+                Note::Peer(Relay::Row(row)) => Some(row.table),
+                _ => None,
+            });
+            let tables: Vec<Oid> = entry.txn.tables().chain(noted).map(|table| shapes.root(table)).collect();
+            roots.extend(tables.iter().filter(|_| crate::model::any_within(&ids, events)));
+            if self.cancel.is_cancelled() {
+                return Err(Error::cancelled());
+            } else if tables.iter().any(|table| roots.contains(table)) {
+                fold.take(&mut context, &entry, events.start..events.end.min(end), false)?;
+            }
+        }
+        Ok(fold)
+    }
+
+    /// Finds the strays again, if a restart or a schema change has made that necessary.
+    pub fn recall(&mut self, ledger: &Ledger, end: EventId) -> Result<()> {
+        if self.strays.is_none() {
+            let mut strays = Strays::new(&self.redos.scratch);
+            self.fold_past(ledger, end, &ChangeSet::default(), &mut strays)?.settle(&mut strays)?;
+            self.strays = Some(strays);
+        }
+        Ok(())
+    }
+
+    /// Goes over to a later view of the journal.
+    pub fn take_in(&mut self, view: &View) -> Result<()> {
+        if !std::ptr::eq(view.history(), self.source.latest.history()) {
+            self.source.mapping = Mapping::resolve(view.catalog(), &self.terms.map)?;
+            self.source.deltas.extend(Source::deltas(view, self.terms).unwrap_or_default());
+            if let Some((pairing, settling)) = self.pairing.as_mut().zip(self.terms.two_way.as_ref()) {
+                pairing.rivals.winners = Winners::resolve(view.catalog(), settling)?;
+            }
+        }
+        self.source.latest = view.clone();
+        Ok(())
+    }
+
+    /// Applies the transactions before event `end`. `passed` hears of the position after each batch.
+    pub fn advance(
+        &mut self,
+        view: &View,
+        end: EventId,
+        mut omitted: Omitted,
+        passed: &mut dyn FnMut(&Self),
+    ) -> Result<()> {
+        let events: Range<EventId> = self.progress.position.next..end;
+        if events.is_empty() {
+            return Ok(());
+        }
+        self.take_in(view)?;
+        self.redos.complete_omitted(&mut omitted, view, self.terms, &self.ledger, &events)?;
+        let (mut entries, mut waiting) =
+            (view.entries(Window { events, ..Window::default() })?, VecDeque::<Entry>::new());
+        loop {
+            let (mut count, mut size, mut bytes) = (0, 0, 0);
+            let most = if self.pairing.is_some() { PAIRED_EVENTS } else { BATCH_EVENTS };
+            while count < self.batch_size && size < most && bytes < BATCH_BYTES {
+                if count == waiting.len() {
+                    let Some(entry) = entries.next() else { break };
+                    waiting.push_back(entry?);
+                }
+                let next = &waiting[count];
+                if count > 0 && (has_commands(&next.txn) || has_commands(&waiting[0].txn)) {
+                    break;
+                }
+                size += next.txn.events.end - next.txn.events.start;
+                bytes += next.weight_after(count.checked_sub(1).map(|previous| &waiting[previous]));
+                count += 1;
+            }
+            if count == 0 {
+                return self.commit();
+            }
+            let batch = &waiting.make_contiguous()[..count];
+            let takes_turn = self.pairing.is_some() && batch.iter().any(|entry| self.has_work(&entry.txn));
+            if takes_turn {
+                self.commit().and_then(|()| self.take_turn(&Default::default()))?;
+            }
+            let fewer = self.batch(batch, &omitted)?;
+            if takes_turn {
+                self.commit().and_then(|()| self.end_turn())?;
+            }
+            match fewer {
+                Some(fewer) => self.batch_size = fewer,
+                None => {
+                    waiting.drain(..count);
+                    self.batch_size = BATCH_TRANSACTIONS.min(self.batch_size * 2);
+                    passed(self);
+                }
+            }
+        }
+    }
+
+    /// Applies the transactions, or says how many of them to try instead.
+    fn batch(&mut self, entries: &[Entry], omitted: &Omitted) -> Result<Option<usize>> {
+        let (first, last) = (&entries[0].txn, &entries[entries.len() - 1].txn);
+        // A command may stop the run, and what came before it should stay. A new label needs a commit after it.
+        let alone = has_commands(first);
+        if alone {
+            self.commit()?;
+        }
+        self.begin()?;
+
+        let (events, mut ledger) = (first.events.start..last.events.end, self.ledger.clone());
+        omitted.enter(&mut ledger, events.clone());
+        if alone {
+            self.transaction_with_commands(&entries[0], &mut ledger)?;
+        } else if let Some(fewer) = self.apply(&Work::Live(entries, events), &mut ledger)? {
+            return Ok(Some(fewer));
+        }
+        entries.iter().for_each(|entry| self.progress.position.pass(&entry.txn));
+        (self.ledger, self.progress.time) = (ledger, Some(last.time));
+        if alone || self.open_since.is_some_and(|since| since.elapsed() > COMMIT_EVERY) {
+            self.commit()?;
+        }
+        Ok(None)
+    }
+
+    /// Moves the target's sequences to where the source's were last seen. Not for a dry run, as it outlives a rollback.
+    pub fn advance_sequences(&mut self) -> Result<()> {
+        let (naming, samples) = (self.source.naming(self.terms, &self.ledger, None), self.redos.samples.sequences());
+        let objects = &naming.then.objects;
+        let mut readings: Vec<(Oid, i128)> = Vec::new();
+        for sequence in
+            objects.current().filter(|object| matches!(object.kind, ObjectKind::Sequence | ObjectKind::Identity))
+        {
+            let journaled = naming.latest.objects.positions.get(&sequence.id.1).copied();
+            // The reading just before a DROP is later than any sample.
+            let is_dropped = naming.latest.objects.now(sequence.id).is_none();
+            let sampled = samples.get(&sequence.id.1).and_then(|next| next.parse().ok());
+            readings.extend(
+                if is_dropped { journaled.or(sampled) } else { sampled.or(journaled) }
+                    .map(|next| (sequence.id.1, next)),
+            );
+        }
+        // A DROP or a RESTART that was left out must not take back what had been handed out.
+        let skipped = objects.commands.iter().filter(|(at, _)| self.ledger.skipped.has(**at));
+        readings.extend(
+            skipped
+                .flat_map(|(_, command)| &command.positions)
+                .filter_map(|(oid, (before, _))| Some((*oid, (*before)?))),
+        );
+        let mut positions = Vec::new();
+        for (id, next) in readings.into_iter().map(|(oid, next)| (ObjectId::relation(oid), next)) {
+            let last =
+                objects.states(id).last().filter(|last| last.object.is_some() || self.ledger.skipped.has(last.since));
+            let path = naming.paths(id, &|_| None).into_iter().next();
+            positions.extend(
+                path.filter(|_| last.is_some() && self.terms.reach.includes(objects, id))
+                    .map(|path| (path, next.to_string())),
+            );
+        }
+        target::advance_sequences(&self.session, &positions, self.pairing.is_some())
+    }
+}
+
+impl Terms {
+    /// The target should have the source's tables under their own names.
+    pub fn is_whole(&self) -> bool {
+        self.map.tables.is_empty() && self.reach == Default::default()
+    }
+
+    /// What a follower leaves out for as long as it lives.
+    pub fn standing_groups(&self, view: &View) -> Result<Vec<Selector>> {
+        self.except.iter().map(|group| Selector::of_standing_group(view, group)).collect()
+    }
+}
+
+impl Redos {
+    /// Adds what follows from the operator's groups and from `--ddl off`.
+    pub fn complete_omitted(
+        &self,
+        omitted: &mut Omitted,
+        view: &View,
+        terms: &Terms,
+        ledger: &Ledger,
+        events: &Range<EventId>,
+    ) -> Result<()> {
+        if terms.ddl == Ddl::Off {
+            omitted.add_schema_changes(view, events.clone());
+        }
+        let selection =
+            |plan: &str| self.plans.files.load::<Selected>(plan, "selection").ok().map(|selected| selected.changes);
+        omitted.add_undos(view, ledger, events, &selection)
+    }
+}

@@ -1,0 +1,56 @@
+//! What a repair does with one row, and what the server's checks tell a planner about it.
+
+use super::conflict::{Conflict, ConflictKind, Settled};
+use crate::model::{Image, Oid, Op, Xid};
+
+/// What an undo does with a row.
+#[derive(Default)]
+pub struct Verdict {
+    pub current: Option<Image>,
+    pub target: Option<Image>,
+    pub conflicts: Vec<(Conflict, Option<Settled>)>,
+    /// A live row with this `xmin` is `current`.
+    pub writer: Option<Xid>,
+}
+
+impl Verdict {
+    /// The statement that turns `current` into `target`, if they differ.
+    pub fn op(&self) -> Option<Op> {
+        (self.current != self.target).then(|| Op::of(&self.current, &self.target))
+    }
+
+    pub fn changes(&self, column: usize) -> bool {
+        self.current.as_ref().map(|image| &image[column]) != self.target.as_ref().map(|image| &image[column])
+    }
+
+    /// The row stays damaged because of other rows or of the policy, so its work must remain open to a later undo.
+    /// A cell that a later write replaced is different: it is already as if the selected work had never run.
+    pub fn is_passed_over(&self) -> bool {
+        let stays = |(conflict, settled): &(Conflict, _)| {
+            *settled == Some(Settled::KeptLater) && conflict.kind != ConflictKind::CellChanged
+        };
+        self.op().is_none() && self.conflicts.iter().any(stays)
+    }
+
+    pub fn open_conflicts(&self) -> impl Iterator<Item = &Conflict> {
+        self.conflicts.iter().filter(|(_, settled)| settled.is_none()).map(|(conflict, _)| conflict)
+    }
+}
+
+/// Some row of `table` came to hold these values, or stopped holding them.
+pub struct Clue {
+    pub table: Oid,
+    pub columns: Vec<String>,
+    pub values: Image,
+    pub arrived: bool,
+}
+
+/// A foreign key whose child columns the undo writes.
+#[derive(Clone)]
+pub struct Link {
+    pub child: Oid,
+    pub parent: Oid,
+    pub parent_columns: Vec<String>,
+    /// What to report. Its columns are the child's.
+    pub conflict: Conflict,
+}

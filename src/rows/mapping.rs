@@ -1,0 +1,110 @@
+//! What one plan takes the tables to be: as they would be without its selected commands.
+
+use std::rc::Rc;
+
+use crate::ddl::{Spared, Target, Work};
+use crate::error::Result;
+use crate::journal::View;
+use crate::model::{Catalog, EventId, Image, ObjectId, Oid, Retyping, TableDef, Value, Xid};
+use crate::repair::{Role, Roles};
+
+/// A change of a column's type, to be repeated on a value from before it.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub struct Conversion {
+    pub column: String,
+    pub from: String,
+    pub to: String,
+    pub how: Retyping,
+    pub time_zone: String,
+    /// The role whose code it is.
+    pub owner: Option<String>,
+}
+
+/// Computes values, which only a server can.
+pub trait Converter {
+    /// `None` if the conversion rejects the value, or cannot be repeated exactly.
+    fn convert(&self, conversion: &Rc<Conversion>, value: &Value) -> Result<Option<Value>>;
+
+    /// A constant expression as a value of a type, if it can still be evaluated. Both are the code of `owner`.
+    fn evaluate(&self, expression: &str, type_name: &str, owner: Option<String>) -> Result<Option<Value>>;
+}
+
+/// A database that the operator restored from a backup.
+pub trait Backup {
+    /// Whether it has the table, with just these columns.
+    fn has(&self, table: &TableDef) -> Result<bool>;
+
+    /// The columns that are not generated.
+    fn read(&self, table: &TableDef, visit: &mut dyn FnMut(Image) -> Result<()>) -> Result<()>;
+}
+
+pub struct Lens {
+    pub target: Target,
+    pub work: Work,
+    /// Absent when nothing is selected yet.
+    pub roles: Option<Roles>,
+    pub spared: Spared,
+    /// Without it old values are left as they were, which is enough to tell whether they changed.
+    pub converter: Option<Rc<dyn Converter>>,
+    pub backup: Option<Rc<dyn Backup>>,
+}
+
+impl Lens {
+    /// The tables as they are.
+    pub fn plain(view: &View, converter: Option<Rc<dyn Converter>>) -> Self {
+        Self {
+            target: Target::unchanged(view),
+            work: Work::default(),
+            roles: None,
+            spared: Spared::new(),
+            converter,
+            backup: None,
+        }
+    }
+
+    pub fn start(&self) -> EventId {
+        self.roles.as_ref().map_or(0, |roles| roles.start)
+    }
+
+    /// What a command or a TRUNCATE is to one table.
+    pub fn role(&self, xid: Xid, id: EventId, table: Oid) -> Role {
+        match self.roles.as_ref().map_or(Role::Kept, |roles| roles.of(xid, id, None)) {
+            Role::Selected if self.spared.get(&id).is_some_and(|spared| spared.contains(&table)) => Role::Kept,
+            role => role,
+        }
+    }
+
+    /// The table that stands for this one now.
+    pub fn line(&self, table: Oid) -> Oid {
+        self.target.lines.of(ObjectId::relation(table)).1
+    }
+
+    /// The top of the partition tree that the table should be in.
+    pub fn root(&self, catalog: &Catalog, table: Oid) -> Oid {
+        let line = self.line(table);
+        match self.target.changed.get(&ObjectId::relation(line)) {
+            Some((Some(wanted), _)) => match wanted.link("parents") {
+                // Until it is attached again, its rows cannot be found through its parent.
+                _ if self.target.live(wanted.id).is_some_and(|live| live.link("parents") != wanted.link("parents")) => {
+                    line
+                }
+                [parent] if wanted.facet("bound").is_some() => self.root(catalog, parent.1),
+                _ => line,
+            },
+            _ => match catalog.versions(line).last().map(|last| &last.def) {
+                Some(def) if def.root != line && def.parents.len() == 1 => self.root(catalog, def.parents[0]),
+                _ => line,
+            },
+        }
+    }
+
+    /// Whether the plan drops the live table, or one of its columns.
+    pub fn shrinks(&self, table: Oid) -> bool {
+        let mut removed = self.work.remove.range(ObjectId::relation(table)..=ObjectId::column(table, i16::MAX));
+        removed.any(|line| !self.work.make.contains(line))
+    }
+
+    pub fn is_doomed(&self, table: Oid) -> bool {
+        self.target.is_doomed(ObjectId::relation(self.line(table)))
+    }
+}

@@ -1,0 +1,20 @@
+//! Row images across schema changes.
+//!
+//! The journal has each row in the columns of its time. `mapping` says what the tables are taken to be, `projection`
+//! brings an image of any age into that shape, and `steps` gives a transaction as steps in the lives of rows. `past`
+//! rebuilds a whole table from a copy and the journal.
+
+mod family;
+mod mapping;
+mod net;
+mod past;
+mod projection;
+mod steps;
+mod track;
+
+pub use mapping::{Backup, Conversion, Converter, Lens};
+pub use net::{Net, NetChange};
+pub use past::Past;
+pub use projection::{Shapes, VALUE_LOST, require_certain};
+pub use steps::{Item, Step};
+pub use track::{Change, Track, labels, relabel_array};

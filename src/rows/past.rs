@@ -1,0 +1,335 @@
+//! A table's rows as they were just before an event, from a copy or a backup and the journal.
+//!
+//! With a copy the table is a multiset: the copy, less what was removed since, plus what was added. That needs no
+//! key, and any row that cannot be accounted for shows. A backup has no known position, so it needs a key: a row
+//! that the journal has touched comes from the journal, and the others are the same whenever the backup was taken.
+
+use std::{path::Path, rc::Rc};
+
+use tokio_util::sync::CancellationToken;
+
+use super::mapping::{Backup, Lens};
+use super::projection::require_certain;
+use super::track::{Moment, Reading, Source, Track};
+use crate::error::{Error, Result};
+use crate::journal::{Base, Event, TableCopy, View, Window};
+use crate::model::{EventId, Image, Note, Oid, TableDef, Transaction, Xid};
+use crate::repair::{Role, digest};
+use crate::spill::HashFile;
+
+const MEMORY: usize = 12 << 20;
+
+enum Start {
+    Base(Base),
+    /// With the version that its table matches.
+    Backup(Rc<dyn Backup>, usize),
+}
+
+pub struct Past<'a> {
+    view: &'a View,
+    lens: &'a Lens,
+    until: EventId,
+    start: Start,
+    /// Its columns are those of `def` that are not generated.
+    track: Track,
+    /// For each moment from the start on, how each column reads. A column that is not needed reads as NULL.
+    readings: Vec<Vec<Option<Reading>>>,
+    first: usize,
+    pub def: &'a TableDef,
+}
+
+/// An insert, an update or a delete; or with neither image, a TRUNCATE.
+type Change = (EventId, Option<Image>, Option<Image>);
+
+impl<'a> Past<'a> {
+    /// `needed` are column numbers. `is_earlier` says whether a copy holds nothing from `until` on. The error says
+    /// why the rows are lost.
+    pub fn new(
+        view: &'a View,
+        lens: &'a Lens,
+        table: Oid,
+        (until, is_earlier): (EventId, &dyn Fn(&TableCopy) -> bool),
+        needed: &[i16],
+    ) -> Result<Result<Self, String>> {
+        let Some((versions, protected)) = view.protected_versions(table, until) else {
+            return Ok(Err("it was not protected".into()));
+        };
+        let def = &*versions[versions.len() - 1].def;
+        let stored: Vec<i16> =
+            def.columns.iter().filter(|column| !column.generated).map(|column| column.number).collect();
+        let moment = |version: &crate::model::Version| {
+            let holders = stored
+                .iter()
+                .map(|number| version.def.columns.iter().position(|column| column.number == *number))
+                .collect();
+            Moment { version: version.clone(), role: Role::Kept, holders }
+        };
+        let first_held = |number: &i16| {
+            versions.iter().find(|version| version.def.column(*number).is_some()).map_or(0, |version| version.since)
+        };
+        let track = Track {
+            moments: versions.iter().map(moment).collect(),
+            first_held: stored.iter().map(first_held).collect(),
+        };
+        let reading = |at: usize| -> Vec<_> {
+            (0..stored.len())
+                .map(|column| needed.contains(&stored[column]).then(|| track.reading(at, column, lens, false)))
+                .collect()
+        };
+        let is_known = |at: usize| {
+            let sent = |reading: &Reading| !matches!(reading.source, Source::Held(held) if versions[at].def.columns[held].generated);
+            reading(at).iter().flatten().all(|reading| reading.is_known() && sent(reading))
+        };
+
+        let bases = view.bases(table, until);
+        let earlier = |base: &Base| base.copy.as_deref().is_none_or(is_earlier);
+        let any = bases.iter().any(earlier);
+        let mut start = bases
+            .into_iter()
+            .rfind(|base| earlier(base) && is_known(base.version))
+            .map(|base| (base.version, Start::Base(base)));
+        if let (None, Some(backup)) = (&start, &lens.backup) {
+            let first =
+                (protected..versions.len()).find(|at| is_known(*at)).expect("the last version needs no carrying");
+            let mut matching = (first..versions.len())
+                .rev()
+                .filter_map(|at| backup.has(&versions[at].def).map(|has| has.then_some(at)).transpose());
+            let Some(version) = matching.next().transpose()? else {
+                return Ok(Err("the backup does not have it, with the columns that it had".into()));
+            };
+            start = Some((first, Start::Backup(backup.clone(), version)));
+        }
+        let Some((first, start)) = start else {
+            return Ok(Err(if any {
+                "it had been rewritten since its last copy"
+            } else {
+                "there is no copy of it from before"
+            }
+            .into()));
+        };
+        let readings = (first..versions.len()).map(reading).collect();
+        Ok(Ok(Self { view, lens, until, start, track, readings, first, def }))
+    }
+
+    pub fn is_from_backup(&self) -> bool {
+        matches!(self.start, Start::Backup(..))
+    }
+
+    /// `names` are those of the image's values.
+    fn carry<'n>(&self, at: usize, image: &Image, names: impl Iterator<Item = &'n String> + Clone) -> Result<Image> {
+        let def = &self.track.moments[at].version.def;
+        let value = |reading: &Option<Reading>| {
+            let Some(reading) = reading else { return Ok(None) };
+            let value = match &reading.source {
+                Source::Held(held) if def.columns.len() == image.len() => image[*held].clone(),
+                Source::Held(held) => {
+                    let sent = names.clone().position(|name| *name == def.columns[*held].name);
+                    image[sent
+                        .ok_or_else(|| self.disagree("its definition changed while the event triggers were off"))?]
+                    .clone()
+                }
+                Source::Constant(value) => value.clone(),
+                Source::Absent => None,
+            };
+            reading.carry(value, self.lens)
+        };
+        self.readings[at - self.first].iter().map(value).collect()
+    }
+
+    fn disagree(&self, detail: &str) -> Error {
+        let (source, hint) = match self.start {
+            Start::Base(_) => {
+                ("its copy", "restore a backup from before the loss, and do the repair from that by hand")
+            }
+            Start::Backup(..) => {
+                ("the backup", "restore a backup that was taken after the journal begins and before the loss")
+            }
+        };
+        Error::refused(
+            "copy_disagrees",
+            format!("the rows of {} cannot be rebuilt from {source}", self.def.qualified()),
+        )
+        .detail(detail)
+        .hint(hint)
+    }
+
+    fn changes(&self, cancel: &CancellationToken, mut visit: impl FnMut(Change) -> Result<()>) -> Result<()> {
+        let (table, moments) = (self.def.oid, &self.track.moments);
+        let mut window = Window { tables: Some([table].into()), events: 0..self.until, ..Window::default() };
+        let snapshot = match &self.start {
+            Start::Base(Base { copy, .. }) => copy.as_ref().map(|copy| &copy.snapshot),
+            Start::Backup(..) => None,
+        };
+        window.xids = snapshot.map_or(Xid(0), |snapshot| snapshot.horizon())..=Xid(u64::MAX);
+        let after_gaps = self
+            .view
+            .history()
+            .gaps
+            .iter()
+            .map(|gap| gap.to_lsn)
+            .chain([moments[self.first].version.lsn])
+            .max()
+            .unwrap_or_default();
+        let counts = |txn: &Transaction| snapshot.map_or(txn.lsn >= after_gaps, |snapshot| !snapshot.sees(txn.xid));
+        for entry in self.view.entries(window)? {
+            let entry = entry?;
+            let mut notes = entry.txn.notes.iter();
+            for event in entry.events().take_while(|_| counts(&entry.txn)) {
+                match event? {
+                    _ if cancel.is_cancelled() => return Err(Error::cancelled()),
+                    (id, _) if id >= self.until => return Ok(()),
+                    (id, Event::Note) => match notes.next() {
+                        Some((_, Note::Truncate(truncated))) if *truncated == table => visit((id, None, None))?,
+                        _ => {}
+                    },
+                    (id, Event::Row(row)) if row.layout.table == table => {
+                        require_certain(&row.layout)?;
+                        let at = self.track.moment_at(table, id).unwrap_or_default();
+                        let names = row.layout.columns.iter().map(|column| &column.name);
+                        let carry = |image: &Option<Image>| {
+                            image.as_ref().map(|image| self.carry(at, image, names.clone())).transpose()
+                        };
+                        if at >= self.first {
+                            visit((id, carry(&row.before)?, carry(&row.after)?))?;
+                        }
+                    }
+                    _ => {}
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn stored(&self, at: usize, image: &Image) -> Result<Image> {
+        let columns = self.track.moments[at].version.def.columns.iter();
+        self.carry(at, image, columns.filter(|column| !column.generated).map(|column| &column.name))
+    }
+
+    /// Visits each row, in bounded memory.
+    pub fn rows(
+        &self,
+        scratch: &Path,
+        cancel: &CancellationToken,
+        visit: &mut dyn FnMut(Image) -> Result<()>,
+    ) -> Result<()> {
+        match &self.start {
+            Start::Base(base) => self.rows_from_base(base, scratch, cancel, visit),
+            Start::Backup(backup, version) => self.rows_from_backup(&**backup, *version, scratch, cancel, visit),
+        }
+    }
+
+    fn rows_from_base(
+        &self,
+        base: &Base,
+        scratch: &Path,
+        cancel: &CancellationToken,
+        visit: &mut dyn FnMut(Image) -> Result<()>,
+    ) -> Result<()> {
+        let mut counts = HashFile::new(scratch.into(), MEMORY);
+        // Of the counts below zero: the rows that the copy must supply.
+        let (mut owed, mut truncated) = (0, None);
+        let count = |counts: &mut HashFile, image: &Image, by: i64, only: fn(i64) -> bool| -> Result<Option<i64>> {
+            let key = digest(image);
+            let old = Some(counts.get(key)? as i64).filter(|old| only(*old));
+            old.map(|old| counts.set(key, (old + by) as u64)).transpose()?;
+            Ok(old)
+        };
+        self.changes(cancel, |(id, before, after)| {
+            if before.is_none() && after.is_none() {
+                (counts, owed, truncated) = (HashFile::new(scratch.into(), MEMORY), 0, Some(id));
+            }
+            for (image, by) in [(before, -1), (after, 1)].into_iter().filter_map(|(image, by)| Some((image?, by))) {
+                let old = count(&mut counts, &image, by, |_| true)?.unwrap_or_default();
+                owed += old.min(0) - (old + by).min(0);
+            }
+            Ok(())
+        })?;
+        if let Some(copy) = base.copy.as_ref().filter(|_| truncated.is_none()) {
+            self.view.copies().read(copy, |image| {
+                let image = self.stored(base.version, &image)?;
+                match owed > 0 && count(&mut counts, &image, 1, |old| old < 0)?.is_some() {
+                    _ if cancel.is_cancelled() => Err(Error::cancelled()),
+                    true => {
+                        owed -= 1;
+                        Ok(())
+                    }
+                    false => visit(image),
+                }
+            })?;
+        }
+        if owed > 0 {
+            return Err(self.disagree(&format!(
+                "the journal changes {} that it does not hold",
+                crate::model::words::count(owed as u64, "row")
+            )));
+        }
+        self.changes(cancel, |(id, _, after)| {
+            match after.filter(|_| truncated.is_none_or(|truncated| id > truncated)) {
+                Some(image) if count(&mut counts, &image, -1, |old| old > 0)?.is_some() => visit(image),
+                _ => Ok(()),
+            }
+        })
+    }
+
+    fn rows_from_backup(
+        &self,
+        backup: &dyn Backup,
+        version: usize,
+        scratch: &Path,
+        cancel: &CancellationToken,
+        visit: &mut dyn FnMut(Image) -> Result<()>,
+    ) -> Result<()> {
+        let always = self.track.moments[self.first..].iter().all(|moment| {
+            moment.version.def.key.as_ref().map(|key| &key.columns) == self.def.key.as_ref().map(|key| &key.columns)
+        });
+        let stored: Vec<i16> =
+            self.def.columns.iter().filter(|column| !column.generated).map(|column| column.number).collect();
+        let position =
+            |number: &i16| stored.iter().position(|own| own == number).filter(|at| self.readings[0][*at].is_some());
+        let key: Option<Vec<usize>> = self
+            .def
+            .key
+            .as_ref()
+            .filter(|key| always && !key.deferrable)
+            .and_then(|key| key.columns.iter().map(position).collect());
+        let key_of = |image: &Image| digest(key.iter().flatten().map(|column| &image[*column]));
+        // For each key, twice the last event that touched it plus 2, and 1 more while it has always been there.
+        let (mut touched, mut states) = (HashFile::new(scratch.into(), MEMORY), HashFile::new(scratch.into(), MEMORY));
+        let mut lasting = 0;
+        self.changes(cancel, |(id, before, after)| {
+            if key.is_none() || before.is_none() && after.is_none() {
+                return Err(self
+                    .disagree("it was truncated, or written while it had no key, and the backup's moment is unknown"));
+            }
+            let stays = before.as_ref().map(key_of) == after.as_ref().map(key_of);
+            for image in before.iter().chain(&after) {
+                let old = touched.get(key_of(image))?;
+                let lasts = u64::from(stays && (old == 0 || old % 2 == 1));
+                lasting = lasting + lasts - old % 2;
+                touched.set(key_of(image), 2 * id + 2 + lasts)?;
+                states.set(digest(image), 1)?;
+            }
+            Ok(())
+        })?;
+        backup.read(&self.track.moments[version].version.def, &mut |image| {
+            let image = self.stored(version, &image)?;
+            match touched.get(key_of(&image))? {
+                0 => visit(image),
+                _ if states.get(digest(&image))? == 0 => {
+                    Err(self.disagree("it has a row in a state that the journal never saw"))
+                }
+                last => {
+                    lasting -= last % 2;
+                    Ok(())
+                }
+            }
+        })?;
+        if lasting > 0 {
+            return Err(self.disagree("it lacks rows that the table had throughout"));
+        }
+        self.changes(cancel, |(id, _, after)| match after {
+            Some(image) if touched.get(key_of(&image))? / 2 == id + 1 => visit(image),
+            _ => Ok(()),
+        })
+    }
+}

@@ -1,0 +1,276 @@
+//! Brings a row image of any age into the shape that a plan wants its table to have.
+
+use std::collections::BTreeSet;
+use std::{cell::RefCell, rc::Rc, sync::Arc};
+
+use rustc_hash::FxHashMap;
+
+use super::family::{self, Family};
+use super::mapping::Lens;
+use super::track::{Reading, Source};
+use crate::error::{Error, Result};
+use crate::journal::View;
+use crate::model::keywords::except_table;
+use crate::model::{ColumnDef, EventId, Image, Layout, ObjectId, ObjectKind, Oid, TableDef, Value, Xid};
+use crate::repair::{BLANK, Following, Role, Shape, unknown};
+
+pub const VALUE_LOST: &str = "value_lost";
+
+enum Origin {
+    Sent(usize),
+    Constant(Value),
+}
+
+/// A live column that the plan drops.
+struct Doomed {
+    sent: usize,
+    line: ObjectId,
+    /// What a row gets without anyone giving it a value; `None` if that is computed for each row.
+    unasked: Option<Vec<Value>>,
+}
+
+/// Refuses a row of which the plugin may have lost a value.
+pub fn require_certain(layout: &Layout) -> Result<()> {
+    if layout.doubtful.is_empty() {
+        return Ok(());
+    }
+    let name = crate::model::name::qualified(&layout.schema, &layout.name);
+    Err(Error::refused(VALUE_LOST, format!("a value of {name} was lost on its way to the journal"))
+        .detail(format!(
+            "wal2json before 2.6 writes NaN and Infinity as null, and in one row it cannot be told which were NULL, of {}",
+            crate::model::words::list(&layout.doubtful)
+        ))
+        .hint(format!("leave the table out with {}; for the future, use wal2json 2.6 or pgoutput", except_table(&name))))
+}
+
+pub struct Projection {
+    pub shape: Arc<Shape>,
+    pub following: Following,
+    /// The line of the table that holds the row.
+    pub leaf: Oid,
+    /// `None` when the image fits as it is.
+    columns: Option<Vec<(Origin, Reading)>>,
+    doomed: Vec<Doomed>,
+}
+
+impl Projection {
+    pub fn apply(&self, image: Image, lens: &Lens) -> Result<Image> {
+        let Some(columns) = &self.columns else { return Ok(image) };
+        let value = |(origin, reading): &(Origin, Reading)| match origin {
+            Origin::Sent(at) => reading.carry(image[*at].clone(), lens),
+            Origin::Constant(value) => reading.carry(value.clone(), lens),
+        };
+        columns.iter().map(value).collect()
+    }
+
+    /// Whether the image may have columns that the shape lacks.
+    pub fn leaves_out(&self) -> bool {
+        self.columns.is_some()
+    }
+
+    /// A column that the plan drops, and that this change put data in.
+    pub fn stray(&self, before: &Option<Image>, after: &Option<Image>) -> Option<ObjectId> {
+        let written = |doomed: &&Doomed| match (before, after.as_ref().map(|after| &after[doomed.sent])) {
+            (_, None | Some(None)) => false,
+            (Some(before), Some(value)) => before[doomed.sent] != *value,
+            (None, Some(value)) => doomed.unasked.as_ref().is_some_and(|unasked| !unasked.contains(value)),
+        };
+        self.doomed.iter().find(written).map(|doomed| doomed.line)
+    }
+}
+
+pub type Projected = Result<Rc<Projection>, Rc<Error>>;
+
+/// By the layout's address, and the number of table versions from the row's time on. The value keeps that address alive.
+type Projections = FxHashMap<(*const Layout, usize), (Arc<Layout>, Projected)>;
+
+pub struct Shapes {
+    pub view: View,
+    pub lens: Rc<Lens>,
+    lifted: Arc<BTreeSet<(Oid, String)>>,
+    roots: RefCell<FxHashMap<Oid, Oid>>,
+    families: RefCell<FxHashMap<Oid, Option<Rc<Family>>>>,
+    projections: RefCell<Projections>,
+}
+
+impl Shapes {
+    /// The tables as they are.
+    pub fn new(view: &View) -> Self {
+        Self::through(view, Rc::new(Lens::plain(view, None)))
+    }
+
+    pub fn through(view: &View, lens: Rc<Lens>) -> Self {
+        let (target, root) = (&lens.target, |unit: ObjectId| view.catalog().root(unit.1));
+        let removed = lens.work.remove.iter().filter_map(|line| target.live(*line));
+        let constraints = removed.filter(|live| matches!(live.kind, ObjectKind::Index | ObjectKind::Constraint));
+        let loosened = target.changed.keys().filter_map(|line| target.live(*line)).filter(|live| {
+            live.kind == ObjectKind::Column
+                && target.get(live.id).is_none_or(|wanted| wanted.facet("not_null").is_none())
+        });
+        let lifted = constraints.map(|live| (root(live.unit), live.name.clone()));
+        let lifted =
+            Arc::new(lifted.chain(loosened.map(|live| (root(live.unit), format!("{} NOT NULL", live.name)))).collect());
+        let (roots, families, projections) = Default::default();
+        Self { view: view.clone(), lens, lifted, roots, families, projections }
+    }
+
+    pub fn root(&self, table: Oid) -> Oid {
+        *self.roots.borrow_mut().entry(table).or_insert_with(|| self.lens.root(self.view.catalog(), table))
+    }
+
+    pub fn family(&self, root: Oid) -> Option<Rc<Family>> {
+        let build = || family::build(self.view.catalog(), &self.lens, root, &self.lifted).map(Rc::new);
+        self.families.borrow_mut().entry(root).or_insert_with(build).clone()
+    }
+
+    pub fn shape(&self, root: Oid) -> Option<Arc<Shape>> {
+        self.family(root).map(|family| family.shape.clone())
+    }
+
+    /// Fails, saying why, unless the journal tells all that has happened to the table's rows since event `id`.
+    pub fn project(&self, layout: &Arc<Layout>, id: EventId, xid: Xid) -> Projected {
+        let versions = self.view.catalog().versions_for_row(layout.table, id, xid).len();
+        let mut cache = self.projections.borrow_mut();
+        let build = || (layout.clone(), self.build(layout, id, versions > 0).map(Rc::new).map_err(Rc::new));
+        cache.entry((Arc::as_ptr(layout), versions)).or_insert_with(build).1.clone()
+    }
+
+    fn build(&self, layout: &Layout, id: EventId, is_known: bool) -> Result<Projection> {
+        let name = crate::model::name::qualified(&layout.schema, &layout.name);
+        let leave_out = &format!(
+            "leave the table out with {}, or select only later work",
+            except_table(&self.view.catalog().name(layout.table))
+        );
+        let unprotected = |detail: String| {
+            Error::refused("gap", format!("{name} was not protected throughout")).detail(detail).hint(leave_out)
+        };
+        let changed = |detail: String| {
+            Error::refused(
+                "schema_changed",
+                format!("the rows of {name} cannot be followed through a later schema change"),
+            )
+            .detail(detail)
+            .hint(leave_out)
+        };
+        let dropped =
+            |lsn| changed(format!("it was dropped at LSN {lsn}")).hint(format!("select the DROP too, or {leave_out}"));
+        if !is_known {
+            let hint = format!(
+                "run `walback init` if `status` lacks the table, then leave it out with {}",
+                except_table(&name)
+            );
+            return Err(unprotected("its rows were written before its definition was journaled".into()).hint(hint));
+        }
+        require_certain(layout)?;
+        let (leaf, last) =
+            (self.lens.line(layout.table), self.view.catalog().versions(layout.table).last().expect("it is known"));
+        let family = self.family(self.root(leaf)).ok_or_else(|| dropped(last.lsn))?;
+        let track = family.tracks.get(&leaf).ok_or_else(|| dropped(last.lsn))?;
+        let at = track.moment_at(layout.table, id).ok_or_else(|| dropped(last.lsn))?;
+        let (then, is_first) = (&track.moments[at].version.def, track.moments[at].version.since > id);
+        if then.membership.is_none() || !layout.full && !is_first {
+            let reason = then.obstacle.as_deref().unwrap_or("it lacked REPLICA IDENTITY FULL");
+            return Err(unprotected(format!("its updates and deletes were not journaled: {reason}")));
+        }
+        for pair in track.moments[at..].windows(2) {
+            let (before, now, when) = (&pair[0].version, &pair[1].version, format!("at LSN {}", pair[1].version.lsn));
+            if now.dropped && pair[1].role == Role::Kept {
+                return Err(dropped(now.lsn));
+            } else if now.def.membership != before.def.membership && (!before.dropped || now.def.membership.is_none()) {
+                return Err(unprotected(format!("its protection lapsed {when}")));
+            } else if !before.dropped && now.def.root != before.def.root && pair[1].role == Role::Kept {
+                return Err(changed(format!("it was attached to or detached from a partitioned table {when}")));
+            }
+        }
+        let described =
+            |column: &&ColumnDef| !column.generated || layout.columns.iter().any(|sent| sent.name == column.name);
+        if !then
+            .columns
+            .iter()
+            .filter(described)
+            .map(|c| (&c.name, c.type_id))
+            .eq(layout.columns.iter().map(|c| (&c.name, c.type_id)))
+        {
+            return Err(changed("its definition changed while the event triggers were off".into()));
+        }
+
+        let (shape, sent) = (&family.shape, |name: &str| layout.columns.iter().position(|sent| sent.name == name));
+        let column = |column: usize| {
+            let reading = track.reading(at, column, &self.lens, true);
+            let origin = match &reading.source {
+                Source::Held(held) => {
+                    sent(&then.columns[*held].name).map_or(Origin::Constant(unknown::unfit(&None)), Origin::Sent)
+                }
+                Source::Constant(value) => Origin::Constant(value.clone()),
+                Source::Absent => Origin::Constant(self.absent(shape, column)),
+            };
+            (origin, reading)
+        };
+        let columns: Vec<_> = (0..shape.columns.len()).map(column).collect();
+        let direct = |(at, (origin, reading)): (usize, &(Origin, Reading))| {
+            reading.is_direct() && matches!(origin, Origin::Sent(from) if *from == at)
+        };
+        let fits = columns.len() == layout.columns.len() && columns.iter().enumerate().all(direct);
+        let mut doomed = Vec::new();
+        for column in then.columns.iter().filter(|column| !column.generated && !self.lens.target.changed.is_empty()) {
+            let line = self.top_column(then, column, id);
+            if let Some(sent) =
+                sent(&column.name).filter(|_| self.lens.target.is_doomed(line) && self.lens.target.live(line).is_some())
+            {
+                doomed.push(Doomed { sent, line, unasked: self.unasked(then, column, id)? });
+            }
+        }
+        Ok(Projection {
+            shape: shape.clone(),
+            following: family.following_from(id),
+            leaf,
+            columns: (!fits).then_some(columns),
+            doomed,
+        })
+    }
+
+    /// What a row has in a column while that is dropped. The server gives the default to all rows of a live table
+    /// when the column is added, unless it is NOT NULL; then it goes to those that are still NULL afterwards.
+    pub fn absent(&self, shape: &Shape, column: usize) -> Value {
+        let placement = &shape.placements[column];
+        let nullable = self.lens.target.get(placement.line).is_some_and(|wanted| wanted.facet("not_null").is_none());
+        let fed = !placement.live && placement.default.is_some() && !self.lens.work.fills.contains_key(&placement.line);
+        if fed && (nullable || !shape.live) { BLANK } else { None }
+    }
+
+    fn top_column(&self, table: &TableDef, column: &ColumnDef, id: EventId) -> ObjectId {
+        let top = self
+            .view
+            .catalog()
+            .versions_from(table.root, id)
+            .first()
+            .and_then(|top| top.def.column_named(&column.name));
+        self.lens
+            .target
+            .lines
+            .of(top.map_or(ObjectId::column(table.oid, column.number), |top| ObjectId::column(table.root, top.number)))
+    }
+
+    fn unasked(&self, table: &TableDef, column: &ColumnDef, id: EventId) -> Result<Option<Vec<Value>>> {
+        let (catalog, own) = (self.view.catalog(), ObjectId::column(table.oid, column.number));
+        let versions = catalog.versions(table.oid).iter().filter_map(|version| version.def.column(column.number));
+        let mut values: Vec<Value> = versions.map(|column| column.missing.clone().map(Into::into)).collect();
+        let objects = &catalog.objects;
+        let identities = objects.changes_from(self.lens.start()).flat_map(|(_, ids)| ids).copied();
+        let parts = objects
+            .ever_within(ObjectId::relation(table.oid))
+            .chain(identities)
+            .filter_map(|part| objects.near(part, id));
+        for supplier in parts.filter(|part| part.parent == Some(own)) {
+            let Some(converter) = self.lens.converter.as_ref().filter(|_| !supplier.text("constant").is_empty()) else {
+                return Ok(None);
+            };
+            values.extend(converter.evaluate(
+                supplier.text("expression"),
+                &column.type_name,
+                objects.owner(table.oid, id),
+            )?);
+        }
+        Ok(Some(values))
+    }
+}

@@ -1,0 +1,191 @@
+//! A transaction's events as steps in the lives of rows.
+//!
+//! An UPDATE that moves a row to another partition is sent as a delete and an insert, with nothing to tell it from
+//! a real pair. Taking it for a real one would leave the damage in the moved row, so they are joined again here.
+
+use std::{collections::VecDeque, ops::Range, rc::Rc, sync::Arc};
+
+use super::projection::Shapes;
+use crate::error::{Error, Result};
+use crate::journal::{Entry, Event};
+use crate::model::{Catalog, EventId, Image, ObjectId, Oid, Op, RowChange, Transaction, Xid};
+use crate::repair::{Following, Role, Shape};
+
+pub struct Step {
+    pub id: EventId,
+    /// The insert's id, for a row that moved.
+    pub arrival: Option<EventId>,
+    pub shape: Arc<Shape>,
+    pub following: Following,
+    /// The partitions that held the row before and after.
+    pub leaves: [Oid; 2],
+    pub before: Option<Image>,
+    pub after: Option<Image>,
+    /// A delete that may have been half of a move.
+    pub maybe_moved: bool,
+    /// The line of the table that holds the row afterwards.
+    pub leaf: Oid,
+    /// It changed only columns that the shape leaves out.
+    pub aside: bool,
+    /// A column that the plan drops, and that this step put data in.
+    pub stray: Option<ObjectId>,
+    /// For what a command did to the row, that command's role.
+    pub role: Option<Role>,
+}
+
+impl Step {
+    pub fn op(&self) -> Op {
+        Op::of(&self.before, &self.after)
+    }
+
+    /// The columns whose text an update changed.
+    pub fn changed(&self) -> impl Iterator<Item = usize> {
+        let pairs = self.before.iter().flatten().zip(self.after.iter().flatten());
+        pairs.enumerate().filter(|(_, (before, after))| before != after).map(|(column, _)| column)
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = EventId> + use<> {
+        std::iter::once(self.id).chain(self.arrival)
+    }
+
+    /// For a delete, the columns through which ON DELETE CASCADE may have caused it.
+    pub fn cascading_columns(&self, catalog: &Catalog, txn: &Transaction) -> Vec<usize> {
+        let deletes = |root: Oid| -> u64 {
+            txn.counts.iter().filter(|(table, _)| catalog.root(*table) == root).map(|(_, n)| n.deletes).sum()
+        };
+        let then = catalog.versions_from(self.shape.oid, self.id).first();
+        let fired = then.iter().flat_map(|version| &version.def.cascades).filter(|cascade| {
+            let parent = catalog.root(cascade.parent);
+            deletes(parent) > u64::from(parent == self.shape.oid)
+        });
+        let position = |number: &i16| self.shape.columns.iter().position(|column| column.number == *number);
+        fired.flat_map(|cascade| &cascade.columns).filter_map(position).collect()
+    }
+
+    /// Whether `after` is surely this deleted row: all but the routing columns of its key, or else of its image, agree.
+    fn moved_to(&self, after: &Image) -> bool {
+        let Some(before) = &self.before else { return false };
+        let stays = |column: &usize| !self.shape.routing.contains(column);
+        let mut telling: Vec<usize> = self.shape.key.iter().copied().filter(stays).collect();
+        if telling.is_empty() {
+            telling = (0..before.len()).filter(stays).collect();
+        }
+        telling.iter().all(|column| before[*column] == after[*column])
+    }
+}
+
+pub enum Item {
+    Step(Step),
+    /// A row change that cannot be mapped onto today's table.
+    Unreadable {
+        id: EventId,
+        table: Oid,
+        op: Op,
+        why: Rc<Error>,
+    },
+    /// A row change in a table that the plan drops.
+    Doomed {
+        id: EventId,
+        table: Oid,
+    },
+    /// By its position in the transaction's notes.
+    Note(usize),
+}
+
+impl Shapes {
+    pub fn items<'a>(&'a self, entry: &'a Entry) -> impl Iterator<Item = Result<Item>> + 'a {
+        self.items_within(entry, entry.txn.events.clone())
+    }
+
+    pub fn items_within<'a>(
+        &'a self,
+        entry: &'a Entry,
+        ids: Range<EventId>,
+    ) -> impl Iterator<Item = Result<Item>> + 'a {
+        let (first, count) = (entry.txn.events.start, ids.end - entry.txn.events.start);
+        let mut events = entry
+            .events()
+            .take(count as usize)
+            .zip(first..)
+            .filter(move |(event, id)| *id >= ids.start || event.is_err())
+            .map(|(event, _)| event);
+        let mut ready = VecDeque::new();
+        // The latest change of a partitioned table, when that is a delete.
+        let mut held: Vec<Step> = Vec::new();
+        let mut notes = entry.txn.notes.partition_point(|(id, _)| *id < ids.start);
+        std::iter::from_fn(move || {
+            while ready.is_empty() {
+                match events.next() {
+                    None => return held.pop().map(|step| Ok(Item::Step(step))),
+                    Some(Err(error)) => return Some(Err(error)),
+                    Some(Ok((id, Event::Row(row)))) => match self.item(id, entry.txn.xid, row) {
+                        Ok((table, op, item)) => self.pair(table, op, item, &mut held, &mut ready),
+                        Err(error) => return Some(Err(error)),
+                    },
+                    Some(Ok((_, Event::Note))) => {
+                        ready.extend(held.drain(..).map(Item::Step).chain([Item::Note(notes)]));
+                        notes += 1;
+                    }
+                }
+            }
+            ready.pop_front().map(Ok)
+        })
+    }
+
+    fn item(&self, id: EventId, xid: Xid, row: RowChange) -> Result<(Oid, Op, Item)> {
+        let (table, op) = (row.layout.table, Op::of(&row.before, &row.after));
+        if !self.lens.target.changed.is_empty() && self.lens.is_doomed(table) {
+            return Ok((table, op, Item::Doomed { id, table }));
+        }
+        let projection = match self.project(&row.layout, id, xid) {
+            Ok(projection) => projection,
+            Err(why) => return Ok((table, op, Item::Unreadable { id, table, op, why })),
+        };
+        let stray = projection.stray(&row.before, &row.after);
+        let may_be_aside = projection.leaves_out() && op == Op::Update && row.before != row.after;
+        let before = row.before.map(|image| projection.apply(image, &self.lens)).transpose()?;
+        let after = row.after.map(|image| projection.apply(image, &self.lens)).transpose()?;
+        let step = Step {
+            id,
+            arrival: None,
+            shape: projection.shape.clone(),
+            following: projection.following,
+            leaves: [table; 2],
+            aside: may_be_aside && before == after,
+            before,
+            after,
+            maybe_moved: false,
+            leaf: projection.leaf,
+            stray,
+            role: None,
+        };
+        Ok((table, op, Item::Step(step)))
+    }
+
+    fn pair(&self, table: Oid, op: Op, item: Item, held: &mut Vec<Step>, ready: &mut VecDeque<Item>) {
+        if let Some(at) = held.iter().position(|delete| delete.shape.oid == self.root(table)) {
+            let mut delete = held.swap_remove(at);
+            delete.maybe_moved = op == Op::Insert && table != delete.leaves[0];
+            if let Item::Step(Step { id, after: Some(after), leaf, stray, .. }) = &item
+                && delete.maybe_moved
+                && delete.moved_to(after)
+            {
+                let (after, leaves) = (Some(after.clone()), [delete.leaves[0], table]);
+                return ready.push_back(Item::Step(Step {
+                    arrival: Some(*id),
+                    leaf: *leaf,
+                    stray: *stray,
+                    after,
+                    leaves,
+                    maybe_moved: false,
+                    ..delete
+                }));
+            }
+            ready.push_back(Item::Step(delete));
+        }
+        match item {
+            Item::Step(step) if op == Op::Delete && step.shape.def.partitioned => held.push(step),
+            item => ready.push_back(item),
+        }
+    }
+}

@@ -1,0 +1,284 @@
+//! Follows columns through the definitions that one table has had, and says how an old value reads after them.
+
+use std::rc::Rc;
+
+use rustc_hash::FxHashMap;
+
+use super::mapping::{Conversion, Lens};
+use crate::error::Result;
+use crate::model::{ColumnDef, EventId, ObjectId, Oid, Retyping, Text, Value, Version};
+use crate::repair::{BLANK, Role, UNSEEN, unknown};
+
+const INTEGERS: [Oid; 3] = [20, 21, 23];
+const TEXTS: [Oid; 2] = [25, 1043];
+/// bool, char, inet, cidr and xml: their casts to text are not what they print.
+const SPELLED_OTHERWISE: [Oid; 5] = [16, 1042, 869, 650, 142];
+
+pub struct Moment {
+    pub version: Version,
+    pub role: Role,
+    /// For each followed column, its position in this definition.
+    pub holders: Vec<Option<usize>>,
+}
+
+pub struct Track {
+    pub moments: Vec<Moment>,
+    /// For each followed column, the event at which the table or its parent first had it.
+    pub first_held: Vec<EventId>,
+}
+
+/// What one new definition did to a column's values.
+pub enum Change {
+    Nothing,
+    /// It was there for the first time, and older rows got this.
+    Added(Value),
+    Dropped,
+    /// Another column took its place, and older rows have this in that.
+    Returned(Value),
+    Retyped(Retyping),
+}
+
+enum Turn {
+    Convert(Rc<Conversion>),
+    Relabel { labels: FxHashMap<Text, Text>, in_array: bool },
+    Unknown,
+}
+
+pub enum Source {
+    /// By its position in the definition.
+    Held(usize),
+    Constant(Value),
+    /// It had been dropped.
+    Absent,
+}
+
+pub struct Reading {
+    pub source: Source,
+    turns: Vec<Turn>,
+}
+
+/// Whether every value prints after the change of type as it did before.
+fn keeps_text(old: &ColumnDef, new: &ColumnDef, how: Option<&Retyping>) -> bool {
+    let (from, to) = (old.form.base, new.form.base);
+    let worded = |column: &ColumnDef| TEXTS.contains(&column.form.base) || column.form.label;
+    // A cast, unlike an assignment, cuts a long string short.
+    let uncut = how != Some(&Retyping::Cast) || new.form.label || new.type_id == to && !new.type_name.contains('(');
+    match how {
+        None => from == to || worded(old) && worded(new),
+        Some(Retyping::Plain | Retyping::Cast) => {
+            INTEGERS.contains(&from) && (INTEGERS.contains(&to) || new.type_name == "numeric")
+                || old.form.labels && new.form.labels
+                || uncut && (worded(old) && worded(new) || TEXTS.contains(&to) && !SPELLED_OTHERWISE.contains(&from))
+        }
+        Some(_) => false,
+    }
+}
+
+pub fn labels(column: &ColumnDef) -> impl Iterator<Item = (Oid, &str)> {
+    column.type_facts.iter().filter_map(|fact| {
+        let (oid, text) = fact.strip_prefix("label ")?.split_once(' ')?;
+        Some((oid.parse().ok()?, text))
+    })
+}
+
+fn fields(column: &ColumnDef) -> Vec<&str> {
+    column.type_facts.iter().filter_map(|fact| Some(fact.strip_prefix("fields ")?.split_once(' ')?.1)).collect()
+}
+
+fn relabel(column: &ColumnDef, renamed: impl Fn(Oid) -> Option<String>) -> Option<Turn> {
+    let changed = labels(column).filter_map(|(oid, old)| Some((old, renamed(oid).filter(|new| new != old)?)));
+    let labels: FxHashMap<Text, Text> = changed.map(|(old, new)| (old.to_owned().into(), new.into())).collect();
+    match (column.form.label, column.form.labels) {
+        _ if labels.is_empty() => None,
+        (false, false) => Some(Turn::Unknown),
+        (_, in_array) => Some(Turn::Relabel { labels, in_array }),
+    }
+}
+
+/// Replaces elements of an array's text, and quotes them as the server would.
+pub fn relabel_array(text: &[u8], labels: &FxHashMap<Text, Text>) -> Text {
+    let start = text.iter().position(|byte| *byte == b'{').unwrap_or(0);
+    let (mut out, mut rest) = (text[..start].to_vec(), &text[start..]);
+    while let Some(first) = rest.first() {
+        let mut element = Vec::new();
+        let length = match first {
+            b'{' | b'}' | b',' => 1,
+            b'"' => {
+                let mut at = 1;
+                while at < rest.len() && rest[at] != b'"' {
+                    at += usize::from(rest[at] == b'\\');
+                    element.extend(rest.get(at));
+                    at += 1;
+                }
+                rest.len().min(at + 1)
+            }
+            _ => {
+                element.extend(rest.iter().take_while(|byte| !b",}".contains(byte)));
+                element.len()
+            }
+        };
+        match labels.get(&element[..]).filter(|_| &rest[..length] != b"NULL" && !b"{},".contains(first)) {
+            None => out.extend(&rest[..length]),
+            Some(new)
+                if new.is_empty()
+                    || new.eq_ignore_ascii_case(b"null")
+                    || new.iter().any(|byte| b"{},\"\\ \t\n\r\x0b\x0c".contains(byte)) =>
+            {
+                out.push(b'"');
+                new.iter()
+                    .for_each(|byte| out.extend(b"\"\\".contains(byte).then_some(b'\\').into_iter().chain([*byte])));
+                out.push(b'"');
+            }
+            Some(new) => out.extend_from_slice(new),
+        }
+        rest = &rest[length..];
+    }
+    out.into()
+}
+
+impl Moment {
+    pub fn holder(&self, column: usize) -> Option<&ColumnDef> {
+        self.holders[column].map(|at| &self.version.def.columns[at])
+    }
+}
+
+impl Track {
+    /// The moment in force at an event for one of the line's tables.
+    pub fn moment_at(&self, table: Oid, id: EventId) -> Option<usize> {
+        let own = |moment: &Moment| moment.version.def.oid == table;
+        self.moments
+            .iter()
+            .rposition(|moment| own(moment) && moment.version.since <= id)
+            .or_else(|| self.moments.iter().position(own))
+    }
+
+    /// What happened to a column as moment `at` began.
+    pub fn change(&self, at: usize, column: usize) -> Change {
+        let (now, Some(before)) = (&self.moments[at], at.checked_sub(1).map(|at| &self.moments[at])) else {
+            return Change::Nothing;
+        };
+        let is_first = self.first_held[column] >= now.version.since;
+        match (before.holder(column), now.holder(column)) {
+            (None, Some(_)) if before.version.dropped && is_first => Change::Added(BLANK),
+            _ if now.version.dropped || before.version.dropped => Change::Nothing,
+            (None, None) => Change::Nothing,
+            (Some(_), None) => Change::Dropped,
+            (Some(old), Some(new)) if old.number == new.number => match now.version.rewrite_of(new.number) {
+                None if old.type_id == new.type_id => Change::Nothing,
+                how if keeps_text(old, new, how) => Change::Nothing,
+                how => Change::Retyped(how.cloned().unwrap_or(Retyping::Plain)),
+            },
+            (_, Some(new)) => {
+                let is_new =
+                    before.version.def.column(new.number).is_none() && now.version.rewrite_of(new.number).is_none();
+                let value = is_new.then(|| new.missing.clone().map(Text::from));
+                if is_first { Change::Added(value.unwrap_or(BLANK)) } else { Change::Returned(value.unwrap_or(UNSEEN)) }
+            }
+        }
+    }
+
+    /// How a column of a row from moment `at` reads. Labels end as the last moment has them or, with `today`, as now.
+    pub fn reading(&self, at: usize, column: usize, lens: &Lens, today: bool) -> Reading {
+        let added = (at + 1..self.moments.len()).find_map(|next| match self.change(next, column) {
+            Change::Added(value) => Some((next, Source::Constant(value))),
+            _ => None,
+        });
+        let (from, source) = match self.moments[at].holders[column] {
+            Some(held) => (at, Source::Held(held)),
+            None => added.unwrap_or((at, Source::Absent)),
+        };
+        let Some(mut typed) = self.moments[from].holder(column) else { return Reading { source, turns: Vec::new() } };
+        let line = |label: Oid| lens.target.lines.of(ObjectId::label(label));
+        let as_in = |from: &ColumnDef, to: &ColumnDef| {
+            relabel(from, |old| labels(to).find(|(new, _)| line(*new) == line(old)).map(|(_, text)| text.to_owned()))
+        };
+        let (mut turns, mut last) = (Vec::new(), typed);
+        for next in from + 1..self.moments.len() {
+            let Some((old, new)) = self.moments[next - 1].holder(column).zip(self.moments[next].holder(column)) else {
+                continue;
+            };
+            last = new;
+            match self.change(next, column) {
+                Change::Retyped(how) if self.moments[next].role == Role::Kept => {
+                    let (objects, since) = (lens.target.objects(), self.moments[next].version.since);
+                    // It would be repeated with the functions as they are now.
+                    let is_outdated = matches!(&how, Retyping::Using(expression)
+                        if objects.has_altered_function(since) && objects.may_be_called_by(expression));
+                    let command = objects.commands.get(&since);
+                    let conversion = Conversion {
+                        column: old.name.clone(),
+                        from: if old.form.label { "text".into() } else { old.type_name.clone() },
+                        to: new.type_name.clone(),
+                        time_zone: command.map_or("UTC".into(), |command| command.time_zone.clone()),
+                        owner: objects.owner(self.moments[next].version.def.oid, since),
+                        how,
+                    };
+                    turns.extend(as_in(typed, old));
+                    turns.push(if is_outdated || conversion.how == Retyping::Unknown {
+                        Turn::Unknown
+                    } else {
+                        Turn::Convert(Rc::new(conversion))
+                    });
+                    typed = new;
+                }
+                Change::Nothing
+                    if old.number == new.number && old.type_id != new.type_id && old.type_id == typed.type_id =>
+                {
+                    turns.extend(as_in(typed, old));
+                    typed = new;
+                }
+                Change::Nothing if old.type_id == new.type_id && fields(old) != fields(new) => {
+                    turns.push(Turn::Unknown)
+                }
+                _ => {}
+            }
+        }
+        let target = &lens.target;
+        let name_now =
+            |label: Oid| target.live(line(label)).or_else(|| target.get(line(label))).map(|label| label.name.clone());
+        turns.extend(if today { relabel(typed, name_now) } else { as_in(typed, last) });
+        Reading { source, turns }
+    }
+}
+
+impl Reading {
+    pub fn is_direct(&self) -> bool {
+        self.turns.is_empty()
+    }
+
+    /// Whether the journal can tell the value.
+    pub fn is_known(&self) -> bool {
+        !matches!(&self.source, Source::Constant(value) if unknown::is_stand_in(value))
+            && !self.turns.iter().any(|turn| matches!(turn, Turn::Unknown))
+    }
+
+    pub fn carry(&self, mut value: Value, lens: &Lens) -> Result<Value> {
+        for turn in &self.turns {
+            value = match (turn, &value) {
+                _ if unknown::is_stand_in(&value) => break,
+                (Turn::Convert(conversion), _) => match &lens.converter {
+                    Some(converter) => converter.convert(conversion, &value)?.unwrap_or_else(|| unknown::unfit(&value)),
+                    None => value,
+                },
+                (Turn::Unknown, _) => unknown::unfit(&value),
+                (Turn::Relabel { .. }, None) => None,
+                (Turn::Relabel { labels, in_array: true }, Some(text)) => Some(relabel_array(text, labels)),
+                (Turn::Relabel { labels, .. }, Some(text)) => Some(labels.get(text).unwrap_or(text).clone()),
+            };
+        }
+        Ok(value)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn labels_are_renamed_inside_arrays() {
+        let labels =
+            [("a", "x \"y\""), ("b,c", "z"), ("NULL", "n")].map(|(old, new)| (Text::from(old), Text::from(new)));
+        let renamed = relabel_array(br#"[0:1][1:3]={{a,"b,c",NULL},{"NULL",ab,a}}"#, &labels.into_iter().collect());
+        assert_eq!(renamed, r#"[0:1][1:3]={{"x \"y\"",z,NULL},{n,ab,"x \"y\""}}"#.into());
+    }
+}

@@ -1,0 +1,23 @@
+//! From the flags of a selection to a set of journal events.
+//!
+//! `selection` is what the operator wrote, `filter` the same with its names resolved, `scan` the search, and `selected`
+//! the result. Only a server can evaluate `--where`, so that is asked through [`Predicates`].
+
+mod authors;
+mod filter;
+mod groups;
+mod migration;
+mod names;
+mod scan;
+mod selected;
+mod selection;
+mod stop;
+
+pub use filter::{Filter, Selector};
+pub use groups::{accepts_a_lapse, matches_nothing, require_matches};
+pub use migration::version_tables;
+pub use names::{column_names, resolve_columns, resolve_tables, table_names};
+pub use scan::{Detail, Hit, Predicates};
+pub use selected::{Selected, command};
+pub use selection::{Selection, not_a_password, one_or_many};
+pub use stop::Stop;

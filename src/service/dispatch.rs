@@ -1,0 +1,113 @@
+//! Hands each kind of plan to the part that previews and runs it.
+
+use std::sync::Arc;
+
+use chrono::Utc;
+use tokio_util::sync::CancellationToken;
+
+use super::Database;
+use crate::compare::CompareRequest;
+use crate::error::{Kind, Result};
+use crate::jobs::{Job, JobKind, Judgement, Plan, PlanKind, PlanRequest, SelectedWork, refusal};
+use crate::redo::Terms;
+
+impl Database {
+    pub fn preview(&self, request: PlanRequest, cancel: &CancellationToken) -> Result<Plan> {
+        let _turn = self.plans.preview_turn(cancel)?;
+        match request.kind {
+            PlanKind::Undo => self.undos.preview(request, cancel),
+            PlanKind::Redo => {
+                self.plan_for_target(request, |id, request, target| self.preview_redo(id, request, target, cancel))
+            }
+            PlanKind::Repair => self.plan_for_target(request, |id, request, target| {
+                let compared = CompareRequest { target, table: request.select.table.clone(), map: request.map.clone() };
+                refusal(self.comparer.preview_repair(id, &compared, cancel))
+                    .map(|found| found.unwrap_or_else(Judgement::of_error))
+            }),
+        }
+    }
+
+    fn preview_redo(
+        &self,
+        id: &str,
+        request: &PlanRequest,
+        target: String,
+        cancel: &CancellationToken,
+    ) -> Result<Judgement> {
+        let PlanRequest { start_at, except, delta, map, ddl, set_aside, .. } = request.clone();
+        let mut terms = Terms { target, start_at, except, delta, grain: set_aside, ..Terms::default() };
+        let kept = self.redos.complete_terms(&mut terms, map, ddl, cancel)?;
+        let mut judgement =
+            refusal(self.redos.preview(id, request, terms, cancel))?.unwrap_or_else(Judgement::of_error);
+        judgement.warnings.extend(kept);
+        Ok(judgement)
+    }
+
+    /// `preview` gets the plan's id, its request, and the target as it was typed, which the plan must not show.
+    fn plan_for_target(
+        &self,
+        mut request: PlanRequest,
+        preview: impl FnOnce(&str, &PlanRequest, String) -> Result<Judgement>,
+    ) -> Result<Plan> {
+        let target = request.target.take().unwrap_or_default();
+        request.target = Some(self.targets.place(&target)?);
+        let id = self.plans.files.new_id();
+        let created_at = Utc::now();
+        let judgement = preview(&id, &request, target)?;
+        let plan = Plan {
+            id,
+            created_at,
+            outcome: judgement.outcome(),
+            request,
+            selected: SelectedWork::default(),
+            judgement,
+            policies: Vec::new(),
+        };
+        self.plans.files.save(&plan.id, "json", &plan)?;
+        Ok(plan)
+    }
+
+    pub fn start_preview(self: &Arc<Self>, request: PlanRequest) -> Result<Job> {
+        let database = self.clone();
+        self.jobs.start(JobKind::Preview, None, None, move |mut job: Job, cancel| {
+            match database.preview(request, &cancel) {
+                Ok(plan) => {
+                    let refused = plan.judgement.error.is_some().then_some(Kind::Refused);
+                    job.plan = Some(plan.id);
+                    job.finish(plan.judgement, refused);
+                }
+                Err(error) => job.finish(Judgement::of_error(error.clone()), Some(error.kind)),
+            }
+            job
+        })
+    }
+
+    pub fn start_run(self: &Arc<Self>, plan: &str, kind: JobKind) -> Result<Job> {
+        let plan = self.plans.get(plan)?.id;
+        let password = self.targets.held(&plan);
+        let database = self.clone();
+        self.jobs.start(kind, Some(plan), password, move |job, cancel| database.run(job, cancel, false))
+    }
+
+    pub fn resume_jobs(self: &Arc<Self>) {
+        for job in self.jobs.interrupted() {
+            if let (Some(plan), Ok(url)) = (&job.plan, self.jobs.shelf.load::<String>(&job.id, "password")) {
+                _ = self.targets.hold_password(plan, &url);
+            }
+            let database = self.clone();
+            self.jobs.spawn(job, move |job, cancel| database.run(job, cancel, true));
+        }
+    }
+
+    fn run(&self, mut job: Job, cancel: CancellationToken, is_resumed: bool) -> Job {
+        match self.plans.get(job.plan.as_deref().unwrap_or_default()).map(|plan| plan.request.kind) {
+            Ok(PlanKind::Undo) => self.undos.run(job, cancel, is_resumed),
+            Ok(PlanKind::Redo) => self.redos.run(job, cancel),
+            Ok(PlanKind::Repair) => self.comparer.run(job, cancel),
+            Err(error) => {
+                job.finish(Judgement::of_error(error.clone()), Some(error.kind));
+                job
+            }
+        }
+    }
+}

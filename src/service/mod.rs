@@ -1,0 +1,114 @@
+//! One protected database with all its parts, as `serve` and `rehearse` put them together.
+
+mod dispatch;
+mod doctor;
+pub mod retention;
+mod status;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::capture::Capture;
+use crate::compare::Comparer;
+use crate::error::Result;
+use crate::jobs::{Jobs, Plans, Shelf, Targets};
+use crate::journal::DataDir;
+use crate::redo::followers::Followers;
+use crate::redo::points::Points;
+use crate::redo::{Redos, Samples, SetAsideChanges, TargetRecords};
+use crate::undo::Undos;
+use retention::{Limits, Retention};
+
+pub use doctor::Diagnosis;
+pub use status::{Status, status};
+
+/// How often the source's sequences are read while there is no follower.
+const SAMPLE_SECONDS: u64 = 10;
+
+pub struct Database {
+    pub capture: Arc<Capture>,
+    /// Where nameless files may go.
+    pub scratch: PathBuf,
+    pub plans: Arc<Plans>,
+    pub jobs: Arc<Jobs>,
+    pub targets: Arc<Targets>,
+    pub undos: Arc<Undos>,
+    pub points: Arc<Points>,
+    pub redos: Arc<Redos>,
+    pub followers: Arc<Followers>,
+    pub set_aside: SetAsideChanges,
+    pub comparer: Comparer,
+    pub retention: Arc<Retention>,
+}
+
+impl Database {
+    /// Also takes up the jobs and followers that were running when the process last ended. Without `limits` nothing
+    /// is discarded.
+    pub fn open(
+        dir: &DataDir,
+        capture: Arc<Capture>,
+        named_targets: BTreeMap<String, String>,
+        limits: Option<Limits>,
+    ) -> Result<Arc<Self>> {
+        let scratch = dir.subdirectory("scratch")?;
+        let plans = Arc::new(Plans::open(dir.subdirectory("plans")?)?);
+        let jobs = Arc::new(Jobs::open(Shelf::open(dir.subdirectory("jobs")?, "job")?)?);
+        let targets = Arc::new(Targets::new(named_targets));
+        let undos =
+            Arc::new(Undos::new(capture.clone(), scratch.clone(), plans.clone(), jobs.clone(), targets.clone()));
+        let points =
+            Arc::new(Points::open(dir.subdirectory("points")?, capture.clone(), scratch.clone(), targets.clone())?);
+        let redos = Arc::new(Redos {
+            capture: capture.clone(),
+            scratch: scratch.clone(),
+            plans: plans.clone(),
+            jobs: jobs.clone(),
+            targets: targets.clone(),
+            points: points.clone(),
+            records: TargetRecords::new(dir.subdirectory("targets")?),
+            samples: Samples::open(dir.path().join("sequences.json")),
+        });
+        let followers = Arc::new(Followers::open(dir.subdirectory("followers")?, redos.clone())?);
+        let retention = Arc::new(Retention::new(redos.clone(), followers.clone(), limits.unwrap_or_default()));
+        let set_aside = SetAsideChanges { redos: redos.clone(), followers: followers.clone() };
+        let comparer = Comparer { redos: redos.clone(), followers: followers.clone() };
+        let database = Arc::new(Self {
+            capture,
+            scratch,
+            plans,
+            jobs,
+            targets,
+            undos,
+            points,
+            redos,
+            followers,
+            set_aside,
+            comparer,
+            retention,
+        });
+
+        database.resume_jobs();
+        database.followers.resume_all();
+        if limits.is_some() {
+            database.retention.start();
+        }
+        let own = database.clone();
+        crate::background::spawn("the reading of sequences", move || own.every_second());
+        Ok(database)
+    }
+
+    fn every_second(&self) {
+        let mut second = 0;
+        while !self.capture.is_stopped() {
+            if self.followers.any() || second % SAMPLE_SECONDS == 0 {
+                // Capture reports a source that cannot be reached.
+                _ = self.redos.samples.take(&self.capture);
+            }
+            self.points.end_leases();
+            std::thread::sleep(Duration::from_secs(1));
+            second += 1;
+        }
+    }
+}

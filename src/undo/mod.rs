@@ -1,0 +1,62 @@
+//! Takes bad work back in the live database.
+//!
+//! An undo is evaluated twice. `evaluate` works under a snapshot and takes no row lock; a preview ends there. `commit`
+//! then locks the rows, carries the same evaluation on over whatever was written meanwhile, and writes. `run` makes
+//! that a job which survives a crash, and `preview_cache` keeps a large preview's evaluation for its run.
+
+mod batches;
+mod commit;
+mod evaluate;
+mod obstacles;
+mod online;
+mod options;
+mod plan;
+mod preview;
+mod preview_cache;
+mod report;
+mod reshape;
+mod rights;
+mod run;
+mod schema_report;
+mod staging;
+mod tally;
+mod watch;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
+
+use crate::capture::Capture;
+use crate::jobs::{Job, Jobs, Plans, Targets};
+use preview_cache::Standby;
+use run::Run;
+
+/// What the undos of one database share.
+pub struct Undos {
+    capture: Arc<Capture>,
+    scratch: PathBuf,
+    plans: Arc<Plans>,
+    jobs: Arc<Jobs>,
+    targets: Arc<Targets>,
+    standby: Standby,
+    /// One run at a time, so that each sees the marks of all before it.
+    runs: Semaphore,
+}
+
+impl Undos {
+    pub fn new(
+        capture: Arc<Capture>,
+        scratch: PathBuf,
+        plans: Arc<Plans>,
+        jobs: Arc<Jobs>,
+        targets: Arc<Targets>,
+    ) -> Self {
+        Self { capture, scratch, plans, jobs, targets, standby: Standby::default(), runs: Semaphore::new(1) }
+    }
+
+    pub fn run(&self, job: Job, cancel: CancellationToken, is_resumed: bool) -> Job {
+        self.standby.run(&job, &cancel).unwrap_or_else(|| Run::new(self, job, cancel, is_resumed).run())
+    }
+}

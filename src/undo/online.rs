@@ -1,0 +1,107 @@
+//! Schema changes in a run with `--batch-rows`, where no step may hold a table for long.
+//!
+//! | The journal and the schema show | Then |
+//! |---|---|
+//! | statements still to run before the rows | they commit by themselves, and the plan is judged again |
+//! | rows still to write | they go in batches, under row locks only |
+//! | statements still to run after the rows | each commits by itself: NOT VALID then VALIDATE, indexes CONCURRENTLY |
+//!
+//! Every step is found by comparing the schema with its target, so a run that was cut off goes on where it was.
+
+use std::time::{Duration, Instant};
+
+use roaring::RoaringBitmap;
+
+use super::commit::{PATIENCE, Part};
+use super::evaluate::Undo;
+use super::run::Run;
+use crate::apply::{run_all, run_ddl};
+use crate::ddl::Online;
+use crate::error::{Error, Kind, Result};
+
+impl Undo<'_> {
+    pub fn require_batchable(&self) -> Result<()> {
+        let lens = &self.reshaping.lens;
+        let keyless = self
+            .fold
+            .tables
+            .values()
+            .map(|table| &table.shape)
+            .find(|shape| shape.key.is_empty() && shape.live && shape.stable().count() < shape.columns.len());
+        let why = match (lens.work.retype.keys().next(), keyless) {
+            (Some(column), _) => {
+                format!("{} gets another type, which rewrites its table under one lock", lens.target.label(*column))
+            }
+            (_, Some(shape)) => {
+                format!("{} has no key, so a row that a batch has filled cannot be told from the others", shape.name)
+            }
+            _ if self.fold.renumbering.tables().next().is_some() => {
+                "keys are renumbered, and the application must not see half of that".into()
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::refused("not_in_batches", "this undo cannot run in batches")
+            .detail(why)
+            .hint("leave --batch-rows out, and bound its locks with --max-lock-time"))
+    }
+}
+
+impl Run<'_> {
+    /// Returns false if a conflict has turned up.
+    pub fn open(&mut self, undo: &mut Undo) -> Result<bool> {
+        undo.batch = Some(RoaringBitmap::new());
+        undo.restage_all();
+        if !undo.write(Part::Opening, |phase| self.phase(phase))? {
+            return Ok(false);
+        }
+        self.commit(undo, 0, false).map(|()| true)
+    }
+
+    pub fn close(&mut self, undo: &mut Undo) -> Result<()> {
+        self.phase("adding constraints and indexes");
+        let script = &undo.reshaping.script;
+        let pieces: Vec<Online> = match script.takes_detours {
+            true => vec![Online::Brief(script.after.iter().map(|statement| format!("{};\n", statement.sql)).collect())],
+            false => script
+                .after
+                .iter()
+                .flat_map(|statement| {
+                    Some(statement.online.clone())
+                        .filter(|pieces| !pieces.is_empty())
+                        .unwrap_or(vec![Online::Brief(statement.sql.clone())])
+                })
+                .collect(),
+        };
+        (undo.batch, undo.stage.passed_over) = (Some(RoaringBitmap::new()), RoaringBitmap::new());
+        for piece in pieces {
+            match piece {
+                Online::Brief(sql) => self.brief(undo, &sql)?,
+                Online::Concurrent(sql) => {
+                    undo.session.run(&format!(
+                        "set lock_timeout = 0; {}",
+                        crate::model::run_as::USERS_PATH.replace("true)", "false)")
+                    ))?;
+                    run_ddl(&undo.session, &sql)?;
+                    undo.session.run("set lock_timeout = '5s'; set search_path = pg_catalog, pg_temp")?;
+                }
+            }
+        }
+        undo.session.run("begin")?;
+        self.commit(undo, 0, true)
+    }
+
+    fn brief(&mut self, undo: &mut Undo, sql: &str) -> Result<()> {
+        let started = Instant::now();
+        loop {
+            undo.session.run("begin; set local lock_timeout = '150ms'")?;
+            match undo.await_safe_moment().and_then(|()| run_all(&undo.session, [sql])) {
+                Ok(()) => return self.commit(undo, 0, false),
+                Err(error) if error.kind == Kind::Contended && started.elapsed() < PATIENCE => {
+                    undo.session.run("rollback")?
+                }
+                Err(error) => return Err(error),
+            }
+            undo.session.pause(Duration::from_millis(rand::random_range(100..300)))?;
+        }
+    }
+}

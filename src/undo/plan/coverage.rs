@@ -1,0 +1,165 @@
+//! Refuses a plan that something missing from the journal could make wrong.
+
+use chrono::{DateTime, Utc};
+
+use crate::error::{Error, Result};
+use crate::journal::{Unseen, View, Window};
+use crate::model::{Gap, Lsn, Oid, Op, Version, keywords, time, words};
+use crate::select::{Selected, Selector};
+
+fn gap_refusal(gap: &Gap) -> Error {
+    Error::refused("gap", "the journal has a gap in or after the selected work")
+        .detail(format!("changes between LSN {} and {} are missing: {}", gap.from_lsn, gap.to_lsn, gap.reason))
+        .hint(format!("only work from after it can be undone: select with --since {}", time::format(gap.until)))
+}
+
+fn discarded(view: &View) -> Error {
+    let hint = format!("to undo what is left, select with --since {}", time::format(view.horizon().time));
+    view.horizon().refusal("the journal no longer holds all of the selected work").hint(hint)
+}
+
+/// Any gap after the selected work may hide a later write.
+pub fn check_gaps(view: &View, first: Lsn) -> Result<()> {
+    if first < view.horizon().lsn {
+        return Err(discarded(view));
+    }
+    view.history()
+        .gaps
+        .iter()
+        .rfind(|gap| gap.to_lsn > first || gap.from_lsn >= first)
+        .map_or(Ok(()), |gap| Err(gap_refusal(gap)))
+}
+
+/// A table or a kind of change alone would take back all of its history, and what has been discarded would go unnoticed.
+pub fn require_start(view: &View, selector: &Selector) -> Result<()> {
+    if selector.has_start() {
+        return Ok(());
+    }
+    Err(Error::refused("no_start", "the selection does not say where the bad work starts")
+        .detail("it would take back all such work that the journal holds, good and bad")
+        .hint(format!(
+            "find it with `walback report`, and add --xid, --since, --from-xid, --from-lsn, --label or --migration; \
+             the journal begins at --since {}",
+            time::format(view.start().1)
+        )))
+}
+
+type Instant = (Lsn, DateTime<Utc>);
+
+/// Whether work that the selector asks for may have committed between two instants.
+fn may_select(selector: &Selector, selected: &Selected, from: Instant, to: Option<Instant>) -> bool {
+    let window = &selector.include.window;
+    let (first, last) = match (&selector.include.xids, selected.first.zip(selected.last)) {
+        (Some(_), Some(extent)) => extent,
+        _ => ((*window.lsns.start(), *window.times.start()), (*window.lsns.end(), *window.times.end())),
+    };
+    last.0 >= from.0 && last.1 >= from.1 && to.is_none_or(|to| first.0 < to.0 && first.1 < to.1)
+}
+
+/// The schema changes that no event trigger reported, and that the selected work may have made.
+pub fn unseen_changes(view: &View, selector: &Selector, selected: &Selected) -> Result<Vec<String>> {
+    let (include, mut found) = (&selector.include, Vec::new());
+    let is_asked = |table: &Oid| {
+        include.admits_row(*table, Op::Ddl) && !selector.except.iter().any(|group| group.covers_table(*table))
+    };
+    let may_be_asked = |change: &&Unseen| include.predicate.is_none() && change.tables.iter().any(is_asked);
+    for change in view.history().unseen.iter().filter(may_be_asked) {
+        let before =
+            view.entries(Window { lsns: Lsn(0)..=change.from_lsn, ..Window::default() })?.next_back().transpose()?;
+        let from = (change.from_lsn, before.map_or(DateTime::<Utc>::MIN_UTC, |entry| entry.txn.time));
+        if may_select(selector, selected, from, Some((change.to_lsn, change.until))) {
+            found.push(change.describe());
+        }
+    }
+    Ok(found)
+}
+
+/// Refuses a selection that reaches into a time or a table that the journal does not cover. Returns the tables
+/// that have never been protected and that it does not name: `init` and `status` have said so all along.
+pub fn exposed_tables(view: &View, selector: &Selector, selected: &Selected) -> Result<Vec<Oid>> {
+    let (identity, include) = (view.identity(), &selector.include);
+    let (from_lsn, since) = (*include.window.lsns.start(), *include.window.times.start());
+    if selector.is_cut(view) || include.missing.iter().any(|xid| *xid <= view.horizon().xid) {
+        return Err(discarded(view));
+    }
+    if include.xids.is_none() && from_lsn < identity.start_lsn && since < identity.start_time {
+        return Err(Error::refused("before_protection", "the selection starts before protection did")
+            .detail(format!(
+                "the journal begins at {}, LSN {}; nothing earlier can be recovered",
+                time::format(identity.start_time),
+                identity.start_lsn
+            ))
+            .hint(format!("to undo what it holds, select with --since {}", time::format(identity.start_time))));
+    }
+    let long_ago = (Lsn(0), DateTime::<Utc>::MIN_UTC);
+    if let Some(gap) =
+        view.history().gaps.iter().rfind(|gap| may_select(selector, selected, long_ago, Some((gap.to_lsn, gap.until))))
+    {
+        return Err(gap_refusal(gap));
+    }
+
+    let mut exposed = Vec::new();
+    for versions in view.catalog().all() {
+        let table = &versions[versions.len() - 1].def;
+        let has_column =
+            include.columns.as_ref().is_none_or(|columns| columns.iter().any(|(root, _)| *root == table.root));
+        let asked = include.admits_table(table.oid)
+            && has_column
+            && !selector.except.iter().any(|group| group.covers_table(table.oid));
+        if table.partitioned || !asked {
+            continue;
+        }
+        let named = include.window.tables.is_some();
+        for (at, version) in versions.iter().enumerate() {
+            let next = versions.get(at + 1);
+            let was_protected = versions[..=at].iter().any(|earlier| earlier.def.membership.is_some());
+            // From one listing straight to another: the break lies somewhere between.
+            let relisted =
+                |next: &Version| version.def.membership.zip(next.def.membership).is_some_and(|(a, b)| a != b);
+            let uncovered = !version.dropped && (version.def.membership.is_none() || next.is_some_and(relisted));
+            let appeared = view.history().appeared.get(&table.oid).filter(|_| at == 0);
+            let from = appeared.map_or((version.lsn, version.time), |lsn| (*lsn, DateTime::<Utc>::MIN_UTC));
+            let overlaps = may_select(selector, selected, from, next.map(|next| (next.lsn, next.time)));
+            let is_over = next.is_some_and(|next| next.since < view.horizon().event);
+            if !uncovered || !overlaps || is_over || version.def.is_excluded() && !named {
+                continue;
+            }
+            if named || was_protected || appeared.is_some() && table.membership.is_some() && include.xids.is_some() {
+                let reason = version.def.obstacle.as_deref().unwrap_or("it was not listed with REPLICA IDENTITY FULL");
+                let until = next.map_or("now".into(), |next| time::format(next.time));
+                return Err(Error::refused(
+                    "gap",
+                    format!("{} was not protected during the selected work", table.qualified()),
+                )
+                .detail(format!(
+                    "its changes from {} until {until} are not in the journal: {reason}",
+                    time::format(version.time)
+                ))
+                .hint(format!(
+                    "undo the rest with {}, or narrow the selection",
+                    keywords::except_table(&table.qualified())
+                )));
+            }
+            exposed.extend((exposed.last() != Some(&table.oid)).then_some(table.oid));
+        }
+    }
+
+    if !include.missing.is_empty() || selected.transactions == 0 {
+        let mut detail = match include.missing.as_slice() {
+            [] => "no change in the journal matches it".to_owned(),
+            missing => format!(
+                "transaction {} changed no protected table, did not commit, or is older than the journal",
+                words::list(missing)
+            ),
+        };
+        exposed.retain(|table| view.catalog().now(*table).is_some_and(|def| def.is_exposed()));
+        if !exposed.is_empty() {
+            detail +=
+                &format!("; not protected: {}", words::list(exposed.iter().map(|table| view.catalog().name(*table))));
+        }
+        return Err(Error::refused("nothing_selected", "the selection names work that is not in the journal")
+            .detail(detail)
+            .hint("look for it with `walback log`"));
+    }
+    Ok(exposed)
+}

@@ -1,0 +1,499 @@
+//! One row's history, folded: what it holds, and what it would hold had the selected work never run.
+
+use std::borrow::Cow;
+
+use rustc_hash::FxHashSet;
+use serde::{Deserialize, Serialize};
+
+use super::renumber::Renumbering;
+use crate::model::{EventId, Image, Oid, Value, Xid};
+use crate::repair::{
+    BLANK, Conflict, ConflictKind, Policy, Role, Roles, Settled, Shape, UNSEEN, Verdict, delta, is_stand_in,
+};
+use crate::rows::Step;
+
+static HIDDEN: Value = UNSEEN;
+
+#[derive(Clone, Default)]
+pub struct Rules {
+    pub policy: Policy,
+    /// Columns whose later writes count as differences, each by its table and number.
+    pub deltas: FxHashSet<(Oid, i16)>,
+    /// The tables whose conflicts go to a resolver first.
+    pub resolved: FxHashSet<Oid>,
+    pub renumbering: Renumbering,
+}
+
+impl Rules {
+    fn is_delta(&self, step: &Step, column: usize) -> bool {
+        self.deltas.contains(&(step.shape.oid, step.shape.columns[column].number))
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Fate {
+    #[default]
+    Live,
+    /// Deleted by the selection.
+    Deleted,
+    /// Deleted by undone work or by its undo, which may bring it back.
+    Buried,
+    /// Deleted by kept work, or repaired by an earlier batch. It needs nothing.
+    Gone,
+}
+
+/// A column that has changed since the row was first followed.
+#[derive(Serialize, Deserialize)]
+struct Cell {
+    column: usize,
+    /// Before and after the selected work.
+    old: Value,
+    bad: Value,
+    /// Without the selected work.
+    wanted: Value,
+    /// With it, but without undone work and its undos. Absent while there is none, when it is the real value.
+    base: Option<Value>,
+    damaged: bool,
+    ever_damaged: bool,
+    delta: bool,
+    /// A later write simply replaces the damage, as in a column that was dropped and added again.
+    yields: bool,
+    /// It is written even if it has the wanted value, because its row cannot be told from one that does not.
+    blurred: bool,
+    /// The last kept transaction to change it, and the last earlier undo.
+    writer: Option<Xid>,
+    undo: Option<Xid>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Row {
+    pub table: Oid,
+    /// The partition that holds it.
+    pub leaf: Oid,
+    /// Its latest image, also once it is deleted.
+    pub image: Image,
+    pub fate: Fate,
+    /// The first selected event and the last selected transaction. Absent if only undone work has touched it.
+    pub selected: Option<(EventId, Xid)>,
+    pub last_xid: Xid,
+    /// The transaction that sent its latest image, unless that also changed a schema.
+    pub writer: Option<Xid>,
+    inserted: bool,
+    /// It was inserted by the selection, and no policy has kept it.
+    removing: bool,
+    /// It was inserted by work whose undo is still to come in the journal.
+    unborn: bool,
+    cells: Vec<Cell>,
+    conflicts: Vec<Conflict>,
+    /// The event by which the earlier undos that touch it were finished.
+    unsettled: Option<EventId>,
+    /// A later transaction that wrote it without changing a value.
+    pub idle_write: Option<Xid>,
+    /// Another followed row looks the same but has another past.
+    pub has_twin: bool,
+    /// What the resolver answered. `Some(None)`: it declined.
+    pub resolution: Option<Option<Image>>,
+    /// Where the store keeps the ids of its selected events.
+    pub link: u64,
+}
+
+/// The role of the step as a whole: selected if any cell of it is.
+pub fn role_of(step: &Step, xid: Xid, roles: &Roles) -> Role {
+    let cells = step.changed().map(|column| roles.of(xid, step.id, Some(step.shape.columns[column].number)));
+    let rank = |role: &Role| match role {
+        Role::Kept => 0,
+        Role::Reversed { .. } | Role::Reversal { .. } => 1,
+        Role::Selected => 2,
+    };
+    cells.max_by_key(rank).unwrap_or_else(|| roles.of(xid, step.id, None))
+}
+
+impl Row {
+    /// The row that a step is about to change, or that it inserts.
+    pub fn first_seen(step: &Step, role: Role) -> Self {
+        let image = step.before.as_ref().or(step.after.as_ref()).cloned().unwrap_or_default();
+        let inserted = step.before.is_none() && role == Role::Selected;
+        let unborn = step.before.is_none() && matches!(role, Role::Reversed { .. });
+        Self { table: step.shape.oid, leaf: step.leaf, image, inserted, removing: inserted, unborn, ..Self::default() }
+    }
+
+    pub fn apply(&mut self, step: &Step, xid: Xid, role: Role, roles: &Roles, rules: &Rules) {
+        self.settle(step.id);
+        (self.resolution, self.last_xid, self.leaf) = (None, xid, step.leaf);
+        if let Some(before) = step.before.as_ref().filter(|before| **before != self.image) {
+            self.learn(before);
+            if *before != self.image {
+                self.image.clone_from(before);
+                self.conflict(ConflictKind::RowDiffers);
+            }
+        }
+        if role == Role::Selected {
+            if self.selected.is_none() {
+                self.cells
+                    .iter_mut()
+                    .for_each(|cell| (cell.old, cell.bad) = (cell.wanted.clone(), cell.wanted.clone()));
+            }
+            self.selected = Some((self.selected.map_or(step.id, |(since, _)| since), xid));
+        }
+        self.await_undo(role);
+        let Some(after) = &step.after else { return self.delete(step, xid, role) };
+
+        let damaged = self.is_damaged();
+        let mut changed = false;
+        for (column, value) in after.iter().enumerate() {
+            if *value != self.image[column] {
+                changed = true;
+                self.write(step, column, value, xid, roles, rules);
+            }
+        }
+        self.fate = Fate::Live;
+        if role == Role::Kept && damaged {
+            self.conflicts.retain(|conflict| conflict.kind != ConflictKind::AmbiguousRow);
+            if !changed && !step.aside {
+                self.idle_write = Some(xid);
+            }
+            if rules.policy == Policy::KeepRow && self.selected.is_some_and(|(_, selected)| selected != xid) {
+                self.leave_whole(xid);
+            }
+        }
+    }
+
+    /// Takes from an image the values that a rewrite had hidden. One that it left as it was is no damage.
+    pub fn learn(&mut self, image: &Image) {
+        for (column, value) in image.iter().enumerate() {
+            if !is_stand_in(&self.image[column]) || is_stand_in(value) {
+                continue;
+            }
+            let hidden = std::mem::replace(&mut self.image[column], value.clone());
+            let Some(cell) = self.cells.iter_mut().find(|cell| cell.column == column) else { continue };
+            for known in [&mut cell.bad].into_iter().chain(&mut cell.base).filter(|known| **known == hidden) {
+                known.clone_from(value);
+            }
+            // Between undone work and its undo, the value says nothing about what the selection left.
+            if !cell.damaged || cell.wanted == *value && self.unsettled.is_none() {
+                (cell.wanted, cell.damaged) = (value.clone(), false);
+            }
+        }
+    }
+
+    fn cell(&mut self, column: usize, delta: bool) -> usize {
+        self.cells.iter().position(|cell| cell.column == column).unwrap_or_else(|| {
+            let (old, bad, wanted) =
+                (self.image[column].clone(), self.image[column].clone(), self.image[column].clone());
+            let (base, damaged, ever_damaged, yields, blurred, writer, undo) = Default::default();
+            self.cells.push(Cell {
+                column,
+                old,
+                bad,
+                wanted,
+                base,
+                damaged,
+                ever_damaged,
+                delta,
+                yields,
+                blurred,
+                writer,
+                undo,
+            });
+            self.cells.len() - 1
+        })
+    }
+
+    pub fn yield_to_later(&mut self, column: usize) {
+        let at = self.cell(column, false);
+        self.cells[at].yields = true;
+    }
+
+    /// See [`Shape::blurred`].
+    pub fn blur(&mut self, shape: &Shape, id: EventId, xid: Xid) {
+        for column in shape.blurred() {
+            let at = self.cell(column, false);
+            self.cells[at].blurred = true;
+            self.selected.get_or_insert((id, xid));
+        }
+    }
+
+    /// A later write would have given the cell this value instead, had the selected work never run.
+    pub fn redirect(&mut self, column: usize, value: Value, id: EventId, xid: Xid) {
+        let at = self.cell(column, false);
+        let cell = &mut self.cells[at];
+        (cell.wanted, cell.damaged, cell.yields) = (value, true, true);
+        self.selected.get_or_insert((id, xid));
+    }
+
+    fn delete(&mut self, step: &Step, xid: Xid, role: Role) {
+        self.fate = match role {
+            Role::Selected => {
+                // The earlier undo found the row gone and had nothing to do. It must come back without that work.
+                for cell in self.cells.iter_mut().filter(|cell| cell.base.is_some()) {
+                    (cell.damaged, cell.ever_damaged) = (true, true);
+                }
+                (self.inserted, self.removing) = (self.inserted || self.unborn, self.removing || self.unborn);
+                Fate::Deleted
+            }
+            Role::Reversed { .. } | Role::Reversal { .. } => Fate::Buried,
+            Role::Kept => {
+                self.conflicts.clear();
+                if step.maybe_moved && self.is_damaged() {
+                    self.conflict(ConflictKind::AmbiguousRow).involve(xid);
+                }
+                Fate::Gone
+            }
+        };
+    }
+
+    fn write(&mut self, step: &Step, column: usize, after: &Value, xid: Xid, roles: &Roles, rules: &Rules) {
+        let (def, delta, policy) = (&step.shape.columns[column], rules.is_delta(step, column), rules.policy);
+        let role = step.role.unwrap_or_else(|| roles.of(xid, step.id, Some(def.number)));
+        // Where an earlier undo took a difference out, only differences say what it should have left.
+        let relative = delta || roles.earlier_deltas.contains(&(self.table, def.number));
+        self.await_undo(role);
+        let at = self.cell(column, delta);
+        let before = std::mem::replace(&mut self.image[column], after.clone());
+        let cell = &mut self.cells[at];
+        cell.delta = delta;
+        let shifted = |value: &Value| {
+            relative.then(|| delta::shift(value, &before, after)).flatten().filter(|sum| delta::fits(sum, def.type_id))
+        };
+        if let (Role::Selected | Role::Kept, Some(base)) = (role, &mut cell.base) {
+            *base = shifted(base).unwrap_or_else(|| after.clone());
+        }
+        match role {
+            Role::Reversed { .. } => _ = cell.base.get_or_insert(before),
+            // An earlier batch of this very repair.
+            Role::Reversal { .. }
+                if cell.damaged
+                    && cell.wanted == *after
+                    && cell.base.is_none()
+                    && !step.shape.placements[column].stable =>
+            {
+                cell.damaged = false;
+            }
+            Role::Reversal { .. } if cell.damaged => {
+                cell.base.get_or_insert(before);
+                cell.undo = Some(xid);
+            }
+            Role::Reversal { .. } => (cell.wanted, cell.base) = (after.clone(), None),
+            Role::Selected => {
+                if !cell.damaged {
+                    cell.old = cell.wanted.clone();
+                }
+                (cell.bad, cell.damaged, cell.ever_damaged, cell.yields) = (after.clone(), true, true, false);
+            }
+            Role::Kept => {
+                (cell.writer, self.unborn) = (Some(xid), false);
+                match shifted(&cell.wanted).filter(|_| delta || !cell.damaged) {
+                    Some(sum) => cell.wanted = sum,
+                    None if cell.damaged && !cell.yields => self.clash(at, xid, policy),
+                    None => (cell.wanted, cell.damaged) = (after.clone(), false),
+                }
+                if self.removing {
+                    self.removing = !policy.yields();
+                    self.conflict_on(ConflictKind::InsertedRowChanged, column).involve(xid);
+                }
+            }
+        }
+    }
+
+    /// A later write has replaced a damaged value.
+    fn clash(&mut self, at: usize, xid: Xid, policy: Policy) {
+        let cell = &mut self.cells[at];
+        let column = cell.column;
+        if policy != Policy::Overwrite {
+            (cell.wanted, cell.damaged) = (self.image[column].clone(), !policy.yields());
+        }
+        self.conflict_on(ConflictKind::CellChanged, column).involve(xid);
+    }
+
+    fn leave_whole(&mut self, xid: Xid) {
+        let mut left = Vec::new();
+        for cell in self.cells.iter_mut().filter(|cell| cell.damaged && !cell.delta && !cell.yields) {
+            (cell.wanted, cell.damaged) = (self.image[cell.column].clone(), false);
+            left.push(cell.column);
+        }
+        if std::mem::take(&mut self.removing) {
+            self.conflict(ConflictKind::RowWritten).involve(xid);
+        }
+        left.into_iter().for_each(|column| self.conflict_on(ConflictKind::RowWritten, column).involve(xid));
+    }
+
+    fn await_undo(&mut self, role: Role) {
+        if let Role::Reversed { until } | Role::Reversal { until } = role {
+            self.unsettled = self.unsettled.max(Some(until));
+        }
+    }
+
+    /// Once the earlier undos are behind us, what they left is simply the row. If one left a damaged cell with
+    /// some other value than the work that it reversed had found, that is a later write like any other.
+    fn settle(&mut self, now: EventId) {
+        if self.unsettled.take_if(|until| *until <= now).is_none() {
+            return;
+        }
+        self.unborn = false;
+        for at in 0..self.cells.len() {
+            let cell = &mut self.cells[at];
+            if let Some(base) = cell.base.as_ref().filter(|_| self.image[cell.column] == UNSEEN) {
+                self.image[cell.column] = base.clone();
+            }
+            let real = &self.image[cell.column];
+            // What a rewrite had hidden, the undo has brought back from a table copy.
+            let restored = cell
+                .base
+                .take()
+                .is_none_or(|base| base == *real || base == UNSEEN || cell.delta && delta::same_number(&base, real));
+            match cell.undo.take() {
+                _ if !cell.damaged => cell.wanted = real.clone(),
+                Some(undo) if !restored => {
+                    let column = cell.column;
+                    self.conflict_on(ConflictKind::CellChanged, column).involve(undo);
+                    self.cells[at].undo = Some(undo);
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn conflict(&mut self, kind: ConflictKind) -> &mut Conflict {
+        let at = self.conflicts.iter().position(|conflict| conflict.kind == kind).unwrap_or_else(|| {
+            self.conflicts.push(Conflict::new(kind));
+            self.conflicts.len() - 1
+        });
+        &mut self.conflicts[at]
+    }
+
+    fn conflict_on(&mut self, kind: ConflictKind, column: usize) -> &mut Conflict {
+        let conflict = self.conflict(kind);
+        conflict.columns.extend((!conflict.columns.contains(&column)).then_some(column));
+        conflict
+    }
+
+    pub fn has_obstacle(&self, obstacle: &Conflict) -> bool {
+        self.conflicts.iter().any(|known| (known.kind, &known.constraint) == (obstacle.kind, &obstacle.constraint))
+    }
+
+    /// Records a reason, found outside the row's own history, why it cannot be repaired.
+    pub fn obstruct(&mut self, obstacle: Conflict) {
+        self.conflicts.extend((!self.has_obstacle(&obstacle)).then_some(obstacle));
+    }
+
+    /// A kept delete has just removed the row, in a transaction that deleted parents which these columns refer to.
+    pub fn may_have_cascaded(&mut self, columns: &[usize], xid: Xid) {
+        let astray = |cell: &&Cell| {
+            let real = &self.image[cell.column];
+            !self.removing && cell.damaged && columns.contains(&cell.column) && real.is_some() && cell.wanted != *real
+        };
+        let damaged: Vec<usize> = self.cells.iter().filter(astray).map(|cell| cell.column).collect();
+        for column in damaged {
+            self.conflict_on(ConflictKind::DeletedByCascade, column).involve(xid);
+        }
+    }
+
+    /// Forgets the row: a kept TRUNCATE removed it, or a batch has repaired it.
+    pub fn finish(&mut self) {
+        (self.fate, self.selected) = (Fate::Gone, None);
+    }
+
+    pub fn is_damaged(&self) -> bool {
+        self.removing || self.cells.iter().any(|cell| cell.damaged)
+    }
+
+    /// Whether a kept step is sure to conflict with the repair.
+    pub fn clashes_with(&self, step: &Step, rules: &Rules) -> bool {
+        let damaged =
+            |column: usize| self.cells.iter().any(|cell| cell.column == column && cell.damaged && !cell.yields);
+        let clashes = |column| self.removing || damaged(column) && !rules.is_delta(step, column);
+        !rules.resolved.contains(&self.table) && step.changed().any(clashes)
+    }
+
+    fn overlay(&self, value: impl Fn(&Cell) -> Option<&Value>) -> Image {
+        let mut image = self.image.clone();
+        for cell in &self.cells {
+            if let Some(value) = value(cell) {
+                image[cell.column] = value.clone();
+            }
+        }
+        image
+    }
+
+    /// The image that an earlier undo would bring back.
+    pub fn base(&self) -> Cow<'_, Image> {
+        match self.cells.iter().any(|cell| cell.base.is_some()) {
+            true => Cow::Owned(self.overlay(|cell| cell.base.as_ref())),
+            false => Cow::Borrowed(&self.image),
+        }
+    }
+
+    /// The row as the selection found it.
+    pub fn before(&self) -> Option<Image> {
+        (!self.inserted).then(|| self.overlay(|cell| Some(&cell.old)))
+    }
+
+    /// The row as the selection left it.
+    pub fn bad(&self) -> Option<Image> {
+        (self.fate != Fate::Deleted).then(|| self.overlay(|cell| Some(&cell.bad)))
+    }
+
+    /// The row with every damaged cell put back, whatever came later.
+    pub fn undamaged(&self) -> Option<Image> {
+        (!self.inserted).then(|| self.overlay(|cell| cell.ever_damaged.then_some(&cell.old)))
+    }
+
+    /// The kept transactions that last changed these columns.
+    pub fn writers(&self, columns: &[usize]) -> impl Iterator<Item = Xid> {
+        self.cells.iter().filter(|cell| columns.contains(&cell.column)).filter_map(|cell| cell.writer)
+    }
+
+    pub fn needs_resolver(&mut self) -> bool {
+        self.settle(EventId::MAX);
+        self.fate == Fate::Live
+            && self.resolution.is_none()
+            && self.conflicts.iter().any(|conflict| conflict.kind.is_rewrite())
+    }
+
+    pub fn verdict(&mut self, policy: Policy) -> Verdict {
+        self.settle(EventId::MAX);
+        let current = (self.fate == Fate::Live).then(|| self.overlay(|cell| cell.blurred.then_some(&HIDDEN)));
+        if self.selected.is_none() || self.fate == Fate::Buried {
+            return Verdict { target: current.clone(), current, ..Verdict::default() };
+        }
+        let mut resolved = self.resolution.clone().flatten();
+        // A difference is taken out even so, unless the resolver set that cell itself.
+        for cell in self.cells.iter().filter(|cell| cell.delta && cell.damaged) {
+            if let Some(kept) = resolved.as_mut().filter(|kept| kept[cell.column] == self.image[cell.column]) {
+                kept[cell.column] = cell.wanted.clone();
+            }
+        }
+        // A cell that an earlier undo left with a value of its own is passed over like any later write.
+        let repaired =
+            || self.overlay(|cell| (cell.damaged && !(policy.yields() && cell.undo.is_some())).then_some(&cell.wanted));
+        let mut target = resolved.clone().or_else(|| (!self.removing && self.fate != Fate::Gone).then(repaired));
+        let is_lost = |column: &usize| {
+            let value = target.as_ref().map(|target| &target[*column]);
+            let is_written = current.is_none()
+                || self.cells.iter().any(|cell| cell.column == *column && (cell.damaged || cell.blurred));
+            is_written && value.is_some_and(|value| is_stand_in(value) && *value != BLANK)
+        };
+        let lost: Vec<usize> = (0..self.image.len()).filter(is_lost).collect();
+        let lost = (!lost.is_empty()).then(|| Conflict { columns: lost, ..Conflict::new(ConflictKind::ValueLost) });
+        let mut conflicts = Vec::new();
+        for conflict in self.conflicts.iter().chain(&lost) {
+            let in_history = conflict.kind.is_rewrite() || conflict.kind == ConflictKind::RowWritten;
+            let settled = match policy {
+                _ if in_history && resolved.is_some() => Some(Settled::Resolved),
+                Policy::KeepLater | Policy::KeepRow => Some(Settled::KeptLater),
+                Policy::Overwrite if in_history => Some(Settled::Overwritten),
+                _ => None,
+            };
+            if settled.is_some() && !in_history {
+                match (&mut target, &current) {
+                    (Some(target), Some(current)) if policy == Policy::KeepLater && !conflict.columns.is_empty() => {
+                        conflict.columns.iter().for_each(|column| target[*column] = current[*column].clone());
+                    }
+                    _ => target.clone_from(&current),
+                }
+            }
+            conflicts.push((conflict.clone(), settled));
+        }
+        Verdict { current, target, conflicts, writer: self.writer }
+    }
+}

@@ -1,0 +1,256 @@
+//! Makes, stores and reads plans.
+
+use std::io::{BufWriter, Seek};
+use std::sync::Arc;
+
+use chrono::Utc;
+use fs_err::File;
+use tokio_util::sync::CancellationToken;
+
+use super::Undos;
+use super::evaluate::{Order, Purpose, Undo};
+use super::plan::{Followed, exposed_tables, require_start, unseen_changes};
+use super::report::Report;
+use crate::apply::{Questions, unwritten_guard, written_by};
+use crate::error::{Error, Kind, Result};
+use crate::jobs::{Judgement, LISTED_XIDS, Listing, Plan, PlanKind, PlanRequest, PolicyEffect, SelectedWork, refusal};
+use crate::journal::View;
+use crate::model::{Outcome, keywords, words};
+use crate::postgres::Session;
+use crate::repair::Policy;
+use crate::select::{Selected, Selector, require_matches, version_tables};
+
+/// Trying every policy repeats the whole preview for each.
+const TRY_POLICIES_UP_TO: u64 = 50_000;
+
+impl Undos {
+    pub fn preview(self: &Arc<Self>, mut request: PlanRequest, cancel: &CancellationToken) -> Result<Plan> {
+        let view = self.capture.sync(cancel)?;
+        let selected = refusal(self.select(&view, &request, cancel))?;
+        let typed = request.from_copy.take();
+        let backup = typed.as_deref().map(|typed| self.targets.url(typed).map(str::to_owned)).transpose()?;
+        request.from_copy = backup.as_deref().map(|url| self.targets.place(url)).transpose()?;
+        let mut plan = Plan {
+            id: self.plans.files.new_id(),
+            created_at: Utc::now(),
+            outcome: Outcome::Refused,
+            request: request.clone(),
+            selected: SelectedWork::default(),
+            judgement: Judgement::default(),
+            policies: Vec::new(),
+        };
+        match selected {
+            Err(error) => plan.judgement = Judgement::of_error(error),
+            Ok(selected) => {
+                let order = Order { plan: plan.id.clone(), request, selected, backup };
+                let selected = order.selected.clone();
+                plan = self.judge_apart(plan, order, cancel)?;
+                if let Some(typed) = &typed {
+                    self.plans.files.save(&plan.id, "backup", &self.targets.hold_password(&plan.id, typed)?)?;
+                }
+                self.plans.files.save(&plan.id, "selection", &selected)?;
+            }
+        }
+        plan.outcome = plan.judgement.outcome();
+        self.plans.files.save(&plan.id, "json", &plan).map(|()| plan)
+    }
+
+    fn select(&self, view: &View, request: &PlanRequest, cancel: &CancellationToken) -> Result<Selected> {
+        let selector = &mut Selector::resolve(view, &request.select, &request.except)?;
+        require_start(view, selector)?;
+        if request.keep_version_row {
+            selector.keep_version_rows(view)?;
+        }
+        let mut questions = Questions::new(self.capture.applier(), cancel);
+        let mut selected = Selected::find(view, selector, &mut questions)?;
+        selected.warnings.extend(questions.finish()?);
+        let recorded = version_tables(view.catalog()).into_iter().find(|table| selected.tables.contains(table));
+        selected.warnings.extend(match recorded.map(|table| view.catalog().name(table)) {
+            Some(table) => Some(format!("the version row in {table} is undone too, so the next deploy would run the migration again; --keep-version-row leaves it")),
+            None => request.keep_version_row.then(|| "the version row stays, so the migration tool takes the migration for applied".into()),
+        });
+        selected.warnings.extend(request.from_copy.as_ref().filter(|_| view.horizon().event > 0).map(|_| {
+            format!("{}, so the backup must be newer than that, which cannot be checked", view.horizon().describe())
+        }));
+        let exposed = exposed_tables(view, selector, &selected)?;
+        require_matches(view, &selector.include, &request.except, &mut Questions::new(self.capture.applier(), cancel))?;
+        selected.missing = unseen_changes(view, selector, &selected)?;
+        if !selected.missing.is_empty() && !request.skip_irreversible {
+            return Err(Error::refused(
+                "irreversible",
+                "the selected work may have changed the schema, which cannot be undone",
+            )
+            .detail(selected.missing.join("; "))
+            .hint(
+                "undo its rows with --skip-irreversible, and mend the schema by hand; or select only rows, with --op",
+            ));
+        }
+        if let Some(unattributed) = &selector.include.unattributed {
+            selected.warnings.retain(|warning| warning != unattributed);
+            selected.missing.push(unattributed.clone());
+        }
+        if exposed.is_empty() {
+            return Ok(selected);
+        }
+        let session = Session::connect(&self.capture.settings)?.cancelled_by(cancel);
+        for table in &exposed {
+            // One that our role may not read gets only the warning.
+            let written = written_by(&session, *table, &selected.xids);
+            if !written.as_ref().is_err_and(|error| error.is_state("42501")) && written? {
+                let name = view.catalog().name(*table);
+                return Err(Error::refused(
+                    "gap",
+                    format!("the selected work also wrote {name}, which is not protected"),
+                )
+                .detail("its changes are not in the journal, so the undo would be incomplete")
+                .hint(format!("undo the rest with {}", keywords::except_table(&name))));
+            }
+        }
+        let names = words::list(exposed.iter().map(|table| view.catalog().name(*table)));
+        selected.warnings.push(format!("not protected, so anything that the selected work did there stays: {names}"));
+        Ok(selected)
+    }
+
+    /// Returns what a run could go on from.
+    pub fn judge_plan<'a>(
+        &'a self,
+        plan: &mut Plan,
+        order: &'a Order,
+        cancel: &CancellationToken,
+    ) -> Result<Option<Undo<'a>>> {
+        let Selected { transactions, xids, first, last, .. } = &order.selected;
+        let ((first_lsn, first_time), (last_lsn, last_time)) = (first.unzip(), last.unzip());
+        let xids = xids.iter().copied().take(LISTED_XIDS).collect();
+        plan.selected = SelectedWork { transactions: *transactions, xids, first_lsn, last_lsn, first_time, last_time };
+
+        let chosen = order.request.on_conflict;
+        let mut last = None;
+        plan.judgement = self.judgement(order, chosen, &mut last, cancel)?;
+        let judgement = &plan.judgement;
+        let settleable = judgement.schema.conflicts.iter().any(|objection| objection.hint.contains("--on-conflict"));
+        if !settleable
+            && judgement.conflicts.groups.is_empty()
+            && judgement.cascaded.count + judgement.unchanged_writes.count == 0
+        {
+            return Ok(last);
+        }
+        let small = order.selected.changes.ids().len().max(judgement.rows) <= TRY_POLICIES_UP_TO;
+        for policy in Policy::ALL {
+            let tried = match policy == chosen {
+                true => Some(judgement.clone()),
+                false => small.then(|| self.judgement(order, policy, &mut last, cancel)).transpose()?,
+            };
+            let effect =
+                tried.as_ref().map_or_else(|| format!("{}; preview with it for the figures", policy.meaning()), effect);
+            let (outcome, rows) =
+                tried.map(|tried| (tried.outcome(), if tried.error.is_some() { 0 } else { tried.rows })).unzip();
+            plan.policies.push(PolicyEffect { policy, outcome, rows, effect });
+        }
+        Ok(last.filter(|undo| undo.fold.rules.policy == chosen))
+    }
+
+    /// `last` is the previous look at the same plan, and becomes this one.
+    fn judgement<'a>(
+        &'a self,
+        order: &'a Order,
+        policy: Policy,
+        last: &mut Option<Undo<'a>>,
+        cancel: &CancellationToken,
+    ) -> Result<Judgement> {
+        let file =
+            |name| (policy == order.request.on_conflict).then(|| self.plans.files.file(&order.plan, name)).transpose();
+        let create = |name| file(name)?.map(|path| Listing::create(&path, false)).transpose();
+        match refusal(Undo::judge(
+            self,
+            order,
+            Purpose::Look(policy, last.take().map(Undo::into_warm), file("changes")?),
+            cancel,
+        ))? {
+            Err(error) => create("changes").map(|_| Judgement::of_error(error)),
+            Ok(mut undo) => {
+                let (rows, mut report) = (undo.fold.all_rows(), Report::default());
+                report.conflicts = create("conflicts")?;
+                report.changes = if undo.tally.is_some() { None } else { create("changes")? };
+                report.add(&mut undo, &rows, false)?;
+                let judgement = report.finish(
+                    &undo,
+                    &format!("walback plan show {} --conflicts", order.plan),
+                    undo.stage.rows().len(),
+                );
+                *last = Some(undo);
+                Ok(judgement)
+            }
+        }
+    }
+
+    /// A plan whose selection was refused stays refused.
+    pub fn order(&self, id: &str) -> Result<Order> {
+        let plan = self.plans.get(id)?;
+        match (self.plans.files.load(id, "selection"), plan.judgement.error) {
+            (Err(error), Some(problem)) if error.kind == Kind::NotFound => Err(Error::of(Kind::Refused, problem)),
+            (selected, _) => {
+                let stored: Option<String> =
+                    plan.request.from_copy.as_ref().map(|_| self.plans.files.load(id, "backup")).transpose()?;
+                let url =
+                    |stored: String| self.targets.url(&self.targets.with_password(id, &stored)).map(str::to_owned);
+                let backup = stored.map(url).transpose()?;
+                Ok(Order { plan: plan.id, request: plan.request, selected: selected?, backup })
+            }
+        }
+    }
+
+    /// Judges the plan anew and writes it as a script to a nameless file.
+    pub fn script(&self, id: &str, cancel: &CancellationToken) -> Result<File> {
+        let _turn = self.plans.preview_turn(cancel)?;
+        if self.plans.get(id)?.request.kind != PlanKind::Undo {
+            return Err(Error::usage("no_script", "only an undo has a script")
+                .detail("what it writes depends on what the target accepts at each step")
+                .hint("rehearse it with a dry run"));
+        }
+        let order = self.order(id)?;
+        let mut undo = Undo::judge(self, &order, Purpose::Look(order.request.on_conflict, None, None), cancel)?;
+        let (mut report, open, rows) = (Report::default(), undo.stage.open.clone(), undo.stage.rows().len());
+        report.add(&mut undo, &open, true)?;
+        if let Some(problem) = report.finish(&undo, &format!("walback plan show {id} --conflicts"), rows).error {
+            return Err(Error::of(Kind::Refused, problem));
+        }
+        let mark = undo.mark(None, rows, true)?;
+        let mut out = BufWriter::new(crate::files::nameless_in(&self.scratch)?);
+        let mut locks: Vec<_> = undo.locks.iter().filter_map(|(table, lock)| undo.lock_sql(*table, lock)).collect();
+        // No staged row shows a write to a value that the journal lacks, or to something that is dropped.
+        for table in undo.locks.iter().filter_map(|(table, _)| undo.view.catalog().now(*table)) {
+            let is_blurred = |followed: &Followed| followed.shape.stable().count() < followed.shape.columns.len();
+            if undo.reshaping.lens.shrinks(table.oid) || undo.fold.tables.get(&table.root).is_some_and(is_blurred) {
+                locks.push(unwritten_guard(table, undo.snapshot.horizon()));
+            }
+        }
+        undo.stage.script(&mut undo.fold, &undo.reshaping.script, &locks, mark, &mut out)?;
+        let mut file = out.into_inner().map_err(|failed| failed.into_error())?;
+        file.rewind()?;
+        Ok(file)
+    }
+}
+
+fn effect(judgement: &Judgement) -> String {
+    let conflicts = &judgement.conflicts;
+    match &judgement.error {
+        Some(_) if conflicts.open > 0 => {
+            format!("changes nothing: {} in conflict", words::count(conflicts.open, "row"))
+        }
+        Some(problem) => format!("changes nothing: {}", problem.title),
+        None => {
+            let parts = [
+                (conflicts.kept_later, "keeps the later state of", "row"),
+                (conflicts.overwritten, "discards later writes to", "row"),
+                (judgement.schema.conflicts.len() as u64, "settles", "schema conflict"),
+                (conflicts.resolved, "lets the resolver decide", "row"),
+                (judgement.cascaded.count, "also undoes", "later transaction"),
+            ];
+            let parts = parts
+                .into_iter()
+                .filter(|(n, ..)| *n > 0)
+                .map(|(n, verb, noun)| format!(", {verb} {}", words::count(n, noun)));
+            format!("repairs {}{}", words::count(judgement.rows, "row"), parts.collect::<String>())
+        }
+    }
+}

@@ -1,0 +1,293 @@
+//! Sums up the verdicts on rows as a [`Judgement`], and lists them in full on disk.
+
+use roaring::{RoaringBitmap, RoaringTreemap};
+
+use super::evaluate::Undo;
+use super::plan::Row;
+use super::tally::{SAMPLE, Tally};
+use crate::error::{Error, Result};
+use crate::jobs::{
+    Cause, ConflictGroup, Conflicts, Judgement, LISTED_XIDS, Listing, RowConflict, Transactions, shorten, values,
+};
+use crate::model::{Xid, words};
+use crate::repair::{Conflict, ConflictKind, Policy, Settled, Shape, Verdict};
+use crate::select::version_tables;
+
+const OID_TYPE: u32 = 26;
+
+#[derive(Default)]
+pub struct Report {
+    /// Without what is in `tally`.
+    pub judgement: Judgement,
+    pub tally: Tally,
+    pub changes: Option<Listing>,
+    pub conflicts: Option<Listing>,
+    cascaded: RoaringTreemap,
+}
+
+impl Report {
+    /// With `conflicts_only`, the rows are not going to be written.
+    pub fn add(&mut self, undo: &mut Undo, rows: &RoaringBitmap, conflicts_only: bool) -> Result<()> {
+        let is_tallied = !conflicts_only && self.tally.rows == 0 && undo.fold.dirty.is_empty() && undo.batch.is_none();
+        let known = undo.tally.clone().filter(|_| is_tallied);
+        let (rows, is_tallied) = (known.as_ref().map_or(rows, |known| &known.conflicting).clone(), known.is_some());
+        self.tally = known.unwrap_or_else(|| std::mem::take(&mut self.tally));
+        for id in rows {
+            let mut row = undo.fold.stored_row(id)?;
+            let verdict = row.verdict(undo.fold.rules.policy);
+            if !is_tallied && !conflicts_only {
+                self.tally.take(&undo.fold, (id, &row), &verdict, self.changes.as_mut())?;
+            }
+            self.row_conflicts(undo.fold.shape(row.table), &row, &verdict)?;
+        }
+        for (table, conflict, old) in std::mem::take(&mut undo.displaced) {
+            let shape = undo.fold.shape(table);
+            let (key, old) = (values(shape, &old, &shape.key), Some(values(shape, &old, &[])));
+            let cause = cause(shape, &conflict, Some(Settled::Overwritten));
+            self.judgement.conflicts.overwritten += 1;
+            self.conflict(RowConflict { cause, key, old, bad: None, current: None, later_xids: conflict.later })?;
+        }
+        self.cascaded |= &undo.fold.roles.cascaded;
+        self.note_locks(undo);
+        [&mut self.changes, &mut self.conflicts].into_iter().flatten().try_for_each(Listing::sync)
+    }
+
+    pub fn so_far(&self) -> Judgement {
+        let Tally { rows, tables, sample, renumbered, .. } = self.tally.clone();
+        Judgement { rows, tables, sample, renumbered, ..self.judgement.clone() }
+    }
+
+    pub fn note_locks(&mut self, undo: &Undo) {
+        for (_, lock) in &undo.locks {
+            let known = self.judgement.locks.iter().any(|known| known.table == lock.table);
+            self.judgement.locks.extend((!known).then(|| lock.clone()));
+        }
+    }
+
+    fn row_conflicts(&mut self, shape: &Shape, row: &Row, verdict: &Verdict) -> Result<()> {
+        let totals = &mut self.judgement.conflicts;
+        let any = |how| verdict.conflicts.iter().any(|(_, settled)| *settled == how);
+        totals.open += u64::from(any(None));
+        totals.kept_later += u64::from(any(Some(Settled::KeptLater)));
+        totals.overwritten += u64::from(any(Some(Settled::Overwritten)));
+        totals.resolved += u64::from(any(Some(Settled::Resolved)));
+        for (conflict, settled) in &verdict.conflicts {
+            let (old, bad) = (row.before(), row.bad());
+            let columns = if old.is_some() && bad.is_some() { &conflict.columns[..] } else { &[] };
+            let [old, bad, current] =
+                [&old, &bad, &verdict.current].map(|image| image.as_ref().map(|image| values(shape, image, columns)));
+            let (cause, key) = (cause(shape, conflict, *settled), values(shape, &row.image, &shape.key));
+            self.conflict(RowConflict {
+                cause,
+                key,
+                old,
+                bad,
+                current,
+                later_xids: conflict.later.iter().copied().take(LISTED_XIDS).collect(),
+            })?;
+        }
+        Ok(())
+    }
+
+    fn conflict(&mut self, mut conflict: RowConflict) -> Result<()> {
+        self.conflicts.as_mut().map(|listing| listing.push(&conflict)).transpose()?;
+        let Conflicts { groups, sample, .. } = &mut self.judgement.conflicts;
+        let at = groups.iter().position(|group| group.cause == conflict.cause).unwrap_or_else(|| {
+            groups.push(ConflictGroup { cause: conflict.cause.clone(), rows: 0, later_xids: Vec::new() });
+            groups.len() - 1
+        });
+        groups[at].rows += 1;
+        for xid in &conflict.later_xids {
+            let xids = &mut groups[at].later_xids;
+            xids.extend((xids.len() < LISTED_XIDS && !xids.contains(xid)).then_some(*xid));
+        }
+        let open = sample.iter().take_while(|known| known.cause.settled.is_none()).count();
+        let place = if conflict.cause.settled.is_none() { open } else { sample.len() };
+        if place < SAMPLE {
+            shorten([Some(&mut conflict.key), conflict.old.as_mut(), conflict.bad.as_mut(), conflict.current.as_mut()]);
+            sample.insert(place, conflict);
+            sample.truncate(SAMPLE);
+        }
+        Ok(())
+    }
+
+    /// `listed_by` is the command that lists the conflicts. `planned` is the number of rows to hold against `max_rows`.
+    pub fn finish(&mut self, undo: &Undo, listed_by: &str, planned: u64) -> Judgement {
+        let mut judgement = self.so_far();
+        judgement.conflicts.groups.iter_mut().for_each(|group| group.later_xids.sort_unstable());
+        judgement.cascaded = Transactions::of(&self.cascaded);
+        judgement.unchanged_writes = Transactions::of(&self.tally.idle_writes);
+        judgement.missing = undo.order.selected.missing.clone();
+        judgement.warnings = warnings(undo, &judgement);
+        let steps = std::mem::take(&mut judgement.schema.steps);
+        judgement.schema = undo.schema_work();
+        if !steps.is_empty() {
+            judgement.schema.steps = steps;
+        }
+        let open: Vec<_> = judgement.schema.conflicts.iter().filter(|objection| objection.settled.is_none()).collect();
+        let refusal = match undo.order.request.max_rows {
+            _ if !open.is_empty() => Some(super::schema_report::refusal(&open, &subject(undo))),
+            _ if judgement.conflicts.open > 0 => Some(conflict_refusal(undo, &judgement.conflicts, listed_by)),
+            Some(most) if planned > most => Some(
+                Error::refused("too_many_rows", format!("the undo would write {}", words::count(planned, "row")))
+                    .detail(format!("--max-rows allows {most}"))
+                    .hint("narrow the selection, or raise the limit"),
+            ),
+            _ => None,
+        };
+        judgement.error = refusal.map(|error| *error.problem);
+        judgement
+    }
+}
+
+fn cause(shape: &Shape, conflict: &Conflict, settled: Option<Settled>) -> Cause {
+    let (constraint, other_table) = (conflict.constraint.clone(), conflict.other_table.clone());
+    Cause { table: shape.name.clone(), kind: conflict.kind, constraint, other_table, settled }
+}
+
+impl ConflictGroup {
+    pub fn describe(&self) -> String {
+        let Cause { table, kind, constraint, other_table, .. } = &self.cause;
+        let mut text = format!("{} of {table} {}", words::count(self.rows, "row"), kind.phrase());
+        if let Some(constraint) = constraint {
+            text += &format!(
+                " ({constraint}{})",
+                other_table.as_ref().map_or(String::new(), |other| format!(", with {other}"))
+            );
+        }
+        if !self.later_xids.is_empty() {
+            let more = if self.later_xids.len() == LISTED_XIDS { " at least" } else { "" };
+            text += &format!(", by transaction {}{more}", words::list(&self.later_xids));
+        }
+        text
+    }
+}
+
+fn subject(undo: &Undo) -> String {
+    match undo.order.selected.xids.as_slice() {
+        [xid] => format!("transaction {xid}"),
+        _ => format!("the {} selected", words::count(undo.order.selected.transactions, "transaction")),
+    }
+}
+
+fn conflict_refusal(undo: &Undo, conflicts: &Conflicts, listed_by: &str) -> Error {
+    let open: Vec<_> = conflicts.groups.iter().filter(|group| group.cause.settled.is_none()).collect();
+    let mut details: Vec<_> = open.iter().map(|group| group.describe()).collect();
+    let involved = |xid: &Xid| open.iter().any(|group| group.later_xids.contains(xid));
+    details.extend(
+        undo.fold
+            .spared
+            .iter()
+            .filter(|(xid, _)| involved(xid))
+            .take(8)
+            .map(|(xid, why)| format!("transaction {xid} {why}")),
+    );
+    let subject = subject(undo);
+    let reused = undo.fold.tables.values().find(|table| {
+        table.emptied
+            && open
+                .iter()
+                .any(|group| group.cause.table == table.shape.name && group.cause.kind == ConflictKind::ValueTaken)
+    });
+    let renumber = reused.filter(|_| undo.order.request.renumber.is_empty()).map(|table| {
+        format!(
+            "give the later rows fresh keys with --renumber {}, or ",
+            crate::model::keywords::shell_word(&table.shape.name)
+        )
+    });
+    let rewrites = open.iter().any(|group| group.cause.kind == ConflictKind::CellChanged);
+    let is_version_table = |group: &&ConflictGroup| {
+        let catalog = undo.view.catalog();
+        version_tables(catalog).iter().any(|table| catalog.name(*table) == group.cause.table)
+    };
+    let way = match undo.fold.rules.policy {
+        _ if open.iter().any(is_version_table) => {
+            "undo the later migrations too, or leave the version row with --keep-version-row"
+        }
+        Policy::Abort if open.iter().all(|group| group.cause.kind == ConflictKind::CheckFails) => {
+            "drop that constraint, or pass over those rows with --on-conflict keep-later"
+        }
+        Policy::Abort if rewrites && undo.fold.rules.deltas.is_empty() => {
+            "keep the later values with --on-conflict keep-later, or later differences with --delta TABLE.COLUMN"
+        }
+        Policy::Abort => "choose what wins with --on-conflict keep-later, keep-row, overwrite or cascade",
+        Policy::Overwrite => {
+            "pass over those rows with --on-conflict keep-later, or undo the later work too with --on-conflict cascade"
+        }
+        _ => "pass over those rows with --on-conflict keep-later",
+    };
+    Error::refused("conflicts", format!("cannot undo {subject}"))
+        .detail(details.join("; "))
+        .hint(format!("see them with `{listed_by}`; {}{way}", renumber.unwrap_or_default()))
+}
+
+fn warnings(undo: &Undo, judgement: &Judgement) -> Vec<String> {
+    let mut warnings = undo.order.selected.warnings.clone();
+    warnings.extend(undo.schema_warnings());
+    let (roles, idle) = (&undo.fold.roles, &judgement.unchanged_writes);
+    if roles.already_undone > 0 {
+        let changes = words::count(roles.already_undone, "selected change");
+        warnings
+            .push(format!("{changes} already undone, by transaction {}, and left out", words::list(&roles.undone_by)));
+    }
+    if undo.fold.rules.policy == Policy::Cascade && undo.holding.is_none() && undo.order.request.max_rows.is_none() {
+        warnings
+            .push("a cascade also takes dependent work that commits after this preview; --max-rows bounds it".into());
+    }
+    if !undo.stage.passed_over.is_empty() {
+        let rows = words::count(undo.stage.passed_over.len(), "row");
+        let again = if undo.order.selected.commands.is_empty() {
+            "; the same undo can be run again for them later"
+        } else {
+            ""
+        };
+        warnings.push(format!("passed over, and so still damaged: {rows}{again}"));
+    }
+    if idle.count > 0 {
+        warnings.push(format!(
+            "transaction {} wrote damaged rows without changing a value; if it meant to confirm the bad values, the journal cannot tell. --on-conflict keep-row leaves such rows alone",
+            words::list(&idle.xids)
+        ));
+    }
+    for table in undo.stage.tables.values().filter(|table| !table.facts.triggers.is_empty()) {
+        warnings.push(format!(
+            "ALWAYS or REPLICA triggers and rules of {} fire for the undo: {}",
+            table.shape.name,
+            words::list(&table.facts.triggers)
+        ));
+    }
+    for table in
+        undo.stage.tables.values().filter(|table| table.facts.columns.iter().any(|column| column.base_type == OID_TYPE))
+    {
+        warnings.push(format!(
+            "{} has an oid column; large objects are not journaled, and are not restored",
+            table.shape.name
+        ));
+    }
+    for (oid, followed) in &undo.fold.tables {
+        let then = followed.selected.and_then(|id| undo.view.catalog().versions_from(*oid, id).first());
+        let Some(then) = then.map(|version| &version.def) else { continue };
+        let (now, target) = (&followed.shape.def, &undo.reshaping.lens.target);
+        let is_undone = |number: i16| {
+            let column = crate::model::ObjectId::column(*oid, number);
+            target.changed.contains_key(&target.lines.of(column))
+                || target.lines.of(column) != column
+                || target.lines.forebear(column).is_some()
+        };
+        for (from, other, what) in [
+            (now, then, "were added since; a restored row gets what other old rows got then"),
+            (then, now, "were dropped since, and stay dropped"),
+        ] {
+            let only: Vec<_> = from
+                .columns
+                .iter()
+                .filter(|column| other.column(column.number).is_none() && !is_undone(column.number))
+                .map(|column| &column.name)
+                .collect();
+            warnings.extend(
+                (!only.is_empty()).then(|| format!("columns of {} {what}: {}", followed.shape.name, words::list(only))),
+            );
+        }
+    }
+    warnings
+}

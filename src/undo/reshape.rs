@@ -1,0 +1,207 @@
+//! Works out the schema side of an undo before any row is folded: what the tables should be, and what is lost for good.
+
+use std::collections::BTreeMap;
+use std::{rc::Rc, sync::Arc};
+
+use tokio_util::sync::CancellationToken;
+
+use super::evaluate::Order;
+use super::{Undos, options};
+use crate::apply::{Conversions, RestoredBackup};
+use crate::ddl::{Script, Target, Work};
+use crate::error::{Error, Kind, Result};
+use crate::jobs::Irreversible;
+use crate::journal::View;
+use crate::model::{ChangeSet, EventId, Object, ObjectKind, words};
+use crate::postgres::{Session, require_harmless_keys};
+use crate::repair::{Policy, Roles};
+use crate::rows::{Backup, Converter, Lens, Shapes};
+
+pub struct Reshaping {
+    pub lens: Rc<Lens>,
+    pub script: Script,
+    /// What `--skip-irreversible` leaves out.
+    pub skipped: Vec<Irreversible>,
+    /// The end of the journal when it was worked out.
+    end: EventId,
+}
+
+pub struct Planner<'a> {
+    pub undos: &'a Undos,
+    pub session: &'a Session,
+    pub view: &'a View,
+    pub order: &'a Order,
+    pub policy: Policy,
+    pub cancel: &'a CancellationToken,
+}
+
+impl Planner<'_> {
+    pub fn plan(&self) -> Result<(Roles, Reshaping)> {
+        let (view, request) = (self.view, &self.order.request);
+        let converter: Rc<dyn Converter> = Rc::new(Conversions::new(self.undos.capture.applier(), self.cancel));
+        let backup = self
+            .order
+            .backup
+            .as_ref()
+            .map(|url| RestoredBackup::open(url, (view.identity(), self.session), self.cancel))
+            .transpose()?;
+        let backup = backup.map(|backup| Rc::new(backup) as Rc<dyn Backup>);
+        let (mut changes, mut skipped) = (self.order.selected.changes.clone(), Vec::new());
+        loop {
+            let mut roles = Roles::new(view, &changes, None);
+            if roles.selected.ids().is_empty() {
+                return Err(if skipped.is_empty() { already_undone(&roles) } else { irreversible(&skipped, false) });
+            }
+            let spared = self.order.selected.spared.clone();
+            let target = Target::new(view, &roles, &spared, self.policy);
+            let work = Work::new(&target, options::fills(&target, request)?, None);
+            let has_commands =
+                view.catalog().objects.commands.range(roles.start..).any(|(id, _)| roles.selected.has(*id));
+            let script = match has_commands {
+                true => Script::new(&target, &work, &crate::apply::roles(self.session)?, &roles),
+                false => Script::default(),
+            };
+            let lens = Rc::new(Lens {
+                target,
+                work,
+                roles: Some(roles.clone()),
+                spared,
+                converter: Some(converter.clone()),
+                backup: backup.clone(),
+            });
+            let shapes = Shapes::through(view, lens.clone());
+            let (found, losing) = self.irreversibles(&shapes, &script, &roles)?;
+            if found.is_empty() {
+                let tables = self.order.selected.tables.iter().map(|table| shapes.root(*table)).chain(losing);
+                roles.tables = (self.policy != Policy::Cascade).then(|| tables.collect());
+                require_harmless_keys(self.session, &script.locks.keys().copied().collect::<Vec<_>>())?;
+                self.undos.verify(view, &script)?;
+                return Ok((roles, Reshaping { lens, script, skipped, end: view.end() }));
+            }
+            let mut events = ChangeSet::default();
+            found.keys().for_each(|id| events.insert(*id));
+            let before = changes.ids().len();
+            changes.remove(&events);
+            skipped.extend(found.into_values());
+            if !request.skip_irreversible || changes.ids().len() == before {
+                return Err(irreversible(&skipped, !request.skip_irreversible));
+            }
+        }
+    }
+
+    /// The selected commands that cannot be reversed, and the tables that the others took rows or values from.
+    fn irreversibles(
+        &self,
+        shapes: &Shapes,
+        script: &Script,
+        roles: &Roles,
+    ) -> Result<(BTreeMap<EventId, Irreversible>, Vec<u32>)> {
+        let (catalog, target) = (self.view.catalog(), &shapes.lens.target);
+        let commands = &catalog.objects.commands;
+        let mut reasons = script.irreversible.clone();
+        let selected = commands.range(roles.start..).filter(|(id, _)| roles.selected.has(**id));
+        reasons.extend(selected.filter_map(|(id, command)| Some((*id, command.opaque.clone()?))));
+        for (line, (_, cause)) in target.changed.iter().filter(|(line, _)| target.is_doomed(**line)) {
+            let holds_data =
+                target.live(*line).filter(|live| matches!(live.kind, ObjectKind::Table | ObjectKind::Column));
+            let table = holds_data
+                .and_then(|live| catalog.now(live.unit.1))
+                .filter(|table| !table.partitioned && table.membership.is_none());
+            reasons.extend(
+                table.map(|table| {
+                    (*cause, format!("{} is not protected, so it may hold later data", table.qualified()))
+                }),
+            );
+        }
+
+        let (mut found, mut seeded, mut losing) = (BTreeMap::new(), Vec::new(), Vec::new());
+        for (id, (xid, what, tables)) in self.order.selected.commands.iter().filter(|(id, _)| roles.selected.has(**id))
+        {
+            let truncates = !commands.contains_key(id);
+            for loss in tables
+                .iter()
+                .filter_map(|table| shapes.loss(*table, *xid, *id, truncates))
+                .filter(|loss| loss.is_selected())
+            {
+                losing.push(loss.shape.oid);
+                match if seeded.contains(&loss.leaf) { Ok(()) } else { shapes.past(&loss)?.map(drop) } {
+                    Ok(()) => seeded.push(loss.leaf),
+                    Err(why) => {
+                        _ = reasons
+                            .entry(*id)
+                            .or_insert_with(|| format!("the rows of {} are lost: {why}", catalog.name(loss.table)))
+                    }
+                }
+            }
+            found.extend(
+                reasons.remove(id).map(|reason| (*id, Irreversible { xid: *xid, command: what.clone(), reason })),
+            );
+        }
+        let rest = reasons.into_iter().map(|(id, reason)| {
+            let (xid, command) =
+                commands.get(&id).map(|command| (command.xid, command.description.clone())).unwrap_or_default();
+            (id, Irreversible { xid, command, reason })
+        });
+        found.extend(rest);
+        Ok((found, losing))
+    }
+}
+
+impl Undos {
+    /// REASSIGN OWNED fires no trigger, so what the script relies on is read again, and journaled if it is news.
+    pub fn verify(&self, view: &View, script: &Script) -> Result<()> {
+        #[derive(serde::Deserialize)]
+        struct Account {
+            objects: Vec<Arc<Object>>,
+            unread: Vec<serde_json::Value>,
+        }
+        if script.units.is_empty() {
+            return Ok(());
+        }
+        let units = serde_json::to_string(&script.units)?;
+        let account = "walback.account(array(select jsonb_array_elements($1::text::jsonb)))";
+        let live: Account = self.capture.ask(|session| session.json(&format!("select {account}::text"), &[&units]))?;
+        if !live.unread.is_empty() {
+            return Err(Error::new(Kind::Contended, "locked", "a table of the undo is locked"));
+        } else if view.catalog().objects.agree(&script.units, &live.objects) {
+            return Ok(());
+        }
+        let announce = format!("select walback.emit(jsonb_build_object('schema', {account}))");
+        self.capture.ask(|session| session.execute(&announce, &[&units]))?;
+        Err(Error::stale("the live schema is not what the journal has"))
+    }
+}
+
+impl Reshaping {
+    /// Whether a schema change since it was worked out touches anything that it relies on.
+    pub fn is_outdated(&self, view: &View) -> bool {
+        let (objects, work) = (&view.catalog().objects, &self.lens.work);
+        let matters = |object: &Arc<Object>| {
+            self.script.units.contains(&object.unit)
+                || object
+                    .uses
+                    .iter()
+                    .chain(object.link("parents"))
+                    .any(|used| self.script.units.contains(used) || work.causes.contains_key(used))
+        };
+        objects.changes_from(self.end).any(|(at, ids)| ids.iter().filter_map(|id| objects.near(*id, at)).any(matters))
+    }
+}
+
+fn already_undone(roles: &Roles) -> Error {
+    Error::refused("already_undone", "the selected work is already undone")
+        .detail(format!("transaction {} undid it", words::list(&roles.undone_by)))
+        .hint("to bring the work back, undo that transaction")
+}
+
+fn irreversible(found: &[Irreversible], can_skip: bool) -> Error {
+    let rows_lost = found.iter().any(|step| step.reason.contains("copy") || step.reason.contains("backup"));
+    let ways = [
+        rows_lost.then_some("read the lost rows from a restored backup with --from-copy URL"),
+        can_skip.then_some("undo the rest with --skip-irreversible"),
+    ];
+    let ways: Vec<_> = ways.into_iter().flatten().collect();
+    Error::refused("irreversible", "the selection holds commands that cannot be undone")
+        .detail(found.iter().take(20).map(Irreversible::describe).collect::<Vec<_>>().join("; "))
+        .hint(if ways.is_empty() { "nothing else is selected".into() } else { ways.join(", or ") })
+}

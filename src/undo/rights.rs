@@ -1,0 +1,22 @@
+//! Whether the role that runs undos could do so, found by trying.
+
+use tokio_util::sync::CancellationToken;
+
+use super::{Undos, evaluate as judge};
+use crate::capture::{Rights, Server};
+use crate::error::{Error, Result};
+use crate::model::words;
+
+impl Undos {
+    /// An error if no undo could run, and otherwise warnings.
+    pub fn examine_applier(&self, cancel: &CancellationToken) -> Result<Vec<Error>> {
+        let session = judge::connect(self, cancel, false)?;
+        let (server, rights) = (Server::read(&session)?, Rights::read(&session)?);
+        let too_little = (!rights.unwritable.is_empty()).then(|| {
+            Error::failed("cannot_write", format!("the role {} cannot repair some tables", server.role))
+                .detail(words::list(&rights.unwritable))
+                .hint("make it a member of their owners, with BYPASSRLS if row security is forced; or name a role that is with --apply-url")
+        });
+        Ok(too_little.into_iter().collect())
+    }
+}

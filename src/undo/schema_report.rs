@@ -1,0 +1,118 @@
+//! The part of a judgement that concerns objects and whole tables rather than single rows.
+
+use super::evaluate::Undo;
+use crate::apply::TableLock;
+use crate::ddl::Objection;
+use crate::error::Error;
+use crate::jobs::SchemaWork;
+use crate::model::{ObjectId, ObjectKind, Oid, Retyping, words};
+use crate::repair::{Policy, Settled};
+
+impl Undo<'_> {
+    pub fn objections(&self) -> Vec<Objection> {
+        let target = &self.reshaping.lens.target;
+        let strays = self.fold.strays.iter().map(|(line, strays)| {
+            let problem = format!("would be dropped, but it holds later data ({})", words::count(strays.rows, "row change"));
+            let hint = "drop that data with --on-conflict overwrite, undo its transactions too with --on-conflict cascade, or leave the command out with --except";
+            let settled = (self.fold.rules.policy == Policy::Overwrite).then_some(Settled::Overwritten);
+            Objection { later_xids: strays.xids.clone(), settled, ..Objection::new("later_data", target.label(*line), problem, hint) }
+        });
+        target
+            .objections
+            .iter()
+            .chain(&self.reshaping.script.objections)
+            .chain(&self.failed_probes)
+            .cloned()
+            .chain(strays)
+            .collect()
+    }
+
+    /// Whether a conflict stands in the way.
+    pub fn is_blocked(&self) -> bool {
+        !self.stage.open.is_empty() || self.objections().iter().any(|objection| objection.settled.is_none())
+    }
+
+    /// The table locks that the schema changes and the losses need, and those on views, which the statements take.
+    pub fn structural_locks(&self) -> Vec<(Oid, TableLock)> {
+        let (catalog, target) = (self.view.catalog(), &self.reshaping.lens.target);
+        let lock = |(oid, readers): (&Oid, &bool)| {
+            let mode = if *readers { "ACCESS EXCLUSIVE" } else { "EXCLUSIVE" };
+            let path = target.objects().path(ObjectId::relation(*oid), u64::MAX);
+            let table = path.iter().map(|name| crate::model::name::shown(name)).collect::<Vec<_>>().join(".");
+            (*oid, TableLock { table, mode: mode.into(), reason: "its definition changes".into() })
+        };
+        let mut locks: Vec<_> = self.reshaping.script.locks.iter().map(lock).collect();
+        let emptied = self
+            .fold
+            .tables
+            .iter()
+            .filter(|(_, table)| table.emptied && self.order.request.batch_rows.is_none())
+            .map(|(oid, _)| *oid);
+        for table in emptied.chain(self.fold.renumbering.tables()).filter(|table| catalog.now(*table).is_some()) {
+            if locks.iter().all(|(locked, _)| *locked != table) {
+                locks.push((
+                    table,
+                    TableLock::exclusive(&catalog.name(table), "new rows must not take the keys that come back"),
+                ));
+            }
+        }
+        locks
+    }
+
+    pub fn schema_work(&self) -> SchemaWork {
+        SchemaWork {
+            steps: self.reshaping.script.summary.clone(),
+            conflicts: self.objections(),
+            skipped: self.reshaping.skipped.clone(),
+        }
+    }
+
+    pub fn schema_warnings(&self) -> Vec<String> {
+        let (script, target) = (&self.reshaping.script, &self.reshaping.lens.target);
+        let mut warnings: Vec<String> = target.warnings.iter().chain(&script.warnings).cloned().collect();
+        let computed = |line: &&ObjectId| {
+            let supplier = target.live(**line).filter(|_| target.is_doomed(**line));
+            supplier.is_some_and(|live| {
+                matches!(live.kind, ObjectKind::Default | ObjectKind::Identity) && live.text("constant").is_empty()
+            })
+        };
+        let columns = target.changed.keys().filter(computed).filter_map(|line| target.live(*line)?.parent);
+        for column in
+            columns.filter(|column| target.is_doomed(*column) && !target.is_doomed(ObjectId::relation(column.1)))
+        {
+            warnings.push(format!(
+                "{} has a computed default; what later inserts put in it is taken for that, and dropped",
+                target.label(column)
+            ));
+        }
+        let versions = self.view.catalog().all().flatten();
+        for version in versions.filter(|version| self.order.selected.commands.contains_key(&version.since)) {
+            for (number, _) in version.rewritten.iter().filter(|(_, how)| matches!(how, Retyping::Using(_))) {
+                let column = target.lines.of(ObjectId::column(version.def.oid, *number));
+                let warning = format!(
+                    "what was written later to {} stays as written: the USING expression is not run backwards, so check its unit and format",
+                    target.label(column)
+                );
+                warnings.extend(
+                    Some(warning).filter(|warning| target.get(column).is_some() && !warnings.contains(warning)),
+                );
+            }
+        }
+        if !self.unchecked.is_empty() {
+            warnings.push(format!("only a dry run can tell whether the rows satisfy {}", words::list(&self.unchecked)));
+        }
+        for (table, rows) in &self.fold.from_backup {
+            let rows = words::count(*rows, "row");
+            warnings.push(format!("{rows} of {table} come from the backup and the journal; they are right only if it was taken after protection began and before the loss"));
+        }
+        warnings
+    }
+}
+
+pub fn refusal(open: &[&Objection], subject: &str) -> Error {
+    let mut hints: Vec<&str> = open.iter().map(|objection| objection.hint.as_str()).collect();
+    hints.dedup();
+    Error::refused("conflicts", format!("cannot undo {subject}"))
+        .detail(open.iter().take(20).map(|objection| objection.describe()).collect::<Vec<_>>().join("; "))
+        .hint(hints[..hints.len().min(3)].join("; "))
+}

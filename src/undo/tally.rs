@@ -1,0 +1,191 @@
+//! Counts and lists the repairs of an undo. For a large plan that is best done while its rows are first staged.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use roaring::{RoaringBitmap, RoaringTreemap};
+
+use super::plan::{Fold, Row};
+use crate::apply::{Repairs, Table};
+use crate::error::Result;
+use crate::jobs::{Listing, Renumbered, Repair, TableRepairs, chosen, shorten};
+use crate::model::{Catalog, Counts, Image, Oid, Op, text};
+use crate::postgres::Session;
+use crate::repair::{Shape, Verdict, unknown};
+use crate::spill::RowId;
+
+pub const SAMPLE: usize = 10;
+const MAPPED: usize = 1000;
+
+#[derive(Clone, Default)]
+pub struct Tally {
+    pub rows: u64,
+    pub tables: Vec<TableRepairs>,
+    pub sample: Vec<Repair>,
+    pub renumbered: Vec<Renumbered>,
+    pub idle_writes: RoaringTreemap,
+    /// The rows that have a conflict, settled or not.
+    pub conflicting: RoaringBitmap,
+    printers: BTreeMap<Oid, Printer>,
+    line: Vec<u8>,
+}
+
+/// A fold that tallies each row as the stage first asks for it.
+pub struct Tallying<'a> {
+    pub fold: &'a mut Fold,
+    pub tally: &'a mut Tally,
+    pub listing: Option<&'a mut Listing>,
+    pub last: RowId,
+}
+
+impl Repairs for Tallying<'_> {
+    fn verdict(&mut self, id: RowId) -> Result<(Oid, Verdict)> {
+        let mut row = self.fold.row(id)?;
+        let verdict = row.verdict(self.fold.rules.policy);
+        if id > self.last {
+            self.last = id;
+            self.tally.take(self.fold, (id, &row), &verdict, self.listing.as_deref_mut())?;
+        }
+        Ok((row.table, verdict))
+    }
+
+    fn table(&mut self, session: &Session, catalog: &Catalog, table: Oid) -> Result<Table> {
+        self.fold.table(session, catalog, table)
+    }
+}
+
+/// Writes one table's [`Repair`]s as JSON. serde would escape the same names anew for each row.
+#[derive(Clone)]
+struct Printer {
+    shape: Arc<Shape>,
+    opening: String,
+    names: Vec<String>,
+}
+
+impl Printer {
+    fn new(shape: &Arc<Shape>) -> Self {
+        let quoted = |name: &str| serde_json::Value::from(name).to_string();
+        Self {
+            shape: shape.clone(),
+            opening: format!(r#"{{"table":{},"op":""#, quoted(&shape.name)),
+            names: shape.placements.iter().map(|placement| quoted(&placement.name) + ":").collect(),
+        }
+    }
+
+    /// `parts` are the key, the current values and the restored ones.
+    fn repair(&self, op: Op, parts: [(Option<&Image>, &[usize]); 3], out: &mut Vec<u8>) -> Result<()> {
+        out.clear();
+        out.extend(self.opening.as_bytes());
+        out.extend(op.name().as_bytes());
+        for (field, (image, columns)) in [r#"","key":"#, r#","current":"#, r#","restored":"#].into_iter().zip(parts) {
+            out.extend(field.as_bytes());
+            match image {
+                Some(image) => self.values(image, columns, out)?,
+                None => out.extend(b"null"),
+            }
+        }
+        out.push(b'}');
+        Ok(())
+    }
+
+    fn values(&self, image: &Image, columns: &[usize], out: &mut Vec<u8>) -> Result<()> {
+        let is_special = |byte: u8| !(b' '..0x7f).contains(&byte) | (byte == b'"') | (byte == b'\\');
+        out.push(b'{');
+        for (at, value) in chosen(image, columns) {
+            out.extend(self.names[at].as_bytes());
+            match value.as_deref().filter(|text| !text.iter().fold(false, |any, byte| any | is_special(*byte))) {
+                Some(plain) => {
+                    out.push(b'"');
+                    out.extend(plain);
+                    out.push(b'"');
+                }
+                None => serde_json::to_writer(&mut *out, &unknown::readable(value))?,
+            }
+            out.push(b',');
+        }
+        out.pop_if(|last| *last == b',');
+        out.push(b'}');
+        Ok(())
+    }
+}
+
+impl Tally {
+    pub fn take(
+        &mut self,
+        fold: &Fold,
+        (id, row): (RowId, &Row),
+        verdict: &Verdict,
+        listing: Option<&mut Listing>,
+    ) -> Result<()> {
+        self.conflicting.extend((!verdict.conflicts.is_empty()).then_some(id));
+        let Some(op) = verdict.op() else { return Ok(()) };
+        let shape = fold.shape(row.table);
+        for (line, shift) in fold.renumbering.shifts() {
+            shape.position_of(line).into_iter().for_each(|column| self.renumbered(shape, (column, shift), verdict));
+        }
+        self.idle_writes.extend(row.idle_write.map(|xid| xid.0));
+        self.repair(shape, op, verdict, listing)
+    }
+
+    /// Counts rows that an interrupted job had written already.
+    pub fn count(&mut self, table: &str, counts: Counts) {
+        self.rows += counts.total();
+        let entry = self.table(table);
+        counts.by_op().into_iter().for_each(|(op, n)| entry.counts.add(op, n));
+    }
+
+    fn table(&mut self, name: &str) -> &mut TableRepairs {
+        let tables = &mut self.tables;
+        let at = tables.binary_search_by(|known| known.table.as_str().cmp(name)).unwrap_or_else(|at| {
+            tables.insert(at, TableRepairs { table: name.to_owned(), counts: Counts::default(), columns: Vec::new() });
+            at
+        });
+        &mut tables[at]
+    }
+
+    fn renumbered(&mut self, shape: &Shape, (column, shift): (usize, i128), verdict: &Verdict) {
+        let Some((current, target)) =
+            verdict.current.as_ref().zip(verdict.target.as_ref()).filter(|_| verdict.changes(column))
+        else {
+            return;
+        };
+        let all = &mut self.renumbered;
+        let at = all.iter().position(|known| known.table == shape.name).unwrap_or_else(|| {
+            let (table, column) = (shape.name.clone(), shape.placements[column].name.clone());
+            all.push(Renumbered { table, column, shift: shift.to_string(), rows: 0, mapping: Vec::new() });
+            all.len() - 1
+        });
+        all[at].rows += 1;
+        if all[at].mapping.len() < MAPPED {
+            all[at].mapping.push([current, target].map(|image| text(&image[column]).unwrap_or_default()));
+        }
+    }
+
+    fn repair(&mut self, shape: &Arc<Shape>, op: Op, verdict: &Verdict, listing: Option<&mut Listing>) -> Result<()> {
+        self.rows += 1;
+        let changed: Vec<usize> =
+            (0..shape.columns.len()).filter(|column| op == Op::Update && verdict.changes(*column)).collect();
+        let table = self.table(&shape.name);
+        table.counts.add(op, 1);
+        for name in changed.iter().map(|column| &shape.placements[*column].name) {
+            table.columns.extend((!table.columns.contains(name)).then(|| name.clone()));
+        }
+        if listing.is_none() && self.sample.len() >= SAMPLE {
+            return Ok(());
+        }
+        let (current, restored) = (verdict.current.as_ref(), verdict.target.as_ref());
+        let parts = [(current.or(restored), &shape.key[..]), (current, &changed), (restored, &changed)];
+        let printer = self.printers.entry(shape.oid).or_insert_with(|| Printer::new(shape));
+        // A job that is judged anew may find other columns.
+        if !Arc::ptr_eq(&printer.shape, shape) {
+            *printer = Printer::new(shape);
+        }
+        printer.repair(op, parts, &mut self.line)?;
+        listing.map(|listing| listing.push_json(&self.line)).transpose()?;
+        if self.sample.len() < SAMPLE {
+            let mut repair: Repair = serde_json::from_slice(&self.line)?;
+            shorten([Some(&mut repair.key), repair.current.as_mut(), repair.restored.as_mut()]);
+            self.sample.push(repair);
+        }
+        Ok(())
+    }
+}
