@@ -195,8 +195,8 @@ impl Sandbox {
                 error::Error::refused("nothing_selected", "there is nothing to undo between the two marks")
                     .hint("check that the migration connects to `url()`, and that it has committed")
             })?;
-            let (judgement, elapsed) = (undone.judgement, undone.preview + undone.execute);
-            Ok(Undone { rows: judgement.rows, steps: judgement.schema.steps, elapsed })
+            let (evaluation, elapsed) = (undone.evaluation, undone.preview + undone.execute);
+            Ok(Undone { rows: evaluation.rows, steps: evaluation.schema.steps, elapsed })
         })
     }
 

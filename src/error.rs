@@ -18,7 +18,7 @@ pub enum Kind {
     Unavailable,
     /// The application holds something that the repair needs. Roll back and try again.
     Contended,
-    /// The schema or the journal moved under a plan. Judge it again from the start.
+    /// The schema or the journal moved under a plan. Evaluate it again from the start.
     Stale,
     Cancelled,
     Failed,

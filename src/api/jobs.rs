@@ -19,7 +19,7 @@ pub fn accepted(job: Job) -> Response {
 pub async fn outcome(app: App, id: String) -> Result<Response> {
     app.jobs.ended(&id).await;
     let job = blocking(app, move |app, _| app.jobs.get(&id)).await?;
-    let Some(problem) = job.judgement.error.clone() else { return Ok(Json(job).into_response()) };
+    let Some(problem) = job.evaluation.error.clone() else { return Ok(Json(job).into_response()) };
     let failed = job.outcome == Some(Outcome::Failed) && job.state != JobState::Cancelled;
     let status = if failed { StatusCode::INTERNAL_SERVER_ERROR } else { StatusCode::CONFLICT };
     Ok(problem::reply(status, Error::of(Kind::Failed, problem), Some(serde_json::to_value(job)?)))

@@ -31,7 +31,7 @@ use crate::service::Database;
 
 pub use export::Frame;
 pub use journal::FromJournal;
-pub use serve::{Door, Service, TOKEN_FILE, URL_FILE, serve};
+pub use serve::{Listener, Service, TOKEN_FILE, URL_FILE, serve};
 pub use sign_in::SignInCode;
 
 const BODY_BYTES: usize = 1 << 20;

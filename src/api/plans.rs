@@ -58,7 +58,7 @@ pub async fn conflicts(State(app): State<App>, Id(id): Id, query: Query) -> Resu
         .map(Json)
 }
 
-/// The plan, judged anew, as a script for psql.
+/// The plan, evaluated anew, as a script for psql.
 #[utoipa::path(get, path = "/v1/plans/{id}/sql", operation_id = "plan_sql", params(("id" = String, Path)),
     responses((status = 200, body = String, content_type = "application/sql"), Problems))]
 pub async fn sql(State(app): State<App>, Id(id): Id) -> Result<Response> {

@@ -26,7 +26,7 @@ const READ_TOKEN_FILE: &str = "read-token";
 const FAREWELL: Duration = Duration::from_secs(3);
 
 /// The socket, and who may use it. It is made first, so that a mistake in it stops us before `init` has changed anything.
-pub struct Door {
+pub struct Listener {
     listener: TcpListener,
     tls: Option<RustlsConfig>,
     tokens: [Option<String>; 2],
@@ -56,7 +56,7 @@ fn check_tokens(tokens: &[&str]) -> Result<()> {
     Ok(())
 }
 
-impl Door {
+impl Listener {
     /// `tokens` are the full and the read-only one; one that is not given is kept in the data directory.
     pub fn open(
         listen: &str,
@@ -91,7 +91,7 @@ pub struct Service {
     pub limits: Limits,
 }
 
-pub fn serve(service: Service, dir: &DataDir, door: Door) -> Result<()> {
+pub fn serve(service: Service, dir: &DataDir, socket: Listener) -> Result<()> {
     let Service { settings, apply_settings, copy_rate, named_targets, limits } = service;
     let identity = dir.identity()?.ok_or_else(|| {
         Error::failed("not_initialised", format!("{} holds no journal", dir.path().display()))
@@ -117,7 +117,7 @@ pub fn serve(service: Service, dir: &DataDir, door: Door) -> Result<()> {
         })?;
     }
     dir.upgrade(&lock)?;
-    let Door { listener, tls, tokens: [token, read_token] } = door;
+    let Listener { listener, tls, tokens: [token, read_token] } = socket;
     let token = token.map_or_else(|| stored_token(dir, TOKEN_FILE), Ok)?;
     let read_token = read_token.map_or_else(|| stored_token(dir, READ_TOKEN_FILE), Ok)?;
     check_tokens(&[&token, &read_token])?;

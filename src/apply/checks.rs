@@ -4,14 +4,14 @@
 
 use roaring::RoaringBitmap;
 
-use super::facts::{Constraint, ConstraintKind, Side, printed};
+use super::metadata::{Constraint, ConstraintKind, Side, printed};
 use super::stage::{Stage, Table, ints};
 use crate::error::{Error, Result};
 use crate::model::name::quote;
 use crate::model::run_as::RunAs;
 use crate::model::{Catalog, Oid, Value};
 use crate::postgres::Session;
-use crate::repair::{Clue, Conflict, ConflictKind, Link};
+use crate::repair::{Conflict, ConflictKind, ForeignKey, ValueChange};
 use crate::spill::RowId;
 
 /// For so many rows of one violation the later transaction is looked up at a time.
@@ -20,7 +20,7 @@ const CLUES: usize = 50_000;
 pub struct Violation {
     pub conflict: Conflict,
     pub rows: RoaringBitmap,
-    pub clues: Vec<(RowId, Clue)>,
+    pub clues: Vec<(RowId, ValueChange)>,
     /// It is the table's key that is taken.
     pub on_key: bool,
     /// The table of the rows, and the one on the other side of a foreign key.
@@ -79,9 +79,9 @@ impl<'a> Check<'a> {
         Some(format!(
             "(select walback_n as n, walback_op as op, {} from (select *{} from {} s where walback_op <> 'd' and {}) s where true{})",
             elements(side),
-            table.facts.generated(|name| side.columns.contains(name)),
+            table.metadata.generated(|name| side.columns.contains(name)),
             table.stage(),
-            table.touches("s", &table.facts.inputs(&table.shape, side)),
+            table.touches("s", &table.metadata.inputs(&table.shape, side)),
             conditions([&side.scope, &side.predicate]),
         ))
     }
@@ -89,7 +89,7 @@ impl<'a> Check<'a> {
     /// `TABLE g … CONDITION`: the target `g` is the live row `alias`, and its repair takes that row's values away.
     fn leaving(&self, side: &Side, alias: &str, keyword: &str) -> Option<String> {
         let table = self.staged(side).filter(|table| !table.deletes.is_empty() || table.alters(side))?;
-        let touches = table.touches("g", &table.facts.inputs(&table.shape, side));
+        let touches = table.touches("g", &table.metadata.inputs(&table.shape, side));
         Some(format!(
             "{} g {keyword} g.walback_rel = {alias}.rel and g.walback_tid = {alias}.tid and {touches}",
             table.target()
@@ -113,7 +113,7 @@ impl<'a> Check<'a> {
     /// Sorting a key of one integer tells several times sooner than a join that no two rows want the same.
     fn only_with_duplicates(&self) -> Option<String> {
         let Constraint { own, nulls_equal, plain, .. } = self.constraint;
-        let is_integer = matches!(&own.columns[..], [name] if self.table.facts.column(name).is_integer());
+        let is_integer = matches!(&own.columns[..], [name] if self.table.metadata.column(name).is_integer());
         let is_usual = *plain && !nulls_equal && self.constraint.is_by_equality();
         let wanted = self.wanted(own).filter(|_| is_integer && is_usual)?;
         Some(format!(" where (select pg_catalog.count(distinct e0) < pg_catalog.count(e0) from {wanted} w)"))
@@ -215,15 +215,15 @@ union all select w.n, l.vals from {wanted} w join {wanted} l on {meet} and l.n >
         Conflict {
             constraint: Some(self.constraint.name.clone()),
             other_table: self.constraint.other.as_ref().map(|other| catalog.name(other.root)),
-            columns: self.table.facts.inputs(&self.table.shape, &self.constraint.own),
+            columns: self.table.metadata.inputs(&self.table.shape, &self.constraint.own),
             ..Conflict::new(kind)
         }
     }
 
-    fn clue(&self, values: Vec<Option<String>>) -> Clue {
+    fn clue(&self, values: Vec<Option<String>>) -> ValueChange {
         let side = self.constraint.other.as_ref().unwrap_or(&self.constraint.own);
         let values: Vec<Value> = values.into_iter().map(|value| value.map(Into::into)).collect();
-        Clue {
+        ValueChange {
             table: side.root,
             columns: side.columns.clone(),
             values,
@@ -235,7 +235,7 @@ union all select w.n, l.vals from {wanted} w join {wanted} l on {meet} and l.n >
 impl Stage {
     fn checks(&self) -> impl Iterator<Item = Check<'_>> {
         self.active().flat_map(move |table| {
-            table.facts.in_force().map(move |constraint| Check { stage: self, table, constraint })
+            table.metadata.in_force().map(move |constraint| Check { stage: self, table, constraint })
         })
     }
 
@@ -257,7 +257,7 @@ impl Stage {
                 .hint("drop it for the undo, and add it again afterwards"));
             }
             let on_key =
-                check.table.facts.key(&check.table.shape).is_some_and(|key| std::ptr::eq(key, check.constraint));
+                check.table.metadata.key(&check.table.shape).is_some_and(|key| std::ptr::eq(key, check.constraint));
             let mut found = Violation {
                 conflict: check.conflict(catalog),
                 rows: RoaringBitmap::new(),
@@ -285,7 +285,7 @@ impl Stage {
     }
 
     /// The foreign keys that restored values must satisfy.
-    pub fn links(&self, catalog: &Catalog) -> Vec<Link> {
+    pub fn links(&self, catalog: &Catalog) -> Vec<ForeignKey> {
         let restores = |check: &Check| {
             check.constraint.kind == ConstraintKind::References && check.table.supplies(&check.constraint.own)
         };
@@ -298,7 +298,7 @@ impl Stage {
                 .map(|name| check.table.shape.position(name))
                 .collect::<Option<_>>()?;
             let (parent, parent_columns) = (check.other().root, check.other().columns.clone());
-            Some(Link {
+            Some(ForeignKey {
                 child: check.table.shape.oid,
                 parent,
                 parent_columns,

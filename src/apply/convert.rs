@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use tokio_postgres::Statement;
 use tokio_util::sync::CancellationToken;
 
-use super::facts::printed;
+use super::metadata::printed;
 use crate::error::{Kind, Result};
 use crate::model::name::{literal, quote};
 use crate::model::run_as::RunAs;

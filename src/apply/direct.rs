@@ -4,8 +4,8 @@
 
 use roaring::RoaringBitmap;
 
-use super::facts::{Constraint, ConstraintKind};
 use super::locate::collect_ids;
+use super::metadata::{Constraint, ConstraintKind};
 use super::stage::Table;
 use crate::error::{Error, Kind, Result};
 use crate::model::Xid;
@@ -22,25 +22,25 @@ const JOINED_AT_ONCE: u64 = 250_000;
 
 impl Table {
     pub fn is_direct(&self) -> bool {
-        let (shape, facts) = (&self.shape, &self.facts);
+        let (shape, metadata) = (&self.shape, &self.metadata);
         let keeps = |at: &usize| {
             let placement = &shape.placements[*at];
             !self.changed[*at] && placement.cast.is_none() && placement.name == shape.columns[*at].name
         };
         let stands_alone = |constraint: &Constraint| {
-            let inputs = facts.inputs(shape, &constraint.own);
+            let inputs = metadata.inputs(shape, &constraint.own);
             let is_known = inputs.len() == 1 || inputs.iter().all(|at| shape.placements[*at].stable);
             !self.alters(&constraint.own) || constraint.kind == ConstraintKind::Check && is_known
         };
         let is_plain =
-            |at: usize| !shape.placements[at].relative && !facts.column(&shape.columns[at].name).identity_always;
+            |at: usize| !shape.placements[at].relative && !metadata.column(&shape.columns[at].name).identity_always;
         self.deletes.is_empty()
             && shape.departing.is_empty()
-            && facts.triggers.is_empty()
-            && facts.key(shape).is_some_and(|key| !key.deferrable && !key.lifted)
+            && metadata.triggers.is_empty()
+            && metadata.key(shape).is_some_and(|key| !key.deferrable && !key.lifted)
             && shape.key.iter().chain(&shape.routing).all(keeps)
             && (0..self.changed.len()).filter(|at| self.changed[*at]).all(is_plain)
-            && facts.constraints.iter().all(stands_alone)
+            && metadata.constraints.iter().all(stands_alone)
     }
 
     /// Updates the rows that are staged under `subset` and satisfy `guard`.
@@ -71,7 +71,7 @@ impl Table {
 
     /// Whether no value that it writes can fail a constraint.
     pub fn is_unconstrained(&self) -> bool {
-        self.facts.in_force().all(|constraint| !self.alters(&constraint.own) || self.surely_meets(constraint))
+        self.metadata.in_force().all(|constraint| !self.alters(&constraint.own) || self.surely_meets(constraint))
     }
 
     /// Writes the updates of the rows that are as staged, and that no transaction from `horizon` on has locked.

@@ -2,7 +2,7 @@
 
 use roaring::RoaringBitmap;
 
-use super::facts::{Constraint, ConstraintKind, live_digest};
+use super::metadata::{Constraint, ConstraintKind, live_digest};
 use super::stage::{Table, among};
 use crate::error::Result;
 use crate::model::Xid;
@@ -46,9 +46,9 @@ impl Table {
 
     /// SQL that is true if the live row has the key of the staged row `s`.
     pub(super) fn key_condition(&self) -> Option<String> {
-        let key = self.facts.key(&self.shape)?;
+        let key = self.metadata.key(&self.shape)?;
         let equal = key.own.elements.iter().zip(&key.operators).map(|(element, operator)| {
-            let value = |column: usize| &self.facts.column(&self.shape.columns[column].name).value;
+            let value = |column: usize| &self.metadata.column(&self.shape.columns[column].name).value;
             let column = self.shape.key.iter().find(|column| element.starts_with(&format!("({})", value(**column))));
             format!("{element} {operator} s.walback_key_{}", column.expect("a key's elements are its columns"))
         });
@@ -60,8 +60,8 @@ impl Table {
     pub(super) fn sameness(&self, by_xmin: bool) -> String {
         // Equal integers print alike, so where only such a key is known, finding the row is all there is to check.
         let is_exact =
-            |at| self.shape.key.contains(&at) && self.facts.column(&self.shape.columns[at].name).is_integer();
-        if self.facts.key(&self.shape).is_some_and(Constraint::is_by_equality) && self.shape.stable().all(is_exact) {
+            |at| self.shape.key.contains(&at) && self.metadata.column(&self.shape.columns[at].name).is_integer();
+        if self.metadata.key(&self.shape).is_some_and(Constraint::is_by_equality) && self.shape.stable().all(is_exact) {
             return "true".into();
         }
         let same = format!("{} = s.walback_digest", live_digest(&self.shape, false));
@@ -78,7 +78,7 @@ impl Table {
     /// Selects target rows for the staged rows that satisfy `subset`.
     fn matching_sql(&self, subset: &str, locking: Locking, by_xmin: bool) -> String {
         let (relation, digest, staged) =
-            (&self.facts.relation, live_digest(&self.shape, false), self.staged_sql(subset));
+            (&self.metadata.relation, live_digest(&self.shape, false), self.staged_sql(subset));
         let (source, condition) = match self.key_condition() {
             Some(condition) => (staged, condition),
             // A multiset: the first repair of an image takes its first live copy, the second the second.
@@ -99,7 +99,7 @@ impl Table {
         // The weaker lock lets the application go on inserting children of these rows.
         let keyish = |kind| matches!(kind, ConstraintKind::Unique | ConstraintKind::Referenced);
         let strong =
-            !self.deletes.is_empty() || self.facts.in_force().any(|key| keyish(key.kind) && self.alters(&key.own));
+            !self.deletes.is_empty() || self.metadata.in_force().any(|key| keyish(key.kind) && self.alters(&key.own));
         let mode = if strong { "update" } else { "no key update" };
         let lock = match locking {
             Locking::None => String::new(),
@@ -137,15 +137,15 @@ from ({numbered} (select walback_n, walback_digest from {} where walback_op <> '
     /// For a plan that knows only the cells that it writes: gives each staged update what its located row has in the
     /// other columns of a constraint, and adds its differences to what the row holds.
     pub fn complete(&self, session: &Session) -> Result<()> {
-        let altered = self.facts.in_force().filter(|constraint| self.alters(&constraint.own));
+        let altered = self.metadata.in_force().filter(|constraint| self.alters(&constraint.own));
         let shared: Vec<usize> = altered
-            .map(|c| self.facts.inputs(&self.shape, &c.own))
+            .map(|c| self.metadata.inputs(&self.shape, &c.own))
             .filter(|inputs| inputs.len() > 1)
             .flatten()
             .collect();
         let set = |at: &usize| {
             let (placement, name) = (&self.shape.placements[*at], quote(&self.shape.columns[*at].name));
-            let own = format!("t.{name}::{}", self.facts.column(&placement.name).r#type);
+            let own = format!("t.{name}::{}", self.metadata.column(&placement.name).r#type);
             let sum = format!(
                 "when {own} <> s.walback_key_{at} and s.{name} is not null then {own} - s.walback_key_{at} + s.{name}"
             );
@@ -164,7 +164,7 @@ from ({numbered} (select walback_n, walback_digest from {} where walback_op <> '
         self.stage(),
         sets.join(", "),
         self.target(),
-        self.facts.relation
+        self.metadata.relation
     );
         self.reader().execute(session, &sql, &[]).map(drop)
     }
@@ -188,7 +188,7 @@ from ({numbered} (select walback_n, walback_digest from {} where walback_op <> '
             let sql = format!(
                 "select array_agg(walback_n) from ({}) s left join {} t on {key} where t.ctid is null or not {} group by walback_n / 65536",
                 self.staged_sql(subset),
-                self.facts.relation,
+                self.metadata.relation,
                 self.sameness(true)
             );
             self.unlocated -= ids;
@@ -236,7 +236,7 @@ from ({numbered} (select walback_n, walback_digest from {} where walback_op <> '
         let matching = self.matching_sql(&format!("walback_n = {id}"), Locking::None, true);
         let locker = format!(
             "select t.xmax::text from ({matching}) m(n, op, changed, rel, tid) join {} t on (t.tableoid, t.ctid) = (m.rel, m.tid)",
-            self.facts.relation
+            self.metadata.relation
         );
         let xid = self.reader().column::<String>(session, &locker, "text", &[])?.pop();
         let sql = "select format('process %s (%s, %s since %s)', a.pid, a.usename, a.state, date_trunc('second', a.xact_start))

@@ -1,6 +1,6 @@
 //! With whose rights each statement on a staged table runs.
 
-use super::facts::{Constraint, ConstraintKind};
+use super::metadata::{Constraint, ConstraintKind};
 use super::stage::Table;
 use crate::model::name::literal;
 use crate::model::run_as::RunAs;
@@ -19,7 +19,7 @@ impl Table {
     /// For the table as it is.
     pub(super) fn reader(&self) -> RunAs {
         let oid = self.shape.oid;
-        RunAs::tables(self.facts.code(oid).reading, [oid.to_string()], false).lending(self.temporary_tables())
+        RunAs::tables(self.metadata.code(oid).reading, [oid.to_string()], false).lending(self.temporary_tables())
     }
 
     /// `is_reshaped` says that statements on the schema have run since the table's facts were read.
@@ -28,7 +28,7 @@ impl Table {
         // A column has no default while its type is changed, so the insert itself holds that.
         let states_default = shape.placements.iter().any(|own| own.live && own.cast.is_some() && own.default.is_some());
         let run_as = if !is_reshaped {
-            RunAs::tables(self.facts.code(shape.oid).writing, [shape.oid.to_string()], true)
+            RunAs::tables(self.metadata.code(shape.oid).writing, [shape.oid.to_string()], true)
         } else if states_default && !self.inserts.is_empty() {
             let table = literal(&shape.home);
             RunAs::role(&format!("(select relowner from pg_class where oid = {table}::regclass::oid)"))
@@ -45,7 +45,7 @@ impl Table {
             None => self.reader(),
             Some(side) => {
                 let tables = [self.shape.oid, side.root];
-                let code = self.facts.code(tables[0]).reading.max(self.facts.code(tables[1]).reading);
+                let code = self.metadata.code(tables[0]).reading.max(self.metadata.code(tables[1]).reading);
                 let lent = [Some(self), other].into_iter().flatten().flat_map(Table::temporary_tables);
                 RunAs::tables(code, tables.map(|table| table.to_string()), false).lending(lent)
             }

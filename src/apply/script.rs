@@ -58,13 +58,13 @@ set local check_function_bodies = off;",
         let mut line = Vec::new();
         for table in self.active() {
             if table.shape.live {
-                writeln!(out, "\nlock table {} in exclusive mode;", table.facts.relation)?;
+                writeln!(out, "\nlock table {} in exclusive mode;", table.metadata.relation)?;
             }
             writeln!(out, "{}\n{};", table.create_sql(), table.copy_sql())?;
             for id in table.rows() {
-                let (_, verdict) = repairs.verdict(id)?;
+                let (_, row_repair) = repairs.row_repair(id)?;
                 line.clear();
-                table.encode(id, verdict.op().expect("it is staged"), &verdict, &mut line);
+                table.encode(id, row_repair.op().expect("it is staged"), &row_repair, &mut line);
                 out.write_all(&line)?;
             }
             let matched = format!("(select count(*) from {} where walback_same)", table.target());

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use roaring::RoaringBitmap;
 
 use super::direct::overtaken;
-use super::facts::{Facts, Side};
+use super::metadata::{Side, TableMetadata};
 use crate::error::Result;
 use crate::model::copy_text::encode_value;
 use crate::model::name::quote;
 use crate::model::{Catalog, Counts, Oid, Op, Xid};
 use crate::postgres::{Copying, Session};
-use crate::repair::{Shape, Verdict, unknown};
+use crate::repair::{RowRepair, TableShape, unknown};
 use crate::spill::RowId;
 
 /// Rows go to the server so many at a time, or so many bytes of them, while the next are worked out.
@@ -20,8 +20,8 @@ const CHUNK_ROWS: usize = 8192;
 const CHUNK_BYTES: usize = 2 << 20;
 
 pub struct Table {
-    pub shape: Arc<Shape>,
-    pub facts: Facts,
+    pub shape: Arc<TableShape>,
+    pub metadata: TableMetadata,
     /// The columns that some update changes.
     pub changed: Vec<bool>,
     /// The columns to which no repair has yet given a NULL, or left it to the server what it gets.
@@ -60,7 +60,7 @@ pub struct Stage {
 /// Where a stage gets its rows from: the fold of an undo, or that of a redo.
 pub trait Repairs {
     /// The row's table, and what to do with the row.
-    fn verdict(&mut self, id: RowId) -> Result<(Oid, Verdict)>;
+    fn row_repair(&mut self, id: RowId) -> Result<(Oid, RowRepair)>;
     fn table(&mut self, session: &Session, catalog: &Catalog, table: Oid) -> Result<Table>;
 }
 
@@ -74,14 +74,14 @@ pub fn ints(ids: &RoaringBitmap) -> Vec<i32> {
 }
 
 impl Table {
-    pub fn new(shape: &Arc<Shape>, facts: Facts, emptied: bool) -> Self {
+    pub fn new(shape: &Arc<TableShape>, metadata: TableMetadata, emptied: bool) -> Self {
         let (staged, inserts, updates, deletes, unlocated, waves, reinserts) = Default::default();
         let (unlisted, written, checked_before) = Default::default();
         let (shape, changed) = (shape.clone(), vec![false; shape.columns.len()]);
         Self {
             filled: vec![true; changed.len()],
             shape,
-            facts,
+            metadata,
             changed,
             staged,
             inserts,
@@ -117,7 +117,7 @@ impl Table {
 
     /// Reading a value's text can run the checks of a domain inside it, and COPY runs only with the session's rights.
     fn is_copied_as_text(&self) -> bool {
-        self.reader().is_owner() && self.facts.columns.iter().any(|column| column.base_type >= 16384)
+        self.reader().is_owner() && self.metadata.columns.iter().any(|column| column.base_type >= 16384)
     }
 
     /// The table in a FROM clause, under the name that it has when it is written.
@@ -143,7 +143,7 @@ impl Table {
     }
 
     pub fn alters(&self, side: &Side) -> bool {
-        self.facts.inputs(&self.shape, side).iter().any(|column| self.changed[*column])
+        self.metadata.inputs(&self.shape, side).iter().any(|column| self.changed[*column])
     }
 
     /// SQL that is true of the staged or target row `alias` if its repair changes one of the columns.
@@ -156,16 +156,16 @@ impl Table {
     /// What is written, and what the constraints on that need to see.
     fn needed(&self) -> Vec<usize> {
         let mut needed: Vec<bool> = self.changed.iter().map(|changed| *changed || !self.inserts.is_empty()).collect();
-        for constraint in self.facts.in_force().filter(|constraint| self.alters(&constraint.own)) {
-            self.facts.inputs(&self.shape, &constraint.own).into_iter().for_each(|column| needed[column] = true);
+        for constraint in self.metadata.in_force().filter(|constraint| self.alters(&constraint.own)) {
+            self.metadata.inputs(&self.shape, &constraint.own).into_iter().for_each(|column| needed[column] = true);
         }
         (0..needed.len()).filter(|column| needed[*column]).collect()
     }
 
     pub fn create_sql(&self) -> String {
         let declare = |column: usize, name: String| {
-            let facts = self.facts.column(&self.shape.columns[column].name);
-            format!(", {name} {}{}", facts.r#type, facts.collate())
+            let metadata = self.metadata.column(&self.shape.columns[column].name);
+            format!(", {name} {}{}", metadata.r#type, metadata.collate())
         };
         let key = self.known().map(|column| declare(column, format!("walback_key_{column}")));
         let values = self.staged().iter().map(|column| {
@@ -198,9 +198,9 @@ create temp table {target} ({common}, walback_rel oid, walback_tid tid, walback_
         session.run(&self.create_sql())
     }
 
-    fn classify(&mut self, id: RowId, op: Op, verdict: &Verdict) {
-        for (column, value) in verdict.target.iter().flatten().enumerate() {
-            self.filled[column] &= unknown::or_null(value).is_some() || !verdict.changes(column);
+    fn classify(&mut self, id: RowId, op: Op, row_repair: &RowRepair) {
+        for (column, value) in row_repair.target.iter().flatten().enumerate() {
+            self.filled[column] &= unknown::or_null(value).is_some() || !row_repair.changes(column);
         }
         match op {
             Op::Insert => self.inserts.insert(id),
@@ -209,7 +209,7 @@ create temp table {target} ({common}, walback_rel oid, walback_tid tid, walback_
                 self.changed
                     .iter_mut()
                     .enumerate()
-                    .for_each(|(column, changed)| *changed = *changed || verdict.changes(column));
+                    .for_each(|(column, changed)| *changed = *changed || row_repair.changes(column));
                 self.updates.insert(id)
             }
         };
@@ -232,25 +232,26 @@ insert into {stage} select (s).* from (select t::{stage} from taken offset 0) ty
     }
 
     /// One line of COPY's text format.
-    pub fn encode(&self, id: RowId, op: Op, verdict: &Verdict, out: &mut Vec<u8>) {
+    pub fn encode(&self, id: RowId, op: Op, row_repair: &RowRepair, out: &mut Vec<u8>) {
         out.extend(itoa::Buffer::new().format(id).as_bytes());
         out.extend([b'\t', op.name().as_bytes()[0], b'\t']);
         let is_given =
-            |column: usize| verdict.target.as_ref().is_none_or(|target| !unknown::is_stand_in(&target[column]));
+            |column: usize| row_repair.target.as_ref().is_none_or(|target| !unknown::is_stand_in(&target[column]));
         out.extend(
-            (0..self.changed.len()).map(|column| if verdict.changes(column) && is_given(column) { b'1' } else { b'0' }),
+            (0..self.changed.len())
+                .map(|column| if row_repair.changes(column) && is_given(column) { b'1' } else { b'0' }),
         );
         let mut digest = *b"\t\\\\x................................";
-        out.extend(verdict.current.as_ref().map_or(&b"\t\\N"[..], |current| {
+        out.extend(row_repair.current.as_ref().map_or(&b"\t\\N"[..], |current| {
             hex::encode_to_slice(self.shape.digest(current).to_be_bytes(), &mut digest[4..]).expect("it has room");
             &digest
         }));
         out.push(b'\t');
         let mut xid = itoa::Buffer::new();
-        out.extend(verdict.writer.map_or("\\N", |writer| xid.format(writer.0 as u32)).as_bytes());
+        out.extend(row_repair.writer.map_or("\\N", |writer| xid.format(writer.0 as u32)).as_bytes());
         out.extend(if self.checked_before.is_none() { b"\tt" } else { b"\tf" });
-        let current = self.known().map(|column| (column, &verdict.current));
-        for (column, image) in current.chain(self.staged().iter().map(|column| (*column, &verdict.target))) {
+        let current = self.known().map(|column| (column, &row_repair.current));
+        for (column, image) in current.chain(self.staged().iter().map(|column| (*column, &row_repair.target))) {
             encode_value(image.as_ref().map_or(&None, |image| unknown::or_null(&image[column])), out);
         }
         out.push(b'\n');
@@ -353,24 +354,24 @@ impl Stage {
         while ids.peek().is_some() {
             let (mut chunk, mut bytes) = (BTreeMap::<Oid, Vec<_>>::new(), 0);
             for id in ids.by_ref().take(CHUNK_ROWS) {
-                let (oid, verdict) = fold.verdict(id)?;
-                self.note_conflicts(id, &verdict);
-                let Some(op) = verdict.op() else { continue };
+                let (oid, row_repair) = fold.row_repair(id)?;
+                self.note_conflicts(id, &row_repair);
+                let Some(op) = row_repair.op() else { continue };
                 let table = match self.tables.entry(oid) {
                     Entry::Occupied(known) => known.into_mut(),
                     Entry::Vacant(new) => {
                         new.insert(await_copy(&mut copying).and_then(|()| fold.table(session, catalog, oid))?)
                     }
                 };
-                table.classify(id, op, &verdict);
-                bytes += verdict
+                table.classify(id, op, &row_repair);
+                bytes += row_repair
                     .current
                     .iter()
-                    .chain(&verdict.target)
+                    .chain(&row_repair.target)
                     .flatten()
                     .map(|value| 32 + value.as_ref().map_or(0, |text| text.len()))
                     .sum::<usize>();
-                chunk.entry(oid).or_default().push((id, op, verdict));
+                chunk.entry(oid).or_default().push((id, op, row_repair));
                 if bytes >= CHUNK_BYTES {
                     break;
                 }
@@ -386,7 +387,7 @@ impl Stage {
                     continue;
                 }
                 let mut data = Vec::with_capacity(rows.len() * 128);
-                rows.into_iter().for_each(|(id, op, verdict)| table.encode(id, op, &verdict, &mut data));
+                rows.into_iter().for_each(|(id, op, row_repair)| table.encode(id, op, &row_repair, &mut data));
                 await_copy(&mut copying)?;
                 copying = Some(session.start_copy(&table.copy_sql(), data.into()));
                 if let Some(sql) = table.after_copy_sql() {
@@ -398,10 +399,10 @@ impl Stage {
         await_copy(&mut copying).map(|()| outgrown)
     }
 
-    fn note_conflicts(&mut self, id: RowId, verdict: &Verdict) {
-        if verdict.open_conflicts().next().is_some() {
+    fn note_conflicts(&mut self, id: RowId, row_repair: &RowRepair) {
+        if row_repair.open_conflicts().next().is_some() {
             self.open.insert(id);
-        } else if !verdict.conflicts.is_empty() && verdict.is_passed_over() {
+        } else if !row_repair.conflicts.is_empty() && row_repair.is_passed_over() {
             self.passed_over.insert(id);
         }
     }

@@ -6,7 +6,7 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::facts::{Constraint, ConstraintKind};
+use super::metadata::{Constraint, ConstraintKind};
 use super::stage::{Stage, Table, among};
 use crate::error::{Error, Kind, Result};
 use crate::model::name::{literal, quote};
@@ -42,7 +42,7 @@ pub enum Write {
 impl Table {
     fn always_identities(&self) -> Vec<usize> {
         let always = |column: &usize| {
-            self.changed[*column] && self.facts.column(&self.shape.columns[*column].name).identity_always
+            self.changed[*column] && self.metadata.column(&self.shape.columns[*column].name).identity_always
         };
         (0..self.changed.len()).filter(always).collect()
     }
@@ -84,7 +84,7 @@ end loop; end"
         } else if self.shape.routing.iter().any(|column| self.changed[*column]) {
             Some("rows move between partitions, and a waiting UPDATE would fail")
         } else {
-            self.facts
+            self.metadata
                 .in_force()
                 .find(unchecked)
                 .map(|_| "a deferrable constraint must be checked with no writer in flight")
@@ -106,7 +106,7 @@ end loop; end"
             // Only a trigger can alter what is written, so only then is it read back.
             match write {
                 Write::Housekeeping(sql) => session.run(&sql)?,
-                Write::Rows(sql, Some(op)) if !self.facts.triggers.is_empty() => {
+                Write::Rows(sql, Some(op)) if !self.metadata.triggers.is_empty() => {
                     writer.each(session, &format!("{sql} returning {}", hash(op, "t")), &["int8"], &[], |row| {
                         (rows, balance) = (rows + 1, balance.wrapping_add(row.get(0)));
                         Ok(())
@@ -116,7 +116,7 @@ end loop; end"
             }
         }
         for (op, ids) in [(Op::Update, &self.updates), (Op::Insert, &self.inserts)] {
-            if !self.facts.triggers.is_empty() && !ids.is_empty() {
+            if !self.metadata.triggers.is_empty() && !ids.is_empty() {
                 let staged = format!(
                     "select {} from {} s where walback_op = '{}'",
                     hash(op, "s"),
@@ -228,9 +228,9 @@ end loop; end"
     /// a bad DELETE. Values far ahead of it were put there by hand, and are no reason to use it up.
     pub fn sequence_sql(&self) -> Vec<String> {
         let statement = |column: &usize| {
-            let facts = self.facts.column(&self.shape.columns[*column].name);
+            let metadata = self.metadata.column(&self.shape.columns[*column].name);
             let is_number = self.shape.placements[*column].cast.as_deref() != Some("text");
-            let sequence = facts.sequence.as_ref().filter(|_| is_number && facts.is_integer())?;
+            let sequence = metadata.sequence.as_ref().filter(|_| is_number && metadata.is_integer())?;
             Some(format!(
                 "select setval({name}, max({value})::bigint) from {} s, {sequence} q, pg_sequence d
 where d.seqrelid = {name}::regclass and {} and {value} >= q.last_value + q.is_called::int and {value} < d.seqmax / 2
@@ -238,7 +238,7 @@ having min({value}) - min(q.last_value) <= {reach}",
                 self.stage(),
                 self.touches("s", &[*column]),
                 name = literal(sequence),
-                value = format_args!("s.{}::numeric", quote(&facts.name)),
+                value = format_args!("s.{}::numeric", quote(&metadata.name)),
                 reach = if self.emptied { i64::MAX } else { 1000 },
             ))
         };
@@ -277,7 +277,7 @@ impl Stage {
                     "write_diverted",
                     format!("{} did not take the repair as written", table.shape.name),
                 )
-                .detail(format!("a trigger or rule skipped or altered rows: {}", words::list(&table.facts.triggers)))
+                .detail(format!("a trigger or rule skipped or altered rows: {}", words::list(&table.metadata.triggers)))
                 .hint("switch it from ALWAYS or REPLICA to plain ENABLE for the undo"));
             }
         }

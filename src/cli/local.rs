@@ -9,7 +9,7 @@ use super::args::{Global, Source};
 use super::console::Console;
 use super::render;
 use super::retention::{Retain, read_retain, read_size};
-use crate::api::{Door, Service};
+use crate::api::{Listener, Service};
 use crate::capture::{self, InitOptions, InitReport, Plugin};
 use crate::error::{Error, Result};
 use crate::jobs::check_name;
@@ -150,7 +150,7 @@ pub fn serve(global: &Global, serving: &Serving) -> Result<Outcome> {
     };
     let named_targets = named.iter().filter(|typed| !typed.is_empty()).map(read).collect::<Result<_>>()?;
     let (pair, tokens) = (tls_cert.as_ref().zip(tls_key.as_ref()), [global.token.as_ref(), read_token.as_ref()]);
-    let door = Door::open(listen, pair, serving.allow_plain_http, tokens)?;
+    let listener = Listener::open(listen, pair, serving.allow_plain_http, tokens)?;
     let (settings, dir) = (Settings::resolve(&protection.source.source)?, DataDir::at(&global.data_dir));
     if serving.init {
         match protect(global, protection, false) {
@@ -174,7 +174,7 @@ pub fn serve(global: &Global, serving: &Serving) -> Result<Outcome> {
     }
     let (apply_settings, copy_rate) = (protection.apply_settings()?, u64::from(protection.copy_rate) << 20);
     let limits = Limits { retain: serving.retain.0, max_disk: serving.max_disk };
-    crate::api::serve(Service { settings, apply_settings, copy_rate, named_targets, limits }, &dir, door)?;
+    crate::api::serve(Service { settings, apply_settings, copy_rate, named_targets, limits }, &dir, listener)?;
     Ok(Outcome::Complete)
 }
 

@@ -8,7 +8,7 @@ use super::args::{Running, Selecting};
 use super::client::Client;
 use super::console::Console;
 use crate::error::Result;
-use crate::jobs::{Ddl, Grain, PlanKind, PlanRequest};
+use crate::jobs::{Ddl, PlanKind, PlanRequest, SetAsideUnit};
 use crate::model::Outcome;
 use crate::model::time::ReadTime;
 use crate::repair::{MapFile, bad_map};
@@ -36,7 +36,7 @@ pub struct Replaying {
     pub ddl: Option<Ddl>,
     /// What to set aside when a change does not fit [default: transaction; in two-way following, change]
     #[arg(long, value_name = "WHAT")]
-    pub set_aside: Option<Grain>,
+    pub set_aside: Option<SetAsideUnit>,
 }
 
 #[derive(Args)]

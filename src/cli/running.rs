@@ -93,7 +93,7 @@ pub enum PlanCommand {
     },
     /// Run a plan, locks included, and roll back
     DryRun { id: String },
-    /// Run a plan and commit; its conflicts are judged again
+    /// Run a plan and commit; its conflicts are evaluated again
     Execute {
         id: String,
         #[command(flatten)]
@@ -155,7 +155,7 @@ pub fn carry_out(
 ) -> Result<Outcome> {
     let request = request.validated()?;
     let plan: Plan = console.busy("previewing", || client.post("/v1/plans", &request))?;
-    if let Some(problem) = &plan.judgement.error {
+    if let Some(problem) = &plan.evaluation.error {
         // Whoever asked for a script must not be handed a preview in its place.
         if sql && !console.json {
             console.note(&render::plan(&plan))
@@ -201,7 +201,7 @@ pub fn plan(console: Console, client: &Client, command: PlanCommand) -> Result<O
         PlanCommand::Show { id, sql: true, .. } => script(console, client, &id),
         PlanCommand::Show { id, .. } => console.result(&fetch(&id)?, |plan| {
             render::plan(plan)
-                + &plan.judgement.error.as_ref().map_or(String::new(), |problem| format!("\n\nRefused: {problem}"))
+                + &plan.evaluation.error.as_ref().map_or(String::new(), |problem| format!("\n\nRefused: {problem}"))
         }),
         PlanCommand::DryRun { id } => dry_run(console, client, &fetch(&id)?, &Running::default()),
         PlanCommand::Execute { id, running } if running.yes => {
@@ -214,7 +214,8 @@ pub fn plan(console: Console, client: &Client, command: PlanCommand) -> Result<O
 pub fn job(console: Console, client: &Client, command: JobCommand) -> Result<Outcome> {
     let fetch = |id: &str| client.get::<Job>(&path("jobs", id, ""), vec![]);
     let with_error = |job: &Job| {
-        render::job(job, None) + &job.judgement.error.as_ref().map_or(String::new(), |problem| format!("\n\n{problem}"))
+        render::job(job, None)
+            + &job.evaluation.error.as_ref().map_or(String::new(), |problem| format!("\n\n{problem}"))
     };
     match command {
         JobCommand::List(paging) => list(console, client, "/v1/jobs", &paging, render::jobs),
@@ -241,8 +242,8 @@ fn script(console: Console, client: &Client, plan: &str) -> Result<Outcome> {
 }
 
 fn dry_run(console: Console, client: &Client, plan: &Plan, running: &Running) -> Result<Outcome> {
-    if !plan.judgement.locks.is_empty() {
-        let tables = words::list(plan.judgement.locks.iter().map(|lock| &lock.table));
+    if !plan.evaluation.locks.is_empty() {
+        let tables = words::list(plan.evaluation.locks.iter().map(|lock| &lock.table));
         console.note(&format!(
             "warning: a dry run takes the same table locks as the real one, and holds them as long: {tables}"
         ));
@@ -255,9 +256,9 @@ fn execute(console: Console, client: &Client, plan: &Plan, running: &Running) ->
         console.tell(&render::plan(plan));
     }
     if !running.yes {
-        let schema = if plan.judgement.schema.steps.is_empty() { "" } else { ", and change its schema" };
+        let schema = if plan.evaluation.schema.steps.is_empty() { "" } else { ", and change its schema" };
         let database = plan.request.target.as_deref().unwrap_or("the database");
-        console.confirm(&format!("\nWrite {} to {database}{schema}?", words::count(plan.judgement.rows, "row")))?;
+        console.confirm(&format!("\nWrite {} to {database}{schema}?", words::count(plan.evaluation.rows, "row")))?;
     }
     start(console, client, (&plan.id, Some(plan)), "/execute", running)
 }
@@ -317,6 +318,6 @@ fn follow(console: Console, client: &Client, mut job: Job, shown: Option<&Plan>)
     }
     bar.finish_and_clear();
     console.result(&job, |job| format!("\n{}", render::job(job, shown)))?;
-    job.judgement.error.iter().for_each(|problem| console.problem(problem));
+    job.evaluation.error.iter().for_each(|problem| console.problem(problem));
     Ok(job.outcome.unwrap_or_default())
 }

@@ -21,10 +21,10 @@ use crate::model::{Image, Lsn, Note, Oid, Op, Outcome, Relay, words};
 use crate::postgres::Session;
 use crate::redo::followers::Followers;
 use crate::redo::peer::paired;
-use crate::redo::peer::plan::writes as rivals;
+use crate::redo::peer::plan::writes as peer_writes;
 use crate::redo::plan::{Mapping, Naming, Route, shapes_since};
-use crate::redo::{Binder, Bindings, Progress, Redos, Terms, target};
-use crate::repair::{MapFile, Shape};
+use crate::redo::{Bindings, Progress, RedoOptions, Redos, TableBinder, target};
+use crate::repair::{MapFile, TableShape};
 use crate::select::{one_or_many, resolve_tables};
 use crate::spill::HashFile;
 use tables::{Difference, Pair};
@@ -78,7 +78,7 @@ pub struct Comparer {
 }
 
 /// Both databases under their snapshots, with their tables paired.
-struct Sitting {
+struct CompareSession {
     source: Session,
     target: Session,
     pairs: Vec<Pair>,
@@ -92,7 +92,7 @@ struct Sitting {
     found: Comparison,
 }
 
-fn describe(shape: &Shape, Difference { source, target, .. }: &Difference) -> Repair {
+fn describe(shape: &TableShape, Difference { source, target, .. }: &Difference) -> Repair {
     let pair = source.as_ref().zip(target.as_ref());
     let changed: Vec<usize> =
         pair.iter().flat_map(|(own, other)| (0..own.len()).filter(|at| own[*at] != other[*at])).collect();
@@ -127,7 +127,7 @@ impl Comparer {
         }
     }
 
-    fn sit(&self, request: &CompareRequest, cancel: &CancellationToken) -> Result<Sitting> {
+    fn open_session(&self, request: &CompareRequest, cancel: &CancellationToken) -> Result<CompareSession> {
         let begin = "begin isolation level repeatable read; set local work_mem = '64MB'";
         let (target, _) = self.redos.connect(&request.target, cancel, false)?;
         target::learn_to_describe(&target)?;
@@ -142,26 +142,29 @@ impl Comparer {
         let found = Comparison { target: self.redos.targets.place(&request.target)?, ..Comparison::default() };
         let (pairs, bindings, flying_tables) = Default::default();
         let flying = HashFile::new(self.redos.scratch.clone(), 16 << 20);
-        let mut sitting = Sitting { source, target, pairs, bindings, progress, flying, flying_tables, is_sent, found };
+        let mut comparison =
+            CompareSession { source, target, pairs, bindings, progress, flying, flying_tables, is_sent, found };
         let view = self.redos.capture.sync(cancel)?;
-        sitting.pair(&self.redos, &view, request)?;
-        [&sitting.source, &sitting.target].into_iter().try_for_each(|side| side.run("set transaction read only"))?;
-        sitting.find_flying(&view)?;
-        sitting.found.warnings.extend((!is_sent).then(|| {
+        comparison.pair(&self.redos, &view, request)?;
+        [&comparison.source, &comparison.target]
+            .into_iter()
+            .try_for_each(|side| side.run("set transaction read only"))?;
+        comparison.find_flying(&view)?;
+        comparison.found.warnings.extend((!is_sent).then(|| {
             "the follower in reverse is not running or is far behind, so what the target has yet to send shows as a difference".into()
         }));
-        Ok(sitting)
+        Ok(comparison)
     }
 
     pub fn compare(&self, request: &CompareRequest, cancel: &CancellationToken) -> Result<Comparison> {
         let _turn = self.redos.plans.preview_turn(cancel)?;
-        let mut sitting = self.sit(request, cancel)?;
-        sitting.walk(&mut |_, _| Ok(()))?;
-        Ok(sitting.found)
+        let mut comparison = self.open_session(request, cancel)?;
+        comparison.walk(&mut |_, _| Ok(()))?;
+        Ok(comparison.found)
     }
 }
 
-impl Sitting {
+impl CompareSession {
     fn pair(&mut self, redos: &Redos, view: &View, request: &CompareRequest) -> Result<()> {
         let (catalog, mut named) = (view.catalog(), BTreeSet::new());
         let present = catalog.present();
@@ -169,19 +172,20 @@ impl Sitting {
             named.extend(tables.into_iter().map(|table| catalog.root(table)));
         }
         let record = self.progress.as_ref().and_then(|progress| redos.records.get(&progress.id));
-        let (terms, ledger) = match record {
-            Some(record) => redos.records.current(record).map(|(record, ledger)| (record.terms, ledger))?,
-            None => (Terms::default(), Default::default()),
+        let (options, ledger) = match record {
+            Some(record) => redos.records.current(record).map(|(record, ledger)| (record.options, ledger))?,
+            None => (RedoOptions::default(), Default::default()),
         };
         let (mapping, shapes) = (
-            Mapping::resolve(catalog, request.map.as_ref().unwrap_or(&terms.map))?,
+            Mapping::resolve(catalog, request.map.as_ref().unwrap_or(&options.map))?,
             shapes_since(view, None, u64::MAX),
         );
-        let (then, reach, replays_ddl) = (catalog, &terms.reach, terms.ddl == Ddl::On);
+        let (then, scope, replays_ddl) = (catalog, &options.scope, options.ddl == Ddl::On);
         let naming =
-            Naming { then, latest: catalog, ledger: &ledger, mapping: &mapping, reach, pending: None, replays_ddl };
-        let mut binder = Binder { session: &self.target, naming, deltas: &BTreeSet::new(), known: &mut self.bindings };
-        let groups = terms.standing_groups(view)?;
+            Naming { then, latest: catalog, ledger: &ledger, mapping: &mapping, scope, pending: None, replays_ddl };
+        let mut binder =
+            TableBinder { session: &self.target, naming, deltas: &BTreeSet::new(), known: &mut self.bindings };
+        let groups = options.standing_groups(view)?;
         let is_wanted = |table: &&std::sync::Arc<crate::model::TableDef>| {
             let is_accepted = || groups.iter().any(|group| group.include.covers_table(table.oid));
             if named.is_empty() { !(table.is_left_out() && is_accepted()) } else { named.contains(&table.oid) }
@@ -198,16 +202,16 @@ impl Sitting {
                 Route::Ignored if named.is_empty() => continue,
                 _ if has_excluded => "it is excluded, in whole or in part",
                 Route::Ignored => "the target does not take it in",
-                Route::Misfit(reason) => &reason.reason,
+                Route::SetAside(reason) => &reason.reason,
                 Route::Function(_) => "the map hands it to a function",
-                Route::Table(landing)
-                    if self.pairs.iter().any(|other| other.landing().shape.oid == landing.shape.oid) =>
+                Route::Table(target_table)
+                    if self.pairs.iter().any(|other| other.target_table().shape.oid == target_table.shape.oid) =>
                 {
-                    self.pairs.retain(|other| other.landing().shape.oid != landing.shape.oid);
+                    self.pairs.retain(|other| other.target_table().shape.oid != target_table.shape.oid);
                     "it shares its table in the target with another, and neither is compared"
                 }
-                Route::Table(landing) => {
-                    let lacking = landing.lacking.iter().map(|(at, _)| {
+                Route::Table(target_table) => {
+                    let lacking = target_table.lacking.iter().map(|(at, _)| {
                         format!("{}.{}: the target has no such column", shape.name, shape.columns[*at].name)
                     });
                     self.found.not_compared.extend(lacking);
@@ -217,7 +221,7 @@ impl Sitting {
             };
             self.found.not_compared.push(format!("{}: {why}", shape.name));
         }
-        if named.is_empty() && terms.is_whole() && request.map.is_none() && replays_ddl {
+        if named.is_empty() && options.is_whole() && request.map.is_none() && replays_ddl {
             let own: Vec<String> = self.target.column("select format('%I.%I', nspname, relname) from pg_temp.user_tables
                                                        where oid = coalesce(pg_partition_root(oid), oid) and oid <> all($1)", &[&found])?;
             self.found.not_compared.extend(own.iter().map(|table| format!("{table}: only the target has it")));
@@ -242,14 +246,14 @@ impl Sitting {
                         self.flying_tables.extend(change.touched().map(|table| catalog.root(table)))
                     }
                     Note::Peer(Relay::Row(row)) => {
-                        rivals::key_of_note(view, *id, row).map_or(Ok(()), |key| self.flying.set(key, 1))?
+                        peer_writes::key_of_note(view, *id, row).map_or(Ok(()), |key| self.flying.set(key, 1))?
                     }
                     _ => {}
                 }
             }
             for event in entry.events() {
                 let (id, Event::Row(row)) = event? else { continue };
-                let (root, keys) = (catalog.root(row.layout.table), rivals::keys_of_change(view, id, &row));
+                let (root, keys) = (catalog.root(row.layout.table), peer_writes::keys_of_change(view, id, &row));
                 let is_by_key = self.pairs.iter().any(|pair| pair.binding.source.oid == root && pair.is_keyed_alike());
                 self.flying_tables.extend((!is_by_key || keys.is_empty()).then_some(root));
                 keys.into_iter().try_for_each(|key| self.flying.set(key, 1))?;
@@ -262,17 +266,17 @@ impl Sitting {
     fn walk(&mut self, visit: &mut dyn FnMut(usize, Difference) -> Result<()>) -> Result<()> {
         let Self { source, target, pairs, flying, flying_tables, found, .. } = self;
         for (at, pair) in pairs.iter().enumerate() {
-            let (own, landing) = (&pair.binding.source, pair.landing());
+            let (own, target_table) = (&pair.binding.source, pair.target_table());
             let mut table = TableComparison { table: own.name.clone(), ..TableComparison::default() };
             [table.source_rows, table.target_rows] = pair
                 .walk([source, target], &mut |difference| {
                     let image = difference.source.as_ref().or(difference.target.as_ref()).expect("one side has it");
-                    let cells = landing
+                    let cells = target_table
                         .shape
                         .key
                         .iter()
-                        .filter_map(|at| Some((own.columns[landing.feeds[*at].direct?].number, &image[*at])));
-                    if flying_tables.contains(&own.oid) || flying.get(rivals::key_of(own.oid, cells))? > 0 {
+                        .filter_map(|at| Some((own.columns[target_table.feeds[*at].direct?].number, &image[*at])));
+                    if flying_tables.contains(&own.oid) || flying.get(peer_writes::key_of(own.oid, cells))? > 0 {
                         table.in_flight += 1;
                         return Ok(());
                     }
@@ -281,7 +285,9 @@ impl Sitting {
                         Op::Delete => &mut table.extra,
                         _ => &mut table.changed,
                     } += 1;
-                    found.sample.extend((found.sample.len() < SAMPLE).then(|| describe(&landing.shape, &difference)));
+                    found
+                        .sample
+                        .extend((found.sample.len() < SAMPLE).then(|| describe(&target_table.shape, &difference)));
                     visit(at, difference)
                 })
                 .map_err(|error| {

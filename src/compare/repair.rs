@@ -12,45 +12,49 @@ use fs_err::os::unix::fs::OpenOptionsExt;
 use roaring::RoaringBitmap;
 use tokio_util::sync::CancellationToken;
 
-use super::{CompareRequest, Comparer, Sitting, describe};
+use super::{CompareRequest, CompareSession, Comparer, describe};
 use crate::apply::{Locking, Repairs, Stage, Table, as_refusal};
 use crate::error::{Error, Kind, Result};
-use crate::jobs::{Job, JobKind, Judgement, Listing, TableRepairs, Transactions};
+use crate::jobs::{Evaluation, Job, JobKind, Listing, TableRepairs, Transactions};
 use crate::model::{Catalog, Counts, Image, Oid, Relay, Xid, words};
 use crate::postgres::Session;
 use crate::redo::followers::Followers;
 use crate::redo::peer::paired;
 use crate::redo::target;
-use crate::repair::{Placement, Shape, Verdict};
+use crate::repair::{Placement, RowRepair, TableShape};
 use crate::spill::{HashFile, RowId, Store};
 
-struct Mends<'a> {
-    sitting: &'a Sitting,
+struct TargetRepairs<'a> {
+    comparison: &'a CompareSession,
     /// The position of the pair, the target's row, and the source's.
     rows: Store<(usize, Option<Image>, Option<Image>)>,
 }
 
-impl Repairs for Mends<'_> {
-    fn verdict(&mut self, id: RowId) -> Result<(Oid, Verdict)> {
+impl Repairs for TargetRepairs<'_> {
+    fn row_repair(&mut self, id: RowId) -> Result<(Oid, RowRepair)> {
         let (pair, current, target) = self.rows.load(id)?;
-        Ok((self.sitting.pairs[pair].landing().shape.oid, Verdict { current, target, ..Verdict::default() }))
+        Ok((
+            self.comparison.pairs[pair].target_table().shape.oid,
+            RowRepair { current, target, ..RowRepair::default() },
+        ))
     }
 
     /// Every column is known, so a row that has changed since it was read is not taken for itself.
     fn table(&mut self, _: &Session, _: &Catalog, table: Oid) -> Result<Table> {
-        let pair = self.sitting.pairs.iter().find(|pair| pair.landing().shape.oid == table).expect("it is paired");
-        let shape = &pair.landing().shape;
+        let pair =
+            self.comparison.pairs.iter().find(|pair| pair.target_table().shape.oid == table).expect("it is paired");
+        let shape = &pair.target_table().shape;
         let placements =
             shape.placements.iter().map(|placement| Placement { stable: true, ..placement.clone() }).collect();
         Ok(Table::new(
-            &Arc::new(Shape { placements, ..(**shape).clone() }),
-            self.sitting.bindings.facts[&pair.binding.index].clone(),
+            &Arc::new(TableShape { placements, ..(**shape).clone() }),
+            self.comparison.bindings.metadata[&pair.binding.index].clone(),
             false,
         ))
     }
 }
 
-impl Sitting {
+impl CompareSession {
     /// Names a row across comparisons.
     fn name(table: Oid, digest: u128) -> u128 {
         digest.rotate_left(32) ^ u128::from(table)
@@ -69,18 +73,18 @@ impl Sitting {
             .hint("let the follower in reverse catch up; to discard those writes instead, remove both followers"))
     }
 
-    fn judgement(&self, counts: &BTreeMap<usize, Counts>) -> Judgement {
+    fn evaluation(&self, counts: &BTreeMap<usize, Counts>) -> Evaluation {
         let table = |(at, counts): (&usize, &Counts)| TableRepairs {
-            table: self.pairs[*at].landing().shape.name.clone(),
+            table: self.pairs[*at].target_table().shape.name.clone(),
             counts: *counts,
             columns: Vec::new(),
         };
-        Judgement {
+        Evaluation {
             rows: counts.values().map(Counts::total).sum(),
             tables: counts.iter().map(table).collect(),
             not_compared: self.found.not_compared.clone(),
             warnings: self.found.warnings.clone(),
-            ..Judgement::default()
+            ..Evaluation::default()
         }
     }
 }
@@ -91,9 +95,9 @@ impl Comparer {
         plan: &str,
         request: &CompareRequest,
         cancel: &CancellationToken,
-    ) -> Result<Judgement> {
-        let mut sitting = self.sit(request, cancel)?;
-        sitting.require_sent(&self.followers)?;
+    ) -> Result<Evaluation> {
+        let mut comparison = self.open_session(request, cancel)?;
+        comparison.require_sent(&self.followers)?;
         let mut names = BufWriter::new(
             File::options()
                 .create(true)
@@ -105,18 +109,18 @@ impl Comparer {
         let (mut listing, mut counts) =
             (Listing::create(&self.redos.plans.files.file(plan, "changes")?, false)?, BTreeMap::<_, Counts>::new());
         let (tables, shapes): (_, Vec<_>) =
-            (sitting.tables(), sitting.pairs.iter().map(|pair| pair.landing().shape.clone()).collect());
-        sitting.walk(&mut |at, difference| {
+            (comparison.tables(), comparison.pairs.iter().map(|pair| pair.target_table().shape.clone()).collect());
+        comparison.walk(&mut |at, difference| {
             let repair = describe(&shapes[at], &difference);
             counts.entry(at).or_default().add(repair.op, 1);
-            names.write_all(&Sitting::name(tables[at], difference.digest).to_le_bytes())?;
+            names.write_all(&CompareSession::name(tables[at], difference.digest).to_le_bytes())?;
             listing.push(&repair)
         })?;
         names.into_inner().map_err(|failed| failed.into_error())?.sync_all()?;
         listing.sync()?;
         let target = self.redos.targets.hold_password(plan, &request.target)?;
         self.redos.plans.files.save(plan, "repair", &CompareRequest { target, ..request.clone() })?;
-        Ok(Judgement { sample: std::mem::take(&mut sitting.found.sample), ..sitting.judgement(&counts) })
+        Ok(Evaluation { sample: std::mem::take(&mut comparison.found.sample), ..comparison.evaluation(&counts) })
     }
 
     fn repair(
@@ -125,19 +129,19 @@ impl Comparer {
         request: &CompareRequest,
         job: &mut Job,
         cancel: &CancellationToken,
-    ) -> Result<Judgement> {
+    ) -> Result<Evaluation> {
         let (mut planned, mut name) = (HashFile::new(self.redos.scratch.clone(), 16 << 20), [0; 16]);
         let mut names = BufReader::new(File::open(self.redos.plans.files.file(plan, "rows")?)?);
         while names.read_exact(&mut name).is_ok() {
             planned.set(u128::from_le_bytes(name), 1)?;
         }
         let (writer, _) = self.redos.connect(&request.target, cancel, true)?;
-        let mut sitting = self.sit(request, cancel)?;
-        sitting.require_sent(&self.followers)?;
+        let mut comparison = self.open_session(request, cancel)?;
+        comparison.require_sent(&self.followers)?;
         let (mut rows, mut counts, mut new, tables) =
-            (Store::new(&self.redos.scratch), BTreeMap::<_, Counts>::new(), 0, sitting.tables());
-        sitting.walk(&mut |at, difference| {
-            if planned.get(Sitting::name(tables[at], difference.digest))? == 0 {
+            (Store::new(&self.redos.scratch), BTreeMap::<_, Counts>::new(), 0, comparison.tables());
+        comparison.walk(&mut |at, difference| {
+            if planned.get(CompareSession::name(tables[at], difference.digest))? == 0 {
                 new += 1;
                 return Ok(());
             }
@@ -145,21 +149,22 @@ impl Comparer {
             let id = rows.allocate();
             rows.save(id, &(at, difference.target, difference.source))
         })?;
-        [&sitting.source, &sitting.target].into_iter().try_for_each(|session| session.run("commit"))?;
-        let mut judgement = sitting.judgement(&counts);
-        judgement.not_compared.extend(
+        [&comparison.source, &comparison.target].into_iter().try_for_each(|session| session.run("commit"))?;
+        let mut evaluation = comparison.evaluation(&counts);
+        evaluation.not_compared.extend(
             (new > 0).then(|| format!("{}: they did not differ when the plan was made", words::count(new, "row"))),
         );
-        (job.progress.phase, job.progress.rows_total) = ("writing".into(), judgement.rows);
+        (job.progress.phase, job.progress.rows_total) = ("writing".into(), evaluation.rows);
         self.redos.jobs.publish(job);
 
-        let is_pair = sitting.progress.as_ref().is_some_and(|own| own.two_way.is_some());
+        let is_pair = comparison.progress.as_ref().is_some_and(|own| own.two_way.is_some());
         writer.run("begin; set local lock_timeout = '200ms'")?;
         let (ids, is_dry) = ((1..=rows.len).collect(), job.kind == JobKind::DryRun);
-        write(&writer, &mut Mends { sitting: &sitting, rows }, &ids, is_dry, !is_pair).map_err(as_refusal)?;
-        job.progress.rows_done = judgement.rows;
+        write(&writer, &mut TargetRepairs { comparison: &comparison, rows }, &ids, is_dry, !is_pair)
+            .map_err(as_refusal)?;
+        job.progress.rows_done = evaluation.rows;
         if is_dry {
-            return writer.run("rollback").map(|()| judgement);
+            return writer.run("rollback").map(|()| evaluation);
         }
         paired::relay(&writer, if is_pair { &[Relay::Mark] } else { &[] })?;
         let xid: Xid = writer.value::<String>("select pg_current_xact_id()::text", &[])?.parse()?;
@@ -170,13 +175,19 @@ impl Comparer {
             _ => error,
         })?;
         (job.committed, job.transactions) = (true, Transactions { count: 1, xids: vec![xid] });
-        Ok(judgement)
+        Ok(evaluation)
     }
 }
 
-fn write(session: &Session, mends: &mut Mends, ids: &RoaringBitmap, is_dry: bool, moves_sequences: bool) -> Result<()> {
+fn write(
+    session: &Session,
+    repairs: &mut TargetRepairs,
+    ids: &RoaringBitmap,
+    is_dry: bool,
+    moves_sequences: bool,
+) -> Result<()> {
     let (mut stage, catalog) = (Stage::default(), Catalog::default());
-    stage.put(session, &catalog, mends, ids)?;
+    stage.put(session, &catalog, repairs, ids)?;
     for table in stage.tables.values_mut() {
         let misses = table.locate(session, &table.unlocated.clone(), Locking::Wait)?;
         if !(misses.differing | misses.busy).is_empty() {
@@ -200,7 +211,7 @@ fn write(session: &Session, mends: &mut Mends, ids: &RoaringBitmap, is_dry: bool
             .hint("mend those rows in the source, or take in all the tables that a foreign key ties together; let any follower catch up"));
     }
     for (table, _) in stage.order(session)? {
-        session.run(&format!("lock table {} in exclusive mode", stage.tables[&table].facts.relation))?;
+        session.run(&format!("lock table {} in exclusive mode", stage.tables[&table].metadata.relation))?;
     }
     stage.write(session, false)?;
     if moves_sequences && !is_dry { stage.advance_sequences(session) } else { Ok(()) }
@@ -211,7 +222,7 @@ impl Comparer {
     pub fn run(&self, mut job: Job, cancel: CancellationToken) -> Job {
         let mut attempt = || {
             let plan = self.redos.plans.get(job.plan.as_deref().unwrap_or_default())?;
-            plan.judgement.error.map_or(Ok(()), |refusal| Err(Error::of(Kind::Refused, refusal)))?;
+            plan.evaluation.error.map_or(Ok(()), |refusal| Err(Error::of(Kind::Refused, refusal)))?;
             let mut request: CompareRequest = self.redos.plans.files.load(&plan.id, "repair")?;
             request.target = self.redos.targets.with_password(&plan.id, &request.target);
             let target =
@@ -219,8 +230,8 @@ impl Comparer {
             self.followers.without_follower(&target, || self.repair(&plan.id, &request, &mut job, &cancel))
         };
         match attempt() {
-            Ok(judgement) => job.finish(judgement, None),
-            Err(error) => job.finish(Judgement::of_error(error.clone()), Some(error.kind)),
+            Ok(evaluation) => job.finish(evaluation, None),
+            Err(error) => job.finish(Evaluation::of_error(error.clone()), Some(error.kind)),
         }
         job
     }

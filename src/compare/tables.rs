@@ -13,8 +13,8 @@ use crate::model::name::quote;
 use crate::model::run_as::RunAs;
 use crate::model::{Image, Oid, copy_text};
 use crate::postgres::Session;
-use crate::redo::plan::{Binding, Feed, Landing};
-use crate::repair::Shape;
+use crate::redo::plan::{Binding, Feed, TargetTable};
+use crate::repair::TableShape;
 
 const FETCH_ROWS: usize = 10_000;
 /// Differing rows whose values are read at once.
@@ -59,7 +59,7 @@ fn digest(values: impl IntoIterator<Item = String>) -> String {
 impl<'a> Side<'a> {
     fn open(
         (session, reader): (&'a Session, &'a RunAs),
-        shape: &Shape,
+        shape: &TableShape,
         columns: Vec<String>,
         key: &[usize],
     ) -> Result<Self> {
@@ -125,31 +125,31 @@ impl<'a> Side<'a> {
 impl Pair {
     /// Both sessions must still be able to write.
     pub fn new(binding: Rc<Binding>, [source, target]: [&Session; 2]) -> Result<Self> {
-        let landing = binding.landing().expect("only such tables are paired");
-        let from_source = match landing.feeds.iter().any(|feed| feed.computed.is_some()) {
+        let target_table = binding.target_table().expect("only such tables are paired");
+        let from_source = match target_table.feeds.iter().any(|feed| feed.computed.is_some()) {
             true => RunAs::owner_of(source, binding.source.oid)?,
             false => RunAs::reader(source, binding.source.oid)?,
         };
-        let from_target = RunAs::reader(target, landing.shape.oid)?;
+        let from_target = RunAs::reader(target, target_table.shape.oid)?;
         from_source.prepare(source)?;
         from_target.prepare(target)?;
         Ok(Self { binding, readers: [from_source, from_target] })
     }
 
-    pub fn landing(&self) -> &Landing {
-        self.binding.landing().expect("only such tables are paired")
+    pub fn target_table(&self) -> &TargetTable {
+        self.binding.target_table().expect("only such tables are paired")
     }
 
     /// Whether a key prints in the target as it does in the journal.
     pub fn is_keyed_alike(&self) -> bool {
-        let Landing { shape, feeds, .. } = self.landing();
+        let TargetTable { shape, feeds, .. } = self.target_table();
         let is_whole = |at: usize| [20, 21, 23].contains(&shape.columns[at].form.base);
         self.binding.is_compared() && shape.key.iter().all(|at| feeds[*at].exact || is_whole(*at))
     }
 
     /// The target's columns as SQL over the source's.
     fn source_columns(&self) -> Vec<String> {
-        let (landing, source) = (self.landing(), &self.binding.source);
+        let (target_table, source) = (self.target_table(), &self.binding.source);
         let own = |at: usize| quote(&source.columns[at].name);
         let column = |(feed, column): (&Feed, &crate::model::ColumnDef)| {
             let value = match (feed.direct, &feed.computed) {
@@ -171,7 +171,7 @@ impl Pair {
             let is_cast = column.type_id < 16384 && ![1042, 1043].contains(&column.type_id);
             if is_cast { format!("{value}::{}", column.type_name) } else { value }
         };
-        landing.feeds.iter().zip(&landing.shape.columns).map(column).collect()
+        target_table.feeds.iter().zip(&target_table.shape.columns).map(column).collect()
     }
 
     /// Visits the differences in the order of their digests, and counts each side's rows. Both need an open transaction.
@@ -180,7 +180,7 @@ impl Pair {
         [source, target]: [&Session; 2],
         visit: &mut dyn FnMut(Difference) -> Result<()>,
     ) -> Result<[u64; 2]> {
-        let shape = &self.landing().shape;
+        let shape = &self.target_table().shape;
         let names = shape.columns.iter().map(|column| quote(&column.name)).collect();
         let mut ours = Side::open((source, &self.readers[0]), &self.binding.source, self.source_columns(), &shape.key)?;
         let mut theirs = Side::open((target, &self.readers[1]), shape, names, &shape.key)?;

@@ -156,7 +156,7 @@ impl<'a> Builder<'a> {
         let first = |label: &Object| {
             self.target
                 .objects()
-                .near(self.target.lines.members(label.id)[0].0, self.roles.start)
+                .near(self.target.lines.members(label.id)[0].0, self.classes.start)
                 .map_or(0.0, |then| then.text("order").parse().unwrap_or_default())
         };
         let succeeded = self.target.lines.forebear(wanted.id).is_some();

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::merge::{Aspect, same_definition};
-use super::onward::Onward;
-use super::wanted::Target;
+use super::onward::ReplayContext;
+use super::wanted::WantedSchema;
 use crate::model::name::quote;
 use crate::model::{EventId, Object, ObjectId, ObjectKind as Kind};
 
@@ -12,7 +12,7 @@ use crate::model::{EventId, Object, ObjectId, ObjectKind as Kind};
 pub type Fills = BTreeMap<ObjectId, String>;
 
 #[derive(Default)]
-pub struct Work {
+pub struct SchemaDiff {
     /// Live objects to drop, and objects to make. One that cannot be altered in place is in both.
     pub remove: BTreeSet<ObjectId>,
     pub make: BTreeSet<ObjectId>,
@@ -24,7 +24,7 @@ pub struct Work {
     /// For each object, the selected command behind the work on it.
     pub causes: BTreeMap<ObjectId, EventId>,
     /// Set when a command is replayed rather than undone.
-    pub onward: Option<Onward>,
+    pub onward: Option<ReplayContext>,
 }
 
 pub const INTEGERS: [&str; 3] = ["smallint", "integer", "bigint"];
@@ -42,8 +42,8 @@ fn is_generated(object: &Object) -> bool {
     !object.text("generated").is_empty()
 }
 
-impl Work {
-    pub fn new(target: &Target, fills: Fills, onward: Option<Onward>) -> Self {
+impl SchemaDiff {
+    pub fn new(target: &WantedSchema, fills: Fills, onward: Option<ReplayContext>) -> Self {
         let mut work = Self { fills, onward, ..Self::default() };
         for (line, (wanted, cause)) in &target.changed {
             work.causes.insert(*line, *cause);
@@ -70,11 +70,11 @@ impl Work {
         work
     }
 
-    fn refuse(&mut self, target: &Target, line: ObjectId, why: &str) {
+    fn refuse(&mut self, target: &WantedSchema, line: ObjectId, why: &str) {
         self.irreversible.entry(self.causes[&line]).or_insert_with(|| format!("{} {why}", target.label(line)));
     }
 
-    fn restore(&mut self, target: &Target, wanted: &Object) {
+    fn restore(&mut self, target: &WantedSchema, wanted: &Object) {
         self.make.insert(wanted.id);
         if let Some(what) = wanted.facet("unmodelled") {
             self.refuse(target, wanted.id, &format!("has {what}, of which walback keeps no definition"));
@@ -101,7 +101,7 @@ impl Work {
         }
     }
 
-    fn compare(&mut self, target: &Target, live: &Object, wanted: &Object) {
+    fn compare(&mut self, target: &WantedSchema, live: &Object, wanted: &Object) {
         for aspect in Aspect::differing(live, wanted) {
             match (&aspect, wanted.kind) {
                 (Aspect::Definition, Kind::Function) if live.text("interface") == wanted.text("interface") => {}
@@ -127,7 +127,7 @@ impl Work {
         }
     }
 
-    fn rebuild(&mut self, target: &Target, wanted: &Object) {
+    fn rebuild(&mut self, target: &WantedSchema, wanted: &Object) {
         match wanted.kind {
             Kind::Column if !is_generated(wanted) => {
                 let live = target.live(wanted.id).expect("only what is live is rebuilt");
@@ -144,7 +144,7 @@ impl Work {
     }
 
     /// Rebuilds what depends on something that is dropped or retyped. Returns whether there was any.
-    fn spread(&mut self, target: &Target) -> bool {
+    fn spread(&mut self, target: &WantedSchema) -> bool {
         let size = |work: &Self| work.remove.len() + work.retype.len();
         let before = size(self);
         for live in target.objects().current().filter(|live| target.get(live.id).is_some()) {
@@ -175,7 +175,7 @@ impl Work {
     }
 }
 
-impl Target {
+impl WantedSchema {
     /// The type that a column should have, without a length, under the name that it should have.
     pub fn base_type(&self, column: &Object) -> String {
         let is_type =

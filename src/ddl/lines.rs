@@ -7,10 +7,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::journal::View;
 use crate::model::{EventId, Object, ObjectId, ObjectKind, Objects};
-use crate::repair::{Role, Roles};
+use crate::repair::{EventClass, EventClasses};
 
 #[derive(Default)]
-pub struct Lines {
+pub struct Successions {
     heirs: BTreeMap<ObjectId, ObjectId>,
     /// With the event from which the heir stands for it.
     forebears: BTreeMap<ObjectId, (ObjectId, EventId)>,
@@ -38,7 +38,7 @@ fn lies_at(objects: &Objects, id: ObjectId, at: EventId, place: &[String]) -> bo
     path == place
 }
 
-impl Lines {
+impl Successions {
     /// Only what the marks of undos say.
     pub fn of_undos(view: &View) -> Self {
         let (objects, mut lines) = (&view.catalog().objects, Self::default());
@@ -71,9 +71,10 @@ impl Lines {
     }
 
     /// Also joins each object that was dropped since the selected work began to the one that took its name.
-    pub fn with_namesakes(view: &View, roles: &Roles) -> Self {
+    pub fn with_namesakes(view: &View, classes: &EventClasses) -> Self {
         let (objects, mut lines) = (&view.catalog().objects, Self::of_undos(view));
-        let changed: BTreeSet<ObjectId> = objects.changes_from(roles.start).flat_map(|(_, ids)| ids).copied().collect();
+        let changed: BTreeSet<ObjectId> =
+            objects.changes_from(classes.start).flat_map(|(_, ids)| ids).copied().collect();
         let mut dropped = Vec::new();
         let mut takers: BTreeMap<_, Vec<ObjectId>> = BTreeMap::new();
         for id in changed {
@@ -83,19 +84,20 @@ impl Lines {
             if let Some((last, (kind, _))) = states.last().filter(|last| last.object.is_none()).zip(named.first()) {
                 dropped.push((*kind, last.since, id));
             }
-            for name in named.into_iter().filter(|_| states[0].since >= roles.start) {
+            for name in named.into_iter().filter(|_| states[0].since >= classes.start) {
                 takers.entry(name).or_default().push(id);
             }
         }
         // Parents go first, as a namesake must lie in the same line. Of two that had a name, the later was succeeded.
         dropped.sort_by_key(|(kind, at, _)| (*kind, std::cmp::Reverse(*at)));
         for (kind, at, old) in dropped {
-            let role = |id: ObjectId, n: usize| roles.of(objects.states(id)[n].xid, objects.states(id)[n].since, None);
+            let class =
+                |id: ObjectId, n: usize| classes.of(objects.states(id)[n].xid, objects.states(id)[n].since, None);
             let end = objects.states(old).len() - 1;
-            if holds_data(kind) && role(old, end) == Role::Kept {
+            if holds_data(kind) && class(old, end) == EventClass::Kept {
                 continue;
             }
-            let known_as = [objects.near(old, roles.start.saturating_sub(1)), objects.near(old, at)];
+            let known_as = [objects.near(old, classes.start.saturating_sub(1)), objects.near(old, at)];
             let succeeds = |was: &Object, new: ObjectId| {
                 let states = objects.states(new);
                 let overlaps = states[0].since < at;
@@ -110,7 +112,7 @@ impl Lines {
                 let free = new != old && !lines.forebears.contains_key(&new) && lines.of(new) != old;
                 let state = states[from..].iter().find(|state| state.object.as_deref().is_some_and(fits));
                 state
-                    .filter(|_| free && (!overlaps || role(new, 0) != Role::Kept && alone))
+                    .filter(|_| free && (!overlaps || class(new, 0) != EventClass::Kept && alone))
                     .map(|state| (state.since.max(at), new))
             };
             let candidates = known_as.into_iter().flatten().flat_map(|was| {

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::lines::{Lines, holds_data};
+use super::lines::{Successions, holds_data};
 use crate::model::{EventId, Object, ObjectId, ObjectKind, Objects, Xid};
-use crate::repair::{Policy, Role, Roles};
+use crate::repair::{EventClass, EventClasses, Policy};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Aspect {
@@ -95,7 +95,7 @@ struct Entry<'a> {
     object: Option<&'a Arc<Object>>,
 }
 
-fn history<'a>(objects: &'a Objects, lines: &Lines, line: ObjectId) -> Vec<Entry<'a>> {
+fn history<'a>(objects: &'a Objects, lines: &Successions, line: ObjectId) -> Vec<Entry<'a>> {
     let mut entries: Vec<Entry> = Vec::new();
     for (member, from) in lines.members(line) {
         let states = objects.states(member);
@@ -111,7 +111,7 @@ fn history<'a>(objects: &'a Objects, lines: &Lines, line: ObjectId) -> Vec<Entry
 }
 
 /// Every state of a line in which it had this definition.
-pub fn wordings(objects: &Objects, lines: &Lines, wanted: &Object) -> Vec<(EventId, Arc<Object>)> {
+pub fn wordings(objects: &Objects, lines: &Successions, wanted: &Object) -> Vec<(EventId, Arc<Object>)> {
     let states = lines.members(wanted.id).into_iter().flat_map(|(member, _)| objects.states(member));
     let present = states.filter_map(|state| Some((state.since, state.object.clone()?)));
     present
@@ -122,8 +122,8 @@ pub fn wordings(objects: &Objects, lines: &Lines, wanted: &Object) -> Vec<(Event
 /// `is_selected` says whether a selected event counts for this line.
 pub fn merge(
     objects: &Objects,
-    lines: &Lines,
-    (roles, policy): (&Roles, Policy),
+    lines: &Successions,
+    (classes, policy): (&EventClasses, Policy),
     line: ObjectId,
     is_selected: impl Fn(EventId) -> bool,
 ) -> Merged {
@@ -131,25 +131,26 @@ pub fn merge(
     let (mut wanted, mut exists, mut existence_damaged, mut present) = (None::<Object>, false, false, false);
     let mut damaged: BTreeMap<Aspect, Option<Xid>> = BTreeMap::new();
     for entry in history(objects, lines, line) {
-        let role = match roles.of(entry.xid, entry.since, None) {
-            Role::Selected if !is_selected(entry.since) => Role::Kept,
-            role => role,
+        let class = match classes.of(entry.xid, entry.since, None) {
+            EventClass::Selected if !is_selected(entry.since) => EventClass::Kept,
+            class => class,
         };
-        if role == Role::Selected {
+        if class == EventClass::Selected {
             merged.cause = entry.since;
         }
         let (appears, undone_drop) = (entry.object.is_some() && !present, existence_damaged && exists);
         if entry.object.is_some() != present {
             present = !present;
-            match role {
-                Role::Selected => existence_damaged = true,
-                Role::Kept if !(appears && undone_drop) => (exists, existence_damaged) = (present, false),
+            match class {
+                EventClass::Selected => existence_damaged = true,
+                EventClass::Kept if !(appears && undone_drop) => (exists, existence_damaged) = (present, false),
                 _ if !existence_damaged => exists = present,
                 _ => {}
             }
         }
         let Some(now) = entry.object.map(|object| lines.translate(object)) else { continue };
-        let (Some(before), Some(wanted), false) = (&real, &mut wanted, appears && role == Role::Kept && !undone_drop)
+        let (Some(before), Some(wanted), false) =
+            (&real, &mut wanted, appears && class == EventClass::Kept && !undone_drop)
         else {
             (real, wanted) = (Some(now.clone()), Some(now));
             damaged.clear();
@@ -160,17 +161,19 @@ pub fn merge(
                 && !appears
                 && objects.commands.get(&entry.since).is_none_or(|command| !command.sets_owner);
             let own_work = aspect == Aspect::Definition && !holds_data(now.kind);
-            match role {
+            match class {
                 // A stand-in for what the selection dropped gives way to the original, but not a new definition.
-                Role::Kept if appears && own_work => _ = damaged.insert(aspect, Some(entry.xid)),
+                EventClass::Kept if appears && own_work => _ = damaged.insert(aspect, Some(entry.xid)),
                 _ if appears && undone_drop => _ = damaged.entry(aspect).or_default(),
-                Role::Selected if !reassigned => _ = damaged.entry(aspect).or_default(),
-                Role::Kept | Role::Selected if !exists && existence_damaged => {
+                EventClass::Selected if !reassigned => _ = damaged.entry(aspect).or_default(),
+                EventClass::Kept | EventClass::Selected if !exists && existence_damaged => {
                     damaged.entry(aspect).or_default().get_or_insert(entry.xid);
                 }
                 _ => match damaged.get_mut(&aspect) {
                     None => aspect.copy(&now, wanted),
-                    Some(clash) if matches!(role, Role::Kept | Role::Selected) => _ = clash.get_or_insert(entry.xid),
+                    Some(clash) if matches!(class, EventClass::Kept | EventClass::Selected) => {
+                        _ = clash.get_or_insert(entry.xid)
+                    }
                     Some(_) => {}
                 },
             }

@@ -1,9 +1,9 @@
 //! The schema as it would be had the selected commands never run, and the statements that lead there.
 //!
-//! `lines` says which objects are the same one, `merge` and `target` what each should be, and `script` how to get
+//! `lines` says which objects are the same one, `merge` and `wanted` what each should be, and `script` how to get
 //! there. Objects are never identified by name, except that one which takes a dropped one's name succeeds it.
 //!
-//! A redo uses the same statements: `survey` sets a target's objects beside the source's, and `forward` says what one
+//! A redo uses the same statements: `redo::plan` sets a target's objects beside the source's, and says what one
 //! command should make of them.
 
 mod create;
@@ -20,10 +20,10 @@ mod script;
 mod sequences;
 mod wanted;
 
-pub use diff::{Fills, Work};
+pub use diff::{Fills, SchemaDiff};
 pub use lines::{holds_data, title};
 pub use merge::{Aspect, same_definition};
-pub use onward::{Onward, also_search};
+pub use onward::{ReplayContext, also_search};
 pub use probes::{Probe, Test};
 pub use script::{Online, Script, Server, Statement};
-pub use wanted::{Objection, Spared, Target};
+pub use wanted::{SchemaConflict, SparedTables, WantedSchema};

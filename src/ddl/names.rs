@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::merge::wordings;
 use super::script::{Builder, Lock};
-use super::wanted::{Objection, Target};
+use super::wanted::{SchemaConflict, WantedSchema};
 use crate::model::name::{literal, quote};
 use crate::model::{EventId, Object, ObjectId, ObjectKind as Kind};
 
@@ -31,7 +31,7 @@ pub struct Names {
 }
 
 impl Names {
-    pub fn live(target: &Target) -> Self {
+    pub fn live(target: &WantedSchema) -> Self {
         let mut names = Self::default();
         for object in target.objects().current() {
             names.set(object.id, (object.parent, object.name.clone()));
@@ -314,9 +314,9 @@ impl<'a> Builder<'a> {
                 let problem =
                     format!("cannot have its name back: another {} has it now", self.object(other).kind.noun());
                 let hint = "rename or drop that, or select its transaction too";
-                self.script.objections.push(Objection {
+                self.script.schema_conflicts.push(SchemaConflict {
                     later_xids,
-                    ..Objection::new("name_taken", target.label(object.id), problem, hint)
+                    ..SchemaConflict::new("name_taken", target.label(object.id), problem, hint)
                 });
             }
         }

@@ -9,7 +9,7 @@ use crate::model::name::literal;
 use crate::model::{Object, ObjectId, ObjectKind as Kind};
 
 #[derive(Default)]
-pub struct Onward {
+pub struct ReplayContext {
     /// Added columns, each with the value that the source's older rows got.
     pub given: BTreeMap<ObjectId, Option<String>>,
     /// Columns that get another type, each with its USING expression if it needs one.
@@ -22,7 +22,7 @@ pub struct Onward {
     pub refreshed: Vec<ObjectId>,
 }
 
-impl Onward {
+impl ReplayContext {
     pub fn alters(&self, object: &Object) -> bool {
         object.kind == Kind::View || self.converted.contains_key(&object.id)
     }
@@ -40,7 +40,7 @@ impl Builder<'_> {
     pub fn add_labels(&mut self) {
         for line in self.work.onward.iter().flat_map(|onward| &onward.labels) {
             let label = self.object(*line);
-            // The target's own labels carry its own order, so neighbours are judged by the source's.
+            // The target's own labels carry its own order, so neighbours are found by the source's.
             let order = |id: ObjectId| {
                 self.target.objects().states(id).first()?.object.as_ref()?.text("order").parse::<f32>().ok()
             };

@@ -5,13 +5,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::diff::Work;
+use super::diff::SchemaDiff;
 use super::merge::Aspect;
 use super::names::Names;
 use super::probes::Probe;
-use super::wanted::{Objection, Target};
+use super::wanted::{SchemaConflict, WantedSchema};
 use crate::model::{EventId, Object, ObjectId, ObjectKind as Kind, Oid};
-use crate::repair::Roles;
+use crate::repair::EventClasses;
 
 /// What the statements must know of the server.
 #[derive(serde::Deserialize)]
@@ -59,7 +59,7 @@ pub struct Script {
     /// `after` renames things for a moment, so it must be one transaction.
     pub takes_detours: bool,
     pub probes: Vec<Probe>,
-    pub objections: Vec<Objection>,
+    pub schema_conflicts: Vec<SchemaConflict>,
     pub irreversible: BTreeMap<EventId, String>,
     pub warnings: Vec<String>,
     /// The units that it relies on.
@@ -67,10 +67,10 @@ pub struct Script {
 }
 
 pub struct Builder<'a> {
-    pub target: &'a Target,
-    pub work: &'a Work,
+    pub target: &'a WantedSchema,
+    pub work: &'a SchemaDiff,
     pub server: &'a Server,
-    pub roles: &'a Roles,
+    pub classes: &'a EventClasses,
     pub names: Names,
     pub script: Script,
     /// The rows have been written.
@@ -83,14 +83,14 @@ pub struct Builder<'a> {
 }
 
 impl Script {
-    pub fn new(target: &Target, work: &Work, server: &Server, roles: &Roles) -> Self {
+    pub fn new(target: &WantedSchema, work: &SchemaDiff, server: &Server, classes: &EventClasses) -> Self {
         let names = Names::live(target);
         let script = Self { irreversible: work.irreversible.clone(), ..Self::default() };
         let (late, made, removed, order) = Default::default();
-        let mut builder = Builder { target, work, server, roles, names, script, late, made, removed, order };
+        let mut builder = Builder { target, work, server, classes, names, script, late, made, removed, order };
         builder.summarize();
         builder.check_names();
-        if builder.script.irreversible.is_empty() && builder.script.objections.is_empty() {
+        if builder.script.irreversible.is_empty() && builder.script.schema_conflicts.is_empty() {
             builder.before_rows();
             builder.late = true;
             builder.after_rows();

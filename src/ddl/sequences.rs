@@ -93,7 +93,7 @@ from (select ({next})::numeric) w(n), {name} q where (n - q.last_value - q.is_ca
     /// For a sequence that comes back, or stands in for one that was dropped.
     pub fn position(&mut self, wanted: &Object) {
         let is_new = self.work.make.contains(&wanted.id);
-        if !is_new && self.target.lines.forebear(wanted.id).is_none_or(|(_, since)| since < self.roles.start) {
+        if !is_new && self.target.lines.forebear(wanted.id).is_none_or(|(_, since)| since < self.classes.start) {
             return;
         }
         self.make_transactional(wanted);
@@ -154,9 +154,9 @@ from (select ({next})::numeric) w(n), {name} q where (n - q.last_value - q.is_ca
         let selected = target
             .objects()
             .commands
-            .range(self.roles.start..)
+            .range(self.classes.start..)
             .rev()
-            .filter(|(at, command)| command.restarts && self.roles.selected.has(**at));
+            .filter(|(at, command)| command.restarts && self.classes.selected.has(**at));
         for (oid, positions) in selected.flat_map(|(_, command)| &command.positions) {
             let line = target.lines.of(ObjectId::relation(*oid));
             let (Some(sequence), (Some(before), Some(after))) = (target.get(line), *positions) else { continue };

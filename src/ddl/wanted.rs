@@ -5,16 +5,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::lines::{Lines, title};
+use super::lines::{Successions, title};
 use super::merge::{Aspect, merge};
 use crate::journal::View;
 use crate::model::name::shown;
 use crate::model::{EventId, Object, ObjectId, ObjectKind, Objects, Oid, Xid};
-use crate::repair::{Policy, Roles, Settled};
+use crate::repair::{EventClasses, Policy, Settled};
 
 /// A conflict that concerns an object or a whole table rather than one row.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
-pub struct Objection {
+pub struct SchemaConflict {
     /// `definition_changed`, `depends`, `name_taken`, `later_data`, `value_missing` or `rows_unfit`.
     pub kind: String,
     /// Such as `column public.orders.note`.
@@ -27,7 +27,7 @@ pub struct Objection {
     pub hint: String,
 }
 
-impl Objection {
+impl SchemaConflict {
     pub fn new(kind: &str, object: String, problem: String, hint: &str) -> Self {
         Self { kind: kind.into(), object, problem, later_xids: Vec::new(), settled: None, hint: hint.into() }
     }
@@ -40,40 +40,40 @@ impl Objection {
     }
 }
 
-pub struct Target {
+pub struct WantedSchema {
     pub view: View,
-    pub lines: Lines,
+    pub lines: Successions,
     /// The lines that a selected command changed, with the last such command. `None`: it should not exist.
     pub changed: BTreeMap<ObjectId, (Option<Object>, EventId)>,
-    pub objections: Vec<Objection>,
+    pub schema_conflicts: Vec<SchemaConflict>,
     pub warnings: Vec<String>,
 }
 
 /// For a selected command, the tables that the selection leaves out of it.
-pub type Spared = BTreeMap<EventId, Vec<Oid>>;
+pub type SparedTables = BTreeMap<EventId, Vec<Oid>>;
 
-impl Target {
+impl WantedSchema {
     /// The live schema.
     pub fn unchanged(view: &View) -> Self {
-        let (changed, objections, warnings) = Default::default();
-        Self { view: view.clone(), lines: Lines::of_undos(view), changed, objections, warnings }
+        let (changed, schema_conflicts, warnings) = Default::default();
+        Self { view: view.clone(), lines: Successions::of_undos(view), changed, schema_conflicts, warnings }
     }
 
-    pub fn new(view: &View, roles: &Roles, spared: &Spared, policy: Policy) -> Self {
+    pub fn new(view: &View, classes: &EventClasses, spared: &SparedTables, policy: Policy) -> Self {
         let objects = &view.catalog().objects;
-        let mut target = Self { lines: Lines::with_namesakes(view, roles), ..Self::unchanged(view) };
+        let mut target = Self { lines: Successions::with_namesakes(view, classes), ..Self::unchanged(view) };
         let counts = |at: EventId, line: ObjectId| {
             let object = objects.near(line, at);
             let owner = object.and_then(|object| object.link("owned_by").first().or(object.parent.as_ref()));
             let tables = [object.map(|object| object.unit.1), owner.map(|owner| owner.1)];
             objects.commands.contains_key(&at)
-                && roles.selected.has(at)
+                && classes.selected.has(at)
                 && spared.get(&at).is_none_or(|spared| !tables.iter().flatten().any(|table| spared.contains(table)))
         };
         let touched =
-            objects.changes_from(roles.start).flat_map(|(at, ids)| ids.iter().filter(move |id| counts(at, **id)));
+            objects.changes_from(classes.start).flat_map(|(at, ids)| ids.iter().filter(move |id| counts(at, **id)));
         for line in touched.map(|id| target.lines.of(*id)).collect::<BTreeSet<_>>() {
-            let merged = merge(objects, &target.lines, (roles, policy), line, |at| counts(at, line));
+            let merged = merge(objects, &target.lines, (classes, policy), line, |at| counts(at, line));
             let doomed = merged.object.is_none();
             target.changed.insert(line, (merged.object, merged.cause));
             merged.clashes.into_iter().for_each(|(aspect, xid)| target.clash(line, &aspect, xid, doomed, policy));
@@ -100,12 +100,12 @@ impl Target {
             Policy::Overwrite if doomed || !retyped => Some(Settled::Overwritten),
             _ => (policy.yields() && !doomed).then_some(Settled::KeptLater),
         };
-        let objection = Objection {
+        let schema_conflict = SchemaConflict {
             later_xids: vec![xid],
             settled,
-            ..Objection::new("definition_changed", self.label(line), problem, hint)
+            ..SchemaConflict::new("definition_changed", self.label(line), problem, hint)
         };
-        self.objections.extend(Some(objection).filter(|new| !self.objections.contains(new)));
+        self.schema_conflicts.extend(Some(schema_conflict).filter(|new| !self.schema_conflicts.contains(new)));
     }
 
     /// A child that comes back has the columns of its parent, whatever has happened to those since.
@@ -160,16 +160,16 @@ impl Target {
             let since = |id| self.objects().states(id).first().map(|state| state.xid);
             let is_part = self.get(line).and_then(|o| o.parent).is_some_and(|parent| parent == needed)
                 && self.live(needed).is_none();
-            let objection = if self.live(line).is_some() && self.live(needed).is_some() {
+            let schema_conflict = if self.live(line).is_some() && self.live(needed).is_some() {
                 let problem = format!("was made later and needs {other}, which the undo would drop");
                 let is_data =
                     self.live(line).is_some_and(|object| matches!(object.kind, ObjectKind::Table | ObjectKind::Column));
                 let settled = (policy == Policy::Overwrite && !is_data).then_some(Settled::Overwritten);
                 let hint = "select that transaction too, or drop both with --on-conflict overwrite";
-                (!inherited && since(line) != since(needed)).then(|| Objection {
+                (!inherited && since(line) != since(needed)).then(|| SchemaConflict {
                     later_xids: since(line).into_iter().collect(),
                     settled,
-                    ..Objection::new("depends", label, problem, hint)
+                    ..SchemaConflict::new("depends", label, problem, hint)
                 })
             } else if self.live(line).is_none() && (goes_along || is_part) {
                 self.warnings
@@ -179,13 +179,13 @@ impl Target {
                 let later_xids = self.objects().states(needed).last().map(|state| state.xid).into_iter().collect();
                 let settled = (policy.yields() && self.live(line).is_none()).then_some(Settled::KeptLater);
                 let hint = "select that transaction too, or leave the object dropped with --on-conflict keep-later";
-                Some(Objection {
+                Some(SchemaConflict {
                     later_xids,
                     settled,
-                    ..Objection::new("depends", label, format!("needs {other}, which was dropped later"), hint)
+                    ..SchemaConflict::new("depends", label, format!("needs {other}, which was dropped later"), hint)
                 })
             };
-            self.objections.extend(objection);
+            self.schema_conflicts.extend(schema_conflict);
             let cause = [line, needed].iter().find_map(|id| self.changed.get(id)).map_or(0, |(_, cause)| *cause);
             self.changed.insert(line, (None, cause));
             any = true;

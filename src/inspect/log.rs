@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::reader::Reader;
-use super::sieve::Sieve;
+use super::summary_filter::SummaryFilter;
 use crate::error::{Error, Kind, Result};
 use crate::jobs::{Page, Values, bad_cursor};
 use crate::journal::{Event, Window};
@@ -96,16 +96,16 @@ impl Reader<'_> {
     /// The first transactions among these events that hold selected work.
     pub(super) fn find(
         &mut self,
-        sieve: &Sieve,
+        summary_filter: &SummaryFilter,
         events: Range<EventId>,
         newest_first: bool,
         limit: usize,
     ) -> Result<Vec<Arc<Transaction>>> {
-        let entries = sieve.entries(&self.view, events)?;
+        let entries = summary_filter.entries(&self.view, events)?;
         let entries: Box<dyn Iterator<Item = _>> =
             if newest_first { Box::new(entries.rev()) } else { Box::new(entries) };
         let mut found: Vec<Arc<Transaction>> = Vec::new();
-        self.scan(sieve, entries, Detail::Transactions, |txn, _| {
+        self.scan(summary_filter, entries, Detail::Transactions, |txn, _| {
             found.extend(found.last().is_none_or(|last| last.lsn != txn.lsn).then(|| txn.clone()));
             Ok(if found.len() >= limit { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
         })?;
@@ -123,8 +123,8 @@ impl Reader<'_> {
             Some(id) if newest_first => 0..id,
             cursor => cursor.unwrap_or(0)..EventId::MAX,
         };
-        let sieve = self.sieve(selection)?;
-        let found = self.find(&sieve, events, newest_first, limit + 1)?;
+        let summary_filter = self.summary_filter(selection)?;
+        let found = self.find(&summary_filter, events, newest_first, limit + 1)?;
         let next_cursor =
             found.get(limit).map(|next| if newest_first { next.events.end } else { next.events.start }.to_string());
         Ok(Page { items: found.iter().take(limit).map(|txn| self.summary(txn)).collect(), next_cursor })
@@ -150,19 +150,26 @@ impl Reader<'_> {
     ) -> Result<Page<Change>> {
         let first = read_cursor(cursor)?.unwrap_or(0);
         let mut ids = RoaringTreemap::new();
-        let sieve = self.sieve(selection)?;
-        self.scan(&sieve, sieve.entries(&self.view, first..EventId::MAX)?, Detail::Changes, |txn, hit| {
-            let is_row = |id: &EventId| *id >= first && txn.notes.iter().all(|(noted, _)| noted != id);
-            match hit {
-                Hit::Whole => ids.extend((txn.events.start.max(first)..txn.events.end).filter(is_row).take(limit + 1)),
-                Hit::Part(Item::Step(step), _) => ids.extend(step.ids().filter(is_row)),
-                Hit::Part(Item::Unreadable { id, .. } | Item::Doomed { id, .. }, _) => {
-                    ids.extend(Some(id).filter(is_row))
+        let summary_filter = self.summary_filter(selection)?;
+        self.scan(
+            &summary_filter,
+            summary_filter.entries(&self.view, first..EventId::MAX)?,
+            Detail::Changes,
+            |txn, hit| {
+                let is_row = |id: &EventId| *id >= first && txn.notes.iter().all(|(noted, _)| noted != id);
+                match hit {
+                    Hit::Whole => {
+                        ids.extend((txn.events.start.max(first)..txn.events.end).filter(is_row).take(limit + 1))
+                    }
+                    Hit::Part(Item::Step(step), _) => ids.extend(step.ids().filter(is_row)),
+                    Hit::Part(Item::Unreadable { id, .. } | Item::Doomed { id, .. }, _) => {
+                        ids.extend(Some(id).filter(is_row))
+                    }
+                    Hit::Part(Item::Note(_), _) => {}
                 }
-                Hit::Part(Item::Note(_), _) => {}
-            }
-            Ok(if ids.len() > limit as u64 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
-        })?;
+                Ok(if ids.len() > limit as u64 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+            },
+        )?;
 
         let mut page = Page { items: Vec::new(), next_cursor: None };
         let (Some(first), Some(last)) = (ids.min(), ids.max()) else { return Ok(page) };

@@ -5,7 +5,7 @@ pub mod history;
 mod log;
 mod reader;
 mod report;
-mod sieve;
+mod summary_filter;
 pub mod suspects;
 mod timeline;
 

@@ -8,14 +8,14 @@ use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 use utoipa::ToSchema;
 
-use super::sieve::Sieve;
-use crate::apply::{Conversions, Questions};
+use super::summary_filter::SummaryFilter;
+use crate::apply::{Conversions, SqlEvaluator};
 use crate::capture::Capture;
 use crate::error::{Error, Kind, Problem, Result};
 use crate::journal::{Entry, View};
 use crate::model::{Gap, Image, Lsn, Transaction, Value, Xid, any_within, time};
 use crate::postgres::Settings;
-use crate::repair::{Roles, Shape};
+use crate::repair::{EventClasses, TableShape};
 use crate::rows::{Conversion, Converter};
 use crate::select::{Detail, Hit, Predicates, Selection};
 
@@ -46,7 +46,7 @@ fn needs_source(what: &str) -> Error {
 }
 
 impl Predicates for NoSource {
-    fn test(&mut self, _: &Shape, _: &str, _: &[&Image]) -> Result<Vec<bool>> {
+    fn test(&mut self, _: &TableShape, _: &str, _: &[&Image]) -> Result<Vec<bool>> {
         Err(needs_source("a selection with a condition"))
     }
 
@@ -94,7 +94,7 @@ impl<'a> Reader<'a> {
 
     fn of(view: View, problem: Option<Problem>, source: Option<&'a Settings>, cancel: &'a CancellationToken) -> Self {
         let freshness = Freshness { current: problem.is_none(), lsn: view.position(), problem, warnings: Vec::new() };
-        Self { source, cancel, undos: Roles::undos_in_force(&view), view, freshness }
+        Self { source, cancel, undos: EventClasses::undos_in_force(&view), view, freshness }
     }
 
     pub(super) fn converter(&self) -> Rc<dyn Converter> {
@@ -122,33 +122,41 @@ impl<'a> Reader<'a> {
     }
 
     /// Resolves a selection, and warns of what the journal cannot tell about it.
-    pub(super) fn sieve(&mut self, selection: (&Selection, &[Selection])) -> Result<Sieve> {
-        let sieve = Sieve::new(&self.view, selection)?;
-        let gaps: Vec<_> = sieve.gaps(&self.view)?.iter().map(describe_gap).collect();
-        let lapses = sieve.window().tables.as_ref().and_then(|_| sieve.lapses(&self.view));
+    pub(super) fn summary_filter(&mut self, selection: (&Selection, &[Selection])) -> Result<SummaryFilter> {
+        let summary_filter = SummaryFilter::new(&self.view, selection)?;
+        let gaps: Vec<_> = summary_filter.gaps(&self.view)?.iter().map(describe_gap).collect();
+        let lapses = summary_filter.window().tables.as_ref().and_then(|_| summary_filter.lapses(&self.view));
         self.warn(
-            sieve.selector.include.warnings.iter().cloned().chain(gaps).chain(lapses).chain(sieve.cut(&self.view)),
+            summary_filter
+                .selector
+                .include
+                .warnings
+                .iter()
+                .cloned()
+                .chain(gaps)
+                .chain(lapses)
+                .chain(summary_filter.cut(&self.view)),
         );
-        Ok(sieve)
+        Ok(summary_filter)
     }
 
     /// Visits what is selected in `entries`.
     pub(super) fn scan(
         &mut self,
-        sieve: &Sieve,
+        summary_filter: &SummaryFilter,
         entries: impl Iterator<Item = Result<Entry>>,
         detail: Detail,
         visit: impl FnMut(&Arc<Transaction>, Hit) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
         let entries = entries.take_while(|_| !self.cancel.is_cancelled());
-        let entries = entries.filter(|entry| entry.as_ref().map_or(true, |entry| sieve.may_match(&entry.txn)));
-        let mut questions = self.source.map(|source| Questions::new(source, self.cancel));
-        let predicates: &mut dyn Predicates = match &mut questions {
-            Some(questions) => questions,
+        let entries = entries.filter(|entry| entry.as_ref().map_or(true, |entry| summary_filter.may_match(&entry.txn)));
+        let mut evaluator = self.source.map(|source| SqlEvaluator::new(source, self.cancel));
+        let predicates: &mut dyn Predicates = match &mut evaluator {
+            Some(evaluator) => evaluator,
             None => &mut NoSource,
         };
-        sieve.selector.scan(&self.view, entries, predicates, detail, visit)?;
-        self.warn(questions.map(Questions::finish).transpose()?.into_iter().flatten());
+        summary_filter.selector.scan(&self.view, entries, predicates, detail, visit)?;
+        self.warn(evaluator.map(SqlEvaluator::finish).transpose()?.into_iter().flatten());
         self.check_cancelled()
     }
 }

@@ -76,10 +76,10 @@ impl From<&Transaction> for Commit {
 
 impl Reader<'_> {
     pub fn report(&mut self, selection: (&Selection, &[Selection]), limit: usize) -> Result<Report> {
-        let sieve = self.sieve(selection)?;
+        let summary_filter = self.summary_filter(selection)?;
         let mut leaves: BTreeMap<Oid, (TableReport, BTreeMap<i16, u64>)> = BTreeMap::new();
         let (mut authors, mut rows_without_author) = (BTreeMap::<Author, (u64, u64)>::new(), 0);
-        let matched = self.pieces(&sieve, |_| true, &mut |piece| {
+        let matched = self.pieces(&summary_filter, |_| true, &mut |piece| {
             let (table, columns) = leaves.entry(piece.table).or_default();
             table.counts.add(piece.op, piece.rows);
             table.truncated |= piece.op == Op::Truncate;
@@ -92,7 +92,7 @@ impl Reader<'_> {
                 None => rows_without_author += rows,
             }
         })?;
-        let found = self.suspects(&sieve, matched.as_ref(), limit)?;
+        let found = self.suspects(&summary_filter, matched.as_ref(), limit)?;
         for (author, commands) in found.commanders {
             // A command does not give the address.
             let is_same = |known: &&Author| {
@@ -126,10 +126,10 @@ impl Reader<'_> {
         };
         let mut tables: Vec<_> = roots.into_iter().map(finish).collect();
         tables.sort_by_key(|table| Reverse(table.counts.total()));
-        self.warn(sieve.lapses(&self.view));
+        self.warn(summary_filter.lapses(&self.view));
         let mut end = |newest| {
             Ok::<_, crate::error::Error>(
-                self.find(&sieve, 0..EventId::MAX, newest, 1)?.first().map(|txn| Commit::from(&**txn)),
+                self.find(&summary_filter, 0..EventId::MAX, newest, 1)?.first().map(|txn| Commit::from(&**txn)),
             )
         };
         Ok(Report {

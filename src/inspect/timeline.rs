@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::reader::Reader;
-use super::sieve::{Sieve, gap_start};
+use super::summary_filter::{SummaryFilter, gap_start};
 use crate::error::Result;
 use crate::journal::Span;
 use crate::model::{Note, Oid, Op, Xid};
@@ -95,8 +95,8 @@ impl Series {
 impl Reader<'_> {
     /// It has at most `most` buckets, each of a round length.
     pub fn timeline(&mut self, selection: (&Selection, &[Selection]), most: usize) -> Result<Timeline> {
-        let sieve = self.sieve(selection)?;
-        let (times, view) = (&sieve.window().times, self.view.clone());
+        let summary_filter = self.summary_filter(selection)?;
+        let (times, view) = (&summary_filter.window().times, self.view.clone());
         let oldest = view
             .spans(&Default::default())?
             .next()
@@ -113,13 +113,17 @@ impl Reader<'_> {
         let bucket = |micros: i64| ((micros / 1000 - start) / step).clamp(0, buckets as i64 - 1) as usize;
 
         let mut leaves: BTreeMap<Oid, Series> = BTreeMap::new();
-        self.pieces(&sieve, |span| bucket(*span.micros.start()) == bucket(*span.micros.end()), &mut |piece| {
-            if piece.op < Op::Truncate {
-                let Series { inserts, updates, deletes, .. } =
-                    leaves.entry(piece.table).or_insert_with(|| Series::new(None, buckets));
-                [inserts, updates, deletes][piece.op as usize][bucket(piece.micros)] += piece.rows;
-            }
-        })?;
+        self.pieces(
+            &summary_filter,
+            |span| bucket(*span.micros.start()) == bucket(*span.micros.end()),
+            &mut |piece| {
+                if piece.op < Op::Truncate {
+                    let Series { inserts, updates, deletes, .. } =
+                        leaves.entry(piece.table).or_insert_with(|| Series::new(None, buckets));
+                    [inserts, updates, deletes][piece.op as usize][bucket(piece.micros)] += piece.rows;
+                }
+            },
+        )?;
         let mut roots: BTreeMap<String, Series> = BTreeMap::new();
         for (leaf, series) in leaves {
             let name = view.catalog().name(view.catalog().root(leaf));
@@ -140,14 +144,14 @@ impl Reader<'_> {
             bucket_milliseconds: step,
             buckets,
             tables,
-            marks: self.marks(&sieve, bucket)?,
-            gaps: sieve.gaps(&view)?.into_iter().map(gap).collect::<Result<_>>()?,
+            marks: self.marks(&summary_filter, bucket)?,
+            gaps: summary_filter.gaps(&view)?.into_iter().map(gap).collect::<Result<_>>()?,
         })
     }
 
     /// They are chosen by time and table alone, as they explain what happens to the rows.
-    fn marks(&mut self, sieve: &Sieve, bucket: impl Fn(i64) -> usize) -> Result<Vec<TimelineMark>> {
-        let (view, include) = (self.view.clone(), &sieve.selector.include);
+    fn marks(&mut self, summary_filter: &SummaryFilter, bucket: impl Fn(i64) -> usize) -> Result<Vec<TimelineMark>> {
+        let (view, include) = (self.view.clone(), &summary_filter.selector.include);
         let has_marks = |span: &Span| {
             span.activity
                 .work
@@ -155,7 +159,7 @@ impl Reader<'_> {
                 .any(|work| (work.is_undo || work.op >= Op::Truncate) && include.admits_table(work.table))
         };
         let mut marks: BTreeMap<(usize, MarkKind), TimelineMark> = BTreeMap::new();
-        for (examined, entry) in (0..).zip(view.entries_where(sieve.window().clone(), has_marks)?.rev()) {
+        for (examined, entry) in (0..).zip(view.entries_where(summary_filter.window().clone(), has_marks)?.rev()) {
             if examined > EXAMINED {
                 self.warn(["only the newest schema changes are marked; narrow the time to see the others".into()]);
                 break;

@@ -7,9 +7,9 @@ use serde::{Deserialize, Deserializer, Serialize, de};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use super::redo_documents::{Ddl, Grain, RedoWork};
+use super::redo_documents::{Ddl, RedoWork, SetAsideUnit};
 use crate::apply::TableLock;
-use crate::ddl::Objection;
+use crate::ddl::SchemaConflict;
 use crate::error::{Error, Kind, Problem};
 use crate::model::{Counts, Lsn, Op, Outcome, Xid};
 use crate::repair::{ConflictKind, MapFile, Policy, Settled};
@@ -78,7 +78,7 @@ pub struct PlanRequest {
     /// Unless given, as in the target's last run, or else `on`.
     pub ddl: Option<Ddl>,
     #[serde(default)]
-    pub set_aside: Grain,
+    pub set_aside: SetAsideUnit,
 }
 
 pub fn map_or_toml<'de, D: Deserializer<'de>>(from: D) -> Result<Option<MapFile>, D::Error> {
@@ -223,7 +223,7 @@ impl Irreversible {
 pub struct SchemaWork {
     /// What it does to the schema, in words.
     pub steps: Vec<String>,
-    pub conflicts: Vec<Objection>,
+    pub conflicts: Vec<SchemaConflict>,
     /// What `skip_irreversible` leaves out.
     pub skipped: Vec<Irreversible>,
 }
@@ -241,7 +241,7 @@ pub struct Renumbered {
 
 /// What a repair does, would do, or why it will not.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
-pub struct Judgement {
+pub struct Evaluation {
     /// Why it is refused, or failed.
     pub error: Option<Problem>,
     /// How many rows it writes.
@@ -270,7 +270,7 @@ pub struct Judgement {
     pub warnings: Vec<String>,
 }
 
-impl Judgement {
+impl Evaluation {
     pub fn of_error(error: Error) -> Self {
         Self { error: Some(*error.problem), ..Self::default() }
     }
@@ -308,7 +308,7 @@ pub struct Plan {
     pub request: PlanRequest,
     pub selected: SelectedWork,
     #[serde(flatten)]
-    pub judgement: Judgement,
+    pub evaluation: Evaluation,
     /// Empty unless the choice of policy matters.
     pub policies: Vec<PolicyEffect>,
 }
@@ -356,20 +356,20 @@ pub struct Job {
     pub finished_at: Option<DateTime<Utc>>,
     pub progress: Progress,
     #[serde(flatten)]
-    pub judgement: Judgement,
+    pub evaluation: Evaluation,
 }
 
 impl Job {
-    /// `kind` is that of the error in `judgement`, if it has one.
-    pub fn finish(&mut self, judgement: Judgement, kind: Option<Kind>) {
+    /// `kind` is that of the error in `evaluation`, if it has one.
+    pub fn finish(&mut self, evaluation: Evaluation, kind: Option<Kind>) {
         self.outcome = Some(match kind {
-            None => judgement.outcome(),
+            None => evaluation.outcome(),
             Some(_) if self.committed => Outcome::Partial,
             Some(Kind::Refused) => Outcome::Refused,
             Some(_) => Outcome::Failed,
         });
         self.state = if kind == Some(Kind::Cancelled) { JobState::Cancelled } else { JobState::Finished };
-        (self.judgement, self.finished_at, self.progress.phase) = (judgement, Some(Utc::now()), "done".into());
+        (self.evaluation, self.finished_at, self.progress.phase) = (evaluation, Some(Utc::now()), "done".into());
     }
 }
 

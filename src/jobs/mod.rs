@@ -11,14 +11,14 @@ mod tracker;
 mod values;
 
 pub use documents::{
-    Cause, ConflictGroup, Conflicts, Irreversible, Job, JobKind, JobState, Judgement, LISTED_XIDS, Plan, PlanKind,
+    Cause, ConflictGroup, Conflicts, Evaluation, Irreversible, Job, JobKind, JobState, LISTED_XIDS, Plan, PlanKind,
     PlanRequest, PolicyEffect, Renumbered, Repair, RowConflict, SchemaWork, SelectedWork, TableRepairs, Transactions,
     Values, groups, map_or_toml,
 };
 pub use listing::{Listing, Page, bad_cursor};
 pub use plans::{Plans, refusal, take_turn};
-pub use redo_documents::{AsideGroup, Ddl, Grain, RedoWork, SetAside};
-pub use store::Shelf;
+pub use redo_documents::{AsideGroup, Ddl, RedoWork, SetAside, SetAsideUnit};
+pub use store::DocumentStore;
 pub use targets::{Targets, check_name};
 pub use tracker::Jobs;
 pub use values::{chosen, shorten, values};

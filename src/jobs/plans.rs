@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::documents::Plan;
 use super::listing::{Listing, Page};
-use super::store::Shelf;
+use super::store::DocumentStore;
 use crate::error::{Error, Kind, Result};
 use crate::postgres::runtime;
 
@@ -16,7 +16,7 @@ use crate::postgres::runtime;
 const PREVIEWS_AT_ONCE: usize = 2;
 
 pub struct Plans {
-    pub files: Shelf,
+    pub files: DocumentStore,
     previews: Semaphore,
 }
 
@@ -34,7 +34,7 @@ pub fn refusal<T>(result: Result<T>) -> Result<Result<T>> {
 
 impl Plans {
     pub fn open(dir: PathBuf) -> Result<Self> {
-        Ok(Self { files: Shelf::open(dir, "plan")?, previews: Semaphore::new(PREVIEWS_AT_ONCE) })
+        Ok(Self { files: DocumentStore::open(dir, "plan")?, previews: Semaphore::new(PREVIEWS_AT_ONCE) })
     }
 
     pub fn preview_turn(&self, cancel: &CancellationToken) -> Result<SemaphorePermit<'_>> {

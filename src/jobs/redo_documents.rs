@@ -6,7 +6,7 @@ use utoipa::ToSchema;
 
 use super::documents::Transactions;
 use crate::model::Lsn;
-use crate::repair::Reason;
+use crate::repair::SetAsideReason;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -20,7 +20,7 @@ pub enum Ddl {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
-pub enum Grain {
+pub enum SetAsideUnit {
     /// Only the change that does not fit; the rest of its transaction is applied
     Change,
     /// Its whole transaction
@@ -31,7 +31,7 @@ pub enum Grain {
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct AsideGroup {
     #[serde(flatten)]
-    pub reason: Reason,
+    pub reason: SetAsideReason,
     pub changes: u64,
 }
 

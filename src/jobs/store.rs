@@ -11,18 +11,18 @@ use super::listing::bad_cursor;
 use crate::error::{Error, Kind, Result};
 use crate::files::write_atomically;
 
-pub struct Shelf {
+pub struct DocumentStore {
     dir: PathBuf,
     /// Its first letter starts each id.
     noun: &'static str,
     last: AtomicU64,
 }
 
-impl Shelf {
+impl DocumentStore {
     pub fn open(dir: PathBuf, noun: &'static str) -> Result<Self> {
-        let shelf = Self { dir, noun, last: AtomicU64::new(0) };
-        shelf.last.store(shelf.numbers()?.first().copied().unwrap_or(0), Ordering::Relaxed);
-        Ok(shelf)
+        let store = Self { dir, noun, last: AtomicU64::new(0) };
+        store.last.store(store.numbers()?.first().copied().unwrap_or(0), Ordering::Relaxed);
+        Ok(store)
     }
 
     fn id(&self, number: u64) -> String {

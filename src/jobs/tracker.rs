@@ -7,9 +7,9 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use chrono::Utc;
 use tokio_util::sync::CancellationToken;
 
-use super::documents::{Job, JobKind, JobState, Judgement, Progress, RowConflict, Transactions};
+use super::documents::{Evaluation, Job, JobKind, JobState, Progress, RowConflict, Transactions};
 use super::listing::{Listing, Page};
-use super::store::Shelf;
+use super::store::DocumentStore;
 use crate::error::{Error, Kind, Result};
 
 /// Each has a thread, most of them only waiting for their turn.
@@ -34,7 +34,7 @@ struct Known {
 }
 
 pub struct Jobs {
-    pub shelf: Shelf,
+    pub files: DocumentStore,
     known: Mutex<Known>,
 }
 
@@ -42,7 +42,7 @@ impl Known {
     fn track(&mut self, job: &Job) {
         if let Some(plan) = job.plan.as_ref().filter(|_| job.kind == JobKind::Execute) {
             // A redo that stopped part way goes on when its plan is executed again.
-            let stopped = job.judgement.redo.is_some() && job.judgement.error.is_some();
+            let stopped = job.evaluation.redo.is_some() && job.evaluation.error.is_some();
             if job.state == JobState::Running || job.committed && !stopped {
                 self.executions.insert(plan.clone(), job.id.clone());
             } else if self.executions.get(plan) == Some(&job.id) {
@@ -59,12 +59,12 @@ impl Known {
 }
 
 impl Jobs {
-    pub fn open(shelf: Shelf) -> Result<Self> {
+    pub fn open(files: DocumentStore) -> Result<Self> {
         let mut known = Known::default();
-        for id in shelf.ids(None)? {
-            known.track(&shelf.load(&id, "json")?);
+        for id in files.ids(None)? {
+            known.track(&files.load(&id, "json")?);
         }
-        Ok(Self { shelf, known: Mutex::new(known) })
+        Ok(Self { files, known: Mutex::new(known) })
     }
 
     fn known(&self) -> MutexGuard<'_, Known> {
@@ -89,7 +89,7 @@ impl Jobs {
 
     fn end(&self, job: &Job) {
         tracing::info!("job {} ({:?}) ended: {:?}", job.id, job.kind, job.outcome.unwrap_or_default());
-        let saved = self.shelf.remove(&job.id, &["password"]).and_then(|()| self.shelf.save(&job.id, "json", job));
+        let saved = self.files.remove(&job.id, &["password"]).and_then(|()| self.files.save(&job.id, "json", job));
         match saved {
             Ok(()) => self.known().track(job),
             // It stays in memory, and after a restart its marks tell the outcome again.
@@ -103,15 +103,15 @@ impl Jobs {
 
     pub fn get(&self, id: &str) -> Result<Job> {
         let live = self.known().live.get(id).map(|live| live.job.clone());
-        live.map_or_else(|| self.shelf.load(id, "json"), Ok)
+        live.map_or_else(|| self.files.load(id, "json"), Ok)
     }
 
     pub fn list(&self, cursor: Option<&str>, limit: usize) -> Result<Page<Job>> {
-        Page::of_ids(self.shelf.ids(cursor)?, limit, |id| self.get(id))
+        Page::of_ids(self.files.ids(cursor)?, limit, |id| self.get(id))
     }
 
     pub fn conflicts(&self, id: &str, cursor: Option<&str>, limit: usize) -> Result<Page<RowConflict>> {
-        Listing::page(&self.shelf.file(&self.get(id)?.id, "conflicts")?, cursor, limit)
+        Listing::page(&self.files.file(&self.get(id)?.id, "conflicts")?, cursor, limit)
     }
 
     pub async fn ended(&self, id: &str) {
@@ -125,7 +125,7 @@ impl Jobs {
     pub fn cancel(&self, id: &str) -> Result<Job> {
         if let Some(live) = self.known().live.get(id) {
             // So that a restart does not resume it.
-            self.shelf.save(id, "cancelled", &true)?;
+            self.files.save(id, "cancelled", &true)?;
             live.cancel.cancel();
         }
         self.get(id)
@@ -149,7 +149,7 @@ impl Jobs {
         let job = self.admit(&mut known, kind, plan)?;
         drop(known);
         if let (JobKind::Execute, Some(url)) = (kind, password)
-            && let Err(error) = self.shelf.save(&job.id, "password", &url)
+            && let Err(error) = self.files.save(&job.id, "password", &url)
         {
             tracing::warn!("job {} could not go on after a restart: {error}", job.id);
         }
@@ -163,7 +163,7 @@ impl Jobs {
             self.known().live.values().map(|live| (live.job.clone(), live.cancel.clone())).collect();
         let mut executes = Vec::new();
         for (mut job, cancel) in unfinished {
-            if self.shelf.load(&job.id, "cancelled").unwrap_or(false) {
+            if self.files.load(&job.id, "cancelled").unwrap_or(false) {
                 cancel.cancel();
             }
             if job.kind == JobKind::Execute {
@@ -173,7 +173,7 @@ impl Jobs {
             let error = Error::failed("interrupted", "`serve` stopped during the job")
                 .detail("nothing was changed")
                 .hint("run it again");
-            job.finish(Judgement::of_error(error), Some(Kind::Failed));
+            job.finish(Evaluation::of_error(error), Some(Kind::Failed));
             self.end(&job);
         }
         executes
@@ -187,7 +187,7 @@ impl Jobs {
                 let mut job = jobs.get(&job.id).unwrap_or(job);
                 let error = Error::failed("internal", "the job stopped on a fault in walback")
                     .hint("report it with the log of `serve`; `walback log` shows what it committed");
-                job.finish(Judgement::of_error(error), Some(Kind::Failed));
+                job.finish(Evaluation::of_error(error), Some(Kind::Failed));
                 job
             });
             jobs.end(&ended);
@@ -204,7 +204,7 @@ impl Jobs {
             .hint("wait for some, or cancel them"));
         }
         let job = Job {
-            id: self.shelf.new_id(),
+            id: self.files.new_id(),
             kind,
             plan,
             state: JobState::Running,
@@ -214,9 +214,9 @@ impl Jobs {
             created_at: Utc::now(),
             finished_at: None,
             progress: Progress { phase: "judging".into(), ..Progress::default() },
-            judgement: Judgement::default(),
+            evaluation: Evaluation::default(),
         };
-        self.shelf.save(&job.id, "json", &job)?;
+        self.files.save(&job.id, "json", &job)?;
         known.track(&job);
         Ok(job)
     }

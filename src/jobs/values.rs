@@ -2,7 +2,7 @@
 
 use super::documents::Values;
 use crate::model::{Image, Value};
-use crate::repair::{Shape, unknown};
+use crate::repair::{TableShape, unknown};
 
 const SAMPLE_CHARS: usize = 200;
 
@@ -11,7 +11,7 @@ pub fn chosen<'a>(image: &'a Image, columns: &'a [usize]) -> impl Iterator<Item 
     image.iter().enumerate().filter(|(at, _)| columns.is_empty() || columns.contains(at))
 }
 
-pub fn values(shape: &Shape, image: &Image, columns: &[usize]) -> Values {
+pub fn values(shape: &TableShape, image: &Image, columns: &[usize]) -> Values {
     let named = |(at, value): (usize, _)| (shape.placements[at].name.clone(), unknown::readable(value).into());
     chosen(image, columns).map(named).collect()
 }

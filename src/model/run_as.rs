@@ -18,7 +18,7 @@ from pg_settings where name = 'search_path'";
 /// Whose code a statement can run.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Code {
+pub enum CodeAuthor {
     #[default]
     Nobody,
     Superuser,
@@ -28,7 +28,7 @@ pub enum Code {
 /// Parameters are text, and there can be up to three.
 #[derive(Clone, Debug)]
 pub struct RunAs {
-    pub code: Code,
+    pub code: CodeAuthor,
     /// SQL for the role.
     pub role: String,
     /// The temporary tables that the statement uses.
@@ -41,19 +41,19 @@ fn list(items: impl IntoIterator<Item = String>) -> String {
 
 impl RunAs {
     /// For tables whose code is known. Each is SQL for its OID.
-    pub fn tables(code: Code, tables: impl IntoIterator<Item = String>, is_written: bool) -> Self {
+    pub fn tables(code: CodeAuthor, tables: impl IntoIterator<Item = String>, is_written: bool) -> Self {
         let role = format!("pg_temp.walback_owner(array[{}]::pg_catalog.oid[], {is_written})", list(tables));
         Self { code, role, lent: Vec::new() }
     }
 
     /// For tables whose code shows only when the statement runs. Each is a quoted name.
     pub fn named_tables(names: &[&str], is_written: bool) -> Self {
-        Self::tables(Code::Owner, names.iter().map(|name| format!("{}::regclass", literal(name))), is_written)
+        Self::tables(CodeAuthor::Owner, names.iter().map(|name| format!("{}::regclass", literal(name))), is_written)
     }
 
     /// For SQL that is a role's own code, whatever its tables have. `role` is SQL for its OID.
     pub fn role(role: &str) -> Self {
-        Self { code: Code::Owner, role: format!("pg_temp.walback_role({role})"), lent: Vec::new() }
+        Self { code: CodeAuthor::Owner, role: format!("pg_temp.walback_role({role})"), lent: Vec::new() }
     }
 
     pub fn lending(mut self, temporary: impl IntoIterator<Item = String>) -> Self {
@@ -62,7 +62,7 @@ impl RunAs {
     }
 
     pub fn is_owner(&self) -> bool {
-        self.code == Code::Owner
+        self.code == CodeAuthor::Owner
     }
 
     pub fn call(&self, sql: &str, gives_rows: bool, parameters: usize) -> String {
@@ -83,8 +83,8 @@ impl RunAs {
     /// For a script, inside a transaction that has the pinned path. See [`Self::preamble`].
     pub fn script(&self, sql: &str) -> String {
         match self.code {
-            Code::Superuser => format!("{USERS_PATH};\n{sql};\n{PINNED_PATH}"),
-            Code::Nobody | Code::Owner => self.statement(sql),
+            CodeAuthor::Superuser => format!("{USERS_PATH};\n{sql};\n{PINNED_PATH}"),
+            CodeAuthor::Nobody | CodeAuthor::Owner => self.statement(sql),
         }
     }
 

@@ -9,12 +9,12 @@ use super::{Params, Session};
 use crate::error::{Error, Result};
 use crate::model::Oid;
 use crate::model::name::quote;
-use crate::model::run_as::{CALL, Code, RunAs, TABLE_CODE};
+use crate::model::run_as::{CALL, CodeAuthor, RunAs, TABLE_CODE};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 pub struct TableCode {
-    pub reading: Code,
-    pub writing: Code,
+    pub reading: CodeAuthor,
+    pub writing: CodeAuthor,
 }
 
 impl TableCode {
@@ -41,7 +41,7 @@ impl RunAs {
             format!("select oid from pg_catalog.pg_roles where not rolsuper and oid = ({role})::pg_catalog.oid");
         Ok(match session.column::<Oid>(&plain, &[])?.pop() {
             Some(role) => Self::role(&format!("{role}::pg_catalog.oid")),
-            None => Self::tables(Code::Superuser, [], false),
+            None => Self::tables(CodeAuthor::Superuser, [], false),
         })
     }
 
@@ -76,9 +76,9 @@ impl RunAs {
     /// Needs an open transaction.
     pub fn scope<T>(&self, session: &Session, work: impl FnOnce() -> Result<T>) -> Result<T> {
         match self.code {
-            Code::Nobody => work(),
-            Code::Superuser => session.with_users_path(work),
-            Code::Owner => Self::equip(session, CALL).and_then(|()| work()).map_err(explain),
+            CodeAuthor::Nobody => work(),
+            CodeAuthor::Superuser => session.with_users_path(work),
+            CodeAuthor::Owner => Self::equip(session, CALL).and_then(|()| work()).map_err(explain),
         }
     }
 

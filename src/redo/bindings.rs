@@ -6,14 +6,14 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::plan::fold::Ground;
-use super::plan::{Binding, Landing, Naming, Route};
+use super::plan::fold::TargetCatalog;
+use super::plan::{Binding, Naming, Route, TargetTable};
 use super::{mapped, target};
-use crate::apply::{Facts, count_copies};
+use crate::apply::{TableMetadata, count_copies};
 use crate::error::Result;
 use crate::model::{ObjectId, Oid};
 use crate::postgres::Session;
-use crate::repair::{Misfit, Reason, Shape};
+use crate::repair::{SetAsideKind, SetAsideReason, TableShape};
 
 #[derive(Default)]
 pub struct Bindings {
@@ -21,10 +21,10 @@ pub struct Bindings {
     /// By the source's table and the target's. Partitions share one, unless the target has some of them apart.
     by_pair: BTreeMap<(Oid, Oid), Rc<Binding>>,
     /// By binding.
-    pub facts: BTreeMap<usize, Facts>,
+    pub metadata: BTreeMap<usize, TableMetadata>,
     made: usize,
     counts: FxHashMap<(usize, u128), i64>,
-    unasked: BTreeMap<usize, (Shape, Vec<u128>)>,
+    unasked: BTreeMap<usize, (TableShape, Vec<u128>)>,
 }
 
 impl Bindings {
@@ -44,20 +44,20 @@ impl Bindings {
     }
 }
 
-pub struct Binder<'a> {
+pub struct TableBinder<'a> {
     pub session: &'a Session,
     pub naming: Naming<'a>,
     pub deltas: &'a BTreeSet<(Oid, i16)>,
     pub known: &'a mut Bindings,
 }
 
-impl Binder<'_> {
+impl TableBinder<'_> {
     pub fn find(&self, table: Oid) -> Result<Option<Oid>> {
         target::find_table(self.session, &self.naming.paths(ObjectId::relation(table), &|_| None))
     }
 
     /// `unsure` are the numbers of columns whose values the target has yet to be given.
-    pub fn bind(&mut self, source: &Arc<Shape>, leaf: Oid, unsure: &[i16]) -> Result<Rc<Binding>> {
+    pub fn bind(&mut self, source: &Arc<TableShape>, leaf: Oid, unsure: &[i16]) -> Result<Rc<Binding>> {
         let (naming, index) = (self.naming, self.known.made);
         self.known.made += 1;
         let deltas: Vec<bool> =
@@ -77,11 +77,11 @@ impl Binder<'_> {
             found => found,
         };
         let Some(found) = found else {
-            let missing = Reason::new(Misfit::TableMissing, &source.name, "the target has no such table");
+            let missing = SetAsideReason::new(SetAsideKind::TableMissing, &source.name, "the target has no such table");
             return Ok(routed(if naming.is_dispensable(line) && !is_moved {
                 Route::Ignored
             } else {
-                Route::Misfit(missing)
+                Route::SetAside(missing)
             }));
         };
         let table = target::describe_root(self.session, found)?;
@@ -89,28 +89,28 @@ impl Binder<'_> {
         if let Some(shared) = self.known.by_pair.get(&pair).filter(|_| unsure.is_empty()) {
             return Ok(shared.clone());
         }
-        let landing = Landing::new(&naming, source, table, &deltas, unsure)?;
-        let facts = Facts::of(self.session, &landing.shape)?;
-        if let Some(constraint) = facts.uncheckable(&landing.shape) {
+        let target_table = TargetTable::new(&naming, source, table, &deltas, unsure)?;
+        let metadata = TableMetadata::of(self.session, &target_table.shape)?;
+        if let Some(constraint) = metadata.uncheckable(&target_table.shape) {
             let why = format!(
                 "the target's constraint {} cannot be checked, as it reads a column that the source lacks; compute that with --map",
                 constraint.name
             );
-            return Ok(routed(Route::Misfit(Reason::new(Misfit::Unknowable, &source.name, why))));
+            return Ok(routed(Route::SetAside(SetAsideReason::new(SetAsideKind::Unknowable, &source.name, why))));
         }
         let constrained: Vec<usize> =
-            facts.constrained(&landing.shape).flat_map(|at| landing.feeds[at].sources()).collect();
-        let mut binding = Binding::new(index, source.clone(), Route::Table(Box::new(landing)), deltas);
+            metadata.constrained(&target_table.shape).flat_map(|at| target_table.feeds[at].sources()).collect();
+        let mut binding = Binding::new(index, source.clone(), Route::Table(Box::new(target_table)), deltas);
         constrained.into_iter().for_each(|column| binding.watched[column] = true);
         let binding = Rc::new(binding);
-        self.known.facts.insert(index, facts);
+        self.known.metadata.insert(index, metadata);
         self.known.by_pair.extend(unsure.is_empty().then(|| (pair, binding.clone())));
         Ok(binding)
     }
 }
 
-impl Ground for Binder<'_> {
-    fn binding(&mut self, source: &Arc<Shape>, leaf: Oid) -> Result<Rc<Binding>> {
+impl TargetCatalog for TableBinder<'_> {
+    fn binding(&mut self, source: &Arc<TableShape>, leaf: Oid) -> Result<Rc<Binding>> {
         if let Some(known) = self.known.by_leaf.get(&leaf) {
             return Ok(known.clone());
         }
@@ -118,13 +118,18 @@ impl Ground for Binder<'_> {
     }
 
     fn ignores(&self, table: Oid) -> bool {
-        !self.naming.reach.includes(&self.naming.then.objects, ObjectId::relation(table))
+        !self.naming.scope.includes(&self.naming.then.objects, ObjectId::relation(table))
     }
 
     fn count(&mut self, binding: &Binding, look: u128) -> Option<i64> {
-        let (known, landing) = (self.known.counts.get(&(binding.index, look)).copied(), binding.landing()?);
+        let (known, target_table) = (self.known.counts.get(&(binding.index, look)).copied(), binding.target_table()?);
         if known.is_none() {
-            self.known.unasked.entry(binding.index).or_insert_with(|| (landing.lookalike(), Vec::new())).1.push(look);
+            self.known
+                .unasked
+                .entry(binding.index)
+                .or_insert_with(|| (target_table.lookalike(), Vec::new()))
+                .1
+                .push(look);
         }
         known
     }

@@ -7,8 +7,8 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use super::bindings::Binder;
-use super::plan::fold::Ground;
+use super::bindings::TableBinder;
+use super::plan::fold::TargetCatalog;
 use super::plan::{Call, Command, LaterCopy, Ledger, Route};
 use super::replay::Replay;
 use super::rows::Work;
@@ -16,11 +16,11 @@ use super::{mapped, target};
 use crate::apply::{roles, run_all};
 use crate::capture::State;
 use crate::error::{Error, Result};
-use crate::jobs::Grain;
+use crate::jobs::SetAsideUnit;
 use crate::journal::{Entry, TableCopy, View};
 use crate::model::run_as::RunAs;
 use crate::model::{EventId, Note, Oid, Op, Relay, SchemaChange, Transaction, any_within, keywords};
-use crate::repair::{Misfit, Reason};
+use crate::repair::{SetAsideKind, SetAsideReason};
 
 /// How long to wait for `serve` to copy a table that has just been rewritten.
 const COPY_WAIT: Duration = Duration::from_secs(20);
@@ -33,14 +33,14 @@ fn stopped(code: &str, txn: &Transaction, title: String, detail: &str, mend: &st
 }
 
 impl Replay<'_> {
-    fn binder<'b>(&'b mut self, ledger: &'b Ledger, pending: Option<EventId>) -> Binder<'b> {
-        let naming = self.source.naming(self.terms, ledger, pending);
-        Binder { session: &self.session, naming, deltas: &self.source.deltas, known: &mut self.bindings }
+    fn binder<'b>(&'b mut self, ledger: &'b Ledger, pending: Option<EventId>) -> TableBinder<'b> {
+        let naming = self.source.naming(self.options, ledger, pending);
+        TableBinder { session: &self.session, naming, deltas: &self.source.deltas, known: &mut self.bindings }
     }
 
     pub fn transaction_with_commands(&mut self, entry: &Entry, ledger: &mut Ledger) -> Result<()> {
         let (txn, untouched) = (&entry.txn, ledger.clone());
-        if self.terms.grain == Grain::Change {
+        if self.options.set_aside_unit == SetAsideUnit::Change {
             return self.pieces(entry, ledger);
         }
         self.session.run("savepoint walback_transaction")?;
@@ -61,7 +61,7 @@ impl Replay<'_> {
             self.session.run("rollback to walback_transaction")?;
             *ledger = Ledger { aside: std::mem::take(&mut ledger.aside), ..untouched };
             ledger.set_aside_whole(txn, None);
-            self.strays = None;
+            self.diverged = None;
             self.reshape(txn.events.start)?;
             self.pieces(entry, ledger)?;
         }
@@ -98,14 +98,14 @@ impl Replay<'_> {
                 Note::Truncate(table) => {
                     self.rows_between(entry, rows, ledger)?;
                     self.note_tables([*table], *id, ledger);
-                    let rivals = self.pairing.as_ref().map(|pairing| &pairing.rivals);
+                    let peer_writes = self.pairing.as_ref().map(|pairing| &pairing.peer_writes);
                     if !is_held
                         && ledger.took(*id, 0)
-                        && !rivals.is_some_and(|rivals| rivals.is_truncated_after(*table, *id))
+                        && !peer_writes.is_some_and(|peer_writes| peer_writes.is_truncated_after(*table, *id))
                     {
                         truncated.push(*table);
-                        let written = rivals.filter(|rivals| rivals.is_written_after(*table, *id));
-                        ledger.resent.extend(written.map(|rivals| (*table, rivals.scanned)));
+                        let written = peer_writes.filter(|peer_writes| peer_writes.is_written_after(*table, *id));
+                        ledger.resent.extend(written.map(|peer_writes| (*table, peer_writes.scanned)));
                     }
                     if !matches!(txn.notes.get(at + 1), Some((next, Note::Truncate(_))) if *next == id + 1) {
                         self.truncate(txn, &std::mem::take(&mut truncated), ledger)?;
@@ -118,11 +118,11 @@ impl Replay<'_> {
         self.rows_between(entry, from..txn.events.end, ledger)
     }
 
-    /// The strays of these tables must be followed through the command, and if it is left out, the tables differ.
+    /// The diverged rows of these tables must be followed through the command, and if it is left out, the tables differ.
     fn note_tables(&mut self, tables: impl IntoIterator<Item = Oid>, at: EventId, ledger: &mut Ledger) {
         let catalog = self.source.shapes.view.catalog();
         for root in tables.into_iter().map(|table| catalog.root(table)) {
-            self.strays.take_if(|_| ledger.followed.keys().any(|table| catalog.root(*table) == root));
+            self.diverged.take_if(|_| ledger.followed.keys().any(|table| catalog.root(*table) == root));
             ledger.diverged.extend((!ledger.took(at, root)).then_some(root));
         }
     }
@@ -169,7 +169,7 @@ impl Replay<'_> {
                 }
                 _ => [binder.find(*table)?, if is_whole { binder.find(root)? } else { None }],
             };
-            if there == [None, None] && !matches!(binding.route, Route::Misfit(_)) {
+            if there == [None, None] && !matches!(binding.route, Route::SetAside(_)) {
                 let title = format!("the TRUNCATE of the partition {} cannot be replayed", view.catalog().name(*table));
                 return Err(stopped("command_rejected", txn, title, "the target has no such partition", "make it"));
             }
@@ -210,7 +210,7 @@ impl Replay<'_> {
                 return Err(stopped("command_rejected", txn, title, &why, "mend the target"));
             }
         }
-        ledger.aside_for(&Reason::new(Misfit::Schema, &described, why)).insert(at);
+        ledger.aside_for(&SetAsideReason::new(SetAsideKind::Schema, &described, why)).insert(at);
         self.note_tables(change.touched(), at, ledger);
         Ok(())
     }
@@ -222,10 +222,10 @@ impl Replay<'_> {
         change: &SchemaChange,
         ledger: &mut Ledger,
     ) -> Result<Result<(), String>> {
-        let naming = self.source.naming(self.terms, ledger, Some(at));
+        let naming = self.source.naming(self.options, ledger, Some(at));
         let command = Command::new(naming, at, change, self.dry);
         match naming.then.objects.commands.get(&at).and_then(|reported| reported.opaque.clone()) {
-            Some(why) if !command.is_idle() || self.terms.reach == Default::default() => {
+            Some(why) if !command.is_idle() || self.options.scope == Default::default() => {
                 return Ok(Err(format!("{why}; run it in the target by hand")));
             }
             _ if command.is_idle() => return Ok(Ok(())),
@@ -288,8 +288,8 @@ impl Replay<'_> {
         let numbers: Vec<i16> = columns.iter().map(|at| shape.columns[*at].number).collect();
         let mut binder = self.binder(ledger, None);
         let (binding, own) = (binder.bind(&shape, leaf, &numbers)?, binder.find(leaf)?);
-        let Some(landing) = binding.landing() else { return Ok(()) };
-        let table = own.unwrap_or(landing.shape.oid);
+        let Some(target_table) = binding.target_table() else { return Ok(()) };
+        let table = own.unwrap_or(target_table.shape.oid);
         let name: String = self.session.value("select $1::oid::regclass::text", &[&table])?;
         let has_rows = format!("select exists (select from {name})");
         if !RunAs::reader(&self.session, table)?.column::<bool>(&self.session, &has_rows, "bool", &[])?[0] {
@@ -297,7 +297,7 @@ impl Replay<'_> {
         }
         let needed: Vec<bool> =
             (0..shape.columns.len()).map(|at| columns.contains(&at) || binding.watched[at]).collect();
-        let found = if is_due && landing.blind.is_none() { self.await_copy(leaf, txn)? } else { None };
+        let found = if is_due && target_table.blind.is_none() { self.await_copy(leaf, txn)? } else { None };
         let copy = found.as_ref().map(|(copy, view)| {
             LaterCopy::new(view, copy.clone(), view.catalog().versions_from(leaf, at), &shape, &needed)
         });

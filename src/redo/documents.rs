@@ -4,16 +4,16 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::peer::plan::Settling;
-use super::plan::Reach;
-use crate::jobs::{Ddl, Grain, SetAside, Values};
+use super::peer::plan::CollisionPolicies;
+use super::plan::FollowerScope;
+use crate::jobs::{Ddl, SetAside, SetAsideUnit, Values};
 use crate::model::{Lsn, Op, Xid};
-use crate::repair::{MapFile, Reason};
+use crate::repair::{MapFile, SetAsideReason};
 use crate::select::{Selection, not_a_password, one_or_many};
 
 /// What a redo and a follower have in common.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Terms {
+pub struct RedoOptions {
     /// A connection string, or the name of one.
     pub target: String,
     pub start_at: Option<String>,
@@ -21,9 +21,11 @@ pub struct Terms {
     pub delta: Vec<String>,
     pub map: MapFile,
     pub ddl: Ddl,
-    pub grain: Grain,
-    pub reach: Reach,
-    pub two_way: Option<Settling>,
+    #[serde(rename = "grain")]
+    pub set_aside_unit: SetAsideUnit,
+    #[serde(rename = "reach")]
+    pub scope: FollowerScope,
+    pub two_way: Option<CollisionPolicies>,
 }
 
 /// A change that did not fit, under the names that the source had at the time.
@@ -35,7 +37,7 @@ pub struct AsideChange {
     pub lsn: Lsn,
     pub time: DateTime<Utc>,
     #[serde(flatten)]
-    pub reason: Reason,
+    pub reason: SetAsideReason,
     pub table: Option<String>,
     pub op: Op,
     /// Empty if the table has no key.

@@ -5,14 +5,14 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
-use super::documents::Terms;
-use super::plan::{Ledger, Mapping, Omitted, Position, check_coverage, check_not_held};
+use super::documents::RedoOptions;
+use super::plan::{Ledger, LeftOutWork, Mapping, Position, check_coverage, check_not_held};
 use super::replay::{Replay, Source, end_at};
 use super::summary::survey;
 use super::{Redos, mapped, missing, start};
-use crate::apply::Questions;
+use crate::apply::SqlEvaluator;
 use crate::error::{Error, Kind, Result};
-use crate::jobs::{Job, JobKind, Judgement, PlanRequest};
+use crate::jobs::{Evaluation, Job, JobKind, PlanRequest};
 use crate::journal::{View, Window};
 use crate::model::{EventId, Oid, time, words};
 use crate::select::{Selector, Stop, accepts_a_lapse, matches_nothing};
@@ -21,11 +21,12 @@ use crate::select::{Selector, Stop, accepts_a_lapse, matches_nothing};
 const PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(Serialize, Deserialize)]
-struct Order {
-    terms: Terms,
+struct RedoSpec {
+    #[serde(rename = "terms")]
+    options: RedoOptions,
     from: Position,
     to: Position,
-    omitted: Omitted,
+    omitted: LeftOutWork,
     exposed: Vec<Oid>,
     #[serde(default)]
     missing: Vec<String>,
@@ -66,16 +67,17 @@ impl Redos {
         &self,
         plan: &str,
         request: &PlanRequest,
-        terms: Terms,
+        options: RedoOptions,
         cancel: &CancellationToken,
-    ) -> Result<Judgement> {
-        let (session, server) = self.connect(&terms.target, cancel, false)?;
+    ) -> Result<Evaluation> {
+        let (session, server) = self.connect(&options.target, cancel, false)?;
         let (view, stale) = self.current_view(cancel)?;
-        let progress = start::locate(self, (&session, &server), &view, &terms)?;
+        let progress = start::locate(self, (&session, &server), &view, &options)?;
         let (from, mut ledger) = (progress.position.clone(), self.records.ledger(&progress)?);
-        Source::deltas(&view, &terms)?;
+        Source::deltas(&view, &options)?;
         session.run("begin read only")?;
-        for function in Mapping::resolve(view.catalog(), &terms.map)?.rules().filter_map(|rule| rule.function.as_ref())
+        for function in
+            Mapping::resolve(view.catalog(), &options.map)?.rules().filter_map(|rule| rule.function.as_ref())
         {
             mapped::find_function(&session, function)?;
         }
@@ -83,46 +85,46 @@ impl Redos {
         check_not_past(&view, from.next, stop)?;
         let (to, later) = end_at(&view, &from, stop)?;
         let mut groups =
-            terms.except.iter().map(|group| Selector::of_group(&view, group)).collect::<Result<Vec<_>>>()?;
-        let exposed = check_coverage(&view, (&from, &to), &groups, &terms.reach)?;
-        let mut questions = Questions::new(self.capture.applier(), cancel);
+            options.except.iter().map(|group| Selector::of_group(&view, group)).collect::<Result<Vec<_>>>()?;
+        let exposed = check_coverage(&view, (&from, &to), &groups, &options.scope)?;
+        let mut evaluator = SqlEvaluator::new(self.capture.applier(), cancel);
         let is_reached = later.is_some() || matches!(stop, Some(Stop::Lsn(last)) if last <= view.position());
-        let mut missing = missing::unseen_changes(&view, &terms, &groups, |change| {
+        let mut missing = missing::unseen_changes(&view, &options, &groups, |change| {
             change.to_lsn > from.lsn && change.from_lsn < to.lsn
         });
         if let Some(stale) = stale {
             missing.extend((!is_reached).then_some(stale).into_iter().chain(missing::sequence_positions(&view)));
         } else {
-            missing.extend(self.lacked_settings(&session, &terms)?);
+            missing.extend(self.lacked_settings(&session, &options)?);
         }
         let mut warnings = Vec::new();
-        for (group, typed) in groups.iter_mut().zip(&terms.except) {
-            let earlier = check_not_held(&view, group, (&from, &ledger), &mut questions)?;
-            let later = Omitted::find(&view, std::slice::from_mut(group), from.next..view.end(), &mut questions)?;
+        for (group, typed) in groups.iter_mut().zip(&options.except) {
+            let earlier = check_not_held(&view, group, (&from, &ledger), &mut evaluator)?;
+            let later = LeftOutWork::find(&view, std::slice::from_mut(group), from.next..view.end(), &mut evaluator)?;
             if !earlier && later.changes.is_empty() && !accepts_a_lapse(&view, &group.include) {
                 return Err(matches_nothing(typed, "the work that the target lacks"));
             }
             warnings.extend(group.include.warnings.iter().cloned());
         }
-        let omitted = Omitted::find(&view, &mut groups, from.next..view.end(), &mut questions)?;
-        warnings.extend(questions.finish()?);
+        let omitted = LeftOutWork::find(&view, &mut groups, from.next..view.end(), &mut evaluator)?;
+        warnings.extend(evaluator.finish()?);
         let (mut all, events) = (omitted.clone(), from.next..to.next);
-        self.complete_omitted(&mut all, &view, &terms, &ledger, &events)?;
+        self.complete_omitted(&mut all, &view, &options, &ledger, &events)?;
         all.enter(&mut ledger, events);
-        let terms = Terms { target: self.targets.hold_password(plan, &terms.target)?, ..terms };
-        let order = Order { terms, from, to, omitted, exposed, missing, warnings };
-        self.plans.files.save(plan, "redo", &order)?;
-        order.report(self, &view, &ledger, &order.to)
+        let options = RedoOptions { target: self.targets.hold_password(plan, &options.target)?, ..options };
+        let spec = RedoSpec { options, from, to, omitted, exposed, missing, warnings };
+        self.plans.files.save(plan, "redo", &spec)?;
+        spec.report(self, &view, &ledger, &spec.to)
     }
 }
 
-impl Order {
-    fn report(&self, redos: &Redos, view: &View, ledger: &Ledger, reached: &Position) -> Result<Judgement> {
-        let mut judgement = survey(view, &self.terms, ledger, (&self.from, reached), &self.exposed)?;
-        judgement.missing.extend(self.missing.iter().cloned());
-        judgement.warnings.extend(self.warnings.iter().cloned());
-        judgement.redo.as_mut().expect("a survey has it").target = redos.targets.place(&self.terms.target)?;
-        Ok(judgement)
+impl RedoSpec {
+    fn report(&self, redos: &Redos, view: &View, ledger: &Ledger, reached: &Position) -> Result<Evaluation> {
+        let mut evaluation = survey(view, &self.options, ledger, (&self.from, reached), &self.exposed)?;
+        evaluation.missing.extend(self.missing.iter().cloned());
+        evaluation.warnings.extend(self.warnings.iter().cloned());
+        evaluation.redo.as_mut().expect("a survey has it").target = redos.targets.place(&self.options.target)?;
+        Ok(evaluation)
     }
 
     /// Another run may have moved the target since the preview.
@@ -151,7 +153,7 @@ impl Order {
         latest: &mut Option<(Position, Ledger)>,
     ) -> Result<()> {
         let (view, dry) = (redos.capture.journal.view(), job.kind == JobKind::DryRun);
-        let mut replay = Replay::open(redos, &self.terms, &view, dry, cancel)?;
+        let mut replay = Replay::open(redos, &self.options, &view, dry, cancel)?;
         self.check(&replay)?;
         replay.begin()?;
         // A later run must leave out what was named here and lies past the stop.
@@ -187,24 +189,24 @@ impl Redos {
     /// Also takes up a job that was cut off: the target knows how far it got.
     pub fn run(&self, mut job: Job, cancel: CancellationToken) -> Job {
         let plan = job.plan.clone().unwrap_or_default();
-        let mut order: Order =
-            match (self.plans.files.load(&plan, "redo"), self.plans.get(&plan).map(|plan| plan.judgement.error)) {
+        let mut spec: RedoSpec =
+            match (self.plans.files.load(&plan, "redo"), self.plans.get(&plan).map(|plan| plan.evaluation.error)) {
                 (_, Ok(Some(refusal))) => {
-                    job.finish(Judgement::of_error(Error::of(Kind::Refused, refusal)), Some(Kind::Refused));
+                    job.finish(Evaluation::of_error(Error::of(Kind::Refused, refusal)), Some(Kind::Refused));
                     return job;
                 }
-                (Ok(order), _) => order,
+                (Ok(spec), _) => spec,
                 (Err(error), _) => {
-                    job.finish(Judgement::of_error(error), Some(Kind::Failed));
+                    job.finish(Evaluation::of_error(error), Some(Kind::Failed));
                     return job;
                 }
             };
-        order.terms.target = self.targets.with_password(&plan, &order.terms.target);
-        job.progress.rows_total = order.to.next - order.from.next;
+        spec.options.target = self.targets.with_password(&plan, &spec.options.target);
+        job.progress.rows_total = spec.to.next - spec.from.next;
         let (mut latest, mut moved_at) = (None, Instant::now());
         let ended = loop {
             let done = job.progress.rows_done;
-            match order.attempt(self, &mut job, &cancel, &mut latest) {
+            match spec.attempt(self, &mut job, &cancel, &mut latest) {
                 Err(error)
                     if matches!(error.kind, Kind::Unavailable | Kind::Contended | Kind::Stale)
                         && job.kind == JobKind::Execute =>
@@ -224,18 +226,19 @@ impl Redos {
             }
         };
         let view = self.capture.journal.view();
-        let reported = latest.as_ref().map(|(reached, ledger)| order.report(self, &view, ledger, reached));
-        let mut judgement = reported.and_then(Result::ok).unwrap_or_default();
+        let reported = latest.as_ref().map(|(reached, ledger)| spec.report(self, &view, ledger, reached));
+        let mut evaluation = reported.and_then(Result::ok).unwrap_or_default();
         let kind = ended.as_ref().err().map(|error| error.kind);
-        judgement.error = ended.err().map(|error| *error.problem);
-        if let Some((problem, work)) = judgement.error.as_mut().zip(judgement.redo.as_ref()).filter(|_| job.committed) {
+        evaluation.error = ended.err().map(|error| *error.problem);
+        if let Some((problem, work)) = evaluation.error.as_mut().zip(evaluation.redo.as_ref()).filter(|_| job.committed)
+        {
             let done = format!(
                 "{} had been applied; the same `walback redo` again goes on from there",
                 words::count(work.applied, "transaction")
             );
             problem.detail = [std::mem::take(&mut problem.detail), done].join("; ").trim_start_matches("; ").to_owned();
         }
-        job.finish(judgement, kind);
+        job.finish(evaluation, kind);
         job
     }
 }

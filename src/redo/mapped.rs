@@ -9,7 +9,7 @@ use crate::model::name::{literal, quote};
 use crate::model::run_as::RunAs;
 use crate::model::{ColumnDef, Image, Value};
 use crate::postgres::Session;
-use crate::repair::{Shape, bad_map, unknown};
+use crate::repair::{TableShape, bad_map, unknown};
 
 /// An error in the SQL itself is the operator's to mend; one that a row caused is that row's.
 fn unless_faulty(what: &str) -> impl Fn(Error) -> Error {
@@ -26,7 +26,7 @@ fn unless_faulty(what: &str) -> impl Fn(Error) -> Error {
 pub fn compute(
     session: &Session,
     owner: &RunAs,
-    source: &Shape,
+    source: &TableShape,
     (computed, column): (&Computed, &ColumnDef),
     images: &[Image],
 ) -> Result<Vec<Value>> {
@@ -65,7 +65,7 @@ pub fn find_function(session: &Session, typed: &str) -> Result<String> {
 }
 
 /// Hands changes of one table to its function, in order. Needs an open transaction.
-pub fn call(session: &Session, function: &str, source: &Shape, calls: &[Call]) -> Result<()> {
+pub fn call(session: &Session, function: &str, source: &TableShape, calls: &[Call]) -> Result<()> {
     let named = |image: &Image| -> Result<Map<String, Json>> {
         let pairs = source.columns.iter().zip(image);
         pairs.map(|(column, value)| Ok((column.name.clone(), unknown::exact(value)?.into()))).collect()

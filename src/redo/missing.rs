@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::Redos;
-use super::documents::Terms;
+use super::documents::RedoOptions;
 use super::points::DatabaseSettings;
 use super::records::Progress;
 use super::target::read_progress;
@@ -26,13 +26,13 @@ pub fn unjournaled_tables(view: &View, exposed: &[Oid]) -> Option<String> {
 
 pub fn unseen_changes(
     view: &View,
-    terms: &Terms,
+    options: &RedoOptions,
     groups: &[Selector],
     is_passed: impl Fn(&Unseen) -> bool,
 ) -> Vec<String> {
     let is_accepted = |table: &Oid| groups.iter().any(|group| group.include.covers_table(*table));
     let is_lacked =
-        |change: &&Unseen| terms.ddl == Ddl::On && is_passed(change) && !change.tables.iter().all(is_accepted);
+        |change: &&Unseen| options.ddl == Ddl::On && is_passed(change) && !change.tables.iter().all(is_accepted);
     view.history().unseen.iter().filter(is_lacked).map(Unseen::describe).collect()
 }
 
@@ -46,8 +46,8 @@ pub fn sequence_positions(view: &View) -> Option<String> {
 
 impl Redos {
     /// No event trigger reports these, and a dump has none of them.
-    pub fn lacked_settings(&self, target: &Session, terms: &Terms) -> Result<Option<String>> {
-        if !terms.is_whole() {
+    pub fn lacked_settings(&self, target: &Session, options: &RedoOptions) -> Result<Option<String>> {
+        if !options.is_whole() {
             return Ok(None);
         }
         let progress: Option<Progress> = read_progress(target)?;

@@ -29,8 +29,8 @@ use crate::capture::Capture;
 use crate::jobs::{Jobs, Plans, Targets};
 use points::Points;
 
-pub use bindings::{Binder, Bindings};
-pub use documents::{AsideChange, AsideChoice, AsideOutcome, Terms};
+pub use bindings::{Bindings, TableBinder};
+pub use documents::{AsideChange, AsideChoice, AsideOutcome, RedoOptions};
 pub use records::{Progress, TargetRecords};
 pub use samples::Samples;
 pub use set_aside::SetAsideChanges;

@@ -6,7 +6,7 @@ use chrono::{DateTime, Utc};
 use fs_err as fs;
 use serde::{Deserialize, Serialize};
 
-use super::documents::Terms;
+use super::documents::RedoOptions;
 use super::peer::TwoWay;
 use super::plan::{Ledger, Position};
 use super::points::Aspects;
@@ -59,7 +59,8 @@ impl Progress {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Record {
     pub place: String,
-    pub terms: Terms,
+    #[serde(rename = "terms")]
+    pub options: RedoOptions,
     pub progress: Progress,
 }
 

@@ -10,12 +10,12 @@ use std::time::{Duration, Instant};
 
 use tokio_util::sync::CancellationToken;
 
-use super::bindings::{Binder, Bindings};
-use super::documents::Terms;
+use super::bindings::{Bindings, TableBinder};
+use super::documents::RedoOptions;
 use super::peer::Pairing;
 use super::peer::plan::Winners;
-use super::plan::fold::{Context, Fold, Mode};
-use super::plan::{Ledger, Mapping, Naming, Omitted, Position, Strays, shapes_since};
+use super::plan::fold::{Context, Mode, RedoFold};
+use super::plan::{DivergedRows, Ledger, LeftOutWork, Mapping, Naming, Position, shapes_since};
 use super::records::{Progress, Record};
 use super::rows::Work;
 use super::{Redos, start, target};
@@ -26,7 +26,7 @@ use crate::journal::{Entry, View, Window};
 use crate::model::{ChangeSet, EventId, Lsn, Note, ObjectId, ObjectKind, Oid, Relay, Transaction, name};
 use crate::postgres::Session;
 use crate::repair::supports_delta;
-use crate::rows::{Converter, Shapes};
+use crate::rows::{Converter, TableShapes};
 use crate::select::{Selected, Selector, Stop, column_names, resolve_columns};
 
 /// The most that one batch takes, unless a single transaction is larger.
@@ -40,7 +40,7 @@ const COMMIT_EVERY: Duration = Duration::from_millis(200);
 /// The source as the target's position finds it.
 pub struct Source {
     pub latest: View,
-    pub shapes: Shapes,
+    pub shapes: TableShapes,
     /// For a two-way follower: `shapes` are at least as they were before this event.
     pub ahead: EventId,
     pub mapping: Mapping,
@@ -49,7 +49,7 @@ pub struct Source {
 
 pub struct Replay<'a> {
     pub redos: &'a Redos,
-    pub terms: &'a Terms,
+    pub options: &'a RedoOptions,
     pub cancel: CancellationToken,
     pub session: Session,
     pub dry: bool,
@@ -62,7 +62,7 @@ pub struct Replay<'a> {
     /// The digest of the target's catalog that the bindings go with. The operator may alter it at any time.
     catalog_digest: i64,
     /// `None` until they have been found again in the journal.
-    pub strays: Option<Strays>,
+    pub diverged: Option<DivergedRows>,
     pub stage: Stage,
     pub pairing: Option<Pairing>,
     /// As the target has committed them.
@@ -91,9 +91,9 @@ pub fn end_at(view: &View, from: &Position, stop: Option<Stop>) -> Result<(Posit
 }
 
 impl Source {
-    pub fn deltas(view: &View, terms: &Terms) -> Result<BTreeSet<(Oid, i16)>> {
+    pub fn deltas(view: &View, options: &RedoOptions) -> Result<BTreeSet<(Oid, i16)>> {
         let mut deltas = BTreeSet::new();
-        for typed in &column_names(view.catalog(), &terms.delta)? {
+        for typed in &column_names(view.catalog(), &options.delta)? {
             let columns = resolve_columns(view.catalog(), typed, None)?;
             let is_numeric = |(table, number): &(Oid, i16)| {
                 let mut versions =
@@ -110,7 +110,7 @@ impl Source {
                     .and_then(|def| def.key.as_ref())
                     .is_some_and(|key| key.columns.contains(number))
             };
-            if terms.two_way.is_some() && columns.iter().any(is_key) {
+            if options.two_way.is_some() && columns.iter().any(is_key) {
                 return Err(Error::usage("bad_delta", format!("--delta {typed} is part of its table's key"))
                     .hint("a two-way follower tells rows apart by their keys; name another column"));
             }
@@ -119,21 +119,21 @@ impl Source {
         Ok(deltas)
     }
 
-    pub fn naming<'a>(&'a self, terms: &'a Terms, ledger: &'a Ledger, pending: Option<EventId>) -> Naming<'a> {
+    pub fn naming<'a>(&'a self, options: &'a RedoOptions, ledger: &'a Ledger, pending: Option<EventId>) -> Naming<'a> {
         let (then, latest) = (self.shapes.view.catalog(), self.latest.catalog());
         Naming {
             then,
             latest,
             ledger,
             mapping: &self.mapping,
-            reach: &terms.reach,
+            scope: &options.scope,
             pending,
-            replays_ddl: terms.ddl == Ddl::On,
+            replays_ddl: options.ddl == Ddl::On,
         }
     }
 }
 
-fn shapes_before(latest: &View, end: EventId, converter: &Rc<dyn Converter>) -> Shapes {
+fn shapes_before(latest: &View, end: EventId, converter: &Rc<dyn Converter>) -> TableShapes {
     shapes_since(&latest.with_catalog(latest.catalog().before(end)), Some(converter.clone()), EventId::MAX)
 }
 
@@ -144,26 +144,26 @@ fn has_commands(txn: &Transaction) -> bool {
 impl<'a> Replay<'a> {
     pub fn open(
         redos: &'a Redos,
-        terms: &'a Terms,
+        options: &'a RedoOptions,
         view: &View,
         dry: bool,
         cancel: &CancellationToken,
     ) -> Result<Self> {
-        let (session, server) = redos.connect(&terms.target, cancel, true)?;
-        let progress = start::locate(redos, (&session, &server), view, terms)?;
+        let (session, server) = redos.connect(&options.target, cancel, true)?;
+        let progress = start::locate(redos, (&session, &server), view, options)?;
         let ledger = redos.records.ledger(&progress)?;
         target::learn_to_describe(&session)?;
-        let converter: Rc<dyn Converter> = Rc::new(Conversions::new(&redos.targets.settings(&terms.target)?, cancel));
+        let converter: Rc<dyn Converter> = Rc::new(Conversions::new(&redos.targets.settings(&options.target)?, cancel));
         let source = Source {
             latest: view.clone(),
             shapes: shapes_before(view, progress.position.next, &converter),
             ahead: 0,
-            mapping: Mapping::resolve(view.catalog(), &terms.map)?,
-            deltas: Source::deltas(view, terms)?,
+            mapping: Mapping::resolve(view.catalog(), &options.map)?,
+            deltas: Source::deltas(view, options)?,
         };
         let mut replay = Self {
             redos,
-            terms,
+            options,
             pairing: None,
             cancel: cancel.clone(),
             session,
@@ -175,13 +175,13 @@ impl<'a> Replay<'a> {
             converter,
             bindings: Bindings::default(),
             catalog_digest: 0,
-            strays: None,
+            diverged: None,
             stage: Stage::default(),
             open_since: None,
             has_committed: false,
             batch_size: BATCH_TRANSACTIONS,
         };
-        replay.pair(terms.two_way.as_ref()).map(|()| replay)
+        replay.pair(options.two_way.as_ref()).map(|()| replay)
     }
 
     pub fn begin(&mut self) -> Result<()> {
@@ -218,10 +218,11 @@ impl<'a> Replay<'a> {
         if is_new {
             self.stored.1 = self.ledger.clone();
         }
-        let target = targets.hold_password(&self.progress.id, &self.terms.target)?;
-        let (place, terms) = (targets.place(&target)?, Terms { target, start_at: None, ..self.terms.clone() });
+        let target = targets.hold_password(&self.progress.id, &self.options.target)?;
+        let (place, options) =
+            (targets.place(&target)?, RedoOptions { target, start_at: None, ..self.options.clone() });
         records.committed(
-            &Record { place, terms, progress: self.progress.clone() },
+            &Record { place, options, progress: self.progress.clone() },
             !std::mem::replace(&mut self.has_committed, true),
         )
     }
@@ -247,25 +248,25 @@ impl<'a> Replay<'a> {
         self.rebind()
     }
 
-    /// Folds what the target has come past, in the tables that have strays or a change in `retried`.
+    /// Folds what the target has come past, in the tables that have diverged rows or a change in `retried`.
     pub fn fold_past(
         &mut self,
         ledger: &Ledger,
         end: EventId,
         retried: &ChangeSet,
-        strays: &mut Strays,
-    ) -> Result<Fold> {
+        diverged: &mut DivergedRows,
+    ) -> Result<RedoFold> {
         let (shapes, ids) = (&self.source.shapes, retried.ids());
         let mut roots: BTreeSet<Oid> = ledger.followed.keys().map(|table| shapes.root(*table)).collect();
         let kept = self.source.latest.horizon().event;
-        strays.lost.extend(ledger.followed.iter().filter(|(_, first)| **first < kept).map(|(table, _)| *table));
+        diverged.lost.extend(ledger.followed.iter().filter(|(_, first)| **first < kept).map(|(table, _)| *table));
         let first = ledger.followed.values().map(|first| kept.max(*first)).chain(ids.min()).min().unwrap_or(end);
-        let mut fold = Fold::new(ledger.clone(), Mode::Past, retried.clone(), &self.redos.scratch);
-        let naming = self.source.naming(self.terms, ledger, None);
-        let mut ground =
-            Binder { session: &self.session, naming, deltas: &self.source.deltas, known: &mut self.bindings };
-        let rivals = self.pairing.as_mut().map(|pairing| &mut pairing.rivals);
-        let mut context = Context { shapes, ground: &mut ground, strays, rivals };
+        let mut fold = RedoFold::new(ledger.clone(), Mode::Past, retried.clone(), &self.redos.scratch);
+        let naming = self.source.naming(self.options, ledger, None);
+        let mut target_catalog =
+            TableBinder { session: &self.session, naming, deltas: &self.source.deltas, known: &mut self.bindings };
+        let peer_writes = self.pairing.as_mut().map(|pairing| &mut pairing.peer_writes);
+        let mut context = Context { shapes, target_catalog: &mut target_catalog, diverged, peer_writes };
         for entry in
             self.source.latest.entries(Window { events: first..end, ..Window::default() })?.take_while(|_| first < end)
         {
@@ -286,12 +287,12 @@ impl<'a> Replay<'a> {
         Ok(fold)
     }
 
-    /// Finds the strays again, if a restart or a schema change has made that necessary.
+    /// Finds the diverged rows again, if a restart or a schema change has made that necessary.
     pub fn recall(&mut self, ledger: &Ledger, end: EventId) -> Result<()> {
-        if self.strays.is_none() {
-            let mut strays = Strays::new(&self.redos.scratch);
-            self.fold_past(ledger, end, &ChangeSet::default(), &mut strays)?.settle(&mut strays)?;
-            self.strays = Some(strays);
+        if self.diverged.is_none() {
+            let mut diverged = DivergedRows::new(&self.redos.scratch);
+            self.fold_past(ledger, end, &ChangeSet::default(), &mut diverged)?.settle(&mut diverged)?;
+            self.diverged = Some(diverged);
         }
         Ok(())
     }
@@ -299,10 +300,10 @@ impl<'a> Replay<'a> {
     /// Goes over to a later view of the journal.
     pub fn take_in(&mut self, view: &View) -> Result<()> {
         if !std::ptr::eq(view.history(), self.source.latest.history()) {
-            self.source.mapping = Mapping::resolve(view.catalog(), &self.terms.map)?;
-            self.source.deltas.extend(Source::deltas(view, self.terms).unwrap_or_default());
-            if let Some((pairing, settling)) = self.pairing.as_mut().zip(self.terms.two_way.as_ref()) {
-                pairing.rivals.winners = Winners::resolve(view.catalog(), settling)?;
+            self.source.mapping = Mapping::resolve(view.catalog(), &self.options.map)?;
+            self.source.deltas.extend(Source::deltas(view, self.options).unwrap_or_default());
+            if let Some((pairing, policies)) = self.pairing.as_mut().zip(self.options.two_way.as_ref()) {
+                pairing.peer_writes.winners = Winners::resolve(view.catalog(), policies)?;
             }
         }
         self.source.latest = view.clone();
@@ -314,7 +315,7 @@ impl<'a> Replay<'a> {
         &mut self,
         view: &View,
         end: EventId,
-        mut omitted: Omitted,
+        mut omitted: LeftOutWork,
         passed: &mut dyn FnMut(&Self),
     ) -> Result<()> {
         let events: Range<EventId> = self.progress.position.next..end;
@@ -322,7 +323,7 @@ impl<'a> Replay<'a> {
             return Ok(());
         }
         self.take_in(view)?;
-        self.redos.complete_omitted(&mut omitted, view, self.terms, &self.ledger, &events)?;
+        self.redos.complete_omitted(&mut omitted, view, self.options, &self.ledger, &events)?;
         let (mut entries, mut waiting) =
             (view.entries(Window { events, ..Window::default() })?, VecDeque::<Entry>::new());
         loop {
@@ -365,7 +366,7 @@ impl<'a> Replay<'a> {
     }
 
     /// Applies the transactions, or says how many of them to try instead.
-    fn batch(&mut self, entries: &[Entry], omitted: &Omitted) -> Result<Option<usize>> {
+    fn batch(&mut self, entries: &[Entry], omitted: &LeftOutWork) -> Result<Option<usize>> {
         let (first, last) = (&entries[0].txn, &entries[entries.len() - 1].txn);
         // A command may stop the run, and what came before it should stay. A new label needs a commit after it.
         let alone = has_commands(first);
@@ -391,7 +392,7 @@ impl<'a> Replay<'a> {
 
     /// Moves the target's sequences to where the source's were last seen. Not for a dry run, as it outlives a rollback.
     pub fn advance_sequences(&mut self) -> Result<()> {
-        let (naming, samples) = (self.source.naming(self.terms, &self.ledger, None), self.redos.samples.sequences());
+        let (naming, samples) = (self.source.naming(self.options, &self.ledger, None), self.redos.samples.sequences());
         let objects = &naming.then.objects;
         let mut readings: Vec<(Oid, i128)> = Vec::new();
         for sequence in
@@ -419,7 +420,7 @@ impl<'a> Replay<'a> {
                 objects.states(id).last().filter(|last| last.object.is_some() || self.ledger.skipped.has(last.since));
             let path = naming.paths(id, &|_| None).into_iter().next();
             positions.extend(
-                path.filter(|_| last.is_some() && self.terms.reach.includes(objects, id))
+                path.filter(|_| last.is_some() && self.options.scope.includes(objects, id))
                     .map(|path| (path, next.to_string())),
             );
         }
@@ -427,10 +428,10 @@ impl<'a> Replay<'a> {
     }
 }
 
-impl Terms {
+impl RedoOptions {
     /// The target should have the source's tables under their own names.
     pub fn is_whole(&self) -> bool {
-        self.map.tables.is_empty() && self.reach == Default::default()
+        self.map.tables.is_empty() && self.scope == Default::default()
     }
 
     /// What a follower leaves out for as long as it lives.
@@ -443,13 +444,13 @@ impl Redos {
     /// Adds what follows from the operator's groups and from `--ddl off`.
     pub fn complete_omitted(
         &self,
-        omitted: &mut Omitted,
+        omitted: &mut LeftOutWork,
         view: &View,
-        terms: &Terms,
+        options: &RedoOptions,
         ledger: &Ledger,
         events: &Range<EventId>,
     ) -> Result<()> {
-        if terms.ddl == Ddl::Off {
+        if options.ddl == Ddl::Off {
             omitted.add_schema_changes(view, events.clone());
         }
         let selection =

@@ -9,21 +9,21 @@ use std::rc::Rc;
 
 use roaring::{RoaringBitmap, RoaringTreemap};
 
-use super::bindings::{Binder, Bindings};
+use super::bindings::{Bindings, TableBinder};
 use super::peer::plan::Winner;
 use super::peer::{Reconciled, paired};
-use super::plan::fold::{Context, Fold, Mode};
-use super::plan::{Binding, LaterCopy, Ledger, Route, Strays};
+use super::plan::fold::{Context, Mode, RedoFold};
+use super::plan::{Binding, DivergedRows, LaterCopy, Ledger, Route};
 use super::replay::Replay;
 use super::{mapped, target};
 use crate::apply::{Locking, Repairs, Table, Violation};
 use crate::error::{Error, Kind, Result};
-use crate::jobs::Grain;
+use crate::jobs::SetAsideUnit;
 use crate::journal::{Entry, Window};
 use crate::model::run_as::RunAs;
 use crate::model::{Catalog, ChangeSet, EventId, Oid, any_within};
 use crate::postgres::Session;
-use crate::repair::{ConflictKind, Misfit, Reason, Verdict};
+use crate::repair::{ConflictKind, RowRepair, SetAsideKind, SetAsideReason};
 use crate::rows::Converter;
 use crate::spill::RowId;
 
@@ -51,7 +51,7 @@ pub enum Work<'a> {
 }
 
 struct Blame {
-    reason: Reason,
+    reason: SetAsideReason,
     events: RoaringTreemap,
     /// It would fail whatever else is in the batch.
     certain: bool,
@@ -65,24 +65,24 @@ enum Part {
 
 /// Some bindings of a fold, no two of which lead to the same table.
 struct Round<'a> {
-    fold: &'a mut Fold,
+    fold: &'a mut RedoFold,
     known: &'a Bindings,
     by_table: &'a BTreeMap<Oid, Rc<Binding>>,
     converter: &'a dyn Converter,
 }
 
 impl Repairs for Round<'_> {
-    fn verdict(&mut self, id: RowId) -> Result<(Oid, Verdict)> {
+    fn row_repair(&mut self, id: RowId) -> Result<(Oid, RowRepair)> {
         let row = self.fold.row(id)?;
-        let landing = self.fold.bindings[&row.binding].landing().expect("only such rows are staged");
-        Ok((landing.shape.oid, row.verdict(landing, self.converter)?))
+        let target_table = self.fold.bindings[&row.binding].target_table().expect("only such rows are staged");
+        Ok((target_table.shape.oid, row.row_repair(target_table, self.converter)?))
     }
 
     fn table(&mut self, _: &Session, _: &Catalog, table: Oid) -> Result<Table> {
         let binding = &self.by_table[&table];
         Ok(Table::new(
-            &binding.landing().expect("it has a table").shape,
-            self.known.facts[&binding.index].clone(),
+            &binding.target_table().expect("it has a table").shape,
+            self.known.metadata[&binding.index].clone(),
             false,
         ))
     }
@@ -100,7 +100,7 @@ fn overtaken() -> Error {
     Error::new(Kind::Contended, "locked", "the application is writing the same rows")
 }
 
-fn blame(fold: &mut Fold, rows: &RoaringBitmap, reason: Reason, certain: bool) -> Result<Blame> {
+fn blame(fold: &mut RedoFold, rows: &RoaringBitmap, reason: SetAsideReason, certain: bool) -> Result<Blame> {
     let mut events = RoaringTreemap::new();
     for id in rows {
         let mut own = Vec::new();
@@ -113,27 +113,28 @@ fn blame(fold: &mut Fold, rows: &RoaringBitmap, reason: Reason, certain: bool) -
 }
 
 impl Replay<'_> {
-    fn fold(&mut self, work: &Work, ledger: &Ledger) -> Result<Fold> {
+    fn fold(&mut self, work: &Work, ledger: &Ledger) -> Result<RedoFold> {
         match work {
             Work::Retry(retried) => {
                 return self.fold_past(
                     ledger,
                     self.progress.position.next,
                     retried,
-                    &mut Strays::new(&self.redos.scratch),
+                    &mut DivergedRows::new(&self.redos.scratch),
                 );
             }
             Work::Live(_, events) => self.recall(ledger, events.start)?,
             Work::Values { at, .. } => self.recall(ledger, at + 1)?,
         }
-        let mut fold = Fold::new(ledger.clone(), Mode::Live, ChangeSet::default(), &self.redos.scratch);
-        let naming = self.source.naming(self.terms, ledger, None);
-        let mut ground =
-            Binder { session: &self.session, naming, deltas: &self.source.deltas, known: &mut self.bindings };
-        let strays = self.strays.as_mut().expect("just recalled");
-        let rivals =
-            self.pairing.as_mut().filter(|_| matches!(work, Work::Live(..))).map(|pairing| &mut pairing.rivals);
-        let mut context = Context { shapes: &self.source.shapes, ground: &mut ground, strays, rivals };
+        let mut fold = RedoFold::new(ledger.clone(), Mode::Live, ChangeSet::default(), &self.redos.scratch);
+        let naming = self.source.naming(self.options, ledger, None);
+        let mut target_catalog =
+            TableBinder { session: &self.session, naming, deltas: &self.source.deltas, known: &mut self.bindings };
+        let diverged = self.diverged.as_mut().expect("just recalled");
+        let peer_writes =
+            self.pairing.as_mut().filter(|_| matches!(work, Work::Live(..))).map(|pairing| &mut pairing.peer_writes);
+        let mut context =
+            Context { shapes: &self.source.shapes, target_catalog: &mut target_catalog, diverged, peer_writes };
         if let Work::Values { binding, leaf, copy, columns, .. } = work {
             copy.rows(&self.redos.scratch, &mut |image| {
                 fold.take_values(&mut context, binding, *leaf, &image, columns)
@@ -150,14 +151,19 @@ impl Replay<'_> {
         Ok(fold)
     }
 
-    fn orphans(&mut self, fold: &mut Fold, ledger: &Ledger) -> Result<Vec<Blame>> {
-        let naming = self.source.naming(self.terms, ledger, None);
-        let mut ground =
-            Binder { session: &self.session, naming, deltas: &self.source.deltas, known: &mut self.bindings };
-        let mut none = Strays::new(&self.redos.scratch);
-        let strays = self.strays.as_mut().unwrap_or(&mut none);
-        let rivals = self.pairing.as_mut().map(|pairing| &mut pairing.rivals);
-        let found = fold.orphans(&mut Context { shapes: &self.source.shapes, ground: &mut ground, strays, rivals })?;
+    fn orphans(&mut self, fold: &mut RedoFold, ledger: &Ledger) -> Result<Vec<Blame>> {
+        let naming = self.source.naming(self.options, ledger, None);
+        let mut target_catalog =
+            TableBinder { session: &self.session, naming, deltas: &self.source.deltas, known: &mut self.bindings };
+        let mut none = DivergedRows::new(&self.redos.scratch);
+        let diverged = self.diverged.as_mut().unwrap_or(&mut none);
+        let peer_writes = self.pairing.as_mut().map(|pairing| &mut pairing.peer_writes);
+        let found = fold.orphans(&mut Context {
+            shapes: &self.source.shapes,
+            target_catalog: &mut target_catalog,
+            diverged,
+            peer_writes,
+        })?;
         found.into_iter().map(|(reason, rows)| blame(fold, &rows, reason, false)).collect()
     }
 
@@ -166,7 +172,7 @@ impl Replay<'_> {
     pub fn apply(&mut self, work: &Work, ledger: &mut Ledger) -> Result<Option<usize>> {
         let entries = if let Work::Live(entries, _) = work { *entries } else { &[] };
         let cut = |event: EventId| Some(entries.partition_point(|entry| entry.txn.events.end <= event).max(1));
-        let whole = self.terms.grain == Grain::Transaction
+        let whole = self.options.set_aside_unit == SetAsideUnit::Transaction
             && !matches!(work, Work::Live([only], part) if only.txn.events != *part);
         self.bindings.forget_counts();
         let mut tries = 0;
@@ -208,8 +214,8 @@ impl Replay<'_> {
             }
             let Some(first) = blames.first() else {
                 fold.collided.values().for_each(|winner| fold.ledger.collisions.add(winner.as_ref()));
-                *ledger = match (work, &mut self.strays) {
-                    (Work::Live(..), Some(strays)) => fold.settle(strays)?,
+                *ledger = match (work, &mut self.diverged) {
+                    (Work::Live(..), Some(diverged)) => fold.settle(diverged)?,
                     _ => fold.ledger,
                 };
                 return Ok(None);
@@ -262,7 +268,7 @@ impl Replay<'_> {
     }
 
     /// Writes all of the fold or none of it. The inner error is one after which the transaction can go on.
-    fn attempt(&mut self, fold: &mut Fold, work: &Work) -> Result<Result<Vec<Blame>, (Part, Error)>> {
+    fn attempt(&mut self, fold: &mut RedoFold, work: &Work) -> Result<Result<Vec<Blame>, (Part, Error)>> {
         let rows = fold.rows.values().fold(RoaringBitmap::new(), |all, rows| all | rows);
         if rows.is_empty() && fold.calls.len == 0 {
             return Ok(Ok(Vec::new()));
@@ -295,7 +301,7 @@ impl Replay<'_> {
     }
 
     /// Bisects one transaction's rows or calls for those behind an error. Nothing of it stays.
-    fn search(&mut self, fold: &mut Fold, work: &Work, part: Part, error: &Error) -> Result<Vec<Blame>> {
+    fn search(&mut self, fold: &mut RedoFold, work: &Work, part: Part, error: &Error) -> Result<Vec<Blame>> {
         self.session.run("savepoint walback_search")?;
         let all: RoaringBitmap = (1..=fold.calls.len).collect();
         let mut pending: Vec<RoaringBitmap> = match part {
@@ -337,11 +343,11 @@ impl Replay<'_> {
         }
     }
 
-    fn rejected(&self, fold: &mut Fold, part: Part, some: &RoaringBitmap, error: &Error) -> Result<Blame> {
+    fn rejected(&self, fold: &mut RedoFold, part: Part, some: &RoaringBitmap, error: &Error) -> Result<Blame> {
         let first = some.min().expect("an error has a cause");
         let binding = if part == Part::Rows { fold.row(first)?.binding } else { fold.calls.load(first)?.binding };
         let said: String = error.problem.detail.chars().take(300).collect();
-        let reason = Reason::new(Misfit::Rejected, &fold.bindings[&binding].source.name, said);
+        let reason = SetAsideReason::new(SetAsideKind::Rejected, &fold.bindings[&binding].source.name, said);
         if part == Part::Rows {
             return blame(fold, some, reason, true);
         }
@@ -349,7 +355,7 @@ impl Replay<'_> {
         Ok(Blame { reason, events: calls.into_iter().flat_map(|call| call.events).collect(), certain: true })
     }
 
-    fn call(&self, fold: &mut Fold, calls: RoaringBitmap) -> Result<()> {
+    fn call(&self, fold: &mut RedoFold, calls: RoaringBitmap) -> Result<()> {
         if self.dry && !calls.is_empty() {
             target::shelter_sequences(&self.session, None)?;
         }
@@ -365,19 +371,19 @@ impl Replay<'_> {
     }
 
     /// Gives each row the values of its computed columns.
-    fn compute(&self, fold: &mut Fold, binding: &Binding, rows: &RoaringBitmap) -> Result<()> {
-        let landing = binding.landing().expect("it has rows");
-        let fed = landing
+    fn compute(&self, fold: &mut RedoFold, binding: &Binding, rows: &RoaringBitmap) -> Result<()> {
+        let target_table = binding.target_table().expect("it has rows");
+        let fed = target_table
             .feeds
             .iter()
-            .zip(&landing.shape.columns)
+            .zip(&target_table.shape.columns)
             .filter_map(|(feed, column)| Some((feed.computed.as_ref()?, column)));
         for ids in rows.iter().take_while(|_| fed.clone().next().is_some()).collect::<Vec<_>>().chunks(CHUNK) {
             let mut chunk = ids.iter().map(|id| fold.row(*id)).collect::<Result<Vec<_>>>()?;
             let images: Vec<_> =
                 chunk.iter().flat_map(|row| [if row.had { row.have() } else { row.want() }, row.want()]).collect();
             chunk.iter_mut().for_each(|row| row.computed.clear());
-            let owner = RunAs::owner_of(&self.session, landing.shape.oid)?;
+            let owner = RunAs::owner_of(&self.session, target_table.shape.oid)?;
             for column in fed.clone() {
                 let values = mapped::compute(&self.session, &owner, &binding.source, column, &images)?;
                 chunk.iter_mut().zip(values.as_chunks::<2>().0).for_each(|(row, pair)| row.computed.push(pair.clone()));
@@ -390,7 +396,7 @@ impl Replay<'_> {
     /// Writes some rows, unless it finds any to blame. Without `checked`, constraints are left to the server.
     fn write(
         &mut self,
-        fold: &mut Fold,
+        fold: &mut RedoFold,
         work: &Work,
         some: &RoaringBitmap,
         checked: bool,
@@ -402,7 +408,7 @@ impl Replay<'_> {
         while !waiting.is_empty() {
             let (mut by_table, mut rows, mut compared) = (BTreeMap::new(), RoaringBitmap::new(), Reconciled::default());
             for (binding, own) in std::mem::take(&mut waiting) {
-                let shape = binding.landing().expect("it has rows").shape.clone();
+                let shape = binding.target_table().expect("it has rows").shape.clone();
                 if by_table.contains_key(&shape.oid) {
                     waiting.push((binding, own));
                     continue;
@@ -428,8 +434,10 @@ impl Replay<'_> {
             let blames = self.examine(fold, work, &by_table, &rows, checked, wrote)?;
             if blames.is_empty() {
                 for (table, _) in self.stage.order(&self.session)? {
-                    self.session
-                        .run(&format!("lock table {} in exclusive mode", self.stage.tables[&table].facts.relation))?;
+                    self.session.run(&format!(
+                        "lock table {} in exclusive mode",
+                        self.stage.tables[&table].metadata.relation
+                    ))?;
                 }
                 *wrote = true;
                 self.stage.write(&self.session, false)?;
@@ -450,7 +458,7 @@ impl Replay<'_> {
     /// Stages the rows, finds and locks them, and checks the constraints.
     fn examine(
         &mut self,
-        fold: &mut Fold,
+        fold: &mut RedoFold,
         work: &Work,
         by_table: &BTreeMap<Oid, Rc<Binding>>,
         rows: &RoaringBitmap,
@@ -460,7 +468,7 @@ impl Replay<'_> {
         let (session, catalog) = (&self.session, Catalog::default());
         let mut round = Round { fold, known: &self.bindings, by_table, converter: &*self.converter };
         self.stage.put(session, &catalog, &mut round, rows)?;
-        if checked && self.pairing.is_none() && self.stage.active().all(|table| table.facts.triggers.is_empty()) {
+        if checked && self.pairing.is_none() && self.stage.active().all(|table| table.metadata.triggers.is_empty()) {
             let is_due = |table: &&mut Table| {
                 table.updates.len() >= WRITE_EARLY_FROM && table.is_direct() && table.is_unconstrained()
             };
@@ -485,7 +493,8 @@ impl Replay<'_> {
                     missing.remove(id);
                 }
             }
-            let reason = Reason::new(Misfit::RowMissing, &by_table[oid].source.name, "the target has no such row");
+            let reason =
+                SetAsideReason::new(SetAsideKind::RowMissing, &by_table[oid].source.name, "the target has no such row");
             blames.extend((!missing.is_empty()).then(|| blame(round.fold, &missing, reason, true)).transpose()?);
         }
         if !needless.is_empty() {
@@ -499,21 +508,21 @@ impl Replay<'_> {
         violations.iter().map(|violation| self.violated(fold, &by_table[&violation.tables.0], violation)).collect()
     }
 
-    fn violated(&self, fold: &mut Fold, binding: &Binding, violation: &Violation) -> Result<Blame> {
+    fn violated(&self, fold: &mut RedoFold, binding: &Binding, violation: &Violation) -> Result<Blame> {
         if violation.on_key && self.pairing.is_some() && binding.is_compared() {
             return Err(overtaken());
         }
         let (own, other) = violation.tables;
         let is_growing = |table: Oid| {
             self.stage.tables.get(&table).is_none_or(|table| {
-                table.deletes.is_empty() && table.facts.constrained(&table.shape).all(|at| !table.changed[at])
+                table.deletes.is_empty() && table.metadata.constrained(&table.shape).all(|at| !table.changed[at])
             })
         };
         // While a table only gains rows, the order in which it does so cannot be what stands in their way.
         let inserts = violation.rows.is_subset(&self.stage.tables[&own].inserts);
         let same_key = || {
-            binding.landing().is_some_and(|landing| {
-                landing.shape.key.iter().map(|at| landing.feeds[*at].direct).eq(binding
+            binding.target_table().is_some_and(|target_table| {
+                target_table.shape.key.iter().map(|at| target_table.feeds[*at].direct).eq(binding
                     .source
                     .key
                     .iter()
@@ -530,6 +539,11 @@ impl Replay<'_> {
             _ => ("it fails the check", false),
         };
         let why = format!("{what} ({})", violation.conflict.constraint.as_deref().unwrap_or_default());
-        blame(fold, &violation.rows, Reason::new(Misfit::Constraint, &binding.source.name, why), inserts && certain)
+        blame(
+            fold,
+            &violation.rows,
+            SetAsideReason::new(SetAsideKind::Constraint, &binding.source.name, why),
+            inserts && certain,
+        )
     }
 }

@@ -196,12 +196,12 @@ impl SetAsideChanges {
         };
         let follower = self.followers.of_target(&record.progress.id).and_then(|name| self.followers.target_of(&name));
         let given = choice.target.clone().filter(|typed| keywords::holds_password(typed));
-        record.terms.target = given
+        record.options.target = given
             .or(follower)
-            .unwrap_or_else(|| self.redos.targets.with_password(&record.progress.id, &record.terms.target));
+            .unwrap_or_else(|| self.redos.targets.with_password(&record.progress.id, &record.options.target));
         self.followers.without_follower(&record.progress.id, || {
             let view = self.redos.capture.journal.view();
-            let mut replay = Replay::open(&self.redos, &record.terms, &view, false, cancel)?;
+            let mut replay = Replay::open(&self.redos, &record.options, &view, false, cancel)?;
             let (ids, before) = (chosen(&view, &replay.ledger, choice)?, replay.ledger.pending().ids().len());
             if !discard {
                 replay.take_turn(&ids)?;

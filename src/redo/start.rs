@@ -11,7 +11,7 @@
 
 use tokio_util::sync::CancellationToken;
 
-use super::documents::Terms;
+use super::documents::RedoOptions;
 use super::plan::Position;
 use super::records::Progress;
 use super::{Redos, target};
@@ -106,8 +106,13 @@ fn position_at(view: &View, lsn: Lsn) -> Result<Position> {
         .hint("check the start, and with `walback status` that capture is running"))
 }
 
-pub fn locate(redos: &Redos, (session, server): (&Session, &Server), view: &View, terms: &Terms) -> Result<Progress> {
-    let (identity, start_at, whole) = (view.identity(), terms.start_at.as_deref(), terms.is_whole());
+pub fn locate(
+    redos: &Redos,
+    (session, server): (&Session, &Server),
+    view: &View,
+    options: &RedoOptions,
+) -> Result<Progress> {
+    let (identity, start_at, whole) = (view.identity(), options.start_at.as_deref(), options.is_whole());
     let fresh = |position| Progress::new(identity, server, position, start_at.map(str::to_owned));
     let known: Option<Progress> = target::read_progress(session)?;
     let known = match known {
@@ -115,7 +120,7 @@ pub fn locate(redos: &Redos, (session, server): (&Session, &Server), view: &View
         other => match (switch_point(redos, session, server)?, other) {
             (Some(lsn), _) => Some(Progress { started: None, ..fresh(position_at(view, lsn)?) }),
             // Either side of a pair may once have been a copy of a third database.
-            (None, Some(_)) if terms.two_way.is_some() && start_at.is_some() => None,
+            (None, Some(_)) if options.two_way.is_some() && start_at.is_some() => None,
             (None, Some(other)) if other.source != (identity.system.clone(), identity.database_oid) => {
                 return Err(another_database(format!(
                     "it came from {} (OID {}, system {})",
@@ -203,24 +208,26 @@ impl Redos {
 
     /// Takes what the operator has not given from the target's last run: a catch-up that forgot it would be wrong.
     /// Returns a line that says so.
-    pub fn complete_terms(
+    pub fn complete_options(
         &self,
-        terms: &mut Terms,
+        options: &mut RedoOptions,
         map: Option<MapFile>,
         ddl: Option<Ddl>,
         cancel: &CancellationToken,
     ) -> Result<Option<String>> {
-        let progress = self.progress_of(&terms.target, cancel)?;
-        let last =
-            progress.and_then(|progress| self.records.get(&progress.id)).map(|record| record.terms).unwrap_or_default();
-        let forgets = terms.delta.extract_if(.., |column| column == "none").count() > 0;
+        let progress = self.progress_of(&options.target, cancel)?;
+        let last = progress
+            .and_then(|progress| self.records.get(&progress.id))
+            .map(|record| record.options)
+            .unwrap_or_default();
+        let forgets = options.delta.extract_if(.., |column| column == "none").count() > 0;
         let deltas: Vec<_> =
-            last.delta.into_iter().filter(|column| !forgets && !terms.delta.contains(column)).collect();
+            last.delta.into_iter().filter(|column| !forgets && !options.delta.contains(column)).collect();
         let mut kept: Vec<_> = deltas.iter().map(|column| format!("--delta {column}")).collect();
         kept.extend((map.is_none() && !last.map.tables.is_empty()).then(|| "--map".into()));
         kept.extend((ddl.is_none() && last.ddl == Ddl::Off).then(|| "--ddl off".into()));
-        terms.delta.extend(deltas);
-        (terms.map, terms.ddl) = (map.unwrap_or(last.map), ddl.unwrap_or(last.ddl));
+        options.delta.extend(deltas);
+        (options.map, options.ddl) = (map.unwrap_or(last.map), ddl.unwrap_or(last.ddl));
         Ok((!kept.is_empty()).then(|| format!("kept from the target's last run: {}", words::list(kept))))
     }
 }

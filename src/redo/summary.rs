@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use roaring::RoaringTreemap;
 
-use super::documents::Terms;
+use super::documents::RedoOptions;
 use super::missing::unjournaled_tables;
 use super::plan::{Ledger, Position};
 use crate::error::Result;
-use crate::jobs::{AsideGroup, Ddl, Judgement, RedoWork, SetAside, TableRepairs, Transactions};
+use crate::jobs::{AsideGroup, Ddl, Evaluation, RedoWork, SetAside, TableRepairs, Transactions};
 use crate::journal::{Event, View, Window};
 use crate::model::{Counts, EventId, Note, ObjectId, ObjectKind, Oid, Op, Retyping, any_within, keywords, words};
 
@@ -27,12 +27,12 @@ impl SetAside {
 /// `exposed` are the tables that the journal does not cover.
 pub fn survey(
     view: &View,
-    terms: &Terms,
+    options: &RedoOptions,
     ledger: &Ledger,
     (from, to): (&Position, &Position),
     exposed: &[Oid],
-) -> Result<Judgement> {
-    let (catalog, mut judgement) = (view.catalog(), Judgement::default());
+) -> Result<Evaluation> {
+    let (catalog, mut evaluation) = (view.catalog(), Evaluation::default());
     let mut work =
         RedoWork { from_lsn: from.lsn, to_lsn: to.lsn, set_aside: SetAside::of(ledger), ..RedoWork::default() };
     let (pending, skipped) = (ledger.pending(), ledger.skipped.ids());
@@ -78,8 +78,8 @@ pub fn survey(
             };
             if is_applied(*id) || ledger.spared.contains_key(id) {
                 (any, commands) = (true, commands + 1);
-                judgement.schema.steps.extend((commands <= LISTED).then_some(step));
-            } else if let (Note::Schema(change), Ddl::Off) = (note, terms.ddl) {
+                evaluation.schema.steps.extend((commands <= LISTED).then_some(step));
+            } else if let (Note::Schema(change), Ddl::Off) = (note, options.ddl) {
                 let is_using = |table: &&Oid| {
                     catalog.versions_from(**table, *id).first().is_some_and(|version| {
                         version.rewritten.iter().any(|(_, how)| matches!(how, Retyping::Using(_)))
@@ -110,7 +110,7 @@ pub fn survey(
         left_out.extend((is_spared && !(is_omitted && txn.counts.is_empty())).then_some(txn.xid.0));
         in_part.extend((is_aside && any).then_some(txn.xid.0));
     }
-    judgement.schema.steps.extend((commands > LISTED).then(|| format!("and {} more", commands - LISTED)));
+    evaluation.schema.steps.extend((commands > LISTED).then(|| format!("and {} more", commands - LISTED)));
     let is_new = |table: Oid| {
         let first = catalog.versions(catalog.root(table)).first();
         let takes_a_name = || {
@@ -119,8 +119,8 @@ pub fn survey(
                     && catalog.name(other[0].def.oid) == catalog.name(catalog.root(table))
             })
         };
-        terms.ddl == Ddl::Off
-            && terms.map.tables.is_empty()
+        options.ddl == Ddl::Off
+            && options.map.tables.is_empty()
             && first.is_some_and(|first| ledger.skipped.has(first.since))
             && !takes_a_name()
     };
@@ -128,7 +128,7 @@ pub fn survey(
         .extract_if(.., |table, counts| counts.total() > 0 && is_new(*table))
         .map(|(table, _)| catalog.name(table))
         .collect();
-    judgement.missing.extend(unwritten.first().map(|first| {
+    evaluation.missing.extend(unwritten.first().map(|first| {
         format!(
             "with --ddl off, the rows of these new tables have no place: {}; accept each as in {}",
             words::list(&unwritten),
@@ -139,27 +139,27 @@ pub fn survey(
     tables.retain(|table, counts| {
         counts.total() > 0
             && !exposed.contains(table)
-            && terms.reach.includes(&catalog.objects, ObjectId::relation(*table))
+            && options.scope.includes(&catalog.objects, ObjectId::relation(*table))
     });
     for (table, counts) in tables {
         let sum = named.entry(catalog.name(catalog.root(table))).or_default();
         counts.by_op().into_iter().for_each(|(op, n)| sum.add(op, n));
-        judgement.rows += counts.total();
+        evaluation.rows += counts.total();
     }
-    judgement.tables =
+    evaluation.tables =
         named.into_iter().map(|(table, counts)| TableRepairs { table, counts, columns: Vec::new() }).collect();
     (work.left_out, work.applied_in_part) = (Transactions::of(&left_out), Transactions::of(&in_part));
 
     let is_chosen = |table: &Oid| catalog.now(*table).is_none_or(|def| def.is_left_out());
     let (chosen, lost): (Vec<Oid>, Vec<Oid>) = exposed.iter().copied().partition(is_chosen);
     work.unprotected = lost.into_iter().map(|table| catalog.name(table)).collect();
-    judgement.missing.extend(unjournaled_tables(view, &chosen));
+    evaluation.missing.extend(unjournaled_tables(view, &chosen));
     let warnings = [
-        (terms.ddl == Ddl::Off).then(|| "with --ddl off, what is written to tables and columns that the source has added since is not applied".into()),
+        (options.ddl == Ddl::Off).then(|| "with --ddl off, what is written to tables and columns that the source has added since is not applied".into()),
         (!replaced.is_empty()).then(|| format!("the source has put others in the place of these; the target's keep their old contents, and get only the writes from then on: {}", words::list(replaced))),
         (!converted.is_empty()).then(|| format!("the source converted values with USING, and later ones arrive in their new form unless --map computes them back: {}", words::list(converted))),
     ];
-    judgement.warnings.extend(warnings.into_iter().flatten());
-    judgement.redo = Some(work);
-    Ok(judgement)
+    evaluation.warnings.extend(warnings.into_iter().flatten());
+    evaluation.redo = Some(work);
+    Ok(evaluation)
 }

@@ -11,7 +11,7 @@ use super::plan::{Found, Path, Search};
 use crate::ddl::also_search;
 use crate::error::{Error, Kind, Result};
 use crate::model::name::{literal, quote};
-use crate::model::run_as::{Code, RunAs};
+use crate::model::run_as::{CodeAuthor, RunAs};
 use crate::model::{ObjectKind, Oid, TableDef};
 use crate::postgres::{Session, require_harmless_keys};
 
@@ -68,7 +68,7 @@ pub fn objects(session: &Session, search: &Search) -> Result<Found> {
 }
 
 /// Whether an expression over a table's columns gives the same values whenever it runs, in a given time zone.
-/// Needs an open transaction. One that cannot be judged counts as not.
+/// Needs an open transaction. One that cannot be checked counts as not.
 pub fn is_repeatable(session: &Session, table: &TableDef, expression: &str, owner: &RunAs) -> Result<bool> {
     let columns: Vec<_> =
         table.columns.iter().map(|c| format!("null::{} as {}", c.type_name, quote(&c.name))).collect();
@@ -84,7 +84,7 @@ pub fn is_repeatable(session: &Session, table: &TableDef, expression: &str, owne
                  from pg_rewrite where ev_class = 'pg_temp.walback_using'::regclass";
     session.run("savepoint walback_using; create temp view walback_using as select 0 as n")?;
     owner.hand_over(session, "pg_temp.walback_using")?;
-    let judged = session
+    let evaluated = session
         .with_users_path(|| {
             session.run(&also_search(&quote(&table.schema)))?;
             session.execute(&owner.statement(&view), &[])
@@ -93,9 +93,9 @@ pub fn is_repeatable(session: &Session, table: &TableDef, expression: &str, owne
     session.run("rollback to walback_using; release walback_using")?;
     let reads_clock =
         ["'now'", "'today", "'tomorrow", "'yesterday"].iter().any(|word| expression.to_lowercase().contains(word));
-    match judged {
+    match evaluated {
         Err(error) if error.kind == Kind::Failed && error.sqlstate.is_some() => Ok(false),
-        judged => Ok(judged? && !reads_clock),
+        evaluated => Ok(evaluated? && !reads_clock),
     }
 }
 
@@ -117,7 +117,7 @@ pub fn truncate(session: &Session, tables: &[Oid]) -> Result<()> {
                from pg_class where oid = any($1)";
     let found = session.row(sql, &[&tables])?;
     let (Some(list), firing) = (found.get::<_, Option<String>>(0), found.get::<_, Vec<Oid>>(1)) else { return Ok(()) };
-    let code = if firing.is_empty() { Code::Nobody } else { Code::Owner };
+    let code = if firing.is_empty() { CodeAuthor::Nobody } else { CodeAuthor::Owner };
     let run_as = RunAs::tables(code, firing.iter().map(Oid::to_string), true);
     run_as.execute(session, &format!("truncate {list}"), &[]).map(drop)
 }

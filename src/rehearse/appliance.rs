@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::capture::{self, Capture, InitOptions, InitReport};
 use crate::error::{Error, Kind, Result};
-use crate::jobs::{JobKind, Judgement, PlanRequest};
+use crate::jobs::{Evaluation, JobKind, PlanRequest};
 use crate::journal::{DataDir, Journal, View, Window};
 use crate::model::{EventId, Transaction};
 use crate::postgres::{Settings, runtime};
@@ -23,7 +23,7 @@ pub struct Appliance {
 }
 
 pub struct Undone {
-    pub judgement: Judgement,
+    pub evaluation: Evaluation,
     pub preview: Duration,
     pub execute: Duration,
 }
@@ -93,7 +93,7 @@ impl Appliance {
         let started = Instant::now();
         let plan = self.database.preview(PlanRequest { select, ..request }.validated()?, cancel)?;
         let preview = started.elapsed();
-        match plan.judgement.error {
+        match plan.evaluation.error {
             Some(problem) if problem.code == "nothing_selected" => return Ok(None),
             Some(problem) => return Err(Error::of(Kind::Refused, problem)),
             None => {}
@@ -105,9 +105,9 @@ impl Appliance {
         }
         let mut job = self.database.jobs.get(&job)?;
         let kind = if job.outcome == Some(crate::model::Outcome::Refused) { Kind::Refused } else { Kind::Failed };
-        match job.judgement.error.take() {
+        match job.evaluation.error.take() {
             Some(problem) => Err(Error::of(kind, problem)),
-            None => Ok(Some(Undone { judgement: job.judgement, preview, execute: started.elapsed() - preview })),
+            None => Ok(Some(Undone { evaluation: job.evaluation, preview, execute: started.elapsed() - preview })),
         }
     }
 

@@ -283,14 +283,14 @@ impl Run<'_> {
         (self.tell)("Undoing the migration");
         match self.appliance.undo(migration, self.options.undo.clone(), &self.cancel) {
             Ok(None) => Ok(None),
-            Ok(Some(Undone { judgement, preview, execute })) => {
+            Ok(Some(Undone { evaluation, preview, execute })) => {
                 report.undo = Some(UndoStep {
                     milliseconds: milliseconds(preview + execute),
                     preview_milliseconds: milliseconds(preview),
-                    lock_milliseconds: judgement.lock_milliseconds.unwrap_or_default(),
-                    rows: judgement.rows,
-                    steps: judgement.schema.steps,
-                    locks: judgement.locks,
+                    lock_milliseconds: evaluation.lock_milliseconds.unwrap_or_default(),
+                    rows: evaluation.rows,
+                    steps: evaluation.schema.steps,
+                    locks: evaluation.locks,
                 });
                 Ok(None)
             }

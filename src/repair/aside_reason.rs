@@ -5,7 +5,7 @@ use utoipa::ToSchema;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
-pub enum Misfit {
+pub enum SetAsideKind {
     RowMissing,
     TableMissing,
     /// The rest of the change was applied.
@@ -26,15 +26,15 @@ pub enum Misfit {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
-pub struct Reason {
-    pub kind: Misfit,
+pub struct SetAsideReason {
+    pub kind: SetAsideKind,
     /// The source's table, or the command.
     pub object: String,
     pub reason: String,
 }
 
-impl Reason {
-    pub fn new(kind: Misfit, object: &str, reason: impl Into<String>) -> Self {
+impl SetAsideReason {
+    pub fn new(kind: SetAsideKind, object: &str, reason: impl Into<String>) -> Self {
         Self { kind, object: object.to_owned(), reason: reason.into() }
     }
 }

@@ -9,7 +9,7 @@ use crate::journal::View;
 use crate::model::{ChangeSet, EventId, Mark, Oid, Transaction, Xid, any_within};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Role {
+pub enum EventClass {
     Selected,
     Kept,
     /// An earlier undo, finished by event `until`, took it back. It is no later write, and is not undone again.
@@ -23,7 +23,7 @@ pub enum Role {
 }
 
 #[derive(Clone)]
-pub struct Roles {
+pub struct EventClasses {
     /// Without what was already undone.
     pub selected: ChangeSet,
     pub already_undone: u64,
@@ -58,7 +58,7 @@ fn standing<'a>(view: &'a View, selected: &ChangeSet) -> (Vec<(&'a Transaction, 
     (standing, reversed)
 }
 
-impl Roles {
+impl EventClasses {
     /// Each undo in force, oldest first, with the events that it took back.
     pub fn undos_in_force(view: &View) -> Vec<(Xid, RoaringTreemap)> {
         standing(view, &ChangeSet::default())
@@ -116,16 +116,16 @@ impl Roles {
     }
 
     /// The role of one cell of an update, or with no `column`, of a whole event.
-    pub fn of(&self, xid: Xid, id: EventId, column: Option<i16>) -> Role {
+    pub fn of(&self, xid: Xid, id: EventId, column: Option<i16>) -> EventClass {
         let holds = |set: &ChangeSet| column.map_or_else(|| set.has(id), |column| set.has_cell(id, column));
         if self.involved.contains(id) {
             if let Some((_, until)) = self.reversals.iter().find(|(reversed, _)| holds(reversed)) {
-                return Role::Reversed { until: *until };
+                return EventClass::Reversed { until: *until };
             } else if holds(&self.selected) {
-                return Role::Selected;
+                return EventClass::Selected;
             }
         }
-        self.reversal_ends.get(&xid).map_or(Role::Kept, |until| Role::Reversal { until: *until })
+        self.reversal_ends.get(&xid).map_or(EventClass::Kept, |until| EventClass::Reversal { until: *until })
     }
 
     pub fn select(&mut self, more: &ChangeSet) {

@@ -10,11 +10,11 @@ mod row_repair;
 mod shape;
 pub mod unknown;
 
-pub use aside_reason::{Misfit, Reason};
+pub use aside_reason::{SetAsideKind, SetAsideReason};
 pub use conflict::{Conflict, ConflictKind, Policy, Settled};
 pub use delta::supports_delta;
-pub use event_classes::{Role, Roles};
+pub use event_classes::{EventClass, EventClasses};
 pub use map_file::{MapFile, TableMap, bad_map};
-pub use row_repair::{Clue, Link, Verdict};
-pub use shape::{Following, Placement, Shape, digest};
+pub use row_repair::{ForeignKey, RowRepair, ValueChange};
+pub use shape::{Following, Placement, TableShape, digest};
 pub use unknown::{BLANK, UNSEEN, exact, is_stand_in};

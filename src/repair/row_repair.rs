@@ -5,7 +5,7 @@ use crate::model::{Image, Oid, Op, Xid};
 
 /// What an undo does with a row.
 #[derive(Default)]
-pub struct Verdict {
+pub struct RowRepair {
     pub current: Option<Image>,
     pub target: Option<Image>,
     pub conflicts: Vec<(Conflict, Option<Settled>)>,
@@ -13,7 +13,7 @@ pub struct Verdict {
     pub writer: Option<Xid>,
 }
 
-impl Verdict {
+impl RowRepair {
     /// The statement that turns `current` into `target`, if they differ.
     pub fn op(&self) -> Option<Op> {
         (self.current != self.target).then(|| Op::of(&self.current, &self.target))
@@ -38,7 +38,7 @@ impl Verdict {
 }
 
 /// Some row of `table` came to hold these values, or stopped holding them.
-pub struct Clue {
+pub struct ValueChange {
     pub table: Oid,
     pub columns: Vec<String>,
     pub values: Image,
@@ -47,7 +47,7 @@ pub struct Clue {
 
 /// A foreign key whose child columns the undo writes.
 #[derive(Clone)]
-pub struct Link {
+pub struct ForeignKey {
     pub child: Oid,
     pub parent: Oid,
     pub parent_columns: Vec<String>,

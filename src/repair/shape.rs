@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 use crate::model::{ColumnDef, Image, ObjectId, Oid, TableDef, Value};
 
 #[derive(Clone, Debug)]
-pub struct Shape {
+pub struct TableShape {
     pub oid: Oid,
     /// For people, and quoted for SQL; both as it is called when its rows are written.
     pub name: String,
@@ -50,7 +50,7 @@ pub struct Placement {
     pub default: Option<String>,
 }
 
-impl Shape {
+impl TableShape {
     /// By its live name.
     pub fn position(&self, name: &str) -> Option<usize> {
         self.columns.iter().position(|column| column.name == name)

@@ -2,11 +2,11 @@
 
 use std::rc::Rc;
 
-use crate::ddl::{Spared, Target, Work};
+use crate::ddl::{SchemaDiff, SparedTables, WantedSchema};
 use crate::error::Result;
 use crate::journal::View;
 use crate::model::{Catalog, EventId, Image, ObjectId, Oid, Retyping, TableDef, Value, Xid};
-use crate::repair::{Role, Roles};
+use crate::repair::{EventClass, EventClasses};
 
 /// A change of a column's type, to be repeated on a value from before it.
 #[derive(Debug, PartialEq, Eq, Hash)]
@@ -38,39 +38,41 @@ pub trait Backup {
     fn read(&self, table: &TableDef, visit: &mut dyn FnMut(Image) -> Result<()>) -> Result<()>;
 }
 
-pub struct Lens {
-    pub target: Target,
-    pub work: Work,
+pub struct SchemaMapping {
+    pub target: WantedSchema,
+    pub work: SchemaDiff,
     /// Absent when nothing is selected yet.
-    pub roles: Option<Roles>,
-    pub spared: Spared,
+    pub classes: Option<EventClasses>,
+    pub spared: SparedTables,
     /// Without it old values are left as they were, which is enough to tell whether they changed.
     pub converter: Option<Rc<dyn Converter>>,
     pub backup: Option<Rc<dyn Backup>>,
 }
 
-impl Lens {
+impl SchemaMapping {
     /// The tables as they are.
     pub fn plain(view: &View, converter: Option<Rc<dyn Converter>>) -> Self {
         Self {
-            target: Target::unchanged(view),
-            work: Work::default(),
-            roles: None,
-            spared: Spared::new(),
+            target: WantedSchema::unchanged(view),
+            work: SchemaDiff::default(),
+            classes: None,
+            spared: SparedTables::new(),
             converter,
             backup: None,
         }
     }
 
     pub fn start(&self) -> EventId {
-        self.roles.as_ref().map_or(0, |roles| roles.start)
+        self.classes.as_ref().map_or(0, |classes| classes.start)
     }
 
     /// What a command or a TRUNCATE is to one table.
-    pub fn role(&self, xid: Xid, id: EventId, table: Oid) -> Role {
-        match self.roles.as_ref().map_or(Role::Kept, |roles| roles.of(xid, id, None)) {
-            Role::Selected if self.spared.get(&id).is_some_and(|spared| spared.contains(&table)) => Role::Kept,
-            role => role,
+    pub fn class(&self, xid: Xid, id: EventId, table: Oid) -> EventClass {
+        match self.classes.as_ref().map_or(EventClass::Kept, |classes| classes.of(xid, id, None)) {
+            EventClass::Selected if self.spared.get(&id).is_some_and(|spared| spared.contains(&table)) => {
+                EventClass::Kept
+            }
+            class => class,
         }
     }
 

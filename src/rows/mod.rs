@@ -12,9 +12,9 @@ mod projection;
 mod steps;
 mod track;
 
-pub use mapping::{Backup, Conversion, Converter, Lens};
+pub use mapping::{Backup, Conversion, Converter, SchemaMapping};
 pub use net::{Net, NetChange};
 pub use past::Past;
-pub use projection::{Shapes, VALUE_LOST, require_certain};
+pub use projection::{TableShapes, VALUE_LOST, require_certain};
 pub use steps::{Item, Step};
 pub use track::{Change, Track, labels, relabel_array};

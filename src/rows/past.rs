@@ -8,13 +8,13 @@ use std::{path::Path, rc::Rc};
 
 use tokio_util::sync::CancellationToken;
 
-use super::mapping::{Backup, Lens};
+use super::mapping::{Backup, SchemaMapping};
 use super::projection::require_certain;
 use super::track::{Moment, Reading, Source, Track};
 use crate::error::{Error, Result};
 use crate::journal::{Base, Event, TableCopy, View, Window};
 use crate::model::{EventId, Image, Note, Oid, TableDef, Transaction, Xid};
-use crate::repair::{Role, digest};
+use crate::repair::{EventClass, digest};
 use crate::spill::HashFile;
 
 const MEMORY: usize = 12 << 20;
@@ -27,7 +27,7 @@ enum Start {
 
 pub struct Past<'a> {
     view: &'a View,
-    lens: &'a Lens,
+    schema_mapping: &'a SchemaMapping,
     until: EventId,
     start: Start,
     /// Its columns are those of `def` that are not generated.
@@ -46,7 +46,7 @@ impl<'a> Past<'a> {
     /// why the rows are lost.
     pub fn new(
         view: &'a View,
-        lens: &'a Lens,
+        schema_mapping: &'a SchemaMapping,
         table: Oid,
         (until, is_earlier): (EventId, &dyn Fn(&TableCopy) -> bool),
         needed: &[i16],
@@ -62,7 +62,7 @@ impl<'a> Past<'a> {
                 .iter()
                 .map(|number| version.def.columns.iter().position(|column| column.number == *number))
                 .collect();
-            Moment { version: version.clone(), role: Role::Kept, holders }
+            Moment { version: version.clone(), class: EventClass::Kept, holders }
         };
         let first_held = |number: &i16| {
             versions.iter().find(|version| version.def.column(*number).is_some()).map_or(0, |version| version.since)
@@ -73,7 +73,9 @@ impl<'a> Past<'a> {
         };
         let reading = |at: usize| -> Vec<_> {
             (0..stored.len())
-                .map(|column| needed.contains(&stored[column]).then(|| track.reading(at, column, lens, false)))
+                .map(|column| {
+                    needed.contains(&stored[column]).then(|| track.reading(at, column, schema_mapping, false))
+                })
                 .collect()
         };
         let is_known = |at: usize| {
@@ -88,7 +90,7 @@ impl<'a> Past<'a> {
             .into_iter()
             .rfind(|base| earlier(base) && is_known(base.version))
             .map(|base| (base.version, Start::Base(base)));
-        if let (None, Some(backup)) = (&start, &lens.backup) {
+        if let (None, Some(backup)) = (&start, &schema_mapping.backup) {
             let first =
                 (protected..versions.len()).find(|at| is_known(*at)).expect("the last version needs no carrying");
             let mut matching = (first..versions.len())
@@ -108,7 +110,7 @@ impl<'a> Past<'a> {
             .into()));
         };
         let readings = (first..versions.len()).map(reading).collect();
-        Ok(Ok(Self { view, lens, until, start, track, readings, first, def }))
+        Ok(Ok(Self { view, schema_mapping, until, start, track, readings, first, def }))
     }
 
     pub fn is_from_backup(&self) -> bool {
@@ -131,7 +133,7 @@ impl<'a> Past<'a> {
                 Source::Constant(value) => value.clone(),
                 Source::Absent => None,
             };
-            reading.carry(value, self.lens)
+            reading.carry(value, self.schema_mapping)
         };
         self.readings[at - self.first].iter().map(value).collect()
     }

@@ -6,13 +6,13 @@ use std::{cell::RefCell, rc::Rc, sync::Arc};
 use rustc_hash::FxHashMap;
 
 use super::family::{self, Family};
-use super::mapping::Lens;
+use super::mapping::SchemaMapping;
 use super::track::{Reading, Source};
 use crate::error::{Error, Result};
 use crate::journal::View;
 use crate::model::keywords::except_table;
 use crate::model::{ColumnDef, EventId, Image, Layout, ObjectId, ObjectKind, Oid, TableDef, Value, Xid};
-use crate::repair::{BLANK, Following, Role, Shape, unknown};
+use crate::repair::{BLANK, EventClass, Following, TableShape, unknown};
 
 pub const VALUE_LOST: &str = "value_lost";
 
@@ -44,7 +44,7 @@ pub fn require_certain(layout: &Layout) -> Result<()> {
 }
 
 pub struct Projection {
-    pub shape: Arc<Shape>,
+    pub shape: Arc<TableShape>,
     pub following: Following,
     /// The line of the table that holds the row.
     pub leaf: Oid,
@@ -54,11 +54,11 @@ pub struct Projection {
 }
 
 impl Projection {
-    pub fn apply(&self, image: Image, lens: &Lens) -> Result<Image> {
+    pub fn apply(&self, image: Image, schema_mapping: &SchemaMapping) -> Result<Image> {
         let Some(columns) = &self.columns else { return Ok(image) };
         let value = |(origin, reading): &(Origin, Reading)| match origin {
-            Origin::Sent(at) => reading.carry(image[*at].clone(), lens),
-            Origin::Constant(value) => reading.carry(value.clone(), lens),
+            Origin::Sent(at) => reading.carry(image[*at].clone(), schema_mapping),
+            Origin::Constant(value) => reading.carry(value.clone(), schema_mapping),
         };
         columns.iter().map(value).collect()
     }
@@ -69,7 +69,7 @@ impl Projection {
     }
 
     /// A column that the plan drops, and that this change put data in.
-    pub fn stray(&self, before: &Option<Image>, after: &Option<Image>) -> Option<ObjectId> {
+    pub fn dropped_write(&self, before: &Option<Image>, after: &Option<Image>) -> Option<ObjectId> {
         let written = |doomed: &&Doomed| match (before, after.as_ref().map(|after| &after[doomed.sent])) {
             (_, None | Some(None)) => false,
             (Some(before), Some(value)) => before[doomed.sent] != *value,
@@ -84,24 +84,24 @@ pub type Projected = Result<Rc<Projection>, Rc<Error>>;
 /// By the layout's address, and the number of table versions from the row's time on. The value keeps that address alive.
 type Projections = FxHashMap<(*const Layout, usize), (Arc<Layout>, Projected)>;
 
-pub struct Shapes {
+pub struct TableShapes {
     pub view: View,
-    pub lens: Rc<Lens>,
+    pub schema_mapping: Rc<SchemaMapping>,
     lifted: Arc<BTreeSet<(Oid, String)>>,
     roots: RefCell<FxHashMap<Oid, Oid>>,
     families: RefCell<FxHashMap<Oid, Option<Rc<Family>>>>,
     projections: RefCell<Projections>,
 }
 
-impl Shapes {
+impl TableShapes {
     /// The tables as they are.
     pub fn new(view: &View) -> Self {
-        Self::through(view, Rc::new(Lens::plain(view, None)))
+        Self::through(view, Rc::new(SchemaMapping::plain(view, None)))
     }
 
-    pub fn through(view: &View, lens: Rc<Lens>) -> Self {
-        let (target, root) = (&lens.target, |unit: ObjectId| view.catalog().root(unit.1));
-        let removed = lens.work.remove.iter().filter_map(|line| target.live(*line));
+    pub fn through(view: &View, schema_mapping: Rc<SchemaMapping>) -> Self {
+        let (target, root) = (&schema_mapping.target, |unit: ObjectId| view.catalog().root(unit.1));
+        let removed = schema_mapping.work.remove.iter().filter_map(|line| target.live(*line));
         let constraints = removed.filter(|live| matches!(live.kind, ObjectKind::Index | ObjectKind::Constraint));
         let loosened = target.changed.keys().filter_map(|line| target.live(*line)).filter(|live| {
             live.kind == ObjectKind::Column
@@ -111,19 +111,19 @@ impl Shapes {
         let lifted =
             Arc::new(lifted.chain(loosened.map(|live| (root(live.unit), format!("{} NOT NULL", live.name)))).collect());
         let (roots, families, projections) = Default::default();
-        Self { view: view.clone(), lens, lifted, roots, families, projections }
+        Self { view: view.clone(), schema_mapping, lifted, roots, families, projections }
     }
 
     pub fn root(&self, table: Oid) -> Oid {
-        *self.roots.borrow_mut().entry(table).or_insert_with(|| self.lens.root(self.view.catalog(), table))
+        *self.roots.borrow_mut().entry(table).or_insert_with(|| self.schema_mapping.root(self.view.catalog(), table))
     }
 
     pub fn family(&self, root: Oid) -> Option<Rc<Family>> {
-        let build = || family::build(self.view.catalog(), &self.lens, root, &self.lifted).map(Rc::new);
+        let build = || family::build(self.view.catalog(), &self.schema_mapping, root, &self.lifted).map(Rc::new);
         self.families.borrow_mut().entry(root).or_insert_with(build).clone()
     }
 
-    pub fn shape(&self, root: Oid) -> Option<Arc<Shape>> {
+    pub fn shape(&self, root: Oid) -> Option<Arc<TableShape>> {
         self.family(root).map(|family| family.shape.clone())
     }
 
@@ -162,8 +162,10 @@ impl Shapes {
             return Err(unprotected("its rows were written before its definition was journaled".into()).hint(hint));
         }
         require_certain(layout)?;
-        let (leaf, last) =
-            (self.lens.line(layout.table), self.view.catalog().versions(layout.table).last().expect("it is known"));
+        let (leaf, last) = (
+            self.schema_mapping.line(layout.table),
+            self.view.catalog().versions(layout.table).last().expect("it is known"),
+        );
         let family = self.family(self.root(leaf)).ok_or_else(|| dropped(last.lsn))?;
         let track = family.tracks.get(&leaf).ok_or_else(|| dropped(last.lsn))?;
         let at = track.moment_at(layout.table, id).ok_or_else(|| dropped(last.lsn))?;
@@ -174,11 +176,11 @@ impl Shapes {
         }
         for pair in track.moments[at..].windows(2) {
             let (before, now, when) = (&pair[0].version, &pair[1].version, format!("at LSN {}", pair[1].version.lsn));
-            if now.dropped && pair[1].role == Role::Kept {
+            if now.dropped && pair[1].class == EventClass::Kept {
                 return Err(dropped(now.lsn));
             } else if now.def.membership != before.def.membership && (!before.dropped || now.def.membership.is_none()) {
                 return Err(unprotected(format!("its protection lapsed {when}")));
-            } else if !before.dropped && now.def.root != before.def.root && pair[1].role == Role::Kept {
+            } else if !before.dropped && now.def.root != before.def.root && pair[1].class == EventClass::Kept {
                 return Err(changed(format!("it was attached to or detached from a partitioned table {when}")));
             }
         }
@@ -196,7 +198,7 @@ impl Shapes {
 
         let (shape, sent) = (&family.shape, |name: &str| layout.columns.iter().position(|sent| sent.name == name));
         let column = |column: usize| {
-            let reading = track.reading(at, column, &self.lens, true);
+            let reading = track.reading(at, column, &self.schema_mapping, true);
             let origin = match &reading.source {
                 Source::Held(held) => {
                     sent(&then.columns[*held].name).map_or(Origin::Constant(unknown::unfit(&None)), Origin::Sent)
@@ -212,11 +214,13 @@ impl Shapes {
         };
         let fits = columns.len() == layout.columns.len() && columns.iter().enumerate().all(direct);
         let mut doomed = Vec::new();
-        for column in then.columns.iter().filter(|column| !column.generated && !self.lens.target.changed.is_empty()) {
+        for column in
+            then.columns.iter().filter(|column| !column.generated && !self.schema_mapping.target.changed.is_empty())
+        {
             let line = self.top_column(then, column, id);
-            if let Some(sent) =
-                sent(&column.name).filter(|_| self.lens.target.is_doomed(line) && self.lens.target.live(line).is_some())
-            {
+            if let Some(sent) = sent(&column.name).filter(|_| {
+                self.schema_mapping.target.is_doomed(line) && self.schema_mapping.target.live(line).is_some()
+            }) {
                 doomed.push(Doomed { sent, line, unasked: self.unasked(then, column, id)? });
             }
         }
@@ -231,10 +235,13 @@ impl Shapes {
 
     /// What a row has in a column while that is dropped. The server gives the default to all rows of a live table
     /// when the column is added, unless it is NOT NULL; then it goes to those that are still NULL afterwards.
-    pub fn absent(&self, shape: &Shape, column: usize) -> Value {
+    pub fn absent(&self, shape: &TableShape, column: usize) -> Value {
         let placement = &shape.placements[column];
-        let nullable = self.lens.target.get(placement.line).is_some_and(|wanted| wanted.facet("not_null").is_none());
-        let fed = !placement.live && placement.default.is_some() && !self.lens.work.fills.contains_key(&placement.line);
+        let nullable =
+            self.schema_mapping.target.get(placement.line).is_some_and(|wanted| wanted.facet("not_null").is_none());
+        let fed = !placement.live
+            && placement.default.is_some()
+            && !self.schema_mapping.work.fills.contains_key(&placement.line);
         if fed && (nullable || !shape.live) { BLANK } else { None }
     }
 
@@ -245,7 +252,7 @@ impl Shapes {
             .versions_from(table.root, id)
             .first()
             .and_then(|top| top.def.column_named(&column.name));
-        self.lens
+        self.schema_mapping
             .target
             .lines
             .of(top.map_or(ObjectId::column(table.oid, column.number), |top| ObjectId::column(table.root, top.number)))
@@ -256,13 +263,15 @@ impl Shapes {
         let versions = catalog.versions(table.oid).iter().filter_map(|version| version.def.column(column.number));
         let mut values: Vec<Value> = versions.map(|column| column.missing.clone().map(Into::into)).collect();
         let objects = &catalog.objects;
-        let identities = objects.changes_from(self.lens.start()).flat_map(|(_, ids)| ids).copied();
+        let identities = objects.changes_from(self.schema_mapping.start()).flat_map(|(_, ids)| ids).copied();
         let parts = objects
             .ever_within(ObjectId::relation(table.oid))
             .chain(identities)
             .filter_map(|part| objects.near(part, id));
         for supplier in parts.filter(|part| part.parent == Some(own)) {
-            let Some(converter) = self.lens.converter.as_ref().filter(|_| !supplier.text("constant").is_empty()) else {
+            let Some(converter) =
+                self.schema_mapping.converter.as_ref().filter(|_| !supplier.text("constant").is_empty())
+            else {
                 return Ok(None);
             };
             values.extend(converter.evaluate(

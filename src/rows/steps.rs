@@ -5,17 +5,17 @@
 
 use std::{collections::VecDeque, ops::Range, rc::Rc, sync::Arc};
 
-use super::projection::Shapes;
+use super::projection::TableShapes;
 use crate::error::{Error, Result};
 use crate::journal::{Entry, Event};
 use crate::model::{Catalog, EventId, Image, ObjectId, Oid, Op, RowChange, Transaction, Xid};
-use crate::repair::{Following, Role, Shape};
+use crate::repair::{EventClass, Following, TableShape};
 
 pub struct Step {
     pub id: EventId,
     /// The insert's id, for a row that moved.
     pub arrival: Option<EventId>,
-    pub shape: Arc<Shape>,
+    pub shape: Arc<TableShape>,
     pub following: Following,
     /// The partitions that held the row before and after.
     pub leaves: [Oid; 2],
@@ -28,9 +28,9 @@ pub struct Step {
     /// It changed only columns that the shape leaves out.
     pub aside: bool,
     /// A column that the plan drops, and that this step put data in.
-    pub stray: Option<ObjectId>,
+    pub dropped_write: Option<ObjectId>,
     /// For what a command did to the row, that command's role.
-    pub role: Option<Role>,
+    pub class: Option<EventClass>,
 }
 
 impl Step {
@@ -92,7 +92,7 @@ pub enum Item {
     Note(usize),
 }
 
-impl Shapes {
+impl TableShapes {
     pub fn items<'a>(&'a self, entry: &'a Entry) -> impl Iterator<Item = Result<Item>> + 'a {
         self.items_within(entry, entry.txn.events.clone())
     }
@@ -134,17 +134,17 @@ impl Shapes {
 
     fn item(&self, id: EventId, xid: Xid, row: RowChange) -> Result<(Oid, Op, Item)> {
         let (table, op) = (row.layout.table, Op::of(&row.before, &row.after));
-        if !self.lens.target.changed.is_empty() && self.lens.is_doomed(table) {
+        if !self.schema_mapping.target.changed.is_empty() && self.schema_mapping.is_doomed(table) {
             return Ok((table, op, Item::Doomed { id, table }));
         }
         let projection = match self.project(&row.layout, id, xid) {
             Ok(projection) => projection,
             Err(why) => return Ok((table, op, Item::Unreadable { id, table, op, why })),
         };
-        let stray = projection.stray(&row.before, &row.after);
+        let dropped_write = projection.dropped_write(&row.before, &row.after);
         let may_be_aside = projection.leaves_out() && op == Op::Update && row.before != row.after;
-        let before = row.before.map(|image| projection.apply(image, &self.lens)).transpose()?;
-        let after = row.after.map(|image| projection.apply(image, &self.lens)).transpose()?;
+        let before = row.before.map(|image| projection.apply(image, &self.schema_mapping)).transpose()?;
+        let after = row.after.map(|image| projection.apply(image, &self.schema_mapping)).transpose()?;
         let step = Step {
             id,
             arrival: None,
@@ -156,8 +156,8 @@ impl Shapes {
             after,
             maybe_moved: false,
             leaf: projection.leaf,
-            stray,
-            role: None,
+            dropped_write,
+            class: None,
         };
         Ok((table, op, Item::Step(step)))
     }
@@ -166,7 +166,7 @@ impl Shapes {
         if let Some(at) = held.iter().position(|delete| delete.shape.oid == self.root(table)) {
             let mut delete = held.swap_remove(at);
             delete.maybe_moved = op == Op::Insert && table != delete.leaves[0];
-            if let Item::Step(Step { id, after: Some(after), leaf, stray, .. }) = &item
+            if let Item::Step(Step { id, after: Some(after), leaf, dropped_write, .. }) = &item
                 && delete.maybe_moved
                 && delete.moved_to(after)
             {
@@ -174,7 +174,7 @@ impl Shapes {
                 return ready.push_back(Item::Step(Step {
                     arrival: Some(*id),
                     leaf: *leaf,
-                    stray: *stray,
+                    dropped_write: *dropped_write,
                     after,
                     leaves,
                     maybe_moved: false,

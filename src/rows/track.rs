@@ -4,10 +4,10 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
-use super::mapping::{Conversion, Lens};
+use super::mapping::{Conversion, SchemaMapping};
 use crate::error::Result;
 use crate::model::{ColumnDef, EventId, ObjectId, Oid, Retyping, Text, Value, Version};
-use crate::repair::{BLANK, Role, UNSEEN, unknown};
+use crate::repair::{BLANK, EventClass, UNSEEN, unknown};
 
 const INTEGERS: [Oid; 3] = [20, 21, 23];
 const TEXTS: [Oid; 2] = [25, 1043];
@@ -16,7 +16,7 @@ const SPELLED_OTHERWISE: [Oid; 5] = [16, 1042, 869, 650, 142];
 
 pub struct Moment {
     pub version: Version,
-    pub role: Role,
+    pub class: EventClass,
     /// For each followed column, its position in this definition.
     pub holders: Vec<Option<usize>>,
 }
@@ -178,7 +178,7 @@ impl Track {
     }
 
     /// How a column of a row from moment `at` reads. Labels end as the last moment has them or, with `today`, as now.
-    pub fn reading(&self, at: usize, column: usize, lens: &Lens, today: bool) -> Reading {
+    pub fn reading(&self, at: usize, column: usize, schema_mapping: &SchemaMapping, today: bool) -> Reading {
         let added = (at + 1..self.moments.len()).find_map(|next| match self.change(next, column) {
             Change::Added(value) => Some((next, Source::Constant(value))),
             _ => None,
@@ -188,7 +188,7 @@ impl Track {
             None => added.unwrap_or((at, Source::Absent)),
         };
         let Some(mut typed) = self.moments[from].holder(column) else { return Reading { source, turns: Vec::new() } };
-        let line = |label: Oid| lens.target.lines.of(ObjectId::label(label));
+        let line = |label: Oid| schema_mapping.target.lines.of(ObjectId::label(label));
         let as_in = |from: &ColumnDef, to: &ColumnDef| {
             relabel(from, |old| labels(to).find(|(new, _)| line(*new) == line(old)).map(|(_, text)| text.to_owned()))
         };
@@ -199,8 +199,8 @@ impl Track {
             };
             last = new;
             match self.change(next, column) {
-                Change::Retyped(how) if self.moments[next].role == Role::Kept => {
-                    let (objects, since) = (lens.target.objects(), self.moments[next].version.since);
+                Change::Retyped(how) if self.moments[next].class == EventClass::Kept => {
+                    let (objects, since) = (schema_mapping.target.objects(), self.moments[next].version.since);
                     // It would be repeated with the functions as they are now.
                     let is_outdated = matches!(&how, Retyping::Using(expression)
                         if objects.has_altered_function(since) && objects.may_be_called_by(expression));
@@ -233,7 +233,7 @@ impl Track {
                 _ => {}
             }
         }
-        let target = &lens.target;
+        let target = &schema_mapping.target;
         let name_now =
             |label: Oid| target.live(line(label)).or_else(|| target.get(line(label))).map(|label| label.name.clone());
         turns.extend(if today { relabel(typed, name_now) } else { as_in(typed, last) });
@@ -252,11 +252,11 @@ impl Reading {
             && !self.turns.iter().any(|turn| matches!(turn, Turn::Unknown))
     }
 
-    pub fn carry(&self, mut value: Value, lens: &Lens) -> Result<Value> {
+    pub fn carry(&self, mut value: Value, schema_mapping: &SchemaMapping) -> Result<Value> {
         for turn in &self.turns {
             value = match (turn, &value) {
                 _ if unknown::is_stand_in(&value) => break,
-                (Turn::Convert(conversion), _) => match &lens.converter {
+                (Turn::Convert(conversion), _) => match &schema_mapping.converter {
                     Some(converter) => converter.convert(conversion, &value)?.unwrap_or_else(|| unknown::unfit(&value)),
                     None => value,
                 },

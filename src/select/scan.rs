@@ -6,13 +6,13 @@ use super::filter::{Filter, Selector};
 use crate::error::Result;
 use crate::journal::{Entry, View};
 use crate::model::{Image, Note, Oid, Transaction};
-use crate::repair::Shape;
-use crate::rows::{Converter, Item, Lens, Shapes, Step};
+use crate::repair::TableShape;
+use crate::rows::{Converter, Item, SchemaMapping, Step, TableShapes};
 
 /// Evaluates `--where`, which only a server can.
 pub trait Predicates {
     /// For each image, whether it satisfies the predicate.
-    fn test(&mut self, shape: &Shape, predicate: &str, images: &[&Image]) -> Result<Vec<bool>>;
+    fn test(&mut self, shape: &TableShape, predicate: &str, images: &[&Image]) -> Result<Vec<bool>>;
 
     fn converter(&self) -> Rc<dyn Converter>;
 }
@@ -88,7 +88,8 @@ impl Selector {
         mut visit: impl FnMut(&Arc<Transaction>, Hit) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
         let asks = self.filters().any(|filter| filter.predicate.is_some());
-        let shapes = Shapes::through(view, Rc::new(Lens::plain(view, asks.then(|| predicates.converter()))));
+        let shapes =
+            TableShapes::through(view, Rc::new(SchemaMapping::plain(view, asks.then(|| predicates.converter()))));
         let limit = if asks { PENDING_ITEMS } else { 100 };
         let mut pending = Vec::new();
         let (mut bytes, last_hit) = (0, Cell::new(None));
@@ -171,7 +172,7 @@ fn matches(
     pending: &[(Arc<Transaction>, Option<Item>)],
     predicates: &mut dyn Predicates,
 ) -> Result<Vec<bool>> {
-    let mut questions: Vec<(&Shape, Vec<usize>, Vec<&Image>)> = Vec::new();
+    let mut evaluator: Vec<(&TableShape, Vec<usize>, Vec<&Image>)> = Vec::new();
     let mut matched = vec![false; pending.len()];
     for (at, (txn, item)) in pending.iter().enumerate() {
         match item {
@@ -185,19 +186,19 @@ fn matches(
                     matched[at] = true;
                     continue;
                 }
-                let table = questions.iter().position(|(shape, ..)| shape.oid == step.shape.oid).unwrap_or_else(|| {
-                    questions.push((&step.shape, Vec::new(), Vec::new()));
-                    questions.len() - 1
+                let table = evaluator.iter().position(|(shape, ..)| shape.oid == step.shape.oid).unwrap_or_else(|| {
+                    evaluator.push((&step.shape, Vec::new(), Vec::new()));
+                    evaluator.len() - 1
                 });
                 for image in step.before.iter().chain(&step.after) {
-                    questions[table].1.push(at);
-                    questions[table].2.push(image);
+                    evaluator[table].1.push(at);
+                    evaluator[table].2.push(image);
                 }
             }
             _ => {}
         }
     }
-    for (shape, places, images) in questions {
+    for (shape, places, images) in evaluator {
         let answers = predicates.test(shape, filter.predicate.as_deref().unwrap_or_default(), &images)?;
         places.into_iter().zip(answers).for_each(|(at, satisfied)| matched[at] |= satisfied);
     }

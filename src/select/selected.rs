@@ -8,11 +8,11 @@ use serde::{Deserialize, Serialize};
 
 use super::filter::{Filter, Selector};
 use super::scan::{Detail, Hit, Predicates};
-use crate::ddl::Spared;
+use crate::ddl::SparedTables;
 use crate::error::{Error, Result};
 use crate::journal::View;
 use crate::model::{Catalog, ChangeSet, EventId, Lsn, Mark, Note, Oid, Transaction, Xid, any_within};
-use crate::repair::Roles;
+use crate::repair::EventClasses;
 use crate::rows::Item;
 
 const XIDS_KEPT: usize = 10_000;
@@ -24,7 +24,7 @@ pub struct Selected {
     pub tables: BTreeSet<Oid>,
     /// Each TRUNCATE and schema change, with its transaction, its name and its tables.
     pub commands: BTreeMap<EventId, (Xid, String, BTreeSet<Oid>)>,
-    pub spared: Spared,
+    pub spared: SparedTables,
     pub transactions: u64,
     /// The first of them, up to a limit.
     pub xids: Vec<Xid>,
@@ -144,7 +144,7 @@ impl Selected {
     /// An undo is taken back whole or not at all: nothing records which of its writes reversed which change.
     fn complete_undos(&mut self, view: &View, asked: &Filter) -> Result<()> {
         let ids = self.changes.ids();
-        let mut covered = Roles::reversed_now(view);
+        let mut covered = EventClasses::reversed_now(view);
         covered.extend(&self.changes);
         for undo in view.history().undos.iter().filter(|undo| any_within(&ids, &undo.events)) {
             let Some((mark, Mark { reversed, .. })) = undo.mark() else { continue };

@@ -8,8 +8,8 @@ use tokio_util::sync::CancellationToken;
 use super::Database;
 use crate::compare::CompareRequest;
 use crate::error::{Kind, Result};
-use crate::jobs::{Job, JobKind, Judgement, Plan, PlanKind, PlanRequest, SelectedWork, refusal};
-use crate::redo::Terms;
+use crate::jobs::{Evaluation, Job, JobKind, Plan, PlanKind, PlanRequest, SelectedWork, refusal};
+use crate::redo::RedoOptions;
 
 impl Database {
     pub fn preview(&self, request: PlanRequest, cancel: &CancellationToken) -> Result<Plan> {
@@ -22,7 +22,7 @@ impl Database {
             PlanKind::Repair => self.plan_for_target(request, |id, request, target| {
                 let compared = CompareRequest { target, table: request.select.table.clone(), map: request.map.clone() };
                 refusal(self.comparer.preview_repair(id, &compared, cancel))
-                    .map(|found| found.unwrap_or_else(Judgement::of_error))
+                    .map(|found| found.unwrap_or_else(Evaluation::of_error))
             }),
         }
     }
@@ -33,34 +33,35 @@ impl Database {
         request: &PlanRequest,
         target: String,
         cancel: &CancellationToken,
-    ) -> Result<Judgement> {
+    ) -> Result<Evaluation> {
         let PlanRequest { start_at, except, delta, map, ddl, set_aside, .. } = request.clone();
-        let mut terms = Terms { target, start_at, except, delta, grain: set_aside, ..Terms::default() };
-        let kept = self.redos.complete_terms(&mut terms, map, ddl, cancel)?;
-        let mut judgement =
-            refusal(self.redos.preview(id, request, terms, cancel))?.unwrap_or_else(Judgement::of_error);
-        judgement.warnings.extend(kept);
-        Ok(judgement)
+        let mut options =
+            RedoOptions { target, start_at, except, delta, set_aside_unit: set_aside, ..RedoOptions::default() };
+        let kept = self.redos.complete_options(&mut options, map, ddl, cancel)?;
+        let mut evaluation =
+            refusal(self.redos.preview(id, request, options, cancel))?.unwrap_or_else(Evaluation::of_error);
+        evaluation.warnings.extend(kept);
+        Ok(evaluation)
     }
 
     /// `preview` gets the plan's id, its request, and the target as it was typed, which the plan must not show.
     fn plan_for_target(
         &self,
         mut request: PlanRequest,
-        preview: impl FnOnce(&str, &PlanRequest, String) -> Result<Judgement>,
+        preview: impl FnOnce(&str, &PlanRequest, String) -> Result<Evaluation>,
     ) -> Result<Plan> {
         let target = request.target.take().unwrap_or_default();
         request.target = Some(self.targets.place(&target)?);
         let id = self.plans.files.new_id();
         let created_at = Utc::now();
-        let judgement = preview(&id, &request, target)?;
+        let evaluation = preview(&id, &request, target)?;
         let plan = Plan {
             id,
             created_at,
-            outcome: judgement.outcome(),
+            outcome: evaluation.outcome(),
             request,
             selected: SelectedWork::default(),
-            judgement,
+            evaluation,
             policies: Vec::new(),
         };
         self.plans.files.save(&plan.id, "json", &plan)?;
@@ -72,11 +73,11 @@ impl Database {
         self.jobs.start(JobKind::Preview, None, None, move |mut job: Job, cancel| {
             match database.preview(request, &cancel) {
                 Ok(plan) => {
-                    let refused = plan.judgement.error.is_some().then_some(Kind::Refused);
+                    let refused = plan.evaluation.error.is_some().then_some(Kind::Refused);
                     job.plan = Some(plan.id);
-                    job.finish(plan.judgement, refused);
+                    job.finish(plan.evaluation, refused);
                 }
-                Err(error) => job.finish(Judgement::of_error(error.clone()), Some(error.kind)),
+                Err(error) => job.finish(Evaluation::of_error(error.clone()), Some(error.kind)),
             }
             job
         })
@@ -91,7 +92,7 @@ impl Database {
 
     pub fn resume_jobs(self: &Arc<Self>) {
         for job in self.jobs.interrupted() {
-            if let (Some(plan), Ok(url)) = (&job.plan, self.jobs.shelf.load::<String>(&job.id, "password")) {
+            if let (Some(plan), Ok(url)) = (&job.plan, self.jobs.files.load::<String>(&job.id, "password")) {
                 _ = self.targets.hold_password(plan, &url);
             }
             let database = self.clone();
@@ -105,7 +106,7 @@ impl Database {
             Ok(PlanKind::Redo) => self.redos.run(job, cancel),
             Ok(PlanKind::Repair) => self.comparer.run(job, cancel),
             Err(error) => {
-                job.finish(Judgement::of_error(error.clone()), Some(error.kind));
+                job.finish(Evaluation::of_error(error.clone()), Some(error.kind));
                 job
             }
         }

@@ -15,7 +15,7 @@ pub struct Batches {
     /// Taken in turn. Rows that a policy passed over come last: until then a resumed run must still see them, or
     /// it would give their children to whoever has their key now.
     queues: [RoaringBitmap; 2],
-    /// The rows that need no write. They go with the last batch, so that they are judged as late as can be.
+    /// The rows that need no write. They go with the last batch, so that they are evaluated as late as can be.
     rest: RoaringBitmap,
     done: RoaringBitmap,
 }
@@ -25,7 +25,7 @@ impl Batches {
         let writes = undo.stage.rows();
         let mut queues = [RoaringBitmap::new(), RoaringBitmap::new()];
         for id in &writes {
-            let passed_over = !undo.fold.row(id)?.verdict(undo.fold.rules.policy).conflicts.is_empty();
+            let passed_over = !undo.fold.row(id)?.row_repair(undo.fold.rules.policy).conflicts.is_empty();
             queues[usize::from(passed_over)].insert(id);
         }
         Ok(Self { size: size as usize, queues, rest: undo.fold.all_rows() - writes, done: RoaringBitmap::new() })

@@ -1,7 +1,7 @@
-//! Locks the rows of a judged undo, closes the race with the application, and writes.
+//! Locks the rows of an evaluated undo, closes the race with the application, and writes.
 //!
 //! Once a row is locked and the journal has been synced after that, the fold knows every write that the row will
-//! get before our commit. Rows that turn out to have changed are judged and staged again, until none has.
+//! get before our commit. Rows that turn out to have changed are evaluated and staged again, until none has.
 //!
 //! We are the one who yields. Rows are taken with SKIP LOCKED, a wait is short and is never begun just as a waiting
 //! application is about to check for a deadlock, and any failure gives all locks back before trying again.
@@ -12,7 +12,7 @@ use roaring::RoaringBitmap;
 
 use super::evaluate::Undo;
 use super::watch::LockWatch;
-use crate::apply::{Facts, Locking, Table, TableLock, as_refusal, run_all};
+use crate::apply::{Locking, Table, TableLock, TableMetadata, as_refusal, run_all};
 use crate::error::{Error, Kind, Result};
 use crate::model::Oid;
 use crate::model::name::quote;
@@ -45,7 +45,7 @@ pub enum Part {
 
 /// What went wrong in earlier attempts.
 #[derive(Default)]
-struct Setbacks {
+struct FailedAttempts {
     /// A row that one transaction has held for long.
     held: Option<(Oid, RowId)>,
     crowded: u32,
@@ -62,12 +62,12 @@ fn contended(what: &str) -> Error {
 impl Undo<'_> {
     /// Leaves the transaction open with everything written, or rolled back if a conflict has turned up.
     pub fn write(&mut self, part: Part, mut on_phase: impl FnMut(&str)) -> Result<bool> {
-        let (started, mut setbacks) = (Instant::now(), Setbacks::default());
+        let (started, mut failed_attempts) = (Instant::now(), FailedAttempts::default());
         for attempt in 0_u32.. {
             on_phase(if attempt == 0 { "locking rows" } else { "waiting for locks" });
-            // Hardly anything has changed since the judgement, and a second attempt is there for when it has.
+            // Hardly anything has changed since the evaluation, and a second attempt is there for when it has.
             self.stage.is_hopeful = attempt == 0;
-            let attempted = self.attempt(part, &mut setbacks, &mut on_phase);
+            let attempted = self.attempt(part, &mut failed_attempts, &mut on_phase);
             self.stage.is_hopeful = false;
             self.watch.take_if(|_| !matches!(attempted, Ok(true))).map(LockWatch::stop).transpose()?;
             let failure = match attempted {
@@ -82,18 +82,20 @@ impl Undo<'_> {
                 }
                 // A row that was written early may have changed since its check, and the policy may have an answer.
                 Err(error)
-                    if attempt == 0 && setbacks.wrote_early && (error.is_state("22") || error.is_state("23")) =>
+                    if attempt == 0
+                        && failed_attempts.wrote_early
+                        && (error.is_state("22") || error.is_state("23")) =>
                 {
                     error
                 }
                 Err(error) => return Err(as_refusal(error)),
             };
             self.session.run("rollback")?;
-            if !setbacks.unstarted {
+            if !failed_attempts.unstarted {
                 self.restage_all();
             }
             if started.elapsed() > PATIENCE && attempt >= 2 * ESCALATE_AFTER {
-                return Err(self.give_up(&setbacks, &failure));
+                return Err(self.give_up(&failed_attempts, &failure));
             }
             self.session.pause(Duration::from_millis(rand::random_range(10..=20) << attempt.min(6)))?;
         }
@@ -107,12 +109,12 @@ impl Undo<'_> {
         self.fold.dirty = self.batch.clone().unwrap_or_else(|| self.fold.all_rows());
     }
 
-    fn give_up(&mut self, setbacks: &Setbacks, failure: &Error) -> Error {
-        let blocked = self.locks.first().filter(|_| setbacks.unstarted).and_then(|(table, lock)| {
+    fn give_up(&mut self, failed_attempts: &FailedAttempts, failure: &Error) -> Error {
+        let blocked = self.locks.first().filter(|_| failed_attempts.unstarted).and_then(|(table, lock)| {
             Some(format!("{} is held by {}", lock.table, crate::capture::blockers(&self.session, Some(*table)).ok()?))
         });
         let holder = blocked.or_else(|| {
-            setbacks.held.and_then(|(table, id)| {
+            failed_attempts.held.and_then(|(table, id)| {
                 self.restage().ok()?;
                 let table = &self.stage.tables[&table];
                 Some(format!("a row of {} is held by {}", table.shape.name, table.holder(&self.session, id).ok()??))
@@ -123,9 +125,14 @@ impl Undo<'_> {
             .hint("end the transaction that holds them and execute the plan again, or work in smaller pieces with --batch-rows")
     }
 
-    fn attempt(&mut self, part: Part, setbacks: &mut Setbacks, on_phase: &mut impl FnMut(&str)) -> Result<bool> {
+    fn attempt(
+        &mut self,
+        part: Part,
+        failed_attempts: &mut FailedAttempts,
+        on_phase: &mut impl FnMut(&str),
+    ) -> Result<bool> {
         // All that can be done without a lock is done first.
-        (self.holding, setbacks.unstarted) = (None, false);
+        (self.holding, failed_attempts.unstarted) = (None, false);
         self.session.run("begin isolation level repeatable read")?;
         self.catch_up(Duration::MAX)?;
         self.restage()?;
@@ -133,29 +140,30 @@ impl Undo<'_> {
             table.unlocate(&self.session)?;
         }
         self.session.commit()?;
-        if let Some((table, id)) = setbacks.held.filter(|(table, id)| self.stage.tables[table].unlocated.contains(*id))
+        if let Some((table, id)) =
+            failed_attempts.held.filter(|(table, id)| self.stage.tables[table].unlocated.contains(*id))
         {
             self.await_row(table, id)?;
         }
-        setbacks.held = None;
+        failed_attempts.held = None;
 
-        let limit = self.order.request.lock_limit()?;
+        let limit = self.spec.request.lock_limit()?;
         self.watch = Some(LockWatch::start(self.undos.capture.applier(), &self.session, limit)?);
         self.session.run(&format!("begin; {SHORT_WAITS}"))?;
-        self.lock_tables().inspect_err(|_| setbacks.unstarted = true)?;
-        self.write_early(setbacks)?;
-        let parent_lock = if setbacks.crowded == 0 { " for key share nowait" } else { " for key share" };
+        self.lock_tables().inspect_err(|_| failed_attempts.unstarted = true)?;
+        self.write_early(failed_attempts)?;
+        let parent_lock = if failed_attempts.crowded == 0 { " for key share nowait" } else { " for key share" };
         loop {
-            if !self.lock_rows(setbacks)? {
+            if !self.lock_rows(failed_attempts)? {
                 return Ok(false);
             }
             let examined = self.examine(parent_lock);
-            setbacks.crowded += u32::from(examined.is_err());
+            failed_attempts.crowded += u32::from(examined.is_err());
             if !examined? {
                 break;
             }
         }
-        if self.is_blocked() || self.order.request.max_rows.is_some_and(|most| self.stage.rows().len() > most) {
+        if self.is_blocked() || self.spec.request.max_rows.is_some_and(|most| self.stage.rows().len() > most) {
             return Ok(false);
         }
         self.require_unaltered()?;
@@ -166,7 +174,7 @@ impl Undo<'_> {
             return Err(contended("a table must be locked first"));
         }
         on_phase("writing");
-        let script = &self.reshaping.script;
+        let script = &self.schema_plan.script;
         // Their names may be about to change. Moving a sequence on does no harm if the rest then fails.
         if self.for_real && part == Part::Whole && !script.is_empty() {
             self.stage.advance_sequences(&self.session)?;
@@ -183,7 +191,7 @@ impl Undo<'_> {
 
     fn require_unaltered(&self) -> Result<()> {
         for table in self.stage.active() {
-            if Facts::of(&self.session, &table.shape)? != table.facts {
+            if TableMetadata::of(&self.session, &table.shape)? != table.metadata {
                 return Err(Error::stale(&format!("{} was altered", table.shape.name)));
             }
         }
@@ -191,10 +199,10 @@ impl Undo<'_> {
     }
 
     /// Locking a row costs about half as much as writing it, so the rows that nobody has touched are locked by writing them.
-    fn write_early(&mut self, setbacks: &mut Setbacks) -> Result<()> {
-        let is_clear = self.stage.is_hopeful && self.stage.open.is_empty() && self.reshaping.script.is_empty();
-        let is_allowed = self.order.request.max_rows.is_none_or(|most| self.stage.rows().len() <= most);
-        if !is_clear || !is_allowed || self.stage.active().any(|table| !table.facts.triggers.is_empty()) {
+    fn write_early(&mut self, failed_attempts: &mut FailedAttempts) -> Result<()> {
+        let is_clear = self.stage.is_hopeful && self.stage.open.is_empty() && self.schema_plan.script.is_empty();
+        let is_allowed = self.spec.request.max_rows.is_none_or(|most| self.stage.rows().len() <= most);
+        if !is_clear || !is_allowed || self.stage.active().any(|table| !table.metadata.triggers.is_empty()) {
             return Ok(());
         }
         let due = |table: &&mut Table| !table.updates.is_empty() && table.is_direct();
@@ -203,7 +211,7 @@ impl Undo<'_> {
         }
         self.require_unaltered()?;
         self.session.run(HARDLY_WAITS)?;
-        setbacks.wrote_early = true;
+        failed_attempts.wrote_early = true;
         let horizon = Some(self.snapshot.horizon());
         self.stage.tables.values_mut().filter(due).try_for_each(|table| table.write_early(&self.session, horizon))?;
         self.session.run(SHORT_WAITS)
@@ -251,7 +259,7 @@ impl Undo<'_> {
             }
         }
         for table in self.stage.active().filter(|table| table.shape.live) {
-            self.session.run(&format!("lock table {} in row exclusive mode", table.facts.relation))?;
+            self.session.run(&format!("lock table {} in row exclusive mode", table.metadata.relation))?;
         }
         self.holding = Some(locked);
         Ok(())
@@ -273,7 +281,7 @@ impl Undo<'_> {
     }
 
     /// Returns true once every row to write is locked and the fold is current, or false at a conflict.
-    fn lock_rows(&mut self, setbacks: &mut Setbacks) -> Result<bool> {
+    fn lock_rows(&mut self, failed_attempts: &mut FailedAttempts) -> Result<bool> {
         let mut deadline = None;
         for round in 0.. {
             self.restage()?;
@@ -287,11 +295,11 @@ impl Undo<'_> {
                 break;
             }
             if deadline.is_some_and(|deadline| Instant::now() > deadline) && round > 2 * POLLS {
-                return Err(self.crowded(setbacks, contended("the application keeps writing the damaged rows")));
+                return Err(self.crowded(failed_attempts, contended("the application keeps writing the damaged rows")));
             }
             let mut differing = RoaringBitmap::new();
             for table in unlocated {
-                differing |= self.lock_round(table, round >= POLLS, setbacks)?;
+                differing |= self.lock_round(table, round >= POLLS, failed_attempts)?;
             }
             self.catch_up(JOURNAL_WAIT)?;
             // A row that the journal shows written meanwhile was bound to differ.
@@ -301,7 +309,7 @@ impl Undo<'_> {
         Ok(true)
     }
 
-    fn lock_round(&mut self, oid: Oid, wait: bool, setbacks: &mut Setbacks) -> Result<RoaringBitmap> {
+    fn lock_round(&mut self, oid: Oid, wait: bool, failed_attempts: &mut FailedAttempts) -> Result<RoaringBitmap> {
         let locking = if self.is_locked(oid) { Locking::None } else { Locking::SkipLocked };
         let table = self.stage.tables.get_mut(&oid).expect("it is staged");
         let mut misses = table.locate(&self.session, &table.unlocated.clone(), locking)?;
@@ -316,10 +324,10 @@ impl Undo<'_> {
             match waited {
                 Ok(more) => misses.differing |= more.differing,
                 Err(error) if error.is_state("55P03") => {
-                    setbacks.held = Some((oid, id));
-                    return Err(self.crowded(setbacks, error));
+                    failed_attempts.held = Some((oid, id));
+                    return Err(self.crowded(failed_attempts, error));
                 }
-                Err(error) if error.kind == Kind::Contended => return Err(self.crowded(setbacks, error)),
+                Err(error) if error.kind == Kind::Contended => return Err(self.crowded(failed_attempts, error)),
                 Err(error) => return Err(error),
             }
         }
@@ -328,9 +336,9 @@ impl Undo<'_> {
 
     /// Transactions that write several damaged rows each can deadlock with every attempt. A table lock lets them
     /// finish first and the next ones wait.
-    fn crowded(&mut self, setbacks: &mut Setbacks, error: Error) -> Error {
-        setbacks.crowded += 1;
-        if setbacks.crowded >= ESCALATE_AFTER {
+    fn crowded(&mut self, failed_attempts: &mut FailedAttempts, error: Error) -> Error {
+        failed_attempts.crowded += 1;
+        if failed_attempts.crowded >= ESCALATE_AFTER {
             for table in self.stage.active().filter(|table| !table.unlocated.is_empty()) {
                 if self.locks.iter().all(|(locked, _)| *locked != table.shape.oid) {
                     let lock = TableLock::exclusive(&table.shape.name, "its damaged rows were never all free at once");

@@ -12,26 +12,26 @@ use tokio_util::sync::CancellationToken;
 
 use super::Undos;
 use super::options::{resolvers, rules};
-use super::plan::{Copies, Fold, Lineage, check_gaps};
-use super::reshape::{Planner, Reshaping};
-use super::tally::{Tally, Tallying};
+use super::plan::{ParentHistory, RowCounter, UndoFold, check_gaps};
+use super::schema_plan::{SchemaPlan, SchemaPlanner};
+use super::tally::{CountingRepairs, Tally};
 use super::watch::LockWatch;
-use crate::apply::{Locking, Questions, Resolver, Stage, TableLock, as_refusal, count_copies};
-use crate::ddl::Objection;
+use crate::apply::{Locking, Resolver, SqlEvaluator, Stage, TableLock, as_refusal, count_copies};
+use crate::ddl::SchemaConflict;
 use crate::error::{Error, Kind, Result};
 use crate::jobs::{Listing, PlanRequest};
 use crate::journal::View;
 use crate::model::{ChangeSet, Mark, Oid, Snapshot};
 use crate::postgres::Session;
-use crate::repair::{Conflict, Policy, Shape};
-use crate::rows::Shapes;
+use crate::repair::{Conflict, Policy, TableShape};
+use crate::rows::TableShapes;
 use crate::select::{Selected, Selector};
 
 /// Only one backend at a time may be running an undo, even one whose `serve` has died. The bytes spell "walback".
 pub const ADVISORY_KEY: i64 = 0x77_61_6c_62_61_63_6b;
 
 /// A plan, as the engine needs it.
-pub struct Order {
+pub struct UndoSpec {
     pub plan: String,
     pub request: PlanRequest,
     pub selected: Selected,
@@ -41,13 +41,13 @@ pub struct Order {
 
 pub enum Purpose {
     /// Only to see what a policy would do. If there is a tally afterwards, the repairs are listed in the file.
-    Look(Policy, Option<Box<Warm>>, Option<PathBuf>),
+    Look(Policy, Option<Box<ReusableSession>>, Option<PathBuf>),
     /// Waits first for any other run in the database to end.
     Run,
 }
 
 /// The connection and the table facts of one look, for the next look at the same plan.
-pub struct Warm {
+pub struct ReusableSession {
     session: Session,
     stage: Stage,
     view: View,
@@ -55,15 +55,15 @@ pub struct Warm {
 
 pub struct Undo<'a> {
     pub undos: &'a Undos,
-    pub order: &'a Order,
+    pub spec: &'a UndoSpec,
     pub cancel: CancellationToken,
     pub session: Session,
     pub view: View,
-    pub fold: Fold,
+    pub fold: UndoFold,
     pub stage: Stage,
-    pub reshaping: Reshaping,
+    pub schema_plan: SchemaPlan,
     /// What the rows would not satisfy once the schema is changed, and what could not be tried.
-    pub failed_probes: Vec<Objection>,
+    pub failed_probes: Vec<SchemaConflict>,
     pub unchecked: Vec<String>,
     /// It is going to commit.
     pub for_real: bool,
@@ -80,23 +80,23 @@ pub struct Undo<'a> {
     /// The work that committed batches have passed over.
     left: ChangeSet,
     pub snapshot: Snapshot,
-    questions: Questions<'a>,
+    evaluator: SqlEvaluator<'a>,
     resolvers: BTreeMap<Oid, Resolver>,
     /// Of all rows, for as long as none of them changes.
     pub tally: Option<Tally>,
     /// With the number of foreign keys that it watches.
-    pub lineage: Option<(usize, Lineage)>,
+    pub parent_history: Option<(usize, ParentHistory)>,
 }
 
 /// Counting is exact only under a snapshot, or while nobody else can write to the table.
-struct LiveCopies<'a> {
+struct LiveRowCounter<'a> {
     session: &'a Session,
     holding: &'a Option<BTreeSet<Oid>>,
     locks: &'a mut Vec<(Oid, TableLock)>,
 }
 
-impl Copies for LiveCopies<'_> {
-    fn count(&mut self, shape: &Shape, digests: &[u128]) -> Result<Vec<(u128, i64)>> {
+impl RowCounter for LiveRowCounter<'_> {
+    fn count(&mut self, shape: &TableShape, digests: &[u128]) -> Result<Vec<(u128, i64)>> {
         if self.holding.as_ref().is_some_and(|locked| !locked.contains(&shape.oid)) {
             self.locks.push((
                 shape.oid,
@@ -125,16 +125,22 @@ fn snapshot(session: &Session) -> Result<Snapshot> {
 }
 
 impl<'a> Undo<'a> {
-    /// Judges the undo as of one snapshot.
-    pub fn judge(undos: &'a Undos, order: &'a Order, mut purpose: Purpose, cancel: &CancellationToken) -> Result<Self> {
+    /// Evaluates the undo as of one snapshot.
+    pub fn evaluate(
+        undos: &'a Undos,
+        spec: &'a UndoSpec,
+        mut purpose: Purpose,
+        cancel: &CancellationToken,
+    ) -> Result<Self> {
         let (policy, to_run, listing) = match &purpose {
             Purpose::Look(policy, _, listing) => (*policy, false, listing.clone()),
-            Purpose::Run => (order.request.on_conflict, true, None),
+            Purpose::Run => (spec.request.on_conflict, true, None),
         };
         let mut tries = 0;
         loop {
-            let warm = if let Purpose::Look(_, warm, _) = &mut purpose { warm.take() } else { None };
-            match Self::judge_once(undos, order, (policy, to_run, listing.as_deref()), warm, cancel).map_err(as_refusal)
+            let reusable = if let Purpose::Look(_, reusable, _) = &mut purpose { reusable.take() } else { None };
+            match Self::evaluate_once(undos, spec, (policy, to_run, listing.as_deref()), reusable, cancel)
+                .map_err(as_refusal)
             {
                 Err(error) if matches!(error.kind, Kind::Stale | Kind::Contended) && tries < 3 => tries += 1,
                 Err(error) if error.problem.code == "schema_changed" => {
@@ -145,58 +151,59 @@ impl<'a> Undo<'a> {
                         .detail(error.problem.detail)
                         .hint("let the schema change that holds it end, and try again"));
                 }
-                judged => return judged,
+                evaluated => return evaluated,
             }
         }
     }
 
-    pub fn into_warm(mut self) -> Box<Warm> {
+    pub fn into_reusable(mut self) -> Box<ReusableSession> {
         self.stage.clear();
-        Box::new(Warm { session: self.session, stage: self.stage, view: self.view })
+        Box::new(ReusableSession { session: self.session, stage: self.stage, view: self.view })
     }
 
-    fn judge_once(
+    fn evaluate_once(
         undos: &'a Undos,
-        order: &'a Order,
+        spec: &'a UndoSpec,
         (policy, to_run, listing): (Policy, bool, Option<&Path>),
-        warm: Option<Box<Warm>>,
+        reusable: Option<Box<ReusableSession>>,
         cancel: &CancellationToken,
     ) -> Result<Self> {
-        let (session, known) = match warm {
-            Some(warm) => (warm.session, Some((warm.stage, warm.view))),
+        let (session, known) = match reusable {
+            Some(reusable) => (reusable.session, Some((reusable.stage, reusable.view))),
             None => (connect(undos, cancel, to_run)?, None),
         };
         session.run("begin isolation level repeatable read")?;
         let snapshot = snapshot(&session)?;
         let view = undos.capture.sync(cancel)?;
-        check_gaps(&view, order.selected.first.map_or(view.position(), |(lsn, _)| lsn))?;
-        if let Some(xid) = order.selected.xids.iter().find(|xid| !snapshot.sees(**xid)) {
+        check_gaps(&view, spec.selected.first.map_or(view.position(), |(lsn, _)| lsn))?;
+        if let Some(xid) = spec.selected.xids.iter().find(|xid| !snapshot.sees(**xid)) {
             return Err(Error::stale(&format!("transaction {xid} is still waiting for a synchronous standby")));
         }
-        let mut questions = Questions::new(undos.capture.applier(), cancel);
-        let (roles, reshaping) = Planner { undos, session: &session, view: &view, order, policy, cancel }.plan()?;
-        let shapes = Shapes::through(&view, reshaping.lens.clone());
+        let mut evaluator = SqlEvaluator::new(undos.capture.applier(), cancel);
+        let (classes, schema_plan) =
+            SchemaPlanner { undos, session: &session, view: &view, spec, policy, cancel }.plan()?;
+        let shapes = TableShapes::through(&view, schema_plan.schema_mapping.clone());
         let (mut rules, resolvers) =
-            (rules(&session, &shapes, &order.request, policy)?, resolvers(&mut questions, &shapes, &order.request)?);
+            (rules(&session, &shapes, &spec.request, policy)?, resolvers(&mut evaluator, &shapes, &spec.request)?);
         rules.resolved = resolvers.keys().copied().collect();
-        let selector = Rc::new(Selector::resolve(&view, &Default::default(), &order.request.except)?);
-        let fold = Fold::new(roles, rules, reshaping.lens.clone(), selector, &undos.scratch, cancel);
+        let selector = Rc::new(Selector::resolve(&view, &Default::default(), &spec.request.except)?);
+        let fold = UndoFold::new(classes, rules, schema_plan.schema_mapping.clone(), selector, &undos.scratch, cancel);
         let unaltered = |(_, then): &(Stage, View)| {
-            std::ptr::eq(then.history(), view.history()) && order.selected.commands.is_empty()
+            std::ptr::eq(then.history(), view.history()) && spec.selected.commands.is_empty()
         };
         let stage = known.filter(unaltered).map(|(stage, _)| stage).unwrap_or_default();
-        let (batch, locks, displaced, holding, lineage, left, failed_probes, unchecked, watch, for_real, tally) =
+        let (batch, locks, displaced, holding, parent_history, left, failed_probes, unchecked, watch, for_real, tally) =
             Default::default();
         let cancel = cancel.clone();
         let mut undo = Self {
             undos,
-            order,
+            spec,
             cancel,
             session,
             view,
             fold,
             stage,
-            reshaping,
+            schema_plan,
             failed_probes,
             unchecked,
             watch,
@@ -206,9 +213,9 @@ impl<'a> Undo<'a> {
             displaced,
             holding,
             snapshot,
-            questions,
+            evaluator,
             resolvers,
-            lineage,
+            parent_history,
             left,
             tally,
         };
@@ -238,14 +245,14 @@ impl<'a> Undo<'a> {
         self.locks = self.structural_locks();
         if self.stage.open.is_empty() {
             (self.failed_probes, self.unchecked) =
-                self.stage.probe(&self.session, &self.fold.shapes(&self.view), &self.reshaping.script.probes)?;
+                self.stage.probe(&self.session, &self.fold.shapes(&self.view), &self.schema_plan.script.probes)?;
             for (table, lock) in self.stage.order(&self.session)? {
                 self.locks.extend(self.locks.iter().all(|(locked, _)| *locked != table).then_some((table, lock)));
             }
-            if self.order.request.batch_rows.is_some() {
+            if self.spec.request.batch_rows.is_some() {
                 self.require_batchable()?;
             }
-            if to_run && self.order.request.batch_rows.is_some() {
+            if to_run && self.spec.request.batch_rows.is_some() {
                 self.stage.record_needs(&self.session)?;
             }
         }
@@ -257,7 +264,7 @@ impl<'a> Undo<'a> {
     }
 
     /// Readies it for a long wait. A staged column of one of the application's types would keep that from being altered.
-    pub fn stand_by(&mut self) -> Result<()> {
+    pub fn prepare_to_wait(&mut self) -> Result<()> {
         let binds = "select exists (select from pg_depend, pg_class c where (classid, objid) = (c.tableoid, c.oid)
                                     and relnamespace = pg_my_temp_schema() and objsubid > 0 and refobjid >= 16384)";
         if self.session.value(binds, &[])? {
@@ -267,21 +274,21 @@ impl<'a> Undo<'a> {
         Ok(())
     }
 
-    /// Whether only rows have changed since it was judged.
+    /// Whether only rows have changed since it was evaluated.
     pub fn is_current(&self) -> bool {
         std::ptr::eq(self.undos.capture.journal.view().history(), self.view.history())
     }
 
-    /// Makes a preview's judgement that of a run.
+    /// Makes a preview's evaluation that of a run.
     pub fn resume(&mut self) -> Result<()> {
         await_other_runs(&self.session)?;
         self.undos.capture.sync(&self.cancel)?;
         if !self.is_current() {
             return Err(Error::stale("the journal has a new schema change, undo or gap"));
         }
-        self.undos.verify(&self.view, &self.reshaping.script)?;
+        self.undos.verify(&self.view, &self.schema_plan.script)?;
         let has_news = self.undos.capture.journal.view().end() > self.view.end();
-        if self.fold.dirty.is_empty() && (self.reshaping.script.probes.is_empty() || !has_news) {
+        if self.fold.dirty.is_empty() && (self.schema_plan.script.probes.is_empty() || !has_news) {
             return Ok(());
         }
         self.session.run("begin isolation level repeatable read")?;
@@ -295,24 +302,30 @@ impl<'a> Undo<'a> {
         self.left.extend(&self.fold.work_on(&self.stage.passed_over)?);
         let mut reversed = match self.batch.as_ref().filter(|_| !last) {
             Some(batch) => self.fold.work_on(batch)?,
-            None => self.fold.roles.selected.clone(),
+            None => self.fold.classes.selected.clone(),
         };
         // A command that was undone for only some of its tables stays open for the others.
-        self.order.selected.spared.keys().for_each(|id| self.left.insert(*id));
+        self.spec.selected.spared.keys().for_each(|id| self.left.insert(*id));
         reversed.remove(&self.left);
-        let lens = &self.reshaping.lens;
+        let schema_mapping = &self.schema_plan.schema_mapping;
         let opens = last || self.batch.as_ref().is_some_and(RoaringBitmap::is_empty);
-        let restored = lens.work.make.iter().filter(|_| opens).map(|line| (*line, lens.target.place(*line))).collect();
-        let (journal, plan) = (self.view.identity().id.clone(), self.order.plan.clone());
+        let restored = schema_mapping
+            .work
+            .make
+            .iter()
+            .filter(|_| opens)
+            .map(|line| (*line, schema_mapping.target.place(*line)))
+            .collect();
+        let (journal, plan) = (self.view.identity().id.clone(), self.spec.plan.clone());
         let deltas = self.fold.rules.deltas.iter().copied().collect();
         Ok(Mark { journal, plan, job: job.map(str::to_owned), last, rows, reversed, deltas, restored })
     }
 
     pub fn fold_on(&mut self) -> Result<()> {
-        let mut copies = LiveCopies { session: &self.session, holding: &self.holding, locks: &mut self.locks };
-        let cascaded = self.fold.roles.cascaded.len();
+        let mut copies = LiveRowCounter { session: &self.session, holding: &self.holding, locks: &mut self.locks };
+        let cascaded = self.fold.classes.cascaded.len();
         self.fold.advance(&self.view, &self.snapshot, &mut copies)?;
-        if self.batch.is_some() && self.fold.roles.cascaded.len() > cascaded {
+        if self.batch.is_some() && self.fold.classes.cascaded.len() > cascaded {
             return Err(Error::stale("new transactions keep depending on the selection"));
         }
         Ok(())
@@ -323,10 +336,10 @@ impl<'a> Undo<'a> {
         self.snapshot = snapshot(&self.session)?;
         let gaps = self.view.history().gaps.len();
         self.view = self.undos.capture.sync_within(limit, &self.cancel)?;
-        let is_cut = self.order.selected.first.is_some_and(|(lsn, _)| lsn < self.view.horizon().lsn);
+        let is_cut = self.spec.selected.first.is_some_and(|(lsn, _)| lsn < self.view.horizon().lsn);
         if self.view.history().gaps.len() > gaps || is_cut {
             return Err(Error::stale("the journal has a new gap"));
-        } else if self.reshaping.is_outdated(&self.view) {
+        } else if self.schema_plan.is_outdated(&self.view) {
             return Err(Error::stale("an object of the undo was altered"));
         }
         self.fold_on()
@@ -337,7 +350,8 @@ impl<'a> Undo<'a> {
         let mut listing = listing.map(|path| Listing::create(path, false)).transpose()?;
         self.resolve(&rows)?;
         self.fold.dirty.clear();
-        let mut repairs = Tallying { fold: &mut self.fold, tally: &mut tally, listing: listing.as_mut(), last: 0 };
+        let mut repairs =
+            CountingRepairs { fold: &mut self.fold, tally: &mut tally, listing: listing.as_mut(), last: 0 };
         self.stage.put(&self.session, self.view.catalog(), &mut repairs, &rows)?;
         self.tally = Some(tally);
         listing.as_mut().map_or(Ok(()), Listing::sync)
@@ -366,7 +380,7 @@ impl<'a> Undo<'a> {
                 }
                 if ids.len() >= 500 || !ids.is_empty() && Some(id) == rows.max() {
                     let answers =
-                        self.questions.resolve(self.fold.shape(*table), resolver, &std::mem::take(&mut cases))?;
+                        self.evaluator.resolve(self.fold.shape(*table), resolver, &std::mem::take(&mut cases))?;
                     for (id, answer) in ids.drain(..).zip(answers) {
                         self.fold.update(id, |row| row.resolution = Some(answer))?;
                     }

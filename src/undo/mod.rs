@@ -14,9 +14,9 @@ mod plan;
 mod preview;
 mod preview_cache;
 mod report;
-mod reshape;
 mod rights;
 mod run;
+mod schema_plan;
 mod schema_report;
 mod staging;
 mod tally;
@@ -30,7 +30,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::capture::Capture;
 use crate::jobs::{Job, Jobs, Plans, Targets};
-use preview_cache::Standby;
+use preview_cache::PreviewCache;
 use run::Run;
 
 /// What the undos of one database share.
@@ -40,7 +40,7 @@ pub struct Undos {
     plans: Arc<Plans>,
     jobs: Arc<Jobs>,
     targets: Arc<Targets>,
-    standby: Standby,
+    preview_cache: PreviewCache,
     /// One run at a time, so that each sees the marks of all before it.
     runs: Semaphore,
 }
@@ -53,10 +53,10 @@ impl Undos {
         jobs: Arc<Jobs>,
         targets: Arc<Targets>,
     ) -> Self {
-        Self { capture, scratch, plans, jobs, targets, standby: Standby::default(), runs: Semaphore::new(1) }
+        Self { capture, scratch, plans, jobs, targets, preview_cache: PreviewCache::default(), runs: Semaphore::new(1) }
     }
 
     pub fn run(&self, job: Job, cancel: CancellationToken, is_resumed: bool) -> Job {
-        self.standby.run(&job, &cancel).unwrap_or_else(|| Run::new(self, job, cancel, is_resumed).run())
+        self.preview_cache.run(&job, &cancel).unwrap_or_else(|| Run::new(self, job, cancel, is_resumed).run())
     }
 }

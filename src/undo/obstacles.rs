@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use roaring::RoaringBitmap;
 
 use super::evaluate::Undo;
-use super::plan::{Lineage, find_culprits};
+use super::plan::{ParentHistory, find_later_changes};
 use crate::apply::Violation;
 use crate::error::{Error, Result};
 use crate::model::{Oid, Xid};
-use crate::repair::{Conflict, ConflictKind, Link, Policy};
+use crate::repair::{Conflict, ConflictKind, ForeignKey, Policy};
 use crate::spill::RowId;
 
 impl Undo<'_> {
@@ -52,7 +52,7 @@ impl Undo<'_> {
         } else if grown {
             self.fold.restart();
             self.stage.clear();
-            self.lineage = None;
+            self.parent_history = None;
             self.fold_on()?;
         } else if standing && !new && self.stage.open.is_empty() {
             return Err(Error::refused("constraint", format!("{} cannot keep every constraint whole", policy.name()))
@@ -64,15 +64,18 @@ impl Undo<'_> {
     fn orphans(&mut self) -> Result<Vec<(RowId, Conflict)>> {
         if self.batch.is_none() {
             let mut links = self.stage.links(self.view.catalog());
-            links.extend(Link::restored(&self.fold.shapes(&self.view)));
+            links.extend(ForeignKey::restored(&self.fold.shapes(&self.view)));
             // Those keys are the later rows' own, and mean nothing to an old child.
             links.retain(|link| !self.fold.renumbering.concerns(link.parent));
-            if self.lineage.as_ref().is_none_or(|(known, _)| *known < links.len()) {
-                self.lineage = Some((links.len(), Lineage::new(links, self.fold.roles.start, &self.undos.scratch)));
+            if self.parent_history.as_ref().is_none_or(|(known, _)| *known < links.len()) {
+                self.parent_history =
+                    Some((links.len(), ParentHistory::new(links, self.fold.classes.start, &self.undos.scratch)));
             }
         }
         let rows = self.batch.clone().unwrap_or_else(|| self.fold.all_rows());
-        self.lineage.as_mut().map_or(Ok(Vec::new()), |(_, lineage)| lineage.orphans(&self.view, &mut self.fold, &rows))
+        self.parent_history
+            .as_mut()
+            .map_or(Ok(Vec::new()), |(_, parent_history)| parent_history.orphans(&self.view, &mut self.fold, &rows))
     }
 
     /// Puts a violation on its rows, with the later transactions behind it. Returns whether it was new, and whether
@@ -84,21 +87,23 @@ impl Undo<'_> {
         // After a TRUNCATE the row that has an old key is a stranger, and its children are not the old row's.
         let is_reused = |table: Oid| {
             self.fold.tables.get(&table).is_some_and(|followed| followed.emptied)
-                && self.stage.tables[&table].facts.is_referenced()
+                && self.stage.tables[&table].metadata.is_referenced()
         };
         let takes_key = self.fold.rules.policy == Policy::Overwrite
             && violation.on_key
             && !clues.first().is_some_and(|clue| is_reused(clue.table));
-        for ((id, clue), mut culprits) in violation.clues.iter().zip(find_culprits(&self.view, &self.fold, &clues)?) {
+        for ((id, clue), mut later_changes) in
+            violation.clues.iter().zip(find_later_changes(&self.view, &self.fold, &clues)?)
+        {
             // Any number of children can refer to a row, but only the last to take a value holds it.
             if violation.conflict.kind != ConflictKind::StillReferenced {
-                culprits.drain(..culprits.len().saturating_sub(1));
+                later_changes.drain(..later_changes.len().saturating_sub(1));
             }
             let conflict = later.entry(*id).or_insert_with(|| violation.conflict.clone());
-            for culprit in culprits {
-                conflict.later.extend((conflict.later.len() < 10_000).then_some(culprit.xid));
+            for later_change in later_changes {
+                conflict.later.extend((conflict.later.len() < 10_000).then_some(later_change.xid));
                 if takes_key {
-                    self.fold.roles.select(&culprit.work);
+                    self.fold.classes.select(&later_change.work);
                     self.displaced.push((
                         clue.table,
                         conflict.clone(),
@@ -124,13 +129,13 @@ impl Undo<'_> {
         let mut xids: BTreeSet<Xid> = BTreeSet::new();
         for id in &self.stage.open {
             xids.extend(
-                self.fold.row(id)?.verdict(Policy::Cascade).open_conflicts().flat_map(|conflict| &conflict.later),
+                self.fold.row(id)?.row_repair(Policy::Cascade).open_conflicts().flat_map(|conflict| &conflict.later),
             );
         }
         let mut grown = false;
         for entry in self
             .view
-            .entries(crate::journal::Window::from_event(self.fold.roles.start))?
+            .entries(crate::journal::Window::from_event(self.fold.classes.start))?
             .take_while(|_| !xids.is_empty())
         {
             let txn = entry?.txn;

@@ -2,7 +2,7 @@
 //!
 //! | The journal and the schema show | Then |
 //! |---|---|
-//! | statements still to run before the rows | they commit by themselves, and the plan is judged again |
+//! | statements still to run before the rows | they commit by themselves, and the plan is evaluated again |
 //! | rows still to write | they go in batches, under row locks only |
 //! | statements still to run after the rows | each commits by itself: NOT VALID then VALIDATE, indexes CONCURRENTLY |
 //!
@@ -21,16 +21,19 @@ use crate::error::{Error, Kind, Result};
 
 impl Undo<'_> {
     pub fn require_batchable(&self) -> Result<()> {
-        let lens = &self.reshaping.lens;
+        let schema_mapping = &self.schema_plan.schema_mapping;
         let keyless = self
             .fold
             .tables
             .values()
             .map(|table| &table.shape)
             .find(|shape| shape.key.is_empty() && shape.live && shape.stable().count() < shape.columns.len());
-        let why = match (lens.work.retype.keys().next(), keyless) {
+        let why = match (schema_mapping.work.retype.keys().next(), keyless) {
             (Some(column), _) => {
-                format!("{} gets another type, which rewrites its table under one lock", lens.target.label(*column))
+                format!(
+                    "{} gets another type, which rewrites its table under one lock",
+                    schema_mapping.target.label(*column)
+                )
             }
             (_, Some(shape)) => {
                 format!("{} has no key, so a row that a batch has filled cannot be told from the others", shape.name)
@@ -59,7 +62,7 @@ impl Run<'_> {
 
     pub fn close(&mut self, undo: &mut Undo) -> Result<()> {
         self.phase("adding constraints and indexes");
-        let script = &undo.reshaping.script;
+        let script = &undo.schema_plan.script;
         let pieces: Vec<Online> = match script.takes_detours {
             true => vec![Online::Brief(script.after.iter().map(|statement| format!("{};\n", statement.sql)).collect())],
             false => script

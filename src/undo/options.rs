@@ -2,18 +2,18 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::plan::Rules;
-use crate::apply::{Facts, Questions, Resolver};
-use crate::ddl::{Fills, Target};
+use super::plan::ConflictOptions;
+use crate::apply::{Resolver, SqlEvaluator, TableMetadata};
+use crate::ddl::{Fills, WantedSchema};
 use crate::error::{Error, Result};
 use crate::jobs::PlanRequest;
 use crate::model::{Object, ObjectId, ObjectKind, Oid, name};
 use crate::postgres::Session;
 use crate::repair::{Policy, supports_delta};
-use crate::rows::Shapes;
+use crate::rows::TableShapes;
 use crate::select::{column_names, resolve_columns, resolve_tables};
 
-pub fn fills(target: &Target, request: &PlanRequest) -> Result<Fills> {
+pub fn fills(target: &WantedSchema, request: &PlanRequest) -> Result<Fills> {
     let mut fills = Fills::new();
     for typed in &request.fill {
         let bad = |why: &str| {
@@ -44,14 +44,19 @@ pub fn fills(target: &Target, request: &PlanRequest) -> Result<Fills> {
     Ok(fills)
 }
 
-pub fn rules(session: &Session, shapes: &Shapes, request: &PlanRequest, policy: Policy) -> Result<Rules> {
-    let (view, mut rules) = (&shapes.view, Rules { policy, ..Rules::default() });
+pub fn rules(
+    session: &Session,
+    shapes: &TableShapes,
+    request: &PlanRequest,
+    policy: Policy,
+) -> Result<ConflictOptions> {
+    let (view, mut rules) = (&shapes.view, ConflictOptions { policy, ..ConflictOptions::default() });
     for tables in name::lists(&request.renumber, |typed| resolve_tables(view.catalog(), typed))? {
         let roots: BTreeSet<Oid> = tables.iter().map(|table| shapes.root(*table)).collect();
         roots
             .iter()
             .filter_map(|root| shapes.shape(*root))
-            .try_for_each(|shape| rules.renumbering.add(&shapes.lens.target, &shape))?;
+            .try_for_each(|shape| rules.renumbering.add(&shapes.schema_mapping.target, &shape))?;
     }
     for typed in &column_names(view.catalog(), &request.delta)? {
         let bad = |why: String| {
@@ -65,8 +70,8 @@ pub fn rules(session: &Session, shapes: &Shapes, request: &PlanRequest, policy: 
         for (table, number) in resolve_columns(view.catalog(), typed, None)? {
             let name = view.catalog().now(table).and_then(|def| def.column(number)).map(|column| &column.name);
             let name = Some(name.ok_or_else(|| bad("the column has been dropped".into()))?);
-            let facts = Facts::read(session, table)?;
-            let column = facts
+            let metadata = TableMetadata::read(session, table)?;
+            let column = metadata
                 .columns
                 .iter()
                 .find(|column| Some(&column.name) == name)
@@ -81,7 +86,11 @@ pub fn rules(session: &Session, shapes: &Shapes, request: &PlanRequest, policy: 
     Ok(rules)
 }
 
-pub fn resolvers(questions: &mut Questions, shapes: &Shapes, request: &PlanRequest) -> Result<BTreeMap<Oid, Resolver>> {
+pub fn resolvers(
+    evaluator: &mut SqlEvaluator,
+    shapes: &TableShapes,
+    request: &PlanRequest,
+) -> Result<BTreeMap<Oid, Resolver>> {
     let (view, mut resolvers) = (&shapes.view, BTreeMap::new());
     for typed in &request.resolver {
         let bad = || {
@@ -92,7 +101,7 @@ pub fn resolvers(questions: &mut Questions, shapes: &Shapes, request: &PlanReque
         let roots: BTreeSet<Oid> =
             resolve_tables(view.catalog(), table)?.iter().map(|table| view.catalog().root(*table)).collect();
         // Children by inheritance have row types of their own, and come after their parent.
-        let shape = roots.iter().find_map(|root| Shapes::new(view).shape(*root)).ok_or_else(bad)?;
+        let shape = roots.iter().find_map(|root| TableShapes::new(view).shape(*root)).ok_or_else(bad)?;
         if shapes.shape(shape.oid).is_none_or(|wanted| {
             wanted.columns != shape.columns || wanted.placements.iter().any(|placement| placement.cast.is_some())
         }) {
@@ -100,7 +109,7 @@ pub fn resolvers(questions: &mut Questions, shapes: &Shapes, request: &PlanReque
                 .detail("the undo changes the table's columns, and with them its row type")
                 .hint("choose an --on-conflict policy instead"));
         }
-        if resolvers.insert(shape.oid, questions.resolver(&shape, function.trim())?).is_some() {
+        if resolvers.insert(shape.oid, evaluator.resolver(&shape, function.trim())?).is_some() {
             return Err(bad());
         }
     }

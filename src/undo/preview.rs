@@ -8,12 +8,12 @@ use fs_err::File;
 use tokio_util::sync::CancellationToken;
 
 use super::Undos;
-use super::evaluate::{Order, Purpose, Undo};
-use super::plan::{Followed, exposed_tables, require_start, unseen_changes};
-use super::report::Report;
-use crate::apply::{Questions, unwritten_guard, written_by};
+use super::evaluate::{Purpose, Undo, UndoSpec};
+use super::plan::{FollowedTable, exposed_tables, require_start, unseen_changes};
+use super::report::EvaluationBuilder;
+use crate::apply::{SqlEvaluator, unwritten_guard, written_by};
 use crate::error::{Error, Kind, Result};
-use crate::jobs::{Judgement, LISTED_XIDS, Listing, Plan, PlanKind, PlanRequest, PolicyEffect, SelectedWork, refusal};
+use crate::jobs::{Evaluation, LISTED_XIDS, Listing, Plan, PlanKind, PlanRequest, PolicyEffect, SelectedWork, refusal};
 use crate::journal::View;
 use crate::model::{Outcome, keywords, words};
 use crate::postgres::Session;
@@ -36,22 +36,22 @@ impl Undos {
             outcome: Outcome::Refused,
             request: request.clone(),
             selected: SelectedWork::default(),
-            judgement: Judgement::default(),
+            evaluation: Evaluation::default(),
             policies: Vec::new(),
         };
         match selected {
-            Err(error) => plan.judgement = Judgement::of_error(error),
+            Err(error) => plan.evaluation = Evaluation::of_error(error),
             Ok(selected) => {
-                let order = Order { plan: plan.id.clone(), request, selected, backup };
-                let selected = order.selected.clone();
-                plan = self.judge_apart(plan, order, cancel)?;
+                let spec = UndoSpec { plan: plan.id.clone(), request, selected, backup };
+                let selected = spec.selected.clone();
+                plan = self.evaluate_apart(plan, spec, cancel)?;
                 if let Some(typed) = &typed {
                     self.plans.files.save(&plan.id, "backup", &self.targets.hold_password(&plan.id, typed)?)?;
                 }
                 self.plans.files.save(&plan.id, "selection", &selected)?;
             }
         }
-        plan.outcome = plan.judgement.outcome();
+        plan.outcome = plan.evaluation.outcome();
         self.plans.files.save(&plan.id, "json", &plan).map(|()| plan)
     }
 
@@ -61,9 +61,9 @@ impl Undos {
         if request.keep_version_row {
             selector.keep_version_rows(view)?;
         }
-        let mut questions = Questions::new(self.capture.applier(), cancel);
-        let mut selected = Selected::find(view, selector, &mut questions)?;
-        selected.warnings.extend(questions.finish()?);
+        let mut evaluator = SqlEvaluator::new(self.capture.applier(), cancel);
+        let mut selected = Selected::find(view, selector, &mut evaluator)?;
+        selected.warnings.extend(evaluator.finish()?);
         let recorded = version_tables(view.catalog()).into_iter().find(|table| selected.tables.contains(table));
         selected.warnings.extend(match recorded.map(|table| view.catalog().name(table)) {
             Some(table) => Some(format!("the version row in {table} is undone too, so the next deploy would run the migration again; --keep-version-row leaves it")),
@@ -73,7 +73,12 @@ impl Undos {
             format!("{}, so the backup must be newer than that, which cannot be checked", view.horizon().describe())
         }));
         let exposed = exposed_tables(view, selector, &selected)?;
-        require_matches(view, &selector.include, &request.except, &mut Questions::new(self.capture.applier(), cancel))?;
+        require_matches(
+            view,
+            &selector.include,
+            &request.except,
+            &mut SqlEvaluator::new(self.capture.applier(), cancel),
+        )?;
         selected.missing = unseen_changes(view, selector, &selected)?;
         if !selected.missing.is_empty() && !request.skip_irreversible {
             return Err(Error::refused(
@@ -112,33 +117,34 @@ impl Undos {
     }
 
     /// Returns what a run could go on from.
-    pub fn judge_plan<'a>(
+    pub fn evaluate_plan<'a>(
         &'a self,
         plan: &mut Plan,
-        order: &'a Order,
+        spec: &'a UndoSpec,
         cancel: &CancellationToken,
     ) -> Result<Option<Undo<'a>>> {
-        let Selected { transactions, xids, first, last, .. } = &order.selected;
+        let Selected { transactions, xids, first, last, .. } = &spec.selected;
         let ((first_lsn, first_time), (last_lsn, last_time)) = (first.unzip(), last.unzip());
         let xids = xids.iter().copied().take(LISTED_XIDS).collect();
         plan.selected = SelectedWork { transactions: *transactions, xids, first_lsn, last_lsn, first_time, last_time };
 
-        let chosen = order.request.on_conflict;
+        let chosen = spec.request.on_conflict;
         let mut last = None;
-        plan.judgement = self.judgement(order, chosen, &mut last, cancel)?;
-        let judgement = &plan.judgement;
-        let settleable = judgement.schema.conflicts.iter().any(|objection| objection.hint.contains("--on-conflict"));
+        plan.evaluation = self.evaluation(spec, chosen, &mut last, cancel)?;
+        let evaluation = &plan.evaluation;
+        let settleable =
+            evaluation.schema.conflicts.iter().any(|schema_conflict| schema_conflict.hint.contains("--on-conflict"));
         if !settleable
-            && judgement.conflicts.groups.is_empty()
-            && judgement.cascaded.count + judgement.unchanged_writes.count == 0
+            && evaluation.conflicts.groups.is_empty()
+            && evaluation.cascaded.count + evaluation.unchanged_writes.count == 0
         {
             return Ok(last);
         }
-        let small = order.selected.changes.ids().len().max(judgement.rows) <= TRY_POLICIES_UP_TO;
+        let small = spec.selected.changes.ids().len().max(evaluation.rows) <= TRY_POLICIES_UP_TO;
         for policy in Policy::ALL {
             let tried = match policy == chosen {
-                true => Some(judgement.clone()),
-                false => small.then(|| self.judgement(order, policy, &mut last, cancel)).transpose()?,
+                true => Some(evaluation.clone()),
+                false => small.then(|| self.evaluation(spec, policy, &mut last, cancel)).transpose()?,
             };
             let effect =
                 tried.as_ref().map_or_else(|| format!("{}; preview with it for the figures", policy.meaning()), effect);
@@ -150,43 +156,43 @@ impl Undos {
     }
 
     /// `last` is the previous look at the same plan, and becomes this one.
-    fn judgement<'a>(
+    fn evaluation<'a>(
         &'a self,
-        order: &'a Order,
+        spec: &'a UndoSpec,
         policy: Policy,
         last: &mut Option<Undo<'a>>,
         cancel: &CancellationToken,
-    ) -> Result<Judgement> {
+    ) -> Result<Evaluation> {
         let file =
-            |name| (policy == order.request.on_conflict).then(|| self.plans.files.file(&order.plan, name)).transpose();
+            |name| (policy == spec.request.on_conflict).then(|| self.plans.files.file(&spec.plan, name)).transpose();
         let create = |name| file(name)?.map(|path| Listing::create(&path, false)).transpose();
-        match refusal(Undo::judge(
+        match refusal(Undo::evaluate(
             self,
-            order,
-            Purpose::Look(policy, last.take().map(Undo::into_warm), file("changes")?),
+            spec,
+            Purpose::Look(policy, last.take().map(Undo::into_reusable), file("changes")?),
             cancel,
         ))? {
-            Err(error) => create("changes").map(|_| Judgement::of_error(error)),
+            Err(error) => create("changes").map(|_| Evaluation::of_error(error)),
             Ok(mut undo) => {
-                let (rows, mut report) = (undo.fold.all_rows(), Report::default());
+                let (rows, mut report) = (undo.fold.all_rows(), EvaluationBuilder::default());
                 report.conflicts = create("conflicts")?;
                 report.changes = if undo.tally.is_some() { None } else { create("changes")? };
                 report.add(&mut undo, &rows, false)?;
-                let judgement = report.finish(
+                let evaluation = report.finish(
                     &undo,
-                    &format!("walback plan show {} --conflicts", order.plan),
+                    &format!("walback plan show {} --conflicts", spec.plan),
                     undo.stage.rows().len(),
                 );
                 *last = Some(undo);
-                Ok(judgement)
+                Ok(evaluation)
             }
         }
     }
 
     /// A plan whose selection was refused stays refused.
-    pub fn order(&self, id: &str) -> Result<Order> {
+    pub fn spec(&self, id: &str) -> Result<UndoSpec> {
         let plan = self.plans.get(id)?;
-        match (self.plans.files.load(id, "selection"), plan.judgement.error) {
+        match (self.plans.files.load(id, "selection"), plan.evaluation.error) {
             (Err(error), Some(problem)) if error.kind == Kind::NotFound => Err(Error::of(Kind::Refused, problem)),
             (selected, _) => {
                 let stored: Option<String> =
@@ -194,12 +200,12 @@ impl Undos {
                 let url =
                     |stored: String| self.targets.url(&self.targets.with_password(id, &stored)).map(str::to_owned);
                 let backup = stored.map(url).transpose()?;
-                Ok(Order { plan: plan.id, request: plan.request, selected: selected?, backup })
+                Ok(UndoSpec { plan: plan.id, request: plan.request, selected: selected?, backup })
             }
         }
     }
 
-    /// Judges the plan anew and writes it as a script to a nameless file.
+    /// Evaluates the plan anew and writes it as a script to a nameless file.
     pub fn script(&self, id: &str, cancel: &CancellationToken) -> Result<File> {
         let _turn = self.plans.preview_turn(cancel)?;
         if self.plans.get(id)?.request.kind != PlanKind::Undo {
@@ -207,9 +213,9 @@ impl Undos {
                 .detail("what it writes depends on what the target accepts at each step")
                 .hint("rehearse it with a dry run"));
         }
-        let order = self.order(id)?;
-        let mut undo = Undo::judge(self, &order, Purpose::Look(order.request.on_conflict, None, None), cancel)?;
-        let (mut report, open, rows) = (Report::default(), undo.stage.open.clone(), undo.stage.rows().len());
+        let spec = self.spec(id)?;
+        let mut undo = Undo::evaluate(self, &spec, Purpose::Look(spec.request.on_conflict, None, None), cancel)?;
+        let (mut report, open, rows) = (EvaluationBuilder::default(), undo.stage.open.clone(), undo.stage.rows().len());
         report.add(&mut undo, &open, true)?;
         if let Some(problem) = report.finish(&undo, &format!("walback plan show {id} --conflicts"), rows).error {
             return Err(Error::of(Kind::Refused, problem));
@@ -219,21 +225,23 @@ impl Undos {
         let mut locks: Vec<_> = undo.locks.iter().filter_map(|(table, lock)| undo.lock_sql(*table, lock)).collect();
         // No staged row shows a write to a value that the journal lacks, or to something that is dropped.
         for table in undo.locks.iter().filter_map(|(table, _)| undo.view.catalog().now(*table)) {
-            let is_blurred = |followed: &Followed| followed.shape.stable().count() < followed.shape.columns.len();
-            if undo.reshaping.lens.shrinks(table.oid) || undo.fold.tables.get(&table.root).is_some_and(is_blurred) {
+            let is_blurred = |followed: &FollowedTable| followed.shape.stable().count() < followed.shape.columns.len();
+            if undo.schema_plan.schema_mapping.shrinks(table.oid)
+                || undo.fold.tables.get(&table.root).is_some_and(is_blurred)
+            {
                 locks.push(unwritten_guard(table, undo.snapshot.horizon()));
             }
         }
-        undo.stage.script(&mut undo.fold, &undo.reshaping.script, &locks, mark, &mut out)?;
+        undo.stage.script(&mut undo.fold, &undo.schema_plan.script, &locks, mark, &mut out)?;
         let mut file = out.into_inner().map_err(|failed| failed.into_error())?;
         file.rewind()?;
         Ok(file)
     }
 }
 
-fn effect(judgement: &Judgement) -> String {
-    let conflicts = &judgement.conflicts;
-    match &judgement.error {
+fn effect(evaluation: &Evaluation) -> String {
+    let conflicts = &evaluation.conflicts;
+    match &evaluation.error {
         Some(_) if conflicts.open > 0 => {
             format!("changes nothing: {} in conflict", words::count(conflicts.open, "row"))
         }
@@ -242,15 +250,15 @@ fn effect(judgement: &Judgement) -> String {
             let parts = [
                 (conflicts.kept_later, "keeps the later state of", "row"),
                 (conflicts.overwritten, "discards later writes to", "row"),
-                (judgement.schema.conflicts.len() as u64, "settles", "schema conflict"),
+                (evaluation.schema.conflicts.len() as u64, "settles", "schema conflict"),
                 (conflicts.resolved, "lets the resolver decide", "row"),
-                (judgement.cascaded.count, "also undoes", "later transaction"),
+                (evaluation.cascaded.count, "also undoes", "later transaction"),
             ];
             let parts = parts
                 .into_iter()
                 .filter(|(n, ..)| *n > 0)
                 .map(|(n, verb, noun)| format!(", {verb} {}", words::count(n, noun)));
-            format!("repairs {}{}", words::count(judgement.rows, "row"), parts.collect::<String>())
+            format!("repairs {}{}", words::count(evaluation.rows, "row"), parts.collect::<String>())
         }
     }
 }

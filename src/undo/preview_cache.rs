@@ -1,6 +1,6 @@
-//! Keeps a large preview's judgement for its run, which then only has to catch up.
+//! Keeps a large preview's evaluation for its run, which then only has to catch up.
 //!
-//! The judgement cannot leave the thread that made it, so the job comes to that thread. It holds no lock and no
+//! The evaluation cannot leave the thread that made it, so the job comes to that thread. It holds no lock and no
 //! snapshot. It is given up when the journal gets any schema change, undo or gap, or another plan needs the memory.
 
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
@@ -10,22 +10,22 @@ use std::time::{Duration, Instant};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::Undos;
-use super::evaluate::{Order, Undo};
+use super::evaluate::{Undo, UndoSpec};
 use super::run::Run;
 use crate::error::Result;
 use crate::jobs::{Job, Plan};
 use crate::postgres::runtime;
 
-/// A smaller plan is judged again in no time.
+/// A smaller plan is evaluated again in no time.
 const FEWEST_ROWS: u64 = 10_000;
 const KEPT_FOR: Duration = Duration::from_secs(300);
 const POLL: Duration = Duration::from_millis(100);
 
-type Handover = (Job, CancellationToken, Sender<Job>);
+type JobHandover = (Job, CancellationToken, Sender<Job>);
 
-/// The plan that is standing by, if one is.
+/// The plan that is cached, if one is.
 #[derive(Default)]
-pub struct Standby(Mutex<Option<(String, Sender<Handover>)>>);
+pub struct PreviewCache(Mutex<Option<(String, Sender<JobHandover>)>>);
 
 /// Passes a cancellation on for as long as the result lives.
 fn forward(from: &CancellationToken, to: &CancellationToken) -> DropGuard {
@@ -42,20 +42,20 @@ fn forward(from: &CancellationToken, to: &CancellationToken) -> DropGuard {
 }
 
 fn is_worth_keeping(plan: &Plan) -> bool {
-    let (request, judgement) = (&plan.request, &plan.judgement);
-    judgement.rows >= FEWEST_ROWS
-        && judgement.error.is_none()
-        && judgement.conflicts.overwritten == 0
+    let (request, evaluation) = (&plan.request, &plan.evaluation);
+    evaluation.rows >= FEWEST_ROWS
+        && evaluation.error.is_none()
+        && evaluation.conflicts.overwritten == 0
         && request.batch_rows.is_none()
         && request.resolver.is_empty()
 }
 
-impl Standby {
-    fn replace(&self, next: Option<(String, Sender<Handover>)>) -> Option<(String, Sender<Handover>)> {
+impl PreviewCache {
+    fn replace(&self, next: Option<(String, Sender<JobHandover>)>) -> Option<(String, Sender<JobHandover>)> {
         std::mem::replace(&mut self.0.lock().expect("a job panicked"), next)
     }
 
-    /// Runs the job where its plan is standing by. `None` if it is not, and nothing was done.
+    /// Runs the job where its plan is cached. `None` if it is not, and nothing was done.
     pub fn run(&self, job: &Job, cancel: &CancellationToken) -> Option<Job> {
         let (_, waiting) = self.replace(None).filter(|(plan, _)| Some(plan) == job.plan.as_ref())?;
         let (reply, replies) = mpsc::channel();
@@ -67,27 +67,32 @@ impl Standby {
 }
 
 impl Undos {
-    /// Judges an undo on a thread of its own, and returns the plan with the judgement in it.
-    pub fn judge_apart(self: &Arc<Self>, mut plan: Plan, order: Order, cancel: &CancellationToken) -> Result<Plan> {
-        self.standby.replace(None);
+    /// Evaluates an undo on a thread of its own, and returns the plan with the evaluation in it.
+    pub fn evaluate_apart(
+        self: &Arc<Self>,
+        mut plan: Plan,
+        spec: UndoSpec,
+        cancel: &CancellationToken,
+    ) -> Result<Plan> {
+        self.preview_cache.replace(None);
         let (undos, own, (reply, replies)) = (self.clone(), CancellationToken::new(), mpsc::channel());
         let _link = forward(cancel, &own);
         let thread = std::thread::spawn(move || {
-            let undo = match undos.judge_plan(&mut plan, &order, &own) {
-                Ok(undo) => {
-                    undo.filter(|_| is_worth_keeping(&plan)).and_then(|mut undo| undo.stand_by().ok().map(|()| undo))
-                }
+            let undo = match undos.evaluate_plan(&mut plan, &spec, &own) {
+                Ok(undo) => undo
+                    .filter(|_| is_worth_keeping(&plan))
+                    .and_then(|mut undo| undo.prepare_to_wait().ok().map(|()| undo)),
                 Err(error) => return drop(reply.send(Err(error))),
             };
             let (waiting, handovers) = mpsc::channel();
-            undo.is_some().then(|| undos.standby.replace(Some((plan.id.clone(), waiting))));
+            undo.is_some().then(|| undos.preview_cache.replace(Some((plan.id.clone(), waiting))));
             _ = reply.send(Ok(plan));
             undo.into_iter().for_each(|undo| undos.await_job(undo, &handovers, &own));
         });
         replies.recv().unwrap_or_else(|_| std::panic::resume_unwind(thread.join().expect_err("it always replies")))
     }
 
-    fn await_job(&self, undo: Undo, handovers: &mpsc::Receiver<Handover>, own: &CancellationToken) {
+    fn await_job(&self, undo: Undo, handovers: &mpsc::Receiver<JobHandover>, own: &CancellationToken) {
         let started = Instant::now();
         while started.elapsed() < KEPT_FOR && !self.capture.is_stopped() && !own.is_cancelled() && undo.is_current() {
             match handovers.recv_timeout(POLL) {

@@ -1,4 +1,4 @@
-//! Sums up the verdicts on rows as a [`Judgement`], and lists them in full on disk.
+//! Sums up the rows' repairs as an [`Evaluation`], and lists them in full on disk.
 
 use roaring::{RoaringBitmap, RoaringTreemap};
 
@@ -7,25 +7,25 @@ use super::plan::Row;
 use super::tally::{SAMPLE, Tally};
 use crate::error::{Error, Result};
 use crate::jobs::{
-    Cause, ConflictGroup, Conflicts, Judgement, LISTED_XIDS, Listing, RowConflict, Transactions, shorten, values,
+    Cause, ConflictGroup, Conflicts, Evaluation, LISTED_XIDS, Listing, RowConflict, Transactions, shorten, values,
 };
 use crate::model::{Xid, words};
-use crate::repair::{Conflict, ConflictKind, Policy, Settled, Shape, Verdict};
+use crate::repair::{Conflict, ConflictKind, Policy, RowRepair, Settled, TableShape};
 use crate::select::version_tables;
 
 const OID_TYPE: u32 = 26;
 
 #[derive(Default)]
-pub struct Report {
+pub struct EvaluationBuilder {
     /// Without what is in `tally`.
-    pub judgement: Judgement,
+    pub evaluation: Evaluation,
     pub tally: Tally,
     pub changes: Option<Listing>,
     pub conflicts: Option<Listing>,
     cascaded: RoaringTreemap,
 }
 
-impl Report {
+impl EvaluationBuilder {
     /// With `conflicts_only`, the rows are not going to be written.
     pub fn add(&mut self, undo: &mut Undo, rows: &RoaringBitmap, conflicts_only: bool) -> Result<()> {
         let is_tallied = !conflicts_only && self.tally.rows == 0 && undo.fold.dirty.is_empty() && undo.batch.is_none();
@@ -34,48 +34,48 @@ impl Report {
         self.tally = known.unwrap_or_else(|| std::mem::take(&mut self.tally));
         for id in rows {
             let mut row = undo.fold.stored_row(id)?;
-            let verdict = row.verdict(undo.fold.rules.policy);
+            let row_repair = row.row_repair(undo.fold.rules.policy);
             if !is_tallied && !conflicts_only {
-                self.tally.take(&undo.fold, (id, &row), &verdict, self.changes.as_mut())?;
+                self.tally.take(&undo.fold, (id, &row), &row_repair, self.changes.as_mut())?;
             }
-            self.row_conflicts(undo.fold.shape(row.table), &row, &verdict)?;
+            self.row_conflicts(undo.fold.shape(row.table), &row, &row_repair)?;
         }
         for (table, conflict, old) in std::mem::take(&mut undo.displaced) {
             let shape = undo.fold.shape(table);
             let (key, old) = (values(shape, &old, &shape.key), Some(values(shape, &old, &[])));
             let cause = cause(shape, &conflict, Some(Settled::Overwritten));
-            self.judgement.conflicts.overwritten += 1;
+            self.evaluation.conflicts.overwritten += 1;
             self.conflict(RowConflict { cause, key, old, bad: None, current: None, later_xids: conflict.later })?;
         }
-        self.cascaded |= &undo.fold.roles.cascaded;
+        self.cascaded |= &undo.fold.classes.cascaded;
         self.note_locks(undo);
         [&mut self.changes, &mut self.conflicts].into_iter().flatten().try_for_each(Listing::sync)
     }
 
-    pub fn so_far(&self) -> Judgement {
+    pub fn so_far(&self) -> Evaluation {
         let Tally { rows, tables, sample, renumbered, .. } = self.tally.clone();
-        Judgement { rows, tables, sample, renumbered, ..self.judgement.clone() }
+        Evaluation { rows, tables, sample, renumbered, ..self.evaluation.clone() }
     }
 
     pub fn note_locks(&mut self, undo: &Undo) {
         for (_, lock) in &undo.locks {
-            let known = self.judgement.locks.iter().any(|known| known.table == lock.table);
-            self.judgement.locks.extend((!known).then(|| lock.clone()));
+            let known = self.evaluation.locks.iter().any(|known| known.table == lock.table);
+            self.evaluation.locks.extend((!known).then(|| lock.clone()));
         }
     }
 
-    fn row_conflicts(&mut self, shape: &Shape, row: &Row, verdict: &Verdict) -> Result<()> {
-        let totals = &mut self.judgement.conflicts;
-        let any = |how| verdict.conflicts.iter().any(|(_, settled)| *settled == how);
+    fn row_conflicts(&mut self, shape: &TableShape, row: &Row, row_repair: &RowRepair) -> Result<()> {
+        let totals = &mut self.evaluation.conflicts;
+        let any = |how| row_repair.conflicts.iter().any(|(_, settled)| *settled == how);
         totals.open += u64::from(any(None));
         totals.kept_later += u64::from(any(Some(Settled::KeptLater)));
         totals.overwritten += u64::from(any(Some(Settled::Overwritten)));
         totals.resolved += u64::from(any(Some(Settled::Resolved)));
-        for (conflict, settled) in &verdict.conflicts {
+        for (conflict, settled) in &row_repair.conflicts {
             let (old, bad) = (row.before(), row.bad());
             let columns = if old.is_some() && bad.is_some() { &conflict.columns[..] } else { &[] };
-            let [old, bad, current] =
-                [&old, &bad, &verdict.current].map(|image| image.as_ref().map(|image| values(shape, image, columns)));
+            let [old, bad, current] = [&old, &bad, &row_repair.current]
+                .map(|image| image.as_ref().map(|image| values(shape, image, columns)));
             let (cause, key) = (cause(shape, conflict, *settled), values(shape, &row.image, &shape.key));
             self.conflict(RowConflict {
                 cause,
@@ -91,7 +91,7 @@ impl Report {
 
     fn conflict(&mut self, mut conflict: RowConflict) -> Result<()> {
         self.conflicts.as_mut().map(|listing| listing.push(&conflict)).transpose()?;
-        let Conflicts { groups, sample, .. } = &mut self.judgement.conflicts;
+        let Conflicts { groups, sample, .. } = &mut self.evaluation.conflicts;
         let at = groups.iter().position(|group| group.cause == conflict.cause).unwrap_or_else(|| {
             groups.push(ConflictGroup { cause: conflict.cause.clone(), rows: 0, later_xids: Vec::new() });
             groups.len() - 1
@@ -112,22 +112,23 @@ impl Report {
     }
 
     /// `listed_by` is the command that lists the conflicts. `planned` is the number of rows to hold against `max_rows`.
-    pub fn finish(&mut self, undo: &Undo, listed_by: &str, planned: u64) -> Judgement {
-        let mut judgement = self.so_far();
-        judgement.conflicts.groups.iter_mut().for_each(|group| group.later_xids.sort_unstable());
-        judgement.cascaded = Transactions::of(&self.cascaded);
-        judgement.unchanged_writes = Transactions::of(&self.tally.idle_writes);
-        judgement.missing = undo.order.selected.missing.clone();
-        judgement.warnings = warnings(undo, &judgement);
-        let steps = std::mem::take(&mut judgement.schema.steps);
-        judgement.schema = undo.schema_work();
+    pub fn finish(&mut self, undo: &Undo, listed_by: &str, planned: u64) -> Evaluation {
+        let mut evaluation = self.so_far();
+        evaluation.conflicts.groups.iter_mut().for_each(|group| group.later_xids.sort_unstable());
+        evaluation.cascaded = Transactions::of(&self.cascaded);
+        evaluation.unchanged_writes = Transactions::of(&self.tally.idle_writes);
+        evaluation.missing = undo.spec.selected.missing.clone();
+        evaluation.warnings = warnings(undo, &evaluation);
+        let steps = std::mem::take(&mut evaluation.schema.steps);
+        evaluation.schema = undo.schema_work();
         if !steps.is_empty() {
-            judgement.schema.steps = steps;
+            evaluation.schema.steps = steps;
         }
-        let open: Vec<_> = judgement.schema.conflicts.iter().filter(|objection| objection.settled.is_none()).collect();
-        let refusal = match undo.order.request.max_rows {
+        let open: Vec<_> =
+            evaluation.schema.conflicts.iter().filter(|schema_conflict| schema_conflict.settled.is_none()).collect();
+        let refusal = match undo.spec.request.max_rows {
             _ if !open.is_empty() => Some(super::schema_report::refusal(&open, &subject(undo))),
-            _ if judgement.conflicts.open > 0 => Some(conflict_refusal(undo, &judgement.conflicts, listed_by)),
+            _ if evaluation.conflicts.open > 0 => Some(conflict_refusal(undo, &evaluation.conflicts, listed_by)),
             Some(most) if planned > most => Some(
                 Error::refused("too_many_rows", format!("the undo would write {}", words::count(planned, "row")))
                     .detail(format!("--max-rows allows {most}"))
@@ -135,12 +136,12 @@ impl Report {
             ),
             _ => None,
         };
-        judgement.error = refusal.map(|error| *error.problem);
-        judgement
+        evaluation.error = refusal.map(|error| *error.problem);
+        evaluation
     }
 }
 
-fn cause(shape: &Shape, conflict: &Conflict, settled: Option<Settled>) -> Cause {
+fn cause(shape: &TableShape, conflict: &Conflict, settled: Option<Settled>) -> Cause {
     let (constraint, other_table) = (conflict.constraint.clone(), conflict.other_table.clone());
     Cause { table: shape.name.clone(), kind: conflict.kind, constraint, other_table, settled }
 }
@@ -164,9 +165,9 @@ impl ConflictGroup {
 }
 
 fn subject(undo: &Undo) -> String {
-    match undo.order.selected.xids.as_slice() {
+    match undo.spec.selected.xids.as_slice() {
         [xid] => format!("transaction {xid}"),
-        _ => format!("the {} selected", words::count(undo.order.selected.transactions, "transaction")),
+        _ => format!("the {} selected", words::count(undo.spec.selected.transactions, "transaction")),
     }
 }
 
@@ -189,7 +190,7 @@ fn conflict_refusal(undo: &Undo, conflicts: &Conflicts, listed_by: &str) -> Erro
                 .iter()
                 .any(|group| group.cause.table == table.shape.name && group.cause.kind == ConflictKind::ValueTaken)
     });
-    let renumber = reused.filter(|_| undo.order.request.renumber.is_empty()).map(|table| {
+    let renumber = reused.filter(|_| undo.spec.request.renumber.is_empty()).map(|table| {
         format!(
             "give the later rows fresh keys with --renumber {}, or ",
             crate::model::keywords::shell_word(&table.shape.name)
@@ -221,26 +222,25 @@ fn conflict_refusal(undo: &Undo, conflicts: &Conflicts, listed_by: &str) -> Erro
         .hint(format!("see them with `{listed_by}`; {}{way}", renumber.unwrap_or_default()))
 }
 
-fn warnings(undo: &Undo, judgement: &Judgement) -> Vec<String> {
-    let mut warnings = undo.order.selected.warnings.clone();
+fn warnings(undo: &Undo, evaluation: &Evaluation) -> Vec<String> {
+    let mut warnings = undo.spec.selected.warnings.clone();
     warnings.extend(undo.schema_warnings());
-    let (roles, idle) = (&undo.fold.roles, &judgement.unchanged_writes);
-    if roles.already_undone > 0 {
-        let changes = words::count(roles.already_undone, "selected change");
-        warnings
-            .push(format!("{changes} already undone, by transaction {}, and left out", words::list(&roles.undone_by)));
+    let (classes, idle) = (&undo.fold.classes, &evaluation.unchanged_writes);
+    if classes.already_undone > 0 {
+        let changes = words::count(classes.already_undone, "selected change");
+        warnings.push(format!(
+            "{changes} already undone, by transaction {}, and left out",
+            words::list(&classes.undone_by)
+        ));
     }
-    if undo.fold.rules.policy == Policy::Cascade && undo.holding.is_none() && undo.order.request.max_rows.is_none() {
+    if undo.fold.rules.policy == Policy::Cascade && undo.holding.is_none() && undo.spec.request.max_rows.is_none() {
         warnings
             .push("a cascade also takes dependent work that commits after this preview; --max-rows bounds it".into());
     }
     if !undo.stage.passed_over.is_empty() {
         let rows = words::count(undo.stage.passed_over.len(), "row");
-        let again = if undo.order.selected.commands.is_empty() {
-            "; the same undo can be run again for them later"
-        } else {
-            ""
-        };
+        let again =
+            if undo.spec.selected.commands.is_empty() { "; the same undo can be run again for them later" } else { "" };
         warnings.push(format!("passed over, and so still damaged: {rows}{again}"));
     }
     if idle.count > 0 {
@@ -249,15 +249,18 @@ fn warnings(undo: &Undo, judgement: &Judgement) -> Vec<String> {
             words::list(&idle.xids)
         ));
     }
-    for table in undo.stage.tables.values().filter(|table| !table.facts.triggers.is_empty()) {
+    for table in undo.stage.tables.values().filter(|table| !table.metadata.triggers.is_empty()) {
         warnings.push(format!(
             "ALWAYS or REPLICA triggers and rules of {} fire for the undo: {}",
             table.shape.name,
-            words::list(&table.facts.triggers)
+            words::list(&table.metadata.triggers)
         ));
     }
-    for table in
-        undo.stage.tables.values().filter(|table| table.facts.columns.iter().any(|column| column.base_type == OID_TYPE))
+    for table in undo
+        .stage
+        .tables
+        .values()
+        .filter(|table| table.metadata.columns.iter().any(|column| column.base_type == OID_TYPE))
     {
         warnings.push(format!(
             "{} has an oid column; large objects are not journaled, and are not restored",
@@ -267,7 +270,7 @@ fn warnings(undo: &Undo, judgement: &Judgement) -> Vec<String> {
     for (oid, followed) in &undo.fold.tables {
         let then = followed.selected.and_then(|id| undo.view.catalog().versions_from(*oid, id).first());
         let Some(then) = then.map(|version| &version.def) else { continue };
-        let (now, target) = (&followed.shape.def, &undo.reshaping.lens.target);
+        let (now, target) = (&followed.shape.def, &undo.schema_plan.schema_mapping.target);
         let is_undone = |number: i16| {
             let column = crate::model::ObjectId::column(*oid, number);
             target.changed.contains_key(&target.lines.of(column))

@@ -2,7 +2,7 @@
 
 use tokio_util::sync::CancellationToken;
 
-use super::{Undos, evaluate as judge};
+use super::{Undos, evaluate};
 use crate::capture::{Rights, Server};
 use crate::error::{Error, Result};
 use crate::model::words;
@@ -10,7 +10,7 @@ use crate::model::words;
 impl Undos {
     /// An error if no undo could run, and otherwise warnings.
     pub fn examine_applier(&self, cancel: &CancellationToken) -> Result<Vec<Error>> {
-        let session = judge::connect(self, cancel, false)?;
+        let session = evaluate::connect(self, cancel, false)?;
         let (server, rights) = (Server::read(&session)?, Rights::read(&session)?);
         let too_little = (!rights.unwritable.is_empty()).then(|| {
             Error::failed("cannot_write", format!("the role {} cannot repair some tables", server.role))

@@ -17,17 +17,17 @@ use tokio_util::sync::CancellationToken;
 
 use super::batches::Batches;
 use super::commit::Part;
-use super::evaluate::{Order, Purpose, Undo};
-use super::report::Report;
-use super::{Undos, evaluate as judge};
+use super::evaluate::{Purpose, Undo, UndoSpec};
+use super::report::EvaluationBuilder;
+use super::{Undos, evaluate};
 use crate::apply::as_refusal;
 use crate::error::{Error, Kind, Result};
-use crate::jobs::{Job, JobKind, Judgement, Listing, Transactions, take_turn};
+use crate::jobs::{Evaluation, Job, JobKind, Listing, Transactions, take_turn};
 use crate::journal::View;
 use crate::model::{Note, Xid, words};
 use crate::postgres::runtime;
 
-/// How often in a row the plan may be judged anew without a batch getting through.
+/// How often in a row the plan may be evaluated anew without a batch getting through.
 const REPLANS: u32 = 8;
 /// How long a cancelled job still tries to find out what it has committed.
 const LAST_TRY: Duration = Duration::from_secs(10);
@@ -36,18 +36,18 @@ pub struct Run<'a> {
     undos: &'a Undos,
     job: Job,
     cancel: CancellationToken,
-    report: Report,
+    report: EvaluationBuilder,
     committed: RoaringTreemap,
     /// A commit may have gone through without our hearing of it.
     in_doubt: bool,
     /// How often it has committed the statements that come before the rows.
     openings: u32,
-    /// The preview's judgement, if that was kept.
-    judged: Option<Undo<'a>>,
+    /// The preview's evaluation, if that was kept.
+    evaluated: Option<Undo<'a>>,
 }
 
-/// The judgement to record, and the kind of the error in it.
-type Ending = (Judgement, Option<Kind>);
+/// The evaluation to record, and the kind of the error in it.
+type Ending = (Evaluation, Option<Kind>);
 
 impl<'a> Run<'a> {
     pub fn new(undos: &'a Undos, job: Job, cancel: CancellationToken, resumed: bool) -> Self {
@@ -55,23 +55,23 @@ impl<'a> Run<'a> {
             undos,
             job,
             cancel,
-            report: Report::default(),
+            report: EvaluationBuilder::default(),
             committed: RoaringTreemap::new(),
             in_doubt: resumed,
             openings: 0,
-            judged: None,
+            evaluated: None,
         }
     }
 
     pub fn starting_from(self, undo: Undo<'a>) -> Self {
-        Self { judged: Some(undo), ..self }
+        Self { evaluated: Some(undo), ..self }
     }
 
     pub fn run(mut self) -> Job {
-        let (mut judgement, kind) = self.until_done().unwrap_or_else(|error| {
-            (Judgement { error: Some(*error.problem), ..self.report.so_far() }, Some(error.kind))
+        let (mut evaluation, kind) = self.until_done().unwrap_or_else(|error| {
+            (Evaluation { error: Some(*error.problem), ..self.report.so_far() }, Some(error.kind))
         });
-        if let Some(problem) = judgement.error.as_mut().filter(|_| self.job.committed) {
+        if let Some(problem) = evaluation.error.as_mut().filter(|_| self.job.committed) {
             let done = format!(
                 "{} in {} had committed before this and stay repaired",
                 words::count(self.job.progress.rows_done, "row"),
@@ -83,7 +83,7 @@ impl<'a> Run<'a> {
                 .trim_end_matches("; ")
                 .to_owned();
         }
-        self.job.finish(judgement, kind);
+        self.job.finish(evaluation, kind);
         self.job
     }
 
@@ -93,8 +93,8 @@ impl<'a> Run<'a> {
     }
 
     fn until_done(&mut self) -> Result<Ending> {
-        let order = self.undos.order(self.job.plan.as_deref().unwrap_or_default())?;
-        let listing = self.undos.jobs.shelf.file(&self.job.id, "conflicts")?;
+        let spec = self.undos.spec(self.job.plan.as_deref().unwrap_or_default())?;
+        let listing = self.undos.jobs.files.file(&self.job.id, "conflicts")?;
         self.report.conflicts = Some(Listing::create(&listing, self.in_doubt)?);
         self.phase("queued");
         let _turn = match self.in_doubt {
@@ -105,13 +105,13 @@ impl<'a> Run<'a> {
         loop {
             if self.in_doubt && self.learn()? {
                 return Ok((self.report.so_far(), None));
-            } else if std::mem::take(&mut self.in_doubt) && order.request.batch_rows.is_none() {
+            } else if std::mem::take(&mut self.in_doubt) && spec.request.batch_rows.is_none() {
                 return Err(Error::failed("interrupted", "the undo was cut off before its commit")
                     .detail("nothing was changed")
-                    .hint(format!("run it again with `walback plan execute {}`", order.plan)));
+                    .hint(format!("run it again with `walback plan execute {}`", spec.plan)));
             }
             let batches = self.job.progress.batches;
-            match self.once(&order) {
+            match self.once(&spec) {
                 Err(error)
                     if error.kind == Kind::Stale && (replans < REPLANS || self.job.progress.batches > batches) =>
                 {
@@ -148,7 +148,7 @@ impl<'a> Run<'a> {
         let mut obstacle = String::new();
         self.phase("finding out what committed");
         while !give_up.is_cancelled() {
-            match judge::connect(self.undos, give_up, true).and_then(|_lock| self.undos.capture.sync(give_up)) {
+            match evaluate::connect(self.undos, give_up, true).and_then(|_lock| self.undos.capture.sync(give_up)) {
                 Ok(view) => return Ok(view),
                 Err(error) if error.kind == Kind::Cancelled || error.summary() == obstacle => {}
                 Err(error) => {
@@ -194,29 +194,29 @@ impl<'a> Run<'a> {
         self.job.progress.rows_done += rows;
     }
 
-    fn once(&mut self, order: &Order) -> Result<Ending> {
+    fn once(&mut self, spec: &UndoSpec) -> Result<Ending> {
         self.phase("judging");
         let dry = self.job.kind == JobKind::DryRun;
         if dry {
-            (self.report.judgement, self.report.tally, self.job.progress) = Default::default();
+            (self.report.evaluation, self.report.tally, self.job.progress) = Default::default();
         }
-        // Whatever keeps it from going on, a new judgement gets past it or says what it is.
-        let kept = self.judged.take().and_then(|mut undo| undo.resume().is_ok().then_some(undo));
-        let mut undo = kept.map_or_else(|| Undo::judge(self.undos, order, Purpose::Run, &self.cancel), Ok)?;
+        // Whatever keeps it from going on, a new evaluation gets past it or says what it is.
+        let kept = self.evaluated.take().and_then(|mut undo| undo.resume().is_ok().then_some(undo));
+        let mut undo = kept.map_or_else(|| Undo::evaluate(self.undos, spec, Purpose::Run, &self.cancel), Ok)?;
         // Our own batches are no news to the operator.
-        undo.fold.roles.already_undone *= u64::from(!self.job.committed);
+        undo.fold.classes.already_undone *= u64::from(!self.job.committed);
         let planned = self.job.progress.rows_done + undo.stage.rows().len();
         self.job.progress.rows_total = planned;
-        if undo.is_blocked() || order.request.max_rows.is_some_and(|most| planned > most) {
+        if undo.is_blocked() || spec.request.max_rows.is_some_and(|most| planned > most) {
             return self.refuse(&mut undo, planned);
         }
 
         undo.for_real = !dry;
-        let online = order.request.batch_rows.is_some() && !undo.reshaping.script.is_empty();
-        if self.report.judgement.schema.steps.is_empty() || !self.job.committed {
-            self.report.judgement.schema = undo.schema_work();
+        let online = spec.request.batch_rows.is_some() && !undo.schema_plan.script.is_empty();
+        if self.report.evaluation.schema.steps.is_empty() || !self.job.committed {
+            self.report.evaluation.schema = undo.schema_work();
         }
-        if online && !dry && !undo.reshaping.script.before.is_empty() {
+        if online && !dry && !undo.schema_plan.script.before.is_empty() {
             self.openings += 1;
             if self.openings > REPLANS {
                 return Err(Error::failed("keeps_changing", "the schema keeps changing under the repair"));
@@ -234,7 +234,7 @@ impl<'a> Run<'a> {
             (true, true) => Part::Opening,
             (true, false) => Part::RowsOnly,
         };
-        let mut batches = order.request.batch_rows.map(|size| Batches::new(&mut undo, size)).transpose()?;
+        let mut batches = spec.request.batch_rows.map(|size| Batches::new(&mut undo, size)).transpose()?;
         let mut reported = roaring::RoaringBitmap::new();
         loop {
             let started = Instant::now();
@@ -254,7 +254,7 @@ impl<'a> Run<'a> {
                 self.job.progress.batches += 1;
                 self.job.progress.rows_done += written;
             } else {
-                if undo.reshaping.script.is_empty() || online {
+                if undo.schema_plan.script.is_empty() || online {
                     undo.stage.advance_sequences(&undo.session)?;
                 }
                 self.commit(&mut undo, written, last && !online)?;
@@ -271,7 +271,7 @@ impl<'a> Run<'a> {
             if let Some(batches) = batches.as_mut().filter(|_| !dry) {
                 batches.committed(&mut undo)?;
             }
-            if let Some(rate) = order.request.rows_per_second {
+            if let Some(rate) = spec.request.rows_per_second {
                 self.phase("pausing");
                 undo.session
                     .pause(Duration::from_secs_f64(written as f64 / rate as f64).saturating_sub(started.elapsed()))?;
@@ -291,7 +291,7 @@ impl<'a> Run<'a> {
     /// Call it just before the transaction ends.
     fn unlock(&mut self, undo: &mut Undo) -> Result<()> {
         let held = undo.watch.take().map(|watch| watch.stop()).transpose()?.map(|held| held.as_millis() as u64);
-        self.report.judgement.lock_milliseconds = self.report.judgement.lock_milliseconds.max(held);
+        self.report.evaluation.lock_milliseconds = self.report.evaluation.lock_milliseconds.max(held);
         Ok(())
     }
 

@@ -1,52 +1,53 @@
-//! The part of a judgement that concerns objects and whole tables rather than single rows.
+//! The part of an evaluation that concerns objects and whole tables rather than single rows.
 
 use super::evaluate::Undo;
 use crate::apply::TableLock;
-use crate::ddl::Objection;
+use crate::ddl::SchemaConflict;
 use crate::error::Error;
 use crate::jobs::SchemaWork;
 use crate::model::{ObjectId, ObjectKind, Oid, Retyping, words};
 use crate::repair::{Policy, Settled};
 
 impl Undo<'_> {
-    pub fn objections(&self) -> Vec<Objection> {
-        let target = &self.reshaping.lens.target;
-        let strays = self.fold.strays.iter().map(|(line, strays)| {
-            let problem = format!("would be dropped, but it holds later data ({})", words::count(strays.rows, "row change"));
+    pub fn schema_conflicts(&self) -> Vec<SchemaConflict> {
+        let target = &self.schema_plan.schema_mapping.target;
+        let dropped_writes = self.fold.dropped_writes.iter().map(|(line, dropped_writes)| {
+            let problem = format!("would be dropped, but it holds later data ({})", words::count(dropped_writes.rows, "row change"));
             let hint = "drop that data with --on-conflict overwrite, undo its transactions too with --on-conflict cascade, or leave the command out with --except";
             let settled = (self.fold.rules.policy == Policy::Overwrite).then_some(Settled::Overwritten);
-            Objection { later_xids: strays.xids.clone(), settled, ..Objection::new("later_data", target.label(*line), problem, hint) }
+            SchemaConflict { later_xids: dropped_writes.xids.clone(), settled, ..SchemaConflict::new("later_data", target.label(*line), problem, hint) }
         });
         target
-            .objections
+            .schema_conflicts
             .iter()
-            .chain(&self.reshaping.script.objections)
+            .chain(&self.schema_plan.script.schema_conflicts)
             .chain(&self.failed_probes)
             .cloned()
-            .chain(strays)
+            .chain(dropped_writes)
             .collect()
     }
 
     /// Whether a conflict stands in the way.
     pub fn is_blocked(&self) -> bool {
-        !self.stage.open.is_empty() || self.objections().iter().any(|objection| objection.settled.is_none())
+        !self.stage.open.is_empty()
+            || self.schema_conflicts().iter().any(|schema_conflict| schema_conflict.settled.is_none())
     }
 
     /// The table locks that the schema changes and the losses need, and those on views, which the statements take.
     pub fn structural_locks(&self) -> Vec<(Oid, TableLock)> {
-        let (catalog, target) = (self.view.catalog(), &self.reshaping.lens.target);
+        let (catalog, target) = (self.view.catalog(), &self.schema_plan.schema_mapping.target);
         let lock = |(oid, readers): (&Oid, &bool)| {
             let mode = if *readers { "ACCESS EXCLUSIVE" } else { "EXCLUSIVE" };
             let path = target.objects().path(ObjectId::relation(*oid), u64::MAX);
             let table = path.iter().map(|name| crate::model::name::shown(name)).collect::<Vec<_>>().join(".");
             (*oid, TableLock { table, mode: mode.into(), reason: "its definition changes".into() })
         };
-        let mut locks: Vec<_> = self.reshaping.script.locks.iter().map(lock).collect();
+        let mut locks: Vec<_> = self.schema_plan.script.locks.iter().map(lock).collect();
         let emptied = self
             .fold
             .tables
             .iter()
-            .filter(|(_, table)| table.emptied && self.order.request.batch_rows.is_none())
+            .filter(|(_, table)| table.emptied && self.spec.request.batch_rows.is_none())
             .map(|(oid, _)| *oid);
         for table in emptied.chain(self.fold.renumbering.tables()).filter(|table| catalog.now(*table).is_some()) {
             if locks.iter().all(|(locked, _)| *locked != table) {
@@ -61,14 +62,14 @@ impl Undo<'_> {
 
     pub fn schema_work(&self) -> SchemaWork {
         SchemaWork {
-            steps: self.reshaping.script.summary.clone(),
-            conflicts: self.objections(),
-            skipped: self.reshaping.skipped.clone(),
+            steps: self.schema_plan.script.summary.clone(),
+            conflicts: self.schema_conflicts(),
+            skipped: self.schema_plan.skipped.clone(),
         }
     }
 
     pub fn schema_warnings(&self) -> Vec<String> {
-        let (script, target) = (&self.reshaping.script, &self.reshaping.lens.target);
+        let (script, target) = (&self.schema_plan.script, &self.schema_plan.schema_mapping.target);
         let mut warnings: Vec<String> = target.warnings.iter().chain(&script.warnings).cloned().collect();
         let computed = |line: &&ObjectId| {
             let supplier = target.live(**line).filter(|_| target.is_doomed(**line));
@@ -86,7 +87,7 @@ impl Undo<'_> {
             ));
         }
         let versions = self.view.catalog().all().flatten();
-        for version in versions.filter(|version| self.order.selected.commands.contains_key(&version.since)) {
+        for version in versions.filter(|version| self.spec.selected.commands.contains_key(&version.since)) {
             for (number, _) in version.rewritten.iter().filter(|(_, how)| matches!(how, Retyping::Using(_))) {
                 let column = target.lines.of(ObjectId::column(version.def.oid, *number));
                 let warning = format!(
@@ -109,10 +110,10 @@ impl Undo<'_> {
     }
 }
 
-pub fn refusal(open: &[&Objection], subject: &str) -> Error {
-    let mut hints: Vec<&str> = open.iter().map(|objection| objection.hint.as_str()).collect();
+pub fn refusal(open: &[&SchemaConflict], subject: &str) -> Error {
+    let mut hints: Vec<&str> = open.iter().map(|schema_conflict| schema_conflict.hint.as_str()).collect();
     hints.dedup();
     Error::refused("conflicts", format!("cannot undo {subject}"))
-        .detail(open.iter().take(20).map(|objection| objection.describe()).collect::<Vec<_>>().join("; "))
+        .detail(open.iter().take(20).map(|schema_conflict| schema_conflict.describe()).collect::<Vec<_>>().join("; "))
         .hint(hints[..hints.len().min(3)].join("; "))
 }

@@ -1,20 +1,20 @@
 //! Hands an undo's rows to the stage.
 
-use super::plan::Fold;
-use crate::apply::{Facts, Repairs, Table};
+use super::plan::UndoFold;
+use crate::apply::{Repairs, Table, TableMetadata};
 use crate::error::Result;
 use crate::model::{Catalog, Oid};
 use crate::postgres::Session;
-use crate::repair::Verdict;
+use crate::repair::RowRepair;
 use crate::spill::RowId;
 
-impl Repairs for Fold {
-    fn verdict(&mut self, id: RowId) -> Result<(Oid, Verdict)> {
-        self.row(id).map(|mut row| (row.table, row.verdict(self.rules.policy)))
+impl Repairs for UndoFold {
+    fn row_repair(&mut self, id: RowId) -> Result<(Oid, RowRepair)> {
+        self.row(id).map(|mut row| (row.table, row.row_repair(self.rules.policy)))
     }
 
     fn table(&mut self, session: &Session, catalog: &Catalog, table: Oid) -> Result<Table> {
         let shape = self.shape(table);
-        Ok(Table::new(shape, Facts::read_verified(session, catalog, shape)?, self.tables[&table].emptied))
+        Ok(Table::new(shape, TableMetadata::read_verified(session, catalog, shape)?, self.tables[&table].emptied))
     }
 }

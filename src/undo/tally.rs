@@ -4,13 +4,13 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use roaring::{RoaringBitmap, RoaringTreemap};
 
-use super::plan::{Fold, Row};
+use super::plan::{Row, UndoFold};
 use crate::apply::{Repairs, Table};
 use crate::error::Result;
 use crate::jobs::{Listing, Renumbered, Repair, TableRepairs, chosen, shorten};
 use crate::model::{Catalog, Counts, Image, Oid, Op, text};
 use crate::postgres::Session;
-use crate::repair::{Shape, Verdict, unknown};
+use crate::repair::{RowRepair, TableShape, unknown};
 use crate::spill::RowId;
 
 pub const SAMPLE: usize = 10;
@@ -30,22 +30,22 @@ pub struct Tally {
 }
 
 /// A fold that tallies each row as the stage first asks for it.
-pub struct Tallying<'a> {
-    pub fold: &'a mut Fold,
+pub struct CountingRepairs<'a> {
+    pub fold: &'a mut UndoFold,
     pub tally: &'a mut Tally,
     pub listing: Option<&'a mut Listing>,
     pub last: RowId,
 }
 
-impl Repairs for Tallying<'_> {
-    fn verdict(&mut self, id: RowId) -> Result<(Oid, Verdict)> {
+impl Repairs for CountingRepairs<'_> {
+    fn row_repair(&mut self, id: RowId) -> Result<(Oid, RowRepair)> {
         let mut row = self.fold.row(id)?;
-        let verdict = row.verdict(self.fold.rules.policy);
+        let row_repair = row.row_repair(self.fold.rules.policy);
         if id > self.last {
             self.last = id;
-            self.tally.take(self.fold, (id, &row), &verdict, self.listing.as_deref_mut())?;
+            self.tally.take(self.fold, (id, &row), &row_repair, self.listing.as_deref_mut())?;
         }
-        Ok((row.table, verdict))
+        Ok((row.table, row_repair))
     }
 
     fn table(&mut self, session: &Session, catalog: &Catalog, table: Oid) -> Result<Table> {
@@ -56,13 +56,13 @@ impl Repairs for Tallying<'_> {
 /// Writes one table's [`Repair`]s as JSON. serde would escape the same names anew for each row.
 #[derive(Clone)]
 struct Printer {
-    shape: Arc<Shape>,
+    shape: Arc<TableShape>,
     opening: String,
     names: Vec<String>,
 }
 
 impl Printer {
-    fn new(shape: &Arc<Shape>) -> Self {
+    fn new(shape: &Arc<TableShape>) -> Self {
         let quoted = |name: &str| serde_json::Value::from(name).to_string();
         Self {
             shape: shape.clone(),
@@ -111,19 +111,19 @@ impl Printer {
 impl Tally {
     pub fn take(
         &mut self,
-        fold: &Fold,
+        fold: &UndoFold,
         (id, row): (RowId, &Row),
-        verdict: &Verdict,
+        row_repair: &RowRepair,
         listing: Option<&mut Listing>,
     ) -> Result<()> {
-        self.conflicting.extend((!verdict.conflicts.is_empty()).then_some(id));
-        let Some(op) = verdict.op() else { return Ok(()) };
+        self.conflicting.extend((!row_repair.conflicts.is_empty()).then_some(id));
+        let Some(op) = row_repair.op() else { return Ok(()) };
         let shape = fold.shape(row.table);
         for (line, shift) in fold.renumbering.shifts() {
-            shape.position_of(line).into_iter().for_each(|column| self.renumbered(shape, (column, shift), verdict));
+            shape.position_of(line).into_iter().for_each(|column| self.renumbered(shape, (column, shift), row_repair));
         }
         self.idle_writes.extend(row.idle_write.map(|xid| xid.0));
-        self.repair(shape, op, verdict, listing)
+        self.repair(shape, op, row_repair, listing)
     }
 
     /// Counts rows that an interrupted job had written already.
@@ -142,9 +142,9 @@ impl Tally {
         &mut tables[at]
     }
 
-    fn renumbered(&mut self, shape: &Shape, (column, shift): (usize, i128), verdict: &Verdict) {
+    fn renumbered(&mut self, shape: &TableShape, (column, shift): (usize, i128), row_repair: &RowRepair) {
         let Some((current, target)) =
-            verdict.current.as_ref().zip(verdict.target.as_ref()).filter(|_| verdict.changes(column))
+            row_repair.current.as_ref().zip(row_repair.target.as_ref()).filter(|_| row_repair.changes(column))
         else {
             return;
         };
@@ -160,10 +160,16 @@ impl Tally {
         }
     }
 
-    fn repair(&mut self, shape: &Arc<Shape>, op: Op, verdict: &Verdict, listing: Option<&mut Listing>) -> Result<()> {
+    fn repair(
+        &mut self,
+        shape: &Arc<TableShape>,
+        op: Op,
+        row_repair: &RowRepair,
+        listing: Option<&mut Listing>,
+    ) -> Result<()> {
         self.rows += 1;
         let changed: Vec<usize> =
-            (0..shape.columns.len()).filter(|column| op == Op::Update && verdict.changes(*column)).collect();
+            (0..shape.columns.len()).filter(|column| op == Op::Update && row_repair.changes(*column)).collect();
         let table = self.table(&shape.name);
         table.counts.add(op, 1);
         for name in changed.iter().map(|column| &shape.placements[*column].name) {
@@ -172,10 +178,10 @@ impl Tally {
         if listing.is_none() && self.sample.len() >= SAMPLE {
             return Ok(());
         }
-        let (current, restored) = (verdict.current.as_ref(), verdict.target.as_ref());
+        let (current, restored) = (row_repair.current.as_ref(), row_repair.target.as_ref());
         let parts = [(current.or(restored), &shape.key[..]), (current, &changed), (restored, &changed)];
         let printer = self.printers.entry(shape.oid).or_insert_with(|| Printer::new(shape));
-        // A job that is judged anew may find other columns.
+        // A job that is evaluated anew may find other columns.
         if !Arc::ptr_eq(&printer.shape, shape) {
             *printer = Printer::new(shape);
         }

@@ -38,14 +38,14 @@ pub fn comparison(found: &Comparison) -> String {
 }
 
 pub(super) fn plan(plan: &Plan) -> String {
-    let (judgement, target) = (&plan.judgement, plan.request.target.as_deref().unwrap_or_default());
-    let writes = match judgement.rows {
-        _ if judgement.error.is_some() => String::new(),
+    let (evaluation, target) = (&plan.evaluation, plan.request.target.as_deref().unwrap_or_default());
+    let writes = match evaluation.rows {
+        _ if evaluation.error.is_some() => String::new(),
         0 => "No row needs a write.".into(),
         rows => format!("Writes {} there, in one transaction:", count(rows, "row")),
     };
     let title =
-        lines("\n", [format!("Plan {}: bring {target} in line with the source", plan.id), writes, tables(judgement)]);
-    let sample = section("For example:", repairs(&judgement.sample));
-    lines("\n\n", [title, sample, not_compared(&judgement.not_compared), warnings(&judgement.warnings)])
+        lines("\n", [format!("Plan {}: bring {target} in line with the source", plan.id), writes, tables(evaluation)]);
+    let sample = section("For example:", repairs(&evaluation.sample));
+    lines("\n\n", [title, sample, not_compared(&evaluation.not_compared), warnings(&evaluation.warnings)])
 }

@@ -4,7 +4,7 @@ use indicatif::HumanBytes;
 
 use super::undo::{missing, section, tables, xids};
 use super::{differences, grid, header, lines, time, values, word};
-use crate::jobs::{AsideGroup, Job, JobKind, JobState, Judgement, Plan, RedoWork, SetAside};
+use crate::jobs::{AsideGroup, Evaluation, Job, JobKind, JobState, Plan, RedoWork, SetAside};
 use crate::model::words::{count, list};
 use crate::model::{Outcome, keywords};
 use crate::redo::followers::{Follower, Skipped, Switchover};
@@ -20,15 +20,15 @@ fn aside(found: &SetAside, title: &str) -> String {
     section(title, lines("\n", found.groups.iter().take(10).map(group).chain(more)))
 }
 
-fn findings(judgement: &Judgement, work: &RedoWork, aside_title: &str) -> Vec<String> {
+fn findings(evaluation: &Evaluation, work: &RedoWork, aside_title: &str) -> Vec<String> {
     vec![
-        section("Schema changes and truncates:", lines("\n", judgement.schema.steps.clone())),
+        section("Schema changes and truncates:", lines("\n", evaluation.schema.steps.clone())),
         section("Transactions left out, in whole or in part:", xids(&work.left_out)),
         aside(&work.set_aside, aside_title),
         section("Transactions applied in part:", xids(&work.applied_in_part)),
         section("NOT PROTECTED, so they stay as the copy has them:", list(&work.unprotected)),
-        missing(&judgement.missing),
-        lines("\n", judgement.warnings.iter().map(|warning| format!("warning: {warning}"))),
+        missing(&evaluation.missing),
+        lines("\n", evaluation.warnings.iter().map(|warning| format!("warning: {warning}"))),
     ]
 }
 
@@ -42,19 +42,19 @@ pub fn plan(plan: &Plan, work: &RedoWork) -> String {
     let title = format!("Plan {}: redo onto {}, from LSN {} to {}", plan.id, work.target, work.from_lsn, extent(work));
     let applies = match work.applied {
         0 => "There is nothing to apply.".into(),
-        n => format!("Applies {} with {}:", count(n, "transaction"), count(plan.judgement.rows, "row change")),
+        n => format!("Applies {} with {}:", count(n, "transaction"), count(plan.evaluation.rows, "row change")),
     };
-    let head = lines("\n", [title, applies, tables(&plan.judgement)]);
+    let head = lines("\n", [title, applies, tables(&plan.evaluation)]);
     lines(
         "\n\n",
-        [head].into_iter().chain(findings(&plan.judgement, work, "SET ASIDE so far (`walback set-aside list`):")),
+        [head].into_iter().chain(findings(&plan.evaluation, work, "SET ASIDE so far (`walback set-aside list`):")),
     )
 }
 
 pub fn job(job: &Job, work: &RedoWork, shown: Option<&Plan>) -> String {
-    let applied = format!("{} with {}", count(work.applied, "transaction"), count(job.judgement.rows, "row change"));
+    let applied = format!("{} with {}", count(work.applied, "transaction"), count(job.evaluation.rows, "row change"));
     let is_dry = job.kind == JobKind::DryRun;
-    let verdict = match (&job.judgement.error, job.outcome) {
+    let verdict = match (&job.evaluation.error, job.outcome) {
         (None, _) if is_dry => format!("applied {applied} and rolled back"),
         (None, Some(Outcome::Complete)) => format!("is complete: {applied} applied, up to {}", extent(work)),
         (None, _) => format!("is done in part: {applied} applied, up to {}", extent(work)),
@@ -66,15 +66,15 @@ pub fn job(job: &Job, work: &RedoWork, shown: Option<&Plan>) -> String {
     };
     let title = format!("Job {} ({} of plan {}) {verdict}.", job.id, word(&job.kind), word(&job.plan));
     let known =
-        shown.and_then(|plan| Some(findings(&plan.judgement, plan.judgement.redo.as_ref()?, ""))).unwrap_or_default();
+        shown.and_then(|plan| Some(findings(&plan.evaluation, plan.evaluation.redo.as_ref()?, ""))).unwrap_or_default();
     let found = findings(
-        &job.judgement,
+        &job.evaluation,
         work,
         if is_dry { "WOULD BE SET ASIDE:" } else { "SET ASIDE (`walback set-aside list`):" },
     );
     lines(
         "\n\n",
-        [lines("\n", [title, tables(&job.judgement)])]
+        [lines("\n", [title, tables(&job.evaluation)])]
             .into_iter()
             .chain(found.into_iter().filter(|part| !known.contains(part))),
     )
@@ -145,8 +145,8 @@ pub fn follower(follower: &Follower) -> String {
         ("Delay", seconds(follower.delay_seconds)),
         ("Lag", format!("{}, {}", seconds(follower.lag_seconds), count(follower.lag_changes, "change"))),
     ];
-    let paired = follower.two_way.iter().flat_map(|settling| {
-        let rules: Vec<_> = settling.on_conflict.iter().chain(&settling.resolver).collect();
+    let paired = follower.two_way.iter().flat_map(|policies| {
+        let rules: Vec<_> = policies.on_conflict.iter().chain(&policies.resolver).collect();
         let counts = follower.collisions.by_name().into_iter().filter(|(_, n)| *n > 0);
         let counts: Vec<_> = counts.map(|(how, n)| format!("{n} {}", how.replace('_', "-"))).collect();
         [

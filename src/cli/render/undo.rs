@@ -1,7 +1,7 @@
 //! Plans and jobs as text.
 
 use super::{counts, differences, grid, header, lines, time, values, word};
-use crate::jobs::{Job, JobKind, JobState, Judgement, Plan, PlanKind, Repair, RowConflict, Transactions, Values};
+use crate::jobs::{Evaluation, Job, JobKind, JobState, Plan, PlanKind, Repair, RowConflict, Transactions, Values};
 use crate::model::Outcome;
 use crate::model::words::{count, list};
 
@@ -50,19 +50,19 @@ pub fn conflicts(conflicts: &[RowConflict]) -> String {
 }
 
 /// What a plan and a job have in common. `listed_by` is the command that lists all conflicts.
-fn findings(judgement: &Judgement, listed_by: &str) -> Vec<String> {
-    let found = &judgement.conflicts;
+fn findings(evaluation: &Evaluation, listed_by: &str) -> Vec<String> {
+    let found = &evaluation.conflicts;
     let groups = found.groups.iter().map(|group| match group.cause.settled {
         Some(how) => format!("{}: {}", group.describe(), word(&how).replace('_', " ")),
         None => group.describe(),
     });
     let sample = (!found.sample.is_empty()).then(|| conflicts(&found.sample[..found.sample.len().min(SAMPLE)]));
-    let locks = judgement.locks.iter().map(|lock| format!("{} in {} mode: {}", lock.table, lock.mode, lock.reason));
-    let objections = judgement.schema.conflicts.iter().map(|objection| match objection.settled {
-        Some(how) => format!("{}: {}", objection.describe(), word(&how).replace('_', " ")),
-        None => objection.describe(),
+    let locks = evaluation.locks.iter().map(|lock| format!("{} in {} mode: {}", lock.table, lock.mode, lock.reason));
+    let schema_conflicts = evaluation.schema.conflicts.iter().map(|schema_conflict| match schema_conflict.settled {
+        Some(how) => format!("{}: {}", schema_conflict.describe(), word(&how).replace('_', " ")),
+        None => schema_conflict.describe(),
     });
-    let renumbered = judgement.renumbered.iter().map(|table| {
+    let renumbered = evaluation.renumbered.iter().map(|table| {
         let pairs: Vec<_> = table.mapping.iter().map(|[old, new]| format!("{old} -> {new}")).collect();
         let more = if table.rows > pairs.len() as u64 { ", and so on" } else { "" };
         format!(
@@ -75,19 +75,19 @@ fn findings(judgement: &Judgement, listed_by: &str) -> Vec<String> {
         )
     });
     vec![
-        section("Schema:", lines("\n", judgement.schema.steps.clone())),
+        section("Schema:", lines("\n", evaluation.schema.steps.clone())),
         section(
             "NOT UNDONE, as they cannot be reversed:",
-            lines("\n", judgement.schema.skipped.iter().map(|step| step.describe())),
+            lines("\n", evaluation.schema.skipped.iter().map(|step| step.describe())),
         ),
-        missing(&judgement.missing),
-        super::compare::not_compared(&judgement.not_compared),
+        missing(&evaluation.missing),
+        super::compare::not_compared(&evaluation.not_compared),
         section("Renumbered, with the rows that refer to them:", lines("\n", renumbered)),
-        section("Schema conflicts:", lines("\n", objections)),
+        section("Schema conflicts:", lines("\n", schema_conflicts)),
         section(&format!("Conflicts (`{listed_by}` lists them all):"), lines("\n", groups.chain(sample))),
-        section("Later transactions undone too:", xids(&judgement.cascaded)),
+        section("Later transactions undone too:", xids(&evaluation.cascaded)),
         section("Table locks (writers wait; for ACCESS EXCLUSIVE so do readers):", lines("\n", locks)),
-        lines("\n", judgement.warnings.iter().map(|warning| format!("warning: {warning}"))),
+        lines("\n", evaluation.warnings.iter().map(|warning| format!("warning: {warning}"))),
     ]
 }
 
@@ -95,19 +95,19 @@ pub(super) fn missing(lacks: &[String]) -> String {
     section("MISSING:", lines("\n", lacks.to_vec()))
 }
 
-pub(super) fn tables(judgement: &Judgement) -> String {
+pub(super) fn tables(evaluation: &Evaluation) -> String {
     let columns = |names: &[String]| (!names.is_empty()).then(|| format!("restoring {}", list(names)));
     grid(
         "  ",
-        judgement.tables.iter().map(|table| {
+        evaluation.tables.iter().map(|table| {
             [table.table.clone(), counts(&table.counts)].into_iter().chain(columns(&table.columns)).collect()
         }),
     )
 }
 
 pub fn plan(plan: &Plan) -> String {
-    let (selected, judgement) = (&plan.selected, &plan.judgement);
-    if let Some(work) = &judgement.redo {
+    let (selected, evaluation) = (&plan.selected, &plan.evaluation);
+    if let Some(work) = &evaluation.redo {
         return super::redo::plan(plan, work);
     } else if plan.request.kind == PlanKind::Repair {
         return super::compare::plan(plan);
@@ -118,35 +118,36 @@ pub fn plan(plan: &Plan) -> String {
     let title =
         format!("Plan {}: undo {} ({}), committed {when}", plan.id, count(work.count, "transaction"), xids(&work));
     let how = plan.request.batch_rows.map_or("in one transaction".into(), |rows| format!("in batches of about {rows}"));
-    let writes = match judgement.error {
-        None if judgement.rows == 0 => "No row needs a write.".into(),
-        None => format!("Writes {} {how}:", count(judgement.rows, "row")),
-        Some(_) if judgement.rows > 0 => "If nothing stood in the way, it would write:".into(),
+    let writes = match evaluation.error {
+        None if evaluation.rows == 0 => "No row needs a write.".into(),
+        None => format!("Writes {} {how}:", count(evaluation.rows, "row")),
+        Some(_) if evaluation.rows > 0 => "If nothing stood in the way, it would write:".into(),
         Some(_) => String::new(),
     };
-    let sample = if judgement.error.is_none() { &judgement.sample[..judgement.sample.len().min(SAMPLE)] } else { &[] };
+    let sample =
+        if evaluation.error.is_none() { &evaluation.sample[..evaluation.sample.len().min(SAMPLE)] } else { &[] };
     let policies = grid("", plan.policies.iter().map(|tried| vec![tried.policy.name().into(), tried.effect.clone()]));
-    let mut parts = vec![lines("\n", [title, writes, tables(judgement)]), section("For example:", repairs(sample))];
-    parts.extend(findings(judgement, &format!("walback plan show {} --conflicts", plan.id)));
+    let mut parts = vec![lines("\n", [title, writes, tables(evaluation)]), section("For example:", repairs(sample))];
+    parts.extend(findings(evaluation, &format!("walback plan show {} --conflicts", plan.id)));
     parts.push(section("What each --on-conflict would do:", policies));
     lines("\n\n", parts)
 }
 
 /// Leaves out the findings of a plan that has just been shown.
 pub fn job(job: &Job, shown: Option<&Plan>) -> String {
-    if let Some(work) = &job.judgement.redo {
+    if let Some(work) = &job.evaluation.redo {
         return super::redo::job(job, work, shown);
     }
-    let (rows, plan) = (count(job.judgement.rows, "row"), job.plan.as_deref().unwrap_or("-"));
+    let (rows, plan) = (count(job.evaluation.rows, "row"), job.plan.as_deref().unwrap_or("-"));
     let noun = if job.transactions.count == 1 { "transaction" } else { "transactions" };
     let stopped = match (job.state, job.outcome) {
         (JobState::Cancelled, _) => "was cancelled",
         (_, Some(Outcome::Refused)) => "was refused",
         _ => "failed",
     };
-    let steps = job.judgement.schema.steps.len() as u64;
+    let steps = job.evaluation.schema.steps.len() as u64;
     let rows = if steps > 0 { format!("{rows} and {}", count(steps, "schema object")) } else { rows };
-    let skipping = job.outcome == Some(Outcome::Partial) && job.judgement.error.is_none();
+    let skipping = job.outcome == Some(Outcome::Partial) && job.evaluation.error.is_none();
     let verdict = match (if skipping { Some(Outcome::Complete) } else { job.outcome }, job.kind) {
         (None, _) => {
             format!("is {}: {} of {} rows", job.progress.phase, job.progress.rows_done, job.progress.rows_total)
@@ -163,21 +164,21 @@ pub fn job(job: &Job, shown: Option<&Plan>) -> String {
             job.progress.rows_total,
             xids(&job.transactions)
         ),
-        (Some(_), _) if job.judgement.error.as_ref().is_some_and(|error| error.code == "outcome_unknown") => {
+        (Some(_), _) if job.evaluation.error.as_ref().is_some_and(|error| error.code == "outcome_unknown") => {
             stopped.into()
         }
         (Some(_), _) => format!("{stopped}: nothing was changed"),
     };
     let mut parts = vec![lines(
         "\n",
-        [format!("Job {} ({} of plan {plan}) {verdict}.", job.id, word(&job.kind)), tables(&job.judgement)],
+        [format!("Job {} ({} of plan {plan}) {verdict}.", job.id, word(&job.kind)), tables(&job.evaluation)],
     )];
     let listed_by =
         if job.kind == JobKind::Preview { format!("plan show {plan}") } else { format!("job show {}", job.id) };
-    let held = job.judgement.lock_milliseconds.filter(|_| !job.judgement.locks.is_empty());
+    let held = job.evaluation.lock_milliseconds.filter(|_| !job.evaluation.locks.is_empty());
     parts.extend(held.map(|held| format!("It held its locks for at most {held} ms at a time.")));
-    let known = shown.map(|plan| findings(&plan.judgement, "")).unwrap_or_default();
-    let found = findings(&job.judgement, &format!("walback {listed_by} --conflicts"));
+    let known = shown.map(|plan| findings(&plan.evaluation, "")).unwrap_or_default();
+    let found = findings(&job.evaluation, &format!("walback {listed_by} --conflicts"));
     parts.extend(found.into_iter().filter(|part| !known.contains(part)));
     lines("\n\n", parts)
 }
@@ -188,7 +189,7 @@ pub fn plans(plans: &[Plan]) -> String {
             plan.id.clone(),
             time(plan.created_at),
             word(&plan.outcome),
-            plan.judgement.rows.to_string(),
+            plan.evaluation.rows.to_string(),
             plan.request.target.as_ref().map_or_else(
                 || plan.request.select.to_group(),
                 |target| format!("{} onto {target}", word(&plan.request.kind)),

@@ -12,7 +12,7 @@ use super::sheet::Sheet;
 use super::{Format, Request, Sink};
 use crate::error::{Error, Result};
 use crate::inspect::reader::{Reader, describe_gap};
-use crate::inspect::sieve::Sieve;
+use crate::inspect::summary_filter::SummaryFilter;
 use crate::journal::{Entry, Event, View};
 use crate::model::{Catalog, EventId, Lsn, Note, Oid, Op, any_within, name, words};
 use crate::rows::{Item, Net, NetChange};
@@ -21,12 +21,12 @@ use crate::select::{Detail, Hit, resolve_tables, table_names};
 const POLL: Duration = Duration::from_millis(20);
 
 pub struct Changes {
-    sieve: Sieve,
+    summary_filter: SummaryFilter,
     /// The selected events, unless their tables and transactions tell them.
     ids: Option<RoaringTreemap>,
 }
 
-fn resolve(reader: &Reader, request: &Request) -> Result<Sieve> {
+fn resolve(reader: &Reader, request: &Request) -> Result<SummaryFilter> {
     let mut select = request.select.clone();
     select.from_lsn.extend(
         request
@@ -34,37 +34,37 @@ fn resolve(reader: &Reader, request: &Request) -> Result<Sieve> {
             .filter(|_| select.from_lsn.is_empty() && select.to_lsn.is_empty() && select.to_xid.is_empty())
             .map(|after| after.to_string()),
     );
-    let mut sieve = Sieve::new(&reader.view, (&select, &request.except))?;
-    let lsns = &mut sieve.selector.include.window.lsns;
+    let mut summary_filter = SummaryFilter::new(&reader.view, (&select, &request.except))?;
+    let lsns = &mut summary_filter.selector.include.window.lsns;
     *lsns = request.after_lsn.map_or(Lsn(0), |after| Lsn(after.0.saturating_add(1))).max(*lsns.start())..=*lsns.end();
-    Ok(sieve)
+    Ok(summary_filter)
 }
 
 /// What the journal lacks of the selection.
-fn lacking(view: &View, sieve: &Sieve, request: &Request) -> Result<Vec<String>> {
-    let (include, (start, _)) = (&sieve.selector.include, view.start());
-    let mut lacks: Vec<String> = sieve.gaps(view)?.iter().map(describe_gap).collect();
-    lacks.extend(sieve.lapses(view));
+fn lacking(view: &View, summary_filter: &SummaryFilter, request: &Request) -> Result<Vec<String>> {
+    let (include, (start, _)) = (&summary_filter.selector.include, view.start());
+    let mut lacks: Vec<String> = summary_filter.gaps(view)?.iter().map(describe_gap).collect();
+    lacks.extend(summary_filter.lapses(view));
     lacks.extend(
         (!include.missing.is_empty())
             .then(|| format!("transaction {} is not in the journal", words::list(&include.missing))),
     );
     let too_early = request.after_lsn.is_some_and(|after| after > Lsn(0) && after.0.saturating_add(1) < start.0);
     lacks.extend(too_early.then(|| format!("the journal begins only at LSN {start}")));
-    lacks.extend(sieve.cut(view).filter(|_| !too_early));
+    lacks.extend(summary_filter.cut(view).filter(|_| !too_early));
     Ok(lacks)
 }
 
 /// Says which tables a command changed without a change to any row.
-fn silent_changes(catalog: &Catalog, sieve: &Sieve) -> Option<String> {
-    let window = sieve.window();
+fn silent_changes(catalog: &Catalog, summary_filter: &SummaryFilter) -> Option<String> {
+    let window = summary_filter.window();
     let pairs = catalog.all().flat_map(|versions| versions.windows(2)).filter(|pair| {
         let (old, new) = (&pair[0], &pair[1]);
         let alters = new.dropped
             || !new.rewritten.is_empty()
             || new.def.columns.iter().any(|c| c.missing.is_some() && old.def.column(c.number).is_none());
         alters
-            && sieve.selector.include.admits_table(new.def.oid)
+            && summary_filter.selector.include.admits_table(new.def.oid)
             && window.lsns.contains(&new.lsn)
             && window.times.contains(&new.time)
             && window.xids.contains(&new.xid)
@@ -81,9 +81,9 @@ fn silent_changes(catalog: &Catalog, sieve: &Sieve) -> Option<String> {
 impl Changes {
     /// Also says whether the journal holds all that is asked for.
     pub fn find(reader: &mut Reader, request: &Request) -> Result<(Self, bool)> {
-        let mut changes = Self { sieve: resolve(reader, request)?, ids: None };
-        let (view, sieve) = (reader.view.clone(), &changes.sieve);
-        let lacks = lacking(&view, sieve, request)?;
+        let mut changes = Self { summary_filter: resolve(reader, request)?, ids: None };
+        let (view, summary_filter) = (reader.view.clone(), &changes.summary_filter);
+        let lacks = lacking(&view, summary_filter, request)?;
         let is_whole = lacks.is_empty();
         if request.follow {
             changes.refuse_gaps(&view)?;
@@ -91,15 +91,15 @@ impl Changes {
         reader.warn(
             lacks
                 .into_iter()
-                .chain(sieve.selector.include.warnings.clone())
-                .chain(silent_changes(view.catalog(), sieve)),
+                .chain(summary_filter.selector.include.warnings.clone())
+                .chain(silent_changes(view.catalog(), summary_filter)),
         );
         changes.pick(reader, 0..view.end()).map(|()| (changes, is_whole))
     }
 
     /// A consumer that went on past a gap would never know.
     fn refuse_gaps(&self, view: &View) -> Result<()> {
-        self.sieve.gaps(view)?.last().map_or(Ok(()), |gap| {
+        self.summary_filter.gaps(view)?.last().map_or(Ok(()), |gap| {
             Err(Error::refused("gap", "the changes cannot be followed through a gap").detail(describe_gap(gap)).hint(
                 format!(
                     "export what came before it without --follow; to go on without what is lost, use --after-lsn {}",
@@ -110,21 +110,26 @@ impl Changes {
     }
 
     fn pick(&mut self, reader: &mut Reader, events: Range<EventId>) -> Result<()> {
-        let (selector, mut ids) = (&self.sieve.selector, RoaringTreemap::new());
+        let (selector, mut ids) = (&self.summary_filter.selector, RoaringTreemap::new());
         self.ids = None;
         if selector.include.looks_at_values() || !selector.include.ops.is_empty() || !selector.except.is_empty() {
-            reader.scan(&self.sieve, self.sieve.entries(&reader.view, events)?, Detail::Changes, |txn, hit| {
-                match hit {
-                    Hit::Whole => _ = ids.insert_range(txn.events.clone()),
-                    Hit::Part(Item::Step(step), _) => ids.extend(step.ids()),
-                    Hit::Part(Item::Unreadable { why, .. }, _) if selector.include.predicate.is_some() => {
-                        return Err((*why).clone());
+            reader.scan(
+                &self.summary_filter,
+                self.summary_filter.entries(&reader.view, events)?,
+                Detail::Changes,
+                |txn, hit| {
+                    match hit {
+                        Hit::Whole => _ = ids.insert_range(txn.events.clone()),
+                        Hit::Part(Item::Step(step), _) => ids.extend(step.ids()),
+                        Hit::Part(Item::Unreadable { why, .. }, _) if selector.include.predicate.is_some() => {
+                            return Err((*why).clone());
+                        }
+                        Hit::Part(Item::Unreadable { id, .. } | Item::Doomed { id, .. }, _) => _ = ids.insert(id),
+                        Hit::Part(Item::Note(at), _) => _ = ids.insert(txn.notes[at].0),
                     }
-                    Hit::Part(Item::Unreadable { id, .. } | Item::Doomed { id, .. }, _) => _ = ids.insert(id),
-                    Hit::Part(Item::Note(at), _) => _ = ids.insert(txn.notes[at].0),
-                }
-                Ok(ControlFlow::Continue(()))
-            })?;
+                    Ok(ControlFlow::Continue(()))
+                },
+            )?;
             self.ids = Some(ids);
         }
         Ok(())
@@ -140,7 +145,7 @@ impl Changes {
         latest: &dyn Fn() -> View,
     ) -> Result<(Vec<Sheet>, Lsn)> {
         let catalog = reader.view.catalog();
-        let mut named: Vec<Oid> = self.sieve.window().tables.iter().flatten().copied().collect();
+        let mut named: Vec<Oid> = self.summary_filter.window().tables.iter().flatten().copied().collect();
         // A stream is called after the first.
         let typed = table_names(catalog, &request.select.table)?;
         let meant = typed.first().and_then(|first| resolve_tables(&catalog.present(), first).ok()).unwrap_or_default();
@@ -152,7 +157,7 @@ impl Changes {
         let mut lines = Lines::new(
             request,
             sink,
-            self.sieve.window().clone(),
+            self.summary_filter.window().clone(),
             request.files || is_one && request.format() != Format::Jsonl,
         )?;
         let all = catalog
@@ -173,19 +178,19 @@ impl Changes {
         }
         loop {
             let view = reader.view.clone();
-            for entry in self.sieve.entries(&view, first..view.end())? {
+            for entry in self.summary_filter.entries(&view, first..view.end())? {
                 let entry = entry?;
                 reader.check_cancelled()?;
                 reached = entry.txn.lsn;
                 if self.ids.as_ref().map_or_else(
-                    || self.sieve.selector.include.admits(&entry.txn),
+                    || self.summary_filter.selector.include.admits(&entry.txn),
                     |ids| any_within(ids, &entry.txn.events),
                 ) {
                     self.transaction(view.catalog(), &entry, &mut lines, net.as_mut())?;
                 }
             }
             lines.flush()?;
-            let window = self.sieve.window();
+            let window = self.summary_filter.window();
             if !request.follow
                 || view.position() > *window.lsns.end()
                 || view.last_commit_time() > Some(*window.times.end())
@@ -200,10 +205,10 @@ impl Changes {
             }
             // A pattern may match a new table, and a label a new transaction.
             if !std::ptr::eq(reader.view.history(), view.history()) || !request.select.label.is_empty() {
-                let known = lacking(&view, &self.sieve, request)?;
-                self.sieve = resolve(reader, request)?;
+                let known = lacking(&view, &self.summary_filter, request)?;
+                self.summary_filter = resolve(reader, request)?;
                 self.refuse_gaps(&reader.view)?;
-                if let Some(lack) = lacking(&reader.view, &self.sieve, request)?
+                if let Some(lack) = lacking(&reader.view, &self.summary_filter, request)?
                     .into_iter()
                     .find(|lack| !known.contains(lack) && !is_pattern && !named.is_empty())
                 {
@@ -218,7 +223,7 @@ impl Changes {
     }
 
     fn transaction(&self, catalog: &Catalog, entry: &Entry, lines: &mut Lines, net: Option<&mut Net>) -> Result<()> {
-        let (txn, include) = (&entry.txn, &self.sieve.selector.include);
+        let (txn, include) = (&entry.txn, &self.summary_filter.selector.include);
         let is_wanted = |id: EventId, table: Oid| {
             self.ids.as_ref().map_or_else(|| include.admits_table(table), |ids| ids.contains(id))
         };

@@ -12,7 +12,7 @@ use serde_json::json;
 use super::sheet::{Sheet, json_row, portable_type};
 use super::{Format, Request, Sink, csv};
 use crate::error::{Error, Result};
-use crate::inspect::sieve::in_force;
+use crate::inspect::summary_filter::in_force;
 use crate::journal::Window;
 use crate::model::name::qualified;
 use crate::model::{Catalog, Command, EventId, Image, Layout, Oid, Op, RowChange, Transaction, time};

@@ -10,11 +10,11 @@ use super::sheet::{Sheet, json_row, portable_type};
 use super::{Format, Request, Sink, check_reached, csv};
 use crate::error::{Error, Result};
 use crate::inspect::reader::{Reader, describe_gap};
-use crate::inspect::sieve::gap_start;
+use crate::inspect::summary_filter::gap_start;
 use crate::journal::{TableCopy, View, Window};
 use crate::model::{EventId, Lsn, Oid, TableDef, Xid, time, words};
 use crate::repair::unknown;
-use crate::rows::{Lens, Past};
+use crate::rows::{Past, SchemaMapping};
 use crate::select::{Stop, resolve_tables, table_names};
 
 pub struct Moment {
@@ -116,12 +116,16 @@ impl Moment {
                 .map(|list| format!("generated columns are left out: {list}")),
         );
         let moment = Self { view: view.with_gaps_before(unbroken), until, unbroken, tables };
-        let lens = Lens::plain(&moment.view, Some(reader.converter()));
-        moment.tables.iter().flat_map(|(_, leaves)| leaves).try_for_each(|leaf| moment.past(&lens, leaf).map(drop))?;
+        let schema_mapping = SchemaMapping::plain(&moment.view, Some(reader.converter()));
+        moment
+            .tables
+            .iter()
+            .flat_map(|(_, leaves)| leaves)
+            .try_for_each(|leaf| moment.past(&schema_mapping, leaf).map(drop))?;
         Ok((moment, reader.freshness.current || next.is_some() || matches!(stop, Stop::Lsn(_))))
     }
 
-    fn past<'a>(&'a self, lens: &'a Lens, table: &TableDef) -> Result<Past<'a>> {
+    fn past<'a>(&'a self, schema_mapping: &'a SchemaMapping, table: &TableDef) -> Result<Past<'a>> {
         // What a snapshot sees is not always a prefix of the journal, so every later transaction that it might see is tried.
         let is_earlier = |copy: &TableCopy| {
             let later = Window {
@@ -136,7 +140,7 @@ impl Moment {
                 && self.view.entries(later).is_ok_and(|mut entries| entries.all(is_unseen))
         };
         let needed: Vec<i16> = stored(table).map(|column| column.number).collect();
-        Past::new(&self.view, lens, table.oid, (self.until, &is_earlier), &needed)?.map_err(|why| {
+        Past::new(&self.view, schema_mapping, table.oid, (self.until, &is_earlier), &needed)?.map_err(|why| {
             Error::refused(
                 "no_copy",
                 format!("the rows that {} had at that moment cannot be rebuilt", table.qualified()),
@@ -147,7 +151,7 @@ impl Moment {
     }
 
     pub fn write(&self, reader: &Reader, request: &Request, sink: &mut dyn Sink, scratch: &Path) -> Result<Vec<Sheet>> {
-        let (lens, mut sheets) = (Lens::plain(&self.view, Some(reader.converter())), Vec::new());
+        let (schema_mapping, mut sheets) = (SchemaMapping::plain(&self.view, Some(reader.converter())), Vec::new());
         for (table, leaves) in &self.tables {
             let columns = stored(table).map(|column| (column.name.clone(), portable_type(column).to_owned())).collect();
             let mut sheet = Sheet::of_table(&table.schema, &table.name, "as_of", columns);
@@ -155,7 +159,7 @@ impl Moment {
             for leaf in leaves.iter().filter(|_| request.format() != Format::Sql) {
                 let places: Vec<_> =
                     stored(table).map(|column| stored(leaf).position(|own| own.name == column.name)).collect();
-                self.past(&lens, leaf)?.rows(scratch, reader.cancel, &mut |image| {
+                self.past(&schema_mapping, leaf)?.rows(scratch, reader.cancel, &mut |image| {
                     if image.iter().any(unknown::is_stand_in) {
                         return Err(Error::refused(
                             "no_copy",

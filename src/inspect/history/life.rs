@@ -34,7 +34,7 @@ pub struct Locator<'a> {
 type Places = Option<Vec<(usize, Equality)>>;
 
 /// A selected change, with the places of the locator's columns in its images.
-struct Sighting<'a> {
+struct RowMatch<'a> {
     id: EventId,
     txn: &'a Transaction,
     row: &'a RowChange,
@@ -110,7 +110,7 @@ fn pick(image: &Image, places: &[(usize, Equality)]) -> Vec<Value> {
 
 impl Search {
     /// Whether the row had the key before the change and after it, if the change is the row's.
-    fn meets(&mut self, Sighting { id, row, places, .. }: &Sighting) -> Option<(bool, bool)> {
+    fn meets(&mut self, RowMatch { id, row, places, .. }: &RowMatch) -> Option<(bool, bool)> {
         let [had, has] = [&row.before, &row.after]
             .map(|image| image.as_ref().is_some_and(|image| holds(image, places, &self.values)));
         let shared = self.shared.as_mut().filter(|(events, _)| events.contains(id)).map(|(_, image)| image);
@@ -129,7 +129,7 @@ impl Search {
     }
 
     /// Where the row went with this change, or where it came from.
-    fn lead(&self, Sighting { id, txn, row, places }: &Sighting, left: bool, key: &KeyDef) -> Option<Self> {
+    fn lead(&self, RowMatch { id, txn, row, places }: &RowMatch, left: bool, key: &KeyDef) -> Option<Self> {
         let (image, events, direction) = match left {
             true => (row.after.as_ref()?, id + 1..EventId::MAX, Direction::Onward),
             false => (row.before.as_ref()?, 0..*id, Direction::Back),
@@ -149,7 +149,7 @@ impl Reader<'_> {
         &self,
         locator: &mut Locator,
         events: Range<EventId>,
-        mut visit: impl FnMut(&Sighting) -> bool,
+        mut visit: impl FnMut(&RowMatch) -> bool,
     ) -> Result<()> {
         for entry in self.view.entries(Window {
             tables: Some(locator.tables.clone()),
@@ -163,7 +163,7 @@ impl Reader<'_> {
                     && events.contains(&id)
                     && locator
                         .places(&row, id, &entry.txn)
-                        .is_some_and(|places| !visit(&Sighting { id, txn: &entry.txn, row: &row, places }))
+                        .is_some_and(|places| !visit(&RowMatch { id, txn: &entry.txn, row: &row, places }))
                 {
                     return Ok(());
                 }
@@ -175,7 +175,7 @@ impl Reader<'_> {
     /// The keys of the rows that have had these values. The locator has their columns first, then the key's.
     pub(super) fn keys_of(&self, locator: &mut Locator, values: &[Value]) -> Result<Vec<Vec<Value>>> {
         let mut keys = BTreeSet::new();
-        self.sightings(locator, 0..EventId::MAX, |Sighting { row, places, .. }| {
+        self.sightings(locator, 0..EventId::MAX, |RowMatch { row, places, .. }| {
             let (sought, key) = places.split_at(values.len());
             keys.extend(
                 row.before

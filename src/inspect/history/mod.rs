@@ -71,7 +71,7 @@ fn command(catalog: &Catalog, tables: &BTreeSet<Oid>, id: EventId, note: &Note) 
 
 impl Reader<'_> {
     pub fn history(&mut self, request: &RowRequest) -> Result<RowHistory> {
-        self.sieve((&Selection { table: vec![request.table.clone()], ..Selection::default() }, &[]))?;
+        self.summary_filter((&Selection { table: vec![request.table.clone()], ..Selection::default() }, &[]))?;
         let view = self.view.clone();
         let (catalog, tables) = (view.catalog(), resolve_tables(view.catalog(), &request.table)?);
         let last = |table: &Oid| catalog.versions(*table).last();

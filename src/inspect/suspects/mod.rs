@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::reader::Reader;
-use super::sieve::Sieve;
+use super::summary_filter::SummaryFilter;
 use crate::error::Result;
 use crate::journal::Span;
 use crate::model::{Author, Op, Tally, Transaction, Work, Xid, words};
@@ -63,9 +63,9 @@ pub struct Found {
 type Signed = (Arc<Transaction>, Vec<Sign>);
 
 /// How unusual the most unusual work of a span is, if any is.
-fn interest(span: &Span, sieve: &Sieve, usual: &Usual) -> Option<u64> {
+fn interest(span: &Span, summary_filter: &SummaryFilter, usual: &Usual) -> Option<u64> {
     let of = |(work, tally): (&Work, &Tally)| match work.op {
-        _ if work.is_undo || !sieve.selector.include.admits_row(work.table, work.op) => None,
+        _ if work.is_undo || !summary_filter.selector.include.admits_row(work.table, work.op) => None,
         Op::Ddl | Op::Truncate => Some(1000),
         op => usual
             .is_unusual(work.table, op, tally.largest, tally.largest_uniform)
@@ -76,12 +76,17 @@ fn interest(span: &Span, sieve: &Sieve, usual: &Usual) -> Option<u64> {
 
 impl Reader<'_> {
     /// `matched` are the selected transactions, if only their rows could tell.
-    pub(super) fn suspects(&mut self, sieve: &Sieve, matched: Option<&RoaringTreemap>, limit: usize) -> Result<Found> {
+    pub(super) fn suspects(
+        &mut self,
+        summary_filter: &SummaryFilter,
+        matched: Option<&RoaringTreemap>,
+        limit: usize,
+    ) -> Result<Found> {
         let (usual, view, mut found) = (Usual::read(&self.view)?, self.view.clone(), Found::default());
         let mut spans = Vec::new();
-        for span in view.spans(sieve.window())? {
+        for span in view.spans(summary_filter.window())? {
             let span = span?;
-            let wanted = interest(&span, sieve, &usual).filter(|_| sieve.may_hold(&span));
+            let wanted = interest(&span, summary_filter, &usual).filter(|_| summary_filter.may_hold(&span));
             spans.extend(wanted.map(|interest| (interest, Span { activity: Default::default(), ..span })));
         }
         spans.sort_by_key(|(interest, span)| std::cmp::Reverse((*interest, span.events.start)));
@@ -93,9 +98,10 @@ impl Reader<'_> {
             }
             self.check_cancelled()?;
             examined += span.transactions;
-            for txn in view.read(&span, sieve.window())?.into_iter().map(|entry| entry.txn) {
+            for txn in view.read(&span, summary_filter.window())?.into_iter().map(|entry| entry.txn) {
                 let is_selected = txn.mark().is_none() && matched.is_none_or(|xids| xids.contains(txn.xid.0));
-                let signs = if is_selected { signs::of(view.catalog(), &usual, sieve, &txn) } else { Vec::new() };
+                let signs =
+                    if is_selected { signs::of(view.catalog(), &usual, summary_filter, &txn) } else { Vec::new() };
                 let commands = signs.iter().filter(|sign| sign.kind() == SuspectKind::SchemaChange).count() as u64;
                 if let Some(author) = (commands > 0).then(|| txn.known_author()).flatten() {
                     *found.commanders.entry((*author).clone()).or_default() += commands;

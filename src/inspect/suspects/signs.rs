@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::usual::Usual;
-use crate::inspect::sieve::Sieve;
+use crate::inspect::summary_filter::SummaryFilter;
 use crate::model::name::shown;
 use crate::model::{Catalog, EventId, Note, ObjectKind, Oid, Op, SchemaChange, Transaction, Uniform, words};
 
@@ -66,14 +66,16 @@ fn judge_command(catalog: &Catalog, id: EventId, txn: &Transaction, change: &Sch
 }
 
 /// The selected signs of a transaction.
-pub fn of(catalog: &Catalog, usual: &Usual, sieve: &Sieve, txn: &Transaction) -> Vec<Sign> {
+pub fn of(catalog: &Catalog, usual: &Usual, summary_filter: &SummaryFilter, txn: &Transaction) -> Vec<Sign> {
     let mut signs: Vec<Sign> = Vec::new();
     for (id, note) in &txn.notes {
         let found = match note {
-            Note::Truncate(table) if sieve.admits(txn, *table, Op::Truncate) => {
+            Note::Truncate(table) if summary_filter.admits(txn, *table, Op::Truncate) => {
                 Some((Subject::Truncate(catalog.root(*table)), 68))
             }
-            Note::Schema(change) if change.touched().chain([0]).any(|table| sieve.admits(txn, table, Op::Ddl)) => {
+            Note::Schema(change)
+                if change.touched().chain([0]).any(|table| summary_filter.admits(txn, table, Op::Ddl)) =>
+            {
                 judge_command(catalog, *id, txn, change).map(|(weight, text)| (Subject::Command(text), weight))
             }
             _ => None,
@@ -83,11 +85,11 @@ pub fn of(catalog: &Catalog, usual: &Usual, sieve: &Sieve, txn: &Transaction) ->
     }
     for (table, op, rows) in txn.work().filter(|(_, op, rows)| *rows > 1 && *op < Op::Truncate) {
         let changed = if op == Op::Update { txn.changed_in(table) } else { &[] };
-        let selected = || changed.iter().filter(|changed| sieve.admits_column(table, changed.column));
+        let selected = || changed.iter().filter(|changed| summary_filter.admits_column(table, changed.column));
         let uniform =
             selected().filter(|changed| changed.uniform.is_some()).map(|changed| changed.rows).max().unwrap_or(0);
         if !usual.is_unusual(table, op, rows, uniform)
-            || !sieve.admits(txn, table, op)
+            || !summary_filter.admits(txn, table, op)
             || op == Op::Update && selected().next().is_none()
         {
             continue;

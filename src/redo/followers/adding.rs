@@ -4,18 +4,18 @@ use chrono::Utc;
 use tokio_util::sync::CancellationToken;
 
 use super::documents::{Follower, FollowerRequest};
-use super::worker::Orders;
+use super::worker::FollowerConfig;
 use super::{Followers, pinned};
-use crate::apply::Questions;
+use crate::apply::SqlEvaluator;
 use crate::capture::Server;
 use crate::error::{Error, Result};
-use crate::jobs::{Grain, check_name};
+use crate::jobs::{SetAsideUnit, check_name};
 use crate::model::name::{self, Pattern};
 use crate::model::words;
-use crate::redo::documents::Terms;
-use crate::redo::peer::plan::{Settling, Winners};
+use crate::redo::documents::RedoOptions;
+use crate::redo::peer::plan::{CollisionPolicies, Winners};
 use crate::redo::peer::sequences;
-use crate::redo::plan::{Reach, check_coverage, check_not_held};
+use crate::redo::plan::{FollowerScope, check_coverage, check_not_held};
 use crate::redo::replay::{Replay, Source, end_at};
 use crate::redo::start::locate;
 use crate::redo::target;
@@ -56,77 +56,90 @@ impl Followers {
         let is_placed = progress.is_some_and(|progress| !request.two_way || progress.journal == view.identity().id);
         let is_second = request.two_way && !is_placed && !request.load && request.start_at.is_none();
         let paired = if is_second { self.redos.start_of_pair(&view, &server)? } else { None };
-        let mut terms = Terms {
+        let mut options = RedoOptions {
             target: request.target,
             two_way: request
                 .two_way
-                .then_some(Settling { on_conflict: request.on_conflict, resolver: request.resolver }),
+                .then_some(CollisionPolicies { on_conflict: request.on_conflict, resolver: request.resolver }),
             start_at: request
                 .start_at
                 .or(paired.map(|lsn| lsn.to_string()))
                 .or((request.only_new && !is_placed).then(|| "now".into())),
             except: request.except.into_iter().map(|group| pinned(&view, group)).collect::<Result<_>>()?,
             delta: request.delta,
-            grain: request.set_aside.unwrap_or(if request.two_way { Grain::Change } else { Grain::Transaction }),
-            reach: Reach { schemas, since: None },
-            ..Terms::default()
+            set_aside_unit: request.set_aside.unwrap_or(if request.two_way {
+                SetAsideUnit::Change
+            } else {
+                SetAsideUnit::Transaction
+            }),
+            scope: FollowerScope { schemas, since: None },
+            ..RedoOptions::default()
         };
-        self.redos.complete_terms(&mut terms, request.map, request.ddl, cancel)?;
+        self.redos.complete_options(&mut options, request.map, request.ddl, cancel)?;
         // Before a load that may take hours.
-        terms.two_way.as_ref().map(|settling| Winners::resolve(view.catalog(), settling)).transpose()?;
-        Source::deltas(&view, &terms)?;
+        options.two_way.as_ref().map(|policies| Winners::resolve(view.catalog(), policies)).transpose()?;
+        Source::deltas(&view, &options)?;
         let mut missing = Vec::new();
         if request.load {
             // Some schemas may need types and functions of others, which the operator must make first.
             let beside = !request.schema.is_empty() && !is_placed;
             let file = tempfile::NamedTempFile::new_in(&self.redos.scratch)?;
-            let (target, _) = self.redos.connect(&terms.target, cancel, false)?;
+            let (target, _) = self.redos.connect(&options.target, cancel, false)?;
             (!beside).then(|| self.redos.points.require_empty(&target)).transpose()?;
             let dumped = self.redos.points.dump(file.path(), &request.schema, cancel)?;
-            missing = self.redos.points.fill(file.path(), dumped, None, (&terms.target, beside), cancel)?;
+            missing = self.redos.points.fill(file.path(), dumped, None, (&options.target, beside), cancel)?;
         }
         let (view, _) = self.redos.current_view(cancel)?;
         if request.only_new {
-            terms.reach.since = Some(view.end());
-            let (session, server) = self.redos.connect(&terms.target, cancel, false)?;
-            terms.reach.since = Some(locate(&self.redos, (&session, &server), &view, &terms)?.position.next);
+            options.scope.since = Some(view.end());
+            let (session, server) = self.redos.connect(&options.target, cancel, false)?;
+            options.scope.since = Some(locate(&self.redos, (&session, &server), &view, &options)?.position.next);
         }
 
         let _turn = self.commanding.lock().expect("a request panicked");
         self.target_of(&name).map_or(Ok(()), |_| Err(taken()))?;
-        if terms.two_way.is_some()
-            && let Some((other, _)) = self.all().values().find(|(other, _)| other.terms.two_way.is_some())
+        if options.two_way.is_some()
+            && let Some((other, _)) = self.all().values().find(|(other, _)| other.options.two_way.is_some())
         {
             return Err(Error::refused("circle", format!("the follower {} is two-way already", other.name))
                 .hint("a database can be in one pair; remove that follower first"));
         }
-        let mut replay = Replay::open(&self.redos, &terms, &view, false, cancel)?;
+        let mut replay = Replay::open(&self.redos, &options, &view, false, cancel)?;
         if let Some((other, _)) = self.all().values().find(|(other, _)| other.target_id == replay.progress.id) {
             return Err(Error::refused("target_busy", format!("the follower {} has that target", other.name))
                 .hint("remove it first"));
         }
-        let (from, mut questions) =
-            (replay.progress.position.clone(), Questions::new(self.redos.capture.applier(), cancel));
+        let (from, mut evaluator) =
+            (replay.progress.position.clone(), SqlEvaluator::new(self.redos.capture.applier(), cancel));
         let mut groups =
-            terms.except.iter().map(|group| Selector::of_group(&view, group)).collect::<Result<Vec<_>>>()?;
-        check_coverage(&view, (&from, &end_at(&view, &from, None)?.0), &groups, &terms.reach)?;
+            options.except.iter().map(|group| Selector::of_group(&view, group)).collect::<Result<Vec<_>>>()?;
+        check_coverage(&view, (&from, &end_at(&view, &from, None)?.0), &groups, &options.scope)?;
         groups
             .iter_mut()
-            .try_for_each(|group| check_not_held(&view, group, (&from, &replay.ledger), &mut questions).map(drop))?;
-        if terms.two_way.is_some() {
-            self.keep_sequences_apart(&terms.target, cancel)?;
+            .try_for_each(|group| check_not_held(&view, group, (&from, &replay.ledger), &mut evaluator).map(drop))?;
+        if options.two_way.is_some() {
+            self.keep_sequences_apart(&options.target, cancel)?;
         }
         replay.begin()?;
         replay.commit()?;
         let target_id = replay.progress.id.clone();
         drop(replay);
-        terms.start_at = None;
+        options.start_at = None;
         let (created_at, schemas) = (Utc::now(), request.schema);
         let paused = request.paused;
-        let orders =
-            Orders { name: name.clone(), created_at, terms, schemas, target_id, delay, paused, until: None, missing };
-        self.save(&orders)?;
-        self.start(orders);
+        let config = FollowerConfig {
+            name: name.clone(),
+            created_at,
+            options,
+            schemas,
+            target_id,
+            delay,
+            paused,
+            until: None,
+            missing,
+        };
+        self.save(&config)?;
+        self.start(config);
         self.get(&name)
     }
 

@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::error::{Error, Problem, Result};
-use crate::jobs::{Ddl, Grain, SetAside, Transactions, groups, map_or_toml};
+use crate::jobs::{Ddl, SetAside, SetAsideUnit, Transactions, groups, map_or_toml};
 use crate::model::{Lsn, Outcome, time};
-use crate::redo::peer::plan::{Collisions, Settling};
+use crate::redo::peer::plan::{CollisionPolicies, Collisions};
 use crate::repair::MapFile;
 use crate::select::{Selection, one_or_many};
 
@@ -43,7 +43,7 @@ pub struct FollowerRequest {
     pub map: Option<MapFile>,
     pub ddl: Option<Ddl>,
     /// Unless given, `transaction`, and `change` for a two-way follower.
-    pub set_aside: Option<Grain>,
+    pub set_aside: Option<SetAsideUnit>,
     /// The target is written too, and has a follower of its own that leads back here.
     #[serde(default)]
     pub two_way: bool,
@@ -74,7 +74,7 @@ impl FollowerRequest {
         let bad = |title: &str, hint: &str| Err(Error::usage("bad_two_way", title).hint(hint));
         if !self.two_way && self.on_conflict.len() + self.resolver.len() > 0 {
             return bad("only a two-way follower has collisions to settle", "add --two-way");
-        } else if self.two_way && (self.delay.is_some() || self.set_aside == Some(Grain::Transaction)) {
+        } else if self.two_way && (self.delay.is_some() || self.set_aside == Some(SetAsideUnit::Transaction)) {
             return bad(
                 "a two-way follower works by rows, and at once",
                 "leave out --delay and --set-aside transaction",
@@ -121,7 +121,7 @@ pub struct Follower {
     /// What its first load, or the last `apply-up-to`, could not bring to the target.
     pub missing: Vec<String>,
     /// Null for a one-way follower.
-    pub two_way: Option<Settling>,
+    pub two_way: Option<CollisionPolicies>,
     pub collisions: Collisions,
 }
 

@@ -1,6 +1,6 @@
-//! Followers: redos that do not end. Each is a file of orders and, unless it is paused, a thread that carries them out.
+//! Followers: redos that do not end. Each is a configuration file and, unless it is paused, a thread.
 //!
-//! Every change of orders stops the thread first. So once a pause or a skip has returned, nothing gets past it.
+//! Every change of configuration stops the thread first. So once a pause or a skip has returned, nothing gets past it.
 
 mod adding;
 mod documents;
@@ -16,10 +16,10 @@ use fs_err as fs;
 use tokio_util::sync::CancellationToken;
 
 use super::job::check_not_past;
-use super::plan::{Omitted, check_not_held};
+use super::plan::{LeftOutWork, check_not_held};
 use super::start::locate;
 use super::{Redos, missing};
-use crate::apply::Questions;
+use crate::apply::SqlEvaluator;
 use crate::error::{Error, Kind, Result};
 use crate::files::write_atomically;
 use crate::jobs::{SetAside, Transactions};
@@ -27,16 +27,16 @@ use crate::journal::Window;
 use crate::model::{ObjectId, Oid, any_within, time, words};
 use crate::select::{Selection, Selector, Stop, matches_nothing};
 use documents::require_whole_tables;
-use worker::{Orders, Worker};
+use worker::{FollowerConfig, Worker};
 
 pub use documents::{Follower, FollowerRequest, FollowerState, Skipped, Switchover};
 
-type Roster = BTreeMap<String, (Orders, Option<Arc<Worker>>)>;
+type Roster = BTreeMap<String, (FollowerConfig, Option<Arc<Worker>>)>;
 
 pub struct Followers {
     dir: PathBuf,
     redos: Arc<Redos>,
-    /// Held for the whole of a change of orders.
+    /// Held for the whole of a change of configuration.
     commanding: Mutex<()>,
     all: Mutex<Roster>,
 }
@@ -47,8 +47,8 @@ impl Followers {
         for entry in fs::read_dir(&dir)? {
             let path = entry?.path();
             if path.extension().is_some_and(|extension| extension == "json") {
-                let orders: Orders = serde_json::from_slice(&fs::read(path)?)?;
-                all.insert(orders.name.clone(), (orders, None));
+                let config: FollowerConfig = serde_json::from_slice(&fs::read(path)?)?;
+                all.insert(config.name.clone(), (config, None));
             }
         }
         Ok(Self { dir, redos, commanding: Mutex::default(), all: Mutex::new(all) })
@@ -64,14 +64,14 @@ impl Followers {
 
     /// The follower of the target with this id.
     pub fn of_target(&self, target: &str) -> Option<String> {
-        self.all().values().find(|(orders, _)| orders.target_id == target).map(|(orders, _)| orders.name.clone())
+        self.all().values().find(|(config, _)| config.target_id == target).map(|(config, _)| config.name.clone())
     }
 
     pub fn target_of(&self, name: &str) -> Option<String> {
-        self.all().get(name).map(|(orders, _)| orders.terms.target.clone())
+        self.all().get(name).map(|(config, _)| config.options.target.clone())
     }
 
-    fn entry(&self, name: &str) -> Result<(Orders, Option<Arc<Worker>>)> {
+    fn entry(&self, name: &str) -> Result<(FollowerConfig, Option<Arc<Worker>>)> {
         let all = self.all();
         all.get(name).cloned().ok_or_else(|| {
             let hint = words::suggest(name, all.keys().map(String::as_str), "see `walback follow list`");
@@ -83,8 +83,8 @@ impl Followers {
         self.dir.join(format!("{name}.json"))
     }
 
-    fn save(&self, orders: &Orders) -> Result<()> {
-        write_atomically(&self.file(&orders.name), &serde_json::to_vec(orders)?)
+    fn save(&self, config: &FollowerConfig) -> Result<()> {
+        write_atomically(&self.file(&config.name), &serde_json::to_vec(config)?)
     }
 }
 
@@ -98,41 +98,41 @@ fn pinned(view: &crate::journal::View, mut group: Selection) -> Result<Selection
     Ok(group)
 }
 
-/// What the journal cannot bring to a follower's target, and its orders do not leave out.
-fn lacks(view: &crate::journal::View, orders: &Orders) -> Result<Vec<String>> {
-    let (terms, catalog) = (&orders.terms, view.catalog());
-    let groups = terms.standing_groups(view)?;
+/// What the journal cannot bring to a follower's target, and its configuration does not leave out.
+fn lacks(view: &crate::journal::View, config: &FollowerConfig) -> Result<Vec<String>> {
+    let (options, catalog) = (&config.options, view.catalog());
+    let groups = options.standing_groups(view)?;
     let is_wanted = |table: &Oid| {
-        terms.reach.includes(&catalog.objects, ObjectId::relation(*table))
+        options.scope.includes(&catalog.objects, ObjectId::relation(*table))
             && !groups.iter().any(|group| group.include.covers_table(*table))
     };
     let unprotected = catalog.current().filter(|table| !table.partitioned && table.membership.is_none());
     let exposed: Vec<Oid> = unprotected.map(|table| table.oid).filter(is_wanted).collect();
-    let mut lacks = missing::unseen_changes(view, terms, &groups, |change| change.until > orders.created_at);
+    let mut lacks = missing::unseen_changes(view, options, &groups, |change| change.until > config.created_at);
     lacks.extend(missing::unjournaled_tables(view, &exposed));
     Ok(lacks)
 }
 
 impl Followers {
     pub fn resume_all(&self) {
-        for (orders, worker) in self.all().values_mut() {
-            *worker = Worker::start(&self.redos, orders);
+        for (config, worker) in self.all().values_mut() {
+            *worker = Worker::start(&self.redos, config);
         }
     }
 
-    fn start(&self, orders: Orders) {
-        let worker = Worker::start(&self.redos, &orders);
-        self.all().insert(orders.name.clone(), (orders, worker));
+    fn start(&self, config: FollowerConfig) {
+        let worker = Worker::start(&self.redos, &config);
+        self.all().insert(config.name.clone(), (config, worker));
     }
 
-    /// Stops a follower, lets `change` alter its orders, and starts it again: under the old ones, if anything fails.
-    fn command<T>(&self, name: &str, change: impl FnOnce(&mut Orders) -> Result<T>) -> Result<T> {
+    /// Stops a follower, lets `change` alter its configuration, and starts it again: as it was, if anything fails.
+    fn command<T>(&self, name: &str, change: impl FnOnce(&mut FollowerConfig) -> Result<T>) -> Result<T> {
         let _turn = self.commanding.lock().expect("a request panicked");
-        let (orders, worker) = self.entry(name)?;
+        let (config, worker) = self.entry(name)?;
         worker.inspect(|worker| worker.stop());
-        let mut changed = orders.clone();
+        let mut changed = config.clone();
         let done = change(&mut changed).and_then(|done| self.save(&changed).map(|()| done));
-        self.start(if done.is_ok() { changed } else { orders });
+        self.start(if done.is_ok() { changed } else { config });
         done
     }
 
@@ -145,13 +145,13 @@ impl Followers {
     }
 
     pub fn get(&self, name: &str) -> Result<Follower> {
-        let (orders, worker) = self.entry(name)?;
+        let (config, worker) = self.entry(name)?;
         let unknown = || {
             Error::failed("unreadable_data", format!("the record of follower {name}'s target is gone"))
                 .hint("remove the follower, and add it again")
         };
         let (record, ledger) =
-            self.redos.records.current(self.redos.records.get(&orders.target_id).ok_or_else(unknown)?)?;
+            self.redos.records.current(self.redos.records.get(&config.target_id).ok_or_else(unknown)?)?;
         let (view, position) = (self.redos.capture.journal.view(), &record.progress.position);
         let oldest = view.entries(Window::from_event(position.next.max(view.horizon().event)))?.next().transpose()?;
         let now = self.redos.samples.now().unwrap_or_else(Utc::now);
@@ -159,27 +159,27 @@ impl Followers {
         let state = match worker.filter(|worker| !worker.has_arrived()) {
             None => FollowerState::Paused,
             Some(_) if problem.is_some() => FollowerState::Stalled,
-            Some(_) if orders.until.is_some() => FollowerState::CatchingUp,
+            Some(_) if config.until.is_some() => FollowerState::CatchingUp,
             Some(_) => FollowerState::Following,
         };
         Ok(Follower {
-            name: orders.name,
+            name: config.name,
             target: record.place,
             state,
             problem,
-            created_at: orders.created_at,
-            delay_seconds: orders.delay.as_secs_f64(),
+            created_at: config.created_at,
+            delay_seconds: config.delay.as_secs_f64(),
             lsn: position.lsn,
             last_commit_time: record.progress.time,
             lag_seconds: oldest.map_or(0.0, |oldest| (now - oldest.txn.time).as_seconds_f64().max(0.0)),
             lag_changes: view.end().saturating_sub(position.next),
-            schema: orders.schemas,
-            only_new: orders.terms.reach.since.is_some(),
-            except: orders.terms.except,
-            delta: orders.terms.delta,
+            schema: config.schemas,
+            only_new: config.options.scope.since.is_some(),
+            except: config.options.except,
+            delta: config.options.delta,
             set_aside: SetAside::of(&ledger),
-            missing: orders.missing,
-            two_way: orders.terms.two_way,
+            missing: config.missing,
+            two_way: config.options.two_way,
             collisions: ledger.collisions,
         })
     }
@@ -194,8 +194,8 @@ impl Followers {
     }
 
     pub fn pause(&self, name: &str, paused: bool) -> Result<Follower> {
-        self.command(name, |orders| {
-            (orders.paused, orders.until) = (paused, None);
+        self.command(name, |config| {
+            (config.paused, config.until) = (paused, None);
             Ok(())
         })?;
         self.get(name)
@@ -207,22 +207,22 @@ impl Followers {
         self.entry(name)?;
         let (view, stale) = self.redos.current_view(cancel)?;
         let has_sequences = self.redos.samples.take(&self.redos.capture).is_ok();
-        self.command(name, |orders| {
+        self.command(name, |config| {
             let reached = self
                 .redos
                 .records
-                .get(&orders.target_id)
+                .get(&config.target_id)
                 .map(|record| record.progress.position.next)
                 .unwrap_or_default();
             check_not_past(&view, reached, stop)?;
-            orders.missing = lacks(&view, orders)?;
+            config.missing = lacks(&view, config)?;
             // A target that cannot be reached stalls the follower, which says so.
-            if let (None, Ok((target, _))) = (&stale, self.redos.connect(&orders.terms.target, cancel, false)) {
-                orders.missing.extend(self.redos.lacked_settings(&target, &orders.terms)?);
+            if let (None, Ok((target, _))) = (&stale, self.redos.connect(&config.options.target, cancel, false)) {
+                config.missing.extend(self.redos.lacked_settings(&target, &config.options)?);
             }
-            orders.missing.extend(stale.filter(|_| stop.is_none()));
-            orders.missing.extend(missing::sequence_positions(&view).filter(|_| !has_sequences));
-            (orders.paused, orders.until) = (false, Some(stop.unwrap_or(Stop::Lsn(view.position()))));
+            config.missing.extend(stale.filter(|_| stop.is_none()));
+            config.missing.extend(missing::sequence_positions(&view).filter(|_| !has_sequences));
+            (config.paused, config.until) = (false, Some(stop.unwrap_or(Stop::Lsn(view.position()))));
             Ok(())
         })?;
         self.get(name)
@@ -234,33 +234,33 @@ impl Followers {
             return Err(Error::usage("no_selection", "a skip needs a selection")
                 .hint("name the work with --xid, --since, --table or the like"));
         }
-        let matched = self.command(name, |orders| {
-            orders.terms.two_way.as_ref().map(|_| require_whole_tables(std::slice::from_ref(&group))).transpose()?;
+        let matched = self.command(name, |config| {
+            config.options.two_way.as_ref().map(|_| require_whole_tables(std::slice::from_ref(&group))).transpose()?;
             let (view, _) = self.redos.current_view(cancel)?;
             let group = pinned(&view, group)?;
-            let progress = match self.redos.connect(&orders.terms.target, cancel, true) {
-                Ok((session, server)) => Some(locate(&self.redos, (&session, &server), &view, &orders.terms)?),
-                Err(error) if error.kind == Kind::Unavailable => self.redos.records.get(&orders.target_id).map(|record| record.progress),
+            let progress = match self.redos.connect(&config.options.target, cancel, true) {
+                Ok((session, server)) => Some(locate(&self.redos, (&session, &server), &view, &config.options)?),
+                Err(error) if error.kind == Kind::Unavailable => self.redos.records.get(&config.target_id).map(|record| record.progress),
                 Err(error) => return Err(error),
             };
             let progress = progress.ok_or_else(|| Error::failed("target_unreachable", "the follower's position is unknown"))?;
-            let (mut selector, mut questions) = (Selector::of_group(&view, &group)?, Questions::new(self.redos.capture.applier(), cancel));
-            let earlier = check_not_held(&view, &mut selector, (&progress.position, &self.redos.records.ledger(&progress)?), &mut questions).map_err(|error| match error.kind {
+            let (mut selector, mut evaluator) = (Selector::of_group(&view, &group)?, SqlEvaluator::new(self.redos.capture.applier(), cancel));
+            let earlier = check_not_held(&view, &mut selector, (&progress.position, &self.redos.records.ledger(&progress)?), &mut evaluator).map_err(|error| match error.kind {
                 Kind::Refused => error.hint("narrow the selection to what it has not applied; or undo that work on the source, and the follower will repeat the repair"),
                 _ => error,
             })?;
             let events = progress.position.next..view.end();
-            let ids = Omitted::find(&view, &mut [selector], events.clone(), &mut questions)?.changes.ids();
-            questions.finish()?;
+            let ids = LeftOutWork::find(&view, &mut [selector], events.clone(), &mut evaluator)?.changes.ids();
+            evaluator.finish()?;
             let is_whole_tables = require_whole_tables(std::slice::from_ref(&group)).is_ok();
-            if ids.is_empty() && !earlier && !is_whole_tables && !orders.terms.except.contains(&group) {
+            if ids.is_empty() && !earlier && !is_whole_tables && !config.options.except.contains(&group) {
                 return Err(matches_nothing(&group, "the work that is waiting"));
             }
             let mut xids = roaring::RoaringTreemap::new();
             for entry in view.entries(Window { events, ..Window::default() })?.take_while(|_| !ids.is_empty()) {
                 xids.extend(Some(entry?.txn).filter(|txn| any_within(&ids, &txn.events)).map(|txn| txn.xid.0));
             }
-            orders.terms.except.extend(Some(group).filter(|group| !orders.terms.except.contains(group)).into_iter().collect::<Vec<_>>());
+            config.options.except.extend(Some(group).filter(|group| !config.options.except.contains(group)).into_iter().collect::<Vec<_>>());
             Ok(Transactions::of(&xids))
         })?;
         Ok(Skipped { follower: self.get(name)?, matched })

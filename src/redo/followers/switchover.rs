@@ -7,7 +7,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Followers;
 use super::documents::Switchover;
-use super::worker::{Orders, Worker};
+use super::worker::{FollowerConfig, Worker};
 use crate::capture::Server;
 use crate::error::{Error, Kind, Result};
 use crate::journal::{Entry, View, Window};
@@ -48,7 +48,7 @@ fn doubts(view: &View, ledger: &Ledger) -> impl Iterator<Item = Error> {
 }
 
 impl Followers {
-    fn examine_reverse(&self, orders: &Orders, server: &Server, found: &mut Findings) -> Result<()> {
+    fn examine_reverse(&self, config: &FollowerConfig, server: &Server, found: &mut Findings) -> Result<()> {
         let leads_back = |reverse: &Reverse| reverse.progress.source == (server.system.clone(), server.database_oid);
         let reverse = self.redos.reverse()?.filter(leads_back);
         let Some((is_running, told)) =
@@ -78,7 +78,7 @@ impl Followers {
             .hint("see `walback set-aside list` on that side")
         }));
         let own =
-            self.redos.records.get(&orders.target_id).and_then(|record| record.progress.two_way).unwrap_or_default();
+            self.redos.records.get(&config.target_id).and_then(|record| record.progress.two_way).unwrap_or_default();
         let is_mirrored = match (&own.winner, &told.winner) {
             (Winner::Source | Winner::Target, other) => {
                 *other != own.winner && matches!(other, Winner::Source | Winner::Target)
@@ -93,13 +93,13 @@ impl Followers {
         Ok(())
     }
 
-    fn examine_pair(&self, orders: &Orders, cancel: &CancellationToken) -> Result<Findings> {
+    fn examine_pair(&self, config: &FollowerConfig, cancel: &CancellationToken) -> Result<Findings> {
         let ((session, server), mut found) =
-            (self.redos.connect(&orders.terms.target, cancel, false)?, Findings::default());
-        self.examine_reverse(orders, &server, &mut found)?;
+            (self.redos.connect(&config.options.target, cancel, false)?, Findings::default());
+        self.examine_reverse(config, &server, &mut found)?;
         target::learn_to_describe(&session)?;
-        let places = [self.redos.capture.settings.place(), self.redos.targets.place(&orders.terms.target)?];
-        found.not_ready.extend(self.redos.lacked_settings(&session, &orders.terms)?.map(|lack| {
+        let places = [self.redos.capture.settings.place(), self.redos.targets.place(&config.options.target)?];
+        found.not_ready.extend(self.redos.lacked_settings(&session, &config.options)?.map(|lack| {
             Error::failed("not_followed", "a setting or a right of the database is not followed")
                 .detail(lack)
                 .hint("change it by hand")
@@ -108,10 +108,10 @@ impl Followers {
             let is_odd = Server::read(source)?.instance() < server.instance();
             sequences::collisions(source, &session, places.clone(), is_odd)
         })?;
-        if orders.terms.two_way.is_some() { &mut found.not_ready } else { &mut found.warnings }.extend(colliding);
+        if config.options.two_way.is_some() { &mut found.not_ready } else { &mut found.warnings }.extend(colliding);
         let view = self.redos.capture.journal.view();
         let ledger =
-            self.redos.records.get(&orders.target_id).map(|record| self.redos.records.current(record)).transpose()?;
+            self.redos.records.get(&config.target_id).map(|record| self.redos.records.current(record)).transpose()?;
         found.warnings.extend(ledger.iter().flat_map(|(_, ledger)| doubts(&view, ledger)));
         let is_blind =
             |table: &&Arc<TableDef>| table.oid == table.root && table.key.as_ref().is_none_or(|key| key.deferrable);
@@ -129,20 +129,21 @@ impl Followers {
 
     /// For `doctor`.
     pub fn examine_pairs(&self, cancel: &CancellationToken) -> Vec<Error> {
-        let pair = self.all().values().map(|(orders, _)| orders.clone()).find(|orders| orders.terms.two_way.is_some());
+        let pair =
+            self.all().values().map(|(config, _)| config.clone()).find(|config| config.options.two_way.is_some());
         // A follower that cannot reach a side is stalled, and says so itself.
-        let found = pair.and_then(|orders| self.examine_pair(&orders, cancel).ok()).unwrap_or_default();
+        let found = pair.and_then(|config| self.examine_pair(&config, cancel).ok()).unwrap_or_default();
         found.not_ready.into_iter().chain(found.warnings).collect()
     }
 
     /// The source's tables that the follower does not bring to its target.
-    fn left_behind(&self, orders: &Orders) -> Result<Option<Error>> {
+    fn left_behind(&self, config: &FollowerConfig) -> Result<Option<Error>> {
         let view = self.redos.capture.journal.view();
-        let groups = orders.terms.standing_groups(&view)?;
+        let groups = config.options.standing_groups(&view)?;
         let is_left = |table: &&Arc<TableDef>| {
             table.membership.is_none()
                 || groups.iter().any(|group| group.include.covers_table(table.oid))
-                || !orders.terms.reach.includes(&view.catalog().objects, crate::model::ObjectId::relation(table.oid))
+                || !config.options.scope.includes(&view.catalog().objects, crate::model::ObjectId::relation(table.oid))
         };
         let left: Vec<_> = view.catalog().current().filter(|table| !table.partitioned).filter(is_left).collect();
         Ok((!left.is_empty()).then(|| {
@@ -154,11 +155,11 @@ impl Followers {
 
     /// Brings the target all that `view` holds. Where the other follower has meanwhile come to one of those rows, what is
     /// owed of it is in a later note, so this goes on until no such note waits.
-    fn deliver(&self, orders: &Orders, mut view: View, cancel: &CancellationToken) -> Result<()> {
+    fn deliver(&self, config: &FollowerConfig, mut view: View, cancel: &CancellationToken) -> Result<()> {
         let owes = |entry: &Entry| entry.txn.notes.iter().any(|(_, note)| matches!(note, Note::Peer(Relay::Row(_))));
         loop {
             let until = Some(Stop::Lsn(view.position()));
-            Worker::catch_up(&self.redos, &Orders { until, ..orders.clone() }, cancel.clone())?;
+            Worker::catch_up(&self.redos, &FollowerConfig { until, ..config.clone() }, cancel.clone())?;
             let later = Window::from_event(view.end());
             view = self.redos.capture.journal.view();
             if view.entries(later)?.find(|entry| entry.as_ref().map_or(true, owes)).transpose()?.is_none() {
@@ -169,9 +170,9 @@ impl Followers {
 
     /// Applies all that has committed, moves the target's sequences on, and reports. The follower then goes on as before.
     pub fn switchover(&self, name: &str, limit: Duration, cancel: &CancellationToken) -> Result<Switchover> {
-        let (orders, _) = self.entry(name)?;
+        let (config, _) = self.entry(name)?;
         let (view, stale) = self.redos.current_view(cancel)?;
-        if (orders.paused || orders.until.is_some() || !orders.delay.is_zero()) && self.get(name)?.lag_changes > 0 {
+        if (config.paused || config.until.is_some() || !config.delay.is_zero()) && self.get(name)?.lag_changes > 0 {
             return Err(Error::refused(
                 "held_back",
                 format!("the follower {name} is paused or delayed, and has work waiting"),
@@ -186,7 +187,7 @@ impl Followers {
             timer.cancel();
         });
         let _end_timer = late.clone().drop_guard();
-        match self.command(name, |orders| self.deliver(orders, view.clone(), &late)) {
+        match self.command(name, |config| self.deliver(config, view.clone(), &late)) {
             Err(error) if error.kind == Kind::Cancelled && !cancel.is_cancelled() => {
                 let behind = words::count(self.get(name)?.lag_changes, "change");
                 return Err(Error::refused(
@@ -200,7 +201,7 @@ impl Followers {
         }
 
         let Findings { mut not_ready, warnings } = match &stale {
-            None => self.examine_pair(&orders, cancel)?,
+            None => self.examine_pair(&config, cancel)?,
             Some(why) => {
                 let gone = Error::failed("source_unreachable", "the source cannot be reached").detail(why);
                 Findings {
@@ -212,9 +213,10 @@ impl Followers {
             }
         };
         let follower = self.get(name)?;
-        not_ready.extend(self.left_behind(&orders)?);
-        let groups = orders.terms.standing_groups(&view)?;
-        for change in missing::unseen_changes(&view, &orders.terms, &groups, |change| change.until > orders.created_at)
+        not_ready.extend(self.left_behind(&config)?);
+        let groups = config.options.standing_groups(&view)?;
+        for change in
+            missing::unseen_changes(&view, &config.options, &groups, |change| change.until > config.created_at)
         {
             not_ready.push(
                 Error::failed("not_followed", "the target may lack a schema change")

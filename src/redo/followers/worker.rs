@@ -9,14 +9,14 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
-use crate::apply::Questions;
+use crate::apply::SqlEvaluator;
 use crate::error::{Error, Kind, Problem, Result};
 use crate::journal::View;
 use crate::model::Lsn;
 use crate::postgres::runtime;
 use crate::redo::Redos;
-use crate::redo::documents::Terms;
-use crate::redo::plan::{Omitted, Position, check_coverage};
+use crate::redo::documents::RedoOptions;
+use crate::redo::plan::{LeftOutWork, Position, check_coverage};
 use crate::redo::replay::{Replay, end_at};
 use crate::select::{Selector, Stop};
 
@@ -26,10 +26,11 @@ const SEQUENCES_EVERY: Duration = Duration::from_secs(2);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Orders {
+pub struct FollowerConfig {
     pub name: String,
     pub created_at: DateTime<Utc>,
-    pub terms: Terms,
+    #[serde(rename = "terms")]
+    pub options: RedoOptions,
     /// The patterns as they were typed.
     pub schemas: Vec<String>,
     pub target_id: String,
@@ -53,9 +54,17 @@ pub struct Worker {
 }
 
 /// Stops short of a gap, so that all before it is applied. Fails only once there is no getting any further.
-fn way(view: &View, from: &Position, stop: Stop, groups: &[Selector], terms: &Terms) -> Result<(Position, bool)> {
+fn way(
+    view: &View,
+    from: &Position,
+    stop: Stop,
+    groups: &[Selector],
+    options: &RedoOptions,
+) -> Result<(Position, bool)> {
     let (to, later) = end_at(view, from, Some(stop))?;
-    let Err(error) = check_coverage(view, (from, &to), groups, &terms.reach) else { return Ok((to, later.is_some())) };
+    let Err(error) = check_coverage(view, (from, &to), groups, &options.scope) else {
+        return Ok((to, later.is_some()));
+    };
     let gap = view
         .history()
         .gaps
@@ -64,13 +73,13 @@ fn way(view: &View, from: &Position, stop: Stop, groups: &[Selector], terms: &Te
         .find(|lsn| (from.lsn..to.lsn).contains(lsn))
         .ok_or(error.clone())?;
     let (short, _) = end_at(view, from, Some(Stop::Lsn(Lsn(gap.0 - 1))))?;
-    check_coverage(view, (from, &short), groups, &terms.reach)?;
+    check_coverage(view, (from, &short), groups, &options.scope)?;
     if short.next > from.next { Ok((short, false)) } else { Err(error) }
 }
 
 /// A two-way follower cannot leave a command out, as other redos are told to.
-fn with_way_out(error: Error, terms: &Terms) -> Error {
-    if terms.two_way.is_none() || !["values_unknown", "command_rejected"].contains(&&*error.problem.code) {
+fn with_way_out(error: Error, options: &RedoOptions) -> Error {
+    if options.two_way.is_none() || !["values_unknown", "command_rejected"].contains(&&*error.problem.code) {
         return error;
     }
     error.hint("mend the target if that can be done; otherwise stop writing there, export what it has not sent, remove both followers, and pair anew with --load")
@@ -82,10 +91,10 @@ fn fault() -> Error {
 
 impl Worker {
     /// `None` for a follower that is paused.
-    pub fn start(redos: &Arc<Redos>, orders: &Orders) -> Option<Arc<Self>> {
-        let worker = (!orders.paused).then(Arc::<Self>::default)?;
-        let (own, redos, orders) = (worker.clone(), redos.clone(), orders.clone());
-        *worker.thread.lock().expect("it is new") = Some(std::thread::spawn(move || own.run(&redos, &orders)));
+    pub fn start(redos: &Arc<Redos>, config: &FollowerConfig) -> Option<Arc<Self>> {
+        let worker = (!config.paused).then(Arc::<Self>::default)?;
+        let (own, redos, config) = (worker.clone(), redos.clone(), config.clone());
+        *worker.thread.lock().expect("it is new") = Some(std::thread::spawn(move || own.run(&redos, &config)));
         Some(worker)
     }
 
@@ -125,27 +134,27 @@ impl Worker {
         self.held_up.lock().expect("a request panicked").get_or_insert_with(Instant::now).elapsed() < LONGEST_PAUSE
     }
 
-    /// Applies up to `orders.until` on the caller's thread.
-    pub fn catch_up(redos: &Redos, orders: &Orders, cancel: CancellationToken) -> Result<()> {
+    /// Applies up to `config.until` on the caller's thread.
+    pub fn catch_up(redos: &Redos, config: &FollowerConfig, cancel: CancellationToken) -> Result<()> {
         let worker = Self { cancel, ..Self::default() };
         loop {
-            match worker.follow(redos, orders) {
+            match worker.follow(redos, config) {
                 Err(error) if matches!(error.kind, Kind::Contended | Kind::Stale) && worker.is_moving() => {}
                 done => return done,
             }
         }
     }
 
-    fn run(&self, redos: &Redos, orders: &Orders) {
+    fn run(&self, redos: &Redos, config: &FollowerConfig) {
         let mut pause = Duration::ZERO;
         while !self.cancel.is_cancelled() {
-            let followed = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| self.follow(redos, orders)));
+            let followed = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| self.follow(redos, config)));
             match followed.unwrap_or_else(|_| Err(fault().hint("report it with the log of `serve`"))) {
                 // The application of a two-way follower's target often has a row for a moment.
                 Err(error) if matches!(error.kind, Kind::Contended | Kind::Stale) && self.is_moving() => pause = TICK,
                 Err(error) if error.kind != Kind::Cancelled => {
                     pause = if self.problem().is_some() { LONGEST_PAUSE.min(pause * 2) } else { TICK };
-                    self.report(&orders.name, Some(&with_way_out(error, &orders.terms)));
+                    self.report(&config.name, Some(&with_way_out(error, &config.options)));
                 }
                 ended => return self.arrived.store(ended.is_ok(), Relaxed),
             }
@@ -153,37 +162,37 @@ impl Worker {
         }
     }
 
-    fn follow(&self, redos: &Redos, orders: &Orders) -> Result<()> {
-        let (terms, mut resolved) = (&orders.terms, redos.capture.journal.view());
-        let mut replay = Replay::open(redos, terms, &resolved, false, &self.cancel)?;
-        if replay.progress.id != orders.target_id {
+    fn follow(&self, redos: &Redos, config: &FollowerConfig) -> Result<()> {
+        let (options, mut resolved) = (&config.options, redos.capture.journal.view());
+        let mut replay = Replay::open(redos, options, &resolved, false, &self.cancel)?;
+        if replay.progress.id != config.target_id {
             return Err(Error::refused("target_moved", "the target is another database than the follower had")
                 .hint("remove the follower, and add it again"));
         }
-        replay.pairing.iter_mut().for_each(|pairing| pairing.may_go_alone = orders.until.is_some());
+        replay.pairing.iter_mut().for_each(|pairing| pairing.may_go_alone = config.until.is_some());
         // A crash may have come between the target's commit and our record of it.
         replay.begin()?;
         replay.commit()?;
-        let (mut groups, mut advanced, mut is_told) = (terms.standing_groups(&resolved)?, None::<Instant>, false);
+        let (mut groups, mut advanced, mut is_told) = (options.standing_groups(&resolved)?, None::<Instant>, false);
         loop {
             let (started, view) = (Instant::now(), redos.capture.journal.view());
             if !std::ptr::eq(view.history(), resolved.history()) {
-                (groups, resolved, is_told) = (terms.standing_groups(&view)?, view.clone(), false);
+                (groups, resolved, is_told) = (options.standing_groups(&view)?, view.clone(), false);
             }
             let due = match redos.samples.now() {
-                _ if orders.delay.is_zero() => Some(Stop::Lsn(view.position())),
-                now => now.map(|now| Stop::Time(now - orders.delay)),
+                _ if config.delay.is_zero() => Some(Stop::Lsn(view.position())),
+                now => now.map(|now| Stop::Time(now - config.delay)),
             };
-            if let Some(stop) = orders.until.or(due) {
+            if let Some(stop) = config.until.or(due) {
                 let from = replay.progress.position.clone();
-                let (to, is_followed) = way(&view, &from, stop, &groups, terms)?;
-                let omitted = Omitted::find(
+                let (to, is_followed) = way(&view, &from, stop, &groups, options)?;
+                let omitted = LeftOutWork::find(
                     &view,
                     &mut groups,
                     from.next..to.next,
-                    &mut Questions::new(redos.capture.applier(), &self.cancel),
+                    &mut SqlEvaluator::new(redos.capture.applier(), &self.cancel),
                 )?;
-                replay.advance(&view, to.next, omitted, &mut |_| self.report(&orders.name, None))?;
+                replay.advance(&view, to.next, omitted, &mut |_| self.report(&config.name, None))?;
                 let has_passed = match stop {
                     Stop::Lsn(last) => view.position() >= last,
                     Stop::Time(last) => {
@@ -191,7 +200,7 @@ impl Worker {
                             || view.last_commit_time() > Some(last)
                     }
                 };
-                if orders.until.is_some() && (is_followed || has_passed && to.next == view.end()) {
+                if config.until.is_some() && (is_followed || has_passed && to.next == view.end()) {
                     return replay.advance_sequences();
                 }
             }
@@ -211,7 +220,7 @@ impl Worker {
                 }
                 advanced = Some(Instant::now());
             }
-            self.report(&orders.name, None);
+            self.report(&config.name, None);
             replay.session.pause(TICK.saturating_sub(started.elapsed()))?;
         }
     }

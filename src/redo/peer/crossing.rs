@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::paired::{self, Build};
 use crate::error::{Error, Result};
 use crate::model::{EventId, Lsn, Oid, Relay, SchemaChange, Transaction};
-use crate::redo::bindings::Binder;
+use crate::redo::bindings::TableBinder;
 use crate::redo::plan::Ledger;
 use crate::redo::replay::Replay;
 
@@ -85,14 +85,15 @@ impl Replay<'_> {
         (at, change): (EventId, &SchemaChange),
         ledger: &mut Ledger,
     ) -> Result<()> {
-        let Some(rivals) = self.pairing.as_ref().map(|pairing| &pairing.rivals) else { return Ok(()) };
-        let naming = self.source.naming(self.terms, ledger, None);
-        let binder = Binder { session: &self.session, naming, deltas: &self.source.deltas, known: &mut self.bindings };
+        let Some(peer_writes) = self.pairing.as_ref().map(|pairing| &pairing.peer_writes) else { return Ok(()) };
+        let naming = self.source.naming(self.options, ledger, None);
+        let binder =
+            TableBinder { session: &self.session, naming, deltas: &self.source.deltas, known: &mut self.bindings };
         let mut crossed = Vec::new();
         for root in change.tables.iter().map(|table| table.root) {
-            let is_awaited =
-                !rivals.awaited.is_empty() && binder.find(root)?.is_some_and(|found| rivals.awaited.contains(&found));
-            crossed.extend((is_awaited || rivals.alteration_after(root, at).is_some()).then_some(root));
+            let is_awaited = !peer_writes.awaited.is_empty()
+                && binder.find(root)?.is_some_and(|found| peer_writes.awaited.contains(&found));
+            crossed.extend((is_awaited || peer_writes.alteration_after(root, at).is_some()).then_some(root));
         }
         ledger.altered_twice.extend(crossed);
         paired::relay(&self.session, if txn.mark().is_some() { &[Relay::Undo] } else { &[] })
@@ -102,12 +103,12 @@ impl Replay<'_> {
     /// are. It cannot look past a command of our own, which the target lacks.
     pub fn look_ahead(&mut self, can_wait: bool) -> Result<()> {
         let (next, tables) = (self.progress.position.next, self.told().awaited.clone().map(|awaited| awaited.tables));
-        let rivals = &mut self.pairing.as_mut().expect("it is two-way").rivals;
+        let peer_writes = &mut self.pairing.as_mut().expect("it is two-way").peer_writes;
         let commands = self.source.latest.catalog().objects.commands.range(next..);
-        let end = commands.map_while(|(at, _)| rivals.end_of_command(*at)).last().unwrap_or(next);
-        (rivals.awaited, rivals.can_wait) = (tables.unwrap_or_default(), can_wait);
+        let end = commands.map_while(|(at, _)| peer_writes.end_of_command(*at)).last().unwrap_or(next);
+        (peer_writes.awaited, peer_writes.can_wait) = (tables.unwrap_or_default(), can_wait);
         if end > next.max(self.source.ahead) {
-            self.strays = None;
+            self.diverged = None;
             self.source.ahead = end;
             self.reshape(end)?;
         }

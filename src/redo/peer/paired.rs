@@ -1,28 +1,33 @@
 //! What a two-way follower asks of its target, and tells it.
 
-use crate::apply::{Facts, printed};
+use crate::apply::{TableMetadata, printed};
 use crate::error::{Error, Kind, Result};
 use crate::model::name::quote;
 use crate::model::relay::image;
 use crate::model::run_as::RunAs;
 use crate::model::{ColumnDef, Image, Oid, Relay, Value};
 use crate::postgres::Session;
-use crate::repair::{Shape, unknown};
+use crate::repair::{TableShape, unknown};
 
 pub type Texts = Vec<Option<String>>;
 
 /// A row of the target in all its stored columns, with the table that holds it.
 pub type Live = Option<(Oid, Texts)>;
 
-pub fn stored(shape: &Shape) -> impl Iterator<Item = &ColumnDef> {
+pub fn stored(shape: &TableShape) -> impl Iterator<Item = &ColumnDef> {
     shape.def.columns.iter().filter(|column| !column.generated)
 }
 
 /// Locks and reads the rows with the keys of these images.
-pub fn lock_rows(session: &Session, shape: &Shape, facts: &Facts, images: &[&Image]) -> Result<Vec<Live>> {
-    let key = facts.key(shape).ok_or_else(|| Error::stale(&format!("{} has lost its key", shape.name)))?;
+pub fn lock_rows(
+    session: &Session,
+    shape: &TableShape,
+    metadata: &TableMetadata,
+    images: &[&Image],
+) -> Result<Vec<Live>> {
+    let key = metadata.key(shape).ok_or_else(|| Error::stale(&format!("{} has lost its key", shape.name)))?;
     let equal = key.own.elements.iter().zip(&key.operators).map(|(element, operator)| {
-        let column = |at: &usize| facts.column(&shape.columns[*at].name);
+        let column = |at: &usize| metadata.column(&shape.columns[*at].name);
         let at = shape.key.iter().position(|at| element.starts_with(&format!("({})", column(at).value)));
         let at = at.expect("a key's elements are its columns");
         format!("{element} {operator} (walback_key ->> {at})::{}", column(&shape.key[at]).r#type)
@@ -31,13 +36,13 @@ pub fn lock_rows(session: &Session, shape: &Shape, facts: &Facts, images: &[&Ima
         "select walback_n, found.* from json_array_elements($1::text::json) with ordinality i(walback_key, walback_n),
          lateral (select t.tableoid, {} from {} t where {} for no key update) found",
         printed(stored(shape).map(|column| format!("t.{}", quote(&column.name)))),
-        facts.relation,
+        metadata.relation,
         equal.collect::<Vec<_>>().join(" and ")
     );
     let keys = images.iter().map(|image| shape.key.iter().map(|at| unknown::exact(&image[*at])).collect());
     let mut found = vec![None; images.len()];
     let keys = serde_json::to_string(&keys.collect::<Result<Vec<Vec<_>>>>()?)?;
-    let reader = RunAs::tables(facts.code(shape.oid).reading, [shape.oid.to_string()], false);
+    let reader = RunAs::tables(metadata.code(shape.oid).reading, [shape.oid.to_string()], false);
     for row in reader.rows(session, &sql, &["int8", "oid", "text[]"], &[&keys])? {
         found[row.get::<_, i64>(0) as usize - 1] = Some((row.get(1), row.try_get(2)?));
     }
@@ -47,7 +52,7 @@ pub fn lock_rows(session: &Session, shape: &Shape, facts: &Facts, images: &[&Ima
 /// Rewrites values as the column would print them.
 pub fn reprint(
     session: &Session,
-    (shape, facts): (&Shape, &Facts),
+    (shape, metadata): (&TableShape, &TableMetadata),
     column: &ColumnDef,
     mut values: Vec<&mut Value>,
 ) -> Result<()> {
@@ -62,7 +67,7 @@ pub fn reprint(
         column.type_name
     );
     let texts = values.iter().map(|value| unknown::exact(value)).collect::<Result<Vec<_>>>()?;
-    let writer = RunAs::tables(facts.code(shape.oid).writing, [shape.oid.to_string()], true);
+    let writer = RunAs::tables(metadata.code(shape.oid).writing, [shape.oid.to_string()], true);
     let printed = writer.column::<Option<String>>(session, &sql, "text", &[&serde_json::to_string(&texts)?])?;
     values.into_iter().zip(printed).for_each(|(value, text)| *value = text.map(Into::into));
     Ok(())
@@ -89,7 +94,12 @@ pub fn find_resolver(session: &Session, typed: &str) -> Result<String> {
 }
 
 /// Calls a resolver with rows of stored columns, and returns the shape's columns of its answer.
-pub fn resolve(session: &Session, shape: &Shape, function: &str, rows: [Option<Texts>; 3]) -> Result<Option<Image>> {
+pub fn resolve(
+    session: &Session,
+    shape: &TableShape,
+    function: &str,
+    rows: [Option<Texts>; 3],
+) -> Result<Option<Image>> {
     let record = |row: Texts| {
         let mut values = row.into_iter();
         let field = |column: &ColumnDef| {

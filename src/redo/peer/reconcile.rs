@@ -7,14 +7,14 @@ use roaring::RoaringBitmap;
 use rustc_hash::FxHashSet;
 
 use super::paired::{self, Live, Texts};
-use super::plan::{Clash, RowKey, Sides, Winner, writes as rivals};
+use super::plan::{Clash, RowKey, Sides, Winner, writes as peer_writes};
 use crate::error::{Error, Result};
 use crate::model::relay::image;
 use crate::model::{EventId, Image, Relay, Standing};
-use crate::redo::plan::fold::Fold;
-use crate::redo::plan::{Binding, Landing};
+use crate::redo::plan::fold::RedoFold;
+use crate::redo::plan::{Binding, TargetTable};
 use crate::redo::replay::Replay;
-use crate::repair::{Misfit, Reason, unknown};
+use crate::repair::{SetAsideKind, SetAsideReason, unknown};
 use crate::spill::RowId;
 
 const CHUNK: usize = 2000;
@@ -22,7 +22,7 @@ const CHUNK: usize = 2000;
 #[derive(Default)]
 pub struct Reconciled {
     pub notes: Vec<Relay>,
-    pub for_a_person: Vec<(Reason, RowId)>,
+    pub for_a_person: Vec<(SetAsideReason, RowId)>,
 }
 
 /// One row on its way through.
@@ -38,35 +38,38 @@ struct Case {
 }
 
 /// An image in all of the target's stored columns. Those that have no feed are as in `live`.
-fn widened(landing: &Landing, image: &Image, live: &Live) -> Result<Texts> {
-    let value = |(at, column): (usize, &crate::model::ColumnDef)| match landing.shape.position(&column.name) {
+fn widened(target_table: &TargetTable, image: &Image, live: &Live) -> Result<Texts> {
+    let value = |(at, column): (usize, &crate::model::ColumnDef)| match target_table.shape.position(&column.name) {
         Some(fed) => Ok(unknown::exact(&image[fed])?.map(str::to_owned)),
         None => Ok(live.as_ref().and_then(|(_, texts)| texts[at].clone())),
     };
-    paired::stored(&landing.shape).enumerate().map(value).collect()
+    paired::stored(&target_table.shape).enumerate().map(value).collect()
 }
 
 impl Replay<'_> {
     /// `end` is one past the batch. Without it the changes are retried, and a person has decided for the source.
     pub fn reconcile(
         &self,
-        fold: &mut Fold,
+        fold: &mut RedoFold,
         binding: &Binding,
         (rows, end): (&RoaringBitmap, Option<EventId>),
         done: &mut Reconciled,
     ) -> Result<()> {
-        let landing = binding.landing().expect("it has rows");
+        let target_table = binding.target_table().expect("it has rows");
         let pairing = self.pairing.as_ref().expect("it is two-way");
-        let winner = if end.is_some() { pairing.rivals.winners.of(binding.source.oid) } else { &Winner::Source };
-        let deltas: Vec<bool> = landing.shape.placements.iter().map(|placement| placement.relative).collect();
-        let unfed = paired::stored(&landing.shape).filter(|column| landing.shape.bystanders.contains(&column.name));
-        done.notes.push(Relay::Table { table: landing.shape.oid, unfed: unfed.map(|column| column.number).collect() });
+        let winner = if end.is_some() { pairing.peer_writes.winners.of(binding.source.oid) } else { &Winner::Source };
+        let deltas: Vec<bool> = target_table.shape.placements.iter().map(|placement| placement.relative).collect();
+        let unfed =
+            paired::stored(&target_table.shape).filter(|column| target_table.shape.bystanders.contains(&column.name));
+        done.notes
+            .push(Relay::Table { table: target_table.shape.oid, unfed: unfed.map(|column| column.number).collect() });
         let mut unusual = Vec::new();
         for ids in rows.iter().collect::<Vec<_>>().chunks(CHUNK) {
             for mut case in self.cases(fold, binding, ids)? {
                 if !case.sides.fill_unknown() {
                     let why = "the target has deleted its row, which has since got a value here that the journal lacks";
-                    done.for_a_person.push((Reason::new(Misfit::Unknowable, &binding.source.name, why), case.id));
+                    done.for_a_person
+                        .push((SetAsideReason::new(SetAsideKind::Unknowable, &binding.source.name, why), case.id));
                     continue;
                 }
                 let (sides, merged) = (&case.sides, case.sides.merge(&deltas));
@@ -77,7 +80,7 @@ impl Replay<'_> {
                 case.result = match (&merged.clash, winner) {
                     (None, _) | (_, Winner::Target) => merged.row,
                     (_, Winner::Source) => sides.for_source(&merged),
-                    (_, Winner::Function(function)) => self.resolved(landing, function, &case)?,
+                    (_, Winner::Function(function)) => self.resolved(target_table, function, &case)?,
                     // Only the other side's journal knows when its change committed, so that follower decides.
                     (Some(clash), Winner::Latest) => {
                         case.raising = match clash {
@@ -87,14 +90,15 @@ impl Replay<'_> {
                         merged.row
                     }
                     (Some(clash), Winner::Person) => {
-                        let why = sides.describe(clash, |at| landing.shape.columns[at].name.clone());
-                        done.for_a_person.push((Reason::new(Misfit::Collision, &binding.source.name, why), case.id));
+                        let why = sides.describe(clash, |at| target_table.shape.columns[at].name.clone());
+                        done.for_a_person
+                            .push((SetAsideReason::new(SetAsideKind::Collision, &binding.source.name, why), case.id));
                         continue;
                     }
                 };
                 case.answering.retain(|_| end.is_some());
                 match case.answering.is_empty() && case.raising.is_empty() {
-                    true => conclude(fold, landing, case, Vec::new(), done)?,
+                    true => conclude(fold, target_table, case, Vec::new(), done)?,
                     false => unusual.push(case),
                 }
             }
@@ -103,22 +107,24 @@ impl Replay<'_> {
     }
 
     /// The rows that have a difference to send, each with the target's, which is then locked.
-    fn cases(&self, fold: &mut Fold, binding: &Binding, ids: &[RowId]) -> Result<Vec<Case>> {
-        let (landing, mut cases) = (binding.landing().expect("it has rows"), Vec::new());
+    fn cases(&self, fold: &mut RedoFold, binding: &Binding, ids: &[RowId]) -> Result<Vec<Case>> {
+        let (target_table, mut cases) = (binding.target_table().expect("it has rows"), Vec::new());
         for id in ids {
             let mut row = fold.row(*id)?;
-            let (base, mine) = row.images(landing, &*self.converter)?;
-            let (key, answering) = (rivals::key_in(&binding.source, &row.image), row.contested.clone());
+            let (base, mine) = row.images(target_table, &*self.converter)?;
+            let (key, answering) = (peer_writes::key_in(&binding.source, &row.image), row.contested.clone());
             row.compared = Some((None, None));
             fold.save(*id, &row)?;
             let sides = Sides { base, mine, theirs: None };
             cases.push(Case { id: *id, key, sides, live: None, result: None, answering, raising: Vec::new() });
         }
-        for (at, column) in landing.shape.columns.iter().enumerate().filter(|(at, _)| !landing.feeds[*at].exact) {
+        for (at, column) in
+            target_table.shape.columns.iter().enumerate().filter(|(at, _)| !target_table.feeds[*at].exact)
+        {
             let images = cases.iter_mut().flat_map(|case| case.sides.base.iter_mut().chain(&mut case.sides.mine));
             paired::reprint(
                 &self.session,
-                (&landing.shape, &self.bindings.facts[&binding.index]),
+                (&target_table.shape, &self.bindings.metadata[&binding.index]),
                 column,
                 images.map(|image| &mut image[at]).collect(),
             )?;
@@ -126,9 +132,11 @@ impl Replay<'_> {
         cases.retain(|case| case.sides.base != case.sides.mine);
         let images: Vec<_> =
             cases.iter().filter_map(|case| case.sides.mine.as_ref().or(case.sides.base.as_ref())).collect();
-        let found = paired::lock_rows(&self.session, &landing.shape, &self.bindings.facts[&binding.index], &images)?;
-        let is_fed: Vec<_> =
-            paired::stored(&landing.shape).map(|column| landing.shape.position(&column.name).is_some()).collect();
+        let found =
+            paired::lock_rows(&self.session, &target_table.shape, &self.bindings.metadata[&binding.index], &images)?;
+        let is_fed: Vec<_> = paired::stored(&target_table.shape)
+            .map(|column| target_table.shape.position(&column.name).is_some())
+            .collect();
         for (case, live) in cases.iter_mut().zip(found) {
             let fed = |texts: &Texts| {
                 image(texts).into_iter().zip(&is_fed).filter_map(|(value, fed)| fed.then_some(value)).collect()
@@ -138,14 +146,18 @@ impl Replay<'_> {
         Ok(cases)
     }
 
-    fn resolved(&self, landing: &Landing, function: &str, case: &Case) -> Result<Option<Image>> {
+    fn resolved(&self, target_table: &TargetTable, function: &str, case: &Case) -> Result<Option<Image>> {
         let Sides { base, mine, theirs } = &case.sides;
-        let wide = |image: &Option<Image>| image.as_ref().map(|image| widened(landing, image, &case.live)).transpose();
+        let wide =
+            |image: &Option<Image>| image.as_ref().map(|image| widened(target_table, image, &case.live)).transpose();
         let function = paired::find_resolver(&self.session, function)?;
         let answer =
-            paired::resolve(&self.session, &landing.shape, &function, [wide(base)?, wide(mine)?, wide(theirs)?])?;
+            paired::resolve(&self.session, &target_table.shape, &function, [wide(base)?, wide(mine)?, wide(theirs)?])?;
         let keeps_key = |answer: &Image| {
-            [mine, theirs].into_iter().flatten().any(|own| landing.shape.key.iter().all(|at| own[*at] == answer[*at]))
+            [mine, theirs]
+                .into_iter()
+                .flatten()
+                .any(|own| target_table.shape.key.iter().all(|at| own[*at] == answer[*at]))
         };
         if answer.as_ref().is_none_or(keeps_key) {
             return Ok(answer);
@@ -157,15 +169,15 @@ impl Replay<'_> {
     /// Gives way in the contests that the other side has won, and times those that we raise.
     fn by_time(
         &self,
-        fold: &mut Fold,
+        fold: &mut RedoFold,
         binding: &Binding,
         cases: Vec<Case>,
         end: EventId,
         done: &mut Reconciled,
     ) -> Result<()> {
-        let landing = binding.landing().expect("it has rows");
+        let target_table = binding.target_table().expect("it has rows");
         let numbers = |at: Option<usize>| match at {
-            Some(at) => landing.feeds[at].sources().map(|from| binding.source.columns[from].number).collect(),
+            Some(at) => target_table.feeds[at].sources().map(|from| binding.source.columns[from].number).collect(),
             None => vec![0],
         };
         let cells = |case: &Case| -> Vec<(RowKey, i16)> {
@@ -173,7 +185,7 @@ impl Replay<'_> {
             case.answering.iter().map(|(column, _)| *column).chain(raised).map(|column| (case.key, column)).collect()
         };
         let wanted: FxHashSet<_> = cases.iter().flat_map(cells).collect();
-        let times = rivals::last_writes(&self.source.latest, binding.source.oid, wanted, end)?;
+        let times = peer_writes::last_writes(&self.source.latest, binding.source.oid, wanted, end)?;
         for mut case in cases {
             let time = |column: i16| times.get(&(case.key, column)).copied().unwrap_or_default();
             for (lost, _) in case.answering.iter().filter(|(column, theirs)| *theirs > time(*column)) {
@@ -187,28 +199,28 @@ impl Replay<'_> {
                 }
             }
             let raise = |at: &Option<usize>| {
-                let number = at.map_or(0, |at| landing.shape.columns[at].number);
+                let number = at.map_or(0, |at| target_table.shape.columns[at].number);
                 (number, numbers(*at).into_iter().map(time).max().unwrap_or_default())
             };
             let contested = case.raising.iter().map(raise).collect();
-            conclude(fold, landing, case, contested, done)?;
+            conclude(fold, target_table, case, contested, done)?;
         }
         Ok(())
     }
 }
 
 fn conclude(
-    fold: &mut Fold,
-    landing: &Landing,
+    fold: &mut RedoFold,
+    target_table: &TargetTable,
     case: Case,
     contested: Vec<(i16, i64)>,
     done: &mut Reconciled,
 ) -> Result<()> {
     let Case { id, sides: Sides { base, mine, theirs }, live, result, .. } = case;
     if theirs != base || result != mine {
-        let there = widened(landing, mine.as_ref().or(base.as_ref()).expect("they differ"), &live)?;
-        let here = result.as_ref().map(|result| widened(landing, result, &live)).transpose()?;
-        let (table, is_there) = (landing.shape.oid, mine.is_some());
+        let there = widened(target_table, mine.as_ref().or(base.as_ref()).expect("they differ"), &live)?;
+        let here = result.as_ref().map(|result| widened(target_table, result, &live)).transpose()?;
+        let (table, is_there) = (target_table.shape.oid, mine.is_some());
         let leaf = live.as_ref().map_or(table, |(leaf, _)| *leaf);
         done.notes.push(Relay::Row(Box::new(Standing { table, leaf, there, is_there, here, contested })));
     }

@@ -9,14 +9,14 @@ use serde::{Deserialize, Serialize};
 
 use super::crossing::Awaited;
 use super::paired;
-use super::plan::{Rivals, Settling, Winner, Winners};
+use super::plan::{CollisionPolicies, PeerWrites, Winner, Winners};
 use crate::capture::Server;
 use crate::error::{Error, Kind, Result};
 use crate::journal::{View, Window};
 use crate::model::{Lsn, Note, Relay, Transaction};
 use crate::postgres::Session;
-use crate::redo::bindings::Binder;
-use crate::redo::plan::fold::Ground;
+use crate::redo::bindings::TableBinder;
+use crate::redo::plan::fold::TargetCatalog;
 use crate::redo::records::Progress;
 use crate::redo::replay::Replay;
 use crate::redo::start::ADVISORY_KEY;
@@ -43,7 +43,7 @@ pub struct TwoWay {
 }
 
 pub struct Pairing {
-    pub rivals: Rivals,
+    pub peer_writes: PeerWrites,
     /// The operator has asked for the journal to be applied even if its source is gone.
     pub may_go_alone: bool,
     /// The open transaction has to be marked.
@@ -109,9 +109,9 @@ impl Redos {
 }
 
 impl Replay<'_> {
-    pub fn pair(&mut self, settling: Option<&Settling>) -> Result<()> {
+    pub fn pair(&mut self, policies: Option<&CollisionPolicies>) -> Result<()> {
         let (view, next) = (&self.source.latest, self.progress.position.next);
-        let Some(settling) = settling else {
+        let Some(policies) = policies else {
             for entry in view
                 .entries(Window::from_event(next.max(view.horizon().event)))?
                 .take_while(|_| self.progress.two_way.is_some())
@@ -124,15 +124,15 @@ impl Replay<'_> {
             self.progress.two_way = None;
             return Ok(());
         };
-        let winners = Winners::resolve(view.catalog(), settling)?;
+        let winners = Winners::resolve(view.catalog(), policies)?;
         self.session.run("begin read only")?;
         winners.functions().try_for_each(|function| paired::find_resolver(&self.session, function).map(drop))?;
         self.session.run(&format!("commit; {SHORT_WAITS}"))?;
         let since = self.session.value::<String>("select pg_current_wal_lsn()::text", &[])?.parse()?;
         let told = self.progress.two_way.get_or_insert(TwoWay { since, ..TwoWay::default() });
         (told.winner, told.deltas) = (winners.otherwise.clone(), self.source.deltas.len());
-        let rivals = Rivals::new(&self.redos.scratch, next, winners);
-        self.pairing = Some(Pairing { rivals, may_go_alone: false, is_writing: false, source: None });
+        let peer_writes = PeerWrites::new(&self.redos.scratch, next, winners);
+        self.pairing = Some(Pairing { peer_writes, may_go_alone: false, is_writing: false, source: None });
         Ok(())
     }
 
@@ -185,7 +185,7 @@ impl Replay<'_> {
         let whole =
             self.ledger.pending().ids().into_iter().filter(|id| self.ledger.aside.iter().any(|(_, own)| own.has(*id)));
         pairing.is_writing = true;
-        pairing.rivals.scan(&view, next.min(waiting.min().unwrap_or(next)), &whole.collect())?;
+        pairing.peer_writes.scan(&view, next.min(waiting.min().unwrap_or(next)), &whole.collect())?;
         self.look_ahead(can_wait)
     }
 
@@ -216,8 +216,9 @@ impl Replay<'_> {
     /// Tells the other side which of our tables it will not hear from.
     pub fn tell_unfollowed(&mut self, groups: &[Selector]) -> Result<()> {
         let (catalog, mut unfollowed) = (self.source.shapes.view.catalog(), Vec::new());
-        let naming = self.source.naming(self.terms, &self.ledger, None);
-        let binder = Binder { session: &self.session, naming, deltas: &self.source.deltas, known: &mut self.bindings };
+        let naming = self.source.naming(self.options, &self.ledger, None);
+        let binder =
+            TableBinder { session: &self.session, naming, deltas: &self.source.deltas, known: &mut self.bindings };
         for table in catalog.current().filter(|table| !table.partitioned) {
             let has_function = naming.mapping.of(table.root).is_some_and(|rule| rule.function.is_some());
             let why = match &table.obstacle {

@@ -10,13 +10,13 @@ use super::naming::{Naming, Path};
 use crate::error::Result;
 use crate::model::name::quote;
 use crate::model::{ColumnDef, Image, ObjectId, Retyping, TableDef, Text, Value};
-use crate::repair::{Misfit, Placement, Reason, Shape, bad_map, digest, unknown};
+use crate::repair::{Placement, SetAsideKind, SetAsideReason, TableShape, bad_map, digest, unknown};
 use crate::rows::{Conversion, Converter, labels, relabel_array};
 
 pub struct Binding {
     /// Its place in the list of bindings.
     pub index: usize,
-    pub source: Arc<Shape>,
+    pub source: Arc<TableShape>,
     pub route: Route,
     /// The source's columns that identify or constrain a row in the target. A row that differs in one is followed.
     pub watched: Vec<bool>,
@@ -25,9 +25,9 @@ pub struct Binding {
 
 pub enum Route {
     Ignored,
-    Misfit(Reason),
+    SetAside(SetAsideReason),
     Function(String),
-    Table(Box<Landing>),
+    Table(Box<TargetTable>),
 }
 
 pub struct Computed {
@@ -52,14 +52,14 @@ pub struct Feed {
     pub locates: bool,
 }
 
-pub struct Landing {
+pub struct TargetTable {
     /// The target's table, with the columns that have a feed.
-    pub shape: Arc<Shape>,
+    pub shape: Arc<TableShape>,
     pub feeds: Vec<Feed>,
     /// The source's columns that the target lacks, each with the values that are no data. `None` if all are.
     pub lacking: Vec<(usize, Option<Vec<Text>>)>,
     /// Why no row can be updated or deleted.
-    pub blind: Option<Reason>,
+    pub blind: Option<SetAsideReason>,
 }
 
 impl Feed {
@@ -79,7 +79,7 @@ impl Feed {
 }
 
 /// `None` while the source lacks a column that the expression reads.
-fn computed(naming: &Naming, source: &Shape, expression: &str) -> Result<Option<Computed>> {
+fn computed(naming: &Naming, source: &TableShape, expression: &str) -> Result<Option<Computed>> {
     let tokens = Tokenizer::new(&PostgreSqlDialect {}, expression).tokenize();
     let mut inputs = Vec::new();
     for token in tokens.map_err(|why| bad_map(format!("{why}, in {expression}")))? {
@@ -96,11 +96,11 @@ fn computed(naming: &Naming, source: &Shape, expression: &str) -> Result<Option<
     Ok(Some(Computed { expression: expression.to_owned(), inputs }))
 }
 
-impl Landing {
+impl TargetTable {
     /// `unsure` are the numbers of columns whose values the target has yet to be given.
     pub fn new(
         naming: &Naming,
-        source: &Shape,
+        source: &TableShape,
         target: Arc<TableDef>,
         deltas: &[bool],
         unsure: &[i16],
@@ -154,7 +154,7 @@ impl Landing {
             relative: !feed.locates && feed.computed.is_none() && feed.direct.is_some_and(|at| deltas[at]),
             default: None,
         };
-        let shape = Shape {
+        let shape = TableShape {
             oid: target.oid,
             name: target.qualified(),
             home: format!("{}.{}", quote(&target.schema), quote(&target.name)),
@@ -169,14 +169,14 @@ impl Landing {
             def: target.clone(),
         };
         let why = "none of its columns holds the same values in the target, so its rows cannot be found there";
-        let blind = locators.is_empty().then(|| Reason::new(Misfit::Unknowable, &source.name, why));
+        let blind = locators.is_empty().then(|| SetAsideReason::new(SetAsideKind::Unknowable, &source.name, why));
         Ok(Self { shape: Arc::new(shape), feeds, lacking, blind })
     }
 
     /// The shape whose digest tells whether a row in the target looks like one of the source's.
-    pub fn lookalike(&self) -> Shape {
+    pub fn lookalike(&self) -> TableShape {
         let placement = |(placement, feed): (&Placement, &Feed)| Placement { stable: feed.exact, ..placement.clone() };
-        Shape {
+        TableShape {
             placements: self.shape.placements.iter().zip(&self.feeds).map(placement).collect(),
             ..(*self.shape).clone()
         }
@@ -189,7 +189,7 @@ impl Landing {
 }
 
 /// Whether the target has this column's values, although perhaps in another type.
-fn is_reliable(naming: &Naming, source: &Shape, at: usize, unsure: &[i16]) -> bool {
+fn is_reliable(naming: &Naming, source: &TableShape, at: usize, unsure: &[i16]) -> bool {
     let column = &source.columns[at];
     let is_successor =
         naming.is_own(ObjectId::relation(source.oid)) && !naming.is_own(ObjectId::column(source.oid, column.number));
@@ -199,7 +199,7 @@ fn is_reliable(naming: &Naming, source: &Shape, at: usize, unsure: &[i16]) -> bo
 
 fn skipped_rewrites<'a>(
     naming: &'a Naming,
-    source: &'a Shape,
+    source: &'a TableShape,
     column: &'a ColumnDef,
 ) -> impl Iterator<Item = &'a Retyping> {
     let members = naming.then.current().filter(|table| table.root == source.oid);
@@ -212,7 +212,7 @@ fn skipped_rewrites<'a>(
         .filter_map(|(version, number)| version.rewrite_of(number?))
 }
 
-fn feed(naming: &Naming, source: &Shape, at: usize, target: &ColumnDef, unsure: &[i16]) -> Feed {
+fn feed(naming: &Naming, source: &TableShape, at: usize, target: &ColumnDef, unsure: &[i16]) -> Feed {
     let column = &source.columns[at];
     let renamed = labels(column).filter_map(|(label, text)| {
         let names = naming.paths(ObjectId::label(label), &|_| None).into_iter().filter_map(|mut path| path.pop());
@@ -233,7 +233,12 @@ fn feed(naming: &Naming, source: &Shape, at: usize, target: &ColumnDef, unsure: 
 }
 
 /// The way back to a type that the source's column had, where that depends on the time zone of the command.
-fn zoned_conversion(naming: &Naming, source: &Shape, column: &ColumnDef, target: &ColumnDef) -> Option<Rc<Conversion>> {
+fn zoned_conversion(
+    naming: &Naming,
+    source: &TableShape,
+    column: &ColumnDef,
+    target: &ColumnDef,
+) -> Option<Rc<Conversion>> {
     let is_zoned =
         |column: &ColumnDef| column.type_name.starts_with("timestamp") && column.type_name.contains("with time zone");
     let versions = naming.then.versions(source.oid);
@@ -252,7 +257,12 @@ fn zoned_conversion(naming: &Naming, source: &Shape, column: &ColumnDef, target:
 }
 
 /// The later USING clause that gave the source's column the type that the target's has already.
-fn early_conversion(naming: &Naming, source: &Shape, column: &ColumnDef, target: &ColumnDef) -> Option<Rc<Conversion>> {
+fn early_conversion(
+    naming: &Naming,
+    source: &TableShape,
+    column: &ColumnDef,
+    target: &ColumnDef,
+) -> Option<Rc<Conversion>> {
     let now = naming.then.versions(source.oid).last()?.since;
     let had_it = |version: &crate::model::Version| {
         version.def.column(column.number).is_some_and(|then| then.type_name == target.type_name)
@@ -292,14 +302,14 @@ fn unasked(naming: &Naming, line: ObjectId, column: &ColumnDef) -> Option<Vec<Te
 }
 
 impl Binding {
-    pub fn new(index: usize, source: Arc<Shape>, route: Route, deltas: Vec<bool>) -> Self {
+    pub fn new(index: usize, source: Arc<TableShape>, route: Route, deltas: Vec<bool>) -> Self {
         let whole = source.key.is_empty()
             || source.def.partitioned
             || source.def.key.as_ref().is_some_and(|key| key.deferrable);
         let mut watched = vec![whole || matches!(route, Route::Function(_)); source.columns.len()];
         source.key.iter().for_each(|column| watched[*column] = true);
-        if let Route::Table(landing) = &route {
-            let feeds = landing.feeds.iter().filter(|feed| feed.locates || feed.computed.is_some());
+        if let Route::Table(target_table) = &route {
+            let feeds = target_table.feeds.iter().filter(|feed| feed.locates || feed.computed.is_some());
             feeds.flat_map(Feed::sources).for_each(|column| watched[column] = true);
         }
         Self { index, source, route, watched, deltas }
@@ -308,17 +318,17 @@ impl Binding {
     /// Whether both sides tell its rows apart by the same key, so that a two-way follower can compare them.
     pub fn is_compared(&self) -> bool {
         let is_plain =
-            |shape: &Shape| shape.def.key.as_ref().is_some_and(|key| !key.deferrable) && !shape.key.is_empty();
-        self.landing().is_some_and(|landing| {
-            let fed = |at: &usize| landing.shape.key.iter().any(|to| landing.feeds[*to].direct == Some(*at));
-            let same_key = landing.shape.key.len() == self.source.key.len() && self.source.key.iter().all(fed);
-            same_key && is_plain(&self.source) && is_plain(&landing.shape)
+            |shape: &TableShape| shape.def.key.as_ref().is_some_and(|key| !key.deferrable) && !shape.key.is_empty();
+        self.target_table().is_some_and(|target_table| {
+            let fed = |at: &usize| target_table.shape.key.iter().any(|to| target_table.feeds[*to].direct == Some(*at));
+            let same_key = target_table.shape.key.len() == self.source.key.len() && self.source.key.iter().all(fed);
+            same_key && is_plain(&self.source) && is_plain(&target_table.shape)
         })
     }
 
-    pub fn landing(&self) -> Option<&Landing> {
+    pub fn target_table(&self) -> Option<&TargetTable> {
         match &self.route {
-            Route::Table(landing) => Some(landing),
+            Route::Table(target_table) => Some(target_table),
             _ => None,
         }
     }

@@ -1,6 +1,6 @@
 //! Refuses a redo that something missing from the journal would make wrong.
 
-use super::naming::Reach;
+use super::naming::FollowerScope;
 use super::position::Position;
 use crate::error::{Error, Result};
 use crate::journal::{View, Window};
@@ -28,7 +28,7 @@ pub fn check_coverage(
     view: &View,
     (from, to): (&Position, &Position),
     groups: &[Selector],
-    reach: &Reach,
+    scope: &FollowerScope,
 ) -> Result<Vec<Oid>> {
     let identity = view.identity();
     if from.next < view.horizon().event || from.lsn < view.horizon().lsn.max(view.horizon().unbroken_from) {
@@ -57,7 +57,7 @@ pub fn check_coverage(
         let table = &versions[versions.len() - 1].def;
         if table.partitioned
             || groups.iter().any(|group| group.include.covers_table(table.oid))
-            || !reach.includes(&view.catalog().objects, ObjectId::relation(table.oid))
+            || !scope.includes(&view.catalog().objects, ObjectId::relation(table.oid))
         {
             continue;
         }

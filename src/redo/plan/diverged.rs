@@ -13,8 +13,8 @@ use super::ledger::Ledger;
 use super::row::Row;
 use crate::error::Result;
 use crate::model::{ChangeSet, EventId, Image, Oid};
-use crate::repair::{Following, Roles, Shape};
-use crate::rows::{Converter, Lens, Shapes};
+use crate::repair::{EventClasses, Following, TableShape};
+use crate::rows::{Converter, SchemaMapping, TableShapes};
 use crate::spill::{HashFile, RowId, Store};
 
 /// What tells the rows of one of the source's tables apart, for as long as any of them has been followed.
@@ -25,7 +25,7 @@ pub struct Identity {
 }
 
 impl Identity {
-    pub fn new(shapes: &Shapes, ledger: &Ledger, shape: &Shape) -> Self {
+    pub fn new(shapes: &TableShapes, ledger: &Ledger, shape: &TableShape) -> Self {
         let own = ledger.followed.iter().filter(|(table, _)| shapes.root(**table) == shape.oid);
         let since = own.map(|(_, first)| *first).min().unwrap_or(EventId::MAX);
         let family = shapes_since(&shapes.view, None, since).family(shape.oid);
@@ -50,23 +50,23 @@ impl Identity {
 }
 
 /// The tables as they are in the view, for rows from an event on.
-pub fn shapes_since(view: &crate::journal::View, converter: Option<Rc<dyn Converter>>, since: EventId) -> Shapes {
-    let mut roles = Roles::new(view, &ChangeSet::default(), None);
+pub fn shapes_since(view: &crate::journal::View, converter: Option<Rc<dyn Converter>>, since: EventId) -> TableShapes {
+    let mut roles = EventClasses::new(view, &ChangeSet::default(), None);
     roles.start = since;
-    Shapes::through(view, Rc::new(Lens { roles: Some(roles), ..Lens::plain(view, converter) }))
+    TableShapes::through(view, Rc::new(SchemaMapping { classes: Some(roles), ..SchemaMapping::plain(view, converter) }))
 }
 
-pub struct Strays {
+pub struct DivergedRows {
     store: Store<Row>,
     /// How many of them stand for a row of the target with each key.
     claims: HashFile,
     living: RoaringBitmap,
     by_leaf: BTreeMap<Oid, RoaringBitmap>,
-    /// The tables whose strays could not be followed through a schema change.
+    /// The tables whose diverged rows could not be followed through a schema change.
     pub lost: BTreeSet<Oid>,
 }
 
-impl Strays {
+impl DivergedRows {
     pub fn new(scratch: &Path) -> Self {
         let (living, by_leaf, lost) = Default::default();
         Self { store: Store::new(scratch), claims: HashFile::new(scratch.into(), 4 << 20), living, by_leaf, lost }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::error::Result;
 use crate::journal::{Event, TableCopy, View, Window};
 use crate::model::{ColumnDef, EventId, Image, Note, TableDef, Version};
-use crate::repair::{Shape, digest};
+use crate::repair::{TableShape, digest};
 use crate::rows::require_certain;
 use crate::spill::HashFile;
 
@@ -25,7 +25,7 @@ impl<'a> LaterCopy<'a> {
         view: &'a View,
         copy: Arc<TableCopy>,
         versions: &'a [Version],
-        shape: &Shape,
+        shape: &TableShape,
         needed: &[bool],
     ) -> Result<Option<Self>> {
         let rewrite = &versions[0];

@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use roaring::RoaringTreemap;
 use serde::{Deserialize, Serialize};
 
-use crate::ddl::Spared;
+use crate::ddl::SparedTables;
 use crate::model::{ChangeSet, EventId, Note, Oid, Transaction};
 use crate::redo::peer::plan::Collisions;
-use crate::repair::{Misfit, Reason};
+use crate::repair::{SetAsideKind, SetAsideReason};
 
 /// A server's message can quote the row, so that each change would have a reason of its own.
 const MOST_REASONS: usize = 500;
@@ -17,8 +17,8 @@ const MOST_REASONS: usize = 500;
 pub struct Ledger {
     pub skipped: ChangeSet,
     /// For a skipped command, the tables for which it was applied even so.
-    pub spared: Spared,
-    pub aside: Vec<(Reason, ChangeSet)>,
+    pub spared: SparedTables,
+    pub aside: Vec<(SetAsideReason, ChangeSet)>,
     /// Set aside, and then given up. Unlike skipped work, it still keeps what builds on it out.
     pub discarded: ChangeSet,
     /// The changes that went to a row which only looked like one that differs in the target.
@@ -42,11 +42,13 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    pub fn aside_for(&mut self, reason: &Reason) -> &mut ChangeSet {
-        let find = |all: &[(Reason, ChangeSet)], reason: &Reason| all.iter().rposition(|(known, _)| known == reason);
+    pub fn aside_for(&mut self, reason: &SetAsideReason) -> &mut ChangeSet {
+        let find = |all: &[(SetAsideReason, ChangeSet)], reason: &SetAsideReason| {
+            all.iter().rposition(|(known, _)| known == reason)
+        };
         let at = find(&self.aside, reason).unwrap_or_else(|| {
             let mut reason = reason.clone();
-            if self.aside.len() >= MOST_REASONS && reason.kind == Misfit::Rejected {
+            if self.aside.len() >= MOST_REASONS && reason.kind == SetAsideKind::Rejected {
                 reason.reason = "the target raised an error".into();
             }
             find(&self.aside, &reason).unwrap_or_else(|| {
@@ -64,7 +66,7 @@ impl Ledger {
         all
     }
 
-    pub fn reason(&self, id: EventId) -> Option<&Reason> {
+    pub fn reason(&self, id: EventId) -> Option<&SetAsideReason> {
         self.aside.iter().find(|(_, changes)| changes.touches(id)).map(|(reason, _)| reason)
     }
 
@@ -81,8 +83,12 @@ impl Ledger {
         let mut rest = within.unwrap_or(&rest).restricted_to(&ids);
         [&self.skipped, &self.discarded, &self.pending()].into_iter().for_each(|known| rest.remove(known));
         if !rest.is_empty() {
-            self.aside_for(&Reason::new(Misfit::Transaction, "", "another part of its transaction does not fit"))
-                .extend(&rest);
+            self.aside_for(&SetAsideReason::new(
+                SetAsideKind::Transaction,
+                "",
+                "another part of its transaction does not fit",
+            ))
+            .extend(&rest);
         }
     }
 

@@ -14,14 +14,14 @@ use crate::model::{Catalog, EventId, Object, ObjectId, ObjectKind, Objects};
 
 /// The part of the source that a follower takes in.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Reach {
+pub struct FollowerScope {
     /// Empty means all.
     pub schemas: Vec<Pattern>,
     /// Only what was made from this event on.
     pub since: Option<EventId>,
 }
 
-impl Reach {
+impl FollowerScope {
     pub fn includes(&self, objects: &Objects, id: ObjectId) -> bool {
         let Some(object) = objects.near(id, EventId::MAX) else { return true };
         let whole = match (object.kind, object.parent) {
@@ -50,7 +50,7 @@ pub struct Naming<'a> {
     pub latest: &'a Catalog,
     pub ledger: &'a Ledger,
     pub mapping: &'a Mapping,
-    pub reach: &'a Reach,
+    pub scope: &'a FollowerScope,
     /// A command that `then` includes, and that has yet to be applied.
     pub pending: Option<EventId>,
     pub replays_ddl: bool,

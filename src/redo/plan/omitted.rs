@@ -8,17 +8,17 @@ use serde::{Deserialize, Serialize};
 
 use super::ledger::Ledger;
 use super::position::Position;
-use crate::ddl::Spared;
+use crate::ddl::SparedTables;
 use crate::error::{Error, Result};
 use crate::journal::{Event, View, Window};
 use crate::model::{ChangeSet, EventId, Note, Transaction, any_within, words};
-use crate::repair::{Misfit, Reason};
+use crate::repair::{SetAsideKind, SetAsideReason};
 use crate::select::{Predicates, Selected, Selector};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Omitted {
+pub struct LeftOutWork {
     pub changes: ChangeSet,
-    spared: Spared,
+    spared: SparedTables,
     /// Writes of an undo whose work the target has only in part.
     doubtful: ChangeSet,
 }
@@ -96,7 +96,7 @@ fn concerns(view: &View, events: Range<EventId>, mut visit: impl FnMut(EventId, 
     Ok(())
 }
 
-impl Omitted {
+impl LeftOutWork {
     pub fn find(
         view: &View,
         groups: &mut [Selector],
@@ -189,7 +189,7 @@ impl Omitted {
         doubtful.remove(&ledger.skipped);
         if !doubtful.is_empty() {
             let reason = "it takes back work of which the target has only a part";
-            ledger.aside_for(&Reason::new(Misfit::Unknowable, "an undo", reason)).extend(&doubtful);
+            ledger.aside_for(&SetAsideReason::new(SetAsideKind::Unknowable, "an undo", reason)).extend(&doubtful);
         }
     }
 }

@@ -2,15 +2,15 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::binding::{Computed, Landing};
+use super::binding::{Computed, TargetTable};
 use crate::error::Result;
 use crate::model::{EventId, Image, Oid, Op, Value, Xid};
-use crate::repair::{UNSEEN, Verdict, delta, is_stand_in};
+use crate::repair::{RowRepair, UNSEEN, delta, is_stand_in};
 use crate::rows::Converter;
 
 /// What becomes of a change, or of one cell of it.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Lot {
+pub enum Disposition {
     Apply,
     /// The target has it.
     Done,
@@ -52,8 +52,8 @@ pub struct Row {
     pub last_xid: Xid,
     /// The last transaction of the batch that inserted or deleted it, or wrote a watched column.
     pub shaped_by: Option<Xid>,
-    /// Its place among the strays, if it came from there.
-    pub stray: Option<u32>,
+    /// Its place among the diverged rows, if it came from there.
+    pub diverged_row: Option<u32>,
     /// Where the store keeps the ids of the events to apply.
     pub link: u64,
     /// For a two-way follower: the columns whose later commit wins, with the other side's time; and once it has been
@@ -77,14 +77,15 @@ impl Row {
         Self { image: image.clone(), had: true, wanted: true, ..Self::default() }
     }
 
-    pub fn inserted(image: &Image, lot: Lot) -> Self {
-        let (had, wanted) = (matches!(lot, Lot::Done | Lot::Skipped), lot != Lot::Aside);
+    pub fn inserted(image: &Image, disposition: Disposition) -> Self {
+        let (had, wanted) =
+            (matches!(disposition, Disposition::Done | Disposition::Skipped), disposition != Disposition::Aside);
         Self {
             image: image.clone(),
             had,
             wanted,
-            unborn: lot == Lot::Skipped,
-            held: lot == Lot::Aside,
+            unborn: disposition == Disposition::Skipped,
+            held: disposition == Disposition::Aside,
             ..Self::default()
         }
     }
@@ -98,17 +99,23 @@ impl Row {
         &mut self.cells[at]
     }
 
-    pub fn write(&mut self, column: usize, (before, after): (&Value, &Value), lot: Lot, is_delta: bool) {
+    pub fn write(
+        &mut self,
+        column: usize,
+        (before, after): (&Value, &Value),
+        disposition: Disposition,
+        is_delta: bool,
+    ) {
         let cell = self.cell(column);
         let shifted = |value: &Value| is_delta.then(|| delta::shift(value, before, after)).flatten();
-        match (lot, shifted(&cell.want)) {
-            (Lot::Apply, sum) => {
+        match (disposition, shifted(&cell.want)) {
+            (Disposition::Apply, sum) => {
                 (cell.written, cell.absolute) = (true, cell.absolute || sum.is_none());
                 cell.want = sum.unwrap_or_else(|| after.clone());
             }
-            (Lot::Done, Some(sum)) => (cell.have, cell.want) = (shifted(&cell.have).flatten(), sum),
-            (Lot::Done, None) => (cell.have, cell.want, cell.written) = (after.clone(), after.clone(), false),
-            (Lot::Skipped | Lot::Aside, _) => {}
+            (Disposition::Done, Some(sum)) => (cell.have, cell.want) = (shifted(&cell.have).flatten(), sum),
+            (Disposition::Done, None) => (cell.have, cell.want, cell.written) = (after.clone(), after.clone(), false),
+            (Disposition::Skipped | Disposition::Aside, _) => {}
         }
         self.image[column] = after.clone();
     }
@@ -147,7 +154,7 @@ impl Row {
     }
 
     /// Whether the source's later changes to it cannot simply be taken for the target's.
-    pub fn strays(&self, watched: &[bool]) -> bool {
+    pub fn diverged(&self, watched: &[bool]) -> bool {
         self.held || self.unborn || self.differs_in(|column| watched[column])
     }
 
@@ -167,9 +174,9 @@ impl Row {
     }
 
     /// For each of the target's columns: what it should have had, what it should get, and whether that is written.
-    fn landed(&self, landing: &Landing, converter: &dyn Converter) -> Result<Vec<(Value, Value, bool)>> {
-        let (mut computed, mut cells) = (self.computed.iter(), Vec::with_capacity(landing.feeds.len()));
-        for feed in &landing.feeds {
+    fn landed(&self, target_table: &TargetTable, converter: &dyn Converter) -> Result<Vec<(Value, Value, bool)>> {
+        let (mut computed, mut cells) = (self.computed.iter(), Vec::with_capacity(target_table.feeds.len()));
+        for feed in &target_table.feeds {
             let cell = feed.direct.and_then(|at| self.cells.iter().find(|cell| cell.column == at));
             let takes_over = |Computed { inputs, .. }: &Computed| {
                 inputs.iter().any(|(at, _)| self.writes(*at) && (self.had || self.image[*at].is_some()))
@@ -191,20 +198,25 @@ impl Row {
     }
 
     /// The row in the target's columns, before and after.
-    pub fn images(&self, landing: &Landing, converter: &dyn Converter) -> Result<(Option<Image>, Option<Image>)> {
-        let (have, want) = self.landed(landing, converter)?.into_iter().map(|(have, want, _)| (have, want)).unzip();
+    pub fn images(
+        &self,
+        target_table: &TargetTable,
+        converter: &dyn Converter,
+    ) -> Result<(Option<Image>, Option<Image>)> {
+        let (have, want) =
+            self.landed(target_table, converter)?.into_iter().map(|(have, want, _)| (have, want)).unzip();
         Ok((self.had.then_some(have), self.wanted.then_some(want)))
     }
 
     /// The write, in the target's columns. A cell that is written differs from `current`, whatever the target holds.
-    pub fn verdict(&self, landing: &Landing, converter: &dyn Converter) -> Result<Verdict> {
+    pub fn row_repair(&self, target_table: &TargetTable, converter: &dyn Converter) -> Result<RowRepair> {
         if let Some((current, target)) = self.compared.clone() {
-            return Ok(Verdict { current, target, ..Verdict::default() });
+            return Ok(RowRepair { current, target, ..RowRepair::default() });
         }
-        let width = landing.feeds.len();
+        let width = target_table.feeds.len();
         let (mut current, mut target) = (Vec::with_capacity(width), Vec::with_capacity(width));
-        let columns = landing.feeds.iter().zip(&landing.shape.placements);
-        for ((feed, placement), (have, want, written)) in columns.zip(self.landed(landing, converter)?) {
+        let columns = target_table.feeds.iter().zip(&target_table.shape.placements);
+        for ((feed, placement), (have, want, written)) in columns.zip(self.landed(target_table, converter)?) {
             let cell = feed.direct.and_then(|at| self.cells.iter().find(|cell| cell.column == at));
             let is_known = feed.locates || placement.relative && cell.is_some_and(|cell| !cell.absolute);
             current.push(match written {
@@ -214,10 +226,10 @@ impl Row {
             });
             target.push(want);
         }
-        Ok(Verdict {
+        Ok(RowRepair {
             current: self.had.then_some(current),
             target: self.wanted.then_some(target),
-            ..Verdict::default()
+            ..RowRepair::default()
         })
     }
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::naming::Naming;
 use super::target_objects as survey;
 use super::target_objects::{Found, RoleTokens, Search};
-use crate::ddl::{Aspect, Onward, Script, Server, Target, Work, holds_data, same_definition, title};
+use crate::ddl::{Aspect, ReplayContext, SchemaDiff, Script, Server, WantedSchema, holds_data, same_definition, title};
 use crate::error::Result;
 use crate::journal::View;
 use crate::model::name::quote;
@@ -17,7 +17,7 @@ use crate::model::{
     Catalog, ChangeSet, EventId, Object, ObjectId, ObjectKind as Kind, Oid, Retyping, SchemaChange, TableDef,
     Transaction, Version,
 };
-use crate::repair::Roles;
+use crate::repair::EventClasses;
 
 /// One object as the command found it and left it. One that it dropped and made again counts as altered.
 struct Altered {
@@ -81,7 +81,7 @@ impl<'a> Command<'a> {
                     .unwrap_or(&object.unit)
                     .1
             });
-            naming.reach.includes(objects, *id) && spared.zip(unit).is_none_or(|(spared, unit)| spared.contains(&unit))
+            naming.scope.includes(objects, *id) && spared.zip(unit).is_none_or(|(spared, unit)| spared.contains(&unit))
         };
         let mut altered = Vec::new();
         for id in ids.iter().copied().filter(is_wanted) {
@@ -170,7 +170,7 @@ impl<'a> Command<'a> {
             &SchemaChange { objects: sources, tables, ..SchemaChange::default() },
         );
         catalog.objects.record(2, txn.xid, &SchemaChange { objects: live, complete: true, ..SchemaChange::default() });
-        let mut target = Target::unchanged(&view.with_catalog(catalog));
+        let mut target = WantedSchema::unchanged(&view.with_catalog(catalog));
         for one in &self.altered {
             match self.wanted(&target, one, &mut tokens) {
                 Ok(wanted) => target.changed.extend(wanted.map(|wanted| (one.id, (wanted, self.at)))),
@@ -181,12 +181,15 @@ impl<'a> Command<'a> {
             return Ok(Err(why));
         }
         let (onward, mut replayed) = self.onward(&target, repeats)?;
-        let work = Work::new(&target, BTreeMap::new(), Some(onward));
+        let work = SchemaDiff::new(&target, BTreeMap::new(), Some(onward));
         let (server, roles) =
-            (Server { roles: tokens.0, ..server }, Roles::new(&target.view, &ChangeSet::default(), None));
+            (Server { roles: tokens.0, ..server }, EventClasses::new(&target.view, &ChangeSet::default(), None));
         let script = Script::new(&target, &work, &server, &roles);
-        let objection = script.objections.first().map(|objection| format!("the name of {} is taken", objection.object));
-        if let Some(why) = script.irreversible.into_values().next().or(objection) {
+        let schema_conflict = script
+            .schema_conflicts
+            .first()
+            .map(|schema_conflict| format!("the name of {} is taken", schema_conflict.object));
+        if let Some(why) = script.irreversible.into_values().next().or(schema_conflict) {
             return Ok(Err(why));
         }
         replayed.statements = script.before.into_iter().chain(script.after).map(|statement| statement.sql).collect();
@@ -211,7 +214,7 @@ impl<'a> Command<'a> {
     /// What the object should become, if it should change.
     fn wanted(
         &self,
-        target: &Target,
+        target: &WantedSchema,
         one: &Altered,
         tokens: &mut RoleTokens,
     ) -> Result<Option<Option<Object>>, &'static str> {
@@ -289,7 +292,7 @@ impl<'a> Command<'a> {
     }
 
     /// Drops what goes along with a dropped object, and checks that all which is wanted has what it needs.
-    fn complete(&self, target: &mut Target) -> Result<(), String> {
+    fn complete(&self, target: &mut WantedSchema) -> Result<(), String> {
         loop {
             let strands = |object: &&Arc<Object>| {
                 let needs = object
@@ -343,9 +346,11 @@ impl<'a> Command<'a> {
         pairs.filter(|pair| pair[1].since == self.at && !pair[1].def.partitioned).map(|pair| (&pair[0], &pair[1]))
     }
 
-    fn onward(&self, target: &Target, repeats: Repeats) -> Result<(Onward, Replayed)> {
-        let (mut onward, mut replayed) =
-            (Onward { time_zone: self.change.time_zone.clone(), ..Onward::default() }, Replayed::default());
+    fn onward(&self, target: &WantedSchema, repeats: Repeats) -> Result<(ReplayContext, Replayed)> {
+        let (mut onward, mut replayed) = (
+            ReplayContext { time_zone: self.change.time_zone.clone(), ..ReplayContext::default() },
+            Replayed::default(),
+        );
         for (table, column) in
             self.change.tables.iter().flat_map(|table| table.columns.iter().map(move |column| (table, column)))
         {

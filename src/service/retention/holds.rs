@@ -51,8 +51,8 @@ impl Retention {
             let pending = ledger.pending().ids().into_iter().find(|id| *id >= view.horizon().event);
             holds.extend(pending.map(|first| hold(format!("changes that are set aside for {}", record.place), first)));
         }
-        for Plan { id, selected, judgement, .. } in self.plans_in_use()? {
-            let from = selected.first_lsn.or(judgement.redo.map(|work| work.from_lsn));
+        for Plan { id, selected, evaluation, .. } in self.plans_in_use()? {
+            let from = selected.first_lsn.or(evaluation.redo.map(|work| work.from_lsn));
             if let Some(lsn) = from.filter(|lsn| *lsn >= view.horizon().lsn) {
                 holds.push(Hold { by: format!("the plan {id}"), event: Position::at(view, lsn)?.next, plan: Some(id) });
             }

@@ -7,13 +7,13 @@ use chrono::{DateTime, Utc};
 use super::Retention;
 use super::holds::Hold;
 use crate::error::Result;
-use crate::jobs::{JobState, Judgement};
+use crate::jobs::{Evaluation, JobState};
 use crate::journal::View;
 
 /// Returns whether it had any.
-fn scrub(judgement: &mut Judgement) -> bool {
-    let mappings = judgement.renumbered.iter_mut().map(|table| std::mem::take(&mut table.mapping).len());
-    mappings.sum::<usize>() + judgement.sample.drain(..).count() + judgement.conflicts.sample.drain(..).count() > 0
+fn scrub(evaluation: &mut Evaluation) -> bool {
+    let mappings = evaluation.renumbered.iter_mut().map(|table| std::mem::take(&mut table.mapping).len());
+    mappings.sum::<usize>() + evaluation.sample.drain(..).count() + evaluation.conflicts.sample.drain(..).count() > 0
 }
 
 impl Retention {
@@ -27,16 +27,16 @@ impl Retention {
                 continue;
             }
             self.redos.plans.files.remove(&id, &["changes", "conflicts"])?;
-            scrub(&mut plan.judgement).then(|| self.redos.plans.files.save(&id, "json", &plan)).transpose()?;
+            scrub(&mut plan.evaluation).then(|| self.redos.plans.files.save(&id, "json", &plan)).transpose()?;
             unrun.extend((is_old && at > 0).then(|| id.clone()));
             expired.insert(id);
         }
-        for id in self.redos.jobs.shelf.ids(None)? {
+        for id in self.redos.jobs.files.ids(None)? {
             let mut job = self.redos.jobs.get(&id)?;
             job.plan.as_ref().inspect(|plan| _ = unrun.remove(*plan));
             if job.state != JobState::Running && job.plan.as_ref().is_some_and(|plan| expired.contains(plan)) {
-                self.redos.jobs.shelf.remove(&id, &["conflicts"])?;
-                scrub(&mut job.judgement).then(|| self.redos.jobs.shelf.save(&id, "json", &job)).transpose()?;
+                self.redos.jobs.files.remove(&id, &["conflicts"])?;
+                scrub(&mut job.evaluation).then(|| self.redos.jobs.files.save(&id, "json", &job)).transpose()?;
             }
         }
         unrun.iter().try_for_each(|id| {

@@ -11,25 +11,25 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::error::Result;
 use crate::journal::Entry;
 use crate::model::{Image, Oid, Transaction};
-use crate::repair::{Following, Shape};
-use crate::rows::{Item, Shapes, Step};
+use crate::repair::{Following, TableShape};
+use crate::rows::{Item, Step, TableShapes};
 
 /// Counts live rows, which only a server can.
-pub trait Copies {
+pub trait RowCounter {
     /// How many rows have each digest, as of the transactions being folded.
-    fn count(&mut self, shape: &Shape, digests: &[u128]) -> Result<Vec<(u128, i64)>>;
+    fn count(&mut self, shape: &TableShape, digests: &[u128]) -> Result<Vec<(u128, i64)>>;
 }
 
 #[derive(Default)]
-pub struct Census {
-    tables: BTreeMap<Oid, (Arc<Shape>, FxHashMap<u128, i64>)>,
+pub struct DuplicateCounts {
+    tables: BTreeMap<Oid, (Arc<TableShape>, FxHashMap<u128, i64>)>,
 }
 
-impl Census {
+impl DuplicateCounts {
     /// Notes the images in a transaction whose identity may be in doubt.
     pub fn gather(
         &mut self,
-        shapes: &Shapes,
+        shapes: &TableShapes,
         entry: &Entry,
         wanted: impl Fn(&Step) -> bool,
         kept: impl Fn(&Step) -> bool,
@@ -63,7 +63,7 @@ impl Census {
         self.tables.is_empty()
     }
 
-    pub fn concerns(&self, shapes: &Shapes, txn: &Transaction) -> bool {
+    pub fn concerns(&self, shapes: &TableShapes, txn: &Transaction) -> bool {
         txn.tables().any(|table| self.tables.contains_key(&shapes.root(table)))
     }
 
@@ -78,7 +78,7 @@ impl Census {
         Ok(())
     }
 
-    pub fn add_live(&mut self, copies: &mut dyn Copies) -> Result<()> {
+    pub fn add_live(&mut self, copies: &mut dyn RowCounter) -> Result<()> {
         for (shape, counts) in self.tables.values_mut().filter(|(shape, _)| shape.live) {
             for (image, live) in copies.count(shape, &counts.keys().copied().collect::<Vec<_>>())? {
                 counts.entry(image).and_modify(|count| *count += live);

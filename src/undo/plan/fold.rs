@@ -1,6 +1,6 @@
 //! Follows every row that the selection touched through all that came after.
 //!
-//! The fold can be carried on as the journal grows, which is how a write that lands during a run is judged like
+//! The fold can be carried on as the journal grows, which is how a write that lands during a run is evaluated like
 //! any other. A row is followed by its key, or by its whole image where the key does not tell.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -11,21 +11,21 @@ use roaring::{RoaringBitmap, RoaringTreemap};
 use tokio_util::sync::CancellationToken;
 use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
 
-use super::duplicates::{Census, Copies};
+use super::duplicates::{DuplicateCounts, RowCounter};
 use super::loss::Loss;
 use super::renumber::Renumbering;
-use super::row::{Fate, Row, Rules, role_of};
+use super::row::{ConflictOptions, Row, RowFate, role_of};
 use crate::error::{Error, Result};
 use crate::journal::{Entry, View, Window};
 use crate::model::keywords::except_table;
 use crate::model::{ChangeSet, EventId, Image, ObjectId, Oid, Snapshot, Transaction, Xid};
-use crate::repair::{Conflict, ConflictKind, Following, Policy, Role, Roles, Shape, is_stand_in};
-use crate::rows::{Item, Lens, Shapes, Step, VALUE_LOST};
+use crate::repair::{Conflict, ConflictKind, EventClass, EventClasses, Following, Policy, TableShape, is_stand_in};
+use crate::rows::{Item, SchemaMapping, Step, TableShapes, VALUE_LOST};
 use crate::select::{Selector, command};
 use crate::spill::{RowId, Store};
 
-pub struct Followed {
-    pub shape: Arc<Shape>,
+pub struct FollowedTable {
+    pub shape: Arc<TableShape>,
     pub following: Following,
     /// Its first selected event, if it has one.
     pub selected: Option<EventId>,
@@ -37,16 +37,16 @@ pub struct Followed {
 
 /// Later writes to a table or a column that the plan drops.
 #[derive(Default)]
-pub struct Strays {
+pub struct DroppedWrites {
     pub rows: u64,
     /// The first few.
     pub xids: Vec<Xid>,
 }
 
-pub struct Fold {
-    pub roles: Roles,
-    pub rules: Rules,
-    pub tables: BTreeMap<Oid, Followed>,
+pub struct UndoFold {
+    pub classes: EventClasses,
+    pub rules: ConflictOptions,
+    pub tables: BTreeMap<Oid, FollowedTable>,
     /// The rows that have changed since the caller last took this.
     pub dirty: RoaringBitmap,
     /// Its `except` groups are what a cascade must leave alone.
@@ -55,8 +55,8 @@ pub struct Fold {
     pub own: RoaringTreemap,
     /// Transactions that a cascade should have taken and could not, with the reason.
     pub spared: BTreeMap<Xid, String>,
-    pub lens: Rc<Lens>,
-    pub strays: BTreeMap<ObjectId, Strays>,
+    pub schema_mapping: Rc<SchemaMapping>,
+    pub dropped_writes: BTreeMap<ObjectId, DroppedWrites>,
     pub renumbering: Renumbering,
     /// The tables whose rows came from the operator's backup, with how many.
     pub from_backup: Vec<(String, u64)>,
@@ -64,7 +64,7 @@ pub struct Fold {
     pub seeded: BTreeSet<Oid>,
     pub lost: BTreeSet<(Oid, EventId)>,
     pub store: Store<Row>,
-    pub census: Census,
+    pub duplicates: DuplicateCounts,
     pub scratch: PathBuf,
     pub cancel: CancellationToken,
     /// The next event to fold, and earlier transactions that a snapshot did not see.
@@ -75,16 +75,16 @@ pub struct Fold {
 
 /// Keeps the keys of different tables, and of live and deleted rows, apart in one hash table. The fate goes in the low
 /// bits, so that a row stays at its place in memory.
-fn salted(hash: u128, table: Oid, fate: Fate) -> u128 {
+fn salted(hash: u128, table: Oid, fate: RowFate) -> u128 {
     hash ^ xxh3_128(&table.to_le_bytes()) ^ (fate as u128) << 1
 }
 
-impl Followed {
-    pub fn new(shape: &Arc<Shape>, following: Following) -> Self {
+impl FollowedTable {
+    pub fn new(shape: &Arc<TableShape>, following: Following) -> Self {
         Self { shape: shape.clone(), following, selected: None, rows: RoaringBitmap::new(), emptied: false }
     }
 
-    pub fn key(&self, image: &Image, fate: Fate) -> u128 {
+    pub fn key(&self, image: &Image, fate: RowFate) -> u128 {
         let hash = match self.following {
             Following::Key => self.shape.key.iter().fold(0, |hash: u128, column| {
                 xxh3_128_with_seed(image[*column].as_deref().unwrap_or_default(), hash as u64) ^ hash.rotate_left(64)
@@ -95,23 +95,24 @@ impl Followed {
     }
 }
 
-impl Fold {
+impl UndoFold {
     pub fn new(
-        roles: Roles,
-        rules: Rules,
-        lens: Rc<Lens>,
+        classes: EventClasses,
+        rules: ConflictOptions,
+        schema_mapping: Rc<SchemaMapping>,
         selector: Rc<Selector>,
         scratch: &Path,
         cancel: &CancellationToken,
     ) -> Self {
-        let (tables, dirty, own, spared, census, unseen, strays, from_backup, seeded, lost) = Default::default();
-        let (store, scratch, cancel, cursor) = (Store::new(scratch), scratch.to_owned(), cancel.clone(), roles.start);
+        let (tables, dirty, own, spared, duplicates, unseen, dropped_writes, from_backup, seeded, lost) =
+            Default::default();
+        let (store, scratch, cancel, cursor) = (Store::new(scratch), scratch.to_owned(), cancel.clone(), classes.start);
         Self {
             renumbering: rules.renumbering.clone(),
-            roles,
+            classes,
             rules,
-            lens,
-            strays,
+            schema_mapping,
+            dropped_writes,
             from_backup,
             seeded,
             lost,
@@ -121,7 +122,7 @@ impl Fold {
             own,
             spared,
             store,
-            census,
+            duplicates,
             scratch,
             cancel,
             cursor,
@@ -136,9 +137,9 @@ impl Fold {
         *self = Self {
             spared,
             ..Self::new(
-                self.roles.clone(),
+                self.classes.clone(),
                 self.rules.clone(),
-                self.lens.clone(),
+                self.schema_mapping.clone(),
                 self.selector.clone(),
                 &self.scratch,
                 &self.cancel,
@@ -146,12 +147,12 @@ impl Fold {
         };
     }
 
-    pub fn shapes(&self, view: &View) -> Shapes {
-        Shapes::through(view, self.lens.clone())
+    pub fn shapes(&self, view: &View) -> TableShapes {
+        TableShapes::through(view, self.schema_mapping.clone())
     }
 
     /// Folds the transactions that are new in `view` and that the snapshot sees.
-    pub fn advance(&mut self, view: &View, snapshot: &Snapshot, copies: &mut dyn Copies) -> Result<()> {
+    pub fn advance(&mut self, view: &View, snapshot: &Snapshot, copies: &mut dyn RowCounter) -> Result<()> {
         let catalog = view.catalog();
         let mut versions = catalog.all().filter_map(<[_]>::last).filter(|last| last.since >= self.cursor);
         if let Some(version) = versions.find(|last| !self.fresh && self.tables.contains_key(&last.def.root)) {
@@ -161,7 +162,7 @@ impl Fold {
         let (earlier, window) = (self.unseen.clone(), Window::from_event(self.cursor));
         let entries = || Ok::<_, Error>(earlier.iter().cloned().map(Ok).chain(view.entries(window.clone())?));
         let seen = |entry: &Entry| snapshot.sees(entry.txn.xid);
-        self.census = Census::default();
+        self.duplicates = DuplicateCounts::default();
         self.take_census(
             &shapes,
             &|| Ok(Box::new(entries()?.filter(|entry| entry.as_ref().map_or(true, seen)))),
@@ -177,9 +178,12 @@ impl Fold {
     }
 
     /// Rows that differ only in values that the journal lacks are interchangeable only if all of them are written.
-    fn check_recognisable(&self, table: &Followed) -> Result<()> {
+    fn check_recognisable(&self, table: &FollowedTable) -> Result<()> {
         let shape = &table.shape;
-        let seeded = self.seeded.iter().any(|leaf| self.lens.root(self.lens.target.view.catalog(), *leaf) == shape.oid);
+        let seeded = self
+            .seeded
+            .iter()
+            .any(|leaf| self.schema_mapping.root(self.schema_mapping.target.view.catalog(), *leaf) == shape.oid);
         match shape.blurred().next().filter(|_| !seeded && table.selected.is_some()) {
             None => Ok(()),
             Some(column) => Err(Error::refused(
@@ -196,52 +200,53 @@ impl Fold {
 
     fn take_census<'a>(
         &mut self,
-        shapes: &Shapes,
+        shapes: &TableShapes,
         entries: &dyn Fn() -> Result<Box<dyn Iterator<Item = Result<Entry>> + 'a>>,
-        copies: &mut dyn Copies,
+        copies: &mut dyn RowCounter,
     ) -> Result<()> {
-        let wanted = |root: Oid| self.roles.tables.as_ref().is_none_or(|tables| tables.contains(&root));
+        let wanted = |root: Oid| self.classes.tables.as_ref().is_none_or(|tables| tables.contains(&root));
         // Only a table that has always had the same immediate key is sure to need none.
         let known = std::cell::RefCell::new(rustc_hash::FxHashMap::default());
         let keyed = |root: Oid| {
             shapes
                 .family(root)
-                .is_none_or(|family| family.following_from(self.roles.start.saturating_sub(1)) == Following::Key)
+                .is_none_or(|family| family.following_from(self.classes.start.saturating_sub(1)) == Following::Key)
         };
         let doubtful = |table: Oid| {
             *known.borrow_mut().entry(table).or_insert_with(|| wanted(shapes.root(table)) && !keyed(shapes.root(table)))
         };
-        if self.roles.tables.as_ref().is_some_and(|tables| !tables.iter().any(|table| doubtful(*table))) {
+        if self.classes.tables.as_ref().is_some_and(|tables| !tables.iter().any(|table| doubtful(*table))) {
             return Ok(());
         }
         for entry in entries()? {
             let entry = entry?;
             if entry.txn.counts.iter().any(|(table, counts)| counts.updates + counts.deletes > 0 && doubtful(*table)) {
                 let kept = |step: &Step| {
-                    role_of(step, entry.txn.xid, &self.roles) == Role::Kept && !self.own.contains(entry.txn.xid.0)
+                    role_of(step, entry.txn.xid, &self.classes) == EventClass::Kept
+                        && !self.own.contains(entry.txn.xid.0)
                 };
-                self.census.gather(shapes, &entry, |step| wanted(step.shape.oid), kept)?;
+                self.duplicates.gather(shapes, &entry, |step| wanted(step.shape.oid), kept)?;
             }
         }
         let store = &mut self.store;
-        self.census.discount(!self.fresh, |table, image| {
-            let (mut next, mut live) = (store.ends(salted(image, table, Fate::Live))?.map(|(first, _)| first), 0);
+        self.duplicates.discount(!self.fresh, |table, image| {
+            let (mut next, mut live) = (store.ends(salted(image, table, RowFate::Live))?.map(|(first, _)| first), 0);
             while let Some(id) = next {
-                live += i64::from(store.load(id)?.fate == Fate::Live);
+                live += i64::from(store.load(id)?.fate == RowFate::Live);
                 next = store.next(id)?;
             }
             Ok(live)
         })?;
-        if self.census.is_empty() {
+        if self.duplicates.is_empty() {
             return Ok(());
         }
-        self.census.add_live(copies)?;
+        self.duplicates.add_live(copies)?;
         for entry in entries()? {
             let entry = entry?;
-            if self.census.concerns(shapes, &entry.txn) {
+            if self.duplicates.concerns(shapes, &entry.txn) {
                 for item in shapes.items(&entry) {
                     if let Item::Step(step) = item? {
-                        self.census.count(&step, -1);
+                        self.duplicates.count(&step, -1);
                     }
                 }
             }
@@ -249,17 +254,17 @@ impl Fold {
         Ok(())
     }
 
-    fn transaction(&mut self, shapes: &Shapes, entry: &Entry) -> Result<()> {
+    fn transaction(&mut self, shapes: &TableShapes, entry: &Entry) -> Result<()> {
         let txn = &entry.txn;
         let own = self.own.contains(txn.xid.0);
         let watched = |table: Oid| {
             self.tables.contains_key(&shapes.root(table))
-                || self.lens.shrinks(shapes.root(table))
-                || self.lens.shrinks(table)
+                || self.schema_mapping.shrinks(shapes.root(table))
+                || self.schema_mapping.shrinks(table)
         };
         let touches =
             !own && (txn.tables().any(watched) || !self.tables.is_empty() && txn.schema_changes().next().is_some());
-        if !touches && !self.roles.involve(txn) && !self.census.concerns(shapes, txn) {
+        if !touches && !self.classes.involve(txn) && !self.duplicates.concerns(shapes, txn) {
             return Ok(());
         }
         if self.rules.policy == Policy::Cascade && touches && self.depends(shapes, entry)? {
@@ -271,17 +276,18 @@ impl Fold {
                 return Err(Error::cancelled());
             }
             match item? {
-                Item::Step(step) if own => self.census.count(&step, 1),
+                Item::Step(step) if own => self.duplicates.count(&step, 1),
                 Item::Step(step) => self.step(shapes, &step, txn, is_plain)?,
                 Item::Unreadable { id, table, why, .. } => {
-                    let hides_data = self.lens.shrinks(table) || self.seeded.contains(&self.lens.line(table));
+                    let hides_data =
+                        self.schema_mapping.shrinks(table) || self.seeded.contains(&self.schema_mapping.line(table));
                     let hides_write = why.problem.code == VALUE_LOST && self.tables.contains_key(&shapes.root(table));
-                    if hides_data || hides_write || self.roles.of(txn.xid, id, None) == Role::Selected {
+                    if hides_data || hides_write || self.classes.of(txn.xid, id, None) == EventClass::Selected {
                         return Err((*why).clone());
                     }
                 }
                 Item::Doomed { id, table } if self.is_stray(txn.xid, id, table) => {
-                    self.stray(ObjectId::relation(self.lens.line(table)), txn.xid)
+                    self.dropped_write(ObjectId::relation(self.schema_mapping.line(table)), txn.xid)
                 }
                 Item::Note(at) if !own => self.note(shapes, txn, at)?,
                 Item::Doomed { .. } | Item::Note(_) => {}
@@ -291,22 +297,26 @@ impl Fold {
     }
 
     fn is_stray(&self, xid: Xid, id: EventId, table: Oid) -> bool {
-        self.roles.of(xid, id, None) == Role::Kept && self.lens.target.live(ObjectId::relation(table)).is_some()
+        self.classes.of(xid, id, None) == EventClass::Kept
+            && self.schema_mapping.target.live(ObjectId::relation(table)).is_some()
     }
 
-    fn stray(&mut self, object: ObjectId, xid: Xid) {
-        let strays = self.strays.entry(object).or_default();
-        strays.rows += 1;
-        strays.xids.extend((strays.xids.len() < 100 && strays.xids.last() != Some(&xid)).then_some(xid));
+    fn dropped_write(&mut self, object: ObjectId, xid: Xid) {
+        let dropped_writes = self.dropped_writes.entry(object).or_default();
+        dropped_writes.rows += 1;
+        dropped_writes
+            .xids
+            .extend((dropped_writes.xids.len() < 100 && dropped_writes.xids.last() != Some(&xid)).then_some(xid));
     }
 
     /// Whether a kept write in the transaction lands on damage.
-    fn depends(&mut self, shapes: &Shapes, entry: &Entry) -> Result<bool> {
+    fn depends(&mut self, shapes: &TableShapes, entry: &Entry) -> Result<bool> {
         for item in shapes.items(entry) {
             let step = match item? {
                 Item::Doomed { id, table } if self.is_stray(entry.txn.xid, id, table) => return Ok(true),
                 Item::Step(step)
-                    if step.stray.is_some() && self.roles.of(entry.txn.xid, step.id, None) == Role::Kept =>
+                    if step.dropped_write.is_some()
+                        && self.classes.of(entry.txn.xid, step.id, None) == EventClass::Kept =>
                 {
                     return Ok(true);
                 }
@@ -314,9 +324,9 @@ impl Fold {
                 _ => continue,
             };
             let (Some(table), Some(before)) = (self.tables.get(&step.shape.oid), &step.before) else { continue };
-            if role_of(&step, entry.txn.xid, &self.roles) == Role::Kept
-                && !self.census.has_spare(step.shape.oid, before)
-                && let Some((_, row)) = self.first(table.key(before, Fate::Live))?
+            if role_of(&step, entry.txn.xid, &self.classes) == EventClass::Kept
+                && !self.duplicates.has_spare(step.shape.oid, before)
+                && let Some((_, row)) = self.first(table.key(before, RowFate::Live))?
                 && row.clashes_with(&step, &self.rules)
             {
                 return Ok(true);
@@ -334,26 +344,26 @@ impl Fold {
             self.spared.insert(txn.xid, reason);
             return false;
         }
-        let new = !self.roles.cascaded.contains(txn.xid.0);
-        self.roles.cascade(txn);
+        let new = !self.classes.cascaded.contains(txn.xid.0);
+        self.classes.cascade(txn);
         new
     }
 
     /// Had the selection never run, the TRUNCATE would have removed its rows as well.
-    pub fn truncate(&mut self, shapes: &Shapes, loss: &Loss, txn: &Transaction) -> Result<()> {
+    pub fn truncate(&mut self, shapes: &TableShapes, loss: &Loss, txn: &Transaction) -> Result<()> {
         let (shape, catalog) = (&loss.shape, shapes.view.catalog());
-        self.census.truncate(shape.oid);
+        self.duplicates.truncate(shape.oid);
         let Some(followed) = self.tables.get(&shape.oid) else { return Ok(()) };
         let all = catalog.current().all(|def| {
             shapes.root(def.oid) != shape.oid || def.partitioned || txn.truncated().any(|table| table == def.oid)
         });
         for id in followed.rows.clone() {
             let mut row = self.store.load(id)?;
-            let verdict = row.verdict(Policy::Overwrite);
+            let row_repair = row.row_repair(Policy::Overwrite);
             if !all
-                && verdict.current.is_some()
-                && verdict.target.is_some()
-                && shape.routing.iter().any(|column| verdict.changes(*column))
+                && row_repair.current.is_some()
+                && row_repair.target.is_some()
+                && shape.routing.iter().any(|column| row_repair.changes(*column))
             {
                 return Err(Error::refused(
                     "irreversible",
@@ -377,7 +387,7 @@ impl Fold {
     fn first(&mut self, key: u128) -> Result<Option<(RowId, Row)>> {
         while let Some((id, _)) = self.store.ends(key)? {
             let row = self.store.load(id)?;
-            if row.fate != Fate::Gone {
+            if row.fate != RowFate::Gone {
                 return Ok(Some((id, row)));
             }
             self.store.pop(key)?;
@@ -395,7 +405,7 @@ impl Fold {
             }
             self.store.pop(key)?;
             self.store.push(key, id)?;
-            if id == last || self.store.load(last)?.fate == Fate::Gone {
+            if id == last || self.store.load(last)?.fate == RowFate::Gone {
                 break;
             }
         }
@@ -403,41 +413,46 @@ impl Fold {
     }
 
     /// `is_plain` says that the transaction changes no schema.
-    fn step(&mut self, shapes: &Shapes, step: &Step, txn: &Transaction, is_plain: bool) -> Result<()> {
+    fn step(&mut self, shapes: &TableShapes, step: &Step, txn: &Transaction, is_plain: bool) -> Result<()> {
         let xid = txn.xid;
-        let (root, role) = (step.shape.oid, role_of(step, xid, &self.roles));
-        if let Some(column) = step.stray.filter(|_| self.roles.of(xid, step.id, None) == Role::Kept) {
-            self.stray(column, xid);
+        let (root, class) = (step.shape.oid, role_of(step, xid, &self.classes));
+        if let Some(column) = step.dropped_write.filter(|_| self.classes.of(xid, step.id, None) == EventClass::Kept) {
+            self.dropped_write(column, xid);
         }
-        if step.aside && role != Role::Kept {
+        if step.aside && class != EventClass::Kept {
             return Ok(());
-        } else if step.before.is_none() && !self.lens.target.changed.is_empty() {
+        } else if step.before.is_none() && !self.schema_mapping.target.changed.is_empty() {
             self.make_way(shapes, step, xid)?;
         }
-        let followable = role != Role::Kept && self.roles.tables.as_ref().is_none_or(|tables| tables.contains(&root));
+        let followable =
+            class != EventClass::Kept && self.classes.tables.as_ref().is_none_or(|tables| tables.contains(&root));
         let renumbered = self.renumbering.concerns(root);
-        if followable || renumbered || role == Role::Selected {
-            let table = self.tables.entry(root).or_insert_with(|| Followed::new(&step.shape, step.following));
-            table.selected = table.selected.or((role == Role::Selected).then_some(step.id));
+        if followable || renumbered || class == EventClass::Selected {
+            let table = self.tables.entry(root).or_insert_with(|| FollowedTable::new(&step.shape, step.following));
+            table.selected = table.selected.or((class == EventClass::Selected).then_some(step.id));
         }
         let Some(table) = self.tables.get(&root) else {
-            self.census.count(step, 1);
+            self.duplicates.count(step, 1);
             return Ok(());
         };
         let following = table.following;
         // A selected delete and insert of one key are one row. So are an undone delete and the undo's insert. But a
         // later row that took the key is a stranger, also once a policy selects it: its writes are not the old row's.
-        let stranger = self.roles.added.contains(step.id);
-        let old_key = match (&step.before, &step.after, role) {
-            (Some(before), ..) => Some(table.key(before, Fate::Live)),
-            (None, Some(after), Role::Selected) if !stranger => Some(table.key(after, Fate::Deleted)),
-            (None, Some(after), Role::Reversed { .. } | Role::Reversal { .. }) => Some(table.key(after, Fate::Buried)),
+        let stranger = self.classes.added.contains(step.id);
+        let old_key = match (&step.before, &step.after, class) {
+            (Some(before), ..) => Some(table.key(before, RowFate::Live)),
+            (None, Some(after), EventClass::Selected) if !stranger => Some(table.key(after, RowFate::Deleted)),
+            (None, Some(after), EventClass::Reversed { .. } | EventClass::Reversal { .. }) => {
+                Some(table.key(after, RowFate::Buried))
+            }
             _ => None,
         };
         // An earlier batch of this very repair has brought the row back.
         let mut old_key = old_key;
-        if let (None, Some(after), Role::Reversal { .. }, true) = (&step.before, &step.after, role, table.emptied) {
-            let deleted = table.key(after, Fate::Deleted);
+        if let (None, Some(after), EventClass::Reversal { .. }, true) =
+            (&step.before, &step.after, class, table.emptied)
+        {
+            let deleted = table.key(after, RowFate::Deleted);
             if let Some((id, _)) = self.first(deleted)?.filter(|(_, row)| row.undamaged().is_some()) {
                 self.update(id, Row::finish)?;
                 old_key = None;
@@ -454,33 +469,35 @@ impl Fold {
             let doubtful = match following {
                 Following::Key => false,
                 Following::DeferrableKey => row.last_xid == xid,
-                Following::Image => role == Role::Kept,
+                Following::Image => class == EventClass::Kept,
             };
-            !(doubtful && step.before.as_ref().is_some_and(|before| self.census.has_spare(root, before)))
+            !(doubtful && step.before.as_ref().is_some_and(|before| self.duplicates.has_spare(root, before)))
         });
         let queued = old_key.filter(|_| found.is_some());
         let (id, mut row) = match found {
             Some(found) => found,
-            None if role == Role::Kept && !renumbered && !self.seeded.contains(&step.leaf) => {
-                self.census.count(step, 1);
+            None if class == EventClass::Kept && !renumbered && !self.seeded.contains(&step.leaf) => {
+                self.duplicates.count(step, 1);
                 return Ok(());
             }
             None => {
-                self.census.adjust(root, &step.before, -1);
-                (self.store.allocate(), Row::first_seen(step, role))
+                self.duplicates.adjust(root, &step.before, -1);
+                (self.store.allocate(), Row::first_seen(step, class))
             }
         };
-        row.apply(step, xid, role, &self.roles, &self.rules);
+        row.apply(step, xid, class, &self.classes, &self.rules);
         row.writer = is_plain.then_some(xid);
-        if role == Role::Kept && step.after.is_none() {
+        if class == EventClass::Kept && step.after.is_none() {
             row.may_have_cascaded(&step.cascading_columns(shapes.view.catalog(), txn), xid);
-        } else if role == Role::Selected {
+        } else if class == EventClass::Selected {
             step.ids().try_for_each(|event| self.store.link(&mut row.link, event))?;
         }
         if step.before.is_none() && self.seeded.contains(&step.leaf) {
             row.blur(&step.shape, step.id, xid);
         }
-        for (column, value) in step.after.iter().flatten().enumerate().filter(|_| renumbered && role == Role::Kept) {
+        for (column, value) in
+            step.after.iter().flatten().enumerate().filter(|_| renumbered && class == EventClass::Kept)
+        {
             let is_written = step.before.as_ref().is_none_or(|before| before[column] != *value);
             if let Some(moved) =
                 is_written.then(|| self.renumbering.moved(step.shape.placements[column].line, value)).flatten()
@@ -488,21 +505,28 @@ impl Fold {
                 row.redirect(column, moved, step.id, xid);
             }
         }
-        self.land(id, row, queued, step, role)
+        self.land(id, row, queued, step, class)
     }
 
     /// Stores a row after a step, under the key that it has now. `queued` is the one that it had.
-    pub fn land(&mut self, id: RowId, mut row: Row, queued: Option<u128>, step: &Step, role: Role) -> Result<()> {
+    pub fn land(
+        &mut self,
+        id: RowId,
+        mut row: Row,
+        queued: Option<u128>,
+        step: &Step,
+        class: EventClass,
+    ) -> Result<()> {
         let table = self.tables.get_mut(&step.shape.oid).expect("it is followed");
-        let (following, stranger) = (table.following, self.roles.added.contains(step.id));
+        let (following, stranger) = (table.following, self.classes.added.contains(step.id));
         table.rows.insert(id);
         let new_key = match row.fate {
-            Fate::Live => Some(table.key(&row.image, Fate::Live)),
-            Fate::Deleted | Fate::Buried if !stranger => Some(table.key(&row.base(), row.fate)),
+            RowFate::Live => Some(table.key(&row.image, RowFate::Live)),
+            RowFate::Deleted | RowFate::Buried if !stranger => Some(table.key(&row.base(), row.fate)),
             _ => None,
         };
         if new_key != queued {
-            self.requeue(id, &mut row, queued, new_key, (following == Following::Image).then_some(role))?;
+            self.requeue(id, &mut row, queued, new_key, (following == Following::Image).then_some(class))?;
         }
         self.dirty.insert(id);
         self.store.save(id, &row)
@@ -516,11 +540,11 @@ impl Fold {
         row: &mut Row,
         from: Option<u128>,
         to: Option<u128>,
-        multiset: Option<Role>,
+        multiset: Option<EventClass>,
     ) -> Result<()> {
         if let Some(key) = from {
             self.store.pop(key)?;
-            if multiset == Some(Role::Kept)
+            if multiset == Some(EventClass::Kept)
                 && let Some((_, last)) = self.store.ends(key)?
                 && self.store.load(last)?.has_twin
             {
@@ -530,9 +554,9 @@ impl Fold {
         }
         let previous = to.map(|key| self.store.push(key, id)).transpose()?.flatten();
         row.has_twin = false;
-        if let Some(previous) = previous.filter(|_| multiset.is_some() && row.fate == Fate::Live) {
+        if let Some(previous) = previous.filter(|_| multiset.is_some() && row.fate == RowFate::Live) {
             let other = self.store.load(previous)?;
-            row.has_twin = other.fate == Fate::Live && (other.has_twin || other.undamaged() != row.undamaged());
+            row.has_twin = other.fate == RowFate::Live && (other.has_twin || other.undamaged() != row.undamaged());
         }
         Ok(())
     }
@@ -559,7 +583,7 @@ impl Fold {
         self.store.save(id, &row).map(|()| result)
     }
 
-    pub fn shape(&self, table: Oid) -> &Arc<Shape> {
+    pub fn shape(&self, table: Oid) -> &Arc<TableShape> {
         &self.tables[&table].shape
     }
 
@@ -570,6 +594,6 @@ impl Fold {
             let row = self.store.load(id)?;
             self.store.events(row.link, |event| _ = events.insert(event))?;
         }
-        Ok(self.roles.selected.restricted_to(&events))
+        Ok(self.classes.selected.restricted_to(&events))
     }
 }

@@ -7,40 +7,40 @@ use std::sync::Arc;
 
 use roaring::RoaringBitmap;
 
-use super::fold::{Fold, Followed};
-use super::row::{Fate, Row};
+use super::fold::{FollowedTable, UndoFold};
+use super::row::{Row, RowFate};
 use crate::error::{Error, Result};
 use crate::model::{EventId, Image, Layout, LayoutColumn, Note, Oid, Transaction, Value, Xid};
-use crate::repair::{Following, Role, Shape, UNSEEN, digest, is_stand_in};
-use crate::rows::{Change, Past, Shapes, Step, Track};
+use crate::repair::{EventClass, Following, TableShape, UNSEEN, digest, is_stand_in};
+use crate::rows::{Change, Past, Step, TableShapes, Track};
 use crate::spill::{HashFile, RowId};
 
 pub struct Loss {
-    pub shape: Arc<Shape>,
+    pub shape: Arc<TableShape>,
     /// The table as it was, and its line.
     pub table: Oid,
     pub leaf: Oid,
     pub id: EventId,
     pub xid: Xid,
-    pub role: Role,
+    pub class: EventClass,
     /// Each column with what it holds afterwards, and whether that is a successor's. `None`: the rows are gone.
     pub cells: Option<Vec<(usize, Value, bool)>>,
 }
 
 impl Loss {
     pub fn is_selected(&self) -> bool {
-        self.role == Role::Selected
+        self.class == EventClass::Selected
     }
 }
 
 /// The role of the command that last took the column away.
-fn dropped_by(track: &Track, at: usize, column: usize) -> Role {
+fn dropped_by(track: &Track, at: usize, column: usize) -> EventClass {
     let drop = (1..=at).rev().find(|at| matches!(track.change(*at, column), Change::Dropped));
     drop.filter(|drop| (*drop..at).all(|at| track.moments[at].holders[column].is_none()))
-        .map_or(track.moments[at].role, |drop| track.moments[drop].role)
+        .map_or(track.moments[at].class, |drop| track.moments[drop].class)
 }
 
-impl Shapes {
+impl TableShapes {
     /// What a note took from the tables that the plan keeps.
     pub fn losses(&self, xid: Xid, id: EventId, note: &Note) -> Vec<Loss> {
         let tables: Vec<Oid> = match note {
@@ -52,7 +52,7 @@ impl Shapes {
     }
 
     pub fn loss(&self, table: Oid, xid: Xid, id: EventId, truncates: bool) -> Option<Loss> {
-        let (leaf, family) = (self.lens.line(table), self.family(self.root(table))?);
+        let (leaf, family) = (self.schema_mapping.line(table), self.family(self.root(table))?);
         let (track, shape) = (family.tracks.get(&leaf)?, family.shape.clone());
         if truncates {
             let holds_rows = track.moments.last().is_some_and(|last| !last.version.def.partitioned);
@@ -62,25 +62,25 @@ impl Shapes {
                 leaf,
                 id,
                 xid,
-                role: self.lens.role(xid, id, table),
+                class: self.schema_mapping.class(xid, id, table),
                 cells: None,
             });
         }
         let at = track.moments.iter().position(|moment| moment.version.since == id).filter(|at| *at > 0)?;
         let moment = Some(&track.moments[at]).filter(|moment| !moment.version.def.partitioned)?;
-        let mut loss = Loss { shape, table: moment.version.def.oid, leaf, id, xid, role: moment.role, cells: None };
+        let mut loss = Loss { shape, table: moment.version.def.oid, leaf, id, xid, class: moment.class, cells: None };
         if moment.version.dropped {
-            return (loss.role != Role::Kept).then_some(loss);
+            return (loss.class != EventClass::Kept).then_some(loss);
         }
         let mut cells = Vec::new();
         for column in 0..loss.shape.columns.len() {
             match track.change(at, column) {
                 Change::Dropped => cells.push((column, self.absent(&loss.shape, column), false)),
-                Change::Retyped(_) if moment.role != Role::Kept => cells.push((column, UNSEEN, false)),
+                Change::Retyped(_) if moment.class != EventClass::Kept => cells.push((column, UNSEEN, false)),
                 Change::Returned(value) => {
                     // Whoever made a successor, the values that it starts with stand in for what was dropped.
-                    if dropped_by(track, at, column) == Role::Selected {
-                        loss.role = Role::Selected;
+                    if dropped_by(track, at, column) == EventClass::Selected {
+                        loss.class = EventClass::Selected;
                     }
                     let is_empty = value != UNSEEN;
                     cells.push((column, value, is_empty));
@@ -98,16 +98,22 @@ impl Shapes {
         let before = &track.moments[track.moment_at(loss.table, loss.id - 1).expect("the table is of this line")];
         let needed: Vec<i16> =
             (0..loss.shape.columns.len()).filter_map(|column| Some(before.holder(column)?.number)).collect();
-        Past::new(&self.view, &self.lens, loss.table, (loss.id, &|copy| !copy.snapshot.sees(loss.xid)), &needed)
+        Past::new(
+            &self.view,
+            &self.schema_mapping,
+            loss.table,
+            (loss.id, &|copy| !copy.snapshot.sees(loss.xid)),
+            &needed,
+        )
     }
 }
 
-impl Fold {
-    pub fn note(&mut self, shapes: &Shapes, txn: &Transaction, at: usize) -> Result<()> {
+impl UndoFold {
+    pub fn note(&mut self, shapes: &TableShapes, txn: &Transaction, at: usize) -> Result<()> {
         let (id, note) = &txn.notes[at];
         for loss in shapes.losses(txn.xid, *id, note) {
             match note {
-                Note::Truncate(_) if loss.role == Role::Kept => self.truncate(shapes, &loss, txn)?,
+                Note::Truncate(_) if loss.class == EventClass::Kept => self.truncate(shapes, &loss, txn)?,
                 _ => self.lose(shapes, &loss)?,
             }
         }
@@ -115,7 +121,7 @@ impl Fold {
     }
 
     /// CREATE TABLE AS sends its rows before its definition, and the table that it succeeds must be gone by then.
-    pub fn make_way(&mut self, shapes: &Shapes, step: &Step, xid: Xid) -> Result<()> {
+    pub fn make_way(&mut self, shapes: &TableShapes, step: &Step, xid: Xid) -> Result<()> {
         let table = step.leaves[1];
         let defined = shapes.view.catalog().versions(table).first().filter(|first| first.since > step.id);
         match defined
@@ -127,20 +133,20 @@ impl Fold {
         }
     }
 
-    fn lose(&mut self, shapes: &Shapes, loss: &Loss) -> Result<()> {
+    fn lose(&mut self, shapes: &TableShapes, loss: &Loss) -> Result<()> {
         let root = loss.shape.oid;
         if !self.lost.insert((loss.leaf, loss.id)) {
             return Ok(());
         }
-        let is_new = loss.role == Role::Selected && !self.seeded.contains(&loss.leaf);
+        let is_new = loss.class == EventClass::Selected && !self.seeded.contains(&loss.leaf);
         let struck = if is_new { self.seed(shapes, loss)? } else { RoaringBitmap::new() };
         let Some(followed) = self.tables.get_mut(&root) else { return Ok(()) };
-        followed.emptied |= loss.role == Role::Selected && loss.cells.is_none();
-        followed.selected = followed.selected.or((loss.role == Role::Selected).then_some(loss.id));
+        followed.emptied |= loss.class == EventClass::Selected && loss.cells.is_none();
+        followed.selected = followed.selected.or((loss.class == EventClass::Selected).then_some(loss.id));
         for id in &followed.rows - struck {
             let row = self.row(id)?;
-            if row.leaf == loss.leaf && row.fate == Fate::Live {
-                let queued = self.tables[&root].key(&row.image, Fate::Live);
+            if row.leaf == loss.leaf && row.fate == RowFate::Live {
+                let queued = self.tables[&root].key(&row.image, RowFate::Live);
                 self.strike(loss, id, row, Some(queued))?;
             }
         }
@@ -151,27 +157,27 @@ impl Fold {
     fn strike(&mut self, loss: &Loss, id: RowId, mut row: Row, queued: Option<u128>) -> Result<()> {
         let mut step = Step::silent(loss, self.tables[&loss.shape.oid].following, row.image.clone());
         let Some(cells) = &loss.cells else {
-            self.renumbering.note_old(&loss.shape, &row.image, loss.role);
+            self.renumbering.note_old(&loss.shape, &row.image, loss.class);
             while let Some(key) = queued
                 && self.store.ends(key)?.is_some()
             {
                 self.store.pop(key)?;
             }
-            row.apply(&step, loss.xid, loss.role, &self.roles, &self.rules);
-            return self.land(id, row, None, &step, loss.role);
+            row.apply(&step, loss.xid, loss.class, &self.classes, &self.rules);
+            return self.land(id, row, None, &step, loss.class);
         };
         let mut after = row.image.clone();
         cells.iter().for_each(|(column, value, _)| after[*column] = value.clone());
         step.after = Some(after);
-        row.apply(&step, loss.xid, loss.role, &self.roles, &self.rules);
-        for (column, ..) in cells.iter().filter(|(_, _, is_empty)| *is_empty && loss.role == Role::Selected) {
+        row.apply(&step, loss.xid, loss.class, &self.classes, &self.rules);
+        for (column, ..) in cells.iter().filter(|(_, _, is_empty)| *is_empty && loss.class == EventClass::Selected) {
             row.yield_to_later(*column);
         }
-        self.land(id, row, queued, &step, loss.role)
+        self.land(id, row, queued, &step, loss.class)
     }
 
     /// Follows every row of a table from here on. Returns those into which it has folded the loss already.
-    fn seed(&mut self, shapes: &Shapes, loss: &Loss) -> Result<RoaringBitmap> {
+    fn seed(&mut self, shapes: &TableShapes, loss: &Loss) -> Result<RoaringBitmap> {
         let (shape, root) = (&loss.shape, loss.shape.oid);
         let past = shapes.past(loss)?.map_err(|why| {
             Error::refused("irreversible", format!("the rows of {} are lost", shape.name)).detail(why)
@@ -188,18 +194,18 @@ impl Fold {
             columns,
         };
         let projection = shapes.project(&Arc::new(layout), loss.id - 1, loss.xid).map_err(|why| (*why).clone())?;
-        self.tables.entry(root).or_insert_with(|| Followed::new(shape, projection.following));
+        self.tables.entry(root).or_insert_with(|| FollowedTable::new(shape, projection.following));
         self.seeded.insert(loss.leaf);
-        self.census.truncate(root);
+        self.duplicates.truncate(root);
 
         // Some are followed already, for what the selection did to them earlier.
         let mut known = HashFile::new(self.scratch.clone(), 4 << 20);
         let earlier = self.tables[&root].rows.clone();
         for id in &earlier {
             let row = self.row(id)?;
-            if row.leaf == loss.leaf && row.fate == Fate::Live {
+            if row.leaf == loss.leaf && row.fate == RowFate::Live {
                 let is_exact = projection.following == Following::Image && !row.image.iter().any(is_stand_in);
-                let key = if is_exact { digest(&row.image) } else { self.tables[&root].key(&row.image, Fate::Live) };
+                let key = if is_exact { digest(&row.image) } else { self.tables[&root].key(&row.image, RowFate::Live) };
                 let count = known.get(key)?;
                 known.set(key, count + 1)?;
                 self.update(id, |row| row.blur(shape, loss.id, loss.xid))?;
@@ -209,9 +215,9 @@ impl Fold {
         let mut struck = RoaringBitmap::new();
         past.rows(&scratch, &cancel, &mut |image| {
             rows += 1;
-            let mut step = Step::silent(loss, projection.following, projection.apply(image, &shapes.lens)?);
+            let mut step = Step::silent(loss, projection.following, projection.apply(image, &shapes.schema_mapping)?);
             let image = step.before.as_ref().expect("just given");
-            let key = self.tables[&root].key(image, Fate::Live);
+            let key = self.tables[&root].key(image, RowFate::Live);
             if let count @ 1.. = if earlier.is_empty() { 0 } else { known.get(digest(image))? } {
                 return Ok(known.set(digest(image), count - 1)?);
             } else if let count @ 1.. = if earlier.is_empty() { 0 } else { known.get(key)? } {
@@ -219,7 +225,7 @@ impl Fold {
                 let only = self.store.ends(key)?.filter(|(first, last)| first == last && count == 1);
                 return only.map_or(Ok(()), |(id, _)| self.update(id, |row| row.learn(image)));
             }
-            let mut row = Row::first_seen(&step, Role::Kept);
+            let mut row = Row::first_seen(&step, EventClass::Kept);
             row.blur(shape, loss.id, loss.xid);
             let id = self.store.allocate();
             // Look-alikes must all be in their queue first.
@@ -228,7 +234,7 @@ impl Fold {
                 return self.strike(loss, id, row, None);
             }
             step.after = step.before.clone();
-            self.land(id, row, None, &step, Role::Selected)
+            self.land(id, row, None, &step, EventClass::Selected)
         })?;
         if past.is_from_backup() {
             self.from_backup.push((shapes.view.catalog().name(loss.table), rows));
@@ -251,8 +257,8 @@ impl Step {
             maybe_moved: false,
             leaf: loss.leaf,
             aside: false,
-            stray: None,
-            role: Some(loss.role),
+            dropped_write: None,
+            class: Some(loss.class),
         }
     }
 }

@@ -1,20 +1,20 @@
 //! From the selected events to one net repair for each row, with its conflicts.
 //!
-//! Nothing here talks to a server. What only a server can answer is asked through [`Copies`], or comes back later as an
+//! Nothing here talks to a server. What only a server can answer is asked through [`RowCounter`], or comes back later as an
 //! obstacle on a row. Memory does not grow with the number of rows: they spill to disk.
 
 mod coverage;
-mod culprits;
 mod duplicates;
 mod fold;
-mod lineage;
+mod later_changes;
 mod loss;
+mod parent_history;
 mod renumber;
 mod row;
 
 pub use coverage::{check_gaps, exposed_tables, require_start, unseen_changes};
-pub use culprits::find_culprits;
-pub use duplicates::Copies;
-pub use fold::{Fold, Followed};
-pub use lineage::Lineage;
-pub use row::{Row, Rules};
+pub use duplicates::RowCounter;
+pub use fold::{FollowedTable, UndoFold};
+pub use later_changes::find_later_changes;
+pub use parent_history::ParentHistory;
+pub use row::{ConflictOptions, Row};

@@ -4,10 +4,10 @@
 
 use std::collections::BTreeMap;
 
-use crate::ddl::Target;
+use crate::ddl::WantedSchema;
 use crate::error::{Error, Result};
 use crate::model::{Image, ObjectId, ObjectKind, Oid, Value, text};
-use crate::repair::{Role, Shape};
+use crate::repair::{EventClass, TableShape};
 
 #[derive(Clone, Default)]
 struct Key {
@@ -30,7 +30,7 @@ fn number(value: &Value) -> Option<i128> {
 }
 
 impl Renumbering {
-    pub fn add(&mut self, target: &Target, shape: &Shape) -> Result<()> {
+    pub fn add(&mut self, target: &WantedSchema, shape: &TableShape) -> Result<()> {
         let ([column], true) =
             (&shape.key[..], shape.key.iter().all(|column| [20, 21, 23].contains(&shape.columns[*column].form.base)))
         else {
@@ -68,8 +68,8 @@ impl Renumbering {
     }
 
     /// Takes in a row that a TRUNCATE or a DROP removed.
-    pub fn note_old(&mut self, shape: &Shape, image: &Image, role: Role) {
-        for (line, key) in self.keys.iter_mut().filter(|_| role == Role::Selected) {
+    pub fn note_old(&mut self, shape: &TableShape, image: &Image, class: EventClass) {
+        for (line, key) in self.keys.iter_mut().filter(|_| class == EventClass::Selected) {
             key.highest = key.highest.max(shape.position_of(*line).and_then(|column| number(&image[column])));
         }
     }

@@ -8,14 +8,15 @@ use serde::{Deserialize, Serialize};
 use super::renumber::Renumbering;
 use crate::model::{EventId, Image, Oid, Value, Xid};
 use crate::repair::{
-    BLANK, Conflict, ConflictKind, Policy, Role, Roles, Settled, Shape, UNSEEN, Verdict, delta, is_stand_in,
+    BLANK, Conflict, ConflictKind, EventClass, EventClasses, Policy, RowRepair, Settled, TableShape, UNSEEN, delta,
+    is_stand_in,
 };
 use crate::rows::Step;
 
 static HIDDEN: Value = UNSEEN;
 
 #[derive(Clone, Default)]
-pub struct Rules {
+pub struct ConflictOptions {
     pub policy: Policy,
     /// Columns whose later writes count as differences, each by its table and number.
     pub deltas: FxHashSet<(Oid, i16)>,
@@ -24,14 +25,14 @@ pub struct Rules {
     pub renumbering: Renumbering,
 }
 
-impl Rules {
+impl ConflictOptions {
     fn is_delta(&self, step: &Step, column: usize) -> bool {
         self.deltas.contains(&(step.shape.oid, step.shape.columns[column].number))
     }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub enum Fate {
+pub enum RowFate {
     #[default]
     Live,
     /// Deleted by the selection.
@@ -72,7 +73,7 @@ pub struct Row {
     pub leaf: Oid,
     /// Its latest image, also once it is deleted.
     pub image: Image,
-    pub fate: Fate,
+    pub fate: RowFate,
     /// The first selected event and the last selected transaction. Absent if only undone work has touched it.
     pub selected: Option<(EventId, Xid)>,
     pub last_xid: Xid,
@@ -98,26 +99,26 @@ pub struct Row {
 }
 
 /// The role of the step as a whole: selected if any cell of it is.
-pub fn role_of(step: &Step, xid: Xid, roles: &Roles) -> Role {
-    let cells = step.changed().map(|column| roles.of(xid, step.id, Some(step.shape.columns[column].number)));
-    let rank = |role: &Role| match role {
-        Role::Kept => 0,
-        Role::Reversed { .. } | Role::Reversal { .. } => 1,
-        Role::Selected => 2,
+pub fn role_of(step: &Step, xid: Xid, classes: &EventClasses) -> EventClass {
+    let cells = step.changed().map(|column| classes.of(xid, step.id, Some(step.shape.columns[column].number)));
+    let rank = |class: &EventClass| match class {
+        EventClass::Kept => 0,
+        EventClass::Reversed { .. } | EventClass::Reversal { .. } => 1,
+        EventClass::Selected => 2,
     };
-    cells.max_by_key(rank).unwrap_or_else(|| roles.of(xid, step.id, None))
+    cells.max_by_key(rank).unwrap_or_else(|| classes.of(xid, step.id, None))
 }
 
 impl Row {
     /// The row that a step is about to change, or that it inserts.
-    pub fn first_seen(step: &Step, role: Role) -> Self {
+    pub fn first_seen(step: &Step, class: EventClass) -> Self {
         let image = step.before.as_ref().or(step.after.as_ref()).cloned().unwrap_or_default();
-        let inserted = step.before.is_none() && role == Role::Selected;
-        let unborn = step.before.is_none() && matches!(role, Role::Reversed { .. });
+        let inserted = step.before.is_none() && class == EventClass::Selected;
+        let unborn = step.before.is_none() && matches!(class, EventClass::Reversed { .. });
         Self { table: step.shape.oid, leaf: step.leaf, image, inserted, removing: inserted, unborn, ..Self::default() }
     }
 
-    pub fn apply(&mut self, step: &Step, xid: Xid, role: Role, roles: &Roles, rules: &Rules) {
+    pub fn apply(&mut self, step: &Step, xid: Xid, class: EventClass, classes: &EventClasses, rules: &ConflictOptions) {
         self.settle(step.id);
         (self.resolution, self.last_xid, self.leaf) = (None, xid, step.leaf);
         if let Some(before) = step.before.as_ref().filter(|before| **before != self.image) {
@@ -127,7 +128,7 @@ impl Row {
                 self.conflict(ConflictKind::RowDiffers);
             }
         }
-        if role == Role::Selected {
+        if class == EventClass::Selected {
             if self.selected.is_none() {
                 self.cells
                     .iter_mut()
@@ -135,19 +136,19 @@ impl Row {
             }
             self.selected = Some((self.selected.map_or(step.id, |(since, _)| since), xid));
         }
-        self.await_undo(role);
-        let Some(after) = &step.after else { return self.delete(step, xid, role) };
+        self.await_undo(class);
+        let Some(after) = &step.after else { return self.delete(step, xid, class) };
 
         let damaged = self.is_damaged();
         let mut changed = false;
         for (column, value) in after.iter().enumerate() {
             if *value != self.image[column] {
                 changed = true;
-                self.write(step, column, value, xid, roles, rules);
+                self.write(step, column, value, xid, classes, rules);
             }
         }
-        self.fate = Fate::Live;
-        if role == Role::Kept && damaged {
+        self.fate = RowFate::Live;
+        if class == EventClass::Kept && damaged {
             self.conflicts.retain(|conflict| conflict.kind != ConflictKind::AmbiguousRow);
             if !changed && !step.aside {
                 self.idle_write = Some(xid);
@@ -205,7 +206,7 @@ impl Row {
     }
 
     /// See [`Shape::blurred`].
-    pub fn blur(&mut self, shape: &Shape, id: EventId, xid: Xid) {
+    pub fn blur(&mut self, shape: &TableShape, id: EventId, xid: Xid) {
         for column in shape.blurred() {
             let at = self.cell(column, false);
             self.cells[at].blurred = true;
@@ -221,33 +222,41 @@ impl Row {
         self.selected.get_or_insert((id, xid));
     }
 
-    fn delete(&mut self, step: &Step, xid: Xid, role: Role) {
-        self.fate = match role {
-            Role::Selected => {
+    fn delete(&mut self, step: &Step, xid: Xid, class: EventClass) {
+        self.fate = match class {
+            EventClass::Selected => {
                 // The earlier undo found the row gone and had nothing to do. It must come back without that work.
                 for cell in self.cells.iter_mut().filter(|cell| cell.base.is_some()) {
                     (cell.damaged, cell.ever_damaged) = (true, true);
                 }
                 (self.inserted, self.removing) = (self.inserted || self.unborn, self.removing || self.unborn);
-                Fate::Deleted
+                RowFate::Deleted
             }
-            Role::Reversed { .. } | Role::Reversal { .. } => Fate::Buried,
-            Role::Kept => {
+            EventClass::Reversed { .. } | EventClass::Reversal { .. } => RowFate::Buried,
+            EventClass::Kept => {
                 self.conflicts.clear();
                 if step.maybe_moved && self.is_damaged() {
                     self.conflict(ConflictKind::AmbiguousRow).involve(xid);
                 }
-                Fate::Gone
+                RowFate::Gone
             }
         };
     }
 
-    fn write(&mut self, step: &Step, column: usize, after: &Value, xid: Xid, roles: &Roles, rules: &Rules) {
+    fn write(
+        &mut self,
+        step: &Step,
+        column: usize,
+        after: &Value,
+        xid: Xid,
+        classes: &EventClasses,
+        rules: &ConflictOptions,
+    ) {
         let (def, delta, policy) = (&step.shape.columns[column], rules.is_delta(step, column), rules.policy);
-        let role = step.role.unwrap_or_else(|| roles.of(xid, step.id, Some(def.number)));
+        let class = step.class.unwrap_or_else(|| classes.of(xid, step.id, Some(def.number)));
         // Where an earlier undo took a difference out, only differences say what it should have left.
-        let relative = delta || roles.earlier_deltas.contains(&(self.table, def.number));
-        self.await_undo(role);
+        let relative = delta || classes.earlier_deltas.contains(&(self.table, def.number));
+        self.await_undo(class);
         let at = self.cell(column, delta);
         let before = std::mem::replace(&mut self.image[column], after.clone());
         let cell = &mut self.cells[at];
@@ -255,13 +264,13 @@ impl Row {
         let shifted = |value: &Value| {
             relative.then(|| delta::shift(value, &before, after)).flatten().filter(|sum| delta::fits(sum, def.type_id))
         };
-        if let (Role::Selected | Role::Kept, Some(base)) = (role, &mut cell.base) {
+        if let (EventClass::Selected | EventClass::Kept, Some(base)) = (class, &mut cell.base) {
             *base = shifted(base).unwrap_or_else(|| after.clone());
         }
-        match role {
-            Role::Reversed { .. } => _ = cell.base.get_or_insert(before),
+        match class {
+            EventClass::Reversed { .. } => _ = cell.base.get_or_insert(before),
             // An earlier batch of this very repair.
-            Role::Reversal { .. }
+            EventClass::Reversal { .. }
                 if cell.damaged
                     && cell.wanted == *after
                     && cell.base.is_none()
@@ -269,18 +278,18 @@ impl Row {
             {
                 cell.damaged = false;
             }
-            Role::Reversal { .. } if cell.damaged => {
+            EventClass::Reversal { .. } if cell.damaged => {
                 cell.base.get_or_insert(before);
                 cell.undo = Some(xid);
             }
-            Role::Reversal { .. } => (cell.wanted, cell.base) = (after.clone(), None),
-            Role::Selected => {
+            EventClass::Reversal { .. } => (cell.wanted, cell.base) = (after.clone(), None),
+            EventClass::Selected => {
                 if !cell.damaged {
                     cell.old = cell.wanted.clone();
                 }
                 (cell.bad, cell.damaged, cell.ever_damaged, cell.yields) = (after.clone(), true, true, false);
             }
-            Role::Kept => {
+            EventClass::Kept => {
                 (cell.writer, self.unborn) = (Some(xid), false);
                 match shifted(&cell.wanted).filter(|_| delta || !cell.damaged) {
                     Some(sum) => cell.wanted = sum,
@@ -317,8 +326,8 @@ impl Row {
         left.into_iter().for_each(|column| self.conflict_on(ConflictKind::RowWritten, column).involve(xid));
     }
 
-    fn await_undo(&mut self, role: Role) {
-        if let Role::Reversed { until } | Role::Reversal { until } = role {
+    fn await_undo(&mut self, class: EventClass) {
+        if let EventClass::Reversed { until } | EventClass::Reversal { until } = class {
             self.unsettled = self.unsettled.max(Some(until));
         }
     }
@@ -390,7 +399,7 @@ impl Row {
 
     /// Forgets the row: a kept TRUNCATE removed it, or a batch has repaired it.
     pub fn finish(&mut self) {
-        (self.fate, self.selected) = (Fate::Gone, None);
+        (self.fate, self.selected) = (RowFate::Gone, None);
     }
 
     pub fn is_damaged(&self) -> bool {
@@ -398,7 +407,7 @@ impl Row {
     }
 
     /// Whether a kept step is sure to conflict with the repair.
-    pub fn clashes_with(&self, step: &Step, rules: &Rules) -> bool {
+    pub fn clashes_with(&self, step: &Step, rules: &ConflictOptions) -> bool {
         let damaged =
             |column: usize| self.cells.iter().any(|cell| cell.column == column && cell.damaged && !cell.yields);
         let clashes = |column| self.removing || damaged(column) && !rules.is_delta(step, column);
@@ -430,7 +439,7 @@ impl Row {
 
     /// The row as the selection left it.
     pub fn bad(&self) -> Option<Image> {
-        (self.fate != Fate::Deleted).then(|| self.overlay(|cell| Some(&cell.bad)))
+        (self.fate != RowFate::Deleted).then(|| self.overlay(|cell| Some(&cell.bad)))
     }
 
     /// The row with every damaged cell put back, whatever came later.
@@ -445,16 +454,16 @@ impl Row {
 
     pub fn needs_resolver(&mut self) -> bool {
         self.settle(EventId::MAX);
-        self.fate == Fate::Live
+        self.fate == RowFate::Live
             && self.resolution.is_none()
             && self.conflicts.iter().any(|conflict| conflict.kind.is_rewrite())
     }
 
-    pub fn verdict(&mut self, policy: Policy) -> Verdict {
+    pub fn row_repair(&mut self, policy: Policy) -> RowRepair {
         self.settle(EventId::MAX);
-        let current = (self.fate == Fate::Live).then(|| self.overlay(|cell| cell.blurred.then_some(&HIDDEN)));
-        if self.selected.is_none() || self.fate == Fate::Buried {
-            return Verdict { target: current.clone(), current, ..Verdict::default() };
+        let current = (self.fate == RowFate::Live).then(|| self.overlay(|cell| cell.blurred.then_some(&HIDDEN)));
+        if self.selected.is_none() || self.fate == RowFate::Buried {
+            return RowRepair { target: current.clone(), current, ..RowRepair::default() };
         }
         let mut resolved = self.resolution.clone().flatten();
         // A difference is taken out even so, unless the resolver set that cell itself.
@@ -466,7 +475,7 @@ impl Row {
         // A cell that an earlier undo left with a value of its own is passed over like any later write.
         let repaired =
             || self.overlay(|cell| (cell.damaged && !(policy.yields() && cell.undo.is_some())).then_some(&cell.wanted));
-        let mut target = resolved.clone().or_else(|| (!self.removing && self.fate != Fate::Gone).then(repaired));
+        let mut target = resolved.clone().or_else(|| (!self.removing && self.fate != RowFate::Gone).then(repaired));
         let is_lost = |column: &usize| {
             let value = target.as_ref().map(|target| &target[*column]);
             let is_written = current.is_none()
@@ -494,6 +503,6 @@ impl Row {
             }
             conflicts.push((conflict.clone(), settled));
         }
-        Verdict { current, target, conflicts, writer: self.writer }
+        RowRepair { current, target, conflicts, writer: self.writer }
     }
 }

@@ -12,7 +12,7 @@ use crate::select::resolve_tables;
 
 /// What a two-way follower does about collisions, as it was typed.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
-pub struct Settling {
+pub struct CollisionPolicies {
     pub on_conflict: Vec<String>,
     pub resolver: Vec<String>,
 }
@@ -71,7 +71,7 @@ impl Collisions {
 }
 
 impl Winners {
-    pub fn resolve(catalog: &Catalog, typed: &Settling) -> Result<Self> {
+    pub fn resolve(catalog: &Catalog, typed: &CollisionPolicies) -> Result<Self> {
         let bad = |text: &str| {
             Error::usage("bad_policy", format!("{text:?} cannot be used to settle collisions")).hint(
                 "write --on-conflict [TABLE=]source|target|latest|set-aside, or --resolver TABLE=FUNCTION; each table takes one",

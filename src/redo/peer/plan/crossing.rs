@@ -5,15 +5,15 @@ use std::{ops::Range, sync::Arc};
 use crate::error::{Error, Kind, Result};
 use crate::journal::{Entry, Event};
 use crate::model::{ColumnDef, EventId, Image, Layout, LayoutColumn, RowChange, Standing, Xid};
-use crate::redo::plan::fold::{Context, Fold};
-use crate::redo::plan::{Binding, Lot};
-use crate::repair::{Misfit, Reason, is_stand_in};
-use crate::rows::Shapes;
+use crate::redo::plan::fold::{Context, RedoFold};
+use crate::redo::plan::{Binding, Disposition};
+use crate::repair::{SetAsideKind, SetAsideReason, is_stand_in};
+use crate::rows::TableShapes;
 
 type Change = (Option<Image>, Option<Image>);
 
 /// The other side's note of a row, as a change to the table that `shapes` has.
-pub fn carried(shapes: &Shapes, (id, xid): (EventId, Xid), row: &Standing) -> Result<Option<Change>> {
+pub fn carried(shapes: &TableShapes, (id, xid): (EventId, Xid), row: &Standing) -> Result<Option<Change>> {
     let catalog = shapes.view.catalog();
     let Some((top, later)) = catalog.versions_from(row.table, id).split_first() else { return Ok(None) };
     let noted: Vec<_> = top.def.columns.iter().filter(|column| !column.generated).collect();
@@ -38,14 +38,21 @@ pub fn carried(shapes: &Shapes, (id, xid): (EventId, Xid), row: &Standing) -> Re
     let Some((order, projection)) = order.collect::<Option<Vec<_>>>().zip(shapes.project(&layout, id, xid).ok()) else {
         return Ok(None);
     };
-    let carry = |image: Image| projection.apply(order.iter().map(|at| image[*at].clone()).collect(), &shapes.lens);
+    let carry =
+        |image: Image| projection.apply(order.iter().map(|at| image[*at].clone()).collect(), &shapes.schema_mapping);
     let (before, after) = row.change();
     Ok(Some((before.map(carry).transpose()?, after.map(carry).transpose()?)))
 }
 
-impl Fold {
+impl RedoFold {
     /// Lists the values that were written to columns which the other side has since dropped. The rest goes ahead.
-    pub fn list_dropped(&mut self, cx: &Context, entry: &Entry, events: &Range<EventId>, base: Lot) -> Result<()> {
+    pub fn list_dropped(
+        &mut self,
+        cx: &Context,
+        entry: &Entry,
+        events: &Range<EventId>,
+        base: Disposition,
+    ) -> Result<()> {
         let catalog = cx.shapes.view.catalog();
         if entry.txn.tables().all(|table| catalog.versions_from(table, events.start).len() < 2) {
             return Ok(());
@@ -58,14 +65,14 @@ impl Fold {
                 let Some(column) = column.filter(|column| now.def.column(column.number).is_none()) else { continue };
                 let is_written = before.as_ref().map_or(after[at].is_some(), |before| before[at] != after[at]);
                 if is_written
-                    && !cx.ground.ignores(layout.table)
-                    && self.lot(id, Some(column.number), base) == Lot::Apply
+                    && !cx.target_catalog.ignores(layout.table)
+                    && self.disposition(id, Some(column.number), base) == Disposition::Apply
                 {
                     let why = format!(
                         "the other side has since dropped the column {} here too; export it, write again what is needed, and discard it",
                         sent.name
                     );
-                    self.set_aside(&Reason::new(Misfit::ColumnMissing, &now.def.qualified(), why))
+                    self.set_aside(&SetAsideReason::new(SetAsideKind::ColumnMissing, &now.def.qualified(), why))
                         .insert_cell(id, column.number);
                 }
             }
@@ -81,27 +88,30 @@ impl Fold {
         ids: &[EventId],
         [before, after]: [Option<&Image>; 2],
     ) -> Result<bool> {
-        let (rivals, shape) = (cx.rivals.as_deref().expect("it is two-way"), &binding.source);
-        let is_awaited = binding.landing().is_some_and(|landing| rivals.awaited.contains(&landing.shape.oid));
+        let (peer_writes, shape) = (cx.peer_writes.as_deref().expect("it is two-way"), &binding.source);
+        let is_awaited =
+            binding.target_table().is_some_and(|target_table| peer_writes.awaited.contains(&target_table.shape.oid));
         let (alteration, is_converted) =
-            (rivals.alteration_after(shape.oid, ids[0]), rivals.is_converted_after(shape.oid, ids[0]));
+            (peer_writes.alteration_after(shape.oid, ids[0]), peer_writes.is_converted_after(shape.oid, ids[0]));
         let is_carried = |at: EventId| cx.shapes.view.catalog().objects.commands.contains_key(&at);
         let has_stand_in = before.into_iter().chain(after).flatten().any(is_stand_in);
         let stays = |before: &Image, after: &Image| shape.key.iter().all(|at| before[*at] == after[*at]);
         let makes_row = after.is_some_and(|after| before.is_none_or(|before| !stays(before, after)));
-        let why = if is_awaited && rivals.can_wait {
+        let why = if is_awaited && peer_writes.can_wait {
             let title = format!("the changes to {} wait for the other side's schema change", shape.name);
             return Err(Error::new(Kind::Contended, "awaits_schema_change", title)
                 .detail("the target's table has been altered, and the follower in reverse has not come that far")
                 .hint("it goes on by itself once that follower runs; see `walback follow list` on that side"));
         } else if is_awaited || alteration.is_some_and(|at| !is_carried(at)) {
             "it was made before the other side's schema change arrived; retry it once that has"
-        } else if rivals.is_impassable_after(shape.oid, ids[0]) || has_stand_in && (is_converted || makes_row) {
+        } else if peer_writes.is_impassable_after(shape.oid, ids[0]) || has_stand_in && (is_converted || makes_row) {
             "it cannot be carried through the other side's schema change, which may have replaced its values; export it, discard it, run `compare --repair` here, and write again what is missing"
         } else {
             return Ok(false);
         };
-        ids.iter().for_each(|id| self.set_aside(&Reason::new(Misfit::Unknowable, &shape.name, why)).insert(*id));
+        ids.iter().for_each(|id| {
+            self.set_aside(&SetAsideReason::new(SetAsideKind::Unknowable, &shape.name, why)).insert(*id)
+        });
         Ok(true)
     }
 }

@@ -9,9 +9,9 @@ use super::crossing;
 use super::writes::{RowKey, key_in};
 use crate::error::Result;
 use crate::model::{EventId, Image, Oid, Op, Standing, Xid};
-use crate::redo::plan::fold::{Context, Fold, Mode};
-use crate::redo::plan::{Binding, Lot, Route, Row};
-use crate::repair::{Misfit, Reason};
+use crate::redo::plan::fold::{Context, Mode, RedoFold};
+use crate::redo::plan::{Binding, Disposition, Route, Row};
+use crate::repair::{SetAsideKind, SetAsideReason};
 use crate::rows::Step;
 
 /// A change to the row with one key.
@@ -21,57 +21,74 @@ struct Half<'a> {
     leaf: Oid,
     before: Option<&'a Image>,
     after: Option<&'a Image>,
-    lot: Lot,
+    disposition: Disposition,
     /// The lots of single cells, where those may differ.
-    cells: &'a [(usize, Lot)],
+    cells: &'a [(usize, Disposition)],
 }
 
-impl Fold {
+impl RedoFold {
     /// The first event of a table that is not sent again after a TRUNCATE.
     fn resent_until(&self, leaf: Oid) -> EventId {
         self.ledger.resent.get(&leaf).copied().unwrap_or(0)
     }
 
     /// Returns the lot under which the step is to be folded as by any redo, if it is.
-    pub fn paired_step(&mut self, cx: &mut Context, step: &Step, is_peer: bool, base: Lot) -> Result<Option<Lot>> {
-        let rivals = cx.rivals.as_deref().expect("it is two-way");
-        let base = if is_peer && step.id >= self.resent_until(step.leaf) { Lot::Done } else { base };
-        let binding = cx.ground.binding(&step.shape, step.leaf)?;
+    pub fn paired_step(
+        &mut self,
+        cx: &mut Context,
+        step: &Step,
+        is_peer: bool,
+        base: Disposition,
+    ) -> Result<Option<Disposition>> {
+        let peer_writes = cx.peer_writes.as_deref().expect("it is two-way");
+        let base = if is_peer && step.id >= self.resent_until(step.leaf) { Disposition::Done } else { base };
+        let binding = cx.target_catalog.binding(&step.shape, step.leaf)?;
         if matches!(binding.route, Route::Ignored) {
             return Ok(None);
-        } else if rivals.is_truncated_after(step.leaf, step.id) {
-            let yields = *rivals.winners.of(step.shape.oid) == Winner::Target;
-            if !yields && !is_peer && step.after.is_some() && self.lot(step.id, None, base) == Lot::Apply {
+        } else if peer_writes.is_truncated_after(step.leaf, step.id) {
+            let yields = *peer_writes.winners.of(step.shape.oid) == Winner::Target;
+            if !yields
+                && !is_peer
+                && step.after.is_some()
+                && self.disposition(step.id, None, base) == Disposition::Apply
+            {
                 let why = "the other side's TRUNCATE has since removed its row here too; export it, write it again, and discard it";
-                step.ids()
-                    .for_each(|id| self.set_aside(&Reason::new(Misfit::Collision, &step.shape.name, why)).insert(id));
+                step.ids().for_each(|id| {
+                    self.set_aside(&SetAsideReason::new(SetAsideKind::Collision, &step.shape.name, why)).insert(id)
+                });
             }
             return Ok(None);
         }
         let images = [&step.before, &step.after].map(Option::as_ref);
-        if self.lot(step.id, None, base) == Lot::Apply
+        if self.disposition(step.id, None, base) == Disposition::Apply
             && self.cannot_cross(cx, &binding, &step.ids().collect::<Vec<_>>(), images)?
         {
             return Ok(None);
         }
         if !binding.is_compared() {
-            return Ok((!is_peer || base == Lot::Apply).then_some(base));
+            return Ok((!is_peer || base == Disposition::Apply).then_some(base));
         }
-        let (whole, width) = (self.lot(step.id, None, base), step.shape.columns.len());
-        let lot = |at: usize| (at, self.lot(step.id, Some(step.shape.columns[at].number), base));
+        let (whole, width) = (self.disposition(step.id, None, base), step.shape.columns.len());
+        let disposition = |at: usize| (at, self.disposition(step.id, Some(step.shape.columns[at].number), base));
         let mut cells: Vec<_> = match step.op() {
-            Op::Insert if whole == Lot::Done && self.special.contains(step.id) => (0..width).map(lot).collect(),
-            _ => step.changed().map(lot).collect(),
+            Op::Insert if whole == Disposition::Done && self.special.contains(step.id) => {
+                (0..width).map(disposition).collect()
+            }
+            _ => step.changed().map(disposition).collect(),
         };
-        let is_active = whole == Lot::Apply || cells.iter().any(|(_, lot)| *lot == Lot::Apply);
+        let is_active =
+            whole == Disposition::Apply || cells.iter().any(|(_, disposition)| *disposition == Disposition::Apply);
         let moves = step.op() == Op::Update && step.changed().any(|at| step.shape.key.contains(&at));
         let mut whole = whole;
-        if whole == Lot::Apply && moves && binding.landing().is_some_and(|landing| !landing.shape.bystanders.is_empty())
+        if whole == Disposition::Apply
+            && moves
+            && binding.target_table().is_some_and(|target_table| !target_table.shape.bystanders.is_empty())
         {
             let why = "it changes a key, and the row has columns in the target that could not go along";
-            step.ids()
-                .for_each(|id| self.set_aside(&Reason::new(Misfit::Unknowable, &step.shape.name, why)).insert(id));
-            (whole, cells) = (Lot::Aside, Vec::new());
+            step.ids().for_each(|id| {
+                self.set_aside(&SetAsideReason::new(SetAsideKind::Unknowable, &step.shape.name, why)).insert(id)
+            });
+            (whole, cells) = (Disposition::Aside, Vec::new());
         } else if is_active {
             self.leave_lacking(&binding, step, whole, &mut cells);
         }
@@ -82,7 +99,7 @@ impl Fold {
             leaf: step.leaf,
             before,
             after,
-            lot: whole,
+            disposition: whole,
             cells: &cells,
         };
         let halves = if moves { vec![half(before, None), half(None, after)] } else { vec![half(before, after)] };
@@ -90,95 +107,119 @@ impl Fold {
     }
 
     /// Takes the difference that the other side has noted as a change of our own.
-    pub fn standing(&mut self, cx: &mut Context, (id, xid): (EventId, Xid), row: &Standing, base: Lot) -> Result<()> {
-        let (rivals, lot) = (cx.rivals.as_deref().expect("it is two-way"), self.lot(id, None, base));
-        let is_moot = row.agrees() || id < self.resent_until(row.leaf) || rivals.is_truncated_after(row.leaf, id);
-        let Some(shape) = cx.shapes.shape(row.table).filter(|_| !is_moot && lot != Lot::Done) else { return Ok(()) };
-        let binding = cx.ground.binding(&shape, row.leaf)?;
+    pub fn standing(
+        &mut self,
+        cx: &mut Context,
+        (id, xid): (EventId, Xid),
+        row: &Standing,
+        base: Disposition,
+    ) -> Result<()> {
+        let (peer_writes, disposition) =
+            (cx.peer_writes.as_deref().expect("it is two-way"), self.disposition(id, None, base));
+        let is_moot = row.agrees() || id < self.resent_until(row.leaf) || peer_writes.is_truncated_after(row.leaf, id);
+        let Some(shape) = cx.shapes.shape(row.table).filter(|_| !is_moot && disposition != Disposition::Done) else {
+            return Ok(());
+        };
+        let binding = cx.target_catalog.binding(&shape, row.leaf)?;
         let Some((before, after)) = crossing::carried(cx.shapes, (id, xid), row)? else {
             let why = "its table has been altered since the other side came to the row";
-            (lot == Lot::Apply).then(|| self.set_aside(&Reason::new(Misfit::Unknowable, &shape.name, why)).insert(id));
+            (disposition == Disposition::Apply)
+                .then(|| self.set_aside(&SetAsideReason::new(SetAsideKind::Unknowable, &shape.name, why)).insert(id));
             return Ok(());
         };
         let (before, after) = (before.as_ref(), after.as_ref());
-        if !binding.is_compared() || lot == Lot::Apply && self.cannot_cross(cx, &binding, &[id], [before, after])? {
+        if !binding.is_compared()
+            || disposition == Disposition::Apply && self.cannot_cross(cx, &binding, &[id], [before, after])?
+        {
             return Ok(());
         }
-        self.halves(cx, &binding, vec![Half { id, arrival: None, leaf: row.leaf, before, after, lot, cells: &[] }])
+        self.halves(
+            cx,
+            &binding,
+            vec![Half { id, arrival: None, leaf: row.leaf, before, after, disposition, cells: &[] }],
+        )
     }
 
     fn halves(&mut self, cx: &mut Context, binding: &Rc<Binding>, halves: Vec<Half>) -> Result<()> {
-        let (rivals, shape) = (cx.rivals.as_deref_mut().expect("it is two-way"), &binding.source);
+        let (peer_writes, shape) = (cx.peer_writes.as_deref_mut().expect("it is two-way"), &binding.source);
         let (mut due, mut obstacle) = (Vec::new(), None);
         let is_aside = |id| self.aside.has(id) && !self.ledger.discarded.has(id);
         for half in halves {
             let key = key_in(shape, half.before.or(half.after).expect("a change has an image"));
             let is_sent = |column: &usize| {
                 binding
-                    .landing()
+                    .target_table()
                     .iter()
-                    .flat_map(|landing| &landing.feeds)
+                    .flat_map(|target_table| &target_table.feeds)
                     .any(|feed| feed.sources().any(|at| at == *column))
             };
-            let is_unseen =
-                |(at, _): &(usize, Lot)| rivals.unfed(shape.oid).contains(&shape.columns[*at].number) && is_sent(at);
+            let is_unseen = |(at, _): &(usize, Disposition)| {
+                peer_writes.unfed(shape.oid).contains(&shape.columns[*at].number) && is_sent(at)
+            };
             let is_unseen = half.cells.iter().any(is_unseen);
-            if rivals.visited(key)?.is_some_and(|last| last > half.id && last >= self.resent_until(half.leaf)) {
+            if peer_writes.visited(key)?.is_some_and(|last| last > half.id && last >= self.resent_until(half.leaf)) {
                 let why = "the other side has come to its row since, and does not know the column that it changes";
-                obstacle = obstacle.or((is_unseen && half.lot == Lot::Apply).then_some((
-                    Misfit::Unknowable,
+                obstacle = obstacle.or((is_unseen && half.disposition == Disposition::Apply).then_some((
+                    SetAsideKind::Unknowable,
                     why,
                     half.id,
                     half.arrival,
                 )));
                 continue;
-            } else if half.lot == Lot::Aside {
-                rivals.wait((half.leaf, key), half.id, &is_aside)?;
-            } else if half.lot == Lot::Apply
+            } else if half.disposition == Disposition::Aside {
+                peer_writes.wait((half.leaf, key), half.id, &is_aside)?;
+            } else if half.disposition == Disposition::Apply
                 && self.mode == Mode::Live
-                && rivals.is_waiting((half.leaf, key), half.id, &is_aside)?
+                && peer_writes.is_waiting((half.leaf, key), half.id, &is_aside)?
             {
                 obstacle =
-                    Some((Misfit::Dependent, "an earlier change to its row is set aside", half.id, half.arrival));
+                    Some((SetAsideKind::Dependent, "an earlier change to its row is set aside", half.id, half.arrival));
             }
             due.push((key, half));
         }
         if let Some((kind, why, id, arrival)) = obstacle {
             [id].into_iter()
                 .chain(arrival)
-                .for_each(|id| self.set_aside(&Reason::new(kind, &shape.name, why)).insert(id));
+                .for_each(|id| self.set_aside(&SetAsideReason::new(kind, &shape.name, why)).insert(id));
             return Ok(());
         }
-        due.into_iter().try_for_each(|(key, half)| self.half(binding, key, &half, rivals.contests(key)))
+        due.into_iter().try_for_each(|(key, half)| self.half(binding, key, &half, peer_writes.contests(key)))
     }
 
     fn half(&mut self, binding: &Rc<Binding>, key: RowKey, half: &Half, contested: Vec<(i16, i64)>) -> Result<()> {
-        let lot = |at: usize| half.cells.iter().find(|(column, _)| *column == at).map_or(half.lot, |(_, lot)| *lot);
-        let is_active = half.lot == Lot::Apply || half.cells.iter().any(|(_, lot)| *lot == Lot::Apply);
+        let disposition = |at: usize| {
+            half.cells
+                .iter()
+                .find(|(column, _)| *column == at)
+                .map_or(half.disposition, |(_, disposition)| *disposition)
+        };
+        let is_active = half.disposition == Disposition::Apply
+            || half.cells.iter().any(|(_, disposition)| *disposition == Disposition::Apply);
         let known = self.store.ends(key)?.map(|(id, _)| id);
         let mut row = match (known, half.before, half.after) {
             (Some(id), ..) => self.store.load(id)?,
             _ if !is_active => return Ok(()),
             (_, Some(before), _) => Row::existing(before),
-            (_, _, after) => Row::inserted(after.expect("a change has an image"), half.lot),
+            (_, _, after) => Row::inserted(after.expect("a change has an image"), half.disposition),
         };
-        let (is_applied, width) = (half.lot == Lot::Apply, row.image.len());
+        let (is_applied, width) = (half.disposition == Disposition::Apply, row.image.len());
         match (half.before, half.after) {
             (Some(before), Some(after)) => {
                 for at in (0..width).filter(|at| before[*at] != after[*at]) {
-                    let lot = if lot(at) == Lot::Apply { Lot::Apply } else { Lot::Done };
-                    row.write(at, (&before[at], &after[at]), lot, binding.deltas[at]);
+                    let disposition =
+                        if disposition(at) == Disposition::Apply { Disposition::Apply } else { Disposition::Done };
+                    row.write(at, (&before[at], &after[at]), disposition, binding.deltas[at]);
                 }
             }
             (Some(_), None) => (row.had, row.wanted) = (row.had && is_applied, false),
             (None, Some(after)) if is_applied => {
                 let old = row.want();
-                (0..width).for_each(|at| row.write(at, (&old[at], &after[at]), Lot::Apply, false));
+                (0..width).for_each(|at| row.write(at, (&old[at], &after[at]), Disposition::Apply, false));
                 row.wanted = true;
             }
             (None, after) => {
                 row = Row { link: row.link, ..Row::existing(after.expect("a change has an image")) };
-                (0..width).filter(|at| lot(*at) == Lot::Apply).for_each(|at| row.supply(at));
+                (0..width).filter(|at| disposition(*at) == Disposition::Apply).for_each(|at| row.supply(at));
             }
         }
         let id = known.unwrap_or_else(|| self.store.allocate());

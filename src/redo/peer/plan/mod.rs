@@ -5,5 +5,5 @@ mod crossing;
 mod fold;
 pub mod writes;
 
-pub use collision::{Clash, Collisions, Settling, Sides, Winner, Winners};
-pub use writes::{Rivals, RowKey};
+pub use collision::{Clash, CollisionPolicies, Collisions, Sides, Winner, Winners};
+pub use writes::{PeerWrites, RowKey};

@@ -20,7 +20,7 @@ use crate::model::{
     Catalog, EventId, Image, Note, Oid, Relay, Retyping, RowChange, SchemaChange, Standing, TableDef, Transaction,
     Value, any_within,
 };
-use crate::repair::Shape;
+use crate::repair::TableShape;
 use crate::spill::HashFile;
 
 /// Names a row by its table's top and its key, whatever the order of the columns.
@@ -39,7 +39,7 @@ pub fn key_of<'a>(root: Oid, cells: impl IntoIterator<Item = (i16, &'a Value)>) 
     cells.into_iter().map(hash).fold(0, u128::wrapping_add)
 }
 
-pub fn key_in(shape: &Shape, image: &Image) -> RowKey {
+pub fn key_in(shape: &TableShape, image: &Image) -> RowKey {
     key_of(shape.oid, shape.key.iter().map(|at| (shape.columns[*at].number, &image[*at])))
 }
 
@@ -67,7 +67,7 @@ pub fn key_of_note(view: &View, id: EventId, row: &Standing) -> Option<RowKey> {
     Some(key_of(top.oid, cells.filter(|(number, _)| key.columns.contains(number))))
 }
 
-pub struct Rivals {
+pub struct PeerWrites {
     /// What settles a collision with them.
     pub winners: Winners,
     scratch: PathBuf,
@@ -75,7 +75,7 @@ pub struct Rivals {
     first: EventId,
     pub scanned: EventId,
     /// One past the last event that anything here is about.
-    reach: EventId,
+    end: EventId,
     rows: HashFile,
     contests: FxHashMap<RowKey, Vec<(i16, i64)>>,
     /// For each table, the other side's last TRUNCATE of it, and its last write to it.
@@ -94,7 +94,7 @@ pub struct Rivals {
     unfed: BTreeMap<Oid, Vec<i16>>,
 }
 
-impl Rivals {
+impl PeerWrites {
     pub fn new(scratch: &Path, first: EventId, winners: Winners) -> Self {
         let (contests, truncated, written, altered, converted, impassable, commands, awaited, can_wait, unfed) =
             Default::default();
@@ -104,7 +104,7 @@ impl Rivals {
             scratch,
             first,
             scanned: first,
-            reach: 0,
+            end: 0,
             rows,
             contests,
             truncated,
@@ -122,7 +122,7 @@ impl Rivals {
     /// Takes in the view's events from `next`, or from the first that is `waiting` if that is earlier.
     pub fn scan(&mut self, view: &View, next: EventId, waiting: &RoaringTreemap) -> Result<()> {
         let first = waiting.iter().find(|id| *id >= view.horizon().event).map_or(next, |id| id.min(next));
-        if first >= self.reach || first < self.first {
+        if first >= self.end || first < self.first {
             *self = Self::new(&self.scratch, first, std::mem::take(&mut self.winners));
         }
         let matters = |span: &crate::journal::Span| span.activity.replicated || any_within(waiting, &span.events);
@@ -130,7 +130,7 @@ impl Rivals {
             let entry = entry?;
             if entry.txn.is_from_peer() || any_within(waiting, &entry.txn.events) {
                 self.take(view, &entry, waiting)?;
-                self.reach = self.reach.max(entry.txn.events.end);
+                self.end = self.end.max(entry.txn.events.end);
             }
         }
         self.scanned = view.end();
@@ -208,7 +208,7 @@ impl Rivals {
 
     /// The other side's last write to the row or note of it.
     pub fn visited(&mut self, key: RowKey) -> Result<Option<EventId>> {
-        Ok(if self.reach == 0 { None } else { self.rows.get(key ^ VISITED)?.checked_sub(1) })
+        Ok(if self.end == 0 { None } else { self.rows.get(key ^ VISITED)?.checked_sub(1) })
     }
 
     /// Whether a change to the row is set aside, and the sides have not agreed on it since.
@@ -218,7 +218,7 @@ impl Rivals {
         before: EventId,
         is_aside: &dyn Fn(EventId) -> bool,
     ) -> Result<bool> {
-        let first = if self.reach == 0 { 0 } else { self.rows.get(key ^ WAITING)? };
+        let first = if self.end == 0 { 0 } else { self.rows.get(key ^ WAITING)? };
         let is_void = |first: EventId| self.truncated.get(&leaf).is_some_and(|at| (first..before).contains(at));
         Ok((1..=before).contains(&first)
             && !is_void(first)
@@ -232,7 +232,7 @@ impl Rivals {
         id: EventId,
         is_aside: &dyn Fn(EventId) -> bool,
     ) -> Result<()> {
-        self.reach = self.reach.max(id + 1);
+        self.end = self.end.max(id + 1);
         Ok(if self.is_waiting(row, id, is_aside)? { Ok(()) } else { self.rows.set(key ^ WAITING, id + 1) }?)
     }
 

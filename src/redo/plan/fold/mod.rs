@@ -19,21 +19,21 @@ use roaring::{RoaringBitmap, RoaringTreemap};
 use rustc_hash::FxHashMap;
 
 use super::binding::{Binding, Route};
-use super::diverged::{Identity, Strays};
+use super::diverged::{DivergedRows, Identity};
 use super::ledger::Ledger;
-use super::row::{Call, Lot, Row};
+use super::row::{Call, Disposition, Row};
 use crate::error::Result;
 use crate::journal::Entry;
 use crate::model::{ChangeSet, EventId, Image, Note, Oid, Op, Relay, Transaction, Xid};
-use crate::redo::peer::plan::{Rivals, Winner};
-use crate::repair::{Following, Misfit, Reason, Shape};
-use crate::rows::{Item, Shapes, Step};
+use crate::redo::peer::plan::{PeerWrites, Winner};
+use crate::repair::{Following, SetAsideKind, SetAsideReason, TableShape};
+use crate::rows::{Item, Step, TableShapes};
 use crate::spill::{HashFile, RowId, Store};
 use references::Reference;
 
 /// What only the target can tell.
-pub trait Ground {
-    fn binding(&mut self, source: &Arc<Shape>, leaf: Oid) -> Result<Rc<Binding>>;
+pub trait TargetCatalog {
+    fn binding(&mut self, source: &Arc<TableShape>, leaf: Oid) -> Result<Rc<Binding>>;
     /// Whether the redo has nothing to do with the table.
     fn ignores(&self, table: Oid) -> bool;
     /// How many of its rows have this look. `None` until it has been asked, after which the fold is repeated.
@@ -41,11 +41,11 @@ pub trait Ground {
 }
 
 pub struct Context<'a> {
-    pub shapes: &'a Shapes,
-    pub ground: &'a mut dyn Ground,
-    pub strays: &'a mut Strays,
+    pub shapes: &'a TableShapes,
+    pub target_catalog: &'a mut dyn TargetCatalog,
+    pub diverged: &'a mut DivergedRows,
     /// For a two-way follower.
-    pub rivals: Option<&'a mut Rivals>,
+    pub peer_writes: Option<&'a mut PeerWrites>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -63,7 +63,7 @@ struct Table {
     references: Vec<Reference>,
 }
 
-pub struct Fold {
+pub struct RedoFold {
     pub ledger: Ledger,
     pub mode: Mode,
     retried: ChangeSet,
@@ -76,16 +76,16 @@ pub struct Fold {
     /// For each binding, the rows that have a change to apply.
     pub rows: BTreeMap<usize, RoaringBitmap>,
     pub calls: Store<Call>,
-    /// The rows that are strays, or were.
+    /// The rows that have diverged, now or earlier.
     straying: RoaringBitmap,
-    /// The strays that have come into the batch, and for a key that has many, the last of them.
+    /// The diverged rows that have come into the batch, and for a key that has many, the last of them.
     taken: RoaringBitmap,
     cursors: FxHashMap<u128, RowId>,
-    /// What the batch adds to the strays' claims.
+    /// What the batch adds to the diverged rows' claims.
     claims: HashFile,
     /// The first transaction to insert or delete a row, or to write a watched column.
     first_shaping: Option<Xid>,
-    /// The last delete that may have been half of a move of a stray to another partition.
+    /// The last delete that may have been half of a move of a diverged row to another partition.
     doubtful_move: Option<EventId>,
     pub hazard: Option<Xid>,
     /// Whether it has set anything aside.
@@ -102,7 +102,7 @@ const PLAIN: u128 = 1 << 101;
 /// A row, with its id and its queue if it is in the batch already.
 type Found = (Option<(RowId, u128)>, Row);
 
-impl Fold {
+impl RedoFold {
     pub fn new(ledger: Ledger, mode: Mode, retried: ChangeSet, scratch: &Path) -> Self {
         let mut aside = ledger.pending();
         aside.extend(&ledger.discarded);
@@ -132,27 +132,27 @@ impl Fold {
         }
     }
 
-    pub fn lot(&self, id: EventId, column: Option<i16>, base: Lot) -> Lot {
+    pub fn disposition(&self, id: EventId, column: Option<i16>, base: Disposition) -> Disposition {
         let holds = |set: &ChangeSet| column.map_or_else(|| set.has(id), |column| set.has_cell(id, column));
         match () {
             () if !self.special.contains(id) => base,
-            () if holds(&self.ledger.skipped) => Lot::Skipped,
-            () if holds(&self.aside) => Lot::Aside,
-            () if holds(&self.retried) => Lot::Apply,
+            () if holds(&self.ledger.skipped) => Disposition::Skipped,
+            () if holds(&self.aside) => Disposition::Aside,
+            () if holds(&self.retried) => Disposition::Apply,
             () => base,
         }
     }
 
     /// Folds some of a transaction's events. With `held`, the target has that transaction already.
     pub fn take(&mut self, cx: &mut Context, entry: &Entry, events: Range<EventId>, held: bool) -> Result<()> {
-        let base = if held || self.mode == Mode::Past { Lot::Done } else { Lot::Apply };
-        let is_peer = cx.rivals.is_some() && entry.txn.is_from_peer();
-        if cx.rivals.is_some() && !is_peer {
+        let base = if held || self.mode == Mode::Past { Disposition::Done } else { Disposition::Apply };
+        let is_peer = cx.peer_writes.is_some() && entry.txn.is_from_peer();
+        if cx.peer_writes.is_some() && !is_peer {
             self.list_dropped(cx, entry, &events, base)?;
         }
         for item in cx.shapes.items_within(entry, events) {
             match item? {
-                Item::Step(step) if cx.rivals.is_some() => {
+                Item::Step(step) if cx.peer_writes.is_some() => {
                     if let Some(base) = self.paired_step(cx, &step, is_peer, base)? {
                         self.step(cx, &step, &entry.txn, base)?;
                     }
@@ -162,22 +162,25 @@ impl Fold {
                 Item::Unreadable { id, table, why, .. } => {
                     let catalog = cx.shapes.view.catalog();
                     let is_ours = catalog.versions(table).iter().any(|version| version.def.membership.is_some());
-                    match self.lot(id, None, base) {
-                        Lot::Apply if is_ours && !cx.ground.ignores(table) => {
-                            let reason =
-                                Reason::new(Misfit::Unknowable, &catalog.name(table), why.problem.detail.clone());
+                    match self.disposition(id, None, base) {
+                        Disposition::Apply if is_ours && !cx.target_catalog.ignores(table) => {
+                            let reason = SetAsideReason::new(
+                                SetAsideKind::Unknowable,
+                                &catalog.name(table),
+                                why.problem.detail.clone(),
+                            );
                             self.set_aside(&reason).insert(id);
                         }
-                        Lot::Skipped | Lot::Aside
+                        Disposition::Skipped | Disposition::Aside
                             if self.ledger.followed.get(&table).is_some_and(|first| *first <= id) =>
                         {
-                            cx.strays.lost.insert(table);
+                            cx.diverged.lost.insert(table);
                         }
                         _ => {}
                     }
                 }
                 Item::Note(at) => match &entry.txn.notes[at] {
-                    (id, Note::Truncate(table)) => self.truncate(*table, self.lot(*id, None, base))?,
+                    (id, Note::Truncate(table)) => self.truncate(*table, self.disposition(*id, None, base))?,
                     (id, Note::Peer(Relay::Row(row))) if is_peer => {
                         self.standing(cx, (*id, entry.txn.xid), row, base)?
                     }
@@ -189,34 +192,37 @@ impl Fold {
         Ok(())
     }
 
-    fn truncate(&mut self, table: Oid, lot: Lot) -> Result<()> {
+    fn truncate(&mut self, table: Oid, disposition: Disposition) -> Result<()> {
         for id in 1..=self.store.len {
             let mut row = self.store.load(id)?;
             if row.leaf == table {
                 row.gone = true;
-                (row.had, row.wanted) = (row.had && lot != Lot::Done, row.wanted && lot != Lot::Done);
+                (row.had, row.wanted) =
+                    (row.had && disposition != Disposition::Done, row.wanted && disposition != Disposition::Done);
                 self.store.save(id, &row)?;
             }
         }
         Ok(())
     }
 
-    pub fn set_aside(&mut self, reason: &Reason) -> &mut ChangeSet {
+    pub fn set_aside(&mut self, reason: &SetAsideReason) -> &mut ChangeSet {
         self.found_misfits = true;
         self.ledger.aside_for(reason)
     }
 
-    fn step(&mut self, cx: &mut Context, step: &Step, txn: &Transaction, base: Lot) -> Result<()> {
-        let (op, binding) = (step.op(), cx.ground.binding(&step.shape, step.leaf)?);
+    fn step(&mut self, cx: &mut Context, step: &Step, txn: &Transaction, base: Disposition) -> Result<()> {
+        let (op, binding) = (step.op(), cx.target_catalog.binding(&step.shape, step.leaf)?);
         if matches!(binding.route, Route::Ignored) {
             return Ok(());
         }
-        let mut whole = self.lot(step.id, None, base);
-        let written = |column: usize| (column, self.lot(step.id, Some(step.shape.columns[column].number), base));
-        let mut cells: Vec<(usize, Lot)> = match op {
-            Op::Insert if whole == Lot::Done && self.special.contains(step.id) => {
-                (0..step.shape.columns.len()).map(written).filter(|(_, lot)| *lot == Lot::Apply).collect()
-            }
+        let mut whole = self.disposition(step.id, None, base);
+        let written =
+            |column: usize| (column, self.disposition(step.id, Some(step.shape.columns[column].number), base));
+        let mut cells: Vec<(usize, Disposition)> = match op {
+            Op::Insert if whole == Disposition::Done && self.special.contains(step.id) => (0..step.shape.columns.len())
+                .map(written)
+                .filter(|(_, disposition)| *disposition == Disposition::Apply)
+                .collect(),
             _ => step.changed().map(written).collect(),
         };
         if op == Op::Update && cells.is_empty() {
@@ -224,28 +230,32 @@ impl Fold {
         }
         let table = self.table(cx.shapes, &step.shape);
         let found = self.find(cx, &binding, &table.identity, step, txn.xid)?;
-        let mut active = op != Op::Update && whole == Lot::Apply || cells.iter().any(|(_, lot)| *lot == Lot::Apply);
+        let mut active = op != Op::Update && whole == Disposition::Apply
+            || cells.iter().any(|(_, disposition)| *disposition == Disposition::Apply);
         if let Some(reason) =
             active.then(|| self.obstacle(cx, &binding, step, txn, found.as_ref().map(|(_, row)| row))).flatten()
         {
             self.doubtful_move = step.maybe_moved.then_some(step.id);
             let changes = self.set_aside(&reason);
             match whole {
-                Lot::Apply => step.ids().for_each(|id| changes.insert(id)),
+                Disposition::Apply => step.ids().for_each(|id| changes.insert(id)),
                 _ => cells
                     .iter()
-                    .filter(|(_, lot)| *lot == Lot::Apply)
+                    .filter(|(_, disposition)| *disposition == Disposition::Apply)
                     .for_each(|(at, _)| changes.insert_cell(step.id, step.shape.columns[*at].number)),
             }
-            (active, whole) = (false, if whole == Lot::Apply { Lot::Aside } else { whole });
-            cells.iter_mut().filter(|(_, lot)| *lot == Lot::Apply).for_each(|(_, lot)| *lot = Lot::Aside);
+            (active, whole) = (false, if whole == Disposition::Apply { Disposition::Aside } else { whole });
+            cells
+                .iter_mut()
+                .filter(|(_, disposition)| *disposition == Disposition::Apply)
+                .for_each(|(_, disposition)| *disposition = Disposition::Aside);
         } else if active {
             self.leave_lacking(&binding, step, whole, &mut cells);
         }
 
-        let left = |lot: Lot| matches!(lot, Lot::Skipped | Lot::Aside);
-        let departs =
-            op != Op::Update && left(whole) || cells.iter().any(|(at, lot)| left(*lot) && binding.watched[*at]);
+        let left = |disposition: Disposition| matches!(disposition, Disposition::Skipped | Disposition::Aside);
+        let departs = op != Op::Update && left(whole)
+            || cells.iter().any(|(at, disposition)| left(*disposition) && binding.watched[*at]);
         if departs {
             self.ledger.diverged.insert(step.shape.oid);
         }
@@ -263,11 +273,12 @@ impl Fold {
             }
             (None, None, after) => (None, Row::inserted(after.as_ref().expect("a step has an image"), whole)),
         };
-        let shapes =
-            active && (op != Op::Update || cells.iter().any(|(at, lot)| *lot == Lot::Apply && binding.watched[*at]));
+        let shapes = active
+            && (op != Op::Update
+                || cells.iter().any(|(at, disposition)| *disposition == Disposition::Apply && binding.watched[*at]));
         if shapes {
             let by_other = |xid: Option<Xid>| xid.is_some_and(|xid| xid != txn.xid);
-            let hidden = by_other(row.shaped_by) || row.strays(&binding.watched) && by_other(self.first_shaping);
+            let hidden = by_other(row.shaped_by) || row.diverged(&binding.watched) && by_other(self.first_shaping);
             self.hazard = self.hazard.or((table.unsettled && hidden && self.mode == Mode::Live).then_some(txn.xid));
             (row.shaped_by, self.first_shaping) = (Some(txn.xid), self.first_shaping.or(Some(txn.xid)));
         }
@@ -293,24 +304,34 @@ impl Fold {
         self.land(&table, step, (id, row), active, departs)
     }
 
-    fn change(&self, binding: &Binding, step: &Step, whole: Lot, cells: &[(usize, Lot)], row: &mut Row) {
+    fn change(
+        &self,
+        binding: &Binding,
+        step: &Step,
+        whole: Disposition,
+        cells: &[(usize, Disposition)],
+        row: &mut Row,
+    ) {
         match (&step.before, &step.after) {
             (Some(before), Some(after)) => {
-                cells
-                    .iter()
-                    .for_each(|(at, lot)| row.write(*at, (&before[*at], &after[*at]), *lot, binding.deltas[*at]));
+                cells.iter().for_each(|(at, disposition)| {
+                    row.write(*at, (&before[*at], &after[*at]), *disposition, binding.deltas[*at])
+                });
             }
-            (None, _) => cells.iter().filter(|(_, lot)| *lot == Lot::Apply).for_each(|(at, _)| row.supply(*at)),
+            (None, _) => cells
+                .iter()
+                .filter(|(_, disposition)| *disposition == Disposition::Apply)
+                .for_each(|(at, _)| row.supply(*at)),
             (_, None) => {
-                let is_there = whole != Lot::Done && !self.is_absent(binding, row);
+                let is_there = whole != Disposition::Done && !self.is_absent(binding, row);
                 (row.gone, row.had, row.wanted) =
-                    (true, row.had && is_there, row.wanted && is_there && whole != Lot::Apply);
+                    (true, row.had && is_there, row.wanted && is_there && whole != Disposition::Apply);
             }
         }
     }
 
     /// An insert takes the key of a row that the batch has deleted.
-    fn reuse_key(&mut self, table: &Table, step: &Step, lot: Lot, xid: Xid) -> Result<()> {
+    fn reuse_key(&mut self, table: &Table, step: &Step, disposition: Disposition, xid: Xid) -> Result<()> {
         let Some(after) = step.after.as_ref().filter(|_| table.identity.following == Following::Key) else {
             return Ok(());
         };
@@ -318,11 +339,11 @@ impl Fold {
         let Some((id, _)) = self.store.ends(key)? else { return Ok(()) };
         self.store.pop(key)?;
         let mut row = self.store.load(id)?;
-        if lot == Lot::Done {
+        if disposition == Disposition::Done {
             // The target accepted the key, so the row that had it is gone from there as well.
             row.had = false;
             self.store.save(id, &row)?;
-        } else if lot == Lot::Apply && self.mode == Mode::Live && row.shaped_by != Some(xid) {
+        } else if disposition == Disposition::Apply && self.mode == Mode::Live && row.shaped_by != Some(xid) {
             self.hazard.get_or_insert(xid);
         }
         Ok(())
@@ -331,7 +352,7 @@ impl Fold {
     fn land(&mut self, table: &Table, step: &Step, (place, mut row): Found, active: bool, departs: bool) -> Result<()> {
         let identity = &table.identity;
         let (id, from) = place.map_or_else(|| (self.store.allocate(), None), |(id, key)| (id, Some(key)));
-        let is_plain = identity.following == Following::Image && !row.strays(&self.bindings[&row.binding].watched);
+        let is_plain = identity.following == Following::Image && !row.diverged(&self.bindings[&row.binding].watched);
         let to = match row.gone {
             false => Some(identity.key(&row.image) ^ if is_plain { PLAIN } else { 0 }),
             true => {
@@ -342,7 +363,7 @@ impl Fold {
             step.ids().try_for_each(|event| self.store.link(&mut row.link, event))?;
             self.rows.entry(row.binding).or_default().insert(id);
         }
-        self.straying.extend((departs || row.stray.is_some()).then_some(id));
+        self.straying.extend((departs || row.diverged_row.is_some()).then_some(id));
         self.store.save(id, &row)?;
         if from != to {
             from.map(|key| self.store.pop(key)).transpose()?;
@@ -362,16 +383,16 @@ impl Fold {
     ) -> Result<()> {
         let identity = &self.table(cx.shapes, &binding.source).identity;
         let key = identity.key(image);
-        let stray = if cx.strays.has_any_in(leaf) {
-            cx.strays.find(key, self.cursors.get(&key).copied(), &self.taken)?
+        let diverged_row = if cx.diverged.has_any_in(leaf) {
+            cx.diverged.find(key, self.cursors.get(&key).copied(), &self.taken)?
         } else {
             None
         };
-        self.taken.extend(stray.as_ref().map(|(id, _)| *id));
-        let mut row = stray.map_or_else(|| Row::existing(image), |(_, row)| row);
+        self.taken.extend(diverged_row.as_ref().map(|(id, _)| *id));
+        let mut row = diverged_row.map_or_else(|| Row::existing(image), |(_, row)| row);
         if !row.held && !self.is_absent(binding, &row) {
             for column in columns {
-                row.write(*column, (&None, &image[*column]), Lot::Apply, false);
+                row.write(*column, (&None, &image[*column]), Disposition::Apply, false);
             }
             let id = self.store.allocate();
             self.store.save(id, &Row { binding: binding.index, ..row })?;
@@ -396,13 +417,13 @@ impl Fold {
     }
 
     /// For when the target has got the batch.
-    pub fn settle(mut self, strays: &mut Strays) -> Result<Ledger> {
+    pub fn settle(mut self, diverged: &mut DivergedRows) -> Result<Ledger> {
         for id in &self.straying {
             let mut row = self.store.load(id)?;
-            let (binding, old) = (&self.bindings[&row.binding], row.stray.take());
+            let (binding, old) = (&self.bindings[&row.binding], row.diverged_row.take());
             row.settle();
-            let stays = !row.gone && row.strays(&binding.watched);
-            strays.replace(&self.tables[&binding.source.oid].identity, old, stays.then_some(&row))?;
+            let stays = !row.gone && row.diverged(&binding.watched);
+            diverged.replace(&self.tables[&binding.source.oid].identity, old, stays.then_some(&row))?;
         }
         Ok(self.ledger)
     }

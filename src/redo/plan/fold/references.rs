@@ -5,13 +5,13 @@ use std::rc::Rc;
 
 use roaring::RoaringBitmap;
 
-use super::{Context, Fold, Table};
+use super::{Context, RedoFold, Table};
 use crate::error::Result;
 use crate::model::{ObjectKind, Oid};
 use crate::redo::plan::diverged::Identity;
 use crate::redo::plan::row::Row;
-use crate::repair::{Following, Misfit, Reason, Shape};
-use crate::rows::Shapes;
+use crate::repair::{Following, SetAsideKind, SetAsideReason, TableShape};
+use crate::rows::TableShapes;
 
 /// A foreign key of the source to a table's own key, by the positions of its columns.
 pub struct Reference {
@@ -19,8 +19,8 @@ pub struct Reference {
     pairs: Vec<(usize, usize)>,
 }
 
-impl Fold {
-    pub(super) fn table(&mut self, shapes: &Shapes, shape: &Shape) -> Rc<Table> {
+impl RedoFold {
+    pub(super) fn table(&mut self, shapes: &TableShapes, shape: &TableShape) -> Rc<Table> {
         let ledger = &self.ledger;
         let build = || {
             let is_diverged = |table: Oid| ledger.diverged.contains(&shapes.root(table));
@@ -48,11 +48,11 @@ impl Fold {
 
     /// The rows that refer to a parent which the target lacks or has under another key. The target's foreign key
     /// may well be satisfied, by another row.
-    pub fn orphans(&mut self, cx: &mut Context) -> Result<Vec<(Reason, RoaringBitmap)>> {
+    pub fn orphans(&mut self, cx: &mut Context) -> Result<Vec<(SetAsideReason, RoaringBitmap)>> {
         let mut found = Vec::new();
         for (binding, rows) in self.rows.clone() {
             let source = self.bindings[&binding].source.clone();
-            if cx.rivals.is_some() && self.bindings[&binding].is_compared() {
+            if cx.peer_writes.is_some() && self.bindings[&binding].is_compared() {
                 continue;
             }
             for reference in &self.table(cx.shapes, &source).references {
@@ -66,7 +66,7 @@ impl Fold {
                     }
                     let mut image = vec![None; above.columns.len()];
                     reference.pairs.iter().for_each(|(own, other)| image[*other] = row.image[*own].clone());
-                    let there = self.candidate(cx.strays, parent.identity.key(&image))?;
+                    let there = self.candidate(cx.diverged, parent.identity.key(&image))?;
                     let is_another =
                         |(_, row): (_, Row)| row.held || row.differs_in(|column| above.key.contains(&column));
                     orphans.extend(there.is_some_and(is_another).then_some(id));
@@ -76,7 +76,8 @@ impl Fold {
                     above.name
                 );
                 found.extend(
-                    (!orphans.is_empty()).then(|| (Reason::new(Misfit::Dependent, &source.name, why), orphans)),
+                    (!orphans.is_empty())
+                        .then(|| (SetAsideReason::new(SetAsideKind::Dependent, &source.name, why), orphans)),
                 );
             }
         }

@@ -1,24 +1,24 @@
 //! Tries a script's probes on the rows as they will be: the live ones, with the staged repairs laid over them.
 
 use super::stage::Stage;
-use crate::ddl::{Objection, Probe, Test};
+use crate::ddl::{Probe, SchemaConflict, Test};
 use crate::error::{Error, Kind, Result};
 use crate::model::name::{literal, quote};
 use crate::model::run_as::RunAs;
 use crate::model::{ObjectId, words};
 use crate::postgres::Session;
-use crate::repair::{Placement, Shape};
-use crate::rows::Shapes;
+use crate::repair::{Placement, TableShape};
+use crate::rows::TableShapes;
 
-struct Future<'a> {
+struct ProjectedRows<'a> {
     stage: &'a Stage,
-    shapes: &'a Shapes,
+    shapes: &'a TableShapes,
 }
 
-impl Future<'_> {
+impl ProjectedRows<'_> {
     /// The type to give a staged column's text. One that has yet to be made leaves it text.
     fn typed(&self, line: ObjectId, value: String) -> String {
-        let (target, work) = (&self.shapes.lens.target, &self.shapes.lens.work);
+        let (target, work) = (&self.shapes.schema_mapping.target, &self.shapes.schema_mapping.work);
         let Some(column) = target.get(line) else { return value };
         match column.uses.iter().any(|used| {
             work.make.contains(used) || target.live(*used).is_some_and(|live| Some(live) != target.get(*used))
@@ -29,7 +29,7 @@ impl Future<'_> {
     }
 
     /// Every row, under the names that the columns will have. With `raw`, retyped columns stay text.
-    fn rows(&self, shape: &Shape, raw: bool) -> String {
+    fn rows(&self, shape: &TableShape, raw: bool) -> String {
         let staged = self.stage.active().find(|table| table.shape.oid == shape.oid);
         let select = |existing: bool| {
             let value = |(at, placement): (usize, &Placement)| {
@@ -84,7 +84,7 @@ impl Future<'_> {
         let shape = self.shapes.shape(table.1).filter(|_| self.shapes.root(table.1) == table.1)?;
         let named = |(line, alias): &(ObjectId, String)| {
             let name = quote(&shape.placements[shape.position_of(*line)?].name);
-            Some(match self.shapes.lens.work.fills.get(line).filter(|_| !raw) {
+            Some(match self.shapes.schema_mapping.work.fills.get(line).filter(|_| !raw) {
                 Some(fill) => {
                     format!("coalesce({name}, {}) as {}", self.typed(*line, format!("{fill}\n")), quote(alias))
                 }
@@ -92,7 +92,7 @@ impl Future<'_> {
             })
         };
         let list = columns.iter().map(named).collect::<Option<Vec<_>>>()?.join(", ");
-        let alias = self.shapes.lens.target.get(table).map_or("f".into(), |table| quote(&table.name));
+        let alias = self.shapes.schema_mapping.target.get(table).map_or("f".into(), |table| quote(&table.name));
         Some(format!("(select {list} from ({}) {alias})", self.rows(&shape, raw)))
     }
 
@@ -102,7 +102,7 @@ impl Future<'_> {
             self.columns(probe.table, &probe.columns, matches!(probe.test, Test::Fits { .. } | Test::Avoids(_)))?;
         let names: Vec<String> = probe.columns.iter().map(|(_, name)| quote(name)).collect();
         let (all, first) = (names.join(", "), names.first().cloned().unwrap_or_default());
-        let column = self.shapes.lens.target.live(probe.object);
+        let column = self.shapes.schema_mapping.target.live(probe.object);
         Some(match &probe.test {
             Test::NotNull => format!("select null::text from {rows} r where pg_catalog.num_nulls({first}) = 1"),
             Test::Check(test) => format!("select row({all})::text from {rows} r where ({test}) is false"),
@@ -141,7 +141,7 @@ impl Future<'_> {
     /// A value fits if it is an old one, which reads back as it is, or comes through the old type unchanged.
     fn fits_sql(&self, probe: &Probe) -> Option<String> {
         let Test::Fits { old_type, time_zone } = &probe.test else { return None };
-        let new_type = self.shapes.lens.target.live(probe.object)?.text("type");
+        let new_type = self.shapes.schema_mapping.target.live(probe.object)?.text("type");
         let through = if new_type.starts_with("numeric") && old_type.contains("int") { "::numeric" } else { "" };
         let tests = [
             "$1 is null or pg_catalog.concat(old) = $1".to_owned(),
@@ -163,8 +163,8 @@ impl Future<'_> {
         ))
     }
 
-    fn objection(&self, probe: &Probe, rows: u64, example: Option<String>) -> Objection {
-        let target = &self.shapes.lens.target;
+    fn schema_conflict(&self, probe: &Probe, rows: u64, example: Option<String>) -> SchemaConflict {
+        let target = &self.shapes.schema_mapping.target;
         let (label, many) = (target.label(probe.object), words::count(rows, "row"));
         let example = example.map_or(String::new(), |values| format!(", such as {:.80}", values));
         let mend = "change or delete those rows, or select the transactions that wrote them too";
@@ -175,47 +175,62 @@ impl Future<'_> {
                     "give them a value with --fill {}",
                     crate::model::keywords::shell_word(&format!("{column}=EXPRESSION"))
                 );
-                Objection::new(
+                SchemaConflict::new(
                     "value_missing",
                     label,
                     format!("is NOT NULL, and {many} would have no value in it"),
                     &hint,
                 )
             }
-            Test::Fits { old_type, .. } => Objection::new(
+            Test::Fits { old_type, .. } => SchemaConflict::new(
                 "rows_unfit",
                 label,
                 format!("has later values in {many} that {old_type} cannot hold{example}"),
                 mend,
             ),
-            Test::Avoids(_) => Objection::new(
+            Test::Avoids(_) => SchemaConflict::new(
                 "later_data",
                 label,
                 format!("has a label that the undo would drop in {many}{example}"),
                 mend,
             ),
-            Test::Unique { .. } => Objection::new(
+            Test::Unique { .. } => SchemaConflict::new(
                 "rows_unfit",
                 label,
                 format!("cannot come back: {} would be repeated{example}", words::count(rows, "value")),
                 mend,
             ),
-            _ => Objection::new("rows_unfit", label, format!("cannot come back: {many} would break it{example}"), mend),
+            _ => SchemaConflict::new(
+                "rows_unfit",
+                label,
+                format!("cannot come back: {many} would break it{example}"),
+                mend,
+            ),
         }
     }
 }
 
 impl Stage {
     /// The rows must be located. Returns what would fail, and the objects that only a run can check.
-    pub fn probe(&self, session: &Session, shapes: &Shapes, probes: &[Probe]) -> Result<(Vec<Objection>, Vec<String>)> {
-        let (future, mut objections, mut unchecked) = (Future { stage: self, shapes }, Vec::new(), Vec::new());
+    pub fn probe(
+        &self,
+        session: &Session,
+        shapes: &TableShapes,
+        probes: &[Probe],
+    ) -> Result<(Vec<SchemaConflict>, Vec<String>)> {
+        let (future, mut schema_conflicts, mut unchecked) =
+            (ProjectedRows { stage: self, shapes }, Vec::new(), Vec::new());
         for table in self.active().filter(|table| table.unlisted && !probes.is_empty()) {
             session.run(&format!("truncate {}", table.target()))?;
             table.reader().execute(session, &table.list_sql(true), &[])?;
             session.run(&format!("analyze {}", table.target()))?;
         }
         for probe in probes {
-            let owner = shapes.lens.target.any(probe.table).and_then(|table| table.facet("owner")?.parse::<u32>().ok());
+            let owner = shapes
+                .schema_mapping
+                .target
+                .any(probe.table)
+                .and_then(|table| table.facet("owner")?.parse::<u32>().ok());
             let run_as = RunAs::known_role(session, &owner.unwrap_or_default().to_string())?
                 .lending(self.active().flat_map(|table| table.temporary_tables()));
             // Outside the savepoint, so that the session is equipped once.
@@ -229,29 +244,33 @@ impl Stage {
                 run_as.rows(session, &sql, &["int8", "text"], &[]).map(|mut rows| rows.remove(0))
             });
             session.run("rollback to walback_probe; release walback_probe")?;
-            let is_fill = matches!(probe.test, Test::NotNull) && shapes.lens.work.fills.contains_key(&probe.object);
+            let is_fill =
+                matches!(probe.test, Test::NotNull) && shapes.schema_mapping.work.fills.contains_key(&probe.object);
             match found {
-                Some(Ok(row)) => objections.extend(
+                Some(Ok(row)) => schema_conflicts.extend(
                     Some(row.get::<_, i64>(0))
                         .filter(|rows| *rows > 0)
-                        .map(|rows| future.objection(probe, rows as u64, row.try_get(1).unwrap_or_default())),
+                        .map(|rows| future.schema_conflict(probe, rows as u64, row.try_get(1).unwrap_or_default())),
                 ),
                 // The server checks it in the run.
                 Some(Err(error)) if error.is_state("42501") && !is_fill => {
-                    unchecked.push(shapes.lens.target.label(probe.object))
+                    unchecked.push(shapes.schema_mapping.target.label(probe.object))
                 }
                 Some(Err(error)) if error.kind != Kind::Failed || error.sqlstate.is_none() => return Err(error),
                 Some(Err(error)) if is_fill && !error.is_state("25006") => {
                     return Err(Error::usage(
                         "bad_fill",
-                        format!("the value for {} cannot be computed", shapes.lens.target.label(probe.object)),
+                        format!(
+                            "the value for {} cannot be computed",
+                            shapes.schema_mapping.target.label(probe.object)
+                        ),
                     )
                     .detail(error.problem.detail)
                     .hint("write a SQL expression, with text in single quotes; it may use the row's other columns"));
                 }
-                _ => unchecked.push(shapes.lens.target.label(probe.object)),
+                _ => unchecked.push(shapes.schema_mapping.target.label(probe.object)),
             }
         }
-        Ok((objections, unchecked))
+        Ok((schema_conflicts, unchecked))
     }
 }

@@ -4,16 +4,16 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
-use super::fold::Fold;
+use super::fold::UndoFold;
 use super::row::role_of;
 use crate::error::Result;
 use crate::journal::{View, Window};
 use crate::model::{ChangeSet, Oid, Xid};
-use crate::repair::{Clue, Role, digest};
+use crate::repair::{EventClass, ValueChange, digest};
 use crate::rows::Item;
 
 #[derive(Clone)]
-pub struct Culprit {
+pub struct LaterChange {
     pub xid: Xid,
     /// The insert or delete, or those cells of the update.
     pub work: ChangeSet,
@@ -23,10 +23,10 @@ pub struct Culprit {
 type Group = (Oid, Vec<usize>, bool);
 
 /// For each clue, the kept changes that fit it, oldest first.
-pub fn find_culprits(view: &View, fold: &Fold, clues: &[&Clue]) -> Result<Vec<Vec<Culprit>>> {
+pub fn find_later_changes(view: &View, fold: &UndoFold, clues: &[&ValueChange]) -> Result<Vec<Vec<LaterChange>>> {
     let shapes = fold.shapes(view);
-    let mut wanted: BTreeMap<Group, FxHashMap<u128, Vec<Culprit>>> = BTreeMap::new();
-    let group = |clue: &Clue| {
+    let mut wanted: BTreeMap<Group, FxHashMap<u128, Vec<LaterChange>>> = BTreeMap::new();
+    let group = |clue: &ValueChange| {
         let shape = shapes.shape(clue.table)?;
         Some((clue.table, clue.columns.iter().map(|name| shape.position(name)).collect::<Option<_>>()?, clue.arrived))
     };
@@ -35,7 +35,7 @@ pub fn find_culprits(view: &View, fold: &Fold, clues: &[&Clue]) -> Result<Vec<Ve
             wanted.entry(group).or_default().insert(digest(&clue.values), Vec::new());
         }
     }
-    for entry in view.entries(Window::from_event(fold.roles.start))?.take_while(|_| !clues.is_empty()) {
+    for entry in view.entries(Window::from_event(fold.classes.start))?.take_while(|_| !clues.is_empty()) {
         let entry = entry?;
         let xid = entry.txn.xid;
         let relevant = entry.txn.tables().any(|table| wanted.keys().any(|(root, ..)| *root == shapes.root(table)));
@@ -46,20 +46,20 @@ pub fn find_culprits(view: &View, fold: &Fold, clues: &[&Clue]) -> Result<Vec<Ve
                 let (image, other) = if *arrived { (&step.after, &step.before) } else { (&step.before, &step.after) };
                 let changed: Vec<usize> = step.changed().filter(|column| columns.contains(column)).collect();
                 let Some(image) = image.as_ref().filter(|_| other.is_none() || !changed.is_empty()) else { continue };
-                if let Some(culprits) = found.get_mut(&digest(columns.iter().map(|column| &image[*column])))
-                    && role_of(&step, xid, &fold.roles) == Role::Kept
+                if let Some(later_changes) = found.get_mut(&digest(columns.iter().map(|column| &image[*column])))
+                    && role_of(&step, xid, &fold.classes) == EventClass::Kept
                 {
                     let mut work = ChangeSet::default();
                     for id in step.ids() {
                         changed.iter().for_each(|column| work.insert_cell(id, step.shape.columns[*column].number));
                         other.is_none().then(|| work.insert(id));
                     }
-                    culprits.pop_if(|last| last.xid == xid);
-                    culprits.push(Culprit { xid, work });
+                    later_changes.pop_if(|last| last.xid == xid);
+                    later_changes.push(LaterChange { xid, work });
                 }
             }
         }
     }
-    let found = |clue: &&Clue| wanted.get(&group(clue)?)?.get(&digest(&clue.values)).cloned();
+    let found = |clue: &&ValueChange| wanted.get(&group(clue)?)?.get(&digest(&clue.values)).cloned();
     Ok(clues.iter().map(|clue| found(clue).unwrap_or_default()).collect())
 }

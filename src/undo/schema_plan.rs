@@ -5,20 +5,20 @@ use std::{rc::Rc, sync::Arc};
 
 use tokio_util::sync::CancellationToken;
 
-use super::evaluate::Order;
+use super::evaluate::UndoSpec;
 use super::{Undos, options};
 use crate::apply::{Conversions, RestoredBackup};
-use crate::ddl::{Script, Target, Work};
+use crate::ddl::{SchemaDiff, Script, WantedSchema};
 use crate::error::{Error, Kind, Result};
 use crate::jobs::Irreversible;
 use crate::journal::View;
 use crate::model::{ChangeSet, EventId, Object, ObjectKind, words};
 use crate::postgres::{Session, require_harmless_keys};
-use crate::repair::{Policy, Roles};
-use crate::rows::{Backup, Converter, Lens, Shapes};
+use crate::repair::{EventClasses, Policy};
+use crate::rows::{Backup, Converter, SchemaMapping, TableShapes};
 
-pub struct Reshaping {
-    pub lens: Rc<Lens>,
+pub struct SchemaPlan {
+    pub schema_mapping: Rc<SchemaMapping>,
     pub script: Script,
     /// What `--skip-irreversible` leaves out.
     pub skipped: Vec<Irreversible>,
@@ -26,57 +26,57 @@ pub struct Reshaping {
     end: EventId,
 }
 
-pub struct Planner<'a> {
+pub struct SchemaPlanner<'a> {
     pub undos: &'a Undos,
     pub session: &'a Session,
     pub view: &'a View,
-    pub order: &'a Order,
+    pub spec: &'a UndoSpec,
     pub policy: Policy,
     pub cancel: &'a CancellationToken,
 }
 
-impl Planner<'_> {
-    pub fn plan(&self) -> Result<(Roles, Reshaping)> {
-        let (view, request) = (self.view, &self.order.request);
+impl SchemaPlanner<'_> {
+    pub fn plan(&self) -> Result<(EventClasses, SchemaPlan)> {
+        let (view, request) = (self.view, &self.spec.request);
         let converter: Rc<dyn Converter> = Rc::new(Conversions::new(self.undos.capture.applier(), self.cancel));
         let backup = self
-            .order
+            .spec
             .backup
             .as_ref()
             .map(|url| RestoredBackup::open(url, (view.identity(), self.session), self.cancel))
             .transpose()?;
         let backup = backup.map(|backup| Rc::new(backup) as Rc<dyn Backup>);
-        let (mut changes, mut skipped) = (self.order.selected.changes.clone(), Vec::new());
+        let (mut changes, mut skipped) = (self.spec.selected.changes.clone(), Vec::new());
         loop {
-            let mut roles = Roles::new(view, &changes, None);
-            if roles.selected.ids().is_empty() {
-                return Err(if skipped.is_empty() { already_undone(&roles) } else { irreversible(&skipped, false) });
+            let mut classes = EventClasses::new(view, &changes, None);
+            if classes.selected.ids().is_empty() {
+                return Err(if skipped.is_empty() { already_undone(&classes) } else { irreversible(&skipped, false) });
             }
-            let spared = self.order.selected.spared.clone();
-            let target = Target::new(view, &roles, &spared, self.policy);
-            let work = Work::new(&target, options::fills(&target, request)?, None);
+            let spared = self.spec.selected.spared.clone();
+            let target = WantedSchema::new(view, &classes, &spared, self.policy);
+            let work = SchemaDiff::new(&target, options::fills(&target, request)?, None);
             let has_commands =
-                view.catalog().objects.commands.range(roles.start..).any(|(id, _)| roles.selected.has(*id));
+                view.catalog().objects.commands.range(classes.start..).any(|(id, _)| classes.selected.has(*id));
             let script = match has_commands {
-                true => Script::new(&target, &work, &crate::apply::roles(self.session)?, &roles),
+                true => Script::new(&target, &work, &crate::apply::roles(self.session)?, &classes),
                 false => Script::default(),
             };
-            let lens = Rc::new(Lens {
+            let schema_mapping = Rc::new(SchemaMapping {
                 target,
                 work,
-                roles: Some(roles.clone()),
+                classes: Some(classes.clone()),
                 spared,
                 converter: Some(converter.clone()),
                 backup: backup.clone(),
             });
-            let shapes = Shapes::through(view, lens.clone());
-            let (found, losing) = self.irreversibles(&shapes, &script, &roles)?;
+            let shapes = TableShapes::through(view, schema_mapping.clone());
+            let (found, losing) = self.irreversibles(&shapes, &script, &classes)?;
             if found.is_empty() {
-                let tables = self.order.selected.tables.iter().map(|table| shapes.root(*table)).chain(losing);
-                roles.tables = (self.policy != Policy::Cascade).then(|| tables.collect());
+                let tables = self.spec.selected.tables.iter().map(|table| shapes.root(*table)).chain(losing);
+                classes.tables = (self.policy != Policy::Cascade).then(|| tables.collect());
                 require_harmless_keys(self.session, &script.locks.keys().copied().collect::<Vec<_>>())?;
                 self.undos.verify(view, &script)?;
-                return Ok((roles, Reshaping { lens, script, skipped, end: view.end() }));
+                return Ok((classes, SchemaPlan { schema_mapping, script, skipped, end: view.end() }));
             }
             let mut events = ChangeSet::default();
             found.keys().for_each(|id| events.insert(*id));
@@ -92,14 +92,14 @@ impl Planner<'_> {
     /// The selected commands that cannot be reversed, and the tables that the others took rows or values from.
     fn irreversibles(
         &self,
-        shapes: &Shapes,
+        shapes: &TableShapes,
         script: &Script,
-        roles: &Roles,
+        classes: &EventClasses,
     ) -> Result<(BTreeMap<EventId, Irreversible>, Vec<u32>)> {
-        let (catalog, target) = (self.view.catalog(), &shapes.lens.target);
+        let (catalog, target) = (self.view.catalog(), &shapes.schema_mapping.target);
         let commands = &catalog.objects.commands;
         let mut reasons = script.irreversible.clone();
-        let selected = commands.range(roles.start..).filter(|(id, _)| roles.selected.has(**id));
+        let selected = commands.range(classes.start..).filter(|(id, _)| classes.selected.has(**id));
         reasons.extend(selected.filter_map(|(id, command)| Some((*id, command.opaque.clone()?))));
         for (line, (_, cause)) in target.changed.iter().filter(|(line, _)| target.is_doomed(**line)) {
             let holds_data =
@@ -115,7 +115,7 @@ impl Planner<'_> {
         }
 
         let (mut found, mut seeded, mut losing) = (BTreeMap::new(), Vec::new(), Vec::new());
-        for (id, (xid, what, tables)) in self.order.selected.commands.iter().filter(|(id, _)| roles.selected.has(**id))
+        for (id, (xid, what, tables)) in self.spec.selected.commands.iter().filter(|(id, _)| classes.selected.has(**id))
         {
             let truncates = !commands.contains_key(id);
             for loss in tables
@@ -172,10 +172,10 @@ impl Undos {
     }
 }
 
-impl Reshaping {
+impl SchemaPlan {
     /// Whether a schema change since it was worked out touches anything that it relies on.
     pub fn is_outdated(&self, view: &View) -> bool {
-        let (objects, work) = (&view.catalog().objects, &self.lens.work);
+        let (objects, work) = (&view.catalog().objects, &self.schema_mapping.work);
         let matters = |object: &Arc<Object>| {
             self.script.units.contains(&object.unit)
                 || object
@@ -188,9 +188,9 @@ impl Reshaping {
     }
 }
 
-fn already_undone(roles: &Roles) -> Error {
+fn already_undone(classes: &EventClasses) -> Error {
     Error::refused("already_undone", "the selected work is already undone")
-        .detail(format!("transaction {} undid it", words::list(&roles.undone_by)))
+        .detail(format!("transaction {} undid it", words::list(&classes.undone_by)))
         .hint("to bring the work back, undo that transaction")
 }
 

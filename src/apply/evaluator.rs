@@ -3,23 +3,23 @@
 use std::collections::{BTreeMap, BTreeSet, btree_map::Entry};
 
 use super::convert::Conversions;
-use super::facts::{Facts, live_digest, printed};
+use super::metadata::{TableMetadata, live_digest, printed};
 use crate::error::{Error, Kind, Result};
 use crate::model::name::quote;
 use crate::model::run_as::RunAs;
 use crate::model::{Image, Oid, Xid, words};
 use crate::postgres::{Session, Settings};
-use crate::repair::{Shape, unknown};
+use crate::repair::{TableShape, unknown};
 use crate::rows::Converter;
 use crate::select::Predicates;
 
 /// Evaluates the operator's SQL on row images, read-only, on a connection of its own.
-pub struct Questions<'a> {
+pub struct SqlEvaluator<'a> {
     settings: &'a Settings,
     cancel: tokio_util::sync::CancellationToken,
     session: Option<Session>,
     /// The SQL runs as the table's owner, whose functions it may call.
-    facts: BTreeMap<Oid, (Facts, RunAs)>,
+    metadata: BTreeMap<Oid, (TableMetadata, RunAs)>,
     /// For each predicate, the tables that lack a column of it, with the server's words.
     misfits: BTreeMap<String, BTreeMap<String, String>>,
     fitted: BTreeSet<String>,
@@ -29,15 +29,15 @@ pub struct Questions<'a> {
 pub struct Resolver(String);
 
 /// The images in `$1`, with their 1-based positions, as typed columns. NULL images are left out.
-fn typed_rows(shape: &Shape, facts: &Facts) -> String {
+fn typed_rows(shape: &TableShape, metadata: &TableMetadata) -> String {
     let cast = |(at, column): (usize, &crate::model::ColumnDef)| {
-        let facts = facts.column(&column.name);
-        format!(", (image ->> {at})::{}{} as {}", facts.r#type, facts.collate(), quote(&column.name))
+        let metadata = metadata.column(&column.name);
+        format!(", (image ->> {at})::{}{} as {}", metadata.r#type, metadata.collate(), quote(&column.name))
     };
     format!(
         "select *{} from (select walback_n{} from json_array_elements($1::text::json) with ordinality i(image, walback_n)
          where json_typeof(image) = 'array' offset 0) typed",
-        facts.generated(|_| true),
+        metadata.generated(|_| true),
         shape.columns.iter().enumerate().map(cast).collect::<String>()
     )
 }
@@ -47,30 +47,34 @@ fn as_json<'a>(images: impl Iterator<Item = Option<&'a Image>>) -> Result<String
     Ok(serde_json::to_string(&images.map(|image| image.map(texts).transpose()).collect::<Result<Vec<_>>>()?)?)
 }
 
-impl<'a> Questions<'a> {
+impl<'a> SqlEvaluator<'a> {
     pub fn new(settings: &'a Settings, cancel: &tokio_util::sync::CancellationToken) -> Self {
-        let (session, facts, misfits, fitted) = Default::default();
-        Self { settings, cancel: cancel.clone(), session, facts, misfits, fitted }
+        let (session, metadata, misfits, fitted) = Default::default();
+        Self { settings, cancel: cancel.clone(), session, metadata, misfits, fitted }
     }
 
-    fn ask<T>(&mut self, shape: &Shape, work: impl FnOnce(&Session, &Facts, &RunAs) -> Result<T>) -> Result<T> {
+    fn ask<T>(
+        &mut self,
+        shape: &TableShape,
+        work: impl FnOnce(&Session, &TableMetadata, &RunAs) -> Result<T>,
+    ) -> Result<T> {
         let session = match &mut self.session {
             Some(session) => session,
             none => none.insert(Session::connect(self.settings)?.cancelled_by(&self.cancel)),
         };
-        let (facts, owner) = match self.facts.entry(shape.oid) {
+        let (metadata, owner) = match self.metadata.entry(shape.oid) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
                 let owner = RunAs::owner_of(session, shape.oid)?;
                 owner.prepare(session)?;
-                new.insert((Facts::read(session, shape.oid)?, owner))
+                new.insert((TableMetadata::read(session, shape.oid)?, owner))
             }
         };
-        if !shape.columns.iter().all(|column| facts.columns.iter().any(|live| live.name == column.name)) {
+        if !shape.columns.iter().all(|column| metadata.columns.iter().any(|live| live.name == column.name)) {
             return Err(Error::stale(&format!("{} was altered", shape.name)));
         }
         session.run("begin read only; set local lock_timeout = '1s'; set local statement_timeout = '5min'")?;
-        let answer = work(session, facts, owner);
+        let answer = work(session, metadata, owner);
         session.run("rollback").and(answer)
     }
 
@@ -86,7 +90,7 @@ impl<'a> Questions<'a> {
         self.misfits.iter().map(warn).collect()
     }
 
-    pub fn resolver(&mut self, shape: &Shape, function: &str) -> Result<Resolver> {
+    pub fn resolver(&mut self, shape: &TableShape, function: &str) -> Result<Resolver> {
         let sql = "select format('%s.%I', pronamespace::regnamespace, proname) from pg_proc, pg_class c
                    where c.oid = $2::text::oid and prorettype = c.reltype and not proretset
                      and pg_proc.oid = to_regprocedure(format('%s(%2$s, %2$s, %2$s)', $1::text, c.reltype::regtype))";
@@ -103,13 +107,13 @@ impl<'a> Questions<'a> {
     /// The row to keep for each `[before, bad, current]`, or `None` where the function returned NULL.
     pub fn resolve(
         &mut self,
-        shape: &Shape,
+        shape: &TableShape,
         resolver: &Resolver,
         cases: &[[Option<Image>; 3]],
     ) -> Result<Vec<Option<Image>>> {
         let images = as_json(cases.iter().flatten().map(Option::as_ref))?;
-        let answers = self.ask(shape, |session, facts, owner| {
-            let all: Vec<_> = facts.columns.iter().map(|column| quote(&column.name)).collect();
+        let answers = self.ask(shape, |session, metadata, owner| {
+            let all: Vec<_> = metadata.columns.iter().map(|column| quote(&column.name)).collect();
             let kept = printed(shape.columns.iter().map(|column| format!("(kept).{}", quote(&column.name))));
             let sql = format!(
                 "with given as materialized (select walback_n as n, row({})::{} as r from ({}) t)
@@ -117,8 +121,8 @@ impl<'a> Questions<'a> {
                    select c.n, {}(a.r, b.r, c.r) as kept from given c
                    left join given a on a.n = c.n - 2 left join given b on b.n = c.n - 1 where c.n % 3 = 0 offset 0) resolved order by n",
                 all.join(", "),
-                facts.name,
-                typed_rows(shape, facts),
+                metadata.name,
+                typed_rows(shape, metadata),
                 resolver.0
             );
             owner.column::<Option<Vec<Option<String>>>>(session, &sql, "text[]", &[&images])
@@ -144,12 +148,12 @@ fn bad_predicate(detail: &str) -> Error {
         .hint("write a read-only SQL condition on the table's columns, such as \"tenant = 7\"")
 }
 
-impl Predicates for Questions<'_> {
+impl Predicates for SqlEvaluator<'_> {
     fn converter(&self) -> std::rc::Rc<dyn Converter> {
         std::rc::Rc::new(Conversions::new(self.settings, &self.cancel))
     }
 
-    fn test(&mut self, shape: &Shape, predicate: &str, images: &[&Image]) -> Result<Vec<bool>> {
+    fn test(&mut self, shape: &TableShape, predicate: &str, images: &[&Image]) -> Result<Vec<bool>> {
         let mut answers = vec![false; images.len()];
         if self.misfits.get(predicate).is_some_and(|tables| tables.contains_key(&shape.name)) {
             return Ok(answers);
@@ -164,12 +168,12 @@ impl Predicates for Questions<'_> {
             )));
         }
         let json = as_json(images.iter().map(|image| Some(*image)))?;
-        let satisfied = self.ask(shape, |session, facts, owner| {
+        let satisfied = self.ask(shape, |session, metadata, owner| {
             // A literal such as '2026-03-01 14:00' means what it would in psql.
             session.run("set local timezone to default")?;
             let sql = format!(
                 "select walback_n from ({}) as {} where {predicate}",
-                typed_rows(shape, facts),
+                typed_rows(shape, metadata),
                 quote(&shape.def.name)
             );
             owner.column::<i64>(session, &sql, "int8", &[&json])
@@ -194,7 +198,7 @@ impl Predicates for Questions<'_> {
 }
 
 /// How many live rows have each of the digests.
-pub fn count_copies(session: &Session, shape: &Shape, digests: &[u128]) -> Result<Vec<(u128, i64)>> {
+pub fn count_copies(session: &Session, shape: &TableShape, digests: &[u128]) -> Result<Vec<(u128, i64)>> {
     let relation = format!(
         "{}{}.{}",
         if shape.def.partitioned { "" } else { "only " },

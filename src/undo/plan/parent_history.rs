@@ -6,17 +6,17 @@ use std::{collections::BTreeSet, path::Path};
 
 use roaring::RoaringBitmap;
 
-use super::fold::Fold;
-use super::row::{Fate, role_of};
+use super::fold::UndoFold;
+use super::row::{RowFate, role_of};
 use crate::error::Result;
 use crate::journal::{View, Window};
 use crate::model::{EventId, Image, Object, ObjectId, Oid, Xid};
-use crate::repair::{Conflict, ConflictKind, Link, Role, digest};
-use crate::rows::{Item, Shapes};
+use crate::repair::{Conflict, ConflictKind, EventClass, ForeignKey, digest};
+use crate::rows::{Item, TableShapes};
 use crate::spill::{HashFile, RowId};
 
-pub struct Lineage {
-    links: Vec<Link>,
+pub struct ParentHistory {
+    links: Vec<ForeignKey>,
     /// For each link and parent key, the last kept event that removed the key and its transaction.
     removed_at: HashFile,
     removed_by: HashFile,
@@ -28,10 +28,10 @@ fn key(link: usize, image: &Image, columns: &[usize]) -> u128 {
     digest(columns.iter().map(|column| &image[*column])) ^ (link as u128) << 32
 }
 
-impl Link {
+impl ForeignKey {
     /// The foreign keys that the plan brings back.
-    pub fn restored(shapes: &Shapes) -> Vec<Self> {
-        let (target, work) = (&shapes.lens.target, &shapes.lens.work);
+    pub fn restored(shapes: &TableShapes) -> Vec<Self> {
+        let (target, work) = (&shapes.schema_mapping.target, &shapes.schema_mapping.work);
         let link = |key: &Object| {
             let (child, parent) = (shapes.shape(key.unit.1)?, shapes.shape(key.link("references").first()?.1)?);
             let named = |line: &ObjectId| Some(parent.columns[parent.position_of(*line)?].name.clone());
@@ -49,21 +49,21 @@ impl Link {
     }
 }
 
-impl Lineage {
-    pub fn new(links: Vec<Link>, start: EventId, scratch: &Path) -> Self {
+impl ParentHistory {
+    pub fn new(links: Vec<ForeignKey>, start: EventId, scratch: &Path) -> Self {
         let table = || HashFile::new(scratch.into(), 4 << 20);
         Self { links, removed_at: table(), removed_by: table(), any: false, cursor: start }
     }
 
-    fn parent_columns(&self, shapes: &Shapes) -> Vec<Option<Vec<usize>>> {
-        let positions = |link: &Link| {
+    fn parent_columns(&self, shapes: &TableShapes) -> Vec<Option<Vec<usize>>> {
+        let positions = |link: &ForeignKey| {
             let shape = shapes.shape(link.parent)?;
             link.parent_columns.iter().map(|name| shape.position(name)).collect()
         };
         self.links.iter().map(positions).collect()
     }
 
-    fn read(&mut self, shapes: &Shapes, fold: &Fold, columns: &[Option<Vec<usize>>]) -> Result<()> {
+    fn read(&mut self, shapes: &TableShapes, fold: &UndoFold, columns: &[Option<Vec<usize>>]) -> Result<()> {
         let view = &shapes.view;
         let parents: BTreeSet<Oid> = self.links.iter().map(|link| link.parent).collect();
         for entry in view.entries(Window::from_event(self.cursor))? {
@@ -76,7 +76,7 @@ impl Lineage {
                 for (at, _) in self.links.iter().enumerate().filter(|(_, link)| link.parent == step.shape.oid) {
                     let (Some(before), Some(columns)) = (&step.before, &columns[at]) else { continue };
                     let leaves = step.after.is_none() || step.changed().any(|column| columns.contains(&column));
-                    if leaves && role_of(&step, txn.xid, &fold.roles) == Role::Kept {
+                    if leaves && role_of(&step, txn.xid, &fold.classes) == EventClass::Kept {
                         self.removed_at.set(key(at, before, columns), step.id + 1)?;
                         self.removed_by.set(key(at, before, columns), txn.xid.0)?;
                         self.any = true;
@@ -89,7 +89,12 @@ impl Lineage {
     }
 
     /// The rows among `rows` whose repair would make them refer to a parent other than the one they had.
-    pub fn orphans(&mut self, view: &View, fold: &mut Fold, rows: &RoaringBitmap) -> Result<Vec<(RowId, Conflict)>> {
+    pub fn orphans(
+        &mut self,
+        view: &View,
+        fold: &mut UndoFold,
+        rows: &RoaringBitmap,
+    ) -> Result<Vec<(RowId, Conflict)>> {
         if self.links.is_empty() {
             return Ok(Vec::new());
         }
@@ -106,11 +111,11 @@ impl Lineage {
         {
             let mut row = fold.row(id)?;
             let Some(old) = row.undamaged().filter(|_| row.selected.is_some()) else { continue };
-            let target = row.verdict(policy).target;
+            let target = row.row_repair(policy).target;
             for (at, _) in self.links.iter().enumerate().filter(|(_, link)| link.parent == row.table) {
                 let Some(columns) = &columns[at] else { continue };
                 let old = key(at, &old, columns);
-                if row.fate == Fate::Deleted || old != key(at, &row.image, columns) {
+                if row.fate == RowFate::Deleted || old != key(at, &row.image, columns) {
                     let returns = target.as_ref().is_some_and(|target| key(at, target, columns) == old);
                     self.removed_at.set(old, if returns { 0 } else { EventId::MAX })?;
                     self.any |= !returns;
@@ -121,11 +126,11 @@ impl Lineage {
         let mut orphans = Vec::new();
         for id in rows.iter().take_while(|_| self.any) {
             let mut row = fold.row(id)?;
-            let verdict = row.verdict(policy);
-            let (Some(target), Some((since, _))) = (&verdict.target, row.selected) else { continue };
+            let row_repair = row.row_repair(policy);
+            let (Some(target), Some((since, _))) = (&row_repair.target, row.selected) else { continue };
             for (at, link) in self.links.iter().enumerate().filter(|(_, link)| link.child == row.table) {
                 let own = &link.conflict.columns;
-                let restored = own.iter().any(|column| verdict.changes(*column))
+                let restored = own.iter().any(|column| row_repair.changes(*column))
                     && own.iter().all(|column| target[*column].is_some());
                 if restored && self.removed_at.get(key(at, target, own))? > since + 1 {
                     let later = Some(Xid(self.removed_by.get(key(at, target, own))?)).filter(|xid| xid.0 != 0);

@@ -15,7 +15,7 @@ use crate::model::{Author, EventId, Gap, Lsn, Note, Oid, Op, TableDef, Transacti
 use crate::rows::Item;
 use crate::select::{Detail, Filter, Hit, Selection, Selector};
 
-pub struct Sieve {
+pub struct SummaryFilter {
     pub selector: Selector,
     /// The selected columns by the tables that hold rows, and those that have had the same names.
     columns: Option<BTreeSet<(Oid, i16)>>,
@@ -35,7 +35,7 @@ pub struct Piece<'a> {
     pub columns: &'a [(i16, u64)],
 }
 
-impl Sieve {
+impl SummaryFilter {
     pub fn new(view: &View, (select, except): (&Selection, &[Selection])) -> Result<Self> {
         let (selector, catalog) = (Selector::resolve(view, select, except)?, view.catalog());
         let defs = || catalog.all().flatten().map(|version| &version.def);
@@ -190,19 +190,19 @@ impl Reader<'_> {
     /// If it had to read rows, it returns the transactions that it found.
     pub(super) fn pieces(
         &mut self,
-        sieve: &Sieve,
+        summary_filter: &SummaryFilter,
         may_lump: impl Fn(&Span) -> bool,
         visit: &mut dyn FnMut(&Piece),
     ) -> Result<Option<RoaringTreemap>> {
-        if sieve.needs_rows {
-            return self.pieces_from_rows(sieve, visit).map(Some);
+        if summary_filter.needs_rows {
+            return self.pieces_from_rows(summary_filter, visit).map(Some);
         }
-        let (Selector { include, except }, mut columns) = (&sieve.selector, Vec::new());
-        for span in self.view.spans(sieve.window())? {
+        let (Selector { include, except }, mut columns) = (&summary_filter.selector, Vec::new());
+        for span in self.view.spans(summary_filter.window())? {
             let span = span?;
             self.check_cancelled()?;
             let is_spared = |group: &Filter| group.window.may_admit(&span) && group.may_admit(&span);
-            if !sieve.may_hold(&span) {
+            if !summary_filter.may_hold(&span) {
                 continue;
             } else if include.window.covers(&span)
                 && include.is_decided_by(&span.activity)
@@ -212,7 +212,7 @@ impl Reader<'_> {
                 for (work, tally) in &span.activity.work {
                     let (table, op, author) = (work.table, work.op, work.author.as_deref());
                     if include.admits_row(table, op) && include.authors.admit(author) {
-                        sieve.offer(
+                        summary_filter.offer(
                             Piece {
                                 micros: *span.micros.start(),
                                 table,
@@ -227,40 +227,55 @@ impl Reader<'_> {
                 }
             } else {
                 self.view
-                    .read(&span, sieve.window())?
+                    .read(&span, summary_filter.window())?
                     .iter()
-                    .for_each(|entry| sieve.pieces_of(&entry.txn, &mut columns, visit));
+                    .for_each(|entry| summary_filter.pieces_of(&entry.txn, &mut columns, visit));
             }
         }
         Ok(None)
     }
 
-    fn pieces_from_rows(&mut self, sieve: &Sieve, visit: &mut dyn FnMut(&Piece)) -> Result<RoaringTreemap> {
+    fn pieces_from_rows(
+        &mut self,
+        summary_filter: &SummaryFilter,
+        visit: &mut dyn FnMut(&Piece),
+    ) -> Result<RoaringTreemap> {
         let (mut xids, mut columns) = (RoaringTreemap::new(), Vec::new());
-        self.scan(sieve, sieve.entries(&self.view, 0..EventId::MAX)?, Detail::Changes, |txn, hit| {
-            xids.insert(txn.xid.0);
-            let (micros, author) = (txn.time.timestamp_micros(), txn.author.as_deref());
-            let mut one =
-                |table, op, columns: &[(i16, u64)]| visit(&Piece { micros, table, op, author, rows: 1, columns });
-            match hit {
-                Hit::Whole => sieve.pieces_of(txn, &mut columns, visit),
-                Hit::Part(Item::Step(step), cells) => {
-                    let numbers =
-                        cells.unwrap_or_else(|| step.changed().map(|at| step.shape.columns[at].number).collect());
-                    one(step.shape.oid, step.op(), &numbers.into_iter().map(|number| (number, 1)).collect::<Vec<_>>());
-                }
-                Hit::Part(Item::Unreadable { table, op, .. }, _) => one(table, op, &[]),
-                Hit::Part(Item::Note(at), _) => match &txn.notes[at].1 {
-                    Note::Truncate(table) => one(*table, Op::Truncate, &[]),
-                    Note::Schema(change) => {
-                        change.touched().collect::<BTreeSet<_>>().into_iter().for_each(|table| one(table, Op::Ddl, &[]))
+        self.scan(
+            summary_filter,
+            summary_filter.entries(&self.view, 0..EventId::MAX)?,
+            Detail::Changes,
+            |txn, hit| {
+                xids.insert(txn.xid.0);
+                let (micros, author) = (txn.time.timestamp_micros(), txn.author.as_deref());
+                let mut one =
+                    |table, op, columns: &[(i16, u64)]| visit(&Piece { micros, table, op, author, rows: 1, columns });
+                match hit {
+                    Hit::Whole => summary_filter.pieces_of(txn, &mut columns, visit),
+                    Hit::Part(Item::Step(step), cells) => {
+                        let numbers =
+                            cells.unwrap_or_else(|| step.changed().map(|at| step.shape.columns[at].number).collect());
+                        one(
+                            step.shape.oid,
+                            step.op(),
+                            &numbers.into_iter().map(|number| (number, 1)).collect::<Vec<_>>(),
+                        );
                     }
-                    Note::Undo(_) | Note::Label(_) | Note::Peer(_) => {}
-                },
-                Hit::Part(Item::Doomed { .. }, _) => {}
-            }
-            Ok(ControlFlow::Continue(()))
-        })?;
+                    Hit::Part(Item::Unreadable { table, op, .. }, _) => one(table, op, &[]),
+                    Hit::Part(Item::Note(at), _) => match &txn.notes[at].1 {
+                        Note::Truncate(table) => one(*table, Op::Truncate, &[]),
+                        Note::Schema(change) => change
+                            .touched()
+                            .collect::<BTreeSet<_>>()
+                            .into_iter()
+                            .for_each(|table| one(table, Op::Ddl, &[])),
+                        Note::Undo(_) | Note::Label(_) | Note::Peer(_) => {}
+                    },
+                    Hit::Part(Item::Doomed { .. }, _) => {}
+                }
+                Ok(ControlFlow::Continue(()))
+            },
+        )?;
         Ok(xids)
     }
 }

@@ -8,10 +8,10 @@ use crate::error::{Error, Result};
 use crate::model::name::quote;
 use crate::model::{Catalog, Oid, TableDef};
 use crate::postgres::{Session, TableCode};
-use crate::repair::Shape;
+use crate::repair::TableShape;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-pub struct Facts {
+pub struct TableMetadata {
     /// Quoted, with its schema.
     pub name: String,
     /// The same for a FROM clause: without the children that inherit from it.
@@ -109,13 +109,13 @@ impl Column {
     }
 }
 
-impl Facts {
+impl TableMetadata {
     pub fn read(session: &Session, table: Oid) -> Result<Self> {
         crate::postgres::require_harmless_keys(session, &[table])?;
-        let facts: Self = session.json(include_str!("../../sql/table_facts.sql"), &[&table])?;
-        let others = facts.constraints.iter().filter_map(|constraint| Some(constraint.other.as_ref()?.root));
+        let metadata: Self = session.json(include_str!("../../sql/table_facts.sql"), &[&table])?;
+        let others = metadata.constraints.iter().filter_map(|constraint| Some(constraint.other.as_ref()?.root));
         let code = TableCode::read(session, &others.chain([table]).collect::<Vec<_>>())?;
-        Ok(Self { code, ..facts })
+        Ok(Self { code, ..metadata })
     }
 
     /// A table that does not exist yet has none.
@@ -124,19 +124,19 @@ impl Facts {
     }
 
     /// The facts that will still hold when the plan writes the table's rows.
-    pub fn of(session: &Session, shape: &Shape) -> Result<Self> {
+    pub fn of(session: &Session, shape: &TableShape) -> Result<Self> {
         let absent = || Self { name: shape.home.clone(), relation: shape.home.clone(), ..Self::default() };
-        let mut facts = if shape.live { Self::read(session, shape.oid)? } else { absent() };
+        let mut metadata = if shape.live { Self::read(session, shape.oid)? } else { absent() };
         for (column, _) in shape.columns.iter().zip(&shape.placements).filter(|(_, placement)| !placement.live) {
-            facts.columns.push(Column { name: column.name.clone(), r#type: "text".into(), ..Column::default() });
+            metadata.columns.push(Column { name: column.name.clone(), r#type: "text".into(), ..Column::default() });
         }
         let is_plain = |name: &String| shape.position(name).is_some_and(|at| shape.placements[at].cast.is_none());
         let is_readable = |name: &String| {
-            let column = facts.columns.iter().find(|column| column.name == *name);
+            let column = metadata.columns.iter().find(|column| column.name == *name);
             is_plain(name)
                 || column.is_some_and(|column| column.expression.is_some() && column.inputs.iter().all(is_plain))
         };
-        for constraint in &mut facts.constraints {
+        for constraint in &mut metadata.constraints {
             let owner = constraint
                 .other
                 .as_ref()
@@ -153,11 +153,11 @@ impl Facts {
                 );
             }
         }
-        Ok(facts)
+        Ok(metadata)
     }
 
     /// The shape's columns that some constraint other than NOT NULL reads.
-    pub fn constrained<'a>(&'a self, shape: &'a Shape) -> impl Iterator<Item = usize> {
+    pub fn constrained<'a>(&'a self, shape: &'a TableShape) -> impl Iterator<Item = usize> {
         self.constraints
             .iter()
             .filter(|constraint| !constraint.is_not_null())
@@ -165,7 +165,7 @@ impl Facts {
     }
 
     /// A constraint that a write could break, and that neither we nor a server in the replica role would check.
-    pub fn uncheckable(&self, shape: &Shape) -> Option<&Constraint> {
+    pub fn uncheckable(&self, shape: &TableShape) -> Option<&Constraint> {
         self.constraints.iter().filter(|constraint| constraint.lifted).find(|constraint| match constraint.kind {
             ConstraintKind::Referenced => true,
             ConstraintKind::References => !self.inputs(shape, &constraint.own).is_empty(),
@@ -183,7 +183,7 @@ impl Facts {
     }
 
     /// Reads them, and makes sure that the table is what the journal takes it for.
-    pub fn read_verified(session: &Session, catalog: &Catalog, shape: &Shape) -> Result<Self> {
+    pub fn read_verified(session: &Session, catalog: &Catalog, shape: &TableShape) -> Result<Self> {
         let changed = || {
             Error::new(
                 crate::error::Kind::Stale,
@@ -196,10 +196,10 @@ impl Facts {
         if shape.live && !session.value::<bool>("select exists (select from pg_class where oid = $1)", &[&shape.oid])? {
             return Err(changed());
         }
-        let facts = Self::of(session, shape)?;
-        let live: Vec<TableDef> = session.json("select walback.describe($1)::text", &[&facts.members])?;
+        let metadata = Self::of(session, shape)?;
+        let live: Vec<TableDef> = session.json("select walback.describe($1)::text", &[&metadata.members])?;
         let agrees = |table: &TableDef| catalog.now(table.oid).is_some_and(|journaled| journaled.same_rows(table));
-        if live.iter().all(agrees) { Ok(facts) } else { Err(changed()) }
+        if live.iter().all(agrees) { Ok(metadata) } else { Err(changed()) }
     }
 
     pub fn column(&self, name: &str) -> &Column {
@@ -207,7 +207,7 @@ impl Facts {
     }
 
     /// The stored columns that decide whether a row satisfies one side of a constraint.
-    pub fn inputs(&self, shape: &Shape, side: &Side) -> Vec<usize> {
+    pub fn inputs(&self, shape: &TableShape, side: &Side) -> Vec<usize> {
         let names = side.columns.iter().flat_map(|name| std::iter::once(name).chain(&self.column(name).inputs));
         let mut columns: Vec<usize> = names.filter_map(|name| shape.position(name)).collect();
         let routing = shape.routing.iter().filter(|column| side.scope.is_some() && !columns.contains(column));
@@ -216,7 +216,7 @@ impl Facts {
     }
 
     /// The constraint behind the shape's key, if it still exists.
-    pub fn key(&self, shape: &Shape) -> Option<&Constraint> {
+    pub fn key(&self, shape: &TableShape) -> Option<&Constraint> {
         let is_key = |name: &String| shape.position(name).is_some_and(|column| shape.key.contains(&column));
         self.constraints
             .iter()
@@ -233,7 +233,7 @@ impl Facts {
 }
 
 /// The same as [`Shape::digest`], of the row `t`: as it is now, or once the plan has changed its table.
-pub fn live_digest(shape: &Shape, reshaped: bool) -> String {
+pub fn live_digest(shape: &TableShape, reshaped: bool) -> String {
     let name = |at: usize| if reshaped { &shape.placements[at].name } else { &shape.columns[at].name };
     let columns: Vec<_> = shape.stable().map(|at| format!("t.{}", quote(name(at)))).collect();
     format!("substr(sha256(convert_to(row({})::text, pg_client_encoding())), 1, 16)", columns.join(", "))
