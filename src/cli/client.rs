@@ -5,7 +5,7 @@ use std::time::Duration;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use rustls::pki_types::CertificateDer;
 use serde::{Serialize, de::DeserializeOwned};
-use ureq::tls::{Certificate, RootCerts, TlsConfig};
+use ureq::tls::{Certificate, RootCerts, TlsConfig, TlsConfigBuilder};
 use ureq::{Agent, Body, http::Response};
 
 use super::args::{Global, Paging};
@@ -13,6 +13,7 @@ use crate::api::{SignInCode, TOKEN_FILE, URL_FILE};
 use crate::error::{Error, Kind, Problem, Result};
 use crate::files::{read_pem, read_text};
 use crate::model::time::{self, Period};
+use crate::postgres::crypto_provider;
 use crate::service::Status;
 
 pub struct Client {
@@ -50,18 +51,18 @@ impl Paging {
 
 impl Client {
     pub fn new(global: &Global) -> Result<Self> {
-        Self::with(global, |url| Ok(TlsConfig::builder().root_certs(roots(global, url)?).build()))
+        Self::with(global, |url| Ok(TlsConfig::builder().root_certs(roots(global, url)?)))
     }
 
     /// Succeeds if the route does, and soon. It sends no token, and so takes any certificate: a health check calls loopback.
     pub fn probe(global: &Global, path: &str) -> Result<()> {
-        let client = Self::with(global, |_| Ok(TlsConfig::builder().disable_verification(true).build()))?;
+        let client = Self::with(global, |_| Ok(TlsConfig::builder().disable_verification(true)))?;
         let request =
             client.agent.get(format!("{}{path}", client.url)).config().timeout_global(Some(Duration::from_secs(5)));
         client.answer(request.build().call()).map(drop)
     }
 
-    fn with(global: &Global, tls: impl FnOnce(&str) -> Result<TlsConfig>) -> Result<Self> {
+    fn with(global: &Global, tls: impl FnOnce(&str) -> Result<TlsConfigBuilder>) -> Result<Self> {
         let setting = |given: &Option<String>, file: &str| {
             let text =
                 given.clone().filter(|text| !text.is_empty()).or_else(|| read_text(&global.data_dir.join(file)).ok());
@@ -71,7 +72,8 @@ impl Client {
         let url = format!("{}{}", if url.contains("://") { "" } else { "http://" }, url.trim_end_matches('/'));
         // A proxy from the environment would be handed the token and every row.
         let config = Agent::config_builder().http_status_as_error(false).proxy(None).max_redirects(0);
-        let agent = config.tls_config(tls(&url)?).timeout_connect(Some(Duration::from_secs(10))).build().into();
+        let tls = tls(&url)?.unversioned_rustls_crypto_provider(crypto_provider()).build();
+        let agent = config.tls_config(tls).timeout_connect(Some(Duration::from_secs(10))).build().into();
         Ok(Self {
             agent,
             url,

@@ -9,6 +9,7 @@ mod undo;
 
 use chrono::{DateTime, Local, Utc};
 use serde_json::Value;
+use unicode_width::UnicodeWidthStr;
 
 use crate::jobs::{Page, Values};
 use crate::model::Counts;
@@ -72,15 +73,15 @@ fn counts(counts: &Counts) -> String {
     present.map(|(op, n)| crate::model::words::count(n, op.name())).collect::<Vec<_>>().join(", ")
 }
 
-/// Rows in columns as wide as their widest cell.
+/// Rows in columns as wide as their widest cell, on a terminal. A row's last cell widens no column.
 fn grid(indent: &str, rows: impl IntoIterator<Item = Vec<String>>) -> String {
-    let rows: Vec<Vec<String>> = rows.into_iter().collect();
-    let width =
-        |at: usize| rows.iter().filter(|row| at + 1 < row.len()).map(|row| row[at].chars().count()).max().unwrap_or(0);
+    let on_one_line = |row: Vec<String>| row.iter().map(|cell| cell.replace('\n', "\\n")).collect();
+    let rows: Vec<Vec<String>> = rows.into_iter().map(on_one_line).collect();
+    let width = |at: usize| rows.iter().filter(|row| at + 1 < row.len()).map(|row| row[at].width()).max().unwrap_or(0);
     let widths: Vec<usize> = (0..rows.iter().map(Vec::len).max().unwrap_or(0)).map(width).collect();
+    let pad = |(cell, width): (&String, &usize)| format!("{cell}{}", " ".repeat(width.saturating_sub(cell.width())));
     let line = |row: &Vec<String>| {
-        let cells: Vec<_> =
-            row.iter().zip(&widths).map(|(cell, width)| format!("{:width$}", cell.replace('\n', "\\n"))).collect();
+        let cells: Vec<String> = row.iter().zip(&widths).map(pad).collect();
         format!("{indent}{}", cells.join("  ").trim_end())
     };
     rows.iter().map(line).collect::<Vec<_>>().join("\n")
@@ -98,4 +99,16 @@ fn lines(separator: &str, parts: impl IntoIterator<Item = String>) -> String {
 pub fn page<T>(page: &Page<T>, text: impl Fn(&[T]) -> String) -> String {
     let more = page.next_cursor.as_ref().map(|cursor| format!("There are more: add --cursor {cursor}"));
     if page.items.is_empty() { "None.".into() } else { lines("\n", [text(&page.items), more.unwrap_or_default()]) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::grid;
+
+    #[test]
+    fn columns_line_up_whatever_the_script() {
+        let rows = [["注文", "1"], ["e\u{301}", "2"], ["a\nb", "3"], ["order", "4"]];
+        let shown = grid("", rows.map(|row| row.map(str::to_owned).to_vec()));
+        assert_eq!(shown, "注文   1\ne\u{301}      2\na\\nb   3\norder  4");
+    }
 }
