@@ -4,7 +4,7 @@
 
 use std::thread::{self, JoinHandle};
 
-use crate::error::Error;
+use crate::error::{Code, Error};
 
 const PREFIX: &str = "serve: ";
 
@@ -26,7 +26,7 @@ pub fn first_panic() -> impl Future<Output = Error> {
     }));
     async move {
         let duty = reports.recv().await.unwrap_or_default();
-        Error::failed("internal", format!("{duty} stopped on a fault in walback"))
+        Error::failed(Code::Internal, format!("{duty} stopped on a fault in walback"))
             .hint("start `serve` again, and report it with the log")
     }
 }

@@ -23,7 +23,7 @@ use testcontainers::core::IntoContainerPort;
 use testcontainers::{ContainerAsync, GenericImage, ImageExt, runners::AsyncRunner};
 use tokio_util::sync::CancellationToken;
 
-use crate::error::{self, Kind};
+use crate::error::{self, Code, Kind};
 use crate::postgres::{Session, Settings, runtime};
 use crate::rehearse::{Appliance, Rows, Schema};
 
@@ -113,7 +113,7 @@ fn aside<T: Send>(work: impl FnOnce() -> error::Result<T> + Send) -> Result<T, E
 }
 
 fn no_container(why: impl fmt::Display) -> error::Error {
-    error::Error::failed("container_failed", "PostgreSQL cannot be started in a container")
+    error::Error::failed(Code::ContainerFailed, "PostgreSQL cannot be started in a container")
         .detail(why.to_string())
         .hint("check that Docker is running and has the image; WALBACK_POSTGRES_IMAGE names another")
 }
@@ -192,7 +192,7 @@ impl Sandbox {
             let undone =
                 self.appliance.undo(work.start.0..work.end.0, Default::default(), &CancellationToken::new())?;
             let undone = undone.ok_or_else(|| {
-                error::Error::refused("nothing_selected", "there is nothing to undo between the two marks")
+                error::Error::refused(Code::NothingSelected, "there is nothing to undo between the two marks")
                     .hint("check that the migration connects to `url()`, and that it has committed")
             })?;
             let (evaluation, elapsed) = (undone.evaluation, undone.preview + undone.execute);

@@ -10,12 +10,10 @@ use axum::response::{IntoResponse, Response};
 use subtle::ConstantTimeEq;
 
 use super::problem;
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::jobs::PlanRequest;
 use crate::journal::{DataDir, audit};
 use crate::select::Selection;
-
-pub const FORBIDDEN: &str = "read_only";
 
 pub struct Guard {
     pub token: String,
@@ -36,7 +34,8 @@ impl Access {
         match self {
             Self::Full => Ok(()),
             Self::Read => {
-                Err(Error::usage(FORBIDDEN, format!("the read-only token cannot {what}")).hint("use the full token"))
+                Err(Error::usage(Code::ReadOnly, format!("the read-only token cannot {what}"))
+                    .hint("use the full token"))
             }
         }
     }
@@ -64,7 +63,7 @@ pub async fn authorize(State(guard): State<Arc<Guard>>, mut request: Request, ne
         (true, _) => (Access::Full, "token"),
         (_, true) => (Access::Read, "read-only token"),
         _ => {
-            let error = Error::failed("unauthorized", "the token is missing or wrong").hint(
+            let error = Error::failed(Code::Unauthorized, "the token is missing or wrong").hint(
                 "send Authorization: Bearer TOKEN; it is WALBACK_TOKEN, or else the file `token` in the data directory",
             );
             let reply = problem::reply(StatusCode::UNAUTHORIZED, error, None);
@@ -83,7 +82,7 @@ pub async fn authorize(State(guard): State<Arc<Guard>>, mut request: Request, ne
         // Another route's query would be a mistake, and may hold a password.
         let asked = if acts { format!("{method} {path}") } else { format!("{method} {}", request.uri()) };
         let recorded = tokio::task::spawn_blocking(move || audit(&guard.dir, who, &from, &asked)).await;
-        recorded.map_err(|why| Error::failed("internal", why.to_string()))??;
+        recorded.map_err(|why| Error::failed(Code::Internal, why.to_string()))??;
     }
     request.extensions_mut().insert(access);
     Ok(next.run(request).await)

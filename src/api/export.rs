@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use super::App;
 use super::input::Query;
 use super::problem::Problems;
-use crate::error::{Error, Kind, Problem, Result};
+use crate::error::{Code, Error, Kind, Problem, Result};
 use crate::inspect::Reader;
 use crate::inspect::export::{Export, Format, Request, Sink, Summary};
 use crate::select::Selection;
@@ -62,7 +62,7 @@ fn read(mut query: Query) -> Result<(Request, bool)> {
         (flag("spreadsheet")?, flag("net")?, flag("follow")?, flag("files")?, flag("framed")?);
     let format = query.take("format").pop().map(|typed| Format::from_str(&typed, true)).transpose();
     let format = format.map_err(|_| {
-        Error::usage("bad_parameter", "the parameter format cannot be read").hint("it must be csv, jsonl or sql")
+        Error::usage(Code::BadParameter, "the parameter format cannot be read").hint("it must be csv, jsonl or sql")
     })?;
     let (after_lsn, as_of) =
         (query.take("after_lsn").pop().map(|typed| typed.parse()).transpose()?, query.take("as_of").pop());
@@ -89,7 +89,7 @@ fn read(mut query: Query) -> Result<(Request, bool)> {
 pub async fn export(State(app): State<App>, query: Query) -> Result<Response> {
     let (request, framed) = read(query)?;
     let turn = EXPORTS.try_acquire().map_err(|_| {
-        Error::new(Kind::Contended, "too_many_exports", "too many exports are running").hint("wait for one to end")
+        Error::new(Kind::Contended, Code::TooManyExports, "too many exports are running").hint("wait for one to end")
     })?;
     let content_type = match request.format() {
         _ if framed => "application/octet-stream",
@@ -121,7 +121,7 @@ pub async fn export(State(app): State<App>, query: Query) -> Result<Response> {
         let run =
             std::panic::AssertUnwindSafe(|| export.run(&mut channel, &app.scratch, &|| app.capture.journal.view()));
         let fault = || {
-            Err(Error::failed("internal", "the export stopped on a fault in walback")
+            Err(Error::failed(Code::Internal, "the export stopped on a fault in walback")
                 .hint("report it with the log of `serve`"))
         };
         _ = match std::panic::catch_unwind(run).unwrap_or_else(|_| fault()) {
@@ -138,7 +138,7 @@ pub async fn export(State(app): State<App>, query: Query) -> Result<Response> {
         };
     });
     let (outcome, warning) =
-        headed.await.map_err(|_| Error::failed("internal", "the export stopped on a fault in walback"))??;
+        headed.await.map_err(|_| Error::failed(Code::Internal, "the export stopped on a fault in walback"))??;
     let body = Body::from_stream(futures_util::stream::poll_fn(move |context| {
         let _ = &on_disconnect;
         received.poll_recv(context)

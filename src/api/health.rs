@@ -12,7 +12,7 @@ use super::input::{Body, Nothing, Query};
 use super::problem::Problems;
 use super::{App, blocking};
 use crate::capture;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result};
 use crate::journal::Verification;
 use crate::redo::followers::{Follower, FollowerState};
 use crate::service::retention::{PurgeRequest, Purged};
@@ -32,7 +32,7 @@ pub async fn readyz(State(app): State<App>) -> Result<&'static str> {
     match app.capture.state() {
         capture::State::Streaming => Ok("ok\n"),
         // This route needs no token, so it says nothing about the source.
-        _ => Err(Error::new(Kind::Unavailable, "not_streaming", "the slot is not streaming")
+        _ => Err(Error::new(Kind::Unavailable, Code::NotStreaming, "the slot is not streaming")
             .hint("`walback status` says why")),
     }
 }
@@ -63,7 +63,7 @@ pub async fn doctor(State(app): State<App>) -> Result<Json<Diagnosis>> {
                 problem.title = format!("the follower {name} is stalled: {}", problem.title);
                 problem
             }));
-            let waiting = Error::failed("set_aside", format!("changes are set aside for the follower {name}"));
+            let waiting = Error::failed(Code::SetAside, format!("changes are set aside for the follower {name}"));
             diagnosis
                 .warnings
                 .extend((set_aside.changes > 0).then(|| *waiting.hint("see `walback set-aside list`").problem));
@@ -111,7 +111,7 @@ fn gauges(status: &Status, followers: &[Follower]) -> String {
         (
             "history_cut",
             "1 while --max-disk keeps the history shorter than --retain",
-            flag(status.problems.iter().any(|problem| problem.code == "history_cut")),
+            flag(status.problems.iter().any(|problem| problem.is(Code::HistoryCut))),
         ),
         ("disk_free_bytes", "Free space under the data directory", status.disk_free_bytes.map(bytes)),
         (

@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use utoipa::IntoParams;
 
 use super::access::Access;
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::select::Selection;
 
 const MOST_ITEMS: usize = 1000;
@@ -25,7 +25,8 @@ pub struct Paging {
 }
 
 fn bad_parameter(name: &str, expected: &str) -> Error {
-    Error::usage("bad_parameter", format!("the parameter {name} cannot be read")).hint(format!("it must be {expected}"))
+    Error::usage(Code::BadParameter, format!("the parameter {name} cannot be read"))
+        .hint(format!("it must be {expected}"))
 }
 
 impl<S: Sync> FromRequestParts<S> for Query {
@@ -72,7 +73,7 @@ impl Query {
 
     pub fn finish(self) -> Result<()> {
         self.0.first().map_or(Ok(()), |(name, _)| {
-            Err(Error::usage("unknown_field", format!("there is no parameter {name:?} here"))
+            Err(Error::usage(Code::UnknownField, format!("there is no parameter {name:?} here"))
                 .hint("/openapi.json lists them"))
         })
     }
@@ -110,14 +111,14 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
         let bad = |code, detail: String| {
             Error::usage(code, "the request's body cannot be read").detail(detail).hint("/openapi.json describes it")
         };
-        let bytes = Bytes::from_request(request, state).await.map_err(|why| bad("bad_body", why.body_text()))?;
+        let bytes = Bytes::from_request(request, state).await.map_err(|why| bad(Code::BadBody, why.body_text()))?;
         let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii();
         let mut json = serde_json::Deserializer::from_slice(if text.is_empty() { b"{}" } else { text });
         let value = serde_path_to_error::deserialize(&mut json).map_err(|why| {
             let said = why.to_string();
-            bad(if said.contains("unknown field") { "unknown_field" } else { "bad_body" }, said)
+            bad(if said.contains("unknown field") { Code::UnknownField } else { Code::BadBody }, said)
         })?;
-        json.end().map(|()| Self(value)).map_err(|why| bad("bad_body", why.to_string()))
+        json.end().map(|()| Self(value)).map_err(|why| bad(Code::BadBody, why.to_string()))
     }
 }
 

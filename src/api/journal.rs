@@ -7,7 +7,7 @@ use utoipa::ToSchema;
 use super::input::{Id, Paging, Query};
 use super::problem::Problems;
 use super::{App, blocking};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::inspect::history::{RowHistory, RowRequest};
 use crate::inspect::{Change, Freshness, Reader, Report, Timeline, TransactionDetail, TransactionSummary};
 use crate::jobs::Page;
@@ -119,7 +119,8 @@ pub async fn history(State(app): State<App>, mut query: Query) -> Result<Json<Fr
     let Paging { cursor, limit } = query.only_paging()?;
     let table = tables.pop().filter(|_| tables.is_empty() && !key.is_empty());
     let table = table.ok_or_else(|| {
-        Error::usage("bad_parameter", "a history needs one table and a key").hint("write it like ?table=customer&key=7")
+        Error::usage(Code::BadParameter, "a history needs one table and a key")
+            .hint("write it like ?table=customer&key=7")
     })?;
     read(app, move |reader| reader.history(&RowRequest { table, key, newest_first, cursor, limit })).await
 }

@@ -26,7 +26,7 @@ use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result};
 use crate::service::Database;
 
 pub use export::Frame;
@@ -101,11 +101,11 @@ fn router(app: App, guard: access::Guard) -> Router {
     router
         .route("/openapi.json", get(async move || Json(document)))
         .merge(console::router())
-        .fallback(async move || unknown("unknown_route", "there is no such route"))
+        .fallback(async move || unknown(Code::UnknownRoute, "there is no such route"))
         .method_not_allowed_fallback(async move || {
             problem::reply(
                 StatusCode::METHOD_NOT_ALLOWED,
-                unknown("wrong_method", "this route takes another method"),
+                unknown(Code::WrongMethod, "this route takes another method"),
                 None,
             )
         })
@@ -123,7 +123,7 @@ async fn blocking<T: Send + 'static>(
     let _on_disconnect = cancel.clone().drop_guard();
     let done = tokio::task::spawn_blocking(move || work(&app, &cancel)).await;
     done.unwrap_or_else(|_| {
-        Err(Error::failed("internal", "the request stopped on a fault in walback")
+        Err(Error::failed(Code::Internal, "the request stopped on a fault in walback")
             .hint("report it with the log of `serve`"))
     })
 }

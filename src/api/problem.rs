@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use utoipa::openapi::{self, ContentBuilder, RefOr, ResponseBuilder};
 use utoipa::{IntoResponses, PartialSchema};
 
-use crate::error::{Error, Kind, Problem};
+use crate::error::{Code, Error, Kind, Problem};
 use crate::model::Outcome;
 
 const CONTENT_TYPE: &str = "application/problem+json";
@@ -30,7 +30,7 @@ pub fn reply(status: StatusCode, error: Error, about: Option<Value>) -> Response
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
         let status = match self.kind {
-            _ if self.problem.code == super::access::FORBIDDEN => StatusCode::FORBIDDEN,
+            _ if self.is(Code::ReadOnly) => StatusCode::FORBIDDEN,
             Kind::Usage => StatusCode::BAD_REQUEST,
             Kind::NotFound => StatusCode::NOT_FOUND,
             Kind::Refused | Kind::Cancelled => StatusCode::CONFLICT,

@@ -10,7 +10,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::access::Guard;
 use crate::capture::{self, Capture, Server};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::files::{read_pem, read_text, write_atomically};
 use crate::journal::{DataDir, Journal};
 use crate::postgres::{Session, Settings, runtime};
@@ -34,7 +34,7 @@ pub struct Listener {
 
 fn tls(cert: &Path, key: &Path) -> Result<RustlsConfig> {
     let unusable = |file: &Path, why: &dyn std::fmt::Display| {
-        Error::usage("bad_tls_file", format!("{} cannot be used for HTTPS", file.display()))
+        Error::usage(Code::BadTlsFile, format!("{} cannot be used for HTTPS", file.display()))
             .detail(why.to_string())
             .hint("--tls-cert and --tls-key must name a matching pair of readable, unencrypted PEM files")
     };
@@ -48,10 +48,12 @@ fn tls(cert: &Path, key: &Path) -> Result<RustlsConfig> {
 
 fn check_tokens(tokens: &[&str]) -> Result<()> {
     if tokens.iter().any(|token| !token.bytes().all(|byte| byte.is_ascii_graphic())) {
-        return Err(Error::usage("bad_token", "the token cannot be sent in a header")
+        return Err(Error::usage(Code::BadToken, "the token cannot be sent in a header")
             .hint("give it, or write it in its file, as printable ASCII without spaces"));
     } else if matches!(tokens, [full, read] if full == read) {
-        return Err(Error::usage("bad_token", "the read-only token is the same as the full one").hint("choose another"));
+        return Err(
+            Error::usage(Code::BadToken, "the read-only token is the same as the full one").hint("choose another")
+        );
     }
     Ok(())
 }
@@ -68,13 +70,13 @@ impl Listener {
         check_tokens(&tokens.iter().flatten().map(String::as_str).collect::<Vec<_>>())?;
         let tls = pair.map(|(cert, key)| tls(cert, key)).transpose()?;
         let cannot = |why: std::io::Error| {
-            Error::failed("cannot_listen", format!("cannot listen on {listen}"))
+            Error::failed(Code::CannotListen, format!("cannot listen on {listen}"))
                 .detail(why.to_string())
                 .hint("if `serve` is not running already, choose another HOST:PORT with --listen")
         };
         let addresses: Vec<_> = std::net::ToSocketAddrs::to_socket_addrs(listen).map_err(cannot)?.collect();
         if tls.is_none() && !allow_plain && addresses.iter().any(|address| !address.ip().is_loopback()) {
-            return Err(Error::usage("plain_http", format!("{listen} is not a loopback address"))
+            return Err(Error::usage(Code::PlainHttp, format!("{listen} is not a loopback address"))
                 .detail("the token and row data would travel unencrypted")
                 .hint("give --tls-cert and --tls-key, or --allow-plain-http if the network is private"));
         }
@@ -94,7 +96,7 @@ pub struct Service {
 pub fn serve(service: Service, dir: &DataDir, socket: Listener) -> Result<()> {
     let Service { settings, apply_settings, copy_rate, named_targets, limits } = service;
     let identity = dir.identity()?.ok_or_else(|| {
-        Error::failed("not_initialised", format!("{} holds no journal", dir.path().display()))
+        Error::failed(Code::NotInitialised, format!("{} holds no journal", dir.path().display()))
             .hint("run `walback init` with this --data-dir first, or add --init")
     })?;
     let lock = dir.lock()?;

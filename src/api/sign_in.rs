@@ -11,7 +11,7 @@ use utoipa::ToSchema;
 use super::access::{Access, Guard};
 use super::input::{Body, Nothing};
 use super::problem::Problems;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result};
 
 const LIFETIME: Duration = Duration::from_secs(600);
 const MOST_CODES: usize = 1000;
@@ -47,7 +47,7 @@ pub async fn create_code(
 ) -> Result<Json<SignInCode>> {
     let (code, mut codes) = (hex::encode(rand::random::<[u8; 16]>()), guard.codes.unexpired());
     if codes.len() >= MOST_CODES {
-        return Err(Error::new(Kind::Contended, "too_many_codes", "too many sign-in codes are unused")
+        return Err(Error::new(Kind::Contended, Code::TooManyCodes, "too many sign-in codes are unused")
             .hint("paste the token into the console, or wait for them to expire"));
     }
     codes.insert(code.clone(), (access, Instant::now()));
@@ -63,7 +63,7 @@ pub async fn sign_in(
     match guard.codes.unexpired().remove(&request.code) {
         Some((Access::Full, _)) => Ok(Json(SignedIn { token: guard.token.clone() })),
         Some((Access::Read, _)) => Ok(Json(SignedIn { token: guard.read_token.clone() })),
-        None => Err(Error::new(Kind::NotFound, "unknown_code", "this link has been used, or has expired")
+        None => Err(Error::new(Kind::NotFound, Code::UnknownCode, "this link has been used, or has expired")
             .hint("run `walback console` for a new one")),
     }
 }

@@ -2,7 +2,7 @@
 
 use tokio_util::sync::CancellationToken;
 
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::journal::Identity;
 use crate::model::name::quote;
 use crate::model::{Image, TableDef, copy_text};
@@ -22,7 +22,7 @@ impl RestoredBackup {
 
     pub fn open(url: &str, source: (&Identity, &Session), cancel: &CancellationToken) -> Result<Self> {
         let unusable = |error: Error| {
-            Error::usage("bad_backup", "the database of --from-copy cannot be read")
+            Error::usage(Code::BadBackup, "the database of --from-copy cannot be read")
                 .detail(error.summary())
                 .hint("give its full connection string, with the password; `serve` forgets that when it restarts")
         };
@@ -32,7 +32,7 @@ impl RestoredBackup {
         let database = "select oid from pg_database where datname = current_database()";
         let same_server = session.value::<String>(started, &[])? == source.1.value::<String>(started, &[])?;
         if same_server && session.value::<u32>(database, &[])? == source.0.database_oid {
-            return Err(Error::usage("bad_backup", "--from-copy names the source itself")
+            return Err(Error::usage(Code::BadBackup, "--from-copy names the source itself")
                 .hint("restore a backup into another database, and name that"));
         }
         session.run("begin isolation level repeatable read read only")?;
@@ -59,8 +59,9 @@ impl Backup for RestoredBackup {
         // A query would be planned, and the planner runs some of the owner's code.
         let sql = format!("copy {}.{} {list} to stdout", quote(&table.schema), quote(&table.name));
         self.0.copy_out(&sql, |line| {
-            let unreadable =
-                || Error::failed("bad_backup", format!("a row of {} in the backup cannot be read", table.qualified()));
+            let unreadable = || {
+                Error::failed(Code::BadBackup, format!("a row of {} in the backup cannot be read", table.qualified()))
+            };
             visit(copy_text::decode_line(&line, columns.len()).ok_or_else(unreadable)?)
         })
     }

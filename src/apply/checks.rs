@@ -6,7 +6,7 @@ use roaring::RoaringBitmap;
 
 use super::metadata::{Constraint, ConstraintKind, Side, printed};
 use super::stage::{Stage, Table, ints};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::model::name::quote;
 use crate::model::run_as::RunAs;
 use crate::model::{Catalog, Oid, Value};
@@ -250,7 +250,7 @@ impl Stage {
             let Some(sql) = check.violations_sql(lock) else { continue };
             if check.constraint.temporal {
                 return Err(Error::refused(
-                    "unsupported_constraint",
+                    Code::UnsupportedConstraint,
                     format!("the foreign key {} cannot be checked", check.constraint.name),
                 )
                 .detail("it has a PERIOD, and the undo would change the rows that it joins")

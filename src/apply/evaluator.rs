@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, btree_map::Entry};
 
 use super::convert::Conversions;
 use super::metadata::{TableMetadata, live_digest, printed};
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result};
 use crate::model::name::quote;
 use crate::model::run_as::RunAs;
 use crate::model::{Image, Oid, Xid, words};
@@ -99,7 +99,7 @@ impl<'a> SqlEvaluator<'a> {
         }) {
             Ok(mut found) if !found.is_empty() => Ok(Resolver(found.remove(0))),
             Err(error) if error.kind != Kind::Failed => Err(error),
-            _ => Err(Error::usage("bad_resolver", format!("there is no resolver {function} for {}", shape.name))
+            _ => Err(Error::usage(Code::BadResolver, format!("there is no resolver {function} for {}", shape.name))
                 .hint(format!("create function {function}(before {0}, bad {0}, current {0}) returns {0}", shape.name))),
         }
     }
@@ -131,7 +131,7 @@ impl<'a> SqlEvaluator<'a> {
         match answers {
             Ok(answers) => Ok(answers.into_iter().map(|answer| answer.map(image)).collect()),
             Err(error) if error.kind == Kind::Failed => {
-                Err(Error::failed("resolver_failed", format!("the resolver {} failed", resolver.0))
+                Err(Error::failed(Code::ResolverFailed, format!("the resolver {} failed", resolver.0))
                     .detail(error.problem.detail)
                     .hint(
                         "correct the function; it runs read-only, and its first argument is NULL for an inserted row",
@@ -143,7 +143,7 @@ impl<'a> SqlEvaluator<'a> {
 }
 
 fn bad_predicate(detail: &str) -> Error {
-    Error::usage("bad_predicate", "the condition cannot be evaluated")
+    Error::usage(Code::BadPredicate, "the condition cannot be evaluated")
         .detail(detail)
         .hint("write a read-only SQL condition on the table's columns, such as \"tenant = 7\"")
 }

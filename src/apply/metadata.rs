@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::model::name::quote;
 use crate::model::{Catalog, Oid, TableDef};
 use crate::postgres::{Session, TableCode};
@@ -187,7 +187,7 @@ impl TableMetadata {
         let changed = || {
             Error::new(
                 crate::error::Kind::Stale,
-                "schema_changed",
+                Code::SchemaChanged,
                 format!("{} is not as the journal describes it", shape.name),
             )
             .detail("it is being altered, or was altered while walback's event triggers were off")

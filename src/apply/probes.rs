@@ -2,7 +2,7 @@
 
 use super::stage::Stage;
 use crate::ddl::{Probe, SchemaConflict, Test};
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result};
 use crate::model::name::{literal, quote};
 use crate::model::run_as::RunAs;
 use crate::model::{ObjectId, words};
@@ -259,7 +259,7 @@ impl Stage {
                 Some(Err(error)) if error.kind != Kind::Failed || error.sqlstate.is_none() => return Err(error),
                 Some(Err(error)) if is_fill && !error.is_state("25006") => {
                     return Err(Error::usage(
-                        "bad_fill",
+                        Code::BadFill,
                         format!(
                             "the value for {} cannot be computed",
                             shapes.schema_mapping.target.label(probe.object)

@@ -2,7 +2,7 @@
 
 use super::stage::Stage;
 use crate::ddl::{Script, Server, Statement};
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result};
 use crate::model::run_as::RunAs;
 use crate::postgres::Session;
 
@@ -25,7 +25,7 @@ pub fn run_ddl(session: &Session, sql: &str) -> Result<()> {
         Kind::Failed if ["0A", "22", "23", "2B", "3F", "42", "55"].iter().any(|class| error.is_state(class)) => {
             let statement: String =
                 RunAs::inner(sql).split_whitespace().collect::<Vec<_>>().join(" ").chars().take(300).collect();
-            Error::refused("schema_rejected", "the database rejects a step of the undo")
+            Error::refused(Code::SchemaRejected, "the database rejects a step of the undo")
                 .detail(format!("{}; in: {statement}", error.problem.detail))
                 .hint(match error.is_state("42501") {
                     true => &error.problem.hint,

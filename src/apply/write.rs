@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 
 use super::metadata::{Constraint, ConstraintKind};
 use super::stage::{Stage, Table, among};
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result};
 use crate::model::name::{literal, quote};
 use crate::model::run_as::RunAs;
 use crate::model::{Oid, Op, words};
@@ -274,7 +274,7 @@ impl Stage {
         for table in self.active() {
             if !table.writing(session, || table.write(session, &table.writer(is_reshaped)))? {
                 return Err(Error::refused(
-                    "write_diverted",
+                    Code::WriteDiverted,
                     format!("{} did not take the repair as written", table.shape.name),
                 )
                 .detail(format!("a trigger or rule skipped or altered rows: {}", words::list(&table.metadata.triggers)))
@@ -294,8 +294,8 @@ impl Stage {
 /// A repaired value that its column or a constraint rejects is a refusal like any other conflict.
 pub fn as_refusal(error: Error) -> Error {
     if error.kind == Kind::Failed && (error.is_state("22") || error.is_state("23")) {
-        let refusal =
-            Error::refused("constraint", "the database rejects a repaired row").detail(error.problem.detail.clone());
+        let refusal = Error::refused(Code::Constraint, "the database rejects a repaired row")
+            .detail(error.problem.detail.clone());
         return refusal.hint("change that constraint, or leave the row out with --except");
     }
     error

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use super::columns::Columns;
 use super::plugin::Reader;
 use crate::decode::{Decoded, signed};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::journal::Writer;
 use crate::model::relay::PEER_ORIGIN;
 use crate::model::statement::schema_changes_in;
@@ -76,7 +76,7 @@ impl<'a> Assembler<'a> {
 
     fn accept(&mut self, decoded: Decoded, writer: &mut Writer) -> Result<bool> {
         if matches!(decoded, Decoded::Begin { .. }) == writer.in_transaction() {
-            return Err(Error::failed("bad_stream", "the replication stream is out of order"));
+            return Err(Error::failed(Code::BadStream, "the replication stream is out of order"));
         }
         if !matches!(decoded, Decoded::Message { .. }) {
             self.close_opening(writer);

@@ -3,7 +3,7 @@
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result};
 use crate::journal::{DataDir, Identity};
 use crate::model::{Lsn, Oid, Scope, Xid, words};
 use crate::postgres::{Session, Settings};
@@ -90,7 +90,7 @@ pub(super) fn switches(history: &str) -> Vec<(u32, Lsn)> {
 
 fn untested(major: u32) -> Option<Error> {
     (major > NEWEST_TESTED).then(|| {
-        Error::failed("server_untested", format!("PostgreSQL {major} is newer than this walback was tested with"))
+        Error::failed(Code::ServerUntested, format!("PostgreSQL {major} is newer than this walback was tested with"))
             .detail(format!("it was tested up to {NEWEST_TESTED}, and may not know what a later schema can hold"))
             .hint("upgrade walback; until then, try your repairs on a copy with `walback rehearse`")
     })
@@ -141,14 +141,14 @@ impl Server {
     pub fn require_current_schema(&self) -> Result<()> {
         self.require_known_schema()?;
         let Some(version) = self.schema_version.filter(|_| self.is_outdated()) else { return Ok(()) };
-        Err(Error::failed("upgrade_needed", format!("an older walback protects {}", self.database))
+        Err(Error::failed(Code::UpgradeNeeded, format!("an older walback protects {}", self.database))
             .detail(format!("its schema is version {version}; this build needs {SCHEMA_VERSION}"))
             .hint("run `walback init` with that database's --source and --data-dir, or add --init to `serve`; the slot keeps the changes meanwhile"))
     }
 
     fn require_known_schema(&self) -> Result<()> {
         let Some(version) = self.schema_version.filter(|version| *version > SCHEMA_VERSION) else { return Ok(()) };
-        Err(Error::failed("unknown_format", format!("a newer walback protects {}", self.database))
+        Err(Error::failed(Code::UnknownFormat, format!("a newer walback protects {}", self.database))
             .detail(format!("its schema is version {version}; this build knows {SCHEMA_VERSION}"))
             .hint("upgrade walback"))
     }
@@ -164,8 +164,10 @@ impl Server {
     pub fn installation(&self, session: &Session) -> Result<Option<Installation>> {
         if !self.installed() {
             return match self.has_schema {
-                true => Err(Error::failed("schema_taken", "the database has a schema named walback that is not ours")
-                    .hint("rename or drop it")),
+                true => {
+                    Err(Error::failed(Code::SchemaTaken, "the database has a schema named walback that is not ours")
+                        .hint("rename or drop it"))
+                }
                 false => Ok(None),
             };
         }
@@ -176,14 +178,17 @@ impl Server {
     pub fn require_suitable(&self) -> Result<()> {
         let restart = |setting: &str| format!("run ALTER SYSTEM SET {setting}; then restart the server");
         if self.version < 140_000 {
-            return Err(Error::failed("server_too_old", format!("the server is PostgreSQL {}", self.version / 10_000))
-                .hint("walback needs 14 or later"));
+            return Err(Error::failed(
+                Code::ServerTooOld,
+                format!("the server is PostgreSQL {}", self.version / 10_000),
+            )
+            .hint("walback needs 14 or later"));
         }
         if self.standby {
-            return Err(Error::failed("standby", "the server is a standby").hint("connect to the primary"));
+            return Err(Error::failed(Code::Standby, "the server is a standby").hint("connect to the primary"));
         }
         if self.wal_level != "logical" {
-            return Err(Error::failed("wal_level", "the server does not write the WAL that walback reads")
+            return Err(Error::failed(Code::WalLevel, "the server does not write the WAL that walback reads")
                 .detail(format!("wal_level is {}, not logical", self.wal_level))
                 .hint(restart(&match self.slot_limit {
                     Some(_) => "wal_level = logical".into(),
@@ -191,7 +196,7 @@ impl Server {
                 })));
         }
         if self.max_senders == 0 {
-            return Err(Error::failed("no_wal_sender", "the server allows no replication connection")
+            return Err(Error::failed(Code::NoWalSender, "the server allows no replication connection")
                 .detail("max_wal_senders is 0")
                 .hint(restart("max_wal_senders = 10")));
         }
@@ -206,7 +211,7 @@ impl Server {
         if self.slot_limit.is_some() {
             return Ok(());
         }
-        Err(Error::refused("slot_unbounded", "nothing would bound the WAL that the slot keeps")
+        Err(Error::refused(Code::SlotUnbounded, "nothing would bound the WAL that the slot keeps")
             .detail("max_slot_wal_keep_size is -1, so a stopped `serve` would fill the server's disk")
             .hint(format!(
                 "with the size that the disk can spare, run ALTER SYSTEM SET {SLOT_LIMIT}; SELECT pg_reload_conf(); \
@@ -219,7 +224,7 @@ impl Server {
             return Ok(());
         }
         let taken = words::list(self.slots.iter().map(|slot| &slot.name));
-        Err(Error::failed("no_free_slot", "the server has no free replication slot")
+        Err(Error::failed(Code::NoFreeSlot, "the server has no free replication slot")
             .detail(format!("max_replication_slots is {}; in use: {taken}", self.max_slots))
             .hint("drop an unused one with pg_drop_replication_slot, or raise max_replication_slots and restart"))
     }
@@ -229,7 +234,7 @@ impl Server {
             return Ok(());
         }
         let title = format!("the data directory {} belongs to another database", dir.path().display());
-        Err(Error::failed("another_database", title)
+        Err(Error::failed(Code::AnotherDatabase, title)
             .detail(format!(
                 "it journals {} (OID {}, system {}); the source is {} (OID {}, system {})",
                 identity.database,

@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::checks::Installation;
 use super::link::{Capture, State};
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result};
 use crate::journal::{TableCopy, View};
 use crate::model::name::quote;
 use crate::model::{Oid, Scope, TableDef};
@@ -67,7 +67,7 @@ impl<'a> Copier<'a> {
             Err(error) if gave_way.load(Relaxed) || error.kind == Kind::Contended || error.is_state("42") => {
                 return Ok(false);
             }
-            Err(error) if error.problem.code == "no_room" => {
+            Err(error) if error.is(Code::NoRoom) => {
                 tracing::warn!("{error}");
                 return Ok(false);
             }
@@ -85,7 +85,7 @@ impl<'a> Copier<'a> {
         let sql = "select pg_current_snapshot()::text, walback.describe(array[$1::oid])::text, (extract(epoch from now()) * 1e6)::int8";
         let found = session.row(sql, &[&table.oid])?;
         let live = serde_json::from_str::<Vec<TableDef>>(found.get(1))?.pop();
-        let moved = || Error::new(Kind::Contended, "locked", "the table is being altered");
+        let moved = || Error::new(Kind::Contended, Code::Locked, "the table is being altered");
         let live = live.filter(|live| live.qualified() == table.qualified()).ok_or_else(moved)?;
         let time = chrono::DateTime::from_timestamp_micros(found.get(2)).unwrap_or_default();
         let has_labels = live.columns.iter().any(|column| !column.type_facts.is_empty());

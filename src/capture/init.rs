@@ -12,7 +12,7 @@ use super::checks::{Installation, SCHEMA_VERSION, Server};
 use super::install::{self, Roles};
 use super::locking::{self, Action};
 use super::{Plugin, Unprotected, scope, slot};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::journal::{DataDir, Identity};
 use crate::model::{Lsn, Outcome, TableDef, words};
 use crate::postgres::{Replication, Session, Settings, runtime};
@@ -109,7 +109,7 @@ pub fn init_script(settings: &Settings, dir: &DataDir, options: &InitOptions) ->
 fn require_replication(settings: &Settings, session: &Session, role: &str) -> Result<()> {
     runtime().block_on(Replication::connect(settings, session)).map(drop).map_err(|error| {
         match error.is_state("42501") {
-            true => Error::failed("missing_right", format!("the role {role} may not replicate"))
+            true => Error::failed(Code::MissingRight, format!("the role {role} may not replicate"))
                 .detail(error.problem.detail)
                 .hint("run ALTER ROLE … REPLICATION for it, or grant it your provider's role for that"),
             false => error,
@@ -133,7 +133,7 @@ fn require_older_serve_stopped(session: &Session, slot: &str, held: Option<&Iden
     if held.is_none_or(|identity| identity.format == Identity::FORMAT) && slot::await_release(session, slot)? {
         return Ok(());
     }
-    Err(Error::failed("older_serve_running", "an older `walback serve` is running, so nothing was upgraded")
+    Err(Error::failed(Code::OlderServeRunning, "an older `walback serve` is running, so nothing was upgraded")
         .hint("stop it, run this again, and start the new one; the slot keeps the changes meanwhile"))
 }
 
@@ -152,7 +152,7 @@ pub fn init(settings: &Settings, dir: &DataDir, options: &InitOptions) -> Result
     }
     // A `serve` that is running takes the copies itself.
     let lock = match (!options.dry_run).then(|| dir.lock()).transpose() {
-        Err(error) if identity.is_some() && error.problem.code == "data_dir_in_use" => None,
+        Err(error) if identity.is_some() && error.is(Code::DataDirInUse) => None,
         lock => lock?,
     };
     let upgraded = upgrades(&server, identity.as_ref());

@@ -10,7 +10,7 @@
 
 use super::checks::{Installation, SCHEMA_VERSION, Server};
 use super::scope::Exclusions;
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::model::name::{literal, quote};
 use crate::postgres::{PIN_SETTINGS, Session};
 
@@ -106,7 +106,7 @@ pub fn run(
     roles: &Roles,
 ) -> Result<()> {
     let for_admin = |detail: String| {
-        Error::failed("missing_right", format!("the role {} cannot install this", server.role))
+        Error::failed(Code::MissingRight, format!("the role {} cannot install this", server.role))
             .detail(detail)
             .hint("print the script with the same `walback init` and --sql, have an administrator run it, and run `init` again")
     };

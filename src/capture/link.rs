@@ -13,7 +13,7 @@ use super::checks::Server;
 use super::stream;
 use crate::background;
 use crate::decode::signed;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Problem, Result};
 use crate::journal::{DataDir, Journal, View, Writer};
 use crate::model::{Note, Xid, time};
 use crate::postgres::{Session, Settings};
@@ -102,7 +102,7 @@ impl Capture {
         if self.apply_settings.is_none() || Server::read(applier)?.instance() == self.ask(Server::read)?.instance() {
             return Ok(());
         }
-        Err(Error::failed("another_database", "--apply-url does not lead to the database of --source")
+        Err(Error::failed(Code::AnotherDatabase, "--apply-url does not lead to the database of --source")
             .detail(format!("it is {}", self.applier().place()))
             .hint("give it the same server and database, with another role"))
     }
@@ -112,7 +112,7 @@ impl Capture {
     pub fn emit(&self, session: &Session, note: &Note) -> Result<Xid> {
         let secret = self
             .ask(secret)?
-            .ok_or_else(|| Error::failed("gap", "the signing key is gone").hint("run `walback init` again"))?;
+            .ok_or_else(|| Error::failed(Code::Gap, "the signing key is gone").hint("run `walback init` again"))?;
         let (xid, payload) =
             (session.value::<String>("select pg_current_xact_id()::text", &[])?.parse()?, serde_json::to_vec(note)?);
         let content = [signed::sign(&payload, &secret, xid).into_bytes(), payload].concat();
@@ -237,9 +237,9 @@ impl Capture {
             Err(error) => {
                 let last = view.last_commit_time().map_or("none".into(), time::format);
                 let extent = format!("the journal goes up to LSN {} (last commit: {last})", view.position());
-                Err(Error::new(Kind::Unavailable, &error.problem.code, "the journal cannot be brought up to date")
-                    .detail(format!("{}; {extent}", error.summary()))
-                    .hint(error.problem.hint))
+                let title = "the journal cannot be brought up to date".into();
+                let detail = format!("{}; {extent}", error.summary());
+                Err(Error::of(Kind::Unavailable, Problem { title, detail, ..*error.problem }))
             }
         }
     }
@@ -252,7 +252,7 @@ impl Capture {
             match &shared.state {
                 _ if cancel.is_cancelled() => return Err(Error::cancelled()),
                 _ if started.elapsed() > limit => {
-                    return Err(Error::new(Kind::Contended, "capture_lags", "capture is too far behind the source"));
+                    return Err(Error::new(Kind::Contended, Code::CaptureLags, "capture is too far behind the source"));
                 }
                 State::Streaming if started.elapsed() > RECONNECT_GRACE => return Ok(false),
                 State::Streaming | State::Starting => last_streaming = Instant::now(),

@@ -14,7 +14,7 @@ use rustc_hash::FxHashMap;
 
 use crate::decode::Decoded;
 use crate::decode::wal2json::{Cell, Decoder, Name, NamedRow, Said};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::model::{
     Catalog, EventId, Image, Layout, LayoutColumn, Lsn, ObjectKind, Oid, Op, RowChange, SchemaChange, Scope, TableDef,
     Xid,
@@ -241,6 +241,6 @@ fn require_specials(mut canary: NamedRow) -> Result<()> {
     if canary.after.iter().all(|cell| cell.value.as_deref() == Some(b"NaN")) {
         return Ok(());
     }
-    Err(Error::failed("plugin_unfit", "this wal2json loses NaN and Infinity without a word")
+    Err(Error::failed(Code::PluginUnfit, "this wal2json loses NaN and Infinity without a word")
         .hint("install wal2json 2.6 or later; or run `walback uninstall`, and `init` with --plugin pgoutput and a new --data-dir"))
 }

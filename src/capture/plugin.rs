@@ -9,7 +9,7 @@ use super::checks::Server;
 use super::link::Capture;
 use super::naming::{Naming, Origins};
 use crate::decode::{pgoutput, wal2json};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::model::{Lsn, Scope};
 use crate::postgres::{Replication, Session};
 
@@ -56,13 +56,16 @@ impl Plugin {
     }
 
     fn not_allowed(self) -> Error {
-        Error::failed("plugin_missing", format!("the server's output_plugin_libraries does not list {}", self.name()))
+        Error::failed(
+            Code::PluginMissing,
+            format!("the server's output_plugin_libraries does not list {}", self.name()),
+        )
     }
 
     /// Puts the server's refusal to load it in those words. A plain role cannot read the setting beforehand.
     pub(super) fn explain(self, error: Error) -> Error {
         if error.is_state("58P01") {
-            Error::failed("plugin_missing", format!("the server cannot load {}", self.name()))
+            Error::failed(Code::PluginMissing, format!("the server cannot load {}", self.name()))
                 .detail(error.problem.detail)
                 .hint("install it on the server, as with Debian's postgresql-NN-wal2json; or use --plugin pgoutput")
         } else if error.is_state("42501") && error.problem.hint.contains("output_plugin_libraries") {
@@ -106,7 +109,7 @@ pub(super) fn upper_half(session: &Session) -> Result<Vec<String>> {
     match (row.get(0), row.get::<_, i32>(1)) {
         ("UTF8" | "SQL_ASCII", _) => Ok(Vec::new()),
         (_, 1) => (128..=255).map(character).collect(),
-        (name, _) => Err(Error::failed("plugin_unfit", format!("wal2json cannot be used with the encoding {name}"))
+        (name, _) => Err(Error::failed(Code::PluginUnfit, format!("wal2json cannot be used with the encoding {name}"))
             .hint("use --plugin pgoutput")),
     }
 }

@@ -3,7 +3,7 @@
 use serde::Deserialize;
 
 use super::Server;
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::model::words;
 use crate::postgres::Session;
 
@@ -22,12 +22,12 @@ impl Rights {
     /// What walback has to do without, for lack of them.
     pub fn shortfalls(&self, server: &Server) -> impl Iterator<Item = Error> {
         let no_triggers = (server.has_publications() && !server.publishes_all).then(|| {
-            Error::failed("no_event_triggers", "schema changes cannot be undone or redone")
+            Error::failed(Code::NoEventTriggers, "schema changes cannot be undone or redone")
                 .detail("there are no event triggers, so altering or dropping a protected table makes a gap")
                 .hint("have a superuser run the script of `walback init --sql`, then run `walback init`")
         });
         let unreadable = (!self.unreadable.is_empty()).then(|| {
-            Error::failed("cannot_read", format!("the role {} cannot take copies or points", server.role))
+            Error::failed(Code::CannotRead, format!("the role {} cannot take copies or points", server.role))
                 .detail(format!("it may not read all of {}", words::list(&self.unreadable)))
                 .hint("grant it pg_read_all_data, and give it BYPASSRLS if there is row security")
         });

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{InitOptions, Server};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::journal::{DataDir, Journal};
 use crate::model::name::{self, Pattern};
 use crate::model::{Oid, Scope, TableDef, words};
@@ -38,7 +38,7 @@ fn find_schema(typed: &str, schemas: &[String]) -> Result<String> {
         spellings.extend(name::only_spelling(part, known()).map(str::to_owned));
     }
     spellings.into_iter().find(|name| schemas.contains(name)).ok_or_else(|| {
-        Error::usage("unknown_schema", format!("there is no schema {typed}")).hint(words::suggest(
+        Error::usage(Code::UnknownSchema, format!("there is no schema {typed}")).hint(words::suggest(
             typed,
             known(),
             "list them with \\dn in psql",
@@ -60,7 +60,7 @@ fn find_pattern(typed: &str, tables: &[Table], stored: &[Pattern]) -> Result<Pat
         [] => {}
         [pattern] => return Ok(pattern.clone()),
         _ => {
-            return Err(Error::usage("ambiguous_table", format!("{typed} fits tables in two cases"))
+            return Err(Error::usage(Code::AmbiguousTable, format!("{typed} fits tables in two cases"))
                 .hint("write it in lower case, or with quotes that the shell keeps, as in '\"Name\"'"));
         }
     }
@@ -72,7 +72,7 @@ fn find_pattern(typed: &str, tables: &[Table], stored: &[Pattern]) -> Result<Pat
         ([], Some(for_later)) if name::has_wildcard(&parts) && is_one_word => Ok(for_later.clone()),
         _ => {
             let otherwise = "mind its case; for tables that do not exist yet, use a pattern such as 'cache_*'";
-            Err(Error::usage("unknown_table", format!("there is no table {typed}")).hint(words::suggest(
+            Err(Error::usage(Code::UnknownTable, format!("there is no table {typed}")).hint(words::suggest(
                 typed,
                 tables.iter().map(|table| table.name.as_str()),
                 otherwise,

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::checks::{Installation, Server};
 use super::{InitOptions, Plugin, locking};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::journal::Identity;
 use crate::postgres::Session;
 
@@ -23,8 +23,11 @@ pub fn name(
     let installed = earlier.map(|earlier| &earlier.slot).filter(|name| server.own_slot(name).is_some());
     let name = match (identity.map(|identity| &identity.slot).or(installed), &options.slot) {
         (Some(fixed), Some(asked)) if fixed != asked => {
-            return Err(Error::usage("another_slot", format!("this database is protected through the slot {fixed}"))
-                .hint("leave --slot out, or run `walback uninstall` and start with a new data directory"));
+            return Err(Error::usage(
+                Code::AnotherSlot,
+                format!("this database is protected through the slot {fixed}"),
+            )
+            .hint("leave --slot out, or run `walback uninstall` and start with a new data directory"));
         }
         (Some(name), _) | (None, Some(name)) => name.clone(),
         (None, None) => {
@@ -34,12 +37,12 @@ pub fn name(
         }
     };
     if name.is_empty() || name.len() > 63 || !name.chars().all(allowed) {
-        return Err(Error::usage("bad_slot_name", format!("{name:?} cannot be the name of a slot"))
+        return Err(Error::usage(Code::BadSlotName, format!("{name:?} cannot be the name of a slot"))
             .hint("use up to 63 lower-case letters, digits and underscores"));
     }
     let Some(slot) = server.slot(&name) else { return Ok(name) };
     let unfit = |why: String| {
-        Err(Error::failed("slot_unfit", format!("the slot {name} cannot be used")).detail(why).hint(
+        Err(Error::failed(Code::SlotUnfit, format!("the slot {name} cannot be used")).detail(why).hint(
             "if walback protects this database already, use its --data-dir; otherwise name another slot with --slot",
         ))
     };
@@ -58,7 +61,7 @@ pub fn plugin(server: &Server, name: &str, earlier: Option<&Installation>, asked
     let own = server.slot(name).filter(|slot| !slot.lost).and_then(|slot| Plugin::named(slot.plugin.as_deref()?));
     match own.zip(asked) {
         Some((own, asked)) if own != asked => {
-            Err(Error::usage("another_plugin", format!("the slot {name} uses {}", own.name()))
+            Err(Error::usage(Code::AnotherPlugin, format!("the slot {name} uses {}", own.name()))
                 .hint("leave --plugin out; to change it, stop `serve` and drop the slot first, which makes a gap"))
         }
         _ => Ok(own.or(asked).or(earlier.map(|earlier| earlier.plugin)).unwrap_or_default()),
@@ -75,7 +78,7 @@ pub fn create(session: &Session, server: &Server, name: &str, plugin: Plugin) ->
         .execute(&format!("select pg_create_logical_replication_slot($1, $2{failover})"), &[&name, &plugin.name()]);
     session.run("set lock_timeout = 0")?;
     match created {
-        Err(error) if error.is_state("55P03") => Err(Error::failed("locked", "the slot cannot be made yet")
+        Err(error) if error.is_state("55P03") => Err(Error::failed(Code::Locked, "the slot cannot be made yet")
             .detail(format!(
                 "a new slot must wait for every open transaction that writes; after {SLOT_WAIT_SECONDS} s it still waited for {}",
                 locking::blockers(session, None)?

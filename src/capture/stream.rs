@@ -19,7 +19,7 @@ use super::assemble::Assembler;
 use super::checks::{Server, switches};
 use super::link::{Capture, State};
 use super::plugin::Plugin;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result};
 use crate::journal::{Synced, Writer};
 use crate::model::{Gap, Lsn};
 use crate::postgres::{Replication, Session, StreamMessage, runtime};
@@ -63,7 +63,7 @@ fn require_same_history(capture: &Capture, session: &Session, server: &Server, p
     if end.is_none_or(|end| end < position) {
         let end = end
             .map_or("is on another timeline".into(), |end| format!("has the journal's history only up to LSN {end}"));
-        return Err(Error::failed("gap", "the source has gone back in time")
+        return Err(Error::failed(Code::Gap, "the source has gone back in time")
             .detail(format!("it {end}, and the journal goes up to {position}"))
             .hint("a restored server, or a standby that was behind, has a history of its own: run `walback init` with a new --data-dir; `walback export` reads from the old one what it lacks"));
     }
@@ -129,7 +129,7 @@ fn attempt(capture: &Capture, writer: &mut Writer, undecodable: &mut bool) -> Re
     require_same_history(capture, &session, &server, synced.position())?;
     let reached = synced.position();
     let lost = |what: String| {
-        Error::failed("gap", what)
+        Error::failed(Code::Gap, what)
             .detail(format!("changes since LSN {reached} are not being journaled"))
             .hint("run `walback init` again; work from before the gap can then no longer be undone")
     };
@@ -210,7 +210,7 @@ impl Pump<'_> {
                 _ = heartbeat.tick() => {
                     (beats, silent) = (beats.wrapping_add(1), silent + 1);
                     if silent > silence_limit {
-                        return Err(Error::new(Kind::Unavailable, "source_unreachable", "the source has gone silent"));
+                        return Err(Error::new(Kind::Unavailable, Code::SourceUnreachable, "the source has gone silent"));
                     }
                     // Following keepalives lets a quiet database release the WAL of its busy neighbours.
                     if beats % PING_EVERY == 0 {

@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::checks::Server;
 use super::locking::{self, Action};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::journal::DataDir;
 use crate::model::Outcome;
 use crate::model::name::literal;
@@ -23,16 +23,19 @@ pub fn uninstall(settings: &Settings, dir: &DataDir) -> Result<UninstallReport> 
     let session = Session::connect(settings)?;
     let server = Server::read(&session)?;
     if server.installed() && !(server.owns_schema && server.owns_publications) {
-        return Err(Error::failed("missing_right", format!("the role {} did not install all of walback", server.role))
-            .detail("nothing was changed")
-            .hint("connect as a superuser, or as the role that owns the schema walback and its publications"));
+        return Err(Error::failed(
+            Code::MissingRight,
+            format!("the role {} did not install all of walback", server.role),
+        )
+        .detail("nothing was changed")
+        .hint("connect as a superuser, or as the role that owns the schema walback and its publications"));
     }
     let installation = server.installation(&session)?;
     let identity = dir.identity()?.filter(|identity| server.require_owner_of(identity, dir).is_ok());
     let name = installation.as_ref().map(|installation| &installation.slot).or(identity.as_ref().map(|own| &own.slot));
     let slot = name.and_then(|name| server.own_slot(name));
     if let Some((slot, process)) = slot.and_then(|slot| Some((&slot.name, slot.user?))) {
-        return Err(Error::failed("slot_in_use", format!("the slot {slot} is in use"))
+        return Err(Error::failed(Code::SlotInUse, format!("the slot {slot} is in use"))
             .detail(format!("server process {process} is streaming from it"))
             .hint("stop `walback serve` first"));
     }
@@ -46,7 +49,7 @@ pub fn uninstall(settings: &Settings, dir: &DataDir) -> Result<UninstallReport> 
         let all = locking::tables(&session)?;
         let work = all.iter().filter(|table| listed.contains(&table.oid)).map(|table| (table, Action::Withdraw));
         if let Some(table) = locking::each(&session, work.collect())?.first() {
-            return Err(Error::failed("locked", format!("{} is locked", table.qualified()))
+            return Err(Error::failed(Code::Locked, format!("{} is locked", table.qualified()))
                 .detail(format!(
                     "{} holds it; other tables are no longer protected",
                     locking::blockers(&session, Some(table.oid))?

@@ -10,7 +10,7 @@ use ureq::{Agent, Body, http::Response};
 
 use super::args::{Global, Paging};
 use crate::api::{SignInCode, TOKEN_FILE, URL_FILE};
-use crate::error::{Error, Kind, Problem, Result};
+use crate::error::{Code, Error, Kind, Problem, Result};
 use crate::files::{read_pem, read_text};
 use crate::model::time::{self, Period};
 use crate::postgres::crypto_provider;
@@ -35,7 +35,7 @@ fn roots(global: &Global, url: &str) -> Result<RootCerts> {
         _ if !url.starts_with("https:") => Vec::new(),
         None => rustls_native_certs::load_native_certs().certs,
         Some(file) => read_pem(file).map_err(|why| {
-            Error::usage("bad_tls_file", format!("{} cannot be used as --ca-cert", file.display()))
+            Error::usage(Code::BadTlsFile, format!("{} cannot be used as --ca-cert", file.display()))
                 .detail(why.to_string())
         })?,
     };
@@ -90,7 +90,7 @@ impl Client {
     /// Reads the times of a command that changes something. With `yes` nobody sees the instant, so a zone is needed.
     pub fn past_times(&self, yes: bool) -> impl Fn(&str) -> Result<Period> {
         move |typed| match time::past(typed) {
-            Err(error) if error.problem.code == "time_needs_zone" && !yes => {
+            Err(error) if error.is(Code::TimeNeedsZone) && !yes => {
                 time::past_in_both(typed, self.get::<Status>("/v1/status", vec![])?.time_zone.as_deref())
             }
             read => read,
@@ -131,11 +131,11 @@ impl Client {
             why.to_string()
         };
         if detail.contains("certificate") {
-            return Error::failed("bad_certificate", format!("the certificate at {place} is not trusted"))
+            return Error::failed(Code::BadCertificate, format!("the certificate at {place} is not trusted"))
                 .detail(detail)
                 .hint("give --url the name that it is made out to, and --ca-cert its issuer; a self-signed one must be made with CA:FALSE");
         }
-        Error::new(Kind::Unavailable, "serve_unreachable", format!("no walback answers at {place}"))
+        Error::new(Kind::Unavailable, Code::ServeUnreachable, format!("no walback answers at {place}"))
             .detail(detail)
             .hint("start `walback serve`, or point to it with --url or --data-dir")
     }

@@ -5,7 +5,7 @@ use std::io::{Write, stderr, stdout};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::error::{Error, Kind, Problem, Result};
+use crate::error::{Code, Error, Kind, Problem, Result};
 use crate::model::Outcome;
 
 #[derive(Clone, Copy)]
@@ -77,12 +77,12 @@ impl Console {
         let mut answer = String::new();
         if std::io::stdin().read_line(&mut answer)? == 0 {
             _ = writeln!(stderr());
-            return Err(Error::usage("not_confirmed", "nobody answered, so nothing was changed")
+            return Err(Error::usage(Code::NotConfirmed, "nobody answered, so nothing was changed")
                 .hint("add --yes to go ahead without the question"));
         }
         match answer.trim().to_lowercase().as_str() {
             "y" | "yes" => Ok(()),
-            _ => Err(Error::refused("not_confirmed", "nothing was changed")),
+            _ => Err(Error::refused(Code::NotConfirmed, "nothing was changed")),
         }
     }
 }

@@ -13,7 +13,7 @@ use super::client::{Client, Pairs};
 use super::console::Console;
 use super::{reading, render};
 use crate::api::Frame;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result};
 use crate::inspect::Reader;
 use crate::inspect::export::{Export, Format, Request, Sink, Summary};
 use crate::journal::{DataDir, Journal, audit};
@@ -56,7 +56,7 @@ struct Directory {
 }
 
 fn unwritable(path: &Path, why: &std::io::Error) -> Error {
-    Error::failed("io", format!("cannot write to {}", path.display()))
+    Error::failed(Code::Io, format!("cannot write to {}", path.display()))
         .detail(why.to_string())
         .hint("check its permissions and free space")
 }
@@ -64,7 +64,7 @@ fn unwritable(path: &Path, why: &std::io::Error) -> Error {
 impl Directory {
     fn new(path: PathBuf) -> Result<Self> {
         if path.is_file() || fs::read_dir(&path).is_ok_and(|mut entries| entries.next().is_some()) {
-            return Err(Error::usage("bad_export", format!("{} is in the way", path.display()))
+            return Err(Error::usage(Code::BadExport, format!("{} is in the way", path.display()))
                 .hint("give --out a new or empty directory; for one file, use --out - and redirect it"));
         }
         Ok(Self { path, unfinished: BTreeSet::new() })
@@ -94,7 +94,7 @@ impl Sink for Directory {
     fn write(&mut self, file: &str, bytes: &[u8]) -> Result<()> {
         let is_new = !self.unfinished.contains(file);
         if file.contains('/') || file.starts_with('.') {
-            return Err(Error::failed("bad_stream", "the export names a file outside its directory"));
+            return Err(Error::failed(Code::BadStream, "the export names a file outside its directory"));
         } else if is_new {
             self.make()?;
         }
@@ -142,7 +142,7 @@ fn query(request: &Request) -> Pairs {
 
 fn receive(console: Console, body: ureq::Body, sink: &mut dyn Sink) -> Result<Summary> {
     let broken = |why: &dyn std::fmt::Display| {
-        Error::failed("serve_unreachable", "the export was broken off")
+        Error::failed(Code::ServeUnreachable, "the export was broken off")
             .detail(why.to_string())
             .hint("once `serve` is back, run it again; a consumer goes on with --after-lsn and the LSN of the last line whose `last` was true")
     };
@@ -186,7 +186,7 @@ pub fn run(console: Console, global: &Global, exporting: Exporting) -> Result<Ou
     let Exporting { out, format, spreadsheet, net, follow, offline, .. } = exporting;
     let files = out != Path::new("-");
     if console.json && !files {
-        return Err(Error::usage("bad_export", "--json and the export cannot share standard output")
+        return Err(Error::usage(Code::BadExport, "--json and the export cannot share standard output")
             .hint("use --format jsonl without --json, or give --out a directory"));
     }
     let (select, except) = exporting.selecting.resolve(console, &time::local)?;
@@ -206,7 +206,7 @@ pub fn run(console: Console, global: &Global, exporting: Exporting) -> Result<Ou
         .then(|| Client::new(global)?.stream("/v1/export", query(&request)))
     {
         Some(Ok(body)) => receive(console, body, sink),
-        Some(Err(error)) if !(is_idle && error.problem.code == "serve_unreachable") => Err(error),
+        Some(Err(error)) if !(is_idle && error.is(Code::ServeUnreachable)) => Err(error),
         _ => read_directory(console, &dir, &request, sink),
     };
     let summary = match exported {

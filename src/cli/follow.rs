@@ -10,7 +10,7 @@ use super::client::{Client, path};
 use super::console::Console;
 use super::redo::{Replaying, exact_stop};
 use super::{render, running};
-use crate::error::Result;
+use crate::error::{Code, Result};
 use crate::model::Outcome;
 use crate::redo::followers::{Follower, FollowerRequest, FollowerState, Skipped, Switchover};
 use crate::select::Selection;
@@ -112,7 +112,7 @@ fn add(console: Console, client: &Client, add: Add) -> Result<Outcome> {
     // The follower is there, whether or not the pair can be examined.
     let diagnosis = request.two_way.then(|| client.get::<Diagnosis>("/v1/doctor", vec![]).ok()).flatten();
     let risks = diagnosis.into_iter().flat_map(|diagnosis| diagnosis.warnings);
-    for risk in risks.filter(|risk| risk.code == "policies_differ") {
+    for risk in risks.filter(|risk| risk.is(Code::PoliciesDiffer)) {
         console.note(&format!("warning: {risk}"));
     }
     report(console, &follower, if follower.missing.is_empty() { Outcome::Complete } else { Outcome::Partial })

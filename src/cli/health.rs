@@ -9,7 +9,7 @@ use super::client::Client;
 use super::console::Console;
 use super::render;
 use crate::capture::{Rights, Server};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::journal::{DataDir, Journal, Verification};
 use crate::model::Outcome;
 use crate::postgres::{Session, Settings};
@@ -36,7 +36,7 @@ fn examine(source: &str, diagnosis: &mut Diagnosis) -> Result<()> {
     let server = Server::read(&session)?;
     server.require_suitable()?;
     let unprotected = |why: &str| {
-        Error::failed("not_protected", format!("{} is not protected", server.database))
+        Error::failed(Code::NotProtected, format!("{} is not protected", server.database))
             .detail(why)
             .hint("run `walback init`")
     };
@@ -48,7 +48,7 @@ fn examine(source: &str, diagnosis: &mut Diagnosis) -> Result<()> {
 /// A `serve` that is down is when the slot is most dangerous, so the source is then asked directly.
 pub fn doctor(console: Console, client: &Client, source: Option<&str>) -> Result<Outcome> {
     let diagnosis = match client.get("/v1/doctor", vec![]) {
-        Err(error) if error.problem.code == "serve_unreachable" => {
+        Err(error) if error.is(Code::ServeUnreachable) => {
             let mut diagnosis = Diagnosis::default();
             let hint = format!(
                 "{}{}",

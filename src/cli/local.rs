@@ -11,7 +11,7 @@ use super::render;
 use super::retention::{Retain, read_retain, read_size};
 use crate::api::{Listener, Service};
 use crate::capture::{self, InitOptions, InitReport, Plugin};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::jobs::check_name;
 use crate::journal::DataDir;
 use crate::model::{Outcome, words};
@@ -143,7 +143,7 @@ pub fn init(console: Console, global: &Global, protection: &Protection, dry_run:
 pub fn serve(global: &Global, serving: &Serving) -> Result<Outcome> {
     let Serving { protection, listen, tls_cert, tls_key, read_token, named_target: named, .. } = serving;
     let read = |typed: &String| {
-        let bad = || Error::usage("bad_target", "--named-target cannot be read").hint("write NAME=URL");
+        let bad = || Error::usage(Code::BadTarget, "--named-target cannot be read").hint("write NAME=URL");
         let (name, url) = typed.split_once('=').filter(|(_, url)| url.contains(['=', ':'])).ok_or_else(bad)?;
         check_name("target", name)?;
         Settings::resolve_with(url, &|_| None).map(|_| (name.to_owned(), url.to_owned()))

@@ -22,7 +22,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result};
 use crate::model::Outcome;
 use args::{Cli, Command, LogFormat};
 use client::Client;
@@ -33,7 +33,8 @@ pub fn main() -> ExitCode {
     let arguments = match arguments::read() {
         Ok(arguments) => arguments,
         Err(why) => {
-            let error = Error::failed("io", "walback cannot hide a secret among its arguments").detail(why.to_string());
+            let error =
+                Error::failed(Code::Io, "walback cannot hide a secret among its arguments").detail(why.to_string());
             Console { json: false }.failure(&error.hint("give it in its WALBACK_ variable, which --help names"));
             return ExitCode::FAILURE;
         }
@@ -93,7 +94,7 @@ fn usage(error: &clap::Error) -> ExitCode {
         first
     };
     Console { json: std::env::args_os().any(|arg| arg == "--json") }
-        .failure(&Error::usage("usage", title).hint("see --help"));
+        .failure(&Error::usage(Code::Usage, title).hint("see --help"));
     ExitCode::from(2)
 }
 

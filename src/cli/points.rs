@@ -10,7 +10,7 @@ use super::args::Paging;
 use super::client::{Client, path};
 use super::console::Console;
 use super::{render, running};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::model::Outcome;
 use crate::redo::points::{LEASE, Point, PointKind, PointRequest, Restored};
 
@@ -59,7 +59,8 @@ fn lend(client: &Client, point: &Point, command: &str) -> Result<Point> {
         return client.post(&route("/finish"), &json!({}));
     }
     _ = client.delete::<Point>(&route(""));
-    Err(Error::failed("command_failed", "the backup command failed, so there is no point").detail(status.to_string()))
+    Err(Error::failed(Code::CommandFailed, "the backup command failed, so there is no point")
+        .detail(status.to_string()))
 }
 
 pub fn run(console: Console, client: &Client, command: PointCommand) -> Result<Outcome> {

@@ -8,7 +8,7 @@ use fs_err::File;
 use super::args::Source;
 use super::console::Console;
 use super::render;
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::jobs::PlanRequest;
 use crate::model::Outcome;
 use crate::rehearse::{FailOn, Options, rehearse};
@@ -68,8 +68,9 @@ pub struct Rehearse {
 pub fn run(console: Console, flags: Rehearse) -> Result<Outcome> {
     let Rehearse { source, traffic, down, fail_on, junit, on_conflict, delta, fill, max_lock_time, command, .. } =
         flags;
-    let unwritable =
-        |why: std::io::Error| Error::usage("bad_file", "the file of --junit cannot be written").detail(why.to_string());
+    let unwritable = |why: std::io::Error| {
+        Error::usage(Code::BadFile, "the file of --junit cannot be written").detail(why.to_string())
+    };
     let create =
         |path: &PathBuf| path.parent().map_or(Ok(()), fs_err::create_dir_all).and_then(|()| File::create(path));
     let file = junit.as_ref().map(create).transpose().map_err(unwritable)?;

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 use utoipa::ToSchema;
 
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result};
 use crate::jobs::{Ddl, Repair, map_or_toml, shorten, values};
 use crate::journal::{Event, View, Window};
 use crate::model::{Image, Lsn, Note, Oid, Op, Outcome, Relay, words};
@@ -293,7 +293,7 @@ impl CompareSession {
                 .map_err(|error| {
                     if error.kind == Kind::Failed && (error.is_state("42") || error.is_state("22")) {
                         let title = format!("{} cannot be compared", own.name);
-                        Error::refused("not_comparable", title)
+                        Error::refused(Code::NotComparable, title)
                             .detail(error.problem.detail)
                             .hint("mend that, or name the other tables with --table")
                     } else {

@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{CompareRequest, CompareSession, Comparer, describe};
 use crate::apply::{Locking, Repairs, Stage, Table, as_refusal};
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result};
 use crate::jobs::{Evaluation, Job, JobKind, Listing, TableRepairs, Transactions};
 use crate::model::{Catalog, Counts, Image, Oid, Relay, Xid, words};
 use crate::postgres::Session;
@@ -69,7 +69,7 @@ impl CompareSession {
         if self.is_sent || self.progress.as_ref().is_none_or(|own| followers.of_target(&own.id).is_none()) {
             return Ok(());
         }
-        Err(Error::refused("reverse_behind", "the target may have writes that it has yet to send")
+        Err(Error::refused(Code::ReverseBehind, "the target may have writes that it has yet to send")
             .hint("let the follower in reverse catch up; to discard those writes instead, remove both followers"))
     }
 
@@ -170,7 +170,7 @@ impl Comparer {
         let xid: Xid = writer.value::<String>("select pg_current_xact_id()::text", &[])?.parse()?;
         writer.commit().map_err(|error| match error.kind {
             Kind::Unavailable => {
-                Error::failed("outcome_unknown", "the target went away during the commit").hint("compare again")
+                Error::failed(Code::OutcomeUnknown, "the target went away during the commit").hint("compare again")
             }
             _ => error,
         })?;
@@ -206,7 +206,7 @@ fn write(
         })
         .collect();
     if !broken.is_empty() {
-        return Err(Error::refused("constraint", "the repair would break a constraint of the target")
+        return Err(Error::refused(Code::Constraint, "the repair would break a constraint of the target")
             .detail(words::list(broken))
             .hint("mend those rows in the source, or take in all the tables that a foreign key ties together; let any follower catch up"));
     }

@@ -25,11 +25,22 @@ pub struct SchemaConflict {
     /// Null while it stands in the undo's way.
     pub settled: Option<Settled>,
     pub hint: String,
+    /// Whether some `--on-conflict` policy could settle it, so that a preview should try them.
+    #[serde(skip)]
+    pub is_settleable: bool,
 }
 
 impl SchemaConflict {
     pub fn new(kind: &str, object: String, problem: String, hint: &str) -> Self {
-        Self { kind: kind.into(), object, problem, later_xids: Vec::new(), settled: None, hint: hint.into() }
+        Self {
+            kind: kind.into(),
+            object,
+            problem,
+            later_xids: Vec::new(),
+            settled: None,
+            hint: hint.into(),
+            is_settleable: false,
+        }
     }
 
     pub fn describe(&self) -> String {
@@ -103,6 +114,7 @@ impl WantedSchema {
         let schema_conflict = SchemaConflict {
             later_xids: vec![xid],
             settled,
+            is_settleable: true,
             ..SchemaConflict::new("definition_changed", self.label(line), problem, hint)
         };
         self.schema_conflicts.extend(Some(schema_conflict).filter(|new| !self.schema_conflicts.contains(new)));
@@ -169,6 +181,7 @@ impl WantedSchema {
                 (!inherited && since(line) != since(needed)).then(|| SchemaConflict {
                     later_xids: since(line).into_iter().collect(),
                     settled,
+                    is_settleable: true,
                     ..SchemaConflict::new("depends", label, problem, hint)
                 })
             } else if self.live(line).is_none() && (goes_along || is_part) {
@@ -182,6 +195,7 @@ impl WantedSchema {
                 Some(SchemaConflict {
                     later_xids,
                     settled,
+                    is_settleable: true,
                     ..SchemaConflict::new("depends", label, format!("needs {other}, which was dropped later"), hint)
                 })
             };

@@ -8,11 +8,11 @@ pub mod wal2json;
 use bytes::{Bytes, TryGetError};
 use chrono::{DateTime, Utc};
 
-use crate::error::Error;
+use crate::error::{Code, Error};
 use crate::model::{Lsn, Oid, RowChange};
 
 fn malformed(why: &str) -> Error {
-    Error::failed("bad_stream", "the replication stream cannot be decoded").detail(why)
+    Error::failed(Code::BadStream, "the replication stream cannot be decoded").detail(why)
 }
 
 impl From<TryGetError> for Error {

@@ -14,7 +14,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde::Serialize;
 
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::journal::DataDir;
 use crate::model::keywords::shell_word;
 use crate::postgres::{Session, Settings, runtime};
@@ -72,7 +72,7 @@ struct Story<'a> {
 }
 
 fn failed(what: impl Into<String>) -> Error {
-    Error::failed("demo_failed", what)
+    Error::failed(Code::DemoFailed, what)
 }
 
 fn wait_until(what: &str, mut condition: impl FnMut() -> bool) -> Result<()> {
@@ -213,7 +213,7 @@ pub fn run(keep: bool, tell: &dyn Fn(&str)) -> Result<Report> {
 
 pub fn stop(dir: &Path) -> Result<()> {
     if !dir.join(MARKER).exists() {
-        return Err(Error::usage("not_a_demo", format!("{} was not made by `walback demo --keep`", dir.display()))
+        return Err(Error::usage(Code::NotADemo, format!("{} was not made by `walback demo --keep`", dir.display()))
             .hint("name the directory that it printed"));
     }
     let process = |file: &Path| {

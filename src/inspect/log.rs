@@ -10,7 +10,7 @@ use utoipa::ToSchema;
 
 use super::reader::Reader;
 use super::summary_filter::SummaryFilter;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result};
 use crate::jobs::{Page, Values, bad_cursor};
 use crate::journal::{Event, Window};
 use crate::model::{
@@ -133,7 +133,7 @@ impl Reader<'_> {
     pub fn transaction(&mut self, xid: Xid, limit: usize) -> Result<TransactionDetail> {
         let xid = self.view.widen(xid);
         let entry = self.view.find(xid)?.ok_or_else(|| {
-            Error::new(Kind::NotFound, "unknown_xid", format!("transaction {xid} is not in the journal"))
+            Error::new(Kind::NotFound, Code::UnknownXid, format!("transaction {xid} is not in the journal"))
                 .detail("it changed no protected table, did not commit, or is older than the journal")
                 .hint("find its id with `walback log`")
         })?;

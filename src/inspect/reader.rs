@@ -11,7 +11,7 @@ use utoipa::ToSchema;
 use super::summary_filter::SummaryFilter;
 use crate::apply::{Conversions, SqlEvaluator};
 use crate::capture::Capture;
-use crate::error::{Error, Kind, Problem, Result};
+use crate::error::{Code, Error, Kind, Problem, Result};
 use crate::journal::{Entry, View};
 use crate::model::{Gap, Image, Lsn, Transaction, Value, Xid, any_within, time};
 use crate::postgres::Settings;
@@ -42,7 +42,7 @@ pub struct Reader<'a> {
 struct NoSource;
 
 fn needs_source(what: &str) -> Error {
-    Error::refused("needs_source", format!("{what} needs the source")).hint("start `walback serve`, and try again")
+    Error::refused(Code::NeedsSource, format!("{what} needs the source")).hint("start `walback serve`, and try again")
 }
 
 impl Predicates for NoSource {
@@ -82,13 +82,12 @@ impl<'a> Reader<'a> {
     pub fn offline(view: View, cancel: &'a CancellationToken) -> Self {
         let last = view.last_commit_time().map_or("none".into(), time::format);
         let problem =
-            Error::failed("offline", "the data directory was read without `serve`, so it may lack later work").detail(
-                format!(
+            Error::failed(Code::Offline, "the data directory was read without `serve`, so it may lack later work")
+                .detail(format!(
                     "the journal of {} goes up to LSN {} (last commit: {last})",
                     view.identity().database,
                     view.position()
-                ),
-            );
+                ));
         Self::of(view, Some(*problem.problem), None, cancel)
     }
 

@@ -8,7 +8,7 @@ use fs_err::{File, OpenOptions};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use utoipa::ToSchema;
 
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 
 const FRAME_BYTES: usize = 256 * 1024;
 /// The fastest that still finds the names which every line repeats.
@@ -41,7 +41,7 @@ impl<T> Page<T> {
 }
 
 pub fn bad_cursor() -> Error {
-    Error::usage("bad_cursor", "the cursor is not one that this list gave out").hint("pass next_cursor unchanged")
+    Error::usage(Code::BadCursor, "the cursor is not one that this list gave out").hint("pass next_cursor unchanged")
 }
 
 pub struct Listing {

@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 use super::documents::Plan;
 use super::listing::{Listing, Page};
 use super::store::DocumentStore;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result};
 use crate::postgres::runtime;
 
 /// Each holds up to about 100 MiB.
@@ -34,7 +34,10 @@ pub fn refusal<T>(result: Result<T>) -> Result<Result<T>> {
 
 impl Plans {
     pub fn open(dir: PathBuf) -> Result<Self> {
-        Ok(Self { files: DocumentStore::open(dir, "plan")?, previews: Semaphore::new(PREVIEWS_AT_ONCE) })
+        Ok(Self {
+            files: DocumentStore::open(dir, "plan", Code::UnknownPlan)?,
+            previews: Semaphore::new(PREVIEWS_AT_ONCE),
+        })
     }
 
     pub fn preview_turn(&self, cancel: &CancellationToken) -> Result<SemaphorePermit<'_>> {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::documents::{PlanKind, PlanRequest};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::model::time;
 use crate::select::{Selection, Stop};
 
@@ -27,20 +27,22 @@ impl PlanRequest {
             PlanKind::Repair => (self == of_repair, "a repair takes target, map, and the table of select"),
         };
         if !fits {
-            return Err(Error::usage("unknown_field", "the request has a field of another kind of plan").hint(fields));
+            return Err(
+                Error::usage(Code::UnknownField, "the request has a field of another kind of plan").hint(fields)
+            );
         } else if kind != PlanKind::Undo && self.target.is_none() {
             return Err(
-                Error::usage("no_target", "this kind of plan needs a target").hint("name the copy with --target")
+                Error::usage(Code::NoTarget, "this kind of plan needs a target").hint("name the copy with --target")
             );
         }
         self.stop_at = self.stop_at.map(|typed| Stop::parse(&typed, &time::past).map(Stop::exact)).transpose()?;
         if kind == PlanKind::Undo && self.select.is_empty() {
-            return Err(Error::usage("no_selection", "an undo needs a selection")
+            return Err(Error::usage(Code::NoSelection, "an undo needs a selection")
                 .hint("name the work with --xid, --since, --table or the like"));
         }
         if self.batch_rows == Some(0) || self.rows_per_second.is_some_and(|rate| rate == 0 || self.batch_rows.is_none())
         {
-            return Err(Error::usage("bad_batch", "the batch size or rate cannot be used")
+            return Err(Error::usage(Code::BadBatch, "the batch size or rate cannot be used")
                 .hint("both must be at least 1, and a rate needs --batch-rows"));
         }
         self.lock_limit()?;

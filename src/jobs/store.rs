@@ -8,19 +8,21 @@ use fs_err as fs;
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::listing::bad_cursor;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result};
 use crate::files::write_atomically;
 
 pub struct DocumentStore {
     dir: PathBuf,
     /// Its first letter starts each id.
     noun: &'static str,
+    /// The error for an id that is not here.
+    unknown: Code,
     last: AtomicU64,
 }
 
 impl DocumentStore {
-    pub fn open(dir: PathBuf, noun: &'static str) -> Result<Self> {
-        let store = Self { dir, noun, last: AtomicU64::new(0) };
+    pub fn open(dir: PathBuf, noun: &'static str, unknown: Code) -> Result<Self> {
+        let store = Self { dir, noun, unknown, last: AtomicU64::new(0) };
         store.last.store(store.numbers()?.first().copied().unwrap_or(0), Ordering::Relaxed);
         Ok(store)
     }
@@ -35,7 +37,7 @@ impl DocumentStore {
 
     pub fn missing(&self, id: &str) -> Error {
         let noun = self.noun;
-        Error::new(Kind::NotFound, &format!("unknown_{noun}"), format!("there is no {noun} {id:?}"))
+        Error::new(Kind::NotFound, self.unknown, format!("there is no {noun} {id:?}"))
             .hint(format!("see `walback {noun} list`"))
     }
 

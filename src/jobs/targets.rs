@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard};
 
 use crate::apply::RestoredBackup;
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::model::connection_string::without_password;
 use crate::model::words;
 use crate::postgres::Settings;
@@ -24,7 +24,7 @@ pub fn check_name(noun: &str, name: &str) -> Result<()> {
     if is_plain && name.len() <= 50 && name.starts_with(|c: char| c.is_ascii_alphanumeric()) && name != "now" {
         return Ok(());
     }
-    Err(Error::usage("bad_name", format!("that cannot be the name of a {noun}"))
+    Err(Error::usage(Code::BadName, format!("that cannot be the name of a {noun}"))
         .hint("use up to 50 letters, digits, dots, dashes and underscores, beginning with a letter or a digit; `now` is taken"))
 }
 
@@ -62,7 +62,7 @@ impl Targets {
         }
         self.named.get(typed).map(String::as_str).ok_or_else(|| {
             let otherwise = "give a connection string, or a name that `serve` got with --named-target NAME=URL";
-            Error::usage("unknown_target", "there is no target of that name").hint(words::suggest(
+            Error::usage(Code::UnknownTarget, "there is no target of that name").hint(words::suggest(
                 typed,
                 self.named.keys().map(String::as_str),
                 otherwise,

@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use super::documents::{Evaluation, Job, JobKind, JobState, Progress, RowConflict, Transactions};
 use super::listing::{Listing, Page};
 use super::store::DocumentStore;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result};
 
 /// Each has a thread, most of them only waiting for their turn.
 const UNFINISHED_LIMIT: usize = 64;
@@ -170,7 +170,7 @@ impl Jobs {
                 executes.push(job);
                 continue;
             }
-            let error = Error::failed("interrupted", "`serve` stopped during the job")
+            let error = Error::failed(Code::Interrupted, "`serve` stopped during the job")
                 .detail("nothing was changed")
                 .hint("run it again");
             job.finish(Evaluation::of_error(error), Some(Kind::Failed));
@@ -185,7 +185,7 @@ impl Jobs {
         std::thread::spawn(move || {
             let ended = catch_unwind(AssertUnwindSafe(|| work(job.clone(), cancel))).unwrap_or_else(|_| {
                 let mut job = jobs.get(&job.id).unwrap_or(job);
-                let error = Error::failed("internal", "the job stopped on a fault in walback")
+                let error = Error::failed(Code::Internal, "the job stopped on a fault in walback")
                     .hint("report it with the log of `serve`; `walback log` shows what it committed");
                 job.finish(Evaluation::of_error(error), Some(Kind::Failed));
                 job
@@ -198,7 +198,7 @@ impl Jobs {
         if known.live.len() >= UNFINISHED_LIMIT {
             return Err(Error::new(
                 Kind::Unavailable,
-                "too_many_jobs",
+                Code::TooManyJobs,
                 format!("{UNFINISHED_LIMIT} jobs are unfinished"),
             )
             .hint("wait for some, or cancel them"));

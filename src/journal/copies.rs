@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
 use super::View;
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::model::{EventId, Image, Lsn, Oid, Snapshot, TableDef, Version, copy_text};
 
 #[derive(Serialize, Deserialize)]
@@ -131,12 +131,12 @@ impl CopyStore {
         let damaged = |why: &dyn std::fmt::Display| {
             if !self.forget(copy) && !copy.path.exists() && !copy.path.with_extension("damaged").exists() {
                 return Error::refused(
-                    "discarded",
+                    Code::Discarded,
                     format!("the copy of {} has just been discarded", copy.table.qualified()),
                 );
             }
             _ = self.owned.then(|| fs::rename(&copy.path, copy.path.with_extension("damaged")));
-            Error::refused("copy_damaged", format!("the copy of {} is damaged", copy.table.qualified()))
+            Error::refused(Code::CopyDamaged, format!("the copy of {} is damaged", copy.table.qualified()))
                 .detail(format!("{}: {why}", copy.path.display()))
                 .hint("try again, in case there is an older copy; or restore a backup and name it with --from-copy")
         };
@@ -175,7 +175,7 @@ impl CopyWriter<'_> {
             }
             false => return Ok(()),
         };
-        Err(Error::failed("no_room", format!("there is no room for a copy of {}", self.copy.table.qualified()))
+        Err(Error::failed(Code::NoRoom, format!("there is no room for a copy of {}", self.copy.table.qualified()))
             .detail(why)
             .hint("make room, raise --max-disk, or name the table with `walback init --no-copies`"))
     }

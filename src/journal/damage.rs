@@ -16,7 +16,7 @@ use utoipa::ToSchema;
 
 use super::frame::{Frame, is_damage};
 use super::{Journal, Span, View, Window, horizon, segment};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::files::write_atomically;
 use crate::model::{Gap, Lsn, Outcome};
 
@@ -177,8 +177,8 @@ impl View {
         }
         for copy in self.copies().all() {
             match self.copies().read(&copy, |_| if cancel.is_cancelled() { Err(Error::cancelled()) } else { Ok(()) }) {
-                Err(error) if error.problem.code == "discarded" => continue,
-                Err(error) if error.problem.code == "copy_damaged" => found.faults.push(Fault {
+                Err(error) if error.is(Code::Discarded) => continue,
+                Err(error) if error.is(Code::CopyDamaged) => found.faults.push(Fault {
                     file: copy.path.display().to_string(),
                     offset: None,
                     effect: format!("this copy of {} is not used, and `serve` takes a new one", copy.table.qualified()),

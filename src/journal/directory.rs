@@ -9,7 +9,7 @@ use fs_err::os::unix::fs::OpenOptionsExt;
 use fs_err::{self as fs, File, OpenOptions};
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::files::{create_private_dir, write_atomically};
 use crate::model::{Lsn, Oid};
 
@@ -69,7 +69,7 @@ impl DataDir {
             Err(TryLockError::Error(why)) => return Err(self.unusable(&why)),
             Err(TryLockError::WouldBlock) => {
                 return Err(Error::failed(
-                    "data_dir_in_use",
+                    Code::DataDirInUse,
                     format!("the data directory {} is in use", self.0.display()),
                 )
                 .detail(format!("walback process {} holds it", fs::read_to_string(&path).unwrap_or_default()))
@@ -95,7 +95,7 @@ impl DataDir {
         let fields: serde_json::Value = serde_json::from_slice(&text).map_err(|why| self.unusable(&why))?;
         if fields["format"].as_u64().is_some_and(|format| format > Identity::FORMAT.into()) {
             return Err(Error::failed(
-                "unknown_format",
+                Code::UnknownFormat,
                 format!("{} was written by a newer walback", self.0.display()),
             )
             .detail(format!("its format is {}; this build reads {}", fields["format"], Identity::FORMAT))
@@ -106,7 +106,7 @@ impl DataDir {
 
     pub fn require_identity(&self) -> Result<Identity> {
         self.identity()?.ok_or_else(|| {
-            Error::failed("not_initialised", format!("{} holds no journal", self.0.display()))
+            Error::failed(Code::NotInitialised, format!("{} holds no journal", self.0.display()))
                 .hint("name the data directory with --data-dir")
         })
     }
@@ -134,7 +134,7 @@ impl DataDir {
     }
 
     fn unusable(&self, why: &dyn std::fmt::Display) -> Error {
-        Error::failed("data_dir_unusable", format!("the data directory {} cannot be used", self.0.display()))
+        Error::failed(Code::DataDirUnusable, format!("the data directory {} cannot be used", self.0.display()))
             .detail(why.to_string())
             .hint("check its owner and free space, or name another with --data-dir")
     }

@@ -6,7 +6,7 @@ use bytes::{Buf, BufMut, Bytes};
 use fs_err::File;
 use fs_err::os::unix::fs::FileExt;
 
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 
 /// Kind, stored length, plain length, checksum of the body, checksum of the header so far.
 pub const HEADER: usize = 1 + 8 + 8 + 4 + 4;
@@ -31,13 +31,13 @@ pub struct Frame {
 }
 
 pub fn damaged(offset: u64) -> Error {
-    Error::failed("journal_damaged", "the journal is damaged")
+    Error::failed(Code::JournalDamaged, "the journal is damaged")
         .detail(format!("the block at byte {offset} of a segment file fails its checksum"))
         .hint("try again: from now on it is a gap, and `walback verify` finds any other")
 }
 
 pub fn is_damage(error: &Error) -> bool {
-    error.problem.code == "journal_damaged"
+    error.is(Code::JournalDamaged)
 }
 
 /// `None` where the bytes are damaged. A failing disk stays an error: dropping data is no answer to that.

@@ -13,7 +13,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::frame::{self, Frame, Kind};
 use super::{TableCopy, Window};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::files::write_atomically;
 use crate::model::{EventId, Gap, Lsn, Oid, Transaction, Xid, time};
 
@@ -92,7 +92,7 @@ impl Horizon {
     }
 
     pub fn refusal(&self, title: &str) -> Error {
-        Error::refused("discarded", title).detail(self.describe()).hint("start from a later copy of the database")
+        Error::refused(Code::Discarded, title).detail(self.describe()).hint("start from a later copy of the database")
     }
 }
 

@@ -14,7 +14,7 @@ use rustc_hash::FxHashMap;
 use super::frame::{self, Kind};
 use super::segment::{self, Commits, Start, Summary};
 use super::{Journal, rows};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::model::{Author, Changed, Counts, EventId, Gap, Layout, Lsn, Note, Oid, Op, RowChange, Transaction, Xid};
 
 pub const SEGMENT_BYTES: u64 = 64 << 20;
@@ -222,7 +222,7 @@ impl Writer {
 
     pub fn require_room(&self) -> Result<()> {
         match super::DataDir::at(&self.journal.segments).free_bytes() {
-            Some(free) if free < RESERVE => Err(Error::failed("disk_full", "the data directory's disk is full")
+            Some(free) if free < RESERVE => Err(Error::failed(Code::DiskFull, "the data directory's disk is full")
                 .detail(format!(
                     "under {} MiB are free, so capture waits, and the slot keeps WAL on the source",
                     RESERVE >> 20

@@ -1,10 +1,10 @@
 //! The text of a connection string. No error from here quotes it, since any part of a mistyped one may be the password.
 
 use super::keywords;
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 
 pub fn bad(detail: impl Into<String>) -> Error {
-    Error::usage("bad_connection_string", "the connection string cannot be read")
+    Error::usage(Code::BadConnectionString, "the connection string cannot be read")
         .detail(detail)
         .hint("write postgres://user:password@host:5432/database, percent-encoding the password, or 'host=… dbname=…'")
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 
 /// An identifier for SQL. Always quoted, so that no keyword or odd name matters.
 pub fn quote(name: &str) -> String {
@@ -68,7 +68,7 @@ pub fn parts(typed: &str) -> Result<Vec<Part>> {
     }
     parts.push(part);
     if inside || parts.iter().any(|part| part.text.is_empty() || part.text.contains('\0')) {
-        return Err(Error::usage("bad_name", format!("{typed:?} is not a name"))
+        return Err(Error::usage(Code::BadName, format!("{typed:?} is not a name"))
             .hint("write it as in SQL, such as orders, public.orders or '\"My Schema\".\"Orders\"'"));
     }
     Ok(parts)
@@ -203,7 +203,8 @@ mod tests {
     #[test]
     fn a_list_is_split_only_where_no_name_fits() {
         let known = ["a", "b", "order line", "x,y", "\"p, q\""];
-        let read = |typed: &str| known.into_iter().find(|name| *name == typed).ok_or(Error::usage("unknown", typed));
+        let read =
+            |typed: &str| known.into_iter().find(|name| *name == typed).ok_or(Error::usage(Code::UnknownTable, typed));
         for (typed, items) in [
             ("a, b,", &["a", "b"][..]),
             ("a b\r\na", &["a", "b", "a"]),

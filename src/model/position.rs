@@ -5,7 +5,7 @@ use std::{fmt, str::FromStr};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use utoipa::ToSchema;
 
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 
 /// A position in the write-ahead log, such as `0/16B3748`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, ToSchema)]
@@ -30,7 +30,7 @@ impl FromStr for Lsn {
         let half = |part: &str| u32::from_str_radix(part, 16).ok().filter(|_| !part.starts_with('+'));
         let halves = text.trim().split_once('/').and_then(|(high, low)| half(high).zip(half(low)));
         halves.map(|(high, low)| Self(u64::from(high) << 32 | u64::from(low))).ok_or_else(|| {
-            Error::usage("bad_lsn", format!("{text:?} is not an LSN"))
+            Error::usage(Code::BadLsn, format!("{text:?} is not an LSN"))
                 .hint("write two hexadecimal numbers with a slash, such as 0/16B3748, as `walback log` prints them")
         })
     }
@@ -55,7 +55,7 @@ impl FromStr for Xid {
 
     fn from_str(text: &str) -> Result<Self> {
         text.trim().parse().map(Self).map_err(|_| {
-            Error::usage("bad_xid", format!("{text:?} is not a transaction id"))
+            Error::usage(Code::BadXid, format!("{text:?} is not a transaction id"))
                 .hint("write a whole number, as `walback log` prints it")
         })
     }

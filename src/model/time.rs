@@ -4,7 +4,7 @@ use chrono::format::{Parsed, StrftimeItems, parse_and_remainder};
 use chrono::{DateTime, FixedOffset, Local, NaiveDate, NaiveTime, SecondsFormat, TimeDelta, TimeZone, Utc};
 use chrono_tz::Tz;
 
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 
 /// PostgreSQL counts microseconds from 2000-01-01; this is that instant in Unix microseconds.
 pub const POSTGRES_EPOCH: i64 = 946_684_800_000_000;
@@ -39,7 +39,7 @@ pub struct Period {
 }
 
 fn bad_duration(typed: &str) -> Error {
-    Error::usage("bad_duration", format!("{typed:?} is not a length of time")).hint("write it like 500ms, 5s or 2m")
+    Error::usage(Code::BadDuration, format!("{typed:?} is not a length of time")).hint("write it like 500ms, 5s or 2m")
 }
 
 pub fn duration_or_zero(typed: &str) -> Result<std::time::Duration> {
@@ -86,7 +86,7 @@ pub fn past_in_both(typed: &str, database_zone: Option<&str>) -> Result<Period> 
 }
 
 fn needs_zone(typed: &str, why: &str) -> Error {
-    Error::usage("time_needs_zone", format!("{typed:?} names no time zone"))
+    Error::usage(Code::TimeNeedsZone, format!("{typed:?} names no time zone"))
         .detail(why)
         .hint(format!("add one, such as '{0} UTC', '{0} +01:00' or '{0} Europe/Berlin'", typed.trim()))
 }
@@ -94,7 +94,7 @@ fn needs_zone(typed: &str, why: &str) -> Error {
 impl Period {
     fn passed(self, typed: &str, now: DateTime<Utc>) -> Result<Self> {
         if self.first > now + SKEW {
-            return Err(Error::usage("bad_time", format!("{typed:?} is in the future"))
+            return Err(Error::usage(Code::BadTime, format!("{typed:?} is in the future"))
                 .detail(format!("it is {}, and now is {}", format(self.first), format(now)))
                 .hint("add its date or `yesterday`, correct its zone, or write `now`"));
         }
@@ -165,7 +165,7 @@ fn read_wall_clock(text: &str) -> Option<(WallClock, &str)> {
 
 fn parse<Z: TimeZone>(typed: &str, now: DateTime<Utc>, usual_zone: Option<&Z>) -> Result<Period> {
     let bad = |detail: &str| {
-        Error::usage("bad_time", format!("{typed:?} is not a time")).detail(detail).hint(
+        Error::usage(Code::BadTime, format!("{typed:?} is not a time")).detail(detail).hint(
             "write it like 2026-03-01T14:02:00Z, '2026-03-01 14:02 Europe/Berlin', 'yesterday 14:02 UTC' or '15m ago'",
         )
     };

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::settings::{ChannelBinding, KNOWN, SslMode};
 use super::{Session, Settings};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::model::keywords;
 
 const POLL: Duration = Duration::from_millis(5);
@@ -33,7 +33,7 @@ pub fn find(program: &str, oldest: u32) -> Result<(PathBuf, u32)> {
         }
     }
     found.into_iter().min_by_key(|(_, version)| *version).ok_or_else(|| {
-        Error::failed("tool_missing", format!("`serve` finds no {program} of version {oldest} or later"))
+        Error::failed(Code::ToolMissing, format!("`serve` finds no {program} of version {oldest} or later"))
             .hint("install PostgreSQL's client programs where it runs, or give it their directory in PG_BIN")
     })
 }
@@ -115,5 +115,5 @@ pub fn run(mut command: Command, mut watch: impl FnMut() -> Result<()>) -> Resul
     }
     let mut text = Vec::new();
     said.rewind().and_then(|()| said.take(2000).read_to_end(&mut text))?;
-    Err(Error::failed("tool_failed", format!("{program} failed")).detail(String::from_utf8_lossy(&text).trim()))
+    Err(Error::failed(Code::ToolFailed, format!("{program} failed")).detail(String::from_utf8_lossy(&text).trim()))
 }

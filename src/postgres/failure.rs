@@ -2,10 +2,10 @@
 
 use std::error::Error as _;
 
-use crate::error::{Error, Kind};
+use crate::error::{Code, Error, Kind};
 
 pub fn unreachable(detail: impl Into<String>) -> Error {
-    Error::new(Kind::Unavailable, "source_unreachable", "the database cannot be reached")
+    Error::new(Kind::Unavailable, Code::SourceUnreachable, "the database cannot be reached")
         .detail(detail)
         .hint("check that the server is running, and the host, port and sslmode of the connection string")
 }
@@ -13,29 +13,29 @@ pub fn unreachable(detail: impl Into<String>) -> Error {
 pub fn from_server(state: &str, message: &str, detail: Option<&str>, hint: Option<&str>) -> Error {
     let said = detail.map_or_else(|| message.to_owned(), |detail| format!("{message}: {detail}"));
     let mut error = match state {
-        "28P01" => Error::failed("wrong_password", "the server rejected the password")
+        "28P01" => Error::failed(Code::WrongPassword, "the server rejected the password")
             .hint("correct it in the connection string, PGPASSWORD or ~/.pgpass; in a URL, percent-encode it"),
-        "28000" => Error::failed("login_refused", "the server refused the login")
+        "28000" => Error::failed(Code::LoginRefused, "the server refused the login")
             .hint("check the role's name and the server's pg_hba.conf"),
-        "3D000" => Error::failed("no_such_database", "the database does not exist")
+        "3D000" => Error::failed(Code::NoSuchDatabase, "the database does not exist")
             .hint("correct its name in the connection string"),
         "42501" if hint.is_some_and(|hint| hint.contains("NO FORCE")) => {
-            Error::failed("missing_right", "row security would hide rows from the role").hint("give it BYPASSRLS")
+            Error::failed(Code::MissingRight, "row security would hide rows from the role").hint("give it BYPASSRLS")
         }
-        "42501" => Error::failed("missing_right", "the role lacks a right").hint(
+        "42501" => Error::failed(Code::MissingRight, "the role lacks a right").hint(
             hint.unwrap_or("grant it, or connect as a role that has it; docs/roles.md lists what each role needs"),
         ),
-        "55P03" | "40P01" | "40001" => Error::new(Kind::Contended, "locked", "the application holds a lock"),
+        "55P03" | "40P01" | "40001" => Error::new(Kind::Contended, Code::Locked, "the application holds a lock"),
         "57P01" | "57P02" | "57P03" | "53300" => unreachable(""),
         _ if state.starts_with("08") => unreachable(""),
-        _ => Error::failed("database_error", "the database reported an error").hint(hint.unwrap_or_default()),
+        _ => Error::failed(Code::DatabaseError, "the database reported an error").hint(hint.unwrap_or_default()),
     };
     error.sqlstate = Some(state.to_owned());
     error.detail(said)
 }
 
 pub fn password_missing() -> Error {
-    Error::failed("wrong_password", "the server asks for a password and none was given")
+    Error::failed(Code::WrongPassword, "the server asks for a password and none was given")
         .hint("put it in the connection string, PGPASSWORD or ~/.pgpass")
 }
 
@@ -45,7 +45,7 @@ impl From<tokio_postgres::Error> for Error {
             return from_server(said.code().code(), said.message(), said.detail(), said.hint());
         }
         if error.source().is_some_and(|cause| cause.is::<std::str::Utf8Error>()) {
-            return Error::refused("not_unicode", "a value of this SQL_ASCII database is not valid UTF-8")
+            return Error::refused(Code::NotUnicode, "a value of this SQL_ASCII database is not valid UTF-8")
                 .hint("leave its table out, or convert the value");
         }
         match error.source().map(ToString::to_string) {

@@ -9,7 +9,7 @@ use std::sync::Mutex;
 
 use super::settings::Endpoint;
 use super::{Replication, Settings};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 
 /// Asks each address until it has once been found direct.
 pub async fn refuse(settings: &Settings, endpoint: &Endpoint) -> Result<()> {
@@ -20,7 +20,7 @@ pub async fn refuse(settings: &Settings, endpoint: &Endpoint) -> Result<()> {
         return Ok(());
     } else if !Replication::is_direct(settings, endpoint).await? {
         return Err(Error::failed(
-            "pooler",
+            Code::Pooler,
             format!("{} port {} is a connection pooler", endpoint.host, endpoint.port),
         )
         .detail("walback's session settings could reach the application's connections through it")

@@ -12,7 +12,7 @@ use super::failure::{self, unreachable};
 use super::settings::{ChannelBinding, Endpoint, Settings};
 use super::transport::{self, Socket};
 use super::{PIN_SETTINGS, Session};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::model::{Lsn, name};
 
 const READ_SIZE: usize = 256 * 1024;
@@ -117,7 +117,7 @@ impl Replication {
         let offers_binding = matches!(&request, Message::AuthenticationSasl(body)
             if body.mechanisms().any(|mechanism| Ok(mechanism == sasl::SCRAM_SHA_256_PLUS)).unwrap_or(false));
         if settings.channel_binding == ChannelBinding::Require && !(offers_binding && binding.is_some()) {
-            return Err(Error::failed("login_refused", "channel_binding=require, but the server does not offer it"));
+            return Err(Error::failed(Code::LoginRefused, "channel_binding=require, but the server does not offer it"));
         }
         match request {
             Message::AuthenticationOk => {}
@@ -140,7 +140,7 @@ impl Replication {
                 self.scram(mechanism, sasl::ScramSha256::new(password()?, binding)).await?;
             }
             _ => {
-                return Err(Error::failed("login_refused", "the server asks for an unsupported kind of login")
+                return Err(Error::failed(Code::LoginRefused, "the server asks for an unsupported kind of login")
                     .hint("allow scram-sha-256, md5, password, cert or peer for this role in pg_hba.conf"));
             }
         }

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use tokio_postgres::Row;
 
 use super::{Params, Session};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::model::Oid;
 use crate::model::name::quote;
 use crate::model::run_as::{CALL, CodeAuthor, RunAs, TABLE_CODE};
@@ -125,7 +125,7 @@ pub fn require_harmless_keys(session: &Session, tables: &[Oid]) -> Result<()> {
     let (table, owner): (&str, &str) = (found.get(0), found.get(1));
     let role = quote(&format!("{owner:.50}_repair"));
     Err(Error::refused(
-        "owner_lacks_right",
+        Code::OwnerLacksRight,
         format!("a superuser cannot open {table} without running the code of {owner}"),
     )
     .detail("its partition key may call a function with constant arguments")
@@ -145,7 +145,7 @@ fn explain(error: Error) -> Error {
         false => "grant the owner what it lacks, at least for the time of the repair",
     };
     let mut refusal =
-        Error::refused("owner_lacks_right", "this cannot be done with only the rights of the table's owner")
+        Error::refused(Code::OwnerLacksRight, "this cannot be done with only the rights of the table's owner")
             .detail(format!("it can run that role's code, which must get no others: {}", error.problem.detail))
             .hint(remedy);
     refusal.sqlstate = error.sqlstate;

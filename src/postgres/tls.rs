@@ -13,10 +13,10 @@ use sha2::{Digest, Sha256, Sha384, Sha512};
 use x509_cert::der::{Decode, oid::db::rfc5912};
 
 use super::settings::{Settings, SslMode};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 
 fn unusable(file: &Path, why: impl Display) -> Error {
-    Error::failed("bad_tls_file", format!("{} cannot be used for TLS", file.display()))
+    Error::failed(Code::BadTlsFile, format!("{} cannot be used for TLS", file.display()))
         .detail(why.to_string())
         .hint("sslrootcert, sslcert, sslkey and sslcrl must name readable, unencrypted PEM files")
 }
@@ -73,7 +73,7 @@ impl Verifier {
         let check_name = settings.ssl_mode == SslMode::VerifyFull;
         let file = match (&settings.root_cert, settings.ssl_mode) {
             (None, SslMode::VerifyCa | SslMode::VerifyFull) => {
-                return Err(Error::failed("bad_tls_file", "there is no root certificate to verify the server with")
+                return Err(Error::failed(Code::BadTlsFile, "there is no root certificate to verify the server with")
                     .hint("name one with sslrootcert=FILE, or use the system's with sslrootcert=system"));
             }
             (None, _) | (_, SslMode::Disable) => return Ok(Self { provider, chain: None, roots: vec![], check_name }),

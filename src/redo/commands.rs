@@ -15,7 +15,7 @@ use super::rows::Work;
 use super::{mapped, target};
 use crate::apply::{roles, run_all};
 use crate::capture::State;
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::jobs::SetAsideUnit;
 use crate::journal::{Entry, TableCopy, View};
 use crate::model::run_as::RunAs;
@@ -25,7 +25,7 @@ use crate::repair::{SetAsideKind, SetAsideReason};
 /// How long to wait for `serve` to copy a table that has just been rewritten.
 const COPY_WAIT: Duration = Duration::from_secs(20);
 
-fn stopped(code: &str, txn: &Transaction, title: String, detail: &str, mend: &str) -> Error {
+fn stopped(code: Code, txn: &Transaction, title: String, detail: &str, mend: &str) -> Error {
     let group = keywords::shell_word(&format!("xid={} op=ddl,truncate", txn.xid));
     Error::refused(code, title)
         .detail(format!("{detail}; the target stays just before transaction {}", txn.xid))
@@ -56,7 +56,7 @@ impl Replay<'_> {
                 let title =
                     "a transaction that truncates or converts a table does not fit, and cannot be set aside whole"
                         .into();
-                return Err(stopped("command_rejected", txn, title, why, "mend the target, use --set-aside change"));
+                return Err(stopped(Code::CommandRejected, txn, title, why, "mend the target, use --set-aside change"));
             }
             self.session.run("rollback to walback_transaction")?;
             *ledger = Ledger { aside: std::mem::take(&mut ledger.aside), ..untouched };
@@ -171,7 +171,7 @@ impl Replay<'_> {
             };
             if there == [None, None] && !matches!(binding.route, Route::SetAside(_)) {
                 let title = format!("the TRUNCATE of the partition {} cannot be replayed", view.catalog().name(*table));
-                return Err(stopped("command_rejected", txn, title, "the target has no such partition", "make it"));
+                return Err(stopped(Code::CommandRejected, txn, title, "the target has no such partition", "make it"));
             }
             found.extend(there.into_iter().flatten().map(|table| (table, false)));
         }
@@ -179,7 +179,7 @@ impl Replay<'_> {
             found.into_iter().filter(|(_, is_function)| !is_function).map(|(table, _)| table).collect();
         target::truncate(&self.session, &oids).map_err(|error| match error.is_state("0A") {
             true => stopped(
-                "command_rejected",
+                Code::CommandRejected,
                 txn,
                 "the target rejects a TRUNCATE".into(),
                 &error.problem.detail,
@@ -207,7 +207,7 @@ impl Replay<'_> {
         for table in self.source.latest.catalog().recomputed_by(at, change) {
             if self.binder(ledger, Some(at)).find(table)?.is_some() {
                 let title = format!("{described} does not fit the target, and the later rows depend on it");
-                return Err(stopped("command_rejected", txn, title, &why, "mend the target"));
+                return Err(stopped(Code::CommandRejected, txn, title, &why, "mend the target"));
             }
         }
         ledger.aside_for(&SetAsideReason::new(SetAsideKind::Schema, &described, why)).insert(at);
@@ -241,7 +241,7 @@ impl Replay<'_> {
         };
         self.session.run("savepoint walback_command")?;
         match run_all(&self.session, &replayed.statements) {
-            Err(error) if error.problem.code == "schema_rejected" => {
+            Err(error) if error.is(Code::SchemaRejected) => {
                 self.session.run("rollback to walback_command; release walback_command")?;
                 return Ok(Err(error.problem.detail));
             }
@@ -310,7 +310,7 @@ impl Replay<'_> {
             let detail =
                 "they depend on the time, on chance or on other rows, and no later copy of the table tells them";
             return Err(stopped(
-                "values_unknown",
+                Code::ValuesUnknown,
                 txn,
                 title,
                 detail,

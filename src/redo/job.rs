@@ -11,7 +11,7 @@ use super::replay::{Replay, Source, end_at};
 use super::summary::survey;
 use super::{Redos, mapped, missing, start};
 use crate::apply::SqlEvaluator;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result};
 use crate::jobs::{Evaluation, Job, JobKind, PlanRequest};
 use crate::journal::{View, Window};
 use crate::model::{EventId, Oid, time, words};
@@ -37,7 +37,7 @@ struct RedoSpec {
 pub fn check_not_past(view: &View, next: EventId, stop: Option<Stop>) -> Result<()> {
     let last = view.entries(Window { events: 0..next, ..Window::default() })?.next_back().transpose()?;
     last.map(|last| last.txn).filter(|last| stop.is_some_and(|stop| !stop.admits(last))).map_or(Ok(()), |last| {
-        Err(Error::refused("already_applied", "the target is past the place to stop at")
+        Err(Error::refused(Code::AlreadyApplied, "the target is past the place to stop at")
             .detail(format!(
                 "it holds transaction {}, which committed at {} with LSN {}",
                 last.xid,
@@ -140,7 +140,7 @@ impl RedoSpec {
             false if reached > self.to.next => "another run has taken it past the end of this plan".into(),
             false => return Ok(()),
         };
-        Err(Error::refused("target_moved", "the target is not where the plan found it")
+        Err(Error::refused(Code::TargetMoved, "the target is not where the plan found it")
             .detail(why)
             .hint("preview the redo again"))
     }

@@ -11,7 +11,7 @@ use super::peer::TwoWay;
 use super::plan::{Ledger, Position};
 use super::points::Aspects;
 use crate::capture::Server;
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::files::write_atomically;
 use crate::journal::Identity;
 use crate::model::Oid;
@@ -98,7 +98,7 @@ impl TargetRecords {
         match is_hex(name).then(|| fs::read(self.dir.join(format!("{name}.ledger")))) {
             Some(Ok(text)) => Ok(serde_json::from_slice(&text)?),
             Some(Err(why)) if why.kind() != std::io::ErrorKind::NotFound => Err(why.into()),
-            _ => Err(Error::refused("ledger_lost", "the record of what this target was spared is gone")
+            _ => Err(Error::refused(Code::LedgerLost, "the record of what this target was spared is gone")
                 .detail("it is a copy of another target that has moved on since, or it was itself restored")
                 .hint("start again from a point or a backup of the source")),
         }
@@ -124,7 +124,10 @@ impl TargetRecords {
     pub fn committed(&self, record: &Record, is_first: bool) -> Result<()> {
         let Progress { id, ledger, .. } = &record.progress;
         if !is_hex(id) {
-            return Err(Error::failed("unreadable_data", "walback.progress in the target was not written by walback"));
+            return Err(Error::failed(
+                Code::UnreadableData,
+                "walback.progress in the target was not written by walback",
+            ));
         }
         write_atomically(&self.dir.join(format!("{id}.json")), &serde_json::to_vec(record)?)?;
         let others = if is_first { self.all()? } else { Vec::new() };

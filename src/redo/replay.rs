@@ -20,7 +20,7 @@ use super::records::{Progress, Record};
 use super::rows::Work;
 use super::{Redos, start, target};
 use crate::apply::{Conversions, Stage};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::jobs::Ddl;
 use crate::journal::{Entry, View, Window};
 use crate::model::{ChangeSet, EventId, Lsn, Note, ObjectId, ObjectKind, Oid, Relay, Transaction, name};
@@ -101,7 +101,7 @@ impl Source {
                 versions.any(|column| supports_delta(column.form.base) && !column.generated)
             };
             if name::parts(typed)?.len() < 2 || !columns.iter().all(is_numeric) {
-                return Err(Error::usage("bad_delta", format!("--delta {typed} cannot be used"))
+                return Err(Error::usage(Code::BadDelta, format!("--delta {typed} cannot be used"))
                     .hint("name a column of type smallint, integer, bigint, numeric or money as TABLE.COLUMN"));
             }
             let is_key = |(table, number): &(Oid, i16)| {
@@ -111,7 +111,7 @@ impl Source {
                     .is_some_and(|key| key.columns.contains(number))
             };
             if options.two_way.is_some() && columns.iter().any(is_key) {
-                return Err(Error::usage("bad_delta", format!("--delta {typed} is part of its table's key"))
+                return Err(Error::usage(Code::BadDelta, format!("--delta {typed} is part of its table's key"))
                     .hint("a two-way follower tells rows apart by their keys; name another column"));
             }
             deltas.extend(columns);

@@ -17,7 +17,7 @@ use super::plan::{Binding, DivergedRows, LaterCopy, Ledger, Route};
 use super::replay::Replay;
 use super::{mapped, target};
 use crate::apply::{Locking, Repairs, Table, Violation};
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result};
 use crate::jobs::SetAsideUnit;
 use crate::journal::{Entry, Window};
 use crate::model::run_as::RunAs;
@@ -91,13 +91,12 @@ impl Repairs for Round<'_> {
 /// An error that the data caused, as opposed to the connection, a lock or the disk.
 fn is_rejection(error: &Error) -> bool {
     let classes = ["09", "21", "22", "23", "27", "2F", "38", "39", "44", "54", "55000", "P0"];
-    error.problem.code == "write_diverted"
-        || error.kind == Kind::Failed && classes.iter().any(|class| error.is_state(class))
+    error.is(Code::WriteDiverted) || error.kind == Kind::Failed && classes.iter().any(|class| error.is_state(class))
 }
 
 /// The application took a key or a unique value between our look and our write. The next look will see it.
 fn overtaken() -> Error {
-    Error::new(Kind::Contended, "locked", "the application is writing the same rows")
+    Error::new(Kind::Contended, Code::Locked, "the application is writing the same rows")
 }
 
 fn blame(fold: &mut RedoFold, rows: &RoaringBitmap, reason: SetAsideReason, certain: bool) -> Result<Blame> {
@@ -222,7 +221,7 @@ impl Replay<'_> {
             };
             if let Work::Values { .. } = work {
                 return Err(Error::refused(
-                    "values_unknown",
+                    Code::ValuesUnknown,
                     format!("the values that a rewrite gave {} do not fit the target", first.reason.object),
                 )
                 .detail(&first.reason.reason)
@@ -241,7 +240,7 @@ impl Replay<'_> {
                 }
             }
             if ledger.pending() == known {
-                return Err(Error::failed("internal", "the redo makes no headway")
+                return Err(Error::failed(Code::Internal, "the redo makes no headway")
                     .detail(&blames[0].reason.reason)
                     .hint("please report this"));
             } else if whole {

@@ -15,7 +15,7 @@ use super::plan::Ledger;
 use super::records::Record;
 use super::replay::Replay;
 use super::rows::Work;
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::jobs::{Page, SetAside, bad_cursor};
 use crate::journal::{Entry, Event, View, Window};
 use crate::model::{EventId, Image, Note, Op, Outcome, Relay, any_within, keywords, name, text, words};
@@ -94,7 +94,7 @@ fn describe(view: &View, place: &str, ledger: &Ledger, entry: &Entry, (id, event
 fn chosen(view: &View, ledger: &Ledger, choice: &AsideChoice) -> Result<RoaringTreemap> {
     let mut ids = ledger.pending().ids();
     let unknown = |what: String| {
-        Error::usage("unknown_change", format!("{what} is not set aside")).hint("see `walback set-aside list`")
+        Error::usage(Code::UnknownChange, format!("{what} is not set aside")).hint("see `walback set-aside list`")
     };
     if !choice.id.is_empty() {
         let read = |typed: &str| {
@@ -127,7 +127,7 @@ impl SetAsideChanges {
             };
             records.retain(|record| record.place == place);
             if records.is_empty() {
-                return Err(Error::usage("unknown_target", format!("no redo has written to {place}"))
+                return Err(Error::usage(Code::UnknownTarget, format!("no redo has written to {place}"))
                     .hint("leave --target out to see all"));
             }
         }
@@ -176,12 +176,12 @@ impl SetAsideChanges {
     /// Retries the chosen changes or, with `discard`, gives them up. A follower of the target waits meanwhile.
     pub fn settle(&self, choice: &AsideChoice, discard: bool, cancel: &CancellationToken) -> Result<AsideOutcome> {
         if discard && !choice.all && choice.id.is_empty() && choice.xid.is_empty() {
-            return Err(Error::usage("no_selection", "a discard needs to be told which changes")
+            return Err(Error::usage(Code::NoSelection, "a discard needs to be told which changes")
                 .hint("name them with --id or --xid, or say --all"));
         }
         let mut targets = self.targets_with_changes(choice.target.as_deref())?;
         if targets.len() > 1 {
-            return Err(Error::usage("ambiguous_target", "several targets have changes set aside")
+            return Err(Error::usage(Code::AmbiguousTarget, "several targets have changes set aside")
                 .detail(words::list(targets.iter().map(|(record, _)| &record.place)))
                 .hint("name one with --target"));
         }

@@ -16,7 +16,7 @@ use super::plan::Position;
 use super::records::Progress;
 use super::{Redos, target};
 use crate::capture::{Capture, Server};
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result};
 use crate::jobs::{Ddl, Targets};
 use crate::journal::View;
 use crate::model::{Lsn, words};
@@ -36,10 +36,10 @@ pub fn connect(
 ) -> Result<(Session, Server)> {
     let unreachable = |error: Error| {
         match error.kind {
-        Kind::Unavailable => Error::new(Kind::Unavailable, "target_unreachable", "the target cannot be reached")
+        Kind::Unavailable => Error::new(Kind::Unavailable, Code::TargetUnreachable, "the target cannot be reached")
             .detail(error.problem.detail)
             .hint(error.problem.hint),
-        _ if error.problem.code == "wrong_password" => {
+        _ if error.is(Code::WrongPassword) => {
             error.hint("give the target's password in its connection string, and again after a restart of `serve`, which keeps it only in memory; or use --named-target")
         }
         _ => error,
@@ -50,7 +50,7 @@ pub fn connect(
     let identity = capture.journal.identity();
     if server.standby {
         return Err(
-            Error::refused("standby", "the target is still in recovery").hint("promote it, with pg_ctl promote")
+            Error::refused(Code::Standby, "the target is still in recovery").hint("promote it, with pg_ctl promote")
         );
     } else if (&server.system, server.database_oid) == (&identity.system, identity.database_oid) {
         let is_source = match capture.ask(Server::read) {
@@ -58,7 +58,7 @@ pub fn connect(
             Err(_) => server.timeline == identity.timeline && server.slot(&identity.slot).is_some(),
         };
         if is_source {
-            return Err(Error::refused("target_is_source", "the target is the source itself")
+            return Err(Error::refused(Code::TargetIsSource, "the target is the source itself")
                 .hint("name another database; to repair the source in place, use `walback undo`"));
         }
     }
@@ -66,7 +66,7 @@ pub fn connect(
     session.run(include_str!("../../sql/undo_settings.sql"))?;
     match exclusive.then(|| session.run(&format!("select pg_advisory_lock({ADVISORY_KEY})"))) {
         Some(Err(error)) if error.kind == Kind::Contended => {
-            Err(Error::refused("target_busy", "another redo or a follower is writing to the target")
+            Err(Error::refused(Code::TargetBusy, "another redo or a follower is writing to the target")
                 .hint("wait for that job, or pause the follower"))
         }
         Some(Err(error)) => Err(error),
@@ -75,7 +75,7 @@ pub fn connect(
 }
 
 fn another_database(detail: String) -> Error {
-    Error::refused("another_database", "the target is a copy of another database")
+    Error::refused(Code::AnotherDatabase, "the target is a copy of another database")
         .detail(detail)
         .hint("correct --target")
 }
@@ -101,7 +101,7 @@ fn position_at(view: &View, lsn: Lsn) -> Result<Position> {
     if lsn <= view.position() {
         return Position::at(view, lsn);
     }
-    Err(Error::refused("beyond_journal", "the copy is newer than the journal")
+    Err(Error::refused(Code::BeyondJournal, "the copy is newer than the journal")
         .detail(format!("it is at LSN {lsn}, and the journal ends at {}", view.position()))
         .hint("check the start, and with `walback status` that capture is running"))
 }
@@ -128,7 +128,7 @@ pub fn locate(
                 )));
             }
             (None, Some(other)) if other.ledger.is_some() && other.position.lsn >= identity.start_lsn => {
-                return Err(Error::refused("ledger_lost", "another walback has left work out of this target")
+                return Err(Error::refused(Code::LedgerLost, "another walback has left work out of this target")
                     .hint("carry on with the data directory that did, or start from a new copy"));
             }
             (None, Some(other)) => Some(Progress {
@@ -144,7 +144,7 @@ pub fn locate(
                 || typed.parse().ok() == Some(progress.position.lsn)
         };
         if start_at.filter(|typed| progress.started.as_deref() != Some(typed) && !named(typed)).is_some() {
-            return Err(Error::refused("start_known", "the target has a position of its own")
+            return Err(Error::refused(Code::StartKnown, "the target has a position of its own")
                 .detail(format!("it holds all that committed before LSN {}", progress.position.lsn))
                 .hint("leave --start-at out"));
         }
@@ -179,7 +179,7 @@ pub fn locate(
     Ok(fresh(match start_at {
         None => {
             return Err(Error::refused(
-                "start_unknown",
+                Code::StartUnknown,
                 "walback cannot tell how much of the source's history the target holds",
             )
             .detail("it is neither a restored point nor a promoted physical backup of the source")

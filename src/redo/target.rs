@@ -9,7 +9,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use super::plan::{Found, Path, Search};
 use crate::ddl::also_search;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result};
 use crate::model::name::{literal, quote};
 use crate::model::run_as::{CodeAuthor, RunAs};
 use crate::model::{ObjectKind, Oid, TableDef};
@@ -63,7 +63,7 @@ pub fn objects(session: &Session, search: &Search) -> Result<Found> {
     if found.unread.is_empty() {
         Ok(found)
     } else {
-        Err(Error::new(Kind::Contended, "locked", "a table of the target is locked"))
+        Err(Error::new(Kind::Contended, Code::Locked, "a table of the target is locked"))
     }
 }
 

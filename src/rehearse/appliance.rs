@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use tokio_util::sync::CancellationToken;
 
 use crate::capture::{self, Capture, InitOptions, InitReport};
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result};
 use crate::jobs::{Evaluation, JobKind, PlanRequest};
 use crate::journal::{DataDir, Journal, View, Window};
 use crate::model::{EventId, Transaction};
@@ -38,7 +38,7 @@ impl Appliance {
                 capture::init(settings, &dir, &InitOptions { copy_rate: u64::MAX, unbounded_slot: true, ..options })?;
             if !report.event_triggers {
                 return Err(Error::failed(
-                    "missing_right",
+                    Code::MissingRight,
                     "a rehearsal needs event triggers, which this role may not create",
                 )
                 .hint("connect as a superuser"));
@@ -94,7 +94,7 @@ impl Appliance {
         let plan = self.database.preview(PlanRequest { select, ..request }.validated()?, cancel)?;
         let preview = started.elapsed();
         match plan.evaluation.error {
-            Some(problem) if problem.code == "nothing_selected" => return Ok(None),
+            Some(problem) if problem.is(Code::NothingSelected) => return Ok(None),
             Some(problem) => return Err(Error::of(Kind::Refused, problem)),
             None => {}
         }

@@ -10,7 +10,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tokio_util::sync::CancellationToken;
 
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::postgres::Settings;
 
 /// How long an interrupted command may take to end by itself.
@@ -36,7 +36,7 @@ pub fn shell(script: &str) -> Vec<OsString> {
 pub fn run(
     words: &[OsString],
     variables: &[(&str, Option<String>)],
-    (code, what): (&str, &str),
+    (code, what): (Code, &str),
     cancel: &CancellationToken,
 ) -> Result<()> {
     let mut command = Command::new(&words[0]);

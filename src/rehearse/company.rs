@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::model::{Transaction, words};
 use crate::postgres::Session;
 
@@ -11,7 +11,7 @@ use crate::postgres::Session;
 const GRACE: Duration = Duration::from_secs(2);
 
 fn in_use(evidence: String) -> Error {
-    Error::refused("database_in_use", "others are using the database, and a rehearsal would take back their writes")
+    Error::refused(Code::DatabaseInUse, "others are using the database, and a rehearsal would take back their writes")
         .detail(evidence)
         .hint("rehearse on a copy, or close those sessions; if their writes are part of the rehearsal, add --allow-sessions")
 }

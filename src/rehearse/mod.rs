@@ -16,7 +16,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use crate::capture::{self, InitOptions, Server};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::jobs::PlanRequest;
 use crate::model::words;
 use crate::postgres::{Session, Settings, runtime};
@@ -76,7 +76,7 @@ fn interrupts() -> Result<[CancellationToken; 2]> {
 fn require_unprotected(session: &Session) -> Result<Option<String>> {
     let server = Server::read(session)?;
     let protected = |why: String| {
-        Error::refused("already_protected", format!("{} is already protected", server.database)).detail(why)
+        Error::refused(Code::AlreadyProtected, format!("{} is already protected", server.database)).detail(why)
     };
     if !session.value::<bool>("select pg_try_advisory_lock($1)", &[&TURN])? {
         return Err(
@@ -102,7 +102,7 @@ pub fn rehearse(options: &Options, tell: &dyn Fn(&str)) -> Result<Rehearsal> {
     options.undo.lock_limit()?;
     let PlanRequest { fill, delta, .. } = &options.undo;
     if !fill.iter().all(|typed| typed.contains('=')) || !fill.iter().chain(delta).all(|typed| typed.contains('.')) {
-        return Err(Error::usage("usage", "--delta or --fill cannot be read")
+        return Err(Error::usage(Code::Usage, "--delta or --fill cannot be read")
             .hint("write TABLE.COLUMN for --delta, and TABLE.COLUMN=SQL for --fill"));
     }
     let application = format!("walback rehearsal {}", hex::encode(rand::random::<[u8; 4]>()));
@@ -110,7 +110,7 @@ pub fn rehearse(options: &Options, tell: &dyn Fn(&str)) -> Result<Rehearsal> {
     if let Some(url) =
         std::env::var("DATABASE_URL").ok().filter(|url| *url != options.source && !command::leads_to(url, &settings))
     {
-        let elsewhere = Error::usage("another_database", "DATABASE_URL does not name the database of --source");
+        let elsewhere = Error::usage(Code::AnotherDatabase, "DATABASE_URL does not name the database of --source");
         return Err(elsewhere
             .detail(if url.is_empty() { "it is empty" } else { "the migration would run there, unprotected" })
             .hint("correct it, or unset it and it is set for the commands"));
@@ -148,7 +148,7 @@ pub fn rehearse(options: &Options, tell: &dyn Fn(&str)) -> Result<Rehearsal> {
     }
     .play(&mut report);
     if let Err(error) = appliance.uninstall() {
-        let stays = Error::failed("cleanup_failed", "the protection could not be removed, and its slot keeps WAL");
+        let stays = Error::failed(Code::CleanupFailed, "the protection could not be removed, and its slot keeps WAL");
         report.check("rehearsal", Err(stays.detail(error.summary()).hint("run `walback uninstall`")));
     }
     Ok(report)

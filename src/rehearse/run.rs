@@ -13,7 +13,7 @@ use super::compare::{Rows, Schema, Stage};
 use super::documents::{Check, Finding, FindingKind, Rehearsal, Step, UndoStep};
 use super::locks::Locks;
 use super::{FailOn, Options, command, company};
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result};
 use crate::jobs::PlanRequest;
 use crate::model::{Catalog, EventId, Oid, Outcome, Transaction, words};
 use crate::postgres::{Session, Settings};
@@ -46,7 +46,7 @@ impl Rehearsal {
     /// Records a check, and says whether it passed.
     pub(super) fn check(&mut self, name: &'static str, result: Result<()>) -> bool {
         let error = result.err().map(|error| match error.kind {
-            Kind::Cancelled => Error::failed("interrupted", "the rehearsal was interrupted"),
+            Kind::Cancelled => Error::failed(Code::Interrupted, "the rehearsal was interrupted"),
             _ => error,
         });
         let outcome = match &error {
@@ -75,7 +75,7 @@ fn summary(findings: &[Finding]) -> String {
 }
 
 fn irreversible(why: String, hint: &str) -> Error {
-    Error::refused("irreversible", "the migration is not exactly reversible").detail(why).hint(hint)
+    Error::refused(Code::Irreversible, "the migration is not exactly reversible").detail(why).hint(hint)
 }
 
 impl Run<'_> {
@@ -137,7 +137,7 @@ impl Run<'_> {
         &self,
         session: &Session,
         words: &[OsString],
-        (code, what): (&str, &str),
+        (code, what): (Code, &str),
     ) -> Result<(Result<()>, Step, Range<EventId>)> {
         let mut variables = crate::postgres::dump::variables(self.settings, session);
         let is_url = ["postgres://", "postgresql://"].iter().any(|scheme| self.options.source.starts_with(scheme));
@@ -179,7 +179,7 @@ impl Run<'_> {
         let (session, options) = (&start.session, self.options);
         let mut locks = Locks::install(session)?;
         let (ran, step, migration) = locks.during(&Session::connect(self.settings)?, || {
-            self.command(session, &options.command, ("command_failed", "the migration"))
+            self.command(session, &options.command, (Code::CommandFailed, "the migration"))
         })??;
         self.appliance.transactions(migration.clone())?.try_for_each(|txn| txn.map(|txn| locks.read(&txn)))?;
         (report.migration, report.locks) = (Some(step.clone()), locks.finish());
@@ -198,7 +198,7 @@ impl Run<'_> {
             None => self.undo(migration, report)?,
             Some(down) => {
                 let (ran, step, _) =
-                    self.command(&start.session, &command::shell(down), ("down_failed", "the down migration"))?;
+                    self.command(&start.session, &command::shell(down), (Code::DownFailed, "the down migration"))?;
                 report.down = Some(step);
                 if !report.check("down", ran) {
                     return Ok(());
@@ -244,7 +244,7 @@ impl Run<'_> {
     fn traffic(&self, start: &mut Start, traffic: &str, migrated: &Schema, report: &mut Rehearsal) -> Result<bool> {
         let session = &start.session;
         let (mut ran, step, events) =
-            self.command(session, &command::shell(traffic), ("traffic_failed", "the traffic"))?;
+            self.command(session, &command::shell(traffic), (Code::TrafficFailed, "the traffic"))?;
         let written = Schema::read(session)?;
         let changes = migrated.differences(&written, &BTreeSet::new());
         start.schema.expect_drawn(migrated, &written);
@@ -253,7 +253,7 @@ impl Run<'_> {
         }
         if ran.is_ok() && !changes.is_empty() {
             ran = Err(Error::failed(
-                "traffic_failed",
+                Code::TrafficFailed,
                 "the traffic changed more than rows, so there is nothing to compare with",
             )
             .detail(summary(&changes))
@@ -294,19 +294,15 @@ impl Run<'_> {
                 });
                 Ok(None)
             }
-            Err(error) if error.problem.code == "lock_time_exceeded" => {
+            Err(error) if error.is(Code::LockTimeExceeded) => {
                 Err(error.hint("raise --max-lock-time, or plan to undo it in batches"))
             }
             Err(error) if error.kind == Kind::Usage => Err(error.hint("correct --delta or --fill")),
             Err(error) if error.kind == Kind::Refused => {
-                let hint = match error.problem.code.as_str() {
-                    "conflicts" if report.traffic.is_some() => {
-                        "if the traffic is in the way, say what wins with --on-conflict, --delta or --fill"
-                    }
-
-                    _ => {
-                        "move that step to a migration of its own, or write a rollback for it and test that with --down"
-                    }
+                let hint = if error.is(Code::Conflicts) && report.traffic.is_some() {
+                    "if the traffic is in the way, say what wins with --on-conflict, --delta or --fill"
+                } else {
+                    "move that step to a migration of its own, or write a rollback for it and test that with --down"
                 };
                 Ok(Some(irreversible(error.summary(), hint)))
             }
@@ -363,7 +359,7 @@ impl Run<'_> {
     fn demands(&self, is_idle: bool, report: &mut Rehearsal) {
         let unless = |fails: bool, error: Error| if fails { Err(error) } else { Ok(()) };
         if self.options.fail_on.contains(&FailOn::DataLoss) {
-            let error = Error::refused("data_loss", "the migration destroys data")
+            let error = Error::refused(Code::DataLoss, "the migration destroys data")
                 .detail(summary(&report.destroyed))
                 .hint("if that is meant, leave out --fail-on data-loss");
             report.check("data-loss", unless(!report.destroyed.is_empty(), error));
@@ -372,7 +368,7 @@ impl Run<'_> {
         if self.options.fail_on.contains(&FailOn::NoChange) {
             report.check(
                 "no-change",
-                unless(is_idle, Error::refused("no_change", "the migration changed nothing").hint(hint)),
+                unless(is_idle, Error::refused(Code::NoChange, "the migration changed nothing").hint(hint)),
             );
         } else if is_idle {
             report.warnings.push(format!("the migration changed nothing, which proves nothing; {hint}"));

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -32,7 +32,7 @@ pub struct TableMap {
 }
 
 pub fn bad_map(detail: impl Into<String>) -> Error {
-    Error::usage("bad_map", "the map cannot be used").detail(detail).hint("docs/redo.md gives its format")
+    Error::usage(Code::BadMap, "the map cannot be used").detail(detail).hint("docs/redo.md gives its format")
 }
 
 impl MapFile {

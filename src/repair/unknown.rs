@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::model::{Text, Value, words};
 
 /// The row has a value, which a rewrite gave it without saying what it is.
@@ -32,7 +32,7 @@ pub fn readable(value: &Value) -> Option<Cow<'_, str>> {
 /// For the server, where a value must travel as Unicode. A stand-in becomes NULL.
 pub fn exact(value: &Value) -> Result<Option<&str>> {
     or_null(value).as_deref().map(str::from_utf8).transpose().map_err(|_| {
-        Error::refused("not_unicode", "a value of this SQL_ASCII database is not valid UTF-8")
+        Error::refused(Code::NotUnicode, "a value of this SQL_ASCII database is not valid UTF-8")
             .detail(format!("it reads {:?}", words::cut(&readable(value).unwrap_or_default(), 60)))
             .hint("it can be put back as it is, but not passed to a predicate, a resolver, a map or a change of type")
     })

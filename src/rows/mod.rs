@@ -15,6 +15,6 @@ mod track;
 pub use mapping::{Backup, Conversion, Converter, SchemaMapping};
 pub use net::{Net, NetChange};
 pub use past::Past;
-pub use projection::{TableShapes, VALUE_LOST, require_certain};
+pub use projection::{TableShapes, require_certain};
 pub use steps::{Item, Step};
 pub use track::{Change, Track, labels, relabel_array};

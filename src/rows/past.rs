@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 use super::mapping::{Backup, SchemaMapping};
 use super::projection::require_certain;
 use super::track::{Moment, Reading, Source, Track};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::journal::{Base, Event, TableCopy, View, Window};
 use crate::model::{EventId, Image, Note, Oid, TableDef, Transaction, Xid};
 use crate::repair::{EventClass, digest};
@@ -148,7 +148,7 @@ impl<'a> Past<'a> {
             }
         };
         Error::refused(
-            "copy_disagrees",
+            Code::CopyDisagrees,
             format!("the rows of {} cannot be rebuilt from {source}", self.def.qualified()),
         )
         .detail(detail)

@@ -8,13 +8,11 @@ use rustc_hash::FxHashMap;
 use super::family::{self, Family};
 use super::mapping::SchemaMapping;
 use super::track::{Reading, Source};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::journal::View;
 use crate::model::keywords::except_table;
 use crate::model::{ColumnDef, EventId, Image, Layout, ObjectId, ObjectKind, Oid, TableDef, Value, Xid};
 use crate::repair::{BLANK, EventClass, Following, TableShape, unknown};
-
-pub const VALUE_LOST: &str = "value_lost";
 
 enum Origin {
     Sent(usize),
@@ -35,7 +33,7 @@ pub fn require_certain(layout: &Layout) -> Result<()> {
         return Ok(());
     }
     let name = crate::model::name::qualified(&layout.schema, &layout.name);
-    Err(Error::refused(VALUE_LOST, format!("a value of {name} was lost on its way to the journal"))
+    Err(Error::refused(Code::ValueLost, format!("a value of {name} was lost on its way to the journal"))
         .detail(format!(
             "wal2json before 2.6 writes NaN and Infinity as null, and in one row it cannot be told which were NULL, of {}",
             crate::model::words::list(&layout.doubtful)
@@ -142,11 +140,11 @@ impl TableShapes {
             except_table(&self.view.catalog().name(layout.table))
         );
         let unprotected = |detail: String| {
-            Error::refused("gap", format!("{name} was not protected throughout")).detail(detail).hint(leave_out)
+            Error::refused(Code::Gap, format!("{name} was not protected throughout")).detail(detail).hint(leave_out)
         };
         let changed = |detail: String| {
             Error::refused(
-                "schema_changed",
+                Code::SchemaChanged,
                 format!("the rows of {name} cannot be followed through a later schema change"),
             )
             .detail(detail)

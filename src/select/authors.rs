@@ -1,7 +1,7 @@
 //! `--user` and `--app`, and what the journal cannot tell about them.
 
 use super::filter::Filter;
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::journal::{View, Window};
 use crate::model::{Author, Op, Work, name, words};
 
@@ -73,7 +73,7 @@ pub fn check(view: &View, filter: &Filter) -> Result<Option<String>> {
             )));
         }
     }
-    Err(Error::refused("no_attribution", "--user and --app cannot select row changes")
+    Err(Error::refused(Code::NoAttribution, "--user and --app cannot select row changes")
         .detail("the WAL does not say who changed a row, and attribution was off")
         .hint("select by time, table or xid; add --op ddl for schema changes, whose author is always known; for later work, run `walback init --attribution`"))
 }

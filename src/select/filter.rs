@@ -6,7 +6,7 @@ use super::authors::{self, Authors};
 use super::migration::version_tables;
 use super::names::{resolve_columns, resolve_tables};
 use super::selection::Selection;
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::journal::{Span, View, Window};
 use crate::model::name::lists;
 use crate::model::{Activity, Catalog, Lsn, Note, Oid, Op, Transaction, Work, Xid, time, words};
@@ -43,7 +43,7 @@ impl Selector {
             let filter = Filter::resolve(view, selection)?;
             match filter.missing.first() {
                 _ if selection.is_empty() => {
-                    Err(Error::usage("bad_group", "an except group is empty").hint("remove it"))
+                    Err(Error::usage(Code::BadGroup, "an except group is empty").hint("remove it"))
                 }
                 Some(xid) => Err(unknown_xid(*xid)),
                 None => Ok(filter),
@@ -103,7 +103,7 @@ impl Selector {
 }
 
 fn unknown_xid(xid: Xid) -> Error {
-    Error::usage("unknown_xid", format!("transaction {xid} is not in the journal"))
+    Error::usage(Code::UnknownXid, format!("transaction {xid} is not in the journal"))
         .hint("find its id with `walback log`")
 }
 
@@ -118,7 +118,7 @@ fn labelled(view: &View, labels: &[String]) -> Result<BTreeSet<Xid>> {
     }
     labels.iter().find(|label| !known.contains(*label)).map_or(Ok(xids), |label| {
         let otherwise = "a label names only the transaction that ran select walback.label('…')";
-        Err(Error::usage("unknown_label", format!("no transaction has the label {label}")).hint(words::suggest(
+        Err(Error::usage(Code::UnknownLabel, format!("no transaction has the label {label}")).hint(words::suggest(
             label,
             known.iter().map(String::as_str),
             otherwise,
@@ -150,7 +150,7 @@ impl Filter {
         };
         narrow(&mut window.lsns, each(&selection.from_xid, commit)?, each(&selection.to_xid, commit)?);
         if window.times.is_empty() || window.lsns.is_empty() {
-            return Err(Error::usage("empty_range", "the selection ends before it starts").hint("swap its bounds"));
+            return Err(Error::usage(Code::EmptyRange, "the selection ends before it starts").hint("swap its bounds"));
         }
 
         let xids = BTreeSet::from_iter(lists(&selection.xid, |typed| Ok(view.widen(typed.parse()?)))?);
@@ -294,7 +294,7 @@ fn strangers(catalog: &Catalog, selection: &Selection, filter: &Filter) -> Optio
 
 fn read_op(typed: &str) -> Result<Op> {
     Op::ALL.into_iter().find(|op| op.name().eq_ignore_ascii_case(typed.trim())).ok_or_else(|| {
-        Error::usage("bad_op", format!("{typed:?} is not an operation"))
+        Error::usage(Code::BadOp, format!("{typed:?} is not an operation"))
             .hint("use insert, update, delete, truncate or ddl")
     })
 }

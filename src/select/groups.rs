@@ -5,12 +5,12 @@ use std::ops::ControlFlow;
 use super::filter::{Filter, Selector};
 use super::scan::{Detail, Predicates};
 use super::selection::Selection;
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::journal::{View, Window};
 use crate::model::{EventId, Version};
 
 pub fn matches_nothing(group: &Selection, work: &str) -> Error {
-    Error::refused("matches_nothing", format!("{:?} matches none of {work}", group.to_group()))
+    Error::refused(Code::MatchesNothing, format!("{:?} matches none of {work}", group.to_group()))
         .detail("so it would leave nothing out")
         .hint("find the work with `walback log`, and correct the group or remove it")
 }

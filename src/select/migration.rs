@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use chrono::{DateTime, TimeDelta, Utc};
 
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::journal::{Event, View, Window};
 use crate::model::{Catalog, Counts, Oid, RowChange, TableDef, Transaction, Xid, text, time, words};
 
@@ -105,7 +105,7 @@ pub fn find(view: &View, typed: &str) -> Result<Migration> {
     let name = match matching.first() {
         Some(name) if matching.len() == 1 => *name,
         Some(_) => {
-            return Err(Error::usage("ambiguous_migration", format!("several migrations are called {typed}"))
+            return Err(Error::usage(Code::AmbiguousMigration, format!("several migrations are called {typed}"))
                 .detail(words::list(matching))
                 .hint("name one of these"));
         }
@@ -124,7 +124,7 @@ pub fn find(view: &View, typed: &str) -> Result<Migration> {
                 known().flatten().map(String::as_str),
                 "find its transactions with `walback log --op ddl`, and select them with --xid",
             );
-            return Err(Error::usage("unknown_migration", format!("there is no migration {typed} in the journal"))
+            return Err(Error::usage(Code::UnknownMigration, format!("there is no migration {typed} in the journal"))
                 .detail(detail)
                 .hint(hint));
         }
@@ -245,7 +245,7 @@ fn group(view: &View, name: &str, own: &[Arc<Transaction>], after: u64, tables: 
             words::list(during.iter().rev().map(describe))
         };
         return Err(Error::refused(
-            "migration_unclear",
+            Code::MigrationUnclear,
             format!("the journal cannot tell which transactions make up migration {name}"),
         )
         .detail(format!("it surely has {listed}; candidates for the rest: {candidates}"))

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::model::name::{self, Part, Pattern};
 use crate::model::{Catalog, Oid, TableDef, words};
 
@@ -25,7 +25,7 @@ pub fn resolve_tables(catalog: &Catalog, typed: &str) -> Result<BTreeSet<Oid>> {
     let loose = readings.iter().filter(|_| !typed.contains('"'));
     let loose = loose.map(|pattern| matching(pattern, Pattern::matches_in_any_case));
     let Some(found) = exact.into_iter().chain(loose).find(|found| !found.is_empty()) else {
-        return Err(Error::usage("unknown_table", format!("there is no table {typed}")).hint(words::suggest(
+        return Err(Error::usage(Code::UnknownTable, format!("there is no table {typed}")).hint(words::suggest(
             typed,
             known().map(|def| def.name.as_str()),
             "`walback log` shows the tables that changed",
@@ -34,7 +34,7 @@ pub fn resolve_tables(catalog: &Catalog, typed: &str) -> Result<BTreeSet<Oid>> {
     let mut tables: BTreeSet<Oid> = found.iter().map(|def| def.oid).collect();
     let names: BTreeSet<String> = found.iter().map(|def| def.qualified()).collect();
     if tables.len() > 1 && names.len() > 1 && !name::has_wildcard(&parts) {
-        return Err(Error::usage("ambiguous_table", format!("several tables are called {typed}"))
+        return Err(Error::usage(Code::AmbiguousTable, format!("several tables are called {typed}"))
             .detail(words::list(names))
             .hint(format!(
                 "add the schema, or quotes that the shell keeps, as in '\"Name\"'; or write '*.{typed}' for all schemas"
@@ -78,7 +78,7 @@ pub fn resolve_columns(catalog: &Catalog, typed: &str, within: Option<&BTreeSet<
     if !dropped.is_empty() {
         return Ok(dropped);
     }
-    Err(Error::usage("unknown_column", format!("there is no column {typed}")).hint(words::suggest(
+    Err(Error::usage(Code::UnknownColumn, format!("there is no column {typed}")).hint(words::suggest(
         typed,
         known().map(|(_, c)| c.name.as_str()),
         "`walback show XID` prints the columns",

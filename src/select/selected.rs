@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::filter::{Filter, Selector};
 use super::scan::{Detail, Hit, Predicates};
 use crate::ddl::SparedTables;
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::journal::View;
 use crate::model::{Catalog, ChangeSet, EventId, Lsn, Mark, Note, Oid, Transaction, Xid, any_within};
 use crate::repair::EventClasses;
@@ -105,7 +105,7 @@ impl Selected {
                     filter.predicate.is_some() && filter.admits(txn) && filter.note_tables(note).is_some()
                 };
                 if selector.except.iter().chain([&selector.include]).any(by_predicate) {
-                    return Err(Error::refused("irreversible", "a TRUNCATE cannot be selected for only some rows")
+                    return Err(Error::refused(Code::Irreversible, "a TRUNCATE cannot be selected for only some rows")
                         .detail(format!(
                             "transaction {} truncated {}, and the selection has a condition",
                             txn.xid,
@@ -152,7 +152,7 @@ impl Selected {
                 |id| undo.notes.iter().any(|(noted, note)| *noted == id && command(view.catalog(), note).is_none());
             if !undo.events.clone().all(|id| covered.has(id) || is_note(id)) {
                 return Err(Error::refused(
-                    "part_of_an_undo",
+                    Code::PartOfAnUndo,
                     format!("the selection takes only a part of transaction {}", undo.xid),
                 )
                 .detail("that transaction is an undo, which can be taken back only as a whole")
@@ -165,7 +165,7 @@ impl Selected {
                 );
                 // A rollback in time means to; a search for some kind of change has merely stumbled on it.
                 if !asked.ops.is_empty() || asked.looks_at_values() {
-                    return Err(Error::refused("selects_an_undo", "the selection also matches an earlier repair")
+                    return Err(Error::refused(Code::SelectsAnUndo, "the selection also matches an earlier repair")
                         .detail(caught)
                         .hint(format!("leave it out with --except xid={0}, or name it with --xid {0}", undo.xid)));
                 }

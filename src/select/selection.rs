@@ -4,7 +4,7 @@ use serde::{Deserialize, Deserializer, Serialize, de};
 use serde_json::{Map, Value};
 use utoipa::{IntoParams, ToSchema};
 
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::model::keywords;
 use crate::model::time::{self, ReadTime};
 
@@ -98,7 +98,7 @@ impl Selection {
             values.as_array_mut().expect("just made").push(value.into());
         }
         serde_json::from_value(fields.into()).map_err(|why| {
-            Error::usage("unknown_field", "the selection has an unknown field")
+            Error::usage(Code::UnknownField, "the selection has an unknown field")
                 .detail(why.to_string())
                 .hint("correct its name")
         })
@@ -122,7 +122,7 @@ impl Selection {
         let pairs =
             keywords::parse_group(text).and_then(|pairs| if pairs.is_empty() { Err("it is empty") } else { Ok(pairs) });
         Self::from_pairs(pairs.map_err(|why| {
-            Error::usage("bad_group", format!("{text:?} is not a group"))
+            Error::usage(Code::BadGroup, format!("{text:?} is not a group"))
                 .detail(why)
                 .hint("write it like \"table=doc where='tenant = 7'\"")
         })?)

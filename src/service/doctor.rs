@@ -6,7 +6,7 @@ use utoipa::ToSchema;
 
 use super::status::Status;
 use crate::capture::{Plugin, Rights, Server};
-use crate::error::{Error, Problem};
+use crate::error::{Code, Error, Problem};
 use crate::model::{Outcome, time, words};
 
 /// More than this, and than twice `max_wal_size`, is more WAL than the source's disk was planned for.
@@ -49,7 +49,7 @@ impl Diagnosis {
         if server.is_damaged() {
             self.fail(
                 Error::failed(
-                    "installation_damaged",
+                    Code::InstallationDamaged,
                     "one of walback's event triggers or publications is missing or disabled",
                 )
                 .detail("new tables and schema changes may go unseen")
@@ -64,7 +64,7 @@ impl Diagnosis {
         let remedy = "start `serve` or let it catch up, and end any transaction that has long been open";
         match server.slot_limit.zip(slot.safe_bytes) {
             Some((limit, safe)) if kept > limit / 2 => self.fail(
-                Error::failed("slot_near_limit", "the server will soon invalidate the slot, which makes a gap")
+                Error::failed(Code::SlotNearLimit, "the server will soon invalidate the slot, which makes a gap")
                     .detail(format!(
                         "it keeps {} of WAL, and {} more can be written",
                         HumanBytes(kept),
@@ -73,13 +73,13 @@ impl Diagnosis {
                     .hint(format!("{remedy}; or raise max_slot_wal_keep_size")),
             ),
             None if kept > MUCH_WAL.max(2 * server.usual_wal) => self.fail(
-                Error::failed("slot_endangers_disk", "the slot is filling the source's disk")
+                Error::failed(Code::SlotEndangersDisk, "the slot is filling the source's disk")
                     .detail(format!("it keeps {} of WAL, and max_slot_wal_keep_size sets no limit", HumanBytes(kept)))
                     .hint(format!("{remedy}; if the disk is about to fill, `walback uninstall` frees it")),
             ),
             None if server.slot_limit.is_none() => self.warn(
                 Error::failed(
-                    "slot_unbounded",
+                    Code::SlotUnbounded,
                     "while `serve` is down the slot keeps WAL until the source's disk is full",
                 )
                 .detail("max_slot_wal_keep_size is -1")
@@ -92,7 +92,7 @@ impl Diagnosis {
     pub fn disk(&mut self, free: u64) {
         if free < LITTLE_DISK {
             self.fail(
-                Error::failed("disk_low", "the data directory's disk is nearly full")
+                Error::failed(Code::DiskLow, "the data directory's disk is nearly full")
                     .detail(format!(
                         "{} are free; when capture stops, the slot keeps WAL on the source",
                         HumanBytes(free)
@@ -107,14 +107,14 @@ impl Diagnosis {
         found.add(status.problems);
         if !status.current && status.state == "streaming" {
             found.warn(
-                Error::failed("capture_lags", "capture is behind the source")
+                Error::failed(Code::CaptureLags, "capture is behind the source")
                     .detail(format!("{} of WAL are unread", HumanBytes(status.lag_bytes.unwrap_or_default())))
                     .hint("reads and repairs wait for it; if it keeps falling behind, give it a faster disk or exclude busy tables"),
             );
         }
         for table in status.unprotected_tables {
             found.warn(
-                Error::failed("unprotected_table", format!("{} is not protected", table.table))
+                Error::failed(Code::UnprotectedTable, format!("{} is not protected", table.table))
                     .detail(table.reason)
                     .hint("remove the cause and run `walback init`, or accept it with `walback init --exclude-table`"),
             );
@@ -122,14 +122,14 @@ impl Diagnosis {
         let uncopied: Vec<_> = status.tables.iter().filter(|table| table.rebuildable_since.is_none()).collect();
         if !uncopied.is_empty() {
             found.warn(
-                Error::failed("no_copy", "what a DROP or a TRUNCATE takes from some tables could not be rebuilt")
+                Error::failed(Code::NoCopy, "what a DROP or a TRUNCATE takes from some tables could not be rebuilt")
                     .detail(words::list(uncopied.iter().map(|table| &table.table)))
                     .hint("`walback status` says why for each"),
             );
         }
         if let Some(gap) = status.gaps.last() {
             found.warn(
-                Error::failed("gap", format!("work from before {} cannot be undone", time::format(gap.until)))
+                Error::failed(Code::Gap, format!("work from before {} cannot be undone", time::format(gap.until)))
                     .detail(format!(
                         "the journal has {}; the last: {}",
                         words::count(status.gaps.len() as u64, "gap"),

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use crate::capture::Capture;
 use crate::compare::Comparer;
-use crate::error::Result;
+use crate::error::{Code, Result};
 use crate::jobs::{DocumentStore, Jobs, Plans, Targets};
 use crate::journal::DataDir;
 use crate::redo::followers::Followers;
@@ -54,7 +54,7 @@ impl Database {
     ) -> Result<Arc<Self>> {
         let scratch = dir.subdirectory("scratch")?;
         let plans = Arc::new(Plans::open(dir.subdirectory("plans")?)?);
-        let jobs = Arc::new(Jobs::open(DocumentStore::open(dir.subdirectory("jobs")?, "job")?)?);
+        let jobs = Arc::new(Jobs::open(DocumentStore::open(dir.subdirectory("jobs")?, "job", Code::UnknownJob)?)?);
         let targets = Arc::new(Targets::new(named_targets));
         let undos =
             Arc::new(Undos::new(capture.clone(), scratch.clone(), plans.clone(), jobs.clone(), targets.clone()));

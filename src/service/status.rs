@@ -11,7 +11,7 @@ use super::Database;
 use super::doctor::Diagnosis;
 use super::retention::Retained;
 use crate::capture::{Plugin, Rights, Server, State, Unprotected};
-use crate::error::{Error, Problem};
+use crate::error::{Code, Error, Problem};
 use crate::model::{Gap, Lsn};
 
 /// Status must answer while a backlog drains, since that is when the lag is of interest.
@@ -87,7 +87,7 @@ pub fn status(database: &Database, cancel: Option<&CancellationToken>) -> Status
     let (attribution, unattributed) = server.as_ref().and_then(|_| capture.attribution().ok()).unzip();
     problems.extend(unattributed.filter(|tables| !tables.is_empty()).map(|tables| {
         Error::failed(
-            "attribution_missing",
+            Code::AttributionMissing,
             "some tables lack the attribution trigger, so writes to them may have no author",
         )
         .detail(crate::model::words::list(tables.iter().map(|table| table.qualified())))

@@ -13,7 +13,7 @@ use roaring::RoaringBitmap;
 use super::evaluate::Undo;
 use super::watch::LockWatch;
 use crate::apply::{Locking, Table, TableLock, TableMetadata, as_refusal, run_all};
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result};
 use crate::model::Oid;
 use crate::model::name::quote;
 use crate::repair::Policy;
@@ -56,7 +56,7 @@ struct FailedAttempts {
 }
 
 fn contended(what: &str) -> Error {
-    Error::new(Kind::Contended, "locked", what)
+    Error::new(Kind::Contended, Code::Locked, what)
 }
 
 impl Undo<'_> {
@@ -120,7 +120,7 @@ impl Undo<'_> {
                 Some(format!("a row of {} is held by {}", table.shape.name, table.holder(&self.session, id).ok()??))
             })
         });
-        Error::failed("locked", format!("the undo could not get its locks in {} s", PATIENCE.as_secs()))
+        Error::failed(Code::Locked, format!("the undo could not get its locks in {} s", PATIENCE.as_secs()))
             .detail(holder.unwrap_or_else(|| failure.summary()))
             .hint("end the transaction that holds them and execute the plan again, or work in smaller pieces with --batch-rows")
     }

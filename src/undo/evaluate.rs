@@ -18,7 +18,7 @@ use super::tally::{CountingRepairs, Tally};
 use super::watch::LockWatch;
 use crate::apply::{Locking, Resolver, SqlEvaluator, Stage, TableLock, as_refusal, count_copies};
 use crate::ddl::SchemaConflict;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result};
 use crate::jobs::{Listing, PlanRequest};
 use crate::journal::View;
 use crate::model::{ChangeSet, Mark, Oid, Snapshot};
@@ -102,7 +102,7 @@ impl RowCounter for LiveRowCounter<'_> {
                 shape.oid,
                 TableLock::exclusive(&shape.name, "it has no key, and its damaged rows are being written"),
             ));
-            return Err(Error::new(Kind::Contended, "locked", format!("{} is being written", shape.name)));
+            return Err(Error::new(Kind::Contended, Code::Locked, format!("{} is being written", shape.name)));
         }
         count_copies(self.session, shape, digests)
     }
@@ -143,11 +143,11 @@ impl<'a> Undo<'a> {
                 .map_err(as_refusal)
             {
                 Err(error) if matches!(error.kind, Kind::Stale | Kind::Contended) && tries < 3 => tries += 1,
-                Err(error) if error.problem.code == "schema_changed" => {
+                Err(error) if error.is(Code::SchemaChanged) => {
                     return Err(Error { kind: Kind::Refused, ..error });
                 }
                 Err(error) if error.kind == Kind::Contended => {
-                    return Err(Error::failed("locked", "a table of the undo is locked against reading")
+                    return Err(Error::failed(Code::Locked, "a table of the undo is locked against reading")
                         .detail(error.problem.detail)
                         .hint("let the schema change that holds it end, and try again"));
                 }
@@ -223,7 +223,7 @@ impl<'a> Undo<'a> {
         undo.stage_all(listing)?;
         undo.settle(to_run)?;
         if !undo.fold.from_backup.is_empty() && undo.fold.from_backup.iter().all(|(_, rows)| *rows == 0) {
-            return Err(Error::refused("copy_disagrees", "the backup has no rows in any table that lost them")
+            return Err(Error::refused(Code::CopyDisagrees, "the backup has no rows in any table that lost them")
                 .hint("restore one that was taken before the loss, with its data"));
         }
         undo.session.commit()?;

@@ -7,7 +7,7 @@ use roaring::RoaringBitmap;
 use super::evaluate::Undo;
 use super::plan::{ParentHistory, find_later_changes};
 use crate::apply::Violation;
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::model::{Oid, Xid};
 use crate::repair::{Conflict, ConflictKind, ForeignKey, Policy};
 use crate::spill::RowId;
@@ -55,8 +55,11 @@ impl Undo<'_> {
             self.parent_history = None;
             self.fold_on()?;
         } else if standing && !new && self.stage.open.is_empty() {
-            return Err(Error::refused("constraint", format!("{} cannot keep every constraint whole", policy.name()))
-                .hint("preview with --on-conflict abort to see the rows, and leave them out with --except"));
+            return Err(Error::refused(
+                Code::Constraint,
+                format!("{} cannot keep every constraint whole", policy.name()),
+            )
+            .hint("preview with --on-conflict abort to see the rows, and leave them out with --except"));
         }
         Ok(new || grown)
     }

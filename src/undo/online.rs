@@ -17,7 +17,7 @@ use super::evaluate::Undo;
 use super::run::Run;
 use crate::apply::{run_all, run_ddl};
 use crate::ddl::Online;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result};
 
 impl Undo<'_> {
     pub fn require_batchable(&self) -> Result<()> {
@@ -43,7 +43,7 @@ impl Undo<'_> {
             }
             _ => return Ok(()),
         };
-        Err(Error::refused("not_in_batches", "this undo cannot run in batches")
+        Err(Error::refused(Code::NotInBatches, "this undo cannot run in batches")
             .detail(why)
             .hint("leave --batch-rows out, and bound its locks with --max-lock-time"))
     }

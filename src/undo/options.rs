@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::plan::ConflictOptions;
 use crate::apply::{Resolver, SqlEvaluator, TableMetadata};
 use crate::ddl::{Fills, WantedSchema};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::jobs::PlanRequest;
 use crate::model::{Object, ObjectId, ObjectKind, Oid, name};
 use crate::postgres::Session;
@@ -17,7 +17,7 @@ pub fn fills(target: &WantedSchema, request: &PlanRequest) -> Result<Fills> {
     let mut fills = Fills::new();
     for typed in &request.fill {
         let bad = |why: &str| {
-            Error::usage("bad_fill", format!("--fill {typed} cannot be used"))
+            Error::usage(Code::BadFill, format!("--fill {typed} cannot be used"))
                 .detail(why)
                 .hint("write TABLE.COLUMN=EXPRESSION, such as \"customer.region='EU'\"")
         };
@@ -60,7 +60,7 @@ pub fn rules(
     }
     for typed in &column_names(view.catalog(), &request.delta)? {
         let bad = |why: String| {
-            Error::usage("bad_delta", format!("--delta {typed} cannot be used"))
+            Error::usage(Code::BadDelta, format!("--delta {typed} cannot be used"))
                 .detail(why)
                 .hint("name a column of type smallint, integer, bigint, numeric or money as TABLE.COLUMN")
         };
@@ -94,7 +94,7 @@ pub fn resolvers(
     let (view, mut resolvers) = (&shapes.view, BTreeMap::new());
     for typed in &request.resolver {
         let bad = || {
-            Error::usage("bad_resolver", format!("--resolver {typed} cannot be used"))
+            Error::usage(Code::BadResolver, format!("--resolver {typed} cannot be used"))
                 .hint("write TABLE=FUNCTION, once for each table")
         };
         let (table, function) = typed.rsplit_once('=').ok_or_else(bad)?;

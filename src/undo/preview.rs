@@ -12,7 +12,7 @@ use super::evaluate::{Purpose, Undo, UndoSpec};
 use super::plan::{FollowedTable, exposed_tables, require_start, unseen_changes};
 use super::report::EvaluationBuilder;
 use crate::apply::{SqlEvaluator, unwritten_guard, written_by};
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result};
 use crate::jobs::{Evaluation, LISTED_XIDS, Listing, Plan, PlanKind, PlanRequest, PolicyEffect, SelectedWork, refusal};
 use crate::journal::View;
 use crate::model::{Outcome, keywords, words};
@@ -82,7 +82,7 @@ impl Undos {
         selected.missing = unseen_changes(view, selector, &selected)?;
         if !selected.missing.is_empty() && !request.skip_irreversible {
             return Err(Error::refused(
-                "irreversible",
+                Code::Irreversible,
                 "the selected work may have changed the schema, which cannot be undone",
             )
             .detail(selected.missing.join("; "))
@@ -104,7 +104,7 @@ impl Undos {
             if !written.as_ref().is_err_and(|error| error.is_state("42501")) && written? {
                 let name = view.catalog().name(*table);
                 return Err(Error::refused(
-                    "gap",
+                    Code::Gap,
                     format!("the selected work also wrote {name}, which is not protected"),
                 )
                 .detail("its changes are not in the journal, so the undo would be incomplete")
@@ -132,8 +132,7 @@ impl Undos {
         let mut last = None;
         plan.evaluation = self.evaluation(spec, chosen, &mut last, cancel)?;
         let evaluation = &plan.evaluation;
-        let settleable =
-            evaluation.schema.conflicts.iter().any(|schema_conflict| schema_conflict.hint.contains("--on-conflict"));
+        let settleable = evaluation.schema.conflicts.iter().any(|conflict| conflict.is_settleable);
         if !settleable
             && evaluation.conflicts.groups.is_empty()
             && evaluation.cascaded.count + evaluation.unchanged_writes.count == 0
@@ -209,7 +208,7 @@ impl Undos {
     pub fn script(&self, id: &str, cancel: &CancellationToken) -> Result<File> {
         let _turn = self.plans.preview_turn(cancel)?;
         if self.plans.get(id)?.request.kind != PlanKind::Undo {
-            return Err(Error::usage("no_script", "only an undo has a script")
+            return Err(Error::usage(Code::NoScript, "only an undo has a script")
                 .detail("what it writes depends on what the target accepts at each step")
                 .hint("rehearse it with a dry run"));
         }

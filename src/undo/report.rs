@@ -5,7 +5,7 @@ use roaring::{RoaringBitmap, RoaringTreemap};
 use super::evaluate::Undo;
 use super::plan::Row;
 use super::tally::{SAMPLE, Tally};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::jobs::{
     Cause, ConflictGroup, Conflicts, Evaluation, LISTED_XIDS, Listing, RowConflict, Transactions, shorten, values,
 };
@@ -130,7 +130,7 @@ impl EvaluationBuilder {
             _ if !open.is_empty() => Some(super::schema_report::refusal(&open, &subject(undo))),
             _ if evaluation.conflicts.open > 0 => Some(conflict_refusal(undo, &evaluation.conflicts, listed_by)),
             Some(most) if planned > most => Some(
-                Error::refused("too_many_rows", format!("the undo would write {}", words::count(planned, "row")))
+                Error::refused(Code::TooManyRows, format!("the undo would write {}", words::count(planned, "row")))
                     .detail(format!("--max-rows allows {most}"))
                     .hint("narrow the selection, or raise the limit"),
             ),
@@ -217,7 +217,7 @@ fn conflict_refusal(undo: &Undo, conflicts: &Conflicts, listed_by: &str) -> Erro
         }
         _ => "pass over those rows with --on-conflict keep-later",
     };
-    Error::refused("conflicts", format!("cannot undo {subject}"))
+    Error::refused(Code::Conflicts, format!("cannot undo {subject}"))
         .detail(details.join("; "))
         .hint(format!("see them with `{listed_by}`; {}{way}", renumber.unwrap_or_default()))
 }

@@ -4,7 +4,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Undos, evaluate};
 use crate::capture::{Rights, Server};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::model::words;
 
 impl Undos {
@@ -13,7 +13,7 @@ impl Undos {
         let session = evaluate::connect(self, cancel, false)?;
         let (server, rights) = (Server::read(&session)?, Rights::read(&session)?);
         let too_little = (!rights.unwritable.is_empty()).then(|| {
-            Error::failed("cannot_write", format!("the role {} cannot repair some tables", server.role))
+            Error::failed(Code::CannotWrite, format!("the role {} cannot repair some tables", server.role))
                 .detail(words::list(&rights.unwritable))
                 .hint("make it a member of their owners, with BYPASSRLS if row security is forced; or name a role that is with --apply-url")
         });

@@ -21,7 +21,7 @@ use super::evaluate::{Purpose, Undo, UndoSpec};
 use super::report::EvaluationBuilder;
 use super::{Undos, evaluate};
 use crate::apply::as_refusal;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result};
 use crate::jobs::{Evaluation, Job, JobKind, Listing, Transactions, take_turn};
 use crate::journal::View;
 use crate::model::{Note, Xid, words};
@@ -106,7 +106,7 @@ impl<'a> Run<'a> {
             if self.in_doubt && self.learn()? {
                 return Ok((self.report.so_far(), None));
             } else if std::mem::take(&mut self.in_doubt) && spec.request.batch_rows.is_none() {
-                return Err(Error::failed("interrupted", "the undo was cut off before its commit")
+                return Err(Error::failed(Code::Interrupted, "the undo was cut off before its commit")
                     .detail("nothing was changed")
                     .hint(format!("run it again with `walback plan execute {}`", spec.plan)));
             }
@@ -137,9 +137,13 @@ impl<'a> Run<'a> {
         let done = work(self, &give_up);
         timer.abort();
         done.map_err(|error| {
-            Error::new(error.kind, "outcome_unknown", "the job was cancelled before it knew whether it had committed")
-                .detail(error.problem.detail)
-                .hint("once capture runs again, `walback log` shows it; the same undo repeats nothing that committed")
+            Error::new(
+                error.kind,
+                Code::OutcomeUnknown,
+                "the job was cancelled before it knew whether it had committed",
+            )
+            .detail(error.problem.detail)
+            .hint("once capture runs again, `walback log` shows it; the same undo repeats nothing that committed")
         })
     }
 
@@ -180,7 +184,7 @@ impl<'a> Run<'a> {
             complete |= mark.last;
         }
         if !complete && view.history().gaps.iter().any(|gap| gap.until > self.job.created_at) {
-            return Err(Error::failed("outcome_unknown", "the journal cannot tell whether the undo committed")
+            return Err(Error::failed(Code::OutcomeUnknown, "the journal cannot tell whether the undo committed")
                 .detail("it has a gap from the time of the job")
                 .hint("look at the rows themselves before doing anything else"));
         }
@@ -219,7 +223,7 @@ impl<'a> Run<'a> {
         if online && !dry && !undo.schema_plan.script.before.is_empty() {
             self.openings += 1;
             if self.openings > REPLANS {
-                return Err(Error::failed("keeps_changing", "the schema keeps changing under the repair"));
+                return Err(Error::failed(Code::KeepsChanging, "the schema keeps changing under the repair"));
             }
             self.report.note_locks(&undo);
             return if self.open(&mut undo)? {

@@ -9,7 +9,7 @@ use super::evaluate::UndoSpec;
 use super::{Undos, options};
 use crate::apply::{Conversions, RestoredBackup};
 use crate::ddl::{SchemaDiff, Script, WantedSchema};
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result};
 use crate::jobs::Irreversible;
 use crate::journal::View;
 use crate::model::{ChangeSet, EventId, Object, ObjectKind, words};
@@ -162,7 +162,7 @@ impl Undos {
         let account = "walback.account(array(select jsonb_array_elements($1::text::jsonb)))";
         let live: Account = self.capture.ask(|session| session.json(&format!("select {account}::text"), &[&units]))?;
         if !live.unread.is_empty() {
-            return Err(Error::new(Kind::Contended, "locked", "a table of the undo is locked"));
+            return Err(Error::new(Kind::Contended, Code::Locked, "a table of the undo is locked"));
         } else if view.catalog().objects.agree(&script.units, &live.objects) {
             return Ok(());
         }
@@ -189,7 +189,7 @@ impl SchemaPlan {
 }
 
 fn already_undone(classes: &EventClasses) -> Error {
-    Error::refused("already_undone", "the selected work is already undone")
+    Error::refused(Code::AlreadyUndone, "the selected work is already undone")
         .detail(format!("transaction {} undid it", words::list(&classes.undone_by)))
         .hint("to bring the work back, undo that transaction")
 }
@@ -201,7 +201,7 @@ fn irreversible(found: &[Irreversible], can_skip: bool) -> Error {
         can_skip.then_some("undo the rest with --skip-irreversible"),
     ];
     let ways: Vec<_> = ways.into_iter().flatten().collect();
-    Error::refused("irreversible", "the selection holds commands that cannot be undone")
+    Error::refused(Code::Irreversible, "the selection holds commands that cannot be undone")
         .detail(found.iter().take(20).map(Irreversible::describe).collect::<Vec<_>>().join("; "))
         .hint(if ways.is_empty() { "nothing else is selected".into() } else { ways.join(", or ") })
 }

@@ -3,7 +3,7 @@
 use super::evaluate::Undo;
 use crate::apply::TableLock;
 use crate::ddl::SchemaConflict;
-use crate::error::Error;
+use crate::error::{Code, Error};
 use crate::jobs::SchemaWork;
 use crate::model::{ObjectId, ObjectKind, Oid, Retyping, words};
 use crate::repair::{Policy, Settled};
@@ -15,7 +15,7 @@ impl Undo<'_> {
             let problem = format!("would be dropped, but it holds later data ({})", words::count(dropped_writes.rows, "row change"));
             let hint = "drop that data with --on-conflict overwrite, undo its transactions too with --on-conflict cascade, or leave the command out with --except";
             let settled = (self.fold.rules.policy == Policy::Overwrite).then_some(Settled::Overwritten);
-            SchemaConflict { later_xids: dropped_writes.xids.clone(), settled, ..SchemaConflict::new("later_data", target.label(*line), problem, hint) }
+            SchemaConflict { later_xids: dropped_writes.xids.clone(), settled, is_settleable: true, ..SchemaConflict::new("later_data", target.label(*line), problem, hint) }
         });
         target
             .schema_conflicts
@@ -113,7 +113,7 @@ impl Undo<'_> {
 pub fn refusal(open: &[&SchemaConflict], subject: &str) -> Error {
     let mut hints: Vec<&str> = open.iter().map(|schema_conflict| schema_conflict.hint.as_str()).collect();
     hints.dedup();
-    Error::refused("conflicts", format!("cannot undo {subject}"))
+    Error::refused(Code::Conflicts, format!("cannot undo {subject}"))
         .detail(open.iter().take(20).map(|schema_conflict| schema_conflict.describe()).collect::<Vec<_>>().join("; "))
         .hint(hints[..hints.len().min(3)].join("; "))
 }

@@ -7,7 +7,7 @@ use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::postgres::{Session, Settings};
 
 pub struct LockWatch {
@@ -39,7 +39,7 @@ impl LockWatch {
             return Ok(self.started.elapsed());
         }
         Err(Error::refused(
-            "lock_time_exceeded",
+            Code::LockTimeExceeded,
             "the undo would have held its locks for too long, and was rolled back",
         )
         .detail(format!("--max-lock-time allows {}", humantime::format_duration(self.limit)))

@@ -5,7 +5,7 @@ use std::time::Duration;
 use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
 
 use super::{grid, lines};
-use crate::error::{Error, Problem, Result};
+use crate::error::{Code, Error, Problem, Result};
 use crate::model::{Outcome, words};
 use crate::rehearse::{Finding, Rehearsal, Step};
 
@@ -117,5 +117,5 @@ pub fn junit(rehearsed: Result<&Rehearsal, &Error>) -> Result<String> {
     };
     let mut document = Report::new("walback rehearse");
     let written = document.add_test_suite(suite).to_string();
-    written.map_err(|why| Error::failed("internal", "the JUnit report cannot be made").detail(why.to_string()))
+    written.map_err(|why| Error::failed(Code::Internal, "the JUnit report cannot be made").detail(why.to_string()))
 }

@@ -1,6 +1,7 @@
 //! Plans and jobs as text.
 
 use super::{counts, differences, grid, header, lines, time, values, word};
+use crate::error::Code;
 use crate::jobs::{Evaluation, Job, JobKind, JobState, Plan, PlanKind, Repair, RowConflict, Transactions, Values};
 use crate::model::Outcome;
 use crate::model::words::{count, list};
@@ -164,7 +165,7 @@ pub fn job(job: &Job, shown: Option<&Plan>) -> String {
             job.progress.rows_total,
             xids(&job.transactions)
         ),
-        (Some(_), _) if job.evaluation.error.as_ref().is_some_and(|error| error.code == "outcome_unknown") => {
+        (Some(_), _) if job.evaluation.error.as_ref().is_some_and(|error| error.is(Code::OutcomeUnknown)) => {
             stopped.into()
         }
         (Some(_), _) => format!("{stopped}: nothing was changed"),

@@ -10,7 +10,7 @@ use roaring::RoaringTreemap;
 use super::lines::{Line, Lines};
 use super::sheet::Sheet;
 use super::{Format, Request, Sink};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::inspect::reader::{Reader, describe_gap};
 use crate::inspect::summary_filter::SummaryFilter;
 use crate::journal::{Entry, Event, View};
@@ -100,12 +100,12 @@ impl Changes {
     /// A consumer that went on past a gap would never know.
     fn refuse_gaps(&self, view: &View) -> Result<()> {
         self.summary_filter.gaps(view)?.last().map_or(Ok(()), |gap| {
-            Err(Error::refused("gap", "the changes cannot be followed through a gap").detail(describe_gap(gap)).hint(
-                format!(
+            Err(Error::refused(Code::Gap, "the changes cannot be followed through a gap")
+                .detail(describe_gap(gap))
+                .hint(format!(
                     "export what came before it without --follow; to go on without what is lost, use --after-lsn {}",
                     gap.to_lsn
-                ),
-            ))
+                )))
         })
     }
 
@@ -212,7 +212,7 @@ impl Changes {
                     .into_iter()
                     .find(|lack| !known.contains(lack) && !is_pattern && !named.is_empty())
                 {
-                    return Err(Error::refused("gap", "the changes can no longer be followed")
+                    return Err(Error::refused(Code::Gap, "the changes can no longer be followed")
                         .detail(lack)
                         .hint("see `walback status`"));
                 }

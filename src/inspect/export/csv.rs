@@ -1,6 +1,6 @@
 //! CSV as COPY reads it, and as a spreadsheet can open it safely. No CSV crate keeps NULL and the empty string apart.
 
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::model::words;
 
 /// What becomes of a cell that a spreadsheet would run.
@@ -54,7 +54,7 @@ fn refuse_formula(value: &[u8]) -> Result<()> {
     if !text.contains(FORMULA) || disarm(text.trim_start()) == text.trim_start() {
         return Ok(());
     }
-    Err(Error::refused("formula", "the CSV would have a cell that a spreadsheet runs as a formula")
+    Err(Error::refused(Code::Formula, "the CSV would have a cell that a spreadsheet runs as a formula")
         .detail(format!("it reads {:?}", words::cut(&text, 60)))
         .hint("say who reads it: --format csv is exact, for COPY and programs; --spreadsheet is safe to open"))
 }

@@ -11,7 +11,7 @@ use serde_json::json;
 
 use super::sheet::{Sheet, json_row, portable_type};
 use super::{Format, Request, Sink, csv};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::inspect::summary_filter::in_force;
 use crate::journal::Window;
 use crate::model::name::qualified;
@@ -148,7 +148,7 @@ impl<'a> Lines<'a> {
         if let Some(at) = (0..names.len()).find(is_lost).filter(|_| self.apart && self.request.format() == Format::Csv)
         {
             return Err(Error::refused(
-                "columns_changed",
+                Code::ColumnsChanged,
                 format!("the CSV has no place for the column {} of {name} as it now is", names[at]),
             )
             .hint(format!("go on with a new export, with --from-lsn {}; or use --format jsonl", txn.lsn)));

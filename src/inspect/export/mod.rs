@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::reader::{Freshness, Reader};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::journal::View;
 use crate::model::{Lsn, Outcome, words};
 use crate::select::Selection;
@@ -146,7 +146,7 @@ impl Request {
             }
             () => return Ok(()),
         };
-        Err(Error::usage("bad_export", title).hint(hint))
+        Err(Error::usage(Code::BadExport, title).hint(hint))
     }
 }
 
@@ -154,7 +154,7 @@ fn check_reached(view: &View, lsn: Lsn) -> Result<()> {
     if lsn <= view.position() {
         return Ok(());
     }
-    Err(Error::refused("beyond_journal", format!("the journal does not reach LSN {lsn}"))
+    Err(Error::refused(Code::BeyondJournal, format!("the journal does not reach LSN {lsn}"))
         .detail(format!("it ends at {}", view.position()))
         .hint("check that the LSN is of this database, and with `walback status` that capture is running"))
 }

@@ -8,7 +8,7 @@ use chrono::{DateTime, TimeDelta, Utc};
 
 use super::sheet::{Sheet, json_row, portable_type};
 use super::{Format, Request, Sink, check_reached, csv};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::inspect::reader::{Reader, describe_gap};
 use crate::inspect::summary_filter::gap_start;
 use crate::journal::{TableCopy, View, Window};
@@ -51,10 +51,10 @@ impl Moment {
         }
         if is_future {
             return Err(
-                Error::usage("bad_time", format!("{typed} is in the future")).hint("name a past moment, or `now`")
+                Error::usage(Code::BadTime, format!("{typed} is in the future")).hint("name a past moment, or `now`")
             );
         } else if is_early {
-            return Err(Error::refused("before_protection", format!("{typed} is before the journal begins"))
+            return Err(Error::refused(Code::BeforeProtection, format!("{typed} is before the journal begins"))
                 .hint(format!("the earliest moment is {}", time::format(view.start().1))));
         }
         let next = view.entries(later)?.next().transpose()?.map(|entry| entry.txn);
@@ -70,7 +70,7 @@ impl Moment {
             if is_later {
                 unbroken = unbroken.min(gap.from_lsn);
             } else if !is_over {
-                return Err(Error::refused("gap", format!("{typed} falls into a gap"))
+                return Err(Error::refused(Code::Gap, format!("{typed} falls into a gap"))
                     .detail(describe_gap(gap))
                     .hint(format!("name a moment up to {}", time::format(gap_start(&view, gap)?))));
             }
@@ -86,7 +86,7 @@ impl Moment {
                 found = existed(resolve_tables(view.catalog(), typed)?);
             }
             if found.is_empty() {
-                return Err(Error::refused("unknown_table", format!("there was no table {typed} at that moment"))
+                return Err(Error::refused(Code::UnknownTable, format!("there was no table {typed} at that moment"))
                     .hint("`walback log --op ddl` shows when it was made and dropped"));
             }
             let is_pattern = typed.contains(['*', '?']);
@@ -103,7 +103,7 @@ impl Moment {
         let tables: Vec<_> =
             tables.into_iter().filter_map(|(top, leaves)| Some((then.now(top)?.clone(), leaves))).collect();
         if tables.len() > 1 && !request.files {
-            return Err(Error::usage("bad_export", "a pipe takes only one past table")
+            return Err(Error::usage(Code::BadExport, "a pipe takes only one past table")
                 .detail(words::list(tables.iter().map(|(table, _)| table.qualified())))
                 .hint("name one, or give --out a directory"));
         }
@@ -142,7 +142,7 @@ impl Moment {
         let needed: Vec<i16> = stored(table).map(|column| column.number).collect();
         Past::new(&self.view, schema_mapping, table.oid, (self.until, &is_earlier), &needed)?.map_err(|why| {
             Error::refused(
-                "no_copy",
+                Code::NoCopy,
                 format!("the rows that {} had at that moment cannot be rebuilt", table.qualified()),
             )
             .detail(format!("as of then, {why}"))
@@ -162,7 +162,7 @@ impl Moment {
                 self.past(&schema_mapping, leaf)?.rows(scratch, reader.cancel, &mut |image| {
                     if image.iter().any(unknown::is_stand_in) {
                         return Err(Error::refused(
-                            "no_copy",
+                            Code::NoCopy,
                             format!("a value of {} cannot be carried through a change of its type", table.qualified()),
                         )
                         .hint("name a moment before that change, or after the table's next copy"));

@@ -1,6 +1,6 @@
 //! A row's key as an operator types it: `7`, `7,12`, `(7,12)`, `id=7` or `tenant=7 id=12`.
 
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::model::{ColumnDef, TableDef, name, words};
 
 /// Splits at the separators that stand outside quotes, and takes the quotes off. Two quotes are one.
@@ -64,7 +64,7 @@ pub fn read<'a>(
         true => "it has no key".to_owned(),
         false => format!("its key is ({})", words::list(key.iter().map(|column| &column.name))),
     };
-    Err(Error::usage("bad_key", format!("that does not name a row of {}", table.qualified())).detail(detail).hint(
+    Err(Error::usage(Code::BadKey, format!("that does not name a row of {}", table.qualified())).detail(detail).hint(
         format!(
             "give the key's values in order, or COLUMN=VALUE for any of {}",
             words::list(table.columns.iter().map(|column| &column.name))

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use roaring::RoaringTreemap;
 
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::inspect::reader::Reader;
 use crate::journal::{Event, Window};
 use crate::model::{Catalog, EventId, Image, KeyDef, Layout, Oid, RowChange, TableDef, Transaction, Value};
@@ -187,7 +187,7 @@ impl Reader<'_> {
             keys.len() <= ROWS
         })?;
         if keys.len() > ROWS {
-            return Err(Error::usage("bad_key", format!("more than {ROWS} rows have had those values"))
+            return Err(Error::usage(Code::BadKey, format!("more than {ROWS} rows have had those values"))
                 .hint("name one by its key, or list their changes with `walback export --where`"));
         }
         Ok(keys.into_iter().collect())

@@ -11,7 +11,7 @@ use utoipa::ToSchema;
 
 use super::log::{Change, PAGE_BYTES, read_cursor, weight};
 use super::reader::Reader;
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::jobs::Values;
 use crate::journal::{Event, Window};
 use crate::model::{Catalog, EventId, Note, Oid, Op, TableDef, Value, any_within, name, text, words};
@@ -85,7 +85,7 @@ impl Reader<'_> {
             &tops.iter().max_by_key(|top| (meant.contains(&top.def.oid), top.since)).expect("a table was found").def;
         if name::has_wildcard(&name::parts(&request.table).unwrap_or_default()) && tops.len() > 1 {
             return Err(
-                Error::usage("ambiguous_table", format!("{} names several tables", request.table)).hint("name one")
+                Error::usage(Code::AmbiguousTable, format!("{} names several tables", request.table)).hint("name one")
             );
         }
         let columns: Vec<_> = catalog
@@ -106,7 +106,7 @@ impl Reader<'_> {
                 converter.evaluate(&name::literal(value), &column.type_name, catalog.objects.owner(top.oid, u64::MAX))
             }) {
                 Some(Ok(None)) if column.type_id == column.form.base => {
-                    Err(Error::usage("bad_key", format!("{value:?} is not a value of {}", column.name))
+                    Err(Error::usage(Code::BadKey, format!("{value:?} is not a value of {}", column.name))
                         .hint(format!("its type is {}; for another column, write COLUMN=VALUE", column.type_name)))
                 }
                 Some(Ok(Some(spelled))) => Ok(spelled),

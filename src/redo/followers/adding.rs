@@ -8,7 +8,7 @@ use super::worker::FollowerConfig;
 use super::{Followers, pinned};
 use crate::apply::SqlEvaluator;
 use crate::capture::Server;
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::jobs::{SetAsideUnit, check_name};
 use crate::model::name::{self, Pattern};
 use crate::model::words;
@@ -26,7 +26,7 @@ impl Followers {
         let (name, delay) = (request.name.clone(), request.delay()?);
         check_name("follower", &name)?;
         let taken = || {
-            Error::refused("name_taken", format!("there is a follower {name} already"))
+            Error::refused(Code::NameTaken, format!("there is a follower {name} already"))
                 .hint("choose another name, or remove that one")
         };
         self.target_of(&name).map_or(Ok(()), |_| Err(taken()))?;
@@ -34,7 +34,7 @@ impl Followers {
         let (view, _) = self.redos.current_view(cancel)?;
         let pattern = |typed: &String| match &name::parts(typed)?[..] {
             [part] => Ok(Pattern::of_schema(part)),
-            _ => Err(Error::usage("bad_name", format!("{typed:?} is not a pattern of schemas"))
+            _ => Err(Error::usage(Code::BadName, format!("{typed:?} is not a pattern of schemas"))
                 .hint("write it like app or 'tenant_*'")),
         };
         let schemas: Vec<Pattern> = request.schema.iter().map(pattern).collect::<Result<_>>()?;
@@ -47,7 +47,7 @@ impl Followers {
                     known().map(|schema| schema.name.as_str()),
                     "for schemas that do not exist yet, use a pattern such as 'tenant_*'",
                 );
-                return Err(Error::usage("unknown_schema", format!("there is no schema {typed}")).hint(hint));
+                return Err(Error::usage(Code::UnknownSchema, format!("there is no schema {typed}")).hint(hint));
             }
         }
         let server = self.redos.connect(&request.target, cancel, false)?.1;
@@ -101,12 +101,12 @@ impl Followers {
         if options.two_way.is_some()
             && let Some((other, _)) = self.all().values().find(|(other, _)| other.options.two_way.is_some())
         {
-            return Err(Error::refused("circle", format!("the follower {} is two-way already", other.name))
+            return Err(Error::refused(Code::Circle, format!("the follower {} is two-way already", other.name))
                 .hint("a database can be in one pair; remove that follower first"));
         }
         let mut replay = Replay::open(&self.redos, &options, &view, false, cancel)?;
         if let Some((other, _)) = self.all().values().find(|(other, _)| other.target_id == replay.progress.id) {
-            return Err(Error::refused("target_busy", format!("the follower {} has that target", other.name))
+            return Err(Error::refused(Code::TargetBusy, format!("the follower {} has that target", other.name))
                 .hint("remove it first"));
         }
         let (from, mut evaluator) =

@@ -6,7 +6,7 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::error::{Error, Problem, Result};
+use crate::error::{Code, Error, Problem, Result};
 use crate::jobs::{Ddl, SetAside, SetAsideUnit, Transactions, groups, map_or_toml};
 use crate::model::{Lsn, Outcome, time};
 use crate::redo::peer::plan::{CollisionPolicies, Collisions};
@@ -60,7 +60,7 @@ pub fn require_whole_tables(groups: &[Selection]) -> Result<()> {
     if groups.iter().all(|group| *group == Selection { table: group.table.clone(), ..Selection::default() }) {
         return Ok(());
     }
-    Err(Error::usage("bad_two_way", "a two-way follower can leave out only whole tables")
+    Err(Error::usage(Code::BadTwoWay, "a two-way follower can leave out only whole tables")
         .hint("undo bad work on either side instead, which repairs both"))
 }
 
@@ -68,10 +68,10 @@ impl FollowerRequest {
     /// Also finds what else is wrong with it.
     pub fn delay(&self) -> Result<Duration> {
         if self.load && (self.only_new || self.start_at.is_some() || self.map.is_some()) {
-            return Err(Error::usage("bad_load", "a first load copies the source as it is now")
+            return Err(Error::usage(Code::BadLoad, "a first load copies the source as it is now")
                 .hint("leave out --only-new, --start-at and --map, or else --load"));
         }
-        let bad = |title: &str, hint: &str| Err(Error::usage("bad_two_way", title).hint(hint));
+        let bad = |title: &str, hint: &str| Err(Error::usage(Code::BadTwoWay, title).hint(hint));
         if !self.two_way && self.on_conflict.len() + self.resolver.len() > 0 {
             return bad("only a two-way follower has collisions to settle", "add --two-way");
         } else if self.two_way && (self.delay.is_some() || self.set_aside == Some(SetAsideUnit::Transaction)) {

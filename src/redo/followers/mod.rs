@@ -20,7 +20,7 @@ use super::plan::{LeftOutWork, check_not_held};
 use super::start::locate;
 use super::{Redos, missing};
 use crate::apply::SqlEvaluator;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result};
 use crate::files::write_atomically;
 use crate::jobs::{SetAside, Transactions};
 use crate::journal::Window;
@@ -75,7 +75,7 @@ impl Followers {
         let all = self.all();
         all.get(name).cloned().ok_or_else(|| {
             let hint = words::suggest(name, all.keys().map(String::as_str), "see `walback follow list`");
-            Error::new(Kind::NotFound, "unknown_follower", format!("there is no follower {name:?}")).hint(hint)
+            Error::new(Kind::NotFound, Code::UnknownFollower, format!("there is no follower {name:?}")).hint(hint)
         })
     }
 
@@ -147,7 +147,7 @@ impl Followers {
     pub fn get(&self, name: &str) -> Result<Follower> {
         let (config, worker) = self.entry(name)?;
         let unknown = || {
-            Error::failed("unreadable_data", format!("the record of follower {name}'s target is gone"))
+            Error::failed(Code::UnreadableData, format!("the record of follower {name}'s target is gone"))
                 .hint("remove the follower, and add it again")
         };
         let (record, ledger) =
@@ -231,7 +231,7 @@ impl Followers {
     /// Leaves work out from now on. It is refused if the follower has applied some of it.
     pub fn skip(&self, name: &str, group: Selection, cancel: &CancellationToken) -> Result<Skipped> {
         if group.is_empty() {
-            return Err(Error::usage("no_selection", "a skip needs a selection")
+            return Err(Error::usage(Code::NoSelection, "a skip needs a selection")
                 .hint("name the work with --xid, --since, --table or the like"));
         }
         let matched = self.command(name, |config| {
@@ -243,7 +243,7 @@ impl Followers {
                 Err(error) if error.kind == Kind::Unavailable => self.redos.records.get(&config.target_id).map(|record| record.progress),
                 Err(error) => return Err(error),
             };
-            let progress = progress.ok_or_else(|| Error::failed("target_unreachable", "the follower's position is unknown"))?;
+            let progress = progress.ok_or_else(|| Error::failed(Code::TargetUnreachable, "the follower's position is unknown"))?;
             let (mut selector, mut evaluator) = (Selector::of_group(&view, &group)?, SqlEvaluator::new(self.redos.capture.applier(), cancel));
             let earlier = check_not_held(&view, &mut selector, (&progress.position, &self.redos.records.ledger(&progress)?), &mut evaluator).map_err(|error| match error.kind {
                 Kind::Refused => error.hint("narrow the selection to what it has not applied; or undo that work on the source, and the follower will repeat the repair"),

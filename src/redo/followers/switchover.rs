@@ -9,7 +9,7 @@ use super::Followers;
 use super::documents::Switchover;
 use super::worker::{FollowerConfig, Worker};
 use crate::capture::Server;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result};
 use crate::journal::{Entry, View, Window};
 use crate::model::{Note, Outcome, Relay, TableDef, words};
 use crate::postgres::runtime;
@@ -30,10 +30,10 @@ struct Findings {
 fn doubts(view: &View, ledger: &Ledger) -> impl Iterator<Item = Error> {
     let (discarded, altered) = (ledger.discarded.ids().len(), &ledger.altered_twice);
     let doubts = [
-        (discarded > 0).then(|| ("discarded", format!("discarded: {}", words::count(discarded, "change")))),
+        (discarded > 0).then(|| (Code::Discarded, format!("discarded: {}", words::count(discarded, "change")))),
         (!altered.is_empty()).then(|| {
             (
-                "altered_twice",
+                Code::AlteredTwice,
                 format!(
                     "altered on both sides at once: {}",
                     words::list(altered.iter().map(|table| view.catalog().name(*table)))
@@ -41,7 +41,7 @@ fn doubts(view: &View, ledger: &Ledger) -> impl Iterator<Item = Error> {
             )
         }),
     ];
-    let warning = |(code, what): (&str, String)| {
+    let warning = |(code, what): (Code, String)| {
         Error::failed(code, "the sides may differ").detail(what).hint("`walback compare` shows whether they do")
     };
     doubts.into_iter().flatten().map(warning)
@@ -55,24 +55,24 @@ impl Followers {
             reverse.and_then(|reverse| Some((reverse.is_running, reverse.progress.two_way?)))
         else {
             found.not_ready.push(
-                Error::failed("no_reverse", "nothing follows the target in reverse")
+                Error::failed(Code::NoReverse, "nothing follows the target in reverse")
                     .detail("what the application writes there would not come back")
                     .hint("protect it with a walback of its own, and give both followers --two-way"),
             );
             return Ok(());
         };
         found.not_ready.extend((!is_running).then(|| {
-            Error::failed("reverse_stopped", "the follower in reverse is not running")
+            Error::failed(Code::ReverseStopped, "the follower in reverse is not running")
                 .hint("see `walback follow list` on that side")
         }));
         found.not_ready.extend((!told.unfollowed.is_empty()).then(|| {
-            Error::failed("not_followed_back", "some of the target's tables are not followed in reverse")
+            Error::failed(Code::NotFollowedBack, "some of the target's tables are not followed in reverse")
                 .detail(told.unfollowed.join(", "))
                 .hint("what is written to them stays there; protect them, or give that follower a map")
         }));
         found.not_ready.extend((told.set_aside > 0).then(|| {
             Error::failed(
-                "set_aside",
+                Code::SetAside,
                 format!("the follower in reverse has set aside {}", words::count(told.set_aside, "change")),
             )
             .hint("see `walback set-aside list` on that side")
@@ -86,7 +86,7 @@ impl Followers {
             (own, other) => own == other,
         };
         found.warnings.extend((!is_mirrored || own.deltas != told.deltas).then(|| {
-            Error::failed("policies_differ", "the two followers settle collisions differently")
+            Error::failed(Code::PoliciesDiffer, "the two followers settle collisions differently")
                 .detail("the sides still converge, but which value stands depends on which follower meets it first")
                 .hint("give both the same --delta columns and --on-conflict, or one `source` and the other `target`")
         }));
@@ -100,7 +100,7 @@ impl Followers {
         target::learn_to_describe(&session)?;
         let places = [self.redos.capture.settings.place(), self.redos.targets.place(&config.options.target)?];
         found.not_ready.extend(self.redos.lacked_settings(&session, &config.options)?.map(|lack| {
-            Error::failed("not_followed", "a setting or a right of the database is not followed")
+            Error::failed(Code::NotFollowed, "a setting or a right of the database is not followed")
                 .detail(lack)
                 .hint("change it by hand")
         }));
@@ -118,7 +118,7 @@ impl Followers {
         let blind: Vec<_> = view.catalog().current().filter(is_blind).filter(|table| !table.is_left_out()).collect();
         found.warnings.extend((!blind.is_empty()).then(|| {
             Error::failed(
-                "collisions_unseen",
+                Code::CollisionsUnseen,
                 "collisions cannot be settled in tables whose key is missing or deferrable",
             )
             .detail(words::list(blind.iter().map(|table| table.qualified())))
@@ -147,7 +147,7 @@ impl Followers {
         };
         let left: Vec<_> = view.catalog().current().filter(|table| !table.partitioned).filter(is_left).collect();
         Ok((!left.is_empty()).then(|| {
-            Error::failed("not_followed", "some tables are not followed")
+            Error::failed(Code::NotFollowed, "some tables are not followed")
                 .detail(words::list(left.iter().map(|table| table.qualified())))
                 .hint("they are unprotected, excluded or left out; copy them by hand if the application needs them")
         }))
@@ -174,7 +174,7 @@ impl Followers {
         let (view, stale) = self.redos.current_view(cancel)?;
         if (config.paused || config.until.is_some() || !config.delay.is_zero()) && self.get(name)?.lag_changes > 0 {
             return Err(Error::refused(
-                "held_back",
+                Code::HeldBack,
                 format!("the follower {name} is paused or delayed, and has work waiting"),
             )
             .hint("once that is known to be good, apply it with `walback follow resume` or `apply-up-to`"));
@@ -191,7 +191,7 @@ impl Followers {
             Err(error) if error.kind == Kind::Cancelled && !cancel.is_cancelled() => {
                 let behind = words::count(self.get(name)?.lag_changes, "change");
                 return Err(Error::refused(
-                    "not_caught_up",
+                    Code::NotCaughtUp,
                     format!("the follower {name} has not caught up in {}", humantime::format_duration(limit)),
                 )
                 .detail(format!("it has {behind} to go"))
@@ -203,7 +203,7 @@ impl Followers {
         let Findings { mut not_ready, warnings } = match &stale {
             None => self.examine_pair(&config, cancel)?,
             Some(why) => {
-                let gone = Error::failed("source_unreachable", "the source cannot be reached").detail(why);
+                let gone = Error::failed(Code::SourceUnreachable, "the source cannot be reached").detail(why);
                 Findings {
                     not_ready: vec![
                         gone.hint("the target has all that the journal has, and its sequences the last reading"),
@@ -219,26 +219,26 @@ impl Followers {
             missing::unseen_changes(&view, &config.options, &groups, |change| change.until > config.created_at)
         {
             not_ready.push(
-                Error::failed("not_followed", "the target may lack a schema change")
+                Error::failed(Code::NotFollowed, "the target may lack a schema change")
                     .detail(change)
                     .hint("make it there by hand"),
             );
         }
         not_ready.extend((follower.set_aside.changes > 0).then(|| {
             Error::failed(
-                "set_aside",
+                Code::SetAside,
                 format!("the target lacks {} that did not fit", words::count(follower.set_aside.changes, "change")),
             )
             .hint("see `walback set-aside list`")
         }));
-        if warnings.iter().any(|warning| warning.problem.code == "sequences_collide") {
+        if warnings.iter().any(|warning| warning.is(Code::SequencesCollide)) {
             let later = self.redos.current_view(cancel)?.0.entries(Window::from_event(view.end()))?;
             let mut own = later.filter(|entry| {
                 entry.as_ref().map_or(true, |entry| !entry.txn.is_from_peer() && !entry.txn.counts.is_empty())
             });
             not_ready.extend(own.next().transpose()?.map(|_| {
                 Error::failed(
-                    "source_written",
+                    Code::SourceWritten,
                     "the source is still being written, so the target's sequences are behind again",
                 )
                 .hint("stop the application there and run this again")

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
 use crate::apply::SqlEvaluator;
-use crate::error::{Error, Kind, Problem, Result};
+use crate::error::{Code, Error, Kind, Problem, Result};
 use crate::journal::View;
 use crate::model::Lsn;
 use crate::postgres::runtime;
@@ -79,14 +79,15 @@ fn way(
 
 /// A two-way follower cannot leave a command out, as other redos are told to.
 fn with_way_out(error: Error, options: &RedoOptions) -> Error {
-    if options.two_way.is_none() || !["values_unknown", "command_rejected"].contains(&&*error.problem.code) {
+    let is_about_a_command = error.is(Code::ValuesUnknown) || error.is(Code::CommandRejected);
+    if options.two_way.is_none() || !is_about_a_command {
         return error;
     }
     error.hint("mend the target if that can be done; otherwise stop writing there, export what it has not sent, remove both followers, and pair anew with --load")
 }
 
 fn fault() -> Error {
-    Error::failed("internal", "the follower stopped on a fault in walback")
+    Error::failed(Code::Internal, "the follower stopped on a fault in walback")
 }
 
 impl Worker {
@@ -166,7 +167,7 @@ impl Worker {
         let (options, mut resolved) = (&config.options, redos.capture.journal.view());
         let mut replay = Replay::open(redos, options, &resolved, false, &self.cancel)?;
         if replay.progress.id != config.target_id {
-            return Err(Error::refused("target_moved", "the target is another database than the follower had")
+            return Err(Error::refused(Code::TargetMoved, "the target is another database than the follower had")
                 .hint("remove the follower, and add it again"));
         }
         replay.pairing.iter_mut().for_each(|pairing| pairing.may_go_alone = config.until.is_some());

@@ -1,7 +1,7 @@
 //! What a two-way follower asks of its target, and tells it.
 
 use crate::apply::{TableMetadata, printed};
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result};
 use crate::model::name::quote;
 use crate::model::relay::image;
 use crate::model::run_as::RunAs;
@@ -84,12 +84,11 @@ pub fn find_resolver(session: &Session, typed: &str) -> Result<String> {
     match session.column::<String>(sql, &[&typed, &path]) {
         Ok(mut found) if !found.is_empty() => Ok(found.remove(0)),
         Err(error) if error.kind != Kind::Failed => Err(error),
-        _ => {
-            Err(Error::usage("bad_resolver", format!("the target has no function {typed} that can settle a collision"))
-                .hint(
-                    "it takes three rows of the table (before, incoming, current), and returns one, or NULL for none",
-                ))
-        }
+        _ => Err(Error::usage(
+            Code::BadResolver,
+            format!("the target has no function {typed} that can settle a collision"),
+        )
+        .hint("it takes three rows of the table (before, incoming, current), and returns one, or NULL for none")),
     }
 }
 

@@ -8,7 +8,7 @@ use rustc_hash::FxHashSet;
 
 use super::paired::{self, Live, Texts};
 use super::plan::{Clash, RowKey, Sides, Winner, writes as peer_writes};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::model::relay::image;
 use crate::model::{EventId, Image, Relay, Standing};
 use crate::redo::plan::fold::RedoFold;
@@ -162,7 +162,7 @@ impl Replay<'_> {
         if answer.as_ref().is_none_or(keeps_key) {
             return Ok(answer);
         }
-        let diverted = Error::refused("write_diverted", "the resolver returned another row");
+        let diverted = Error::refused(Code::WriteDiverted, "the resolver returned another row");
         Err(diverted.detail(format!("{function} returned a row with another key")))
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result};
 use crate::model::name::literal;
 use crate::model::words;
 use crate::postgres::Session;
@@ -79,7 +79,7 @@ pub fn interleave(sides: [&Session; 2], source_is_odd: bool) -> Result<Vec<Strin
     for (name, own) in own {
         let Some(other) = others.remove(&name).filter(|other| own.can_meet(other)) else { continue };
         let refusal = |why: String| {
-            Error::refused("sequences_collide", format!("both sides could draw the same value from {name}"))
+            Error::refused(Code::SequencesCollide, format!("both sides could draw the same value from {name}"))
                 .detail(why)
                 .hint("mend that, or give the sides ranges of their own with ALTER SEQUENCE; then add the follower again, without --load")
         };
@@ -123,7 +123,7 @@ pub fn collisions(
     };
     let [here, there] = places;
     Ok((!meeting.is_empty()).then(|| {
-        Error::failed("sequences_collide", "both sides can draw the same value from a sequence")
+        Error::failed(Code::SequencesCollide, "both sides can draw the same value from a sequence")
             .detail(words::list(meeting.iter().map(|(name, ..)| name)))
             .hint(format!(
                 "give one side the odd values and the other the even ones.\nIn {here}:\n{}\nIn {there}:\n{}",

@@ -11,7 +11,7 @@ use super::crossing::Awaited;
 use super::paired;
 use super::plan::{CollisionPolicies, PeerWrites, Winner, Winners};
 use crate::capture::Server;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result};
 use crate::journal::{View, Window};
 use crate::model::{Lsn, Note, Relay, Transaction};
 use crate::postgres::Session;
@@ -89,7 +89,7 @@ impl Redos {
             }
             _ => return Ok(()),
         };
-        Err(Error::refused("circle", title).hint(hint))
+        Err(Error::refused(Code::Circle, title).hint(hint))
     }
 
     /// For the second follower of a pair: where the target stands, since all that the first brought came from there.
@@ -117,7 +117,7 @@ impl Replay<'_> {
                 .take_while(|_| self.progress.two_way.is_some())
             {
                 if entry?.txn.is_from_peer() {
-                    return Err(Error::refused("circle", "the journal has changes that came from this target")
+                    return Err(Error::refused(Code::Circle, "the journal has changes that came from this target")
                         .hint("bring it up to date with a follower that has --two-way"));
                 }
             }
@@ -173,9 +173,13 @@ impl Replay<'_> {
             }
             Err(error) if error.kind == Kind::Unavailable && self.session.run("").is_ok() => {
                 let hint = "it goes on by itself; if the source is gone for good, `walback follow switchover` applies what the journal has";
-                return Err(Error::new(Kind::Unavailable, "source_unreachable", "a two-way follower needs its source")
-                    .detail(error.summary())
-                    .hint(hint));
+                return Err(Error::new(
+                    Kind::Unavailable,
+                    Code::SourceUnreachable,
+                    "a two-way follower needs its source",
+                )
+                .detail(error.summary())
+                .hint(hint));
             }
             locked => locked?,
         };

@@ -2,7 +2,7 @@
 
 use super::naming::FollowerScope;
 use super::position::Position;
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::journal::{View, Window};
 use crate::model::{Lsn, ObjectId, Oid, Version, keywords, time};
 use crate::select::Selector;
@@ -36,7 +36,7 @@ pub fn check_coverage(
             .horizon()
             .refusal(&format!("the copy is at LSN {}, where the journal no longer reaches", from.lsn)));
     } else if from.lsn < identity.start_lsn {
-        return Err(Error::refused("before_protection", "the copy is older than the journal")
+        return Err(Error::refused(Code::BeforeProtection, "the copy is older than the journal")
             .detail(format!(
                 "it is at LSN {}, and the journal begins at {} ({})",
                 from.lsn,
@@ -48,7 +48,7 @@ pub fn check_coverage(
     let mut gaps = view.history().gaps.iter();
     let before = |lsn: Lsn| Lsn(lsn.0.saturating_sub(1));
     if let Some(gap) = gaps.find(|gap| (gap.to_lsn > from.lsn || gap.from_lsn >= from.lsn) && gap.from_lsn < to.lsn) {
-        return Err(Error::refused("gap", "the journal has a gap on the way")
+        return Err(Error::refused(Code::Gap, "the journal has a gap on the way")
             .detail(format!("changes between LSN {} and {} are missing: {}", gap.from_lsn, gap.to_lsn, gap.reason))
             .hint(format!("stop before it with --stop-at {}, or start from a later copy", before(gap.from_lsn))));
     }
@@ -79,7 +79,7 @@ pub fn check_coverage(
             let reason = version.def.obstacle.as_deref().unwrap_or("it was not listed with REPLICA IDENTITY FULL");
             let (since, until) =
                 (time::format(version.time), next.map_or("now".into(), |next| time::format(next.time)));
-            return Err(Error::refused("gap", format!("{} was not protected all the way", table.qualified()))
+            return Err(Error::refused(Code::Gap, format!("{} was not protected all the way", table.qualified()))
                 .detail(format!("its changes from {since} until {until} are not in the journal: {reason}"))
                 .hint(format!(
                     "leave it out with {}, or start from a later copy",

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::ledger::Ledger;
 use super::position::Position;
 use crate::ddl::SparedTables;
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::journal::{Event, View, Window};
 use crate::model::{ChangeSet, EventId, Note, Transaction, any_within, words};
 use crate::repair::{SetAsideKind, SetAsideReason};
@@ -64,7 +64,7 @@ pub fn check_not_held(
     if xids.is_empty() {
         return Ok(any || is_cut);
     }
-    Err(Error::refused("already_applied", "the target has the work that is to be left out")
+    Err(Error::refused(Code::AlreadyApplied, "the target has the work that is to be left out")
         .detail(format!("it is at LSN {}, and holds transaction {}", position.lsn, words::list(xids)))
         .hint("start from a copy that is older than that work, or leave out only what comes later"))
 }

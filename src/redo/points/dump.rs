@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use super::Points;
 use super::database::DatabaseSettings;
 use crate::capture::Server;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result};
 use crate::journal::Window;
 use crate::model::name::{qualified, quote};
 use crate::model::{Note, Oid, Snapshot, TableDef, words};
@@ -73,7 +73,7 @@ pub struct Exported {
 }
 
 fn disturbed(detail: String) -> Error {
-    Error::refused("schema_busy", "the schema changed while the copy was taken")
+    Error::refused(Code::SchemaBusy, "the schema changed while the copy was taken")
         .detail(detail)
         .hint("take it again when no migration is running")
 }
@@ -159,7 +159,7 @@ impl Points {
                 _ => Err(disturbed("a command came to wait for the copy's locks, and the copy gave way".into())),
             });
             // pg_dump's own failure is often the result of such a change.
-            let is_own = |error: &Error| error.problem.code == "schema_busy";
+            let is_own = |error: &Error| error.is(Code::SchemaBusy);
             match if dumped.as_ref().is_err_and(|error| error.kind != Kind::Failed) {
                 dumped
             } else {

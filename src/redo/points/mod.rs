@@ -17,7 +17,7 @@ use utoipa::ToSchema;
 
 use super::plan::Position;
 use crate::capture::Capture;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result};
 use crate::files::write_atomically;
 use crate::jobs::{Targets, check_name};
 use crate::model::{EventId, Lsn, Outcome, words};
@@ -140,7 +140,9 @@ impl Points {
         let Some(at) = all.iter().position(|stored| stored.point.name == name) else {
             let hint =
                 words::suggest(name, all.iter().map(|stored| stored.point.name.as_str()), "see `walback point list`");
-            return Err(Error::new(Kind::NotFound, "unknown_point", format!("there is no point {name:?}")).hint(hint));
+            return Err(
+                Error::new(Kind::NotFound, Code::UnknownPoint, format!("there is no point {name:?}")).hint(hint)
+            );
         };
         Ok(all.swap_remove(at))
     }
@@ -170,7 +172,7 @@ impl Points {
         {
             let mut unfinished = self.unfinished();
             if unfinished.contains_key(name) || self.file(name, "json").exists() {
-                return Err(Error::refused("name_taken", format!("there is a point {name} already"))
+                return Err(Error::refused(Code::NameTaken, format!("there is a point {name} already"))
                     .hint("choose another name, or drop that one"));
             }
             unfinished.insert(name.clone(), None);
@@ -232,7 +234,7 @@ impl Points {
         let Some(Some((_, point, heard))) = unfinished.get_mut(name) else {
             return Err(Error::new(
                 Kind::NotFound,
-                "unknown_point",
+                Code::UnknownPoint,
                 format!("no snapshot is lent for a point {name:?}"),
             )
             .detail(format!("it is taken back after {} s without a renewal, and when `serve` stops", LEASE.as_secs()))
@@ -270,7 +272,7 @@ impl Points {
     pub fn restore(&self, name: &str, target: &str, cancel: &CancellationToken) -> Result<Restored> {
         let Stored { point, position, dumper, left_out, settings } = self.load(name)?;
         if point.kind != PointKind::Saved {
-            return Err(Error::refused("not_saved", format!("walback keeps no copy for the point {name}"))
+            return Err(Error::refused(Code::NotSaved, format!("walback keeps no copy for the point {name}"))
                 .hint(format!("restore your own backup, and then run `walback redo --start-at {name}`")));
         }
         let dumped = Dumped { position, dumper, left_out, settings };

@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use super::Points;
 use super::database::DatabaseSettings;
 use super::dump::{Dumped, LeftOut};
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result};
 use crate::model::name::literal;
 use crate::model::run_as::RunAs;
 use crate::model::words;
@@ -102,7 +102,7 @@ impl Archive<'_> {
 impl Points {
     pub fn require_empty(&self, target: &Session) -> Result<()> {
         target::first_object(target)?.map_or(Ok(()), |object| {
-            Err(Error::refused("target_not_empty", "the target is not empty")
+            Err(Error::refused(Code::TargetNotEmpty, "the target is not empty")
                 .detail(format!("it has the {object}"))
                 .hint("create a new database, and name that"))
         })

@@ -16,7 +16,7 @@ use indicatif::HumanBytes;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::files::write_atomically;
 use crate::journal::{DataDir, Needed, View, Window};
 use crate::model::{EventId, Oid, Transaction, time, words};
@@ -253,24 +253,24 @@ impl Retention {
             "raise --max-disk, shorten --retain, drop points, or name large tables with `walback init --no-copies`";
         let is_short = horizon.is_forced && limits.retain.is_none_or(|retain| horizon.time > time::ago(retain));
         let short = is_short.then(|| {
-            Error::failed("history_cut", "--max-disk has cut the history short")
+            Error::failed(Code::HistoryCut, "--max-disk has cut the history short")
                 .detail(format!("{}; this is reported until that is as old as --retain", horizon.describe()))
                 .hint(format!("unless that is done, {remedy}"))
         });
         let crowded = (used_bytes - view.bytes() > max_disk / 4 * 3).then(|| {
-            Error::failed("disk_limit_crowded", "copies, points and plans leave the journal too little of --max-disk")
+            Error::failed(Code::DiskLimitCrowded, "copies, points and plans leave the journal too little of --max-disk")
                 .detail(format!("they take {} of {}", HumanBytes(used_bytes - view.bytes()), HumanBytes(*max_disk)))
                 .hint(remedy)
         });
         let failures = failures.values().map(|error| {
-            Error::failed("retention_failed", "history cannot be discarded")
+            Error::failed(Code::RetentionFailed, "history cannot be discarded")
                 .detail(error.summary())
                 .hint(&error.problem.hint)
         });
         let points = self.redos.points.positions().unwrap_or_default().into_iter();
         let outrun: Vec<_> = points.filter(|(_, next)| *next < horizon.event).map(|(name, _)| name).collect();
         let outrun = (!outrun.is_empty()).then(|| {
-            Error::failed("point_outrun", format!("no redo can start from the point {}", words::list(&outrun)))
+            Error::failed(Code::PointOutrun, format!("no redo can start from the point {}", words::list(&outrun)))
                 .detail(horizon.describe())
                 .hint("it can still be restored as it is; take a new point, and drop it")
         });

@@ -2,13 +2,13 @@
 
 use chrono::{DateTime, Utc};
 
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::journal::{Unseen, View, Window};
 use crate::model::{Gap, Lsn, Oid, Op, Version, keywords, time, words};
 use crate::select::{Selected, Selector};
 
 fn gap_refusal(gap: &Gap) -> Error {
-    Error::refused("gap", "the journal has a gap in or after the selected work")
+    Error::refused(Code::Gap, "the journal has a gap in or after the selected work")
         .detail(format!("changes between LSN {} and {} are missing: {}", gap.from_lsn, gap.to_lsn, gap.reason))
         .hint(format!("only work from after it can be undone: select with --since {}", time::format(gap.until)))
 }
@@ -35,7 +35,7 @@ pub fn require_start(view: &View, selector: &Selector) -> Result<()> {
     if selector.has_start() {
         return Ok(());
     }
-    Err(Error::refused("no_start", "the selection does not say where the bad work starts")
+    Err(Error::refused(Code::NoStart, "the selection does not say where the bad work starts")
         .detail("it would take back all such work that the journal holds, good and bad")
         .hint(format!(
             "find it with `walback report`, and add --xid, --since, --from-xid, --from-lsn, --label or --migration; \
@@ -83,7 +83,7 @@ pub fn exposed_tables(view: &View, selector: &Selector, selected: &Selected) -> 
         return Err(discarded(view));
     }
     if include.xids.is_none() && from_lsn < identity.start_lsn && since < identity.start_time {
-        return Err(Error::refused("before_protection", "the selection starts before protection did")
+        return Err(Error::refused(Code::BeforeProtection, "the selection starts before protection did")
             .detail(format!(
                 "the journal begins at {}, LSN {}; nothing earlier can be recovered",
                 time::format(identity.start_time),
@@ -128,7 +128,7 @@ pub fn exposed_tables(view: &View, selector: &Selector, selected: &Selected) -> 
                 let reason = version.def.obstacle.as_deref().unwrap_or("it was not listed with REPLICA IDENTITY FULL");
                 let until = next.map_or("now".into(), |next| time::format(next.time));
                 return Err(Error::refused(
-                    "gap",
+                    Code::Gap,
                     format!("{} was not protected during the selected work", table.qualified()),
                 )
                 .detail(format!(
@@ -157,7 +157,7 @@ pub fn exposed_tables(view: &View, selector: &Selector, selected: &Selected) -> 
             detail +=
                 &format!("; not protected: {}", words::list(exposed.iter().map(|table| view.catalog().name(*table))));
         }
-        return Err(Error::refused("nothing_selected", "the selection names work that is not in the journal")
+        return Err(Error::refused(Code::NothingSelected, "the selection names work that is not in the journal")
             .detail(detail)
             .hint("look for it with `walback log`"));
     }

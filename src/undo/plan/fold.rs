@@ -15,12 +15,12 @@ use super::duplicates::{DuplicateCounts, RowCounter};
 use super::loss::Loss;
 use super::renumber::Renumbering;
 use super::row::{ConflictOptions, Row, RowFate, role_of};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::journal::{Entry, View, Window};
 use crate::model::keywords::except_table;
 use crate::model::{ChangeSet, EventId, Image, ObjectId, Oid, Snapshot, Transaction, Xid};
 use crate::repair::{Conflict, ConflictKind, EventClass, EventClasses, Following, Policy, TableShape, is_stand_in};
-use crate::rows::{Item, SchemaMapping, Step, TableShapes, VALUE_LOST};
+use crate::rows::{Item, SchemaMapping, Step, TableShapes};
 use crate::select::{Selector, command};
 use crate::spill::{RowId, Store};
 
@@ -187,7 +187,7 @@ impl UndoFold {
         match shape.blurred().next().filter(|_| !seeded && table.selected.is_some()) {
             None => Ok(()),
             Some(column) => Err(Error::refused(
-                "schema_changed",
+                Code::SchemaChanged,
                 format!("the rows of {} cannot be followed through a later schema change", shape.name),
             )
             .detail(format!(
@@ -281,7 +281,7 @@ impl UndoFold {
                 Item::Unreadable { id, table, why, .. } => {
                     let hides_data =
                         self.schema_mapping.shrinks(table) || self.seeded.contains(&self.schema_mapping.line(table));
-                    let hides_write = why.problem.code == VALUE_LOST && self.tables.contains_key(&shapes.root(table));
+                    let hides_write = why.is(Code::ValueLost) && self.tables.contains_key(&shapes.root(table));
                     if hides_data || hides_write || self.classes.of(txn.xid, id, None) == EventClass::Selected {
                         return Err((*why).clone());
                     }
@@ -366,7 +366,7 @@ impl UndoFold {
                 && shape.routing.iter().any(|column| row_repair.changes(*column))
             {
                 return Err(Error::refused(
-                    "irreversible",
+                    Code::Irreversible,
                     format!("a partition of {} was truncated later", shape.name),
                 )
                 .detail(format!(

@@ -9,7 +9,7 @@ use roaring::RoaringBitmap;
 
 use super::fold::{FollowedTable, UndoFold};
 use super::row::{Row, RowFate};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::model::{EventId, Image, Layout, LayoutColumn, Note, Oid, Transaction, Value, Xid};
 use crate::repair::{EventClass, Following, TableShape, UNSEEN, digest, is_stand_in};
 use crate::rows::{Change, Past, Step, TableShapes, Track};
@@ -180,7 +180,7 @@ impl UndoFold {
     fn seed(&mut self, shapes: &TableShapes, loss: &Loss) -> Result<RoaringBitmap> {
         let (shape, root) = (&loss.shape, loss.shape.oid);
         let past = shapes.past(loss)?.map_err(|why| {
-            Error::refused("irreversible", format!("the rows of {} are lost", shape.name)).detail(why)
+            Error::refused(Code::Irreversible, format!("the rows of {} are lost", shape.name)).detail(why)
         })?;
         let stored = past.def.columns.iter().filter(|column| !column.generated);
         let columns =

@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 
 use crate::ddl::WantedSchema;
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::model::{Image, ObjectId, ObjectKind, Oid, Value, text};
 use crate::repair::{EventClass, TableShape};
 
@@ -34,7 +34,7 @@ impl Renumbering {
         let ([column], true) =
             (&shape.key[..], shape.key.iter().all(|column| [20, 21, 23].contains(&shape.columns[*column].form.base)))
         else {
-            return Err(Error::usage("bad_renumber", format!("{} cannot be renumbered", shape.name))
+            return Err(Error::usage(Code::BadRenumber, format!("{} cannot be renumbered", shape.name))
                 .detail("its key is not one integer column")
                 .hint("leave --renumber out"));
         };

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::model::{Catalog, Image, Oid};
 use crate::repair::{delta, is_stand_in};
 use crate::select::resolve_tables;
@@ -73,7 +73,7 @@ impl Collisions {
 impl Winners {
     pub fn resolve(catalog: &Catalog, typed: &CollisionPolicies) -> Result<Self> {
         let bad = |text: &str| {
-            Error::usage("bad_policy", format!("{text:?} cannot be used to settle collisions")).hint(
+            Error::usage(Code::BadPolicy, format!("{text:?} cannot be used to settle collisions")).hint(
                 "write --on-conflict [TABLE=]source|target|latest|set-aside, or --resolver TABLE=FUNCTION; each table takes one",
             )
         };

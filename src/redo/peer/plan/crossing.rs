@@ -2,7 +2,7 @@
 
 use std::{ops::Range, sync::Arc};
 
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result};
 use crate::journal::{Entry, Event};
 use crate::model::{ColumnDef, EventId, Image, Layout, LayoutColumn, RowChange, Standing, Xid};
 use crate::redo::plan::fold::{Context, RedoFold};
@@ -99,7 +99,7 @@ impl RedoFold {
         let makes_row = after.is_some_and(|after| before.is_none_or(|before| !stays(before, after)));
         let why = if is_awaited && peer_writes.can_wait {
             let title = format!("the changes to {} wait for the other side's schema change", shape.name);
-            return Err(Error::new(Kind::Contended, "awaits_schema_change", title)
+            return Err(Error::new(Kind::Contended, Code::AwaitsSchemaChange, title)
                 .detail("the target's table has been altered, and the follower in reverse has not come that far")
                 .hint("it goes on by itself once that follower runs; see `walback follow list` on that side"));
         } else if is_awaited || alteration.is_some_and(|at| !is_carried(at)) {

@@ -1,9 +1,13 @@
 //! The one error type. An error names the object, gives the evidence and says what to do next.
 
+mod code;
+
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
+
+pub use code::Code;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -35,6 +39,12 @@ pub struct Problem {
     pub hint: String,
 }
 
+impl Problem {
+    pub fn is(&self, code: Code) -> bool {
+        self.code == code.as_ref()
+    }
+}
+
 impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.title)?;
@@ -56,34 +66,34 @@ pub struct Error {
 }
 
 impl Error {
-    pub fn new(kind: Kind, code: &str, title: impl Into<String>) -> Self {
-        Self::of(kind, Problem { code: code.into(), title: title.into(), ..Problem::default() })
+    pub fn new(kind: Kind, code: Code, title: impl Into<String>) -> Self {
+        Self::of(kind, Problem { code: code.as_ref().into(), title: title.into(), ..Problem::default() })
     }
 
     pub fn of(kind: Kind, problem: Problem) -> Self {
         Self { kind, problem: Box::new(problem), sqlstate: None }
     }
 
-    pub fn usage(code: &str, title: impl Into<String>) -> Self {
+    pub fn usage(code: Code, title: impl Into<String>) -> Self {
         Self::new(Kind::Usage, code, title)
     }
 
-    pub fn refused(code: &str, title: impl Into<String>) -> Self {
+    pub fn refused(code: Code, title: impl Into<String>) -> Self {
         Self::new(Kind::Refused, code, title)
     }
 
-    pub fn failed(code: &str, title: impl Into<String>) -> Self {
+    pub fn failed(code: Code, title: impl Into<String>) -> Self {
         Self::new(Kind::Failed, code, title)
     }
 
     pub fn stale(why: &str) -> Self {
-        Self::new(Kind::Stale, "keeps_changing", "the database kept changing under the repair")
+        Self::new(Kind::Stale, Code::KeepsChanging, "the database kept changing under the repair")
             .detail(why)
             .hint("try again when it has settled")
     }
 
     pub fn cancelled() -> Self {
-        Self::new(Kind::Cancelled, "cancelled", "the job was cancelled")
+        Self::new(Kind::Cancelled, Code::Cancelled, "the job was cancelled")
     }
 
     pub fn detail(mut self, detail: impl Into<String>) -> Self {
@@ -94,6 +104,10 @@ impl Error {
     pub fn hint(mut self, hint: impl Into<String>) -> Self {
         self.problem.hint = hint.into();
         self
+    }
+
+    pub fn is(&self, code: Code) -> bool {
+        self.problem.is(code)
     }
 
     /// Whether PostgreSQL raised this error with a SQLSTATE that starts with `prefix`.
@@ -120,7 +134,7 @@ impl std::error::Error for Error {}
 
 impl From<std::io::Error> for Error {
     fn from(error: std::io::Error) -> Self {
-        Self::failed("io", "cannot read or write a file")
+        Self::failed(Code::Io, "cannot read or write a file")
             .detail(error.to_string())
             .hint("check the free space and the permissions of the data directory")
     }
@@ -130,7 +144,7 @@ macro_rules! unreadable_data {
     ($($source:ty),*) => {$(
         impl From<$source> for Error {
             fn from(error: $source) -> Self {
-                Self::failed("unreadable_data", "stored data cannot be read").detail(error.to_string())
+                Self::failed(Code::UnreadableData, "stored data cannot be read").detail(error.to_string())
             }
         }
     )*};
