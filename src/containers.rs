@@ -140,7 +140,8 @@ impl Sandbox {
             let host = runtime().block_on(running.get_host()).map_err(no_container)?;
             let port = runtime().block_on(running.get_host_port_ipv4(PORT)).map_err(no_container)?;
             let url = format!("postgres://postgres:{password}@{host}:{port}/postgres");
-            let (settings, started) = (Settings::resolve_with(&url, &|_| None)?, Instant::now());
+            let settings = Settings::resolve_with(&url, &|_| None)?;
+            let started = Instant::now();
             // The image's first server logs that it is ready and is then restarted, but it never listens on TCP.
             while let Err(error) = Session::connect(&settings) {
                 if started.elapsed() > STARTUP || !runtime().block_on(running.is_running()).map_err(no_container)? {
@@ -195,7 +196,8 @@ impl Sandbox {
                 error::Error::refused(Code::NothingSelected, "there is nothing to undo between the two marks")
                     .hint("check that the migration connects to `url()`, and that it has committed")
             })?;
-            let (evaluation, elapsed) = (undone.evaluation, undone.preview + undone.execute);
+            let evaluation = undone.evaluation;
+            let elapsed = undone.preview + undone.execute;
             Ok(Undone { rows: evaluation.rows, steps: evaluation.schema.steps, elapsed })
         })
     }

@@ -70,7 +70,8 @@ pub async fn authorize(State(guard): State<Arc<Guard>>, mut request: Request, ne
             return Ok(([(header::WWW_AUTHENTICATE, "Bearer")], reply).into_response());
         }
     };
-    let (method, path) = (request.method(), request.uri().path());
+    let method = request.method();
+    let path = request.uri().path();
     let acts = ![Method::GET, Method::HEAD].contains(method)
         && !["/v1/sync", "/v1/plans", "/v1/sign-in-codes"].contains(&path);
     if acts {

@@ -58,14 +58,17 @@ impl Sink for Channel {
 
 fn read(mut query: Query) -> Result<(Request, bool)> {
     let mut flag = |name: &str| query.choice(name, ["true", "false"], false);
-    let (spreadsheet, net, follow, files, framed) =
-        (flag("spreadsheet")?, flag("net")?, flag("follow")?, flag("files")?, flag("framed")?);
+    let spreadsheet = flag("spreadsheet")?;
+    let net = flag("net")?;
+    let follow = flag("follow")?;
+    let files = flag("files")?;
+    let framed = flag("framed")?;
     let format = query.take("format").pop().map(|typed| Format::from_str(&typed, true)).transpose();
     let format = format.map_err(|_| {
         Error::usage(Code::BadParameter, "the parameter format cannot be read").hint("it must be csv, jsonl or sql")
     })?;
-    let (after_lsn, as_of) =
-        (query.take("after_lsn").pop().map(|typed| typed.parse()).transpose()?, query.take("as_of").pop());
+    let after_lsn = query.take("after_lsn").pop().map(|typed| typed.parse()).transpose()?;
+    let as_of = query.take("as_of").pop();
     let (select, except) = query.selection()?;
     let request = Request { select, except, format, files, spreadsheet, net, follow, after_lsn, as_of };
     request.validate().map(|()| (request, framed || files))
@@ -97,11 +100,13 @@ pub async fn export(State(app): State<App>, query: Query) -> Result<Response> {
         Format::Jsonl => "application/jsonl",
         Format::Sql => "application/sql",
     };
-    let ((chunks, mut received), (begun, headed)) = (mpsc::channel(8), oneshot::channel());
+    let (chunks, mut received) = mpsc::channel(8);
+    let (begun, headed) = oneshot::channel();
     let cancel = CancellationToken::new();
     let on_disconnect = cancel.clone().drop_guard();
     std::thread::spawn(move || {
-        let (_turn, mut channel) = (turn, Channel { chunks, framed });
+        let _turn = turn;
+        let mut channel = Channel { chunks, framed };
         let prepare = || {
             let mut export = Export::prepare(Reader::new(&app.capture, &cancel)?, &request)?;
             // Without frames only the header can give the outcome, and only the rows show what wal2json has lost.

@@ -95,7 +95,9 @@ pub async fn metrics(State(app): State<App>) -> Result<Response> {
 
 fn gauges(status: &Status, followers: &[Follower]) -> String {
     let mut registry = Registry::with_prefix("walback");
-    let (flag, count, bytes) = (|on: bool| Some(f64::from(u8::from(on))), |n: usize| Some(n as f64), |n: u64| n as f64);
+    let flag = |on: bool| Some(f64::from(u8::from(on)));
+    let count = |n: usize| Some(n as f64);
+    let bytes = |n: u64| n as f64;
     let seconds = |time: chrono::DateTime<chrono::Utc>| time.timestamp_millis() as f64 / 1e3;
     let uncopied = status.tables.iter().filter(|table| table.rebuildable_since.is_none()).count();
     let plain = [

@@ -54,7 +54,8 @@ pub async fn transactions(
     State(app): State<App>,
     mut query: Query,
 ) -> Result<Json<FromJournal<Page<TransactionSummary>>>> {
-    let (paging, newest_first) = (query.paging()?, query.choice("order", ["newest", "oldest"], true)?);
+    let paging = query.paging()?;
+    let newest_first = query.choice("order", ["newest", "oldest"], true)?;
     let (select, except) = query.selection()?;
     read(app, move |reader| {
         reader.transactions((&select, &except), newest_first, paging.cursor.as_deref(), paging.limit)
@@ -71,7 +72,8 @@ pub async fn transaction(
     Id(xid): Id,
     query: Query,
 ) -> Result<Json<FromJournal<TransactionDetail>>> {
-    let (xid, paging) = (xid.parse()?, query.only_paging()?);
+    let xid = xid.parse()?;
+    let paging = query.only_paging()?;
     read(app, move |reader| reader.transaction(xid, paging.limit)).await
 }
 
@@ -114,8 +116,9 @@ pub async fn timeline(State(app): State<App>, mut query: Query) -> Result<Json<F
         Paging, ("order" = Option<String>, Query, description = "`newest` first (the default) or `oldest` first")),
     responses((status = 200, body = FromJournal<RowHistory>), Problems))]
 pub async fn history(State(app): State<App>, mut query: Query) -> Result<Json<FromJournal<RowHistory>>> {
-    let (mut tables, key, newest_first) =
-        (query.take("table"), query.take("key"), query.choice("order", ["newest", "oldest"], true)?);
+    let mut tables = query.take("table");
+    let key = query.take("key");
+    let newest_first = query.choice("order", ["newest", "oldest"], true)?;
     let Paging { cursor, limit } = query.only_paging()?;
     let table = tables.pop().filter(|_| tables.is_empty() && !key.is_empty());
     let table = table.ok_or_else(|| {

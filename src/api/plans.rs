@@ -17,7 +17,8 @@ use crate::jobs::{Job, JobKind, Page, Plan, PlanRequest, Repair, RowConflict};
     responses((status = 201, body = Plan), (status = 202, body = Job), Problems))]
 pub async fn create(State(app): State<App>, query: Query, Body(request): Body<PlanRequest>) -> Result<Response> {
     query.1.admit_plan(&request)?;
-    let (wait, request) = (query.only_wait(true)?, request.validated()?);
+    let wait = query.only_wait(true)?;
+    let request = request.validated()?;
     if !wait {
         return Ok(jobs::accepted(blocking(app, |app, _| app.start_preview(request)).await?));
     }

@@ -130,7 +130,8 @@ pub fn serve(service: Service, dir: &DataDir, socket: Listener) -> Result<()> {
     }
     let url = format!("http{}://{address}", if tls.is_some() { "s" } else { "" });
     let _runtime = runtime().enter();
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     drop(_runtime);
     write_atomically(&dir.path().join(URL_FILE), format!("{url}\n").as_bytes())?;
 
@@ -141,7 +142,8 @@ pub fn serve(service: Service, dir: &DataDir, socket: Listener) -> Result<()> {
     let router = super::router(Database::open(dir, capture.clone(), named_targets, Some(limits))?, guard);
     tracing::info!("listening on {url}, which is also the web console");
     runtime().block_on(async {
-        let (service, handle) = (router.into_make_service_with_connect_info::<SocketAddr>(), Handle::new());
+        let service = router.into_make_service_with_connect_info::<SocketAddr>();
+        let handle = Handle::new();
         listener.set_nonblocking(true)?;
         let mut serving = std::pin::pin!(async {
             match tls {

@@ -14,7 +14,8 @@ use crate::redo::{AsideChange, AsideChoice, AsideOutcome};
     params(Paging, ("target" = Option<String>, Query, description = "A follower, a named target, or `host:port/database`")),
     responses((status = 200, body = Page<AsideChange>), Problems))]
 pub async fn list(State(app): State<App>, mut query: Query) -> Result<Json<Page<AsideChange>>> {
-    let (target, paging) = (query.take("target").pop(), query.only_paging()?);
+    let target = query.take("target").pop();
+    let paging = query.only_paging()?;
     blocking(app, move |app, _| app.set_aside.list(target.as_deref(), paging.cursor.as_deref(), paging.limit))
         .await
         .map(Json)

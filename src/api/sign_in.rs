@@ -45,7 +45,8 @@ pub async fn create_code(
     Extension(access): Extension<Access>,
     _: Body<Nothing>,
 ) -> Result<Json<SignInCode>> {
-    let (code, mut codes) = (hex::encode(rand::random::<[u8; 16]>()), guard.codes.unexpired());
+    let code = hex::encode(rand::random::<[u8; 16]>());
+    let mut codes = guard.codes.unexpired();
     if codes.len() >= MOST_CODES {
         return Err(Error::new(Kind::Contended, Code::TooManyCodes, "too many sign-in codes are unused")
             .hint("paste the token into the console, or wait for them to expire"));

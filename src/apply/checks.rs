@@ -136,7 +136,8 @@ union all select w.n, l.vals from {wanted} w join {wanted} l on {meet} and l.n >
                 meet = self.meet("l", "w"),
             ),
             ConstraintKind::References => {
-                let (parent, meet) = (self.other(), self.meet("p", "w"));
+                let parent = self.other();
+                let meet = self.meet("p", "w");
                 let all: Vec<_> = (0..own.elements.len()).map(|at| format!("w.e{at}")).collect();
                 let exempt = if self.constraint.match_full { all.len() } else { 1 };
                 let restored =
@@ -198,8 +199,10 @@ union all select w.n, l.vals from {wanted} w join {wanted} l on {meet} and l.n >
     /// Pairs of a row and the row that now holds the unique value that it wants.
     fn handovers_sql(&self, only: &str) -> Option<String> {
         let own = &self.constraint.own;
-        let (wanted, leaving) = (self.wanted(own)?, self.leaving(own, "l", "on")?);
-        let (live, meet) = (live(own), self.meet("l", "w"));
+        let wanted = self.wanted(own)?;
+        let leaving = self.leaving(own, "l", "on")?;
+        let live = live(own);
+        let meet = self.meet("l", "w");
         Some(format!(
             "select w.n, g.walback_n from {wanted} w join {live} l on {meet} join {leaving} where g.walback_n <> w.n and {only}"
         ))
@@ -297,7 +300,8 @@ impl Stage {
                 .iter()
                 .map(|name| check.table.shape.position(name))
                 .collect::<Option<_>>()?;
-            let (parent, parent_columns) = (check.other().root, check.other().columns.clone());
+            let parent = check.other().root;
+            let parent_columns = check.other().columns.clone();
             Some(ForeignKey {
                 child: check.table.shape.oid,
                 parent,

@@ -59,7 +59,8 @@ impl Conversions {
         let role = format!(
             "select coalesce(to_regrole({named})::oid, datdba) from pg_database where datname = current_database()"
         );
-        let (session, pinned) = (self.session()?, "set search_path = pg_catalog, pg_temp");
+        let session = self.session()?;
+        let pinned = "set search_path = pg_catalog, pg_temp";
         session.run(pinned)?;
         let run_as = RunAs::known_role(session, &role)?;
         run_as.prepare(session)?;
@@ -69,8 +70,9 @@ impl Conversions {
 
     fn prepare(&self, conversion: &Conversion, number: usize) -> Result<Statement> {
         let run_as = self.run_as(conversion.owner.as_ref())?;
-        let (session, Conversion { from, to, time_zone, .. }, column) =
-            (self.session()?, conversion, quote(&conversion.column));
+        let session = self.session()?;
+        let Conversion { from, to, time_zone, .. } = conversion;
+        let column = quote(&conversion.column);
         let expression = match &conversion.how {
             Retyping::Using(expression) => {
                 // The server takes only an immutable expression of this one column for a generated one.

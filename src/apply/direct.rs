@@ -22,7 +22,8 @@ const JOINED_AT_ONCE: u64 = 250_000;
 
 impl Table {
     pub fn is_direct(&self) -> bool {
-        let (shape, metadata) = (&self.shape, &self.metadata);
+        let shape = &self.shape;
+        let metadata = &self.metadata;
         let keeps = |at: &usize| {
             let placement = &shape.placements[*at];
             !self.changed[*at] && placement.cast.is_none() && placement.name == shape.columns[*at].name

@@ -77,8 +77,9 @@ impl Table {
 
     /// Selects target rows for the staged rows that satisfy `subset`.
     fn matching_sql(&self, subset: &str, locking: Locking, by_xmin: bool) -> String {
-        let (relation, digest, staged) =
-            (&self.metadata.relation, live_digest(&self.shape, false), self.staged_sql(subset));
+        let relation = &self.metadata.relation;
+        let digest = live_digest(&self.shape, false);
+        let staged = self.staged_sql(subset);
         let (source, condition) = match self.key_condition() {
             Some(condition) => (staged, condition),
             // A multiset: the first repair of an image takes its first live copy, the second the second.
@@ -144,7 +145,8 @@ from ({numbered} (select walback_n, walback_digest from {} where walback_op <> '
             .flatten()
             .collect();
         let set = |at: &usize| {
-            let (placement, name) = (&self.shape.placements[*at], quote(&self.shape.columns[*at].name));
+            let placement = &self.shape.placements[*at];
+            let name = quote(&self.shape.columns[*at].name);
             let own = format!("t.{name}::{}", self.metadata.column(&placement.name).r#type);
             let sum = format!(
                 "when {own} <> s.walback_key_{at} and s.{name} is not null then {own} - s.walback_key_{at} + s.{name}"
@@ -171,7 +173,8 @@ from ({numbered} (select walback_n, walback_digest from {} where walback_op <> '
 
     /// Forgets where the rows were, once the snapshot or the locks that kept them there are gone.
     pub fn unlocate(&mut self, session: &Session) -> Result<()> {
-        (self.unlocated, self.unlisted) = (&self.updates | &self.deletes, false);
+        self.unlocated = &self.updates | &self.deletes;
+        self.unlisted = false;
         if self.unlocated.is_empty() { Ok(()) } else { session.run(&format!("truncate {}", self.target())) }
     }
 
@@ -181,7 +184,8 @@ from ({numbered} (select walback_n, walback_digest from {} where walback_op <> '
             return Ok(misses);
         }
         let all = ids.len() == self.updates.len() + self.deletes.len();
-        let (subset, reader) = (&if all { "true".into() } else { among(ids) }, self.reader());
+        let subset = &if all { "true".into() } else { among(ids) };
+        let reader = self.reader();
         let is_direct = self.is_direct();
         self.unlisted |= is_direct;
         if let Some(key) = self.key_condition().filter(|_| is_direct && locking == Locking::None) {
@@ -194,7 +198,8 @@ from ({numbered} (select walback_n, walback_digest from {} where walback_op <> '
             self.unlocated -= ids;
             return Ok(Misses { differing: collect_ids(session, &reader, &sql)?, ..misses });
         }
-        let (mut unmatched, matching) = (ids.clone(), self.matching_sql(subset, locking, true));
+        let mut unmatched = ids.clone();
+        let matching = self.matching_sql(subset, locking, true);
         let matched = match is_direct {
             true => format!("(walback_n, op, changed, rel, tid, walback_same) as ({matching})"),
             false => format!(" as (insert into {} {matching} returning walback_n, walback_same)", self.target()),
@@ -226,7 +231,8 @@ from ({numbered} (select walback_n, walback_digest from {} where walback_op <> '
     /// Waits for the row to be free, without keeping it. `limit` is the statement that sets for how long.
     pub fn await_row(&self, session: &Session, id: u32, limit: &str) -> Result<()> {
         let matching = self.matching_sql(&format!("walback_n = {id}"), Locking::Wait, true);
-        let (reader, sql) = (self.reader(), format!("select pg_catalog.count(*) from ({matching}) m"));
+        let reader = self.reader();
+        let sql = format!("select pg_catalog.count(*) from ({matching}) m");
         RunAs::equip(session, &reader.script(&sql))?;
         session.run(&format!("{limit}; {}", reader.script(&sql)))
     }

@@ -18,7 +18,8 @@ struct ProjectedRows<'a> {
 impl ProjectedRows<'_> {
     /// The type to give a staged column's text. One that has yet to be made leaves it text.
     fn typed(&self, line: ObjectId, value: String) -> String {
-        let (target, work) = (&self.shapes.schema_mapping.target, &self.shapes.schema_mapping.work);
+        let target = &self.shapes.schema_mapping.target;
+        let work = &self.shapes.schema_mapping.work;
         let Some(column) = target.get(line) else { return value };
         match column.uses.iter().any(|used| {
             work.make.contains(used) || target.live(*used).is_some_and(|live| Some(live) != target.get(*used))
@@ -101,14 +102,15 @@ impl ProjectedRows<'_> {
         let rows =
             self.columns(probe.table, &probe.columns, matches!(probe.test, Test::Fits { .. } | Test::Avoids(_)))?;
         let names: Vec<String> = probe.columns.iter().map(|(_, name)| quote(name)).collect();
-        let (all, first) = (names.join(", "), names.first().cloned().unwrap_or_default());
+        let all = names.join(", ");
+        let first = names.first().cloned().unwrap_or_default();
         let column = self.shapes.schema_mapping.target.live(probe.object);
         Some(match &probe.test {
             Test::NotNull => format!("select null::text from {rows} r where pg_catalog.num_nulls({first}) = 1"),
             Test::Check(test) => format!("select row({all})::text from {rows} r where ({test}) is false"),
             Test::Unique { elements, predicate, nulls_equal } => {
-                let (elements, predicate) =
-                    (elements.join(", "), if predicate.is_empty() { "true" } else { predicate });
+                let elements = elements.join(", ");
+                let predicate = if predicate.is_empty() { "true" } else { predicate };
                 let whole = if *nulls_equal { "true".into() } else { format!("pg_catalog.num_nulls({elements}) = 0") };
                 format!(
                     "select row({elements})::text from {rows} r where ({predicate}) and {whole} group by {elements} having count(*) > 1"
@@ -165,7 +167,8 @@ impl ProjectedRows<'_> {
 
     fn schema_conflict(&self, probe: &Probe, rows: u64, example: Option<String>) -> SchemaConflict {
         let target = &self.shapes.schema_mapping.target;
-        let (label, many) = (target.label(probe.object), words::count(rows, "row"));
+        let label = target.label(probe.object);
+        let many = words::count(rows, "row");
         let example = example.map_or(String::new(), |values| format!(", such as {:.80}", values));
         let mend = "change or delete those rows, or select the transactions that wrote them too";
         match &probe.test {
@@ -218,8 +221,9 @@ impl Stage {
         shapes: &TableShapes,
         probes: &[Probe],
     ) -> Result<(Vec<SchemaConflict>, Vec<String>)> {
-        let (future, mut schema_conflicts, mut unchecked) =
-            (ProjectedRows { stage: self, shapes }, Vec::new(), Vec::new());
+        let future = ProjectedRows { stage: self, shapes };
+        let mut schema_conflicts = Vec::new();
+        let mut unchecked = Vec::new();
         for table in self.active().filter(|table| table.unlisted && !probes.is_empty()) {
             session.run(&format!("truncate {}", table.target()))?;
             table.reader().execute(session, &table.list_sql(true), &[])?;

@@ -19,7 +19,8 @@ fn guard(condition: &str, message: &str) -> String {
 
 /// Stops the script if a transaction from `since` on has written a row of the table, which must be locked.
 pub fn unwritten_guard(table: &TableDef, since: Xid) -> String {
-    let (name, since) = (format!("{}.{}", quote(&table.schema), quote(&table.name)), since.0 as u32);
+    let name = format!("{}.{}", quote(&table.schema), quote(&table.name));
+    let since = since.0 as u32;
     let written = format!("exists (select from {name} where age(xmin) between -1000000 and age('{since}'::xid))");
     let message = format!("{} has been written since the script was made", table.qualified());
     RunAs::named_tables(&[&name], false).script(&guard(&written, &message))

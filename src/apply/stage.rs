@@ -194,7 +194,9 @@ create temp table {target} ({common}, walback_rel oid, walback_tid tid, walback_
     }
 
     fn create(&mut self, session: &Session) -> Result<()> {
-        (self.staged, self.unlisted, self.checked_before) = (Some(self.needed()), false, None);
+        self.staged = Some(self.needed());
+        self.unlisted = false;
+        self.checked_before = None;
         session.run(&self.create_sql())
     }
 
@@ -349,7 +351,9 @@ impl Stage {
         fold: &mut dyn Repairs,
         ids: &RoaringBitmap,
     ) -> Result<BTreeSet<Oid>> {
-        let (mut outgrown, mut ids, mut copying) = (BTreeSet::new(), ids.iter().peekable(), None);
+        let mut outgrown = BTreeSet::new();
+        let mut ids = ids.iter().peekable();
+        let mut copying = None;
         let await_copy = |copying: &mut Option<Copying>| copying.take().map_or(Ok(()), |mut copying| copying.finish());
         while ids.peek().is_some() {
             let (mut chunk, mut bytes) = (BTreeMap::<Oid, Vec<_>>::new(), 0);

@@ -49,7 +49,8 @@ impl Table {
 
     /// Sets each target's wave; -1 stands for delete and insert. Empty if all can go at once.
     pub fn order_sql(&self, handovers: &[String]) -> String {
-        let (target, waits) = (self.target(), "pg_temp.walback_waits");
+        let target = self.target();
+        let waits = "pg_temp.walback_waits";
         let mut sql = String::new();
         if !self.always_identities().is_empty() {
             let touches = self.touches("g", &self.always_identities());
@@ -101,14 +102,16 @@ end loop; end"
                 (0..self.changed.len()).filter(is_compared).map(|at| format!("{alias}.{}", quote(name(at)))).collect();
             format!("pg_catalog.hashtextextended(row({})::text, 0)", values.join(", "))
         };
-        let (mut rows, mut balance) = (self.written.len(), 0_i64);
+        let mut rows = self.written.len();
+        let mut balance = 0_i64;
         for write in self.write_sql() {
             // Only a trigger can alter what is written, so only then is it read back.
             match write {
                 Write::Housekeeping(sql) => session.run(&sql)?,
                 Write::Rows(sql, Some(op)) if !self.metadata.triggers.is_empty() => {
                     writer.each(session, &format!("{sql} returning {}", hash(op, "t")), &["int8"], &[], |row| {
-                        (rows, balance) = (rows + 1, balance.wrapping_add(row.get(0)));
+                        rows = rows + 1;
+                        balance = balance.wrapping_add(row.get(0));
                         Ok(())
                     })?
                 }
@@ -161,7 +164,10 @@ end loop; end"
     }
 
     pub fn write_sql(&self) -> Vec<Write> {
-        let (name, relation, stage, target) = (&self.shape.home, self.home(), self.stage(), self.target());
+        let name = &self.shape.home;
+        let relation = self.home();
+        let stage = self.stage();
+        let target = self.target();
         let names: Vec<String> = self.shape.placements.iter().map(|placement| quote(&placement.name)).collect();
         let updated = |column: usize| self.value(column, Some(&format!("t.{}", names[column])));
         let is_target = "t.tableoid = g.walback_rel and t.ctid = g.walback_tid";
@@ -191,7 +197,9 @@ end loop; end"
             let leaving = format!("{is_target} and (g.walback_op = 'd' or g.walback_wave = -1)");
             statements.push(Write::Rows(format!("delete from {relation} t using {target} g where {leaving}"), None));
         }
-        let (sets, is_direct, unwritten) = (self.assignments(), self.is_direct(), &self.updates - &self.written);
+        let sets = self.assignments();
+        let is_direct = self.is_direct();
+        let unwritten = &self.updates - &self.written;
         if is_direct && !unwritten.is_empty() {
             let subset = if self.written.is_empty() { "true".into() } else { among(&unwritten) };
             statements.push(Write::Rows(self.direct_sql(&sets, &subset, "true"), Some(Op::Update)));
@@ -254,7 +262,8 @@ impl Stage {
         let mut locks = Vec::new();
         for (oid, script) in scripts {
             let table = self.tables.get_mut(&oid).expect("just listed");
-            (table.waves, table.reinserts) = (0, 0);
+            table.waves = 0;
+            table.reinserts = 0;
             if !script.is_empty() {
                 RunAs::equip(session, &script).and_then(|()| session.run(&script))?;
                 let sql = format!(

@@ -83,7 +83,8 @@ impl<'a> Assembler<'a> {
         }
         match decoded {
             Decoded::Begin { xid, lsn, time } => {
-                (self.xid, self.commit_time) = (self.xid.widen(xid), time);
+                self.xid = self.xid.widen(xid);
+                self.commit_time = time;
                 writer.begin(self.xid, lsn, time)?;
             }
             Decoded::Origin(name) => writer.origin(name),

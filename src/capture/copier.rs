@@ -48,7 +48,8 @@ impl<'a> Copier<'a> {
         let reader = self.reader.take().map_or_else(|| Session::connect(&self.capture.settings), Ok)?;
         let reader = reader.cancelled_by(&self.capture.stop);
         let process: i32 = reader.value("select pg_backend_pid()", &[])?;
-        let (done, gave_way) = (AtomicBool::new(false), AtomicBool::new(false));
+        let done = AtomicBool::new(false);
+        let gave_way = AtomicBool::new(false);
         let copied = std::thread::scope(|scope| {
             let watch = scope.spawn(|| {
                 let sql = "select pg_terminate_backend($1) from pg_locks where not granted and $1 = any(pg_blocking_pids(pid)) limit 1";
@@ -96,7 +97,8 @@ impl<'a> Copier<'a> {
             time,
         ))?;
 
-        let (started, mut bytes) = (Instant::now(), 0);
+        let started = Instant::now();
+        let mut bytes = 0;
         // A query would be planned, and the planner runs some of the owner's code.
         session.copy_out(&format!("copy {name} to stdout"), |data| {
             bytes += data.len() as u64;
@@ -119,16 +121,19 @@ impl<'a> Copier<'a> {
 
 /// The thread in `serve`. A table that keeps being locked is tried ever more rarely.
 pub fn run(capture: &Capture, renew_after: Option<Duration>) {
-    let (mut looked, mut outrun) = (Instant::now(), Vec::new());
+    let mut looked = Instant::now();
+    let mut outrun = Vec::new();
     let mut tried: FxHashMap<Oid, (Instant, Duration)> = FxHashMap::default();
     let (mut seen, mut work): (Option<(View, u64)>, Vec<TableDef>) = (None, Vec::new());
     while !capture.stop.is_cancelled() {
         std::thread::sleep(TICK);
-        let (view, copied) = (capture.journal.view(), capture.journal.copies().bytes());
+        let view = capture.journal.view();
+        let copied = capture.journal.copies().bytes();
         if let Some(age) = renew_after.filter(|age| looked.elapsed() > LONGEST_PAUSE.min(*age / 10)) {
             // Damage that it meets is a gap by the next time.
             outrun = view.outrun(crate::model::time::ago(age), view.end()).unwrap_or_default();
-            (looked, seen) = (Instant::now(), None);
+            looked = Instant::now();
+            seen = None;
         }
         if seen.as_ref().is_none_or(|(old, bytes)| !std::ptr::eq(old.history(), view.history()) || *bytes != copied) {
             work = owed(&view, &outrun).cloned().collect();
@@ -168,11 +173,13 @@ impl Capture {
     pub fn copy(&self, due: &[Oid], outrun: &[Oid]) -> Result<Vec<Oid>> {
         let rate = self.copy_rate.lock().expect("the copier panicked");
         // A backlog may show a table that has long been dropped.
-        let (view, scope) = (self.sync(&self.stop)?, self.scope()?);
+        let view = self.sync(&self.stop)?;
+        let scope = self.scope()?;
         let work: Vec<_> =
             owed(&view, outrun).filter(|table| due.contains(&table.oid) && scope.wants_copy(table)).cloned().collect();
         drop(view);
-        let (mut copier, mut copied) = (Copier::new(self, *rate)?, Vec::new());
+        let mut copier = Copier::new(self, *rate)?;
+        let mut copied = Vec::new();
         for table in work {
             copied.extend(copier.copy(&table)?.then_some(table.oid));
         }

@@ -87,7 +87,8 @@ fn intent(settings: &Settings, dir: &DataDir, options: &InitOptions) -> Result<I
     let plugin = slot::plugin(&server, &slot, earlier.as_ref(), options.plugin)?;
     plugin.require_allowed(&server)?;
     (plugin == Plugin::Wal2json).then(|| super::plugin::upper_half(&session)).transpose()?;
-    let (earlier, mut warnings) = (earlier.unwrap_or_default(), Vec::new());
+    let earlier = earlier.unwrap_or_default();
+    let mut warnings = Vec::new();
     let attribution = options.attribution.unwrap_or(earlier.attribution);
     let (scope, included) = scope::choose(&session, earlier.scope, options, &mut warnings)?;
     let exclusions = scope::renamed_out(&server, dir, &scope)?.into_iter().chain(included).collect();
@@ -251,8 +252,11 @@ fn report(
     mut warnings: Vec<String>,
     locked: Option<&[&TableDef]>,
 ) -> Result<InitReport> {
-    let (mut protected, mut oids, mut excluded, mut unprotected, mut uncopied) =
-        (vec![], vec![], vec![], vec![], vec![]);
+    let mut protected = vec![];
+    let mut oids = vec![];
+    let mut excluded = vec![];
+    let mut unprotected = vec![];
+    let mut uncopied = vec![];
     for table in locking::tables(session)?.iter().filter(|table| !table.partitioned) {
         if locked.is_some_and(|locked| locked.iter().any(|other| other.oid == table.oid)) {
             let blockers = locking::blockers(session, Some(table.oid))?;

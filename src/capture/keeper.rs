@@ -37,7 +37,10 @@ fn owed(versions: &[Version]) -> Option<(Oid, Action)> {
 
 pub fn run(capture: &Capture) {
     let mut tried: FxHashMap<Oid, (Instant, Duration)> = FxHashMap::default();
-    let (mut seen, mut work, mut reread, mut surveyed) = (None, Vec::new(), Instant::now(), Instant::now());
+    let mut seen = None;
+    let mut work = Vec::new();
+    let mut reread = Instant::now();
+    let mut surveyed = Instant::now();
     while !capture.stop.is_cancelled() {
         std::thread::sleep(TICK);
         if surveyed.elapsed() > SURVEY_EVERY && matches!(capture.state(), State::Streaming) {

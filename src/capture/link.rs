@@ -88,7 +88,8 @@ impl Capture {
     /// Starts the threads that keep protection and the table copies up to date. The rate is in bytes a second.
     pub fn look_after(self: &Arc<Self>, copy_rate: u64, renew_after: Option<Duration>) {
         *self.copy_rate.lock().expect("the copier panicked") = copy_rate;
-        let (keeper, copier) = (self.clone(), self.clone());
+        let keeper = self.clone();
+        let copier = self.clone();
         background::spawn("the protection of new tables", move || super::keeper::run(&keeper));
         background::spawn("the copying of tables", move || super::copier::run(&copier, renew_after));
     }
@@ -113,8 +114,8 @@ impl Capture {
         let secret = self
             .ask(secret)?
             .ok_or_else(|| Error::failed(Code::Gap, "the signing key is gone").hint("run `walback init` again"))?;
-        let (xid, payload) =
-            (session.value::<String>("select pg_current_xact_id()::text", &[])?.parse()?, serde_json::to_vec(note)?);
+        let xid = session.value::<String>("select pg_current_xact_id()::text", &[])?.parse()?;
+        let payload = serde_json::to_vec(note)?;
         let content = [signed::sign(&payload, &secret, xid).into_bytes(), payload].concat();
         session
             .execute("select pg_logical_emit_message(true, $1, $2::bytea)", &[&signed::PREFIX, &content])

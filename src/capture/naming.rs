@@ -78,7 +78,8 @@ impl<'a> Naming<'a> {
         if let Some(target) = self.targets.get(name) {
             return target.clone();
         }
-        let (objects, (schema, table)) = (&self.catalog.objects, name);
+        let objects = &self.catalog.objects;
+        let (schema, table) = name;
         let is_view = || {
             let mut views = objects.current().filter(|view| view.kind == ObjectKind::MaterializedView);
             views.any(|view| view.name == *table && objects.path(view.id, self.notes).first() == Some(schema))
@@ -159,7 +160,8 @@ impl<'a> Naming<'a> {
 
     pub fn released(&mut self) -> Result<Option<Decoded>> {
         while let Some((file, rows @ 1.., adopts)) = &mut self.releasing {
-            let (mut length, adopts) = ([0; 8], *adopts);
+            let mut length = [0; 8];
+            let adopts = *adopts;
             file.read_exact(&mut length)?;
             let mut stored = vec![0; usize::from_le_bytes(length)];
             file.read_exact(&mut stored)?;

@@ -79,8 +79,8 @@ impl Plugin {
         if self == Self::Pgoutput {
             return Ok(Reader::Pgoutput(Default::default()));
         }
-        let (decoder, catalog) =
-            (wal2json::Decoder::new(upper_half(session)?), capture.journal.view().catalog().clone());
+        let decoder = wal2json::Decoder::new(upper_half(session)?);
+        let catalog = capture.journal.view().catalog().clone();
         let scratch = capture.dir.subdirectory("scratch")?;
         Ok(Reader::Wal2json(Box::new(Naming::new(decoder, origins(capture), scope.clone(), catalog, scratch))))
     }

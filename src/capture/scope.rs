@@ -105,7 +105,8 @@ pub fn choose(
     if !options.schemas.is_empty() {
         scope.schemas = name::lists(&options.schemas, |typed| find_schema(typed, &schemas))?;
     }
-    let (tables, mut exclusions) = (tables(session)?, Exclusions::new());
+    let tables = tables(session)?;
+    let mut exclusions = Exclusions::new();
     let included = amend(&mut scope.excluded, &tables, &options.exclude, &options.include)?;
     let copied = amend(&mut scope.uncopied, &tables, &options.no_copies, &options.copies)?;
     for table in &tables {

@@ -203,12 +203,14 @@ impl Pump<'_> {
     async fn run(mut self, silence_limit: u32) -> Result<()> {
         let mut heartbeat = interval(HEARTBEAT);
         heartbeat.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let (mut beats, mut silent) = (0_u32, 0);
+        let mut beats = 0_u32;
+        let mut silent = 0;
         loop {
             tokio::select! {
                 biased;
                 _ = heartbeat.tick() => {
-                    (beats, silent) = (beats.wrapping_add(1), silent + 1);
+                    beats = beats.wrapping_add(1);
+                    silent = silent + 1;
                     if silent > silence_limit {
                         return Err(Error::new(Kind::Unavailable, Code::SourceUnreachable, "the source has gone silent"));
                     }
@@ -223,7 +225,8 @@ impl Pump<'_> {
                 () = sleep_until(self.due.unwrap_or_else(Instant::now)), if self.due.is_some() => self.flush(false).await?,
                 message = self.connection.next() => {
                     silent = 0;
-                    let (mut message, mut bytes) = (Some(message?), 0);
+                    let mut message = Some(message?);
+                    let mut bytes = 0;
                     while let Some(next) = message {
                         bytes += if let StreamMessage::Data(data) = &next { data.len() } else { 0 };
                         self.handle(next).await?;

@@ -146,7 +146,8 @@ fn receive(console: Console, body: ureq::Body, sink: &mut dyn Sink) -> Result<Su
             .detail(why.to_string())
             .hint("once `serve` is back, run it again; a consumer goes on with --after-lsn and the LSN of the last line whose `last` was true")
     };
-    let (mut frames, mut bytes) = (BufReader::with_capacity(1 << 17, body.into_reader()), Vec::new());
+    let mut frames = BufReader::with_capacity(1 << 17, body.into_reader());
+    let mut bytes = Vec::new();
     loop {
         bytes.clear();
         frames.read_until(b'\n', &mut bytes).map_err(|why| broken(&why))?;
@@ -167,7 +168,8 @@ fn receive(console: Console, body: ureq::Body, sink: &mut dyn Sink) -> Result<Su
 }
 
 fn read_directory(console: Console, dir: &DataDir, request: &Request, sink: &mut dyn Sink) -> Result<Summary> {
-    let (view, cancel) = (Journal::read_only(dir, dir.require_identity()?)?, Default::default());
+    let view = Journal::read_only(dir, dir.require_identity()?)?;
+    let cancel = Default::default();
     let asked = form_urlencoded::Serializer::new(String::new()).extend_pairs(query(request)).finish();
     // Whoever can read the directory needs no leave from us, and it may be a read-only snapshot.
     if let Err(error) =

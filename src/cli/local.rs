@@ -149,9 +149,11 @@ pub fn serve(global: &Global, serving: &Serving) -> Result<Outcome> {
         Settings::resolve_with(url, &|_| None).map(|_| (name.to_owned(), url.to_owned()))
     };
     let named_targets = named.iter().filter(|typed| !typed.is_empty()).map(read).collect::<Result<_>>()?;
-    let (pair, tokens) = (tls_cert.as_ref().zip(tls_key.as_ref()), [global.token.as_ref(), read_token.as_ref()]);
+    let pair = tls_cert.as_ref().zip(tls_key.as_ref());
+    let tokens = [global.token.as_ref(), read_token.as_ref()];
     let listener = Listener::open(listen, pair, serving.allow_plain_http, tokens)?;
-    let (settings, dir) = (Settings::resolve(&protection.source.source)?, DataDir::at(&global.data_dir));
+    let settings = Settings::resolve(&protection.source.source)?;
+    let dir = DataDir::at(&global.data_dir);
     if serving.init {
         match protect(global, protection, false) {
             Ok(report) => {
@@ -172,7 +174,8 @@ pub fn serve(global: &Global, serving: &Serving) -> Result<Outcome> {
             "the choice of schemas, tables and attribution is made by `init`; without --init it stays as it is"
         );
     }
-    let (apply_settings, copy_rate) = (protection.apply_settings()?, u64::from(protection.copy_rate) << 20);
+    let apply_settings = protection.apply_settings()?;
+    let copy_rate = u64::from(protection.copy_rate) << 20;
     let limits = Limits { retain: serving.retain.0, max_disk: serving.max_disk };
     crate::api::serve(Service { settings, apply_settings, copy_rate, named_targets, limits }, &dir, listener)?;
     Ok(Outcome::Complete)

@@ -44,7 +44,8 @@ fn lend(client: &Client, point: &Point, command: &str) -> Result<Point> {
     let route = |action: &str| path("points", &point.name, action);
     let mut shell = Command::new("sh");
     shell.args(["-c", command]).env("WALBACK_SNAPSHOT", point.snapshot.as_deref().unwrap_or_default());
-    let (mut child, mut renewed) = (shell.stdout(std::io::stderr()).spawn()?, Instant::now());
+    let mut child = shell.stdout(std::io::stderr()).spawn()?;
+    let mut renewed = Instant::now();
     let status = loop {
         if let Some(status) = child.try_wait()? {
             break status;

@@ -75,7 +75,9 @@ pub fn run(console: Console, flags: Rehearse) -> Result<Outcome> {
         |path: &PathBuf| path.parent().map_or(Ok(()), fs_err::create_dir_all).and_then(|()| File::create(path));
     let file = junit.as_ref().map(create).transpose().map_err(unwritable)?;
     let undo = PlanRequest { on_conflict, delta, fill, max_lock_time, ..PlanRequest::default() };
-    let (source, schemas, exclude) = (source.source, flags.schema, flags.exclude_table);
+    let source = source.source;
+    let schemas = flags.schema;
+    let exclude = flags.exclude_table;
     let options = Options {
         source,
         command,

@@ -287,7 +287,9 @@ fn follow(console: Console, client: &Client, mut job: Job, shown: Option<&Plan>)
     let bar = ProgressBar::no_length()
         .with_style(style)
         .with_prefix(format!("job {0} (stop it with `walback job cancel {0}`)", job.id));
-    let (mut pause, mut heard, mut told) = (Duration::from_millis(5), Instant::now(), Instant::now());
+    let mut pause = Duration::from_millis(5);
+    let mut heard = Instant::now();
+    let mut told = Instant::now();
     let started = Instant::now();
     while job.state == JobState::Running {
         let progress = &job.progress;

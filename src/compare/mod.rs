@@ -166,7 +166,8 @@ impl Comparer {
 
 impl CompareSession {
     fn pair(&mut self, redos: &Redos, view: &View, request: &CompareRequest) -> Result<()> {
-        let (catalog, mut named) = (view.catalog(), BTreeSet::new());
+        let catalog = view.catalog();
+        let mut named = BTreeSet::new();
         let present = catalog.present();
         for tables in crate::model::name::lists(&request.table, |typed| resolve_tables(&present, typed))? {
             named.extend(tables.into_iter().map(|table| catalog.root(table)));
@@ -176,11 +177,11 @@ impl CompareSession {
             Some(record) => redos.records.current(record).map(|(record, ledger)| (record.options, ledger))?,
             None => (RedoOptions::default(), Default::default()),
         };
-        let (mapping, shapes) = (
-            Mapping::resolve(catalog, request.map.as_ref().unwrap_or(&options.map))?,
-            shapes_since(view, None, u64::MAX),
-        );
-        let (then, scope, replays_ddl) = (catalog, &options.scope, options.ddl == Ddl::On);
+        let mapping = Mapping::resolve(catalog, request.map.as_ref().unwrap_or(&options.map))?;
+        let shapes = shapes_since(view, None, u64::MAX);
+        let then = catalog;
+        let scope = &options.scope;
+        let replays_ddl = options.ddl == Ddl::On;
         let naming =
             Naming { then, latest: catalog, ledger: &ledger, mapping: &mapping, scope, pending: None, replays_ddl };
         let mut binder =
@@ -253,7 +254,8 @@ impl CompareSession {
             }
             for event in entry.events() {
                 let (id, Event::Row(row)) = event? else { continue };
-                let (root, keys) = (catalog.root(row.layout.table), peer_writes::keys_of_change(view, id, &row));
+                let root = catalog.root(row.layout.table);
+                let keys = peer_writes::keys_of_change(view, id, &row);
                 let is_by_key = self.pairs.iter().any(|pair| pair.binding.source.oid == root && pair.is_keyed_alike());
                 self.flying_tables.extend((!is_by_key || keys.is_empty()).then_some(root));
                 keys.into_iter().try_for_each(|key| self.flying.set(key, 1))?;
@@ -266,7 +268,8 @@ impl CompareSession {
     fn walk(&mut self, visit: &mut dyn FnMut(usize, Difference) -> Result<()>) -> Result<()> {
         let Self { source, target, pairs, flying, flying_tables, found, .. } = self;
         for (at, pair) in pairs.iter().enumerate() {
-            let (own, target_table) = (&pair.binding.source, pair.target_table());
+            let own = &pair.binding.source;
+            let target_table = pair.target_table();
             let mut table = TableComparison { table: own.name.clone(), ..TableComparison::default() };
             [table.source_rows, table.target_rows] = pair
                 .walk([source, target], &mut |difference| {

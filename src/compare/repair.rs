@@ -130,7 +130,8 @@ impl Comparer {
         job: &mut Job,
         cancel: &CancellationToken,
     ) -> Result<Evaluation> {
-        let (mut planned, mut name) = (HashFile::new(self.redos.scratch.clone(), 16 << 20), [0; 16]);
+        let mut planned = HashFile::new(self.redos.scratch.clone(), 16 << 20);
+        let mut name = [0; 16];
         let mut names = BufReader::new(File::open(self.redos.plans.files.file(plan, "rows")?)?);
         while names.read_exact(&mut name).is_ok() {
             planned.set(u128::from_le_bytes(name), 1)?;
@@ -154,12 +155,14 @@ impl Comparer {
         evaluation.not_compared.extend(
             (new > 0).then(|| format!("{}: they did not differ when the plan was made", words::count(new, "row"))),
         );
-        (job.progress.phase, job.progress.rows_total) = ("writing".into(), evaluation.rows);
+        job.progress.phase = "writing".into();
+        job.progress.rows_total = evaluation.rows;
         self.redos.jobs.publish(job);
 
         let is_pair = comparison.progress.as_ref().is_some_and(|own| own.two_way.is_some());
         writer.run("begin; set local lock_timeout = '200ms'")?;
-        let (ids, is_dry) = ((1..=rows.len).collect(), job.kind == JobKind::DryRun);
+        let ids = (1..=rows.len).collect();
+        let is_dry = job.kind == JobKind::DryRun;
         write(&writer, &mut TargetRepairs { comparison: &comparison, rows }, &ids, is_dry, !is_pair)
             .map_err(as_refusal)?;
         job.progress.rows_done = evaluation.rows;
@@ -174,7 +177,8 @@ impl Comparer {
             }
             _ => error,
         })?;
-        (job.committed, job.transactions) = (true, Transactions { count: 1, xids: vec![xid] });
+        job.committed = true;
+        job.transactions = Transactions { count: 1, xids: vec![xid] };
         Ok(evaluation)
     }
 }
@@ -186,7 +190,8 @@ fn write(
     is_dry: bool,
     moves_sequences: bool,
 ) -> Result<()> {
-    let (mut stage, catalog) = (Stage::default(), Catalog::default());
+    let mut stage = Stage::default();
+    let catalog = Catalog::default();
     stage.put(session, &catalog, repairs, ids)?;
     for table in stage.tables.values_mut() {
         let misses = table.locate(session, &table.unlocated.clone(), Locking::Wait)?;
@@ -201,7 +206,8 @@ fn write(
         .violations(session, &catalog, " for key share")?
         .into_iter()
         .map(|found| {
-            let (rows, table) = (words::count(found.rows.len(), "row"), &stage.tables[&found.tables.0].shape.name);
+            let rows = words::count(found.rows.len(), "row");
+            let table = &stage.tables[&found.tables.0].shape.name;
             format!("{rows} of {table} would break {}", found.conflict.constraint.unwrap_or_default())
         })
         .collect();

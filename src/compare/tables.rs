@@ -149,7 +149,8 @@ impl Pair {
 
     /// The target's columns as SQL over the source's.
     fn source_columns(&self) -> Vec<String> {
-        let (target_table, source) = (self.target_table(), &self.binding.source);
+        let target_table = self.target_table();
+        let source = &self.binding.source;
         let own = |at: usize| quote(&source.columns[at].name);
         let column = |(feed, column): (&Feed, &crate::model::ColumnDef)| {
             let value = match (feed.direct, &feed.computed) {
@@ -184,7 +185,8 @@ impl Pair {
         let names = shape.columns.iter().map(|column| quote(&column.name)).collect();
         let mut ours = Side::open((source, &self.readers[0]), &self.binding.source, self.source_columns(), &shape.key)?;
         let mut theirs = Side::open((target, &self.readers[1]), shape, names, &shape.key)?;
-        let (mut counts, mut differing) = ([0; 2], Vec::new());
+        let mut counts = [0; 2];
+        let mut differing = Vec::new();
         loop {
             let order = match (ours.peek()?, theirs.peek()?) {
                 (Some(own), Some(other)) => Some(own.cmp(&other)),

@@ -44,7 +44,8 @@ impl<'a> Builder<'a> {
 
     /// The kinds that one statement makes from their text.
     fn plain(&mut self, wanted: &Object) {
-        let (line, (since, then)) = (wanted.id, self.wording(wanted));
+        let line = wanted.id;
+        let (since, then) = self.wording(wanted);
         let definition = then.text("definition");
         if matches!(wanted.kind, Kind::Function | Kind::Index | Kind::Trigger | Kind::Rule | Kind::Statistics) {
             let place = (then.parent.map(|parent| self.target.lines.of(parent)), then.name.clone());
@@ -53,7 +54,9 @@ impl<'a> Builder<'a> {
         } else {
             self.claim(line);
         }
-        let (name, bare, holder) = (self.name(line), self.bare(line), self.holder(line));
+        let name = self.name(line);
+        let bare = self.bare(line);
+        let holder = self.holder(line);
         let query = then.text("query").trim_end().trim_end_matches(';');
         let sql = match wanted.kind {
             Kind::Schema => format!("create schema {bare}"),
@@ -123,7 +126,8 @@ impl<'a> Builder<'a> {
     }
 
     fn default(&self, wanted: &Object, expression: &str) -> String {
-        let (holder, column) = (self.holder(wanted.id), wanted.parent.expect("a default has a parent"));
+        let holder = self.holder(wanted.id);
+        let column = wanted.parent.expect("a default has a parent");
         // A column that comes back also comes to the partitions that were made while it was gone.
         let only =
             if self.work.make.contains(&column) && !self.work.make.contains(&wanted.unit) { "" } else { "only " };
@@ -271,7 +275,8 @@ impl<'a> Builder<'a> {
                     self.put(column.id, &(Some(wanted.id), place.1.clone()));
                 }
             }
-            let (name, above) = (self.name(wanted.id), self.name(*parent));
+            let name = self.name(wanted.id);
+            let above = self.name(*parent);
             self.push(match wanted.facet("bound") {
                 Some(bound) => {
                     self.reading(&[*parent, wanted.id], format!("alter table {above} attach partition {name} {bound}"))
@@ -328,9 +333,11 @@ impl<'a> Builder<'a> {
         if self.follows_parent(wanted) {
             return;
         }
-        let (meanwhile, base) = (&self.work.retype[&wanted.id], self.target.base_type(wanted));
+        let meanwhile = &self.work.retype[&wanted.id];
+        let base = self.target.base_type(wanted);
         let declaration = self.declaration(wanted);
-        let (holder, bare) = (self.holder(wanted.id), self.bare(wanted.id));
+        let holder = self.holder(wanted.id);
+        let bare = self.bare(wanted.id);
         let live = self.target.live(wanted.id);
         let from_number = live.is_some_and(|live| ["numeric", "real", "double precision"].contains(&live.text("base")));
         // The last step is an assignment, which unlike a cast refuses to cut a value short.
@@ -346,7 +353,8 @@ impl<'a> Builder<'a> {
         };
         let undefault = if live.is_none() { format!("alter column {bare} drop default, ") } else { String::new() };
         let alter = format!("alter table {holder} {undefault}alter column {bare} type {declaration}{using}");
-        let (alter, zone) = (self.owners(wanted.id, alter), self.zone(wanted.id));
+        let alter = self.owners(wanted.id, alter);
+        let zone = self.zone(wanted.id);
         self.push(match zone.filter(|_| base.starts_with("time")) {
             Some(zone) => format!("set local timezone = {};\n{alter};\nset local timezone = 'UTC'", literal(zone)),
             None => alter,
@@ -360,7 +368,8 @@ impl<'a> Builder<'a> {
     }
 
     fn constraint(&mut self, wanted: &Object) {
-        let (line, kind) = (wanted.id, wanted.text("type"));
+        let line = wanted.id;
+        let kind = wanted.text("type");
         if kind == "c" && wanted.facet("inherited").is_some() {
             // It comes from its parent, under that one's name.
             return;
@@ -369,7 +378,8 @@ impl<'a> Builder<'a> {
         self.claim(line);
         let of_domain = self.object(wanted.unit).kind == Kind::Domain;
         let table = format!("alter {} {}", if of_domain { "domain" } else { "table" }, self.holder(line));
-        let (bare, definition) = (self.bare(line), wording.1.text("definition"));
+        let bare = self.bare(line);
+        let definition = wording.1.text("definition");
         // From 18 on, a primary key would make the NOT NULL constraints of a partition, under names of its own.
         if kind == "p" && wanted.facet("inherited").is_some() && self.work.make.contains(&wanted.unit) {
             for column in self.parts(self.object(wanted.unit), Kind::Column) {
@@ -422,7 +432,8 @@ impl<'a> Builder<'a> {
         let had =
             self.target.live(line).filter(|_| !self.work.make.contains(&line)).and_then(|live| live.facet("not_null"));
         let Some(constraint) = wanted.facet("not_null").filter(|_| had.is_none() && self.exists(line)) else { return };
-        let (holder, bare) = (self.holder(line), self.bare(line));
+        let holder = self.holder(line);
+        let bare = self.bare(line);
         let is_restored = self.target.live(line).is_none() || self.target.lines.forebear(line).is_some();
         let supplier = self.target.supplier(wanted).filter(|_| is_restored && self.target.live(wanted.unit).is_some());
         let inherited = self.follows_parent(wanted)

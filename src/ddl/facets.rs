@@ -31,7 +31,9 @@ fn firing(facet: Option<&str>) -> &'static str {
 fn grants(facets: &Facets) -> BTreeMap<(bool, &str, &str, &str), bool> {
     let entries = facets.iter().filter_map(|(name, passes)| {
         let mut words = name.strip_prefix("grant ")?.splitn(3, ' ');
-        let (grantee, grantor, privilege) = (words.next()?, words.next()?, words.next()?);
+        let grantee = words.next()?;
+        let grantor = words.next()?;
+        let privilege = words.next()?;
         Some(((grantor != "o", grantor, grantee, privilege), passes == "true"))
     });
     entries.collect()
@@ -95,8 +97,10 @@ impl Builder<'_> {
     }
 
     fn facet(&mut self, wanted: &Object, name: &str, had: Option<&str>) -> Vec<String> {
-        let (line, value) = (wanted.id, wanted.facet(name));
-        let (holder, bare) = (self.holder(line), self.bare(line));
+        let line = wanted.id;
+        let value = wanted.facet(name);
+        let holder = self.holder(line);
+        let bare = self.bare(line);
         let alter = match wanted.kind {
             Kind::Column | Kind::ViewColumn => format!("alter table only {holder} alter column {bare}"),
             Kind::Constraint => format!("alter index {}", self.name(line)),
@@ -108,7 +112,8 @@ impl Builder<'_> {
                 format!("comment on {} is {}", self.reference(line), value.map_or("null".into(), literal))
             }
             ("options", _) => {
-                let ((set, _), (_, reset)) = (storage_options(value), storage_options(had));
+                let (set, _) = storage_options(value);
+                let (_, reset) = storage_options(had);
                 let clauses = [("reset", reset), ("set", set)].into_iter().filter(|(_, list)| !list.is_empty());
                 return clauses.map(|(verb, list)| format!("{alter} {verb} ({})", list.join(", "))).collect();
             }
@@ -159,7 +164,8 @@ impl Builder<'_> {
                 )
             }
             ("key_triggers", _) => {
-                let (table, verb) = (literal(&self.name(line)), firing(value));
+                let table = literal(&self.name(line));
+                let verb = firing(value);
                 let body = format!(
         "declare own name; begin for own in select tgname from pg_catalog.pg_trigger where tgrelid = {table}::regclass
            and tgisinternal and (tgparentid = 0 or tgname ~ '^RI_ConstraintTrigger')
@@ -220,7 +226,8 @@ impl Builder<'_> {
             self.push(format!("revoke all on {on} from public, {owner}, {}", others.join(", ")));
             had.clear();
         }
-        let (had, wants) = (grants(&had), grants(&wanted.facets));
+        let had = grants(&had);
+        let wants = grants(&wanted.facets);
         let revokes = had.iter().rev().filter(|(key, passes)| wants.get(*key).is_none_or(|wants| **passes && !wants));
         // The rights of the role that is becoming the owner have just merged with the owner's.
         let revokes: Vec<_> =

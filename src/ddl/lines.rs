@@ -41,7 +41,8 @@ fn lies_at(objects: &Objects, id: ObjectId, at: EventId, place: &[String]) -> bo
 impl Successions {
     /// Only what the marks of undos say.
     pub fn of_undos(view: &View) -> Self {
-        let (objects, mut lines) = (&view.catalog().objects, Self::default());
+        let objects = &view.catalog().objects;
+        let mut lines = Self::default();
         for undo in &view.history().undos {
             let Some((_, mark)) = undo.mark().filter(|(_, mark)| !mark.restored.is_empty()) else { continue };
             let changes = objects.changes_from(undo.events.start).take_while(|(id, _)| *id < undo.events.end);
@@ -72,7 +73,8 @@ impl Successions {
 
     /// Also joins each object that was dropped since the selected work began to the one that took its name.
     pub fn with_namesakes(view: &View, classes: &EventClasses) -> Self {
-        let (objects, mut lines) = (&view.catalog().objects, Self::of_undos(view));
+        let objects = &view.catalog().objects;
+        let mut lines = Self::of_undos(view);
         let changed: BTreeSet<ObjectId> =
             objects.changes_from(classes.start).flat_map(|(_, ids)| ids).copied().collect();
         let mut dropped = Vec::new();
@@ -145,7 +147,8 @@ impl Successions {
 
     /// The objects of a line, oldest first, each with the event from which it stands for the line.
     pub fn members(&self, line: ObjectId) -> Vec<(ObjectId, EventId)> {
-        let (mut members, mut id) = (Vec::new(), line);
+        let mut members = Vec::new();
+        let mut id = line;
         while let Some((older, since)) = self.forebear(id) {
             members.push((id, since));
             id = older;

@@ -54,7 +54,9 @@ impl Aspect {
             Self::Name => to.name.clone_from(&from.name),
             Self::Parent => to.parent = from.parent,
             Self::Definition => {
-                (to.stamp, to.text, to.uses) = (from.stamp.clone(), from.text.clone(), from.uses.clone());
+                to.stamp = from.stamp.clone();
+                to.text = from.text.clone();
+                to.uses = from.uses.clone();
                 if links_define(to) {
                     to.links.clone_from(&from.links);
                 }
@@ -127,8 +129,12 @@ pub fn merge(
     line: ObjectId,
     is_selected: impl Fn(EventId) -> bool,
 ) -> Merged {
-    let (mut merged, mut real) = (Merged::default(), None::<Object>);
-    let (mut wanted, mut exists, mut existence_damaged, mut present) = (None::<Object>, false, false, false);
+    let mut merged = Merged::default();
+    let mut real = None::<Object>;
+    let mut wanted = None::<Object>;
+    let mut exists = false;
+    let mut existence_damaged = false;
+    let mut present = false;
     let mut damaged: BTreeMap<Aspect, Option<Xid>> = BTreeMap::new();
     for entry in history(objects, lines, line) {
         let class = match classes.of(entry.xid, entry.since, None) {
@@ -138,7 +144,8 @@ pub fn merge(
         if class == EventClass::Selected {
             merged.cause = entry.since;
         }
-        let (appears, undone_drop) = (entry.object.is_some() && !present, existence_damaged && exists);
+        let appears = entry.object.is_some() && !present;
+        let undone_drop = existence_damaged && exists;
         if entry.object.is_some() != present {
             present = !present;
             match class {
@@ -152,7 +159,8 @@ pub fn merge(
         let (Some(before), Some(wanted), false) =
             (&real, &mut wanted, appears && class == EventClass::Kept && !undone_drop)
         else {
-            (real, wanted) = (Some(now.clone()), Some(now));
+            real = Some(now.clone());
+            wanted = Some(now);
             damaged.clear();
             continue;
         };

@@ -176,7 +176,8 @@ impl<'a> Builder<'a> {
 
     fn rename(&mut self, line: ObjectId, name: &str) {
         let Some((parent, old)) = self.names.place(line).cloned().filter(|(_, old)| old != name) else { return };
-        let (kind, new) = (self.object(line).kind, quote(name));
+        let kind = self.object(line).kind;
+        let new = quote(name);
         if kind == Kind::Column {
             let above = parent.and_then(|table| self.names.parents.get(&table)).into_iter().flatten();
             if let Some(origin) = above.filter_map(|table| self.names.column(*table, &old)).next() {
@@ -184,7 +185,8 @@ impl<'a> Builder<'a> {
             }
         }
         self.vacate(line, &(parent, name.to_owned()));
-        let (holder, bare) = (self.holder(line), self.bare(line));
+        let holder = self.holder(line);
+        let bare = self.bare(line);
         let of_domain = parent.is_some_and(|parent| self.object(parent).kind == Kind::Domain);
         self.push(match kind {
             Kind::Label => format!("alter type {holder} rename value {} to {}", literal(&old), literal(name)),
@@ -251,7 +253,8 @@ impl<'a> Builder<'a> {
 
     /// Where everything that a text mentions was when it was written.
     fn mentioned(&self, (since, then): &(EventId, Arc<Object>)) -> Vec<(ObjectId, Place)> {
-        let (objects, lines) = (self.target.objects(), &self.target.lines);
+        let objects = self.target.objects();
+        let lines = &self.target.lines;
         let whole = matches!(
             then.kind,
             Kind::Function | Kind::Index | Kind::Trigger | Kind::Rule | Kind::Policy | Kind::Statistics

@@ -68,7 +68,8 @@ impl Builder<'_> {
         };
         let declaration = self.declaration(wanted);
         self.claim(wanted.id);
-        let (table, column) = (self.holder(wanted.id), self.bare(wanted.id));
+        let table = self.holder(wanted.id);
+        let column = self.bare(wanted.id);
         let add = format!("alter table {table} add column {column} {declaration}");
         let add = value.as_ref().map_or(add.clone(), |value| {
             format!("{add} default {};\nalter table {table} alter column {column} drop default", literal(value))
@@ -102,8 +103,8 @@ impl Builder<'_> {
             let types = onward.converted.keys().flat_map(|column| &self.object(*column).uses);
             let schemas = [table].iter().chain(types).filter_map(|id| self.names.place(*id)?.0).collect::<Vec<_>>();
             schemas.into_iter().for_each(|schema| _ = self.push(also_search(&self.bare(schema))));
-            let (zone, alter) =
-                (literal(&onward.time_zone), format!("alter table {} {}", self.name(table), clauses.join(", ")));
+            let zone = literal(&onward.time_zone);
+            let alter = format!("alter table {} {}", self.name(table), clauses.join(", "));
             let alter = self.owners(table, alter);
             self.push(format!("set local timezone = {zone};\n{alter};\nset local timezone = 'UTC'"));
         }

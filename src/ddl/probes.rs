@@ -55,13 +55,15 @@ impl Builder<'_> {
     pub fn probe_unique(&mut self, wanted: &Object, wording: &Wording) {
         let then = &wording.1;
         if let Ok(elements) = serde_json::from_str(then.text("elements")) {
-            let (predicate, nulls_equal) = (then.text("predicate").to_owned(), !then.text("nulls_equal").is_empty());
+            let predicate = then.text("predicate").to_owned();
+            let nulls_equal = !then.text("nulls_equal").is_empty();
             self.probe(wanted, self.named(&then.uses, wording), Test::Unique { elements, predicate, nulls_equal });
         }
     }
 
     pub fn probe_constraint(&mut self, wanted: &Object, wording: &Wording) {
-        let (then, references) = (&wording.1, wanted.link("references"));
+        let then = &wording.1;
+        let references = wanted.link("references");
         match (then.text("type"), references.first()) {
             ("c", _) => self.probe(wanted, self.named(&then.uses, wording), Test::Check(then.text("test").to_owned())),
             ("f", Some(first)) => {

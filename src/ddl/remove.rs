@@ -113,7 +113,8 @@ impl Builder<'_> {
         first.sort_by_key(|other| self.depth(self.object(*other).unit));
         first.into_iter().for_each(|other| self.remove(other, dependents));
 
-        let (holder, bare) = (self.holder(line), self.bare(line));
+        let holder = self.holder(line);
+        let bare = self.bare(line);
         if !self.work.remove.contains(&line) {
             return self.loosen(live);
         }
@@ -153,7 +154,8 @@ impl Builder<'_> {
 
     /// Gives a column a type that can hold its old values and its later ones.
     fn loosen(&mut self, live: &Object) {
-        let (meanwhile, bare) = (&self.work.retype[&live.id], self.bare(live.id));
+        let meanwhile = &self.work.retype[&live.id];
+        let bare = self.bare(live.id);
         self.lock(live.id, Lock::Everything);
         if self.follows_parent(live) || live.text("type") == meanwhile {
             return;

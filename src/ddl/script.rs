@@ -146,7 +146,8 @@ impl<'a> Builder<'a> {
     }
 
     fn summarize(&mut self) {
-        let (target, work) = (self.target, self.work);
+        let target = self.target;
+        let work = self.work;
         let mut lines = Vec::new();
         for line in work.causes.keys() {
             let Some(object) = target.any(*line) else { continue };

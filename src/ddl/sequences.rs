@@ -33,8 +33,9 @@ impl Builder<'_> {
             )),
             Some(column) => {
                 self.lock(column, Lock::Everything);
-                let (table, column, when) =
-                    (self.holder(line), self.bare(column), wanted.facet("generated").unwrap_or_default());
+                let table = self.holder(line);
+                let column = self.bare(column);
+                let when = wanted.facet("generated").unwrap_or_default();
                 self.push(format!("alter table {table} alter column {column} add generated {when} as identity (sequence name {name} {})", options(wanted)))
             }
         };
@@ -62,8 +63,8 @@ impl Builder<'_> {
 
     /// Moves a sequence on, never back, so that it hands out `next` or something later.
     fn advance(&mut self, name: &str, sequence: &Object, next: &str) {
-        let (step, [low, high]) =
-            (step(sequence), ["minvalue", "maxvalue"].map(|bound| sequence.facet(bound).unwrap_or("null")));
+        let step = step(sequence);
+        let [low, high] = ["minvalue", "maxvalue"].map(|bound| sequence.facet(bound).unwrap_or("null"));
         self.push(with_pinned_path(&format!(
             "select pg_catalog.setval({}, least(greatest(n, {low}), {high})::bigint, n not between {low} and {high})
 from (select ({next})::numeric) w(n), {name} q where (n - q.last_value - q.is_called::int * ({step})::numeric) * ({step}) > 0",
@@ -163,7 +164,8 @@ from (select ({next})::numeric) w(n), {name} q where (n - q.last_value - q.is_ca
             if before == after {
                 continue;
             }
-            let (name, label) = (self.name(line), target.label(line));
+            let name = self.name(line);
+            let label = target.label(line);
             self.make_transactional(sequence);
             self.script.summary.push(format!("restore {label}: position"));
             if (before - after) * step(sequence) > 0 {

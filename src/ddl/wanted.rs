@@ -168,7 +168,8 @@ impl WantedSchema {
         });
         let mut any = false;
         for (line, needed, goes_along, inherited) in stranded.collect::<Vec<_>>() {
-            let (label, other) = (self.label(line), self.label(needed));
+            let label = self.label(line);
+            let other = self.label(needed);
             let since = |id| self.objects().states(id).first().map(|state| state.xid);
             let is_part = self.get(line).and_then(|o| o.parent).is_some_and(|parent| parent == needed)
                 && self.live(needed).is_none();

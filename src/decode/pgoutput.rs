@@ -97,7 +97,9 @@ fn string(input: &mut Bytes) -> Result<String> {
 }
 
 fn layout(input: &mut Bytes) -> Result<Layout> {
-    let (table, schema, name) = (input.try_get_u32()?, string(input)?, string(input)?);
+    let table = input.try_get_u32()?;
+    let schema = string(input)?;
+    let name = string(input)?;
     let full = input.try_get_u8()? == b'f';
     let columns = (0..input.try_get_u16()?).map(|_| {
         take(input, 1)?;

@@ -94,7 +94,9 @@ impl Decoder {
     }
 
     fn cell(&self, cursor: &mut Cursor) -> Result<Cell> {
-        let (mut name, mut type_id, mut value) = (None, None, None);
+        let mut name = None;
+        let mut type_id = None;
+        let mut value = None;
         cursor.object(|cursor, key| {
             match key {
                 b"name" => name = Some(self.name(cursor)?),
@@ -120,9 +122,19 @@ impl Decoder {
     /// `None` for a message outside any transaction.
     pub fn decode(&mut self, input: Bytes) -> Result<Option<Said>> {
         let specials = std::mem::take(&mut self.specials);
-        let (mut action, mut prefix, mut content, mut transactional) = (Bytes::new(), None, None, false);
-        let (mut xid, mut lsn, mut end, mut time, mut origin) = (None, None, None, None, None);
-        let (mut schema, mut table, mut before, mut after) = (None, None, Vec::new(), Vec::new());
+        let mut action = Bytes::new();
+        let mut prefix = None;
+        let mut content = None;
+        let mut transactional = false;
+        let mut xid = None;
+        let mut lsn = None;
+        let mut end = None;
+        let mut time = None;
+        let mut origin = None;
+        let mut schema = None;
+        let mut table = None;
+        let mut before = Vec::new();
+        let mut after = Vec::new();
         Cursor(input).object(|cursor, key| {
             let is_begin = action == "B";
             match key {
@@ -219,7 +231,8 @@ mod tests {
 
     #[test]
     fn a_null_that_may_be_a_special_value_is_never_taken_for_null() {
-        let (nulls, some) = ([(701, "null"), (25, "null"), (1700, "null")], |text: &str| Some(text.to_owned()));
+        let nulls = [(701, "null"), (25, "null"), (1700, "null")];
+        let some = |text: &str| Some(text.to_owned());
         assert_eq!(values(&nulls, &["NaN", "-Infinity"], ""), (vec![some("NaN"), None, some("-Infinity")], vec![]));
         assert_eq!(values(&nulls, &["NaN"], "c2"), (vec![None, None, some("NaN")], vec![]));
         let doubtful = vec!["c0".to_owned(), "c2".to_owned()];

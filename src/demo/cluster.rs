@@ -103,7 +103,8 @@ impl Cluster {
 
     /// Keeps its port on a restart. At first, another process may win the race for a free one, so it tries a few.
     pub fn start(&mut self) -> Result<()> {
-        let (log, first) = (self.dir.path().join("postgres.log"), self.port == 0);
+        let log = self.dir.path().join("postgres.log");
+        let first = self.port == 0;
         for _ in 0..5 {
             if first {
                 self.port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();

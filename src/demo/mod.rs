@@ -157,7 +157,9 @@ pub fn run(keep: bool, tell: &dyn Fn(&str)) -> Result<Report> {
         session.run("set search_path = public").map(|()| session)
     };
     connect("postgres")?.run("create database shop")?;
-    let (admin, shopper, source) = (connect("shop")?, connect("shop")?, cluster.url("shop"));
+    let admin = connect("shop")?;
+    let shopper = connect("shop")?;
+    let source = cluster.url("shop");
     admin.run(include_str!("../../sql/demo_shop.sql"))?;
     let contacts: String = admin.value(CONTACTS, &[])?;
 
@@ -172,7 +174,8 @@ pub fn run(keep: bool, tell: &dyn Fn(&str)) -> Result<Report> {
     let serve = Serve(if keep { serve.process_group(0) } else { &mut serve }.spawn()?);
     wait_until("`serve` to listen", || story.data_dir.join(crate::api::URL_FILE).exists())?;
 
-    let (open, placed) = (AtomicBool::new(true), AtomicI64::new(0));
+    let open = AtomicBool::new(true);
+    let placed = AtomicI64::new(0);
     let bad = thread::scope(|scope| {
         let traffic = scope.spawn(|| {
             while open.load(Relaxed) {

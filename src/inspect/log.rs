@@ -220,7 +220,8 @@ impl Reader<'_> {
 
     fn summary(&self, txn: &Transaction) -> TransactionSummary {
         let catalog = self.view.catalog();
-        let (mut truncated, mut schema_changes) = (Vec::new(), Vec::<Command>::new());
+        let mut truncated = Vec::new();
+        let mut schema_changes = Vec::<Command>::new();
         for (_, note) in &txn.notes {
             match note {
                 Note::Truncate(table) => truncated.push(catalog.name(*table)),

@@ -114,7 +114,8 @@ impl Reader<'_> {
         for (leaf, (own, columns)) in leaves.into_iter().filter(|(leaf, _)| *leaf != 0) {
             let (sum, named) = roots.entry(catalog.name(catalog.root(leaf))).or_default();
             own.counts.by_op().into_iter().for_each(|(op, rows)| sum.counts.add(op, rows));
-            (sum.truncated, sum.altered) = (sum.truncated || own.truncated, sum.altered || own.altered);
+            sum.truncated = sum.truncated || own.truncated;
+            sum.altered = sum.altered || own.altered;
             columns
                 .into_iter()
                 .for_each(|(number, rows)| *named.entry(catalog.column_name(leaf, number)).or_default() += rows);

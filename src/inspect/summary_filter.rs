@@ -37,7 +37,8 @@ pub struct Piece<'a> {
 
 impl SummaryFilter {
     pub fn new(view: &View, (select, except): (&Selection, &[Selection])) -> Result<Self> {
-        let (selector, catalog) = (Selector::resolve(view, select, except)?, view.catalog());
+        let selector = Selector::resolve(view, select, except)?;
+        let catalog = view.catalog();
         let defs = || catalog.all().flatten().map(|version| &version.def);
         let columns = selector.include.columns.as_ref().map(|wanted| {
             let named = |(root, number): &(Oid, i16)| {
@@ -70,7 +71,8 @@ impl SummaryFilter {
 
     /// Those in which selected work may have committed.
     pub fn gaps(&self, view: &View) -> Result<Vec<Gap>> {
-        let (window, mut found) = (self.window(), Vec::new());
+        let window = self.window();
+        let mut found = Vec::new();
         for gap in view.history().gaps.iter().filter(|_| self.selector.include.xids.is_none()) {
             let overlaps = *window.lsns.start() <= gap.to_lsn
                 && gap.from_lsn <= *window.lsns.end()
@@ -83,7 +85,8 @@ impl SummaryFilter {
     /// Names the selected tables whose changes the journal does not all hold. One that is excluded or unlogged counts
     /// only if tables are named.
     pub fn lapses(&self, view: &View) -> Option<String> {
-        let (Selector { include, except }, catalog) = (&self.selector, view.catalog());
+        let Selector { include, except } = &self.selector;
+        let catalog = view.catalog();
         let is_asked =
             |table: Oid| include.admits_table(table) && !except.iter().any(|group| group.covers_table(table));
         let is_lapse = |def: &TableDef| {
@@ -158,7 +161,8 @@ impl SummaryFilter {
     }
 
     fn pieces_of(&self, txn: &Transaction, columns: &mut Vec<(i16, u64)>, visit: &mut dyn FnMut(&Piece)) {
-        let (micros, author) = (txn.time.timestamp_micros(), txn.author.as_deref());
+        let micros = txn.time.timestamp_micros();
+        let author = txn.author.as_deref();
         for (table, op, rows) in txn.work().filter(|(table, op, _)| self.admits(txn, *table, *op)) {
             columns.clear();
             columns.extend(
@@ -197,7 +201,8 @@ impl Reader<'_> {
         if summary_filter.needs_rows {
             return self.pieces_from_rows(summary_filter, visit).map(Some);
         }
-        let (Selector { include, except }, mut columns) = (&summary_filter.selector, Vec::new());
+        let Selector { include, except } = &summary_filter.selector;
+        let mut columns = Vec::new();
         for span in self.view.spans(summary_filter.window())? {
             let span = span?;
             self.check_cancelled()?;
@@ -210,7 +215,9 @@ impl Reader<'_> {
                 && may_lump(&span)
             {
                 for (work, tally) in &span.activity.work {
-                    let (table, op, author) = (work.table, work.op, work.author.as_deref());
+                    let table = work.table;
+                    let op = work.op;
+                    let author = work.author.as_deref();
                     if include.admits_row(table, op) && include.authors.admit(author) {
                         summary_filter.offer(
                             Piece {
@@ -240,14 +247,16 @@ impl Reader<'_> {
         summary_filter: &SummaryFilter,
         visit: &mut dyn FnMut(&Piece),
     ) -> Result<RoaringTreemap> {
-        let (mut xids, mut columns) = (RoaringTreemap::new(), Vec::new());
+        let mut xids = RoaringTreemap::new();
+        let mut columns = Vec::new();
         self.scan(
             summary_filter,
             summary_filter.entries(&self.view, 0..EventId::MAX)?,
             Detail::Changes,
             |txn, hit| {
                 xids.insert(txn.xid.0);
-                let (micros, author) = (txn.time.timestamp_micros(), txn.author.as_deref());
+                let micros = txn.time.timestamp_micros();
+                let author = txn.author.as_deref();
                 let mut one =
                     |table, op, columns: &[(i16, u64)]| visit(&Piece { micros, table, op, author, rows: 1, columns });
                 match hit {

@@ -96,7 +96,8 @@ impl Reader<'_> {
     /// It has at most `most` buckets, each of a round length.
     pub fn timeline(&mut self, selection: (&Selection, &[Selection]), most: usize) -> Result<Timeline> {
         let summary_filter = self.summary_filter(selection)?;
-        let (times, view) = (&summary_filter.window().times, self.view.clone());
+        let times = &summary_filter.window().times;
+        let view = self.view.clone();
         let oldest = view
             .spans(&Default::default())?
             .next()
@@ -109,7 +110,8 @@ impl Reader<'_> {
         let count = |step: i64| (last.div_euclid(step) - first.div_euclid(step)) as usize + 1;
         let mut steps = STEPS.into_iter().chain(std::iter::successors(Some(DAY), |step| Some(step * 2)));
         let step = steps.find(|step| count(*step) <= most.max(2)).expect("the steps do not end");
-        let (start, buckets) = (first.div_euclid(step) * step, count(step));
+        let start = first.div_euclid(step) * step;
+        let buckets = count(step);
         let bucket = |micros: i64| ((micros / 1000 - start) / step).clamp(0, buckets as i64 - 1) as usize;
 
         let mut leaves: BTreeMap<Oid, Series> = BTreeMap::new();
@@ -151,7 +153,8 @@ impl Reader<'_> {
 
     /// They are chosen by time and table alone, as they explain what happens to the rows.
     fn marks(&mut self, summary_filter: &SummaryFilter, bucket: impl Fn(i64) -> usize) -> Result<Vec<TimelineMark>> {
-        let (view, include) = (self.view.clone(), &summary_filter.selector.include);
+        let view = self.view.clone();
+        let include = &summary_filter.selector.include;
         let has_marks = |span: &Span| {
             span.activity
                 .work

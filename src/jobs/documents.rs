@@ -369,7 +369,9 @@ impl Job {
             Some(_) => Outcome::Failed,
         });
         self.state = if kind == Some(Kind::Cancelled) { JobState::Cancelled } else { JobState::Finished };
-        (self.evaluation, self.finished_at, self.progress.phase) = (evaluation, Some(Utc::now()), "done".into());
+        self.evaluation = evaluation;
+        self.finished_at = Some(Utc::now());
+        self.progress.phase = "done".into();
     }
 }
 

@@ -98,7 +98,8 @@ impl Listing {
             opened => opened?,
         };
         file.seek(SeekFrom::Start(offset))?;
-        let (mut length, mut bytes) = ([0; 8], 0);
+        let mut length = [0; 8];
+        let mut bytes = 0;
         while file.read_exact(&mut length).is_ok() {
             let lines = zstd::decode_all((&file).take(u64::from_le_bytes(length))).map_err(|_| bad_cursor())?;
             for (at, line) in lines.split_inclusive(|byte| *byte == b'\n').enumerate().skip(std::mem::take(&mut skip)) {

@@ -166,8 +166,8 @@ impl CopyWriter<'_> {
 
     /// A copy must never take the room that capture needs.
     fn require_room(&self) -> Result<()> {
-        let (own, free) =
-            (self.packer.get_ref().as_file().metadata()?.len(), super::DataDir::at(&self.store.dir).free_bytes());
+        let own = self.packer.get_ref().as_file().metadata()?.len();
+        let free = super::DataDir::at(&self.store.dir).free_bytes();
         let why = match free.is_some_and(|free| free < 2 * super::writer::RESERVE) {
             true => "the disk is nearly full",
             false if self.store.bytes() + own > self.store.limit.load(Relaxed) => {
@@ -243,7 +243,8 @@ impl View {
         let newest = |table: &Arc<TableDef>| Some((table.oid, self.bases(table.oid, EventId::MAX).pop()?));
         let mut old: BTreeMap<Oid, Base> =
             self.catalog().current().filter_map(newest).filter(|(_, base)| base.time < time).collect();
-        let (window, mut found) = (super::Window { events: 0..end, ..Default::default() }, Vec::new());
+        let window = super::Window { events: 0..end, ..Default::default() };
+        let mut found = Vec::new();
         for span in self.spans(&window)?.rev() {
             let span = span?;
             let may_lack =

@@ -118,7 +118,8 @@ impl Journal {
 impl View {
     /// Checks every checksum of the segments and the table copies.
     pub fn verify(&self, cancel: &CancellationToken) -> Result<Verification> {
-        let (journal, mut found) = (self.journal(), Verification::default());
+        let journal = self.journal();
+        let mut found = Verification::default();
         let mut spans = self.stored_spans(&Window::default())?.collect::<Result<Vec<_>>>()?.into_iter().peekable();
         let written = self.extents();
         let mut numbers = segment::numbers(&journal.segments)?;
@@ -128,7 +129,8 @@ impl View {
         numbers.sort_unstable();
         numbers.dedup();
         for &number in &numbers {
-            let (path, is_last) = (segment::path(&journal.segments, number), Some(&number) == numbers.last());
+            let path = segment::path(&journal.segments, number);
+            let is_last = Some(&number) == numbers.last();
             let mut fault =
                 |offset, effect: String| found.faults.push(Fault { file: path.display().to_string(), offset, effect });
             let own: Vec<Span> = std::iter::from_fn(|| spans.next_if(|span| span.segment == number)).collect();
@@ -141,7 +143,8 @@ impl View {
                 }
                 opened => opened?,
             };
-            let (length, mut magic) = (file.metadata()?.len(), [0; 8]);
+            let length = file.metadata()?.len();
+            let mut magic = [0; 8];
             if file.read_exact_at(&mut magic, 0).is_ok() && magic != *segment::MAGIC {
                 fault(Some(0), "no transaction is lost".into());
             }
@@ -168,7 +171,8 @@ impl View {
             };
             let effect = "whatever transactions lie after it in this file are a gap, from the next start of `serve` at the latest";
             first_damage(&file, offset..end, is_last)?.inspect(|at| fault(Some(*at), effect.into()));
-            (found.segments, found.bytes) = (found.segments + 1, found.bytes + length);
+            found.segments = found.segments + 1;
+            found.bytes = found.bytes + length;
         }
         if horizon::Remains::load(&journal.segments)?.is_none() {
             let effect = "from the next start of `serve` the discarded history counts as a gap";
@@ -185,7 +189,8 @@ impl View {
                 }),
                 read => read?,
             }
-            (found.copies, found.bytes) = (found.copies + 1, found.bytes + copy.bytes);
+            found.copies = found.copies + 1;
+            found.bytes = found.bytes + copy.bytes;
         }
         found.outcome = if found.faults.is_empty() { Outcome::Complete } else { Outcome::Failed };
         Ok(Verification { gaps: journal.view().history().gaps.clone(), ..found })

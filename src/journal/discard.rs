@@ -46,7 +46,8 @@ impl View {
 
     /// Whether no moment that the journal still has would be rebuilt from this copy.
     fn is_obsolete(&self, copy: &TableCopy) -> bool {
-        let (horizon, table) = (self.horizon(), copy.table.oid);
+        let horizon = self.horizon();
+        let table = copy.table.oid;
         let is_usable = |copy: &TableCopy| horizon.admits(table, Some(copy)) && copy.lsn >= horizon.unbroken_from;
         let is_passed = |lsn| copy.lsn < lsn && lsn < horizon.lsn;
         let mut ends =
@@ -62,7 +63,8 @@ impl Journal {
     pub fn discard(self: &Arc<Self>, end: EventId, needed: &Needed, is_forced: bool) -> Result<Stopped> {
         let mut retired = self.retired.lock().expect("a discard panicked");
         let view = self.view();
-        let (old, mut horizon) = (view.horizon(), view.horizon().clone());
+        let old = view.horizon();
+        let mut horizon = view.horizon().clone();
         let mut holding: BTreeMap<Oid, Vec<Arc<TableCopy>>> = BTreeMap::new();
         let stopped = view.discardable(end, needed, |txn| {
             for table in txn.tables() {
@@ -88,7 +90,8 @@ impl Journal {
 
         let mut noted = Remains::load(&self.segments)?.unwrap_or_default().noted;
         for (number, extent) in &going {
-            (horizon.segment, horizon.position) = (**number + 1, extent.position);
+            horizon.segment = **number + 1;
+            horizon.position = extent.position;
             if segment::path(&self.segments, **number).exists() {
                 noted.extend(
                     segment::load(&self.segments, **number)?.into_iter().flat_map(|(own, _)| own.noted).map(bare),

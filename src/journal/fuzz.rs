@@ -8,7 +8,8 @@ use super::{rows, segment};
 /// A part's first byte is its kind of block; any other lies in the file as it is. Counts the segment's spans, the
 /// rows that can be decoded, and the segment itself.
 pub fn read_blocks(parts: impl Iterator<Item = Bytes>) -> usize {
-    let (mut file, mut all_rows) = (segment::MAGIC.to_vec(), Vec::new());
+    let mut file = segment::MAGIC.to_vec();
+    let mut all_rows = Vec::new();
     for part in parts {
         let kinds = [Kind::Start, Kind::Rows, Kind::Commits, Kind::Summary];
         let Some(kind) = kinds.into_iter().find(|kind| part.first() == Some(&(*kind as u8))) else {

@@ -76,7 +76,8 @@ impl History {
     fn unseen_objects(&self, id: EventId, transaction: &Transaction, from_lsn: Lsn) -> Option<Unseen> {
         let objects = &self.catalog.objects;
         let (_, changed) = objects.changes_from(id).next().filter(|(at, _)| *at == id)?;
-        let (mut tables, mut names) = (BTreeSet::new(), BTreeSet::new());
+        let mut tables = BTreeSet::new();
+        let mut names = BTreeSet::new();
         for object in changed.iter().filter_map(|changed| objects.near(*changed, id)) {
             let holder = object.parent.filter(|_| object.unit == object.id).unwrap_or(object.unit).1;
             tables.insert(if self.catalog.versions(holder).is_empty() { 0 } else { holder });

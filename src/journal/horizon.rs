@@ -71,7 +71,9 @@ impl Horizon {
             labels.extend(txn.labels().map(|label| xxh3_64(label.as_bytes())));
         }
         self.labels.take_if(|labels| labels.len() > LABELS_KEPT);
-        (self.event, self.lsn, self.xid) = (txn.events.end, Lsn(txn.lsn.0 + 1), self.xid.max(txn.xid));
+        self.event = txn.events.end;
+        self.lsn = Lsn(txn.lsn.0 + 1);
+        self.xid = self.xid.max(txn.xid);
         self.time = self.time.max(txn.time + TimeDelta::microseconds(1));
     }
 

@@ -60,7 +60,8 @@ impl Span {
     }
 
     pub fn include(&mut self, transaction: &Transaction, end: u64) {
-        (self.bytes.end, self.events.end) = (end, transaction.events.end);
+        self.bytes.end = end;
+        self.events.end = transaction.events.end;
         self.transactions += 1;
         stretch(&mut self.lsns, transaction.lsn);
         stretch(&mut self.micros, transaction.time.timestamp_micros());
@@ -231,7 +232,9 @@ fn a_search_reads_no_span_past_its_window() {
     let index = Index::create(None).unwrap();
     for first in (0..100).step_by(10) {
         let (tables, activity) = Default::default();
-        let (lsns, micros, xids) = (Lsn(first)..=Lsn(first), 0..=0, Xid(first)..=Xid(first));
+        let lsns = Lsn(first)..=Lsn(first);
+        let micros = 0..=0;
+        let xids = Xid(first)..=Xid(first);
         let events = first..first + 10;
         let span = Span { segment: 1, bytes: 0..0, events, transactions: 1, lsns, micros, xids, tables, activity };
         index.insert(&span).unwrap();

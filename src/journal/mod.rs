@@ -96,15 +96,18 @@ impl Journal {
         is_owned: bool,
     ) -> Result<(Arc<Self>, Summary)> {
         let remains = horizon::Remains::load(&segments)?;
-        let (mut is_damaged, horizon::Remains { horizon, noted, gaps }) =
-            (remains.is_none(), remains.unwrap_or_default());
+        let mut is_damaged = remains.is_none();
+        let horizon::Remains { horizon, noted, gaps } = remains.unwrap_or_default();
         let mut head = reader::Head::new(identity.start_lsn.max(horizon.position), horizon.event);
-        let (mut history, first) = (History::new(&identity.id), horizon.segment.max(1));
+        let mut history = History::new(&identity.id);
+        let first = horizon.segment.max(1);
         history.move_to(horizon);
         history.absorb(&noted, &gaps);
         let mut unsealed = None;
         let mut numbers = segment::numbers(&segments)?.into_iter().filter(|number| *number >= first).peekable();
-        let (mut next_number, known, mut quarantined) = (first, damage::load(&segments)?, Vec::new());
+        let mut next_number = first;
+        let known = damage::load(&segments)?;
+        let mut quarantined = Vec::new();
         while let Some(number) = numbers.next() {
             next_number = number + 1;
             let Some((summary, sealed)) = segment::load(&segments, number)? else { continue };
@@ -127,14 +130,16 @@ impl Journal {
         if is_owned && quarantined.len() < known.len() {
             damage::save(&segments, &quarantined)?;
         }
-        (head.history, head.quarantined) = (Arc::new(history), Arc::new(quarantined));
+        head.history = Arc::new(history);
+        head.quarantined = Arc::new(quarantined);
         let start = Start { first: head.end, position: head.position, time: chrono::Utc::now() };
         let summary = unsealed.unwrap_or_else(|| Summary::new(next_number, start));
         // Its number must be known before anything is written to it, since all before it count as sealed.
         if is_owned {
             head.absorb(&summary, summary.spans.last());
         }
-        let (head, (tail, recent_file, retired, segment_bytes, seal_below)) = (RwLock::new(head), Default::default());
+        let head = RwLock::new(head);
+        let (tail, recent_file, retired, segment_bytes, seal_below) = Default::default();
         let journal = Self {
             identity,
             segments,

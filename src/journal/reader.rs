@@ -58,10 +58,14 @@ impl Head {
     }
 
     pub fn absorb(&mut self, summary: &Summary, growing: Option<&Span>) {
-        (self.position, self.end, self.growing) = (summary.position, summary.end, growing.cloned());
+        self.position = summary.position;
+        self.end = summary.end;
+        self.growing = growing.cloned();
         self.newest = summary.spans.last().cloned().or(self.newest.take());
         let Summary { length: bytes, end, position, .. } = *summary;
-        let (layouts, opened, is_empty) = (summary.layouts.clone(), summary.start.time, summary.spans.is_empty());
+        let layouts = summary.layouts.clone();
+        let opened = summary.start.time;
+        let is_empty = summary.spans.is_empty();
         self.extents.insert(summary.number, Extent { layouts, bytes, opened, is_empty, end, position });
     }
 }
@@ -160,7 +164,8 @@ impl View {
 
     /// The spans that may hold transactions of the window, oldest first. Asking for a discarded event is an error.
     pub fn spans(&self, window: &Window) -> Result<impl DoubleEndedIterator<Item = Result<Span>> + use<>> {
-        let (first, view) = (self.horizon().event, self.clone());
+        let first = self.horizon().event;
+        let view = self.clone();
         if (1..first).contains(&window.events.start) && !window.events.is_empty() {
             return Err(self.horizon().refusal("the journal no longer has the changes that are needed"));
         }
@@ -203,8 +208,8 @@ impl View {
         window: Window,
         wanted: F,
     ) -> Result<impl DoubleEndedIterator<Item = Result<Entry>> + use<F>> {
-        let (spans, view) =
-            (self.spans(&window)?.filter(move |span| span.as_ref().map_or(true, &wanted)), self.clone());
+        let spans = self.spans(&window)?.filter(move |span| span.as_ref().map_or(true, &wanted));
+        let view = self.clone();
         Ok(spans.flat_map(move |span| match span.and_then(|span| view.read(&span, &window)) {
             Ok(entries) => entries.into_iter().map(Ok).collect(),
             Err(error) => vec![Err(error)],
@@ -246,15 +251,19 @@ impl View {
     fn groups(&self, segment: u64, bytes: Range<u64>) -> Result<Vec<Entry>> {
         let file = self.journal.open_segment(segment)?;
         let mut entries = Vec::new();
-        let (mut group_start, mut offset, mut weight) = (bytes.start, bytes.start, 0);
+        let mut group_start = bytes.start;
+        let mut offset = bytes.start;
+        let mut weight = 0;
         while offset < bytes.end {
             let frame = Frame::at(&file, offset)?;
             offset = frame.end();
             weight = if frame.offset == group_start { frame.plain } else { weight };
             if frame.kind == Kind::Commits {
                 let commits: Commits = postcard::from_bytes(&frame.body(&file)?)?;
-                let (bytes, layouts) = (group_start..frame.offset, self.head.extents[&segment].layouts.clone());
-                let (journal, file) = (Arc::downgrade(&self.journal), file.clone());
+                let bytes = group_start..frame.offset;
+                let layouts = self.head.extents[&segment].layouts.clone();
+                let journal = Arc::downgrade(&self.journal);
+                let file = file.clone();
                 let group =
                     Arc::new(Group { journal, segment, file, bytes, layouts, weight, first_block: OnceLock::new() });
                 let entry = |(txn, offset)| Entry { txn: Arc::new(txn), group: group.clone(), offset };
@@ -328,7 +337,9 @@ impl Entry {
     /// Its events in order, one block in memory at a time.
     pub fn events(&self) -> impl Iterator<Item = Result<(EventId, Event)>> {
         let mut notes = self.txn.notes.iter().peekable();
-        let (mut block, mut next_block, mut skip) = (Bytes::new(), self.group.bytes.start, self.offset as usize);
+        let mut block = Bytes::new();
+        let mut next_block = self.group.bytes.start;
+        let mut skip = self.offset as usize;
         self.txn.events.clone().map(move |id| {
             if notes.next_if(|(noted, _)| *noted == id).is_some() {
                 return Ok((id, Event::Note));

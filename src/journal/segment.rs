@@ -67,7 +67,8 @@ pub struct Summary {
 
 impl Summary {
     pub fn new(number: u64, start: Start) -> Self {
-        let (position, end) = (start.position, start.first);
+        let position = start.position;
+        let end = start.first;
         let (spans, layouts, noted, gaps) = Default::default();
         Self { number, start, spans, layouts, noted, gaps, position, end, length: 0 }
     }
@@ -92,7 +93,8 @@ impl Summary {
             }
         }
         self.gaps.extend(commits.gaps);
-        (self.position, self.length) = (commits.position, end);
+        self.position = commits.position;
+        self.length = end;
     }
 
     pub fn opening(&self) -> Result<Vec<u8>> {

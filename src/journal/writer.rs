@@ -87,7 +87,9 @@ impl Writer {
         self.layouts = self.summary.layouts.iter().cloned().zip(0..).collect();
         self.group = Commits { position: self.summary.position, ..Commits::default() };
         self.group_rows.clear();
-        (self.recent, self.open, self.next_event) = (None, None, self.summary.end);
+        self.recent = None;
+        self.open = None;
+        self.next_event = self.summary.end;
         Ok(Synced(self.summary.position))
     }
 
@@ -143,7 +145,8 @@ impl Writer {
             self.sync()?;
             let open = self.current();
             open.spilled = true;
-            let (rows, mut block) = (mem::take(&mut open.rows), Vec::new());
+            let rows = mem::take(&mut open.rows);
+            let mut block = Vec::new();
             frame::encode(Kind::Rows, &rows, &mut block)?;
             self.append(&block)?;
         }
@@ -206,7 +209,9 @@ impl Writer {
 
         let next = Commits { position: self.group.position, ..Commits::default() };
         let summary = &mut self.summary;
-        let (spans, noted, gaps) = (summary.spans.len(), summary.noted.len(), summary.gaps.len());
+        let spans = summary.spans.len();
+        let noted = summary.noted.len();
+        let gaps = summary.gaps.len();
         summary.absorb(mem::replace(&mut self.group, next), self.offset);
         let mut head = self.journal.head.write().expect("a reader panicked");
         if summary.noted.len() > noted || summary.gaps.len() > gaps {

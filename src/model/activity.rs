@@ -113,7 +113,8 @@ impl Activity {
         let is_undo = txn.mark().is_some();
         for (table, op, rows) in txn.work() {
             let tally = self.work.entry(Work { table, op, author: txn.author.clone(), is_undo }).or_default();
-            (tally.rows, tally.largest) = (tally.rows + rows, tally.largest.max(rows));
+            tally.rows = tally.rows + rows;
+            tally.largest = tally.largest.max(rows);
             let size = rows.ilog2() as usize;
             tally.sizes.resize(tally.sizes.len().max(size + 1), 0);
             tally.sizes[size] += 1;
@@ -166,7 +167,9 @@ mod tests {
     fn a_column_is_uniform_only_if_every_changed_row_got_one_value() {
         let image = |values: [Option<&'static str>; 4]| values.map(|value| value.map(Into::into)).to_vec();
         let mut watches: Vec<_> = (0..4).map(|_| ColumnWatch::default()).collect();
-        let (a, b, empty) = (Some("a"), Some("b"), Some(""));
+        let a = Some("a");
+        let b = Some("b");
+        let empty = Some("");
         ColumnWatch::update(&mut watches, &image([a, a, a, a]), &image([None, None, b, a]));
         ColumnWatch::update(&mut watches, &image([b, a, a, b]), &image([None, empty, b, b]));
         let found: Vec<_> = watches.into_iter().map(|watch| watch.finish(1, 1).map(|found| found.uniform)).collect();

@@ -47,7 +47,8 @@ fn url(rest: &str) -> Result<Vec<(String, String)>> {
             None => place.split_once(':').unwrap_or((place, "")),
         })
         .unzip();
-    let (hosts, ports) = (hosts.join(","), ports.join(","));
+    let hosts = hosts.join(",");
+    let ports = ports.join(",");
     let mut pairs =
         vec![("user", user), ("password", password), ("host", &hosts), ("port", &ports), ("dbname", database)];
     for pair in query.split('&').filter(|pair| !pair.is_empty()) {

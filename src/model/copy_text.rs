@@ -22,7 +22,8 @@ pub fn encode_value(value: &Value, out: &mut Vec<u8>) {
 }
 
 fn unescape(field: &[u8]) -> Text {
-    let (mut text, mut bytes) = (Vec::with_capacity(field.len()), field.iter().copied());
+    let mut text = Vec::with_capacity(field.len());
+    let mut bytes = field.iter().copied();
     while let Some(byte) = bytes.next() {
         text.push(match (byte == b'\\').then(|| bytes.next()).flatten() {
             None => byte,

@@ -231,7 +231,8 @@ impl Objects {
         }
         self.positions.extend(positions.iter().filter_map(|(oid, (before, after))| Some((*oid, after.or(*before)?))));
         if let Some(command) = &change.command {
-            let (description, time_zone) = (command.describe(), change.time_zone.clone());
+            let description = command.describe();
+            let time_zone = change.time_zone.clone();
             self.commands.insert(
                 id,
                 Reported {
@@ -306,8 +307,8 @@ impl Objects {
 
     /// Whether an expression has the name of a function of the user's in it.
     pub fn may_be_called_by(&self, expression: &str) -> bool {
-        let (all, text) =
-            (self.states.values().flatten().filter_map(|state| state.object.as_ref()), expression.to_lowercase());
+        let all = self.states.values().flatten().filter_map(|state| state.object.as_ref());
+        let text = expression.to_lowercase();
         let words: Vec<&str> = text.split(|c: char| !c.is_alphanumeric() && c != '_').collect();
         all.filter(|object| object.kind == ObjectKind::Function).any(|function| {
             let name = function.name.to_lowercase();

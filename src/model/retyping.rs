@@ -47,7 +47,8 @@ fn without_space(tokens: &[Token]) -> Vec<&Token> {
 fn conversion(tokens: &[Token], column: &str) -> Retyping {
     let Some(at) = tokens.iter().position(|token| is_keyword(token, Keyword::USING)) else { return Retyping::Plain };
     let spelled = |tokens: &[&Token]| tokens.iter().map(|token| token.to_string().to_lowercase()).collect::<String>();
-    let (new_type, using) = (spelled(&without_space(&tokens[..at])), &tokens[at + 1..]);
+    let new_type = spelled(&without_space(&tokens[..at]));
+    let using = &tokens[at + 1..];
     let is_new_type = |tokens: &[&Token]| {
         let cast = spelled(tokens);
         let cast = cast.strip_prefix("text::").unwrap_or(&cast);

@@ -167,7 +167,8 @@ impl<'de> de::Visitor<'de> for Reader {
 #[test]
 fn a_text_is_its_bytes_on_either_side_of_the_limit() {
     for length in [0, 1, INLINE, INLINE + 1] {
-        let (bytes, longer) = (Bytes::from(vec![0; length]), Text::copied(&vec![0; length + 1]));
+        let bytes = Bytes::from(vec![0; length]);
+        let longer = Text::copied(&vec![0; length + 1]);
         let text = Text::within(&bytes, 0..length);
         assert!(*text == *bytes && text != longer && text == bytes.clone().into());
         assert_eq!(postcard::to_stdvec(&text).unwrap(), postcard::to_stdvec(&bytes).unwrap());

@@ -76,7 +76,8 @@ pub fn past(typed: &str) -> Result<Period> {
 
 /// The same for a time without a zone, which must mean the same on this machine and in the database.
 pub fn past_in_both(typed: &str, database_zone: Option<&str>) -> Result<Period> {
-    let (now, zone) = (Utc::now(), database_zone.and_then(|name| Tz::from_str_insensitive(name).ok()));
+    let now = Utc::now();
+    let zone = database_zone.and_then(|name| Tz::from_str_insensitive(name).ok());
     let here = parse(typed, now, Some(&Local))?;
     if zone.is_some_and(|zone| parse(typed, now, Some(&zone)).is_ok_and(|there| there == here)) {
         return here.passed(typed, now);

@@ -23,7 +23,8 @@ pub fn find(program: &str, oldest: u32) -> Result<(PathBuf, u32)> {
         ["/usr/lib/postgresql/N", "/usr/pgsql-N", "/opt/homebrew/opt/postgresql@N", "/usr/local/opt/postgresql@N"];
     let usual =
         (oldest..30).flat_map(|n| places.map(|place| Path::new(&place.replace('N', &n.to_string())).join("bin")));
-    let (given, path) = (std::env::var_os("PG_BIN").map(PathBuf::from), std::env::var_os("PATH").unwrap_or_default());
+    let given = std::env::var_os("PG_BIN").map(PathBuf::from);
+    let path = std::env::var_os("PATH").unwrap_or_default();
     let files = given.into_iter().chain(usual).chain(std::env::split_paths(&path)).map(|dir| dir.join(program));
     let mut found = Vec::new();
     for file in files.filter(|file| file.is_file()) {
@@ -81,7 +82,8 @@ pub fn variables(settings: &Settings, session: &Session) -> Vec<(&'static str, O
 
 /// The program, connected as the session is. It gets nothing from our environment, and no password in its arguments.
 pub fn connected(program: &Path, settings: &Settings, session: &Session, application: &str) -> Command {
-    let (endpoint, mut command) = (session.endpoint(), Command::new(program));
+    let endpoint = session.endpoint();
+    let mut command = Command::new(program);
     let own = [("passfile", None), ("application_name", Some(application.to_owned()))];
     let no_default = |(key, value): (&'static str, Option<String>)| {
         (key, value.or_else(|| (key == "passfile" || key.starts_with("ssl")).then(|| "/nonexistent".into())))

@@ -20,7 +20,8 @@ pub fn password(file: &Path, wanted: [&str; 4]) -> Option<String> {
 }
 
 fn split_fields(line: &str) -> Vec<String> {
-    let (mut fields, mut field) = (Vec::new(), String::new());
+    let mut fields = Vec::new();
+    let mut field = String::new();
     let mut chars = line.chars();
     while let Some(c) = chars.next() {
         match c {

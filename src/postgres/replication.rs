@@ -43,7 +43,8 @@ fn server_error(body: &ErrorResponseBody) -> Error {
         let found = body.fields().find(|field| Ok(field.type_() == tag)).ok().flatten();
         found.map(|field| String::from_utf8_lossy(field.value_bytes()).into_owned())
     };
-    let (state, message) = (field(b'C').unwrap_or_default(), field(b'M').unwrap_or_default());
+    let state = field(b'C').unwrap_or_default();
+    let message = field(b'M').unwrap_or_default();
     failure::from_server(&state, &message, field(b'D').as_deref(), field(b'H').as_deref())
 }
 

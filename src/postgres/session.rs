@@ -225,7 +225,8 @@ impl Session {
 
     /// Lets the caller go on working while the server reads the data. It must not use the session meanwhile.
     pub fn start_copy(&self, sql: &str, data: Bytes) -> Copying<'_> {
-        let (client, sql) = (self.client.clone(), sql.to_owned());
+        let client = self.client.clone();
+        let sql = sql.to_owned();
         let task = runtime().spawn(async move {
             let mut sink = pin!(client.copy_in(&sql).await?);
             sink.send(data).await?;

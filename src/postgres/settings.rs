@@ -118,7 +118,8 @@ impl Settings {
         let mut endpoints = endpoints(get("host"), get("hostaddr"), get("port"))?;
         for endpoint in &mut endpoints {
             endpoint.password = get("password").map(str::to_owned).or_else(|| {
-                let (passfile, port) = (file("passfile", ".pgpass")?, endpoint.port.to_string());
+                let passfile = file("passfile", ".pgpass")?;
+                let port = endpoint.port.to_string();
                 let lookup = |host: &str| files::password(&passfile, [host, &port, &database, &user]);
                 lookup(&endpoint.host).or_else(|| endpoint.is_socket().then(|| lookup("localhost")).flatten())
             });

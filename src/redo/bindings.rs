@@ -58,12 +58,14 @@ impl TableBinder<'_> {
 
     /// `unsure` are the numbers of columns whose values the target has yet to be given.
     pub fn bind(&mut self, source: &Arc<TableShape>, leaf: Oid, unsure: &[i16]) -> Result<Rc<Binding>> {
-        let (naming, index) = (self.naming, self.known.made);
+        let naming = self.naming;
+        let index = self.known.made;
         self.known.made += 1;
         let deltas: Vec<bool> =
             source.columns.iter().map(|column| self.deltas.contains(&(source.oid, column.number))).collect();
         let routed = |route| Rc::new(Binding::new(index, source.clone(), route, deltas.clone()));
-        let (rule, line) = (naming.mapping.of(source.oid), ObjectId::relation(leaf));
+        let rule = naming.mapping.of(source.oid);
+        let line = ObjectId::relation(leaf);
         if self.ignores(leaf) {
             return Ok(routed(Route::Ignored));
         } else if let Some(function) = rule.and_then(|rule| rule.function.as_ref()) {
@@ -122,7 +124,8 @@ impl TargetCatalog for TableBinder<'_> {
     }
 
     fn count(&mut self, binding: &Binding, look: u128) -> Option<i64> {
-        let (known, target_table) = (self.known.counts.get(&(binding.index, look)).copied(), binding.target_table()?);
+        let known = self.known.counts.get(&(binding.index, look)).copied();
+        let target_table = binding.target_table()?;
         if known.is_none() {
             self.known
                 .unasked

@@ -39,7 +39,8 @@ impl Replay<'_> {
     }
 
     pub fn transaction_with_commands(&mut self, entry: &Entry, ledger: &mut Ledger) -> Result<()> {
-        let (txn, untouched) = (&entry.txn, ledger.clone());
+        let txn = &entry.txn;
+        let untouched = ledger.clone();
         if self.options.set_aside_unit == SetAsideUnit::Change {
             return self.pieces(entry, ledger);
         }
@@ -69,9 +70,11 @@ impl Replay<'_> {
     }
 
     fn pieces(&mut self, entry: &Entry, ledger: &mut Ledger) -> Result<()> {
-        let (txn, is_held) = (&entry.txn, self.progress.position.held.contains(&entry.txn.xid));
+        let txn = &entry.txn;
+        let is_held = self.progress.position.held.contains(&entry.txn.xid);
         let is_held = is_held || self.pairing.is_some() && txn.is_from_peer();
-        let (mut from, mut truncated) = (txn.events.start, Vec::new());
+        let mut from = txn.events.start;
+        let mut truncated = Vec::new();
         for (at, (id, note)) in txn.notes.iter().enumerate() {
             let rows = from..*id;
             match note {
@@ -138,7 +141,8 @@ impl Replay<'_> {
     }
 
     fn truncate(&mut self, txn: &Transaction, tables: &[Oid], ledger: &Ledger) -> Result<()> {
-        let (view, mut found) = (self.source.shapes.view.clone(), BTreeSet::new());
+        let view = self.source.shapes.view.clone();
+        let mut found = BTreeSet::new();
         for table in tables
             .iter()
             .filter(|table| view.catalog().now(**table).is_some_and(|def| def.membership.is_some() || def.partitioned))
@@ -231,7 +235,8 @@ impl Replay<'_> {
             _ if command.is_idle() => return Ok(Ok(())),
             _ => {}
         }
-        let (session, found) = (&self.session, target::objects(&self.session, &command.search())?);
+        let session = &self.session;
+        let found = target::objects(&self.session, &command.search())?;
         let repeats = &mut |table: &_, expression: &str| {
             target::is_repeatable(session, table, expression, &target::owner(session, table)?)
         };
@@ -257,7 +262,8 @@ impl Replay<'_> {
 
     /// The first copy of a table since a transaction, and a view that holds all that the copy saw.
     fn await_copy(&self, table: Oid, txn: &Transaction) -> Result<Option<(std::sync::Arc<TableCopy>, View)>> {
-        let (capture, started) = (&self.redos.capture, Instant::now());
+        let capture = &self.redos.capture;
+        let started = Instant::now();
         loop {
             if let Some(copy) = capture.journal.copies().of(table).into_iter().find(|copy| copy.snapshot.sees(txn.xid))
             {
@@ -287,7 +293,8 @@ impl Replay<'_> {
         let columns: Vec<usize> = names.iter().filter_map(|name| shape.position(name)).collect();
         let numbers: Vec<i16> = columns.iter().map(|at| shape.columns[*at].number).collect();
         let mut binder = self.binder(ledger, None);
-        let (binding, own) = (binder.bind(&shape, leaf, &numbers)?, binder.find(leaf)?);
+        let binding = binder.bind(&shape, leaf, &numbers)?;
+        let own = binder.find(leaf)?;
         let Some(target_table) = binding.target_table() else { return Ok(()) };
         let table = own.unwrap_or(target_table.shape.oid);
         let name: String = self.session.value("select $1::oid::regclass::text", &[&table])?;

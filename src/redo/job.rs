@@ -73,7 +73,8 @@ impl Redos {
         let (session, server) = self.connect(&options.target, cancel, false)?;
         let (view, stale) = self.current_view(cancel)?;
         let progress = start::locate(self, (&session, &server), &view, &options)?;
-        let (from, mut ledger) = (progress.position.clone(), self.records.ledger(&progress)?);
+        let from = progress.position.clone();
+        let mut ledger = self.records.ledger(&progress)?;
         Source::deltas(&view, &options)?;
         session.run("begin read only")?;
         for function in
@@ -108,7 +109,8 @@ impl Redos {
         }
         let omitted = LeftOutWork::find(&view, &mut groups, from.next..view.end(), &mut evaluator)?;
         warnings.extend(evaluator.finish()?);
-        let (mut all, events) = (omitted.clone(), from.next..to.next);
+        let mut all = omitted.clone();
+        let events = from.next..to.next;
         self.complete_omitted(&mut all, &view, &options, &ledger, &events)?;
         all.enter(&mut ledger, events);
         let options = RedoOptions { target: self.targets.hold_password(plan, &options.target)?, ..options };
@@ -152,7 +154,8 @@ impl RedoSpec {
         cancel: &CancellationToken,
         latest: &mut Option<(Position, Ledger)>,
     ) -> Result<()> {
-        let (view, dry) = (redos.capture.journal.view(), job.kind == JobKind::DryRun);
+        let view = redos.capture.journal.view();
+        let dry = job.kind == JobKind::DryRun;
         let mut replay = Replay::open(redos, &self.options, &view, dry, cancel)?;
         self.check(&replay)?;
         replay.begin()?;
@@ -203,7 +206,8 @@ impl Redos {
             };
         spec.options.target = self.targets.with_password(&plan, &spec.options.target);
         job.progress.rows_total = spec.to.next - spec.from.next;
-        let (mut latest, mut moved_at) = (None, Instant::now());
+        let mut latest = None;
+        let mut moved_at = Instant::now();
         let ended = loop {
             let done = job.progress.rows_done;
             match spec.attempt(self, &mut job, &cancel, &mut latest) {

@@ -120,7 +120,8 @@ impl Source {
     }
 
     pub fn naming<'a>(&'a self, options: &'a RedoOptions, ledger: &'a Ledger, pending: Option<EventId>) -> Naming<'a> {
-        let (then, latest) = (self.shapes.view.catalog(), self.latest.catalog());
+        let then = self.shapes.view.catalog();
+        let latest = self.latest.catalog();
         Naming {
             then,
             latest,
@@ -219,8 +220,8 @@ impl<'a> Replay<'a> {
             self.stored.1 = self.ledger.clone();
         }
         let target = targets.hold_password(&self.progress.id, &self.options.target)?;
-        let (place, options) =
-            (targets.place(&target)?, RedoOptions { target, start_at: None, ..self.options.clone() });
+        let place = targets.place(&target)?;
+        let options = RedoOptions { target, start_at: None, ..self.options.clone() };
         records.committed(
             &Record { place, options, progress: self.progress.clone() },
             !std::mem::replace(&mut self.has_committed, true),
@@ -256,7 +257,8 @@ impl<'a> Replay<'a> {
         retried: &ChangeSet,
         diverged: &mut DivergedRows,
     ) -> Result<RedoFold> {
-        let (shapes, ids) = (&self.source.shapes, retried.ids());
+        let shapes = &self.source.shapes;
+        let ids = retried.ids();
         let mut roots: BTreeSet<Oid> = ledger.followed.keys().map(|table| shapes.root(*table)).collect();
         let kept = self.source.latest.horizon().event;
         diverged.lost.extend(ledger.followed.iter().filter(|(_, first)| **first < kept).map(|(table, _)| *table));
@@ -324,10 +326,12 @@ impl<'a> Replay<'a> {
         }
         self.take_in(view)?;
         self.redos.complete_omitted(&mut omitted, view, self.options, &self.ledger, &events)?;
-        let (mut entries, mut waiting) =
-            (view.entries(Window { events, ..Window::default() })?, VecDeque::<Entry>::new());
+        let mut entries = view.entries(Window { events, ..Window::default() })?;
+        let mut waiting = VecDeque::<Entry>::new();
         loop {
-            let (mut count, mut size, mut bytes) = (0, 0, 0);
+            let mut count = 0;
+            let mut size = 0;
+            let mut bytes = 0;
             let most = if self.pairing.is_some() { PAIRED_EVENTS } else { BATCH_EVENTS };
             while count < self.batch_size && size < most && bytes < BATCH_BYTES {
                 if count == waiting.len() {
@@ -367,7 +371,8 @@ impl<'a> Replay<'a> {
 
     /// Applies the transactions, or says how many of them to try instead.
     fn batch(&mut self, entries: &[Entry], omitted: &LeftOutWork) -> Result<Option<usize>> {
-        let (first, last) = (&entries[0].txn, &entries[entries.len() - 1].txn);
+        let first = &entries[0].txn;
+        let last = &entries[entries.len() - 1].txn;
         // A command may stop the run, and what came before it should stay. A new label needs a commit after it.
         let alone = has_commands(first);
         if alone {
@@ -375,7 +380,8 @@ impl<'a> Replay<'a> {
         }
         self.begin()?;
 
-        let (events, mut ledger) = (first.events.start..last.events.end, self.ledger.clone());
+        let events = first.events.start..last.events.end;
+        let mut ledger = self.ledger.clone();
         omitted.enter(&mut ledger, events.clone());
         if alone {
             self.transaction_with_commands(&entries[0], &mut ledger)?;
@@ -383,7 +389,8 @@ impl<'a> Replay<'a> {
             return Ok(Some(fewer));
         }
         entries.iter().for_each(|entry| self.progress.position.pass(&entry.txn));
-        (self.ledger, self.progress.time) = (ledger, Some(last.time));
+        self.ledger = ledger;
+        self.progress.time = Some(last.time);
         if alone || self.open_since.is_some_and(|since| since.elapsed() > COMMIT_EVERY) {
             self.commit()?;
         }
@@ -392,7 +399,8 @@ impl<'a> Replay<'a> {
 
     /// Moves the target's sequences to where the source's were last seen. Not for a dry run, as it outlives a rollback.
     pub fn advance_sequences(&mut self) -> Result<()> {
-        let (naming, samples) = (self.source.naming(self.options, &self.ledger, None), self.redos.samples.sequences());
+        let naming = self.source.naming(self.options, &self.ledger, None);
+        let samples = self.redos.samples.sequences();
         let objects = &naming.then.objects;
         let mut readings: Vec<(Oid, i128)> = Vec::new();
         for sequence in

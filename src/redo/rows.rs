@@ -307,7 +307,9 @@ impl Replay<'_> {
             Part::Calls => vec![all],
             Part::Rows => self.call(fold, all).map(|()| fold.rows.values().rev().cloned().collect())?,
         };
-        let (everything, mut blames, mut tries) = (pending.clone(), Vec::new(), 0);
+        let everything = pending.clone();
+        let mut blames = Vec::new();
+        let mut tries = 0;
         while let Some(some) = pending.pop() {
             tries += 1;
             self.session.run("savepoint walback_part")?;
@@ -405,7 +407,9 @@ impl Replay<'_> {
             fold.rows.iter().map(|(binding, rows)| (fold.bindings[binding].clone(), rows & some)).collect();
         waiting.retain(|(_, rows)| !rows.is_empty());
         while !waiting.is_empty() {
-            let (mut by_table, mut rows, mut compared) = (BTreeMap::new(), RoaringBitmap::new(), Reconciled::default());
+            let mut by_table = BTreeMap::new();
+            let mut rows = RoaringBitmap::new();
+            let mut compared = Reconciled::default();
             for (binding, own) in std::mem::take(&mut waiting) {
                 let shape = binding.target_table().expect("it has rows").shape.clone();
                 if by_table.contains_key(&shape.oid) {
@@ -464,7 +468,8 @@ impl Replay<'_> {
         checked: bool,
         wrote: &mut bool,
     ) -> Result<Vec<Blame>> {
-        let (session, catalog) = (&self.session, Catalog::default());
+        let session = &self.session;
+        let catalog = Catalog::default();
         let mut round = Round { fold, known: &self.bindings, by_table, converter: &*self.converter };
         self.stage.put(session, &catalog, &mut round, rows)?;
         if checked && self.pairing.is_none() && self.stage.active().all(|table| table.metadata.triggers.is_empty()) {
@@ -476,7 +481,8 @@ impl Replay<'_> {
                 table.write_early(session, None)?;
             }
         }
-        let (mut blames, mut needless) = (Vec::new(), RoaringBitmap::new());
+        let mut blames = Vec::new();
+        let mut needless = RoaringBitmap::new();
         for (oid, table) in self.stage.tables.iter_mut().filter(|(_, table)| !table.unlocated.is_empty()) {
             let mut missing = table
                 .locate(session, &table.unlocated.clone(), Locking::Wait)
@@ -486,7 +492,8 @@ impl Replay<'_> {
                 // The target is as it should be without it.
                 if matches!(work, Work::Values { .. }) || !row.wanted && (row.unborn || matches!(work, Work::Retry(_)))
                 {
-                    (row.had, row.wanted) = (false, false);
+                    row.had = false;
+                    row.wanted = false;
                     round.fold.save(id, &row)?;
                     needless.insert(id);
                     missing.remove(id);

@@ -55,7 +55,8 @@ impl Samples {
         }
         if latest.unsaved && latest.saved_at.is_none_or(|at| at.elapsed() > SAVE_EVERY) {
             write_atomically(&self.file, &serde_json::to_vec(&latest.sequences)?)?;
-            (latest.unsaved, latest.saved_at) = (false, Some(Instant::now()));
+            latest.unsaved = false;
+            latest.saved_at = Some(Instant::now());
         }
         Ok(())
     }

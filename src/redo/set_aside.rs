@@ -36,7 +36,8 @@ fn holders<'a>(view: &View, ids: &'a RoaringTreemap) -> Result<impl Iterator<Ite
 }
 
 fn describe(view: &View, place: &str, ledger: &Ledger, entry: &Entry, (id, event): (EventId, Event)) -> AsideChange {
-    let (txn, reason) = (&entry.txn, ledger.reason(id).expect("it is set aside").clone());
+    let txn = &entry.txn;
+    let reason = ledger.reason(id).expect("it is set aside").clone();
     let (table, key_columns, columns, before, after, statement) = Default::default();
     let mut change = AsideChange {
         id: id.to_string(),
@@ -58,9 +59,10 @@ fn describe(view: &View, place: &str, ledger: &Ledger, entry: &Entry, (id, event
             let named = |image: &Image| {
                 row.layout.columns.iter().zip(image).map(|(c, value)| (c.name.clone(), text(value).into())).collect()
             };
-            (change.before, change.after) = (row.before.as_ref().map(named), row.after.as_ref().map(named));
-            (change.op, change.table) =
-                (Op::of(&row.before, &row.after), Some(name::qualified(&row.layout.schema, &row.layout.name)));
+            change.before = row.before.as_ref().map(named);
+            change.after = row.after.as_ref().map(named);
+            change.op = Op::of(&row.before, &row.after);
+            change.table = Some(name::qualified(&row.layout.schema, &row.layout.name));
             let own = view.catalog().versions_for_row(row.layout.table, id, txn.xid).first();
             change.key_columns = own.map(|own| own.def.key_names()).unwrap_or_default();
             let root = view.catalog().versions_for_row(view.catalog().root(row.layout.table), id, txn.xid).first();
@@ -77,8 +79,10 @@ fn describe(view: &View, place: &str, ledger: &Ledger, entry: &Entry, (id, event
             let named = |image: Image| names().zip(image.iter().map(|value| text(value).into())).collect();
             change.key_columns = top.map(|top| top.def.key_names()).unwrap_or_default();
             let (before, after) = row.change();
-            (change.op, change.table) = (Op::of(&before, &after), Some(view.catalog().name(row.table)));
-            (change.before, change.after) = (before.map(named), after.map(named));
+            change.op = Op::of(&before, &after);
+            change.table = Some(view.catalog().name(row.table));
+            change.before = before.map(named);
+            change.after = after.map(named);
         }
         (_, Some((_, Note::Truncate(table)))) => {
             (change.op, change.table) = (Op::Truncate, Some(view.catalog().name(*table)))
@@ -145,8 +149,9 @@ impl SetAsideChanges {
         let start = cursor.map(|text| read(text).ok_or_else(bad_cursor)).transpose()?.unwrap_or_default();
         let mut targets = self.targets_with_changes(target)?;
         targets.sort_by(|(a, _), (b, _)| a.progress.id.cmp(&b.progress.id));
-        let (view, mut page, mut bytes) =
-            (self.redos.capture.journal.view(), Page { items: Vec::new(), next_cursor: None }, 0);
+        let view = self.redos.capture.journal.view();
+        let mut page = Page { items: Vec::new(), next_cursor: None };
+        let mut bytes = 0;
         for (record, ledger) in targets.iter().filter(|(record, _)| record.progress.id >= start.0) {
             let mut ids = ledger.pending().ids();
             ids.remove_range(..view.horizon().event.max(if record.progress.id == start.0 { start.1 } else { 0 }));
@@ -202,7 +207,8 @@ impl SetAsideChanges {
         self.followers.without_follower(&record.progress.id, || {
             let view = self.redos.capture.journal.view();
             let mut replay = Replay::open(&self.redos, &record.options, &view, false, cancel)?;
-            let (ids, before) = (chosen(&view, &replay.ledger, choice)?, replay.ledger.pending().ids().len());
+            let ids = chosen(&view, &replay.ledger, choice)?;
+            let before = replay.ledger.pending().ids().len();
             if !discard {
                 replay.take_turn(&ids)?;
             }

@@ -112,7 +112,9 @@ pub fn locate(
     view: &View,
     options: &RedoOptions,
 ) -> Result<Progress> {
-    let (identity, start_at, whole) = (view.identity(), options.start_at.as_deref(), options.is_whole());
+    let identity = view.identity();
+    let start_at = options.start_at.as_deref();
+    let whole = options.is_whole();
     let fresh = |position| Progress::new(identity, server, position, start_at.map(str::to_owned));
     let known: Option<Progress> = target::read_progress(session)?;
     let known = match known {
@@ -227,7 +229,8 @@ impl Redos {
         kept.extend((map.is_none() && !last.map.tables.is_empty()).then(|| "--map".into()));
         kept.extend((ddl.is_none() && last.ddl == Ddl::Off).then(|| "--ddl off".into()));
         options.delta.extend(deltas);
-        (options.map, options.ddl) = (map.unwrap_or(last.map), ddl.unwrap_or(last.ddl));
+        options.map = map.unwrap_or(last.map);
+        options.ddl = ddl.unwrap_or(last.ddl);
         Ok((!kept.is_empty()).then(|| format!("kept from the target's last run: {}", words::list(kept))))
     }
 }

@@ -32,15 +32,19 @@ pub fn survey(
     (from, to): (&Position, &Position),
     exposed: &[Oid],
 ) -> Result<Evaluation> {
-    let (catalog, mut evaluation) = (view.catalog(), Evaluation::default());
+    let catalog = view.catalog();
+    let mut evaluation = Evaluation::default();
     let mut work =
         RedoWork { from_lsn: from.lsn, to_lsn: to.lsn, set_aside: SetAside::of(ledger), ..RedoWork::default() };
-    let (pending, skipped) = (ledger.pending(), ledger.skipped.ids());
+    let pending = ledger.pending();
+    let skipped = ledger.skipped.ids();
     let aside = pending.ids();
     let (mut left_out, mut in_part, mut tables) =
         (RoaringTreemap::new(), RoaringTreemap::new(), BTreeMap::<Oid, Counts>::new());
     let is_applied = |id: EventId| !ledger.skipped.has(id) && !pending.has(id) && !ledger.discarded.has(id);
-    let (mut commands, mut converted, mut replaced) = (0, Vec::new(), Vec::new());
+    let mut commands = 0;
+    let mut converted = Vec::new();
+    let mut replaced = Vec::new();
     for entry in
         view.entries(Window { events: from.next..to.next, ..Window::default() })?.take_while(|_| from.next < to.next)
     {
@@ -50,7 +54,8 @@ pub fn survey(
         if from.holds(txn) {
             continue;
         }
-        let (is_spared, is_aside) = (any_within(&skipped, &txn.events), any_within(&aside, &txn.events));
+        let is_spared = any_within(&skipped, &txn.events);
+        let is_aside = any_within(&aside, &txn.events);
         let mut any = false;
         let mut count = |table: Oid, op, n| {
             any |= n > 0 && !exposed.contains(&table);
@@ -77,7 +82,8 @@ pub fn survey(
                 _ => continue,
             };
             if is_applied(*id) || ledger.spared.contains_key(id) {
-                (any, commands) = (true, commands + 1);
+                any = true;
+                commands = commands + 1;
                 evaluation.schema.steps.extend((commands <= LISTED).then_some(step));
             } else if let (Note::Schema(change), Ddl::Off) = (note, options.ddl) {
                 let is_using = |table: &&Oid| {
@@ -148,7 +154,8 @@ pub fn survey(
     }
     evaluation.tables =
         named.into_iter().map(|(table, counts)| TableRepairs { table, counts, columns: Vec::new() }).collect();
-    (work.left_out, work.applied_in_part) = (Transactions::of(&left_out), Transactions::of(&in_part));
+    work.left_out = Transactions::of(&left_out);
+    work.applied_in_part = Transactions::of(&in_part);
 
     let is_chosen = |table: &Oid| catalog.now(*table).is_none_or(|def| def.is_left_out());
     let (chosen, lost): (Vec<Oid>, Vec<Oid>) = exposed.iter().copied().partition(is_chosen);

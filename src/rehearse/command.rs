@@ -21,7 +21,8 @@ pub fn leads_to(url: &str, source: &Settings) -> bool {
     let rest = url.split_once("://").map(|(_, rest)| rest.split_once('?').map_or(rest, |(place, _)| place));
     let is_local = |host: &str| host.starts_with('/') || ["localhost", "127.0.0.1", "::1"].contains(&host);
     Settings::resolve(&rest.map_or(url.to_owned(), |rest| format!("postgres://{rest}"))).is_ok_and(|named| {
-        let (one, other) = (&named.endpoints[0], &source.endpoints[0]);
+        let one = &named.endpoints[0];
+        let other = &source.endpoints[0];
         (&named.database, one.port) == (&source.database, other.port)
             && (one.host == other.host || is_local(&one.host) && is_local(&other.host))
     })

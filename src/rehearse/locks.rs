@@ -64,7 +64,8 @@ impl Locks {
                    where granted and locktype = 'relation' and datname = current_database() and backend_type = 'client backend'";
         let mut held: BTreeMap<(String, Oid, String), Instant> = BTreeMap::new();
         while !done.load(Relaxed) {
-            let (earlier, now) = (std::mem::take(&mut held), Instant::now());
+            let earlier = std::mem::take(&mut held);
+            let now = Instant::now();
             for row in session.query(sql, &[])? {
                 let lock = (row.get(0), row.get(1), row.get::<_, String>(2));
                 let since = earlier.get(&lock).copied();

@@ -59,7 +59,8 @@ impl Options {
 /// The first signal ends the rehearsal, and the second also gives up taking it back.
 fn interrupts() -> Result<[CancellationToken; 2]> {
     let _runtime = runtime().enter();
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
     let mut hangup = signal(SignalKind::hangup())?;
     let tokens: [CancellationToken; 2] = Default::default();
     let own = tokens.clone();

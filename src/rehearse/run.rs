@@ -56,7 +56,8 @@ impl Rehearsal {
         };
         let error = error.map(|error| *error.problem);
         if self.error.is_none() {
-            (self.outcome, self.error) = (outcome, error.clone());
+            self.outcome = outcome;
+            self.error = error.clone();
         }
         self.checks.push(Check { name, outcome, error });
         outcome == Outcome::Complete
@@ -105,7 +106,8 @@ impl Run<'_> {
         // Casts are to mean what they meant to the migration.
         session.run("reset timezone; set client_min_messages = warning; set lock_timeout = '60s'")?;
         (self.tell)("Taking the fingerprint");
-        let (schema, mut rows) = (Schema::read(&session)?, Rows::start(&session)?);
+        let schema = Schema::read(&session)?;
+        let mut rows = Rows::start(&session)?;
         rows.follows_successors = self.options.down.is_some();
         Ok(Start { session, schema, rows, mark: self.appliance.mark(&self.cancel)? })
     }
@@ -146,7 +148,8 @@ impl Run<'_> {
         if is_url && std::env::var_os("DATABASE_URL").is_none() {
             variables.push(("DATABASE_URL", Some(self.options.source.clone())));
         }
-        let (first, since) = (self.appliance.mark(&self.cancel)?, session.value::<String>("select now()::text", &[])?);
+        let first = self.appliance.mark(&self.cancel)?;
+        let since = session.value::<String>("select now()::text", &[])?;
         self.require_no_writes(first)?;
         (self.tell)(&format!("Running {what}"));
         let started = Instant::now();
@@ -176,13 +179,15 @@ impl Run<'_> {
     }
 
     fn steps(&self, start: &mut Start, report: &mut Rehearsal) -> Result<()> {
-        let (session, options) = (&start.session, self.options);
+        let session = &start.session;
+        let options = self.options;
         let mut locks = Locks::install(session)?;
         let (ran, step, migration) = locks.during(&Session::connect(self.settings)?, || {
             self.command(session, &options.command, (Code::CommandFailed, "the migration"))
         })??;
         self.appliance.transactions(migration.clone())?.try_for_each(|txn| txn.map(|txn| locks.read(&txn)))?;
-        (report.migration, report.locks) = (Some(step.clone()), locks.finish());
+        report.migration = Some(step.clone());
+        report.locks = locks.finish();
         if !report.check("migration", ran) {
             return Ok(());
         }

@@ -34,7 +34,9 @@ pub fn shift(value: &Value, before: &Value, after: &Value) -> Option<Value> {
     if value == before && number(value).is_some() {
         return Some(after.clone());
     }
-    let (value, before, after) = (number(value)?, number(before)?, number(after)?);
+    let value = number(value)?;
+    let before = number(before)?;
+    let after = number(after)?;
     let sum = &value + &after - &before;
     // A sum has the scale of its widest term. The later term's shows only if it widened the column's value.
     let widened = Some(after.fractional_digit_count()).filter(|scale| *scale > before.fractional_digit_count());

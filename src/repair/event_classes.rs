@@ -48,7 +48,8 @@ pub struct EventClasses {
 
 /// The undos that are in force, newest first: not taken back by a later one, and not about to be.
 fn standing<'a>(view: &'a View, selected: &ChangeSet) -> (Vec<(&'a Transaction, &'a Mark)>, ChangeSet) {
-    let (mut standing, mut reversed) = (Vec::new(), ChangeSet::default());
+    let mut standing = Vec::new();
+    let mut reversed = ChangeSet::default();
     for undo in view.history().undos.iter().rev() {
         if let Some((_, mark)) = undo.mark().filter(|(id, _)| !selected.has(*id) && !reversed.has(*id)) {
             reversed.extend(&mark.reversed);
@@ -77,7 +78,8 @@ impl EventClasses {
         let (standing, reversed) = standing(view, changes);
         let mut selected = changes.clone();
         selected.remove(&reversed);
-        let (asked, mut involved) = (changes.ids(), selected.ids());
+        let asked = changes.ids();
+        let mut involved = selected.ids();
         let already_undone = asked.len() - involved.len();
         let undone_by = standing
             .iter()

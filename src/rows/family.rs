@@ -38,7 +38,8 @@ fn versions(catalog: &Catalog, schema_mapping: &SchemaMapping, line: Oid) -> Vec
 
 /// The column that stands for a line in one definition of the top table.
 fn holder<'a>(schema_mapping: &SchemaMapping, version: &'a Version, line: ObjectId) -> Option<&'a ColumnDef> {
-    let (lines, table) = (&schema_mapping.target.lines, version.def.oid);
+    let lines = &schema_mapping.target.lines;
+    let table = version.def.oid;
     let members = lines.members(line);
     let has_taken_over = |(at, (id, since)): &(usize, &(ObjectId, EventId))| {
         id.1 == table && (*since <= version.since || members[at - 1].0.1 != table)
@@ -77,7 +78,8 @@ pub fn build(
     root: Oid,
     lifted: &Arc<BTreeSet<(Oid, String)>>,
 ) -> Option<Family> {
-    let (target, own) = (&schema_mapping.target, versions(catalog, schema_mapping, root));
+    let target = &schema_mapping.target;
+    let own = versions(catalog, schema_mapping, root);
     let (def, live) = own.last().map(|(last, _)| (last.def.clone(), !last.dropped))?;
     let wanted = target.get(ObjectId::relation(root));
     if !live && wanted.is_none() || schema_mapping.is_doomed(root) {
@@ -114,7 +116,8 @@ pub fn build(
     let tracks: BTreeMap<Oid, Track> = members.iter().map(|table| (*table, track(*table))).collect();
 
     let top = &tracks[&root];
-    let (mut columns, mut placements) = (Vec::new(), Vec::new());
+    let mut columns = Vec::new();
+    let mut placements = Vec::new();
     for (at, (line, wanted)) in lines.iter().enumerate() {
         let now = top.moments.last().and_then(|last| last.holder(at)).filter(|now| live && !now.generated);
         let last = top.moments.iter().rev().find_map(|moment| moment.holder(at))?;

@@ -156,7 +156,8 @@ impl<'a> Past<'a> {
     }
 
     fn changes(&self, cancel: &CancellationToken, mut visit: impl FnMut(Change) -> Result<()>) -> Result<()> {
-        let (table, moments) = (self.def.oid, &self.track.moments);
+        let table = self.def.oid;
+        let moments = &self.track.moments;
         let mut window = Window { tables: Some([table].into()), events: 0..self.until, ..Window::default() };
         let snapshot = match &self.start {
             Start::Base(Base { copy, .. }) => copy.as_ref().map(|copy| &copy.snapshot),
@@ -229,7 +230,8 @@ impl<'a> Past<'a> {
     ) -> Result<()> {
         let mut counts = HashFile::new(scratch.into(), MEMORY);
         // Of the counts below zero: the rows that the copy must supply.
-        let (mut owed, mut truncated) = (0, None);
+        let mut owed = 0;
+        let mut truncated = None;
         let count = |counts: &mut HashFile, image: &Image, by: i64, only: fn(i64) -> bool| -> Result<Option<i64>> {
             let key = digest(image);
             let old = Some(counts.get(key)? as i64).filter(|old| only(*old));
@@ -238,7 +240,9 @@ impl<'a> Past<'a> {
         };
         self.changes(cancel, |(id, before, after)| {
             if before.is_none() && after.is_none() {
-                (counts, owed, truncated) = (HashFile::new(scratch.into(), MEMORY), 0, Some(id));
+                counts = HashFile::new(scratch.into(), MEMORY);
+                owed = 0;
+                truncated = Some(id);
             }
             for (image, by) in [(before, -1), (after, 1)].into_iter().filter_map(|(image, by)| Some((image?, by))) {
                 let old = count(&mut counts, &image, by, |_| true)?.unwrap_or_default();
@@ -296,7 +300,8 @@ impl<'a> Past<'a> {
             .and_then(|key| key.columns.iter().map(position).collect());
         let key_of = |image: &Image| digest(key.iter().flatten().map(|column| &image[*column]));
         // For each key, twice the last event that touched it plus 2, and 1 more while it has always been there.
-        let (mut touched, mut states) = (HashFile::new(scratch.into(), MEMORY), HashFile::new(scratch.into(), MEMORY));
+        let mut touched = HashFile::new(scratch.into(), MEMORY);
+        let mut states = HashFile::new(scratch.into(), MEMORY);
         let mut lasting = 0;
         self.changes(cancel, |(id, before, after)| {
             if key.is_none() || before.is_none() && after.is_none() {

@@ -98,7 +98,8 @@ impl TableShapes {
     }
 
     pub fn through(view: &View, schema_mapping: Rc<SchemaMapping>) -> Self {
-        let (target, root) = (&schema_mapping.target, |unit: ObjectId| view.catalog().root(unit.1));
+        let target = &schema_mapping.target;
+        let root = |unit: ObjectId| view.catalog().root(unit.1);
         let removed = schema_mapping.work.remove.iter().filter_map(|line| target.live(*line));
         let constraints = removed.filter(|live| matches!(live.kind, ObjectKind::Index | ObjectKind::Constraint));
         let loosened = target.changed.keys().filter_map(|line| target.live(*line)).filter(|live| {
@@ -160,20 +161,21 @@ impl TableShapes {
             return Err(unprotected("its rows were written before its definition was journaled".into()).hint(hint));
         }
         require_certain(layout)?;
-        let (leaf, last) = (
-            self.schema_mapping.line(layout.table),
-            self.view.catalog().versions(layout.table).last().expect("it is known"),
-        );
+        let leaf = self.schema_mapping.line(layout.table);
+        let last = self.view.catalog().versions(layout.table).last().expect("it is known");
         let family = self.family(self.root(leaf)).ok_or_else(|| dropped(last.lsn))?;
         let track = family.tracks.get(&leaf).ok_or_else(|| dropped(last.lsn))?;
         let at = track.moment_at(layout.table, id).ok_or_else(|| dropped(last.lsn))?;
-        let (then, is_first) = (&track.moments[at].version.def, track.moments[at].version.since > id);
+        let then = &track.moments[at].version.def;
+        let is_first = track.moments[at].version.since > id;
         if then.membership.is_none() || !layout.full && !is_first {
             let reason = then.obstacle.as_deref().unwrap_or("it lacked REPLICA IDENTITY FULL");
             return Err(unprotected(format!("its updates and deletes were not journaled: {reason}")));
         }
         for pair in track.moments[at..].windows(2) {
-            let (before, now, when) = (&pair[0].version, &pair[1].version, format!("at LSN {}", pair[1].version.lsn));
+            let before = &pair[0].version;
+            let now = &pair[1].version;
+            let when = format!("at LSN {}", pair[1].version.lsn);
             if now.dropped && pair[1].class == EventClass::Kept {
                 return Err(dropped(now.lsn));
             } else if now.def.membership != before.def.membership && (!before.dropped || now.def.membership.is_none()) {
@@ -194,7 +196,8 @@ impl TableShapes {
             return Err(changed("its definition changed while the event triggers were off".into()));
         }
 
-        let (shape, sent) = (&family.shape, |name: &str| layout.columns.iter().position(|sent| sent.name == name));
+        let shape = &family.shape;
+        let sent = |name: &str| layout.columns.iter().position(|sent| sent.name == name);
         let column = |column: usize| {
             let reading = track.reading(at, column, &self.schema_mapping, true);
             let origin = match &reading.source {
@@ -257,7 +260,8 @@ impl TableShapes {
     }
 
     fn unasked(&self, table: &TableDef, column: &ColumnDef, id: EventId) -> Result<Option<Vec<Value>>> {
-        let (catalog, own) = (self.view.catalog(), ObjectId::column(table.oid, column.number));
+        let catalog = self.view.catalog();
+        let own = ObjectId::column(table.oid, column.number);
         let versions = catalog.versions(table.oid).iter().filter_map(|version| version.def.column(column.number));
         let mut values: Vec<Value> = versions.map(|column| column.missing.clone().map(Into::into)).collect();
         let objects = &catalog.objects;

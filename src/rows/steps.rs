@@ -102,7 +102,8 @@ impl TableShapes {
         entry: &'a Entry,
         ids: Range<EventId>,
     ) -> impl Iterator<Item = Result<Item>> + 'a {
-        let (first, count) = (entry.txn.events.start, ids.end - entry.txn.events.start);
+        let first = entry.txn.events.start;
+        let count = ids.end - entry.txn.events.start;
         let mut events = entry
             .events()
             .take(count as usize)
@@ -133,7 +134,8 @@ impl TableShapes {
     }
 
     fn item(&self, id: EventId, xid: Xid, row: RowChange) -> Result<(Oid, Op, Item)> {
-        let (table, op) = (row.layout.table, Op::of(&row.before, &row.after));
+        let table = row.layout.table;
+        let op = Op::of(&row.before, &row.after);
         if !self.schema_mapping.target.changed.is_empty() && self.schema_mapping.is_doomed(table) {
             return Ok((table, op, Item::Doomed { id, table }));
         }
@@ -170,7 +172,8 @@ impl TableShapes {
                 && delete.maybe_moved
                 && delete.moved_to(after)
             {
-                let (after, leaves) = (Some(after.clone()), [delete.leaves[0], table]);
+                let after = Some(after.clone());
+                let leaves = [delete.leaves[0], table];
                 return ready.push_back(Item::Step(Step {
                     arrival: Some(*id),
                     leaf: *leaf,

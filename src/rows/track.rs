@@ -59,7 +59,8 @@ pub struct Reading {
 
 /// Whether every value prints after the change of type as it did before.
 fn keeps_text(old: &ColumnDef, new: &ColumnDef, how: Option<&Retyping>) -> bool {
-    let (from, to) = (old.form.base, new.form.base);
+    let from = old.form.base;
+    let to = new.form.base;
     let worded = |column: &ColumnDef| TEXTS.contains(&column.form.base) || column.form.label;
     // A cast, unlike an assignment, cuts a long string short.
     let uncut = how != Some(&Retyping::Cast) || new.form.label || new.type_id == to && !new.type_name.contains('(');
@@ -98,7 +99,8 @@ fn relabel(column: &ColumnDef, renamed: impl Fn(Oid) -> Option<String>) -> Optio
 /// Replaces elements of an array's text, and quotes them as the server would.
 pub fn relabel_array(text: &[u8], labels: &FxHashMap<Text, Text>) -> Text {
     let start = text.iter().position(|byte| *byte == b'{').unwrap_or(0);
-    let (mut out, mut rest) = (text[..start].to_vec(), &text[start..]);
+    let mut out = text[..start].to_vec();
+    let mut rest = &text[start..];
     while let Some(first) = rest.first() {
         let mut element = Vec::new();
         let length = match first {
@@ -192,7 +194,8 @@ impl Track {
         let as_in = |from: &ColumnDef, to: &ColumnDef| {
             relabel(from, |old| labels(to).find(|(new, _)| line(*new) == line(old)).map(|(_, text)| text.to_owned()))
         };
-        let (mut turns, mut last) = (Vec::new(), typed);
+        let mut turns = Vec::new();
+        let mut last = typed;
         for next in from + 1..self.moments.len() {
             let Some((old, new)) = self.moments[next - 1].holder(column).zip(self.moments[next].holder(column)) else {
                 continue;
@@ -200,7 +203,8 @@ impl Track {
             last = new;
             match self.change(next, column) {
                 Change::Retyped(how) if self.moments[next].class == EventClass::Kept => {
-                    let (objects, since) = (schema_mapping.target.objects(), self.moments[next].version.since);
+                    let objects = schema_mapping.target.objects();
+                    let since = self.moments[next].version.since;
                     // It would be repeated with the functions as they are now.
                     let is_outdated = matches!(&how, Retyping::Using(expression)
                         if objects.has_altered_function(since) && objects.may_be_called_by(expression));

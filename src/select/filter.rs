@@ -49,8 +49,8 @@ impl Selector {
                 None => Ok(filter),
             }
         };
-        let (mut include, except) =
-            (Filter::resolve(view, include)?, except.iter().map(group).collect::<Result<Vec<_>>>()?);
+        let mut include = Filter::resolve(view, include)?;
+        let except = except.iter().map(group).collect::<Result<Vec<_>>>()?;
         include
             .warnings
             .extend(except.iter().filter(|group| !group.authors.is_anyone()).flat_map(|group| group.warnings.clone()));
@@ -71,7 +71,8 @@ impl Selector {
 
     /// Whether it names particular work, or a time from which on it matches.
     pub fn has_start(&self) -> bool {
-        let (own, all) = (&self.include.window, Window::default());
+        let own = &self.include.window;
+        let all = Window::default();
         (own.lsns.start(), own.times.start()) != (all.lsns.start(), all.times.start())
             || self.include.xids.is_some()
             || !self.include.labels.is_empty()
@@ -108,7 +109,8 @@ fn unknown_xid(xid: Xid) -> Error {
 }
 
 fn labelled(view: &View, labels: &[String]) -> Result<BTreeSet<Xid>> {
-    let (mut xids, mut known) = (BTreeSet::new(), BTreeSet::new());
+    let mut xids = BTreeSet::new();
+    let mut known = BTreeSet::new();
     for entry in view.entries_where(Window::default(), |span| span.activity.labelled)? {
         let txn = entry?.txn;
         for label in txn.labels() {
@@ -132,7 +134,8 @@ fn each<T>(typed: &[String], read: impl Fn(&str) -> Result<T>) -> Result<Vec<T>>
 
 /// The range that the lowest of `starts` and the highest of `ends` leave of `range`.
 fn narrow<T: Ord + Copy>(range: &mut std::ops::RangeInclusive<T>, starts: Vec<T>, ends: Vec<T>) {
-    let (start, end) = (*range.start(), *range.end());
+    let start = *range.start();
+    let end = *range.end();
     *range = starts.into_iter().min().map_or(start, |low| low.max(start))
         ..=ends.into_iter().max().map_or(end, |high| high.min(end));
 }
@@ -278,7 +281,8 @@ impl Filter {
 
 /// Names the tables that `--table` takes in because of a name or a parent that they no longer have.
 fn strangers(catalog: &Catalog, selection: &Selection, filter: &Filter) -> Option<String> {
-    let (tables, present) = (filter.window.tables.as_ref()?, catalog.present());
+    let tables = filter.window.tables.as_ref()?;
+    let present = catalog.present();
     let named = selection
         .table
         .iter()

@@ -172,7 +172,8 @@ fn habit(txn: &Transaction) -> Vec<(Oid, [u32; 3])> {
 }
 
 fn group(view: &View, name: &str, own: &[Arc<Transaction>], after: u64, tables: &BTreeSet<Oid>) -> Result<Migration> {
-    let (catalog, last) = (view.catalog(), &own[own.len() - 1]);
+    let catalog = view.catalog();
+    let last = &own[own.len() - 1];
     let worked = own
         .iter()
         .any(|txn| backend(catalog, txn, tables).is_some() || txn.tables().any(|table| !tables.contains(&table)));
@@ -209,7 +210,8 @@ fn group(view: &View, name: &str, own: &[Arc<Transaction>], after: u64, tables: 
     }
 
     let since = if is_bracketed { own[0].time } else { runner.and_then(started).unwrap_or(last.time - RECORDING) };
-    let (mut during, mut usual) = (Vec::new(), BTreeSet::new());
+    let mut during = Vec::new();
+    let mut usual = BTreeSet::new();
     let mut outside = 0;
     for entry in view.entries(Window { events: 0..last.events.start, ..Window::default() })?.rev() {
         let txn = entry?.txn;

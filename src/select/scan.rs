@@ -92,7 +92,8 @@ impl Selector {
             TableShapes::through(view, Rc::new(SchemaMapping::plain(view, asks.then(|| predicates.converter()))));
         let limit = if asks { PENDING_ITEMS } else { 100 };
         let mut pending = Vec::new();
-        let (mut bytes, last_hit) = (0, Cell::new(None));
+        let mut bytes = 0;
+        let last_hit = Cell::new(None);
         let mut visit = |txn: &Arc<Transaction>, hit| {
             last_hit.set(Some(txn.lsn));
             visit(txn, hit)

@@ -81,7 +81,8 @@ pub fn status(database: &Database, cancel: Option<&CancellationToken>) -> Status
         State::Reconnecting(error) => ("reconnecting", vec![error]),
         State::Halted(error) => ("halted", vec![error]),
     };
-    let (mut found, disk_free_bytes) = (Diagnosis::default(), capture.dir.free_bytes());
+    let mut found = Diagnosis::default();
+    let disk_free_bytes = capture.dir.free_bytes();
     server.iter().zip(&rights).for_each(|(server, rights)| found.source(server, rights, &identity.slot));
     disk_free_bytes.inspect(|free| found.disk(*free));
     let (attribution, unattributed) = server.as_ref().and_then(|_| capture.attribution().ok()).unzip();

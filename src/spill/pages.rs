@@ -50,7 +50,8 @@ impl Spill {
             } else {
                 page.bytes.fill(0);
             }
-            (page.number, page.dirty) = (number, false);
+            page.number = number;
+            page.dirty = false;
         }
         Ok(page)
     }
@@ -60,7 +61,8 @@ impl Spill {
             let within = offset as usize % PAGE;
             let (piece, rest) = into.split_at_mut(into.len().min(PAGE - within));
             piece.copy_from_slice(&self.page(offset / PAGE as u64)?.bytes[within..within + piece.len()]);
-            (offset, into) = (offset + piece.len() as u64, rest);
+            offset = offset + piece.len() as u64;
+            into = rest;
         }
         Ok(())
     }
@@ -72,7 +74,8 @@ impl Spill {
             let page = self.page(offset / PAGE as u64)?;
             page.bytes[within..within + piece.len()].copy_from_slice(piece);
             page.dirty = true;
-            (offset, from) = (offset + piece.len() as u64, rest);
+            offset = offset + piece.len() as u64;
+            from = rest;
         }
         Ok(())
     }
@@ -80,7 +83,8 @@ impl Spill {
     /// Element `at` of an array of `[u64; N]`.
     pub fn get<const N: usize>(&mut self, at: u64) -> Result<[u64; N]> {
         let mut words = [[0; 8]; N];
-        let (offset, into) = (at * 8 * N as u64, words.as_flattened_mut());
+        let offset = at * 8 * N as u64;
+        let into = words.as_flattened_mut();
         match offset as usize % PAGE {
             within if within + 8 * N <= PAGE => {
                 into.copy_from_slice(&self.page(offset / PAGE as u64)?.bytes[within..][..8 * N])

@@ -63,7 +63,8 @@ impl<Row: Serialize + DeserializeOwned> Store<Row> {
         let length = self.buffer.len() as u64;
         if length > room {
             // A row that has grown once will be written again: leave it room.
-            (offset, room) = (self.records_end, if room == 0 { length } else { length + length / 4 });
+            offset = self.records_end;
+            room = if room == 0 { length } else { length + length / 4 };
             self.records_end += room;
         }
         self.records.write(offset, &self.buffer)?;

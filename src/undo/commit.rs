@@ -62,7 +62,8 @@ fn contended(what: &str) -> Error {
 impl Undo<'_> {
     /// Leaves the transaction open with everything written, or rolled back if a conflict has turned up.
     pub fn write(&mut self, part: Part, mut on_phase: impl FnMut(&str)) -> Result<bool> {
-        let (started, mut failed_attempts) = (Instant::now(), FailedAttempts::default());
+        let started = Instant::now();
+        let mut failed_attempts = FailedAttempts::default();
         for attempt in 0_u32.. {
             on_phase(if attempt == 0 { "locking rows" } else { "waiting for locks" });
             // Hardly anything has changed since the evaluation, and a second attempt is there for when it has.
@@ -132,7 +133,8 @@ impl Undo<'_> {
         on_phase: &mut impl FnMut(&str),
     ) -> Result<bool> {
         // All that can be done without a lock is done first.
-        (self.holding, failed_attempts.unstarted) = (None, false);
+        self.holding = None;
+        failed_attempts.unstarted = false;
         self.session.run("begin isolation level repeatable read")?;
         self.catch_up(Duration::MAX)?;
         self.restage()?;

@@ -183,8 +183,8 @@ impl<'a> Undo<'a> {
         let (classes, schema_plan) =
             SchemaPlanner { undos, session: &session, view: &view, spec, policy, cancel }.plan()?;
         let shapes = TableShapes::through(&view, schema_plan.schema_mapping.clone());
-        let (mut rules, resolvers) =
-            (rules(&session, &shapes, &spec.request, policy)?, resolvers(&mut evaluator, &shapes, &spec.request)?);
+        let mut rules = rules(&session, &shapes, &spec.request, policy)?;
+        let resolvers = resolvers(&mut evaluator, &shapes, &spec.request)?;
         rules.resolved = resolvers.keys().copied().collect();
         let selector = Rc::new(Selector::resolve(&view, &Default::default(), &spec.request.except)?);
         let fold = UndoFold::new(classes, rules, schema_plan.schema_mapping.clone(), selector, &undos.scratch, cancel);
@@ -316,7 +316,8 @@ impl<'a> Undo<'a> {
             .filter(|_| opens)
             .map(|line| (*line, schema_mapping.target.place(*line)))
             .collect();
-        let (journal, plan) = (self.view.identity().id.clone(), self.spec.plan.clone());
+        let journal = self.view.identity().id.clone();
+        let plan = self.spec.plan.clone();
         let deltas = self.fold.rules.deltas.iter().copied().collect();
         Ok(Mark { journal, plan, job: job.map(str::to_owned), last, rows, reversed, deltas, restored })
     }
@@ -346,7 +347,8 @@ impl<'a> Undo<'a> {
     }
 
     fn stage_all(&mut self, listing: Option<&Path>) -> Result<()> {
-        let (rows, mut tally) = (self.fold.all_rows(), Tally::default());
+        let rows = self.fold.all_rows();
+        let mut tally = Tally::default();
         let mut listing = listing.map(|path| Listing::create(path, false)).transpose()?;
         self.resolve(&rows)?;
         self.fold.dirty.clear();
@@ -371,7 +373,8 @@ impl<'a> Undo<'a> {
 
     fn resolve(&mut self, rows: &RoaringBitmap) -> Result<()> {
         for (table, resolver) in &self.resolvers {
-            let (mut ids, mut cases) = (Vec::new(), Vec::new());
+            let mut ids = Vec::new();
+            let mut cases = Vec::new();
             for id in rows {
                 let mut row = self.fold.row(id)?;
                 if row.table == *table && row.needs_resolver() {

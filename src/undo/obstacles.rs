@@ -36,10 +36,12 @@ impl Undo<'_> {
             // A batch sees only its own rows. Whether this is a conflict takes the whole plan to tell.
             return Err(Error::stale("later writes keep raising new conflicts"));
         }
-        let (mut new, mut grown) = (false, false);
+        let mut new = false;
+        let mut grown = false;
         for violation in violations {
             let (found, displaced) = self.record(violation)?;
-            (new, grown) = (new || found, grown || displaced);
+            new = new || found;
+            grown = grown || displaced;
         }
         for (id, conflict) in orphans {
             new |= self.obstruct(id, conflict)?;

@@ -75,7 +75,8 @@ impl Run<'_> {
                 })
                 .collect(),
         };
-        (undo.batch, undo.stage.passed_over) = (Some(RoaringBitmap::new()), RoaringBitmap::new());
+        undo.batch = Some(RoaringBitmap::new());
+        undo.stage.passed_over = RoaringBitmap::new();
         for piece in pieces {
             match piece {
                 Online::Brief(sql) => self.brief(undo, &sql)?,

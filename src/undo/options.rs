@@ -23,7 +23,8 @@ pub fn fills(target: &WantedSchema, request: &PlanRequest) -> Result<Fills> {
         };
         let outside_quotes = |(at, _): &(usize, &str)| typed[..*at].matches('"').count().is_multiple_of(2);
         let (at, _) = typed.match_indices('=').find(outside_quotes).ok_or_else(|| bad("it has no expression"))?;
-        let (mut parts, expression) = (name::parts(&typed[..at])?, typed[at + 1..].trim());
+        let mut parts = name::parts(&typed[..at])?;
+        let expression = typed[at + 1..].trim();
         let column = parts.pop().filter(|_| !parts.is_empty()).ok_or_else(|| bad("it names no table"))?;
         let tables = resolve_tables(target.view.catalog(), &name::typed(&parts))?;
         let columns: Vec<_> =
@@ -50,7 +51,8 @@ pub fn rules(
     request: &PlanRequest,
     policy: Policy,
 ) -> Result<ConflictOptions> {
-    let (view, mut rules) = (&shapes.view, ConflictOptions { policy, ..ConflictOptions::default() });
+    let view = &shapes.view;
+    let mut rules = ConflictOptions { policy, ..ConflictOptions::default() };
     for tables in name::lists(&request.renumber, |typed| resolve_tables(view.catalog(), typed))? {
         let roots: BTreeSet<Oid> = tables.iter().map(|table| shapes.root(*table)).collect();
         roots
@@ -91,7 +93,8 @@ pub fn resolvers(
     shapes: &TableShapes,
     request: &PlanRequest,
 ) -> Result<BTreeMap<Oid, Resolver>> {
-    let (view, mut resolvers) = (&shapes.view, BTreeMap::new());
+    let view = &shapes.view;
+    let mut resolvers = BTreeMap::new();
     for typed in &request.resolver {
         let bad = || {
             Error::usage(Code::BadResolver, format!("--resolver {typed} cannot be used"))

@@ -124,7 +124,8 @@ impl Undos {
         cancel: &CancellationToken,
     ) -> Result<Option<Undo<'a>>> {
         let Selected { transactions, xids, first, last, .. } = &spec.selected;
-        let ((first_lsn, first_time), (last_lsn, last_time)) = (first.unzip(), last.unzip());
+        let (first_lsn, first_time) = first.unzip();
+        let (last_lsn, last_time) = last.unzip();
         let xids = xids.iter().copied().take(LISTED_XIDS).collect();
         plan.selected = SelectedWork { transactions: *transactions, xids, first_lsn, last_lsn, first_time, last_time };
 
@@ -173,7 +174,8 @@ impl Undos {
         ))? {
             Err(error) => create("changes").map(|_| Evaluation::of_error(error)),
             Ok(mut undo) => {
-                let (rows, mut report) = (undo.fold.all_rows(), EvaluationBuilder::default());
+                let rows = undo.fold.all_rows();
+                let mut report = EvaluationBuilder::default();
                 report.conflicts = create("conflicts")?;
                 report.changes = if undo.tally.is_some() { None } else { create("changes")? };
                 report.add(&mut undo, &rows, false)?;
@@ -214,7 +216,9 @@ impl Undos {
         }
         let spec = self.spec(id)?;
         let mut undo = Undo::evaluate(self, &spec, Purpose::Look(spec.request.on_conflict, None, None), cancel)?;
-        let (mut report, open, rows) = (EvaluationBuilder::default(), undo.stage.open.clone(), undo.stage.rows().len());
+        let mut report = EvaluationBuilder::default();
+        let open = undo.stage.open.clone();
+        let rows = undo.stage.rows().len();
         report.add(&mut undo, &open, true)?;
         if let Some(problem) = report.finish(&undo, &format!("walback plan show {id} --conflicts"), rows).error {
             return Err(Error::of(Kind::Refused, problem));

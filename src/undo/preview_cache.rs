@@ -29,7 +29,9 @@ pub struct PreviewCache(Mutex<Option<(String, Sender<JobHandover>)>>);
 
 /// Passes a cancellation on for as long as the result lives.
 fn forward(from: &CancellationToken, to: &CancellationToken) -> DropGuard {
-    let (from, to, ended) = (from.clone(), to.clone(), CancellationToken::new());
+    let from = from.clone();
+    let to = to.clone();
+    let ended = CancellationToken::new();
     let guard = ended.clone().drop_guard();
     runtime().spawn(async move {
         tokio::select! {
@@ -42,7 +44,8 @@ fn forward(from: &CancellationToken, to: &CancellationToken) -> DropGuard {
 }
 
 fn is_worth_keeping(plan: &Plan) -> bool {
-    let (request, evaluation) = (&plan.request, &plan.evaluation);
+    let request = &plan.request;
+    let evaluation = &plan.evaluation;
     evaluation.rows >= FEWEST_ROWS
         && evaluation.error.is_none()
         && evaluation.conflicts.overwritten == 0
@@ -75,7 +78,9 @@ impl Undos {
         cancel: &CancellationToken,
     ) -> Result<Plan> {
         self.preview_cache.replace(None);
-        let (undos, own, (reply, replies)) = (self.clone(), CancellationToken::new(), mpsc::channel());
+        let undos = self.clone();
+        let own = CancellationToken::new();
+        let (reply, replies) = mpsc::channel();
         let _link = forward(cancel, &own);
         let thread = std::thread::spawn(move || {
             let undo = match undos.evaluate_plan(&mut plan, &spec, &own) {

@@ -30,7 +30,8 @@ impl EvaluationBuilder {
     pub fn add(&mut self, undo: &mut Undo, rows: &RoaringBitmap, conflicts_only: bool) -> Result<()> {
         let is_tallied = !conflicts_only && self.tally.rows == 0 && undo.fold.dirty.is_empty() && undo.batch.is_none();
         let known = undo.tally.clone().filter(|_| is_tallied);
-        let (rows, is_tallied) = (known.as_ref().map_or(rows, |known| &known.conflicting).clone(), known.is_some());
+        let rows = known.as_ref().map_or(rows, |known| &known.conflicting).clone();
+        let is_tallied = known.is_some();
         self.tally = known.unwrap_or_else(|| std::mem::take(&mut self.tally));
         for id in rows {
             let mut row = undo.fold.stored_row(id)?;
@@ -42,7 +43,8 @@ impl EvaluationBuilder {
         }
         for (table, conflict, old) in std::mem::take(&mut undo.displaced) {
             let shape = undo.fold.shape(table);
-            let (key, old) = (values(shape, &old, &shape.key), Some(values(shape, &old, &[])));
+            let key = values(shape, &old, &shape.key);
+            let old = Some(values(shape, &old, &[]));
             let cause = cause(shape, &conflict, Some(Settled::Overwritten));
             self.evaluation.conflicts.overwritten += 1;
             self.conflict(RowConflict { cause, key, old, bad: None, current: None, later_xids: conflict.later })?;
@@ -72,11 +74,13 @@ impl EvaluationBuilder {
         totals.overwritten += u64::from(any(Some(Settled::Overwritten)));
         totals.resolved += u64::from(any(Some(Settled::Resolved)));
         for (conflict, settled) in &row_repair.conflicts {
-            let (old, bad) = (row.before(), row.bad());
+            let old = row.before();
+            let bad = row.bad();
             let columns = if old.is_some() && bad.is_some() { &conflict.columns[..] } else { &[] };
             let [old, bad, current] = [&old, &bad, &row_repair.current]
                 .map(|image| image.as_ref().map(|image| values(shape, image, columns)));
-            let (cause, key) = (cause(shape, conflict, *settled), values(shape, &row.image, &shape.key));
+            let cause = cause(shape, conflict, *settled);
+            let key = values(shape, &row.image, &shape.key);
             self.conflict(RowConflict {
                 cause,
                 key,
@@ -142,7 +146,8 @@ impl EvaluationBuilder {
 }
 
 fn cause(shape: &TableShape, conflict: &Conflict, settled: Option<Settled>) -> Cause {
-    let (constraint, other_table) = (conflict.constraint.clone(), conflict.other_table.clone());
+    let constraint = conflict.constraint.clone();
+    let other_table = conflict.other_table.clone();
     Cause { table: shape.name.clone(), kind: conflict.kind, constraint, other_table, settled }
 }
 
@@ -225,7 +230,8 @@ fn conflict_refusal(undo: &Undo, conflicts: &Conflicts, listed_by: &str) -> Erro
 fn warnings(undo: &Undo, evaluation: &Evaluation) -> Vec<String> {
     let mut warnings = undo.spec.selected.warnings.clone();
     warnings.extend(undo.schema_warnings());
-    let (classes, idle) = (&undo.fold.classes, &evaluation.unchanged_writes);
+    let classes = &undo.fold.classes;
+    let idle = &evaluation.unchanged_writes;
     if classes.already_undone > 0 {
         let changes = words::count(classes.already_undone, "selected change");
         warnings.push(format!(
@@ -270,7 +276,8 @@ fn warnings(undo: &Undo, evaluation: &Evaluation) -> Vec<String> {
     for (oid, followed) in &undo.fold.tables {
         let then = followed.selected.and_then(|id| undo.view.catalog().versions_from(*oid, id).first());
         let Some(then) = then.map(|version| &version.def) else { continue };
-        let (now, target) = (&followed.shape.def, &undo.schema_plan.schema_mapping.target);
+        let now = &followed.shape.def;
+        let target = &undo.schema_plan.schema_mapping.target;
         let is_undone = |number: i16| {
             let column = crate::model::ObjectId::column(*oid, number);
             target.changed.contains_key(&target.lines.of(column))

@@ -11,7 +11,8 @@ impl Undos {
     /// An error if no undo could run, and otherwise warnings.
     pub fn examine_applier(&self, cancel: &CancellationToken) -> Result<Vec<Error>> {
         let session = evaluate::connect(self, cancel, false)?;
-        let (server, rights) = (Server::read(&session)?, Rights::read(&session)?);
+        let server = Server::read(&session)?;
+        let rights = Rights::read(&session)?;
         let too_little = (!rights.unwritable.is_empty()).then(|| {
             Error::failed(Code::CannotWrite, format!("the role {} cannot repair some tables", server.role))
                 .detail(words::list(&rights.unwritable))

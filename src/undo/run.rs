@@ -127,7 +127,8 @@ impl<'a> Run<'a> {
 
     /// Runs `work` under a token that follows the job's own only after a while.
     fn despite_cancel<T>(&mut self, work: impl FnOnce(&mut Self, &CancellationToken) -> Result<T>) -> Result<T> {
-        let (cancel, give_up) = (self.cancel.clone(), CancellationToken::new());
+        let cancel = self.cancel.clone();
+        let give_up = CancellationToken::new();
         let late = give_up.clone();
         let timer = runtime().spawn(async move {
             cancel.cancelled().await;
@@ -170,7 +171,8 @@ impl<'a> Run<'a> {
     fn learn(&mut self) -> Result<bool> {
         let view = self.despite_cancel(Self::await_journal)?;
         let mut complete = false;
-        (self.job.progress.batches, self.job.progress.rows_done) = (0, 0);
+        self.job.progress.batches = 0;
+        self.job.progress.rows_done = 0;
         for undo in &view.history().undos {
             let Some((_, mark)) = undo.mark().filter(|(_, mark)| mark.job.as_ref() == Some(&self.job.id)) else {
                 continue;
@@ -193,7 +195,8 @@ impl<'a> Run<'a> {
 
     fn record(&mut self, xid: Xid, rows: u64) {
         self.committed.insert(xid.0);
-        (self.job.committed, self.job.transactions) = (true, Transactions::of(&self.committed));
+        self.job.committed = true;
+        self.job.transactions = Transactions::of(&self.committed);
         self.job.progress.batches += 1;
         self.job.progress.rows_done += rows;
     }

@@ -37,7 +37,8 @@ pub struct SchemaPlanner<'a> {
 
 impl SchemaPlanner<'_> {
     pub fn plan(&self) -> Result<(EventClasses, SchemaPlan)> {
-        let (view, request) = (self.view, &self.spec.request);
+        let view = self.view;
+        let request = &self.spec.request;
         let converter: Rc<dyn Converter> = Rc::new(Conversions::new(self.undos.capture.applier(), self.cancel));
         let backup = self
             .spec
@@ -46,7 +47,8 @@ impl SchemaPlanner<'_> {
             .map(|url| RestoredBackup::open(url, (view.identity(), self.session), self.cancel))
             .transpose()?;
         let backup = backup.map(|backup| Rc::new(backup) as Rc<dyn Backup>);
-        let (mut changes, mut skipped) = (self.spec.selected.changes.clone(), Vec::new());
+        let mut changes = self.spec.selected.changes.clone();
+        let mut skipped = Vec::new();
         loop {
             let mut classes = EventClasses::new(view, &changes, None);
             if classes.selected.ids().is_empty() {
@@ -96,7 +98,8 @@ impl SchemaPlanner<'_> {
         script: &Script,
         classes: &EventClasses,
     ) -> Result<(BTreeMap<EventId, Irreversible>, Vec<u32>)> {
-        let (catalog, target) = (self.view.catalog(), &shapes.schema_mapping.target);
+        let catalog = self.view.catalog();
+        let target = &shapes.schema_mapping.target;
         let commands = &catalog.objects.commands;
         let mut reasons = script.irreversible.clone();
         let selected = commands.range(classes.start..).filter(|(id, _)| classes.selected.has(**id));
@@ -114,7 +117,9 @@ impl SchemaPlanner<'_> {
             );
         }
 
-        let (mut found, mut seeded, mut losing) = (BTreeMap::new(), Vec::new(), Vec::new());
+        let mut found = BTreeMap::new();
+        let mut seeded = Vec::new();
+        let mut losing = Vec::new();
         for (id, (xid, what, tables)) in self.spec.selected.commands.iter().filter(|(id, _)| classes.selected.has(**id))
         {
             let truncates = !commands.contains_key(id);
@@ -175,7 +180,8 @@ impl Undos {
 impl SchemaPlan {
     /// Whether a schema change since it was worked out touches anything that it relies on.
     pub fn is_outdated(&self, view: &View) -> bool {
-        let (objects, work) = (&view.catalog().objects, &self.schema_mapping.work);
+        let objects = &view.catalog().objects;
+        let work = &self.schema_mapping.work;
         let matters = |object: &Arc<Object>| {
             self.script.units.contains(&object.unit)
                 || object

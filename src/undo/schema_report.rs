@@ -35,7 +35,8 @@ impl Undo<'_> {
 
     /// The table locks that the schema changes and the losses need, and those on views, which the statements take.
     pub fn structural_locks(&self) -> Vec<(Oid, TableLock)> {
-        let (catalog, target) = (self.view.catalog(), &self.schema_plan.schema_mapping.target);
+        let catalog = self.view.catalog();
+        let target = &self.schema_plan.schema_mapping.target;
         let lock = |(oid, readers): (&Oid, &bool)| {
             let mode = if *readers { "ACCESS EXCLUSIVE" } else { "EXCLUSIVE" };
             let path = target.objects().path(ObjectId::relation(*oid), u64::MAX);
@@ -69,7 +70,8 @@ impl Undo<'_> {
     }
 
     pub fn schema_warnings(&self) -> Vec<String> {
-        let (script, target) = (&self.schema_plan.script, &self.schema_plan.schema_mapping.target);
+        let script = &self.schema_plan.script;
+        let target = &self.schema_plan.schema_mapping.target;
         let mut warnings: Vec<String> = target.warnings.iter().chain(&script.warnings).cloned().collect();
         let computed = |line: &&ObjectId| {
             let supplier = target.live(**line).filter(|_| target.is_doomed(**line));

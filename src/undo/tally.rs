@@ -150,7 +150,8 @@ impl Tally {
         };
         let all = &mut self.renumbered;
         let at = all.iter().position(|known| known.table == shape.name).unwrap_or_else(|| {
-            let (table, column) = (shape.name.clone(), shape.placements[column].name.clone());
+            let table = shape.name.clone();
+            let column = shape.placements[column].name.clone();
             all.push(Renumbered { table, column, shift: shift.to_string(), rows: 0, mapping: Vec::new() });
             all.len() - 1
         });
@@ -178,7 +179,8 @@ impl Tally {
         if listing.is_none() && self.sample.len() >= SAMPLE {
             return Ok(());
         }
-        let (current, restored) = (row_repair.current.as_ref(), row_repair.target.as_ref());
+        let current = row_repair.current.as_ref();
+        let restored = row_repair.target.as_ref();
         let parts = [(current.or(restored), &shape.key[..]), (current, &changed), (restored, &changed)];
         let printer = self.printers.entry(shape.oid).or_insert_with(|| Printer::new(shape));
         // A job that is evaluated anew may find other columns.

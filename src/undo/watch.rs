@@ -20,7 +20,8 @@ pub struct LockWatch {
 impl LockWatch {
     pub fn start(settings: &Settings, watched: &Session, limit: Option<Duration>) -> Result<Self> {
         let Some(limit) = limit else { return Ok(Self { started: Instant::now(), limit: Duration::MAX, timer: None }) };
-        let (watcher, process) = (Session::connect(settings)?, watched.value::<i32>("select pg_backend_pid()", &[])?);
+        let watcher = Session::connect(settings)?;
+        let process = watched.value::<i32>("select pg_backend_pid()", &[])?;
         let (stop, stopped) = channel();
         let thread = std::thread::spawn(move || {
             stopped.recv_timeout(limit) == Err(RecvTimeoutError::Timeout)

@@ -38,7 +38,8 @@ pub fn comparison(found: &Comparison) -> String {
 }
 
 pub(super) fn plan(plan: &Plan) -> String {
-    let (evaluation, target) = (&plan.evaluation, plan.request.target.as_deref().unwrap_or_default());
+    let evaluation = &plan.evaluation;
+    let target = plan.request.target.as_deref().unwrap_or_default();
     let writes = match evaluation.rows {
         _ if evaluation.error.is_some() => String::new(),
         0 => "No row needs a write.".into(),

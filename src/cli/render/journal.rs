@@ -42,10 +42,8 @@ pub fn verification(found: &Verification) -> String {
         let place = fault.offset.map_or(String::new(), |offset| format!(" at byte {offset}"));
         format!("DAMAGED: {}{place}: {}", fault.file, fault.effect)
     });
-    let (segments, copies) = (
-        count(found.segments, "segment"),
-        format!("{} table {}", found.copies, if found.copies == 1 { "copy" } else { "copies" }),
-    );
+    let segments = count(found.segments, "segment");
+    let copies = format!("{} table {}", found.copies, if found.copies == 1 { "copy" } else { "copies" });
     let sum = format!(
         "Checked {segments} and {copies}, {}: {}.",
         HumanBytes(found.bytes),
@@ -56,7 +54,8 @@ pub fn verification(found: &Verification) -> String {
 
 pub fn purged(purged: &Purged, force: bool) -> String {
     let (verb, frees) = if purged.dry_run { ("Would discard", "free") } else { ("Discarded", "freed") };
-    let (transactions, bytes) = (count(purged.transactions, "transaction"), HumanBytes(purged.freed_bytes));
+    let transactions = count(purged.transactions, "transaction");
+    let bytes = HumanBytes(purged.freed_bytes);
     let mut text = vec![format!("{verb} {transactions} from before {}, and {frees} {bytes}.", time(purged.before))];
     text.extend(
         purged.lingers.then(|| "Some of them share a file with later ones, and leave the disk with those.".into()),
@@ -140,7 +139,8 @@ pub fn status(status: &Status) -> String {
             ),
         ),
     ];
-    let (gaps, problems) = (gaps(&status.gaps), problems(&status.problems));
+    let gaps = gaps(&status.gaps);
+    let problems = problems(&status.problems);
     let fields = grid("", fields.map(|(name, text)| vec![name.into(), text]));
     let rebuilt = status.tables.iter().map(|table| {
         let since = table.rebuildable_since.map_or_else(

@@ -38,7 +38,8 @@ fn excerpt(value: &Value, from: usize, chars: usize) -> String {
     let Some(text) = value.as_str() else { return "NULL".into() };
     let shown: String = text.chars().skip(from).take(chars).collect();
     let ellipsis = |is_cut: bool| if is_cut { "…" } else { "" };
-    let (start, end) = (ellipsis(from > 0), ellipsis(text.chars().nth(from.saturating_add(chars)).is_some()));
+    let start = ellipsis(from > 0);
+    let end = ellipsis(text.chars().nth(from.saturating_add(chars)).is_some());
     match text.parse::<f64>() {
         Ok(_) => format!("{start}{shown}{end}"),
         Err(_) if ["(unknown)", "(default)"].contains(&text) => shown,

@@ -27,7 +27,8 @@ fn findings(title: &str, findings: &[Finding]) -> String {
 
 fn step(name: &str, step: Option<&Step>) -> String {
     step.map_or(String::new(), |Step { milliseconds, transactions, rows, commands }| {
-        let (transactions, rows) = (words::count(*transactions, "transaction"), words::count(*rows, "row change"));
+        let transactions = words::count(*transactions, "transaction");
+        let rows = words::count(*rows, "row change");
         section(format!("{name}: {}, {transactions}, {rows}", duration(*milliseconds)), commands.iter().cloned())
     })
 }

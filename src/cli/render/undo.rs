@@ -107,7 +107,8 @@ pub(super) fn tables(evaluation: &Evaluation) -> String {
 }
 
 pub fn plan(plan: &Plan) -> String {
-    let (selected, evaluation) = (&plan.selected, &plan.evaluation);
+    let selected = &plan.selected;
+    let evaluation = &plan.evaluation;
     if let Some(work) = &evaluation.redo {
         return super::redo::plan(plan, work);
     } else if plan.request.kind == PlanKind::Repair {
@@ -139,7 +140,8 @@ pub fn job(job: &Job, shown: Option<&Plan>) -> String {
     if let Some(work) = &job.evaluation.redo {
         return super::redo::job(job, work, shown);
     }
-    let (rows, plan) = (count(job.evaluation.rows, "row"), job.plan.as_deref().unwrap_or("-"));
+    let rows = count(job.evaluation.rows, "row");
+    let plan = job.plan.as_deref().unwrap_or("-");
     let noun = if job.transactions.count == 1 { "transaction" } else { "transactions" };
     let stopped = match (job.state, job.outcome) {
         (JobState::Cancelled, _) => "was cancelled",

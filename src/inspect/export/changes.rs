@@ -42,7 +42,8 @@ fn resolve(reader: &Reader, request: &Request) -> Result<SummaryFilter> {
 
 /// What the journal lacks of the selection.
 fn lacking(view: &View, summary_filter: &SummaryFilter, request: &Request) -> Result<Vec<String>> {
-    let (include, (start, _)) = (&summary_filter.selector.include, view.start());
+    let include = &summary_filter.selector.include;
+    let (start, _) = view.start();
     let mut lacks: Vec<String> = summary_filter.gaps(view)?.iter().map(describe_gap).collect();
     lacks.extend(summary_filter.lapses(view));
     lacks.extend(
@@ -59,7 +60,8 @@ fn lacking(view: &View, summary_filter: &SummaryFilter, request: &Request) -> Re
 fn silent_changes(catalog: &Catalog, summary_filter: &SummaryFilter) -> Option<String> {
     let window = summary_filter.window();
     let pairs = catalog.all().flat_map(|versions| versions.windows(2)).filter(|pair| {
-        let (old, new) = (&pair[0], &pair[1]);
+        let old = &pair[0];
+        let new = &pair[1];
         let alters = new.dropped
             || !new.rewritten.is_empty()
             || new.def.columns.iter().any(|c| c.missing.is_some() && old.def.column(c.number).is_none());
@@ -82,7 +84,8 @@ impl Changes {
     /// Also says whether the journal holds all that is asked for.
     pub fn find(reader: &mut Reader, request: &Request) -> Result<(Self, bool)> {
         let mut changes = Self { summary_filter: resolve(reader, request)?, ids: None };
-        let (view, summary_filter) = (reader.view.clone(), &changes.summary_filter);
+        let view = reader.view.clone();
+        let summary_filter = &changes.summary_filter;
         let lacks = lacking(&view, summary_filter, request)?;
         let is_whole = lacks.is_empty();
         if request.follow {
@@ -110,7 +113,8 @@ impl Changes {
     }
 
     fn pick(&mut self, reader: &mut Reader, events: Range<EventId>) -> Result<()> {
-        let (selector, mut ids) = (&self.summary_filter.selector, RoaringTreemap::new());
+        let selector = &self.summary_filter.selector;
+        let mut ids = RoaringTreemap::new();
         self.ids = None;
         if selector.include.looks_at_values() || !selector.include.ops.is_empty() || !selector.except.is_empty() {
             reader.scan(
@@ -171,8 +175,9 @@ impl Changes {
         {
             lines.sheet(catalog, table, None)?;
         }
-        let (mut net, mut first, mut reached) =
-            (request.net.then(|| Net::new(scratch)), 0, request.after_lsn.unwrap_or_default());
+        let mut net = request.net.then(|| Net::new(scratch));
+        let mut first = 0;
+        let mut reached = request.after_lsn.unwrap_or_default();
         if request.format() == Format::Sql {
             return Ok((lines.sheets, reached));
         }
@@ -223,7 +228,8 @@ impl Changes {
     }
 
     fn transaction(&self, catalog: &Catalog, entry: &Entry, lines: &mut Lines, net: Option<&mut Net>) -> Result<()> {
-        let (txn, include) = (&entry.txn, &self.summary_filter.selector.include);
+        let txn = &entry.txn;
+        let include = &self.summary_filter.selector.include;
         let is_wanted = |id: EventId, table: Oid| {
             self.ids.as_ref().map_or_else(|| include.admits_table(table), |ids| ids.contains(id))
         };

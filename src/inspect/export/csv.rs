@@ -38,7 +38,8 @@ fn is_number(text: &str) -> bool {
 /// Puts an apostrophe before whatever could start a formula. Where the list separator is a semicolon or a tab, the
 /// quotes do not hold and a cell may start after any of those, or on any line.
 fn disarm(text: &str) -> String {
-    let (mut out, mut may_start) = (String::with_capacity(text.len() + 1), !is_number(text));
+    let mut out = String::with_capacity(text.len() + 1);
+    let mut may_start = !is_number(text);
     out.extend(text.starts_with(['\t', '\r', '\n']).then_some('\''));
     for c in text.chars() {
         out.extend((may_start && FORMULA.contains(&c)).then_some('\''));

@@ -95,7 +95,8 @@ impl<'a> Lines<'a> {
         for def in members.into_iter().flat_map(|versions| in_force(versions, &self.window)).map(|version| &version.def)
         {
             for column in def.columns.iter().filter(|column| !column.generated) {
-                let (name, r#type) = (catalog.column_name(def.oid, column.number), portable_type(column));
+                let name = catalog.column_name(def.oid, column.number);
+                let r#type = portable_type(column);
                 match own.iter_mut().find(|(known, _)| *known == name) {
                     Some((_, known)) if known != r#type => *known = "text".into(),
                     Some(_) => {}
@@ -121,13 +122,14 @@ impl<'a> Lines<'a> {
     }
 
     pub fn route(&mut self, catalog: &Catalog, txn: &Transaction, id: EventId, row: &RowChange) -> Result<usize> {
-        let (layout, versions) = (&row.layout, catalog.versions_for_row(row.layout.table, id, txn.xid));
+        let layout = &row.layout;
+        let versions = catalog.versions_for_row(row.layout.table, id, txn.xid);
         let place = (Arc::as_ptr(layout), versions.first().map_or(0, |version| version.since as usize + 1));
         if let Some(known) = self.known.get(&place) {
             return Ok(*known);
         }
-        let (sheet, def) =
-            (self.sheet(catalog, layout.table, Some(layout))?, versions.first().map(|version| &version.def));
+        let sheet = self.sheet(catalog, layout.table, Some(layout))?;
+        let def = versions.first().map(|version| &version.def);
         let described = |name: &str| def.and_then(|def| def.column_named(name));
         let latest = |name: &String| {
             described(name).map_or_else(|| name.clone(), |column| catalog.column_name(layout.table, column.number))
@@ -136,8 +138,8 @@ impl<'a> Lines<'a> {
         let columns = self.sheets[sheet].columns.iter().skip(FACTS.len());
         let places: Vec<_> = columns.map(|(wanted, _)| names.iter().position(|name| name == wanted)).collect();
         let is_lost = |at: &usize| {
-            let (column, known) =
-                (described(&layout.columns[*at].name), places.iter().position(|place| *place == Some(*at)));
+            let column = described(&layout.columns[*at].name);
+            let known = places.iter().position(|place| *place == Some(*at));
             let fits = |known: usize| {
                 let r#type = &self.sheets[sheet].columns[FACTS.len() + known].1;
                 r#type == "text" || column.is_none_or(|column| portable_type(column) == r#type)
@@ -174,7 +176,9 @@ impl<'a> Lines<'a> {
     }
 
     pub fn begin(&mut self, txn: &Transaction) -> Result<()> {
-        let (xid, lsn, time) = (txn.xid, txn.lsn, time::format(txn.time));
+        let xid = txn.xid;
+        let lsn = txn.lsn;
+        let time = time::format(txn.time);
         self.stamp.clear();
         match self.request.format() {
             Format::Jsonl => {
@@ -194,8 +198,11 @@ impl<'a> Lines<'a> {
             Line::Command(table, _) => (Op::Ddl, self.sheet(catalog, *table, None)?),
         };
         let then = |table: &Oid| catalog.versions_from(*table, id).first().map(|version| version.def.qualified());
-        let (sheet, format, formulas) = (&mut self.sheets[sheet], self.request.format(), self.request.formulas());
-        let (out, width) = (&mut sheet.buffer, sheet.columns.len());
+        let sheet = &mut self.sheets[sheet];
+        let format = self.request.format();
+        let formulas = self.request.formulas();
+        let out = &mut sheet.buffer;
+        let width = sheet.columns.len();
         let object = |route: &Route, image: &Option<Image>, out: &mut Vec<u8>| match image {
             Some(image) => json_row(route.layout.columns.iter().map(|sent| &sent.name).zip(image), out),
             None => Ok(write!(out, "null")?),
@@ -227,7 +234,8 @@ impl<'a> Lines<'a> {
         out.extend_from_slice(if last { b",t," } else { b",f," });
         match &line {
             Line::Row { route, before, after } => {
-                let (route, json) = (&self.routes[*route], &mut self.json);
+                let route = &self.routes[*route];
+                let json = &mut self.json;
                 json.clear();
                 field(Some(route.name.as_bytes()), out)?;
                 if !self.apart {

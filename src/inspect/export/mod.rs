@@ -204,7 +204,8 @@ impl<'a> Export<'a> {
     /// back. With `for_outcome` it does so in any case, for a caller that must state the outcome first.
     pub fn look_ahead(&mut self, scratch: &Path, for_outcome: bool) -> Result<()> {
         if for_outcome || self.request.formulas() == Formulas::Refused && !self.request.files {
-            let (so_far, view) = (Request { follow: false, ..self.request.clone() }, self.reader.view.clone());
+            let so_far = Request { follow: false, ..self.request.clone() };
+            let view = self.reader.view.clone();
             self.write(&so_far, &mut Nowhere, scratch, &|| view.clone())?;
         }
         Ok(())

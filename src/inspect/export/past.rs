@@ -34,7 +34,8 @@ fn stored(table: &TableDef) -> impl Iterator<Item = &crate::model::ColumnDef> {
 impl Moment {
     /// Also says whether the journal is known to hold all that came before the moment.
     pub fn find(reader: &mut Reader, request: &Request, typed: &str) -> Result<(Self, bool)> {
-        let (stop, view) = (Stop::parse(typed, &time::zoned)?, reader.view.clone());
+        let stop = Stop::parse(typed, &time::zoned)?;
+        let view = reader.view.clone();
         let (later, is_early, is_future) = match stop {
             Stop::Time(time) => {
                 let times = time + TimeDelta::microseconds(1)..=DateTime::<Utc>::MAX_UTC;
@@ -58,7 +59,8 @@ impl Moment {
                 .hint(format!("the earliest moment is {}", time::format(view.start().1))));
         }
         let next = view.entries(later)?.next().transpose()?.map(|entry| entry.txn);
-        let (until, mut unbroken) = (next.as_ref().map_or(view.end(), |next| next.events.start), Lsn(u64::MAX));
+        let until = next.as_ref().map_or(view.end(), |next| next.events.start);
+        let mut unbroken = Lsn(u64::MAX);
         for gap in &view.history().gaps {
             let (is_later, is_over) = match stop {
                 Stop::Time(time) => (
@@ -151,7 +153,8 @@ impl Moment {
     }
 
     pub fn write(&self, reader: &Reader, request: &Request, sink: &mut dyn Sink, scratch: &Path) -> Result<Vec<Sheet>> {
-        let (schema_mapping, mut sheets) = (SchemaMapping::plain(&self.view, Some(reader.converter())), Vec::new());
+        let schema_mapping = SchemaMapping::plain(&self.view, Some(reader.converter()));
+        let mut sheets = Vec::new();
         for (table, leaves) in &self.tables {
             let columns = stored(table).map(|column| (column.name.clone(), portable_type(column).to_owned())).collect();
             let mut sheet = Sheet::of_table(&table.schema, &table.name, "as_of", columns);

@@ -5,7 +5,9 @@ use crate::model::{ColumnDef, TableDef, name, words};
 
 /// Splits at the separators that stand outside quotes, and takes the quotes off. Two quotes are one.
 fn split(text: &str, is_separator: impl Fn(char) -> bool) -> Vec<String> {
-    let (mut parts, mut quote, mut chars) = (vec![String::new()], None, text.chars().peekable());
+    let mut parts = vec![String::new()];
+    let mut quote = None;
+    let mut chars = text.chars().peekable();
     while let Some(c) = chars.next() {
         let part = parts.last_mut().expect("it starts with one");
         match quote {

@@ -82,7 +82,8 @@ impl<'a> Locator<'a> {
     }
 
     fn places(&mut self, row: &RowChange, id: EventId, txn: &Transaction) -> Option<&[(usize, Equality)]> {
-        let (catalog, table) = (self.catalog, Some(row.layout.table).filter(|table| self.tables.contains(table))?);
+        let catalog = self.catalog;
+        let table = Some(row.layout.table).filter(|table| self.tables.contains(table))?;
         let versions = catalog.versions_for_row(table, id, txn.xid);
         let find = || {
             let latest =
@@ -205,9 +206,12 @@ impl Reader<'_> {
             .into_iter()
             .map(|values| Search { values, events: 0..EventId::MAX, follows: None, shared: None })
             .collect();
-        let (mut ids, mut homes, mut passes) = (RoaringTreemap::new(), BTreeSet::new(), 0);
+        let mut ids = RoaringTreemap::new();
+        let mut homes = BTreeSet::new();
+        let mut passes = 0;
         while let Some(mut search) = searches.pop() {
-            let (mut found, mut leads) = (RoaringTreemap::new(), Vec::new());
+            let mut found = RoaringTreemap::new();
+            let mut leads = Vec::new();
             self.sightings(locator, search.events.clone(), |sighting| {
                 let Some((had, has)) = search.meets(sighting) else { return true };
                 if !had && search.follows == Some(Direction::Back) {

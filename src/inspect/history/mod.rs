@@ -73,7 +73,8 @@ impl Reader<'_> {
     pub fn history(&mut self, request: &RowRequest) -> Result<RowHistory> {
         self.summary_filter((&Selection { table: vec![request.table.clone()], ..Selection::default() }, &[]))?;
         let view = self.view.clone();
-        let (catalog, tables) = (view.catalog(), resolve_tables(view.catalog(), &request.table)?);
+        let catalog = view.catalog();
+        let tables = resolve_tables(view.catalog(), &request.table)?;
         let last = |table: &Oid| catalog.versions(*table).last();
         let tops: Vec<_> = tables
             .iter()
@@ -161,7 +162,8 @@ impl Reader<'_> {
             ids.iter().take(request.limit + 1).collect()
         };
         let events = wanted.min().unwrap_or(0)..wanted.max().map_or(0, |last| last + 1);
-        let (catalog, mut found) = (self.view.catalog(), Vec::new());
+        let catalog = self.view.catalog();
+        let mut found = Vec::new();
         for entry in
             self.view.entries_where(Window { events, ..Window::default() }, |span| any_within(&wanted, &span.events))?
         {
@@ -177,7 +179,8 @@ impl Reader<'_> {
             }
             for (id, note) in txn.notes.iter().filter(|(id, _)| wanted.contains(*id)) {
                 let Some((table, op, effect)) = command(catalog, tables, *id, note) else { continue };
-                let (by, table) = (txn.known_author().as_deref().cloned(), catalog.name(table));
+                let by = txn.known_author().as_deref().cloned();
+                let table = catalog.name(table);
                 let change = Change {
                     xid: txn.xid,
                     lsn: txn.lsn,

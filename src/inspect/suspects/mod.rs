@@ -82,7 +82,9 @@ impl Reader<'_> {
         matched: Option<&RoaringTreemap>,
         limit: usize,
     ) -> Result<Found> {
-        let (usual, view, mut found) = (Usual::read(&self.view)?, self.view.clone(), Found::default());
+        let usual = Usual::read(&self.view)?;
+        let view = self.view.clone();
+        let mut found = Found::default();
         let mut spans = Vec::new();
         for span in view.spans(summary_filter.window())? {
             let span = span?;
@@ -117,7 +119,8 @@ impl Reader<'_> {
         let mut ranked = Vec::new();
         for all in alike.values_mut() {
             all.sort_by_key(|(txn, _)| txn.lsn);
-            let (times, lasted) = (all.len(), all[all.len() - 1].0.time - all[0].0.time);
+            let times = all.len();
+            let lasted = all[all.len() - 1].0.time - all[0].0.time;
             let routine = (times >= ROUTINE.0 && lasted >= ROUTINE.1.max(lifetime / 2)).then_some(times);
             let is_next = |(a, signs): &Signed, (b, _): &Signed| {
                 let is_batch = signs.iter().all(|sign| matches!(sign.subject, Subject::Rows(..))) && routine.is_none();
@@ -146,7 +149,8 @@ impl Reader<'_> {
     }
 
     fn suspect(&self, batches: &[Signed], routine: Option<usize>) -> Suspect {
-        let ((first, signs), transactions) = (&batches[0], batches.len() as u64);
+        let (first, signs) = &batches[0];
+        let transactions = batches.len() as u64;
         let mut reasons: Vec<_> =
             signs.iter().take(4).map(|sign| sign.describe(self.view.catalog(), transactions)).collect();
         reasons.extend((signs.len() > 4).then(|| format!("and {} more", signs.len() - 4)));

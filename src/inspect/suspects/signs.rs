@@ -42,7 +42,8 @@ pub struct Sign {
 
 /// A command's weight, and what it destroyed or else what it was.
 fn judge_command(catalog: &Catalog, id: EventId, txn: &Transaction, change: &SchemaChange) -> Option<(u64, String)> {
-    let (command, objects) = (change.command.as_ref().filter(|command| !command.is_refresh())?, &catalog.objects);
+    let command = change.command.as_ref().filter(|command| !command.is_refresh())?;
+    let objects = &catalog.objects;
     let is_older = |id| objects.states(id).first().is_some_and(|first| first.xid != txn.xid);
     let gone = || change.gone.iter().filter(|gone| is_older(**gone)).filter_map(|gone| objects.near(*gone, id));
     let path = |object| objects.path(object, id).iter().map(|part| shown(part)).collect::<Vec<_>>().join(".");
@@ -54,7 +55,9 @@ fn judge_command(catalog: &Catalog, id: EventId, txn: &Transaction, change: &Sch
             old.map(|column| format!("{}.{}", pair[1].def.qualified(), shown(&column.name)))
         })
     });
-    let (tables, columns, retyped) = (named(ObjectKind::Table), named(ObjectKind::Column), words::list(retyped));
+    let tables = named(ObjectKind::Table);
+    let columns = named(ObjectKind::Column);
+    let retyped = words::list(retyped);
     Some(match () {
         () if !tables.is_empty() => (92, format!("DROP TABLE took the rows of {tables}")),
         () if !columns.is_empty() => (90, format!("DROP COLUMN took the values of {columns}")),
@@ -119,7 +122,8 @@ fn quoted(value: &Option<String>) -> String {
 impl Sign {
     pub fn absorb(&mut self, other: &Self) {
         if matches!(self.subject, Subject::Rows(..)) {
-            (self.rows, self.uniform) = (self.rows + other.rows, self.uniform + other.uniform);
+            self.rows = self.rows + other.rows;
+            self.uniform = self.uniform + other.uniform;
             self.levelled |= other.levelled;
         }
     }

@@ -12,7 +12,8 @@ const SAMPLES: u64 = 20;
 pub struct Usual(BTreeMap<(Oid, Op), Option<u64>>);
 
 fn median(sizes: &[u64; 64]) -> Option<u64> {
-    let (total, mut seen) = (sizes.iter().sum::<u64>(), 0);
+    let total = sizes.iter().sum::<u64>();
+    let mut seen = 0;
     let middle = sizes.iter().position(|count| {
         seen += count;
         2 * seen >= total

@@ -23,7 +23,8 @@ use crate::select::Selector;
 
 impl Followers {
     pub fn add(&self, request: FollowerRequest, cancel: &CancellationToken) -> Result<Follower> {
-        let (name, delay) = (request.name.clone(), request.delay()?);
+        let name = request.name.clone();
+        let delay = request.delay()?;
         check_name("follower", &name)?;
         let taken = || {
             Error::refused(Code::NameTaken, format!("there is a follower {name} already"))
@@ -109,8 +110,8 @@ impl Followers {
             return Err(Error::refused(Code::TargetBusy, format!("the follower {} has that target", other.name))
                 .hint("remove it first"));
         }
-        let (from, mut evaluator) =
-            (replay.progress.position.clone(), SqlEvaluator::new(self.redos.capture.applier(), cancel));
+        let from = replay.progress.position.clone();
+        let mut evaluator = SqlEvaluator::new(self.redos.capture.applier(), cancel);
         let mut groups =
             options.except.iter().map(|group| Selector::of_group(&view, group)).collect::<Result<Vec<_>>>()?;
         check_coverage(&view, (&from, &end_at(&view, &from, None)?.0), &groups, &options.scope)?;
@@ -125,7 +126,8 @@ impl Followers {
         let target_id = replay.progress.id.clone();
         drop(replay);
         options.start_at = None;
-        let (created_at, schemas) = (Utc::now(), request.schema);
+        let created_at = Utc::now();
+        let schemas = request.schema;
         let paused = request.paused;
         let config = FollowerConfig {
             name: name.clone(),
@@ -144,8 +146,8 @@ impl Followers {
     }
 
     fn keep_sequences_apart(&self, typed: &str, cancel: &CancellationToken) -> Result<()> {
-        let (source, (target, server)) =
-            (self.redos.capture.connect_to_write(cancel)?, self.redos.connect(typed, cancel, false)?);
+        let source = self.redos.capture.connect_to_write(cancel)?;
+        let (target, server) = self.redos.connect(typed, cancel, false)?;
         [&source, &target].into_iter().try_for_each(target::learn_to_describe)?;
         let source_is_odd = Server::read(&source)?.instance() < server.instance();
         for name in sequences::interleave([&source, &target], source_is_odd)? {

@@ -93,14 +93,16 @@ fn pinned(view: &crate::journal::View, mut group: Selection) -> Result<Selection
     group.pin_times(&time::past)?;
     let xids = Selector::of_group(view, &group)?.include.xids.filter(|_| !group.migration.is_empty());
     if let Some(xids) = xids.filter(|xids| !xids.is_empty()) {
-        (group.xid, group.migration) = (xids.iter().map(ToString::to_string).collect(), Vec::new());
+        group.xid = xids.iter().map(ToString::to_string).collect();
+        group.migration = Vec::new();
     }
     Ok(group)
 }
 
 /// What the journal cannot bring to a follower's target, and its configuration does not leave out.
 fn lacks(view: &crate::journal::View, config: &FollowerConfig) -> Result<Vec<String>> {
-    let (options, catalog) = (&config.options, view.catalog());
+    let options = &config.options;
+    let catalog = view.catalog();
     let groups = options.standing_groups(view)?;
     let is_wanted = |table: &Oid| {
         options.scope.includes(&catalog.objects, ObjectId::relation(*table))
@@ -152,7 +154,8 @@ impl Followers {
         };
         let (record, ledger) =
             self.redos.records.current(self.redos.records.get(&config.target_id).ok_or_else(unknown)?)?;
-        let (view, position) = (self.redos.capture.journal.view(), &record.progress.position);
+        let view = self.redos.capture.journal.view();
+        let position = &record.progress.position;
         let oldest = view.entries(Window::from_event(position.next.max(view.horizon().event)))?.next().transpose()?;
         let now = self.redos.samples.now().unwrap_or_else(Utc::now);
         let problem = worker.as_ref().and_then(|worker| worker.problem());
@@ -195,7 +198,8 @@ impl Followers {
 
     pub fn pause(&self, name: &str, paused: bool) -> Result<Follower> {
         self.command(name, |config| {
-            (config.paused, config.until) = (paused, None);
+            config.paused = paused;
+            config.until = None;
             Ok(())
         })?;
         self.get(name)
@@ -222,7 +226,8 @@ impl Followers {
             }
             config.missing.extend(stale.filter(|_| stop.is_none()));
             config.missing.extend(missing::sequence_positions(&view).filter(|_| !has_sequences));
-            (config.paused, config.until) = (false, Some(stop.unwrap_or(Stop::Lsn(view.position()))));
+            config.paused = false;
+            config.until = Some(stop.unwrap_or(Stop::Lsn(view.position())));
             Ok(())
         })?;
         self.get(name)
@@ -244,7 +249,8 @@ impl Followers {
                 Err(error) => return Err(error),
             };
             let progress = progress.ok_or_else(|| Error::failed(Code::TargetUnreachable, "the follower's position is unknown"))?;
-            let (mut selector, mut evaluator) = (Selector::of_group(&view, &group)?, SqlEvaluator::new(self.redos.capture.applier(), cancel));
+            let mut selector = Selector::of_group(&view, &group)?;
+            let mut evaluator = SqlEvaluator::new(self.redos.capture.applier(), cancel);
             let earlier = check_not_held(&view, &mut selector, (&progress.position, &self.redos.records.ledger(&progress)?), &mut evaluator).map_err(|error| match error.kind {
                 Kind::Refused => error.hint("narrow the selection to what it has not applied; or undo that work on the source, and the follower will repeat the repair"),
                 _ => error,

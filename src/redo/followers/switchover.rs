@@ -28,7 +28,8 @@ struct Findings {
 
 /// What has happened that may have left the sides different.
 fn doubts(view: &View, ledger: &Ledger) -> impl Iterator<Item = Error> {
-    let (discarded, altered) = (ledger.discarded.ids().len(), &ledger.altered_twice);
+    let discarded = ledger.discarded.ids().len();
+    let altered = &ledger.altered_twice;
     let doubts = [
         (discarded > 0).then(|| (Code::Discarded, format!("discarded: {}", words::count(discarded, "change")))),
         (!altered.is_empty()).then(|| {
@@ -94,8 +95,8 @@ impl Followers {
     }
 
     fn examine_pair(&self, config: &FollowerConfig, cancel: &CancellationToken) -> Result<Findings> {
-        let ((session, server), mut found) =
-            (self.redos.connect(&config.options.target, cancel, false)?, Findings::default());
+        let (session, server) = self.redos.connect(&config.options.target, cancel, false)?;
+        let mut found = Findings::default();
         self.examine_reverse(config, &server, &mut found)?;
         target::learn_to_describe(&session)?;
         let places = [self.redos.capture.settings.place(), self.redos.targets.place(&config.options.target)?];

@@ -94,7 +94,9 @@ impl Worker {
     /// `None` for a follower that is paused.
     pub fn start(redos: &Arc<Redos>, config: &FollowerConfig) -> Option<Arc<Self>> {
         let worker = (!config.paused).then(Arc::<Self>::default)?;
-        let (own, redos, config) = (worker.clone(), redos.clone(), config.clone());
+        let own = worker.clone();
+        let redos = redos.clone();
+        let config = config.clone();
         *worker.thread.lock().expect("it is new") = Some(std::thread::spawn(move || own.run(&redos, &config)));
         Some(worker)
     }
@@ -164,7 +166,8 @@ impl Worker {
     }
 
     fn follow(&self, redos: &Redos, config: &FollowerConfig) -> Result<()> {
-        let (options, mut resolved) = (&config.options, redos.capture.journal.view());
+        let options = &config.options;
+        let mut resolved = redos.capture.journal.view();
         let mut replay = Replay::open(redos, options, &resolved, false, &self.cancel)?;
         if replay.progress.id != config.target_id {
             return Err(Error::refused(Code::TargetMoved, "the target is another database than the follower had")
@@ -174,11 +177,16 @@ impl Worker {
         // A crash may have come between the target's commit and our record of it.
         replay.begin()?;
         replay.commit()?;
-        let (mut groups, mut advanced, mut is_told) = (options.standing_groups(&resolved)?, None::<Instant>, false);
+        let mut groups = options.standing_groups(&resolved)?;
+        let mut advanced = None::<Instant>;
+        let mut is_told = false;
         loop {
-            let (started, view) = (Instant::now(), redos.capture.journal.view());
+            let started = Instant::now();
+            let view = redos.capture.journal.view();
             if !std::ptr::eq(view.history(), resolved.history()) {
-                (groups, resolved, is_told) = (options.standing_groups(&view)?, view.clone(), false);
+                groups = options.standing_groups(&view)?;
+                resolved = view.clone();
+                is_told = false;
             }
             let due = match redos.samples.now() {
                 _ if config.delay.is_zero() => Some(Stop::Lsn(view.position())),

@@ -52,7 +52,8 @@ impl Replay<'_> {
     pub fn watch_target(&mut self, has_source: bool) -> Result<bool> {
         let reverse = if has_source { self.redos.reverse()? } else { None };
         let reverse = reverse.map(|reverse| reverse.progress).filter(|reverse| reverse.source == self.progress.home);
-        let (mut tables, known) = (self.rebuilt()?, self.told().awaited.clone());
+        let mut tables = self.rebuilt()?;
+        let known = self.told().awaited.clone();
         let is_new = !tables.is_empty();
         let awaited = if is_new {
             tables.extend(known.iter().flat_map(|known| &known.tables));
@@ -102,11 +103,13 @@ impl Replay<'_> {
     /// For the start of a turn. Takes our tables to be as the other side's commands have left them, since the target's
     /// are. It cannot look past a command of our own, which the target lacks.
     pub fn look_ahead(&mut self, can_wait: bool) -> Result<()> {
-        let (next, tables) = (self.progress.position.next, self.told().awaited.clone().map(|awaited| awaited.tables));
+        let next = self.progress.position.next;
+        let tables = self.told().awaited.clone().map(|awaited| awaited.tables);
         let peer_writes = &mut self.pairing.as_mut().expect("it is two-way").peer_writes;
         let commands = self.source.latest.catalog().objects.commands.range(next..);
         let end = commands.map_while(|(at, _)| peer_writes.end_of_command(*at)).last().unwrap_or(next);
-        (peer_writes.awaited, peer_writes.can_wait) = (tables.unwrap_or_default(), can_wait);
+        peer_writes.awaited = tables.unwrap_or_default();
+        peer_writes.can_wait = can_wait;
         if end > next.max(self.source.ahead) {
             self.diverged = None;
             self.source.ahead = end;

@@ -107,7 +107,8 @@ pub fn resolve(
         };
         format!("({})", shape.def.columns.iter().map(field).collect::<Vec<_>>().join(","))
     };
-    let ([before, incoming, current], table) = (rows.map(|row| row.map(record)), &shape.home);
+    let [before, incoming, current] = rows.map(|row| row.map(record));
+    let table = &shape.home;
     let sql = format!(
         "select {} from (select {function}($1::text::{table}, $2::text::{table}, $3::text::{table}) offset 0) s(r)
          where pg_catalog.num_nulls(r) = 0",

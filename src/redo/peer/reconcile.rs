@@ -72,7 +72,8 @@ impl Replay<'_> {
                         .push((SetAsideReason::new(SetAsideKind::Unknowable, &binding.source.name, why), case.id));
                     continue;
                 }
-                let (sides, merged) = (&case.sides, case.sides.merge(&deltas));
+                let sides = &case.sides;
+                let merged = case.sides.merge(&deltas);
                 fold.collided.remove(&case.id);
                 if end.is_some() && (merged.clash.is_some() || merged.is_summed) {
                     fold.collided.insert(case.id, merged.clash.as_ref().map(|_| winner.clone()));
@@ -108,11 +109,13 @@ impl Replay<'_> {
 
     /// The rows that have a difference to send, each with the target's, which is then locked.
     fn cases(&self, fold: &mut RedoFold, binding: &Binding, ids: &[RowId]) -> Result<Vec<Case>> {
-        let (target_table, mut cases) = (binding.target_table().expect("it has rows"), Vec::new());
+        let target_table = binding.target_table().expect("it has rows");
+        let mut cases = Vec::new();
         for id in ids {
             let mut row = fold.row(*id)?;
             let (base, mine) = row.images(target_table, &*self.converter)?;
-            let (key, answering) = (peer_writes::key_in(&binding.source, &row.image), row.contested.clone());
+            let key = peer_writes::key_in(&binding.source, &row.image);
+            let answering = row.contested.clone();
             row.compared = Some((None, None));
             fold.save(*id, &row)?;
             let sides = Sides { base, mine, theirs: None };
@@ -141,7 +144,8 @@ impl Replay<'_> {
             let fed = |texts: &Texts| {
                 image(texts).into_iter().zip(&is_fed).filter_map(|(value, fed)| fed.then_some(value)).collect()
             };
-            (case.sides.theirs, case.live) = (live.as_ref().map(|(_, texts)| fed(texts)), live);
+            case.sides.theirs = live.as_ref().map(|(_, texts)| fed(texts));
+            case.live = live;
         }
         Ok(cases)
     }
@@ -220,7 +224,8 @@ fn conclude(
     if theirs != base || result != mine {
         let there = widened(target_table, mine.as_ref().or(base.as_ref()).expect("they differ"), &live)?;
         let here = result.as_ref().map(|result| widened(target_table, result, &live)).transpose()?;
-        let (table, is_there) = (target_table.shape.oid, mine.is_some());
+        let table = target_table.shape.oid;
+        let is_there = mine.is_some();
         let leaf = live.as_ref().map_or(table, |(leaf, _)| *leaf);
         done.notes.push(Relay::Row(Box::new(Standing { table, leaf, there, is_there, here, contested })));
     }

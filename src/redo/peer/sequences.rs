@@ -40,7 +40,8 @@ fn gcd(a: i128, b: i128) -> i128 {
 impl Sequence {
     /// The step and position that give this side every other value, or block of values, beyond what both have drawn.
     fn interleave(&self, other: &Self, is_odd: bool) -> Option<(i128, i128)> {
-        let (sign, block) = (self.step.signum(), self.step.abs().max(other.step.abs()));
+        let sign = self.step.signum();
+        let block = self.step.abs().max(other.step.abs());
         let drawn = (self.next * sign).max(other.next * sign);
         let room = ((self.last * sign).min(other.last * sign) - drawn) / block;
         let even = (drawn.div_euclid(block) + HEADROOM.min(room / 4)).div_euclid(2) * 2;
@@ -49,7 +50,8 @@ impl Sequence {
 
     fn can_meet(&self, other: &Self) -> bool {
         let span = |own: &Self| (own.next.min(own.last), own.next.max(own.last));
-        let ((low, high), (other_low, other_high)) = (span(self), span(other));
+        let (low, high) = span(self);
+        let (other_low, other_high) = span(other);
         low <= other_high && other_low <= high && (self.next - other.next) % gcd(self.step, other.step) == 0
     }
 }
@@ -75,7 +77,9 @@ fn interleave_one(sides: [&Session; 2], name: &str, mut found: [Sequence; 2], so
 
 /// Keeps the sequences of the source and the target apart, and returns their names. Both sessions must have learnt to describe.
 pub fn interleave(sides: [&Session; 2], source_is_odd: bool) -> Result<Vec<String>> {
-    let (own, mut others, mut moved) = (read(sides[0], "pg_temp")?, read(sides[1], "pg_temp")?, Vec::new());
+    let own = read(sides[0], "pg_temp")?;
+    let mut others = read(sides[1], "pg_temp")?;
+    let mut moved = Vec::new();
     for (name, own) in own {
         let Some(other) = others.remove(&name).filter(|other| own.can_meet(other)) else { continue };
         let refusal = |why: String| {
@@ -109,7 +113,8 @@ pub fn collisions(
     places: [String; 2],
     source_is_odd: bool,
 ) -> Result<Option<Error>> {
-    let (own, other) = (read(source, "walback")?, read(target, "pg_temp")?);
+    let own = read(source, "walback")?;
+    let other = read(target, "pg_temp")?;
     let pairs = own.iter().filter_map(|(name, own)| Some((name, own, other.get(name)?)));
     let meeting: Vec<_> = pairs.filter(|(_, own, other)| own.can_meet(other)).collect();
     let remedy = |is_odd: bool| {
@@ -140,7 +145,8 @@ mod tests {
     #[test]
     fn the_remedy_keeps_blocks_apart_and_stays_in_bounds() {
         let both = |next, step, last| {
-            let (ahead, behind) = (Sequence { next, step, last }, Sequence { next: step.signum(), step, last });
+            let ahead = Sequence { next, step, last };
+            let behind = Sequence { next: step.signum(), step, last };
             [ahead.interleave(&behind, false), behind.interleave(&ahead, true)]
         };
         assert_eq!(both(3, 1, 1 << 31), [Some((2, 1002)), Some((2, 1003))]);

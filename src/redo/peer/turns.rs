@@ -110,7 +110,8 @@ impl Redos {
 
 impl Replay<'_> {
     pub fn pair(&mut self, policies: Option<&CollisionPolicies>) -> Result<()> {
-        let (view, next) = (&self.source.latest, self.progress.position.next);
+        let view = &self.source.latest;
+        let next = self.progress.position.next;
         let Some(policies) = policies else {
             for entry in view
                 .entries(Window::from_event(next.max(view.horizon().event)))?
@@ -130,7 +131,8 @@ impl Replay<'_> {
         self.session.run(&format!("commit; {SHORT_WAITS}"))?;
         let since = self.session.value::<String>("select pg_current_wal_lsn()::text", &[])?.parse()?;
         let told = self.progress.two_way.get_or_insert(TwoWay { since, ..TwoWay::default() });
-        (told.winner, told.deltas) = (winners.otherwise.clone(), self.source.deltas.len());
+        told.winner = winners.otherwise.clone();
+        told.deltas = self.source.deltas.len();
         let peer_writes = PeerWrites::new(&self.redos.scratch, next, winners);
         self.pairing = Some(Pairing { peer_writes, may_go_alone: false, is_writing: false, source: None });
         Ok(())
@@ -145,7 +147,8 @@ impl Replay<'_> {
     }
 
     fn lock_both(&mut self) -> Result<View> {
-        let (capture, pairing) = (&self.redos.capture, self.pairing.as_mut().expect("it is two-way"));
+        let capture = &self.redos.capture;
+        let pairing = self.pairing.as_mut().expect("it is two-way");
         let (source, is_first) = match &pairing.source {
             Some(known) => known,
             None => {
@@ -185,7 +188,8 @@ impl Replay<'_> {
         };
         self.take_in(&view)?;
         let can_wait = self.watch_target(self.pairing.as_ref().is_some_and(|pairing| pairing.source.is_some()))?;
-        let (pairing, next) = (self.pairing.as_mut().expect("it is two-way"), self.progress.position.next);
+        let pairing = self.pairing.as_mut().expect("it is two-way");
+        let next = self.progress.position.next;
         let whole =
             self.ledger.pending().ids().into_iter().filter(|id| self.ledger.aside.iter().any(|(_, own)| own.has(*id)));
         pairing.is_writing = true;
@@ -219,7 +223,8 @@ impl Replay<'_> {
 
     /// Tells the other side which of our tables it will not hear from.
     pub fn tell_unfollowed(&mut self, groups: &[Selector]) -> Result<()> {
-        let (catalog, mut unfollowed) = (self.source.shapes.view.catalog(), Vec::new());
+        let catalog = self.source.shapes.view.catalog();
+        let mut unfollowed = Vec::new();
         let naming = self.source.naming(self.options, &self.ledger, None);
         let binder =
             TableBinder { session: &self.session, naming, deltas: &self.source.deltas, known: &mut self.bindings };

@@ -77,8 +77,8 @@ pub fn check_coverage(
                 continue;
             }
             let reason = version.def.obstacle.as_deref().unwrap_or("it was not listed with REPLICA IDENTITY FULL");
-            let (since, until) =
-                (time::format(version.time), next.map_or("now".into(), |next| time::format(next.time)));
+            let since = time::format(version.time);
+            let until = next.map_or("now".into(), |next| time::format(next.time));
             return Err(Error::refused(Code::Gap, format!("{} was not protected all the way", table.qualified()))
                 .detail(format!("its changes from {since} until {until} are not in the journal: {reason}"))
                 .hint(format!(

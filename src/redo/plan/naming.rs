@@ -99,7 +99,8 @@ impl Naming<'_> {
         if self.is_own(id) {
             let mut expected = place(past[0].1);
             for pair in past.windows(2).filter(|pair| self.took(pair[1].0, pair[1].1)) {
-                let (before, after) = (place(pair[0].1), place(pair[1].1));
+                let before = place(pair[0].1);
+                let after = place(pair[1].1);
                 expected.0 = if before.0 == after.0 { expected.0 } else { after.0 };
                 expected.1 = if before.1 == after.1 { expected.1 } else { after.1 };
             }

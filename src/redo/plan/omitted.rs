@@ -55,7 +55,8 @@ pub fn check_not_held(
     let mut found = matches(view, group, 0..end, asks)?.changes;
     let any = !found.is_empty();
     [&ledger.skipped, &ledger.discarded, &ledger.pending()].into_iter().for_each(|absent| found.remove(absent));
-    let (ids, mut xids) = (found.ids(), Vec::new());
+    let ids = found.ids();
+    let mut xids = Vec::new();
     for entry in view.entries(Window { events: ids.min().unwrap_or(end)..end, ..Window::default() })? {
         let txn = entry?.txn;
         let is_work = txn.tables().next().is_some() || txn.schema_changes().next().is_some();
@@ -160,7 +161,8 @@ impl LeftOutWork {
     /// Nothing records which write of an undo reversed which change, so each table goes as a whole.
     fn split(&mut self, view: &View, undo: &Transaction, absent: &RoaringTreemap, had: &RoaringTreemap) -> Result<()> {
         let all = absent | had;
-        let (mut lacking, mut having) = (BTreeSet::new(), BTreeSet::new());
+        let mut lacking = BTreeSet::new();
+        let mut having = BTreeSet::new();
         concerns(view, all.min().unwrap_or(0)..all.max().map_or(0, |last| last + 1), |id, table, _| {
             for (ids, tables) in [(absent, &mut lacking), (had, &mut having)] {
                 if ids.contains(id) && !tables.contains(table) {

@@ -29,7 +29,8 @@ impl Position {
         for entry in view.entries(Window { xids: snapshot.horizon()..=Xid(u64::MAX), ..Window::default() })? {
             let txn = entry?.txn;
             if !snapshot.sees(txn.xid) {
-                (position.lsn, position.next) = (lsn.min(txn.lsn), txn.events.start);
+                position.lsn = lsn.min(txn.lsn);
+                position.next = txn.events.start;
                 break;
             }
         }
@@ -47,7 +48,8 @@ impl Position {
     }
 
     pub fn pass(&mut self, txn: &Transaction) {
-        (self.lsn, self.next) = (self.lsn.max(Lsn(txn.lsn.0 + 1)), txn.events.end);
+        self.lsn = self.lsn.max(Lsn(txn.lsn.0 + 1));
+        self.next = txn.events.end;
         self.held.retain(|xid| *xid != txn.xid);
     }
 }

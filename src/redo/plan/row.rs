@@ -78,8 +78,8 @@ impl Row {
     }
 
     pub fn inserted(image: &Image, disposition: Disposition) -> Self {
-        let (had, wanted) =
-            (matches!(disposition, Disposition::Done | Disposition::Skipped), disposition != Disposition::Aside);
+        let had = matches!(disposition, Disposition::Done | Disposition::Skipped);
+        let wanted = disposition != Disposition::Aside;
         Self {
             image: image.clone(),
             had,
@@ -92,7 +92,8 @@ impl Row {
 
     fn cell(&mut self, column: usize) -> &mut Cell {
         let at = self.cells.iter().position(|cell| cell.column == column).unwrap_or_else(|| {
-            let (have, want) = (self.image[column].clone(), self.image[column].clone());
+            let have = self.image[column].clone();
+            let want = self.image[column].clone();
             self.cells.push(Cell { column, have, want, written: false, absolute: false });
             self.cells.len() - 1
         });
@@ -110,7 +111,8 @@ impl Row {
         let shifted = |value: &Value| is_delta.then(|| delta::shift(value, before, after)).flatten();
         match (disposition, shifted(&cell.want)) {
             (Disposition::Apply, sum) => {
-                (cell.written, cell.absolute) = (true, cell.absolute || sum.is_none());
+                cell.written = true;
+                cell.absolute = cell.absolute || sum.is_none();
                 cell.want = sum.unwrap_or_else(|| after.clone());
             }
             (Disposition::Done, Some(sum)) => (cell.have, cell.want) = (shifted(&cell.have).flatten(), sum),
@@ -123,7 +125,9 @@ impl Row {
     /// The target has the row without this value.
     pub fn supply(&mut self, column: usize) {
         let cell = self.cell(column);
-        (cell.have, cell.written, cell.absolute) = (UNSEEN, true, true);
+        cell.have = UNSEEN;
+        cell.written = true;
+        cell.absolute = true;
     }
 
     /// Takes from an image the values that a rewrite had hidden.
@@ -167,15 +171,20 @@ impl Row {
         let image = &self.image;
         self.cells.retain(|cell| cell.want != image[cell.column]);
         for cell in &mut self.cells {
-            (cell.have, cell.written, cell.absolute) = (cell.want.clone(), false, false);
+            cell.have = cell.want.clone();
+            cell.written = false;
+            cell.absolute = false;
         }
-        (self.had, self.shaped_by, self.link) = (self.wanted, None, 0);
+        self.had = self.wanted;
+        self.shaped_by = None;
+        self.link = 0;
         self.computed.clear();
     }
 
     /// For each of the target's columns: what it should have had, what it should get, and whether that is written.
     fn landed(&self, target_table: &TargetTable, converter: &dyn Converter) -> Result<Vec<(Value, Value, bool)>> {
-        let (mut computed, mut cells) = (self.computed.iter(), Vec::with_capacity(target_table.feeds.len()));
+        let mut computed = self.computed.iter();
+        let mut cells = Vec::with_capacity(target_table.feeds.len());
         for feed in &target_table.feeds {
             let cell = feed.direct.and_then(|at| self.cells.iter().find(|cell| cell.column == at));
             let takes_over = |Computed { inputs, .. }: &Computed| {
@@ -214,7 +223,8 @@ impl Row {
             return Ok(RowRepair { current, target, ..RowRepair::default() });
         }
         let width = target_table.feeds.len();
-        let (mut current, mut target) = (Vec::with_capacity(width), Vec::with_capacity(width));
+        let mut current = Vec::with_capacity(width);
+        let mut target = Vec::with_capacity(width);
         let columns = target_table.feeds.iter().zip(&target_table.shape.placements);
         for ((feed, placement), (have, want, written)) in columns.zip(self.landed(target_table, converter)?) {
             let cell = feed.direct.and_then(|at| self.cells.iter().find(|cell| cell.column == at));

@@ -156,7 +156,8 @@ impl<'a> Command<'a> {
         (found, server): (&Found, Server),
         repeats: Repeats,
     ) -> Result<Result<Replayed, String>> {
-        let (objects, mut tokens) = (&self.naming.then.objects, RoleTokens::default());
+        let objects = &self.naming.then.objects;
+        let mut tokens = RoleTokens::default();
         let sources = self.surroundings.iter().filter_map(|id| objects.near(*id, EventId::MAX));
         let sources: Vec<_> = sources.map(|object| Arc::new(tokens.recode(object, &objects.roles))).collect();
         let live = survey::translate(&self.naming, &self.surroundings, &found.objects);
@@ -182,8 +183,8 @@ impl<'a> Command<'a> {
         }
         let (onward, mut replayed) = self.onward(&target, repeats)?;
         let work = SchemaDiff::new(&target, BTreeMap::new(), Some(onward));
-        let (server, roles) =
-            (Server { roles: tokens.0, ..server }, EventClasses::new(&target.view, &ChangeSet::default(), None));
+        let server = Server { roles: tokens.0, ..server };
+        let roles = EventClasses::new(&target.view, &ChangeSet::default(), None);
         let script = Script::new(&target, &work, &server, &roles);
         let schema_conflict = script
             .schema_conflicts
@@ -232,8 +233,8 @@ impl<'a> Command<'a> {
         }
         let mapped = self.naming.mapped(&latest);
         latest.name = mapped.as_ref().map_or(latest.name, |(_, name)| name.clone());
-        let (before, after) =
-            (one.before.as_ref().map(|o| tokens.recode(o, &objects.roles)), tokens.recode(after, &objects.roles));
+        let before = one.before.as_ref().map(|o| tokens.recode(o, &objects.roles));
+        let after = tokens.recode(after, &objects.roles);
         let is_replaced = before.as_ref().is_some_and(|before| before.id != one.id);
         let may_replace = is_replaced || matches!(latest.kind, Kind::Function | Kind::View | Kind::Default);
         match (before, live) {
@@ -347,10 +348,8 @@ impl<'a> Command<'a> {
     }
 
     fn onward(&self, target: &WantedSchema, repeats: Repeats) -> Result<(ReplayContext, Replayed)> {
-        let (mut onward, mut replayed) = (
-            ReplayContext { time_zone: self.change.time_zone.clone(), ..ReplayContext::default() },
-            Replayed::default(),
-        );
+        let mut onward = ReplayContext { time_zone: self.change.time_zone.clone(), ..ReplayContext::default() };
+        let mut replayed = Replayed::default();
         for (table, column) in
             self.change.tables.iter().flat_map(|table| table.columns.iter().map(move |column| (table, column)))
         {

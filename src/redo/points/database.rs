@@ -82,7 +82,8 @@ impl DatabaseSettings {
     /// Each aspect that a restore must give the target, with the statement for it. What only the target sets, or grants
     /// to a role by name, is the operator's and stays.
     pub fn statements_for(&self, target: &Self) -> Vec<(String, String)> {
-        let (database, mut found) = (quote(&target.database), Vec::new());
+        let database = quote(&target.database);
+        let mut found = Vec::new();
         if self.owner != target.owner {
             found.push((OWNER.into(), format!("alter database {database} owner to {}", quote(&self.owner))));
         }
@@ -112,7 +113,8 @@ impl DatabaseSettings {
     /// The aspects in which a copy differs, and not by the operator's choice: it is still as any new database is, or the
     /// source has changed since it was `copied`.
     pub fn lacked_by(&self, target: &Self, copied: Option<&Aspects>) -> BTreeSet<String> {
-        let (own, theirs) = (self.aspects(), target.aspects());
+        let own = self.aspects();
+        let theirs = target.aspects();
         let mut lacked: BTreeSet<_> = self.revoked_from_public(target).map(Grant::aspect).collect();
         lacked.extend(self.settings.iter().map(Setting::aspect).filter(|aspect| !theirs.contains_key(aspect)));
         if let Some(copied) = copied {

@@ -94,7 +94,8 @@ impl Points {
     /// A snapshot hides later rows, but not a TRUNCATE, a rewrite, or a new definition of something that it sees.
     pub fn check_undisturbed(&self, exported: &Exported, cancel: &CancellationToken) -> Result<()> {
         let view = self.capture.sync(cancel)?;
-        let (catalog, mut found) = (view.catalog(), Vec::new());
+        let catalog = view.catalog();
+        let mut found = Vec::new();
         let is_old =
             |states: &[crate::model::State]| states.first().is_some_and(|first| exported.snapshot.sees(first.xid));
         for entry in view.entries(Window::from_event(exported.position.next))? {

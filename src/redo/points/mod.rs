@@ -201,7 +201,8 @@ impl Points {
                 let Dumped { position, dumper, left_out, settings } = self.dump(file.path(), &[], cancel)?;
                 let bytes = fs::metadata(file.path())?.len();
                 crate::files::persist(file, &self.file(name, "dump"))?;
-                let (empty_tables, omitted_keys) = (left_out.tables.clone(), left_out.keys());
+                let empty_tables = left_out.tables.clone();
+                let omitted_keys = left_out.keys();
                 let point = Point { bytes, empty_tables, omitted_keys, ..point(position.lsn) };
                 self.save(Stored { point, position, dumper, left_out, settings })
             }

@@ -52,7 +52,8 @@ fn is_unwanted(line: &str) -> bool {
 
 impl Archive<'_> {
     fn contents(&self, section: &str) -> Result<Vec<String>> {
-        let (list, mut command) = (NamedTempFile::new_in(self.scratch)?, Command::new(&self.program));
+        let list = NamedTempFile::new_in(self.scratch)?;
+        let mut command = Command::new(&self.program);
         command.args(["--list", "--section", section, "--file"]).arg(list.path()).arg(self.file);
         dump::run(command, || Ok(()))?;
         let contents = String::from_utf8_lossy(&fs_err::read(list.path())?).into_owned();
@@ -64,7 +65,8 @@ impl Archive<'_> {
     }
 
     fn write_part(&self, lines: &[String], flags: &[&str], script: &PipeWriter) -> Result<()> {
-        let (list, mut command) = (NamedTempFile::new_in(self.scratch)?, Command::new(&self.program));
+        let list = NamedTempFile::new_in(self.scratch)?;
+        let mut command = Command::new(&self.program);
         fs_err::write(list.path(), lines.join("\n") + "\n")?;
         command
             .args(flags)

@@ -121,7 +121,8 @@ impl Merge {
     }
 
     fn row(&mut self) {
-        let (groups, key) = (std::mem::take(&mut self.groups), self.key.clone());
+        let groups = std::mem::take(&mut self.groups);
+        let key = self.key.clone();
         let [start, migrated, written, last] =
             std::array::from_fn(|stage| groups.iter().find(|group| group.counts[stage] > 0).map(|group| &group.cells));
         let copies: i64 = groups.iter().map(|group| group.counts[Stage::RolledBack as usize]).sum();
@@ -182,7 +183,8 @@ impl Merge {
             groups.iter().map(|group| (group.counts[from] - group.counts[over]).max(0)).sum::<i64>()
         };
         let removed = surplus(1, 2);
-        (self.removed, self.added) = (removed > 0, surplus(2, 1) > 0);
+        self.removed = removed > 0;
+        self.added = surplus(2, 1) > 0;
         let is_written = self.removed || self.added;
         let (compared, other): (Vec<usize>, Vec<usize>) =
             (0..self.columns.len()).partition(|at| !is_written || self.columns[*at] == Presence::Same);
@@ -198,7 +200,8 @@ impl Merge {
             return;
         }
         let balance = Self::balance(&groups, part);
-        let (absent, net) = (balance.values().filter(|n| **n > 0).sum::<i64>(), balance.values().sum::<i64>());
+        let absent = balance.values().filter(|n| **n > 0).sum::<i64>();
+        let net = balance.values().sum::<i64>();
         self.missing.add(net, "");
         self.extra.add(-net, "");
         if is_written && self.converts && counts.values().any(|[start, migrated, ..]| start > migrated) {

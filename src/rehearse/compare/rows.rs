@@ -125,8 +125,8 @@ impl Rows {
             let same = present.iter().find(|now| now.oid == table.oid && !by_name && !succeeded);
             let Some(now) = same.or_else(|| present.iter().find(|now| now.name == table.name)) else { continue };
             let from = format!("{}{}", if now.partitioned { "" } else { "only " }, now.name);
-            let (mut values, mut added) =
-                (BTreeMap::new(), now.columns.iter().filter(|now| !now.generated).collect::<Vec<_>>());
+            let mut values = BTreeMap::new();
+            let mut added = now.columns.iter().filter(|now| !now.generated).collect::<Vec<_>>();
             for column in &table.columns {
                 let own = same.and_then(|same| same.columns.iter().find(|now| now.number == column.number));
                 let found = own.or_else(|| now.columns.iter().find(|now| now.name == column.name));
@@ -143,8 +143,8 @@ impl Rows {
             };
             let added: Vec<_> = added.iter().filter(|_| !by_name).map(|column| quote(&column.name)).collect();
             let added = if added.is_empty() { "null".into() } else { format!("row({})", added.join(", ")) };
-            let (key, cells) =
-                (key.join(", "), values.values().chain([&added]).map(hash).collect::<Vec<_>>().join(", "));
+            let key = key.join(", ");
+            let cells = values.values().chain([&added]).map(hash).collect::<Vec<_>>().join(", ");
             let select =
                 format!("select {place}, {}, row({key})::text, array[{cells}]::int8[] from {from}", stage as i32);
             taken.rows = session.execute(&format!("insert into pg_temp.walback_rows {select}"), &[])?;
@@ -187,13 +187,15 @@ impl Rows {
             taken.and_then(|taken| taken.columns.get(at).copied()).unwrap_or(Presence::Gone)
         };
         let columns = |part| (0..table.columns.len()).map(|at| presence(part, at)).collect::<Vec<_>>();
-        let (migrated, last) = (columns(Stage::Written), columns(Stage::RolledBack));
+        let migrated = columns(Stage::Written);
+        let last = columns(Stage::RolledBack);
         let mut key = table.columns.iter().enumerate().filter(|(_, column)| table.key.contains(&column.number));
         let is_gone = migrated.iter().all(|presence| *presence == Presence::Gone);
         let keyed = !table.key.is_empty()
             && key.all(|(at, _)| (is_gone || migrated[at] != Presence::Gone) && last[at] != Presence::Gone);
         let counts = parts.map(|stage| format!("count(*) filter (where stage = {})", stage as i32));
-        let (counts, key) = (counts.join(", "), if keyed { "key" } else { "''::text" });
+        let counts = counts.join(", ");
+        let key = if keyed { "key" } else { "''::text" };
         let sql = format!(
             "select {key}, cells, array[{counts}] from pg_temp.walback_rows where place = {place}
              group by 1, 2 having least({counts}) <> greatest({counts}) order by 1"

@@ -36,7 +36,8 @@ fn contrast(before: Option<&Value>, now: Option<&Value>) -> String {
         Some(Value::String(text)) => text.split_whitespace().collect::<Vec<_>>().join(" "),
         Some(other) => other.to_string(),
     };
-    let (before, now) = (text(before), text(now));
+    let before = text(before);
+    let now = text(now);
     let common = before.chars().zip(now.chars()).take_while(|(a, b)| a == b).count();
     let skipped = if common > SHOWN_CHARS / 2 { common - SHOWN_CHARS / 4 } else { 0 };
     let [before, now] = [before, now].map(|text| {
@@ -96,7 +97,8 @@ impl Schema {
         let unpaired = &homes(self) ^ &homes(now);
         let mut findings = Vec::new();
         for name in self.objects.keys().chain(now.objects.keys()).collect::<BTreeSet<_>>() {
-            let (before, after) = (self.objects.get(name), now.objects.get(name));
+            let before = self.objects.get(name);
+            let after = now.objects.get(name);
             let home = before.or(after).and_then(|entry| entry.home.as_ref());
             if home.is_some_and(|home| ignored.contains(home) || unpaired.contains(home) && !is_itself(name, home)) {
                 continue;
@@ -112,7 +114,8 @@ impl Schema {
                 continue;
             };
             for fact in before.facts.keys().chain(after.facts.keys()).collect::<BTreeSet<_>>() {
-                let (was, is) = (before.facts.get(fact), after.facts.get(fact));
+                let was = before.facts.get(fact);
+                let is = after.facts.get(fact);
                 if was != is {
                     found(FindingKind::Changed, format!("{fact} {}", contrast(was, is)));
                 }

@@ -87,7 +87,8 @@ pub fn for_losses(view: &View, scope: Option<&Scope>, first: EventId, with_futur
     let mut note =
         |table, loss: (EventId, Xid)| _ = losses.entry(table).and_modify(|old| *old = loss.min(*old)).or_insert(loss);
     for pair in view.catalog().all().flat_map(|versions| versions.windows(2)).filter(|pair| pair[1].since >= first) {
-        let (old, new) = (&pair[0], &pair[1]);
+        let old = &pair[0];
+        let new = &pair[1];
         if new.dropped
             || !new.rewritten.is_empty()
             || old.def.columns.iter().any(|own| new.def.column(own.number).is_none())

@@ -92,7 +92,8 @@ fn other_bytes(dir: &DataDir) -> u64 {
 /// The most room that the directory has had at any start. Today's alone would let a neighbour that fills the disk
 /// for a while take our history with it.
 fn room(dir: &DataDir, used: u64) -> u64 {
-    let (file, now) = (dir.path().join("room"), dir.free_bytes().unwrap_or(u64::MAX).saturating_add(used));
+    let file = dir.path().join("room");
+    let now = dir.free_bytes().unwrap_or(u64::MAX).saturating_add(used);
     let known = fs_err::read_to_string(&file).ok().and_then(|text| text.parse().ok()).unwrap_or(0);
     if now > known {
         _ = write_atomically(&file, now.to_string().as_bytes());
@@ -148,7 +149,8 @@ fn first_since(view: &View, since: DateTime<Utc>) -> Result<EventId> {
 
 /// How far towards `wanted` the holds let the horizon go, and those that stand in the way.
 fn limit(view: &View, wanted: EventId, holds: &[Hold]) -> Result<(EventId, Vec<Held>)> {
-    let (mut end, mut held) = (wanted, Vec::new());
+    let mut end = wanted;
+    let mut held = Vec::new();
     for hold in holds.iter().filter(|hold| (view.horizon().event..wanted).contains(&hold.event)) {
         if let Some(entry) = view.entries(Window::from_event(hold.event))?.next().transpose()? {
             end = end.min(entry.txn.events.start);
@@ -166,7 +168,8 @@ impl Retention {
         let mut measured = Instant::now();
         self.repeat("retention by size", TICK, move |own| {
             if measured.elapsed() > MEASURE_EVERY {
-                (own.state().other_bytes, measured) = (other_bytes(&own.redos.capture.dir), Instant::now());
+                own.state().other_bytes = other_bytes(&own.redos.capture.dir);
+                measured = Instant::now();
             }
             own.keep_size().and_then(|()| own.redos.capture.journal.sweep(patience))
         });
@@ -190,14 +193,16 @@ impl Retention {
     }
 
     fn keep_age(&self) -> Result<()> {
-        let (_turn, journal) = (self.turn(), &self.redos.capture.journal);
+        let _turn = self.turn();
+        let journal = &self.redos.capture.journal;
         let view = journal.view();
         let oldest = self.limits.retain.map_or(OLDEST_OPEN_SEGMENT, |retain| OLDEST_OPEN_SEGMENT.min(retain / 8));
         if view.extents().values().next_back().is_some_and(|open| !open.is_empty && open.opened < time::ago(oldest)) {
             journal.seal_soon(&view);
         }
         let since = self.limits.retain.map_or(DateTime::UNIX_EPOCH, time::ago);
-        let (wanted, holds) = (first_since(&view, since)?, self.holds(&view)?);
+        let wanted = first_since(&view, since)?;
+        let holds = self.holds(&view)?;
         let (end, mut held_by) = limit(&view, wanted, &holds)?;
         let mut needed = Needed::new();
         if end > view.horizon().event {
@@ -220,14 +225,18 @@ impl Retention {
 
     /// The journal keeps a quarter of the limit whatever else there is, and with it a transaction of any size.
     fn keep_size(&self) -> Result<()> {
-        let (journal, limit) = (&self.redos.capture.journal, self.max_disk);
+        let journal = &self.redos.capture.journal;
+        let limit = self.max_disk;
         let view = journal.view();
-        let (used, mut freed, mut end) = (self.used(&view), 0, None);
+        let used = self.used(&view);
+        let mut freed = 0;
+        let mut end = None;
         for extent in view.extents().values().rev().skip(1).rev() {
             if used - freed <= limit || view.bytes() - freed - extent.bytes < limit / 4 {
                 break;
             }
-            (freed, end) = (freed + extent.bytes, Some(extent.end));
+            freed = freed + extent.bytes;
+            end = Some(extent.end);
         }
         let Some(end) = end else { return Ok(()) };
         let holds = self.holds(&view).unwrap_or_default();
@@ -246,8 +255,10 @@ impl Retention {
 
     /// With the problems and the warnings that go with it.
     pub fn retained(&self) -> (Retained, Vec<Error>, Vec<Error>) {
-        let (view, Retention { limits, max_disk, .. }) = (self.redos.capture.journal.view(), self);
-        let (horizon, used_bytes) = (view.horizon(), self.used(&view));
+        let view = self.redos.capture.journal.view();
+        let Retention { limits, max_disk, .. } = self;
+        let horizon = view.horizon();
+        let used_bytes = self.used(&view);
         let State { held_by, failures, .. } = &*self.state();
         let remedy =
             "raise --max-disk, shorten --retain, drop points, or name large tables with `walback init --no-copies`";

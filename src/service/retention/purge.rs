@@ -44,13 +44,17 @@ pub struct Purged {
 
 impl Retention {
     pub fn purge(&self, request: &PurgeRequest, cancel: &CancellationToken) -> Result<Purged> {
-        let (force, dry_run, journal) = (request.force, request.dry_run, &self.redos.capture.journal);
+        let force = request.force;
+        let dry_run = request.dry_run;
+        let journal = &self.redos.capture.journal;
         let before = time::past(&request.before)?.first;
         let _turn = self.turn();
         // A purge is also the way out of a full disk, when capture is not running.
         let is_current = self.redos.capture.sync_within(CAPTURE_WAIT, cancel).is_ok();
-        let (view, scope) = (journal.view(), self.redos.capture.scope().ok());
-        let (wanted, holds) = (first_since(&view, before)?, self.holds(&view)?);
+        let view = journal.view();
+        let scope = self.redos.capture.scope().ok();
+        let wanted = first_since(&view, before)?;
+        let holds = self.holds(&view)?;
         let (free, mut held_by) = limit(&view, wanted, &holds)?;
         let end = if force { wanted } else { free };
         if is_current && !dry_run && !force {
@@ -58,7 +62,8 @@ impl Retention {
             (!outrun.is_empty()).then(|| self.redos.capture.copy(&outrun, &outrun)).transpose()?;
         }
         let needed = holds::for_losses(&view, scope.as_ref(), end, !force && (!dry_run || !is_current))?;
-        let (mut transactions, nothing) = (0, Needed::new());
+        let mut transactions = 0;
+        let nothing = Needed::new();
         let stopped = view.discardable(end, &needed, |_| transactions += u64::from(!force))?;
         if force {
             view.discardable(end, &nothing, |_| transactions += 1)?;
@@ -89,7 +94,8 @@ impl Retention {
         if extents.next().is_some_and(|(_, sealed)| sealed.end >= end) {
             return;
         }
-        let (journal, started) = (&self.redos.capture.journal, Instant::now());
+        let journal = &self.redos.capture.journal;
+        let started = Instant::now();
         journal.seal_soon(view);
         while journal.view().extents().keys().next_back() == Some(open) && started.elapsed() < CAPTURE_WAIT {
             std::thread::sleep(Duration::from_millis(20));

@@ -18,7 +18,8 @@ fn scrub(evaluation: &mut Evaluation) -> bool {
 
 impl Retention {
     pub fn expire_records(&self, view: &View, before: DateTime<Utc>, holds: &[Hold]) -> Result<()> {
-        let (mut expired, mut unrun) = (BTreeSet::new(), BTreeSet::new());
+        let mut expired = BTreeSet::new();
+        let mut unrun = BTreeSet::new();
         // The newest stays, so that its id is not given out again.
         for (at, id) in self.redos.plans.files.ids(None)?.into_iter().enumerate() {
             let mut plan = self.redos.plans.get(&id)?;

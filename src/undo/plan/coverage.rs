@@ -58,7 +58,8 @@ fn may_select(selector: &Selector, selected: &Selected, from: Instant, to: Optio
 
 /// The schema changes that no event trigger reported, and that the selected work may have made.
 pub fn unseen_changes(view: &View, selector: &Selector, selected: &Selected) -> Result<Vec<String>> {
-    let (include, mut found) = (&selector.include, Vec::new());
+    let include = &selector.include;
+    let mut found = Vec::new();
     let is_asked = |table: &Oid| {
         include.admits_row(*table, Op::Ddl) && !selector.except.iter().any(|group| group.covers_table(*table))
     };
@@ -77,8 +78,10 @@ pub fn unseen_changes(view: &View, selector: &Selector, selected: &Selected) -> 
 /// Refuses a selection that reaches into a time or a table that the journal does not cover. Returns the tables
 /// that have never been protected and that it does not name: `init` and `status` have said so all along.
 pub fn exposed_tables(view: &View, selector: &Selector, selected: &Selected) -> Result<Vec<Oid>> {
-    let (identity, include) = (view.identity(), &selector.include);
-    let (from_lsn, since) = (*include.window.lsns.start(), *include.window.times.start());
+    let identity = view.identity();
+    let include = &selector.include;
+    let from_lsn = *include.window.lsns.start();
+    let since = *include.window.times.start();
     if selector.is_cut(view) || include.missing.iter().any(|xid| *xid <= view.horizon().xid) {
         return Err(discarded(view));
     }

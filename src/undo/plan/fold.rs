@@ -106,7 +106,10 @@ impl UndoFold {
     ) -> Self {
         let (tables, dirty, own, spared, duplicates, unseen, dropped_writes, from_backup, seeded, lost) =
             Default::default();
-        let (store, scratch, cancel, cursor) = (Store::new(scratch), scratch.to_owned(), cancel.clone(), classes.start);
+        let store = Store::new(scratch);
+        let scratch = scratch.to_owned();
+        let cancel = cancel.clone();
+        let cursor = classes.start;
         Self {
             renumbering: rules.renumbering.clone(),
             classes,
@@ -159,7 +162,8 @@ impl UndoFold {
             return Err(Error::stale(&format!("{} was altered", version.def.qualified())));
         }
         let shapes = self.shapes(view);
-        let (earlier, window) = (self.unseen.clone(), Window::from_event(self.cursor));
+        let earlier = self.unseen.clone();
+        let window = Window::from_event(self.cursor);
         let entries = || Ok::<_, Error>(earlier.iter().cloned().map(Ok).chain(view.entries(window.clone())?));
         let seen = |entry: &Entry| snapshot.sees(entry.txn.xid);
         self.duplicates = DuplicateCounts::default();
@@ -173,7 +177,8 @@ impl UndoFold {
             let entry = entry?;
             if seen(&entry) { self.transaction(&shapes, &entry)? } else { self.unseen.push(entry) }
         }
-        (self.cursor, self.fresh) = (view.end().max(self.cursor), false);
+        self.cursor = view.end().max(self.cursor);
+        self.fresh = false;
         self.tables.values().try_for_each(|table| self.check_recognisable(table))
     }
 
@@ -230,7 +235,8 @@ impl UndoFold {
         }
         let store = &mut self.store;
         self.duplicates.discount(!self.fresh, |table, image| {
-            let (mut next, mut live) = (store.ends(salted(image, table, RowFate::Live))?.map(|(first, _)| first), 0);
+            let mut next = store.ends(salted(image, table, RowFate::Live))?.map(|(first, _)| first);
+            let mut live = 0;
             while let Some(id) = next {
                 live += i64::from(store.load(id)?.fate == RowFate::Live);
                 next = store.next(id)?;
@@ -351,7 +357,8 @@ impl UndoFold {
 
     /// Had the selection never run, the TRUNCATE would have removed its rows as well.
     pub fn truncate(&mut self, shapes: &TableShapes, loss: &Loss, txn: &Transaction) -> Result<()> {
-        let (shape, catalog) = (&loss.shape, shapes.view.catalog());
+        let shape = &loss.shape;
+        let catalog = shapes.view.catalog();
         self.duplicates.truncate(shape.oid);
         let Some(followed) = self.tables.get(&shape.oid) else { return Ok(()) };
         let all = catalog.current().all(|def| {
@@ -415,7 +422,8 @@ impl UndoFold {
     /// `is_plain` says that the transaction changes no schema.
     fn step(&mut self, shapes: &TableShapes, step: &Step, txn: &Transaction, is_plain: bool) -> Result<()> {
         let xid = txn.xid;
-        let (root, class) = (step.shape.oid, role_of(step, xid, &self.classes));
+        let root = step.shape.oid;
+        let class = role_of(step, xid, &self.classes);
         if let Some(column) = step.dropped_write.filter(|_| self.classes.of(xid, step.id, None) == EventClass::Kept) {
             self.dropped_write(column, xid);
         }
@@ -518,7 +526,8 @@ impl UndoFold {
         class: EventClass,
     ) -> Result<()> {
         let table = self.tables.get_mut(&step.shape.oid).expect("it is followed");
-        let (following, stranger) = (table.following, self.classes.added.contains(step.id));
+        let following = table.following;
+        let stranger = self.classes.added.contains(step.id);
         table.rows.insert(id);
         let new_key = match row.fate {
             RowFate::Live => Some(table.key(&row.image, RowFate::Live)),

@@ -52,8 +52,10 @@ impl TableShapes {
     }
 
     pub fn loss(&self, table: Oid, xid: Xid, id: EventId, truncates: bool) -> Option<Loss> {
-        let (leaf, family) = (self.schema_mapping.line(table), self.family(self.root(table))?);
-        let (track, shape) = (family.tracks.get(&leaf)?, family.shape.clone());
+        let leaf = self.schema_mapping.line(table);
+        let family = self.family(self.root(table))?;
+        let track = family.tracks.get(&leaf)?;
+        let shape = family.shape.clone();
         if truncates {
             let holds_rows = track.moments.last().is_some_and(|last| !last.version.def.partitioned);
             return holds_rows.then(|| Loss {
@@ -178,7 +180,8 @@ impl UndoFold {
 
     /// Follows every row of a table from here on. Returns those into which it has folded the loss already.
     fn seed(&mut self, shapes: &TableShapes, loss: &Loss) -> Result<RoaringBitmap> {
-        let (shape, root) = (&loss.shape, loss.shape.oid);
+        let shape = &loss.shape;
+        let root = loss.shape.oid;
         let past = shapes.past(loss)?.map_err(|why| {
             Error::refused(Code::Irreversible, format!("the rows of {} are lost", shape.name)).detail(why)
         })?;
@@ -211,7 +214,9 @@ impl UndoFold {
                 self.update(id, |row| row.blur(shape, loss.id, loss.xid))?;
             }
         }
-        let (scratch, cancel, mut rows) = (self.scratch.clone(), self.cancel.clone(), 0);
+        let scratch = self.scratch.clone();
+        let cancel = self.cancel.clone();
+        let mut rows = 0;
         let mut struck = RoaringBitmap::new();
         past.rows(&scratch, &cancel, &mut |image| {
             rows += 1;

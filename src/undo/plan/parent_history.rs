@@ -31,9 +31,11 @@ fn key(link: usize, image: &Image, columns: &[usize]) -> u128 {
 impl ForeignKey {
     /// The foreign keys that the plan brings back.
     pub fn restored(shapes: &TableShapes) -> Vec<Self> {
-        let (target, work) = (&shapes.schema_mapping.target, &shapes.schema_mapping.work);
+        let target = &shapes.schema_mapping.target;
+        let work = &shapes.schema_mapping.work;
         let link = |key: &Object| {
-            let (child, parent) = (shapes.shape(key.unit.1)?, shapes.shape(key.link("references").first()?.1)?);
+            let child = shapes.shape(key.unit.1)?;
+            let parent = shapes.shape(key.link("references").first()?.1)?;
             let named = |line: &ObjectId| Some(parent.columns[parent.position_of(*line)?].name.clone());
             let conflict = Conflict {
                 constraint: Some(key.name.clone()),

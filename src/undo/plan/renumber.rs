@@ -77,7 +77,8 @@ impl Renumbering {
     /// What a later value should be instead. Keys that never went back to the start stay as they are.
     pub fn moved(&mut self, column: ObjectId, value: &Value) -> Option<Value> {
         let key = self.keys.get_mut(self.columns.get(&column)?)?;
-        let (value, highest) = (number(value)?, key.highest?);
+        let value = number(value)?;
+        let highest = key.highest?;
         let shift = *key.shift.get_or_insert(if value <= highest { highest - key.start.min(value) + 1 } else { 0 });
         (shift != 0).then(|| Some((value + shift).to_string().into()))
     }

@@ -120,7 +120,9 @@ impl Row {
 
     pub fn apply(&mut self, step: &Step, xid: Xid, class: EventClass, classes: &EventClasses, rules: &ConflictOptions) {
         self.settle(step.id);
-        (self.resolution, self.last_xid, self.leaf) = (None, xid, step.leaf);
+        self.resolution = None;
+        self.last_xid = xid;
+        self.leaf = step.leaf;
         if let Some(before) = step.before.as_ref().filter(|before| **before != self.image) {
             self.learn(before);
             if *before != self.image {
@@ -172,15 +174,17 @@ impl Row {
             }
             // Between undone work and its undo, the value says nothing about what the selection left.
             if !cell.damaged || cell.wanted == *value && self.unsettled.is_none() {
-                (cell.wanted, cell.damaged) = (value.clone(), false);
+                cell.wanted = value.clone();
+                cell.damaged = false;
             }
         }
     }
 
     fn cell(&mut self, column: usize, delta: bool) -> usize {
         self.cells.iter().position(|cell| cell.column == column).unwrap_or_else(|| {
-            let (old, bad, wanted) =
-                (self.image[column].clone(), self.image[column].clone(), self.image[column].clone());
+            let old = self.image[column].clone();
+            let bad = self.image[column].clone();
+            let wanted = self.image[column].clone();
             let (base, damaged, ever_damaged, yields, blurred, writer, undo) = Default::default();
             self.cells.push(Cell {
                 column,
@@ -218,7 +222,9 @@ impl Row {
     pub fn redirect(&mut self, column: usize, value: Value, id: EventId, xid: Xid) {
         let at = self.cell(column, false);
         let cell = &mut self.cells[at];
-        (cell.wanted, cell.damaged, cell.yields) = (value, true, true);
+        cell.wanted = value;
+        cell.damaged = true;
+        cell.yields = true;
         self.selected.get_or_insert((id, xid));
     }
 
@@ -227,9 +233,11 @@ impl Row {
             EventClass::Selected => {
                 // The earlier undo found the row gone and had nothing to do. It must come back without that work.
                 for cell in self.cells.iter_mut().filter(|cell| cell.base.is_some()) {
-                    (cell.damaged, cell.ever_damaged) = (true, true);
+                    cell.damaged = true;
+                    cell.ever_damaged = true;
                 }
-                (self.inserted, self.removing) = (self.inserted || self.unborn, self.removing || self.unborn);
+                self.inserted = self.inserted || self.unborn;
+                self.removing = self.removing || self.unborn;
                 RowFate::Deleted
             }
             EventClass::Reversed { .. } | EventClass::Reversal { .. } => RowFate::Buried,
@@ -252,7 +260,9 @@ impl Row {
         classes: &EventClasses,
         rules: &ConflictOptions,
     ) {
-        let (def, delta, policy) = (&step.shape.columns[column], rules.is_delta(step, column), rules.policy);
+        let def = &step.shape.columns[column];
+        let delta = rules.is_delta(step, column);
+        let policy = rules.policy;
         let class = step.class.unwrap_or_else(|| classes.of(xid, step.id, Some(def.number)));
         // Where an earlier undo took a difference out, only differences say what it should have left.
         let relative = delta || classes.earlier_deltas.contains(&(self.table, def.number));
@@ -287,10 +297,14 @@ impl Row {
                 if !cell.damaged {
                     cell.old = cell.wanted.clone();
                 }
-                (cell.bad, cell.damaged, cell.ever_damaged, cell.yields) = (after.clone(), true, true, false);
+                cell.bad = after.clone();
+                cell.damaged = true;
+                cell.ever_damaged = true;
+                cell.yields = false;
             }
             EventClass::Kept => {
-                (cell.writer, self.unborn) = (Some(xid), false);
+                cell.writer = Some(xid);
+                self.unborn = false;
                 match shifted(&cell.wanted).filter(|_| delta || !cell.damaged) {
                     Some(sum) => cell.wanted = sum,
                     None if cell.damaged && !cell.yields => self.clash(at, xid, policy),
@@ -309,7 +323,8 @@ impl Row {
         let cell = &mut self.cells[at];
         let column = cell.column;
         if policy != Policy::Overwrite {
-            (cell.wanted, cell.damaged) = (self.image[column].clone(), !policy.yields());
+            cell.wanted = self.image[column].clone();
+            cell.damaged = !policy.yields();
         }
         self.conflict_on(ConflictKind::CellChanged, column).involve(xid);
     }
@@ -317,7 +332,8 @@ impl Row {
     fn leave_whole(&mut self, xid: Xid) {
         let mut left = Vec::new();
         for cell in self.cells.iter_mut().filter(|cell| cell.damaged && !cell.delta && !cell.yields) {
-            (cell.wanted, cell.damaged) = (self.image[cell.column].clone(), false);
+            cell.wanted = self.image[cell.column].clone();
+            cell.damaged = false;
             left.push(cell.column);
         }
         if std::mem::take(&mut self.removing) {
@@ -399,7 +415,8 @@ impl Row {
 
     /// Forgets the row: a kept TRUNCATE removed it, or a batch has repaired it.
     pub fn finish(&mut self) {
-        (self.fate, self.selected) = (RowFate::Gone, None);
+        self.fate = RowFate::Gone;
+        self.selected = None;
     }
 
     pub fn is_damaged(&self) -> bool {

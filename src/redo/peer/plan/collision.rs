@@ -77,7 +77,8 @@ impl Winners {
                 "write --on-conflict [TABLE=]source|target|latest|set-aside, or --resolver TABLE=FUNCTION; each table takes one",
             )
         };
-        let (mut all, mut otherwise) = (Self::default(), None);
+        let mut all = Self::default();
+        let mut otherwise = None;
         let policies = typed.on_conflict.iter().map(|text| (text, false));
         for (text, is_function) in policies.chain(typed.resolver.iter().map(|text| (text, true))) {
             let (table, name) = text.rsplit_once('=').map_or((None, &**text), |(table, name)| (Some(table), name));
@@ -157,7 +158,10 @@ impl Sides {
             let (row, clash) = if is_clean { (&self.mine, None) } else { (&self.theirs, Some(Clash::Existence)) };
             return Merged { row: row.clone(), clash, is_summed: false };
         };
-        let (mut row, mut clashing, mut is_summed, zero) = (theirs.clone(), Vec::new(), false, Some("0".into()));
+        let mut row = theirs.clone();
+        let mut clashing = Vec::new();
+        let mut is_summed = false;
+        let zero = Some("0".into());
         for (at, (mine, theirs)) in mine.iter().zip(theirs).enumerate() {
             let base = self.base.as_ref().map(|base| &base[at]);
             // Two inserts both count from nothing.
@@ -166,7 +170,8 @@ impl Sides {
                 row[at] = mine.clone();
             } else if base == Some(mine) {
             } else if let Some(sum) = sum() {
-                (row[at], is_summed) = (sum, true);
+                row[at] = sum;
+                is_summed = true;
             // Two withdrawals of the same amount leave the same balance, and one of them would be lost.
             } else if mine != theirs || base.is_some() {
                 clashing.push(at);

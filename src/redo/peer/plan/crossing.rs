@@ -88,11 +88,12 @@ impl RedoFold {
         ids: &[EventId],
         [before, after]: [Option<&Image>; 2],
     ) -> Result<bool> {
-        let (peer_writes, shape) = (cx.peer_writes.as_deref().expect("it is two-way"), &binding.source);
+        let peer_writes = cx.peer_writes.as_deref().expect("it is two-way");
+        let shape = &binding.source;
         let is_awaited =
             binding.target_table().is_some_and(|target_table| peer_writes.awaited.contains(&target_table.shape.oid));
-        let (alteration, is_converted) =
-            (peer_writes.alteration_after(shape.oid, ids[0]), peer_writes.is_converted_after(shape.oid, ids[0]));
+        let alteration = peer_writes.alteration_after(shape.oid, ids[0]);
+        let is_converted = peer_writes.is_converted_after(shape.oid, ids[0]);
         let is_carried = |at: EventId| cx.shapes.view.catalog().objects.commands.contains_key(&at);
         let has_stand_in = before.into_iter().chain(after).flatten().any(is_stand_in);
         let stays = |before: &Image, after: &Image| shape.key.iter().all(|at| before[*at] == after[*at]);

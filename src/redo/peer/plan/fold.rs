@@ -68,7 +68,8 @@ impl RedoFold {
         if !binding.is_compared() {
             return Ok((!is_peer || base == Disposition::Apply).then_some(base));
         }
-        let (whole, width) = (self.disposition(step.id, None, base), step.shape.columns.len());
+        let whole = self.disposition(step.id, None, base);
+        let width = step.shape.columns.len();
         let disposition = |at: usize| (at, self.disposition(step.id, Some(step.shape.columns[at].number), base));
         let mut cells: Vec<_> = match step.op() {
             Op::Insert if whole == Disposition::Done && self.special.contains(step.id) => {
@@ -88,11 +89,13 @@ impl RedoFold {
             step.ids().for_each(|id| {
                 self.set_aside(&SetAsideReason::new(SetAsideKind::Unknowable, &step.shape.name, why)).insert(id)
             });
-            (whole, cells) = (Disposition::Aside, Vec::new());
+            whole = Disposition::Aside;
+            cells = Vec::new();
         } else if is_active {
             self.leave_lacking(&binding, step, whole, &mut cells);
         }
-        let (before, after) = (step.before.as_ref(), step.after.as_ref());
+        let before = step.before.as_ref();
+        let after = step.after.as_ref();
         let half = |before, after| Half {
             id: step.id,
             arrival: step.arrival,
@@ -114,8 +117,8 @@ impl RedoFold {
         row: &Standing,
         base: Disposition,
     ) -> Result<()> {
-        let (peer_writes, disposition) =
-            (cx.peer_writes.as_deref().expect("it is two-way"), self.disposition(id, None, base));
+        let peer_writes = cx.peer_writes.as_deref().expect("it is two-way");
+        let disposition = self.disposition(id, None, base);
         let is_moot = row.agrees() || id < self.resent_until(row.leaf) || peer_writes.is_truncated_after(row.leaf, id);
         let Some(shape) = cx.shapes.shape(row.table).filter(|_| !is_moot && disposition != Disposition::Done) else {
             return Ok(());
@@ -127,7 +130,8 @@ impl RedoFold {
                 .then(|| self.set_aside(&SetAsideReason::new(SetAsideKind::Unknowable, &shape.name, why)).insert(id));
             return Ok(());
         };
-        let (before, after) = (before.as_ref(), after.as_ref());
+        let before = before.as_ref();
+        let after = after.as_ref();
         if !binding.is_compared()
             || disposition == Disposition::Apply && self.cannot_cross(cx, &binding, &[id], [before, after])?
         {
@@ -141,8 +145,10 @@ impl RedoFold {
     }
 
     fn halves(&mut self, cx: &mut Context, binding: &Rc<Binding>, halves: Vec<Half>) -> Result<()> {
-        let (peer_writes, shape) = (cx.peer_writes.as_deref_mut().expect("it is two-way"), &binding.source);
-        let (mut due, mut obstacle) = (Vec::new(), None);
+        let peer_writes = cx.peer_writes.as_deref_mut().expect("it is two-way");
+        let shape = &binding.source;
+        let mut due = Vec::new();
+        let mut obstacle = None;
         let is_aside = |id| self.aside.has(id) && !self.ledger.discarded.has(id);
         for half in halves {
             let key = key_in(shape, half.before.or(half.after).expect("a change has an image"));
@@ -202,7 +208,8 @@ impl RedoFold {
             (_, Some(before), _) => Row::existing(before),
             (_, _, after) => Row::inserted(after.expect("a change has an image"), half.disposition),
         };
-        let (is_applied, width) = (half.disposition == Disposition::Apply, row.image.len());
+        let is_applied = half.disposition == Disposition::Apply;
+        let width = row.image.len();
         match (half.before, half.after) {
             (Some(before), Some(after)) => {
                 for at in (0..width).filter(|at| before[*at] != after[*at]) {

@@ -61,7 +61,8 @@ pub fn keys_of_change(view: &View, id: EventId, row: &RowChange) -> Vec<RowKey> 
 }
 
 pub fn key_of_note(view: &View, id: EventId, row: &Standing) -> Option<RowKey> {
-    let (top, image) = (top(view, row.table, id)?, image(&row.there));
+    let top = top(view, row.table, id)?;
+    let image = image(&row.there);
     let cells = top.columns.iter().filter(|column| !column.generated).map(|column| column.number).zip(&image);
     let key = top.key.as_ref()?;
     Some(key_of(top.oid, cells.filter(|(number, _)| key.columns.contains(number))))
@@ -98,7 +99,8 @@ impl PeerWrites {
     pub fn new(scratch: &Path, first: EventId, winners: Winners) -> Self {
         let (contests, truncated, written, altered, converted, impassable, commands, awaited, can_wait, unfed) =
             Default::default();
-        let (rows, scratch) = (HashFile::new(scratch.into(), 8 << 20), scratch.into());
+        let rows = HashFile::new(scratch.into(), 8 << 20);
+        let scratch = scratch.into();
         Self {
             winners,
             scratch,
@@ -138,7 +140,9 @@ impl PeerWrites {
     }
 
     fn take(&mut self, view: &View, entry: &Entry, waiting: &RoaringTreemap) -> Result<()> {
-        let (is_peer, mut compared, mut noted) = (entry.txn.is_from_peer(), BTreeSet::new(), FxHashSet::default());
+        let is_peer = entry.txn.is_from_peer();
+        let mut compared = BTreeSet::new();
+        let mut noted = FxHashSet::default();
         for (id, note) in entry.txn.notes.iter().filter(|_| is_peer) {
             match note {
                 Note::Truncate(table) => _ = self.truncated.insert(*table, *id),
@@ -184,10 +188,8 @@ impl PeerWrites {
 
     fn take_command(&mut self, catalog: &Catalog, txn: &Transaction, (id, change): (EventId, &SchemaChange)) {
         self.commands.insert(id, txn.events.end);
-        let (recomputed, is_undo) = (
-            catalog.recomputed_by(id, change),
-            txn.notes.iter().any(|(_, note)| matches!(note, Note::Peer(Relay::Undo))),
-        );
+        let recomputed = catalog.recomputed_by(id, change);
+        let is_undo = txn.notes.iter().any(|(_, note)| matches!(note, Note::Peer(Relay::Undo)));
         let pairs = change.touched().flat_map(|table| catalog.versions(table).windows(2));
         for (old, new) in pairs.filter(|pair| pair[1].since == id).map(|pair| (&pair[0].def, &pair[1])) {
             let root = catalog.root(old.oid);
@@ -282,7 +284,8 @@ pub fn last_writes(
     let tables = view.catalog().all().filter_map(<[_]>::last).filter(|last| last.def.root == root);
     let window =
         Window { events: 0..end, tables: Some(tables.map(|last| last.def.oid).collect()), ..Window::default() };
-    let (mut found, mut entries) = (FxHashMap::default(), view.entries(window)?);
+    let mut found = FxHashMap::default();
+    let mut entries = view.entries(window)?;
     let keys: FxHashSet<RowKey> = wanted.iter().map(|(key, _)| *key).collect();
     while !wanted.is_empty()
         && let Some(entry) = entries.next_back().transpose()?

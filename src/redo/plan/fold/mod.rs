@@ -197,8 +197,8 @@ impl RedoFold {
             let mut row = self.store.load(id)?;
             if row.leaf == table {
                 row.gone = true;
-                (row.had, row.wanted) =
-                    (row.had && disposition != Disposition::Done, row.wanted && disposition != Disposition::Done);
+                row.had = row.had && disposition != Disposition::Done;
+                row.wanted = row.wanted && disposition != Disposition::Done;
                 self.store.save(id, &row)?;
             }
         }
@@ -211,7 +211,8 @@ impl RedoFold {
     }
 
     fn step(&mut self, cx: &mut Context, step: &Step, txn: &Transaction, base: Disposition) -> Result<()> {
-        let (op, binding) = (step.op(), cx.target_catalog.binding(&step.shape, step.leaf)?);
+        let op = step.op();
+        let binding = cx.target_catalog.binding(&step.shape, step.leaf)?;
         if matches!(binding.route, Route::Ignored) {
             return Ok(());
         }
@@ -244,7 +245,8 @@ impl RedoFold {
                     .filter(|(_, disposition)| *disposition == Disposition::Apply)
                     .for_each(|(at, _)| changes.insert_cell(step.id, step.shape.columns[*at].number)),
             }
-            (active, whole) = (false, if whole == Disposition::Apply { Disposition::Aside } else { whole });
+            active = false;
+            whole = if whole == Disposition::Apply { Disposition::Aside } else { whole };
             cells
                 .iter_mut()
                 .filter(|(_, disposition)| *disposition == Disposition::Apply)
@@ -280,7 +282,8 @@ impl RedoFold {
             let by_other = |xid: Option<Xid>| xid.is_some_and(|xid| xid != txn.xid);
             let hidden = by_other(row.shaped_by) || row.diverged(&binding.watched) && by_other(self.first_shaping);
             self.hazard = self.hazard.or((table.unsettled && hidden && self.mode == Mode::Live).then_some(txn.xid));
-            (row.shaped_by, self.first_shaping) = (Some(txn.xid), self.first_shaping.or(Some(txn.xid)));
+            row.shaped_by = Some(txn.xid);
+            self.first_shaping = self.first_shaping.or(Some(txn.xid));
         }
         let old = matches!(binding.route, Route::Function(_)).then(|| row.want()).filter(|_| op != Op::Insert);
         let old_claim = table.identity.borrowed_key(&row);
@@ -288,7 +291,9 @@ impl RedoFold {
         for (claim, by) in [(old_claim, -1), (table.identity.borrowed_key(&row), 1)] {
             claim.map(|key| self.claim(key, by)).transpose()?;
         }
-        (row.binding, row.leaf, row.last_xid) = (binding.index, step.leaf, txn.xid);
+        row.binding = binding.index;
+        row.leaf = step.leaf;
+        row.last_xid = txn.xid;
         self.bindings.entry(binding.index).or_insert_with(|| binding.clone());
         if active && matches!(binding.route, Route::Function(_)) {
             let new = (op != Op::Delete).then(|| row.want());
@@ -324,8 +329,9 @@ impl RedoFold {
                 .for_each(|(at, _)| row.supply(*at)),
             (_, None) => {
                 let is_there = whole != Disposition::Done && !self.is_absent(binding, row);
-                (row.gone, row.had, row.wanted) =
-                    (true, row.had && is_there, row.wanted && is_there && whole != Disposition::Apply);
+                row.gone = true;
+                row.had = row.had && is_there;
+                row.wanted = row.wanted && is_there && whole != Disposition::Apply;
             }
         }
     }
@@ -420,7 +426,8 @@ impl RedoFold {
     pub fn settle(mut self, diverged: &mut DivergedRows) -> Result<Ledger> {
         for id in &self.straying {
             let mut row = self.store.load(id)?;
-            let (binding, old) = (&self.bindings[&row.binding], row.diverged_row.take());
+            let binding = &self.bindings[&row.binding];
+            let old = row.diverged_row.take();
             row.settle();
             let stays = !row.gone && row.diverged(&binding.watched);
             diverged.replace(&self.tables[&binding.source.oid].identity, old, stays.then_some(&row))?;

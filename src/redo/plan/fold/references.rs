@@ -24,7 +24,8 @@ impl RedoFold {
         let ledger = &self.ledger;
         let build = || {
             let is_diverged = |table: Oid| ledger.diverged.contains(&shapes.root(table));
-            let (mut unsettled, mut references) = (is_diverged(shape.oid), Vec::new());
+            let mut unsettled = is_diverged(shape.oid);
+            let mut references = Vec::new();
             let objects = shapes.view.catalog().objects.current().take_while(|_| !ledger.diverged.is_empty());
             for key in objects.filter(|object| object.kind == ObjectKind::Constraint) {
                 let Some(parent) = key.link("references").first().map(|column| column.1) else { continue };
