@@ -123,7 +123,11 @@ fn take<'a>(text: &'a str, patterns: &[&str]) -> Option<(Parsed, &'a str)> {
         let mut fields = Parsed::new();
         let rest = parse_and_remainder(&mut fields, text, StrftimeItems::new(pattern)).ok()?;
         // The hour of `Mar 1 13:02` is no year.
-        fields.year().is_none_or(|year| year >= 1000).then_some((fields, rest))
+        let is_hour = fields.year().is_some_and(|year| year < 1000);
+        // Nor is the start of `AMERICA/LIMA` a morning.
+        let taken = &text[..text.len() - rest.len()];
+        let splits_a_word = taken.ends_with(char::is_alphabetic) && rest.starts_with(char::is_alphabetic);
+        (!is_hour && !splits_a_word).then_some((fields, rest))
     })
 }
 
@@ -186,7 +190,9 @@ fn parse<Z: TimeZone>(typed: &str, now: DateTime<Utc>, usual_zone: Option<&Z>) -
     let period = if zone.is_empty() {
         let why = "over HTTP and with --yes nobody confirms which zone was meant";
         wall.place(usual_zone.ok_or_else(|| needs_zone(typed, why))?, now)
-    } else if let Some(region) = Tz::from_str_insensitive(zone).ok().filter(|_| zone.contains('/')) {
+    } else if zone.contains('/')
+        && let Ok(region) = Tz::from_str_insensitive(zone)
+    {
         wall.place(&region, now)
     } else {
         let unknown = format!("the zone {zone} is unknown or ambiguous; use its UTC offset, with + as %2B in a URL");
@@ -219,7 +225,7 @@ fn read_zone(zone: &str) -> Option<FixedOffset> {
             let padding = if digits.split(':').next()?.len() == 1 { "0" } else { "" };
             let padded = format!("{sign}{padding}{digits}");
             let (fields, rest) = take(&padded, &["%#z"])?;
-            return fields.to_fixed_offset().ok().filter(|_| rest.is_empty());
+            return if rest.is_empty() { fields.to_fixed_offset().ok() } else { None };
         }
     };
     FixedOffset::east_opt(minutes * 60)
@@ -272,6 +278,8 @@ mod tests {
         for typed in [
             "2026-02-03 14:02 Europe/Berlin",
             "2026-02-03 08:02 america/new_york",
+            "2026-02-03 8:02 am America/New_York",
+            "2026-02-03 08:02:00 America/Lima",
             "2026-02-03 14:02+1",
             "2026-02-03 18:32 +5:30",
             "2026-02-03T14:02:00+0100",
