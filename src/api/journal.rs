@@ -120,7 +120,7 @@ pub async fn history(State(app): State<App>, mut query: Query) -> Result<Json<Fr
     let key = query.take("key");
     let newest_first = query.choice("order", ["newest", "oldest"], true)?;
     let Paging { cursor, limit } = query.only_paging()?;
-    let table = tables.pop().filter(|_| tables.is_empty() && !key.is_empty());
+    let table = if tables.len() == 1 && !key.is_empty() { tables.pop() } else { None };
     let table = table.ok_or_else(|| {
         Error::usage(Code::BadParameter, "a history needs one table and a key")
             .hint("write it like ?table=customer&key=7")

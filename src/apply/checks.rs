@@ -115,7 +115,10 @@ impl<'a> Check<'a> {
         let Constraint { own, nulls_equal, plain, .. } = self.constraint;
         let is_integer = matches!(&own.columns[..], [name] if self.table.metadata.column(name).is_integer());
         let is_usual = *plain && !nulls_equal && self.constraint.is_by_equality();
-        let wanted = self.wanted(own).filter(|_| is_integer && is_usual)?;
+        if !is_integer || !is_usual {
+            return None;
+        }
+        let wanted = self.wanted(own)?;
         Some(format!(" where (select pg_catalog.count(distinct e0) < pg_catalog.count(e0) from {wanted} w)"))
     }
 

@@ -188,7 +188,10 @@ from ({numbered} (select walback_n, walback_digest from {} where walback_op <> '
         let reader = self.reader();
         let is_direct = self.is_direct();
         self.unlisted |= is_direct;
-        if let Some(key) = self.key_condition().filter(|_| is_direct && locking == Locking::None) {
+        if let Some(key) = self.key_condition()
+            && is_direct
+            && locking == Locking::None
+        {
             let sql = format!(
                 "select array_agg(walback_n) from ({}) s left join {} t on {key} where t.ctid is null or not {} group by walback_n / 65536",
                 self.staged_sql(subset),

@@ -137,11 +137,10 @@ impl TableMetadata {
                 || column.is_some_and(|column| column.expression.is_some() && column.inputs.iter().all(is_plain))
         };
         for constraint in &mut metadata.constraints {
-            let owner = constraint
-                .other
-                .as_ref()
-                .filter(|_| constraint.kind == ConstraintKind::Referenced)
-                .unwrap_or(&constraint.own);
+            let owner = match &constraint.other {
+                Some(other) if constraint.kind == ConstraintKind::Referenced => other,
+                _ => &constraint.own,
+            };
             constraint.lifted = shape.lifted.contains(&(owner.root, constraint.name.clone()))
                 || !constraint.own.columns.iter().all(is_readable);
             if !shape.departing.is_empty() {

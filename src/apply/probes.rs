@@ -82,10 +82,14 @@ impl ProjectedRows<'_> {
 
     /// Some columns of a table under other names. `None` if it cannot be told what they will hold.
     fn columns(&self, table: ObjectId, columns: &[(ObjectId, String)], raw: bool) -> Option<String> {
-        let shape = self.shapes.shape(table.1).filter(|_| self.shapes.root(table.1) == table.1)?;
+        let shape = self.shapes.shape(table.1)?;
+        if self.shapes.root(table.1) != table.1 {
+            return None;
+        }
         let named = |(line, alias): &(ObjectId, String)| {
             let name = quote(&shape.placements[shape.position_of(*line)?].name);
-            Some(match self.shapes.schema_mapping.work.fills.get(line).filter(|_| !raw) {
+            let fill = if raw { None } else { self.shapes.schema_mapping.work.fills.get(line) };
+            Some(match fill {
                 Some(fill) => {
                     format!("coalesce({name}, {}) as {}", self.typed(*line, format!("{fill}\n")), quote(alias))
                 }

@@ -50,7 +50,9 @@ set local check_function_bodies = off;",
         )?;
         let mut is_equipped = false;
         let mut emit = |out: &mut dyn Write, sql: &str| {
-            if let Some(preamble) = RunAs::preamble(sql).filter(|_| !std::mem::replace(&mut is_equipped, true)) {
+            if let Some(preamble) = RunAs::preamble(sql)
+                && !std::mem::replace(&mut is_equipped, true)
+            {
                 writeln!(out, "{preamble}")?;
             }
             writeln!(out, "{};", sql.trim_end().trim_end_matches(';'))

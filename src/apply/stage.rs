@@ -310,8 +310,10 @@ impl Stage {
                 return Err(overtaken());
             }
             let stale = table.rows() & ids;
-            for name in [table.stage(), table.target()].iter().filter(|_| !stale.is_empty()) {
-                session.execute(&format!("delete from {name} where walback_n = any($1)"), &[&ints(&stale)])?;
+            if !stale.is_empty() {
+                for name in [table.stage(), table.target()].iter() {
+                    session.execute(&format!("delete from {name} where walback_n = any($1)"), &[&ints(&stale)])?;
+                }
             }
             for set in [&mut table.inserts, &mut table.updates, &mut table.deletes, &mut table.unlocated] {
                 *set -= ids;

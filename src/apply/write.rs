@@ -110,7 +110,7 @@ end loop; end"
                 Write::Housekeeping(sql) => session.run(&sql)?,
                 Write::Rows(sql, Some(op)) if !self.metadata.triggers.is_empty() => {
                     writer.each(session, &format!("{sql} returning {}", hash(op, "t")), &["int8"], &[], |row| {
-                        rows = rows + 1;
+                        rows += 1;
                         balance = balance.wrapping_add(row.get(0));
                         Ok(())
                     })?
@@ -145,7 +145,8 @@ end loop; end"
     fn value(&self, column: usize, otherwise: Option<&str>) -> String {
         let cast = self.shape.placements[column].cast.as_ref().map_or(String::new(), |cast| format!("::{cast}"));
         let staged = format!("s.{}{cast}", quote(&self.shape.columns[column].name));
-        match otherwise.filter(|_| !self.shape.placements[column].stable) {
+        let otherwise = if self.shape.placements[column].stable { None } else { otherwise };
+        match otherwise {
             Some(otherwise) => {
                 format!("case when get_bit(s.walback_changed, {column}) = 1 then {staged} else ({otherwise}){cast} end")
             }
@@ -204,12 +205,14 @@ end loop; end"
             let subset = if self.written.is_empty() { "true".into() } else { among(&unwritten) };
             statements.push(Write::Rows(self.direct_sql(&sets, &subset, "true"), Some(Op::Update)));
         }
-        for wave in (0..=self.waves).filter(|_| !is_direct && self.updates.len() > self.reinserts) {
-            let due = format!("{is_target} and g.walback_op = 'u' and g.walback_wave = {wave}");
-            statements.push(Write::Rows(
-                format!("update {relation} t set {sets} from {with_stage} where {due}"),
-                Some(Op::Update),
-            ));
+        if !is_direct && self.updates.len() > self.reinserts {
+            for wave in 0..=self.waves {
+                let due = format!("{is_target} and g.walback_op = 'u' and g.walback_wave = {wave}");
+                statements.push(Write::Rows(
+                    format!("update {relation} t set {sets} from {with_stage} where {due}"),
+                    Some(Op::Update),
+                ));
+            }
         }
         if self.reinserts > 0 {
             let others: String = self.shape.bystanders.iter().map(|name| format!(", {}", quote(name))).collect();
@@ -238,7 +241,10 @@ end loop; end"
         let statement = |column: &usize| {
             let metadata = self.metadata.column(&self.shape.columns[*column].name);
             let is_number = self.shape.placements[*column].cast.as_deref() != Some("text");
-            let sequence = metadata.sequence.as_ref().filter(|_| is_number && metadata.is_integer())?;
+            if !is_number || !metadata.is_integer() {
+                return None;
+            }
+            let sequence = metadata.sequence.as_ref()?;
             Some(format!(
                 "select setval({name}, max({value})::bigint) from {} s, {sequence} q, pg_sequence d
 where d.seqrelid = {name}::regclass and {} and {value} >= q.last_value + q.is_called::int and {value} < d.seqmax / 2

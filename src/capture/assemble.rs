@@ -37,10 +37,8 @@ pub struct Assembler<'a> {
 }
 
 fn table_of(object: &Arc<Object>) -> Option<(ObjectId, Oid)> {
-    Some((
-        object.id,
-        object.unit.as_relation().filter(|_| object.kind > ObjectKind::ViewColumn && object.id != object.unit)?,
-    ))
+    let is_part = object.kind > ObjectKind::ViewColumn && object.id != object.unit;
+    is_part.then_some((object.id, object.unit.as_relation()?))
 }
 
 impl<'a> Assembler<'a> {

@@ -140,7 +140,10 @@ impl Server {
     /// Only `init` and `uninstall` work with another version of the schema than this build's.
     pub fn require_current_schema(&self) -> Result<()> {
         self.require_known_schema()?;
-        let Some(version) = self.schema_version.filter(|_| self.is_outdated()) else { return Ok(()) };
+        let Some(version) = self.schema_version else { return Ok(()) };
+        if !self.is_outdated() {
+            return Ok(());
+        }
         Err(Error::failed(Code::UpgradeNeeded, format!("an older walback protects {}", self.database))
             .detail(format!("its schema is version {version}; this build needs {SCHEMA_VERSION}"))
             .hint("run `walback init` with that database's --source and --data-dir, or add --init to `serve`; the slot keeps the changes meanwhile"))

@@ -64,7 +64,7 @@ impl<'a> Copier<'a> {
             copied
         });
         match copied {
-            Ok(()) => self.reader = Some(reader).filter(|_| !gave_way.load(Relaxed)),
+            Ok(()) => self.reader = if gave_way.load(Relaxed) { None } else { Some(reader) },
             Err(error) if gave_way.load(Relaxed) || error.kind == Kind::Contended || error.is_state("42") => {
                 return Ok(false);
             }

@@ -159,7 +159,8 @@ pub fn init(settings: &Settings, dir: &DataDir, options: &InitOptions) -> Result
     let upgraded = upgrades(&server, identity.as_ref());
     let since = identity.as_ref().map(|identity| identity.start_time);
     if !upgraded.is_empty() && !options.dry_run {
-        require_older_serve_stopped(&session, &installation.slot, identity.as_ref().filter(|_| lock.is_none()))?;
+        let in_use = if lock.is_none() { identity.as_ref() } else { None };
+        require_older_serve_stopped(&session, &installation.slot, in_use)?;
     }
 
     session.run("begin; set local lock_timeout = '5s'")?;
@@ -214,7 +215,9 @@ pub fn init(settings: &Settings, dir: &DataDir, options: &InitOptions) -> Result
         // Only from now on does the journal hold every change, so this is the time to promise.
         dir.claim(&Identity { start_time: Server::read(&session)?.now, ..claimed })?;
     }
-    if let Some(identity) = dir.identity()?.filter(|_| lock.is_some()) {
+    if let Some(identity) = dir.identity()?
+        && lock.is_some()
+    {
         warnings.extend(super::first_copies::take(
             settings,
             &session,

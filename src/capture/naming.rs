@@ -109,7 +109,9 @@ impl<'a> Naming<'a> {
             }
             Said::Plain(decoded) => {
                 self.ending = matches!(decoded, Decoded::Commit { .. });
-                self.ending.then(|| self.release(false)).transpose()?;
+                if self.ending {
+                    self.release(false)?;
+                }
                 self.ready.push_back(decoded);
             }
             Said::Truncate(name, lsn) => {

@@ -131,9 +131,12 @@ pub fn choose(
 /// Where no event trigger of today's has followed an exclusion through a rename, the journal still knows the table.
 pub fn renamed_out(server: &Server, dir: &DataDir, scope: &Scope) -> Result<Exclusions> {
     let is_watched = server.publishes_all && !server.is_outdated() && !server.is_damaged();
-    let Some(identity) = dir.identity()?.filter(|_| !is_watched && !scope.excluded.is_empty()) else {
+    let Some(identity) = dir.identity()? else {
         return Ok(Exclusions::new());
     };
+    if is_watched || scope.excluded.is_empty() {
+        return Ok(Exclusions::new());
+    }
     let view = Journal::read_only(dir, identity)?;
     let catalog = view.catalog();
     let pattern = |table: &TableDef| {

@@ -210,15 +210,15 @@ impl Pump<'_> {
                 biased;
                 _ = heartbeat.tick() => {
                     beats = beats.wrapping_add(1);
-                    silent = silent + 1;
+                    silent += 1;
                     if silent > silence_limit {
                         return Err(Error::new(Kind::Unavailable, Code::SourceUnreachable, "the source has gone silent"));
                     }
                     // Following keepalives lets a quiet database release the WAL of its busy neighbours.
-                    if beats % PING_EVERY == 0 {
+                    if beats.is_multiple_of(PING_EVERY) {
                         self.writer.reach(self.sent);
                     }
-                    self.flush(beats % PING_EVERY == 0).await?;
+                    self.flush(beats.is_multiple_of(PING_EVERY)).await?;
                     self.writer.seal_if_due()?;
                 }
                 () = self.capture.stop.cancelled() => return self.flush(false).await,

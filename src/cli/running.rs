@@ -308,7 +308,10 @@ fn follow(console: Console, client: &Client, mut job: Job, shown: Option<&Plan>)
         std::thread::sleep(pause);
         pause = (started.elapsed() / 50).clamp(pause, Duration::from_millis(200));
         match client.get(&path("jobs", &job.id, ""), vec![]) {
-            Ok(latest) => (job, heard) = (latest, Instant::now()),
+            Ok(latest) => {
+                job = latest;
+                heard = Instant::now();
+            }
             Err(error) if error.kind == Kind::Unavailable && heard.elapsed() < OUTAGE => {}
             Err(error) => {
                 return Err(error.hint(format!(

@@ -91,7 +91,9 @@ impl<'a> Side<'a> {
             };
             self.waiting.extend(rows.iter().map(seen));
             self.is_open = rows.len() == FETCH_ROWS;
-            (!self.is_open).then(|| self.session.run("close walback_rows")).transpose()?;
+            if !self.is_open {
+                self.session.run("close walback_rows")?;
+            }
         }
         Ok(self.waiting.front().map(|seen| seen.key))
     }

@@ -147,7 +147,7 @@ impl<'a> Builder<'a> {
             format!("drop index concurrently if exists {}", self.name(wanted.id)),
             create.replacen(" INDEX ", " INDEX CONCURRENTLY ", 1),
         ];
-        pieces.into_iter().filter(|_| !self.is_partitioned(wanted.unit)).map(Online::Concurrent).collect()
+        if self.is_partitioned(wanted.unit) { Vec::new() } else { pieces.into_iter().map(Online::Concurrent).collect() }
     }
 
     fn enumeration(&mut self, wanted: &Object) {
@@ -176,9 +176,11 @@ impl<'a> Builder<'a> {
     fn type_of(&self, column: &Object, then: &Object) -> String {
         let is_own =
             |used: &ObjectId| self.exists(*used) && matches!(self.object(*used).kind, Kind::Enum | Kind::Domain);
-        match column.uses.iter().find(|used| is_own(used)).filter(|_| column.text("generated").is_empty()) {
-            Some(own) => self.name(*own) + if then.text("type").ends_with("[]") { "[]" } else { "" },
-            None => then.text("type").to_owned(),
+        match column.uses.iter().find(|used| is_own(used)) {
+            Some(own) if column.text("generated").is_empty() => {
+                self.name(*own) + if then.text("type").ends_with("[]") { "[]" } else { "" }
+            }
+            _ => then.text("type").to_owned(),
         }
     }
 
@@ -207,7 +209,8 @@ impl<'a> Builder<'a> {
         let is_partition = wanted.facet("bound").is_some();
         let mut declared = Vec::new();
         for column in &columns {
-            let origin = self.target.origin(column.id).filter(|_| is_partition || column.facet("inherited").is_some());
+            let origin =
+                if is_partition || column.facet("inherited").is_some() { self.target.origin(column.id) } else { None };
             // Generated columns and the partition key name columns, so those get the names that they had then.
             let old_name = || {
                 self.target
@@ -291,7 +294,9 @@ impl<'a> Builder<'a> {
 
     fn column(&mut self, wanted: &Object) {
         self.lock(wanted.id, Lock::Everything);
-        if let Some(origin) = self.target.origin(wanted.id).filter(|_| self.follows_parent(wanted)) {
+        if let Some(origin) = self.target.origin(wanted.id)
+            && self.follows_parent(wanted)
+        {
             self.make(origin);
             let name = self.names.place(origin).map_or(&wanted.name, |(_, name)| name).clone();
             return self.names.set(wanted.id, (wanted.parent, name));
@@ -300,7 +305,7 @@ impl<'a> Builder<'a> {
             return;
         }
         // Rows that were inserted since get the default. Under NOT NULL they can be found later, by their NULL.
-        let default = self.target.supplier(wanted).filter(|_| wanted.facet("not_null").is_none());
+        let default = if wanted.facet("not_null").is_none() { self.target.supplier(wanted) } else { None };
         default
             .iter()
             .flat_map(|default| &default.uses)
@@ -355,9 +360,11 @@ impl<'a> Builder<'a> {
         let alter = format!("alter table {holder} {undefault}alter column {bare} type {declaration}{using}");
         let alter = self.owners(wanted.id, alter);
         let zone = self.zone(wanted.id);
-        self.push(match zone.filter(|_| base.starts_with("time")) {
-            Some(zone) => format!("set local timezone = {};\n{alter};\nset local timezone = 'UTC'", literal(zone)),
-            None => alter,
+        self.push(match zone {
+            Some(zone) if base.starts_with("time") => {
+                format!("set local timezone = {};\n{alter};\nset local timezone = 'UTC'", literal(zone))
+            }
+            _ => alter,
         });
         self.probe_fit(wanted);
     }
@@ -429,13 +436,17 @@ impl<'a> Builder<'a> {
     /// Gives rows that lack a value the column's default or the operator's, and then makes it NOT NULL.
     pub fn require_values(&mut self, wanted: &Object) {
         let line = wanted.id;
-        let had =
-            self.target.live(line).filter(|_| !self.work.make.contains(&line)).and_then(|live| live.facet("not_null"));
-        let Some(constraint) = wanted.facet("not_null").filter(|_| had.is_none() && self.exists(line)) else { return };
+        let staying = if self.work.make.contains(&line) { None } else { self.target.live(line) };
+        let had = staying.and_then(|live| live.facet("not_null"));
+        let Some(constraint) = wanted.facet("not_null") else { return };
+        if had.is_some() || !self.exists(line) {
+            return;
+        }
         let holder = self.holder(line);
         let bare = self.bare(line);
         let is_restored = self.target.live(line).is_none() || self.target.lines.forebear(line).is_some();
-        let supplier = self.target.supplier(wanted).filter(|_| is_restored && self.target.live(wanted.unit).is_some());
+        let supplier =
+            if is_restored && self.target.live(wanted.unit).is_some() { self.target.supplier(wanted) } else { None };
         let inherited = self.follows_parent(wanted)
             && self.target.origin(line).and_then(|origin| self.target.get(origin)?.facet("not_null")).is_some();
         if inherited {
@@ -477,7 +488,8 @@ impl<'a> Builder<'a> {
 
     /// Once it has its owner back, since REFRESH runs the query as the owner.
     pub fn populate(&mut self, wanted: &Object) {
-        let last = self.target.objects().near(wanted.id, u64::MAX).filter(|_| self.made.contains_key(&wanted.id));
+        let last =
+            if self.made.contains_key(&wanted.id) { self.target.objects().near(wanted.id, u64::MAX) } else { None };
         if wanted.kind == Kind::MaterializedView && last.is_some_and(|last| !last.text("populated").is_empty()) {
             self.push(format!("refresh {}", self.reference(wanted.id)));
             self.script.warnings.push(format!("{} is computed anew from today's rows", self.target.label(wanted.id)));
@@ -485,10 +497,11 @@ impl<'a> Builder<'a> {
     }
 
     pub fn replace_function(&mut self, wanted: &Object) {
-        let live = self
-            .target
-            .live(wanted.id)
-            .filter(|_| wanted.kind == Kind::Function && !self.work.make.contains(&wanted.id));
+        let live = if wanted.kind == Kind::Function && !self.work.make.contains(&wanted.id) {
+            self.target.live(wanted.id)
+        } else {
+            None
+        };
         if live.is_some_and(|live| !same_definition(live, wanted)) {
             let (_, then) = self.wording(wanted);
             self.put(wanted.id, &(then.parent.map(|schema| self.target.lines.of(schema)), then.name.clone()));

@@ -158,7 +158,10 @@ impl SchemaDiff {
                 **id != live.id && (self.remove.contains(id) && !is_schema() || retyped || filled)
             };
             let needs = live.uses.iter().chain(&live.parent).find(shaken);
-            let Some(needed) = needs.filter(|_| !self.remove.contains(&live.id)) else { continue };
+            let Some(needed) = needs else { continue };
+            if self.remove.contains(&live.id) {
+                continue;
+            }
             let cause = self.causes.get(needed).copied().unwrap_or_default();
             self.causes.entry(live.id).or_insert(cause);
             let is_composite = target.live(*needed).is_some_and(|needed| needed.kind == Kind::Type);
@@ -197,8 +200,10 @@ impl WantedSchema {
         let live = || self.objects().current().filter(|o| o.kind == Kind::Identity).filter_map(|o| self.get(o.id));
         let restored = self.changed.values().filter_map(|(wanted, _)| wanted.as_ref());
         let of_domain = || {
-            let domains =
-                column.uses.iter().filter(|_| !column.text("base").ends_with("[]")).filter_map(|used| self.get(*used));
+            if column.text("base").ends_with("[]") {
+                return None;
+            }
+            let domains = column.uses.iter().filter_map(|used| self.get(*used));
             let parts = domains.filter(|used| used.kind == Kind::Domain).flat_map(|domain| self.within(domain.id));
             parts.into_iter().find(|part| part.kind == Kind::Default)
         };

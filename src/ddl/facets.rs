@@ -52,7 +52,8 @@ impl Builder<'_> {
         }
         let names: BTreeSet<&String> =
             had.keys().chain(wanted.facets.keys()).filter(|name| had.get(*name) != wanted.facets.get(*name)).collect();
-        if let Some(owner) = wanted.facet("owner").filter(|_| names.contains(&"owner".to_owned()))
+        if let Some(owner) = wanted.facet("owner")
+            && names.contains(&"owner".to_owned())
             && wanted.kind != Kind::Identity
             && !self.names.owners.contains_key(&wanted.id)
         {
@@ -69,7 +70,9 @@ impl Builder<'_> {
             }
             self.push(sql);
         }
-        if let Some(column) = wanted.link("owned_by").first().filter(|_| !self.names.owners.contains_key(&wanted.id)) {
+        if let Some(column) = wanted.link("owned_by").first()
+            && !self.names.owners.contains_key(&wanted.id)
+        {
             self.push(format!(
                 "alter sequence {} owned by {}.{}",
                 self.name(wanted.id),

@@ -48,8 +48,8 @@ impl Successions {
             let changes = objects.changes_from(undo.events.start).take_while(|(id, _)| *id < undo.events.end);
             let mut made: BTreeMap<_, Vec<_>> = BTreeMap::new();
             for (at, id) in changes.flat_map(|(at, ids)| ids.iter().map(move |id| (at, *id))) {
-                if let Some(object) =
-                    objects.near(id, undo.events.end - 1).filter(|_| objects.states(id)[0].since == at)
+                if let Some(object) = objects.near(id, undo.events.end - 1)
+                    && objects.states(id)[0].since == at
                 {
                     made.entry((object.kind, title(object))).or_default().push((id, at));
                 }
@@ -63,7 +63,9 @@ impl Successions {
                     .into_iter()
                     .flatten()
                     .rfind(|(new, _)| lies_at(objects, *new, undo.events.end - 1, place));
-                if let Some((new, at)) = new.filter(|_| last.object.is_none()) {
+                if let Some((new, at)) = new
+                    && last.object.is_none()
+                {
                     lines.join(*old, *new, last.since.max(*at));
                 }
             }
@@ -86,8 +88,10 @@ impl Successions {
             if let Some((last, (kind, _))) = states.last().filter(|last| last.object.is_none()).zip(named.first()) {
                 dropped.push((*kind, last.since, id));
             }
-            for name in named.into_iter().filter(|_| states[0].since >= classes.start) {
-                takers.entry(name).or_default().push(id);
+            if states.first().is_some_and(|first| first.since >= classes.start) {
+                for name in named {
+                    takers.entry(name).or_default().push(id);
+                }
             }
         }
         // Parents go first, as a namesake must lie in the same line. Of two that had a name, the later was succeeded.
@@ -113,9 +117,9 @@ impl Successions {
                 let alone = kind != ObjectKind::Table || states[0].xid == objects.states(old)[end].xid;
                 let free = new != old && !lines.forebears.contains_key(&new) && lines.of(new) != old;
                 let state = states[from..].iter().find(|state| state.object.as_deref().is_some_and(fits));
-                state
-                    .filter(|_| free && (!overlaps || class(new, 0) != EventClass::Kept && alone))
-                    .map(|state| (state.since.max(at), new))
+                let state = state?;
+                let may_overlap = || class(new, 0) != EventClass::Kept && alone;
+                (free && (!overlaps || may_overlap())).then_some((state.since.max(at), new))
             };
             let candidates = known_as.into_iter().flatten().flat_map(|was| {
                 takers.get(&(kind, title(was))).into_iter().flatten().filter_map(|new| succeeds(was, *new))

@@ -32,10 +32,11 @@ fn links_define(object: &Object) -> bool {
 
 impl Aspect {
     pub fn differing(a: &Object, b: &Object) -> Vec<Self> {
-        let links = a.links.keys().chain(b.links.keys()).filter(|_| !links_define(a)).cloned().map(Self::Link);
         let facets = a.facets.keys().chain(b.facets.keys()).cloned().map(Self::Facet);
-        let all: BTreeSet<Self> =
-            [Self::Name, Self::Parent, Self::Definition].into_iter().chain(facets).chain(links).collect();
+        let mut all: BTreeSet<Self> = [Self::Name, Self::Parent, Self::Definition].into_iter().chain(facets).collect();
+        if !links_define(a) {
+            all.extend(a.links.keys().chain(b.links.keys()).cloned().map(Self::Link));
+        }
         all.into_iter().filter(|aspect| !aspect.agrees(a, b)).collect()
     }
 
@@ -105,7 +106,7 @@ fn history<'a>(objects: &'a Objects, lines: &Successions, line: ObjectId) -> Vec
         // An object that one command replaced was never absent.
         let replaced = entries.pop_if(|last| last.since == from).map(|last| last.xid);
         for state in &states[first..] {
-            let xid = replaced.filter(|_| state.since <= from).unwrap_or(state.xid);
+            let xid = if state.since <= from { replaced.unwrap_or(state.xid) } else { state.xid };
             entries.push(Entry { since: state.since.max(from), xid, object: state.object.as_ref() });
         }
     }
@@ -150,7 +151,10 @@ pub fn merge(
             present = !present;
             match class {
                 EventClass::Selected => existence_damaged = true,
-                EventClass::Kept if !(appears && undone_drop) => (exists, existence_damaged) = (present, false),
+                EventClass::Kept if !(appears && undone_drop) => {
+                    exists = present;
+                    existence_damaged = false;
+                }
                 _ if !existence_damaged => exists = present,
                 _ => {}
             }
@@ -200,5 +204,5 @@ pub fn merge(
             merged.clashes.extend(matters.then_some((aspect, xid)));
         }
     }
-    Merged { object: wanted.filter(|_| exists), ..merged }
+    Merged { object: if exists { wanted } else { None }, ..merged }
 }

@@ -169,7 +169,9 @@ impl<'a> Builder<'a> {
 
     /// Makes room for an object, by giving whatever is in its place a name of ours for the time being.
     pub fn vacate(&mut self, line: ObjectId, place: &Place) {
-        if let Some(other) = self.occupant(line, place).filter(|_| !place.1.is_empty()) {
+        if let Some(other) = self.occupant(line, place)
+            && !place.1.is_empty()
+        {
             self.rename(other, &format!("walback_{}_{}_{}", other.0, other.1, other.2));
         }
     }
@@ -200,8 +202,10 @@ impl<'a> Builder<'a> {
             self.lock(line, Lock::Everything);
         }
         self.names.set(line, (parent, name.to_owned()));
-        let mut below =
-            parent.filter(|_| kind == Kind::Column).map(|table| self.names.children(table)).unwrap_or_default();
+        let mut below = match parent {
+            Some(table) if kind == Kind::Column => self.names.children(table),
+            _ => Vec::new(),
+        };
         while let Some(table) = below.pop() {
             if let Some(column) = self.names.column(table, &old) {
                 self.names.set(column, (Some(table), name.to_owned()));
@@ -214,7 +218,9 @@ impl<'a> Builder<'a> {
         let Some((now, old)) = self.names.place(line).cloned() else { return };
         let schema = parent.filter(|parent| now != Some(*parent) && self.object(*parent).kind == Kind::Schema);
         // An owned sequence moves with its table.
-        if let Some(schema) = schema.filter(|_| !self.names.owners.contains_key(&line)) {
+        if let Some(schema) = schema
+            && !self.names.owners.contains_key(&line)
+        {
             self.make(schema);
             if !self.exists(schema) {
                 return self.refuse(line, "would have to pass through a schema that is gone");
@@ -233,7 +239,8 @@ impl<'a> Builder<'a> {
     /// The journal's values carry the labels of today, so those are renamed only once the rows are written.
     pub fn final_place(&self, line: ObjectId) -> Place {
         let wanted = self.object(line);
-        let named = self.target.live(line).filter(|_| wanted.kind == Kind::Label && !self.late).unwrap_or(wanted);
+        let keeps_its_name = wanted.kind == Kind::Label && !self.late;
+        let named = if keeps_its_name { self.target.live(line).unwrap_or(wanted) } else { wanted };
         (wanted.parent, named.name.clone())
     }
 
@@ -259,8 +266,10 @@ impl<'a> Builder<'a> {
             then.kind,
             Kind::Function | Kind::Index | Kind::Trigger | Kind::Rule | Kind::Policy | Kind::Statistics
         );
-        let mut pending: Vec<ObjectId> =
-            then.uses.iter().chain(then.parent.iter().filter(|_| whole)).copied().collect();
+        let mut pending: Vec<ObjectId> = then.uses.to_vec();
+        if whole {
+            pending.extend(then.parent);
+        }
         let mut found = BTreeMap::new();
         while let Some(id) = pending.pop() {
             let Some(used) =
@@ -274,7 +283,9 @@ impl<'a> Builder<'a> {
             }
             let place = (used.parent.map(|parent| lines.of(parent)), used.name.clone());
             if found.insert((used.kind, lines.of(id)), place).is_none() {
-                pending.extend(used.parent.filter(|_| whole || !own_part || then.link("references").contains(&id)));
+                if whole || !own_part || then.link("references").contains(&id) {
+                    pending.extend(used.parent);
+                }
                 if matches!(used.kind, Kind::Enum | Kind::Type) && then.kind != Kind::Column {
                     pending.extend(objects.ever_within(id));
                 }

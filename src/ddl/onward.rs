@@ -81,8 +81,10 @@ impl Builder<'_> {
     pub fn alter_in_place(&mut self) {
         let Some(onward) = &self.work.onward else { return };
         let mut clauses: BTreeMap<ObjectId, Vec<String>> = BTreeMap::new();
-        for (column, name) in onward.names.iter().filter(|_| onward.converted.values().any(Option::is_some)) {
-            self.put(*column, &(self.object(*column).parent, name.clone()));
+        if onward.converted.values().any(Option::is_some) {
+            for (column, name) in onward.names.iter() {
+                self.put(*column, &(self.object(*column).parent, name.clone()));
+            }
         }
         for (line, using) in &onward.converted {
             let wanted = self.object(*line);

@@ -10,7 +10,10 @@ type Dependents = BTreeMap<ObjectId, Vec<ObjectId>>;
 impl Builder<'_> {
     /// Frees an object that stays from the ties and limits that it should not have.
     pub fn release(&mut self, wanted: &Object) {
-        let Some(live) = self.target.live(wanted.id).filter(|_| !self.work.remove.contains(&wanted.id)) else { return };
+        let Some(live) = self.target.live(wanted.id) else { return };
+        if self.work.remove.contains(&wanted.id) {
+            return;
+        }
         let name = self.name(live.id);
         if live.link("owned_by").iter().any(|column| wanted.link("owned_by") != [*column]) {
             self.push(format!("alter sequence {name} owned by none"));
@@ -68,8 +71,11 @@ impl Builder<'_> {
         lines.sort_by_key(|live| (std::cmp::Reverse(live.kind), self.depth(live.unit)));
         lines.iter().filter(|live| live.kind != Kind::Schema).for_each(|live| self.remove(live.id, &dependents));
         for live in self.work.causes.keys().filter_map(|line| self.target.live(*line)) {
-            let wanted =
-                self.target.get(live.id).filter(|_| live.kind == Kind::Column && !self.work.remove.contains(&live.id));
+            let wanted = if live.kind == Kind::Column && !self.work.remove.contains(&live.id) {
+                self.target.get(live.id)
+            } else {
+                None
+            };
             if wanted.is_some_and(|wanted| wanted.facet("not_null").is_none()) && live.facet("not_null").is_some() {
                 self.push(format!(
                     "alter table {} alter column {} drop not null",

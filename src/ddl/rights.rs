@@ -84,9 +84,12 @@ impl Builder<'_> {
 
     /// A table, a domain, a function or a sequence needs its owner before any of that.
     pub fn give_to_owner(&mut self, line: ObjectId) {
-        let live = self.target.live(line).filter(|_| !self.made.contains_key(&line));
+        let live = if !self.made.contains_key(&line) { self.target.live(line) } else { None };
         let has_it = live.is_some_and(|live| live.facet("owner") == self.object(line).facet("owner"));
-        if let Some(owner) = self.plain_owner(line).filter(|_| !has_it && self.exists(line)) {
+        if let Some(owner) = self.plain_owner(line)
+            && !has_it
+            && self.exists(line)
+        {
             self.push(format!("alter {} owner to {owner}", self.reference(line)));
             self.lock(line, Lock::Everything);
         }

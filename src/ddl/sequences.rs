@@ -25,7 +25,8 @@ impl Builder<'_> {
         let line = wanted.id;
         self.claim(line);
         let name = self.name(line);
-        match wanted.parent.filter(|_| wanted.kind == Kind::Identity) {
+        let identity_column = if wanted.kind == Kind::Identity { wanted.parent } else { None };
+        match identity_column {
             None => self.push(format!(
                 "create sequence {name} as {} {}",
                 wanted.facet("as").unwrap_or("bigint"),
@@ -99,7 +100,9 @@ from (select ({next})::numeric) w(n), {name} q where (n - q.last_value - q.is_ca
         }
         self.make_transactional(wanted);
         let name = self.name(wanted.id);
-        if let Some(next) = self.last_known(wanted).filter(|_| !is_new) {
+        if let Some(next) = self.last_known(wanted)
+            && !is_new
+        {
             self.advance(&name, wanted, &next.to_string());
         }
         let defaults = self.target.changed.keys().filter_map(|line| self.target.get(*line));

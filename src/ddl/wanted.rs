@@ -126,7 +126,10 @@ impl WantedSchema {
         let lines: Vec<_> =
             self.changed.keys().filter(|line| self.get(**line).is_some_and(inherited)).copied().collect();
         for line in lines {
-            let Some(origin) = self.origin(line).filter(|_| self.live(line).is_none()) else { continue };
+            let Some(origin) = self.origin(line) else { continue };
+            if self.live(line).is_some() {
+                continue;
+            }
             let name = self.get(origin).map(|origin| origin.name.clone());
             let (wanted, _) = self.changed.get_mut(&line).expect("just listed");
             *wanted = wanted.take().zip(name).map(|(object, name)| Object { name, ..object });

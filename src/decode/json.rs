@@ -34,7 +34,9 @@ impl Cursor {
         self.expect(open)?;
         let mut is_first = true;
         while !self.eat(close) {
-            (!std::mem::take(&mut is_first)).then(|| self.expect(b',')).transpose()?;
+            if !std::mem::take(&mut is_first) {
+                self.expect(b',')?;
+            }
             item(self)?;
         }
         Ok(())

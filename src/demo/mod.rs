@@ -224,14 +224,18 @@ pub fn stop(dir: &Path) -> Result<()> {
     };
     // A process id in a file may have been reused, so each is signalled only while it shows signs of being ours.
     let data_dir = DataDir::at(&dir.join("walback"));
-    if let Some(serve) = process(&data_dir.path().join("lock")).filter(|_| data_dir.lock().is_err()) {
+    if let Some(serve) = process(&data_dir.path().join("lock"))
+        && data_dir.lock().is_err()
+    {
         _ = kill(serve, Signal::SIGTERM);
         wait_until("`serve` to stop", || data_dir.lock().is_ok())?;
     }
     let pid_file = dir.join("postgres/postmaster.pid");
     let answers =
         fs::read_dir(dir)?.flatten().any(|entry| std::os::unix::net::UnixStream::connect(entry.path()).is_ok());
-    if let Some(postgres) = process(&pid_file).filter(|_| answers) {
+    if let Some(postgres) = process(&pid_file)
+        && answers
+    {
         _ = kill(postgres, Signal::SIGQUIT);
         wait_until("PostgreSQL to stop", || !pid_file.exists())?;
     }

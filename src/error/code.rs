@@ -6,6 +6,7 @@ use strum::AsRefStr;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, AsRefStr)]
 #[cfg_attr(test, derive(strum::EnumIter, strum::EnumMessage))]
 #[strum(serialize_all = "snake_case")]
+#[allow(clippy::enum_variant_names, reason = "`unknown_code` is a name that users see")]
 pub enum Code {
     /// The target is past the stop, or has the work that is to be left out.
     AlreadyApplied,

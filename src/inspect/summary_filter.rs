@@ -73,11 +73,13 @@ impl SummaryFilter {
     pub fn gaps(&self, view: &View) -> Result<Vec<Gap>> {
         let window = self.window();
         let mut found = Vec::new();
-        for gap in view.history().gaps.iter().filter(|_| self.selector.include.xids.is_none()) {
-            let overlaps = *window.lsns.start() <= gap.to_lsn
-                && gap.from_lsn <= *window.lsns.end()
-                && *window.times.start() <= gap.until;
-            found.extend((overlaps && gap_start(view, gap)? <= *window.times.end()).then(|| gap.clone()));
+        if self.selector.include.xids.is_none() {
+            for gap in view.history().gaps.iter() {
+                let overlaps = *window.lsns.start() <= gap.to_lsn
+                    && gap.from_lsn <= *window.lsns.end()
+                    && *window.times.start() <= gap.until;
+                found.extend((overlaps && gap_start(view, gap)? <= *window.times.end()).then(|| gap.clone()));
+            }
         }
         Ok(found)
     }
@@ -165,9 +167,9 @@ impl SummaryFilter {
         let author = txn.author.as_deref();
         for (table, op, rows) in txn.work().filter(|(table, op, _)| self.admits(txn, *table, *op)) {
             columns.clear();
-            columns.extend(
-                txn.changed_in(table).iter().filter(|_| op == Op::Update).map(|changed| (changed.column, changed.rows)),
-            );
+            if op == Op::Update {
+                columns.extend(txn.changed_in(table).iter().map(|changed| (changed.column, changed.rows)));
+            }
             self.offer(Piece { micros, table, op, author, rows, columns }, visit);
         }
     }

@@ -40,7 +40,9 @@ pub struct Jobs {
 
 impl Known {
     fn track(&mut self, job: &Job) {
-        if let Some(plan) = job.plan.as_ref().filter(|_| job.kind == JobKind::Execute) {
+        if let Some(plan) = job.plan.as_ref()
+            && job.kind == JobKind::Execute
+        {
             // A redo that stopped part way goes on when its plan is executed again.
             let stopped = job.evaluation.redo.is_some() && job.evaluation.error.is_some();
             if job.state == JobState::Running || job.committed && !stopped {

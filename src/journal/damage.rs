@@ -171,8 +171,8 @@ impl View {
             };
             let effect = "whatever transactions lie after it in this file are a gap, from the next start of `serve` at the latest";
             first_damage(&file, offset..end, is_last)?.inspect(|at| fault(Some(*at), effect.into()));
-            found.segments = found.segments + 1;
-            found.bytes = found.bytes + length;
+            found.segments += 1;
+            found.bytes += length;
         }
         if horizon::Remains::load(&journal.segments)?.is_none() {
             let effect = "from the next start of `serve` the discarded history counts as a gap";
@@ -189,8 +189,8 @@ impl View {
                 }),
                 read => read?,
             }
-            found.copies = found.copies + 1;
-            found.bytes = found.bytes + copy.bytes;
+            found.copies += 1;
+            found.bytes += copy.bytes;
         }
         found.outcome = if found.faults.is_empty() { Outcome::Complete } else { Outcome::Failed };
         Ok(Verification { gaps: journal.view().history().gaps.clone(), ..found })

@@ -75,7 +75,10 @@ impl Frame {
         let sound = crc32fast::hash(fields) == checksum.get_u32_le();
         let tag = fields.get_u8();
         let kind = [Kind::Start, Kind::Rows, Kind::Commits, Kind::Summary].into_iter().find(|kind| *kind as u8 == tag);
-        let kind = kind.filter(|_| sound).ok_or_else(|| damaged(offset))?;
+        let kind = match kind {
+            Some(kind) if sound => kind,
+            _ => return Err(damaged(offset)),
+        };
         Ok(Self {
             kind,
             offset,

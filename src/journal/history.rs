@@ -79,7 +79,10 @@ impl History {
         let mut tables = BTreeSet::new();
         let mut names = BTreeSet::new();
         for object in changed.iter().filter_map(|changed| objects.near(*changed, id)) {
-            let holder = object.parent.filter(|_| object.unit == object.id).unwrap_or(object.unit).1;
+            let holder = match object.parent {
+                Some(parent) if object.unit == object.id => parent.1,
+                _ => object.unit.1,
+            };
             tables.insert(if self.catalog.versions(holder).is_empty() { 0 } else { holder });
             names.insert(objects.path(object.unit, id).join("."));
         }

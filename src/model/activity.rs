@@ -113,16 +113,19 @@ impl Activity {
         let is_undo = txn.mark().is_some();
         for (table, op, rows) in txn.work() {
             let tally = self.work.entry(Work { table, op, author: txn.author.clone(), is_undo }).or_default();
-            tally.rows = tally.rows + rows;
+            tally.rows += rows;
             tally.largest = tally.largest.max(rows);
             let size = rows.ilog2() as usize;
             tally.sizes.resize(tally.sizes.len().max(size + 1), 0);
             tally.sizes[size] += 1;
-            for changed in txn.changed_in(table).iter().filter(|_| op == Op::Update) {
-                tally.largest_uniform = tally.largest_uniform.max(changed.uniform.as_ref().map_or(0, |_| changed.rows));
-                match tally.columns.iter_mut().find(|(column, _)| *column == changed.column) {
-                    Some((_, rows)) => *rows += changed.rows,
-                    None => tally.columns.push((changed.column, changed.rows)),
+            if op == Op::Update {
+                for changed in txn.changed_in(table).iter() {
+                    tally.largest_uniform =
+                        tally.largest_uniform.max(changed.uniform.as_ref().map_or(0, |_| changed.rows));
+                    match tally.columns.iter_mut().find(|(column, _)| *column == changed.column) {
+                        Some((_, rows)) => *rows += changed.rows,
+                        None => tally.columns.push((changed.column, changed.rows)),
+                    }
                 }
             }
         }

@@ -177,7 +177,10 @@ fn rewritten_columns(old: &TableDef, new: &TableDef, change: &SchemaChange) -> V
     // Columns that changed with no command seen may have changed in any way.
     let unseen = change.command.is_none() && numbers(old) != numbers(new);
     let how = |column: &ColumnDef| {
-        let Some(before) = old.column(column.number).filter(|_| !unseen) else { return Some(Retyping::Unknown) };
+        let Some(before) = old.column(column.number) else { return Some(Retyping::Unknown) };
+        if unseen {
+            return Some(Retyping::Unknown);
+        }
         let stated = || {
             change
                 .retyping
@@ -189,8 +192,10 @@ fn rewritten_columns(old: &TableDef, new: &TableDef, change: &SchemaChange) -> V
             how => Some(how),
         }
     };
-    let affected = new.columns.iter().filter(|_| unseen || change.rewritten.contains(&new.oid));
-    affected.filter_map(|column| Some((column.number, how(column)?))).collect()
+    if !unseen && !change.rewritten.contains(&new.oid) {
+        return Default::default();
+    }
+    new.columns.iter().filter_map(|column| Some((column.number, how(column)?))).collect()
 }
 
 impl Catalog {

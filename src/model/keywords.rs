@@ -16,7 +16,10 @@ fn pairs(text: &str, joins_words: bool) -> Result<Vec<(String, String)>, &'stati
     while !rest.is_empty() {
         let (word, after) = rest.split_once(char::is_whitespace).unwrap_or((rest, ""));
         let is_key = word.contains('=') || after.trim_start().starts_with('=');
-        if let Some((_, value)) = pairs.last_mut().filter(|_| joins_words && !is_key) {
+        if let Some((_, value)) = pairs.last_mut()
+            && joins_words
+            && !is_key
+        {
             value.extend([" ", word]);
             rest = after.trim_start();
             continue;

@@ -61,7 +61,10 @@ pub fn parts(typed: &str) -> Result<Vec<Part>> {
     while let Some(c) = chars.next() {
         match c {
             '"' if inside && chars.next_if_eq(&'"').is_some() => part.text.push('"'),
-            '"' => (inside, part.quoted) = (!inside, true),
+            '"' => {
+                inside = !inside;
+                part.quoted = true;
+            }
             '.' if !inside => parts.push(std::mem::replace(&mut part, Part { text: String::new(), quoted: false })),
             c => part.text.push(c),
         }

@@ -122,6 +122,12 @@ impl Object {
     pub fn link(&self, name: &str) -> &[ObjectId] {
         self.links.get(name).map_or(&[], Vec::as_slice)
     }
+
+    /// The column that a sequence belongs to, by OWNED BY or as its identity.
+    pub fn owning_column(&self) -> Option<&ObjectId> {
+        let identity_of = if self.kind == ObjectKind::Identity { self.parent.as_ref() } else { None };
+        self.link("owned_by").first().or(identity_of)
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -214,7 +220,9 @@ impl Objects {
             }
             if let Some(now) = &now {
                 self.members.entry(now.unit).or_default().insert(object);
-                if let Some(column) = now.parent.filter(|_| now.kind == ObjectKind::Identity) {
+                if let Some(column) = now.parent
+                    && now.kind == ObjectKind::Identity
+                {
                     self.identities.entry(column.1).or_default().insert(object);
                 }
             }

@@ -27,7 +27,7 @@ impl FromStr for Lsn {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let half = |part: &str| u32::from_str_radix(part, 16).ok().filter(|_| !part.starts_with('+'));
+        let half = |part: &str| if part.starts_with('+') { None } else { u32::from_str_radix(part, 16).ok() };
         let halves = text.trim().split_once('/').and_then(|(high, low)| half(high).zip(half(low)));
         halves.map(|(high, low)| Self(u64::from(high) << 32 | u64::from(low))).ok_or_else(|| {
             Error::usage(Code::BadLsn, format!("{text:?} is not an LSN"))

@@ -15,7 +15,7 @@ pub fn password(file: &Path, wanted: [&str; 4]) -> Option<String> {
     read_text(file).ok()?.lines().filter(|line| !line.starts_with('#')).find_map(|line| {
         let fields = split_fields(line);
         let matches = fields.iter().zip(wanted).all(|(field, wanted)| field == "*" || field == wanted);
-        fields.into_iter().nth(4).filter(|_| matches)
+        if matches { fields.into_iter().nth(4) } else { None }
     })
 }
 

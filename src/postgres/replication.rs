@@ -114,7 +114,7 @@ impl Replication {
 
         let password = || endpoint.password.as_deref().map(str::as_bytes).ok_or_else(failure::password_missing);
         let request = self.message().await?;
-        let binding = binding.filter(|_| settings.channel_binding != ChannelBinding::Disable);
+        let binding = if settings.channel_binding != ChannelBinding::Disable { binding } else { None };
         let offers_binding = matches!(&request, Message::AuthenticationSasl(body)
             if body.mechanisms().any(|mechanism| Ok(mechanism == sasl::SCRAM_SHA_256_PLUS)).unwrap_or(false));
         if settings.channel_binding == ChannelBinding::Require && !(offers_binding && binding.is_some()) {

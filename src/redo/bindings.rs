@@ -88,7 +88,9 @@ impl TableBinder<'_> {
         };
         let table = target::describe_root(self.session, found)?;
         let pair = (source.oid, table.oid);
-        if let Some(shared) = self.known.by_pair.get(&pair).filter(|_| unsure.is_empty()) {
+        if let Some(shared) = self.known.by_pair.get(&pair)
+            && unsure.is_empty()
+        {
             return Ok(shared.clone());
         }
         let target_table = TargetTable::new(&naming, source, table, &deltas, unsure)?;

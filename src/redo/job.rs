@@ -234,7 +234,8 @@ impl Redos {
         let mut evaluation = reported.and_then(Result::ok).unwrap_or_default();
         let kind = ended.as_ref().err().map(|error| error.kind);
         evaluation.error = ended.err().map(|error| *error.problem);
-        if let Some((problem, work)) = evaluation.error.as_mut().zip(evaluation.redo.as_ref()).filter(|_| job.committed)
+        if let Some((problem, work)) = evaluation.error.as_mut().zip(evaluation.redo.as_ref())
+            && job.committed
         {
             let done = format!(
                 "{} had been applied; the same `walback redo` again goes on from there",

@@ -279,7 +279,9 @@ impl<'a> Replay<'a> {
                 _ => None,
             });
             let tables: Vec<Oid> = entry.txn.tables().chain(noted).map(|table| shapes.root(table)).collect();
-            roots.extend(tables.iter().filter(|_| crate::model::any_within(&ids, events)));
+            if crate::model::any_within(&ids, events) {
+                roots.extend(&tables);
+            }
             if self.cancel.is_cancelled() {
                 return Err(Error::cancelled());
             } else if tables.iter().any(|table| roots.contains(table)) {
@@ -427,10 +429,12 @@ impl<'a> Replay<'a> {
             let last =
                 objects.states(id).last().filter(|last| last.object.is_some() || self.ledger.skipped.has(last.since));
             let path = naming.paths(id, &|_| None).into_iter().next();
-            positions.extend(
-                path.filter(|_| last.is_some() && self.options.scope.includes(objects, id))
-                    .map(|path| (path, next.to_string())),
-            );
+            if let Some(path) = path
+                && last.is_some()
+                && self.options.scope.includes(objects, id)
+            {
+                positions.push((path, next.to_string()));
+            }
         }
         target::advance_sequences(&self.session, &positions, self.pairing.is_some())
     }

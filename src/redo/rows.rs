@@ -105,7 +105,8 @@ fn blame(fold: &mut RedoFold, rows: &RoaringBitmap, reason: SetAsideReason, cert
         let mut own = Vec::new();
         fold.events(id, |event| own.push(event))?;
         // What builds on an insert gets a reason of its own once that is set aside.
-        let only = own.iter().min().filter(|_| fold.row(id).is_ok_and(|row| !row.had));
+        let is_new = fold.row(id).is_ok_and(|row| !row.had);
+        let only = if is_new { own.iter().min() } else { None };
         events.extend(only.map_or(&own[..], std::slice::from_ref));
     }
     Ok(Blame { reason, events, certain })
@@ -130,8 +131,10 @@ impl Replay<'_> {
         let mut target_catalog =
             TableBinder { session: &self.session, naming, deltas: &self.source.deltas, known: &mut self.bindings };
         let diverged = self.diverged.as_mut().expect("just recalled");
-        let peer_writes =
-            self.pairing.as_mut().filter(|_| matches!(work, Work::Live(..))).map(|pairing| &mut pairing.peer_writes);
+        let peer_writes = match (&mut self.pairing, &work) {
+            (Some(pairing), Work::Live(..)) => Some(&mut pairing.peer_writes),
+            _ => None,
+        };
         let mut context =
             Context { shapes: &self.source.shapes, target_catalog: &mut target_catalog, diverged, peer_writes };
         if let Work::Values { binding, leaf, copy, columns, .. } = work {

@@ -220,7 +220,9 @@ impl SetAsideChanges {
                 replay.retry(&view, &ids)?;
             }
             replay.commit()?;
-            replay.pairing.is_none().then(|| replay.advance_sequences()).transpose()?;
+            if replay.pairing.is_none() {
+                replay.advance_sequences()?;
+            }
             let set_aside = SetAside::of(&replay.ledger);
             let outcome = if discard || set_aside.changes == 0 { Outcome::Complete } else { Outcome::Partial };
             Ok(AsideOutcome {

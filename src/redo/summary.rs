@@ -83,7 +83,7 @@ pub fn survey(
             };
             if is_applied(*id) || ledger.spared.contains_key(id) {
                 any = true;
-                commands = commands + 1;
+                commands += 1;
                 evaluation.schema.steps.extend((commands <= LISTED).then_some(step));
             } else if let (Note::Schema(change), Ddl::Off) = (note, options.ddl) {
                 let is_using = |table: &&Oid| {

@@ -42,7 +42,8 @@ impl Locks {
     }
 
     fn saw(&mut self, table: Oid, mode: &str, held: Option<Duration>) {
-        if let Some(mode) = MODES.iter().position(|(name, _)| *name == mode).filter(|_| self.names.contains_key(&table))
+        if let Some(mode) = MODES.iter().position(|(name, _)| *name == mode)
+            && self.names.contains_key(&table)
         {
             let longest = self.longest.entry((table, mode)).or_default();
             *longest = held.max(*longest);

@@ -133,7 +133,7 @@ pub fn build(
             .retype
             .get(line)
             .cloned()
-            .or_else(|| wanted.filter(|_| now.is_none()).map(|wanted| target.base_type(wanted)));
+            .or_else(|| if now.is_none() { wanted.map(|wanted| target.base_type(wanted)) } else { None });
         let stable = (now.is_some() || !live) && tracks.values().all(|track| is_stable(track, at, schema_mapping));
         let default = (!stable).then(|| default_sql(schema_mapping, *line)).flatten();
         placements.push(Placement { line: *line, name, live: now.is_some(), cast, stable, relative: false, default });

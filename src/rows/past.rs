@@ -250,7 +250,9 @@ impl<'a> Past<'a> {
             }
             Ok(())
         })?;
-        if let Some(copy) = base.copy.as_ref().filter(|_| truncated.is_none()) {
+        if let Some(copy) = base.copy.as_ref()
+            && truncated.is_none()
+        {
             self.view.copies().read(copy, |image| {
                 let image = self.stored(base.version, &image)?;
                 match owed > 0 && count(&mut counts, &image, 1, |old| old < 0)?.is_some() {
@@ -270,8 +272,9 @@ impl<'a> Past<'a> {
             )));
         }
         self.changes(cancel, |(id, _, after)| {
-            match after.filter(|_| truncated.is_none_or(|truncated| id > truncated)) {
-                Some(image) if count(&mut counts, &image, -1, |old| old > 0)?.is_some() => visit(image),
+            let survives = truncated.is_none_or(|truncated| id > truncated);
+            match after {
+                Some(image) if survives && count(&mut counts, &image, -1, |old| old > 0)?.is_some() => visit(image),
                 _ => Ok(()),
             }
         })

@@ -219,9 +219,10 @@ impl TableShapes {
             then.columns.iter().filter(|column| !column.generated && !self.schema_mapping.target.changed.is_empty())
         {
             let line = self.top_column(then, column, id);
-            if let Some(sent) = sent(&column.name).filter(|_| {
-                self.schema_mapping.target.is_doomed(line) && self.schema_mapping.target.live(line).is_some()
-            }) {
+            if let Some(sent) = sent(&column.name)
+                && self.schema_mapping.target.is_doomed(line)
+                && self.schema_mapping.target.live(line).is_some()
+            {
                 doomed.push(Doomed { sent, line, unasked: self.unasked(then, column, id)? });
             }
         }
@@ -271,11 +272,12 @@ impl TableShapes {
             .chain(identities)
             .filter_map(|part| objects.near(part, id));
         for supplier in parts.filter(|part| part.parent == Some(own)) {
-            let Some(converter) =
-                self.schema_mapping.converter.as_ref().filter(|_| !supplier.text("constant").is_empty())
-            else {
+            let Some(converter) = self.schema_mapping.converter.as_ref() else {
                 return Ok(None);
             };
+            if supplier.text("constant").is_empty() {
+                return Ok(None);
+            }
             values.extend(converter.evaluate(
                 supplier.text("expression"),
                 &column.type_name,

@@ -119,7 +119,9 @@ pub fn relabel_array(text: &[u8], labels: &FxHashMap<Text, Text>) -> Text {
                 element.len()
             }
         };
-        match labels.get(&element[..]).filter(|_| &rest[..length] != b"NULL" && !b"{},".contains(first)) {
+        let is_label = &rest[..length] != b"NULL" && !b"{},".contains(first);
+        let renamed = if is_label { labels.get(&element[..]) } else { None };
+        match renamed {
             None => out.extend(&rest[..length]),
             Some(new)
                 if new.is_empty()

@@ -56,10 +56,9 @@ pub fn check(view: &View, filter: &Filter) -> Result<Option<String>> {
         for txn in view.read(&span, &filter.window)?.into_iter().map(|entry| entry.txn) {
             let is_asked = filter.xids.as_ref().is_none_or(|xids| xids.contains(&txn.xid));
             let work = txn.work().filter(|(table, op, _)| filter.admits_row(*table, *op) && is_asked);
-            unnamed += work
-                .filter(|_| txn.known_author().is_none() && txn.mark().is_none())
-                .map(|(.., rows)| rows)
-                .sum::<u64>();
+            if txn.known_author().is_none() && txn.mark().is_none() {
+                unnamed += work.map(|(.., rows)| rows).sum::<u64>();
+            }
         }
     }
     if unnamed == 0 {

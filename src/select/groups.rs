@@ -38,16 +38,18 @@ pub fn require_matches(view: &View, include: &Filter, groups: &[Selection], asks
             break;
         }
     }
-    for typed in groups.iter().filter(|_| start < view.end()) {
-        let group = Selector::resolve(view, typed, &[])?;
-        let entries = view.entries(Window { events: start..view.end(), ..group.include.window.clone() })?;
-        let mut is_of_use = accepts_a_lapse(view, &group.include);
-        group.scan(view, entries, asks, Detail::Transactions, |_, _| {
-            is_of_use = true;
-            Ok(ControlFlow::Break(()))
-        })?;
-        if !is_of_use {
-            return Err(matches_nothing(typed, "the work from the selection's start on"));
+    if start < view.end() {
+        for typed in groups.iter() {
+            let group = Selector::resolve(view, typed, &[])?;
+            let entries = view.entries(Window { events: start..view.end(), ..group.include.window.clone() })?;
+            let mut is_of_use = accepts_a_lapse(view, &group.include);
+            group.scan(view, entries, asks, Detail::Transactions, |_, _| {
+                is_of_use = true;
+                Ok(ControlFlow::Break(()))
+            })?;
+            if !is_of_use {
+                return Err(matches_nothing(typed, "the work from the selection's start on"));
+            }
         }
     }
     Ok(())

@@ -158,7 +158,7 @@ fn backend<'a>(catalog: &Catalog, txn: &'a Transaction, tables: &BTreeSet<Oid>) 
     };
     let mut work =
         txn.schema_changes().filter(|change| change.touched().next().is_none() || !change.touched().all(is_tools));
-    work.next().filter(|_| txn.mark().is_none())?.backend.as_deref()
+    if txn.mark().is_some() { None } else { work.next()?.backend.as_deref() }
 }
 
 fn started(backend: &str) -> Option<DateTime<Utc>> {

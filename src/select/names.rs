@@ -22,8 +22,8 @@ pub fn resolve_tables(catalog: &Catalog, typed: &str) -> Result<BTreeSet<Oid>> {
         // Users may be "Users" without the quotes that a shell took, or users as SQL folds it.
         exact = vec![exact.concat()];
     }
-    let loose = readings.iter().filter(|_| !typed.contains('"'));
-    let loose = loose.map(|pattern| matching(pattern, Pattern::matches_in_any_case));
+    let unquoted = if typed.contains('"') { &[] } else { &readings[..] };
+    let loose = unquoted.iter().map(|pattern| matching(pattern, Pattern::matches_in_any_case));
     let Some(found) = exact.into_iter().chain(loose).find(|found| !found.is_empty()) else {
         return Err(Error::usage(Code::UnknownTable, format!("there is no table {typed}")).hint(words::suggest(
             typed,

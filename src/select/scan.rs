@@ -66,7 +66,7 @@ impl Selector {
         if detail == Detail::Transactions && verdicts.contains(&Some(true)) {
             return Some(true);
         }
-        verdicts.into_iter().reduce(|a, b| a.filter(|_| a == b)).flatten()
+        verdicts.into_iter().reduce(|a, b| if a == b { a } else { None }).flatten()
     }
 
     /// If the note is selected, the tables of it that are.

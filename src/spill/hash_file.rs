@@ -107,7 +107,10 @@ impl HashFile {
     pub fn get(&mut self, key: u128) -> Result<u64> {
         let key @ [high, low] = Self::halves(key);
         let (_, found) = self.recent.find(key)?;
-        let Some((older, filter)) = self.older.as_mut().filter(|_| found[1] == 0) else { return Ok(found[2]) };
+        let Some((older, filter)) = self.older.as_mut() else { return Ok(found[2]) };
+        if found[1] != 0 {
+            return Ok(found[2]);
+        }
         let (word, bits) = filtered(filter, [high, low, 0]);
         Ok(if filter[word] & bits == bits { older.find(key)?.1[2] } else { 0 })
     }

@@ -61,7 +61,7 @@ impl Spill {
             let within = offset as usize % PAGE;
             let (piece, rest) = into.split_at_mut(into.len().min(PAGE - within));
             piece.copy_from_slice(&self.page(offset / PAGE as u64)?.bytes[within..within + piece.len()]);
-            offset = offset + piece.len() as u64;
+            offset += piece.len() as u64;
             into = rest;
         }
         Ok(())
@@ -74,7 +74,7 @@ impl Spill {
             let page = self.page(offset / PAGE as u64)?;
             page.bytes[within..within + piece.len()].copy_from_slice(piece);
             page.dirty = true;
-            offset = offset + piece.len() as u64;
+            offset += piece.len() as u64;
             from = rest;
         }
         Ok(())

@@ -111,7 +111,8 @@ impl Undo<'_> {
     }
 
     fn give_up(&mut self, failed_attempts: &FailedAttempts, failure: &Error) -> Error {
-        let blocked = self.locks.first().filter(|_| failed_attempts.unstarted).and_then(|(table, lock)| {
+        let awaited = if failed_attempts.unstarted { self.locks.first() } else { None };
+        let blocked = awaited.and_then(|(table, lock)| {
             Some(format!("{} is held by {}", lock.table, crate::capture::blockers(&self.session, Some(*table)).ok()?))
         });
         let holder = blocked.or_else(|| {

@@ -258,8 +258,11 @@ impl<'a> Undo<'a> {
         }
         let horizon = self.snapshot.horizon();
         // A row that differs stays staged for as long as its conflict is open.
-        let checked = self.stage.tables.values_mut().filter(|_| self.stage.open.is_empty());
-        checked.for_each(|table| table.checked_before = table.checked_before.or(Some(horizon)));
+        if self.stage.open.is_empty() {
+            for table in self.stage.tables.values_mut() {
+                table.checked_before.get_or_insert(horizon);
+            }
+        }
         Ok(())
     }
 
@@ -300,22 +303,17 @@ impl<'a> Undo<'a> {
     /// Names what the staged repairs reverse. The last one also names the work that needed no write.
     pub fn mark(&mut self, job: Option<&str>, rows: u64, last: bool) -> Result<Mark> {
         self.left.extend(&self.fold.work_on(&self.stage.passed_over)?);
-        let mut reversed = match self.batch.as_ref().filter(|_| !last) {
-            Some(batch) => self.fold.work_on(batch)?,
-            None => self.fold.classes.selected.clone(),
+        let mut reversed = match &self.batch {
+            Some(batch) if !last => self.fold.work_on(batch)?,
+            _ => self.fold.classes.selected.clone(),
         };
         // A command that was undone for only some of its tables stays open for the others.
         self.spec.selected.spared.keys().for_each(|id| self.left.insert(*id));
         reversed.remove(&self.left);
         let schema_mapping = &self.schema_plan.schema_mapping;
         let opens = last || self.batch.as_ref().is_some_and(RoaringBitmap::is_empty);
-        let restored = schema_mapping
-            .work
-            .make
-            .iter()
-            .filter(|_| opens)
-            .map(|line| (*line, schema_mapping.target.place(*line)))
-            .collect();
+        let made = schema_mapping.work.make.iter().map(|line| (*line, schema_mapping.target.place(*line)));
+        let restored = if opens { made.collect() } else { Default::default() };
         let journal = self.view.identity().id.clone();
         let plan = self.spec.plan.clone();
         let deltas = self.fold.rules.deltas.iter().copied().collect();

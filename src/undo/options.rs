@@ -25,7 +25,10 @@ pub fn fills(target: &WantedSchema, request: &PlanRequest) -> Result<Fills> {
         let (at, _) = typed.match_indices('=').find(outside_quotes).ok_or_else(|| bad("it has no expression"))?;
         let mut parts = name::parts(&typed[..at])?;
         let expression = typed[at + 1..].trim();
-        let column = parts.pop().filter(|_| !parts.is_empty()).ok_or_else(|| bad("it names no table"))?;
+        let column = match parts.pop() {
+            Some(column) if !parts.is_empty() => column,
+            _ => return Err(bad("it names no table")),
+        };
         let tables = resolve_tables(target.view.catalog(), &name::typed(&parts))?;
         let columns: Vec<_> =
             tables.iter().flat_map(|table| target.within(target.lines.of(ObjectId::relation(*table)))).collect();

@@ -69,9 +69,12 @@ impl Undos {
             Some(table) => Some(format!("the version row in {table} is undone too, so the next deploy would run the migration again; --keep-version-row leaves it")),
             None => request.keep_version_row.then(|| "the version row stays, so the migration tool takes the migration for applied".into()),
         });
-        selected.warnings.extend(request.from_copy.as_ref().filter(|_| view.horizon().event > 0).map(|_| {
-            format!("{}, so the backup must be newer than that, which cannot be checked", view.horizon().describe())
-        }));
+        if request.from_copy.is_some() && view.horizon().event > 0 {
+            let horizon = view.horizon().describe();
+            selected
+                .warnings
+                .push(format!("{horizon}, so the backup must be newer than that, which cannot be checked"));
+        }
         let exposed = exposed_tables(view, selector, &selected)?;
         require_matches(
             view,

@@ -84,9 +84,8 @@ impl Undos {
         let _link = forward(cancel, &own);
         let thread = std::thread::spawn(move || {
             let undo = match undos.evaluate_plan(&mut plan, &spec, &own) {
-                Ok(undo) => undo
-                    .filter(|_| is_worth_keeping(&plan))
-                    .and_then(|mut undo| undo.prepare_to_wait().ok().map(|()| undo)),
+                Ok(Some(mut undo)) if is_worth_keeping(&plan) => undo.prepare_to_wait().is_ok().then_some(undo),
+                Ok(_) => None,
                 Err(error) => return drop(reply.send(Err(error))),
             };
             let (waiting, handovers) = mpsc::channel();

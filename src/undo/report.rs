@@ -29,7 +29,7 @@ impl EvaluationBuilder {
     /// With `conflicts_only`, the rows are not going to be written.
     pub fn add(&mut self, undo: &mut Undo, rows: &RoaringBitmap, conflicts_only: bool) -> Result<()> {
         let is_tallied = !conflicts_only && self.tally.rows == 0 && undo.fold.dirty.is_empty() && undo.batch.is_none();
-        let known = undo.tally.clone().filter(|_| is_tallied);
+        let known = if is_tallied { undo.tally.clone() } else { None };
         let rows = known.as_ref().map_or(rows, |known| &known.conflicting).clone();
         let is_tallied = known.is_some();
         self.tally = known.unwrap_or_else(|| std::mem::take(&mut self.tally));
@@ -195,7 +195,8 @@ fn conflict_refusal(undo: &Undo, conflicts: &Conflicts, listed_by: &str) -> Erro
                 .iter()
                 .any(|group| group.cause.table == table.shape.name && group.cause.kind == ConflictKind::ValueTaken)
     });
-    let renumber = reused.filter(|_| undo.spec.request.renumber.is_empty()).map(|table| {
+    let to_renumber = if undo.spec.request.renumber.is_empty() { reused } else { None };
+    let renumber = to_renumber.map(|table| {
         format!(
             "give the later rows fresh keys with --renumber {}, or ",
             crate::model::keywords::shell_word(&table.shape.name)

@@ -71,7 +71,9 @@ impl<'a> Run<'a> {
         let (mut evaluation, kind) = self.until_done().unwrap_or_else(|error| {
             (Evaluation { error: Some(*error.problem), ..self.report.so_far() }, Some(error.kind))
         });
-        if let Some(problem) = evaluation.error.as_mut().filter(|_| self.job.committed) {
+        if let Some(problem) = evaluation.error.as_mut()
+            && self.job.committed
+        {
             let done = format!(
                 "{} in {} had committed before this and stay repaired",
                 words::count(self.job.progress.rows_done, "row"),
@@ -275,7 +277,9 @@ impl<'a> Run<'a> {
                 self.job.progress.rows_total = self.job.progress.rows_done;
                 return Ok((self.report.finish(&undo, "", 0), None));
             }
-            if let Some(batches) = batches.as_mut().filter(|_| !dry) {
+            if let Some(batches) = batches.as_mut()
+                && !dry
+            {
                 batches.committed(&mut undo)?;
             }
             if let Some(rate) = spec.request.rows_per_second {

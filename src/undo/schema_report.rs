@@ -74,7 +74,7 @@ impl Undo<'_> {
         let target = &self.schema_plan.schema_mapping.target;
         let mut warnings: Vec<String> = target.warnings.iter().chain(&script.warnings).cloned().collect();
         let computed = |line: &&ObjectId| {
-            let supplier = target.live(**line).filter(|_| target.is_doomed(**line));
+            let supplier = if target.is_doomed(**line) { target.live(**line) } else { None };
             supplier.is_some_and(|live| {
                 matches!(live.kind, ObjectKind::Default | ObjectKind::Identity) && live.text("constant").is_empty()
             })

@@ -143,11 +143,12 @@ impl Tally {
     }
 
     fn renumbered(&mut self, shape: &TableShape, (column, shift): (usize, i128), row_repair: &RowRepair) {
-        let Some((current, target)) =
-            row_repair.current.as_ref().zip(row_repair.target.as_ref()).filter(|_| row_repair.changes(column))
-        else {
+        let Some((current, target)) = row_repair.current.as_ref().zip(row_repair.target.as_ref()) else {
             return;
         };
+        if !row_repair.changes(column) {
+            return;
+        }
         let all = &mut self.renumbered;
         let at = all.iter().position(|known| known.table == shape.name).unwrap_or_else(|| {
             let table = shape.name.clone();

@@ -72,7 +72,8 @@ fn beside(leading: Vec<String>, texts: Vec<String>) -> impl Iterator<Item = Vec<
 
 fn changes(changes: &[Change], full: bool) -> String {
     let rows = |change: &Change| {
-        let key = change.before.clone().filter(|_| change.after.is_some()).map(|mut key| {
+        let updated = if change.after.is_some() { change.before.clone() } else { None };
+        let key = updated.map(|mut key| {
             key.retain(|name, _| change.key_columns.is_empty() || change.key_columns.contains(name));
             values(&key)
         });

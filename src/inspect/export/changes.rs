@@ -28,12 +28,9 @@ pub struct Changes {
 
 fn resolve(reader: &Reader, request: &Request) -> Result<SummaryFilter> {
     let mut select = request.select.clone();
-    select.from_lsn.extend(
-        request
-            .after_lsn
-            .filter(|_| select.from_lsn.is_empty() && select.to_lsn.is_empty() && select.to_xid.is_empty())
-            .map(|after| after.to_string()),
-    );
+    if select.from_lsn.is_empty() && select.to_lsn.is_empty() && select.to_xid.is_empty() {
+        select.from_lsn.extend(request.after_lsn.map(|after| after.to_string()));
+    }
     let mut summary_filter = SummaryFilter::new(&reader.view, (&select, &request.except))?;
     let lsns = &mut summary_filter.selector.include.window.lsns;
     *lsns = request.after_lsn.map_or(Lsn(0), |after| Lsn(after.0.saturating_add(1))).max(*lsns.start())..=*lsns.end();
@@ -52,7 +49,9 @@ fn lacking(view: &View, summary_filter: &SummaryFilter, request: &Request) -> Re
     );
     let too_early = request.after_lsn.is_some_and(|after| after > Lsn(0) && after.0.saturating_add(1) < start.0);
     lacks.extend(too_early.then(|| format!("the journal begins only at LSN {start}")));
-    lacks.extend(summary_filter.cut(view).filter(|_| !too_early));
+    if !too_early {
+        lacks.extend(summary_filter.cut(view));
+    }
     Ok(lacks)
 }
 
@@ -167,12 +166,8 @@ impl Changes {
         let all = catalog
             .current()
             .filter(|table| request.format() == Format::Sql && named.is_empty() && !table.is_excluded());
-        for table in named
-            .iter()
-            .copied()
-            .filter(|_| !is_pattern || request.format() == Format::Sql)
-            .chain(all.map(|table| table.oid))
-        {
+        let asked_for = if is_pattern && request.format() != Format::Sql { Vec::new() } else { named.to_vec() };
+        for table in asked_for.into_iter().chain(all.map(|table| table.oid)) {
             lines.sheet(catalog, table, None)?;
         }
         let mut net = request.net.then(|| Net::new(scratch));
@@ -233,7 +228,7 @@ impl Changes {
         let is_wanted = |id: EventId, table: Oid| {
             self.ids.as_ref().map_or_else(|| include.admits_table(table), |ids| ids.contains(id))
         };
-        let mut net = net.filter(|_| txn.counts.iter().any(|(_, counts)| counts.total() > 1));
+        let mut net = if txn.counts.iter().any(|(_, counts)| counts.total() > 1) { net } else { None };
         lines.begin(txn)?;
         // A line waits for the next, since the last one says that it is.
         let mut waiting = None;
@@ -256,22 +251,23 @@ impl Changes {
                 (id, Event::Note) => {
                     let (tables, line): (Vec<Oid>, _) = match notes.next() {
                         Some(Note::Truncate(table)) => {
-                            (vec![*table], Some(Line::Truncate(*table)).filter(|_| is_wanted(id, *table)))
+                            (vec![*table], is_wanted(id, *table).then_some(Line::Truncate(*table)))
                         }
                         Some(Note::Schema(change)) => {
                             let table = change.touched().find(|table| include.admits_table(*table)).unwrap_or(0);
-                            let command = change
-                                .command
-                                .as_ref()
-                                .filter(|_| include.ops.contains(&Op::Ddl) && is_wanted(id, table));
+                            let command = if include.ops.contains(&Op::Ddl) && is_wanted(id, table) {
+                                change.command.as_ref()
+                            } else {
+                                None
+                            };
                             (change.touched().collect(), command.map(|command| Line::Command(table, command)))
                         }
                         _ => continue,
                     };
                     // The rows of a table that it alters may look otherwise afterwards.
-                    if let Some(net) = net.as_mut().filter(|_| {
-                        txn.counts.iter().any(|(table, _)| tables.contains(table) && include.admits_table(*table))
-                    }) {
+                    if let Some(net) = net.as_mut()
+                        && txn.counts.iter().any(|(table, _)| tables.contains(table) && include.admits_table(*table))
+                    {
                         net.drain(|change| emit(lines, change.id, as_line(change)))?;
                     }
                     line.map(|line| emit(lines, id, line)).transpose()?;

@@ -62,7 +62,11 @@ fn refuse_formula(value: &[u8]) -> Result<()> {
 
 /// Appends a value and a comma. NULL is nothing at all, and the empty string two quotes.
 pub fn field(value: Option<&[u8]>, formulas: Formulas, out: &mut Vec<u8>) -> Result<()> {
-    value.filter(|_| formulas == Formulas::Refused).map(refuse_formula).transpose()?;
+    if formulas == Formulas::Refused
+        && let Some(value) = value
+    {
+        refuse_formula(value)?;
+    }
     // Without a branch for each byte, the compiler checks many at once.
     let is_special =
         |any: bool, byte: &u8| any | (*byte == b',') | (*byte == b'"') | (*byte == b'\n') | (*byte == b'\r');

@@ -85,9 +85,9 @@ impl<'a> Lines<'a> {
         if let Some(at) = self.sheets.iter().position(|sheet| !self.request.files || sheet.table == shown) {
             return Ok(at);
         }
-        let is_member = |table: Oid| match self.window.tables.as_ref().filter(|_| !self.request.files) {
-            Some(all) => all.contains(&table),
-            None => catalog.name(catalog.root(table)) == shown,
+        let is_member = |table: Oid| match &self.window.tables {
+            Some(all) if !self.request.files => all.contains(&table),
+            _ => catalog.name(catalog.root(table)) == shown,
         };
         let mut members: Vec<_> = catalog.all().filter(|versions| is_member(versions[0].def.oid)).collect();
         members.sort_by_key(|versions| (!versions[0].def.partitioned, std::cmp::Reverse(versions[0].since)));
@@ -104,12 +104,11 @@ impl<'a> Lines<'a> {
                 }
             }
         }
-        own.extend(
-            sent.filter(|_| top.is_none())
-                .iter()
-                .flat_map(|sent| &sent.columns)
-                .map(|column| (column.name.clone(), "text".into())),
-        );
+        if top.is_none()
+            && let Some(sent) = sent
+        {
+            own.extend(sent.columns.iter().map(|column| (column.name.clone(), "text".into())));
+        }
         let mut prefix = "walback_".to_owned();
         while FACTS.iter().any(|(fact, _)| own.iter().any(|(name, _)| name.strip_prefix(&prefix) == Some(fact))) {
             prefix.push('_');
@@ -147,7 +146,9 @@ impl<'a> Lines<'a> {
             !column.is_some_and(|column| column.generated) && !known.is_some_and(fits)
         };
         let name = qualified(&layout.schema, &layout.name);
-        if let Some(at) = (0..names.len()).find(is_lost).filter(|_| self.apart && self.request.format() == Format::Csv)
+        if let Some(at) = (0..names.len()).find(is_lost)
+            && self.apart
+            && self.request.format() == Format::Csv
         {
             return Err(Error::refused(
                 Code::ColumnsChanged,
@@ -164,7 +165,10 @@ impl<'a> Lines<'a> {
         let position = |name: &&String| layout.columns.iter().position(|sent| sent.name == **name);
         self.routes.push(Route {
             layout: layout.clone(),
-            key: key_names.iter().filter(|_| key.is_some_and(|key| !key.deferrable)).filter_map(position).collect(),
+            key: match key {
+                Some(key) if !key.deferrable => key_names.iter().filter_map(position).collect(),
+                _ => Vec::new(),
+            },
             described: format!("\"table\":{},\"key_columns\":{}", json!(name), json!(key_names)),
             sheet,
             name,

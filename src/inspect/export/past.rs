@@ -159,28 +159,33 @@ impl Moment {
             let columns = stored(table).map(|column| (column.name.clone(), portable_type(column).to_owned())).collect();
             let mut sheet = Sheet::of_table(&table.schema, &table.name, "as_of", columns);
             sheet.begin(request, sink)?;
-            for leaf in leaves.iter().filter(|_| request.format() != Format::Sql) {
-                let places: Vec<_> =
-                    stored(table).map(|column| stored(leaf).position(|own| own.name == column.name)).collect();
-                self.past(&schema_mapping, leaf)?.rows(scratch, reader.cancel, &mut |image| {
-                    if image.iter().any(unknown::is_stand_in) {
-                        return Err(Error::refused(
-                            Code::NoCopy,
-                            format!("a value of {} cannot be carried through a change of its type", table.qualified()),
-                        )
-                        .hint("name a moment before that change, or after the table's next copy"));
-                    }
-                    let mut values = places.iter().map(|place| place.map_or(&None, |at| &image[at]));
-                    match request.format() {
-                        Format::Jsonl => {
-                            json_row(stored(table).map(|column| &column.name).zip(values), &mut sheet.buffer)?
+            if request.format() != Format::Sql {
+                for leaf in leaves.iter() {
+                    let places: Vec<_> =
+                        stored(table).map(|column| stored(leaf).position(|own| own.name == column.name)).collect();
+                    self.past(&schema_mapping, leaf)?.rows(scratch, reader.cancel, &mut |image| {
+                        if image.iter().any(unknown::is_stand_in) {
+                            return Err(Error::refused(
+                                Code::NoCopy,
+                                format!(
+                                    "a value of {} cannot be carried through a change of its type",
+                                    table.qualified()
+                                ),
+                            )
+                            .hint("name a moment before that change, or after the table's next copy"));
                         }
-                        _ => values.try_for_each(|value| {
-                            csv::field(value.as_deref(), request.formulas(), &mut sheet.buffer)
-                        })?,
-                    }
-                    sheet.end_line(request.format(), sink)
-                })?;
+                        let mut values = places.iter().map(|place| place.map_or(&None, |at| &image[at]));
+                        match request.format() {
+                            Format::Jsonl => {
+                                json_row(stored(table).map(|column| &column.name).zip(values), &mut sheet.buffer)?
+                            }
+                            _ => values.try_for_each(|value| {
+                                csv::field(value.as_deref(), request.formulas(), &mut sheet.buffer)
+                            })?,
+                        }
+                        sheet.end_line(request.format(), sink)
+                    })?;
+                }
             }
             sheet.flush(request.format(), sink)?;
             sheets.push(sheet);

@@ -58,7 +58,10 @@ struct Search {
 }
 
 fn without_scale(number: &[u8]) -> &[u8] {
-    let end = number.iter().rposition(|digit| *digit != b'0').filter(|_| number.contains(&b'.'));
+    if !number.contains(&b'.') {
+        return number;
+    }
+    let end = number.iter().rposition(|digit| *digit != b'0');
     end.map_or(number, |end| number[..=end].strip_suffix(b".").unwrap_or(&number[..=end]))
 }
 
@@ -121,7 +124,9 @@ impl Search {
             (Some(Direction::Back), _) => has,
             (Some(Direction::Onward), Some(image)) => {
                 let is_own = row.before.as_ref() == Some(image);
-                row.after.iter().filter(|_| is_own).for_each(|after| image.clone_from(after));
+                if is_own && let Some(after) = &row.after {
+                    image.clone_from(after);
+                }
                 is_own
             }
             (Some(Direction::Onward), None) => had,
@@ -220,10 +225,9 @@ impl Reader<'_> {
                 }
                 found.insert(sighting.id);
                 homes.insert(sighting.row.layout.table);
-                leads.extend(
-                    key.filter(|_| had != has && leads.len() <= KEY_CHANGES)
-                        .and_then(|key| search.lead(sighting, had, key)),
-                );
+                if had != has && leads.len() <= KEY_CHANGES {
+                    leads.extend(key.and_then(|key| search.lead(sighting, had, key)));
+                }
                 has || search.follows != Some(Direction::Onward)
             })?;
             ids |= found;

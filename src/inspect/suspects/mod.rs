@@ -88,7 +88,7 @@ impl Reader<'_> {
         let mut spans = Vec::new();
         for span in view.spans(summary_filter.window())? {
             let span = span?;
-            let wanted = interest(&span, summary_filter, &usual).filter(|_| summary_filter.may_hold(&span));
+            let wanted = if summary_filter.may_hold(&span) { interest(&span, summary_filter, &usual) } else { None };
             spans.extend(wanted.map(|interest| (interest, Span { activity: Default::default(), ..span })));
         }
         spans.sort_by_key(|(interest, span)| std::cmp::Reverse((*interest, span.events.start)));

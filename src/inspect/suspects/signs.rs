@@ -122,8 +122,8 @@ fn quoted(value: &Option<String>) -> String {
 impl Sign {
     pub fn absorb(&mut self, other: &Self) {
         if matches!(self.subject, Subject::Rows(..)) {
-            self.rows = self.rows + other.rows;
-            self.uniform = self.uniform + other.uniform;
+            self.rows += other.rows;
+            self.uniform += other.uniform;
             self.levelled |= other.levelled;
         }
     }

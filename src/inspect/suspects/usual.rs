@@ -18,7 +18,7 @@ fn median(sizes: &[u64; 64]) -> Option<u64> {
         seen += count;
         2 * seen >= total
     });
-    middle.filter(|_| total >= SAMPLES).map(|size| 1 << size)
+    if total >= SAMPLES { middle.map(|size| 1 << size) } else { None }
 }
 
 impl Usual {

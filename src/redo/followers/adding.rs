@@ -86,7 +86,9 @@ impl Followers {
             let beside = !request.schema.is_empty() && !is_placed;
             let file = tempfile::NamedTempFile::new_in(&self.redos.scratch)?;
             let (target, _) = self.redos.connect(&options.target, cancel, false)?;
-            (!beside).then(|| self.redos.points.require_empty(&target)).transpose()?;
+            if !beside {
+                self.redos.points.require_empty(&target)?;
+            }
             let dumped = self.redos.points.dump(file.path(), &request.schema, cancel)?;
             missing = self.redos.points.fill(file.path(), dumped, None, (&options.target, beside), cancel)?;
         }

@@ -80,7 +80,9 @@ impl FollowerRequest {
                 "leave out --delay and --set-aside transaction",
             );
         }
-        self.two_way.then(|| require_whole_tables(&self.except)).transpose()?;
+        if self.two_way {
+            require_whole_tables(&self.except)?;
+        }
         self.delay.as_deref().map_or(Ok(Duration::ZERO), time::duration_or_zero)
     }
 }

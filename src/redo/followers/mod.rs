@@ -91,8 +91,10 @@ impl Followers {
 /// Makes a group mean the same tomorrow, when `last` is another migration.
 fn pinned(view: &crate::journal::View, mut group: Selection) -> Result<Selection> {
     group.pin_times(&time::past)?;
-    let xids = Selector::of_group(view, &group)?.include.xids.filter(|_| !group.migration.is_empty());
-    if let Some(xids) = xids.filter(|xids| !xids.is_empty()) {
+    if let Some(xids) = Selector::of_group(view, &group)?.include.xids
+        && !group.migration.is_empty()
+        && !xids.is_empty()
+    {
         group.xid = xids.iter().map(ToString::to_string).collect();
         group.migration = Vec::new();
     }
@@ -224,8 +226,12 @@ impl Followers {
             if let (None, Ok((target, _))) = (&stale, self.redos.connect(&config.options.target, cancel, false)) {
                 config.missing.extend(self.redos.lacked_settings(&target, &config.options)?);
             }
-            config.missing.extend(stale.filter(|_| stop.is_none()));
-            config.missing.extend(missing::sequence_positions(&view).filter(|_| !has_sequences));
+            if stop.is_none() {
+                config.missing.extend(stale);
+            }
+            if !has_sequences {
+                config.missing.extend(missing::sequence_positions(&view));
+            }
             config.paused = false;
             config.until = Some(stop.unwrap_or(Stop::Lsn(view.position())));
             Ok(())

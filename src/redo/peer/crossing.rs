@@ -63,7 +63,7 @@ impl Replay<'_> {
             known.clone().filter(|known| reverse.as_ref().is_none_or(|reverse| reverse.position.lsn < known.lsn))
         };
         // Without a follower in reverse no command is on its way.
-        let awaited = awaited.filter(|_| !has_source || reverse.is_some());
+        let awaited = if !has_source || reverse.is_some() { awaited } else { None };
         if awaited != known {
             self.told().awaited.clone_from(&awaited);
             self.begin()?;

@@ -245,7 +245,10 @@ fn zoned_conversion(
     let last = versions
         .iter()
         .rposition(|version| version.def.column(column.number).is_some_and(|then| then.type_name == target.type_name));
-    let retyped = versions.get(last.filter(|_| is_zoned(column) || is_zoned(target))? + 1)?;
+    if !is_zoned(column) && !is_zoned(target) {
+        return None;
+    }
+    let retyped = versions.get(last? + 1)?;
     Some(Rc::new(Conversion {
         column: column.name.clone(),
         from: column.type_name.clone(),

@@ -30,7 +30,7 @@ impl<'a> LaterCopy<'a> {
     ) -> Result<Option<Self>> {
         let rewrite = &versions[0];
         let number = |(column, needed): (&ColumnDef, &bool)| {
-            Some(rewrite.def.column_named(&column.name).filter(|_| *needed)?.number)
+            if *needed { rewrite.def.column_named(&column.name).map(|column| column.number) } else { None }
         };
         let columns: Vec<_> = shape.columns.iter().zip(needed).map(number).collect();
         let keeps = |version: &Version| {
@@ -96,7 +96,9 @@ impl<'a> LaterCopy<'a> {
         // Moves an image's count by one if `when` holds of it, and says whether it did.
         let mut count = |image: &Image, by: i64, when: fn(i64) -> bool| -> Result<bool> {
             let old = added.get(digest(image))? as i64;
-            when(old).then(|| added.set(digest(image), (old + by) as u64)).transpose()?;
+            if when(old) {
+                added.set(digest(image), (old + by) as u64)?;
+            }
             Ok(when(old))
         };
         self.changes(|before, after| {

@@ -32,7 +32,11 @@ impl Rule {
                 [part] => name::only_spelling(part, columns().map(|c| c.name.as_str())).map(str::to_owned),
                 _ => None,
             });
-            let wanted = spelled.filter(|_| columns().all(|c| c.name != *name)).unwrap_or_else(|| name.clone());
+            let is_exact = columns().any(|column| column.name == *name);
+            let wanted = match spelled {
+                Some(spelled) if !is_exact => spelled,
+                _ => name.clone(),
+            };
             let found: BTreeSet<i16> = columns().filter(|c| c.name == wanted).map(|column| column.number).collect();
             let unknown = || {
                 let hint = words::suggest(name, columns().map(|c| c.name.as_str()), "name a column of the source");

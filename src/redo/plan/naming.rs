@@ -65,8 +65,7 @@ fn presences(objects: &Objects, id: ObjectId) -> impl DoubleEndedIterator<Item =
 
 impl Naming<'_> {
     pub fn took(&self, at: EventId, object: &Object) -> bool {
-        let table =
-            object.link("owned_by").first().or(object.parent.as_ref().filter(|_| object.kind == ObjectKind::Identity));
+        let table = object.owning_column();
         let is_command = self.then.objects.commands.contains_key(&at);
         !is_command || self.pending != Some(at) && self.ledger.took(at, table.map_or(object.unit.1, |column| column.1))
     }

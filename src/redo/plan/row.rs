@@ -115,8 +115,15 @@ impl Row {
                 cell.absolute = cell.absolute || sum.is_none();
                 cell.want = sum.unwrap_or_else(|| after.clone());
             }
-            (Disposition::Done, Some(sum)) => (cell.have, cell.want) = (shifted(&cell.have).flatten(), sum),
-            (Disposition::Done, None) => (cell.have, cell.want, cell.written) = (after.clone(), after.clone(), false),
+            (Disposition::Done, Some(sum)) => {
+                cell.have = shifted(&cell.have).flatten();
+                cell.want = sum;
+            }
+            (Disposition::Done, None) => {
+                cell.have = after.clone();
+                cell.want = after.clone();
+                cell.written = false;
+            }
             (Disposition::Skipped | Disposition::Aside, _) => {}
         }
         self.image[column] = after.clone();

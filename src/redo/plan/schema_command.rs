@@ -73,14 +73,7 @@ impl<'a> Command<'a> {
         let ids = objects.changes_from(at).next().filter(|(first, _)| *first == at).map_or(&[][..], |(_, ids)| ids);
         let is_wanted = |id: &ObjectId| {
             let spared = naming.ledger.spared.get(&at);
-            let unit = objects.near(*id, at).map(|object| {
-                object
-                    .link("owned_by")
-                    .first()
-                    .or(object.parent.as_ref().filter(|_| object.kind == Kind::Identity))
-                    .unwrap_or(&object.unit)
-                    .1
-            });
+            let unit = objects.near(*id, at).map(|object| object.owning_column().unwrap_or(&object.unit).1);
             naming.scope.includes(objects, *id) && spared.zip(unit).is_none_or(|(spared, unit)| spared.contains(&unit))
         };
         let mut altered = Vec::new();
@@ -327,7 +320,8 @@ impl<'a> Command<'a> {
                 return Err(format!("{} is in the target already, with other columns", target.label(wanted.unit)));
             }
             for needed in wanted.parent.iter().chain(&wanted.uses).chain(wanted.links.values().flatten()) {
-                match target.any(*needed).filter(|_| target.get(*needed).is_none()).cloned() {
+                let lacking = if target.get(*needed).is_none() { target.any(*needed).cloned() } else { None };
+                match lacking {
                     Some(schema) if schema.kind == Kind::Schema && self.naming.is_own(*needed) => {
                         target.changed.insert(*needed, (Some(schema), self.at));
                     }
@@ -354,9 +348,12 @@ impl<'a> Command<'a> {
             self.change.tables.iter().flat_map(|table| table.columns.iter().map(move |column| (table, column)))
         {
             let line = ObjectId::column(table.oid, column.number);
-            let Some(wanted) = target.get(line).filter(|_| target.live(ObjectId::relation(table.oid)).is_some()) else {
+            let Some(wanted) = target.get(line) else {
                 continue;
             };
+            if target.live(ObjectId::relation(table.oid)).is_none() {
+                continue;
+            }
             let own = |(_, version): &(&Version, &Version)| version.def.oid == table.oid || table.partitioned;
             let holder = self
                 .versions()
@@ -409,10 +406,12 @@ impl<'a> Command<'a> {
         onward.labels = target.changed.keys().filter(is_added_label).copied().collect();
         let positions =
             self.naming.then.objects.commands.get(&self.at).into_iter().flat_map(|command| &command.positions);
-        for (oid, (before, after)) in positions.filter(|_| self.change.restarts) {
-            let sequence =
-                Some(ObjectId::relation(*oid)).filter(|sequence| before != after && target.live(*sequence).is_some());
-            onward.restarts.extend(sequence.zip(*after));
+        if self.change.restarts {
+            for (oid, (before, after)) in positions {
+                let sequence = Some(ObjectId::relation(*oid))
+                    .filter(|sequence| before != after && target.live(*sequence).is_some());
+                onward.restarts.extend(sequence.zip(*after));
+            }
         }
         let is_refresh = self.change.command.as_ref().is_some_and(|command| command.is_refresh());
         let populated = |unit: &&ObjectId| {

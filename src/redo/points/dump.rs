@@ -100,21 +100,29 @@ impl Points {
             |states: &[crate::model::State]| states.first().is_some_and(|first| exported.snapshot.sees(first.xid));
         for entry in view.entries(Window::from_event(exported.position.next))? {
             let txn = entry?.txn;
-            for (id, note) in txn.notes.iter().filter(|_| !exported.snapshot.sees(txn.xid)) {
-                let changed =
-                    catalog.objects.changes_from(*id).next().filter(|(at, _)| at == id).map_or(&[][..], |(_, ids)| ids);
-                let is_old_table =
-                    |table: &u32| is_old(catalog.objects.states(crate::model::ObjectId::relation(*table)));
-                found.extend(match note {
-                    Note::Truncate(table) if is_old_table(table) => Some(format!("TRUNCATE {}", catalog.name(*table))),
-                    Note::Schema(change)
-                        if change.rewritten.iter().any(is_old_table)
-                            || changed.iter().any(|id| is_old(catalog.objects.states(*id))) =>
-                    {
-                        change.command.as_ref().map(|command| command.describe())
-                    }
-                    _ => None,
-                });
+            if !exported.snapshot.sees(txn.xid) {
+                for (id, note) in txn.notes.iter() {
+                    let changed = catalog
+                        .objects
+                        .changes_from(*id)
+                        .next()
+                        .filter(|(at, _)| at == id)
+                        .map_or(&[][..], |(_, ids)| ids);
+                    let is_old_table =
+                        |table: &u32| is_old(catalog.objects.states(crate::model::ObjectId::relation(*table)));
+                    found.extend(match note {
+                        Note::Truncate(table) if is_old_table(table) => {
+                            Some(format!("TRUNCATE {}", catalog.name(*table)))
+                        }
+                        Note::Schema(change)
+                            if change.rewritten.iter().any(is_old_table)
+                                || changed.iter().any(|id| is_old(catalog.objects.states(*id))) =>
+                        {
+                            change.command.as_ref().map(|command| command.describe())
+                        }
+                        _ => None,
+                    });
+                }
             }
         }
         if found.is_empty() { Ok(()) } else { Err(disturbed(words::list(found))) }

@@ -121,7 +121,9 @@ impl Points {
         cancel: &CancellationToken,
     ) -> Result<Vec<String>> {
         let (session, server) = connect(&self.capture, &self.targets, typed, cancel, true)?;
-        (!beside).then(|| self.require_empty(&session)).transpose()?;
+        if !beside {
+            self.require_empty(&session)?;
+        }
         let settings = settings.or_else(|| self.capture.ask(DatabaseSettings::read).ok());
         let differences = |session: &Session| match &settings {
             Some(settings) if !beside => DatabaseSettings::read(session).map(|own| settings.statements_for(&own)),

@@ -129,8 +129,12 @@ impl Merge {
         self.extra.add(copies - 1, &key);
         let is_migrated = |at: usize| start.zip(migrated).is_some_and(|(start, migrated)| start[at] != migrated[at]);
         for at in (0..self.columns.len()).filter(|at| is_migrated(*at)) {
-            self.migrated_columns.extend(migrated.filter(|_| self.columns[at] != Presence::Gone).map(|_| at));
-            self.moved.extend(migrated.filter(|_| written.is_none()).map(|migrated| (at, migrated[at])));
+            if migrated.is_some() && self.columns[at] != Presence::Gone {
+                self.migrated_columns.extend([at]);
+            }
+            if written.is_none() {
+                self.moved.extend(migrated.map(|migrated| (at, migrated[at])));
+            }
         }
         let is_written = migrated != written;
         self.added |= is_written && migrated.is_none();
@@ -154,7 +158,8 @@ impl Merge {
             (Some(wanted), Some(last)) => (wanted, last),
         };
         for at in 0..self.columns.len() {
-            let own = start.filter(|_| !is_written || migrated.is_some_and(|migrated| migrated[at] == wanted[at]));
+            let is_untouched = !is_written || migrated.is_some_and(|migrated| migrated[at] == wanted[at]);
+            let own = if is_untouched { start } else { None };
             self.written_columns.extend(own.is_none().then_some(at));
             match own {
                 _ if wrote_added && (is_migrated(at) || self.columns[at] == Presence::Gone) => self.unproven = true,

@@ -141,8 +141,8 @@ impl Rows {
             let hash = |sql| {
                 format!("case when num_nulls({sql}) = 0 then hashtextextended(concat({sql}) collate \"C\", 0) end")
             };
-            let added: Vec<_> = added.iter().filter(|_| !by_name).map(|column| quote(&column.name)).collect();
-            let added = if added.is_empty() { "null".into() } else { format!("row({})", added.join(", ")) };
+            let added: Vec<_> = added.iter().map(|column| quote(&column.name)).collect();
+            let added = if by_name || added.is_empty() { "null".into() } else { format!("row({})", added.join(", ")) };
             let key = key.join(", ");
             let cells = values.values().chain([&added]).map(hash).collect::<Vec<_>>().join(", ");
             let select =

@@ -235,7 +235,7 @@ impl Retention {
             if used - freed <= limit || view.bytes() - freed - extent.bytes < limit / 4 {
                 break;
             }
-            freed = freed + extent.bytes;
+            freed += extent.bytes;
             end = Some(extent.end);
         }
         let Some(end) = end else { return Ok(()) };

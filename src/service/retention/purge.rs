@@ -59,7 +59,9 @@ impl Retention {
         let end = if force { wanted } else { free };
         if is_current && !dry_run && !force {
             let outrun = view.outrun(DateTime::<Utc>::MAX_UTC, end)?;
-            (!outrun.is_empty()).then(|| self.redos.capture.copy(&outrun, &outrun)).transpose()?;
+            if !outrun.is_empty() {
+                self.redos.capture.copy(&outrun, &outrun)?;
+            }
         }
         let needed = holds::for_losses(&view, scope.as_ref(), end, !force && (!dry_run || !is_current))?;
         let mut transactions = 0;
@@ -68,7 +70,10 @@ impl Retention {
         if force {
             view.discardable(end, &nothing, |_| transactions += 1)?;
         }
-        let end = stopped.as_ref().filter(|_| !force).map_or(end, |(txn, _)| txn.events.start);
+        let end = match &stopped {
+            Some((txn, _)) if !force => txn.events.start,
+            _ => end,
+        };
         held_by.splice(..0, stopped.map(|stopped| Held::by_copy(&view, &stopped)));
         let (freed_bytes, lingers) = extents_before(&view, end);
         if cancel.is_cancelled() {

@@ -28,7 +28,9 @@ impl Retention {
                 continue;
             }
             self.redos.plans.files.remove(&id, &["changes", "conflicts"])?;
-            scrub(&mut plan.evaluation).then(|| self.redos.plans.files.save(&id, "json", &plan)).transpose()?;
+            if scrub(&mut plan.evaluation) {
+                self.redos.plans.files.save(&id, "json", &plan)?;
+            }
             unrun.extend((is_old && at > 0).then(|| id.clone()));
             expired.insert(id);
         }
@@ -37,7 +39,9 @@ impl Retention {
             job.plan.as_ref().inspect(|plan| _ = unrun.remove(*plan));
             if job.state != JobState::Running && job.plan.as_ref().is_some_and(|plan| expired.contains(plan)) {
                 self.redos.jobs.files.remove(&id, &["conflicts"])?;
-                scrub(&mut job.evaluation).then(|| self.redos.jobs.files.save(&id, "json", &job)).transpose()?;
+                if scrub(&mut job.evaluation) {
+                    self.redos.jobs.files.save(&id, "json", &job)?;
+                }
             }
         }
         unrun.iter().try_for_each(|id| {

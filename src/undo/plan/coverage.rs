@@ -120,7 +120,7 @@ pub fn exposed_tables(view: &View, selector: &Selector, selected: &Selected) -> 
             let relisted =
                 |next: &Version| version.def.membership.zip(next.def.membership).is_some_and(|(a, b)| a != b);
             let uncovered = !version.dropped && (version.def.membership.is_none() || next.is_some_and(relisted));
-            let appeared = view.history().appeared.get(&table.oid).filter(|_| at == 0);
+            let appeared = if at == 0 { view.history().appeared.get(&table.oid) } else { None };
             let from = appeared.map_or((version.lsn, version.time), |lsn| (*lsn, DateTime::<Utc>::MIN_UTC));
             let overlaps = may_select(selector, selected, from, next.map(|next| (next.lsn, next.time)));
             let is_over = next.is_some_and(|next| next.since < view.horizon().event);

@@ -37,10 +37,12 @@ impl DuplicateCounts {
         let mut produced = FxHashSet::default();
         for item in shapes.items(entry) {
             let Item::Step(step) = item? else { continue };
-            let Some(before) = step.before.as_ref().filter(|_| step.following != Following::Key && wanted(&step))
-            else {
+            let Some(before) = step.before.as_ref() else {
                 continue;
             };
+            if step.following == Following::Key || !wanted(&step) {
+                continue;
+            }
             let doubtful = if step.following == Following::Image {
                 kept(&step).then(|| step.shape.digest(before))
             } else {

@@ -9,12 +9,12 @@ use std::{rc::Rc, sync::Arc};
 
 use roaring::{RoaringBitmap, RoaringTreemap};
 use tokio_util::sync::CancellationToken;
-use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
 
 use super::duplicates::{DuplicateCounts, RowCounter};
+use super::followed_table::{FollowedTable, salted};
 use super::loss::Loss;
 use super::renumber::Renumbering;
-use super::row::{ConflictOptions, Row, RowFate, role_of};
+use super::row::{ConflictOptions, Row, RowFate, class_of};
 use crate::error::{Code, Error, Result};
 use crate::journal::{Entry, View, Window};
 use crate::model::keywords::except_table;
@@ -23,17 +23,6 @@ use crate::repair::{Conflict, ConflictKind, EventClass, EventClasses, Following,
 use crate::rows::{Item, SchemaMapping, Step, TableShapes};
 use crate::select::{Selector, command};
 use crate::spill::{RowId, Store};
-
-pub struct FollowedTable {
-    pub shape: Arc<TableShape>,
-    pub following: Following,
-    /// Its first selected event, if it has one.
-    pub selected: Option<EventId>,
-    /// The rows that a TRUNCATE would remove.
-    pub rows: RoaringBitmap,
-    /// The selection truncated or dropped it.
-    pub emptied: bool,
-}
 
 /// Later writes to a table or a column that the plan drops.
 #[derive(Default)]
@@ -71,28 +60,6 @@ pub struct UndoFold {
     cursor: EventId,
     unseen: Vec<Entry>,
     fresh: bool,
-}
-
-/// Keeps the keys of different tables, and of live and deleted rows, apart in one hash table. The fate goes in the low
-/// bits, so that a row stays at its place in memory.
-fn salted(hash: u128, table: Oid, fate: RowFate) -> u128 {
-    hash ^ xxh3_128(&table.to_le_bytes()) ^ (fate as u128) << 1
-}
-
-impl FollowedTable {
-    pub fn new(shape: &Arc<TableShape>, following: Following) -> Self {
-        Self { shape: shape.clone(), following, selected: None, rows: RoaringBitmap::new(), emptied: false }
-    }
-
-    pub fn key(&self, image: &Image, fate: RowFate) -> u128 {
-        let hash = match self.following {
-            Following::Key => self.shape.key.iter().fold(0, |hash: u128, column| {
-                xxh3_128_with_seed(image[*column].as_deref().unwrap_or_default(), hash as u64) ^ hash.rotate_left(64)
-            }),
-            Following::DeferrableKey | Following::Image => self.shape.digest(image),
-        };
-        salted(hash, self.shape.oid, fate)
-    }
 }
 
 impl UndoFold {
@@ -167,7 +134,7 @@ impl UndoFold {
         let entries = || Ok::<_, Error>(earlier.iter().cloned().map(Ok).chain(view.entries(window.clone())?));
         let seen = |entry: &Entry| snapshot.sees(entry.txn.xid);
         self.duplicates = DuplicateCounts::default();
-        self.take_census(
+        self.count_duplicates(
             &shapes,
             &|| Ok(Box::new(entries()?.filter(|entry| entry.as_ref().map_or(true, seen)))),
             copies,
@@ -189,7 +156,10 @@ impl UndoFold {
             .seeded
             .iter()
             .any(|leaf| self.schema_mapping.root(self.schema_mapping.target.view.catalog(), *leaf) == shape.oid);
-        match shape.blurred().next().filter(|_| !seeded && table.selected.is_some()) {
+        if seeded || table.selected.is_none() {
+            return Ok(());
+        }
+        match shape.blurred().next() {
             None => Ok(()),
             Some(column) => Err(Error::refused(
                 Code::SchemaChanged,
@@ -203,7 +173,7 @@ impl UndoFold {
         }
     }
 
-    fn take_census<'a>(
+    fn count_duplicates<'a>(
         &mut self,
         shapes: &TableShapes,
         entries: &dyn Fn() -> Result<Box<dyn Iterator<Item = Result<Entry>> + 'a>>,
@@ -227,7 +197,7 @@ impl UndoFold {
             let entry = entry?;
             if entry.txn.counts.iter().any(|(table, counts)| counts.updates + counts.deletes > 0 && doubtful(*table)) {
                 let kept = |step: &Step| {
-                    role_of(step, entry.txn.xid, &self.classes) == EventClass::Kept
+                    class_of(step, entry.txn.xid, &self.classes) == EventClass::Kept
                         && !self.own.contains(entry.txn.xid.0)
                 };
                 self.duplicates.gather(shapes, &entry, |step| wanted(step.shape.oid), kept)?;
@@ -292,7 +262,7 @@ impl UndoFold {
                         return Err((*why).clone());
                     }
                 }
-                Item::Doomed { id, table } if self.is_stray(txn.xid, id, table) => {
+                Item::Doomed { id, table } if self.is_dropped_write(txn.xid, id, table) => {
                     self.dropped_write(ObjectId::relation(self.schema_mapping.line(table)), txn.xid)
                 }
                 Item::Note(at) if !own => self.note(shapes, txn, at)?,
@@ -302,7 +272,7 @@ impl UndoFold {
         Ok(())
     }
 
-    fn is_stray(&self, xid: Xid, id: EventId, table: Oid) -> bool {
+    fn is_dropped_write(&self, xid: Xid, id: EventId, table: Oid) -> bool {
         self.classes.of(xid, id, None) == EventClass::Kept
             && self.schema_mapping.target.live(ObjectId::relation(table)).is_some()
     }
@@ -310,16 +280,16 @@ impl UndoFold {
     fn dropped_write(&mut self, object: ObjectId, xid: Xid) {
         let dropped_writes = self.dropped_writes.entry(object).or_default();
         dropped_writes.rows += 1;
-        dropped_writes
-            .xids
-            .extend((dropped_writes.xids.len() < 100 && dropped_writes.xids.last() != Some(&xid)).then_some(xid));
+        if dropped_writes.xids.len() < 100 && dropped_writes.xids.last() != Some(&xid) {
+            dropped_writes.xids.push(xid);
+        }
     }
 
     /// Whether a kept write in the transaction lands on damage.
     fn depends(&mut self, shapes: &TableShapes, entry: &Entry) -> Result<bool> {
         for item in shapes.items(entry) {
             let step = match item? {
-                Item::Doomed { id, table } if self.is_stray(entry.txn.xid, id, table) => return Ok(true),
+                Item::Doomed { id, table } if self.is_dropped_write(entry.txn.xid, id, table) => return Ok(true),
                 Item::Step(step)
                     if step.dropped_write.is_some()
                         && self.classes.of(entry.txn.xid, step.id, None) == EventClass::Kept =>
@@ -330,7 +300,7 @@ impl UndoFold {
                 _ => continue,
             };
             let (Some(table), Some(before)) = (self.tables.get(&step.shape.oid), &step.before) else { continue };
-            if role_of(&step, entry.txn.xid, &self.classes) == EventClass::Kept
+            if class_of(&step, entry.txn.xid, &self.classes) == EventClass::Kept
                 && !self.duplicates.has_spare(step.shape.oid, before)
                 && let Some((_, row)) = self.first(table.key(before, RowFate::Live))?
                 && row.clashes_with(&step, &self.rules)
@@ -423,8 +393,10 @@ impl UndoFold {
     fn step(&mut self, shapes: &TableShapes, step: &Step, txn: &Transaction, is_plain: bool) -> Result<()> {
         let xid = txn.xid;
         let root = step.shape.oid;
-        let class = role_of(step, xid, &self.classes);
-        if let Some(column) = step.dropped_write.filter(|_| self.classes.of(xid, step.id, None) == EventClass::Kept) {
+        let class = class_of(step, xid, &self.classes);
+        if let Some(column) = step.dropped_write
+            && self.classes.of(xid, step.id, None) == EventClass::Kept
+        {
             self.dropped_write(column, xid);
         }
         if step.aside && class != EventClass::Kept {
@@ -481,7 +453,7 @@ impl UndoFold {
             };
             !(doubtful && step.before.as_ref().is_some_and(|before| self.duplicates.has_spare(root, before)))
         });
-        let queued = old_key.filter(|_| found.is_some());
+        let queued = if found.is_some() { old_key } else { None };
         let (id, mut row) = match found {
             Some(found) => found,
             None if class == EventClass::Kept && !renumbered && !self.seeded.contains(&step.leaf) => {
@@ -503,9 +475,8 @@ impl UndoFold {
         if step.before.is_none() && self.seeded.contains(&step.leaf) {
             row.blur(&step.shape, step.id, xid);
         }
-        for (column, value) in
-            step.after.iter().flatten().enumerate().filter(|_| renumbered && class == EventClass::Kept)
-        {
+        let written = if renumbered && class == EventClass::Kept { step.after.as_ref() } else { None };
+        for (column, value) in written.into_iter().flatten().enumerate() {
             let is_written = step.before.as_ref().is_none_or(|before| before[column] != *value);
             if let Some(moved) =
                 is_written.then(|| self.renumbering.moved(step.shape.placements[column].line, value)).flatten()
@@ -563,7 +534,10 @@ impl UndoFold {
         }
         let previous = to.map(|key| self.store.push(key, id)).transpose()?.flatten();
         row.has_twin = false;
-        if let Some(previous) = previous.filter(|_| multiset.is_some() && row.fate == RowFate::Live) {
+        if let Some(previous) = previous
+            && multiset.is_some()
+            && row.fate == RowFate::Live
+        {
             let other = self.store.load(previous)?;
             row.has_twin = other.fate == RowFate::Live && (other.has_twin || other.undamaged() != row.undamaged());
         }

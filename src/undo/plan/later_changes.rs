@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashMap;
 
 use super::fold::UndoFold;
-use super::row::role_of;
+use super::row::class_of;
 use crate::error::Result;
 use crate::journal::{View, Window};
 use crate::model::{ChangeSet, Oid, Xid};
@@ -45,9 +45,12 @@ pub fn find_later_changes(view: &View, fold: &UndoFold, clues: &[&ValueChange]) 
             {
                 let (image, other) = if *arrived { (&step.after, &step.before) } else { (&step.before, &step.after) };
                 let changed: Vec<usize> = step.changed().filter(|column| columns.contains(column)).collect();
-                let Some(image) = image.as_ref().filter(|_| other.is_none() || !changed.is_empty()) else { continue };
+                let Some(image) = image.as_ref() else { continue };
+                if other.is_some() && changed.is_empty() {
+                    continue;
+                }
                 if let Some(later_changes) = found.get_mut(&digest(columns.iter().map(|column| &image[*column])))
-                    && role_of(&step, xid, &fold.classes) == EventClass::Kept
+                    && class_of(&step, xid, &fold.classes) == EventClass::Kept
                 {
                     let mut work = ChangeSet::default();
                     for id in step.ids() {

@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use roaring::RoaringBitmap;
 
-use super::fold::{FollowedTable, UndoFold};
+use super::fold::UndoFold;
+use super::followed_table::FollowedTable;
 use super::row::{Row, RowFate};
 use crate::error::{Code, Error, Result};
 use crate::model::{EventId, Image, Layout, LayoutColumn, Note, Oid, Transaction, Value, Xid};

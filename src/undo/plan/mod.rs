@@ -6,6 +6,7 @@
 mod coverage;
 mod duplicates;
 mod fold;
+mod followed_table;
 mod later_changes;
 mod loss;
 mod parent_history;
@@ -14,7 +15,8 @@ mod row;
 
 pub use coverage::{check_gaps, exposed_tables, require_start, unseen_changes};
 pub use duplicates::RowCounter;
-pub use fold::{FollowedTable, UndoFold};
+pub use fold::UndoFold;
+pub use followed_table::FollowedTable;
 pub use later_changes::find_later_changes;
 pub use parent_history::ParentHistory;
 pub use row::{ConflictOptions, Row};

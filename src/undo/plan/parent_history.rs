@@ -7,7 +7,7 @@ use std::{collections::BTreeSet, path::Path};
 use roaring::RoaringBitmap;
 
 use super::fold::UndoFold;
-use super::row::{RowFate, role_of};
+use super::row::{RowFate, class_of};
 use crate::error::Result;
 use crate::journal::{View, Window};
 use crate::model::{EventId, Image, Object, ObjectId, Oid, Xid};
@@ -78,7 +78,7 @@ impl ParentHistory {
                 for (at, _) in self.links.iter().enumerate().filter(|(_, link)| link.parent == step.shape.oid) {
                     let (Some(before), Some(columns)) = (&step.before, &columns[at]) else { continue };
                     let leaves = step.after.is_none() || step.changed().any(|column| columns.contains(&column));
-                    if leaves && role_of(&step, txn.xid, &fold.classes) == EventClass::Kept {
+                    if leaves && class_of(&step, txn.xid, &fold.classes) == EventClass::Kept {
                         self.removed_at.set(key(at, before, columns), step.id + 1)?;
                         self.removed_by.set(key(at, before, columns), txn.xid.0)?;
                         self.any = true;
@@ -112,7 +112,10 @@ impl ParentHistory {
             .collect::<RoaringBitmap>()
         {
             let mut row = fold.row(id)?;
-            let Some(old) = row.undamaged().filter(|_| row.selected.is_some()) else { continue };
+            let Some(old) = row.undamaged() else { continue };
+            if row.selected.is_none() {
+                continue;
+            }
             let target = row.row_repair(policy).target;
             for (at, _) in self.links.iter().enumerate().filter(|(_, link)| link.parent == row.table) {
                 let Some(columns) = &columns[at] else { continue };

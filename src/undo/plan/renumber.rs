@@ -69,8 +69,10 @@ impl Renumbering {
 
     /// Takes in a row that a TRUNCATE or a DROP removed.
     pub fn note_old(&mut self, shape: &TableShape, image: &Image, class: EventClass) {
-        for (line, key) in self.keys.iter_mut().filter(|_| class == EventClass::Selected) {
-            key.highest = key.highest.max(shape.position_of(*line).and_then(|column| number(&image[column])));
+        if class == EventClass::Selected {
+            for (line, key) in self.keys.iter_mut() {
+                key.highest = key.highest.max(shape.position_of(*line).and_then(|column| number(&image[column])));
+            }
         }
     }
 

@@ -99,7 +99,7 @@ pub struct Row {
 }
 
 /// The role of the step as a whole: selected if any cell of it is.
-pub fn role_of(step: &Step, xid: Xid, classes: &EventClasses) -> EventClass {
+pub fn class_of(step: &Step, xid: Xid, classes: &EventClasses) -> EventClass {
     let cells = step.changed().map(|column| classes.of(xid, step.id, Some(step.shape.columns[column].number)));
     let rank = |class: &EventClass| match class {
         EventClass::Kept => 0,
@@ -292,7 +292,10 @@ impl Row {
                 cell.base.get_or_insert(before);
                 cell.undo = Some(xid);
             }
-            EventClass::Reversal { .. } => (cell.wanted, cell.base) = (after.clone(), None),
+            EventClass::Reversal { .. } => {
+                cell.wanted = after.clone();
+                cell.base = None;
+            }
             EventClass::Selected => {
                 if !cell.damaged {
                     cell.old = cell.wanted.clone();
@@ -305,10 +308,13 @@ impl Row {
             EventClass::Kept => {
                 cell.writer = Some(xid);
                 self.unborn = false;
-                match shifted(&cell.wanted).filter(|_| delta || !cell.damaged) {
-                    Some(sum) => cell.wanted = sum,
-                    None if cell.damaged && !cell.yields => self.clash(at, xid, policy),
-                    None => (cell.wanted, cell.damaged) = (after.clone(), false),
+                match shifted(&cell.wanted) {
+                    Some(sum) if delta || !cell.damaged => cell.wanted = sum,
+                    _ if cell.damaged && !cell.yields => self.clash(at, xid, policy),
+                    _ => {
+                        cell.wanted = after.clone();
+                        cell.damaged = false;
+                    }
                 }
                 if self.removing {
                     self.removing = !policy.yields();
@@ -357,7 +363,9 @@ impl Row {
         self.unborn = false;
         for at in 0..self.cells.len() {
             let cell = &mut self.cells[at];
-            if let Some(base) = cell.base.as_ref().filter(|_| self.image[cell.column] == UNSEEN) {
+            if let Some(base) = cell.base.as_ref()
+                && self.image[cell.column] == UNSEEN
+            {
                 self.image[cell.column] = base.clone();
             }
             let real = &self.image[cell.column];

@@ -60,20 +60,24 @@ impl RedoFold {
         for event in entry.events() {
             let (id, Event::Row(RowChange { layout, before, after: Some(after) })) = event? else { continue };
             let [then, .., now] = catalog.versions_from(catalog.root(layout.table), id) else { continue };
-            for (at, sent) in layout.columns.iter().enumerate().filter(|_| events.contains(&id)) {
-                let column = then.def.column_named(&sent.name).filter(|column| !column.generated);
-                let Some(column) = column.filter(|column| now.def.column(column.number).is_none()) else { continue };
-                let is_written = before.as_ref().map_or(after[at].is_some(), |before| before[at] != after[at]);
-                if is_written
-                    && !cx.target_catalog.ignores(layout.table)
-                    && self.disposition(id, Some(column.number), base) == Disposition::Apply
-                {
-                    let why = format!(
-                        "the other side has since dropped the column {} here too; export it, write again what is needed, and discard it",
-                        sent.name
-                    );
-                    self.set_aside(&SetAsideReason::new(SetAsideKind::ColumnMissing, &now.def.qualified(), why))
-                        .insert_cell(id, column.number);
+            if events.contains(&id) {
+                for (at, sent) in layout.columns.iter().enumerate() {
+                    let column = then.def.column_named(&sent.name).filter(|column| !column.generated);
+                    let Some(column) = column.filter(|column| now.def.column(column.number).is_none()) else {
+                        continue;
+                    };
+                    let is_written = before.as_ref().map_or(after[at].is_some(), |before| before[at] != after[at]);
+                    if is_written
+                        && !cx.target_catalog.ignores(layout.table)
+                        && self.disposition(id, Some(column.number), base) == Disposition::Apply
+                    {
+                        let why = format!(
+                            "the other side has since dropped the column {} here too; export it, write again what is needed, and discard it",
+                            sent.name
+                        );
+                        self.set_aside(&SetAsideReason::new(SetAsideKind::ColumnMissing, &now.def.qualified(), why))
+                            .insert_cell(id, column.number);
+                    }
                 }
             }
         }

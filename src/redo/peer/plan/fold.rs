@@ -120,9 +120,12 @@ impl RedoFold {
         let peer_writes = cx.peer_writes.as_deref().expect("it is two-way");
         let disposition = self.disposition(id, None, base);
         let is_moot = row.agrees() || id < self.resent_until(row.leaf) || peer_writes.is_truncated_after(row.leaf, id);
-        let Some(shape) = cx.shapes.shape(row.table).filter(|_| !is_moot && disposition != Disposition::Done) else {
+        let Some(shape) = cx.shapes.shape(row.table) else {
             return Ok(());
         };
+        if is_moot || disposition == Disposition::Done {
+            return Ok(());
+        }
         let binding = cx.target_catalog.binding(&shape, row.leaf)?;
         let Some((before, after)) = crossing::carried(cx.shapes, (id, xid), row)? else {
             let why = "its table has been altered since the other side came to the row";
@@ -218,7 +221,10 @@ impl RedoFold {
                     row.write(at, (&before[at], &after[at]), disposition, binding.deltas[at]);
                 }
             }
-            (Some(_), None) => (row.had, row.wanted) = (row.had && is_applied, false),
+            (Some(_), None) => {
+                row.had &= is_applied;
+                row.wanted = false;
+            }
             (None, Some(after)) if is_applied => {
                 let old = row.want();
                 (0..width).for_each(|at| row.write(at, (&old[at], &after[at]), Disposition::Apply, false));

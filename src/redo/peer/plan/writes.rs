@@ -143,16 +143,18 @@ impl PeerWrites {
         let is_peer = entry.txn.is_from_peer();
         let mut compared = BTreeSet::new();
         let mut noted = FxHashSet::default();
-        for (id, note) in entry.txn.notes.iter().filter(|_| is_peer) {
-            match note {
-                Note::Truncate(table) => _ = self.truncated.insert(*table, *id),
-                Note::Schema(change) => self.take_command(view.catalog(), &entry.txn, (*id, change)),
-                Note::Peer(Relay::Table { table, unfed }) => {
-                    compared.insert(*table);
-                    self.unfed.insert(*table, unfed.clone());
+        if is_peer {
+            for (id, note) in entry.txn.notes.iter() {
+                match note {
+                    Note::Truncate(table) => _ = self.truncated.insert(*table, *id),
+                    Note::Schema(change) => self.take_command(view.catalog(), &entry.txn, (*id, change)),
+                    Note::Peer(Relay::Table { table, unfed }) => {
+                        compared.insert(*table);
+                        self.unfed.insert(*table, unfed.clone());
+                    }
+                    Note::Peer(Relay::Row(row)) => noted.extend(key_of_note(view, *id, row)),
+                    _ => {}
                 }
-                Note::Peer(Relay::Row(row)) => noted.extend(key_of_note(view, *id, row)),
-                _ => {}
             }
         }
         let mut notes = entry.txn.notes.iter();
@@ -168,7 +170,9 @@ impl PeerWrites {
                     }
                     (_, Some((_, Note::Peer(Relay::Row(row))))) if is_peer => {
                         let key = key_of_note(view, id, row);
-                        if let Some(key) = key.filter(|_| !row.contested.is_empty()) {
+                        if let Some(key) = key
+                            && !row.contested.is_empty()
+                        {
                             let known = self.contests.entry(key).or_default();
                             known.retain(|(column, _)| row.contested.iter().all(|(again, _)| again != column));
                             known.extend(&row.contested);
@@ -178,9 +182,15 @@ impl PeerWrites {
                     _ => continue,
                 };
             for key in keys {
-                visits.then(|| self.rows.set(key ^ VISITED, id + 1)).transpose()?;
-                (visits && agrees).then(|| self.rows.set(key ^ AGREED, id + 1)).transpose()?;
-                waiting.contains(id).then(|| self.wait((leaf, key), id, &|id| waiting.contains(id))).transpose()?;
+                if visits {
+                    self.rows.set(key ^ VISITED, id + 1)?;
+                }
+                if visits && agrees {
+                    self.rows.set(key ^ AGREED, id + 1)?;
+                }
+                if waiting.contains(id) {
+                    self.wait((leaf, key), id, &|id| waiting.contains(id))?;
+                }
             }
         }
         Ok(())
@@ -294,7 +304,7 @@ pub fn last_writes(
             let (id, Event::Row(row)) = event? else { continue };
             let own = keys_of_change(view, id, &row);
             let (Some(top), true) = (top(view, root, id), own.iter().any(|key| keys.contains(key))) else { continue };
-            let kept = row.before.as_ref().zip(row.after.as_ref()).filter(|_| own.first() == own.last());
+            let kept = if own.first() == own.last() { row.before.as_ref().zip(row.after.as_ref()) } else { None };
             let changed = row
                 .layout
                 .columns

@@ -69,7 +69,9 @@ impl RedoFold {
         if doubtful && self.ledger.spares.has(step.id) {
             return Ok(plain);
         }
-        if let Some(diverged_row) = row.diverged_row.filter(|_| place.is_none()) {
+        if let Some(diverged_row) = row.diverged_row
+            && place.is_none()
+        {
             self.taken.insert(diverged_row);
             self.cursors.extend((identity.following == Following::Image).then_some((key, diverged_row)));
         }

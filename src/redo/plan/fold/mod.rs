@@ -285,7 +285,7 @@ impl RedoFold {
             row.shaped_by = Some(txn.xid);
             self.first_shaping = self.first_shaping.or(Some(txn.xid));
         }
-        let old = matches!(binding.route, Route::Function(_)).then(|| row.want()).filter(|_| op != Op::Insert);
+        let old = (matches!(binding.route, Route::Function(_)) && op != Op::Insert).then(|| row.want());
         let old_claim = table.identity.borrowed_key(&row);
         self.change(&binding, step, whole, &cells, &mut row);
         for (claim, by) in [(old_claim, -1), (table.identity.borrowed_key(&row), 1)] {
@@ -338,9 +338,12 @@ impl RedoFold {
 
     /// An insert takes the key of a row that the batch has deleted.
     fn reuse_key(&mut self, table: &Table, step: &Step, disposition: Disposition, xid: Xid) -> Result<()> {
-        let Some(after) = step.after.as_ref().filter(|_| table.identity.following == Following::Key) else {
+        let Some(after) = step.after.as_ref() else {
             return Ok(());
         };
+        if table.identity.following != Following::Key {
+            return Ok(());
+        }
         let key = table.identity.key(after) ^ DELETED;
         let Some((id, _)) = self.store.ends(key)? else { return Ok(()) };
         self.store.pop(key)?;

@@ -32,8 +32,8 @@ impl RedoFold {
             return because(SetAsideKind::Unknowable, "a value of it cannot be carried through a later schema change");
         } else if step.before.is_none() {
             let moved = self.doubtful_move.is_some_and(|delete| delete + 1 == step.id);
-            return because(SetAsideKind::Unknowable, "it may be a row that moved, with values that were left out")
-                .filter(|_| moved);
+            let why = "it may be a row that moved, with values that were left out";
+            return if moved { because(SetAsideKind::Unknowable, why) } else { None };
         } else if let Some(reason) = target_table.and_then(|target_table| target_table.blind.as_ref()) {
             return Some(reason.clone());
         } else if cx.diverged.lost.contains(&step.leaves[0]) {

@@ -31,10 +31,12 @@ impl RedoFold {
                 let Some(parent) = key.link("references").first().map(|column| column.1) else { continue };
                 let ends = [key.unit.1, parent];
                 unsettled |= ends.iter().any(|end| shapes.root(*end) == shape.oid) && ends.into_iter().any(is_diverged);
-                let Some(above) = shapes.shape(parent).filter(|_| key.unit.1 == shape.oid && is_diverged(parent))
-                else {
+                let Some(above) = shapes.shape(parent) else {
                     continue;
                 };
+                if key.unit.1 != shape.oid || !is_diverged(parent) {
+                    continue;
+                }
                 let pair = |(own, other): (&_, &_)| shape.position_of(*own).zip(above.position_of(*other));
                 let pairs: Option<Vec<_>> = key.link("columns").iter().zip(key.link("references")).map(pair).collect();
                 let is_key = |pairs: &Vec<(usize, usize)>| {
