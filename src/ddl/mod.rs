@@ -27,3 +27,6 @@ pub use onward::{ReplayContext, also_search};
 pub use probes::{Probe, Test};
 pub use script::{Online, Script, Server, Statement};
 pub use wanted::{SchemaConflict, SparedTables, WantedSchema};
+
+#[cfg(test)]
+mod tests;

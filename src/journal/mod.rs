@@ -8,6 +8,8 @@ mod copies;
 mod damage;
 mod directory;
 mod discard;
+#[cfg(test)]
+pub mod fixture;
 mod frame;
 #[cfg(any(test, fuzzing))]
 mod fuzz;

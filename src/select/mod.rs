@@ -21,3 +21,6 @@ pub use scan::{Detail, Hit, Predicates};
 pub use selected::{Selected, command};
 pub use selection::{Selection, not_a_password, one_or_many};
 pub use stop::Stop;
+
+#[cfg(test)]
+pub mod tests;

@@ -20,3 +20,6 @@ pub use followed_table::FollowedTable;
 pub use later_changes::find_later_changes;
 pub use parent_history::ParentHistory;
 pub use row::{ConflictOptions, Row};
+
+#[cfg(test)]
+mod tests;
