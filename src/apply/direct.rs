@@ -17,7 +17,8 @@ pub(super) fn overtaken() -> Error {
     Error::new(Kind::Contended, Code::Locked, "the repair changed while it was being written")
 }
 
-/// Up to so many rows, a hash join fits in its memory and goes through the table once.
+/// Up to so many rows, a hash join fits in its memory and goes through the table once. That is faster than lookups by
+/// key. One that outgrows its memory goes through the table once for each part.
 const JOINED_AT_ONCE: u64 = 250_000;
 
 impl Table {
