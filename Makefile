@@ -1,8 +1,16 @@
 # Each target does its own set-up, given Rust. PG_BIN picks the PostgreSQL binaries to use, and SUITE filters the tests.
-.PHONY: demo test test-containers test-versions bench prerequisites
+.PHONY: demo check test soak test-containers test-versions bench prerequisites
+
+UNIT_TESTS = cargo test --locked --all-features --lib --config profile.dev.package.walback.opt-level=0
 
 demo: prerequisites
 	cargo run --locked --quiet -- demo
+
+# The loop after an edit. It needs no server.
+check:
+	cargo fmt --check
+	cargo clippy --locked --all-features --all-targets -- -D warnings
+	$(UNIT_TESTS)
 
 test: prerequisites
 	@scripts/python-tools
@@ -10,9 +18,14 @@ test: prerequisites
 	@scripts/need pgbouncer pgbouncer
 	@scripts/wal2json
 	@scripts/postgres 15 >/dev/null # the tests of upgrades open a cluster of that version
-	cargo test --locked --all-features --lib --config profile.dev.package.walback.opt-level=0
+	$(UNIT_TESTS)
 	bin=$${PG_BIN:-$$(scripts/postgres)} && PG_BIN=$$bin cargo test --locked --all-features --test layers --test suite --test scenarios -- $(SUITE)
 	cargo test --locked --all-features --doc
+
+# The random tests, of which `make test` runs a small seeded share.
+soak:
+	HISTORIES=$${HISTORIES:-2000} MIGRATIONS=$${MIGRATIONS:-200} ROUNDS=$${ROUNDS:-20} \
+		$(MAKE) test SUITE='histories:: migrations:: colliding_traffic'
 
 test-containers: prerequisites
 	scripts/test-containers
