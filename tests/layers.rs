@@ -1,5 +1,6 @@
 //! The order of imports. A module may import only from the rows above its own.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 /// Modules in one row do not import each other.
@@ -75,6 +76,44 @@ fn a_module_imports_only_from_the_rows_above() {
     let mut wrong = imports();
     wrong.retain(|import| !is_own(import) && row(&import.1) >= row(&import.0));
     assert_eq!(wrong, []);
+}
+
+/// For each file, the files in its own folder or above that it takes something from through `super`.
+fn siblings_imported() -> BTreeMap<PathBuf, Vec<PathBuf>> {
+    let imported = |file: &Path| {
+        let text = std::fs::read_to_string(file).unwrap();
+        let code: String = text.lines().filter(|line| !line.trim_start().starts_with("//")).collect();
+        let mut found = Vec::new();
+        let mut dir = file.parent().unwrap();
+        for rest in code.split("super::").skip(1) {
+            if rest.is_empty() {
+                dir = dir.parent().unwrap();
+                continue;
+            }
+            let is_in_name = |c: char| c.is_alphanumeric() || c == '_';
+            let names = match rest.strip_prefix('{') {
+                Some(list) => list.split('}').next(),
+                None => rest.split(|c| !is_in_name(c)).next(),
+            };
+            found.extend(names.unwrap().split(',').map(|name| dir.join(format!("{}.rs", name.trim()))));
+            dir = file.parent().unwrap();
+        }
+        found
+    };
+    let files = sources(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src"));
+    files.into_iter().map(|file| (file.clone(), imported(&file))).collect()
+}
+
+#[test]
+fn no_files_import_each_other_in_a_circle() {
+    let mut left = siblings_imported();
+    assert!(left.iter().filter(|(_, imported)| imported.iter().any(|file| left.contains_key(file))).count() > 100);
+    // What cannot be taken away from the bottom up is in a circle, or imports one.
+    let is_at_bottom = |left: &BTreeMap<_, Vec<_>>, file: &PathBuf| left[file].iter().all(|to| !left.contains_key(to));
+    while let Some(file) = left.keys().find(|file| is_at_bottom(&left, file)).cloned() {
+        left.remove(&file);
+    }
+    assert_eq!(Vec::from_iter(left.into_keys()), [] as [PathBuf; 0]);
 }
 
 #[test]

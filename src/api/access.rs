@@ -1,7 +1,9 @@
 //! Who may call a route, and the record of those who did.
 
+use std::collections::HashMap;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
 
 use axum::extract::{ConnectInfo, Request, State};
 use axum::http::{Method, StatusCode, header};
@@ -15,11 +17,24 @@ use crate::jobs::PlanRequest;
 use crate::journal::{DataDir, audit};
 use crate::select::Selection;
 
+const LIFETIME: Duration = Duration::from_secs(600);
+
+#[derive(Default)]
+pub struct Codes(Mutex<HashMap<String, (Access, Instant)>>);
+
+impl Codes {
+    pub fn unexpired(&self) -> MutexGuard<'_, HashMap<String, (Access, Instant)>> {
+        let mut codes = self.0.lock().expect("a request panicked");
+        codes.retain(|_, (_, made)| made.elapsed() < LIFETIME);
+        codes
+    }
+}
+
 pub struct Guard {
     pub token: String,
     pub read_token: String,
     pub dir: DataDir,
-    pub codes: super::sign_in::Codes,
+    pub codes: Codes,
 }
 
 #[derive(Clone, Copy, PartialEq)]

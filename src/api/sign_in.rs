@@ -1,8 +1,7 @@
 //! One-time codes, so that a link to the console need not hold a token. Links stay in terminals and browsers' histories.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Instant;
 
 use axum::{Extension, Json};
 use serde::{Deserialize, Serialize};
@@ -13,19 +12,7 @@ use super::input::{Body, Nothing};
 use super::problem::Problems;
 use crate::error::{Code, Error, Kind, Result};
 
-const LIFETIME: Duration = Duration::from_secs(600);
 const MOST_CODES: usize = 1000;
-
-#[derive(Default)]
-pub struct Codes(Mutex<HashMap<String, (Access, Instant)>>);
-
-impl Codes {
-    fn unexpired(&self) -> MutexGuard<'_, HashMap<String, (Access, Instant)>> {
-        let mut codes = self.0.lock().expect("a request panicked");
-        codes.retain(|_, (_, made)| made.elapsed() < LIFETIME);
-        codes
-    }
-}
 
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]

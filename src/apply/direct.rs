@@ -7,15 +7,10 @@ use roaring::RoaringBitmap;
 use super::locate::collect_ids;
 use super::metadata::{Constraint, ConstraintKind};
 use super::stage::Table;
-use crate::error::{Code, Error, Kind, Result};
+use crate::error::Result;
 use crate::model::Xid;
 use crate::model::name::quote;
 use crate::postgres::Session;
-
-/// For when a row that was written early turns out to need something else.
-pub(super) fn overtaken() -> Error {
-    Error::new(Kind::Contended, Code::Locked, "the repair changed while it was being written")
-}
 
 /// Up to so many rows, a hash join fits in its memory and goes through the table once. That is faster than lookups by
 /// key. One that outgrows its memory goes through the table once for each part.

@@ -1,19 +1,24 @@
 //! The repairs as temporary tables: for each table, a stage of wanted values and the list of their live rows.
 
-use std::collections::{BTreeMap, BTreeSet, btree_map::Entry};
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use roaring::RoaringBitmap;
 
-use super::direct::overtaken;
 use super::metadata::{Side, TableMetadata};
-use crate::error::Result;
+use crate::error::{Code, Error, Kind, Result};
 use crate::model::copy_text::encode_value;
 use crate::model::name::quote;
 use crate::model::{Catalog, Counts, Oid, Op, Xid};
 use crate::postgres::{Copying, Session};
 use crate::repair::{RowRepair, TableShape, unknown};
 use crate::spill::RowId;
+
+/// For when a row that was written early turns out to need something else.
+pub(super) fn overtaken() -> Error {
+    Error::new(Kind::Contended, Code::Locked, "the repair changed while it was being written")
+}
 
 /// Rows go to the server so many at a time, or so many bytes of them, while the next are worked out.
 const CHUNK_ROWS: usize = 8192;

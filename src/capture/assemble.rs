@@ -7,6 +7,7 @@ use chrono::{DateTime, Utc};
 use rustc_hash::FxHashMap;
 
 use super::columns::Columns;
+use super::link::SYNC_PREFIX;
 use super::plugin::Reader;
 use crate::decode::{Decoded, signed};
 use crate::error::{Code, Error, Result};
@@ -14,9 +15,6 @@ use crate::journal::Writer;
 use crate::model::relay::PEER_ORIGIN;
 use crate::model::statement::schema_changes_in;
 use crate::model::{Catalog, Note, Object, ObjectId, ObjectKind, Oid, Relay, SchemaChange, Scope, TableDef, Xid};
-
-/// The prefix of the markers that [`super::Capture::sync`] waits for. They are not journaled.
-pub const SYNC_PREFIX: &str = "walback.sync";
 
 pub struct Assembler<'a> {
     reader: Reader<'a>,

@@ -9,12 +9,11 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use super::checks::Installation;
 use super::link::{Capture, State};
 use crate::error::{Code, Error, Kind, Result};
 use crate::journal::{TableCopy, View};
 use crate::model::name::quote;
-use crate::model::{Oid, Scope, TableDef};
+use crate::model::{Oid, TableDef};
 use crate::postgres::Session;
 
 const TICK: Duration = Duration::from_millis(250);
@@ -32,10 +31,6 @@ pub struct Copier<'a> {
 pub fn uncopied(view: &View) -> impl Iterator<Item = &TableDef> {
     let tables = view.catalog().current().filter(|table| table.membership.is_some());
     tables.filter(|table| view.rebuildable_since(table.oid).is_none()).map(|table| &**table)
-}
-
-pub fn scope(session: &Session) -> Result<Scope> {
-    Ok(session.json::<Installation>("select walback.settings()::text", &[])?.scope)
 }
 
 impl<'a> Copier<'a> {

@@ -44,7 +44,7 @@ pub fn run(capture: &Capture) {
     while !capture.stop.is_cancelled() {
         std::thread::sleep(TICK);
         if surveyed.elapsed() > SURVEY_EVERY && matches!(capture.state(), State::Streaming) {
-            _ = capture.survey.take(capture).inspect_err(|error| tracing::warn!("the catalog cannot be read: {error}"));
+            _ = capture.survey().inspect_err(|error| tracing::warn!("the catalog cannot be read: {error}"));
             surveyed = Instant::now();
         }
         let view = capture.journal.view();

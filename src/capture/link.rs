@@ -2,21 +2,21 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use tokio_util::sync::CancellationToken;
 
-use super::assemble::SYNC_PREFIX;
-use super::checks::Server;
-use super::stream;
-use crate::background;
+use super::checks::{Installation, Server};
+use super::survey::Survey;
 use crate::decode::signed;
 use crate::error::{Code, Error, Kind, Problem, Result};
-use crate::journal::{DataDir, Journal, View, Writer};
-use crate::model::{Note, Xid, time};
+use crate::journal::{DataDir, Journal, View};
+use crate::model::{Note, Scope, Xid, time};
 use crate::postgres::{Session, Settings};
+
+/// The prefix of the markers that [`Capture::sync`] waits for. They are not journaled.
+pub const SYNC_PREFIX: &str = "walback.sync";
 
 /// How long a sync waits for a broken stream to come back.
 const RECONNECT_GRACE: Duration = Duration::from_secs(5);
@@ -48,7 +48,7 @@ pub struct Capture {
     pub(super) hurry: tokio::sync::Notify,
     /// Held while tables are copied: two copies of one moment would have the same name.
     pub(super) copy_rate: Mutex<u64>,
-    pub(super) survey: super::survey::Survey,
+    survey: Mutex<Survey>,
     shared: Mutex<Shared>,
     changed: Condvar,
     control: Mutex<Option<Session>>,
@@ -59,39 +59,23 @@ pub(super) fn secret(session: &Session) -> Result<Option<[u8; 64]>> {
 }
 
 impl Capture {
-    pub fn start(
+    pub(super) fn new(
         settings: Settings,
         apply_settings: Option<Settings>,
         dir: DataDir,
         journal: Arc<Journal>,
-        writer: Writer,
-    ) -> (Arc<Self>, JoinHandle<()>) {
+    ) -> Self {
         let shared = Mutex::new(Shared { state: State::Starting, markers: HashMap::new() });
         let (stop, hurry, copy_rate, survey, changed, control) = Default::default();
-        let capture = Arc::new(Self {
-            settings,
-            apply_settings,
-            journal,
-            dir,
-            stop,
-            hurry,
-            copy_rate,
-            survey,
-            shared,
-            changed,
-            control,
-        });
-        let own = capture.clone();
-        (capture, background::spawn("capture", move || stream::run(&own, writer)))
+        Self { settings, apply_settings, journal, dir, stop, hurry, copy_rate, survey, shared, changed, control }
     }
 
-    /// Starts the threads that keep protection and the table copies up to date. The rate is in bytes a second.
-    pub fn look_after(self: &Arc<Self>, copy_rate: u64, renew_after: Option<Duration>) {
-        *self.copy_rate.lock().expect("the copier panicked") = copy_rate;
-        let keeper = self.clone();
-        let copier = self.clone();
-        background::spawn("the protection of new tables", move || super::keeper::run(&keeper));
-        background::spawn("the copying of tables", move || super::copier::run(&copier, renew_after));
+    /// Where no event trigger does so, journals the definitions if they have changed.
+    pub(super) fn survey(&self) -> Result<()> {
+        if self.journal.view().history().unwatched.is_none() {
+            return Ok(());
+        }
+        self.ask(|session| self.survey.lock().expect("a survey panicked").take(session))
     }
 
     pub fn applier(&self) -> &Settings {
@@ -138,7 +122,7 @@ impl Capture {
     }
 
     pub fn scope(&self) -> Result<crate::model::Scope> {
-        self.ask(super::copier::scope)
+        self.ask(scope)
     }
 
     /// Whether attribution is on, and the tables that it has not reached.
@@ -208,7 +192,7 @@ impl Capture {
         if view.history().unwatched.is_none() {
             return Ok(view);
         }
-        self.survey.take(self).and_then(|()| self.sync_within(Duration::MAX, cancel))
+        self.survey().and_then(|()| self.sync_within(Duration::MAX, cancel))
     }
 
     pub fn sync_within(&self, limit: Duration, cancel: &CancellationToken) -> Result<View> {
@@ -265,4 +249,8 @@ impl Capture {
         }
         Ok(true)
     }
+}
+
+pub fn scope(session: &Session) -> Result<Scope> {
+    Ok(session.json::<Installation>("select walback.settings()::text", &[])?.scope)
 }

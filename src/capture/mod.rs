@@ -19,6 +19,7 @@ mod scope;
 mod slot;
 mod stream;
 mod survey;
+mod threads;
 mod uninstall;
 
 use serde::{Deserialize, Serialize};

@@ -3,10 +3,8 @@
 //! It journals all definitions whenever the catalog has moved. The journal makes a gap of any difference in a
 //! protected table's rows, back to the last position at which there was none, and remembers any other as unseen.
 
-use std::sync::Mutex;
-
-use super::link::Capture;
 use crate::error::Result;
+use crate::postgres::Session;
 
 const DIGEST: &str = "select pg_current_wal_insert_lsn()::text, coalesce(sum(hashtext(part)), 0) from (
   select t::text from walback.user_tables t
@@ -34,22 +32,16 @@ const DIGEST: &str = "select pg_current_wal_insert_lsn()::text, coalesce(sum(has
 
 /// The catalog's last digest, and a position at which it had that.
 #[derive(Default)]
-pub struct Survey(Mutex<Option<(i64, String)>>);
+pub struct Survey(Option<(i64, String)>);
 
 impl Survey {
-    pub fn take(&self, capture: &Capture) -> Result<()> {
-        if capture.journal.view().history().unwatched.is_none() {
-            return Ok(());
+    pub fn take(&mut self, session: &Session) -> Result<()> {
+        let row = session.row(DIGEST, &[])?;
+        let (digest, as_before) = self.0.clone().unzip();
+        if digest != Some(row.get(1)) {
+            session.execute("select walback.announce($1::text::pg_lsn)", &[&as_before])?;
         }
-        let mut last = self.0.lock().expect("a survey panicked");
-        *last = Some(capture.ask(|session| {
-            let row = session.row(DIGEST, &[])?;
-            let (digest, as_before) = last.clone().unzip();
-            if digest != Some(row.get(1)) {
-                session.execute("select walback.announce($1::text::pg_lsn)", &[&as_before])?;
-            }
-            Ok((row.get(1), row.get(0)))
-        })?);
+        self.0 = Some((row.get(1), row.get(0)));
         Ok(())
     }
 }

@@ -206,10 +206,3 @@ pub fn demo(console: Console, keep: bool, stop: Option<&Path>) -> Result<Outcome
         None => console.result(&crate::demo::run(keep, &|text| console.tell(text))?, crate::demo::Report::text),
     }
 }
-
-pub fn completions(console: Console, shell: clap_complete::Shell) -> Result<Outcome> {
-    let mut script = Vec::new();
-    clap_complete::generate(shell, &mut <super::args::Cli as clap::CommandFactory>::command(), "walback", &mut script);
-    let script = String::from_utf8_lossy(&script);
-    console.result(&serde_json::json!({ "script": script }), |_| script.replace('\t', "    "))
-}

@@ -3,6 +3,7 @@
 mod args;
 mod arguments;
 mod client;
+mod commands;
 mod compare;
 mod console;
 mod export;
@@ -24,8 +25,9 @@ use clap::Parser;
 
 use crate::error::{Code, Error, Kind, Result};
 use crate::model::Outcome;
-use args::{Cli, Command, LogFormat};
+use args::LogFormat;
 use client::Client;
+use commands::{Cli, Command};
 use console::Console;
 
 /// Runs the command that the process's arguments name.
@@ -107,7 +109,7 @@ fn run(Cli { command, global }: Cli, console: Console) -> Result<Outcome> {
         Command::Uninstall { source, yes } => local::uninstall(console, &global, &source, yes),
         Command::Demo { keep, stop } => local::demo(console, keep, stop.as_deref()),
         Command::Rehearse(flags) => rehearse::run(console, *flags),
-        Command::Completions { shell } => local::completions(console, shell),
+        Command::Completions { shell } => commands::completions(console, shell),
         Command::Ready { wait } => health::ready(console, &global, wait),
         Command::Doctor { source } => health::doctor(console, &client()?, source.as_deref()),
         Command::Verify => health::verify(console, &global),

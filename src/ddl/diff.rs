@@ -3,10 +3,29 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::merge::{Aspect, same_definition};
-use super::onward::ReplayContext;
 use super::wanted::WantedSchema;
 use crate::model::name::quote;
 use crate::model::{EventId, Object, ObjectId, ObjectKind as Kind};
+
+#[derive(Default)]
+pub struct ReplayContext {
+    /// Added columns, each with the value that the source's older rows got.
+    pub given: BTreeMap<ObjectId, Option<String>>,
+    /// Columns that get another type, each with its USING expression if it needs one.
+    pub converted: BTreeMap<ObjectId, Option<String>>,
+    /// The names that the source's columns had for those expressions.
+    pub names: Vec<(ObjectId, String)>,
+    pub time_zone: String,
+    pub labels: BTreeSet<ObjectId>,
+    pub restarts: Vec<(ObjectId, i128)>,
+    pub refreshed: Vec<ObjectId>,
+}
+
+impl ReplayContext {
+    pub fn alters(&self, object: &Object) -> bool {
+        object.kind == Kind::View || self.converted.contains_key(&object.id)
+    }
+}
 
 /// The operator's expression for each NOT NULL column that later rows lack.
 pub type Fills = BTreeMap<ObjectId, String>;

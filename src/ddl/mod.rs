@@ -15,17 +15,17 @@ mod names;
 mod onward;
 mod probes;
 mod remove;
+mod rename;
 mod rights;
 mod script;
 mod sequences;
 mod wanted;
 
-pub use diff::{Fills, SchemaDiff};
+pub use diff::{Fills, ReplayContext, SchemaDiff};
 pub use lines::{holds_data, title};
 pub use merge::{Aspect, same_definition};
-pub use onward::{ReplayContext, also_search};
-pub use probes::{Probe, Test};
-pub use script::{Online, Script, Server, Statement};
+pub use onward::also_search;
+pub use script::{Online, Probe, Script, Server, Statement, Test};
 pub use wanted::{SchemaConflict, SparedTables, WantedSchema};
 
 #[cfg(test)]

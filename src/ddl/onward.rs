@@ -1,32 +1,12 @@
 //! The statements that only a replay can use: going forwards, the server can alter in place what an undo must rebuild.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use super::facets::storage_options;
 use super::merge::same_definition;
 use super::script::Builder;
 use crate::model::name::literal;
 use crate::model::{Object, ObjectId, ObjectKind as Kind};
-
-#[derive(Default)]
-pub struct ReplayContext {
-    /// Added columns, each with the value that the source's older rows got.
-    pub given: BTreeMap<ObjectId, Option<String>>,
-    /// Columns that get another type, each with its USING expression if it needs one.
-    pub converted: BTreeMap<ObjectId, Option<String>>,
-    /// The names that the source's columns had for those expressions.
-    pub names: Vec<(ObjectId, String)>,
-    pub time_zone: String,
-    pub labels: BTreeSet<ObjectId>,
-    pub restarts: Vec<(ObjectId, i128)>,
-    pub refreshed: Vec<ObjectId>,
-}
-
-impl ReplayContext {
-    pub fn alters(&self, object: &Object) -> bool {
-        object.kind == Kind::View || self.converted.contains_key(&object.id)
-    }
-}
 
 /// Adds a schema to the end of the search path. The journal does not have the path that an expression was written for.
 pub fn also_search(schema: &str) -> String {

@@ -4,38 +4,8 @@
 
 use std::sync::Arc;
 
-use super::script::Builder;
+use super::script::{Builder, Probe, Test};
 use crate::model::{EventId, Object, ObjectId, ObjectKind as Kind};
-
-pub enum Test {
-    NotNull,
-    Check(String),
-    Unique {
-        elements: Vec<String>,
-        predicate: String,
-        nulls_equal: bool,
-    },
-    References {
-        parent: ObjectId,
-        columns: Vec<ObjectId>,
-    },
-    /// Later values must come through the old type unchanged.
-    Fits {
-        old_type: String,
-        time_zone: String,
-    },
-    /// No value may be one of these labels.
-    Avoids(Vec<String>),
-}
-
-pub struct Probe {
-    /// The constraint, index or column.
-    pub object: ObjectId,
-    pub table: ObjectId,
-    /// The columns that it reads, under the names that its SQL has for them.
-    pub columns: Vec<(ObjectId, String)>,
-    pub test: Test,
-}
 
 type Wording = (EventId, Arc<Object>);
 

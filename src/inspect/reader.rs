@@ -1,5 +1,6 @@
 //! One read of the journal: brought up to date if the source can be reached, and as it is otherwise.
 
+use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 use std::{rc::Rc, sync::Arc};
 
@@ -8,16 +9,16 @@ use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 use utoipa::ToSchema;
 
-use super::summary_filter::SummaryFilter;
+use super::summary_filter::{Piece, SummaryFilter};
 use crate::apply::{Conversions, SqlEvaluator};
 use crate::capture::Capture;
 use crate::error::{Code, Error, Kind, Problem, Result};
-use crate::journal::{Entry, View};
-use crate::model::{Gap, Image, Lsn, Transaction, Value, Xid, any_within, time};
+use crate::journal::{Entry, Span, View};
+use crate::model::{EventId, Gap, Image, Lsn, Note, Op, Transaction, Value, Xid, any_within, time};
 use crate::postgres::Settings;
 use crate::repair::{EventClasses, TableShape};
-use crate::rows::{Conversion, Converter};
-use crate::select::{Detail, Hit, Predicates, Selection};
+use crate::rows::{Conversion, Converter, Item};
+use crate::select::{Detail, Filter, Hit, Predicates, Selection, Selector};
 
 /// How far the journal went when it was read.
 #[derive(Clone, Serialize, Deserialize, ToSchema)]
@@ -157,5 +158,105 @@ impl<'a> Reader<'a> {
         summary_filter.selector.scan(&self.view, entries, predicates, detail, visit)?;
         self.warn(evaluator.map(SqlEvaluator::finish).transpose()?.into_iter().flatten());
         self.check_cancelled()
+    }
+}
+
+impl Reader<'_> {
+    /// Visits all the selected work. A span comes whole, with the time of its start, only if `may_lump` allows that.
+    /// If it had to read rows, it returns the transactions that it found.
+    pub(super) fn pieces(
+        &mut self,
+        summary_filter: &SummaryFilter,
+        may_lump: impl Fn(&Span) -> bool,
+        visit: &mut dyn FnMut(&Piece),
+    ) -> Result<Option<RoaringTreemap>> {
+        if summary_filter.needs_rows {
+            return self.pieces_from_rows(summary_filter, visit).map(Some);
+        }
+        let Selector { include, except } = &summary_filter.selector;
+        let mut columns = Vec::new();
+        for span in self.view.spans(summary_filter.window())? {
+            let span = span?;
+            self.check_cancelled()?;
+            let is_spared = |group: &Filter| group.window.may_admit(&span) && group.may_admit(&span);
+            if !summary_filter.may_hold(&span) {
+                continue;
+            } else if include.window.covers(&span)
+                && include.is_decided_by(&span.activity)
+                && !except.iter().any(is_spared)
+                && may_lump(&span)
+            {
+                for (work, tally) in &span.activity.work {
+                    let table = work.table;
+                    let op = work.op;
+                    let author = work.author.as_deref();
+                    if include.admits_row(table, op) && include.authors.admit(author) {
+                        summary_filter.offer(
+                            Piece {
+                                micros: *span.micros.start(),
+                                table,
+                                op,
+                                author,
+                                rows: tally.rows,
+                                columns: &tally.columns,
+                            },
+                            visit,
+                        );
+                    }
+                }
+            } else {
+                self.view
+                    .read(&span, summary_filter.window())?
+                    .iter()
+                    .for_each(|entry| summary_filter.pieces_of(&entry.txn, &mut columns, visit));
+            }
+        }
+        Ok(None)
+    }
+
+    fn pieces_from_rows(
+        &mut self,
+        summary_filter: &SummaryFilter,
+        visit: &mut dyn FnMut(&Piece),
+    ) -> Result<RoaringTreemap> {
+        let mut xids = RoaringTreemap::new();
+        let mut columns = Vec::new();
+        self.scan(
+            summary_filter,
+            summary_filter.entries(&self.view, 0..EventId::MAX)?,
+            Detail::Changes,
+            |txn, hit| {
+                xids.insert(txn.xid.0);
+                let micros = txn.time.timestamp_micros();
+                let author = txn.author.as_deref();
+                let mut one =
+                    |table, op, columns: &[(i16, u64)]| visit(&Piece { micros, table, op, author, rows: 1, columns });
+                match hit {
+                    Hit::Whole => summary_filter.pieces_of(txn, &mut columns, visit),
+                    Hit::Part(Item::Step(step), cells) => {
+                        let numbers =
+                            cells.unwrap_or_else(|| step.changed().map(|at| step.shape.columns[at].number).collect());
+                        one(
+                            step.shape.oid,
+                            step.op(),
+                            &numbers.into_iter().map(|number| (number, 1)).collect::<Vec<_>>(),
+                        );
+                    }
+                    Hit::Part(Item::Unreadable { table, op, .. }, _) => one(table, op, &[]),
+                    Hit::Part(Item::Note(at), _) => match &txn.notes[at].1 {
+                        Note::Truncate(table) => one(*table, Op::Truncate, &[]),
+                        Note::Schema(change) => change
+                            .touched()
+                            .collect::<BTreeSet<_>>()
+                            .into_iter()
+                            .for_each(|table| one(table, Op::Ddl, &[])),
+                        Note::Undo(_) | Note::Label(_) | Note::Peer(_) => {}
+                    },
+                    Hit::Part(Item::Doomed { .. }, _) => {}
+                }
+                Ok(ControlFlow::Continue(()))
+            },
+        )?;
+        Ok(xids)
     }
 }

@@ -4,16 +4,12 @@
 //! Figures count a row that moved to another partition as a delete and an insert.
 
 use std::collections::BTreeSet;
-use std::ops::{ControlFlow, Range};
+use std::ops::Range;
 
-use roaring::RoaringTreemap;
-
-use super::reader::Reader;
 use crate::error::Result;
 use crate::journal::{Entry, Span, View, Window};
-use crate::model::{Author, EventId, Gap, Lsn, Note, Oid, Op, TableDef, Transaction, Version, words};
-use crate::rows::Item;
-use crate::select::{Detail, Filter, Hit, Selection, Selector};
+use crate::model::{Author, EventId, Gap, Lsn, Oid, Op, TableDef, Transaction, Version, words};
+use crate::select::{Filter, Selection, Selector};
 
 pub struct SummaryFilter {
     pub selector: Selector,
@@ -154,7 +150,7 @@ impl SummaryFilter {
     }
 
     /// Passes on what the selected column, if there is one, leaves of a piece.
-    fn offer(&self, piece: Piece, visit: &mut dyn FnMut(&Piece)) {
+    pub(super) fn offer(&self, piece: Piece, visit: &mut dyn FnMut(&Piece)) {
         match piece.columns.iter().find(|(column, _)| self.admits_column(piece.table, *column)) {
             _ if self.columns.is_none() => visit(&piece),
             Some(only) => visit(&Piece { rows: only.1, columns: &[*only], ..piece }),
@@ -162,7 +158,7 @@ impl SummaryFilter {
         }
     }
 
-    fn pieces_of(&self, txn: &Transaction, columns: &mut Vec<(i16, u64)>, visit: &mut dyn FnMut(&Piece)) {
+    pub(super) fn pieces_of(&self, txn: &Transaction, columns: &mut Vec<(i16, u64)>, visit: &mut dyn FnMut(&Piece)) {
         let micros = txn.time.timestamp_micros();
         let author = txn.author.as_deref();
         for (table, op, rows) in txn.work().filter(|(table, op, _)| self.admits(txn, *table, *op)) {
@@ -189,104 +185,4 @@ pub fn in_force<'a>(versions: &'a [Version], window: &'a Window) -> impl Iterato
 pub fn gap_start(view: &View, gap: &Gap) -> Result<chrono::DateTime<chrono::Utc>> {
     let last = view.entries(Window { lsns: Lsn(0)..=gap.from_lsn, ..Window::default() })?.next_back().transpose()?;
     Ok(last.map_or(view.start().1, |last| last.txn.time))
-}
-
-impl Reader<'_> {
-    /// Visits all the selected work. A span comes whole, with the time of its start, only if `may_lump` allows that.
-    /// If it had to read rows, it returns the transactions that it found.
-    pub(super) fn pieces(
-        &mut self,
-        summary_filter: &SummaryFilter,
-        may_lump: impl Fn(&Span) -> bool,
-        visit: &mut dyn FnMut(&Piece),
-    ) -> Result<Option<RoaringTreemap>> {
-        if summary_filter.needs_rows {
-            return self.pieces_from_rows(summary_filter, visit).map(Some);
-        }
-        let Selector { include, except } = &summary_filter.selector;
-        let mut columns = Vec::new();
-        for span in self.view.spans(summary_filter.window())? {
-            let span = span?;
-            self.check_cancelled()?;
-            let is_spared = |group: &Filter| group.window.may_admit(&span) && group.may_admit(&span);
-            if !summary_filter.may_hold(&span) {
-                continue;
-            } else if include.window.covers(&span)
-                && include.is_decided_by(&span.activity)
-                && !except.iter().any(is_spared)
-                && may_lump(&span)
-            {
-                for (work, tally) in &span.activity.work {
-                    let table = work.table;
-                    let op = work.op;
-                    let author = work.author.as_deref();
-                    if include.admits_row(table, op) && include.authors.admit(author) {
-                        summary_filter.offer(
-                            Piece {
-                                micros: *span.micros.start(),
-                                table,
-                                op,
-                                author,
-                                rows: tally.rows,
-                                columns: &tally.columns,
-                            },
-                            visit,
-                        );
-                    }
-                }
-            } else {
-                self.view
-                    .read(&span, summary_filter.window())?
-                    .iter()
-                    .for_each(|entry| summary_filter.pieces_of(&entry.txn, &mut columns, visit));
-            }
-        }
-        Ok(None)
-    }
-
-    fn pieces_from_rows(
-        &mut self,
-        summary_filter: &SummaryFilter,
-        visit: &mut dyn FnMut(&Piece),
-    ) -> Result<RoaringTreemap> {
-        let mut xids = RoaringTreemap::new();
-        let mut columns = Vec::new();
-        self.scan(
-            summary_filter,
-            summary_filter.entries(&self.view, 0..EventId::MAX)?,
-            Detail::Changes,
-            |txn, hit| {
-                xids.insert(txn.xid.0);
-                let micros = txn.time.timestamp_micros();
-                let author = txn.author.as_deref();
-                let mut one =
-                    |table, op, columns: &[(i16, u64)]| visit(&Piece { micros, table, op, author, rows: 1, columns });
-                match hit {
-                    Hit::Whole => summary_filter.pieces_of(txn, &mut columns, visit),
-                    Hit::Part(Item::Step(step), cells) => {
-                        let numbers =
-                            cells.unwrap_or_else(|| step.changed().map(|at| step.shape.columns[at].number).collect());
-                        one(
-                            step.shape.oid,
-                            step.op(),
-                            &numbers.into_iter().map(|number| (number, 1)).collect::<Vec<_>>(),
-                        );
-                    }
-                    Hit::Part(Item::Unreadable { table, op, .. }, _) => one(table, op, &[]),
-                    Hit::Part(Item::Note(at), _) => match &txn.notes[at].1 {
-                        Note::Truncate(table) => one(*table, Op::Truncate, &[]),
-                        Note::Schema(change) => change
-                            .touched()
-                            .collect::<BTreeSet<_>>()
-                            .into_iter()
-                            .for_each(|table| one(table, Op::Ddl, &[])),
-                        Note::Undo(_) | Note::Label(_) | Note::Peer(_) => {}
-                    },
-                    Hit::Part(Item::Doomed { .. }, _) => {}
-                }
-                Ok(ControlFlow::Continue(()))
-            },
-        )?;
-        Ok(xids)
-    }
 }

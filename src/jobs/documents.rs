@@ -8,6 +8,7 @@ use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use super::redo_documents::{Ddl, RedoWork, SetAsideUnit};
+use super::transactions::Transactions;
 use crate::apply::TableLock;
 use crate::ddl::SchemaConflict;
 use crate::error::{Error, Kind, Problem};
@@ -197,14 +198,6 @@ pub struct SelectedWork {
     pub last_time: Option<DateTime<Utc>>,
 }
 
-/// Transactions that are too many to list in full.
-#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
-pub struct Transactions {
-    pub count: u64,
-    /// Up to 100.
-    pub xids: Vec<Xid>,
-}
-
 /// A command that cannot be reversed.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Irreversible {
@@ -372,13 +365,5 @@ impl Job {
         self.evaluation = evaluation;
         self.finished_at = Some(Utc::now());
         self.progress.phase = "done".into();
-    }
-}
-
-pub const LISTED_XIDS: usize = 100;
-
-impl Transactions {
-    pub fn of(xids: &roaring::RoaringTreemap) -> Self {
-        Self { count: xids.len(), xids: xids.iter().take(LISTED_XIDS).map(Xid).collect() }
     }
 }

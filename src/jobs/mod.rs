@@ -8,12 +8,12 @@ mod request;
 mod store;
 mod targets;
 mod tracker;
+mod transactions;
 mod values;
 
 pub use documents::{
-    Cause, ConflictGroup, Conflicts, Evaluation, Irreversible, Job, JobKind, JobState, LISTED_XIDS, Plan, PlanKind,
-    PlanRequest, PolicyEffect, Renumbered, Repair, RowConflict, SchemaWork, SelectedWork, TableRepairs, Transactions,
-    Values, groups, map_or_toml,
+    Cause, ConflictGroup, Conflicts, Evaluation, Irreversible, Job, JobKind, JobState, Plan, PlanKind, PlanRequest,
+    PolicyEffect, Renumbered, Repair, RowConflict, SchemaWork, SelectedWork, TableRepairs, Values, groups, map_or_toml,
 };
 pub use listing::{Listing, Page, bad_cursor};
 pub use plans::{Plans, refusal, take_turn};
@@ -21,4 +21,5 @@ pub use redo_documents::{AsideGroup, Ddl, RedoWork, SetAside, SetAsideUnit};
 pub use store::DocumentStore;
 pub use targets::{Targets, check_name};
 pub use tracker::Jobs;
+pub use transactions::{LISTED_XIDS, Transactions};
 pub use values::{chosen, shorten, values};

@@ -4,7 +4,7 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::documents::Transactions;
+use super::transactions::Transactions;
 use crate::model::Lsn;
 use crate::repair::SetAsideReason;
 

@@ -7,9 +7,10 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use chrono::Utc;
 use tokio_util::sync::CancellationToken;
 
-use super::documents::{Evaluation, Job, JobKind, JobState, Progress, RowConflict, Transactions};
+use super::documents::{Evaluation, Job, JobKind, JobState, Progress, RowConflict};
 use super::listing::{Listing, Page};
 use super::store::DocumentStore;
+use super::transactions::Transactions;
 use crate::error::{Code, Error, Kind, Result};
 
 /// Each has a thread, most of them only waiting for their turn.

@@ -35,7 +35,7 @@ pub struct Identity {
 }
 
 impl Identity {
-    pub const FORMAT: u32 = super::upgrade::STEPS.len() as u32 + 1;
+    pub const FORMAT: u32 = 2;
 }
 
 #[derive(Clone)]

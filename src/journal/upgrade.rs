@@ -24,7 +24,7 @@ use crate::model::connection_string::without_password;
 type Step = fn(data: &Path, folder: &Path) -> Result<()>;
 
 /// The first leads from format 1 to 2.
-pub const STEPS: [Step; 1] = [to_format_2];
+const STEPS: [Step; Identity::FORMAT as usize - 1] = [to_format_2];
 
 /// The documents in a folder of the data directory that have this ending, each with its id.
 fn documents(data: &Path, folder: &str, ending: &str) -> Result<Vec<(String, Value)>> {

@@ -15,9 +15,8 @@ use super::documents::RedoOptions;
 use super::peer::Pairing;
 use super::peer::plan::Winners;
 use super::plan::fold::{Context, Mode, RedoFold};
-use super::plan::{DivergedRows, Ledger, LeftOutWork, Mapping, Naming, Position, shapes_since};
+use super::plan::{Binding, DivergedRows, LaterCopy, Ledger, LeftOutWork, Mapping, Naming, Position, shapes_since};
 use super::records::{Progress, Record};
-use super::rows::Work;
 use super::{Redos, start, target};
 use crate::apply::{Conversions, Stage};
 use crate::error::{Code, Error, Result};
@@ -28,6 +27,20 @@ use crate::postgres::Session;
 use crate::repair::supports_delta;
 use crate::rows::{Converter, TableShapes};
 use crate::select::{Selected, Selector, Stop, column_names, resolve_columns};
+
+pub enum Work<'a> {
+    /// Whole transactions, or some events of one.
+    Live(&'a [Entry], Range<EventId>),
+    Retry(&'a ChangeSet),
+    /// A table's values in some columns, just after the rewrite with this id.
+    Values {
+        at: EventId,
+        binding: &'a Rc<Binding>,
+        leaf: Oid,
+        copy: &'a LaterCopy<'a>,
+        columns: &'a [usize],
+    },
+}
 
 /// The most that one batch takes, unless a single transaction is larger.
 const BATCH_TRANSACTIONS: usize = 50_000;

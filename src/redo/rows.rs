@@ -4,7 +4,6 @@
 //! is cut, so its size does not change the result.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::rc::Rc;
 
 use roaring::{RoaringBitmap, RoaringTreemap};
@@ -13,13 +12,13 @@ use super::bindings::{Bindings, TableBinder};
 use super::peer::plan::Winner;
 use super::peer::{Reconciled, paired};
 use super::plan::fold::{Context, Mode, RedoFold};
-use super::plan::{Binding, DivergedRows, LaterCopy, Ledger, Route};
-use super::replay::Replay;
+use super::plan::{Binding, DivergedRows, Ledger, Route};
+use super::replay::{Replay, Work};
 use super::{mapped, target};
 use crate::apply::{Locking, Repairs, Table, Violation};
 use crate::error::{Code, Error, Kind, Result};
 use crate::jobs::SetAsideUnit;
-use crate::journal::{Entry, Window};
+use crate::journal::Window;
 use crate::model::run_as::RunAs;
 use crate::model::{Catalog, ChangeSet, EventId, Oid, any_within};
 use crate::postgres::Session;
@@ -35,20 +34,6 @@ const WRITE_EARLY_FROM: u64 = 256;
 const SEARCHES: usize = 400;
 /// Attempts of a two-way follower at one transaction whose rows the application is using.
 const LOCK_TRIES: u32 = 5;
-
-pub enum Work<'a> {
-    /// Whole transactions, or some events of one.
-    Live(&'a [Entry], Range<EventId>),
-    Retry(&'a ChangeSet),
-    /// A table's values in some columns, just after the rewrite with this id.
-    Values {
-        at: EventId,
-        binding: &'a Rc<Binding>,
-        leaf: Oid,
-        copy: &'a LaterCopy<'a>,
-        columns: &'a [usize],
-    },
-}
 
 struct Blame {
     reason: SetAsideReason,

@@ -1,46 +1,18 @@
 //! What is wrong or risky, each with its remedy. A problem needs an operator now, and a warning some day.
 
 use indicatif::HumanBytes;
-use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
 
+use super::diagnosis::Diagnosis;
 use super::status::Status;
 use crate::capture::{Plugin, Rights, Server};
-use crate::error::{Code, Error, Problem};
-use crate::model::{Outcome, time, words};
+use crate::error::{Code, Error};
+use crate::model::{time, words};
 
 /// More than this, and than twice `max_wal_size`, is more WAL than the source's disk was planned for.
 const MUCH_WAL: u64 = 1 << 30;
 const LITTLE_DISK: u64 = 256 << 20;
 
-#[derive(Serialize, Deserialize, ToSchema)]
-pub struct Diagnosis {
-    /// `failed` if there is a problem.
-    pub outcome: Outcome,
-    pub problems: Vec<Problem>,
-    pub warnings: Vec<Problem>,
-}
-
-impl Default for Diagnosis {
-    fn default() -> Self {
-        Self { outcome: Outcome::Complete, problems: Vec::new(), warnings: Vec::new() }
-    }
-}
-
 impl Diagnosis {
-    pub fn add(&mut self, problems: impl IntoIterator<Item = Problem>) {
-        self.problems.extend(problems);
-        self.outcome = if self.problems.is_empty() { Outcome::Complete } else { Outcome::Failed };
-    }
-
-    pub fn fail(&mut self, error: Error) {
-        self.add([*error.problem]);
-    }
-
-    pub fn warn(&mut self, error: Error) {
-        self.warnings.push(*error.problem);
-    }
-
     /// What the source alone can tell of the installation and of the slot with this name.
     pub fn source(&mut self, server: &Server, rights: &Rights, slot: &str) {
         rights.shortfalls(server).for_each(|risk| self.warn(risk));

@@ -1,5 +1,6 @@
 //! One protected database with all its parts, as `serve` and `rehearse` put them together.
 
+mod diagnosis;
 mod dispatch;
 mod doctor;
 pub mod retention;
@@ -21,7 +22,7 @@ use crate::redo::{Redos, Samples, SetAsideChanges, TargetRecords};
 use crate::undo::Undos;
 use retention::{Limits, Retention};
 
-pub use doctor::Diagnosis;
+pub use diagnosis::Diagnosis;
 pub use status::{Status, status};
 
 /// How often the source's sequences are read while there is no follower.

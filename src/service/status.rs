@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 use utoipa::ToSchema;
 
 use super::Database;
-use super::doctor::Diagnosis;
+use super::diagnosis::Diagnosis;
 use super::retention::Retained;
 use crate::capture::{Plugin, Rights, Server, State, Unprotected};
 use crate::error::{Code, Error, Problem};

@@ -14,30 +14,22 @@ use super::Undos;
 use super::options::{resolvers, rules};
 use super::plan::{ParentHistory, RowCounter, UndoFold, check_gaps};
 use super::schema_plan::{SchemaPlan, SchemaPlanner};
+use super::spec::UndoSpec;
 use super::tally::{CountingRepairs, Tally};
 use super::watch::LockWatch;
 use crate::apply::{Locking, Resolver, SqlEvaluator, Stage, TableLock, as_refusal, count_copies};
 use crate::ddl::SchemaConflict;
 use crate::error::{Code, Error, Kind, Result};
-use crate::jobs::{Listing, PlanRequest};
+use crate::jobs::Listing;
 use crate::journal::View;
 use crate::model::{ChangeSet, Mark, Oid, Snapshot};
 use crate::postgres::Session;
 use crate::repair::{Conflict, Policy, TableShape};
 use crate::rows::TableShapes;
-use crate::select::{Selected, Selector};
+use crate::select::Selector;
 
 /// Only one backend at a time may be running an undo, even one whose `serve` has died. The bytes spell "walback".
 pub const ADVISORY_KEY: i64 = 0x77_61_6c_62_61_63_6b;
-
-/// A plan, as the engine needs it.
-pub struct UndoSpec {
-    pub plan: String,
-    pub request: PlanRequest,
-    pub selected: Selected,
-    /// The connection string of `from_copy`.
-    pub backup: Option<String>,
-}
 
 pub enum Purpose {
     /// Only to see what a policy would do. If there is a tally afterwards, the repairs are listed in the file.

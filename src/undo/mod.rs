@@ -18,6 +18,7 @@ mod rights;
 mod run;
 mod schema_plan;
 mod schema_report;
+mod spec;
 mod staging;
 mod tally;
 mod watch;

@@ -8,9 +8,10 @@ use fs_err::File;
 use tokio_util::sync::CancellationToken;
 
 use super::Undos;
-use super::evaluate::{Purpose, Undo, UndoSpec};
+use super::evaluate::{Purpose, Undo};
 use super::plan::{FollowedTable, exposed_tables, require_start, unseen_changes};
 use super::report::EvaluationBuilder;
+use super::spec::UndoSpec;
 use crate::apply::{SqlEvaluator, unwritten_guard, written_by};
 use crate::error::{Code, Error, Kind, Result};
 use crate::jobs::{Evaluation, LISTED_XIDS, Listing, Plan, PlanKind, PlanRequest, PolicyEffect, SelectedWork, refusal};

@@ -3,15 +3,16 @@
 //! The evaluation cannot leave the thread that made it, so the job comes to that thread. It holds no lock and no
 //! snapshot. It is given up when the journal gets any schema change, undo or gap, or another plan needs the memory.
 
-use std::sync::mpsc::{self, RecvTimeoutError, Sender};
-use std::sync::{Arc, Mutex};
+use std::sync::mpsc::{RecvTimeoutError, Sender};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::Undos;
-use super::evaluate::{Undo, UndoSpec};
+use super::evaluate::Undo;
 use super::run::Run;
+use super::spec::UndoSpec;
 use crate::error::Result;
 use crate::jobs::{Job, Plan};
 use crate::postgres::runtime;

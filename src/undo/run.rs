@@ -15,11 +15,12 @@ use std::time::{Duration, Instant};
 use roaring::RoaringTreemap;
 use tokio_util::sync::CancellationToken;
 
+use super::Undos;
 use super::batches::Batches;
 use super::commit::Part;
-use super::evaluate::{Purpose, Undo, UndoSpec};
+use super::evaluate::{self, Purpose, Undo};
 use super::report::EvaluationBuilder;
-use super::{Undos, evaluate};
+use super::spec::UndoSpec;
 use crate::apply::as_refusal;
 use crate::error::{Code, Error, Kind, Result};
 use crate::jobs::{Evaluation, Job, JobKind, Listing, Transactions, take_turn};

@@ -1,11 +1,12 @@
 //! Works out the schema side of an undo before any row is folded: what the tables should be, and what is lost for good.
 
 use std::collections::BTreeMap;
-use std::{rc::Rc, sync::Arc};
+use std::rc::Rc;
+use std::sync::Arc;
 
 use tokio_util::sync::CancellationToken;
 
-use super::evaluate::UndoSpec;
+use super::spec::UndoSpec;
 use super::{Undos, options};
 use crate::apply::{Conversions, RestoredBackup};
 use crate::ddl::{SchemaDiff, Script, WantedSchema};

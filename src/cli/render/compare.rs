@@ -1,14 +1,10 @@
 //! Comparisons, and the plans that mend them, as text.
 
-use super::undo::{repairs, section, tables};
+use super::undo::{not_compared, repairs, section, tables};
 use super::{grid, header, lines};
 use crate::compare::Comparison;
 use crate::jobs::Plan;
 use crate::model::words::count;
-
-pub(super) fn not_compared(reasons: &[String]) -> String {
-    section("NOT COMPARED:", lines("\n", reasons.to_vec()))
-}
 
 fn warnings(warnings: &[String]) -> String {
     lines("\n", warnings.iter().map(|warning| format!("warning: {warning}")))

@@ -11,7 +11,7 @@ use chrono::{DateTime, Local, Utc};
 use serde_json::Value;
 use unicode_width::UnicodeWidthStr;
 
-use crate::jobs::{Page, Values};
+use crate::jobs::{Job, Page, Plan, PlanKind, Values};
 use crate::model::Counts;
 
 pub use compare::comparison;
@@ -19,9 +19,25 @@ pub use finding::{export, history, log, report, transaction};
 pub use journal::{diagnosis, init, purged, status, verification};
 pub use redo::{follower, followers, point, points, restored, set_aside, settled, skipped, switchover};
 pub use rehearsal::{junit, rehearsal};
-pub use undo::{conflicts, job, jobs, plan, plans, repairs};
+pub use undo::{conflicts, jobs, plans, repairs};
 
 const VALUE_CHARS: usize = 60;
+
+pub fn plan(plan: &Plan) -> String {
+    match &plan.evaluation.redo {
+        Some(work) => redo::plan(plan, work),
+        None if plan.request.kind == PlanKind::Repair => compare::plan(plan),
+        None => undo::plan(plan),
+    }
+}
+
+/// Leaves out the findings of a plan that has just been shown.
+pub fn job(job: &Job, shown: Option<&Plan>) -> String {
+    match &job.evaluation.redo {
+        Some(work) => redo::job(job, work, shown),
+        None => undo::job(job, shown),
+    }
+}
 
 /// Local, in a form that `--since` reads back.
 fn time(time: DateTime<Utc>) -> String {

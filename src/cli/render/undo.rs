@@ -2,7 +2,7 @@
 
 use super::{counts, differences, grid, header, lines, time, values, word};
 use crate::error::Code;
-use crate::jobs::{Evaluation, Job, JobKind, JobState, Plan, PlanKind, Repair, RowConflict, Transactions, Values};
+use crate::jobs::{Evaluation, Job, JobKind, JobState, Plan, Repair, RowConflict, Transactions, Values};
 use crate::model::Outcome;
 use crate::model::words::{count, list};
 
@@ -82,7 +82,7 @@ fn findings(evaluation: &Evaluation, listed_by: &str) -> Vec<String> {
             lines("\n", evaluation.schema.skipped.iter().map(|step| step.describe())),
         ),
         missing(&evaluation.missing),
-        super::compare::not_compared(&evaluation.not_compared),
+        not_compared(&evaluation.not_compared),
         section("Renumbered, with the rows that refer to them:", lines("\n", renumbered)),
         section("Schema conflicts:", lines("\n", schema_conflicts)),
         section(&format!("Conflicts (`{listed_by}` lists them all):"), lines("\n", groups.chain(sample))),
@@ -109,11 +109,6 @@ pub(super) fn tables(evaluation: &Evaluation) -> String {
 pub fn plan(plan: &Plan) -> String {
     let selected = &plan.selected;
     let evaluation = &plan.evaluation;
-    if let Some(work) = &evaluation.redo {
-        return super::redo::plan(plan, work);
-    } else if plan.request.kind == PlanKind::Repair {
-        return super::compare::plan(plan);
-    }
     let Some((first, last)) = selected.first_time.zip(selected.last_time) else { return format!("Plan {}", plan.id) };
     let work = Transactions { count: selected.transactions, xids: selected.xids.clone() };
     let when = if work.count == 1 { time(first) } else { format!("{} to {}", time(first), time(last)) };
@@ -135,11 +130,7 @@ pub fn plan(plan: &Plan) -> String {
     lines("\n\n", parts)
 }
 
-/// Leaves out the findings of a plan that has just been shown.
 pub fn job(job: &Job, shown: Option<&Plan>) -> String {
-    if let Some(work) = &job.evaluation.redo {
-        return super::redo::job(job, work, shown);
-    }
     let rows = count(job.evaluation.rows, "row");
     let plan = job.plan.as_deref().unwrap_or("-");
     let noun = if job.transactions.count == 1 { "transaction" } else { "transactions" };
@@ -216,4 +207,8 @@ pub fn jobs(jobs: &[Job]) -> String {
         ]
     };
     grid("", [header("JOB CREATED KIND PLAN STATE OUTCOME ROWS")].into_iter().chain(jobs.iter().map(row)))
+}
+
+pub(super) fn not_compared(reasons: &[String]) -> String {
+    section("NOT COMPARED:", lines("\n", reasons.to_vec()))
 }

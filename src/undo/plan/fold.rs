@@ -5,14 +5,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
-use std::{rc::Rc, sync::Arc};
+use std::rc::Rc;
+use std::sync::Arc;
 
 use roaring::{RoaringBitmap, RoaringTreemap};
 use tokio_util::sync::CancellationToken;
 
 use super::duplicates::{DuplicateCounts, RowCounter};
 use super::followed_table::{FollowedTable, salted};
-use super::loss::Loss;
 use super::renumber::Renumbering;
 use super::row::{ConflictOptions, Row, RowFate, class_of};
 use crate::error::{Code, Error, Result};
@@ -323,41 +323,6 @@ impl UndoFold {
         let new = !self.classes.cascaded.contains(txn.xid.0);
         self.classes.cascade(txn);
         new
-    }
-
-    /// Had the selection never run, the TRUNCATE would have removed its rows as well.
-    pub fn truncate(&mut self, shapes: &TableShapes, loss: &Loss, txn: &Transaction) -> Result<()> {
-        let shape = &loss.shape;
-        let catalog = shapes.view.catalog();
-        self.duplicates.truncate(shape.oid);
-        let Some(followed) = self.tables.get(&shape.oid) else { return Ok(()) };
-        let all = catalog.current().all(|def| {
-            shapes.root(def.oid) != shape.oid || def.partitioned || txn.truncated().any(|table| table == def.oid)
-        });
-        for id in followed.rows.clone() {
-            let mut row = self.store.load(id)?;
-            let row_repair = row.row_repair(Policy::Overwrite);
-            if !all
-                && row_repair.current.is_some()
-                && row_repair.target.is_some()
-                && shape.routing.iter().any(|column| row_repair.changes(*column))
-            {
-                return Err(Error::refused(
-                    Code::Irreversible,
-                    format!("a partition of {} was truncated later", shape.name),
-                )
-                .detail(format!(
-                    "transaction {} truncated {}, and which damaged rows that would have removed is unknown",
-                    loss.xid,
-                    catalog.name(loss.table)
-                ))
-                .hint(format!("leave the table out with {}", except_table(&shape.name))));
-            } else if all || row.leaf == loss.leaf {
-                self.update(id, Row::finish)?;
-                self.tables.get_mut(&shape.oid).expect("found above").rows.remove(id);
-            }
-        }
-        Ok(())
     }
 
     /// The oldest row under a key. Finished rows leave their queue when they reach its front.

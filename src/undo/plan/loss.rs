@@ -11,8 +11,9 @@ use super::fold::UndoFold;
 use super::followed_table::FollowedTable;
 use super::row::{Row, RowFate};
 use crate::error::{Code, Error, Result};
+use crate::model::keywords::except_table;
 use crate::model::{EventId, Image, Layout, LayoutColumn, Note, Oid, Transaction, Value, Xid};
-use crate::repair::{EventClass, Following, TableShape, UNSEEN, digest, is_stand_in};
+use crate::repair::{EventClass, Following, Policy, TableShape, UNSEEN, digest, is_stand_in};
 use crate::rows::{Change, Past, Step, TableShapes, Track};
 use crate::spill::{HashFile, RowId};
 
@@ -112,6 +113,41 @@ impl TableShapes {
 }
 
 impl UndoFold {
+    /// Had the selection never run, the TRUNCATE would have removed its rows as well.
+    fn truncate(&mut self, shapes: &TableShapes, loss: &Loss, txn: &Transaction) -> Result<()> {
+        let shape = &loss.shape;
+        let catalog = shapes.view.catalog();
+        self.duplicates.truncate(shape.oid);
+        let Some(followed) = self.tables.get(&shape.oid) else { return Ok(()) };
+        let all = catalog.current().all(|def| {
+            shapes.root(def.oid) != shape.oid || def.partitioned || txn.truncated().any(|table| table == def.oid)
+        });
+        for id in followed.rows.clone() {
+            let mut row = self.store.load(id)?;
+            let row_repair = row.row_repair(Policy::Overwrite);
+            if !all
+                && row_repair.current.is_some()
+                && row_repair.target.is_some()
+                && shape.routing.iter().any(|column| row_repair.changes(*column))
+            {
+                return Err(Error::refused(
+                    Code::Irreversible,
+                    format!("a partition of {} was truncated later", shape.name),
+                )
+                .detail(format!(
+                    "transaction {} truncated {}, and which damaged rows that would have removed is unknown",
+                    loss.xid,
+                    catalog.name(loss.table)
+                ))
+                .hint(format!("leave the table out with {}", except_table(&shape.name))));
+            } else if all || row.leaf == loss.leaf {
+                self.update(id, Row::finish)?;
+                self.tables.get_mut(&shape.oid).expect("found above").rows.remove(id);
+            }
+        }
+        Ok(())
+    }
+
     pub fn note(&mut self, shapes: &TableShapes, txn: &Transaction, at: usize) -> Result<()> {
         let (id, note) = &txn.notes[at];
         for loss in shapes.losses(txn.xid, *id, note) {

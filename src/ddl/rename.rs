@@ -1,0 +1,281 @@
+//! The statements that rename things, and the names that other statements use meanwhile.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::merge::wordings;
+use super::names::Place;
+use super::script::{Builder, Lock};
+use super::wanted::SchemaConflict;
+use crate::model::name::{literal, quote};
+use crate::model::{EventId, Object, ObjectId, ObjectKind as Kind};
+
+fn is_key(object: &Object) -> bool {
+    object.kind == Kind::Constraint && ["p", "u", "x"].contains(&object.text("type"))
+}
+
+fn slot(object: &Object, place: &Place, parent_of: impl Fn(ObjectId) -> Option<ObjectId>) -> Slot {
+    let (parent, name) = place.clone();
+    match object.kind {
+        Kind::Index | Kind::Constraint if object.kind == Kind::Index || is_key(object) => {
+            (Kind::Table, parent.and_then(parent_of), name)
+        }
+        Kind::Identity => (Kind::Table, parent.and_then(&parent_of).and_then(&parent_of), name),
+        Kind::Enum | Kind::Domain | Kind::Type | Kind::Sequence | Kind::View | Kind::MaterializedView => {
+            (Kind::Table, parent, name)
+        }
+        Kind::Function => (Kind::Function, parent, format!("{name}({})", object.text("arguments"))),
+        kind => (kind, parent, name),
+    }
+}
+
+/// Names that must differ: the group, what holds it, and the name.
+type Slot = (Kind, Option<ObjectId>, String);
+
+impl<'a> Builder<'a> {
+    pub fn object(&self, line: ObjectId) -> &'a Object {
+        self.target.any(line).expect("the script handles only objects that the journal knows")
+    }
+
+    pub fn exists(&self, line: ObjectId) -> bool {
+        self.names.place(line).is_some()
+    }
+
+    fn parent(&self, line: ObjectId) -> Option<ObjectId> {
+        self.names.place(line)?.0
+    }
+
+    /// Its own name, quoted.
+    pub fn bare(&self, line: ObjectId) -> String {
+        quote(self.names.place(line).map_or(&self.object(line).name, |(_, name)| name))
+    }
+
+    /// With its schema.
+    pub fn name(&self, line: ObjectId) -> String {
+        let mut schema = self.parent(line);
+        while let Some(outer) = schema.and_then(|inner| self.parent(inner)) {
+            schema = Some(outer);
+        }
+        schema.map_or_else(|| self.bare(line), |schema| format!("{}.{}", self.bare(schema), self.bare(line)))
+    }
+
+    /// The name of the relation or type that the object is a part of.
+    pub fn holder(&self, line: ObjectId) -> String {
+        let column =
+            self.parent(line).filter(|parent| matches!(self.object(*parent).kind, Kind::Column | Kind::ViewColumn));
+        self.name(self.parent(column.unwrap_or(line)).unwrap_or(line))
+    }
+
+    /// The object as ALTER, DROP and COMMENT ON name it.
+    pub fn reference(&self, line: ObjectId) -> String {
+        let object = self.object(line);
+        match object.kind {
+            Kind::Schema | Kind::Extension => format!("{} {}", object.kind.noun(), self.bare(line)),
+            Kind::Enum => format!("type {}", self.name(line)),
+            Kind::Identity => format!("sequence {}", self.name(line)),
+            Kind::Function => {
+                let types: Vec<_> = object.link("arguments").iter().map(|used| self.name(*used)).collect();
+                format!("routine {}({})", self.name(line), self.arguments(object, &types))
+            }
+            Kind::Column | Kind::ViewColumn | Kind::Attribute => {
+                format!("column {}.{}", self.holder(line), self.bare(line))
+            }
+            Kind::Constraint if self.object(object.unit).kind == Kind::Domain => {
+                format!("constraint {} on domain {}", self.bare(line), self.holder(line))
+            }
+            Kind::Constraint | Kind::Trigger | Kind::Rule | Kind::Policy => {
+                format!("{} {} on {}", object.kind.noun(), self.bare(line), self.holder(line))
+            }
+            kind => format!("{} {}", kind.noun(), self.name(line)),
+        }
+    }
+
+    /// `types` has today's names for the arguments whose types are not built in.
+    fn arguments(&self, function: &Object, types: &[String]) -> String {
+        let listed: Vec<String> = serde_json::from_str(function.text("signature")).unwrap_or_default();
+        let mut types = types.iter();
+        let named = |argument: &String| {
+            argument
+                .strip_prefix('?')
+                .map_or_else(|| argument.clone(), |rest| format!("{}{rest}", types.next().map_or("", String::as_str)))
+        };
+        listed.iter().map(named).collect::<Vec<_>>().join(", ")
+    }
+
+    fn occupant(&self, line: ObjectId, place: &Place) -> Option<ObjectId> {
+        let slot_of = |line: ObjectId, place: &Place| slot(self.object(line), place, |id| self.parent(id));
+        let holders = self.names.holders.get(&place.1).into_iter().flatten().copied();
+        holders
+            .filter(|other| *other != line)
+            .find(|other| slot_of(*other, &self.names.places[other]) == slot_of(line, place))
+    }
+
+    /// Makes room for an object, by giving whatever is in its place a name of ours for the time being.
+    pub fn vacate(&mut self, line: ObjectId, place: &Place) {
+        if let Some(other) = self.occupant(line, place)
+            && !place.1.is_empty()
+        {
+            self.rename(other, &format!("walback_{}_{}_{}", other.0, other.1, other.2));
+        }
+    }
+
+    fn rename(&mut self, line: ObjectId, name: &str) {
+        let Some((parent, old)) = self.names.place(line).cloned().filter(|(_, old)| old != name) else { return };
+        let kind = self.object(line).kind;
+        let new = quote(name);
+        if kind == Kind::Column {
+            let above = parent.and_then(|table| self.names.parents.get(&table)).into_iter().flatten();
+            if let Some(origin) = above.filter_map(|table| self.names.column(*table, &old)).next() {
+                return self.rename(origin, name);
+            }
+        }
+        self.vacate(line, &(parent, name.to_owned()));
+        let holder = self.holder(line);
+        let bare = self.bare(line);
+        let of_domain = parent.is_some_and(|parent| self.object(parent).kind == Kind::Domain);
+        self.push(match kind {
+            Kind::Label => format!("alter type {holder} rename value {} to {}", literal(&old), literal(name)),
+            Kind::Attribute => format!("alter type {holder} rename attribute {bare} to {new}"),
+            Kind::Column | Kind::ViewColumn => format!("alter table {holder} rename column {bare} to {new}"),
+            Kind::Constraint if of_domain => format!("alter domain {holder} rename constraint {bare} to {new}"),
+            Kind::Constraint => format!("alter table {holder} rename constraint {bare} to {new}"),
+            _ => format!("alter {} rename to {new}", self.reference(line)),
+        });
+        if kind != Kind::Index {
+            self.lock(line, Lock::Everything);
+        }
+        self.names.set(line, (parent, name.to_owned()));
+        let mut below = match parent {
+            Some(table) if kind == Kind::Column => self.names.children(table),
+            _ => Vec::new(),
+        };
+        while let Some(table) = below.pop() {
+            if let Some(column) = self.names.column(table, &old) {
+                self.names.set(column, (Some(table), name.to_owned()));
+            }
+            below.extend(self.names.children(table));
+        }
+    }
+
+    pub fn put(&mut self, line: ObjectId, (parent, name): &Place) {
+        let Some((now, old)) = self.names.place(line).cloned() else { return };
+        let schema = parent.filter(|parent| now != Some(*parent) && self.object(*parent).kind == Kind::Schema);
+        // An owned sequence moves with its table.
+        if let Some(schema) = schema
+            && !self.names.owners.contains_key(&line)
+        {
+            self.make(schema);
+            if !self.exists(schema) {
+                return self.refuse(line, "would have to pass through a schema that is gone");
+            }
+            self.vacate(line, &(Some(schema), old.clone()));
+            self.push(format!("alter {} set schema {}", self.reference(line), self.bare(schema)));
+            self.lock(line, Lock::Everything);
+            let owned = self.names.owners.iter().filter(|(_, column)| self.parent(**column) == Some(line));
+            for moved in owned.map(|(sequence, _)| *sequence).chain([line]).collect::<Vec<_>>() {
+                self.names.set(moved, (Some(schema), self.names.places[&moved].1.clone()));
+            }
+        }
+        self.rename(line, name);
+    }
+
+    /// The journal's values carry the labels of today, so those are renamed only once the rows are written.
+    pub fn final_place(&self, line: ObjectId) -> Place {
+        let wanted = self.object(line);
+        let keeps_its_name = wanted.kind == Kind::Label && !self.late;
+        let named = if keeps_its_name { self.target.live(line).unwrap_or(wanted) } else { wanted };
+        (wanted.parent, named.name.clone())
+    }
+
+    pub fn settle_names(&mut self) {
+        // Making room moves other objects, which then need their names back too.
+        for _ in 0..3 {
+            let lines = self.names.moved.iter().chain(self.target.changed.keys()).copied().collect::<BTreeSet<_>>();
+            let is_own = |line: &ObjectId| {
+                self.object(*line).facet("inherited").is_none() || self.object(*line).kind != Kind::Column
+            };
+            let mut lines: Vec<_> =
+                lines.into_iter().filter(|line| self.target.get(*line).is_some() && is_own(line)).collect();
+            lines.sort_by_key(|line| (self.object(*line).kind == Kind::Sequence, self.object(*line).kind));
+            lines.into_iter().for_each(|line| self.put(line, &self.final_place(line)));
+        }
+    }
+
+    /// Where everything that a text mentions was when it was written.
+    fn mentioned(&self, (since, then): &(EventId, Arc<Object>)) -> Vec<(ObjectId, Place)> {
+        let objects = self.target.objects();
+        let lines = &self.target.lines;
+        let whole = matches!(
+            then.kind,
+            Kind::Function | Kind::Index | Kind::Trigger | Kind::Rule | Kind::Policy | Kind::Statistics
+        );
+        let mut pending: Vec<ObjectId> = then.uses.to_vec();
+        if whole {
+            pending.extend(then.parent);
+        }
+        let mut found = BTreeMap::new();
+        while let Some(id) = pending.pop() {
+            let Some(used) =
+                objects.near(id, *since).filter(|used| !matches!(used.kind, Kind::Constraint | Kind::Index))
+            else {
+                continue;
+            };
+            let own_part = used.unit == then.unit && used.id != used.unit;
+            if own_part && then.kind == Kind::Default {
+                continue;
+            }
+            let place = (used.parent.map(|parent| lines.of(parent)), used.name.clone());
+            if found.insert((used.kind, lines.of(id)), place).is_none() {
+                if whole || !own_part || then.link("references").contains(&id) {
+                    pending.extend(used.parent);
+                }
+                if matches!(used.kind, Kind::Enum | Kind::Type) && then.kind != Kind::Column {
+                    pending.extend(objects.ever_within(id));
+                }
+            }
+        }
+        found.into_iter().map(|((_, line), place)| (line, place)).collect()
+    }
+
+    /// Picks the wording of a definition that needs the fewest renames, and makes those.
+    pub fn wording(&mut self, wanted: &Object) -> (EventId, Arc<Object>) {
+        let detours = |wording: &(EventId, Arc<Object>)| {
+            let astray = |(line, place): &(ObjectId, Place)| self.names.place(*line).is_some_and(|now| now != place);
+            self.mentioned(wording).into_iter().filter(astray).collect::<Vec<_>>()
+        };
+        let wordings = wordings(self.target.objects(), &self.target.lines, wanted);
+        let best = wordings
+            .into_iter()
+            .rev()
+            .min_by_key(|wording| detours(wording).len())
+            .expect("a definition comes from some state");
+        for (line, place) in detours(&best) {
+            self.script.takes_detours |= self.late;
+            self.put(line, &place);
+        }
+        best
+    }
+
+    /// Objects to a name that later work has given to something else.
+    pub fn check_names(&mut self) {
+        let target = self.target;
+        let slot_of =
+            |object: &Object| slot(object, &(object.parent, object.name.clone()), |id| target.get(id)?.parent);
+        let mut taken: BTreeMap<Slot, ObjectId> = BTreeMap::new();
+        for object in target.changed.keys().filter_map(|line| target.get(*line)) {
+            let namesakes =
+                self.names.holders.get(&object.name).into_iter().flatten().filter_map(|line| target.get(*line));
+            let other = namesakes.filter(|other| other.id != object.id).find(|other| slot_of(other) == slot_of(object));
+            if let Some(other) = other.map(|other| other.id).or(taken.insert(slot_of(object), object.id)) {
+                let later_xids = target.objects().states(other).last().map(|state| state.xid).into_iter().collect();
+                let problem =
+                    format!("cannot have its name back: another {} has it now", self.object(other).kind.noun());
+                let hint = "rename or drop that, or select its transaction too";
+                self.script.schema_conflicts.push(SchemaConflict {
+                    later_xids,
+                    ..SchemaConflict::new("name_taken", target.label(object.id), problem, hint)
+                });
+            }
+        }
+    }
+}
