@@ -48,6 +48,10 @@ fn check(seed: u64, rig: &Rig, story: &mut Vec<String>) -> &'static str {
     story.extend((!written.is_empty()).then(|| "-- later writes".into()));
     let again = random.random_bool(0.3);
     let damaged = again.then(|| rig.db.everything());
+    if again {
+        // The undo may drop a table that the bad work rewrote, and only a copy can then bring its values back.
+        await_copies(rig);
+    }
 
     let ran = rig.walback.undo(&["--from-lsn", &from, "--to-lsn", &to]);
     let job = ran.json();
