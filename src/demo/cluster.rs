@@ -11,6 +11,8 @@ use fs_err as fs;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, User, chown, geteuid};
 
+use super::major_version;
+
 /// Dropping it stops the server and deletes its files.
 pub struct Cluster {
     pub bin: PathBuf,
@@ -23,18 +25,13 @@ pub struct Cluster {
     detached: bool,
 }
 
-fn major_version(bin: &Path) -> Option<u32> {
-    let printed = Command::new(bin.join("postgres")).arg("--version").output().ok()?.stdout;
-    String::from_utf8(printed).ok()?.split(|c: char| !c.is_ascii_digit()).find(|part| !part.is_empty())?.parse().ok()
-}
-
 /// `PG_BIN` if it is set; otherwise the first server of version 14 or later on the PATH or in a usual place.
 pub fn find_binaries() -> Result<PathBuf> {
     let missing = |what: String| {
         Error::other(format!("{what}; install PostgreSQL 14 or later, or set PG_BIN to its bin directory"))
     };
     if let Some(bin) = env::var_os("PG_BIN").filter(|bin| !bin.is_empty()).map(PathBuf::from) {
-        return major_version(&bin)
+        return major_version(&bin.join("postgres"))
             .map(|_| bin.clone())
             .ok_or_else(|| missing(format!("{} has no postgres", bin.display())));
     }
@@ -45,7 +42,9 @@ pub fn find_binaries() -> Result<PathBuf> {
         ["/usr/lib/postgresql/N", "/usr/pgsql-N", "/opt/homebrew/opt/postgresql@N", "/usr/local/opt/postgresql@N"];
     let usual =
         (14..30).rev().flat_map(|n| places.map(|place| Path::new(&place.replace('N', &n.to_string())).join("bin")));
-    let found = on_path.chain(usual).find(|bin| bin.join("initdb").exists() && major_version(bin) >= Some(14));
+    let found = on_path
+        .chain(usual)
+        .find(|bin| bin.join("initdb").exists() && major_version(&bin.join("postgres")) >= Some(14));
     found.ok_or_else(|| missing("no PostgreSQL server was found".into()))
 }
 

@@ -17,6 +17,7 @@ use serde::Serialize;
 use crate::error::{Code, Error, Result};
 use crate::journal::DataDir;
 use crate::model::keywords::shell_word;
+use crate::postgres::major_version;
 use crate::postgres::{Session, Settings, runtime};
 use cluster::Cluster;
 

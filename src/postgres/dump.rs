@@ -5,17 +5,13 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
+use super::major_version;
 use super::settings::{ChannelBinding, KNOWN, SslMode};
 use super::{Session, Settings};
 use crate::error::{Code, Error, Result};
 use crate::model::keywords;
 
 const POLL: Duration = Duration::from_millis(5);
-
-fn major_version(program: &Path) -> Option<u32> {
-    let printed = String::from_utf8(Command::new(program).arg("--version").output().ok()?.stdout).ok()?;
-    printed.split(|c: char| !c.is_ascii_digit()).find(|part| !part.is_empty())?.parse().ok()
-}
 
 /// The oldest one that is new enough: a newer one writes settings that an older server rejects.
 pub fn find(program: &str, oldest: u32) -> Result<(PathBuf, u32)> {

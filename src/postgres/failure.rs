@@ -14,7 +14,7 @@ pub fn from_server(state: &str, message: &str, detail: Option<&str>, hint: Optio
     let said = detail.map_or_else(|| message.to_owned(), |detail| format!("{message}: {detail}"));
     let mut error = match state {
         "28P01" => Error::failed(Code::WrongPassword, "the server rejected the password")
-            .hint("correct it in the connection string, PGPASSWORD or ~/.pgpass; in a URL, percent-encode it"),
+            .hint("correct it in the connection string, PGPASSWORD or ~/.pgpass, where a space at the end of the line counts; in a URL, percent-encode it"),
         "28000" => Error::failed(Code::LoginRefused, "the server refused the login")
             .hint("check the role's name and the server's pg_hba.conf"),
         "3D000" => Error::failed(Code::NoSuchDatabase, "the database does not exist")

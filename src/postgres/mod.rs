@@ -10,11 +10,13 @@ mod session;
 mod settings;
 mod tls;
 mod transport;
+mod version;
 
 pub use replication::{Replication, StreamMessage};
 pub use run_as::{TableCode, require_harmless_keys};
 pub use session::{Copying, Params, Session, runtime};
 pub use settings::Settings;
 pub use tls::crypto_provider;
+pub use version::major_version;
 
 pub const PIN_SETTINGS: &str = include_str!("../../sql/pin_settings.sql");

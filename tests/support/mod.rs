@@ -5,6 +5,8 @@
 mod cluster;
 pub mod kept;
 pub mod scenario;
+#[path = "../../src/postgres/version.rs"]
+mod version;
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -15,6 +17,7 @@ use std::time::{Duration, Instant};
 pub use cluster::Cluster;
 use postgres::{Client, NoTls, SimpleQueryMessage};
 use serde_json::Value;
+use version::major_version;
 
 pub const TOKEN: &str = "test-token";
 
