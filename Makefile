@@ -19,7 +19,7 @@ test: prerequisites
 	@scripts/wal2json
 	@scripts/postgres 15 >/dev/null # the tests of upgrades open a cluster of that version
 	$(UNIT_TESTS)
-	bin=$${PG_BIN:-$$(scripts/postgres)} && PG_BIN=$$bin cargo test --locked --all-features --test layers --test suite --test scenarios -- $(SUITE)
+	bin=$${PG_BIN:-$$(scripts/postgres)} && PG_BIN=$$bin cargo test --locked --all-features --test suite --test scenarios -- $(SUITE)
 	cargo test --locked --all-features --doc
 
 # The random tests, of which `make test` runs a small seeded share.

@@ -21,6 +21,8 @@ pub mod fuzz;
 mod inspect;
 mod jobs;
 mod journal;
+#[cfg(test)]
+mod layers;
 mod model;
 mod postgres;
 mod redo;

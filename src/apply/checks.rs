@@ -249,7 +249,7 @@ impl Stage {
     pub fn violations(&self, session: &Session, catalog: &Catalog, lock: &str) -> Result<Vec<Violation>> {
         let is_left = |check: &Check| {
             let Constraint { kind, deferrable, own, .. } = check.constraint;
-            self.is_hopeful && *kind == ConstraintKind::Unique && !deferrable && !check.table.alters(own)
+            self.skips_unique_check && *kind == ConstraintKind::Unique && !deferrable && !check.table.alters(own)
         };
         let mut violations = Vec::new();
         for check in self.checks().filter(|check| !is_left(check) && !check.table.surely_meets(check.constraint)) {

@@ -32,7 +32,7 @@ impl Table {
         let is_plain =
             |at: usize| !shape.placements[at].relative && !metadata.column(&shape.columns[at].name).identity_always;
         self.deletes.is_empty()
-            && shape.departing.is_empty()
+            && shape.dropped_partitions.is_empty()
             && metadata.triggers.is_empty()
             && metadata.key(shape).is_some_and(|key| !key.deferrable && !key.lifted)
             && shape.key.iter().chain(&shape.routing).all(keeps)

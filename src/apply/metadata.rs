@@ -143,8 +143,8 @@ impl TableMetadata {
             };
             constraint.lifted = shape.lifted.contains(&(owner.root, constraint.name.clone()))
                 || !constraint.own.columns.iter().all(is_readable);
-            if !shape.departing.is_empty() {
-                let gone: Vec<_> = shape.departing.iter().map(Oid::to_string).collect();
+            if !shape.dropped_partitions.is_empty() {
+                let gone: Vec<_> = shape.dropped_partitions.iter().map(Oid::to_string).collect();
                 constraint.own.relation = format!(
                     "(select tableoid, ctid, * from {} where tableoid not in ({})) t",
                     constraint.own.relation,
@@ -231,7 +231,7 @@ impl TableMetadata {
     }
 }
 
-/// The same as [`Shape::digest`], of the row `t`: as it is now, or once the plan has changed its table.
+/// The same as [`TableShape::digest`], of the row `t`: as it is now, or once the plan has changed its table.
 pub fn live_digest(shape: &TableShape, reshaped: bool) -> String {
     let name = |at: usize| if reshaped { &shape.placements[at].name } else { &shape.columns[at].name };
     let columns: Vec<_> = shape.stable().map(|at| format!("t.{}", quote(name(at)))).collect();

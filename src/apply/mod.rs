@@ -8,24 +8,24 @@
 mod backup;
 mod checks;
 mod convert;
+mod ddl_script;
 mod direct;
 mod evaluator;
 mod locate;
 mod metadata;
 mod probes;
+mod psql;
 mod rights;
-mod script;
 mod stage;
-mod structure;
 mod write;
 
 pub use backup::RestoredBackup;
 pub use checks::Violation;
 pub use convert::Conversions;
+pub use ddl_script::{roles, run_all, run_ddl};
 pub use evaluator::{Resolver, SqlEvaluator, count_copies, written_by};
 pub use locate::Locking;
 pub use metadata::{TableMetadata, printed};
-pub use script::unwritten_guard;
+pub use psql::unwritten_guard;
 pub use stage::{Repairs, Stage, Table};
-pub use structure::{roles, run_all, run_ddl};
 pub use write::{TableLock, as_refusal};

@@ -17,10 +17,10 @@ struct ProjectedRows<'a> {
 
 impl ProjectedRows<'_> {
     /// The type to give a staged column's text. One that has yet to be made leaves it text.
-    fn typed(&self, line: ObjectId, value: String) -> String {
-        let target = &self.shapes.schema_mapping.target;
-        let work = &self.shapes.schema_mapping.work;
-        let Some(column) = target.get(line) else { return value };
+    fn typed(&self, lineage: ObjectId, value: String) -> String {
+        let target = &self.shapes.schema_mapping.wanted_schema;
+        let work = &self.shapes.schema_mapping.diff;
+        let Some(column) = target.get(lineage) else { return value };
         match column.uses.iter().any(|used| {
             work.make.contains(used) || target.live(*used).is_some_and(|live| Some(live) != target.get(*used))
         }) {
@@ -51,7 +51,7 @@ impl ProjectedRows<'_> {
                     }
                     None => otherwise,
                 };
-                let value = if placement.cast.is_some() && !raw { self.typed(placement.line, value) } else { value };
+                let value = if placement.cast.is_some() && !raw { self.typed(placement.lineage, value) } else { value };
                 format!("{value} as {}", quote(&placement.name))
             };
             format!("select {}", shape.placements.iter().enumerate().map(value).collect::<Vec<_>>().join(", "))
@@ -62,7 +62,8 @@ impl ProjectedRows<'_> {
             quote(&shape.def.schema),
             quote(&shape.def.name)
         );
-        let stays: String = shape.departing.iter().map(|table| format!(" and t.tableoid <> {table}")).collect();
+        let stays: String =
+            shape.dropped_partitions.iter().map(|table| format!(" and t.tableoid <> {table}")).collect();
         let existing = shape.live.then(|| match staged {
             None => format!("{} from {relation} t where true{stays}", select(true)),
             Some(table) => format!(
@@ -86,18 +87,18 @@ impl ProjectedRows<'_> {
         if self.shapes.root(table.1) != table.1 {
             return None;
         }
-        let named = |(line, alias): &(ObjectId, String)| {
-            let name = quote(&shape.placements[shape.position_of(*line)?].name);
-            let fill = if raw { None } else { self.shapes.schema_mapping.work.fills.get(line) };
+        let named = |(lineage, alias): &(ObjectId, String)| {
+            let name = quote(&shape.placements[shape.position_of(*lineage)?].name);
+            let fill = if raw { None } else { self.shapes.schema_mapping.diff.fills.get(lineage) };
             Some(match fill {
                 Some(fill) => {
-                    format!("coalesce({name}, {}) as {}", self.typed(*line, format!("{fill}\n")), quote(alias))
+                    format!("coalesce({name}, {}) as {}", self.typed(*lineage, format!("{fill}\n")), quote(alias))
                 }
                 None => format!("{name} as {}", quote(alias)),
             })
         };
         let list = columns.iter().map(named).collect::<Option<Vec<_>>>()?.join(", ");
-        let alias = self.shapes.schema_mapping.target.get(table).map_or("f".into(), |table| quote(&table.name));
+        let alias = self.shapes.schema_mapping.wanted_schema.get(table).map_or("f".into(), |table| quote(&table.name));
         Some(format!("(select {list} from ({}) {alias})", self.rows(&shape, raw)))
     }
 
@@ -108,7 +109,7 @@ impl ProjectedRows<'_> {
         let names: Vec<String> = probe.columns.iter().map(|(_, name)| quote(name)).collect();
         let all = names.join(", ");
         let first = names.first().cloned().unwrap_or_default();
-        let column = self.shapes.schema_mapping.target.live(probe.object);
+        let column = self.shapes.schema_mapping.wanted_schema.live(probe.object);
         Some(match &probe.test {
             Test::NotNull => format!("select null::text from {rows} r where pg_catalog.num_nulls({first}) = 1"),
             Test::Check(test) => format!("select row({all})::text from {rows} r where ({test}) is false"),
@@ -122,7 +123,7 @@ impl ProjectedRows<'_> {
             }
             Test::References { parent, columns } => {
                 let aliased: Vec<_> =
-                    columns.iter().enumerate().map(|(at, line)| (*line, format!("walback_{at}"))).collect();
+                    columns.iter().enumerate().map(|(at, lineage)| (*lineage, format!("walback_{at}"))).collect();
                 let equal: Vec<_> =
                     names.iter().enumerate().map(|(at, name)| format!("p.walback_{at} = r.{name}")).collect();
                 format!(
@@ -147,7 +148,7 @@ impl ProjectedRows<'_> {
     /// A value fits if it is an old one, which reads back as it is, or comes through the old type unchanged.
     fn fits_sql(&self, probe: &Probe) -> Option<String> {
         let Test::Fits { old_type, time_zone } = &probe.test else { return None };
-        let new_type = self.shapes.schema_mapping.target.live(probe.object)?.text("type");
+        let new_type = self.shapes.schema_mapping.wanted_schema.live(probe.object)?.text("type");
         let through = if new_type.starts_with("numeric") && old_type.contains("int") { "::numeric" } else { "" };
         let tests = [
             "$1 is null or pg_catalog.concat(old) = $1".to_owned(),
@@ -170,7 +171,7 @@ impl ProjectedRows<'_> {
     }
 
     fn schema_conflict(&self, probe: &Probe, rows: u64, example: Option<String>) -> SchemaConflict {
-        let target = &self.shapes.schema_mapping.target;
+        let target = &self.shapes.schema_mapping.wanted_schema;
         let label = target.label(probe.object);
         let many = words::count(rows, "row");
         let example = example.map_or(String::new(), |values| format!(", such as {:.80}", values));
@@ -236,7 +237,7 @@ impl Stage {
         for probe in probes {
             let owner = shapes
                 .schema_mapping
-                .target
+                .wanted_schema
                 .any(probe.table)
                 .and_then(|table| table.facet("owner")?.parse::<u32>().ok());
             let run_as = RunAs::known_role(session, &owner.unwrap_or_default().to_string())?
@@ -253,7 +254,7 @@ impl Stage {
             });
             session.run("rollback to walback_probe; release walback_probe")?;
             let is_fill =
-                matches!(probe.test, Test::NotNull) && shapes.schema_mapping.work.fills.contains_key(&probe.object);
+                matches!(probe.test, Test::NotNull) && shapes.schema_mapping.diff.fills.contains_key(&probe.object);
             match found {
                 Some(Ok(row)) => schema_conflicts.extend(
                     Some(row.get::<_, i64>(0))
@@ -262,7 +263,7 @@ impl Stage {
                 ),
                 // The server checks it in the run.
                 Some(Err(error)) if error.is_state("42501") && !is_fill => {
-                    unchecked.push(shapes.schema_mapping.target.label(probe.object))
+                    unchecked.push(shapes.schema_mapping.wanted_schema.label(probe.object))
                 }
                 Some(Err(error)) if error.kind != Kind::Failed || error.sqlstate.is_none() => return Err(error),
                 Some(Err(error)) if is_fill && !error.is_state("25006") => {
@@ -270,13 +271,13 @@ impl Stage {
                         Code::BadFill,
                         format!(
                             "the value for {} cannot be computed",
-                            shapes.schema_mapping.target.label(probe.object)
+                            shapes.schema_mapping.wanted_schema.label(probe.object)
                         ),
                     )
                     .detail(error.problem.detail)
                     .hint("write a SQL expression, with text in single quotes; it may use the row's other columns"));
                 }
-                _ => unchecked.push(shapes.schema_mapping.target.label(probe.object)),
+                _ => unchecked.push(shapes.schema_mapping.wanted_schema.label(probe.object)),
             }
         }
         Ok((schema_conflicts, unchecked))

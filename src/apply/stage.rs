@@ -59,7 +59,7 @@ pub struct Stage {
     /// The rows that a policy leaves damaged.
     pub passed_over: RoaringBitmap,
     /// Leaves it to the server to find that an insert's unique value is taken. That fails without saying for which row.
-    pub is_hopeful: bool,
+    pub skips_unique_check: bool,
 }
 
 /// Where a stage gets its rows from: the fold of an undo, or that of a redo.

@@ -184,11 +184,11 @@ end loop; end"
             let value = |(column, name): (usize, &String)| {
                 if self.changed[column] { format!("{} as {name}", updated(column)) } else { format!("t.{name}") }
             };
-            let others = self.shape.bystanders.iter().map(|name| format!("t.{}", quote(name)));
+            let others = self.shape.untouched_columns.iter().map(|name| format!("t.{}", quote(name)));
             let values: Vec<_> = names.iter().enumerate().map(value).chain(others).collect();
             let from = format!("{relation} t, {with_stage} where {is_target} and g.walback_wave = -1");
             let columns: Vec<_> =
-                names.iter().cloned().chain(self.shape.bystanders.iter().map(|name| quote(name))).collect();
+                names.iter().cloned().chain(self.shape.untouched_columns.iter().map(|name| quote(name))).collect();
             let create =
                 format!("create temp table walback_moved as select {} from {name} with no data", columns.join(", "));
             let save = format!("insert into pg_temp.walback_moved select {} from {from}", values.join(", "));
@@ -215,7 +215,7 @@ end loop; end"
             }
         }
         if self.reinserts > 0 {
-            let others: String = self.shape.bystanders.iter().map(|name| format!(", {}", quote(name))).collect();
+            let others: String = self.shape.untouched_columns.iter().map(|name| format!(", {}", quote(name))).collect();
             let back = format!(
                 "insert into {name} as t ({all}{others}) overriding system value select * from pg_temp.walback_moved"
             );

@@ -198,7 +198,7 @@ fn write(
         if !(misses.differing | misses.busy).is_empty() {
             return Err(Error::stale(&format!("rows of {} were written while it was compared", table.shape.name)));
         }
-        (is_dry && !table.shape.bystanders.is_empty())
+        (is_dry && !table.shape.untouched_columns.is_empty())
             .then(|| target::shelter_sequences(session, Some(table.shape.oid)))
             .transpose()?;
     }

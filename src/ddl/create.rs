@@ -8,16 +8,16 @@ use crate::model::{Object, ObjectId, ObjectKind as Kind};
 
 impl<'a> Builder<'a> {
     /// Makes an object if it is to be made and has not been yet.
-    pub fn make(&mut self, line: ObjectId) {
-        if !self.work.make.contains(&line) || self.made.contains_key(&line) {
+    pub fn make(&mut self, lineage: ObjectId) {
+        if !self.diff.make.contains(&lineage) || self.made.contains_key(&lineage) {
             return;
         }
-        let wanted = self.object(line);
+        let wanted = self.object(lineage);
         wanted.parent.into_iter().for_each(|parent| self.make(parent));
-        if self.made.contains_key(&line) {
+        if self.made.contains_key(&lineage) {
             return;
         }
-        self.made.insert(line, Default::default());
+        self.made.insert(lineage, Default::default());
         wanted.uses.iter().chain(wanted.link("parents")).for_each(|used| self.make(*used));
         match wanted.kind {
             Kind::Table => self.table(wanted),
@@ -31,32 +31,32 @@ impl<'a> Builder<'a> {
     }
 
     /// Notes that the next statement makes the object under its final name.
-    pub fn claim(&mut self, line: ObjectId) {
-        let place = self.final_place(line);
-        self.vacate(line, &place);
-        self.names.set(line, place);
-        self.made.entry(line).or_default();
+    pub fn claim(&mut self, lineage: ObjectId) {
+        let place = self.final_place(lineage);
+        self.vacate(lineage, &place);
+        self.names.set(lineage, place);
+        self.made.entry(lineage).or_default();
     }
 
     fn parts(&self, whole: &Object, kind: Kind) -> Vec<&'a Object> {
-        self.target.within(whole.id).into_iter().filter(|part| part.kind == kind).collect()
+        self.wanted_schema.within(whole.id).into_iter().filter(|part| part.kind == kind).collect()
     }
 
     /// The kinds that one statement makes from their text.
     fn plain(&mut self, wanted: &Object) {
-        let line = wanted.id;
+        let lineage = wanted.id;
         let (since, then) = self.wording(wanted);
         let definition = then.text("definition");
         if matches!(wanted.kind, Kind::Function | Kind::Index | Kind::Trigger | Kind::Rule | Kind::Statistics) {
-            let place = (then.parent.map(|parent| self.target.lines.of(parent)), then.name.clone());
-            self.vacate(line, &place);
-            self.names.set(line, place);
+            let place = (then.parent.map(|parent| self.wanted_schema.lineages.of(parent)), then.name.clone());
+            self.vacate(lineage, &place);
+            self.names.set(lineage, place);
         } else {
-            self.claim(line);
+            self.claim(lineage);
         }
-        let name = self.name(line);
-        let bare = self.bare(line);
-        let holder = self.holder(line);
+        let name = self.name(lineage);
+        let bare = self.bare(lineage);
+        let holder = self.holder(lineage);
         let query = then.text("query").trim_end().trim_end_matches(';');
         let sql = match wanted.kind {
             Kind::Schema => format!("create schema {bare}"),
@@ -85,15 +85,15 @@ impl<'a> Builder<'a> {
         self.push(sql).online = online;
         match wanted.kind {
             // Until then a SECURITY DEFINER function would run as the session's role.
-            Kind::Domain | Kind::Function => self.give_to_owner(line),
+            Kind::Domain | Kind::Function => self.give_to_owner(lineage),
             // The statements that run as an owner need its rights there.
             Kind::Schema => self.adjust(wanted),
             _ => {}
         }
-        self.order.push(line);
-        if wanted.unit != line {
+        self.order.push(lineage);
+        if wanted.unit != lineage {
             self.lock(
-                line,
+                lineage,
                 if matches!(wanted.kind, Kind::Index | Kind::Trigger | Kind::Statistics) {
                     Lock::Writes
                 } else {
@@ -103,7 +103,7 @@ impl<'a> Builder<'a> {
         }
         if wanted.kind == Kind::Index {
             self.made.insert(
-                line,
+                lineage,
                 then.facets
                     .iter()
                     .filter(|(name, _)| *name == "options")
@@ -114,13 +114,13 @@ impl<'a> Builder<'a> {
         }
         for part in self.parts(wanted, Kind::ViewColumn).into_iter().chain(self.parts(wanted, Kind::Attribute)) {
             let mut members = self
-                .target
-                .lines
+                .wanted_schema
+                .lineages
                 .members(part.id)
                 .into_iter()
-                .filter_map(|(member, _)| self.target.objects().near(member, since));
+                .filter_map(|(member, _)| self.wanted_schema.objects().near(member, since));
             let name = members.find(|member| member.unit == then.id).map_or(&part.name, |member| &member.name);
-            self.names.set(part.id, (Some(line), name.clone()));
+            self.names.set(part.id, (Some(lineage), name.clone()));
             self.made.entry(part.id).or_default();
         }
     }
@@ -130,7 +130,7 @@ impl<'a> Builder<'a> {
         let column = wanted.parent.expect("a default has a parent");
         // A column that comes back also comes to the partitions that were made while it was gone.
         let only =
-            if self.work.make.contains(&column) && !self.work.make.contains(&wanted.unit) { "" } else { "only " };
+            if self.diff.make.contains(&column) && !self.diff.make.contains(&wanted.unit) { "" } else { "only " };
         match self.object(column).kind {
             Kind::Domain => format!("alter domain {holder} set default {expression}"),
             _ => format!("alter table {only}{holder} alter column {} set default {expression}", self.bare(column)),
@@ -154,16 +154,16 @@ impl<'a> Builder<'a> {
         let mut labels = self.parts(wanted, Kind::Label);
         // Adding a label may renumber the others, so all numbers are taken from one moment where they can be.
         let order = |label: &Object| {
-            self.target.live(label.id).unwrap_or(label).text("order").parse::<f32>().unwrap_or_default()
+            self.wanted_schema.live(label.id).unwrap_or(label).text("order").parse::<f32>().unwrap_or_default()
         };
-        let all_live = labels.iter().all(|label| self.target.live(label.id).is_some());
+        let all_live = labels.iter().all(|label| self.wanted_schema.live(label.id).is_some());
         let first = |label: &Object| {
-            self.target
+            self.wanted_schema
                 .objects()
-                .near(self.target.lines.members(label.id)[0].0, self.classes.start)
+                .near(self.wanted_schema.lineages.members(label.id)[0].0, self.classes.start)
                 .map_or(0.0, |then| then.text("order").parse().unwrap_or_default())
         };
-        let succeeded = self.target.lines.forebear(wanted.id).is_some();
+        let succeeded = self.wanted_schema.lineages.forebear(wanted.id).is_some();
         labels.sort_by(|a, b| {
             if all_live && !succeeded { order(a).total_cmp(&order(b)) } else { f32::total_cmp(&first(a), &first(b)) }
         });
@@ -194,26 +194,31 @@ impl<'a> Builder<'a> {
     fn table(&mut self, wanted: &Object) {
         let columns = self.parts(wanted, Kind::Column);
         let parents = wanted.link("parents");
-        for needed in
-            parents.iter().flat_map(|parent| self.target.within(*parent)).filter(|part| part.kind == Kind::Column)
+        for needed in parents
+            .iter()
+            .flat_map(|parent| self.wanted_schema.within(*parent))
+            .filter(|part| part.kind == Kind::Column)
         {
             self.make(needed.id);
         }
         columns
             .iter()
             .flat_map(|column| &column.uses)
-            .filter(|used| self.target.any(**used).is_some_and(|used| used.unit != wanted.id))
+            .filter(|used| self.wanted_schema.any(**used).is_some_and(|used| used.unit != wanted.id))
             .for_each(|used| self.make(*used));
         let (since, then) = self.wording(wanted);
         self.claim(wanted.id);
         let is_partition = wanted.facet("bound").is_some();
         let mut declared = Vec::new();
         for column in &columns {
-            let origin =
-                if is_partition || column.facet("inherited").is_some() { self.target.origin(column.id) } else { None };
+            let origin = if is_partition || column.facet("inherited").is_some() {
+                self.wanted_schema.origin(column.id)
+            } else {
+                None
+            };
             // Generated columns and the partition key name columns, so those get the names that they had then.
             let old_name = || {
-                self.target
+                self.wanted_schema
                     .objects()
                     .near(column.id, if then.text("key").is_empty() { u64::MAX } else { since })
                     .map(|then| then.name.clone())
@@ -232,19 +237,19 @@ impl<'a> Builder<'a> {
         }
         let declare = |column: &&Object| {
             let then = self
-                .target
+                .wanted_schema
                 .objects()
                 .near(column.id, u64::MAX)
-                .filter(|last| same_definition(&self.target.lines.translate(last), column));
+                .filter(|last| same_definition(&self.wanted_schema.lineages.translate(last), column));
             let then = then.map_or(*column, |then| &**then);
-            let line = format!(
+            let lineage = format!(
                 "\n  {} {}{} {}",
                 self.bare(column.id),
                 self.type_of(column, then),
                 then.text("collation"),
                 then.text("generated")
             );
-            line.trim_end().to_owned()
+            lineage.trim_end().to_owned()
         };
         let above: Vec<_> = parents.iter().map(|parent| self.name(*parent)).collect();
         let mut sql = format!("create table {} (", self.name(wanted.id));
@@ -274,7 +279,7 @@ impl<'a> Builder<'a> {
                 continue;
             }
             for column in self.parts(wanted, Kind::Column) {
-                if let Some(place) = self.target.origin(column.id).and_then(|origin| self.names.place(origin)) {
+                if let Some(place) = self.wanted_schema.origin(column.id).and_then(|origin| self.names.place(origin)) {
                     self.put(column.id, &(Some(wanted.id), place.1.clone()));
                 }
             }
@@ -294,7 +299,7 @@ impl<'a> Builder<'a> {
 
     fn column(&mut self, wanted: &Object) {
         self.lock(wanted.id, Lock::Everything);
-        if let Some(origin) = self.target.origin(wanted.id)
+        if let Some(origin) = self.wanted_schema.origin(wanted.id)
             && self.follows_parent(wanted)
         {
             self.make(origin);
@@ -305,16 +310,16 @@ impl<'a> Builder<'a> {
             return;
         }
         // Rows that were inserted since get the default. Under NOT NULL they can be found later, by their NULL.
-        let default = if wanted.facet("not_null").is_none() { self.target.supplier(wanted) } else { None };
+        let default = if wanted.facet("not_null").is_none() { self.wanted_schema.supplier(wanted) } else { None };
         default
             .iter()
             .flat_map(|default| &default.uses)
             .filter(|used| **used != wanted.id)
             .for_each(|used| self.make(*used));
-        let mut declaration = self.work.retype.get(&wanted.id).cloned().unwrap_or_else(|| self.declaration(wanted));
+        let mut declaration = self.diff.retype.get(&wanted.id).cloned().unwrap_or_else(|| self.declaration(wanted));
         if let Some(default) = default {
             let (_, then) = self.wording(default);
-            if self.work.retype.contains_key(&wanted.id) {
+            if self.diff.retype.contains_key(&wanted.id) {
                 declaration += &format!(" default pg_catalog.concat({})", then.text("expression"));
             } else {
                 declaration =
@@ -331,19 +336,19 @@ impl<'a> Builder<'a> {
         let is_draw = expression.starts_with("nextval(") && expression.matches('(').count() == 1;
         let objects: Vec<_> = [wanted].into_iter().chain(default).collect();
         self.push(self.evaluating(&objects, if is_draw { "" } else { &expression }, add));
-        self.script.warnings.push(format!("{} comes last in its table", self.target.label(wanted.id)));
+        self.script.warnings.push(format!("{} comes last in its table", self.wanted_schema.label(wanted.id)));
     }
 
     pub fn retype(&mut self, wanted: &Object) {
         if self.follows_parent(wanted) {
             return;
         }
-        let meanwhile = &self.work.retype[&wanted.id];
-        let base = self.target.base_type(wanted);
+        let meanwhile = &self.diff.retype[&wanted.id];
+        let base = self.wanted_schema.base_type(wanted);
         let declaration = self.declaration(wanted);
         let holder = self.holder(wanted.id);
         let bare = self.bare(wanted.id);
-        let live = self.target.live(wanted.id);
+        let live = self.wanted_schema.live(wanted.id);
         let from_number = live.is_some_and(|live| ["numeric", "real", "double precision"].contains(&live.text("base")));
         // The last step is an assignment, which unlike a cast refuses to cut a value short.
         let using = match meanwhile.as_str() {
@@ -370,25 +375,25 @@ impl<'a> Builder<'a> {
     }
 
     /// The time zone of the selected command that changed an object.
-    pub fn zone(&self, line: ObjectId) -> Option<&'a str> {
-        Some(&self.target.objects().commands.get(self.work.causes.get(&line)?)?.time_zone)
+    pub fn zone(&self, lineage: ObjectId) -> Option<&'a str> {
+        Some(&self.wanted_schema.objects().commands.get(self.diff.causes.get(&lineage)?)?.time_zone)
     }
 
     fn constraint(&mut self, wanted: &Object) {
-        let line = wanted.id;
+        let lineage = wanted.id;
         let kind = wanted.text("type");
         if kind == "c" && wanted.facet("inherited").is_some() {
             // It comes from its parent, under that one's name.
             return;
         }
         let wording = self.wording(wanted);
-        self.claim(line);
+        self.claim(lineage);
         let of_domain = self.object(wanted.unit).kind == Kind::Domain;
-        let table = format!("alter {} {}", if of_domain { "domain" } else { "table" }, self.holder(line));
-        let bare = self.bare(line);
+        let table = format!("alter {} {}", if of_domain { "domain" } else { "table" }, self.holder(lineage));
+        let bare = self.bare(lineage);
         let definition = wording.1.text("definition");
         // From 18 on, a primary key would make the NOT NULL constraints of a partition, under names of its own.
-        if kind == "p" && wanted.facet("inherited").is_some() && self.work.make.contains(&wanted.unit) {
+        if kind == "p" && wanted.facet("inherited").is_some() && self.diff.make.contains(&wanted.unit) {
             for column in self.parts(self.object(wanted.unit), Kind::Column) {
                 if let Some(name) =
                     column.facet("not_null").filter(|name| !name.is_empty() && wanted.uses.contains(&column.id))
@@ -409,7 +414,7 @@ impl<'a> Builder<'a> {
             "p" | "u" if !definition.contains("DEFERRABLE") && !definition.contains(" WITHOUT OVERLAPS") => {
                 let (what, columns) = definition.split_at(definition.find('(').unwrap_or_default());
                 let nulls = if what.contains("NULLS NOT") { " nulls not distinct" } else { "" };
-                let index = format!("CREATE UNIQUE INDEX {bare} ON {} {columns}{nulls}", self.holder(line));
+                let index = format!("CREATE UNIQUE INDEX {bare} ON {} {columns}{nulls}", self.holder(lineage));
                 let adopt = format!(
                     "{table} add constraint {bare} {} using index {bare}",
                     if kind == "p" { "primary key" } else { "unique" }
@@ -424,10 +429,10 @@ impl<'a> Builder<'a> {
             self.validating(wanted, add)
         };
         self.push(add).online = online;
-        self.lock(line, if kind == "f" { Lock::Writes } else { Lock::Everything });
+        self.lock(lineage, if kind == "f" { Lock::Writes } else { Lock::Everything });
         wanted.link("references").iter().for_each(|column| self.lock(*column, Lock::Writes));
         self.made
-            .insert(line, unvalidated.then(|| ("unvalidated".to_owned(), "true".to_owned())).into_iter().collect());
+            .insert(lineage, unvalidated.then(|| ("unvalidated".to_owned(), "true".to_owned())).into_iter().collect());
         if !unvalidated {
             self.probe_constraint(wanted, &wording);
         }
@@ -435,41 +440,52 @@ impl<'a> Builder<'a> {
 
     /// Gives rows that lack a value the column's default or the operator's, and then makes it NOT NULL.
     pub fn require_values(&mut self, wanted: &Object) {
-        let line = wanted.id;
-        let staying = if self.work.make.contains(&line) { None } else { self.target.live(line) };
+        let lineage = wanted.id;
+        let staying = if self.diff.make.contains(&lineage) { None } else { self.wanted_schema.live(lineage) };
         let had = staying.and_then(|live| live.facet("not_null"));
         let Some(constraint) = wanted.facet("not_null") else { return };
-        if had.is_some() || !self.exists(line) {
+        if had.is_some() || !self.exists(lineage) {
             return;
         }
-        let holder = self.holder(line);
-        let bare = self.bare(line);
-        let is_restored = self.target.live(line).is_none() || self.target.lines.forebear(line).is_some();
-        let supplier =
-            if is_restored && self.target.live(wanted.unit).is_some() { self.target.supplier(wanted) } else { None };
+        let holder = self.holder(lineage);
+        let bare = self.bare(lineage);
+        let is_restored =
+            self.wanted_schema.live(lineage).is_none() || self.wanted_schema.lineages.forebear(lineage).is_some();
+        let supplier = if is_restored && self.wanted_schema.live(wanted.unit).is_some() {
+            self.wanted_schema.supplier(wanted)
+        } else {
+            None
+        };
         let inherited = self.follows_parent(wanted)
-            && self.target.origin(line).and_then(|origin| self.target.get(origin)?.facet("not_null")).is_some();
+            && self
+                .wanted_schema
+                .origin(lineage)
+                .and_then(|origin| self.wanted_schema.get(origin)?.facet("not_null"))
+                .is_some();
         if inherited {
             return;
         }
-        let value = match (self.work.fills.get(&line), supplier) {
+        let value = match (self.diff.fills.get(&lineage), supplier) {
             (Some(fill), _) => Some(format!("({fill}\n)")),
             (None, Some(identity)) if identity.kind == Kind::Identity => Some(self.stand_in(identity)),
             (None, Some(_)) => Some("default".into()),
             (None, None) => None,
         };
-        if value.is_none() || self.work.fills.contains_key(&line) {
+        if value.is_none() || self.diff.fills.contains_key(&lineage) {
             self.probe_nulls(wanted);
         }
         let fill = value.map(|value| {
-            self.filling(line, format!("update {holder} set {bare} = {value} where pg_catalog.num_nulls({bare}) = 1"))
+            self.filling(
+                lineage,
+                format!("update {holder} set {bare} = {value} where pg_catalog.num_nulls({bare}) = 1"),
+            )
         });
         let set = match constraint {
             "" => format!("alter table {holder} alter column {bare} set not null"),
             name => format!("alter table {holder} add constraint {} not null {bare}", quote(name)),
         };
         // A validated check spares SET NOT NULL its scan. Rows are filled before it too, or they could not be updated.
-        let helper = format!("constraint walback_not_null_{}", line.2);
+        let helper = format!("constraint walback_not_null_{}", lineage.2);
         let pieces = [
             fill.clone(),
             Some(format!(
@@ -483,28 +499,33 @@ impl<'a> Builder<'a> {
         ];
         self.push(fill.map_or(set.clone(), |fill| format!("{fill};\n{set}"))).online =
             pieces.into_iter().flatten().map(Online::Brief).collect();
-        self.lock(line, Lock::Everything);
+        self.lock(lineage, Lock::Everything);
     }
 
     /// Once it has its owner back, since REFRESH runs the query as the owner.
     pub fn populate(&mut self, wanted: &Object) {
-        let last =
-            if self.made.contains_key(&wanted.id) { self.target.objects().near(wanted.id, u64::MAX) } else { None };
+        let last = if self.made.contains_key(&wanted.id) {
+            self.wanted_schema.objects().near(wanted.id, u64::MAX)
+        } else {
+            None
+        };
         if wanted.kind == Kind::MaterializedView && last.is_some_and(|last| !last.text("populated").is_empty()) {
             self.push(format!("refresh {}", self.reference(wanted.id)));
-            self.script.warnings.push(format!("{} is computed anew from today's rows", self.target.label(wanted.id)));
+            self.script
+                .warnings
+                .push(format!("{} is computed anew from today's rows", self.wanted_schema.label(wanted.id)));
         }
     }
 
     pub fn replace_function(&mut self, wanted: &Object) {
-        let live = if wanted.kind == Kind::Function && !self.work.make.contains(&wanted.id) {
-            self.target.live(wanted.id)
+        let live = if wanted.kind == Kind::Function && !self.diff.make.contains(&wanted.id) {
+            self.wanted_schema.live(wanted.id)
         } else {
             None
         };
         if live.is_some_and(|live| !same_definition(live, wanted)) {
             let (_, then) = self.wording(wanted);
-            self.put(wanted.id, &(then.parent.map(|schema| self.target.lines.of(schema)), then.name.clone()));
+            self.put(wanted.id, &(then.parent.map(|schema| self.wanted_schema.lineages.of(schema)), then.name.clone()));
             self.push(then.text("definition").trim_end().to_owned());
         }
     }

@@ -43,7 +43,7 @@ pub struct SchemaDiff {
     /// For each object, the selected command behind the work on it.
     pub causes: BTreeMap<ObjectId, EventId>,
     /// Set when a command is replayed rather than undone.
-    pub onward: Option<ReplayContext>,
+    pub replay_context: Option<ReplayContext>,
 }
 
 pub const INTEGERS: [&str; 3] = ["smallint", "integer", "bigint"];
@@ -62,83 +62,101 @@ fn is_generated(object: &Object) -> bool {
 }
 
 impl SchemaDiff {
-    pub fn new(target: &WantedSchema, fills: Fills, onward: Option<ReplayContext>) -> Self {
-        let mut work = Self { fills, onward, ..Self::default() };
-        for (line, (wanted, cause)) in &target.changed {
-            work.causes.insert(*line, *cause);
-            match (target.live(*line), wanted) {
+    pub fn new(wanted_schema: &WantedSchema, fills: Fills, replay_context: Option<ReplayContext>) -> Self {
+        let mut diff = Self { fills, replay_context, ..Self::default() };
+        for (lineage, (wanted, cause)) in &wanted_schema.changed {
+            diff.causes.insert(*lineage, *cause);
+            match (wanted_schema.live(*lineage), wanted) {
                 (None, None) => {}
-                (None, Some(_)) if work.onward.as_ref().is_some_and(|onward| onward.labels.contains(line)) => {}
-                (Some(_), None) => _ = work.remove.insert(*line),
-                (None, Some(wanted)) => work.restore(target, wanted),
-                (Some(live), Some(wanted)) => work.compare(target, live, wanted),
+                (None, Some(_))
+                    if diff
+                        .replay_context
+                        .as_ref()
+                        .is_some_and(|replay_context| replay_context.labels.contains(lineage)) => {}
+                (Some(_), None) => _ = diff.remove.insert(*lineage),
+                (None, Some(wanted)) => diff.restore(wanted_schema, wanted),
+                (Some(live), Some(wanted)) => diff.compare(wanted_schema, live, wanted),
             }
         }
         // PostgreSQL can drop no label, and cannot use a new one in the transaction that added it.
-        for line in work.remove.union(&work.make).copied().collect::<Vec<_>>() {
-            let Some(part) = target.any(line).filter(|part| matches!(part.kind, Kind::Label | Kind::Attribute)) else {
+        for lineage in diff.remove.union(&diff.make).copied().collect::<Vec<_>>() {
+            let Some(part) =
+                wanted_schema.any(lineage).filter(|part| matches!(part.kind, Kind::Label | Kind::Attribute))
+            else {
                 continue;
             };
-            if let Some(whole) = target.get(target.lines.of(part.unit)).filter(|whole| target.live(whole.id).is_some())
+            if let Some(whole) = wanted_schema
+                .get(wanted_schema.lineages.of(part.unit))
+                .filter(|whole| wanted_schema.live(whole.id).is_some())
             {
-                work.causes.insert(whole.id, work.causes[&line]);
-                work.rebuild(target, whole);
+                diff.causes.insert(whole.id, diff.causes[&lineage]);
+                diff.rebuild(wanted_schema, whole);
             }
         }
-        while !(work.remove.is_empty() && work.retype.is_empty() && work.fills.is_empty()) && work.spread(target) {}
-        work
+        while !(diff.remove.is_empty() && diff.retype.is_empty() && diff.fills.is_empty()) && diff.spread(wanted_schema)
+        {
+        }
+        diff
     }
 
-    fn refuse(&mut self, target: &WantedSchema, line: ObjectId, why: &str) {
-        self.irreversible.entry(self.causes[&line]).or_insert_with(|| format!("{} {why}", target.label(line)));
+    fn refuse(&mut self, wanted_schema: &WantedSchema, lineage: ObjectId, why: &str) {
+        self.irreversible
+            .entry(self.causes[&lineage])
+            .or_insert_with(|| format!("{} {why}", wanted_schema.label(lineage)));
     }
 
-    fn restore(&mut self, target: &WantedSchema, wanted: &Object) {
+    fn restore(&mut self, wanted_schema: &WantedSchema, wanted: &Object) {
         self.make.insert(wanted.id);
         if let Some(what) = wanted.facet("unmodelled") {
-            self.refuse(target, wanted.id, &format!("has {what}, of which walback keeps no definition"));
+            self.refuse(wanted_schema, wanted.id, &format!("has {what}, of which walback keeps no definition"));
         }
-        if self.onward.as_ref().is_some_and(|onward| onward.given.contains_key(&wanted.id)) {
+        if self.replay_context.as_ref().is_some_and(|replay_context| replay_context.given.contains_key(&wanted.id)) {
             return;
         }
         let holds_rows =
             |other: &std::sync::Arc<Object>| other.kind == Kind::Column && other.uses.contains(&wanted.unit);
         if wanted.kind == Kind::Column
-            && target.live(wanted.unit).is_some()
-            && target.objects().current().any(holds_rows)
+            && wanted_schema.live(wanted.unit).is_some()
+            && wanted_schema.objects().current().any(holds_rows)
         {
             self.refuse(
-                target,
+                wanted_schema,
                 wanted.id,
                 "was also part of the values in another column, which has its table's row type",
             );
         }
         // A domain may forbid the NULL that a new column starts with.
-        let of_domain = wanted.uses.iter().any(|used| target.get(*used).is_some_and(|used| used.kind == Kind::Domain));
-        if wanted.kind == Kind::Column && of_domain && !is_generated(wanted) && target.live(wanted.unit).is_some() {
+        let of_domain =
+            wanted.uses.iter().any(|used| wanted_schema.get(*used).is_some_and(|used| used.kind == Kind::Domain));
+        if wanted.kind == Kind::Column
+            && of_domain
+            && !is_generated(wanted)
+            && wanted_schema.live(wanted.unit).is_some()
+        {
             self.retype.insert(wanted.id, "text".into());
         }
     }
 
-    fn compare(&mut self, target: &WantedSchema, live: &Object, wanted: &Object) {
+    fn compare(&mut self, wanted_schema: &WantedSchema, live: &Object, wanted: &Object) {
         for aspect in Aspect::differing(live, wanted) {
             match (&aspect, wanted.kind) {
                 (Aspect::Definition, Kind::Function) if live.text("interface") == wanted.text("interface") => {}
-                (Aspect::Definition, _) if self.onward.as_ref().is_some_and(|onward| onward.alters(wanted)) => {}
-                (Aspect::Definition, _) => self.rebuild(target, wanted),
+                (Aspect::Definition, _)
+                    if self.replay_context.as_ref().is_some_and(|replay_context| replay_context.alters(wanted)) => {}
+                (Aspect::Definition, _) => self.rebuild(wanted_schema, wanted),
                 (Aspect::Facet(name), _) if ["unmodelled", "version"].contains(&name.as_str()) => {
-                    self.refuse(target, wanted.id, "was changed in a way that walback cannot reverse or repeat");
+                    self.refuse(wanted_schema, wanted.id, "was changed in a way that walback cannot reverse or repeat");
                 }
                 (Aspect::Facet(name), Kind::Constraint) if name == "unvalidated" && wanted.facet(name).is_some() => {
-                    self.rebuild(target, wanted);
+                    self.rebuild(wanted_schema, wanted);
                 }
                 // A partition's own index goes when the parent's index that adopted it does.
                 (Aspect::Facet(name), Kind::Index | Kind::Constraint)
                     if name == "inherited" && live.facet(name).is_some() =>
                 {
                     let parents = |table: Option<&Object>| table.map(|table| table.link("parents").to_vec());
-                    if parents(target.live(live.unit)) == parents(target.get(live.unit)) {
-                        self.rebuild(target, wanted);
+                    if parents(wanted_schema.live(live.unit)) == parents(wanted_schema.get(live.unit)) {
+                        self.rebuild(wanted_schema, wanted);
                     }
                 }
                 _ => {}
@@ -146,14 +164,14 @@ impl SchemaDiff {
         }
     }
 
-    fn rebuild(&mut self, target: &WantedSchema, wanted: &Object) {
+    fn rebuild(&mut self, wanted_schema: &WantedSchema, wanted: &Object) {
         match wanted.kind {
             Kind::Column if !is_generated(wanted) => {
-                let live = target.live(wanted.id).expect("only what is live is rebuilt");
+                let live = wanted_schema.live(wanted.id).expect("only what is live is rebuilt");
                 self.retype.insert(wanted.id, meanwhile(live, wanted));
             }
             Kind::Table | Kind::Extension => {
-                self.refuse(target, wanted.id, "would have to be made anew, and all that it holds with it");
+                self.refuse(wanted_schema, wanted.id, "would have to be made anew, and all that it holds with it");
             }
             _ => {
                 self.remove.insert(wanted.id);
@@ -163,17 +181,17 @@ impl SchemaDiff {
     }
 
     /// Rebuilds what depends on something that is dropped or retyped. Returns whether there was any.
-    fn spread(&mut self, target: &WantedSchema) -> bool {
-        let size = |work: &Self| work.remove.len() + work.retype.len();
+    fn spread(&mut self, wanted_schema: &WantedSchema) -> bool {
+        let size = |diff: &Self| diff.remove.len() + diff.retype.len();
         let before = size(self);
-        for live in target.objects().current().filter(|live| target.get(live.id).is_some()) {
-            let wanted = target.get(live.id).expect("just checked");
+        for live in wanted_schema.objects().current().filter(|live| wanted_schema.get(live.id).is_some()) {
+            let wanted = wanted_schema.get(live.id).expect("just checked");
             let shaken = |id: &&ObjectId| {
                 let retyped =
                     self.retype.get(id).is_some_and(|meanwhile| live.kind != Kind::Identity || meanwhile != "bigint");
                 // The filled values are written with foreign keys off, so those are checked by adding them again.
                 let filled = self.fills.contains_key(id) && live.kind == Kind::Constraint && live.text("type") != "c";
-                let is_schema = || target.any(**id).is_some_and(|object| object.kind == Kind::Schema);
+                let is_schema = || wanted_schema.any(**id).is_some_and(|object| object.kind == Kind::Schema);
                 **id != live.id && (self.remove.contains(id) && !is_schema() || retyped || filled)
             };
             let needs = live.uses.iter().chain(&live.parent).find(shaken);
@@ -183,17 +201,17 @@ impl SchemaDiff {
             }
             let cause = self.causes.get(needed).copied().unwrap_or_default();
             self.causes.entry(live.id).or_insert(cause);
-            let is_composite = target.live(*needed).is_some_and(|needed| needed.kind == Kind::Type);
+            let is_composite = wanted_schema.live(*needed).is_some_and(|needed| needed.kind == Kind::Type);
             if live.kind == Kind::Column && is_composite && same_definition(live, wanted) {
-                self.refuse(target, live.id, "holds values of a composite type whose attributes were changed");
+                self.refuse(wanted_schema, live.id, "holds values of a composite type whose attributes were changed");
             }
-            self.rebuild(target, wanted);
+            self.rebuild(wanted_schema, wanted);
         }
         size(self) > before
     }
 
-    pub fn is_rebuilt(&self, line: ObjectId) -> bool {
-        self.remove.contains(&line) && self.make.contains(&line)
+    pub fn is_rebuilt(&self, lineage: ObjectId) -> bool {
+        self.remove.contains(&lineage) && self.make.contains(&lineage)
     }
 }
 

@@ -43,7 +43,8 @@ impl Builder<'_> {
     /// Gives an object the facets that it should have.
     pub fn adjust(&mut self, wanted: &Object) {
         let is_new = self.made.contains_key(&wanted.id);
-        let Some(had) = self.made.get(&wanted.id).or(self.target.live(wanted.id).map(|live| &live.facets)).cloned()
+        let Some(had) =
+            self.made.get(&wanted.id).or(self.wanted_schema.live(wanted.id).map(|live| &live.facets)).cloned()
         else {
             return;
         };
@@ -100,19 +101,19 @@ impl Builder<'_> {
     }
 
     fn facet(&mut self, wanted: &Object, name: &str, had: Option<&str>) -> Vec<String> {
-        let line = wanted.id;
+        let lineage = wanted.id;
         let value = wanted.facet(name);
-        let holder = self.holder(line);
-        let bare = self.bare(line);
+        let holder = self.holder(lineage);
+        let bare = self.bare(lineage);
         let alter = match wanted.kind {
             Kind::Column | Kind::ViewColumn => format!("alter table only {holder} alter column {bare}"),
-            Kind::Constraint => format!("alter index {}", self.name(line)),
-            _ => format!("alter {}", self.reference(line)),
+            Kind::Constraint => format!("alter index {}", self.name(lineage)),
+            _ => format!("alter {}", self.reference(lineage)),
         };
         let either = |set: &'static str, unset: &'static str| if value.is_some() { set } else { unset };
         let one = match (name, wanted.kind) {
             ("comment", _) => {
-                format!("comment on {} is {}", self.reference(line), value.map_or("null".into(), literal))
+                format!("comment on {} is {}", self.reference(lineage), value.map_or("null".into(), literal))
             }
             ("options", _) => {
                 let (set, _) = storage_options(value);
@@ -121,17 +122,19 @@ impl Builder<'_> {
                 return clauses.map(|(verb, list)| format!("{alter} {verb} ({})", list.join(", "))).collect();
             }
             ("tablespace", _) => format!("{alter} set tablespace {}", quote(value.unwrap_or("pg_default"))),
-            ("unlogged", kind) if kind != Kind::Table || self.work.onward.is_some() => {
+            ("unlogged", kind) if kind != Kind::Table || self.diff.replay_context.is_some() => {
                 format!("{alter} set {}", either("unlogged", "logged"))
             }
             ("unlogged", _) => {
-                self.refuse(line, "is or was unlogged, so the journal lacks its rows");
+                self.refuse(lineage, "is or was unlogged, so the journal lacks its rows");
                 return Vec::new();
             }
             ("row_security", _) => format!("{alter} {} row level security", either("enable", "disable")),
             ("forced_row_security", _) => format!("{alter} {} row level security", either("force", "no force")),
             ("clustered", _) if value.is_some() => format!("alter table {holder} cluster on {bare}"),
-            ("clustered", _) if self.target.within(wanted.unit).iter().any(|other| other.facet(name).is_some()) => {
+            ("clustered", _)
+                if self.wanted_schema.within(wanted.unit).iter().any(|other| other.facet(name).is_some()) =>
+            {
                 return Vec::new();
             }
             ("clustered", _) => format!("alter table {holder} set without cluster"),
@@ -161,13 +164,13 @@ impl Builder<'_> {
             (_, Kind::Table) if name.starts_with("trigger ") => {
                 format!(
                     "alter table only {} {} trigger {}",
-                    self.name(line),
+                    self.name(lineage),
                     firing(value),
                     quote(&name["trigger ".len()..])
                 )
             }
             ("key_triggers", _) => {
-                let table = literal(&self.name(line));
+                let table = literal(&self.name(lineage));
                 let verb = firing(value);
                 let body = format!(
         "declare own name; begin for own in select tgname from pg_catalog.pg_trigger where tgrelid = {table}::regclass
@@ -212,13 +215,13 @@ impl Builder<'_> {
     }
 
     fn privileges(&mut self, wanted: &Object, mut had: Facets, is_new: bool) {
-        let line = wanted.id;
+        let lineage = wanted.id;
         let (columns, on) = match wanted.kind {
             Kind::Column | Kind::ViewColumn => {
-                (format!(" ({})", self.bare(line)), format!("table {}", self.holder(line)))
+                (format!(" ({})", self.bare(lineage)), format!("table {}", self.holder(lineage)))
             }
-            Kind::View | Kind::MaterializedView => (String::new(), format!("table {}", self.name(line))),
-            _ => (String::new(), self.reference(line)),
+            Kind::View | Kind::MaterializedView => (String::new(), format!("table {}", self.name(lineage))),
+            _ => (String::new(), self.reference(lineage)),
         };
         if is_new {
             had = self.usual_grants(wanted.kind);
@@ -263,9 +266,12 @@ impl Builder<'_> {
             self.push(sql);
         }
         // Revoking a privilege on a table revokes it on each column too.
-        if any_revoked && wanted.unit == line {
-            for column in
-                self.target.within(line).into_iter().filter(|part| matches!(part.kind, Kind::Column | Kind::ViewColumn))
+        if any_revoked && wanted.unit == lineage {
+            for column in self
+                .wanted_schema
+                .within(lineage)
+                .into_iter()
+                .filter(|part| matches!(part.kind, Kind::Column | Kind::ViewColumn))
             {
                 self.privileges(column, Facets::new(), false);
             }

@@ -1,9 +1,9 @@
-//! One line's history without the selected commands, aspect by aspect: the same rule as for a row's cells.
+//! One lineage's history without the selected commands, aspect by aspect: the same rule as for a row's cells.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::lines::{Successions, holds_data};
+use super::lineages::{Lineages, holds_data};
 use crate::model::{EventId, Object, ObjectId, ObjectKind, Objects, Xid};
 use crate::repair::{EventClass, EventClasses, Policy};
 
@@ -81,7 +81,7 @@ impl Aspect {
     }
 }
 
-/// What a line should be.
+/// What a lineage should be.
 #[derive(Default)]
 pub struct Merged {
     /// Translated.
@@ -98,9 +98,9 @@ struct Entry<'a> {
     object: Option<&'a Arc<Object>>,
 }
 
-fn history<'a>(objects: &'a Objects, lines: &Successions, line: ObjectId) -> Vec<Entry<'a>> {
+fn history<'a>(objects: &'a Objects, lineages: &Lineages, lineage: ObjectId) -> Vec<Entry<'a>> {
     let mut entries: Vec<Entry> = Vec::new();
-    for (member, from) in lines.members(line) {
+    for (member, from) in lineages.members(lineage) {
         let states = objects.states(member);
         let first = states.partition_point(|state| state.since <= from).saturating_sub(1);
         // An object that one command replaced was never absent.
@@ -113,21 +113,21 @@ fn history<'a>(objects: &'a Objects, lines: &Successions, line: ObjectId) -> Vec
     entries
 }
 
-/// Every state of a line in which it had this definition.
-pub fn wordings(objects: &Objects, lines: &Successions, wanted: &Object) -> Vec<(EventId, Arc<Object>)> {
-    let states = lines.members(wanted.id).into_iter().flat_map(|(member, _)| objects.states(member));
+/// Every state of a lineage in which it had this definition.
+pub fn wordings(objects: &Objects, lineages: &Lineages, wanted: &Object) -> Vec<(EventId, Arc<Object>)> {
+    let states = lineages.members(wanted.id).into_iter().flat_map(|(member, _)| objects.states(member));
     let present = states.filter_map(|state| Some((state.since, state.object.clone()?)));
     present
-        .filter(|(_, object)| object.stamp == wanted.stamp && same_definition(&lines.translate(object), wanted))
+        .filter(|(_, object)| object.stamp == wanted.stamp && same_definition(&lineages.translate(object), wanted))
         .collect()
 }
 
-/// `is_selected` says whether a selected event counts for this line.
+/// `is_selected` says whether a selected event counts for this lineage.
 pub fn merge(
     objects: &Objects,
-    lines: &Successions,
+    lineages: &Lineages,
     (classes, policy): (&EventClasses, Policy),
-    line: ObjectId,
+    lineage: ObjectId,
     is_selected: impl Fn(EventId) -> bool,
 ) -> Merged {
     let mut merged = Merged::default();
@@ -137,7 +137,7 @@ pub fn merge(
     let mut existence_damaged = false;
     let mut present = false;
     let mut damaged: BTreeMap<Aspect, Option<Xid>> = BTreeMap::new();
-    for entry in history(objects, lines, line) {
+    for entry in history(objects, lineages, lineage) {
         let class = match classes.of(entry.xid, entry.since, None) {
             EventClass::Selected if !is_selected(entry.since) => EventClass::Kept,
             class => class,
@@ -159,7 +159,7 @@ pub fn merge(
                 _ => {}
             }
         }
-        let Some(now) = entry.object.map(|object| lines.translate(object)) else { continue };
+        let Some(now) = entry.object.map(|object| lineages.translate(object)) else { continue };
         let (Some(before), Some(wanted), false) =
             (&real, &mut wanted, appears && class == EventClass::Kept && !undone_drop)
         else {
@@ -198,7 +198,7 @@ pub fn merge(
             // A later grant or comment on something that the undo drops is no work of its own.
             let matters =
                 if exists { !aspect.agrees(real, wanted) } else { matches!(aspect, Aspect::Name | Aspect::Definition) };
-            if matters && policy.yields() {
+            if matters && policy.keeps_later() {
                 aspect.copy(real, wanted);
             }
             merged.clashes.extend(matters.then_some((aspect, xid)));

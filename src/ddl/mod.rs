@@ -1,6 +1,6 @@
 //! The schema as it would be had the selected commands never run, and the statements that lead there.
 //!
-//! `lines` says which objects are the same one, `merge` and `wanted` what each should be, and `script` how to get
+//! `lineages` says which objects are the same one, `merge` and `wanted` what each should be, and `script` how to get
 //! there. Objects are never identified by name, except that one which takes a dropped one's name succeeds it.
 //!
 //! A redo uses the same statements: `redo::plan` sets a target's objects beside the source's, and says what one
@@ -9,22 +9,22 @@
 mod create;
 mod diff;
 mod facets;
-mod lines;
+mod lineages;
 mod merge;
 mod names;
-mod onward;
 mod probes;
 mod remove;
 mod rename;
+mod replay;
 mod rights;
 mod script;
 mod sequences;
 mod wanted;
 
 pub use diff::{Fills, ReplayContext, SchemaDiff};
-pub use lines::{holds_data, title};
+pub use lineages::{holds_data, title};
 pub use merge::{Aspect, same_definition};
-pub use onward::also_search;
+pub use replay::also_search;
 pub use script::{Online, Probe, Script, Server, Statement, Test};
 pub use wanted::{SchemaConflict, SparedTables, WantedSchema};
 

@@ -24,9 +24,9 @@ pub struct Names {
 }
 
 impl Names {
-    pub fn live(target: &WantedSchema) -> Self {
+    pub fn live(wanted_schema: &WantedSchema) -> Self {
         let mut names = Self::default();
-        for object in target.objects().current() {
+        for object in wanted_schema.objects().current() {
             names.set(object.id, (object.parent, object.name.clone()));
             names.parents.extend(object.links.get("parents").map(|parents| (object.id, parents.clone())));
             names.owners.extend(object.link("owned_by").first().map(|column| (object.id, *column)));
@@ -35,26 +35,26 @@ impl Names {
         names
     }
 
-    pub fn set(&mut self, line: ObjectId, place: Place) {
-        self.forget(line);
-        self.holders.entry(place.1.clone()).or_default().insert(line);
-        self.places.insert(line, place);
-        self.moved.insert(line);
+    pub fn set(&mut self, lineage: ObjectId, place: Place) {
+        self.forget(lineage);
+        self.holders.entry(place.1.clone()).or_default().insert(lineage);
+        self.places.insert(lineage, place);
+        self.moved.insert(lineage);
     }
 
-    pub fn forget(&mut self, line: ObjectId) {
-        if let Some((_, name)) = self.places.remove(&line) {
-            self.holders.entry(name).or_default().remove(&line);
+    pub fn forget(&mut self, lineage: ObjectId) {
+        if let Some((_, name)) = self.places.remove(&lineage) {
+            self.holders.entry(name).or_default().remove(&lineage);
         }
     }
 
-    pub fn place(&self, line: ObjectId) -> Option<&Place> {
-        self.places.get(&line)
+    pub fn place(&self, lineage: ObjectId) -> Option<&Place> {
+        self.places.get(&lineage)
     }
 
     /// The column of a table that has this name now.
     pub fn column(&self, table: ObjectId, name: &str) -> Option<ObjectId> {
-        let is_its = |line: &&ObjectId| line.2 > 0 && self.places[*line].0 == Some(table);
+        let is_its = |lineage: &&ObjectId| lineage.2 > 0 && self.places[*lineage].0 == Some(table);
         self.holders.get(name)?.iter().find(is_its).copied()
     }
 

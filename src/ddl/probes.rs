@@ -17,9 +17,9 @@ impl Builder<'_> {
     }
 
     fn named(&self, columns: &[ObjectId], (since, then): &Wording) -> Vec<(ObjectId, String)> {
-        let found = columns.iter().filter_map(|id| self.target.objects().near(*id, *since));
+        let found = columns.iter().filter_map(|id| self.wanted_schema.objects().near(*id, *since));
         let own = found.filter(|column| column.kind == Kind::Column && column.unit == then.unit);
-        own.map(|column| (self.target.lines.of(column.id), column.name.clone())).collect()
+        own.map(|column| (self.wanted_schema.lineages.of(column.id), column.name.clone())).collect()
     }
 
     pub fn probe_unique(&mut self, wanted: &Object, wording: &Wording) {
@@ -49,13 +49,13 @@ impl Builder<'_> {
     }
 
     pub fn probe_fit(&mut self, column: &Object) {
-        let target = self.target;
-        let Some(live) = target.live(column.id) else { return };
+        let wanted_schema = self.wanted_schema;
+        let Some(live) = wanted_schema.live(column.id) else { return };
         let enumeration =
-            column.uses.iter().find(|used| target.get(**used).is_some_and(|used| used.kind == Kind::Enum));
+            column.uses.iter().find(|used| wanted_schema.get(**used).is_some_and(|used| used.kind == Kind::Enum));
         let test = match enumeration.filter(|own| live.uses.contains(own)) {
             Some(own) => {
-                let going = target.objects().within(*own).filter(|label| target.get(label.id).is_none());
+                let going = wanted_schema.objects().within(*own).filter(|label| wanted_schema.get(label.id).is_none());
                 Test::Avoids(going.map(|label| label.name.clone()).collect())
             }
             None if [column, live]
@@ -64,7 +64,7 @@ impl Builder<'_> {
             {
                 return;
             }
-            None if column.uses.iter().any(|used| self.work.make.contains(used)) => return,
+            None if column.uses.iter().any(|used| self.diff.make.contains(used)) => return,
             None => Test::Fits {
                 old_type: column.text("type").to_owned(),
                 time_zone: self.zone(column.id).unwrap_or("UTC").to_owned(),

@@ -10,8 +10,8 @@ type Dependents = BTreeMap<ObjectId, Vec<ObjectId>>;
 impl Builder<'_> {
     /// Frees an object that stays from the ties and limits that it should not have.
     pub fn release(&mut self, wanted: &Object) {
-        let Some(live) = self.target.live(wanted.id) else { return };
-        if self.work.remove.contains(&wanted.id) {
+        let Some(live) = self.wanted_schema.live(wanted.id) else { return };
+        if self.diff.remove.contains(&wanted.id) {
             return;
         }
         let name = self.name(live.id);
@@ -35,10 +35,14 @@ impl Builder<'_> {
             }
             self.push(format!("alter table {} detach partition {name}", self.name(*parent)));
             // The copies of its parent's foreign keys have just become its own.
-            let target = self.target;
-            let restored = target.within(live.id).into_iter().filter(|own| target.live(own.id).is_none());
-            for key in
-                target.objects().within(*parent).map(|key| &**key).chain(restored).filter(|key| key.text("type") == "f")
+            let wanted_schema = self.wanted_schema;
+            let restored = wanted_schema.within(live.id).into_iter().filter(|own| wanted_schema.live(own.id).is_none());
+            for key in wanted_schema
+                .objects()
+                .within(*parent)
+                .map(|key| &**key)
+                .chain(restored)
+                .filter(|key| key.text("type") == "f")
             {
                 self.push(format!("alter table {name} drop constraint if exists {}", self.bare(key.id)));
             }
@@ -47,7 +51,7 @@ impl Builder<'_> {
 
     /// First of all, as one keeps the partitions that it refers to from being detached.
     pub fn remove_foreign_keys(&mut self) {
-        let removed = self.work.remove.iter().filter_map(|line| self.target.live(*line));
+        let removed = self.diff.remove.iter().filter_map(|lineage| self.wanted_schema.live(*lineage));
         for key in removed.filter(|live| live.kind == Kind::Constraint && live.text("type") == "f") {
             self.remove(key.id, &Dependents::new());
         }
@@ -55,9 +59,14 @@ impl Builder<'_> {
 
     pub fn remove_all(&mut self) {
         let mut dependents = Dependents::new();
-        let mut lines: Vec<&Object> =
-            self.work.remove.iter().chain(self.work.retype.keys()).filter_map(|line| self.target.live(*line)).collect();
-        for live in &lines {
+        let mut lineages: Vec<&Object> = self
+            .diff
+            .remove
+            .iter()
+            .chain(self.diff.retype.keys())
+            .filter_map(|lineage| self.wanted_schema.live(*lineage))
+            .collect();
+        for live in &lineages {
             // A column or an attribute goes with its whole, which must therefore go before what the part uses.
             let goes_along = self.is_part_of_removed(live);
             for needed in live.uses.iter().chain(&live.parent).chain(live.link("parents")) {
@@ -68,11 +77,11 @@ impl Builder<'_> {
                 });
             }
         }
-        lines.sort_by_key(|live| (std::cmp::Reverse(live.kind), self.depth(live.unit)));
-        lines.iter().filter(|live| live.kind != Kind::Schema).for_each(|live| self.remove(live.id, &dependents));
-        for live in self.work.causes.keys().filter_map(|line| self.target.live(*line)) {
-            let wanted = if live.kind == Kind::Column && !self.work.remove.contains(&live.id) {
-                self.target.get(live.id)
+        lineages.sort_by_key(|live| (std::cmp::Reverse(live.kind), self.depth(live.unit)));
+        lineages.iter().filter(|live| live.kind != Kind::Schema).for_each(|live| self.remove(live.id, &dependents));
+        for live in self.diff.causes.keys().filter_map(|lineage| self.wanted_schema.live(*lineage)) {
+            let wanted = if live.kind == Kind::Column && !self.diff.remove.contains(&live.id) {
+                self.wanted_schema.get(live.id)
             } else {
                 None
             };
@@ -89,7 +98,7 @@ impl Builder<'_> {
 
     fn is_part_of_removed(&self, live: &Object) -> bool {
         matches!(live.kind, Kind::Column | Kind::ViewColumn | Kind::Label | Kind::Attribute)
-            && self.work.remove.contains(&live.unit)
+            && self.diff.remove.contains(&live.unit)
     }
 
     /// The statement for its parent does it too.
@@ -98,12 +107,12 @@ impl Builder<'_> {
             && self.names.parents.get(&object.unit).is_some_and(|parents| !parents.is_empty())
     }
 
-    fn remove(&mut self, line: ObjectId, dependents: &Dependents) {
-        if !self.removed.insert(line) {
+    fn remove(&mut self, lineage: ObjectId, dependents: &Dependents) {
+        if !self.removed.insert(lineage) {
             return;
         }
-        let live = self.target.live(line).expect("only what is live is removed");
-        let mut first: Vec<ObjectId> = dependents.get(&line).cloned().unwrap_or_default();
+        let live = self.wanted_schema.live(lineage).expect("only what is live is removed");
+        let mut first: Vec<ObjectId> = dependents.get(&lineage).cloned().unwrap_or_default();
         // A command on a table also acts on the tables below it, which must be ready for it.
         let mut below = if live.kind == Kind::Column && !self.is_part_of_removed(live) {
             self.names.children(live.unit)
@@ -119,9 +128,9 @@ impl Builder<'_> {
         first.sort_by_key(|other| self.depth(self.object(*other).unit));
         first.into_iter().for_each(|other| self.remove(other, dependents));
 
-        let holder = self.holder(line);
-        let bare = self.bare(line);
-        if !self.work.remove.contains(&line) {
+        let holder = self.holder(lineage);
+        let bare = self.bare(lineage);
+        if !self.diff.remove.contains(&lineage) {
             return self.loosen(live);
         }
         let of_domain = self.object(live.unit).kind == Kind::Domain;
@@ -139,28 +148,28 @@ impl Builder<'_> {
             }
             Kind::PublicationEntry => Some(format!("alter publication {bare} drop table only {holder}")),
             // It may have gone with the column that owned it.
-            Kind::Sequence => Some(format!("drop sequence if exists {}", self.name(line))),
-            _ => Some(format!("drop {}", self.reference(line))),
+            Kind::Sequence => Some(format!("drop sequence if exists {}", self.name(lineage))),
+            _ => Some(format!("drop {}", self.reference(lineage))),
         };
         if let Some(sql) = sql {
             self.push(sql);
         }
-        for locked in live.link("references").iter().chain(live.link("parents")).chain([&line]) {
+        for locked in live.link("references").iter().chain(live.link("parents")).chain([&lineage]) {
             self.lock(*locked, Lock::Everything);
         }
-        self.names.owners.remove(&line);
+        self.names.owners.remove(&lineage);
         if !self.is_part_of_removed(live) {
-            self.names.forget(line);
+            self.names.forget(lineage);
         }
-        if live.unit == line {
-            self.target.objects().within(line).for_each(|part| self.names.forget(part.id));
-            self.names.parents.remove(&line);
+        if live.unit == lineage {
+            self.wanted_schema.objects().within(lineage).for_each(|part| self.names.forget(part.id));
+            self.names.parents.remove(&lineage);
         }
     }
 
     /// Gives a column a type that can hold its old values and its later ones.
     fn loosen(&mut self, live: &Object) {
-        let meanwhile = &self.work.retype[&live.id];
+        let meanwhile = &self.diff.retype[&live.id];
         let bare = self.bare(live.id);
         self.lock(live.id, Lock::Everything);
         if self.follows_parent(live) || live.text("type") == meanwhile {
@@ -172,7 +181,7 @@ impl Builder<'_> {
             false => String::new(),
         };
         let inherited = !self.is_partitioned(live.unit) && !self.names.children(live.unit).is_empty();
-        let type_goes = live.uses.iter().any(|used| self.work.remove.contains(used));
+        let type_goes = live.uses.iter().any(|used| self.diff.remove.contains(used));
         self.push(format!("alter table {} alter column {bare} type {meanwhile}{using}", self.holder(live.id)))
             .makes_room_in = (!type_goes && !inherited).then_some(live.unit);
         self.script.moves.insert(live.unit);
@@ -180,13 +189,13 @@ impl Builder<'_> {
 
     /// Last of all, as what stays may first have to move out.
     pub fn remove_schemas(&mut self) {
-        for line in self
-            .work
+        for lineage in self
+            .diff
             .remove
             .iter()
-            .filter(|line| self.target.live(**line).is_some_and(|live| live.kind == Kind::Schema))
+            .filter(|lineage| self.wanted_schema.live(**lineage).is_some_and(|live| live.kind == Kind::Schema))
         {
-            self.push(format!("drop {}", self.reference(*line)));
+            self.push(format!("drop {}", self.reference(*lineage)));
         }
     }
 }

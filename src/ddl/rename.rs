@@ -33,60 +33,60 @@ fn slot(object: &Object, place: &Place, parent_of: impl Fn(ObjectId) -> Option<O
 type Slot = (Kind, Option<ObjectId>, String);
 
 impl<'a> Builder<'a> {
-    pub fn object(&self, line: ObjectId) -> &'a Object {
-        self.target.any(line).expect("the script handles only objects that the journal knows")
+    pub fn object(&self, lineage: ObjectId) -> &'a Object {
+        self.wanted_schema.any(lineage).expect("the script handles only objects that the journal knows")
     }
 
-    pub fn exists(&self, line: ObjectId) -> bool {
-        self.names.place(line).is_some()
+    pub fn exists(&self, lineage: ObjectId) -> bool {
+        self.names.place(lineage).is_some()
     }
 
-    fn parent(&self, line: ObjectId) -> Option<ObjectId> {
-        self.names.place(line)?.0
+    fn parent(&self, lineage: ObjectId) -> Option<ObjectId> {
+        self.names.place(lineage)?.0
     }
 
     /// Its own name, quoted.
-    pub fn bare(&self, line: ObjectId) -> String {
-        quote(self.names.place(line).map_or(&self.object(line).name, |(_, name)| name))
+    pub fn bare(&self, lineage: ObjectId) -> String {
+        quote(self.names.place(lineage).map_or(&self.object(lineage).name, |(_, name)| name))
     }
 
     /// With its schema.
-    pub fn name(&self, line: ObjectId) -> String {
-        let mut schema = self.parent(line);
+    pub fn name(&self, lineage: ObjectId) -> String {
+        let mut schema = self.parent(lineage);
         while let Some(outer) = schema.and_then(|inner| self.parent(inner)) {
             schema = Some(outer);
         }
-        schema.map_or_else(|| self.bare(line), |schema| format!("{}.{}", self.bare(schema), self.bare(line)))
+        schema.map_or_else(|| self.bare(lineage), |schema| format!("{}.{}", self.bare(schema), self.bare(lineage)))
     }
 
     /// The name of the relation or type that the object is a part of.
-    pub fn holder(&self, line: ObjectId) -> String {
+    pub fn holder(&self, lineage: ObjectId) -> String {
         let column =
-            self.parent(line).filter(|parent| matches!(self.object(*parent).kind, Kind::Column | Kind::ViewColumn));
-        self.name(self.parent(column.unwrap_or(line)).unwrap_or(line))
+            self.parent(lineage).filter(|parent| matches!(self.object(*parent).kind, Kind::Column | Kind::ViewColumn));
+        self.name(self.parent(column.unwrap_or(lineage)).unwrap_or(lineage))
     }
 
     /// The object as ALTER, DROP and COMMENT ON name it.
-    pub fn reference(&self, line: ObjectId) -> String {
-        let object = self.object(line);
+    pub fn reference(&self, lineage: ObjectId) -> String {
+        let object = self.object(lineage);
         match object.kind {
-            Kind::Schema | Kind::Extension => format!("{} {}", object.kind.noun(), self.bare(line)),
-            Kind::Enum => format!("type {}", self.name(line)),
-            Kind::Identity => format!("sequence {}", self.name(line)),
+            Kind::Schema | Kind::Extension => format!("{} {}", object.kind.noun(), self.bare(lineage)),
+            Kind::Enum => format!("type {}", self.name(lineage)),
+            Kind::Identity => format!("sequence {}", self.name(lineage)),
             Kind::Function => {
                 let types: Vec<_> = object.link("arguments").iter().map(|used| self.name(*used)).collect();
-                format!("routine {}({})", self.name(line), self.arguments(object, &types))
+                format!("routine {}({})", self.name(lineage), self.arguments(object, &types))
             }
             Kind::Column | Kind::ViewColumn | Kind::Attribute => {
-                format!("column {}.{}", self.holder(line), self.bare(line))
+                format!("column {}.{}", self.holder(lineage), self.bare(lineage))
             }
             Kind::Constraint if self.object(object.unit).kind == Kind::Domain => {
-                format!("constraint {} on domain {}", self.bare(line), self.holder(line))
+                format!("constraint {} on domain {}", self.bare(lineage), self.holder(lineage))
             }
             Kind::Constraint | Kind::Trigger | Kind::Rule | Kind::Policy => {
-                format!("{} {} on {}", object.kind.noun(), self.bare(line), self.holder(line))
+                format!("{} {} on {}", object.kind.noun(), self.bare(lineage), self.holder(lineage))
             }
-            kind => format!("{} {}", kind.noun(), self.name(line)),
+            kind => format!("{} {}", kind.noun(), self.name(lineage)),
         }
     }
 
@@ -102,26 +102,26 @@ impl<'a> Builder<'a> {
         listed.iter().map(named).collect::<Vec<_>>().join(", ")
     }
 
-    fn occupant(&self, line: ObjectId, place: &Place) -> Option<ObjectId> {
-        let slot_of = |line: ObjectId, place: &Place| slot(self.object(line), place, |id| self.parent(id));
+    fn occupant(&self, lineage: ObjectId, place: &Place) -> Option<ObjectId> {
+        let slot_of = |lineage: ObjectId, place: &Place| slot(self.object(lineage), place, |id| self.parent(id));
         let holders = self.names.holders.get(&place.1).into_iter().flatten().copied();
         holders
-            .filter(|other| *other != line)
-            .find(|other| slot_of(*other, &self.names.places[other]) == slot_of(line, place))
+            .filter(|other| *other != lineage)
+            .find(|other| slot_of(*other, &self.names.places[other]) == slot_of(lineage, place))
     }
 
     /// Makes room for an object, by giving whatever is in its place a name of ours for the time being.
-    pub fn vacate(&mut self, line: ObjectId, place: &Place) {
-        if let Some(other) = self.occupant(line, place)
+    pub fn vacate(&mut self, lineage: ObjectId, place: &Place) {
+        if let Some(other) = self.occupant(lineage, place)
             && !place.1.is_empty()
         {
             self.rename(other, &format!("walback_{}_{}_{}", other.0, other.1, other.2));
         }
     }
 
-    fn rename(&mut self, line: ObjectId, name: &str) {
-        let Some((parent, old)) = self.names.place(line).cloned().filter(|(_, old)| old != name) else { return };
-        let kind = self.object(line).kind;
+    fn rename(&mut self, lineage: ObjectId, name: &str) {
+        let Some((parent, old)) = self.names.place(lineage).cloned().filter(|(_, old)| old != name) else { return };
+        let kind = self.object(lineage).kind;
         let new = quote(name);
         if kind == Kind::Column {
             let above = parent.and_then(|table| self.names.parents.get(&table)).into_iter().flatten();
@@ -129,9 +129,9 @@ impl<'a> Builder<'a> {
                 return self.rename(origin, name);
             }
         }
-        self.vacate(line, &(parent, name.to_owned()));
-        let holder = self.holder(line);
-        let bare = self.bare(line);
+        self.vacate(lineage, &(parent, name.to_owned()));
+        let holder = self.holder(lineage);
+        let bare = self.bare(lineage);
         let of_domain = parent.is_some_and(|parent| self.object(parent).kind == Kind::Domain);
         self.push(match kind {
             Kind::Label => format!("alter type {holder} rename value {} to {}", literal(&old), literal(name)),
@@ -139,12 +139,12 @@ impl<'a> Builder<'a> {
             Kind::Column | Kind::ViewColumn => format!("alter table {holder} rename column {bare} to {new}"),
             Kind::Constraint if of_domain => format!("alter domain {holder} rename constraint {bare} to {new}"),
             Kind::Constraint => format!("alter table {holder} rename constraint {bare} to {new}"),
-            _ => format!("alter {} rename to {new}", self.reference(line)),
+            _ => format!("alter {} rename to {new}", self.reference(lineage)),
         });
         if kind != Kind::Index {
-            self.lock(line, Lock::Everything);
+            self.lock(lineage, Lock::Everything);
         }
-        self.names.set(line, (parent, name.to_owned()));
+        self.names.set(lineage, (parent, name.to_owned()));
         let mut below = match parent {
             Some(table) if kind == Kind::Column => self.names.children(table),
             _ => Vec::new(),
@@ -157,54 +157,57 @@ impl<'a> Builder<'a> {
         }
     }
 
-    pub fn put(&mut self, line: ObjectId, (parent, name): &Place) {
-        let Some((now, old)) = self.names.place(line).cloned() else { return };
+    pub fn put(&mut self, lineage: ObjectId, (parent, name): &Place) {
+        let Some((now, old)) = self.names.place(lineage).cloned() else { return };
         let schema = parent.filter(|parent| now != Some(*parent) && self.object(*parent).kind == Kind::Schema);
         // An owned sequence moves with its table.
         if let Some(schema) = schema
-            && !self.names.owners.contains_key(&line)
+            && !self.names.owners.contains_key(&lineage)
         {
             self.make(schema);
             if !self.exists(schema) {
-                return self.refuse(line, "would have to pass through a schema that is gone");
+                return self.refuse(lineage, "would have to pass through a schema that is gone");
             }
-            self.vacate(line, &(Some(schema), old.clone()));
-            self.push(format!("alter {} set schema {}", self.reference(line), self.bare(schema)));
-            self.lock(line, Lock::Everything);
-            let owned = self.names.owners.iter().filter(|(_, column)| self.parent(**column) == Some(line));
-            for moved in owned.map(|(sequence, _)| *sequence).chain([line]).collect::<Vec<_>>() {
+            self.vacate(lineage, &(Some(schema), old.clone()));
+            self.push(format!("alter {} set schema {}", self.reference(lineage), self.bare(schema)));
+            self.lock(lineage, Lock::Everything);
+            let owned = self.names.owners.iter().filter(|(_, column)| self.parent(**column) == Some(lineage));
+            for moved in owned.map(|(sequence, _)| *sequence).chain([lineage]).collect::<Vec<_>>() {
                 self.names.set(moved, (Some(schema), self.names.places[&moved].1.clone()));
             }
         }
-        self.rename(line, name);
+        self.rename(lineage, name);
     }
 
     /// The journal's values carry the labels of today, so those are renamed only once the rows are written.
-    pub fn final_place(&self, line: ObjectId) -> Place {
-        let wanted = self.object(line);
-        let keeps_its_name = wanted.kind == Kind::Label && !self.late;
-        let named = if keeps_its_name { self.target.live(line).unwrap_or(wanted) } else { wanted };
+    pub fn final_place(&self, lineage: ObjectId) -> Place {
+        let wanted = self.object(lineage);
+        let keeps_its_name = wanted.kind == Kind::Label && !self.rows_written;
+        let named = if keeps_its_name { self.wanted_schema.live(lineage).unwrap_or(wanted) } else { wanted };
         (wanted.parent, named.name.clone())
     }
 
     pub fn settle_names(&mut self) {
         // Making room moves other objects, which then need their names back too.
         for _ in 0..3 {
-            let lines = self.names.moved.iter().chain(self.target.changed.keys()).copied().collect::<BTreeSet<_>>();
-            let is_own = |line: &ObjectId| {
-                self.object(*line).facet("inherited").is_none() || self.object(*line).kind != Kind::Column
+            let lineages =
+                self.names.moved.iter().chain(self.wanted_schema.changed.keys()).copied().collect::<BTreeSet<_>>();
+            let is_own = |lineage: &ObjectId| {
+                self.object(*lineage).facet("inherited").is_none() || self.object(*lineage).kind != Kind::Column
             };
-            let mut lines: Vec<_> =
-                lines.into_iter().filter(|line| self.target.get(*line).is_some() && is_own(line)).collect();
-            lines.sort_by_key(|line| (self.object(*line).kind == Kind::Sequence, self.object(*line).kind));
-            lines.into_iter().for_each(|line| self.put(line, &self.final_place(line)));
+            let mut lineages: Vec<_> = lineages
+                .into_iter()
+                .filter(|lineage| self.wanted_schema.get(*lineage).is_some() && is_own(lineage))
+                .collect();
+            lineages.sort_by_key(|lineage| (self.object(*lineage).kind == Kind::Sequence, self.object(*lineage).kind));
+            lineages.into_iter().for_each(|lineage| self.put(lineage, &self.final_place(lineage)));
         }
     }
 
     /// Where everything that a text mentions was when it was written.
     fn mentioned(&self, (since, then): &(EventId, Arc<Object>)) -> Vec<(ObjectId, Place)> {
-        let objects = self.target.objects();
-        let lines = &self.target.lines;
+        let objects = self.wanted_schema.objects();
+        let lineages = &self.wanted_schema.lineages;
         let whole = matches!(
             then.kind,
             Kind::Function | Kind::Index | Kind::Trigger | Kind::Rule | Kind::Policy | Kind::Statistics
@@ -224,8 +227,8 @@ impl<'a> Builder<'a> {
             if own_part && then.kind == Kind::Default {
                 continue;
             }
-            let place = (used.parent.map(|parent| lines.of(parent)), used.name.clone());
-            if found.insert((used.kind, lines.of(id)), place).is_none() {
+            let place = (used.parent.map(|parent| lineages.of(parent)), used.name.clone());
+            if found.insert((used.kind, lineages.of(id)), place).is_none() {
                 if whole || !own_part || then.link("references").contains(&id) {
                     pending.extend(used.parent);
                 }
@@ -234,46 +237,53 @@ impl<'a> Builder<'a> {
                 }
             }
         }
-        found.into_iter().map(|((_, line), place)| (line, place)).collect()
+        found.into_iter().map(|((_, lineage), place)| (lineage, place)).collect()
     }
 
     /// Picks the wording of a definition that needs the fewest renames, and makes those.
     pub fn wording(&mut self, wanted: &Object) -> (EventId, Arc<Object>) {
         let detours = |wording: &(EventId, Arc<Object>)| {
-            let astray = |(line, place): &(ObjectId, Place)| self.names.place(*line).is_some_and(|now| now != place);
+            let astray =
+                |(lineage, place): &(ObjectId, Place)| self.names.place(*lineage).is_some_and(|now| now != place);
             self.mentioned(wording).into_iter().filter(astray).collect::<Vec<_>>()
         };
-        let wordings = wordings(self.target.objects(), &self.target.lines, wanted);
+        let wordings = wordings(self.wanted_schema.objects(), &self.wanted_schema.lineages, wanted);
         let best = wordings
             .into_iter()
             .rev()
             .min_by_key(|wording| detours(wording).len())
             .expect("a definition comes from some state");
-        for (line, place) in detours(&best) {
-            self.script.takes_detours |= self.late;
-            self.put(line, &place);
+        for (lineage, place) in detours(&best) {
+            self.script.uses_temporary_names |= self.rows_written;
+            self.put(lineage, &place);
         }
         best
     }
 
     /// Objects to a name that later work has given to something else.
     pub fn check_names(&mut self) {
-        let target = self.target;
+        let wanted_schema = self.wanted_schema;
         let slot_of =
-            |object: &Object| slot(object, &(object.parent, object.name.clone()), |id| target.get(id)?.parent);
+            |object: &Object| slot(object, &(object.parent, object.name.clone()), |id| wanted_schema.get(id)?.parent);
         let mut taken: BTreeMap<Slot, ObjectId> = BTreeMap::new();
-        for object in target.changed.keys().filter_map(|line| target.get(*line)) {
-            let namesakes =
-                self.names.holders.get(&object.name).into_iter().flatten().filter_map(|line| target.get(*line));
+        for object in wanted_schema.changed.keys().filter_map(|lineage| wanted_schema.get(*lineage)) {
+            let namesakes = self
+                .names
+                .holders
+                .get(&object.name)
+                .into_iter()
+                .flatten()
+                .filter_map(|lineage| wanted_schema.get(*lineage));
             let other = namesakes.filter(|other| other.id != object.id).find(|other| slot_of(other) == slot_of(object));
             if let Some(other) = other.map(|other| other.id).or(taken.insert(slot_of(object), object.id)) {
-                let later_xids = target.objects().states(other).last().map(|state| state.xid).into_iter().collect();
+                let later_xids =
+                    wanted_schema.objects().states(other).last().map(|state| state.xid).into_iter().collect();
                 let problem =
                     format!("cannot have its name back: another {} has it now", self.object(other).kind.noun());
                 let hint = "rename or drop that, or select its transaction too";
                 self.script.schema_conflicts.push(SchemaConflict {
                     later_xids,
-                    ..SchemaConflict::new("name_taken", target.label(object.id), problem, hint)
+                    ..SchemaConflict::new("name_taken", wanted_schema.label(object.id), problem, hint)
                 });
             }
         }

@@ -20,22 +20,22 @@ fn has_nested_literal(sql: &str) -> bool {
 
 impl Builder<'_> {
     /// The quoted name of the role that should own what holds the object, unless that is a superuser.
-    fn plain_owner(&self, line: ObjectId) -> Option<String> {
-        let name = self.server.roles.get(self.object(self.object(line).unit).facet("owner")?)?;
+    fn plain_owner(&self, lineage: ObjectId) -> Option<String> {
+        let name = self.server.roles.get(self.object(self.object(lineage).unit).facet("owner")?)?;
         (!self.server.superusers.contains(name)).then(|| crate::model::name::quote(name))
     }
 
     pub fn uses_any(&self, object: &Object, kinds: &[Kind]) -> bool {
-        object.uses.iter().filter_map(|used| self.target.any(*used)).any(|used| kinds.contains(&used.kind))
+        object.uses.iter().filter_map(|used| self.wanted_schema.any(*used)).any(|used| kinds.contains(&used.kind))
     }
 
-    pub fn as_owner(&self, line: ObjectId) -> Option<RunAs> {
-        self.plain_owner(line).map(|owner| RunAs::role(&format!("{}::regrole::oid", literal(&owner))))
+    pub fn as_owner(&self, lineage: ObjectId) -> Option<RunAs> {
+        self.plain_owner(lineage).map(|owner| RunAs::role(&format!("{}::regrole::oid", literal(&owner))))
     }
 
     /// For a statement that converts or checks rows in any way that the owner may have chosen.
-    pub fn owners(&self, line: ObjectId, sql: String) -> String {
-        self.as_owner(line).map_or(sql.clone(), |owner| owner.statement(&sql))
+    pub fn owners(&self, lineage: ObjectId, sql: String) -> String {
+        self.as_owner(lineage).map_or(sql.clone(), |owner| owner.statement(&sql))
     }
 
     /// For a statement that evaluates `expression`, which is the text of `objects`.
@@ -56,11 +56,11 @@ impl Builder<'_> {
     }
 
     /// For a statement that reads the tables which hold these objects.
-    pub fn reading(&self, lines: &[ObjectId], sql: String) -> String {
-        if lines.iter().all(|line| self.plain_owner(*line).is_none()) {
+    pub fn reading(&self, lineages: &[ObjectId], sql: String) -> String {
+        if lineages.iter().all(|lineage| self.plain_owner(*lineage).is_none()) {
             return sql;
         }
-        let names: Vec<_> = lines.iter().map(|line| self.name(self.object(*line).unit)).collect();
+        let names: Vec<_> = lineages.iter().map(|lineage| self.name(self.object(*lineage).unit)).collect();
         RunAs::named_tables(&names.iter().map(String::as_str).collect::<Vec<_>>(), false).statement(&sql)
     }
 
@@ -76,22 +76,24 @@ impl Builder<'_> {
     /// For an update that gives rows a default, or else what the operator wrote.
     pub fn filling(&self, column: ObjectId, sql: String) -> String {
         let Some(owner) = self.as_owner(column) else { return sql };
-        let is_operators = self.work.fills.contains_key(&column);
+        let is_operators = self.diff.fills.contains_key(&column);
         if is_operators { owner } else { RunAs::named_tables(&[&self.holder(column)], true) }
-            .lending(self.target.supplier(self.object(column)).map(|own| format!("pg_temp.walback_ids_{}", own.id.1)))
+            .lending(
+                self.wanted_schema.supplier(self.object(column)).map(|own| format!("pg_temp.walback_ids_{}", own.id.1)),
+            )
             .statement(&sql)
     }
 
     /// A table, a domain, a function or a sequence needs its owner before any of that.
-    pub fn give_to_owner(&mut self, line: ObjectId) {
-        let live = if !self.made.contains_key(&line) { self.target.live(line) } else { None };
-        let has_it = live.is_some_and(|live| live.facet("owner") == self.object(line).facet("owner"));
-        if let Some(owner) = self.plain_owner(line)
+    pub fn give_to_owner(&mut self, lineage: ObjectId) {
+        let live = if !self.made.contains_key(&lineage) { self.wanted_schema.live(lineage) } else { None };
+        let has_it = live.is_some_and(|live| live.facet("owner") == self.object(lineage).facet("owner"));
+        if let Some(owner) = self.plain_owner(lineage)
             && !has_it
-            && self.exists(line)
+            && self.exists(lineage)
         {
-            self.push(format!("alter {} owner to {owner}", self.reference(line)));
-            self.lock(line, Lock::Everything);
+            self.push(format!("alter {} owner to {owner}", self.reference(lineage)));
+            self.lock(lineage, Lock::Everything);
         }
     }
 }

@@ -86,7 +86,7 @@ pub struct Script {
     /// Tables whose rows may be moved by the statements before.
     pub moves: BTreeSet<ObjectId>,
     /// `after` renames things for a moment, so it must be one transaction.
-    pub takes_detours: bool,
+    pub uses_temporary_names: bool,
     pub probes: Vec<Probe>,
     pub schema_conflicts: Vec<SchemaConflict>,
     pub irreversible: BTreeMap<EventId, String>,
@@ -96,14 +96,14 @@ pub struct Script {
 }
 
 pub struct Builder<'a> {
-    pub target: &'a WantedSchema,
-    pub work: &'a SchemaDiff,
+    pub wanted_schema: &'a WantedSchema,
+    pub diff: &'a SchemaDiff,
     pub server: &'a Server,
     pub classes: &'a EventClasses,
     pub names: Names,
     pub script: Script,
     /// The rows have been written.
-    pub late: bool,
+    pub rows_written: bool,
     /// For each object that it has begun to make, the facets that its text gave it.
     pub made: BTreeMap<ObjectId, BTreeMap<String, String>>,
     pub removed: BTreeSet<ObjectId>,
@@ -112,16 +112,17 @@ pub struct Builder<'a> {
 }
 
 impl Script {
-    pub fn new(target: &WantedSchema, work: &SchemaDiff, server: &Server, classes: &EventClasses) -> Self {
-        let names = Names::live(target);
-        let script = Self { irreversible: work.irreversible.clone(), ..Self::default() };
-        let (late, made, removed, order) = Default::default();
-        let mut builder = Builder { target, work, server, classes, names, script, late, made, removed, order };
+    pub fn new(wanted_schema: &WantedSchema, diff: &SchemaDiff, server: &Server, classes: &EventClasses) -> Self {
+        let names = Names::live(wanted_schema);
+        let script = Self { irreversible: diff.irreversible.clone(), ..Self::default() };
+        let (rows_written, made, removed, order) = Default::default();
+        let mut builder =
+            Builder { wanted_schema, diff, server, classes, names, script, rows_written, made, removed, order };
         builder.summarize();
         builder.check_names();
         if builder.script.irreversible.is_empty() && builder.script.schema_conflicts.is_empty() {
             builder.before_rows();
-            builder.late = true;
+            builder.rows_written = true;
             builder.after_rows();
         }
         builder.script
@@ -134,20 +135,20 @@ impl Script {
 
 impl<'a> Builder<'a> {
     pub fn push(&mut self, sql: String) -> &mut Statement {
-        let run = if self.late { &mut self.script.after } else { &mut self.script.before };
+        let run = if self.rows_written { &mut self.script.after } else { &mut self.script.before };
         run.push(Statement { sql, makes_room_in: None, online: Vec::new() });
         run.last_mut().expect("just pushed")
     }
 
     /// Notes a lock on the relation that holds an object, if that is there before the undo.
-    pub fn lock(&mut self, line: ObjectId, lock: Lock) {
-        let Some(object) = self.target.any(line) else { return };
+    pub fn lock(&mut self, lineage: ObjectId, lock: Lock) {
+        let Some(object) = self.wanted_schema.any(lineage) else { return };
         let holder =
             if object.kind == Kind::Identity { object.parent.map(|column| ObjectId::relation(column.1)) } else { None };
-        let unit = self.target.lines.of(holder.unwrap_or(object.unit));
+        let unit = self.wanted_schema.lineages.of(holder.unwrap_or(object.unit));
         self.script.units.insert(unit);
         if self
-            .target
+            .wanted_schema
             .live(unit)
             .is_some_and(|unit| matches!(unit.kind, Kind::Table | Kind::View | Kind::MaterializedView))
         {
@@ -155,41 +156,41 @@ impl<'a> Builder<'a> {
         }
     }
 
-    pub fn refuse(&mut self, line: ObjectId, why: &str) {
-        let cause = self.work.causes.get(&line).copied().unwrap_or_default();
-        self.script.irreversible.entry(cause).or_insert_with(|| format!("{} {why}", self.target.label(line)));
+    pub fn refuse(&mut self, lineage: ObjectId, why: &str) {
+        let cause = self.diff.causes.get(&lineage).copied().unwrap_or_default();
+        self.script.irreversible.entry(cause).or_insert_with(|| format!("{} {why}", self.wanted_schema.label(lineage)));
     }
 
     /// What should exist and may differ from what does, parents first.
     fn concerned(&self) -> Vec<&'a Object> {
-        let lines = self.work.causes.keys().chain(self.work.fills.keys()).collect::<BTreeSet<_>>();
-        let mut objects: Vec<_> = lines.into_iter().filter_map(|line| self.target.get(*line)).collect();
+        let lineages = self.diff.causes.keys().chain(self.diff.fills.keys()).collect::<BTreeSet<_>>();
+        let mut objects: Vec<_> = lineages.into_iter().filter_map(|lineage| self.wanted_schema.get(*lineage)).collect();
         objects.sort_by_key(|object| (object.kind, self.depth(object.unit)));
         objects
     }
 
     /// How many tables lie above this one.
     pub fn depth(&self, table: ObjectId) -> usize {
-        let parents = self.target.any(table).map_or(&[][..], |table| table.link("parents"));
-        parents.iter().map(|parent| 1 + self.depth(self.target.lines.of(*parent))).max().unwrap_or(0)
+        let parents = self.wanted_schema.any(table).map_or(&[][..], |table| table.link("parents"));
+        parents.iter().map(|parent| 1 + self.depth(self.wanted_schema.lineages.of(*parent))).max().unwrap_or(0)
     }
 
     fn summarize(&mut self) {
-        let target = self.target;
-        let work = self.work;
-        let mut lines = Vec::new();
-        for line in work.causes.keys() {
-            let Some(object) = target.any(*line) else { continue };
-            self.script.units.insert(target.lines.of(object.unit));
-            let state = |line: &ObjectId| (work.remove.contains(line), work.make.contains(line));
+        let wanted_schema = self.wanted_schema;
+        let diff = self.diff;
+        let mut lineages = Vec::new();
+        for lineage in diff.causes.keys() {
+            let Some(object) = wanted_schema.any(*lineage) else { continue };
+            self.script.units.insert(wanted_schema.lineages.of(object.unit));
+            let state = |lineage: &ObjectId| (diff.remove.contains(lineage), diff.make.contains(lineage));
             let is_detail = object.facet("inherited").is_some()
                 || object.parent.is_some_and(|parent| {
-                    let parent = target.lines.of(parent);
+                    let parent = wanted_schema.lineages.of(parent);
                     state(&parent) != (false, false) && (object.unit != object.id || object.kind == Kind::Identity)
-                        && !matches!((object.kind, state(line)), (Kind::Label, (true, false) | (false, true)) if work.is_rebuilt(parent))
+                        && !matches!((object.kind, state(lineage)), (Kind::Label, (true, false) | (false, true)) if diff.is_rebuilt(parent))
                 });
-            let label = target.label(*line);
-            let text = match (state(line), target.live(*line), target.get(*line)) {
+            let label = wanted_schema.label(*lineage);
+            let text = match (state(lineage), wanted_schema.live(*lineage), wanted_schema.get(*lineage)) {
                 _ if is_detail => continue,
                 ((true, false), ..) => format!("drop {label}"),
                 ((false, true), ..) => format!("bring back {label}"),
@@ -205,16 +206,16 @@ impl<'a> Builder<'a> {
                     aspects.dedup();
                     match aspects.is_empty() {
                         false => format!("restore {label}: {}", aspects.join(", ")),
-                        true if work.is_rebuilt(*line) => format!("drop and make again {label}"),
+                        true if diff.is_rebuilt(*lineage) => format!("drop and make again {label}"),
                         true => continue,
                     }
                 }
                 _ => continue,
             };
-            lines.push((object.kind, text));
+            lineages.push((object.kind, text));
         }
-        lines.sort();
-        self.script.summary = lines.into_iter().map(|(_, text)| text).collect();
+        lineages.sort();
+        self.script.summary = lineages.into_iter().map(|(_, text)| text).collect();
     }
 
     fn before_rows(&mut self) {
@@ -223,21 +224,21 @@ impl<'a> Builder<'a> {
         concerned.iter().for_each(|object| self.release(object));
         self.remove_all();
         self.add_labels();
-        let work = self.work;
-        let is_standing = |object: &&&Object| !work.make.contains(&object.id);
+        let diff = self.diff;
+        let is_standing = |object: &&&Object| !diff.make.contains(&object.id);
         for whole in
             concerned.iter().filter(is_standing).filter(|object| matches!(object.kind, Kind::Table | Kind::Domain))
         {
             self.give_to_owner(whole.id);
         }
-        let in_new = |line: ObjectId| work.make.contains(&line) && !work.retype.contains_key(&line);
+        let in_new = |lineage: ObjectId| diff.make.contains(&lineage) && !diff.retype.contains_key(&lineage);
         // A domain takes no constraint once an array of it is in a table.
         for constraint in concerned.iter().filter(|object| object.kind == Kind::Constraint && in_new(object.unit)) {
-            if self.target.get(constraint.unit).is_some_and(|unit| unit.kind == Kind::Domain) {
+            if self.wanted_schema.get(constraint.unit).is_some_and(|unit| unit.kind == Kind::Domain) {
                 self.make(constraint.id);
             }
         }
-        for object in concerned.iter().filter(|object| work.make.contains(&object.id)) {
+        for object in concerned.iter().filter(|object| diff.make.contains(&object.id)) {
             let needed = match object.kind {
                 Kind::Schema
                 | Kind::Extension
@@ -265,7 +266,7 @@ impl<'a> Builder<'a> {
         let mut concerned = self.concerned();
         concerned
             .iter()
-            .filter(|object| self.work.retype.contains_key(&object.id))
+            .filter(|object| self.diff.retype.contains_key(&object.id))
             .for_each(|column| self.retype(column));
         for object in concerned.iter().filter(|object| matches!(object.kind, Kind::Column | Kind::Default)) {
             self.make(object.id);
@@ -287,7 +288,7 @@ impl<'a> Builder<'a> {
         concerned.sort_by_key(|object| object.kind == Kind::Sequence);
         concerned.iter().for_each(|object| self.adjust(object));
         concerned.iter().filter(|object| object.kind == Kind::Identity).for_each(|identity| self.position(identity));
-        self.order.clone().into_iter().for_each(|line| self.populate(self.object(line)));
+        self.order.clone().into_iter().for_each(|lineage| self.populate(self.object(lineage)));
         self.undo_restarts();
         self.repeat_the_rest();
         self.remove_schemas();

@@ -22,9 +22,9 @@ fn step(sequence: &Object) -> i128 {
 
 impl Builder<'_> {
     pub fn sequence(&mut self, wanted: &Object) {
-        let line = wanted.id;
-        self.claim(line);
-        let name = self.name(line);
+        let lineage = wanted.id;
+        self.claim(lineage);
+        let name = self.name(lineage);
         let identity_column = if wanted.kind == Kind::Identity { wanted.parent } else { None };
         match identity_column {
             None => self.push(format!(
@@ -34,20 +34,20 @@ impl Builder<'_> {
             )),
             Some(column) => {
                 self.lock(column, Lock::Everything);
-                let table = self.holder(line);
+                let table = self.holder(lineage);
                 let column = self.bare(column);
                 let when = wanted.facet("generated").unwrap_or_default();
                 self.push(format!("alter table {table} alter column {column} add generated {when} as identity (sequence name {name} {})", options(wanted)))
             }
         };
         if wanted.kind == Kind::Sequence {
-            self.give_to_owner(line);
+            self.give_to_owner(lineage);
         }
         let given = |(name, _): &(&String, &String)| {
             OPTIONS.contains(&name.as_str()) || ["as", "cycle", "generated"].contains(&name.as_str())
         };
         self.made.insert(
-            line,
+            lineage,
             wanted.facets.iter().filter(given).map(|(name, value)| (name.clone(), value.clone())).collect(),
         );
         if let Some(next) = self.last_known(wanted) {
@@ -55,10 +55,10 @@ impl Builder<'_> {
         }
     }
 
-    /// The furthest that the journal has seen any sequence of the line.
+    /// The furthest that the journal has seen any sequence of the lineage.
     fn last_known(&self, wanted: &Object) -> Option<i128> {
-        let members = self.target.lines.members(wanted.id).into_iter();
-        let seen = members.filter_map(|(member, _)| self.target.objects().positions.get(&member.1).copied());
+        let members = self.wanted_schema.lineages.members(wanted.id).into_iter();
+        let seen = members.filter_map(|(member, _)| self.wanted_schema.objects().positions.get(&member.1).copied());
         seen.max_by_key(|next| next * step(wanted).signum())
     }
 
@@ -83,7 +83,7 @@ from (select ({next})::numeric) w(n), {name} q where (n - q.last_value - q.is_ca
     }
 
     fn make_transactional(&mut self, sequence: &Object) {
-        if !self.work.make.contains(&sequence.id) {
+        if !self.diff.make.contains(&sequence.id) {
             self.push(format!(
                 "alter sequence {} cache {}",
                 self.name(sequence.id),
@@ -94,8 +94,10 @@ from (select ({next})::numeric) w(n), {name} q where (n - q.last_value - q.is_ca
 
     /// For a sequence that comes back, or stands in for one that was dropped.
     pub fn position(&mut self, wanted: &Object) {
-        let is_new = self.work.make.contains(&wanted.id);
-        if !is_new && self.target.lines.forebear(wanted.id).is_none_or(|(_, since)| since < self.classes.start) {
+        let is_new = self.diff.make.contains(&wanted.id);
+        if !is_new
+            && self.wanted_schema.lineages.forebear(wanted.id).is_none_or(|(_, since)| since < self.classes.start)
+        {
             return;
         }
         self.make_transactional(wanted);
@@ -105,7 +107,7 @@ from (select ({next})::numeric) w(n), {name} q where (n - q.last_value - q.is_ca
         {
             self.advance(&name, wanted, &next.to_string());
         }
-        let defaults = self.target.changed.keys().filter_map(|line| self.target.get(*line));
+        let defaults = self.wanted_schema.changed.keys().filter_map(|lineage| self.wanted_schema.get(*lineage));
         let fed = defaults
             .filter(|default| default.uses.contains(&wanted.id) && default.text("expression").ends_with("::regclass)"));
         let columns: Vec<_> =
@@ -122,14 +124,17 @@ from (select ({next})::numeric) w(n), {name} q where (n - q.last_value - q.is_ca
 
     /// A default that comes back draws on a sequence which has stood still while the column got other values.
     pub fn resume_drawing(&mut self, default: &Object) {
-        let is_drawn = self.work.make.contains(&default.id) && default.text("expression").ends_with("::regclass)");
+        let is_drawn = self.diff.make.contains(&default.id) && default.text("expression").ends_with("::regclass)");
         let is_counted = |column: &ObjectId| {
-            self.target.live(*column).is_some() && INTEGERS.contains(&self.object(*column).text("base"))
+            self.wanted_schema.live(*column).is_some() && INTEGERS.contains(&self.object(*column).text("base"))
         };
         let Some(column) = default.parent.filter(|column| is_drawn && is_counted(column)) else { return };
-        let target = self.target;
-        for sequence in
-            default.uses.iter().filter(|used| target.live(**used).is_some()).filter_map(|used| target.get(*used))
+        let wanted_schema = self.wanted_schema;
+        for sequence in default
+            .uses
+            .iter()
+            .filter(|used| wanted_schema.live(**used).is_some())
+            .filter_map(|used| wanted_schema.get(*used))
         {
             if sequence.kind == Kind::Sequence && sequence.facet("cycle").is_none() {
                 self.make_transactional(sequence);
@@ -154,21 +159,23 @@ from (select ({next})::numeric) w(n), {name} q where (n - q.last_value - q.is_ca
 
     /// RESTART changes no definition, so it shows only in the positions read around the command.
     pub fn undo_restarts(&mut self) {
-        let target = self.target;
-        let selected = target
+        let wanted_schema = self.wanted_schema;
+        let selected = wanted_schema
             .objects()
             .commands
             .range(self.classes.start..)
             .rev()
             .filter(|(at, command)| command.restarts && self.classes.selected.has(**at));
         for (oid, positions) in selected.flat_map(|(_, command)| &command.positions) {
-            let line = target.lines.of(ObjectId::relation(*oid));
-            let (Some(sequence), (Some(before), Some(after))) = (target.get(line), *positions) else { continue };
+            let lineage = wanted_schema.lineages.of(ObjectId::relation(*oid));
+            let (Some(sequence), (Some(before), Some(after))) = (wanted_schema.get(lineage), *positions) else {
+                continue;
+            };
             if before == after {
                 continue;
             }
-            let name = self.name(line);
-            let label = target.label(line);
+            let name = self.name(lineage);
+            let label = wanted_schema.label(lineage);
             self.make_transactional(sequence);
             self.script.summary.push(format!("restore {label}: position"));
             if (before - after) * step(sequence) > 0 {

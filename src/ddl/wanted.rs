@@ -1,11 +1,11 @@
-//! The whole schema without the selected commands: the live one, but for the lines that they touched.
+//! The whole schema without the selected commands: the live one, but for the lineages that they touched.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::lines::{Successions, title};
+use super::lineages::{Lineages, title};
 use super::merge::{Aspect, merge};
 use crate::journal::View;
 use crate::model::name::shown;
@@ -53,8 +53,8 @@ impl SchemaConflict {
 
 pub struct WantedSchema {
     pub view: View,
-    pub lines: Successions,
-    /// The lines that a selected command changed, with the last such command. `None`: it should not exist.
+    pub lineages: Lineages,
+    /// The lineages that a selected command changed, with the last such command. `None`: it should not exist.
     pub changed: BTreeMap<ObjectId, (Option<Object>, EventId)>,
     pub schema_conflicts: Vec<SchemaConflict>,
     pub warnings: Vec<String>,
@@ -67,14 +67,14 @@ impl WantedSchema {
     /// The live schema.
     pub fn unchanged(view: &View) -> Self {
         let (changed, schema_conflicts, warnings) = Default::default();
-        Self { view: view.clone(), lines: Successions::of_undos(view), changed, schema_conflicts, warnings }
+        Self { view: view.clone(), lineages: Lineages::of_undos(view), changed, schema_conflicts, warnings }
     }
 
     pub fn new(view: &View, classes: &EventClasses, spared: &SparedTables, policy: Policy) -> Self {
         let objects = &view.catalog().objects;
-        let mut target = Self { lines: Successions::with_namesakes(view, classes), ..Self::unchanged(view) };
-        let counts = |at: EventId, line: ObjectId| {
-            let object = objects.near(line, at);
+        let mut wanted_schema = Self { lineages: Lineages::with_namesakes(view, classes), ..Self::unchanged(view) };
+        let counts = |at: EventId, lineage: ObjectId| {
+            let object = objects.near(lineage, at);
             let owner = object.and_then(|object| object.link("owned_by").first().or(object.parent.as_ref()));
             let tables = [object.map(|object| object.unit.1), owner.map(|owner| owner.1)];
             objects.commands.contains_key(&at)
@@ -83,20 +83,23 @@ impl WantedSchema {
         };
         let touched =
             objects.changes_from(classes.start).flat_map(|(at, ids)| ids.iter().filter(move |id| counts(at, **id)));
-        for line in touched.map(|id| target.lines.of(*id)).collect::<BTreeSet<_>>() {
-            let merged = merge(objects, &target.lines, (classes, policy), line, |at| counts(at, line));
+        for lineage in touched.map(|id| wanted_schema.lineages.of(*id)).collect::<BTreeSet<_>>() {
+            let merged = merge(objects, &wanted_schema.lineages, (classes, policy), lineage, |at| counts(at, lineage));
             let doomed = merged.object.is_none();
-            target.changed.insert(line, (merged.object, merged.cause));
-            merged.clashes.into_iter().for_each(|(aspect, xid)| target.clash(line, &aspect, xid, doomed, policy));
+            wanted_schema.changed.insert(lineage, (merged.object, merged.cause));
+            merged
+                .clashes
+                .into_iter()
+                .for_each(|(aspect, xid)| wanted_schema.clash(lineage, &aspect, xid, doomed, policy));
         }
-        target.follow_parents();
-        while target.settle_dependents(policy) {}
-        target
+        wanted_schema.follow_parents();
+        while wanted_schema.settle_dependents(policy) {}
+        wanted_schema
     }
 
-    fn clash(&mut self, line: ObjectId, aspect: &Aspect, xid: Xid, doomed: bool, policy: Policy) {
+    fn clash(&mut self, lineage: ObjectId, aspect: &Aspect, xid: Xid, doomed: bool, policy: Policy) {
         // Going back over two conversions would take the later one's values for the old type's.
-        let retyped = *aspect == Aspect::Definition && self.any(line).is_some_and(|o| o.kind == ObjectKind::Column);
+        let retyped = *aspect == Aspect::Definition && self.any(lineage).is_some_and(|o| o.kind == ObjectKind::Column);
         let (problem, hint) = match doomed {
             true => (
                 format!("would be dropped, but its {} changed later", aspect.noun()),
@@ -109,13 +112,13 @@ impl WantedSchema {
         };
         let settled = match policy {
             Policy::Overwrite if doomed || !retyped => Some(Settled::Overwritten),
-            _ => (policy.yields() && !doomed).then_some(Settled::KeptLater),
+            _ => (policy.keeps_later() && !doomed).then_some(Settled::KeptLater),
         };
         let schema_conflict = SchemaConflict {
             later_xids: vec![xid],
             settled,
             is_settleable: true,
-            ..SchemaConflict::new("definition_changed", self.label(line), problem, hint)
+            ..SchemaConflict::new("definition_changed", self.label(lineage), problem, hint)
         };
         self.schema_conflicts.extend(Some(schema_conflict).filter(|new| !self.schema_conflicts.contains(new)));
     }
@@ -123,15 +126,15 @@ impl WantedSchema {
     /// A child that comes back has the columns of its parent, whatever has happened to those since.
     fn follow_parents(&mut self) {
         let inherited = |object: &Object| object.kind == ObjectKind::Column && object.facet("inherited").is_some();
-        let lines: Vec<_> =
-            self.changed.keys().filter(|line| self.get(**line).is_some_and(inherited)).copied().collect();
-        for line in lines {
-            let Some(origin) = self.origin(line) else { continue };
-            if self.live(line).is_some() {
+        let lineages: Vec<_> =
+            self.changed.keys().filter(|lineage| self.get(**lineage).is_some_and(inherited)).copied().collect();
+        for lineage in lineages {
+            let Some(origin) = self.origin(lineage) else { continue };
+            if self.live(lineage).is_some() {
                 continue;
             }
             let name = self.get(origin).map(|origin| origin.name.clone());
-            let (wanted, _) = self.changed.get_mut(&line).expect("just listed");
+            let (wanted, _) = self.changed.get_mut(&lineage).expect("just listed");
             *wanted = wanted.take().zip(name).map(|(object, name)| Object { name, ..object });
         }
     }
@@ -141,60 +144,62 @@ impl WantedSchema {
         let states = self.objects().states(column);
         let (since, then) = states.iter().rev().find_map(|state| Some((state.since, state.object.as_ref()?)))?;
         let from_parent = |parent: &ObjectId| {
-            let members = self.lines.members(*parent).into_iter().rev();
+            let members = self.lineages.members(*parent).into_iter().rev();
             let def =
                 members.filter_map(|(member, _)| self.view.catalog().versions_from(member.1, since).first()).next()?;
-            Some(self.lines.of(ObjectId::column(def.def.oid, def.def.column_named(&then.name)?.number)))
+            Some(self.lineages.of(ObjectId::column(def.def.oid, def.def.column_named(&then.name)?.number)))
         };
-        let parent = self.get(self.lines.of(then.unit))?.link("parents").iter().find_map(from_parent)?;
+        let parent = self.get(self.lineages.of(then.unit))?.link("parents").iter().find_map(from_parent)?;
         Some(self.origin(parent).unwrap_or(parent))
     }
 
     /// Finds objects that need something which should not exist. Returns whether it gave any up.
     fn settle_dependents(&mut self, policy: Policy) -> bool {
-        let any_doomed = self.changed.iter().any(|(line, (wanted, _))| wanted.is_none() && self.live(*line).is_some());
+        let any_doomed =
+            self.changed.iter().any(|(lineage, (wanted, _))| wanted.is_none() && self.live(*lineage).is_some());
         let untouched = self.objects().current().take_while(|_| any_doomed).map(|object| object.id);
-        let lines: BTreeSet<ObjectId> = self.changed.keys().copied().chain(untouched).collect();
+        let lineages: BTreeSet<ObjectId> = self.changed.keys().copied().chain(untouched).collect();
         let lacks = |id: &&ObjectId| self.get(**id).is_none() && self.any(**id).is_some();
-        let stranded = lines.into_iter().filter_map(|line| {
-            let object = self.get(line)?;
+        let stranded = lineages.into_iter().filter_map(|lineage| {
+            let object = self.get(lineage)?;
             let needed =
                 *object.parent.iter().chain(&object.uses).chain(object.links.values().flatten()).find(lacks)?;
             // It would have gone along with a later DROP, with no CASCADE.
-            let goes_along = object.unit != line
+            let goes_along = object.unit != lineage
                 && self
                     .any(needed)
-                    .is_some_and(|needed| needed.unit == object.unit || self.lines.of(needed.unit) == object.unit)
+                    .is_some_and(|needed| needed.unit == object.unit || self.lineages.of(needed.unit) == object.unit)
                 || object.kind == ObjectKind::Identity
                 || object.link("parents").iter().chain(object.link("owned_by")).any(|id| *id == needed);
-            Some((line, needed, goes_along, object.facet("inherited").is_some()))
+            Some((lineage, needed, goes_along, object.facet("inherited").is_some()))
         });
         let mut any = false;
-        for (line, needed, goes_along, inherited) in stranded.collect::<Vec<_>>() {
-            let label = self.label(line);
+        for (lineage, needed, goes_along, inherited) in stranded.collect::<Vec<_>>() {
+            let label = self.label(lineage);
             let other = self.label(needed);
             let since = |id| self.objects().states(id).first().map(|state| state.xid);
-            let is_part = self.get(line).and_then(|o| o.parent).is_some_and(|parent| parent == needed)
+            let is_part = self.get(lineage).and_then(|o| o.parent).is_some_and(|parent| parent == needed)
                 && self.live(needed).is_none();
-            let schema_conflict = if self.live(line).is_some() && self.live(needed).is_some() {
+            let schema_conflict = if self.live(lineage).is_some() && self.live(needed).is_some() {
                 let problem = format!("was made later and needs {other}, which the undo would drop");
-                let is_data =
-                    self.live(line).is_some_and(|object| matches!(object.kind, ObjectKind::Table | ObjectKind::Column));
+                let is_data = self
+                    .live(lineage)
+                    .is_some_and(|object| matches!(object.kind, ObjectKind::Table | ObjectKind::Column));
                 let settled = (policy == Policy::Overwrite && !is_data).then_some(Settled::Overwritten);
                 let hint = "select that transaction too, or drop both with --on-conflict overwrite";
-                (!inherited && since(line) != since(needed)).then(|| SchemaConflict {
-                    later_xids: since(line).into_iter().collect(),
+                (!inherited && since(lineage) != since(needed)).then(|| SchemaConflict {
+                    later_xids: since(lineage).into_iter().collect(),
                     settled,
                     is_settleable: true,
                     ..SchemaConflict::new("depends", label, problem, hint)
                 })
-            } else if self.live(line).is_none() && (goes_along || is_part) {
+            } else if self.live(lineage).is_none() && (goes_along || is_part) {
                 self.warnings
                     .extend((!is_part).then(|| format!("{label} stays dropped, as {other} was dropped later")));
                 None
             } else {
                 let later_xids = self.objects().states(needed).last().map(|state| state.xid).into_iter().collect();
-                let settled = (policy.yields() && self.live(line).is_none()).then_some(Settled::KeptLater);
+                let settled = (policy.keeps_later() && self.live(lineage).is_none()).then_some(Settled::KeptLater);
                 let hint = "select that transaction too, or leave the object dropped with --on-conflict keep-later";
                 Some(SchemaConflict {
                     later_xids,
@@ -204,8 +209,8 @@ impl WantedSchema {
                 })
             };
             self.schema_conflicts.extend(schema_conflict);
-            let cause = [line, needed].iter().find_map(|id| self.changed.get(id)).map_or(0, |(_, cause)| *cause);
-            self.changed.insert(line, (None, cause));
+            let cause = [lineage, needed].iter().find_map(|id| self.changed.get(id)).map_or(0, |(_, cause)| *cause);
+            self.changed.insert(lineage, (None, cause));
             any = true;
         }
         any
@@ -215,48 +220,49 @@ impl WantedSchema {
         &self.view.catalog().objects
     }
 
-    pub fn live(&self, line: ObjectId) -> Option<&Object> {
-        self.objects().now(line).map(|object| &**object)
+    pub fn live(&self, lineage: ObjectId) -> Option<&Object> {
+        self.objects().now(lineage).map(|object| &**object)
     }
 
     /// As it should be.
-    pub fn get(&self, line: ObjectId) -> Option<&Object> {
-        self.changed.get(&line).map_or_else(|| self.live(line), |(wanted, _)| wanted.as_ref())
+    pub fn get(&self, lineage: ObjectId) -> Option<&Object> {
+        self.changed.get(&lineage).map_or_else(|| self.live(lineage), |(wanted, _)| wanted.as_ref())
     }
 
     /// As it should be, or else as it last was.
-    pub fn any(&self, line: ObjectId) -> Option<&Object> {
-        self.get(line).or_else(|| self.objects().near(line, EventId::MAX).map(|object| &**object))
+    pub fn any(&self, lineage: ObjectId) -> Option<&Object> {
+        self.get(lineage).or_else(|| self.objects().near(lineage, EventId::MAX).map(|object| &**object))
     }
 
     /// What should be in a unit, in the order of its catalog.
     pub fn within(&self, unit: ObjectId) -> Vec<&Object> {
-        let members = self.lines.members(unit).into_iter().flat_map(|(member, _)| self.objects().ever_within(member));
+        let members =
+            self.lineages.members(unit).into_iter().flat_map(|(member, _)| self.objects().ever_within(member));
         let mut seen = BTreeSet::new();
         members
-            .map(|id| self.lines.of(id))
-            .filter(|line| seen.insert(*line))
-            .filter_map(|line| self.get(line))
+            .map(|id| self.lineages.of(id))
+            .filter(|lineage| seen.insert(*lineage))
+            .filter_map(|lineage| self.get(lineage))
             .collect()
     }
 
     /// The selection made it, and it should go.
-    pub fn is_doomed(&self, line: ObjectId) -> bool {
-        self.changed.get(&line).is_some_and(|(wanted, _)| wanted.is_none())
+    pub fn is_doomed(&self, lineage: ObjectId) -> bool {
+        self.changed.get(&lineage).is_some_and(|(wanted, _)| wanted.is_none())
     }
 
     /// The names that lead to the object once the undo is done.
-    pub fn place(&self, line: ObjectId) -> Vec<String> {
-        let Some(object) = self.any(line) else { return Vec::new() };
-        let mut place = object.parent.map(|parent| self.place(self.lines.of(parent))).unwrap_or_default();
+    pub fn place(&self, lineage: ObjectId) -> Vec<String> {
+        let Some(object) = self.any(lineage) else { return Vec::new() };
+        let mut place = object.parent.map(|parent| self.place(self.lineages.of(parent))).unwrap_or_default();
         place.push(title(object));
         place
     }
 
     /// For people, such as `column public.orders.note`.
-    pub fn label(&self, line: ObjectId) -> String {
-        let Some(object) = self.any(line) else { return "an unknown object".into() };
-        let names = self.place(line).into_iter().filter(|name| !name.is_empty());
+    pub fn label(&self, lineage: ObjectId) -> String {
+        let Some(object) = self.any(lineage) else { return "an unknown object".into() };
+        let names = self.place(lineage).into_iter().filter(|name| !name.is_empty());
         let names: Vec<_> =
             names.map(|name| if object.kind == ObjectKind::Function { name } else { shown(&name) }).collect();
         format!("{} {}", object.kind.noun(), names.join("."))

@@ -8,7 +8,7 @@ use strum::AsRefStr;
 #[strum(serialize_all = "snake_case")]
 #[allow(clippy::enum_variant_names, reason = "`unknown_code` is a name that users see")]
 pub enum Code {
-    /// The target is past the stop, or has the work that is to be left out.
+    /// The target has already applied work that the redo should stop before or leave out.
     AlreadyApplied,
     /// The database is protected already.
     AlreadyProtected,
@@ -108,7 +108,7 @@ pub enum Code {
     CannotWrite,
     /// Capture is too far behind the source.
     CaptureLags,
-    /// Changes would travel in a circle.
+    /// Changes could travel in a circle, or the database is in a two-way pair already.
     Circle,
     /// The rehearsal's protection could not be removed.
     CleanupFailed,
@@ -147,7 +147,7 @@ pub enum Code {
     Discarded,
     /// The data directory's disk is full.
     DiskFull,
-    /// Copies, points and plans leave the journal too little of `--max-disk`.
+    /// Copies, points and plans take up most of `--max-disk`.
     DiskLimitCrowded,
     /// The data directory's disk is nearly full.
     DiskLow,
@@ -167,7 +167,7 @@ pub enum Code {
     InstallationDamaged,
     /// walback met a fault of its own.
     Internal,
-    /// The work was cut off before its commit.
+    /// A job or a rehearsal was cut off.
     Interrupted,
     /// A file cannot be read or written.
     Io,
@@ -181,7 +181,7 @@ pub enum Code {
     LedgerLost,
     /// The undo would have held its locks for too long.
     LockTimeExceeded,
-    /// Another session holds a lock that is needed.
+    /// Another session holds a lock that is needed, or wrote a row first.
     Locked,
     /// The server refused the login.
     LoginRefused,
@@ -239,7 +239,7 @@ pub enum Code {
     NotInitialised,
     /// The database is not protected.
     NotProtected,
-    /// walback keeps no dump for the point.
+    /// walback keeps no copy of the database for the point.
     NotSaved,
     /// The slot is not streaming.
     NotStreaming,
@@ -279,7 +279,7 @@ pub enum Code {
     ReverseBehind,
     /// The follower in reverse is not running.
     ReverseStopped,
-    /// The schema changed while the dump was taken.
+    /// The schema changed while a point's copy was taken.
     SchemaBusy,
     /// The rows cannot be followed through a later schema change.
     SchemaChanged,
@@ -323,7 +323,7 @@ pub enum Code {
     TargetBusy,
     /// The target is the source.
     TargetIsSource,
-    /// The target is not the database, or not at the position, that it was.
+    /// The target has been replaced, or its position has changed since the plan.
     TargetMoved,
     /// The target of a restore is not empty.
     TargetNotEmpty,
@@ -391,7 +391,7 @@ pub enum Code {
     Usage,
     /// A value was lost on its way to the journal.
     ValueLost,
-    /// The values that a rewrite gave a table do not fit the target.
+    /// A schema change gave rows new values, which cannot be brought to the target.
     ValuesUnknown,
     /// `wal_level` is not `logical`.
     WalLevel,

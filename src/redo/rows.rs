@@ -404,7 +404,7 @@ impl Replay<'_> {
                     waiting.push((binding, own));
                     continue;
                 }
-                if self.dry && !shape.bystanders.is_empty() {
+                if self.dry && !shape.untouched_columns.is_empty() {
                     target::shelter_sequences(&self.session, Some(shape.oid))?;
                 }
                 self.compute(fold, &binding, &own)?;

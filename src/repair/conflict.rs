@@ -22,7 +22,9 @@ pub enum Policy {
 }
 
 impl Policy {
-    pub const ALL: [Self; 5] = [Self::Abort, Self::KeepLater, Self::KeepRow, Self::Overwrite, Self::Cascade];
+    pub fn all() -> &'static [Self] {
+        clap::ValueEnum::value_variants()
+    }
 
     pub fn name(self) -> &'static str {
         match self {
@@ -40,8 +42,12 @@ impl Policy {
             .unwrap_or_default()
     }
 
-    pub fn yields(self) -> bool {
-        matches!(self, Self::KeepLater | Self::KeepRow)
+    /// Whether later work wins a conflict.
+    pub fn keeps_later(self) -> bool {
+        match self {
+            Self::KeepLater | Self::KeepRow => true,
+            Self::Abort | Self::Overwrite | Self::Cascade => false,
+        }
     }
 }
 
@@ -91,7 +97,7 @@ impl ConflictKind {
     }
 
     /// Found by comparing values in the journal, so a resolver or `overwrite` can settle it.
-    pub fn is_rewrite(self) -> bool {
+    pub fn is_later_write(self) -> bool {
         matches!(self, Self::CellChanged | Self::InsertedRowChanged)
     }
 }

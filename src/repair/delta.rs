@@ -1,4 +1,4 @@
-//! Exact arithmetic for `--delta` columns: the one place where values are parsed.
+//! Exact arithmetic for `--delta` columns.
 
 use bigdecimal::BigDecimal;
 

@@ -39,7 +39,7 @@ pub struct EventClasses {
     pub earlier_deltas: BTreeSet<(Oid, i16)>,
     /// The events that a policy has added to the selection.
     pub added: RoaringTreemap,
-    /// Every event whose role is `Selected` or `Reversed`, in whole or in part.
+    /// Every event whose class is `Selected` or `Reversed`, in whole or in part.
     involved: RoaringTreemap,
     /// For each plan, all that its batches reversed and the event at which they were done.
     reversals: Vec<(ChangeSet, EventId)>,
@@ -112,12 +112,12 @@ impl EventClasses {
         }
     }
 
-    /// Whether anything in the transaction has a role other than `Kept`.
+    /// Whether anything in the transaction has a class other than `Kept`.
     pub fn involve(&self, txn: &Transaction) -> bool {
         any_within(&self.involved, &txn.events) || self.reversal_ends.contains_key(&txn.xid)
     }
 
-    /// The role of one cell of an update, or with no `column`, of a whole event.
+    /// The class of one cell of an update, or with no `column`, of a whole event.
     pub fn of(&self, xid: Xid, id: EventId, column: Option<i16>) -> EventClass {
         let holds = |set: &ChangeSet| column.map_or_else(|| set.has(id), |column| set.has_cell(id, column));
         if self.involved.contains(id) {

@@ -28,15 +28,15 @@ pub struct TableShape {
     /// The constraints that the plan drops before it writes, each by its top table and name.
     pub lifted: Arc<BTreeSet<(Oid, String)>>,
     /// The partitions that it drops.
-    pub departing: Vec<Oid>,
+    pub dropped_partitions: Vec<Oid>,
     /// The stored columns that the plan knows nothing of, and must leave as they are.
-    pub bystanders: Vec<String>,
+    pub untouched_columns: Vec<String>,
 }
 
 /// How a column's values get into the table.
 #[derive(Clone, Debug)]
 pub struct Placement {
-    pub line: ObjectId,
+    pub lineage: ObjectId,
     /// Its name by then.
     pub name: String,
     pub live: bool,
@@ -56,8 +56,8 @@ impl TableShape {
         self.columns.iter().position(|column| column.name == name)
     }
 
-    pub fn position_of(&self, line: ObjectId) -> Option<usize> {
-        self.placements.iter().position(|placement| placement.line == line)
+    pub fn position_of(&self, lineage: ObjectId) -> Option<usize> {
+        self.placements.iter().position(|placement| placement.lineage == lineage)
     }
 
     pub fn stable(&self) -> impl Iterator<Item = usize> {
@@ -70,16 +70,16 @@ impl TableShape {
     }
 
     /// The live columns that tell rows apart although we cannot: in a table without a key, all rows are then written.
-    pub fn blurred(&self) -> impl Iterator<Item = usize> {
-        let blurred =
+    pub fn unknown_in_keyless(&self) -> impl Iterator<Item = usize> {
+        let unknown_in_keyless =
             |column: &usize| self.key.is_empty() && self.placements[*column].live && !self.placements[*column].stable;
-        (0..self.columns.len()).filter(blurred)
+        (0..self.columns.len()).filter(unknown_in_keyless)
     }
 }
 
 /// How the rows of a table can be told apart over a stretch of its history.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Following {
+pub enum RowIdentity {
     Key,
     /// The key may repeat inside a transaction, so only the whole image will do.
     DeferrableKey,

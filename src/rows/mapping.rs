@@ -39,8 +39,8 @@ pub trait Backup {
 }
 
 pub struct SchemaMapping {
-    pub target: WantedSchema,
-    pub work: SchemaDiff,
+    pub wanted_schema: WantedSchema,
+    pub diff: SchemaDiff,
     /// Absent when nothing is selected yet.
     pub classes: Option<EventClasses>,
     pub spared: SparedTables,
@@ -53,8 +53,8 @@ impl SchemaMapping {
     /// The tables as they are.
     pub fn plain(view: &View, converter: Option<Rc<dyn Converter>>) -> Self {
         Self {
-            target: WantedSchema::unchanged(view),
-            work: SchemaDiff::default(),
+            wanted_schema: WantedSchema::unchanged(view),
+            diff: SchemaDiff::default(),
             classes: None,
             spared: SparedTables::new(),
             converter,
@@ -77,36 +77,40 @@ impl SchemaMapping {
     }
 
     /// The table that stands for this one now.
-    pub fn line(&self, table: Oid) -> Oid {
-        self.target.lines.of(ObjectId::relation(table)).1
+    pub fn lineage(&self, table: Oid) -> Oid {
+        self.wanted_schema.lineages.of(ObjectId::relation(table)).1
     }
 
     /// The top of the partition tree that the table should be in.
     pub fn root(&self, catalog: &Catalog, table: Oid) -> Oid {
-        let line = self.line(table);
-        match self.target.changed.get(&ObjectId::relation(line)) {
+        let lineage = self.lineage(table);
+        match self.wanted_schema.changed.get(&ObjectId::relation(lineage)) {
             Some((Some(wanted), _)) => match wanted.link("parents") {
                 // Until it is attached again, its rows cannot be found through its parent.
-                _ if self.target.live(wanted.id).is_some_and(|live| live.link("parents") != wanted.link("parents")) => {
-                    line
+                _ if self
+                    .wanted_schema
+                    .live(wanted.id)
+                    .is_some_and(|live| live.link("parents") != wanted.link("parents")) =>
+                {
+                    lineage
                 }
                 [parent] if wanted.facet("bound").is_some() => self.root(catalog, parent.1),
-                _ => line,
+                _ => lineage,
             },
-            _ => match catalog.versions(line).last().map(|last| &last.def) {
-                Some(def) if def.root != line && def.parents.len() == 1 => self.root(catalog, def.parents[0]),
-                _ => line,
+            _ => match catalog.versions(lineage).last().map(|last| &last.def) {
+                Some(def) if def.root != lineage && def.parents.len() == 1 => self.root(catalog, def.parents[0]),
+                _ => lineage,
             },
         }
     }
 
     /// Whether the plan drops the live table, or one of its columns.
     pub fn shrinks(&self, table: Oid) -> bool {
-        let mut removed = self.work.remove.range(ObjectId::relation(table)..=ObjectId::column(table, i16::MAX));
-        removed.any(|line| !self.work.make.contains(line))
+        let mut removed = self.diff.remove.range(ObjectId::relation(table)..=ObjectId::column(table, i16::MAX));
+        removed.any(|lineage| !self.diff.make.contains(lineage))
     }
 
     pub fn is_doomed(&self, table: Oid) -> bool {
-        self.target.is_doomed(ObjectId::relation(self.line(table)))
+        self.wanted_schema.is_doomed(ObjectId::relation(self.lineage(table)))
     }
 }

@@ -13,8 +13,8 @@ mod steps;
 mod track;
 
 pub use mapping::{Backup, Conversion, Converter, SchemaMapping};
-pub use net::{Net, NetChange};
-pub use past::Past;
+pub use net::{NetChange, NetChanges};
+pub use past::TableAsOf;
 pub use projection::{TableShapes, require_certain};
 pub use steps::{Item, Step};
-pub use track::{Change, Track, labels, relabel_array};
+pub use track::{ColumnChange, ColumnHistory, labels, relabel_array};

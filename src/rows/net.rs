@@ -24,14 +24,14 @@ pub struct NetChange {
     pub after: Option<Image>,
 }
 
-pub struct Net {
+pub struct NetChanges {
     scratch: PathBuf,
     store: Store<NetChange>,
     /// The rows up to this one have been drained.
     drained: RowId,
 }
 
-impl Net {
+impl NetChanges {
     pub fn new(scratch: &Path) -> Self {
         Self { scratch: scratch.into(), store: Store::new(scratch), drained: 0 }
     }
@@ -85,7 +85,7 @@ mod tests {
     fn each_row_ends_with_its_first_and_last_image() {
         let image =
             |text: &'static str| (!text.is_empty()).then(|| text.split(' ').map(|v| Some(v.into())).collect::<Image>());
-        let mut net = Net::new(&std::env::temp_dir());
+        let mut net = NetChanges::new(&std::env::temp_dir());
         let mut reduce =
             |key: &[usize], steps: &[(&'static str, &'static str)], wanted: &[(&'static str, &'static str)]| {
                 for (before, after) in steps {

@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::mapping::{Backup, SchemaMapping};
 use super::projection::require_certain;
-use super::track::{Moment, Reading, Source, Track};
+use super::track::{ColumnHistory, ColumnRecipe, TableVersion, ValueOrigin};
 use crate::error::{Code, Error, Result};
 use crate::journal::{Base, Event, TableCopy, View, Window};
 use crate::model::{EventId, Image, Note, Oid, TableDef, Transaction, Xid};
@@ -25,15 +25,15 @@ enum Start {
     Backup(Rc<dyn Backup>, usize),
 }
 
-pub struct Past<'a> {
+pub struct TableAsOf<'a> {
     view: &'a View,
     schema_mapping: &'a SchemaMapping,
     until: EventId,
     start: Start,
     /// Its columns are those of `def` that are not generated.
-    track: Track,
+    track: ColumnHistory,
     /// For each moment from the start on, how each column reads. A column that is not needed reads as NULL.
-    readings: Vec<Vec<Option<Reading>>>,
+    readings: Vec<Vec<Option<ColumnRecipe>>>,
     first: usize,
     pub def: &'a TableDef,
 }
@@ -41,7 +41,7 @@ pub struct Past<'a> {
 /// An insert, an update or a delete; or with neither image, a TRUNCATE.
 type Change = (EventId, Option<Image>, Option<Image>);
 
-impl<'a> Past<'a> {
+impl<'a> TableAsOf<'a> {
     /// `needed` are column numbers. `is_earlier` says whether a copy holds nothing from `until` on. The error says
     /// why the rows are lost.
     pub fn new(
@@ -62,12 +62,12 @@ impl<'a> Past<'a> {
                 .iter()
                 .map(|number| version.def.columns.iter().position(|column| column.number == *number))
                 .collect();
-            Moment { version: version.clone(), class: EventClass::Kept, holders }
+            TableVersion { version: version.clone(), class: EventClass::Kept, holders }
         };
         let first_held = |number: &i16| {
             versions.iter().find(|version| version.def.column(*number).is_some()).map_or(0, |version| version.since)
         };
-        let track = Track {
+        let track = ColumnHistory {
             moments: versions.iter().map(moment).collect(),
             first_held: stored.iter().map(first_held).collect(),
         };
@@ -79,7 +79,7 @@ impl<'a> Past<'a> {
                 .collect()
         };
         let is_known = |at: usize| {
-            let sent = |reading: &Reading| !matches!(reading.source, Source::Held(held) if versions[at].def.columns[held].generated);
+            let sent = |reading: &ColumnRecipe| !matches!(reading.source, ValueOrigin::Held(held) if versions[at].def.columns[held].generated);
             reading(at).iter().flatten().all(|reading| reading.is_known() && sent(reading))
         };
 
@@ -120,18 +120,18 @@ impl<'a> Past<'a> {
     /// `names` are those of the image's values.
     fn carry<'n>(&self, at: usize, image: &Image, names: impl Iterator<Item = &'n String> + Clone) -> Result<Image> {
         let def = &self.track.moments[at].version.def;
-        let value = |reading: &Option<Reading>| {
+        let value = |reading: &Option<ColumnRecipe>| {
             let Some(reading) = reading else { return Ok(None) };
             let value = match &reading.source {
-                Source::Held(held) if def.columns.len() == image.len() => image[*held].clone(),
-                Source::Held(held) => {
+                ValueOrigin::Held(held) if def.columns.len() == image.len() => image[*held].clone(),
+                ValueOrigin::Held(held) => {
                     let sent = names.clone().position(|name| *name == def.columns[*held].name);
                     image[sent
                         .ok_or_else(|| self.disagree("its definition changed while the event triggers were off"))?]
                     .clone()
                 }
-                Source::Constant(value) => value.clone(),
-                Source::Absent => None,
+                ValueOrigin::Constant(value) => value.clone(),
+                ValueOrigin::Absent => None,
             };
             reading.carry(value, self.schema_mapping)
         };

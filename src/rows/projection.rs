@@ -5,14 +5,14 @@ use std::{cell::RefCell, rc::Rc, sync::Arc};
 
 use rustc_hash::FxHashMap;
 
-use super::family::{self, Family};
+use super::family::{self, PartitionTree};
 use super::mapping::SchemaMapping;
-use super::track::{Reading, Source};
+use super::track::{ColumnRecipe, ValueOrigin};
 use crate::error::{Code, Error, Result};
 use crate::journal::View;
 use crate::model::keywords::except_table;
 use crate::model::{ColumnDef, EventId, Image, Layout, ObjectId, ObjectKind, Oid, TableDef, Value, Xid};
-use crate::repair::{BLANK, EventClass, Following, TableShape, unknown};
+use crate::repair::{BLANK, EventClass, RowIdentity, TableShape, unknown};
 
 enum Origin {
     Sent(usize),
@@ -20,9 +20,9 @@ enum Origin {
 }
 
 /// A live column that the plan drops.
-struct Doomed {
+struct DroppedColumn {
     sent: usize,
-    line: ObjectId,
+    lineage: ObjectId,
     /// What a row gets without anyone giving it a value; `None` if that is computed for each row.
     unasked: Option<Vec<Value>>,
 }
@@ -43,18 +43,18 @@ pub fn require_certain(layout: &Layout) -> Result<()> {
 
 pub struct Projection {
     pub shape: Arc<TableShape>,
-    pub following: Following,
-    /// The line of the table that holds the row.
+    pub following: RowIdentity,
+    /// The lineage of the table that holds the row.
     pub leaf: Oid,
     /// `None` when the image fits as it is.
-    columns: Option<Vec<(Origin, Reading)>>,
-    doomed: Vec<Doomed>,
+    columns: Option<Vec<(Origin, ColumnRecipe)>>,
+    doomed: Vec<DroppedColumn>,
 }
 
 impl Projection {
     pub fn apply(&self, image: Image, schema_mapping: &SchemaMapping) -> Result<Image> {
         let Some(columns) = &self.columns else { return Ok(image) };
-        let value = |(origin, reading): &(Origin, Reading)| match origin {
+        let value = |(origin, reading): &(Origin, ColumnRecipe)| match origin {
             Origin::Sent(at) => reading.carry(image[*at].clone(), schema_mapping),
             Origin::Constant(value) => reading.carry(value.clone(), schema_mapping),
         };
@@ -68,12 +68,12 @@ impl Projection {
 
     /// A column that the plan drops, and that this change put data in.
     pub fn dropped_write(&self, before: &Option<Image>, after: &Option<Image>) -> Option<ObjectId> {
-        let written = |doomed: &&Doomed| match (before, after.as_ref().map(|after| &after[doomed.sent])) {
+        let written = |doomed: &&DroppedColumn| match (before, after.as_ref().map(|after| &after[doomed.sent])) {
             (_, None | Some(None)) => false,
             (Some(before), Some(value)) => before[doomed.sent] != *value,
             (None, Some(value)) => doomed.unasked.as_ref().is_some_and(|unasked| !unasked.contains(value)),
         };
-        self.doomed.iter().find(written).map(|doomed| doomed.line)
+        self.doomed.iter().find(written).map(|doomed| doomed.lineage)
     }
 }
 
@@ -87,7 +87,7 @@ pub struct TableShapes {
     pub schema_mapping: Rc<SchemaMapping>,
     lifted: Arc<BTreeSet<(Oid, String)>>,
     roots: RefCell<FxHashMap<Oid, Oid>>,
-    families: RefCell<FxHashMap<Oid, Option<Rc<Family>>>>,
+    families: RefCell<FxHashMap<Oid, Option<Rc<PartitionTree>>>>,
     projections: RefCell<Projections>,
 }
 
@@ -98,13 +98,13 @@ impl TableShapes {
     }
 
     pub fn through(view: &View, schema_mapping: Rc<SchemaMapping>) -> Self {
-        let target = &schema_mapping.target;
+        let wanted_schema = &schema_mapping.wanted_schema;
         let root = |unit: ObjectId| view.catalog().root(unit.1);
-        let removed = schema_mapping.work.remove.iter().filter_map(|line| target.live(*line));
+        let removed = schema_mapping.diff.remove.iter().filter_map(|lineage| wanted_schema.live(*lineage));
         let constraints = removed.filter(|live| matches!(live.kind, ObjectKind::Index | ObjectKind::Constraint));
-        let loosened = target.changed.keys().filter_map(|line| target.live(*line)).filter(|live| {
+        let loosened = wanted_schema.changed.keys().filter_map(|lineage| wanted_schema.live(*lineage)).filter(|live| {
             live.kind == ObjectKind::Column
-                && target.get(live.id).is_none_or(|wanted| wanted.facet("not_null").is_none())
+                && wanted_schema.get(live.id).is_none_or(|wanted| wanted.facet("not_null").is_none())
         });
         let lifted = constraints.map(|live| (root(live.unit), live.name.clone()));
         let lifted =
@@ -117,7 +117,7 @@ impl TableShapes {
         *self.roots.borrow_mut().entry(table).or_insert_with(|| self.schema_mapping.root(self.view.catalog(), table))
     }
 
-    pub fn family(&self, root: Oid) -> Option<Rc<Family>> {
+    pub fn family(&self, root: Oid) -> Option<Rc<PartitionTree>> {
         let build = || family::build(self.view.catalog(), &self.schema_mapping, root, &self.lifted).map(Rc::new);
         self.families.borrow_mut().entry(root).or_insert_with(build).clone()
     }
@@ -161,7 +161,7 @@ impl TableShapes {
             return Err(unprotected("its rows were written before its definition was journaled".into()).hint(hint));
         }
         require_certain(layout)?;
-        let leaf = self.schema_mapping.line(layout.table);
+        let leaf = self.schema_mapping.lineage(layout.table);
         let last = self.view.catalog().versions(layout.table).last().expect("it is known");
         let family = self.family(self.root(leaf)).ok_or_else(|| dropped(last.lsn))?;
         let track = family.tracks.get(&leaf).ok_or_else(|| dropped(last.lsn))?;
@@ -201,29 +201,31 @@ impl TableShapes {
         let column = |column: usize| {
             let reading = track.reading(at, column, &self.schema_mapping, true);
             let origin = match &reading.source {
-                Source::Held(held) => {
+                ValueOrigin::Held(held) => {
                     sent(&then.columns[*held].name).map_or(Origin::Constant(unknown::unfit(&None)), Origin::Sent)
                 }
-                Source::Constant(value) => Origin::Constant(value.clone()),
-                Source::Absent => Origin::Constant(self.absent(shape, column)),
+                ValueOrigin::Constant(value) => Origin::Constant(value.clone()),
+                ValueOrigin::Absent => Origin::Constant(self.absent(shape, column)),
             };
             (origin, reading)
         };
         let columns: Vec<_> = (0..shape.columns.len()).map(column).collect();
-        let direct = |(at, (origin, reading)): (usize, &(Origin, Reading))| {
+        let direct = |(at, (origin, reading)): (usize, &(Origin, ColumnRecipe))| {
             reading.is_direct() && matches!(origin, Origin::Sent(from) if *from == at)
         };
         let fits = columns.len() == layout.columns.len() && columns.iter().enumerate().all(direct);
         let mut doomed = Vec::new();
-        for column in
-            then.columns.iter().filter(|column| !column.generated && !self.schema_mapping.target.changed.is_empty())
+        for column in then
+            .columns
+            .iter()
+            .filter(|column| !column.generated && !self.schema_mapping.wanted_schema.changed.is_empty())
         {
-            let line = self.top_column(then, column, id);
+            let lineage = self.top_column(then, column, id);
             if let Some(sent) = sent(&column.name)
-                && self.schema_mapping.target.is_doomed(line)
-                && self.schema_mapping.target.live(line).is_some()
+                && self.schema_mapping.wanted_schema.is_doomed(lineage)
+                && self.schema_mapping.wanted_schema.live(lineage).is_some()
             {
-                doomed.push(Doomed { sent, line, unasked: self.unasked(then, column, id)? });
+                doomed.push(DroppedColumn { sent, lineage, unasked: self.unasked(then, column, id)? });
             }
         }
         Ok(Projection {
@@ -239,11 +241,14 @@ impl TableShapes {
     /// when the column is added, unless it is NOT NULL; then it goes to those that are still NULL afterwards.
     pub fn absent(&self, shape: &TableShape, column: usize) -> Value {
         let placement = &shape.placements[column];
-        let nullable =
-            self.schema_mapping.target.get(placement.line).is_some_and(|wanted| wanted.facet("not_null").is_none());
+        let nullable = self
+            .schema_mapping
+            .wanted_schema
+            .get(placement.lineage)
+            .is_some_and(|wanted| wanted.facet("not_null").is_none());
         let fed = !placement.live
             && placement.default.is_some()
-            && !self.schema_mapping.work.fills.contains_key(&placement.line);
+            && !self.schema_mapping.diff.fills.contains_key(&placement.lineage);
         if fed && (nullable || !shape.live) { BLANK } else { None }
     }
 
@@ -255,8 +260,8 @@ impl TableShapes {
             .first()
             .and_then(|top| top.def.column_named(&column.name));
         self.schema_mapping
-            .target
-            .lines
+            .wanted_schema
+            .lineages
             .of(top.map_or(ObjectId::column(table.oid, column.number), |top| ObjectId::column(table.root, top.number)))
     }
 

@@ -9,27 +9,27 @@ use super::projection::TableShapes;
 use crate::error::{Error, Result};
 use crate::journal::{Entry, Event};
 use crate::model::{Catalog, EventId, Image, ObjectId, Oid, Op, RowChange, Transaction, Xid};
-use crate::repair::{EventClass, Following, TableShape};
+use crate::repair::{EventClass, RowIdentity, TableShape};
 
 pub struct Step {
     pub id: EventId,
     /// The insert's id, for a row that moved.
     pub arrival: Option<EventId>,
     pub shape: Arc<TableShape>,
-    pub following: Following,
+    pub following: RowIdentity,
     /// The partitions that held the row before and after.
     pub leaves: [Oid; 2],
     pub before: Option<Image>,
     pub after: Option<Image>,
     /// A delete that may have been half of a move.
     pub maybe_moved: bool,
-    /// The line of the table that holds the row afterwards.
+    /// The lineage of the table that holds the row afterwards.
     pub leaf: Oid,
     /// It changed only columns that the shape leaves out.
-    pub aside: bool,
+    pub only_other_columns: bool,
     /// A column that the plan drops, and that this step put data in.
     pub dropped_write: Option<ObjectId>,
-    /// For what a command did to the row, that command's role.
+    /// For what a command did to the row, that command's class.
     pub class: Option<EventClass>,
 }
 
@@ -136,7 +136,7 @@ impl TableShapes {
     fn item(&self, id: EventId, xid: Xid, row: RowChange) -> Result<(Oid, Op, Item)> {
         let table = row.layout.table;
         let op = Op::of(&row.before, &row.after);
-        if !self.schema_mapping.target.changed.is_empty() && self.schema_mapping.is_doomed(table) {
+        if !self.schema_mapping.wanted_schema.changed.is_empty() && self.schema_mapping.is_doomed(table) {
             return Ok((table, op, Item::Doomed { id, table }));
         }
         let projection = match self.project(&row.layout, id, xid) {
@@ -153,7 +153,7 @@ impl TableShapes {
             shape: projection.shape.clone(),
             following: projection.following,
             leaves: [table; 2],
-            aside: may_be_aside && before == after,
+            only_other_columns: may_be_aside && before == after,
             before,
             after,
             maybe_moved: false,

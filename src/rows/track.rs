@@ -14,21 +14,21 @@ const TEXTS: [Oid; 2] = [25, 1043];
 /// bool, char, inet, cidr and xml: their casts to text are not what they print.
 const SPELLED_OTHERWISE: [Oid; 5] = [16, 1042, 869, 650, 142];
 
-pub struct Moment {
+pub struct TableVersion {
     pub version: Version,
     pub class: EventClass,
     /// For each followed column, its position in this definition.
     pub holders: Vec<Option<usize>>,
 }
 
-pub struct Track {
-    pub moments: Vec<Moment>,
+pub struct ColumnHistory {
+    pub moments: Vec<TableVersion>,
     /// For each followed column, the event at which the table or its parent first had it.
     pub first_held: Vec<EventId>,
 }
 
 /// What one new definition did to a column's values.
-pub enum Change {
+pub enum ColumnChange {
     Nothing,
     /// It was there for the first time, and older rows got this.
     Added(Value),
@@ -38,13 +38,13 @@ pub enum Change {
     Retyped(Retyping),
 }
 
-enum Turn {
+enum Transform {
     Convert(Rc<Conversion>),
     Relabel { labels: FxHashMap<Text, Text>, in_array: bool },
     Unknown,
 }
 
-pub enum Source {
+pub enum ValueOrigin {
     /// By its position in the definition.
     Held(usize),
     Constant(Value),
@@ -52,9 +52,9 @@ pub enum Source {
     Absent,
 }
 
-pub struct Reading {
-    pub source: Source,
-    turns: Vec<Turn>,
+pub struct ColumnRecipe {
+    pub source: ValueOrigin,
+    turns: Vec<Transform>,
 }
 
 /// Whether every value prints after the change of type as it did before.
@@ -86,13 +86,13 @@ fn fields(column: &ColumnDef) -> Vec<&str> {
     column.type_facts.iter().filter_map(|fact| Some(fact.strip_prefix("fields ")?.split_once(' ')?.1)).collect()
 }
 
-fn relabel(column: &ColumnDef, renamed: impl Fn(Oid) -> Option<String>) -> Option<Turn> {
+fn relabel(column: &ColumnDef, renamed: impl Fn(Oid) -> Option<String>) -> Option<Transform> {
     let changed = labels(column).filter_map(|(oid, old)| Some((old, renamed(oid).filter(|new| new != old)?)));
     let labels: FxHashMap<Text, Text> = changed.map(|(old, new)| (old.to_owned().into(), new.into())).collect();
     match (column.form.label, column.form.labels) {
         _ if labels.is_empty() => None,
-        (false, false) => Some(Turn::Unknown),
-        (_, in_array) => Some(Turn::Relabel { labels, in_array }),
+        (false, false) => Some(Transform::Unknown),
+        (_, in_array) => Some(Transform::Relabel { labels, in_array }),
     }
 }
 
@@ -140,16 +140,16 @@ pub fn relabel_array(text: &[u8], labels: &FxHashMap<Text, Text>) -> Text {
     out.into()
 }
 
-impl Moment {
+impl TableVersion {
     pub fn holder(&self, column: usize) -> Option<&ColumnDef> {
         self.holders[column].map(|at| &self.version.def.columns[at])
     }
 }
 
-impl Track {
-    /// The moment in force at an event for one of the line's tables.
+impl ColumnHistory {
+    /// The moment in force at an event for one of the lineage's tables.
     pub fn moment_at(&self, table: Oid, id: EventId) -> Option<usize> {
-        let own = |moment: &Moment| moment.version.def.oid == table;
+        let own = |moment: &TableVersion| moment.version.def.oid == table;
         self.moments
             .iter()
             .rposition(|moment| own(moment) && moment.version.since <= id)
@@ -157,44 +157,52 @@ impl Track {
     }
 
     /// What happened to a column as moment `at` began.
-    pub fn change(&self, at: usize, column: usize) -> Change {
+    pub fn change(&self, at: usize, column: usize) -> ColumnChange {
         let (now, Some(before)) = (&self.moments[at], at.checked_sub(1).map(|at| &self.moments[at])) else {
-            return Change::Nothing;
+            return ColumnChange::Nothing;
         };
         let is_first = self.first_held[column] >= now.version.since;
         match (before.holder(column), now.holder(column)) {
-            (None, Some(_)) if before.version.dropped && is_first => Change::Added(BLANK),
-            _ if now.version.dropped || before.version.dropped => Change::Nothing,
-            (None, None) => Change::Nothing,
-            (Some(_), None) => Change::Dropped,
+            (None, Some(_)) if before.version.dropped && is_first => ColumnChange::Added(BLANK),
+            _ if now.version.dropped || before.version.dropped => ColumnChange::Nothing,
+            (None, None) => ColumnChange::Nothing,
+            (Some(_), None) => ColumnChange::Dropped,
             (Some(old), Some(new)) if old.number == new.number => match now.version.rewrite_of(new.number) {
-                None if old.type_id == new.type_id => Change::Nothing,
-                how if keeps_text(old, new, how) => Change::Nothing,
-                how => Change::Retyped(how.cloned().unwrap_or(Retyping::Plain)),
+                None if old.type_id == new.type_id => ColumnChange::Nothing,
+                how if keeps_text(old, new, how) => ColumnChange::Nothing,
+                how => ColumnChange::Retyped(how.cloned().unwrap_or(Retyping::Plain)),
             },
             (_, Some(new)) => {
                 let is_new =
                     before.version.def.column(new.number).is_none() && now.version.rewrite_of(new.number).is_none();
                 let value = is_new.then(|| new.missing.clone().map(Text::from));
-                if is_first { Change::Added(value.unwrap_or(BLANK)) } else { Change::Returned(value.unwrap_or(UNSEEN)) }
+                if is_first {
+                    ColumnChange::Added(value.unwrap_or(BLANK))
+                } else {
+                    ColumnChange::Returned(value.unwrap_or(UNSEEN))
+                }
             }
         }
     }
 
     /// How a column of a row from moment `at` reads. Labels end as the last moment has them or, with `today`, as now.
-    pub fn reading(&self, at: usize, column: usize, schema_mapping: &SchemaMapping, today: bool) -> Reading {
+    pub fn reading(&self, at: usize, column: usize, schema_mapping: &SchemaMapping, today: bool) -> ColumnRecipe {
         let added = (at + 1..self.moments.len()).find_map(|next| match self.change(next, column) {
-            Change::Added(value) => Some((next, Source::Constant(value))),
+            ColumnChange::Added(value) => Some((next, ValueOrigin::Constant(value))),
             _ => None,
         });
         let (from, source) = match self.moments[at].holders[column] {
-            Some(held) => (at, Source::Held(held)),
-            None => added.unwrap_or((at, Source::Absent)),
+            Some(held) => (at, ValueOrigin::Held(held)),
+            None => added.unwrap_or((at, ValueOrigin::Absent)),
         };
-        let Some(mut typed) = self.moments[from].holder(column) else { return Reading { source, turns: Vec::new() } };
-        let line = |label: Oid| schema_mapping.target.lines.of(ObjectId::label(label));
+        let Some(mut typed) = self.moments[from].holder(column) else {
+            return ColumnRecipe { source, turns: Vec::new() };
+        };
+        let lineage = |label: Oid| schema_mapping.wanted_schema.lineages.of(ObjectId::label(label));
         let as_in = |from: &ColumnDef, to: &ColumnDef| {
-            relabel(from, |old| labels(to).find(|(new, _)| line(*new) == line(old)).map(|(_, text)| text.to_owned()))
+            relabel(from, |old| {
+                labels(to).find(|(new, _)| lineage(*new) == lineage(old)).map(|(_, text)| text.to_owned())
+            })
         };
         let mut turns = Vec::new();
         let mut last = typed;
@@ -204,8 +212,8 @@ impl Track {
             };
             last = new;
             match self.change(next, column) {
-                Change::Retyped(how) if self.moments[next].class == EventClass::Kept => {
-                    let objects = schema_mapping.target.objects();
+                ColumnChange::Retyped(how) if self.moments[next].class == EventClass::Kept => {
+                    let objects = schema_mapping.wanted_schema.objects();
                     let since = self.moments[next].version.since;
                     // It would be repeated with the functions as they are now.
                     let is_outdated = matches!(&how, Retyping::Using(expression)
@@ -221,55 +229,59 @@ impl Track {
                     };
                     turns.extend(as_in(typed, old));
                     turns.push(if is_outdated || conversion.how == Retyping::Unknown {
-                        Turn::Unknown
+                        Transform::Unknown
                     } else {
-                        Turn::Convert(Rc::new(conversion))
+                        Transform::Convert(Rc::new(conversion))
                     });
                     typed = new;
                 }
-                Change::Nothing
+                ColumnChange::Nothing
                     if old.number == new.number && old.type_id != new.type_id && old.type_id == typed.type_id =>
                 {
                     turns.extend(as_in(typed, old));
                     typed = new;
                 }
-                Change::Nothing if old.type_id == new.type_id && fields(old) != fields(new) => {
-                    turns.push(Turn::Unknown)
+                ColumnChange::Nothing if old.type_id == new.type_id && fields(old) != fields(new) => {
+                    turns.push(Transform::Unknown)
                 }
                 _ => {}
             }
         }
-        let target = &schema_mapping.target;
-        let name_now =
-            |label: Oid| target.live(line(label)).or_else(|| target.get(line(label))).map(|label| label.name.clone());
+        let wanted_schema = &schema_mapping.wanted_schema;
+        let name_now = |label: Oid| {
+            wanted_schema
+                .live(lineage(label))
+                .or_else(|| wanted_schema.get(lineage(label)))
+                .map(|label| label.name.clone())
+        };
         turns.extend(if today { relabel(typed, name_now) } else { as_in(typed, last) });
-        Reading { source, turns }
+        ColumnRecipe { source, turns }
     }
 }
 
-impl Reading {
+impl ColumnRecipe {
     pub fn is_direct(&self) -> bool {
         self.turns.is_empty()
     }
 
     /// Whether the journal can tell the value.
     pub fn is_known(&self) -> bool {
-        !matches!(&self.source, Source::Constant(value) if unknown::is_stand_in(value))
-            && !self.turns.iter().any(|turn| matches!(turn, Turn::Unknown))
+        !matches!(&self.source, ValueOrigin::Constant(value) if unknown::is_stand_in(value))
+            && !self.turns.iter().any(|turn| matches!(turn, Transform::Unknown))
     }
 
     pub fn carry(&self, mut value: Value, schema_mapping: &SchemaMapping) -> Result<Value> {
         for turn in &self.turns {
             value = match (turn, &value) {
                 _ if unknown::is_stand_in(&value) => break,
-                (Turn::Convert(conversion), _) => match &schema_mapping.converter {
+                (Transform::Convert(conversion), _) => match &schema_mapping.converter {
                     Some(converter) => converter.convert(conversion, &value)?.unwrap_or_else(|| unknown::unfit(&value)),
                     None => value,
                 },
-                (Turn::Unknown, _) => unknown::unfit(&value),
-                (Turn::Relabel { .. }, None) => None,
-                (Turn::Relabel { labels, in_array: true }, Some(text)) => Some(relabel_array(text, labels)),
-                (Turn::Relabel { labels, .. }, Some(text)) => Some(labels.get(text).unwrap_or(text).clone()),
+                (Transform::Unknown, _) => unknown::unfit(&value),
+                (Transform::Relabel { .. }, None) => None,
+                (Transform::Relabel { labels, in_array: true }, Some(text)) => Some(relabel_array(text, labels)),
+                (Transform::Relabel { labels, .. }, Some(text)) => Some(labels.get(text).unwrap_or(text).clone()),
             };
         }
         Ok(value)

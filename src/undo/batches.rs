@@ -5,7 +5,7 @@
 
 use roaring::RoaringBitmap;
 
-use super::evaluate::Undo;
+use super::evaluate::UndoSession;
 use super::plan::Row;
 use crate::apply::Stage;
 use crate::error::Result;
@@ -21,7 +21,7 @@ pub struct Batches {
 }
 
 impl Batches {
-    pub fn new(undo: &mut Undo, size: u64) -> Result<Self> {
+    pub fn new(undo: &mut UndoSession, size: u64) -> Result<Self> {
         let writes = undo.stage.rows();
         let mut queues = [RoaringBitmap::new(), RoaringBitmap::new()];
         for id in &writes {
@@ -32,7 +32,7 @@ impl Batches {
     }
 
     /// Makes the next batch the undo's current one, and says whether it is the last.
-    pub fn next(&mut self, undo: &mut Undo) -> Result<bool> {
+    pub fn next(&mut self, undo: &mut UndoSession) -> Result<bool> {
         let picked: RoaringBitmap = self.queues.iter().flat_map(|queue| queue.iter().rev()).take(self.size).collect();
         let mut batch = Stage::with_needs(&undo.session, &picked)? - &self.done;
         self.queues.iter_mut().for_each(|queue| *queue -= &batch);
@@ -47,7 +47,7 @@ impl Batches {
     }
 
     /// After the current batch has committed. A dry run never calls this, so its batches take their needs along again.
-    pub fn committed(&mut self, undo: &mut Undo) -> Result<()> {
+    pub fn committed(&mut self, undo: &mut UndoSession) -> Result<()> {
         let batch = undo.batch.clone().unwrap_or_default();
         batch.iter().try_for_each(|id| undo.fold.update(id, Row::finish))?;
         self.done |= &batch;

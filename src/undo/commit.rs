@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use roaring::RoaringBitmap;
 
-use super::evaluate::Undo;
+use super::evaluate::UndoSession;
 use super::watch::LockWatch;
 use crate::apply::{Locking, Table, TableLock, TableMetadata, as_refusal, run_all};
 use crate::error::{Code, Error, Kind, Result};
@@ -37,9 +37,9 @@ const ESCALATE_AFTER: u32 = 3;
 
 /// Which of the schema's statements go with the rows.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Part {
+pub enum DdlScope {
     Whole,
-    Opening,
+    BeforeRows,
     RowsOnly,
 }
 
@@ -59,17 +59,17 @@ fn contended(what: &str) -> Error {
     Error::new(Kind::Contended, Code::Locked, what)
 }
 
-impl Undo<'_> {
+impl UndoSession<'_> {
     /// Leaves the transaction open with everything written, or rolled back if a conflict has turned up.
-    pub fn write(&mut self, part: Part, mut on_phase: impl FnMut(&str)) -> Result<bool> {
+    pub fn write(&mut self, part: DdlScope, mut on_phase: impl FnMut(&str)) -> Result<bool> {
         let started = Instant::now();
         let mut failed_attempts = FailedAttempts::default();
         for attempt in 0_u32.. {
             on_phase(if attempt == 0 { "locking rows" } else { "waiting for locks" });
             // Hardly anything has changed since the evaluation, and a second attempt is there for when it has.
-            self.stage.is_hopeful = attempt == 0;
+            self.stage.skips_unique_check = attempt == 0;
             let attempted = self.attempt(part, &mut failed_attempts, &mut on_phase);
-            self.stage.is_hopeful = false;
+            self.stage.skips_unique_check = false;
             self.watch.take_if(|_| !matches!(attempted, Ok(true))).map(LockWatch::stop).transpose()?;
             let failure = match attempted {
                 Ok(true) => return Ok(true),
@@ -105,7 +105,7 @@ impl Undo<'_> {
 
     /// For after a rollback, or for a new batch.
     pub fn restage_all(&mut self) {
-        self.holding = None;
+        self.locked_tables = None;
         self.stage.roll_back();
         self.fold.dirty = self.batch.clone().unwrap_or_else(|| self.fold.all_rows());
     }
@@ -129,12 +129,12 @@ impl Undo<'_> {
 
     fn attempt(
         &mut self,
-        part: Part,
+        part: DdlScope,
         failed_attempts: &mut FailedAttempts,
         on_phase: &mut impl FnMut(&str),
     ) -> Result<bool> {
         // All that can be done without a lock is done first.
-        self.holding = None;
+        self.locked_tables = None;
         failed_attempts.unstarted = false;
         self.session.run("begin isolation level repeatable read")?;
         self.catch_up(Duration::MAX)?;
@@ -179,14 +179,14 @@ impl Undo<'_> {
         on_phase("writing");
         let script = &self.schema_plan.script;
         // Their names may be about to change. Moving a sequence on does no harm if the rest then fails.
-        if self.for_real && part == Part::Whole && !script.is_empty() {
+        if self.will_commit && part == DdlScope::Whole && !script.is_empty() {
             self.stage.advance_sequences(&self.session)?;
         }
-        if part != Part::RowsOnly && !script.before.is_empty() {
+        if part != DdlScope::RowsOnly && !script.before.is_empty() {
             run_all(&self.session, self.stage.opening_sql(script))?;
         }
-        self.stage.write(&self.session, part != Part::RowsOnly && !script.before.is_empty())?;
-        if part == Part::Whole && !script.after.is_empty() {
+        self.stage.write(&self.session, part != DdlScope::RowsOnly && !script.before.is_empty())?;
+        if part == DdlScope::Whole && !script.after.is_empty() {
             run_all(&self.session, script.after.iter().map(|statement| &statement.sql))?;
         }
         Ok(true)
@@ -203,7 +203,8 @@ impl Undo<'_> {
 
     /// Locking a row costs about half as much as writing it, so the rows that nobody has touched are locked by writing them.
     fn write_early(&mut self, failed_attempts: &mut FailedAttempts) -> Result<()> {
-        let is_clear = self.stage.is_hopeful && self.stage.open.is_empty() && self.schema_plan.script.is_empty();
+        let is_clear =
+            self.stage.skips_unique_check && self.stage.open.is_empty() && self.schema_plan.script.is_empty();
         let is_allowed = self.spec.request.max_rows.is_none_or(|most| self.stage.rows().len() <= most);
         if !is_clear || !is_allowed || self.stage.active().any(|table| !table.metadata.triggers.is_empty()) {
             return Ok(());
@@ -233,7 +234,7 @@ impl Undo<'_> {
     }
 
     fn is_locked(&self, table: Oid) -> bool {
-        self.holding.as_ref().is_some_and(|locked| locked.contains(&table))
+        self.locked_tables.as_ref().is_some_and(|locked| locked.contains(&table))
     }
 
     /// `None` for a view: LOCK would take the tables under it too.
@@ -264,7 +265,7 @@ impl Undo<'_> {
         for table in self.stage.active().filter(|table| table.shape.live) {
             self.session.run(&format!("lock table {} in row exclusive mode", table.metadata.relation))?;
         }
-        self.holding = Some(locked);
+        self.locked_tables = Some(locked);
         Ok(())
     }
 

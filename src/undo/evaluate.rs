@@ -33,7 +33,7 @@ pub const ADVISORY_KEY: i64 = 0x77_61_6c_62_61_63_6b;
 
 pub enum Purpose {
     /// Only to see what a policy would do. If there is a tally afterwards, the repairs are listed in the file.
-    Look(Policy, Option<Box<ReusableSession>>, Option<PathBuf>),
+    Preview(Policy, Option<Box<ReusableSession>>, Option<PathBuf>),
     /// Waits first for any other run in the database to end.
     Run,
 }
@@ -45,7 +45,7 @@ pub struct ReusableSession {
     view: View,
 }
 
-pub struct Undo<'a> {
+pub struct UndoSession<'a> {
     pub undos: &'a Undos,
     pub spec: &'a UndoSpec,
     pub cancel: CancellationToken,
@@ -58,7 +58,7 @@ pub struct Undo<'a> {
     pub failed_probes: Vec<SchemaConflict>,
     pub unchecked: Vec<String>,
     /// It is going to commit.
-    pub for_real: bool,
+    pub will_commit: bool,
     /// While the open transaction holds locks.
     pub watch: Option<LockWatch>,
     /// The rows of the current batch.
@@ -68,7 +68,7 @@ pub struct Undo<'a> {
     /// Keys that `overwrite` took back from later rows, by table. Those rows count as selected from then on.
     pub displaced: Vec<(Oid, Conflict, crate::model::Image)>,
     /// Whether the open transaction is the one that writes, and the tables that it has locked.
-    pub holding: Option<BTreeSet<Oid>>,
+    pub locked_tables: Option<BTreeSet<Oid>>,
     /// The work that committed batches have passed over.
     left: ChangeSet,
     pub snapshot: Snapshot,
@@ -83,13 +83,13 @@ pub struct Undo<'a> {
 /// Counting is exact only under a snapshot, or while nobody else can write to the table.
 struct LiveRowCounter<'a> {
     session: &'a Session,
-    holding: &'a Option<BTreeSet<Oid>>,
+    locked_tables: &'a Option<BTreeSet<Oid>>,
     locks: &'a mut Vec<(Oid, TableLock)>,
 }
 
 impl RowCounter for LiveRowCounter<'_> {
     fn count(&mut self, shape: &TableShape, digests: &[u128]) -> Result<Vec<(u128, i64)>> {
-        if self.holding.as_ref().is_some_and(|locked| !locked.contains(&shape.oid)) {
+        if self.locked_tables.as_ref().is_some_and(|locked| !locked.contains(&shape.oid)) {
             self.locks.push((
                 shape.oid,
                 TableLock::exclusive(&shape.name, "it has no key, and its damaged rows are being written"),
@@ -116,7 +116,7 @@ fn snapshot(session: &Session) -> Result<Snapshot> {
     session.value::<String>("select pg_current_snapshot()::text", &[])?.parse()
 }
 
-impl<'a> Undo<'a> {
+impl<'a> UndoSession<'a> {
     /// Evaluates the undo as of one snapshot.
     pub fn evaluate(
         undos: &'a Undos,
@@ -125,12 +125,12 @@ impl<'a> Undo<'a> {
         cancel: &CancellationToken,
     ) -> Result<Self> {
         let (policy, to_run, listing) = match &purpose {
-            Purpose::Look(policy, _, listing) => (*policy, false, listing.clone()),
+            Purpose::Preview(policy, _, listing) => (*policy, false, listing.clone()),
             Purpose::Run => (spec.request.on_conflict, true, None),
         };
         let mut tries = 0;
         loop {
-            let reusable = if let Purpose::Look(_, reusable, _) = &mut purpose { reusable.take() } else { None };
+            let reusable = if let Purpose::Preview(_, reusable, _) = &mut purpose { reusable.take() } else { None };
             match Self::evaluate_once(undos, spec, (policy, to_run, listing.as_deref()), reusable, cancel)
                 .map_err(as_refusal)
             {
@@ -184,8 +184,19 @@ impl<'a> Undo<'a> {
             std::ptr::eq(then.history(), view.history()) && spec.selected.commands.is_empty()
         };
         let stage = known.filter(unaltered).map(|(stage, _)| stage).unwrap_or_default();
-        let (batch, locks, displaced, holding, parent_history, left, failed_probes, unchecked, watch, for_real, tally) =
-            Default::default();
+        let (
+            batch,
+            locks,
+            displaced,
+            locked_tables,
+            parent_history,
+            left,
+            failed_probes,
+            unchecked,
+            watch,
+            will_commit,
+            tally,
+        ) = Default::default();
         let cancel = cancel.clone();
         let mut undo = Self {
             undos,
@@ -199,11 +210,11 @@ impl<'a> Undo<'a> {
             failed_probes,
             unchecked,
             watch,
-            for_real,
+            will_commit,
             batch,
             locks,
             displaced,
-            holding,
+            locked_tables,
             snapshot,
             evaluator,
             resolvers,
@@ -304,7 +315,8 @@ impl<'a> Undo<'a> {
         reversed.remove(&self.left);
         let schema_mapping = &self.schema_plan.schema_mapping;
         let opens = last || self.batch.as_ref().is_some_and(RoaringBitmap::is_empty);
-        let made = schema_mapping.work.make.iter().map(|line| (*line, schema_mapping.target.place(*line)));
+        let made =
+            schema_mapping.diff.make.iter().map(|lineage| (*lineage, schema_mapping.wanted_schema.place(*lineage)));
         let restored = if opens { made.collect() } else { Default::default() };
         let journal = self.view.identity().id.clone();
         let plan = self.spec.plan.clone();
@@ -313,7 +325,8 @@ impl<'a> Undo<'a> {
     }
 
     pub fn fold_on(&mut self) -> Result<()> {
-        let mut copies = LiveRowCounter { session: &self.session, holding: &self.holding, locks: &mut self.locks };
+        let mut copies =
+            LiveRowCounter { session: &self.session, locked_tables: &self.locked_tables, locks: &mut self.locks };
         let cascaded = self.fold.classes.cascaded.len();
         self.fold.advance(&self.view, &self.snapshot, &mut copies)?;
         if self.batch.is_some() && self.fold.classes.cascaded.len() > cascaded {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use roaring::RoaringBitmap;
 
-use super::evaluate::Undo;
+use super::evaluate::UndoSession;
 use super::plan::{ParentHistory, find_later_changes};
 use crate::apply::Violation;
 use crate::error::{Code, Error, Result};
@@ -12,7 +12,7 @@ use crate::model::{Oid, Xid};
 use crate::repair::{Conflict, ConflictKind, ForeignKey, Policy};
 use crate::spill::RowId;
 
-impl Undo<'_> {
+impl UndoSession<'_> {
     fn obstruct(&mut self, id: RowId, conflict: Conflict) -> Result<bool> {
         let new = !self.fold.row(id)?.has_obstacle(&conflict);
         if new {

@@ -12,14 +12,14 @@ use std::time::{Duration, Instant};
 
 use roaring::RoaringBitmap;
 
-use super::commit::{PATIENCE, Part};
-use super::evaluate::Undo;
+use super::commit::{DdlScope, PATIENCE};
+use super::evaluate::UndoSession;
 use super::run::Run;
 use crate::apply::{run_all, run_ddl};
 use crate::ddl::Online;
 use crate::error::{Code, Error, Kind, Result};
 
-impl Undo<'_> {
+impl UndoSession<'_> {
     pub fn require_batchable(&self) -> Result<()> {
         let schema_mapping = &self.schema_plan.schema_mapping;
         let keyless = self
@@ -28,11 +28,11 @@ impl Undo<'_> {
             .values()
             .map(|table| &table.shape)
             .find(|shape| shape.key.is_empty() && shape.live && shape.stable().count() < shape.columns.len());
-        let why = match (schema_mapping.work.retype.keys().next(), keyless) {
+        let why = match (schema_mapping.diff.retype.keys().next(), keyless) {
             (Some(column), _) => {
                 format!(
                     "{} gets another type, which rewrites its table under one lock",
-                    schema_mapping.target.label(*column)
+                    schema_mapping.wanted_schema.label(*column)
                 )
             }
             (_, Some(shape)) => {
@@ -51,19 +51,19 @@ impl Undo<'_> {
 
 impl Run<'_> {
     /// Returns false if a conflict has turned up.
-    pub fn open(&mut self, undo: &mut Undo) -> Result<bool> {
+    pub fn open(&mut self, undo: &mut UndoSession) -> Result<bool> {
         undo.batch = Some(RoaringBitmap::new());
         undo.restage_all();
-        if !undo.write(Part::Opening, |phase| self.phase(phase))? {
+        if !undo.write(DdlScope::BeforeRows, |phase| self.phase(phase))? {
             return Ok(false);
         }
         self.commit(undo, 0, false).map(|()| true)
     }
 
-    pub fn close(&mut self, undo: &mut Undo) -> Result<()> {
+    pub fn close(&mut self, undo: &mut UndoSession) -> Result<()> {
         self.phase("adding constraints and indexes");
         let script = &undo.schema_plan.script;
-        let pieces: Vec<Online> = match script.takes_detours {
+        let pieces: Vec<Online> = match script.uses_temporary_names {
             true => vec![Online::Brief(script.after.iter().map(|statement| format!("{};\n", statement.sql)).collect())],
             false => script
                 .after
@@ -94,7 +94,7 @@ impl Run<'_> {
         self.commit(undo, 0, true)
     }
 
-    fn brief(&mut self, undo: &mut Undo, sql: &str) -> Result<()> {
+    fn brief(&mut self, undo: &mut UndoSession, sql: &str) -> Result<()> {
         let started = Instant::now();
         loop {
             undo.session.run("begin; set local lock_timeout = '150ms'")?;

@@ -13,7 +13,7 @@ use crate::repair::{Policy, supports_delta};
 use crate::rows::TableShapes;
 use crate::select::{column_names, resolve_columns, resolve_tables};
 
-pub fn fills(target: &WantedSchema, request: &PlanRequest) -> Result<Fills> {
+pub fn fills(wanted_schema: &WantedSchema, request: &PlanRequest) -> Result<Fills> {
     let mut fills = Fills::new();
     for typed in &request.fill {
         let bad = |why: &str| {
@@ -29,9 +29,11 @@ pub fn fills(target: &WantedSchema, request: &PlanRequest) -> Result<Fills> {
             Some(column) if !parts.is_empty() => column,
             _ => return Err(bad("it names no table")),
         };
-        let tables = resolve_tables(target.view.catalog(), &name::typed(&parts))?;
-        let columns: Vec<_> =
-            tables.iter().flat_map(|table| target.within(target.lines.of(ObjectId::relation(*table)))).collect();
+        let tables = resolve_tables(wanted_schema.view.catalog(), &name::typed(&parts))?;
+        let columns: Vec<_> = tables
+            .iter()
+            .flat_map(|table| wanted_schema.within(wanted_schema.lineages.of(ObjectId::relation(*table))))
+            .collect();
         let is_it = |part: &&&Object| {
             part.kind == ObjectKind::Column
                 && part.facet("inherited").is_none()
@@ -40,7 +42,7 @@ pub fn fills(target: &WantedSchema, request: &PlanRequest) -> Result<Fills> {
         let column = columns.iter().find(is_it).ok_or_else(|| bad("the table will have no such column"))?;
         if expression.is_empty() {
             return Err(bad("it has no expression"));
-        } else if column.facet("not_null").is_none() || !target.changed.contains_key(&column.id) {
+        } else if column.facet("not_null").is_none() || !wanted_schema.changed.contains_key(&column.id) {
             return Err(bad("the undo does not make that column NOT NULL, so no row lacks a value"));
         }
         fills.insert(column.id, expression.to_owned());
@@ -61,7 +63,7 @@ pub fn rules(
         roots
             .iter()
             .filter_map(|root| shapes.shape(*root))
-            .try_for_each(|shape| rules.renumbering.add(&shapes.schema_mapping.target, &shape))?;
+            .try_for_each(|shape| rules.renumbering.add(&shapes.schema_mapping.wanted_schema, &shape))?;
     }
     for typed in &column_names(view.catalog(), &request.delta)? {
         let bad = |why: String| {

@@ -8,7 +8,7 @@ use fs_err::File;
 use tokio_util::sync::CancellationToken;
 
 use super::Undos;
-use super::evaluate::{Purpose, Undo};
+use super::evaluate::{Purpose, UndoSession};
 use super::plan::{FollowedTable, exposed_tables, require_start, unseen_changes};
 use super::report::EvaluationBuilder;
 use super::spec::UndoSpec;
@@ -126,7 +126,7 @@ impl Undos {
         plan: &mut Plan,
         spec: &'a UndoSpec,
         cancel: &CancellationToken,
-    ) -> Result<Option<Undo<'a>>> {
+    ) -> Result<Option<UndoSession<'a>>> {
         let Selected { transactions, xids, first, last, .. } = &spec.selected;
         let (first_lsn, first_time) = first.unzip();
         let (last_lsn, last_time) = last.unzip();
@@ -145,7 +145,7 @@ impl Undos {
             return Ok(last);
         }
         let small = spec.selected.changes.ids().len().max(evaluation.rows) <= TRY_POLICIES_UP_TO;
-        for policy in Policy::ALL {
+        for &policy in Policy::all() {
             let tried = match policy == chosen {
                 true => Some(evaluation.clone()),
                 false => small.then(|| self.evaluation(spec, policy, &mut last, cancel)).transpose()?,
@@ -164,16 +164,16 @@ impl Undos {
         &'a self,
         spec: &'a UndoSpec,
         policy: Policy,
-        last: &mut Option<Undo<'a>>,
+        last: &mut Option<UndoSession<'a>>,
         cancel: &CancellationToken,
     ) -> Result<Evaluation> {
         let file =
             |name| (policy == spec.request.on_conflict).then(|| self.plans.files.file(&spec.plan, name)).transpose();
         let create = |name| file(name)?.map(|path| Listing::create(&path, false)).transpose();
-        match refusal(Undo::evaluate(
+        match refusal(UndoSession::evaluate(
             self,
             spec,
-            Purpose::Look(policy, last.take().map(Undo::into_reusable), file("changes")?),
+            Purpose::Preview(policy, last.take().map(UndoSession::into_reusable), file("changes")?),
             cancel,
         ))? {
             Err(error) => create("changes").map(|_| Evaluation::of_error(error)),
@@ -219,7 +219,8 @@ impl Undos {
                 .hint("rehearse it with a dry run"));
         }
         let spec = self.spec(id)?;
-        let mut undo = Undo::evaluate(self, &spec, Purpose::Look(spec.request.on_conflict, None, None), cancel)?;
+        let mut undo =
+            UndoSession::evaluate(self, &spec, Purpose::Preview(spec.request.on_conflict, None, None), cancel)?;
         let mut report = EvaluationBuilder::default();
         let open = undo.stage.open.clone();
         let rows = undo.stage.rows().len();

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::Undos;
-use super::evaluate::Undo;
+use super::evaluate::UndoSession;
 use super::run::Run;
 use super::spec::UndoSpec;
 use crate::error::Result;
@@ -97,7 +97,7 @@ impl Undos {
         replies.recv().unwrap_or_else(|_| std::panic::resume_unwind(thread.join().expect_err("it always replies")))
     }
 
-    fn await_job(&self, undo: Undo, handovers: &mpsc::Receiver<JobHandover>, own: &CancellationToken) {
+    fn await_job(&self, undo: UndoSession, handovers: &mpsc::Receiver<JobHandover>, own: &CancellationToken) {
         let started = Instant::now();
         while started.elapsed() < KEPT_FOR && !self.capture.is_stopped() && !own.is_cancelled() && undo.is_current() {
             match handovers.recv_timeout(POLL) {

@@ -2,7 +2,7 @@
 
 use roaring::{RoaringBitmap, RoaringTreemap};
 
-use super::evaluate::Undo;
+use super::evaluate::UndoSession;
 use super::plan::Row;
 use super::tally::{SAMPLE, Tally};
 use crate::error::{Code, Error, Result};
@@ -27,7 +27,7 @@ pub struct EvaluationBuilder {
 
 impl EvaluationBuilder {
     /// With `conflicts_only`, the rows are not going to be written.
-    pub fn add(&mut self, undo: &mut Undo, rows: &RoaringBitmap, conflicts_only: bool) -> Result<()> {
+    pub fn add(&mut self, undo: &mut UndoSession, rows: &RoaringBitmap, conflicts_only: bool) -> Result<()> {
         let is_tallied = !conflicts_only && self.tally.rows == 0 && undo.fold.dirty.is_empty() && undo.batch.is_none();
         let known = if is_tallied { undo.tally.clone() } else { None };
         let rows = known.as_ref().map_or(rows, |known| &known.conflicting).clone();
@@ -59,7 +59,7 @@ impl EvaluationBuilder {
         Evaluation { rows, tables, sample, renumbered, ..self.evaluation.clone() }
     }
 
-    pub fn note_locks(&mut self, undo: &Undo) {
+    pub fn note_locks(&mut self, undo: &UndoSession) {
         for (_, lock) in &undo.locks {
             let known = self.evaluation.locks.iter().any(|known| known.table == lock.table);
             self.evaluation.locks.extend((!known).then(|| lock.clone()));
@@ -116,7 +116,7 @@ impl EvaluationBuilder {
     }
 
     /// `listed_by` is the command that lists the conflicts. `planned` is the number of rows to hold against `max_rows`.
-    pub fn finish(&mut self, undo: &Undo, listed_by: &str, planned: u64) -> Evaluation {
+    pub fn finish(&mut self, undo: &UndoSession, listed_by: &str, planned: u64) -> Evaluation {
         let mut evaluation = self.so_far();
         evaluation.conflicts.groups.iter_mut().for_each(|group| group.later_xids.sort_unstable());
         evaluation.cascaded = Transactions::of(&self.cascaded);
@@ -169,20 +169,20 @@ impl ConflictGroup {
     }
 }
 
-fn subject(undo: &Undo) -> String {
+fn subject(undo: &UndoSession) -> String {
     match undo.spec.selected.xids.as_slice() {
         [xid] => format!("transaction {xid}"),
         _ => format!("the {} selected", words::count(undo.spec.selected.transactions, "transaction")),
     }
 }
 
-fn conflict_refusal(undo: &Undo, conflicts: &Conflicts, listed_by: &str) -> Error {
+fn conflict_refusal(undo: &UndoSession, conflicts: &Conflicts, listed_by: &str) -> Error {
     let open: Vec<_> = conflicts.groups.iter().filter(|group| group.cause.settled.is_none()).collect();
     let mut details: Vec<_> = open.iter().map(|group| group.describe()).collect();
     let involved = |xid: &Xid| open.iter().any(|group| group.later_xids.contains(xid));
     details.extend(
         undo.fold
-            .spared
+            .not_cascaded
             .iter()
             .filter(|(xid, _)| involved(xid))
             .take(8)
@@ -228,7 +228,7 @@ fn conflict_refusal(undo: &Undo, conflicts: &Conflicts, listed_by: &str) -> Erro
         .hint(format!("see them with `{listed_by}`; {}{way}", renumber.unwrap_or_default()))
 }
 
-fn warnings(undo: &Undo, evaluation: &Evaluation) -> Vec<String> {
+fn warnings(undo: &UndoSession, evaluation: &Evaluation) -> Vec<String> {
     let mut warnings = undo.spec.selected.warnings.clone();
     warnings.extend(undo.schema_warnings());
     let classes = &undo.fold.classes;
@@ -240,7 +240,8 @@ fn warnings(undo: &Undo, evaluation: &Evaluation) -> Vec<String> {
             words::list(&classes.undone_by)
         ));
     }
-    if undo.fold.rules.policy == Policy::Cascade && undo.holding.is_none() && undo.spec.request.max_rows.is_none() {
+    if undo.fold.rules.policy == Policy::Cascade && undo.locked_tables.is_none() && undo.spec.request.max_rows.is_none()
+    {
         warnings
             .push("a cascade also takes dependent work that commits after this preview; --max-rows bounds it".into());
     }
@@ -278,12 +279,12 @@ fn warnings(undo: &Undo, evaluation: &Evaluation) -> Vec<String> {
         let then = followed.selected.and_then(|id| undo.view.catalog().versions_from(*oid, id).first());
         let Some(then) = then.map(|version| &version.def) else { continue };
         let now = &followed.shape.def;
-        let target = &undo.schema_plan.schema_mapping.target;
+        let target = &undo.schema_plan.schema_mapping.wanted_schema;
         let is_undone = |number: i16| {
             let column = crate::model::ObjectId::column(*oid, number);
-            target.changed.contains_key(&target.lines.of(column))
-                || target.lines.of(column) != column
-                || target.lines.forebear(column).is_some()
+            target.changed.contains_key(&target.lineages.of(column))
+                || target.lineages.of(column) != column
+                || target.lineages.forebear(column).is_some()
         };
         for (from, other, what) in [
             (now, then, "were added since; a restored row gets what other old rows got then"),

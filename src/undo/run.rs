@@ -17,8 +17,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::Undos;
 use super::batches::Batches;
-use super::commit::Part;
-use super::evaluate::{self, Purpose, Undo};
+use super::commit::DdlScope;
+use super::evaluate::{self, Purpose, UndoSession};
 use super::report::EvaluationBuilder;
 use super::spec::UndoSpec;
 use crate::apply::as_refusal;
@@ -44,7 +44,7 @@ pub struct Run<'a> {
     /// How often it has committed the statements that come before the rows.
     openings: u32,
     /// The preview's evaluation, if that was kept.
-    evaluated: Option<Undo<'a>>,
+    evaluated: Option<UndoSession<'a>>,
 }
 
 /// The evaluation to record, and the kind of the error in it.
@@ -64,7 +64,7 @@ impl<'a> Run<'a> {
         }
     }
 
-    pub fn starting_from(self, undo: Undo<'a>) -> Self {
+    pub fn starting_from(self, undo: UndoSession<'a>) -> Self {
         Self { evaluated: Some(undo), ..self }
     }
 
@@ -212,7 +212,7 @@ impl<'a> Run<'a> {
         }
         // Whatever keeps it from going on, a new evaluation gets past it or says what it is.
         let kept = self.evaluated.take().and_then(|mut undo| undo.resume().is_ok().then_some(undo));
-        let mut undo = kept.map_or_else(|| Undo::evaluate(self.undos, spec, Purpose::Run, &self.cancel), Ok)?;
+        let mut undo = kept.map_or_else(|| UndoSession::evaluate(self.undos, spec, Purpose::Run, &self.cancel), Ok)?;
         // Our own batches are no news to the operator.
         undo.fold.classes.already_undone *= u64::from(!self.job.committed);
         let planned = self.job.progress.rows_done + undo.stage.rows().len();
@@ -221,7 +221,7 @@ impl<'a> Run<'a> {
             return self.refuse(&mut undo, planned);
         }
 
-        undo.for_real = !dry;
+        undo.will_commit = !dry;
         let online = spec.request.batch_rows.is_some() && !undo.schema_plan.script.is_empty();
         if self.report.evaluation.schema.steps.is_empty() || !self.job.committed {
             self.report.evaluation.schema = undo.schema_work();
@@ -240,16 +240,16 @@ impl<'a> Run<'a> {
         }
         // In batches, the rows that a dry run has rolled back would be missing from its next one.
         let part = match (online, dry) {
-            (false, _) => Part::Whole,
-            (true, true) => Part::Opening,
-            (true, false) => Part::RowsOnly,
+            (false, _) => DdlScope::Whole,
+            (true, true) => DdlScope::BeforeRows,
+            (true, false) => DdlScope::RowsOnly,
         };
         let mut batches = spec.request.batch_rows.map(|size| Batches::new(&mut undo, size)).transpose()?;
         let mut reported = roaring::RoaringBitmap::new();
         loop {
             let started = Instant::now();
             let last = batches.as_mut().map_or(Ok(true), |batches| batches.next(&mut undo))?;
-            if part == Part::Opening {
+            if part == DdlScope::BeforeRows {
                 undo.locks = undo.structural_locks();
             }
             if !undo.write(part, |phase| self.phase(phase))? {
@@ -271,10 +271,10 @@ impl<'a> Run<'a> {
             }
             self.report.add(&mut undo, &rows, false).or_else(|error| if last && !dry { Ok(()) } else { Err(error) })?;
             reported |= rows;
-            if last && part == Part::RowsOnly {
+            if last && part == DdlScope::RowsOnly {
                 self.close(&mut undo)?;
             }
-            if last || part == Part::Opening {
+            if last || part == DdlScope::BeforeRows {
                 self.job.progress.rows_total = self.job.progress.rows_done;
                 return Ok((self.report.finish(&undo, "", 0), None));
             }
@@ -291,7 +291,7 @@ impl<'a> Run<'a> {
         }
     }
 
-    fn refuse(&mut self, undo: &mut Undo, planned: u64) -> Result<Ending> {
+    fn refuse(&mut self, undo: &mut UndoSession, planned: u64) -> Result<Ending> {
         let open = undo.stage.open.clone();
         self.report.add(undo, &open, true)?;
         Ok((
@@ -301,13 +301,13 @@ impl<'a> Run<'a> {
     }
 
     /// Call it just before the transaction ends.
-    fn unlock(&mut self, undo: &mut Undo) -> Result<()> {
+    fn unlock(&mut self, undo: &mut UndoSession) -> Result<()> {
         let held = undo.watch.take().map(|watch| watch.stop()).transpose()?.map(|held| held.as_millis() as u64);
         self.report.evaluation.lock_milliseconds = self.report.evaluation.lock_milliseconds.max(held);
         Ok(())
     }
 
-    pub fn commit(&mut self, undo: &mut Undo, rows: u64, last: bool) -> Result<()> {
+    pub fn commit(&mut self, undo: &mut UndoSession, rows: u64, last: bool) -> Result<()> {
         let mark = Note::Undo(undo.mark(Some(&self.job.id), rows, last)?);
         let xid = self.undos.capture.emit(&undo.session, &mark)?;
         self.unlock(undo)?;

@@ -56,17 +56,17 @@ impl SchemaPlanner<'_> {
                 return Err(if skipped.is_empty() { already_undone(&classes) } else { irreversible(&skipped, false) });
             }
             let spared = self.spec.selected.spared.clone();
-            let target = WantedSchema::new(view, &classes, &spared, self.policy);
-            let work = SchemaDiff::new(&target, options::fills(&target, request)?, None);
+            let wanted_schema = WantedSchema::new(view, &classes, &spared, self.policy);
+            let diff = SchemaDiff::new(&wanted_schema, options::fills(&wanted_schema, request)?, None);
             let has_commands =
                 view.catalog().objects.commands.range(classes.start..).any(|(id, _)| classes.selected.has(*id));
             let script = match has_commands {
-                true => Script::new(&target, &work, &crate::apply::roles(self.session)?, &classes),
+                true => Script::new(&wanted_schema, &diff, &crate::apply::roles(self.session)?, &classes),
                 false => Script::default(),
             };
             let schema_mapping = Rc::new(SchemaMapping {
-                target,
-                work,
+                wanted_schema,
+                diff,
                 classes: Some(classes.clone()),
                 spared,
                 converter: Some(converter.clone()),
@@ -100,14 +100,16 @@ impl SchemaPlanner<'_> {
         classes: &EventClasses,
     ) -> Result<(BTreeMap<EventId, Irreversible>, Vec<u32>)> {
         let catalog = self.view.catalog();
-        let target = &shapes.schema_mapping.target;
+        let wanted_schema = &shapes.schema_mapping.wanted_schema;
         let commands = &catalog.objects.commands;
         let mut reasons = script.irreversible.clone();
         let selected = commands.range(classes.start..).filter(|(id, _)| classes.selected.has(**id));
         reasons.extend(selected.filter_map(|(id, command)| Some((*id, command.opaque.clone()?))));
-        for (line, (_, cause)) in target.changed.iter().filter(|(line, _)| target.is_doomed(**line)) {
+        for (lineage, (_, cause)) in
+            wanted_schema.changed.iter().filter(|(lineage, _)| wanted_schema.is_doomed(**lineage))
+        {
             let holds_data =
-                target.live(*line).filter(|live| matches!(live.kind, ObjectKind::Table | ObjectKind::Column));
+                wanted_schema.live(*lineage).filter(|live| matches!(live.kind, ObjectKind::Table | ObjectKind::Column));
             let table = holds_data
                 .and_then(|live| catalog.now(live.unit.1))
                 .filter(|table| !table.partitioned && table.membership.is_none());
@@ -182,14 +184,14 @@ impl SchemaPlan {
     /// Whether a schema change since it was worked out touches anything that it relies on.
     pub fn is_outdated(&self, view: &View) -> bool {
         let objects = &view.catalog().objects;
-        let work = &self.schema_mapping.work;
+        let diff = &self.schema_mapping.diff;
         let matters = |object: &Arc<Object>| {
             self.script.units.contains(&object.unit)
                 || object
                     .uses
                     .iter()
                     .chain(object.link("parents"))
-                    .any(|used| self.script.units.contains(used) || work.causes.contains_key(used))
+                    .any(|used| self.script.units.contains(used) || diff.causes.contains_key(used))
         };
         objects.changes_from(self.end).any(|(at, ids)| ids.iter().filter_map(|id| objects.near(*id, at)).any(matters))
     }

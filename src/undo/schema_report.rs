@@ -1,6 +1,6 @@
 //! The part of an evaluation that concerns objects and whole tables rather than single rows.
 
-use super::evaluate::Undo;
+use super::evaluate::UndoSession;
 use crate::apply::TableLock;
 use crate::ddl::SchemaConflict;
 use crate::error::{Code, Error};
@@ -8,16 +8,16 @@ use crate::jobs::SchemaWork;
 use crate::model::{ObjectId, ObjectKind, Oid, Retyping, words};
 use crate::repair::{Policy, Settled};
 
-impl Undo<'_> {
+impl UndoSession<'_> {
     pub fn schema_conflicts(&self) -> Vec<SchemaConflict> {
-        let target = &self.schema_plan.schema_mapping.target;
-        let dropped_writes = self.fold.dropped_writes.iter().map(|(line, dropped_writes)| {
+        let wanted_schema = &self.schema_plan.schema_mapping.wanted_schema;
+        let dropped_writes = self.fold.dropped_writes.iter().map(|(lineage, dropped_writes)| {
             let problem = format!("would be dropped, but it holds later data ({})", words::count(dropped_writes.rows, "row change"));
             let hint = "drop that data with --on-conflict overwrite, undo its transactions too with --on-conflict cascade, or leave the command out with --except";
             let settled = (self.fold.rules.policy == Policy::Overwrite).then_some(Settled::Overwritten);
-            SchemaConflict { later_xids: dropped_writes.xids.clone(), settled, is_settleable: true, ..SchemaConflict::new("later_data", target.label(*line), problem, hint) }
+            SchemaConflict { later_xids: dropped_writes.xids.clone(), settled, is_settleable: true, ..SchemaConflict::new("later_data", wanted_schema.label(*lineage), problem, hint) }
         });
-        target
+        wanted_schema
             .schema_conflicts
             .iter()
             .chain(&self.schema_plan.script.schema_conflicts)
@@ -36,10 +36,10 @@ impl Undo<'_> {
     /// The table locks that the schema changes and the losses need, and those on views, which the statements take.
     pub fn structural_locks(&self) -> Vec<(Oid, TableLock)> {
         let catalog = self.view.catalog();
-        let target = &self.schema_plan.schema_mapping.target;
+        let wanted_schema = &self.schema_plan.schema_mapping.wanted_schema;
         let lock = |(oid, readers): (&Oid, &bool)| {
             let mode = if *readers { "ACCESS EXCLUSIVE" } else { "EXCLUSIVE" };
-            let path = target.objects().path(ObjectId::relation(*oid), u64::MAX);
+            let path = wanted_schema.objects().path(ObjectId::relation(*oid), u64::MAX);
             let table = path.iter().map(|name| crate::model::name::shown(name)).collect::<Vec<_>>().join(".");
             (*oid, TableLock { table, mode: mode.into(), reason: "its definition changes".into() })
         };
@@ -71,33 +71,34 @@ impl Undo<'_> {
 
     pub fn schema_warnings(&self) -> Vec<String> {
         let script = &self.schema_plan.script;
-        let target = &self.schema_plan.schema_mapping.target;
-        let mut warnings: Vec<String> = target.warnings.iter().chain(&script.warnings).cloned().collect();
-        let computed = |line: &&ObjectId| {
-            let supplier = if target.is_doomed(**line) { target.live(**line) } else { None };
+        let wanted_schema = &self.schema_plan.schema_mapping.wanted_schema;
+        let mut warnings: Vec<String> = wanted_schema.warnings.iter().chain(&script.warnings).cloned().collect();
+        let computed = |lineage: &&ObjectId| {
+            let supplier = if wanted_schema.is_doomed(**lineage) { wanted_schema.live(**lineage) } else { None };
             supplier.is_some_and(|live| {
                 matches!(live.kind, ObjectKind::Default | ObjectKind::Identity) && live.text("constant").is_empty()
             })
         };
-        let columns = target.changed.keys().filter(computed).filter_map(|line| target.live(*line)?.parent);
-        for column in
-            columns.filter(|column| target.is_doomed(*column) && !target.is_doomed(ObjectId::relation(column.1)))
+        let columns =
+            wanted_schema.changed.keys().filter(computed).filter_map(|lineage| wanted_schema.live(*lineage)?.parent);
+        for column in columns
+            .filter(|column| wanted_schema.is_doomed(*column) && !wanted_schema.is_doomed(ObjectId::relation(column.1)))
         {
             warnings.push(format!(
                 "{} has a computed default; what later inserts put in it is taken for that, and dropped",
-                target.label(column)
+                wanted_schema.label(column)
             ));
         }
         let versions = self.view.catalog().all().flatten();
         for version in versions.filter(|version| self.spec.selected.commands.contains_key(&version.since)) {
             for (number, _) in version.rewritten.iter().filter(|(_, how)| matches!(how, Retyping::Using(_))) {
-                let column = target.lines.of(ObjectId::column(version.def.oid, *number));
+                let column = wanted_schema.lineages.of(ObjectId::column(version.def.oid, *number));
                 let warning = format!(
                     "what was written later to {} stays as written: the USING expression is not run backwards, so check its unit and format",
-                    target.label(column)
+                    wanted_schema.label(column)
                 );
                 warnings.extend(
-                    Some(warning).filter(|warning| target.get(column).is_some() && !warnings.contains(warning)),
+                    Some(warning).filter(|warning| wanted_schema.get(column).is_some() && !warnings.contains(warning)),
                 );
             }
         }

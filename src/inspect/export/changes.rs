@@ -15,7 +15,7 @@ use crate::inspect::reader::{Reader, describe_gap};
 use crate::inspect::summary_filter::SummaryFilter;
 use crate::journal::{Entry, Event, View};
 use crate::model::{Catalog, EventId, Lsn, Note, Oid, Op, any_within, name, words};
-use crate::rows::{Item, Net, NetChange};
+use crate::rows::{Item, NetChange, NetChanges};
 use crate::select::{Detail, Hit, resolve_tables, table_names};
 
 const POLL: Duration = Duration::from_millis(20);
@@ -170,7 +170,7 @@ impl Changes {
         for table in asked_for.into_iter().chain(all.map(|table| table.oid)) {
             lines.sheet(catalog, table, None)?;
         }
-        let mut net = request.net.then(|| Net::new(scratch));
+        let mut net = request.net.then(|| NetChanges::new(scratch));
         let mut first = 0;
         let mut reached = request.after_lsn.unwrap_or_default();
         if request.format() == Format::Sql {
@@ -222,7 +222,13 @@ impl Changes {
         Ok((lines.sheets, reached))
     }
 
-    fn transaction(&self, catalog: &Catalog, entry: &Entry, lines: &mut Lines, net: Option<&mut Net>) -> Result<()> {
+    fn transaction(
+        &self,
+        catalog: &Catalog,
+        entry: &Entry,
+        lines: &mut Lines,
+        net: Option<&mut NetChanges>,
+    ) -> Result<()> {
         let txn = &entry.txn;
         let include = &self.summary_filter.selector.include;
         let is_wanted = |id: EventId, table: Oid| {

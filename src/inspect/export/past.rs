@@ -14,7 +14,7 @@ use crate::inspect::summary_filter::gap_start;
 use crate::journal::{TableCopy, View, Window};
 use crate::model::{EventId, Lsn, Oid, TableDef, Xid, time, words};
 use crate::repair::unknown;
-use crate::rows::{Past, SchemaMapping};
+use crate::rows::{SchemaMapping, TableAsOf};
 use crate::select::{Stop, resolve_tables, table_names};
 
 pub struct Moment {
@@ -127,7 +127,7 @@ impl Moment {
         Ok((moment, reader.freshness.current || next.is_some() || matches!(stop, Stop::Lsn(_))))
     }
 
-    fn past<'a>(&'a self, schema_mapping: &'a SchemaMapping, table: &TableDef) -> Result<Past<'a>> {
+    fn past<'a>(&'a self, schema_mapping: &'a SchemaMapping, table: &TableDef) -> Result<TableAsOf<'a>> {
         // What a snapshot sees is not always a prefix of the journal, so every later transaction that it might see is tried.
         let is_earlier = |copy: &TableCopy| {
             let later = Window {
@@ -142,7 +142,7 @@ impl Moment {
                 && self.view.entries(later).is_ok_and(|mut entries| entries.all(is_unseen))
         };
         let needed: Vec<i16> = stored(table).map(|column| column.number).collect();
-        Past::new(&self.view, schema_mapping, table.oid, (self.until, &is_earlier), &needed)?.map_err(|why| {
+        TableAsOf::new(&self.view, schema_mapping, table.oid, (self.until, &is_earlier), &needed)?.map_err(|why| {
             Error::refused(
                 Code::NoCopy,
                 format!("the rows that {} had at that moment cannot be rebuilt", table.qualified()),

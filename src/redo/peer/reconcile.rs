@@ -59,8 +59,8 @@ impl Replay<'_> {
         let pairing = self.pairing.as_ref().expect("it is two-way");
         let winner = if end.is_some() { pairing.peer_writes.winners.of(binding.source.oid) } else { &Winner::Source };
         let deltas: Vec<bool> = target_table.shape.placements.iter().map(|placement| placement.relative).collect();
-        let unfed =
-            paired::stored(&target_table.shape).filter(|column| target_table.shape.bystanders.contains(&column.name));
+        let unfed = paired::stored(&target_table.shape)
+            .filter(|column| target_table.shape.untouched_columns.contains(&column.name));
         done.notes
             .push(Relay::Table { table: target_table.shape.oid, unfed: unfed.map(|column| column.number).collect() });
         let mut unusual = Vec::new();

@@ -109,16 +109,16 @@ impl TargetTable {
         let mut feeds: Vec<Feed> = target.columns.iter().map(|_| Feed::default()).collect();
         let place = |name: &String| target.columns.iter().position(|column| column.name == *name);
         let mut lacking = Vec::new();
-        let line = |column: &ColumnDef| ObjectId::column(source.oid, column.number);
+        let lineage = |column: &ColumnDef| ObjectId::column(source.oid, column.number);
         let mut columns: Vec<_> = source.columns.iter().enumerate().collect();
         columns.retain(|(_, column)| rule.is_none_or(|rule| !rule.ignored.contains(&column.number)));
-        columns.sort_by_key(|(_, column)| !naming.is_own(line(column)));
+        columns.sort_by_key(|(_, column)| !naming.is_own(lineage(column)));
         for (at, column) in columns {
-            let names = naming.paths(line(column), &|_| None).into_iter().filter_map(|mut path: Path| path.pop());
+            let names = naming.paths(lineage(column), &|_| None).into_iter().filter_map(|mut path: Path| path.pop());
             match names.filter_map(|name| place(&name)).find(|to| feeds[*to].direct.is_none()) {
                 Some(to) => feeds[to] = feed(naming, source, at, &target.columns[to], unsure),
-                None if naming.is_dispensable(line(column)) => {}
-                None => lacking.push((at, unasked(naming, line(column), column))),
+                None if naming.is_dispensable(lineage(column)) => {}
+                None => lacking.push((at, unasked(naming, lineage(column), column))),
             }
         }
         for (name, expression) in rule.iter().flat_map(|rule| &rule.computed) {
@@ -146,7 +146,7 @@ impl TargetTable {
         };
         locators.iter().for_each(|at| feeds[*at].locates = true);
         let placement = |(column, feed): (&&ColumnDef, &Feed)| Placement {
-            line: ObjectId::column(target.oid, column.number),
+            lineage: ObjectId::column(target.oid, column.number),
             name: column.name.clone(),
             live: true,
             cast: None,
@@ -162,10 +162,14 @@ impl TargetTable {
             placements: columns.iter().zip(&feeds).map(placement).collect(),
             routing: (0..columns.len()).filter(|at| target.partition_columns.contains(&columns[*at].name)).collect(),
             columns: columns.into_iter().cloned().collect(),
-            bystanders: others.iter().filter(|(column, _)| !column.generated).map(|(c, _)| c.name.clone()).collect(),
+            untouched_columns: others
+                .iter()
+                .filter(|(column, _)| !column.generated)
+                .map(|(c, _)| c.name.clone())
+                .collect(),
             key,
             lifted: Arc::default(),
-            departing: Vec::new(),
+            dropped_partitions: Vec::new(),
             def: target.clone(),
         };
         let why = "none of its columns holds the same values in the target, so its rows cannot be found there";
@@ -288,12 +292,12 @@ fn early_conversion(
 }
 
 /// What an insert puts in the column without anyone asking for it. `None` if that is computed for each row.
-fn unasked(naming: &Naming, line: ObjectId, column: &ColumnDef) -> Option<Vec<Text>> {
-    let supplier = naming.then.objects.current().find(|object| object.parent == Some(line));
+fn unasked(naming: &Naming, lineage: ObjectId, column: &ColumnDef) -> Option<Vec<Text>> {
+    let supplier = naming.then.objects.current().find(|object| object.parent == Some(lineage));
     if supplier.is_some_and(|default| default.text("constant").is_empty()) {
         return None;
     }
-    let first = naming.then.versions(line.1).iter().find_map(|version| version.def.column(column.number));
+    let first = naming.then.versions(lineage.1).iter().find_map(|version| version.def.column(column.number));
     let stated = supplier.and_then(|default| {
         match Tokenizer::new(&PostgreSqlDialect {}, default.text("expression")).tokenize().ok()?.into_iter().next()? {
             Token::SingleQuotedString(text) | Token::Number(text, _) => Some(text),

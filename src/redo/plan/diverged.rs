@@ -13,7 +13,7 @@ use super::ledger::Ledger;
 use super::row::Row;
 use crate::error::Result;
 use crate::model::{ChangeSet, EventId, Image, Oid};
-use crate::repair::{EventClasses, Following, TableShape};
+use crate::repair::{EventClasses, RowIdentity, TableShape};
 use crate::rows::{Converter, SchemaMapping, TableShapes};
 use crate::spill::{HashFile, RowId, Store};
 
@@ -21,7 +21,7 @@ use crate::spill::{HashFile, RowId, Store};
 pub struct Identity {
     table: Oid,
     pub columns: Vec<usize>,
-    pub following: Following,
+    pub following: RowIdentity,
 }
 
 impl Identity {
@@ -29,15 +29,16 @@ impl Identity {
         let own = ledger.followed.iter().filter(|(table, _)| shapes.root(**table) == shape.oid);
         let since = own.map(|(_, first)| *first).min().unwrap_or(EventId::MAX);
         let family = shapes_since(&shapes.view, None, since).family(shape.oid);
-        let (shape, following) =
-            family.as_ref().map_or((shape, Following::Image), |family| (&*family.shape, family.following_from(since)));
-        let columns = if following == Following::Key { shape.key.clone() } else { shape.stable().collect() };
+        let (shape, following) = family
+            .as_ref()
+            .map_or((shape, RowIdentity::Image), |family| (&*family.shape, family.following_from(since)));
+        let columns = if following == RowIdentity::Key { shape.key.clone() } else { shape.stable().collect() };
         Self { table: shape.oid, columns, following }
     }
 
     /// The key that a row has in the target, if it has another in the source.
     pub fn borrowed_key(&self, row: &Row) -> Option<u128> {
-        let is_there = self.following == Following::Key && row.wanted && !row.gone && !row.unborn;
+        let is_there = self.following == RowIdentity::Key && row.wanted && !row.gone && !row.unborn;
         (is_there && row.differs_in(|column| self.columns.contains(&column))).then(|| self.key(&row.want()))
     }
 
@@ -94,7 +95,7 @@ impl DivergedRows {
 
     fn claim(&mut self, identity: &Identity, row: &Row, by: i64) -> Result<()> {
         let key = match identity.following {
-            Following::Key => identity.borrowed_key(row),
+            RowIdentity::Key => identity.borrowed_key(row),
             _ => (row.had && !row.unborn).then(|| identity.key(&row.have())),
         };
         let Some(key) = key else { return Ok(()) };

@@ -174,8 +174,8 @@ impl<'a> Command<'a> {
         if let Err(why) = self.complete(&mut target) {
             return Ok(Err(why));
         }
-        let (onward, mut replayed) = self.onward(&target, repeats)?;
-        let work = SchemaDiff::new(&target, BTreeMap::new(), Some(onward));
+        let (replay_context, mut replayed) = self.replay_context(&target, repeats)?;
+        let work = SchemaDiff::new(&target, BTreeMap::new(), Some(replay_context));
         let server = Server { roles: tokens.0, ..server };
         let roles = EventClasses::new(&target.view, &ChangeSet::default(), None);
         let script = Script::new(&target, &work, &server, &roles);
@@ -311,8 +311,9 @@ impl<'a> Command<'a> {
             }
             target.changed.insert(object.id, (None, self.at));
         }
-        for line in target.changed.keys().copied().collect::<Vec<_>>() {
-            let Some(wanted) = target.get(line).filter(|wanted| target.live(line) != Some(wanted)).cloned() else {
+        for lineage in target.changed.keys().copied().collect::<Vec<_>>() {
+            let Some(wanted) = target.get(lineage).filter(|wanted| target.live(lineage) != Some(wanted)).cloned()
+            else {
                 continue;
             };
             let is_new = |id: &ObjectId| self.altered.iter().any(|one| one.id == *id && one.before.is_none());
@@ -341,14 +342,14 @@ impl<'a> Command<'a> {
         pairs.filter(|pair| pair[1].since == self.at && !pair[1].def.partitioned).map(|pair| (&pair[0], &pair[1]))
     }
 
-    fn onward(&self, target: &WantedSchema, repeats: Repeats) -> Result<(ReplayContext, Replayed)> {
-        let mut onward = ReplayContext { time_zone: self.change.time_zone.clone(), ..ReplayContext::default() };
+    fn replay_context(&self, target: &WantedSchema, repeats: Repeats) -> Result<(ReplayContext, Replayed)> {
+        let mut replay_context = ReplayContext { time_zone: self.change.time_zone.clone(), ..ReplayContext::default() };
         let mut replayed = Replayed::default();
         for (table, column) in
             self.change.tables.iter().flat_map(|table| table.columns.iter().map(move |column| (table, column)))
         {
-            let line = ObjectId::column(table.oid, column.number);
-            let Some(wanted) = target.get(line) else {
+            let lineage = ObjectId::column(table.oid, column.number);
+            let Some(wanted) = target.get(lineage) else {
                 continue;
             };
             if target.live(ObjectId::relation(table.oid)).is_none() {
@@ -360,20 +361,20 @@ impl<'a> Command<'a> {
                 .filter(own)
                 .find_map(|(old, new)| Some((old, new, new.def.column_named(&column.name)?)));
             let how = holder.and_then(|(_, new, held)| new.rewrite_of(held.number));
-            let is_new = self.altered.iter().any(|one| one.id == line && one.before.is_none());
-            let repeatable = match target.live(line) {
+            let is_new = self.altered.iter().any(|one| one.id == lineage && one.before.is_none());
+            let repeatable = match target.live(lineage) {
                 _ if column.generated
-                    && target.live(line).is_none_or(|live| live.text("type") == wanted.text("type")) =>
+                    && target.live(lineage).is_none_or(|live| live.text("type") == wanted.text("type")) =>
                 {
                     true
                 }
                 None if how.is_none() => {
-                    onward.given.insert(line, holder.and_then(|(.., held)| held.missing.clone())).is_none()
+                    replay_context.given.insert(lineage, holder.and_then(|(.., held)| held.missing.clone())).is_none()
                 }
                 None => target.supplier(wanted).is_none_or(|default| !default.text("constant").is_empty()),
                 Some(_) if is_new => true,
                 Some(live) => {
-                    onward.names.push((line, column.name.clone()));
+                    replay_context.names.push((lineage, column.name.clone()));
                     let old_type =
                         holder.and_then(|(old, _, held)| old.def.column(held.number)).map(|old| &old.type_name);
                     let is_ahead = old_type != Some(&column.type_name) && live.text("type") == column.type_name;
@@ -388,7 +389,7 @@ impl<'a> Command<'a> {
                         _ => stated(),
                     };
 
-                    onward.converted.insert(line, using);
+                    replay_context.converted.insert(lineage, using);
                     match (how, holder) {
                         (Some(Retyping::Using(expression)), Some((old, ..))) => repeats(&old.def, expression)?,
                         _ => how != Some(&Retyping::Unknown),
@@ -399,18 +400,19 @@ impl<'a> Command<'a> {
                 replayed.valueless.entry(table.oid).or_default().push(column.name.clone());
             }
         }
-        let is_added_label = |line: &&ObjectId| {
-            let label = target.get(**line).filter(|label| label.kind == Kind::Label && target.live(**line).is_none());
+        let is_added_label = |lineage: &&ObjectId| {
+            let label =
+                target.get(**lineage).filter(|label| label.kind == Kind::Label && target.live(**lineage).is_none());
             !self.rebuilds_enums && label.is_some_and(|label| target.live(label.unit).is_some())
         };
-        onward.labels = target.changed.keys().filter(is_added_label).copied().collect();
+        replay_context.labels = target.changed.keys().filter(is_added_label).copied().collect();
         let positions =
             self.naming.then.objects.commands.get(&self.at).into_iter().flat_map(|command| &command.positions);
         if self.change.restarts {
             for (oid, (before, after)) in positions {
                 let sequence = Some(ObjectId::relation(*oid))
                     .filter(|sequence| before != after && target.live(*sequence).is_some());
-                onward.restarts.extend(sequence.zip(*after));
+                replay_context.restarts.extend(sequence.zip(*after));
             }
         }
         let is_refresh = self.change.command.as_ref().is_some_and(|command| command.is_refresh());
@@ -418,7 +420,7 @@ impl<'a> Command<'a> {
             let view = self.change.objects.iter().find(|object| object.id == **unit);
             is_refresh && target.live(**unit).is_some() && view.is_some_and(|view| !view.text("populated").is_empty())
         };
-        onward.refreshed = self.change.units.iter().filter(populated).copied().collect();
-        Ok((onward, replayed))
+        replay_context.refreshed = self.change.units.iter().filter(populated).copied().collect();
+        Ok((replay_context, replayed))
     }
 }

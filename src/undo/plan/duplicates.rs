@@ -11,7 +11,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::error::Result;
 use crate::journal::Entry;
 use crate::model::{Image, Oid, Transaction};
-use crate::repair::{Following, TableShape};
+use crate::repair::{RowIdentity, TableShape};
 use crate::rows::{Item, Step, TableShapes};
 
 /// Counts live rows, which only a server can.
@@ -40,10 +40,10 @@ impl DuplicateCounts {
             let Some(before) = step.before.as_ref() else {
                 continue;
             };
-            if step.following == Following::Key || !wanted(&step) {
+            if step.following == RowIdentity::Key || !wanted(&step) {
                 continue;
             }
-            let doubtful = if step.following == Following::Image {
+            let doubtful = if step.following == RowIdentity::Image {
                 kept(&step).then(|| step.shape.digest(before))
             } else {
                 let found = Some(step.shape.digest(before)).filter(|image| produced.contains(image));

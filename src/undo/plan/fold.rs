@@ -19,7 +19,7 @@ use crate::error::{Code, Error, Result};
 use crate::journal::{Entry, View, Window};
 use crate::model::keywords::except_table;
 use crate::model::{ChangeSet, EventId, Image, ObjectId, Oid, Snapshot, Transaction, Xid};
-use crate::repair::{Conflict, ConflictKind, EventClass, EventClasses, Following, Policy, TableShape, is_stand_in};
+use crate::repair::{Conflict, ConflictKind, EventClass, EventClasses, Policy, RowIdentity, TableShape, is_stand_in};
 use crate::rows::{Item, SchemaMapping, Step, TableShapes};
 use crate::select::{Selector, command};
 use crate::spill::{RowId, Store};
@@ -43,13 +43,13 @@ pub struct UndoFold {
     /// The transactions of this plan's own batches.
     pub own: RoaringTreemap,
     /// Transactions that a cascade should have taken and could not, with the reason.
-    pub spared: BTreeMap<Xid, String>,
+    pub not_cascaded: BTreeMap<Xid, String>,
     pub schema_mapping: Rc<SchemaMapping>,
     pub dropped_writes: BTreeMap<ObjectId, DroppedWrites>,
     pub renumbering: Renumbering,
     /// The tables whose rows came from the operator's backup, with how many.
     pub from_backup: Vec<(String, u64)>,
-    /// The tables whose every row is followed, and the losses that are folded in, each by its table's line.
+    /// The tables whose every row is followed, and the losses that are folded in, each by its table's lineage.
     pub seeded: BTreeSet<Oid>,
     pub lost: BTreeSet<(Oid, EventId)>,
     pub store: Store<Row>,
@@ -71,7 +71,7 @@ impl UndoFold {
         scratch: &Path,
         cancel: &CancellationToken,
     ) -> Self {
-        let (tables, dirty, own, spared, duplicates, unseen, dropped_writes, from_backup, seeded, lost) =
+        let (tables, dirty, own, not_cascaded, duplicates, unseen, dropped_writes, from_backup, seeded, lost) =
             Default::default();
         let store = Store::new(scratch);
         let scratch = scratch.to_owned();
@@ -90,7 +90,7 @@ impl UndoFold {
             dirty,
             selector,
             own,
-            spared,
+            not_cascaded,
             store,
             duplicates,
             scratch,
@@ -103,9 +103,9 @@ impl UndoFold {
 
     /// Forgets every row, after the selection has grown.
     pub fn restart(&mut self) {
-        let spared = std::mem::take(&mut self.spared);
+        let not_cascaded = std::mem::take(&mut self.not_cascaded);
         *self = Self {
-            spared,
+            not_cascaded,
             ..Self::new(
                 self.classes.clone(),
                 self.rules.clone(),
@@ -155,11 +155,11 @@ impl UndoFold {
         let seeded = self
             .seeded
             .iter()
-            .any(|leaf| self.schema_mapping.root(self.schema_mapping.target.view.catalog(), *leaf) == shape.oid);
+            .any(|leaf| self.schema_mapping.root(self.schema_mapping.wanted_schema.view.catalog(), *leaf) == shape.oid);
         if seeded || table.selected.is_none() {
             return Ok(());
         }
-        match shape.blurred().next() {
+        match shape.unknown_in_keyless().next() {
             None => Ok(()),
             Some(column) => Err(Error::refused(
                 Code::SchemaChanged,
@@ -185,7 +185,7 @@ impl UndoFold {
         let keyed = |root: Oid| {
             shapes
                 .family(root)
-                .is_none_or(|family| family.following_from(self.classes.start.saturating_sub(1)) == Following::Key)
+                .is_none_or(|family| family.following_from(self.classes.start.saturating_sub(1)) == RowIdentity::Key)
         };
         let doubtful = |table: Oid| {
             *known.borrow_mut().entry(table).or_insert_with(|| wanted(shapes.root(table)) && !keyed(shapes.root(table)))
@@ -256,14 +256,14 @@ impl UndoFold {
                 Item::Step(step) => self.step(shapes, &step, txn, is_plain)?,
                 Item::Unreadable { id, table, why, .. } => {
                     let hides_data =
-                        self.schema_mapping.shrinks(table) || self.seeded.contains(&self.schema_mapping.line(table));
+                        self.schema_mapping.shrinks(table) || self.seeded.contains(&self.schema_mapping.lineage(table));
                     let hides_write = why.is(Code::ValueLost) && self.tables.contains_key(&shapes.root(table));
                     if hides_data || hides_write || self.classes.of(txn.xid, id, None) == EventClass::Selected {
                         return Err((*why).clone());
                     }
                 }
                 Item::Doomed { id, table } if self.is_dropped_write(txn.xid, id, table) => {
-                    self.dropped_write(ObjectId::relation(self.schema_mapping.line(table)), txn.xid)
+                    self.dropped_write(ObjectId::relation(self.schema_mapping.lineage(table)), txn.xid)
                 }
                 Item::Note(at) if !own => self.note(shapes, txn, at)?,
                 Item::Doomed { .. } | Item::Note(_) => {}
@@ -274,7 +274,7 @@ impl UndoFold {
 
     fn is_dropped_write(&self, xid: Xid, id: EventId, table: Oid) -> bool {
         self.classes.of(xid, id, None) == EventClass::Kept
-            && self.schema_mapping.target.live(ObjectId::relation(table)).is_some()
+            && self.schema_mapping.wanted_schema.live(ObjectId::relation(table)).is_some()
     }
 
     fn dropped_write(&mut self, object: ObjectId, xid: Xid) {
@@ -317,7 +317,7 @@ impl UndoFold {
             txn.notes.iter().find_map(|(_, note)| command(view.catalog(), note)).map(|what| format!("holds {what}"));
         let obstacle = obstacle.or_else(|| txn.mark().map(|_| "is an undo".into()));
         if let Some(reason) = obstacle.or_else(|| self.selector.spares(txn).then(|| "is left out by --except".into())) {
-            self.spared.insert(txn.xid, reason);
+            self.not_cascaded.insert(txn.xid, reason);
             return false;
         }
         let new = !self.classes.cascaded.contains(txn.xid.0);
@@ -329,7 +329,7 @@ impl UndoFold {
     fn first(&mut self, key: u128) -> Result<Option<(RowId, Row)>> {
         while let Some((id, _)) = self.store.ends(key)? {
             let row = self.store.load(id)?;
-            if row.fate != RowFate::Gone {
+            if row.fate != RowFate::Finished {
                 return Ok(Some((id, row)));
             }
             self.store.pop(key)?;
@@ -347,7 +347,7 @@ impl UndoFold {
             }
             self.store.pop(key)?;
             self.store.push(key, id)?;
-            if id == last || self.store.load(last)?.fate == RowFate::Gone {
+            if id == last || self.store.load(last)?.fate == RowFate::Finished {
                 break;
             }
         }
@@ -364,9 +364,9 @@ impl UndoFold {
         {
             self.dropped_write(column, xid);
         }
-        if step.aside && class != EventClass::Kept {
+        if step.only_other_columns && class != EventClass::Kept {
             return Ok(());
-        } else if step.before.is_none() && !self.schema_mapping.target.changed.is_empty() {
+        } else if step.before.is_none() && !self.schema_mapping.wanted_schema.changed.is_empty() {
             self.make_way(shapes, step, xid)?;
         }
         let followable =
@@ -388,7 +388,7 @@ impl UndoFold {
             (Some(before), ..) => Some(table.key(before, RowFate::Live)),
             (None, Some(after), EventClass::Selected) if !stranger => Some(table.key(after, RowFate::Deleted)),
             (None, Some(after), EventClass::Reversed { .. } | EventClass::Reversal { .. }) => {
-                Some(table.key(after, RowFate::Buried))
+                Some(table.key(after, RowFate::DeletedByUndoneWork))
             }
             _ => None,
         };
@@ -403,7 +403,7 @@ impl UndoFold {
                 old_key = None;
             }
         }
-        if let (Some((key, before)), Following::Image) = (old_key.zip(step.before.as_ref()), following)
+        if let (Some((key, before)), RowIdentity::Image) = (old_key.zip(step.before.as_ref()), following)
             && step.shape.stable().count() < before.len()
             && !self.bring_forward(key, before)?
             && !self.seeded.contains(&step.leaf)
@@ -412,9 +412,9 @@ impl UndoFold {
         }
         let found = old_key.map(|key| self.first(key)).transpose()?.flatten().filter(|(_, row)| {
             let doubtful = match following {
-                Following::Key => false,
-                Following::DeferrableKey => row.last_xid == xid,
-                Following::Image => class == EventClass::Kept,
+                RowIdentity::Key => false,
+                RowIdentity::DeferrableKey => row.last_xid == xid,
+                RowIdentity::Image => class == EventClass::Kept,
             };
             !(doubtful && step.before.as_ref().is_some_and(|before| self.duplicates.has_spare(root, before)))
         });
@@ -444,7 +444,7 @@ impl UndoFold {
         for (column, value) in written.into_iter().flatten().enumerate() {
             let is_written = step.before.as_ref().is_none_or(|before| before[column] != *value);
             if let Some(moved) =
-                is_written.then(|| self.renumbering.moved(step.shape.placements[column].line, value)).flatten()
+                is_written.then(|| self.renumbering.moved(step.shape.placements[column].lineage, value)).flatten()
             {
                 row.redirect(column, moved, step.id, xid);
             }
@@ -467,11 +467,11 @@ impl UndoFold {
         table.rows.insert(id);
         let new_key = match row.fate {
             RowFate::Live => Some(table.key(&row.image, RowFate::Live)),
-            RowFate::Deleted | RowFate::Buried if !stranger => Some(table.key(&row.base(), row.fate)),
+            RowFate::Deleted | RowFate::DeletedByUndoneWork if !stranger => Some(table.key(&row.base(), row.fate)),
             _ => None,
         };
         if new_key != queued {
-            self.requeue(id, &mut row, queued, new_key, (following == Following::Image).then_some(class))?;
+            self.requeue(id, &mut row, queued, new_key, (following == RowIdentity::Image).then_some(class))?;
         }
         self.dirty.insert(id);
         self.store.save(id, &row)

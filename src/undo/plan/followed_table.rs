@@ -7,11 +7,11 @@ use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
 
 use super::row::RowFate;
 use crate::model::{EventId, Image, Oid};
-use crate::repair::{Following, TableShape};
+use crate::repair::{RowIdentity, TableShape};
 
 pub struct FollowedTable {
     pub shape: Arc<TableShape>,
-    pub following: Following,
+    pub following: RowIdentity,
     /// Its first selected event, if it has one.
     pub selected: Option<EventId>,
     /// The rows that a TRUNCATE would remove.
@@ -27,16 +27,16 @@ pub fn salted(hash: u128, table: Oid, fate: RowFate) -> u128 {
 }
 
 impl FollowedTable {
-    pub fn new(shape: &Arc<TableShape>, following: Following) -> Self {
+    pub fn new(shape: &Arc<TableShape>, following: RowIdentity) -> Self {
         Self { shape: shape.clone(), following, selected: None, rows: RoaringBitmap::new(), emptied: false }
     }
 
     pub fn key(&self, image: &Image, fate: RowFate) -> u128 {
         let hash = match self.following {
-            Following::Key => self.shape.key.iter().fold(0, |hash: u128, column| {
+            RowIdentity::Key => self.shape.key.iter().fold(0, |hash: u128, column| {
                 xxh3_128_with_seed(image[*column].as_deref().unwrap_or_default(), hash as u64) ^ hash.rotate_left(64)
             }),
-            Following::DeferrableKey | Following::Image => self.shape.digest(image),
+            RowIdentity::DeferrableKey | RowIdentity::Image => self.shape.digest(image),
         };
         salted(hash, self.shape.oid, fate)
     }

@@ -13,13 +13,13 @@ use super::row::{Row, RowFate};
 use crate::error::{Code, Error, Result};
 use crate::model::keywords::except_table;
 use crate::model::{EventId, Image, Layout, LayoutColumn, Note, Oid, Transaction, Value, Xid};
-use crate::repair::{EventClass, Following, Policy, TableShape, UNSEEN, digest, is_stand_in};
-use crate::rows::{Change, Past, Step, TableShapes, Track};
+use crate::repair::{EventClass, Policy, RowIdentity, TableShape, UNSEEN, digest, is_stand_in};
+use crate::rows::{ColumnChange, ColumnHistory, Step, TableAsOf, TableShapes};
 use crate::spill::{HashFile, RowId};
 
 pub struct Loss {
     pub shape: Arc<TableShape>,
-    /// The table as it was, and its line.
+    /// The table as it was, and its lineage.
     pub table: Oid,
     pub leaf: Oid,
     pub id: EventId,
@@ -35,9 +35,9 @@ impl Loss {
     }
 }
 
-/// The role of the command that last took the column away.
-fn dropped_by(track: &Track, at: usize, column: usize) -> EventClass {
-    let drop = (1..=at).rev().find(|at| matches!(track.change(*at, column), Change::Dropped));
+/// The class of the command that last took the column away.
+fn dropped_by(track: &ColumnHistory, at: usize, column: usize) -> EventClass {
+    let drop = (1..=at).rev().find(|at| matches!(track.change(*at, column), ColumnChange::Dropped));
     drop.filter(|drop| (*drop..at).all(|at| track.moments[at].holders[column].is_none()))
         .map_or(track.moments[at].class, |drop| track.moments[drop].class)
 }
@@ -54,7 +54,7 @@ impl TableShapes {
     }
 
     pub fn loss(&self, table: Oid, xid: Xid, id: EventId, truncates: bool) -> Option<Loss> {
-        let leaf = self.schema_mapping.line(table);
+        let leaf = self.schema_mapping.lineage(table);
         let family = self.family(self.root(table))?;
         let track = family.tracks.get(&leaf)?;
         let shape = family.shape.clone();
@@ -79,9 +79,9 @@ impl TableShapes {
         let mut cells = Vec::new();
         for column in 0..loss.shape.columns.len() {
             match track.change(at, column) {
-                Change::Dropped => cells.push((column, self.absent(&loss.shape, column), false)),
-                Change::Retyped(_) if moment.class != EventClass::Kept => cells.push((column, UNSEEN, false)),
-                Change::Returned(value) => {
+                ColumnChange::Dropped => cells.push((column, self.absent(&loss.shape, column), false)),
+                ColumnChange::Retyped(_) if moment.class != EventClass::Kept => cells.push((column, UNSEEN, false)),
+                ColumnChange::Returned(value) => {
                     // Whoever made a successor, the values that it starts with stand in for what was dropped.
                     if dropped_by(track, at, column) == EventClass::Selected {
                         loss.class = EventClass::Selected;
@@ -96,13 +96,13 @@ impl TableShapes {
     }
 
     /// The table's rows just before a loss, or why they are not to be had.
-    pub fn past(&self, loss: &Loss) -> Result<Result<Past<'_>, String>> {
+    pub fn past(&self, loss: &Loss) -> Result<Result<TableAsOf<'_>, String>> {
         let family = self.family(loss.shape.oid).expect("a loss has a family");
         let track = &family.tracks[&loss.leaf];
         let before = &track.moments[track.moment_at(loss.table, loss.id - 1).expect("the table is of this line")];
         let needed: Vec<i16> =
             (0..loss.shape.columns.len()).filter_map(|column| Some(before.holder(column)?.number)).collect();
-        Past::new(
+        TableAsOf::new(
             &self.view,
             &self.schema_mapping,
             loss.table,
@@ -244,7 +244,7 @@ impl UndoFold {
         for id in &earlier {
             let row = self.row(id)?;
             if row.leaf == loss.leaf && row.fate == RowFate::Live {
-                let is_exact = projection.following == Following::Image && !row.image.iter().any(is_stand_in);
+                let is_exact = projection.following == RowIdentity::Image && !row.image.iter().any(is_stand_in);
                 let key = if is_exact { digest(&row.image) } else { self.tables[&root].key(&row.image, RowFate::Live) };
                 let count = known.get(key)?;
                 known.set(key, count + 1)?;
@@ -271,7 +271,7 @@ impl UndoFold {
             row.blur(shape, loss.id, loss.xid);
             let id = self.store.allocate();
             // Look-alikes must all be in their queue first.
-            if self.tables[&root].following == Following::Key {
+            if self.tables[&root].following == RowIdentity::Key {
                 struck.insert(id);
                 return self.strike(loss, id, row, None);
             }
@@ -287,7 +287,7 @@ impl UndoFold {
 
 impl Step {
     /// The loss of a row, or with an `after` image of some of its values.
-    pub fn silent(loss: &Loss, following: Following, before: Image) -> Self {
+    pub fn silent(loss: &Loss, following: RowIdentity, before: Image) -> Self {
         Self {
             id: loss.id,
             arrival: None,
@@ -298,7 +298,7 @@ impl Step {
             after: None,
             maybe_moved: false,
             leaf: loss.leaf,
-            aside: false,
+            only_other_columns: false,
             dropped_write: None,
             class: Some(loss.class),
         }

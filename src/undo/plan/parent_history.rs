@@ -31,22 +31,30 @@ fn key(link: usize, image: &Image, columns: &[usize]) -> u128 {
 impl ForeignKey {
     /// The foreign keys that the plan brings back.
     pub fn restored(shapes: &TableShapes) -> Vec<Self> {
-        let target = &shapes.schema_mapping.target;
-        let work = &shapes.schema_mapping.work;
+        let target = &shapes.schema_mapping.wanted_schema;
+        let work = &shapes.schema_mapping.diff;
         let link = |key: &Object| {
             let child = shapes.shape(key.unit.1)?;
             let parent = shapes.shape(key.link("references").first()?.1)?;
-            let named = |line: &ObjectId| Some(parent.columns[parent.position_of(*line)?].name.clone());
+            let named = |lineage: &ObjectId| Some(parent.columns[parent.position_of(*lineage)?].name.clone());
             let conflict = Conflict {
                 constraint: Some(key.name.clone()),
                 other_table: Some(parent.name.clone()),
-                columns: key.link("columns").iter().map(|line| child.position_of(*line)).collect::<Option<_>>()?,
+                columns: key
+                    .link("columns")
+                    .iter()
+                    .map(|lineage| child.position_of(*lineage))
+                    .collect::<Option<_>>()?,
                 ..Conflict::new(ConflictKind::ParentGone)
             };
             let parent_columns = key.link("references").iter().map(named).collect::<Option<_>>()?;
             Some(Self { child: child.oid, parent: parent.oid, parent_columns, conflict })
         };
-        let made = work.make.iter().filter(|line| !work.remove.contains(line)).filter_map(|line| target.get(*line));
+        let made = work
+            .make
+            .iter()
+            .filter(|lineage| !work.remove.contains(lineage))
+            .filter_map(|lineage| target.get(*lineage));
         made.filter(|key| key.facet("unvalidated").is_none()).filter_map(link).collect()
     }
 }

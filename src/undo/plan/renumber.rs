@@ -38,16 +38,18 @@ impl Renumbering {
                 .detail("its key is not one integer column")
                 .hint("leave --renumber out"));
         };
-        let key = shape.placements[*column].line;
+        let key = shape.placements[*column].lineage;
         let supplier = target.get(key).and_then(|column| target.supplier(column));
         let sequences = supplier
             .into_iter()
             .flat_map(|supplier| supplier.uses.iter().filter_map(|used| target.get(*used)).chain([supplier]));
         let start = sequences.filter_map(|sequence| sequence.facet("start with")?.parse().ok()).next().unwrap_or(1);
         self.keys.insert(key, Key { start, ..Key::default() });
-        let lines = target.objects().current().map(|object| object.id).chain(target.changed.keys().copied());
-        let foreign: Vec<_> =
-            lines.filter_map(|line| target.get(line)).filter(|object| object.kind == ObjectKind::Constraint).collect();
+        let lineages = target.objects().current().map(|object| object.id).chain(target.changed.keys().copied());
+        let foreign: Vec<_> = lineages
+            .filter_map(|lineage| target.get(lineage))
+            .filter(|object| object.kind == ObjectKind::Constraint)
+            .collect();
         let mut pending = vec![key];
         while let Some(parent) = pending.pop() {
             if self.columns.insert(parent, key).is_none() {
@@ -70,8 +72,8 @@ impl Renumbering {
     /// Takes in a row that a TRUNCATE or a DROP removed.
     pub fn note_old(&mut self, shape: &TableShape, image: &Image, class: EventClass) {
         if class == EventClass::Selected {
-            for (line, key) in self.keys.iter_mut() {
-                key.highest = key.highest.max(shape.position_of(*line).and_then(|column| number(&image[column])));
+            for (lineage, key) in self.keys.iter_mut() {
+                key.highest = key.highest.max(shape.position_of(*lineage).and_then(|column| number(&image[column])));
             }
         }
     }
@@ -87,6 +89,6 @@ impl Renumbering {
 
     /// Each key column with the amount that it moves by.
     pub fn shifts(&self) -> impl Iterator<Item = (ObjectId, i128)> {
-        self.keys.iter().filter_map(|(line, key)| Some((*line, key.shift.filter(|shift| *shift != 0)?)))
+        self.keys.iter().filter_map(|(lineage, key)| Some((*lineage, key.shift.filter(|shift| *shift != 0)?)))
     }
 }

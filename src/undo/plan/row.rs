@@ -38,9 +38,9 @@ pub enum RowFate {
     /// Deleted by the selection.
     Deleted,
     /// Deleted by undone work or by its undo, which may bring it back.
-    Buried,
+    DeletedByUndoneWork,
     /// Deleted by kept work, or repaired by an earlier batch. It needs nothing.
-    Gone,
+    Finished,
 }
 
 /// A column that has changed since the row was first followed.
@@ -58,9 +58,9 @@ struct Cell {
     ever_damaged: bool,
     delta: bool,
     /// A later write simply replaces the damage, as in a column that was dropped and added again.
-    yields: bool,
+    keeps_later: bool,
     /// It is written even if it has the wanted value, because its row cannot be told from one that does not.
-    blurred: bool,
+    unknown_in_keyless: bool,
     /// The last kept transaction to change it, and the last earlier undo.
     writer: Option<Xid>,
     undo: Option<Xid>,
@@ -98,7 +98,7 @@ pub struct Row {
     pub link: u64,
 }
 
-/// The role of the step as a whole: selected if any cell of it is.
+/// The class of the step as a whole: selected if any cell of it is.
 pub fn class_of(step: &Step, xid: Xid, classes: &EventClasses) -> EventClass {
     let cells = step.changed().map(|column| classes.of(xid, step.id, Some(step.shape.columns[column].number)));
     let rank = |class: &EventClass| match class {
@@ -152,7 +152,7 @@ impl Row {
         self.fate = RowFate::Live;
         if class == EventClass::Kept && damaged {
             self.conflicts.retain(|conflict| conflict.kind != ConflictKind::AmbiguousRow);
-            if !changed && !step.aside {
+            if !changed && !step.only_other_columns {
                 self.idle_write = Some(xid);
             }
             if rules.policy == Policy::KeepRow && self.selected.is_some_and(|(_, selected)| selected != xid) {
@@ -185,7 +185,7 @@ impl Row {
             let old = self.image[column].clone();
             let bad = self.image[column].clone();
             let wanted = self.image[column].clone();
-            let (base, damaged, ever_damaged, yields, blurred, writer, undo) = Default::default();
+            let (base, damaged, ever_damaged, keeps_later, unknown_in_keyless, writer, undo) = Default::default();
             self.cells.push(Cell {
                 column,
                 old,
@@ -195,8 +195,8 @@ impl Row {
                 damaged,
                 ever_damaged,
                 delta,
-                yields,
-                blurred,
+                keeps_later,
+                unknown_in_keyless,
                 writer,
                 undo,
             });
@@ -206,14 +206,14 @@ impl Row {
 
     pub fn yield_to_later(&mut self, column: usize) {
         let at = self.cell(column, false);
-        self.cells[at].yields = true;
+        self.cells[at].keeps_later = true;
     }
 
-    /// See [`Shape::blurred`].
+    /// See [`TableShape::unknown_in_keyless`].
     pub fn blur(&mut self, shape: &TableShape, id: EventId, xid: Xid) {
-        for column in shape.blurred() {
+        for column in shape.unknown_in_keyless() {
             let at = self.cell(column, false);
-            self.cells[at].blurred = true;
+            self.cells[at].unknown_in_keyless = true;
             self.selected.get_or_insert((id, xid));
         }
     }
@@ -224,7 +224,7 @@ impl Row {
         let cell = &mut self.cells[at];
         cell.wanted = value;
         cell.damaged = true;
-        cell.yields = true;
+        cell.keeps_later = true;
         self.selected.get_or_insert((id, xid));
     }
 
@@ -240,13 +240,13 @@ impl Row {
                 self.removing = self.removing || self.unborn;
                 RowFate::Deleted
             }
-            EventClass::Reversed { .. } | EventClass::Reversal { .. } => RowFate::Buried,
+            EventClass::Reversed { .. } | EventClass::Reversal { .. } => RowFate::DeletedByUndoneWork,
             EventClass::Kept => {
                 self.conflicts.clear();
                 if step.maybe_moved && self.is_damaged() {
                     self.conflict(ConflictKind::AmbiguousRow).involve(xid);
                 }
-                RowFate::Gone
+                RowFate::Finished
             }
         };
     }
@@ -303,21 +303,21 @@ impl Row {
                 cell.bad = after.clone();
                 cell.damaged = true;
                 cell.ever_damaged = true;
-                cell.yields = false;
+                cell.keeps_later = false;
             }
             EventClass::Kept => {
                 cell.writer = Some(xid);
                 self.unborn = false;
                 match shifted(&cell.wanted) {
                     Some(sum) if delta || !cell.damaged => cell.wanted = sum,
-                    _ if cell.damaged && !cell.yields => self.clash(at, xid, policy),
+                    _ if cell.damaged && !cell.keeps_later => self.clash(at, xid, policy),
                     _ => {
                         cell.wanted = after.clone();
                         cell.damaged = false;
                     }
                 }
                 if self.removing {
-                    self.removing = !policy.yields();
+                    self.removing = !policy.keeps_later();
                     self.conflict_on(ConflictKind::InsertedRowChanged, column).involve(xid);
                 }
             }
@@ -330,14 +330,14 @@ impl Row {
         let column = cell.column;
         if policy != Policy::Overwrite {
             cell.wanted = self.image[column].clone();
-            cell.damaged = !policy.yields();
+            cell.damaged = !policy.keeps_later();
         }
         self.conflict_on(ConflictKind::CellChanged, column).involve(xid);
     }
 
     fn leave_whole(&mut self, xid: Xid) {
         let mut left = Vec::new();
-        for cell in self.cells.iter_mut().filter(|cell| cell.damaged && !cell.delta && !cell.yields) {
+        for cell in self.cells.iter_mut().filter(|cell| cell.damaged && !cell.delta && !cell.keeps_later) {
             cell.wanted = self.image[cell.column].clone();
             cell.damaged = false;
             left.push(cell.column);
@@ -423,7 +423,7 @@ impl Row {
 
     /// Forgets the row: a kept TRUNCATE removed it, or a batch has repaired it.
     pub fn finish(&mut self) {
-        self.fate = RowFate::Gone;
+        self.fate = RowFate::Finished;
         self.selected = None;
     }
 
@@ -434,7 +434,7 @@ impl Row {
     /// Whether a kept step is sure to conflict with the repair.
     pub fn clashes_with(&self, step: &Step, rules: &ConflictOptions) -> bool {
         let damaged =
-            |column: usize| self.cells.iter().any(|cell| cell.column == column && cell.damaged && !cell.yields);
+            |column: usize| self.cells.iter().any(|cell| cell.column == column && cell.damaged && !cell.keeps_later);
         let clashes = |column| self.removing || damaged(column) && !rules.is_delta(step, column);
         !rules.resolved.contains(&self.table) && step.changed().any(clashes)
     }
@@ -481,13 +481,14 @@ impl Row {
         self.settle(EventId::MAX);
         self.fate == RowFate::Live
             && self.resolution.is_none()
-            && self.conflicts.iter().any(|conflict| conflict.kind.is_rewrite())
+            && self.conflicts.iter().any(|conflict| conflict.kind.is_later_write())
     }
 
     pub fn row_repair(&mut self, policy: Policy) -> RowRepair {
         self.settle(EventId::MAX);
-        let current = (self.fate == RowFate::Live).then(|| self.overlay(|cell| cell.blurred.then_some(&HIDDEN)));
-        if self.selected.is_none() || self.fate == RowFate::Buried {
+        let current =
+            (self.fate == RowFate::Live).then(|| self.overlay(|cell| cell.unknown_in_keyless.then_some(&HIDDEN)));
+        if self.selected.is_none() || self.fate == RowFate::DeletedByUndoneWork {
             return RowRepair { target: current.clone(), current, ..RowRepair::default() };
         }
         let mut resolved = self.resolution.clone().flatten();
@@ -498,20 +499,23 @@ impl Row {
             }
         }
         // A cell that an earlier undo left with a value of its own is passed over like any later write.
-        let repaired =
-            || self.overlay(|cell| (cell.damaged && !(policy.yields() && cell.undo.is_some())).then_some(&cell.wanted));
-        let mut target = resolved.clone().or_else(|| (!self.removing && self.fate != RowFate::Gone).then(repaired));
+        let repaired = || {
+            self.overlay(|cell| {
+                (cell.damaged && !(policy.keeps_later() && cell.undo.is_some())).then_some(&cell.wanted)
+            })
+        };
+        let mut target = resolved.clone().or_else(|| (!self.removing && self.fate != RowFate::Finished).then(repaired));
         let is_lost = |column: &usize| {
             let value = target.as_ref().map(|target| &target[*column]);
             let is_written = current.is_none()
-                || self.cells.iter().any(|cell| cell.column == *column && (cell.damaged || cell.blurred));
+                || self.cells.iter().any(|cell| cell.column == *column && (cell.damaged || cell.unknown_in_keyless));
             is_written && value.is_some_and(|value| is_stand_in(value) && *value != BLANK)
         };
         let lost: Vec<usize> = (0..self.image.len()).filter(is_lost).collect();
         let lost = (!lost.is_empty()).then(|| Conflict { columns: lost, ..Conflict::new(ConflictKind::ValueLost) });
         let mut conflicts = Vec::new();
         for conflict in self.conflicts.iter().chain(&lost) {
-            let in_history = conflict.kind.is_rewrite() || conflict.kind == ConflictKind::RowWritten;
+            let in_history = conflict.kind.is_later_write() || conflict.kind == ConflictKind::RowWritten;
             let settled = match policy {
                 _ if in_history && resolved.is_some() => Some(Settled::Resolved),
                 Policy::KeepLater | Policy::KeepRow => Some(Settled::KeptLater),

@@ -46,8 +46,8 @@ impl RedoFold {
         if matches!(binding.route, Route::Ignored) {
             return Ok(None);
         } else if peer_writes.is_truncated_after(step.leaf, step.id) {
-            let yields = *peer_writes.winners.of(step.shape.oid) == Winner::Target;
-            if !yields
+            let keeps_later = *peer_writes.winners.of(step.shape.oid) == Winner::Target;
+            if !keeps_later
                 && !is_peer
                 && step.after.is_some()
                 && self.disposition(step.id, None, base) == Disposition::Apply
@@ -83,7 +83,7 @@ impl RedoFold {
         let mut whole = whole;
         if whole == Disposition::Apply
             && moves
-            && binding.target_table().is_some_and(|target_table| !target_table.shape.bystanders.is_empty())
+            && binding.target_table().is_some_and(|target_table| !target_table.shape.untouched_columns.is_empty())
         {
             let why = "it changes a key, and the row has columns in the target that could not go along";
             step.ids().for_each(|id| {

@@ -6,7 +6,7 @@ use crate::model::{Image, Xid};
 use crate::redo::plan::binding::Binding;
 use crate::redo::plan::diverged::{DivergedRows, Identity};
 use crate::redo::plan::row::Row;
-use crate::repair::Following;
+use crate::repair::RowIdentity;
 use crate::rows::Step;
 
 impl RedoFold {
@@ -56,12 +56,12 @@ impl RedoFold {
     ) -> Result<Option<Found>> {
         let Some(before) = &step.before else { return Ok(None) };
         let key = identity.key(before);
-        let plain = if identity.following == Following::Image { self.queued(key ^ PLAIN)? } else { None };
+        let plain = if identity.following == RowIdentity::Image { self.queued(key ^ PLAIN)? } else { None };
         let Some((place, mut row)) = self.candidate(cx.diverged, key)? else { return Ok(plain) };
         let doubtful = match identity.following {
-            Following::Key => false,
-            Following::DeferrableKey => row.last_xid == xid && row.diverged(&binding.watched),
-            Following::Image => true,
+            RowIdentity::Key => false,
+            RowIdentity::DeferrableKey => row.last_xid == xid && row.diverged(&binding.watched),
+            RowIdentity::Image => true,
         };
         if doubtful && self.mode == Mode::Live && (plain.is_some() || self.has_spare(cx, binding, before, key)?) {
             self.ledger.spares.insert(step.id);
@@ -73,10 +73,10 @@ impl RedoFold {
             && place.is_none()
         {
             self.taken.insert(diverged_row);
-            self.cursors.extend((identity.following == Following::Image).then_some((key, diverged_row)));
+            self.cursors.extend((identity.following == RowIdentity::Image).then_some((key, diverged_row)));
         }
         row.learn(before);
-        if row.unborn && identity.following == Following::Key {
+        if row.unborn && identity.following == RowIdentity::Key {
             row.displaced = cx.diverged.claims(key)? + self.claims.get(key)? as i64 > 0;
         }
         Ok(Some((place, row)))

@@ -26,7 +26,7 @@ use crate::error::Result;
 use crate::journal::Entry;
 use crate::model::{ChangeSet, EventId, Image, Note, Oid, Op, Relay, Transaction, Xid};
 use crate::redo::peer::plan::{PeerWrites, Winner};
-use crate::repair::{Following, SetAsideKind, SetAsideReason, TableShape};
+use crate::repair::{RowIdentity, SetAsideKind, SetAsideReason, TableShape};
 use crate::rows::{Item, Step, TableShapes};
 use crate::spill::{HashFile, RowId, Store};
 use references::Reference;
@@ -268,7 +268,7 @@ impl RedoFold {
             (Some(found), ..) => found,
             _ if !active && (!departs || op == Op::Delete) => return Ok(()),
             (None, Some(before), _) => {
-                if table.identity.following != Following::Key {
+                if table.identity.following != RowIdentity::Key {
                     self.claim(table.identity.key(before), 1)?;
                 }
                 (None, Row::existing(before))
@@ -341,7 +341,7 @@ impl RedoFold {
         let Some(after) = step.after.as_ref() else {
             return Ok(());
         };
-        if table.identity.following != Following::Key {
+        if table.identity.following != RowIdentity::Key {
             return Ok(());
         }
         let key = table.identity.key(after) ^ DELETED;
@@ -361,7 +361,7 @@ impl RedoFold {
     fn land(&mut self, table: &Table, step: &Step, (place, mut row): Found, active: bool, departs: bool) -> Result<()> {
         let identity = &table.identity;
         let (id, from) = place.map_or_else(|| (self.store.allocate(), None), |(id, key)| (id, Some(key)));
-        let is_plain = identity.following == Following::Image && !row.diverged(&self.bindings[&row.binding].watched);
+        let is_plain = identity.following == RowIdentity::Image && !row.diverged(&self.bindings[&row.binding].watched);
         let to = match row.gone {
             false => Some(identity.key(&row.image) ^ if is_plain { PLAIN } else { 0 }),
             true => {

@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::model::{ObjectKind, Oid};
 use crate::redo::plan::diverged::Identity;
 use crate::redo::plan::row::Row;
-use crate::repair::{Following, SetAsideKind, SetAsideReason, TableShape};
+use crate::repair::{RowIdentity, SetAsideKind, SetAsideReason, TableShape};
 use crate::rows::TableShapes;
 
 /// A foreign key of the source to a table's own key, by the positions of its columns.
@@ -62,7 +62,7 @@ impl RedoFold {
                 let Some(above) = cx.shapes.shape(reference.parent) else { continue };
                 let parent = self.table(cx.shapes, &above);
                 let mut orphans = RoaringBitmap::new();
-                for id in rows.iter().take_while(|_| parent.identity.following == Following::Key) {
+                for id in rows.iter().take_while(|_| parent.identity.following == RowIdentity::Key) {
                     let row = self.store.load(id)?;
                     if row.gone || !row.wanted || !reference.pairs.iter().any(|(own, _)| row.writes(*own)) {
                         continue;

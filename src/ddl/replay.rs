@@ -18,23 +18,26 @@ pub fn also_search(schema: &str) -> String {
 
 impl Builder<'_> {
     pub fn add_labels(&mut self) {
-        for line in self.work.onward.iter().flat_map(|onward| &onward.labels) {
-            let label = self.object(*line);
+        for lineage in self.diff.replay_context.iter().flat_map(|replay_context| &replay_context.labels) {
+            let label = self.object(*lineage);
             // The target's own labels carry its own order, so neighbours are found by the source's.
             let order = |id: ObjectId| {
-                self.target.objects().states(id).first()?.object.as_ref()?.text("order").parse::<f32>().ok()
+                self.wanted_schema.objects().states(id).first()?.object.as_ref()?.text("order").parse::<f32>().ok()
             };
-            let later =
-                self.target.objects().ever_within(label.unit).filter(|other| other.0 == line.0 && self.exists(*other));
+            let later = self
+                .wanted_schema
+                .objects()
+                .ever_within(label.unit)
+                .filter(|other| other.0 == lineage.0 && self.exists(*other));
             let next = later
-                .filter(|other| order(*other) > order(*line))
+                .filter(|other| order(*other) > order(*lineage))
                 .min_by(|a, b| order(*a).partial_cmp(&order(*b)).expect("orders are numbers"));
             let before =
                 next.and_then(|next| self.names.place(next)).map(|(_, name)| format!(" before {}", literal(name)));
-            self.names.set(*line, (label.parent, label.name.clone()));
+            self.names.set(*lineage, (label.parent, label.name.clone()));
             self.push(format!(
                 "alter type {} add value {}{}",
-                self.holder(*line),
+                self.holder(*lineage),
                 literal(&label.name),
                 before.unwrap_or_default()
             ));
@@ -43,7 +46,9 @@ impl Builder<'_> {
 
     /// False if the column's older rows are to get its default instead.
     pub fn add_given(&mut self, wanted: &Object) -> bool {
-        let Some(value) = self.work.onward.as_ref().and_then(|onward| onward.given.get(&wanted.id)) else {
+        let Some(value) =
+            self.diff.replay_context.as_ref().and_then(|replay_context| replay_context.given.get(&wanted.id))
+        else {
             return false;
         };
         let declaration = self.declaration(wanted);
@@ -59,43 +64,48 @@ impl Builder<'_> {
     }
 
     pub fn alter_in_place(&mut self) {
-        let Some(onward) = &self.work.onward else { return };
+        let Some(replay_context) = &self.diff.replay_context else { return };
         let mut clauses: BTreeMap<ObjectId, Vec<String>> = BTreeMap::new();
-        if onward.converted.values().any(Option::is_some) {
-            for (column, name) in onward.names.iter() {
+        if replay_context.converted.values().any(Option::is_some) {
+            for (column, name) in replay_context.names.iter() {
                 self.put(*column, &(self.object(*column).parent, name.clone()));
             }
         }
-        for (line, using) in &onward.converted {
-            let wanted = self.object(*line);
+        for (lineage, using) in &replay_context.converted {
+            let wanted = self.object(*lineage);
             if self.follows_parent(wanted) {
                 continue;
             }
-            let was_generated = self.target.live(*line).is_some_and(|live| !live.text("generated").is_empty());
+            let was_generated =
+                self.wanted_schema.live(*lineage).is_some_and(|live| !live.text("generated").is_empty());
             let change = match using {
                 _ if was_generated && wanted.text("generated").is_empty() => "drop expression".to_owned(),
                 _ if was_generated => format!("type {}{}", wanted.text("type"), wanted.text("collation")),
                 Some(using) => format!("type {} using {using}\n", self.declaration(wanted)),
                 None => format!("type {}", self.declaration(wanted)),
             };
-            clauses.entry(wanted.unit).or_default().push(format!("alter column {} {change}", self.bare(*line)));
+            clauses.entry(wanted.unit).or_default().push(format!("alter column {} {change}", self.bare(*lineage)));
         }
         // In one statement, each expression reads the other columns as they were.
         for (table, clauses) in clauses {
-            let types = onward.converted.keys().flat_map(|column| &self.object(*column).uses);
+            let types = replay_context.converted.keys().flat_map(|column| &self.object(*column).uses);
             let schemas = [table].iter().chain(types).filter_map(|id| self.names.place(*id)?.0).collect::<Vec<_>>();
             schemas.into_iter().for_each(|schema| _ = self.push(also_search(&self.bare(schema))));
-            let zone = literal(&onward.time_zone);
+            let zone = literal(&replay_context.time_zone);
             let alter = format!("alter table {} {}", self.name(table), clauses.join(", "));
             let alter = self.owners(table, alter);
             self.push(format!("set local timezone = {zone};\n{alter};\nset local timezone = 'UTC'"));
         }
-        let target = self.target;
-        for view in
-            target.changed.keys().filter_map(|line| target.get(*line)).filter(|object| object.kind == Kind::View)
+        let wanted_schema = self.wanted_schema;
+        for view in wanted_schema
+            .changed
+            .keys()
+            .filter_map(|lineage| wanted_schema.get(*lineage))
+            .filter(|object| object.kind == Kind::View)
         {
-            let Some(live) =
-                target.live(view.id).filter(|live| !same_definition(live, view) && !self.work.make.contains(&view.id))
+            let Some(live) = wanted_schema
+                .live(view.id)
+                .filter(|live| !same_definition(live, view) && !self.diff.make.contains(&view.id))
             else {
                 continue;
             };
@@ -111,11 +121,11 @@ impl Builder<'_> {
 
     /// What a command did that no definition shows.
     pub fn repeat_the_rest(&mut self) {
-        let Some(onward) = &self.work.onward else { return };
-        for (sequence, next) in &onward.restarts {
+        let Some(replay_context) = &self.diff.replay_context else { return };
+        for (sequence, next) in &replay_context.restarts {
             self.push(format!("alter sequence {} restart with {next}", self.name(*sequence)));
         }
-        for view in &onward.refreshed {
+        for view in &replay_context.refreshed {
             self.push(format!("refresh {}", self.reference(*view)));
         }
     }

@@ -1,7 +1,7 @@
-//! Joins objects that stand for one another into lines.
+//! Joins objects that stand for one another into lineages.
 //!
-//! An object continues a dropped one if an undo made it in that one's place, or if it took that one's name. A line
-//! goes by the id of its latest object, so a live object's id is its line's.
+//! An object continues a dropped one if an undo made it in that one's place, or if it took that one's name. A lineage
+//! goes by the id of its latest object, so a live object's id is its lineage's.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,7 +10,7 @@ use crate::model::{EventId, Object, ObjectId, ObjectKind, Objects};
 use crate::repair::{EventClass, EventClasses};
 
 #[derive(Default)]
-pub struct Successions {
+pub struct Lineages {
     heirs: BTreeMap<ObjectId, ObjectId>,
     /// With the event from which the heir stands for it.
     forebears: BTreeMap<ObjectId, (ObjectId, EventId)>,
@@ -38,11 +38,11 @@ fn lies_at(objects: &Objects, id: ObjectId, at: EventId, place: &[String]) -> bo
     path == place
 }
 
-impl Successions {
+impl Lineages {
     /// Only what the marks of undos say.
     pub fn of_undos(view: &View) -> Self {
         let objects = &view.catalog().objects;
-        let mut lines = Self::default();
+        let mut lineages = Self::default();
         for undo in &view.history().undos {
             let Some((_, mark)) = undo.mark().filter(|(_, mark)| !mark.restored.is_empty()) else { continue };
             let changes = objects.changes_from(undo.events.start).take_while(|(id, _)| *id < undo.events.end);
@@ -66,17 +66,17 @@ impl Successions {
                 if let Some((new, at)) = new
                     && last.object.is_none()
                 {
-                    lines.join(*old, *new, last.since.max(*at));
+                    lineages.join(*old, *new, last.since.max(*at));
                 }
             }
         }
-        lines
+        lineages
     }
 
     /// Also joins each object that was dropped since the selected work began to the one that took its name.
     pub fn with_namesakes(view: &View, classes: &EventClasses) -> Self {
         let objects = &view.catalog().objects;
-        let mut lines = Self::of_undos(view);
+        let mut lineages = Self::of_undos(view);
         let changed: BTreeSet<ObjectId> =
             objects.changes_from(classes.start).flat_map(|(_, ids)| ids).copied().collect();
         let mut dropped = Vec::new();
@@ -94,7 +94,7 @@ impl Successions {
                 }
             }
         }
-        // Parents go first, as a namesake must lie in the same line. Of two that had a name, the later was succeeded.
+        // Parents go first, as a namesake must lie in the same lineage. Of two that had a name, the later was succeeded.
         dropped.sort_by_key(|(kind, at, _)| (*kind, std::cmp::Reverse(*at)));
         for (kind, at, old) in dropped {
             let class =
@@ -109,13 +109,14 @@ impl Successions {
                 let overlaps = states[0].since < at;
                 let from = states.partition_point(|state| state.since <= at).saturating_sub(1);
                 let fits = |now: &Object| {
-                    (title(now), now.parent.map(|id| lines.of(id))) == (title(was), was.parent.map(|id| lines.of(id)))
+                    (title(now), now.parent.map(|id| lineages.of(id)))
+                        == (title(was), was.parent.map(|id| lineages.of(id)))
                         && (kind != ObjectKind::Table || now.text("key") == was.text("key"))
                         && now.text("generated").is_empty() == was.text("generated").is_empty()
                 };
                 // Two tables can count as one only if nothing else can have written either in between.
                 let alone = kind != ObjectKind::Table || states[0].xid == objects.states(old)[end].xid;
-                let free = new != old && !lines.forebears.contains_key(&new) && lines.of(new) != old;
+                let free = new != old && !lineages.forebears.contains_key(&new) && lineages.of(new) != old;
                 let state = states[from..].iter().find(|state| state.object.as_deref().is_some_and(fits));
                 let state = state?;
                 let may_overlap = || class(new, 0) != EventClass::Kept && alone;
@@ -125,10 +126,10 @@ impl Successions {
                 takers.get(&(kind, title(was))).into_iter().flatten().filter_map(|new| succeeds(was, *new))
             });
             if let Some((since, new)) = candidates.min() {
-                lines.join(old, new, since);
+                lineages.join(old, new, since);
             }
         }
-        lines
+        lineages
     }
 
     fn join(&mut self, old: ObjectId, new: ObjectId, since: EventId) {
@@ -149,10 +150,10 @@ impl Successions {
         self.forebears.get(&id).copied()
     }
 
-    /// The objects of a line, oldest first, each with the event from which it stands for the line.
-    pub fn members(&self, line: ObjectId) -> Vec<(ObjectId, EventId)> {
+    /// The objects of a lineage, oldest first, each with the event from which it stands for the lineage.
+    pub fn members(&self, lineage: ObjectId) -> Vec<(ObjectId, EventId)> {
         let mut members = Vec::new();
-        let mut id = line;
+        let mut id = lineage;
         while let Some((older, since)) = self.forebear(id) {
             members.push((id, since));
             id = older;
@@ -162,7 +163,7 @@ impl Successions {
         members
     }
 
-    /// The object with every reference replaced by its line.
+    /// The object with every reference replaced by its lineage.
     pub fn translate(&self, object: &Object) -> Object {
         let mut object = object.clone();
         let references = object.uses.iter_mut().chain(object.links.values_mut().flatten()).chain(&mut object.parent);
