@@ -21,6 +21,11 @@ pub struct Fixture {
     pub dir: tempfile::TempDir,
 }
 
+pub fn identity() -> Identity {
+    let (id, system, database_oid, database, slot, start_lsn, start_time) = Default::default();
+    Identity { format: 1, timeline: 1, id, system, database_oid, database, slot, start_lsn, start_time }
+}
+
 /// From values with spaces between. `None` for no values.
 pub fn image(values: &str) -> Option<Image> {
     let image: Image = values.split_whitespace().map(|value| Some(value.to_owned().into())).collect();
@@ -58,10 +63,7 @@ impl Fixture {
     /// `start` may describe further objects that are there from the beginning.
     pub fn new(start: SchemaChange) -> Self {
         let dir = tempfile::tempdir().unwrap();
-        let (id, system, database_oid, database, slot, start_lsn, start_time) = Default::default();
-        let identity =
-            Identity { format: 1, timeline: 1, id, system, database_oid, database, slot, start_lsn, start_time };
-        let (journal, writer) = Journal::open(&DataDir::at(dir.path()), identity).unwrap();
+        let (journal, writer) = Journal::open(&DataDir::at(dir.path()), identity()).unwrap();
         let mut fixture = Self { journal, writer, next_xid: 0, dir };
         fixture.schema_change(SchemaChange { tables: TABLES.map(table).to_vec(), ..start });
         fixture

@@ -5,6 +5,7 @@ use std::fs::{self, OpenOptions};
 use chrono::DateTime;
 use proptest::prelude::*;
 
+use super::fixture::identity;
 use super::*;
 use crate::model::{Layout, LayoutColumn, RowChange, Xid};
 
@@ -16,10 +17,7 @@ impl Rig {
     }
 
     fn open(&self, segment_bytes: u64) -> (Arc<Journal>, Writer) {
-        let (id, system, database_oid, database, slot, start_lsn, start_time) = Default::default();
-        let identity =
-            Identity { format: 1, timeline: 1, id, system, database_oid, database, slot, start_lsn, start_time };
-        Journal::open_with(&DataDir::at(self.0.path()), identity, segment_bytes).unwrap()
+        Journal::open_with(&DataDir::at(self.0.path()), identity(), segment_bytes).unwrap()
     }
 
     fn segment(&self, number: u64) -> PathBuf {

@@ -30,26 +30,30 @@ pub fn accepts_a_lapse(view: &View, group: &Filter) -> bool {
 
 /// A group may be there for later work, which a cascade must not take.
 pub fn require_matches(view: &View, include: &Filter, groups: &[Selection], asks: &mut dyn Predicates) -> Result<()> {
+    if groups.is_empty() {
+        return Ok(());
+    }
     let mut start = EventId::MAX;
-    for entry in view.entries(include.window.clone())?.take_while(|_| !groups.is_empty()) {
+    for entry in view.entries(include.window.clone())? {
         let txn = entry?.txn;
         if include.admits(&txn) {
             start = txn.events.start;
             break;
         }
     }
-    if start < view.end() {
-        for typed in groups.iter() {
-            let group = Selector::resolve(view, typed, &[])?;
-            let entries = view.entries(Window { events: start..view.end(), ..group.include.window.clone() })?;
-            let mut is_of_use = accepts_a_lapse(view, &group.include);
-            group.scan(view, entries, asks, Detail::Transactions, |_, _| {
-                is_of_use = true;
-                Ok(ControlFlow::Break(()))
-            })?;
-            if !is_of_use {
-                return Err(matches_nothing(typed, "the work from the selection's start on"));
-            }
+    if start >= view.end() {
+        return Ok(());
+    }
+    for typed in groups {
+        let group = Selector::resolve(view, typed, &[])?;
+        let entries = view.entries(Window { events: start..view.end(), ..group.include.window.clone() })?;
+        let mut is_of_use = accepts_a_lapse(view, &group.include);
+        group.scan(view, entries, asks, Detail::Transactions, |_, _| {
+            is_of_use = true;
+            Ok(ControlFlow::Break(()))
+        })?;
+        if !is_of_use {
+            return Err(matches_nothing(typed, "the work from the selection's start on"));
         }
     }
     Ok(())

@@ -169,7 +169,7 @@ pub fn job(job: &Job, shown: Option<&Plan>) -> String {
     )];
     let listed_by =
         if job.kind == JobKind::Preview { format!("plan show {plan}") } else { format!("job show {}", job.id) };
-    let held = if !job.evaluation.locks.is_empty() { job.evaluation.lock_milliseconds } else { None };
+    let held = if job.evaluation.locks.is_empty() { None } else { job.evaluation.lock_milliseconds };
     parts.extend(held.map(|held| format!("It held its locks for at most {held} ms at a time.")));
     let known = shown.map(|plan| findings(&plan.evaluation, "")).unwrap_or_default();
     let found = findings(&job.evaluation, &format!("walback {listed_by} --conflicts"));
