@@ -24,6 +24,7 @@ use testcontainers::{ContainerAsync, GenericImage, ImageExt, runners::AsyncRunne
 use tokio_util::sync::CancellationToken;
 
 use crate::error::{self, Code, Kind};
+use crate::model::sql::Sql;
 use crate::postgres::{Session, Settings, runtime};
 use crate::rehearse::{Appliance, Rows, Schema};
 
@@ -170,7 +171,7 @@ impl Sandbox {
         aside(|| {
             let session = Session::connect(&self.settings)?;
             session.run("reset all")?;
-            session.texts(sql)
+            session.texts(Sql::trusted(sql))
         })
     }
 

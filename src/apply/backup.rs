@@ -4,7 +4,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::error::{Code, Error, Result};
 use crate::journal::Identity;
-use crate::model::name::quote;
+use crate::model::sql::{Joined, Sql, quote, sql};
 use crate::model::{Image, TableDef, copy_text};
 use crate::postgres::{Session, Settings};
 use crate::rows::Backup;
@@ -55,9 +55,9 @@ impl Backup for RestoredBackup {
     fn read(&self, table: &TableDef, visit: &mut dyn FnMut(Image) -> Result<()>) -> Result<()> {
         let columns: Vec<_> =
             table.columns.iter().filter(|column| !column.generated).map(|column| quote(&column.name)).collect();
-        let list = if columns.is_empty() { String::new() } else { format!("({})", columns.join(", ")) };
+        let list = if columns.is_empty() { Sql::new() } else { sql!("({})", columns.iter().joined(", ")) };
         // A query would be planned, and the planner runs some of the owner's code.
-        let sql = format!("copy {}.{} {list} to stdout", quote(&table.schema), quote(&table.name));
+        let sql = sql!("copy {}.{} {list} to stdout", quote(&table.schema), quote(&table.name), list);
         self.0.copy_out(&sql, |line| {
             let unreadable = || {
                 Error::failed(Code::BadBackup, format!("a row of {} in the backup cannot be read", table.qualified()))

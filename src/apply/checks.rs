@@ -7,8 +7,8 @@ use roaring::RoaringBitmap;
 use super::metadata::{Constraint, ConstraintKind, Side, printed};
 use super::stage::{Stage, Table, ints};
 use crate::error::{Code, Error, Result};
-use crate::model::name::quote;
 use crate::model::run_as::RunAs;
+use crate::model::sql::{Joined, Sql, quote, sql};
 use crate::model::{Catalog, Oid, Value};
 use crate::postgres::Session;
 use crate::repair::{Conflict, ConflictKind, ForeignKey, ValueChange};
@@ -34,20 +34,20 @@ struct Check<'a> {
     constraint: &'a Constraint,
 }
 
-fn elements(side: &Side) -> String {
-    let listed: String =
-        side.elements.iter().enumerate().map(|(at, element)| format!("{element} as e{at}, ")).collect();
-    format!("{listed}{} as vals", printed(side.columns.iter().map(|name| quote(name))))
+fn elements(side: &Side) -> Sql {
+    let listed: Sql =
+        side.elements.iter().enumerate().map(|(at, element)| sql!("{element} as e{at}, ", element, at)).collect();
+    sql!("{listed}{} as vals", printed(side.columns.iter().map(|name| quote(name))), listed)
 }
 
-fn conditions(conditions: [&Option<String>; 2]) -> String {
-    conditions.into_iter().flatten().map(|condition| format!(" and ({condition})")).collect()
+fn conditions(conditions: [&Option<Sql>; 2]) -> Sql {
+    conditions.into_iter().flatten().map(|condition| sql!(" and ({condition})", condition)).collect()
 }
 
 /// The live rows on one side.
-fn live(side: &Side) -> String {
+fn live(side: &Side) -> Sql {
     let filter = conditions([&side.predicate, &None]);
-    format!("(select tableoid as rel, ctid as tid, {} from {} where true{filter})", elements(side), side.relation)
+    sql!("(select tableoid as rel, ctid as tid, {} from {} where true{filter})", elements(side), side.relation, filter)
 }
 
 impl Table {
@@ -74,44 +74,47 @@ impl<'a> Check<'a> {
     }
 
     /// The staged rows that bring new values to one side.
-    fn wanted(&self, side: &Side) -> Option<String> {
+    fn wanted(&self, side: &Side) -> Option<Sql> {
         let table = self.staged(side).filter(|table| table.supplies(side))?;
-        Some(format!(
+        Some(sql!(
             "(select walback_n as n, walback_op as op, {} from (select *{} from {} s where walback_op <> 'd' and {}) s where true{})",
             elements(side),
             table.metadata.generated(|name| side.columns.contains(name)),
             table.stage(),
             table.touches("s", &table.metadata.inputs(&table.shape, side)),
-            conditions([&side.scope, &side.predicate]),
+            conditions([&side.scope, &side.predicate])
         ))
     }
 
-    /// `TABLE g … CONDITION`: the target `g` is the live row `alias`, and its repair takes that row's values away.
-    fn leaving(&self, side: &Side, alias: &str, keyword: &str) -> Option<String> {
+    /// `TABLE g … CONDITION`: the location `g` is the live row `alias`, and its repair takes that row's values away.
+    fn leaving(&self, side: &Side, alias: &'static str, keyword: &'static str) -> Option<Sql> {
         let table = self.staged(side).filter(|table| !table.deletes.is_empty() || table.alters(side))?;
         let touches = table.touches("g", &table.metadata.inputs(&table.shape, side));
-        Some(format!(
+        Some(sql!(
             "{} g {keyword} g.walback_rel = {alias}.rel and g.walback_tid = {alias}.tid and {touches}",
-            table.target()
+            table.locations(),
+            keyword,
+            alias,
+            touches
         ))
     }
 
-    fn stays(&self, side: &Side, alias: &str) -> String {
+    fn stays(&self, side: &Side, alias: &'static str) -> Sql {
         self.leaving(side, alias, "where")
-            .map_or("true".into(), |leaving| format!("not exists (select from {leaving})"))
+            .map_or("true".into(), |leaving| sql!("not exists (select from {leaving})", leaving))
     }
 
-    fn meet(&self, left: &str, right: &str) -> String {
-        let pair = |(at, operator): (usize, &String)| match self.constraint.nulls_equal {
+    fn meet(&self, left: &'static str, right: &'static str) -> Sql {
+        let pair = |(at, operator): (usize, &Sql)| match self.constraint.nulls_equal {
             // Arrays take NULLs for equal, and can still be hashed.
-            true => format!("array[{left}.e{at}] = array[{right}.e{at}]"),
-            false => format!("{left}.e{at} {operator} {right}.e{at}"),
+            true => sql!("array[{left}.e{at}] = array[{right}.e{at}]", left, at, right),
+            false => sql!("{left}.e{at} {operator} {right}.e{at}", left, at, operator, right),
         };
-        self.constraint.operators.iter().enumerate().map(pair).collect::<Vec<_>>().join(" and ")
+        self.constraint.operators.iter().enumerate().map(pair).joined(" and ")
     }
 
     /// Sorting a key of one integer tells several times sooner than a join that no two rows want the same.
-    fn only_with_duplicates(&self) -> Option<String> {
+    fn only_with_duplicates(&self) -> Option<Sql> {
         let Constraint { own, nulls_equal, plain, .. } = self.constraint;
         let is_integer = matches!(&own.columns[..], [name] if self.table.metadata.column(name).is_integer());
         let is_usual = *plain && !nulls_equal && self.constraint.is_by_equality();
@@ -119,79 +122,88 @@ impl<'a> Check<'a> {
             return None;
         }
         let wanted = self.wanted(own)?;
-        Some(format!(" where (select pg_catalog.count(distinct e0) < pg_catalog.count(e0) from {wanted} w)"))
+        Some(sql!(" where (select pg_catalog.count(distinct e0) < pg_catalog.count(e0) from {wanted} w)", wanted))
     }
 
     /// Selects the row and the values in the way, for each violation. `None` if no repair can cause one.
-    fn violations_sql(&self, lock: &str) -> Option<String> {
+    fn violations_sql(&self, lock: &'static str) -> Option<Sql> {
         let own = &self.constraint.own;
         Some(match self.constraint.kind {
             ConstraintKind::Check => {
-                format!("select w.n, null::text[] from {} w where w.e0 is false", self.wanted(own)?)
+                sql!("select w.n, null::text[] from {} w where w.e0 is false", self.wanted(own)?)
             }
-            ConstraintKind::Unique => format!(
+            ConstraintKind::Unique => sql!(
                 "select w.n, l.vals from {wanted} w join {} l on {meet} where {}
 union all select w.n, l.vals from {wanted} w join {wanted} l on {meet} and l.n > w.n{}",
                 live(own),
                 self.stays(own, "l"),
                 self.only_with_duplicates().unwrap_or_default(),
                 wanted = self.wanted(own)?,
-                meet = self.meet("l", "w"),
+                meet = self.meet("l", "w")
             ),
             ConstraintKind::References => {
                 let parent = self.other();
                 let meet = self.meet("p", "w");
-                let all: Vec<_> = (0..own.elements.len()).map(|at| format!("w.e{at}")).collect();
+                let all: Vec<_> = (0..own.elements.len()).map(|at| sql!("w.e{at}", at)).collect();
                 let exempt = if self.constraint.match_full { all.len() } else { 1 };
-                let restored =
-                    self.wanted(parent).map(|wanted| format!(" and not exists (select from {wanted} p where {meet})"));
-                format!(
+                let restored = self
+                    .wanted(parent)
+                    .map(|wanted| sql!(" and not exists (select from {wanted} p where {meet})", wanted, meet));
+                sql!(
                     "select w.n, w.vals from {} w where pg_catalog.num_nulls({}) < {exempt}{}
   and not exists (select from {} p where {meet} and {}{lock})",
                     self.wanted(own)?,
-                    all.join(", "),
+                    all.joined(", "),
                     restored.unwrap_or_default(),
                     live(parent),
                     self.stays(parent, "p"),
+                    exempt,
+                    meet,
+                    lock
                 )
             }
             ConstraintKind::Referenced => {
-                let handed_on = self
-                    .wanted(own)
-                    .map(|wanted| format!(" and not exists (select from {wanted} w where {})", self.meet("w", "c")));
-                format!(
+                let handed_on = self.wanted(own).map(|wanted| {
+                    sql!(" and not exists (select from {wanted} w where {})", self.meet("w", "c"), wanted)
+                });
+                sql!(
                     "select distinct g.walback_n, c.vals from {} p join {} join {} c on {} where {}{}",
                     live(own),
                     self.leaving(own, "p", "on")?,
                     live(self.other()),
                     self.meet("p", "c"),
                     self.stays(self.other(), "c"),
-                    handed_on.unwrap_or_default(),
+                    handed_on.unwrap_or_default()
                 )
             }
         })
     }
 
     /// Selects pairs of rows of which the second must be repaired before the first, or with it.
-    fn needs_sql(&self) -> Vec<String> {
+    fn needs_sql(&self) -> Vec<Sql> {
         let own = &self.constraint.own;
         let pairs = match self.constraint.kind {
             ConstraintKind::Check => vec![],
             ConstraintKind::Unique => vec![self.handovers_sql("true")],
             ConstraintKind::References => {
                 vec![self.wanted(own).zip(self.wanted(self.other())).map(|(child, parent)| {
-                    format!("select c.n, p.n from {child} c join {parent} p on {}", self.meet("p", "c"))
+                    sql!("select c.n, p.n from {child} c join {parent} p on {}", self.meet("p", "c"), child, parent)
                 })]
             }
             ConstraintKind::Referenced => {
                 let Some(leaving) = self.leaving(own, "p", "on") else { return vec![] };
-                let parents = format!("(select g.walback_n as n, p.* from {} p join {leaving}) p", live(own));
-                let children = format!("{parents} join {} c on {}", live(self.other()), self.meet("p", "c"));
+                let parents = sql!("(select g.walback_n as n, p.* from {} p join {leaving}) p", live(own), leaving);
+                let children = sql!("{parents} join {} c on {}", live(self.other()), self.meet("p", "c"), parents);
                 vec![
                     self.leaving(self.other(), "c", "on")
-                        .map(|child| format!("select p.n, g.walback_n from {children} join {child}")),
+                        .map(|child| sql!("select p.n, g.walback_n from {children} join {child}", children, child)),
                     self.wanted(own).map(|heir| {
-                        format!("select distinct p.n, w.n from {children} join {heir} w on {}", self.meet("w", "c"))
+                        sql!(
+                            "select distinct p.n, w.n from {children} join {heir} w on {}",
+                            self.meet("w", "c"),
+                            children,
+                            heir
+                        )
                     }),
                 ]
             }
@@ -200,14 +212,19 @@ union all select w.n, l.vals from {wanted} w join {wanted} l on {meet} and l.n >
     }
 
     /// Pairs of a row and the row that now holds the unique value that it wants.
-    fn handovers_sql(&self, only: &str) -> Option<String> {
+    fn handovers_sql(&self, only: &'static str) -> Option<Sql> {
         let own = &self.constraint.own;
         let wanted = self.wanted(own)?;
         let leaving = self.leaving(own, "l", "on")?;
         let live = live(own);
         let meet = self.meet("l", "w");
-        Some(format!(
-            "select w.n, g.walback_n from {wanted} w join {live} l on {meet} join {leaving} where g.walback_n <> w.n and {only}"
+        Some(sql!(
+            "select w.n, g.walback_n from {wanted} w join {live} l on {meet} join {leaving} where g.walback_n <> w.n and {only}",
+            wanted,
+            live,
+            meet,
+            leaving,
+            only
         ))
     }
 
@@ -246,7 +263,7 @@ impl Stage {
     }
 
     /// `lock` is the locking clause for the parents of restored rows, which must not vanish before our commit.
-    pub fn violations(&self, session: &Session, catalog: &Catalog, lock: &str) -> Result<Vec<Violation>> {
+    pub fn violations(&self, session: &Session, catalog: &Catalog, lock: &'static str) -> Result<Vec<Violation>> {
         let is_left = |check: &Check| {
             let Constraint { kind, deferrable, own, .. } = check.constraint;
             self.skips_unique_check && *kind == ConstraintKind::Unique && !deferrable && !check.table.alters(own)
@@ -284,7 +301,7 @@ impl Stage {
     }
 
     /// Each check as its constraint's name and a query that must find nothing.
-    pub(super) fn violation_queries(&self) -> impl Iterator<Item = (&str, String, RunAs)> {
+    pub(super) fn violation_queries(&self) -> impl Iterator<Item = (&str, Sql, RunAs)> {
         self.checks().filter_map(|check| {
             Some((check.constraint.name.as_str(), check.violations_sql(" for key share")?, check.run_as()))
         })
@@ -316,7 +333,7 @@ impl Stage {
     }
 
     /// Queries for the updates of one table that want a value which another update has yet to give up.
-    pub(super) fn update_handovers(&self, table: &Table) -> Vec<String> {
+    pub(super) fn update_handovers(&self, table: &Table) -> Vec<Sql> {
         let immediate = |check: &Check| check.constraint.kind == ConstraintKind::Unique && !check.constraint.deferrable;
         let own = self.checks().filter(|check| {
             std::ptr::eq(check.table, table) && immediate(check) && table.alters(&check.constraint.own)
@@ -331,7 +348,7 @@ impl Stage {
         for check in self.checks() {
             let run_as = check.run_as().lending(["pg_temp.walback_needs".into()]);
             for pairs in check.needs_sql() {
-                run_as.execute(session, &format!("insert into pg_temp.walback_needs {pairs}"), &[])?;
+                run_as.execute(session, &sql!("insert into pg_temp.walback_needs {pairs}", pairs), &[])?;
             }
         }
         session.run("create index on pg_temp.walback_needs (n); analyze pg_temp.walback_needs")

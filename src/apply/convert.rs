@@ -9,8 +9,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::metadata::printed;
 use crate::error::{Kind, Result};
-use crate::model::name::{literal, quote};
 use crate::model::run_as::RunAs;
+use crate::model::sql::{Sql, literal, quote, sql};
 use crate::model::{Retyping, Value};
 use crate::postgres::{Session, Settings};
 use crate::repair::exact;
@@ -56,8 +56,9 @@ impl Conversions {
     /// A target may lack the source's role. The database's owner then stands in for it.
     fn run_as(&self, owner: Option<&String>) -> Result<RunAs> {
         let named = owner.map_or("null".into(), |name| literal(&quote(name)));
-        let role = format!(
-            "select coalesce(to_regrole({named})::oid, datdba) from pg_database where datname = current_database()"
+        let role = sql!(
+            "select coalesce(to_regrole({named})::oid, datdba) from pg_database where datname = current_database()",
+            named
         );
         let session = self.session()?;
         let pinned = "set search_path = pg_catalog, pg_temp";
@@ -65,7 +66,7 @@ impl Conversions {
         let run_as = RunAs::known_role(session, &role)?;
         run_as.prepare(session)?;
         // For good, since each value is converted in a transaction of its own.
-        session.run(&crate::model::run_as::USERS_PATH.replace("true)", "false)")).map(|()| run_as)
+        session.run(crate::model::run_as::users_path_for_good()).map(|()| run_as)
     }
 
     fn prepare(&self, conversion: &Conversion, number: usize) -> Result<Statement> {
@@ -75,34 +76,45 @@ impl Conversions {
         let column = quote(&conversion.column);
         let expression = match &conversion.how {
             Retyping::Using(expression) => {
+                let expression = Sql::trusted(expression);
                 // The server takes only an immutable expression of this one column for a generated one.
-                let test = format!("pg_temp.walback_test_{number}");
-                session.run(&format!("create temp table {test} ({column} {from})"))?;
+                let test = sql!("pg_temp.walback_test_{number}", number);
+                session.run(sql!("create temp table {test} ({column} {from})", test, column, from))?;
                 run_as.hand_over(session, &test)?;
-                let add =
-                    format!("alter table {test} add walback_new {to} generated always as ({expression}\n) stored");
-                session.execute(&run_as.statement(&add), &[])?;
-                session.run(&format!("drop table {test}"))?;
-                expression.clone()
+                let add = sql!(
+                    "alter table {test} add walback_new {to} generated always as ({expression}\n) stored",
+                    test,
+                    to,
+                    expression
+                );
+                session.execute(run_as.statement(&add), &[])?;
+                session.run(sql!("drop table {test}", test))?;
+                expression
             }
-            Retyping::Cast => format!("{column}::{to}"),
+            Retyping::Cast => sql!("{column}::{to}", column, to),
             _ => column.clone(),
         };
-        let body = format!(
-            "declare walback_new {to}; begin select ({expression}\n) into walback_new from (select $1::{from} as {column}) s; return walback_new; end"
+        let body = sql!(
+            "declare walback_new {to}; begin select ({expression}\n) into walback_new from (select $1::{from} as {column}) s; return walback_new; end",
+            to,
+            expression,
+            from,
+            column
         );
-        let function = format!("pg_temp.walback_convert_{number}");
+        let function = sql!("pg_temp.walback_convert_{number}", number);
         session.execute(
-            &format!(
+            sql!(
                 "create function {function}(text) returns {to} language plpgsql set timezone = {} as {}",
                 literal(time_zone),
-                literal(&body)
+                literal(&body),
+                function,
+                to
             ),
             &[],
         )?;
-        session.run(&format!("grant execute on function {function} to public"))?;
-        let sql = format!("select ({})[1] from {function}($1::text) f(v)", printed(["v".to_owned()]));
-        session.prepare(&run_as.query(&sql, &["text"], 1))
+        session.run(sql!("grant execute on function {function} to public", function))?;
+        let sql = sql!("select ({})[1] from {function}($1::text) f(v)", printed(["v".into()]), function);
+        session.prepare(run_as.query(&sql, &["text"], 1))
     }
 }
 
@@ -130,8 +142,13 @@ impl Converter for Conversions {
         Ok(answer)
     }
 
-    fn evaluate(&self, expression: &str, type_name: &str, owner: Option<String>) -> Result<Option<Value>> {
-        let sql = format!("select ({})[1] from (select ({expression})::{type_name}) e(v)", printed(["v".to_owned()]));
+    fn evaluate(&self, expression: &Sql, type_name: &Sql, owner: Option<String>) -> Result<Option<Value>> {
+        let sql = sql!(
+            "select ({})[1] from (select ({expression})::{type_name}) e(v)",
+            printed(["v".into()]),
+            expression,
+            type_name
+        );
         let sql = self.run_as(owner.as_ref())?.query(&sql, &["text"], 0);
         Ok(unless_rejected(self.session()?.value::<Option<String>>(&sql, &[]))?.map(|text| text.map(Into::into)))
     }

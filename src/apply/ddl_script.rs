@@ -4,6 +4,7 @@ use super::stage::Stage;
 use crate::ddl::{Script, Server, Statement};
 use crate::error::{Code, Error, Kind, Result};
 use crate::model::run_as::RunAs;
+use crate::model::sql::Sql;
 use crate::postgres::Session;
 
 /// What the statements must know of the server and its roles.
@@ -19,7 +20,7 @@ pub fn roles(session: &Session) -> Result<Server> {
 }
 
 /// A statement that the server rejects is a refusal: its transaction changes nothing.
-pub fn run_ddl(session: &Session, sql: &str) -> Result<()> {
+pub fn run_ddl(session: &Session, sql: &Sql) -> Result<()> {
     RunAs::equip(session, sql)?;
     session.run(sql).map_err(|error| match error.kind {
         Kind::Failed if ["0A", "22", "23", "2B", "3F", "42", "55"].iter().any(|class| error.is_state(class)) => {
@@ -38,12 +39,12 @@ pub fn run_ddl(session: &Session, sql: &str) -> Result<()> {
 
 impl Stage {
     /// The statements before the rows that this stage needs, then those that find the rows again if they have moved.
-    pub fn opening_sql(&self, script: &Script) -> Vec<String> {
+    pub fn opening_sql(&self, script: &Script) -> Vec<Sql> {
         let is_written = |statement: &&Statement| {
             statement.makes_room_in.is_none_or(|table| self.active().any(|staged| staged.shape.oid == table.1))
         };
         let moved = self.active().filter(|table| {
-            !script.moves.is_empty() && table.shape.placements.iter().any(|placement| placement.cast.is_some())
+            !script.moves.is_empty() && table.shape.column_plans.iter().any(|column_plan| column_plan.cast.is_some())
         });
         let relocations = moved
             .filter(|table| table.updates.len() + table.deletes.len() > 0 && !table.is_direct())
@@ -53,6 +54,6 @@ impl Stage {
 }
 
 /// Needs an open transaction.
-pub fn run_all(session: &Session, statements: impl IntoIterator<Item = impl AsRef<str>>) -> Result<()> {
-    session.with_users_path(|| statements.into_iter().try_for_each(|sql| run_ddl(session, sql.as_ref())))
+pub fn run_all(session: &Session, statements: impl IntoIterator<Item = impl Into<Sql>>) -> Result<()> {
+    session.with_users_path(|| statements.into_iter().try_for_each(|sql| run_ddl(session, &sql.into())))
 }

@@ -9,7 +9,7 @@ use super::metadata::{Constraint, ConstraintKind};
 use super::stage::Table;
 use crate::error::Result;
 use crate::model::Xid;
-use crate::model::name::quote;
+use crate::model::sql::{Joined, Sql, quote, sql};
 use crate::postgres::Session;
 
 /// Up to so many rows, a hash join fits in its memory and goes through the table once. That is faster than lookups by
@@ -21,35 +21,39 @@ impl Table {
         let shape = &self.shape;
         let metadata = &self.metadata;
         let keeps = |at: &usize| {
-            let placement = &shape.placements[*at];
-            !self.changed[*at] && placement.cast.is_none() && placement.name == shape.columns[*at].name
+            let column_plan = &shape.column_plans[*at];
+            !self.changed[*at] && column_plan.cast.is_none() && column_plan.name == shape.columns[*at].name
         };
         let stands_alone = |constraint: &Constraint| {
             let inputs = metadata.inputs(shape, &constraint.own);
-            let is_known = inputs.len() == 1 || inputs.iter().all(|at| shape.placements[*at].stable);
+            let is_known = inputs.len() == 1 || inputs.iter().all(|at| shape.column_plans[*at].stable);
             !self.alters(&constraint.own) || constraint.kind == ConstraintKind::Check && is_known
         };
         let is_plain =
-            |at: usize| !shape.placements[at].relative && !metadata.column(&shape.columns[at].name).identity_always;
+            |at: usize| !shape.column_plans[at].is_delta && !metadata.column(&shape.columns[at].name).identity_always;
         self.deletes.is_empty()
             && shape.dropped_partitions.is_empty()
             && metadata.triggers.is_empty()
-            && metadata.key(shape).is_some_and(|key| !key.deferrable && !key.lifted)
+            && metadata.key(shape).is_some_and(|key| !key.deferrable && !key.is_left_to_server)
             && shape.key.iter().chain(&shape.routing).all(keeps)
             && (0..self.changed.len()).filter(|at| self.changed[*at]).all(is_plain)
             && metadata.constraints.iter().all(stands_alone)
     }
 
     /// Updates the rows that are staged under `subset` and satisfy `guard`.
-    pub(super) fn direct_sql(&self, sets: &str, subset: &str, guard: &str) -> String {
+    pub(super) fn direct_sql(&self, sets: &Sql, subset: &Sql, guard: &Sql) -> Sql {
         let changed = (0..self.changed.len()).filter(|at| self.changed[*at]);
-        let values: String = changed.map(|at| format!(", {}", quote(&self.shape.columns[at].name))).collect();
-        format!(
+        let values: Sql = changed.map(|at| sql!(", {}", quote(&self.shape.columns[at].name))).collect();
+        sql!(
             "update {} t set {sets} from (select {}{values} from {} where walback_op = 'u' and {subset}) s where {} and {guard}",
-            self.home(),
+            self.relation(),
             self.known_columns(),
             self.stage(),
             self.key_condition().expect("it has a key"),
+            sets,
+            values,
+            subset,
+            guard
         )
     }
 
@@ -60,7 +64,9 @@ impl Table {
             return work();
         }
         let tilted = ["random_page_cost", "cpu_operator_cost", "cpu_index_tuple_cost", "enable_mergejoin"];
-        let set = |value: &str| session.run(&tilted.map(|name| format!("set local {name} = {value};")).concat());
+        let set = |value: &'static str| {
+            session.run(tilted.map(|name| sql!("set local {name} = {value};", name, value)).joined(""))
+        };
         set("0")?;
         let done = work()?;
         set("default").map(|()| done)
@@ -74,16 +80,17 @@ impl Table {
     /// Writes the updates of the rows that are as staged, and that no transaction from `horizon` on has locked.
     /// It may have to wait for one that gets in between, and without a horizon waits for any.
     pub fn write_early(&mut self, session: &Session, horizon: Option<Xid>) -> Result<()> {
-        let is_free = |horizon: Xid| format!("(t.xmax = '0' or age(t.xmax) > age('{}'::xid))", horizon.0 as u32);
+        let is_free = |horizon: Xid| sql!("(t.xmax = '0' or age(t.xmax) > age('{}'::xid))", horizon.0 as u32);
         let is_free = horizon.map_or("true".into(), is_free);
         // As one condition it is tested at the join, and misleads the planner about neither side.
         let update = self.direct_sql(
             &self.assignments(),
-            "true",
-            &format!("case when {is_free} then {} end", self.sameness(true)),
+            &"true".into(),
+            &sql!("case when {is_free} then {} end", self.sameness(true), is_free),
         );
-        let sql = format!(
-            "with written as ({update} returning s.walback_n) select array_agg(walback_n) from written group by walback_n / 65536"
+        let sql = sql!(
+            "with written as ({update} returning s.walback_n) select array_agg(walback_n) from written group by walback_n / 65536",
+            update
         );
         let written: RoaringBitmap = self.writing(session, || collect_ids(session, &self.writer(false), &sql))?;
         self.unlocated -= &written;

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet, btree_map::Entry};
 use super::convert::Conversions;
 use super::metadata::{TableMetadata, live_digest, printed};
 use crate::error::{Code, Error, Kind, Result};
-use crate::model::name::quote;
 use crate::model::run_as::RunAs;
+use crate::model::sql::{Joined, Sql, quote, sql};
 use crate::model::{Image, Oid, Xid, words};
 use crate::postgres::{Session, Settings};
 use crate::repair::{TableShape, unknown};
@@ -26,19 +26,19 @@ pub struct SqlEvaluator<'a> {
 }
 
 /// A SQL function `(before, bad, current)` of a table's row type.
-pub struct Resolver(String);
+pub struct Resolver(Sql);
 
 /// The images in `$1`, with their 1-based positions, as typed columns. NULL images are left out.
-fn typed_rows(shape: &TableShape, metadata: &TableMetadata) -> String {
+fn typed_rows(shape: &TableShape, metadata: &TableMetadata) -> Sql {
     let cast = |(at, column): (usize, &crate::model::ColumnDef)| {
         let metadata = metadata.column(&column.name);
-        format!(", (image ->> {at})::{}{} as {}", metadata.r#type, metadata.collate(), quote(&column.name))
+        sql!(", (image ->> {at})::{}{} as {}", metadata.r#type, metadata.collate(), quote(&column.name), at)
     };
-    format!(
+    sql!(
         "select *{} from (select walback_n{} from json_array_elements($1::text::json) with ordinality i(image, walback_n)
          where json_typeof(image) = 'array' offset 0) typed",
         metadata.generated(|_| true),
-        shape.columns.iter().enumerate().map(cast).collect::<String>()
+        shape.columns.iter().enumerate().map(cast).collect::<Sql>()
     )
 }
 
@@ -95,7 +95,7 @@ impl<'a> SqlEvaluator<'a> {
                    where c.oid = $2::text::oid and prorettype = c.reltype and not proretset
                      and pg_proc.oid = to_regprocedure(format('%s(%2$s, %2$s, %2$s)', $1::text, c.reltype::regtype))";
         match self.ask(shape, |session, _, owner| {
-            owner.column::<String>(session, sql, "text", &[&function, &shape.oid.to_string()])
+            owner.column::<Sql>(session, &sql.into(), "text", &[&function, &shape.oid.to_string()])
         }) {
             Ok(mut found) if !found.is_empty() => Ok(Resolver(found.remove(0))),
             Err(error) if error.kind != Kind::Failed => Err(error),
@@ -114,16 +114,17 @@ impl<'a> SqlEvaluator<'a> {
         let images = as_json(cases.iter().flatten().map(Option::as_ref))?;
         let answers = self.ask(shape, |session, metadata, owner| {
             let all: Vec<_> = metadata.columns.iter().map(|column| quote(&column.name)).collect();
-            let kept = printed(shape.columns.iter().map(|column| format!("(kept).{}", quote(&column.name))));
-            let sql = format!(
+            let kept = printed(shape.columns.iter().map(|column| sql!("(kept).{}", quote(&column.name))));
+            let sql = sql!(
                 "with given as materialized (select walback_n as n, row({})::{} as r from ({}) t)
                  select case when pg_catalog.num_nulls(kept) = 0 then {kept} end from (
                    select c.n, {}(a.r, b.r, c.r) as kept from given c
                    left join given a on a.n = c.n - 2 left join given b on b.n = c.n - 1 where c.n % 3 = 0 offset 0) resolved order by n",
-                all.join(", "),
+                all.joined(", "),
                 metadata.name,
                 typed_rows(shape, metadata),
-                resolver.0
+                resolver.0,
+                kept
             );
             owner.column::<Option<Vec<Option<String>>>>(session, &sql, "text[]", &[&images])
         });
@@ -171,10 +172,11 @@ impl Predicates for SqlEvaluator<'_> {
         let satisfied = self.ask(shape, |session, metadata, owner| {
             // A literal such as '2026-03-01 14:00' means what it would in psql.
             session.run("set local timezone to default")?;
-            let sql = format!(
+            let sql = sql!(
                 "select walback_n from ({}) as {} where {predicate}",
                 typed_rows(shape, metadata),
-                quote(&shape.def.name)
+                quote(&shape.def.name),
+                predicate = Sql::trusted(predicate)
             );
             owner.column::<i64>(session, &sql, "int8", &[&json])
         });
@@ -199,16 +201,12 @@ impl Predicates for SqlEvaluator<'_> {
 
 /// How many live rows have each of the digests.
 pub fn count_copies(session: &Session, shape: &TableShape, digests: &[u128]) -> Result<Vec<(u128, i64)>> {
-    let relation = format!(
-        "{}{}.{}",
-        if shape.def.partitioned { "" } else { "only " },
-        quote(&shape.def.schema),
-        quote(&shape.def.name)
-    );
-    let sql = format!(
+    let relation = shape.def.relation();
+    let sql = sql!(
         "select d, count(*) from (select {} as d from {relation} t offset 0) l
          where d in (select decode(digest, 'hex') from string_to_table($1::text, ' ') digest) group by d",
-        live_digest(shape, false)
+        live_digest(shape, false),
+        relation
     );
     let listed = digests.iter().map(|digest| format!("{digest:032x}")).collect::<Vec<_>>().join(" ");
     let mut counts = Vec::new();
@@ -222,14 +220,13 @@ pub fn count_copies(session: &Session, shape: &TableShape, digests: &[u128]) -> 
 /// Whether a table shows rows written by these transactions. It cannot show what they deleted, and the search is
 /// given up after a moment, so only a yes is certain.
 pub fn written_by(session: &Session, table: Oid, xids: &[Xid]) -> Result<bool> {
-    let Some(name) =
-        session.column::<String>("select oid::regclass::text from pg_class where oid = $1", &[&table])?.pop()
+    let Some(name) = session.column::<Sql>("select oid::regclass::text from pg_class where oid = $1", &[&table])?.pop()
     else {
         return Ok(false);
     };
-    let short: Vec<_> = xids.iter().map(|xid| (xid.0 as u32).to_string()).collect();
+    let short: Vec<_> = xids.iter().map(|xid| xid.0 as u32).collect();
     let sql =
-        format!("select exists (select from only {name} where xmin::text::int8 = any('{{{}}}'))", short.join(","));
+        sql!("select exists (select from only {name} where xmin::text::int8 = any('{{{}}}'))", short.joined(","), name);
     let reader = RunAs::reader(session, table)?;
     session.run("begin; set local statement_timeout = '1s'")?;
     let found = reader.column::<bool>(session, &sql, "bool", &[]).map(|found| found[0]);

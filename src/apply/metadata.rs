@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 
 use crate::error::{Code, Error, Result};
-use crate::model::name::quote;
+use crate::model::sql::{Joined, Sql, quote, sql};
 use crate::model::{Catalog, Oid, TableDef};
 use crate::postgres::{Session, TableCode};
 use crate::repair::TableShape;
@@ -13,9 +13,9 @@ use crate::repair::TableShape;
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 pub struct TableMetadata {
     /// Quoted, with its schema.
-    pub name: String,
+    pub name: Sql,
     /// The same for a FROM clause: without the children that inherit from it.
-    pub relation: String,
+    pub relation: Sql,
     pub columns: Vec<Column>,
     pub constraints: Vec<Constraint>,
     /// The triggers and rules that fire even for a replica.
@@ -30,16 +30,16 @@ pub struct TableMetadata {
 pub struct Column {
     pub name: String,
     /// Its base type, without a length.
-    pub r#type: String,
+    pub r#type: Sql,
     pub base_type: Oid,
     /// The column as an expression of that type.
-    pub value: String,
-    collation: Option<String>,
+    pub value: Sql,
+    collation: Option<Sql>,
     pub identity_always: bool,
     /// For a generated column, with the columns that it reads.
-    pub expression: Option<String>,
+    pub expression: Option<Sql>,
     inputs: Vec<String>,
-    pub sequence: Option<String>,
+    pub sequence: Option<Sql>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
@@ -61,7 +61,7 @@ pub struct Constraint {
     pub other: Option<Side>,
     /// One for each element. For a foreign key the parent goes on the left.
     #[serde(default)]
-    pub operators: Vec<String>,
+    pub operators: Vec<Sql>,
     #[serde(default)]
     pub deferrable: bool,
     #[serde(default)]
@@ -75,17 +75,17 @@ pub struct Constraint {
     pub plain: bool,
     /// The plan drops it, or changes what it reads, so it is the server that checks the result.
     #[serde(default)]
-    pub lifted: bool,
+    pub is_left_to_server: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 pub struct Side {
     pub root: Oid,
-    pub relation: String,
+    pub relation: Sql,
     /// Which rows belong to this partition.
-    pub scope: Option<String>,
-    pub predicate: Option<String>,
-    pub elements: Vec<String>,
+    pub scope: Option<Sql>,
+    pub predicate: Option<Sql>,
+    pub elements: Vec<Sql>,
     pub columns: Vec<String>,
 }
 
@@ -104,8 +104,8 @@ impl Column {
         [20, 21, 23].contains(&self.base_type)
     }
 
-    pub fn collate(&self) -> String {
-        self.collation.as_ref().map_or(String::new(), |name| format!(" collate {name}"))
+    pub fn collate(&self) -> Sql {
+        self.collation.as_ref().map_or(Sql::new(), |name| sql!(" collate {name}", name))
     }
 }
 
@@ -125,12 +125,13 @@ impl TableMetadata {
 
     /// The facts that will still hold when the plan writes the table's rows.
     pub fn of(session: &Session, shape: &TableShape) -> Result<Self> {
-        let absent = || Self { name: shape.home.clone(), relation: shape.home.clone(), ..Self::default() };
+        let absent =
+            || Self { name: shape.quoted_name.clone(), relation: shape.quoted_name.clone(), ..Self::default() };
         let mut metadata = if shape.live { Self::read(session, shape.oid)? } else { absent() };
-        for (column, _) in shape.columns.iter().zip(&shape.placements).filter(|(_, placement)| !placement.live) {
+        for (column, _) in shape.columns.iter().zip(&shape.column_plans).filter(|(_, column_plan)| !column_plan.live) {
             metadata.columns.push(Column { name: column.name.clone(), r#type: "text".into(), ..Column::default() });
         }
-        let is_plain = |name: &String| shape.position(name).is_some_and(|at| shape.placements[at].cast.is_none());
+        let is_plain = |name: &String| shape.position(name).is_some_and(|at| shape.column_plans[at].cast.is_none());
         let is_readable = |name: &String| {
             let column = metadata.columns.iter().find(|column| column.name == *name);
             is_plain(name)
@@ -141,14 +142,13 @@ impl TableMetadata {
                 Some(other) if constraint.kind == ConstraintKind::Referenced => other,
                 _ => &constraint.own,
             };
-            constraint.lifted = shape.lifted.contains(&(owner.root, constraint.name.clone()))
+            constraint.is_left_to_server = shape.dropped_constraints.contains(&(owner.root, constraint.name.clone()))
                 || !constraint.own.columns.iter().all(is_readable);
             if !shape.dropped_partitions.is_empty() {
-                let gone: Vec<_> = shape.dropped_partitions.iter().map(Oid::to_string).collect();
-                constraint.own.relation = format!(
+                constraint.own.relation = sql!(
                     "(select tableoid, ctid, * from {} where tableoid not in ({})) t",
                     constraint.own.relation,
-                    gone.join(", ")
+                    shape.dropped_partitions.iter().joined(", ")
                 );
             }
         }
@@ -165,10 +165,12 @@ impl TableMetadata {
 
     /// A constraint that a write could break, and that neither we nor a server in the replica role would check.
     pub fn uncheckable(&self, shape: &TableShape) -> Option<&Constraint> {
-        self.constraints.iter().filter(|constraint| constraint.lifted).find(|constraint| match constraint.kind {
-            ConstraintKind::Referenced => true,
-            ConstraintKind::References => !self.inputs(shape, &constraint.own).is_empty(),
-            _ => constraint.deferrable && !self.inputs(shape, &constraint.own).is_empty(),
+        self.constraints.iter().filter(|constraint| constraint.is_left_to_server).find(|constraint| {
+            match constraint.kind {
+                ConstraintKind::Referenced => true,
+                ConstraintKind::References => !self.inputs(shape, &constraint.own).is_empty(),
+                _ => constraint.deferrable && !self.inputs(shape, &constraint.own).is_empty(),
+            }
         })
     }
 
@@ -178,7 +180,7 @@ impl TableMetadata {
 
     /// The constraints that the repair must be checked against.
     pub fn in_force(&self) -> impl Iterator<Item = &Constraint> {
-        self.constraints.iter().filter(|constraint| !constraint.lifted)
+        self.constraints.iter().filter(|constraint| !constraint.is_left_to_server)
     }
 
     /// Reads them, and makes sure that the table is what the journal takes it for.
@@ -223,25 +225,25 @@ impl TableMetadata {
     }
 
     /// `, expression as "name"` for each generated column among `names`.
-    pub fn generated(&self, wanted: impl Fn(&String) -> bool) -> String {
+    pub fn generated(&self, wanted: impl Fn(&String) -> bool) -> Sql {
         let computed = |column: &Column| {
-            Some(format!(", ({})::{} as {}", column.expression.as_ref()?, column.r#type, quote(&column.name)))
+            Some(sql!(", ({})::{} as {}", column.expression.as_ref()?, column.r#type, quote(&column.name)))
         };
         self.columns.iter().filter(|column| wanted(&column.name)).filter_map(computed).collect()
     }
 }
 
 /// The same as [`TableShape::digest`], of the row `t`: as it is now, or once the plan has changed its table.
-pub fn live_digest(shape: &TableShape, reshaped: bool) -> String {
-    let name = |at: usize| if reshaped { &shape.placements[at].name } else { &shape.columns[at].name };
-    let columns: Vec<_> = shape.stable().map(|at| format!("t.{}", quote(name(at)))).collect();
-    format!("substr(sha256(convert_to(row({})::text, pg_client_encoding())), 1, 16)", columns.join(", "))
+pub fn live_digest(shape: &TableShape, reshaped: bool) -> Sql {
+    let name = |at: usize| if reshaped { &shape.column_plans[at].name } else { &shape.columns[at].name };
+    let columns: Vec<_> = shape.stable().map(|at| sql!("t.{}", quote(name(at)))).collect();
+    sql!("substr(sha256(convert_to(row({})::text, pg_client_encoding())), 1, 16)", columns.joined(", "))
 }
 
 /// An array of the values as their types print them. A cast to text would not do: it trims `char` and spells out booleans.
-pub fn printed(values: impl IntoIterator<Item = String>) -> String {
-    let one = |value| {
-        format!("case when pg_catalog.num_nulls({value}) = 0 then pg_catalog.concat({value}) end collate \"C\"")
+pub fn printed(values: impl IntoIterator<Item = Sql>) -> Sql {
+    let one = |value: Sql| {
+        sql!("case when pg_catalog.num_nulls({value}) = 0 then pg_catalog.concat({value}) end collate \"C\"", value)
     };
-    format!("array[{}]::text[]", values.into_iter().map(one).collect::<Vec<_>>().join(", "))
+    sql!("array[{}]::text[]", values.into_iter().map(one).joined(", "))
 }

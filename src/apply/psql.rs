@@ -6,22 +6,23 @@ use super::stage::{Repairs, Stage};
 use super::write::Write as Step;
 use crate::ddl::Script;
 use crate::error::Result;
-use crate::model::name::{literal, quote};
 use crate::model::run_as::{RunAs, USERS_PATH, with_pinned_path};
+use crate::model::sql::{Joined, Sql, literal, sql};
 use crate::model::{Mark, Note, TableDef, Xid};
 
-fn guard(condition: &str, message: &str) -> String {
-    format!(
+fn guard(condition: &Sql, message: &str) -> Sql {
+    sql!(
         "do {}",
-        literal(&format!("begin if {condition} then raise exception '%', {}; end if; end", literal(message)))
+        literal(&sql!("begin if {condition} then raise exception '%', {}; end if; end", literal(message), condition))
     )
 }
 
 /// Stops the script if a transaction from `since` on has written a row of the table, which must be locked.
-pub fn unwritten_guard(table: &TableDef, since: Xid) -> String {
-    let name = format!("{}.{}", quote(&table.schema), quote(&table.name));
+pub fn unwritten_guard(table: &TableDef, since: Xid) -> Sql {
+    let name = table.quoted();
     let since = since.0 as u32;
-    let written = format!("exists (select from {name} where age(xmin) between -1000000 and age('{since}'::xid))");
+    let written =
+        sql!("exists (select from {name} where age(xmin) between -1000000 and age('{since}'::xid))", name, since);
     let message = format!("{} has been written since the script was made", table.qualified());
     RunAs::named_tables(&[&name], false).script(&guard(&written, &message))
 }
@@ -31,7 +32,7 @@ impl Stage {
         &self,
         repairs: &mut dyn Repairs,
         schema: &Script,
-        locks: &[String],
+        locks: &[Sql],
         mark: Mark,
         out: &mut dyn Write,
     ) -> Result<()> {
@@ -70,7 +71,7 @@ set local check_function_bodies = off;",
                 table.encode(id, row_repair.op().expect("it is staged"), &row_repair, &mut line);
                 out.write_all(&line)?;
             }
-            let matched = format!("(select count(*) from {} where walback_same)", table.target());
+            let matched = sql!("(select count(*) from {} where walback_same)", table.locations());
             let expected = table.updates.len() + table.deletes.len();
             writeln!(out, "\\.")?;
             if let Some(sql) = table.after_copy_sql() {
@@ -81,14 +82,20 @@ set local check_function_bodies = off;",
                 continue;
             }
             emit(out, &table.reader().script(&table.list_sql(false)))?;
-            writeln!(out, "analyze {};", table.target())?;
+            writeln!(out, "analyze {};", table.locations())?;
             emit(
                 out,
-                &guard(&format!("{matched} <> {expected}"), &format!("rows of {} have changed", table.shape.name)),
+                &guard(
+                    &sql!("{matched} <> {expected}", matched, expected),
+                    &format!("rows of {} have changed", table.shape.name),
+                ),
             )?;
         }
         for (name, query, run_as) in self.violation_queries() {
-            emit(out, &run_as.script(&guard(&format!("exists ({query})"), &format!("the undo would break {name}"))))?;
+            emit(
+                out,
+                &run_as.script(&guard(&sql!("exists ({query})", query), &format!("the undo would break {name}"))),
+            )?;
         }
         let orders = self.active().map(|table| table.order_sql(&self.update_handovers(table)));
         let sequences = self.active().flat_map(|table| table.sequence_sql());
@@ -103,7 +110,7 @@ set local check_function_bodies = off;",
             .chain(sequences)
             .chain([USERS_PATH.into()])
             .chain(self.opening_sql(schema))
-            .chain([with_pinned_path(&writes.collect::<Vec<_>>().join(";\n")), "set constraints all immediate".into()])
+            .chain([with_pinned_path(&writes.joined(";\n")), "set constraints all immediate".into()])
             .chain(schema.after.iter().map(|statement| statement.sql.clone()));
         statements.filter(|sql| !sql.is_empty()).try_for_each(|sql| emit(out, &sql))?;
         Ok(writeln!(out, "select walback.emit({});\ncommit;", literal(&serde_json::to_string(&Note::Undo(mark))?))?)

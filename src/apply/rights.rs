@@ -2,14 +2,14 @@
 
 use super::metadata::{Constraint, ConstraintKind};
 use super::stage::Table;
-use crate::model::name::literal;
 use crate::model::run_as::RunAs;
+use crate::model::sql::{Sql, literal, sql};
 
 impl Table {
-    pub(super) fn temporary_tables(&self) -> Vec<String> {
+    pub(super) fn temporary_tables(&self) -> Vec<Sql> {
         vec![
             self.stage(),
-            self.target(),
+            self.locations(),
             self.text_stage(),
             "pg_temp.walback_waits".into(),
             "pg_temp.walback_moved".into(),
@@ -19,21 +19,22 @@ impl Table {
     /// For the table as it is.
     pub(super) fn reader(&self) -> RunAs {
         let oid = self.shape.oid;
-        RunAs::tables(self.metadata.code(oid).reading, [oid.to_string()], false).lending(self.temporary_tables())
+        RunAs::tables(self.metadata.code(oid).reading, [oid], false).lending(self.temporary_tables())
     }
 
     /// `is_reshaped` says that statements on the schema have run since the table's facts were read.
     pub(super) fn writer(&self, is_reshaped: bool) -> RunAs {
         let shape = &self.shape;
         // A column has no default while its type is changed, so the insert itself holds that.
-        let states_default = shape.placements.iter().any(|own| own.live && own.cast.is_some() && own.default.is_some());
+        let states_default =
+            shape.column_plans.iter().any(|own| own.live && own.cast.is_some() && own.default.is_some());
         let run_as = if !is_reshaped {
-            RunAs::tables(self.metadata.code(shape.oid).writing, [shape.oid.to_string()], true)
+            RunAs::tables(self.metadata.code(shape.oid).writing, [shape.oid], true)
         } else if states_default && !self.inserts.is_empty() {
-            let table = literal(&shape.home);
-            RunAs::role(&format!("(select relowner from pg_class where oid = {table}::regclass::oid)"))
+            let table = literal(&shape.quoted_name);
+            RunAs::role(&sql!("(select relowner from pg_class where oid = {table}::regclass::oid)", table))
         } else {
-            RunAs::named_tables(&[&shape.home], true)
+            RunAs::named_tables(&[&shape.quoted_name], true)
         };
         run_as.lending(self.temporary_tables())
     }
@@ -47,7 +48,7 @@ impl Table {
                 let tables = [self.shape.oid, side.root];
                 let code = self.metadata.code(tables[0]).reading.max(self.metadata.code(tables[1]).reading);
                 let lent = [Some(self), other].into_iter().flatten().flat_map(Table::temporary_tables);
-                RunAs::tables(code, tables.map(|table| table.to_string()), false).lending(lent)
+                RunAs::tables(code, tables, false).lending(lent)
             }
         }
     }

@@ -9,7 +9,7 @@ use roaring::RoaringBitmap;
 use super::metadata::{Side, TableMetadata};
 use crate::error::{Code, Error, Kind, Result};
 use crate::model::copy_text::encode_value;
-use crate::model::name::quote;
+use crate::model::sql::{Joined, Sql, quote, sql};
 use crate::model::{Catalog, Counts, Oid, Op, Xid};
 use crate::postgres::{Copying, Session};
 use crate::repair::{RowRepair, TableShape, unknown};
@@ -38,7 +38,7 @@ pub struct Table {
     pub deletes: RoaringBitmap,
     /// Updates and deletes that are not yet matched to a live row.
     pub unlocated: RoaringBitmap,
-    /// Rows have been located without being listed in the target, as the table was direct.
+    /// Rows have been located without being listed in its locations, as the table was direct.
     pub(super) unlisted: bool,
     /// The updates that the open transaction has made already.
     pub written: RoaringBitmap,
@@ -70,8 +70,8 @@ pub trait Repairs {
 }
 
 /// SQL that is true of the staged rows with these ids.
-pub(super) fn among(ids: &RoaringBitmap) -> String {
-    format!("walback_n = any('{{{}}}')", ids.iter().map(|id| id.to_string()).collect::<Vec<_>>().join(","))
+pub(super) fn among(ids: &RoaringBitmap) -> Sql {
+    sql!("walback_n = any('{{{}}}')", ids.iter().joined(","))
 }
 
 pub fn ints(ids: &RoaringBitmap) -> Vec<i32> {
@@ -104,20 +104,20 @@ impl Table {
 
     /// The columns whose current values are staged too, as `walback_key_N`.
     fn known(&self) -> impl Iterator<Item = usize> {
-        let relative = (0..self.changed.len()).filter(|column| self.shape.placements[*column].relative);
-        self.shape.key.iter().copied().chain(relative)
+        let deltas = (0..self.changed.len()).filter(|column| self.shape.column_plans[*column].is_delta);
+        self.shape.key.iter().copied().chain(deltas)
     }
 
-    pub fn stage(&self) -> String {
-        format!("pg_temp.walback_stage_{}", self.shape.oid)
+    pub fn stage(&self) -> Sql {
+        sql!("pg_temp.walback_stage_{}", self.shape.oid)
     }
 
-    pub fn target(&self) -> String {
-        format!("pg_temp.walback_target_{}", self.shape.oid)
+    pub fn locations(&self) -> Sql {
+        sql!("pg_temp.walback_locations_{}", self.shape.oid)
     }
 
-    pub(super) fn text_stage(&self) -> String {
-        format!("pg_temp.walback_text_{}", self.shape.oid)
+    pub(super) fn text_stage(&self) -> Sql {
+        sql!("pg_temp.walback_text_{}", self.shape.oid)
     }
 
     /// Reading a value's text can run the checks of a domain inside it, and COPY runs only with the session's rights.
@@ -126,8 +126,8 @@ impl Table {
     }
 
     /// The table in a FROM clause, under the name that it has when it is written.
-    pub fn home(&self) -> String {
-        format!("{}{}", if self.shape.def.partitioned { "" } else { "only " }, self.shape.home)
+    pub fn relation(&self) -> Sql {
+        sql!("{}{}", if self.shape.def.partitioned { "" } else { "only " }, self.shape.quoted_name)
     }
 
     pub fn rows(&self) -> RoaringBitmap {
@@ -151,11 +151,11 @@ impl Table {
         self.metadata.inputs(&self.shape, side).iter().any(|column| self.changed[*column])
     }
 
-    /// SQL that is true of the staged or target row `alias` if its repair changes one of the columns.
-    pub fn touches(&self, alias: &str, columns: &[usize]) -> String {
+    /// SQL that is true of the staged or located row `alias` if its repair changes one of the columns.
+    pub fn touches(&self, alias: &'static str, columns: &[usize]) -> Sql {
         let width = self.changed.len();
-        let mask: String = (0..width).map(|column| if columns.contains(&column) { '1' } else { '0' }).collect();
-        format!("({alias}.walback_changed & B'{mask}') <> B'{}'", "0".repeat(width))
+        let mask: Sql = (0..width).map(|column| if columns.contains(&column) { "1" } else { "0" }).collect();
+        sql!("({alias}.walback_changed & B'{mask}') <> B'{}'", std::iter::repeat_n("0", width).joined(""), alias, mask)
     }
 
     /// What is written, and what the constraints on that need to see.
@@ -167,34 +167,36 @@ impl Table {
         (0..needed.len()).filter(|column| needed[*column]).collect()
     }
 
-    pub fn create_sql(&self) -> String {
-        let declare = |column: usize, name: String| {
+    pub fn create_sql(&self) -> Sql {
+        let declare = |column: usize, name: Sql| {
             let metadata = self.metadata.column(&self.shape.columns[column].name);
-            format!(", {name} {}{}", metadata.r#type, metadata.collate())
+            sql!(", {name} {}{}", metadata.r#type, metadata.collate(), name)
         };
-        let key = self.known().map(|column| declare(column, format!("walback_key_{column}")));
+        let key = self.known().map(|column| declare(column, sql!("walback_key_{column}", column)));
         let values = self.staged().iter().map(|column| {
-            match (quote(&self.shape.columns[*column].name), &self.shape.placements[*column].cast) {
-                (name, Some(_)) => format!(", {name} text"),
+            match (quote(&self.shape.columns[*column].name), &self.shape.column_plans[*column].cast) {
+                (name, Some(_)) => sql!(", {name} text", name),
                 (name, None) => declare(*column, name),
             }
         });
         let common = "walback_n int, walback_op \"char\", walback_changed varbit";
         let texts: Vec<_> =
-            (0..6 + self.known().count() + self.staged().len()).map(|at| format!("c{at} text")).collect();
+            (0..6 + self.known().count() + self.staged().len()).map(|at| sql!("c{at} text", at)).collect();
         let text_stage = match self.is_copied_as_text() {
             true => {
-                format!("\ndrop table if exists {0}; create temp table {0} ({1});", self.text_stage(), texts.join(", "))
+                sql!("\ndrop table if exists {0}; create temp table {0} ({1});", self.text_stage(), texts.joined(", "))
             }
-            false => String::new(),
+            false => Sql::new(),
         };
-        format!(
-            "drop table if exists {stage}, {target};{text_stage}
+        sql!(
+            "drop table if exists {stage}, {locations};{text_stage}
 create temp table {stage} ({common}, walback_digest bytea, walback_xid xid, walback_checked bool{columns});
-create temp table {target} ({common}, walback_rel oid, walback_tid tid, walback_same bool, walback_wave int default 0);",
+create temp table {locations} ({common}, walback_rel oid, walback_tid tid, walback_same bool, walback_wave int default 0);",
             stage = self.stage(),
-            target = self.target(),
-            columns = key.chain(values).collect::<String>(),
+            locations = self.locations(),
+            columns = key.chain(values).collect::<Sql>(),
+            text_stage,
+            common
         )
     }
 
@@ -202,11 +204,11 @@ create temp table {target} ({common}, walback_rel oid, walback_tid tid, walback_
         self.staged = Some(self.needed());
         self.unlisted = false;
         self.checked_before = None;
-        session.run(&self.create_sql())
+        session.run(self.create_sql())
     }
 
     fn classify(&mut self, id: RowId, op: Op, row_repair: &RowRepair) {
-        for (column, value) in row_repair.target.iter().flatten().enumerate() {
+        for (column, value) in row_repair.wanted.iter().flatten().enumerate() {
             self.filled[column] &= unknown::or_null(value).is_some() || !row_repair.changes(column);
         }
         match op {
@@ -222,14 +224,14 @@ create temp table {target} ({common}, walback_rel oid, walback_tid tid, walback_
         };
     }
 
-    pub fn copy_sql(&self) -> String {
-        format!("copy {} from stdin", if self.is_copied_as_text() { self.text_stage() } else { self.stage() })
+    pub fn copy_sql(&self) -> Sql {
+        sql!("copy {} from stdin", if self.is_copied_as_text() { self.text_stage() } else { self.stage() })
     }
 
     /// What must follow that, as [`Self::reader`].
-    pub(super) fn after_copy_sql(&self) -> Option<String> {
+    pub(super) fn after_copy_sql(&self) -> Option<Sql> {
         self.is_copied_as_text().then(|| {
-            format!(
+            sql!(
                 "with taken as (delete from {} t returning t::text)
 insert into {stage} select (s).* from (select t::{stage} from taken offset 0) typed(s)",
                 self.text_stage(),
@@ -243,7 +245,7 @@ insert into {stage} select (s).* from (select t::{stage} from taken offset 0) ty
         out.extend(itoa::Buffer::new().format(id).as_bytes());
         out.extend([b'\t', op.name().as_bytes()[0], b'\t']);
         let is_given =
-            |column: usize| row_repair.target.as_ref().is_none_or(|target| !unknown::is_stand_in(&target[column]));
+            |column: usize| row_repair.wanted.as_ref().is_none_or(|wanted| !unknown::is_stand_in(&wanted[column]));
         out.extend(
             (0..self.changed.len())
                 .map(|column| if row_repair.changes(column) && is_given(column) { b'1' } else { b'0' }),
@@ -258,7 +260,7 @@ insert into {stage} select (s).* from (select t::{stage} from taken offset 0) ty
         out.extend(row_repair.writer.map_or("\\N", |writer| xid.format(writer.0 as u32)).as_bytes());
         out.extend(if self.checked_before.is_none() { b"\tt" } else { b"\tf" });
         let current = self.known().map(|column| (column, &row_repair.current));
-        for (column, image) in current.chain(self.staged().iter().map(|column| (*column, &row_repair.target))) {
+        for (column, image) in current.chain(self.staged().iter().map(|column| (*column, &row_repair.wanted))) {
             encode_value(image.as_ref().map_or(&None, |image| unknown::or_null(&image[column])), out);
         }
         out.push(b'\n');
@@ -293,13 +295,13 @@ impl Stage {
 
     /// Forgets every row, but keeps the temporary tables for the next ones.
     pub fn empty(&mut self, session: &Session) -> Result<()> {
-        let used: Vec<_> = self.active().flat_map(|table| [table.stage(), table.target()]).collect();
+        let used: Vec<_> = self.active().flat_map(|table| [table.stage(), table.locations()]).collect();
         for table in self.tables.values_mut() {
             table.changed.fill(false);
             (table.inserts, table.updates, table.deletes, table.unlocated) = Default::default();
             (table.unlisted, table.written) = Default::default();
         }
-        if used.is_empty() { Ok(()) } else { session.run(&format!("truncate {}", used.join(", "))) }
+        if used.is_empty() { Ok(()) } else { session.run(sql!("truncate {}", used.joined(", "))) }
     }
 
     /// Brings the stage in line with what the fold now wants for these rows.
@@ -316,8 +318,8 @@ impl Stage {
             }
             let stale = table.rows() & ids;
             if !stale.is_empty() {
-                for name in [table.stage(), table.target()].iter() {
-                    session.execute(&format!("delete from {name} where walback_n = any($1)"), &[&ints(&stale)])?;
+                for name in [table.stage(), table.locations()].iter() {
+                    session.execute(sql!("delete from {name} where walback_n = any($1)", name), &[&ints(&stale)])?;
                 }
             }
             for set in [&mut table.inserts, &mut table.updates, &mut table.deletes, &mut table.unlocated] {
@@ -344,7 +346,7 @@ impl Stage {
             let loaded = table.rows() & (ids | &again);
             table.unlocated |= &loaded - &table.inserts;
             if loaded.len() * 2 > table.counts().total() {
-                session.run(&format!("analyze {}", table.stage()))?;
+                session.run(sql!("analyze {}", table.stage()))?;
             }
         }
         Ok(())
@@ -378,7 +380,7 @@ impl Stage {
                 bytes += row_repair
                     .current
                     .iter()
-                    .chain(&row_repair.target)
+                    .chain(&row_repair.wanted)
                     .flatten()
                     .map(|value| 32 + value.as_ref().map_or(0, |text| text.len()))
                     .sum::<usize>();
@@ -400,7 +402,7 @@ impl Stage {
                 let mut data = Vec::with_capacity(rows.len() * 128);
                 rows.into_iter().for_each(|(id, op, row_repair)| table.encode(id, op, &row_repair, &mut data));
                 await_copy(&mut copying)?;
-                copying = Some(session.start_copy(&table.copy_sql(), data.into()));
+                copying = Some(session.start_copy(table.copy_sql(), data.into()));
                 if let Some(sql) = table.after_copy_sql() {
                     await_copy(&mut copying)?;
                     table.reader().execute(session, &sql, &[])?;

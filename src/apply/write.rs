@@ -9,8 +9,8 @@ use utoipa::ToSchema;
 use super::metadata::{Constraint, ConstraintKind};
 use super::stage::{Stage, Table, among};
 use crate::error::{Code, Error, Kind, Result};
-use crate::model::name::{literal, quote};
 use crate::model::run_as::RunAs;
+use crate::model::sql::{Joined, Sql, literal, quote, sql};
 use crate::model::{Oid, Op, words};
 use crate::postgres::Session;
 
@@ -34,9 +34,9 @@ impl TableLock {
 /// One statement of a table's repair.
 pub enum Write {
     /// It is about a temporary table, and needs the session's own rights.
-    Housekeeping(String),
+    Housekeeping(Sql),
     /// With the kind of repair whose values it writes.
-    Rows(String, Option<Op>),
+    Rows(Sql, Option<Op>),
 }
 
 impl Table {
@@ -47,32 +47,41 @@ impl Table {
         (0..self.changed.len()).filter(always).collect()
     }
 
-    /// Sets each target's wave; -1 stands for delete and insert. Empty if all can go at once.
-    pub fn order_sql(&self, handovers: &[String]) -> String {
-        let target = self.target();
+    /// Sets each located row's wave; -1 stands for delete and insert. Empty if all can go at once.
+    pub fn order_sql(&self, handovers: &[Sql]) -> Sql {
+        let locations = self.locations();
         let waits = "pg_temp.walback_waits";
-        let mut sql = String::new();
+        let mut sql = Sql::new();
         if !self.always_identities().is_empty() {
             let touches = self.touches("g", &self.always_identities());
-            sql += &format!("update {target} g set walback_wave = -1 where walback_op = 'u' and {touches};\n");
+            sql += sql!(
+                "update {locations} g set walback_wave = -1 where walback_op = 'u' and {touches};\n",
+                locations,
+                touches
+            );
         }
         if !handovers.is_empty() {
-            sql += &format!(
+            sql += sql!(
                 "create temp table {waits} (n int, holder int);
 {};
-delete from {waits} using {target} g where g.walback_wave = -1 and g.walback_n = n;
+delete from {waits} using {locations} g where g.walback_wave = -1 and g.walback_n = n;
 analyze {waits};
 do {};
-update {target} set walback_wave = -1 where walback_n in (select n from {waits});
+update {locations} set walback_wave = -1 where walback_n in (select n from {waits});
 drop table {waits};\n",
-                self.reader().script(&format!("insert into {waits} {}", handovers.join("\nunion all "))),
-                literal(&format!(
+                self.reader().script(&sql!("insert into {waits} {}", handovers.joined("\nunion all "), waits)),
+                literal(&sql!(
                     "begin for wave in 1..{WAVES} loop
   with free as (delete from {waits} w where not exists (select from {waits} a join {waits} b on b.n = a.holder where a.n = w.n) returning n)
-  update {target} set walback_wave = wave where walback_n in (select n from free);
+  update {locations} set walback_wave = wave where walback_n in (select n from free);
   exit when not found;
-end loop; end"
-                ))
+end loop; end",
+                    WAVES,
+                    waits,
+                    locations
+                )),
+                waits,
+                locations
             );
         }
         sql
@@ -94,13 +103,15 @@ end loop; end"
 
     /// Whether every row was written, with the values that were staged for it.
     fn write(&self, session: &Session, writer: &RunAs) -> Result<bool> {
-        let hash = |op: Op, alias: &str| {
+        let hash = |op: Op, alias: &'static str| {
             let is_compared = |at: &usize| (self.changed[*at] || op == Op::Insert) && self.is_plain(*at);
             let name =
-                |at: usize| if alias == "t" { &self.shape.placements[at].name } else { &self.shape.columns[at].name };
-            let values: Vec<_> =
-                (0..self.changed.len()).filter(is_compared).map(|at| format!("{alias}.{}", quote(name(at)))).collect();
-            format!("pg_catalog.hashtextextended(row({})::text, 0)", values.join(", "))
+                |at: usize| if alias == "t" { &self.shape.column_plans[at].name } else { &self.shape.columns[at].name };
+            let values: Vec<_> = (0..self.changed.len())
+                .filter(is_compared)
+                .map(|at| sql!("{alias}.{}", quote(name(at)), alias))
+                .collect();
+            sql!("pg_catalog.hashtextextended(row({})::text, 0)", values.joined(", "))
         };
         let mut rows = self.written.len();
         let mut balance = 0_i64;
@@ -109,7 +120,7 @@ end loop; end"
             match write {
                 Write::Housekeeping(sql) => session.run(&sql)?,
                 Write::Rows(sql, Some(op)) if !self.metadata.triggers.is_empty() => {
-                    writer.each(session, &format!("{sql} returning {}", hash(op, "t")), &["int8"], &[], |row| {
+                    writer.each(session, &sql!("{sql} returning {}", hash(op, "t"), sql), &["int8"], &[], |row| {
                         rows += 1;
                         balance = balance.wrapping_add(row.get(0));
                         Ok(())
@@ -120,12 +131,8 @@ end loop; end"
         }
         for (op, ids) in [(Op::Update, &self.updates), (Op::Insert, &self.inserts)] {
             if !self.metadata.triggers.is_empty() && !ids.is_empty() {
-                let staged = format!(
-                    "select {} from {} s where walback_op = '{}'",
-                    hash(op, "s"),
-                    self.stage(),
-                    &op.name()[..1]
-                );
+                let staged =
+                    sql!("select {} from {} s where walback_op = '{}'", hash(op, "s"), self.stage(), &op.name()[..1]);
                 session.each(&staged, &[], |row| {
                     balance = balance.wrapping_sub(row.get(0));
                     Ok(())
@@ -138,97 +145,123 @@ end loop; end"
 
     /// Its staged value is what is written, in every row.
     fn is_plain(&self, column: usize) -> bool {
-        self.shape.placements[column].stable && self.shape.placements[column].cast.is_none()
+        self.shape.column_plans[column].stable && self.shape.column_plans[column].cast.is_none()
     }
 
     /// What to write in a column, from the staged row `s`. Where that holds no value, it is `otherwise`.
-    fn value(&self, column: usize, otherwise: Option<&str>) -> String {
-        let cast = self.shape.placements[column].cast.as_ref().map_or(String::new(), |cast| format!("::{cast}"));
-        let staged = format!("s.{}{cast}", quote(&self.shape.columns[column].name));
-        let otherwise = if self.shape.placements[column].stable { None } else { otherwise };
+    fn value(&self, column: usize, otherwise: Option<&Sql>) -> Sql {
+        let cast = self.shape.column_plans[column].cast.as_ref().map_or(Sql::new(), |cast| sql!("::{cast}", cast));
+        let staged = sql!("s.{}{cast}", quote(&self.shape.columns[column].name), cast);
+        let otherwise = if self.shape.column_plans[column].stable { None } else { otherwise };
         match otherwise {
             Some(otherwise) => {
-                format!("case when get_bit(s.walback_changed, {column}) = 1 then {staged} else ({otherwise}){cast} end")
+                sql!(
+                    "case when get_bit(s.walback_changed, {column}) = 1 then {staged} else ({otherwise}){cast} end",
+                    column,
+                    staged,
+                    otherwise,
+                    cast
+                )
             }
             None => staged,
         }
     }
 
     /// The SET list of an update of `t`.
-    pub(super) fn assignments(&self) -> String {
+    pub(super) fn assignments(&self) -> Sql {
         let settable = (0..self.changed.len()).filter(|at| self.changed[*at] && !self.always_identities().contains(at));
         let set = |at: usize| {
-            let name = quote(&self.shape.placements[at].name);
-            format!("{name} = {}", self.value(at, Some(&format!("t.{name}"))))
+            let name = quote(&self.shape.column_plans[at].name);
+            sql!("{name} = {}", self.value(at, Some(&sql!("t.{name}", name))), name)
         };
-        settable.map(set).collect::<Vec<_>>().join(", ")
+        settable.map(set).joined(", ")
     }
 
     pub fn write_sql(&self) -> Vec<Write> {
-        let name = &self.shape.home;
-        let relation = self.home();
+        let name = &self.shape.quoted_name;
+        let relation = self.relation();
         let stage = self.stage();
-        let target = self.target();
-        let names: Vec<String> = self.shape.placements.iter().map(|placement| quote(&placement.name)).collect();
-        let updated = |column: usize| self.value(column, Some(&format!("t.{}", names[column])));
-        let is_target = "t.tableoid = g.walback_rel and t.ctid = g.walback_tid";
-        let with_stage = format!("{target} g join {stage} s on s.walback_n = g.walback_n");
-        let all = names.join(", ");
+        let locations = self.locations();
+        let names: Vec<Sql> = self.shape.column_plans.iter().map(|column_plan| quote(&column_plan.name)).collect();
+        let updated = |column: usize| self.value(column, Some(&sql!("t.{}", names[column])));
+        let is_located = "t.tableoid = g.walback_rel and t.ctid = g.walback_tid";
+        let with_stage = sql!("{locations} g join {stage} s on s.walback_n = g.walback_n", locations, stage);
+        let all = names.iter().joined(", ");
         let insert = if all.is_empty() {
-            format!("insert into {name} as t")
+            sql!("insert into {name} as t", name)
         } else {
-            format!("insert into {name} as t ({all}) overriding system value")
+            sql!("insert into {name} as t ({all}) overriding system value", name, all)
         };
         let mut statements = Vec::new();
         if self.reinserts > 0 {
-            let value = |(column, name): (usize, &String)| {
-                if self.changed[column] { format!("{} as {name}", updated(column)) } else { format!("t.{name}") }
+            let value = |(column, name): (usize, &Sql)| {
+                if self.changed[column] { sql!("{} as {name}", updated(column), name) } else { sql!("t.{name}", name) }
             };
-            let others = self.shape.untouched_columns.iter().map(|name| format!("t.{}", quote(name)));
+            let others = self.shape.untouched_columns.iter().map(|name| sql!("t.{}", quote(name)));
             let values: Vec<_> = names.iter().enumerate().map(value).chain(others).collect();
-            let from = format!("{relation} t, {with_stage} where {is_target} and g.walback_wave = -1");
+            let from = sql!(
+                "{relation} t, {with_stage} where {is_located} and g.walback_wave = -1",
+                relation,
+                with_stage,
+                is_located
+            );
             let columns: Vec<_> =
                 names.iter().cloned().chain(self.shape.untouched_columns.iter().map(|name| quote(name))).collect();
-            let create =
-                format!("create temp table walback_moved as select {} from {name} with no data", columns.join(", "));
-            let save = format!("insert into pg_temp.walback_moved select {} from {from}", values.join(", "));
+            let create = sql!(
+                "create temp table walback_moved as select {} from {name} with no data",
+                columns.joined(", "),
+                name
+            );
+            let save = sql!("insert into pg_temp.walback_moved select {} from {from}", values.joined(", "), from);
             statements.extend([Write::Housekeeping(create), Write::Rows(save, None)]);
         }
         if self.reinserts + self.deletes.len() > 0 {
-            let leaving = format!("{is_target} and (g.walback_op = 'd' or g.walback_wave = -1)");
-            statements.push(Write::Rows(format!("delete from {relation} t using {target} g where {leaving}"), None));
+            let leaving = sql!("{is_located} and (g.walback_op = 'd' or g.walback_wave = -1)", is_located);
+            statements.push(Write::Rows(
+                sql!("delete from {relation} t using {locations} g where {leaving}", relation, locations, leaving),
+                None,
+            ));
         }
         let sets = self.assignments();
         let is_direct = self.is_direct();
         let unwritten = &self.updates - &self.written;
         if is_direct && !unwritten.is_empty() {
-            let subset = if self.written.is_empty() { "true".into() } else { among(&unwritten) };
-            statements.push(Write::Rows(self.direct_sql(&sets, &subset, "true"), Some(Op::Update)));
+            let subset = if self.written.is_empty() { Sql::from("true") } else { among(&unwritten) };
+            statements.push(Write::Rows(self.direct_sql(&sets, &subset, &"true".into()), Some(Op::Update)));
         }
         if !is_direct && self.updates.len() > self.reinserts {
             for wave in 0..=self.waves {
-                let due = format!("{is_target} and g.walback_op = 'u' and g.walback_wave = {wave}");
+                let due = sql!("{is_located} and g.walback_op = 'u' and g.walback_wave = {wave}", is_located, wave);
                 statements.push(Write::Rows(
-                    format!("update {relation} t set {sets} from {with_stage} where {due}"),
+                    sql!(
+                        "update {relation} t set {sets} from {with_stage} where {due}",
+                        relation,
+                        sets,
+                        with_stage,
+                        due
+                    ),
                     Some(Op::Update),
                 ));
             }
         }
         if self.reinserts > 0 {
-            let others: String = self.shape.untouched_columns.iter().map(|name| format!(", {}", quote(name))).collect();
-            let back = format!(
-                "insert into {name} as t ({all}{others}) overriding system value select * from pg_temp.walback_moved"
+            let others: Sql = self.shape.untouched_columns.iter().map(|name| sql!(", {}", quote(name))).collect();
+            let back = sql!(
+                "insert into {name} as t ({all}{others}) overriding system value select * from pg_temp.walback_moved",
+                name,
+                all,
+                others
             );
             statements.push(Write::Rows(back, Some(Op::Update)));
             statements.push(Write::Housekeeping("drop table pg_temp.walback_moved".into()));
         }
         if !self.inserts.is_empty() {
             let values: Vec<_> = (0..names.len())
-                .map(|column| self.value(column, self.shape.placements[column].default.as_deref()))
+                .map(|column| self.value(column, self.shape.column_plans[column].default.as_ref()))
                 .collect();
-            let values = values.join(", ");
+            let values = values.joined(", ");
             statements.push(Write::Rows(
-                format!("{insert} select {values} from {stage} s where walback_op = 'i'"),
+                sql!("{insert} select {values} from {stage} s where walback_op = 'i'", insert, values, stage),
                 Some(Op::Insert),
             ));
         }
@@ -237,23 +270,24 @@ end loop; end"
 
     /// Moves a sequence past restored values that it is about to hand out again, as after a `setval` that went with
     /// a bad DELETE. Values far ahead of it were put there by hand, and are no reason to use it up.
-    pub fn sequence_sql(&self) -> Vec<String> {
+    pub fn sequence_sql(&self) -> Vec<Sql> {
         let statement = |column: &usize| {
             let metadata = self.metadata.column(&self.shape.columns[*column].name);
-            let is_number = self.shape.placements[*column].cast.as_deref() != Some("text");
+            let is_number = self.shape.column_plans[*column].cast.as_deref() != Some("text");
             if !is_number || !metadata.is_integer() {
                 return None;
             }
             let sequence = metadata.sequence.as_ref()?;
-            Some(format!(
+            Some(sql!(
                 "select setval({name}, max({value})::bigint) from {} s, {sequence} q, pg_sequence d
 where d.seqrelid = {name}::regclass and {} and {value} >= q.last_value + q.is_called::int and {value} < d.seqmax / 2
 having min({value}) - min(q.last_value) <= {reach}",
                 self.stage(),
                 self.touches("s", &[*column]),
                 name = literal(sequence),
-                value = format_args!("s.{}::numeric", quote(&metadata.name)),
+                value = sql!("s.{}::numeric", quote(&metadata.name)),
                 reach = if self.emptied { i64::MAX } else { 1000 },
+                sequence
             ))
         };
         self.staged().iter().filter_map(statement).collect()
@@ -272,9 +306,9 @@ impl Stage {
             table.reinserts = 0;
             if !script.is_empty() {
                 RunAs::equip(session, &script).and_then(|()| session.run(&script))?;
-                let sql = format!(
+                let sql = sql!(
                     "select greatest(max(walback_wave), 0), count(*) filter (where walback_wave = -1) from {}",
-                    table.target()
+                    table.locations()
                 );
                 let found = session.row(&sql, &[])?;
                 (table.waves, table.reinserts) = (found.get(0), found.get::<_, i64>(1) as u64);

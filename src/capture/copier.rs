@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 use super::link::{Capture, State};
 use crate::error::{Code, Error, Kind, Result};
 use crate::journal::{TableCopy, View};
-use crate::model::name::quote;
+use crate::model::sql::sql;
 use crate::model::{Oid, TableDef};
 use crate::postgres::Session;
 
@@ -73,10 +73,11 @@ impl<'a> Copier<'a> {
     }
 
     fn read(&self, session: &Session, table: &TableDef, gave_way: &AtomicBool) -> Result<()> {
-        let name = format!("{}.{}", quote(&table.schema), quote(&table.name));
+        let name = table.quoted();
         let lsn = session.value::<String>("select pg_current_wal_insert_lsn()::text", &[])?.parse()?;
-        session.run(&format!(
-            "begin isolation level repeatable read read only; lock table only {name} in access share mode nowait"
+        session.run(sql!(
+            "begin isolation level repeatable read read only; lock table only {name} in access share mode nowait",
+            name
         ))?;
         let sql = "select pg_current_snapshot()::text, walback.describe(array[$1::oid])::text, (extract(epoch from now()) * 1e6)::int8";
         let found = session.row(sql, &[&table.oid])?;
@@ -95,7 +96,7 @@ impl<'a> Copier<'a> {
         let started = Instant::now();
         let mut bytes = 0;
         // A query would be planned, and the planner runs some of the owner's code.
-        session.copy_out(&format!("copy {name} to stdout"), |data| {
+        session.copy_out(sql!("copy {name} to stdout", name), |data| {
             bytes += data.len() as u64;
             let ahead =
                 Duration::from_secs_f64(bytes as f64 / self.bytes_per_second as f64).saturating_sub(started.elapsed());

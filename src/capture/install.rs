@@ -11,7 +11,7 @@
 use super::checks::{Installation, SCHEMA_VERSION, Server};
 use super::scope::Exclusions;
 use crate::error::{Code, Error, Result};
-use crate::model::name::{literal, quote};
+use crate::model::sql::{Sql, literal, quote, sql};
 use crate::postgres::{PIN_SETTINGS, Session};
 
 const SCHEMA: &str = concat!(
@@ -39,48 +39,54 @@ pub struct Roles<'a> {
 }
 
 /// Keeps the event triggers from reporting what follows.
-fn silence() -> String {
-    format!("{REQUIRE_SECRET}\ndo $$ begin perform walback.silence(); end $$;")
+fn silence() -> Sql {
+    sql!("{REQUIRE_SECRET}\ndo $$ begin perform walback.silence(); end $$;", REQUIRE_SECRET)
 }
 
 /// What brings the schema to today's version. It checks the version again, since a printed script may be run much later.
-fn definitions(server: &Server) -> String {
-    let guard = format!(
+fn definitions(server: &Server) -> Sql {
+    let guard = sql!(
         "do $$ begin
   perform pg_advisory_xact_lock({TURN});
   if to_regproc('walback.version') is not null then
     if walback.version() > {SCHEMA_VERSION} then raise exception 'a newer walback protects this database'; end if;
   end if;
 end $$;
-"
+",
+        TURN,
+        SCHEMA_VERSION
     );
     if server.schema_version == Some(SCHEMA_VERSION) {
         return guard;
     }
-    format!(
+    sql!(
         "{guard}set local client_min_messages = warning;
 {}
 {SCHEMA}",
-        if server.installed() { silence() } else { String::new() }
+        if server.installed() { silence() } else { Sql::new() },
+        guard,
+        SCHEMA
     )
 }
 
-fn statements(server: &Server, installation: &Installation, exclusions: &Exclusions, roles: &Roles) -> Result<String> {
-    let body = format!("select {}::jsonb", literal(&serde_json::to_string(installation)?));
+fn statements(server: &Server, installation: &Installation, exclusions: &Exclusions, roles: &Roles) -> Result<Sql> {
+    let body = sql!("select {}::jsonb", literal(&serde_json::to_string(installation)?));
     let source = quote(roles.source);
     let grants = (!server.superuser).then(|| {
-        format!(
+        sql!(
             "grant execute on all functions in schema walback to {source};
 grant select on walback.secret, walback.units to {source};
-"
+",
+            source
         )
     });
     let applier =
-        roles.apply.map(|role| format!(
+        roles.apply.map(|role| sql!(
             "grant execute on function walback.as_replica, walback.relay to {0};\n{PROGRESS}alter view walback.progress owner to {0};\n",
-            quote(role)
+            quote(role),
+            PROGRESS
         ));
-    Ok(format!(
+    Ok(sql!(
         "{}
 {}
 do $$ begin perform walback.adopt_identities(); end $$;
@@ -137,7 +143,7 @@ pub fn run(
 }
 
 pub fn script(server: &Server, installation: &Installation, exclusions: &Exclusions, roles: &Roles) -> Result<String> {
-    let guard = format!(
+    let guard = sql!(
         "begin if current_database() <> {} then raise exception 'this script was made for another database'; end if; end",
         literal(&server.database)
     );

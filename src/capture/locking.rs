@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::error::{Kind, Result};
+use crate::model::sql::sql;
 use crate::model::{Oid, TableDef, words};
 use crate::postgres::Session;
 
@@ -42,8 +43,12 @@ pub fn act(session: &Session, table: Oid, action: Action) -> Result<bool> {
         Action::Withdraw => "withdraw",
         Action::Attribute => "attribute",
     };
-    let done =
-        session.run(&format!("set local lock_timeout = {}; select walback.act('{action}', {table})", WAIT.as_millis()));
+    let done = session.run(sql!(
+        "set local lock_timeout = {}; select walback.act('{action}', {table})",
+        WAIT.as_millis(),
+        action,
+        table
+    ));
     match done {
         Err(error) if error.kind == Kind::Contended => Ok(false),
         done => done.map(|()| true),

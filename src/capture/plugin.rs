@@ -10,6 +10,7 @@ use super::link::Capture;
 use super::naming::{Naming, Origins};
 use crate::decode::{pgoutput, wal2json};
 use crate::error::{Code, Error, Result};
+use crate::model::sql::sql;
 use crate::model::{Lsn, Scope};
 use crate::postgres::{Replication, Session};
 
@@ -89,7 +90,7 @@ impl Plugin {
         if self == Self::Pgoutput {
             return connection.start(slot, from, pgoutput::OPTIONS).await;
         }
-        match connection.start(slot, from, &format!("{}, {}", wal2json::OPTIONS, wal2json::EXACT_NUMBERS)).await {
+        match connection.start(slot, from, sql!("{}, {}", wal2json::OPTIONS, wal2json::EXACT_NUMBERS)).await {
             Err(error) if error.is_state("22023") => connection.until_ready().await?,
             started => return started,
         }

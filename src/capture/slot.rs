@@ -6,6 +6,7 @@ use super::checks::{Installation, Server};
 use super::{InitOptions, Plugin, locking};
 use crate::error::{Code, Error, Result};
 use crate::journal::Identity;
+use crate::model::sql::sql;
 use crate::postgres::Session;
 
 /// How long a new slot may wait for the transactions that are open.
@@ -72,10 +73,12 @@ pub fn create(session: &Session, server: &Server, name: &str, plugin: Plugin) ->
     if server.slot(name).is_some() {
         session.execute("select pg_drop_replication_slot($1)", &[&name])?;
     }
-    session.run(&format!("set lock_timeout = '{SLOT_WAIT_SECONDS}s'"))?;
+    session.run(sql!("set lock_timeout = '{SLOT_WAIT_SECONDS}s'", SLOT_WAIT_SECONDS))?;
     let failover = if server.version >= 170_000 { ", failover => true" } else { "" };
-    let created = session
-        .execute(&format!("select pg_create_logical_replication_slot($1, $2{failover})"), &[&name, &plugin.name()]);
+    let created = session.execute(
+        sql!("select pg_create_logical_replication_slot($1, $2{failover})", failover),
+        &[&name, &plugin.name()],
+    );
     session.run("set lock_timeout = 0")?;
     match created {
         Err(error) if error.is_state("55P03") => Err(Error::failed(Code::Locked, "the slot cannot be made yet")

@@ -7,7 +7,7 @@ use super::locking::{self, Action};
 use crate::error::{Code, Error, Result};
 use crate::journal::DataDir;
 use crate::model::Outcome;
-use crate::model::name::literal;
+use crate::model::sql::{literal, sql};
 use crate::postgres::{Session, Settings};
 
 #[derive(Serialize)]
@@ -77,7 +77,7 @@ pub fn remove_inherited(session: &Session) -> Result<()> {
 
 /// The slot goes last, since no rollback brings it back.
 pub(super) fn remove_objects(session: &Session, slot: Option<&String>) -> Result<()> {
-    session.run(&format!(
+    session.run(sql!(
         "set local lock_timeout = '5s';
          drop schema if exists walback cascade;
          drop publication if exists walback_changes, walback_inserts;

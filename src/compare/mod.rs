@@ -23,7 +23,7 @@ use crate::redo::followers::Followers;
 use crate::redo::peer::paired;
 use crate::redo::peer::plan::writes as peer_writes;
 use crate::redo::plan::{Mapping, Naming, Route, shapes_since};
-use crate::redo::{Bindings, Progress, RedoOptions, Redos, TableBinder, target};
+use crate::redo::{Bindings, Progress, RedoOptions, RedoService, TableBinder, target};
 use crate::repair::{MapFile, TableShape};
 use crate::select::{one_or_many, resolve_tables};
 use crate::spill::HashFile;
@@ -73,7 +73,7 @@ pub struct Comparison {
 }
 
 pub struct Comparer {
-    pub redos: Arc<Redos>,
+    pub redos: Arc<RedoService>,
     pub followers: Arc<Followers>,
 }
 
@@ -165,7 +165,7 @@ impl Comparer {
 }
 
 impl CompareSession {
-    fn pair(&mut self, redos: &Redos, view: &View, request: &CompareRequest) -> Result<()> {
+    fn pair(&mut self, redos: &RedoService, view: &View, request: &CompareRequest) -> Result<()> {
         let catalog = view.catalog();
         let mut named = BTreeSet::new();
         let present = catalog.present();

@@ -16,12 +16,13 @@ use super::{CompareRequest, CompareSession, Comparer, describe};
 use crate::apply::{Locking, Repairs, Stage, Table, as_refusal};
 use crate::error::{Code, Error, Kind, Result};
 use crate::jobs::{Evaluation, Job, JobKind, Listing, TableRepairs, Transactions};
+use crate::model::sql::sql;
 use crate::model::{Catalog, Counts, Image, Oid, Relay, Xid, words};
 use crate::postgres::Session;
 use crate::redo::followers::Followers;
 use crate::redo::peer::paired;
 use crate::redo::target;
-use crate::repair::{Placement, RowRepair, TableShape};
+use crate::repair::{ColumnPlan, RowRepair, TableShape};
 use crate::spill::{HashFile, RowId, Store};
 
 struct TargetRepairs<'a> {
@@ -35,7 +36,7 @@ impl Repairs for TargetRepairs<'_> {
         let (pair, current, target) = self.rows.load(id)?;
         Ok((
             self.comparison.pairs[pair].target_table().shape.oid,
-            RowRepair { current, target, ..RowRepair::default() },
+            RowRepair { current, wanted: target, ..RowRepair::default() },
         ))
     }
 
@@ -44,10 +45,10 @@ impl Repairs for TargetRepairs<'_> {
         let pair =
             self.comparison.pairs.iter().find(|pair| pair.target_table().shape.oid == table).expect("it is paired");
         let shape = &pair.target_table().shape;
-        let placements =
-            shape.placements.iter().map(|placement| Placement { stable: true, ..placement.clone() }).collect();
+        let column_plans =
+            shape.column_plans.iter().map(|column_plan| ColumnPlan { stable: true, ..column_plan.clone() }).collect();
         Ok(Table::new(
-            &Arc::new(TableShape { placements, ..(**shape).clone() }),
+            &Arc::new(TableShape { column_plans, ..(**shape).clone() }),
             self.comparison.bindings.metadata[&pair.binding.index].clone(),
             false,
         ))
@@ -217,7 +218,7 @@ fn write(
             .hint("mend those rows in the source, or take in all the tables that a foreign key ties together; let any follower catch up"));
     }
     for (table, _) in stage.order(session)? {
-        session.run(&format!("lock table {} in exclusive mode", stage.tables[&table].metadata.relation))?;
+        session.run(sql!("lock table {} in exclusive mode", stage.tables[&table].metadata.relation))?;
     }
     stage.write(session, false)?;
     if moves_sequences && !is_dry { stage.advance_sequences(session) } else { Ok(()) }

@@ -9,8 +9,8 @@ use std::rc::Rc;
 
 use crate::apply::printed;
 use crate::error::Result;
-use crate::model::name::quote;
 use crate::model::run_as::RunAs;
+use crate::model::sql::{Joined, Sql, quote, sql};
 use crate::model::{Image, Oid, copy_text};
 use crate::postgres::Session;
 use crate::redo::plan::{Binding, Feed, TargetTable};
@@ -34,7 +34,7 @@ pub struct Difference {
     pub target: Option<Image>,
 }
 
-type Address = (Oid, String);
+type Address = (Oid, Sql);
 
 struct Seen {
     key: u128,
@@ -46,34 +46,39 @@ struct Seen {
 struct Side<'a> {
     session: &'a Session,
     reader: &'a RunAs,
-    relation: String,
-    columns: Vec<String>,
+    relation: Sql,
+    columns: Vec<Sql>,
     waiting: VecDeque<Seen>,
     is_open: bool,
 }
 
-fn digest(values: impl IntoIterator<Item = String>) -> String {
-    format!("substr(sha256(convert_to({}::text, pg_client_encoding())), 1, 16)", printed(values))
+fn digest(values: impl IntoIterator<Item = Sql>) -> Sql {
+    sql!("substr(sha256(convert_to({}::text, pg_client_encoding())), 1, 16)", printed(values))
 }
 
 impl<'a> Side<'a> {
     fn open(
         (session, reader): (&'a Session, &'a RunAs),
         shape: &TableShape,
-        columns: Vec<String>,
+        columns: Vec<Sql>,
         key: &[usize],
     ) -> Result<Self> {
-        let relation =
-            format!("{}{} {}", if shape.def.partitioned { "" } else { "only " }, shape.home, quote(&shape.def.name));
+        let relation = sql!(
+            "{}{} {}",
+            if shape.def.partitioned { "" } else { "only " },
+            shape.quoted_name,
+            quote(&shape.def.name)
+        );
         let all = digest(columns.clone());
         let (key, values) = if key.is_empty() {
             (all, "null::bytea".into())
         } else {
             (digest(key.iter().map(|at| columns[*at].clone())), all)
         };
-        let sql = format!("select {key}, {values}, tableoid, ctid::text from {relation} order by 1");
+        let sql =
+            sql!("select {key}, {values}, tableoid, ctid::text from {relation} order by 1", key, values, relation);
         let sql = reader.query(&sql, &["bytea", "bytea", "oid", "text"], 0);
-        reader.scope(session, || session.execute(&format!("declare walback_rows no scroll cursor for {sql}"), &[]))?;
+        reader.scope(session, || session.execute(sql!("declare walback_rows no scroll cursor for {sql}", sql), &[]))?;
         Ok(Self { session, reader, relation, columns, waiting: VecDeque::new(), is_open: true })
     }
 
@@ -82,7 +87,7 @@ impl<'a> Side<'a> {
             let number = |bytes: Option<&[u8]>| {
                 bytes.and_then(<[u8]>::first_chunk).map_or(0, |bytes| u128::from_be_bytes(*bytes))
             };
-            let fetch = format!("fetch {FETCH_ROWS} from walback_rows");
+            let fetch = sql!("fetch {FETCH_ROWS} from walback_rows", FETCH_ROWS);
             let rows = self.reader.scope(self.session, || self.session.query(&fetch, &[]))?;
             let seen = |row: &tokio_postgres::Row| Seen {
                 key: number(row.get(0)),
@@ -100,21 +105,22 @@ impl<'a> Side<'a> {
 
     fn read<'b>(&self, addresses: impl Iterator<Item = &'b Address>) -> Result<BTreeMap<Address, Image>> {
         let (listed, mut found): (Vec<_>, _) = (addresses.collect(), BTreeMap::new());
-        let tids = listed.iter().map(|(_, tid)| format!("\"{tid}\"")).collect::<Vec<_>>().join(",");
-        let rows =
-            listed.iter().map(|(table, tid)| format!("({table}::oid, '{tid}'::tid)")).collect::<Vec<_>>().join(", ");
-        let columns: String =
-            self.columns.iter().map(|column| format!(", ({})[1]", printed([column.clone()]))).collect();
-        let sql = format!(
+        let tids = listed.iter().map(|(_, tid)| sql!("\"{tid}\"", tid)).joined(",");
+        let rows = listed.iter().map(|(table, tid)| sql!("({table}::oid, '{tid}'::tid)", table, tid)).joined(", ");
+        let columns: Sql = self.columns.iter().map(|column| sql!(", ({})[1]", printed([column.clone()]))).collect();
+        let sql = sql!(
             "select tableoid, ctid{columns} from {} where ctid = any('{{{tids}}}') and (tableoid, ctid) in (values {rows})",
-            self.relation
+            self.relation,
+            columns,
+            tids,
+            rows
         );
-        let sql = format!("copy ({}) to stdout", self.reader.query(&sql, &vec!["text"; self.columns.len() + 2], 0));
+        let sql = sql!("copy ({}) to stdout", self.reader.query(&sql, &vec!["text"; self.columns.len() + 2], 0));
         let mut take = |line: bytes::Bytes| {
             let mut image =
                 copy_text::decode_line(&line, self.columns.len() + 2).expect("the server writes whole rows");
             let [table, tid] = [0, 1].map(|at| crate::model::text(&image[at]).unwrap_or_default());
-            found.insert((table.parse().unwrap_or_default(), tid), image.split_off(2));
+            found.insert((table.parse().unwrap_or_default(), Sql::trusted(tid)), image.split_off(2));
             Ok(())
         };
         (!listed.is_empty())
@@ -150,7 +156,7 @@ impl Pair {
     }
 
     /// The target's columns as SQL over the source's.
-    fn source_columns(&self) -> Vec<String> {
+    fn source_columns(&self) -> Vec<Sql> {
         let target_table = self.target_table();
         let source = &self.binding.source;
         let own = |at: usize| quote(&source.columns[at].name);
@@ -161,18 +167,18 @@ impl Pair {
                 (None, computed) => {
                     let computed = computed.as_ref().expect("the column has a feed");
                     let inputs: Vec<_> =
-                        computed.inputs.iter().map(|(at, name)| format!("{} as {}", own(*at), quote(name))).collect();
-                    format!(
+                        computed.inputs.iter().map(|(at, name)| sql!("{} as {}", own(*at), quote(name))).collect();
+                    sql!(
                         "(select ({}\n) from (select {}) {})",
                         computed.expression,
-                        inputs.join(", "),
+                        inputs.joined(", "),
                         quote(&source.def.name)
                     )
                 }
             };
             // The source may lack a type of the target's, and a length would hide a value that is too long for it.
             let is_cast = column.type_id < 16384 && ![1042, 1043].contains(&column.type_id);
-            if is_cast { format!("{value}::{}", column.type_name) } else { value }
+            if is_cast { sql!("{value}::{}", column.type_name, value) } else { value }
         };
         target_table.feeds.iter().zip(&target_table.shape.columns).map(column).collect()
     }

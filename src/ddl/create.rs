@@ -3,7 +3,7 @@
 use super::diff::INTEGERS;
 use super::merge::same_definition;
 use super::script::{Builder, Lock, Online};
-use crate::model::name::{literal, quote};
+use crate::model::sql::{Joined, Sql, literal, quote, sql};
 use crate::model::{Object, ObjectId, ObjectKind as Kind};
 
 impl<'a> Builder<'a> {
@@ -46,7 +46,7 @@ impl<'a> Builder<'a> {
     fn plain(&mut self, wanted: &Object) {
         let lineage = wanted.id;
         let (since, then) = self.wording(wanted);
-        let definition = then.text("definition");
+        let definition = then.sql("definition");
         if matches!(wanted.kind, Kind::Function | Kind::Index | Kind::Trigger | Kind::Rule | Kind::Statistics) {
             let place = (then.parent.map(|parent| self.wanted_schema.lineages.of(parent)), then.name.clone());
             self.vacate(lineage, &place);
@@ -57,28 +57,33 @@ impl<'a> Builder<'a> {
         let name = self.name(lineage);
         let bare = self.bare(lineage);
         let holder = self.holder(lineage);
-        let query = then.text("query").trim_end().trim_end_matches(';');
+        let query = then.sql("query").trimmed();
         let sql = match wanted.kind {
-            Kind::Schema => format!("create schema {bare}"),
+            Kind::Schema => sql!("create schema {bare}", bare),
             Kind::Extension => {
                 let schema = wanted
                     .parent
                     .filter(|schema| self.exists(*schema))
-                    .map(|schema| format!(" schema {}", self.bare(schema)));
-                format!(
+                    .map(|schema| sql!(" schema {}", self.bare(schema)));
+                sql!(
                     "create extension {bare}{} version {}",
                     schema.unwrap_or_default(),
-                    literal(wanted.facet("version").unwrap_or_default())
+                    literal(wanted.facet("version").unwrap_or_default()),
+                    bare
                 )
             }
-            Kind::Domain | Kind::Type => format!("create {} {name} as {definition}", wanted.kind.noun()),
-            Kind::View => format!("create view {name} as\n{query}"),
-            Kind::MaterializedView => format!("create materialized view {name} as\n{query}\nwith no data"),
-            Kind::Default => self.default(wanted, then.text("expression")),
-            Kind::Policy => format!("create policy {bare} on {holder} {}{definition}", then.text("head")),
-            Kind::PublicationEntry => format!("alter publication {bare} add table only {holder}{definition}"),
-            Kind::Index if self.is_partitioned(wanted.unit) => definition.replacen(" ON ONLY ", " ON ", 1),
-            _ => definition.trim_end().trim_end_matches(';').to_owned(),
+            Kind::Domain | Kind::Type => sql!("create {} {name} as {definition}", wanted.kind.noun(), name, definition),
+            Kind::View => sql!("create view {name} as\n{query}", name, query),
+            Kind::MaterializedView => sql!("create materialized view {name} as\n{query}\nwith no data", name, query),
+            Kind::Default => self.default(wanted, &then.sql("expression")),
+            Kind::Policy => {
+                sql!("create policy {bare} on {holder} {}{definition}", then.sql("head"), bare, holder, definition)
+            }
+            Kind::PublicationEntry => {
+                sql!("alter publication {bare} add table only {holder}{definition}", bare, holder, definition)
+            }
+            Kind::Index if self.is_partitioned(wanted.unit) => definition.replace_first(" ON ONLY ", " ON "),
+            _ => definition.trimmed(),
         };
         let online = if wanted.kind == Kind::Index { self.concurrently(wanted, &sql) } else { Vec::new() };
         let sql = self.parsing(&[wanted], sql);
@@ -125,15 +130,21 @@ impl<'a> Builder<'a> {
         }
     }
 
-    fn default(&self, wanted: &Object, expression: &str) -> String {
+    fn default(&self, wanted: &Object, expression: &Sql) -> Sql {
         let holder = self.holder(wanted.id);
         let column = wanted.parent.expect("a default has a parent");
         // A column that comes back also comes to the partitions that were made while it was gone.
         let only =
             if self.diff.make.contains(&column) && !self.diff.make.contains(&wanted.unit) { "" } else { "only " };
         match self.object(column).kind {
-            Kind::Domain => format!("alter domain {holder} set default {expression}"),
-            _ => format!("alter table {only}{holder} alter column {} set default {expression}", self.bare(column)),
+            Kind::Domain => sql!("alter domain {holder} set default {expression}", holder, expression),
+            _ => sql!(
+                "alter table {only}{holder} alter column {} set default {expression}",
+                self.bare(column),
+                only,
+                holder,
+                expression
+            ),
         }
     }
 
@@ -142,10 +153,10 @@ impl<'a> Builder<'a> {
     }
 
     /// A build that failed has left an invalid index behind.
-    fn concurrently(&self, wanted: &Object, create: &str) -> Vec<Online> {
+    fn concurrently(&self, wanted: &Object, create: &Sql) -> Vec<Online> {
         let pieces = [
-            format!("drop index concurrently if exists {}", self.name(wanted.id)),
-            create.replacen(" INDEX ", " INDEX CONCURRENTLY ", 1),
+            sql!("drop index concurrently if exists {}", self.name(wanted.id)),
+            create.replace_first(" INDEX ", " INDEX CONCURRENTLY "),
         ];
         if self.is_partitioned(wanted.unit) { Vec::new() } else { pieces.into_iter().map(Online::Concurrent).collect() }
     }
@@ -170,25 +181,23 @@ impl<'a> Builder<'a> {
         self.claim(wanted.id);
         labels.iter().for_each(|label| self.claim(label.id));
         let texts: Vec<_> = labels.iter().map(|label| literal(&self.final_place(label.id).1)).collect();
-        self.push(format!("create type {} as enum ({})", self.name(wanted.id), texts.join(", ")));
+        self.push(sql!("create type {} as enum ({})", self.name(wanted.id), texts.joined(", ")));
     }
 
-    fn type_of(&self, column: &Object, then: &Object) -> String {
+    fn type_of(&self, column: &Object, then: &Object) -> Sql {
         let is_own =
             |used: &ObjectId| self.exists(*used) && matches!(self.object(*used).kind, Kind::Enum | Kind::Domain);
         match column.uses.iter().find(|used| is_own(used)) {
             Some(own) if column.text("generated").is_empty() => {
-                self.name(*own) + if then.text("type").ends_with("[]") { "[]" } else { "" }
+                sql!("{}{}", self.name(*own), if then.text("type").ends_with("[]") { "[]" } else { "" })
             }
-            _ => then.text("type").to_owned(),
+            _ => then.sql("type"),
         }
     }
 
-    pub fn declaration(&mut self, column: &Object) -> String {
+    pub fn declaration(&mut self, column: &Object) -> Sql {
         let (_, then) = self.wording(column);
-        format!("{}{} {}", self.type_of(column, &then), then.text("collation"), then.text("generated"))
-            .trim_end()
-            .to_owned()
+        sql!("{}{} {}", self.type_of(column, &then), then.sql("collation"), then.sql("generated")).trimmed()
     }
 
     fn table(&mut self, wanted: &Object) {
@@ -242,30 +251,30 @@ impl<'a> Builder<'a> {
                 .near(column.id, u64::MAX)
                 .filter(|last| same_definition(&self.wanted_schema.lineages.translate(last), column));
             let then = then.map_or(*column, |then| &**then);
-            let lineage = format!(
+            let lineage = sql!(
                 "\n  {} {}{} {}",
                 self.bare(column.id),
                 self.type_of(column, then),
-                then.text("collation"),
-                then.text("generated")
+                then.sql("collation"),
+                then.sql("generated")
             );
-            lineage.trim_end().to_owned()
+            lineage.trimmed()
         };
         let above: Vec<_> = parents.iter().map(|parent| self.name(*parent)).collect();
-        let mut sql = format!("create table {} (", self.name(wanted.id));
+        let mut sql = sql!("create table {} (", self.name(wanted.id));
         match is_partition {
-            true => sql += &format!("like {} including generated including constraints)", above[0]),
-            false => sql += &(declared.iter().map(declare).collect::<Vec<_>>().join(",") + ")"),
+            true => sql += sql!("like {} including generated including constraints)", above[0]),
+            false => sql += sql!("{})", declared.iter().map(declare).joined(",")),
         }
         if !is_partition && !above.is_empty() {
-            sql += &format!(" inherits ({})", above.join(", "));
+            sql += sql!(" inherits ({})", above.iter().joined(", "));
             self.names.parents.insert(wanted.id, parents.to_vec());
         }
         if self.is_partitioned(wanted.id) {
-            sql += &format!(" partition by {}", then.text("key"));
+            sql += sql!(" partition by {}", then.sql("key"));
             // The first statement to need the key evaluates its constants, for the rest of the transaction.
             if self.as_owner(wanted.id).is_some() && self.uses_any(wanted, &[Kind::Function]) {
-                sql += &format!("; insert into {} select where false", self.name(wanted.id));
+                sql += sql!("; insert into {} select where false", self.name(wanted.id));
             }
         }
         self.push(self.parsing(&[&[wanted], &columns[..]].concat(), sql));
@@ -285,11 +294,12 @@ impl<'a> Builder<'a> {
             }
             let name = self.name(wanted.id);
             let above = self.name(*parent);
-            self.push(match wanted.facet("bound") {
-                Some(bound) => {
-                    self.reading(&[*parent, wanted.id], format!("alter table {above} attach partition {name} {bound}"))
-                }
-                None => format!("alter table {name} inherit {above}"),
+            self.push(match wanted.keyword("bound") {
+                Some(bound) => self.reading(
+                    &[*parent, wanted.id],
+                    sql!("alter table {above} attach partition {name} {bound}", above, name, bound),
+                ),
+                None => sql!("alter table {name} inherit {above}", name, above),
             });
             self.lock(wanted.id, Lock::Everything);
             self.lock(*parent, Lock::Everything);
@@ -320,17 +330,22 @@ impl<'a> Builder<'a> {
         if let Some(default) = default {
             let (_, then) = self.wording(default);
             if self.diff.retype.contains_key(&wanted.id) {
-                declaration += &format!(" default pg_catalog.concat({})", then.text("expression"));
+                declaration += sql!(" default pg_catalog.concat({})", then.sql("expression"));
             } else {
                 declaration =
-                    format!("{} default {}", self.declaration(wanted), self.wording(default).1.text("expression"));
+                    sql!("{} default {}", self.declaration(wanted), self.wording(default).1.sql("expression"));
             }
             if then.text("constant").is_empty() {
                 self.script.moves.insert(wanted.unit);
             }
         }
         self.claim(wanted.id);
-        let add = format!("alter table {} add column {} {declaration}", self.holder(wanted.id), self.bare(wanted.id));
+        let add = sql!(
+            "alter table {} add column {} {declaration}",
+            self.holder(wanted.id),
+            self.bare(wanted.id),
+            declaration
+        );
         let expression = [wanted.text("generated"), default.map_or("", |default| default.text("expression"))].concat();
         // That of a serial column is no code of anyone's.
         let is_draw = expression.starts_with("nextval(") && expression.matches('(').count() == 1;
@@ -352,22 +367,30 @@ impl<'a> Builder<'a> {
         let from_number = live.is_some_and(|live| ["numeric", "real", "double precision"].contains(&live.text("base")));
         // The last step is an assignment, which unlike a cast refuses to cut a value short.
         let using = match meanwhile.as_str() {
-            "text" if from_number && INTEGERS.contains(&base.as_str()) => format!(" using {bare}::text::numeric"),
+            "text" if from_number && INTEGERS.contains(&base.as_str()) => sql!(" using {bare}::text::numeric", bare),
             // Later values carry an offset, which a timestamp's own input would simply drop.
-            "text" if base == "timestamp without time zone" => format!(
-                " using case when {bare}::text ~ '[0-9]:[0-9.:]+[+-][0-9]' then {bare}::text::timestamptz::timestamp else {bare}::text::timestamp end"
+            "text" if base == "timestamp without time zone" => sql!(
+                " using case when {bare}::text ~ '[0-9]:[0-9.:]+[+-][0-9]' then {bare}::text::timestamptz::timestamp else {bare}::text::timestamp end",
+                bare
             ),
-            "text" if wanted.uses.is_empty() => format!(" using {bare}::text::{base}"),
-            "text" => format!(" using {bare}::text::{}", self.type_of(wanted, wanted)),
-            _ => String::new(),
+            "text" if wanted.uses.is_empty() => sql!(" using {bare}::text::{base}", bare, base),
+            "text" => sql!(" using {bare}::text::{}", self.type_of(wanted, wanted), bare),
+            _ => Sql::new(),
         };
-        let undefault = if live.is_none() { format!("alter column {bare} drop default, ") } else { String::new() };
-        let alter = format!("alter table {holder} {undefault}alter column {bare} type {declaration}{using}");
+        let undefault = if live.is_none() { sql!("alter column {bare} drop default, ", bare) } else { Sql::new() };
+        let alter = sql!(
+            "alter table {holder} {undefault}alter column {bare} type {declaration}{using}",
+            holder,
+            undefault,
+            bare,
+            declaration,
+            using
+        );
         let alter = self.owners(wanted.id, alter);
         let zone = self.zone(wanted.id);
         self.push(match zone {
             Some(zone) if base.starts_with("time") => {
-                format!("set local timezone = {};\n{alter};\nset local timezone = 'UTC'", literal(zone))
+                sql!("set local timezone = {};\n{alter};\nset local timezone = 'UTC'", literal(zone), alter)
             }
             _ => alter,
         });
@@ -389,42 +412,51 @@ impl<'a> Builder<'a> {
         let wording = self.wording(wanted);
         self.claim(lineage);
         let of_domain = self.object(wanted.unit).kind == Kind::Domain;
-        let table = format!("alter {} {}", if of_domain { "domain" } else { "table" }, self.holder(lineage));
+        let table = sql!("alter {} {}", if of_domain { "domain" } else { "table" }, self.holder(lineage));
         let bare = self.bare(lineage);
-        let definition = wording.1.text("definition");
+        let definition = wording.1.sql("definition");
         // From 18 on, a primary key would make the NOT NULL constraints of a partition, under names of its own.
         if kind == "p" && wanted.facet("inherited").is_some() && self.diff.make.contains(&wanted.unit) {
             for column in self.parts(self.object(wanted.unit), Kind::Column) {
                 if let Some(name) =
                     column.facet("not_null").filter(|name| !name.is_empty() && wanted.uses.contains(&column.id))
                 {
-                    self.push(format!("{table} add constraint {} not null {}", quote(name), self.bare(column.id)));
+                    self.push(sql!("{table} add constraint {} not null {}", quote(name), self.bare(column.id), table));
                 }
             }
         }
-        let add = format!("{table} add constraint {bare} {definition}");
+        let add = sql!("{table} add constraint {bare} {definition}", table, bare, definition);
         let unvalidated = wanted.facet("unvalidated").is_some();
         let online = match kind {
             _ if unvalidated || of_domain || self.is_partitioned(wanted.unit) => Vec::new(),
             "c" | "f" => vec![
-                Online::Brief(self.parsing(&[wanted], format!("{add} not valid"))),
-                Online::Brief(self.validating(wanted, format!("{table} validate constraint {bare}"))),
+                Online::Brief(self.parsing(&[wanted], sql!("{add} not valid", add))),
+                Online::Brief(self.validating(wanted, sql!("{table} validate constraint {bare}", table, bare))),
             ],
             // A temporal key has an exclusion index, which only its constraint can make.
             "p" | "u" if !definition.contains("DEFERRABLE") && !definition.contains(" WITHOUT OVERLAPS") => {
                 let (what, columns) = definition.split_at(definition.find('(').unwrap_or_default());
+                let columns = Sql::trusted(columns);
                 let nulls = if what.contains("NULLS NOT") { " nulls not distinct" } else { "" };
-                let index = format!("CREATE UNIQUE INDEX {bare} ON {} {columns}{nulls}", self.holder(lineage));
-                let adopt = format!(
+                let index = sql!(
+                    "CREATE UNIQUE INDEX {bare} ON {} {columns}{nulls}",
+                    self.holder(lineage),
+                    bare,
+                    columns,
+                    nulls
+                );
+                let adopt = sql!(
                     "{table} add constraint {bare} {} using index {bare}",
-                    if kind == "p" { "primary key" } else { "unique" }
+                    if kind == "p" { "primary key" } else { "unique" },
+                    table,
+                    bare
                 );
                 self.concurrently(wanted, &index).into_iter().chain([Online::Brief(adopt)]).collect()
             }
             _ => Vec::new(),
         };
         let add = if unvalidated {
-            self.parsing(&[wanted], format!("{add} not valid"))
+            self.parsing(&[wanted], sql!("{add} not valid", add))
         } else {
             self.validating(wanted, add)
         };
@@ -466,7 +498,7 @@ impl<'a> Builder<'a> {
             return;
         }
         let value = match (self.diff.fills.get(&lineage), supplier) {
-            (Some(fill), _) => Some(format!("({fill}\n)")),
+            (Some(fill), _) => Some(sql!("({fill}\n)", fill)),
             (None, Some(identity)) if identity.kind == Kind::Identity => Some(self.stand_in(identity)),
             (None, Some(_)) => Some("default".into()),
             (None, None) => None,
@@ -477,27 +509,33 @@ impl<'a> Builder<'a> {
         let fill = value.map(|value| {
             self.filling(
                 lineage,
-                format!("update {holder} set {bare} = {value} where pg_catalog.num_nulls({bare}) = 1"),
+                sql!(
+                    "update {holder} set {bare} = {value} where pg_catalog.num_nulls({bare}) = 1",
+                    holder,
+                    bare,
+                    value
+                ),
             )
         });
         let set = match constraint {
-            "" => format!("alter table {holder} alter column {bare} set not null"),
-            name => format!("alter table {holder} add constraint {} not null {bare}", quote(name)),
+            "" => sql!("alter table {holder} alter column {bare} set not null", holder, bare),
+            name => sql!("alter table {holder} add constraint {} not null {bare}", quote(name), holder, bare),
         };
         // A validated check spares SET NOT NULL its scan. Rows are filled before it too, or they could not be updated.
-        let helper = format!("constraint walback_not_null_{}", lineage.2);
+        let helper = sql!("constraint walback_not_null_{}", lineage.2);
         let pieces = [
             fill.clone(),
-            Some(format!(
+            Some(sql!(
                 "alter table {holder} drop {helper}",
-                helper = helper.replace("constraint", "constraint if exists")
+                helper = helper.replace("constraint", "constraint if exists"),
+                holder
             )),
-            Some(format!("alter table {holder} add {helper} check ({bare} is not null) not valid")),
+            Some(sql!("alter table {holder} add {helper} check ({bare} is not null) not valid", holder, helper, bare)),
             fill.clone(),
-            Some(format!("alter table {holder} validate {helper}")),
-            Some(format!("{set};\nalter table {holder} drop {helper}")),
+            Some(sql!("alter table {holder} validate {helper}", holder, helper)),
+            Some(sql!("{set};\nalter table {holder} drop {helper}", set, holder, helper)),
         ];
-        self.push(fill.map_or(set.clone(), |fill| format!("{fill};\n{set}"))).online =
+        self.push(fill.map_or(set.clone(), |fill| sql!("{fill};\n{set}", fill, set))).online =
             pieces.into_iter().flatten().map(Online::Brief).collect();
         self.lock(lineage, Lock::Everything);
     }
@@ -510,7 +548,7 @@ impl<'a> Builder<'a> {
             None
         };
         if wanted.kind == Kind::MaterializedView && last.is_some_and(|last| !last.text("populated").is_empty()) {
-            self.push(format!("refresh {}", self.reference(wanted.id)));
+            self.push(sql!("refresh {}", self.reference(wanted.id)));
             self.script
                 .warnings
                 .push(format!("{} is computed anew from today's rows", self.wanted_schema.label(wanted.id)));
@@ -526,7 +564,7 @@ impl<'a> Builder<'a> {
         if live.is_some_and(|live| !same_definition(live, wanted)) {
             let (_, then) = self.wording(wanted);
             self.put(wanted.id, &(then.parent.map(|schema| self.wanted_schema.lineages.of(schema)), then.name.clone()));
-            self.push(then.text("definition").trim_end().to_owned());
+            self.push(then.sql("definition").trimmed());
         }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::merge::{Aspect, same_definition};
 use super::wanted::WantedSchema;
-use crate::model::name::quote;
+use crate::model::sql::{Joined, Sql, quote, sql};
 use crate::model::{EventId, Object, ObjectId, ObjectKind as Kind};
 
 #[derive(Default)]
@@ -12,7 +12,7 @@ pub struct ReplayContext {
     /// Added columns, each with the value that the source's older rows got.
     pub given: BTreeMap<ObjectId, Option<String>>,
     /// Columns that get another type, each with its USING expression if it needs one.
-    pub converted: BTreeMap<ObjectId, Option<String>>,
+    pub converted: BTreeMap<ObjectId, Option<Sql>>,
     /// The names that the source's columns had for those expressions.
     pub names: Vec<(ObjectId, String)>,
     pub time_zone: String,
@@ -28,7 +28,7 @@ impl ReplayContext {
 }
 
 /// The operator's expression for each NOT NULL column that later rows lack.
-pub type Fills = BTreeMap<ObjectId, String>;
+pub type Fills = BTreeMap<ObjectId, Sql>;
 
 #[derive(Default)]
 pub struct SchemaDiff {
@@ -36,7 +36,7 @@ pub struct SchemaDiff {
     pub remove: BTreeSet<ObjectId>,
     pub make: BTreeSet<ObjectId>,
     /// Columns that get their type only after the rows are written, with the type that they have meanwhile.
-    pub retype: BTreeMap<ObjectId, String>,
+    pub retype: BTreeMap<ObjectId, Sql>,
     pub fills: Fills,
     /// The selected commands that cannot be reversed, and why.
     pub irreversible: BTreeMap<EventId, String>,
@@ -49,10 +49,10 @@ pub struct SchemaDiff {
 pub const INTEGERS: [&str; 3] = ["smallint", "integer", "bigint"];
 
 /// A type that holds both the old values and the later ones, and prints them as they were printed.
-fn meanwhile(live: &Object, wanted: &Object) -> String {
+fn meanwhile(live: &Object, wanted: &Object) -> Sql {
     match [live.text("base"), wanted.text("base")] {
         both if both.iter().all(|base| INTEGERS.contains(base)) => "bigint".into(),
-        [old, new] if old == new && live.uses.is_empty() && wanted.uses.is_empty() => old.into(),
+        [old, new] if old == new && live.uses.is_empty() && wanted.uses.is_empty() => live.sql("base"),
         _ => "text".into(),
     }
 }
@@ -217,15 +217,15 @@ impl SchemaDiff {
 
 impl WantedSchema {
     /// The type that a column should have, without a length, under the name that it should have.
-    pub fn base_type(&self, column: &Object) -> String {
+    pub fn base_type(&self, column: &Object) -> Sql {
         let is_type =
             |used: &&Object| matches!(used.kind, Kind::Enum | Kind::Domain | Kind::Type | Kind::Table | Kind::View);
         let named = column.uses.iter().filter_map(|used| self.get(*used)).find(is_type);
         match named.filter(|named| !is_generated(column) && !named.text("definition").starts_with("range")) {
-            None => column.text("base").to_owned(),
+            None => column.sql("base"),
             Some(named) => {
-                let name: Vec<_> = self.place(named.id).iter().map(|part| quote(part)).collect();
-                name.join(".") + if column.text("base").ends_with("[]") { "[]" } else { "" }
+                let name = self.place(named.id).iter().map(|part| quote(part)).joined(".");
+                sql!("{name}{}", if column.text("base").ends_with("[]") { "[]" } else { "" }, name)
             }
         }
     }

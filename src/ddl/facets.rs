@@ -4,18 +4,18 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::script::{Builder, Lock};
 use super::sequences;
-use crate::model::name::{literal, quote};
 use crate::model::run_as::with_pinned_path;
+use crate::model::sql::{Joined, Sql, literal, quote, sql};
 use crate::model::{Object, ObjectKind as Kind};
 
 type Facets = BTreeMap<String, String>;
 
 /// `name=value` entries as they follow SET, and the names alone for RESET.
-pub fn storage_options(json: Option<&str>) -> (Vec<String>, Vec<String>) {
+pub fn storage_options(json: Option<&str>) -> (Vec<Sql>, Vec<Sql>) {
     let entries: Vec<String> = json.and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default();
-    let dotted = |name: &str| name.split('.').map(quote).collect::<Vec<_>>().join(".");
+    let dotted = |name: &str| name.split('.').map(quote).joined(".");
     let pairs = entries.iter().filter_map(|entry| entry.split_once('='));
-    pairs.map(|(name, value)| (format!("{} = {}", dotted(name), literal(value)), dotted(name))).unzip()
+    pairs.map(|(name, value)| (sql!("{} = {}", dotted(name), literal(value)), dotted(name))).unzip()
 }
 
 fn firing(facet: Option<&str>) -> &'static str {
@@ -59,10 +59,10 @@ impl Builder<'_> {
             && !self.names.owners.contains_key(&wanted.id)
         {
             let owner = self.role(wanted, owner);
-            self.push(format!("alter {} owner to {owner}", self.reference(wanted.id)));
+            self.push(sql!("alter {} owner to {owner}", self.reference(wanted.id), owner));
             self.lock(wanted.id, Lock::Everything);
         }
-        let mut statements: Vec<String> =
+        let mut statements: Vec<Sql> =
             names.iter().flat_map(|name| self.facet(wanted, name, had.get(*name).map(String::as_str))).collect();
         statements.dedup();
         for sql in statements {
@@ -74,7 +74,7 @@ impl Builder<'_> {
         if let Some(column) = wanted.link("owned_by").first()
             && !self.names.owners.contains_key(&wanted.id)
         {
-            self.push(format!(
+            self.push(sql!(
                 "alter sequence {} owned by {}.{}",
                 self.name(wanted.id),
                 self.holder(*column),
@@ -84,7 +84,7 @@ impl Builder<'_> {
         self.privileges(wanted, had, is_new);
     }
 
-    fn role(&mut self, object: &Object, oid: &str) -> String {
+    fn role(&mut self, object: &Object, oid: &str) -> Sql {
         let oid = if oid == "o" {
             object.facet("owner").or(self.object(object.unit).facet("owner")).unwrap_or(oid)
         } else {
@@ -95,74 +95,78 @@ impl Builder<'_> {
             Some(name) => quote(name),
             None => {
                 self.refuse(object.id, &format!("needs the role with OID {oid}, which has been dropped"));
-                String::new()
+                Sql::new()
             }
         }
     }
 
-    fn facet(&mut self, wanted: &Object, name: &str, had: Option<&str>) -> Vec<String> {
+    fn facet(&mut self, wanted: &Object, name: &str, had: Option<&str>) -> Vec<Sql> {
         let lineage = wanted.id;
         let value = wanted.facet(name);
         let holder = self.holder(lineage);
         let bare = self.bare(lineage);
         let alter = match wanted.kind {
-            Kind::Column | Kind::ViewColumn => format!("alter table only {holder} alter column {bare}"),
-            Kind::Constraint => format!("alter index {}", self.name(lineage)),
-            _ => format!("alter {}", self.reference(lineage)),
+            Kind::Column | Kind::ViewColumn => sql!("alter table only {holder} alter column {bare}", holder, bare),
+            Kind::Constraint => sql!("alter index {}", self.name(lineage)),
+            _ => sql!("alter {}", self.reference(lineage)),
         };
         let either = |set: &'static str, unset: &'static str| if value.is_some() { set } else { unset };
         let one = match (name, wanted.kind) {
             ("comment", _) => {
-                format!("comment on {} is {}", self.reference(lineage), value.map_or("null".into(), literal))
+                sql!("comment on {} is {}", self.reference(lineage), value.map_or("null".into(), literal))
             }
             ("options", _) => {
                 let (set, _) = storage_options(value);
                 let (_, reset) = storage_options(had);
                 let clauses = [("reset", reset), ("set", set)].into_iter().filter(|(_, list)| !list.is_empty());
-                return clauses.map(|(verb, list)| format!("{alter} {verb} ({})", list.join(", "))).collect();
+                return clauses
+                    .map(|(verb, list)| sql!("{alter} {verb} ({})", list.joined(", "), alter, verb))
+                    .collect();
             }
-            ("tablespace", _) => format!("{alter} set tablespace {}", quote(value.unwrap_or("pg_default"))),
+            ("tablespace", _) => sql!("{alter} set tablespace {}", quote(value.unwrap_or("pg_default")), alter),
             ("unlogged", kind) if kind != Kind::Table || self.diff.replay_context.is_some() => {
-                format!("{alter} set {}", either("unlogged", "logged"))
+                sql!("{alter} set {}", either("unlogged", "logged"), alter)
             }
             ("unlogged", _) => {
                 self.refuse(lineage, "is or was unlogged, so the journal lacks its rows");
                 return Vec::new();
             }
-            ("row_security", _) => format!("{alter} {} row level security", either("enable", "disable")),
-            ("forced_row_security", _) => format!("{alter} {} row level security", either("force", "no force")),
-            ("clustered", _) if value.is_some() => format!("alter table {holder} cluster on {bare}"),
+            ("row_security", _) => sql!("{alter} {} row level security", either("enable", "disable"), alter),
+            ("forced_row_security", _) => sql!("{alter} {} row level security", either("force", "no force"), alter),
+            ("clustered", _) if value.is_some() => sql!("alter table {holder} cluster on {bare}", holder, bare),
             ("clustered", _)
                 if self.wanted_schema.within(wanted.unit).iter().any(|other| other.facet(name).is_some()) =>
             {
                 return Vec::new();
             }
-            ("clustered", _) => format!("alter table {holder} set without cluster"),
-            ("statistics", _) => format!("{alter} set statistics {}", value.unwrap_or("-1")),
-            ("compression", _) => format!(
+            ("clustered", _) => sql!("alter table {holder} set without cluster", holder),
+            ("statistics", _) => sql!("{alter} set statistics {}", wanted.keyword(name).unwrap_or("-1".into()), alter),
+            ("compression", _) => sql!(
                 "{alter} set compression {}",
-                value.map_or("default", |method| if method == "l" { "lz4" } else { "pglz" })
+                value.map_or("default", |method| if method == "l" { "lz4" } else { "pglz" }),
+                alter
             ),
             ("storage", _) => {
                 let kinds = [("p", "plain"), ("e", "external"), ("m", "main"), ("x", "extended")];
                 let code = value.unwrap_or(wanted.text("storage"));
-                format!(
+                sql!(
                     "{alter} set storage {}",
-                    kinds.iter().find(|(letter, _)| *letter == code).map_or("extended", |(_, word)| word)
+                    kinds.iter().find(|(letter, _)| *letter == code).map_or("extended", |(_, word)| *word),
+                    alter
                 )
             }
-            ("not_null", Kind::Domain) if value.is_some() => format!("{alter} set not null"),
+            ("not_null", Kind::Domain) if value.is_some() => sql!("{alter} set not null", alter),
             ("not_null", Kind::Column) if self.server.version >= 180_000 => {
                 let (Some(old), Some(new)) = (had, value) else { return Vec::new() };
-                format!("alter table {holder} rename constraint {} to {}", quote(old), quote(new))
+                sql!("alter table {holder} rename constraint {} to {}", quote(old), quote(new), holder)
             }
             ("unvalidated", _) if value.is_none() => {
                 let whole = self.object(wanted.unit).kind.noun();
-                self.validating(wanted, format!("alter {whole} {holder} validate constraint {bare}"))
+                self.validating(wanted, sql!("alter {whole} {holder} validate constraint {bare}", whole, holder, bare))
             }
-            ("firing", kind) => format!("alter table {holder} {} {} {bare}", firing(value), kind.noun()),
+            ("firing", kind) => sql!("alter table {holder} {} {} {bare}", firing(value), kind.noun(), holder, bare),
             (_, Kind::Table) if name.starts_with("trigger ") => {
-                format!(
+                sql!(
                     "alter table only {} {} trigger {}",
                     self.name(lineage),
                     firing(value),
@@ -172,24 +176,36 @@ impl Builder<'_> {
             ("key_triggers", _) => {
                 let table = literal(&self.name(lineage));
                 let verb = firing(value);
-                let body = format!(
-        "declare own name; begin for own in select tgname from pg_catalog.pg_trigger where tgrelid = {table}::regclass
+                let body = sql!(
+                    "declare own name; begin for own in select tgname from pg_catalog.pg_trigger where tgrelid = {table}::regclass
            and tgisinternal and (tgparentid = 0 or tgname ~ '^RI_ConstraintTrigger')
-         loop execute format('alter table only %s {verb} trigger %I', {table}, own); end loop; end"
-    );
-                with_pinned_path(&format!("do {}", literal(&body)))
+         loop execute format('alter table only %s {verb} trigger %I', {table}, own); end loop; end",
+                    table,
+                    verb
+                );
+                with_pinned_path(&sql!("do {}", literal(&body)))
             }
             ("roles", _) if had.is_none() && value == Some("0") => return Vec::new(),
             ("roles", _) => {
                 let roles: Vec<_> = value.unwrap_or("0").split(' ').map(|oid| self.role(wanted, oid)).collect();
-                format!("{alter} to {}", roles.join(", "))
+                sql!("{alter} to {}", roles.joined(", "), alter)
             }
             ("generated", _) => {
                 let column = self.bare(wanted.parent.expect("an identity has a column"));
-                format!("alter table {holder} alter column {column} set generated {}", value.unwrap_or_default())
+                sql!(
+                    "alter table {holder} alter column {column} set generated {}",
+                    wanted.keyword(name).unwrap_or_default(),
+                    holder,
+                    column
+                )
             }
             ("as" | "increment by" | "minvalue" | "maxvalue" | "start with" | "cache" | "cycle", _) => {
-                format!("{alter} as {} {}", wanted.facet("as").unwrap_or("bigint"), sequences::options(wanted))
+                sql!(
+                    "{alter} as {} {}",
+                    wanted.keyword("as").unwrap_or("bigint".into()),
+                    sequences::options(wanted),
+                    alter
+                )
             }
             _ => return Vec::new(),
         };
@@ -218,10 +234,10 @@ impl Builder<'_> {
         let lineage = wanted.id;
         let (columns, on) = match wanted.kind {
             Kind::Column | Kind::ViewColumn => {
-                (format!(" ({})", self.bare(lineage)), format!("table {}", self.holder(lineage)))
+                (sql!(" ({})", self.bare(lineage)), sql!("table {}", self.holder(lineage)))
             }
-            Kind::View | Kind::MaterializedView => (String::new(), format!("table {}", self.name(lineage))),
-            _ => (String::new(), self.reference(lineage)),
+            Kind::View | Kind::MaterializedView => (Sql::new(), sql!("table {}", self.name(lineage))),
+            _ => (Sql::new(), self.reference(lineage)),
         };
         if is_new {
             had = self.usual_grants(wanted.kind);
@@ -229,7 +245,7 @@ impl Builder<'_> {
         if is_new && !had.is_empty() && !self.server.default_grantees.is_empty() {
             let others: Vec<_> = self.server.default_grantees.iter().map(|role| quote(role)).collect();
             let owner = self.role(wanted, "o");
-            self.push(format!("revoke all on {on} from public, {owner}, {}", others.join(", ")));
+            self.push(sql!("revoke all on {on} from public, {owner}, {}", others.joined(", "), on, owner));
             had.clear();
         }
         let had = grants(&had);
@@ -248,18 +264,23 @@ impl Builder<'_> {
             let ((by_other, grantor, grantee, _), how) = group[0];
             let list = group
                 .iter()
-                .map(|(key, _)| format!("{}{columns}", key.3.to_lowercase()))
-                .collect::<Vec<_>>()
-                .join(", ");
+                .map(|(key, _)| sql!("{}{columns}", Sql::trusted(key.3.to_lowercase()), columns))
+                .joined(", ");
             let grantee = self.role(wanted, grantee);
             let sql = match how {
-                None => format!("revoke {list} on {on} from {grantee}"),
+                None => sql!("revoke {list} on {on} from {grantee}", list, on, grantee),
                 Some(passes) => {
-                    format!("grant {list} on {on} to {grantee}{}", if passes { " with grant option" } else { "" })
+                    sql!(
+                        "grant {list} on {on} to {grantee}{}",
+                        if passes { " with grant option" } else { "" },
+                        list,
+                        on,
+                        grantee
+                    )
                 }
             };
             let sql = if by_other {
-                format!("set local role {};\n{sql};\nreset role", self.role(wanted, grantor))
+                sql!("set local role {};\n{sql};\nreset role", self.role(wanted, grantor), sql)
             } else {
                 sql
             };

@@ -26,7 +26,7 @@ pub use lineages::{holds_data, title};
 pub use merge::{Aspect, same_definition};
 pub use replay::also_search;
 pub use script::{Online, Probe, Script, Server, Statement, Test};
-pub use wanted::{SchemaConflict, SparedTables, WantedSchema};
+pub use wanted::{LeftOutTables, SchemaConflict, WantedSchema};
 
 #[cfg(test)]
 mod tests;

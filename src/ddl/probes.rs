@@ -25,7 +25,7 @@ impl Builder<'_> {
     pub fn probe_unique(&mut self, wanted: &Object, wording: &Wording) {
         let then = &wording.1;
         if let Ok(elements) = serde_json::from_str(then.text("elements")) {
-            let predicate = then.text("predicate").to_owned();
+            let predicate = then.sql("predicate");
             let nulls_equal = !then.text("nulls_equal").is_empty();
             self.probe(wanted, self.named(&then.uses, wording), Test::Unique { elements, predicate, nulls_equal });
         }
@@ -35,7 +35,7 @@ impl Builder<'_> {
         let then = &wording.1;
         let references = wanted.link("references");
         match (then.text("type"), references.first()) {
-            ("c", _) => self.probe(wanted, self.named(&then.uses, wording), Test::Check(then.text("test").to_owned())),
+            ("c", _) => self.probe(wanted, self.named(&then.uses, wording), Test::Check(then.sql("test"))),
             ("f", Some(first)) => {
                 let test = Test::References { parent: self.object(*first).unit, columns: references.to_vec() };
                 self.probe(wanted, self.named(then.link("columns"), wording), test);
@@ -65,10 +65,9 @@ impl Builder<'_> {
                 return;
             }
             None if column.uses.iter().any(|used| self.diff.make.contains(used)) => return,
-            None => Test::Fits {
-                old_type: column.text("type").to_owned(),
-                time_zone: self.zone(column.id).unwrap_or("UTC").to_owned(),
-            },
+            None => {
+                Test::Fits { old_type: column.sql("type"), time_zone: self.zone(column.id).unwrap_or("UTC").to_owned() }
+            }
         };
         self.probe(column, vec![(column.id, column.name.clone())], test);
     }

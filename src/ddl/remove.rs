@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::script::{Builder, Lock};
+use crate::model::sql::{Sql, sql};
 use crate::model::{Object, ObjectId, ObjectKind as Kind};
 
 type Dependents = BTreeMap<ObjectId, Vec<ObjectId>>;
@@ -16,11 +17,11 @@ impl Builder<'_> {
         }
         let name = self.name(live.id);
         if live.link("owned_by").iter().any(|column| wanted.link("owned_by") != [*column]) {
-            self.push(format!("alter sequence {name} owned by none"));
+            self.push(sql!("alter sequence {name} owned by none", name));
             self.names.owners.remove(&live.id);
         }
         if live.facet("not_null").is_some() && wanted.facet("not_null").is_none() && live.kind == Kind::Domain {
-            self.push(format!("alter domain {name} drop not null"));
+            self.push(sql!("alter domain {name} drop not null", name));
         }
         for parent in live.link("parents") {
             if wanted.link("parents").contains(parent) && live.facet("bound") == wanted.facet("bound") {
@@ -30,10 +31,10 @@ impl Builder<'_> {
             self.lock(live.id, Lock::Everything);
             self.names.parents.entry(live.id).or_default().retain(|other| other != parent);
             if live.facet("bound").is_none() {
-                self.push(format!("alter table {name} no inherit {}", self.name(*parent)));
+                self.push(sql!("alter table {name} no inherit {}", self.name(*parent), name));
                 continue;
             }
-            self.push(format!("alter table {} detach partition {name}", self.name(*parent)));
+            self.push(sql!("alter table {} detach partition {name}", self.name(*parent), name));
             // The copies of its parent's foreign keys have just become its own.
             let wanted_schema = self.wanted_schema;
             let restored = wanted_schema.within(live.id).into_iter().filter(|own| wanted_schema.live(own.id).is_none());
@@ -44,7 +45,7 @@ impl Builder<'_> {
                 .chain(restored)
                 .filter(|key| key.text("type") == "f")
             {
-                self.push(format!("alter table {name} drop constraint if exists {}", self.bare(key.id)));
+                self.push(sql!("alter table {name} drop constraint if exists {}", self.bare(key.id), name));
             }
         }
     }
@@ -86,7 +87,7 @@ impl Builder<'_> {
                 None
             };
             if wanted.is_some_and(|wanted| wanted.facet("not_null").is_none()) && live.facet("not_null").is_some() {
-                self.push(format!(
+                self.push(sql!(
                     "alter table {} alter column {} drop not null",
                     self.holder(live.id),
                     self.bare(live.id)
@@ -139,17 +140,20 @@ impl Builder<'_> {
             _ if self.is_part_of_removed(live) => None,
             Kind::Column | Kind::Index | Kind::Constraint if self.follows_parent(live) => None,
             Kind::Label | Kind::Attribute | Kind::ViewColumn => None,
-            Kind::Column => Some(format!("alter table {holder} drop column {bare}")),
-            Kind::Default if of_domain => Some(format!("alter domain {holder} drop default")),
-            Kind::Default => Some(format!("alter table only {holder} alter column {} drop default", column())),
-            Kind::Identity => Some(format!("alter table {holder} alter column {} drop identity", column())),
-            Kind::Constraint => {
-                Some(format!("alter {} {holder} drop constraint {bare}", if of_domain { "domain" } else { "table" }))
-            }
-            Kind::PublicationEntry => Some(format!("alter publication {bare} drop table only {holder}")),
+            Kind::Column => Some(sql!("alter table {holder} drop column {bare}", holder, bare)),
+            Kind::Default if of_domain => Some(sql!("alter domain {holder} drop default", holder)),
+            Kind::Default => Some(sql!("alter table only {holder} alter column {} drop default", column(), holder)),
+            Kind::Identity => Some(sql!("alter table {holder} alter column {} drop identity", column(), holder)),
+            Kind::Constraint => Some(sql!(
+                "alter {} {holder} drop constraint {bare}",
+                if of_domain { "domain" } else { "table" },
+                holder,
+                bare
+            )),
+            Kind::PublicationEntry => Some(sql!("alter publication {bare} drop table only {holder}", bare, holder)),
             // It may have gone with the column that owned it.
-            Kind::Sequence => Some(format!("drop sequence if exists {}", self.name(lineage))),
-            _ => Some(format!("drop {}", self.reference(lineage))),
+            Kind::Sequence => Some(sql!("drop sequence if exists {}", self.name(lineage))),
+            _ => Some(sql!("drop {}", self.reference(lineage))),
         };
         if let Some(sql) = sql {
             self.push(sql);
@@ -172,18 +176,24 @@ impl Builder<'_> {
         let meanwhile = &self.diff.retype[&live.id];
         let bare = self.bare(live.id);
         self.lock(live.id, Lock::Everything);
-        if self.follows_parent(live) || live.text("type") == meanwhile {
+        if self.follows_parent(live) || meanwhile == live.text("type") {
             return;
         }
         // A cast would trim `char` and spell out booleans, and the rows could then no longer be recognised.
         let using = match meanwhile == "text" && live.text("base") != "character varying" {
-            true => format!(" using case when pg_catalog.num_nulls({bare}) = 0 then pg_catalog.concat({bare}) end"),
-            false => String::new(),
+            true => sql!(" using case when pg_catalog.num_nulls({bare}) = 0 then pg_catalog.concat({bare}) end", bare),
+            false => Sql::new(),
         };
         let inherited = !self.is_partitioned(live.unit) && !self.names.children(live.unit).is_empty();
         let type_goes = live.uses.iter().any(|used| self.diff.remove.contains(used));
-        self.push(format!("alter table {} alter column {bare} type {meanwhile}{using}", self.holder(live.id)))
-            .makes_room_in = (!type_goes && !inherited).then_some(live.unit);
+        self.push(sql!(
+            "alter table {} alter column {bare} type {meanwhile}{using}",
+            self.holder(live.id),
+            bare,
+            meanwhile,
+            using
+        ))
+        .makes_room_in = (!type_goes && !inherited).then_some(live.unit);
         self.script.moves.insert(live.unit);
     }
 
@@ -195,7 +205,7 @@ impl Builder<'_> {
             .iter()
             .filter(|lineage| self.wanted_schema.live(**lineage).is_some_and(|live| live.kind == Kind::Schema))
         {
-            self.push(format!("drop {}", self.reference(*lineage)));
+            self.push(sql!("drop {}", self.reference(*lineage)));
         }
     }
 }

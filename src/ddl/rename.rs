@@ -7,7 +7,7 @@ use super::merge::wordings;
 use super::names::Place;
 use super::script::{Builder, Lock};
 use super::wanted::SchemaConflict;
-use crate::model::name::{literal, quote};
+use crate::model::sql::{Joined, Sql, literal, quote, sql};
 use crate::model::{EventId, Object, ObjectId, ObjectKind as Kind};
 
 fn is_key(object: &Object) -> bool {
@@ -46,60 +46,59 @@ impl<'a> Builder<'a> {
     }
 
     /// Its own name, quoted.
-    pub fn bare(&self, lineage: ObjectId) -> String {
+    pub fn bare(&self, lineage: ObjectId) -> Sql {
         quote(self.names.place(lineage).map_or(&self.object(lineage).name, |(_, name)| name))
     }
 
     /// With its schema.
-    pub fn name(&self, lineage: ObjectId) -> String {
+    pub fn name(&self, lineage: ObjectId) -> Sql {
         let mut schema = self.parent(lineage);
         while let Some(outer) = schema.and_then(|inner| self.parent(inner)) {
             schema = Some(outer);
         }
-        schema.map_or_else(|| self.bare(lineage), |schema| format!("{}.{}", self.bare(schema), self.bare(lineage)))
+        schema.map_or_else(|| self.bare(lineage), |schema| sql!("{}.{}", self.bare(schema), self.bare(lineage)))
     }
 
     /// The name of the relation or type that the object is a part of.
-    pub fn holder(&self, lineage: ObjectId) -> String {
+    pub fn holder(&self, lineage: ObjectId) -> Sql {
         let column =
             self.parent(lineage).filter(|parent| matches!(self.object(*parent).kind, Kind::Column | Kind::ViewColumn));
         self.name(self.parent(column.unwrap_or(lineage)).unwrap_or(lineage))
     }
 
     /// The object as ALTER, DROP and COMMENT ON name it.
-    pub fn reference(&self, lineage: ObjectId) -> String {
+    pub fn reference(&self, lineage: ObjectId) -> Sql {
         let object = self.object(lineage);
         match object.kind {
-            Kind::Schema | Kind::Extension => format!("{} {}", object.kind.noun(), self.bare(lineage)),
-            Kind::Enum => format!("type {}", self.name(lineage)),
-            Kind::Identity => format!("sequence {}", self.name(lineage)),
+            Kind::Schema | Kind::Extension => sql!("{} {}", object.kind.noun(), self.bare(lineage)),
+            Kind::Enum => sql!("type {}", self.name(lineage)),
+            Kind::Identity => sql!("sequence {}", self.name(lineage)),
             Kind::Function => {
                 let types: Vec<_> = object.link("arguments").iter().map(|used| self.name(*used)).collect();
-                format!("routine {}({})", self.name(lineage), self.arguments(object, &types))
+                sql!("routine {}({})", self.name(lineage), self.arguments(object, &types))
             }
             Kind::Column | Kind::ViewColumn | Kind::Attribute => {
-                format!("column {}.{}", self.holder(lineage), self.bare(lineage))
+                sql!("column {}.{}", self.holder(lineage), self.bare(lineage))
             }
             Kind::Constraint if self.object(object.unit).kind == Kind::Domain => {
-                format!("constraint {} on domain {}", self.bare(lineage), self.holder(lineage))
+                sql!("constraint {} on domain {}", self.bare(lineage), self.holder(lineage))
             }
             Kind::Constraint | Kind::Trigger | Kind::Rule | Kind::Policy => {
-                format!("{} {} on {}", object.kind.noun(), self.bare(lineage), self.holder(lineage))
+                sql!("{} {} on {}", object.kind.noun(), self.bare(lineage), self.holder(lineage))
             }
-            kind => format!("{} {}", kind.noun(), self.name(lineage)),
+            kind => sql!("{} {}", kind.noun(), self.name(lineage)),
         }
     }
 
     /// `types` has today's names for the arguments whose types are not built in.
-    fn arguments(&self, function: &Object, types: &[String]) -> String {
-        let listed: Vec<String> = serde_json::from_str(function.text("signature")).unwrap_or_default();
+    fn arguments(&self, function: &Object, types: &[Sql]) -> Sql {
+        let listed: Vec<Sql> = serde_json::from_str(function.text("signature")).unwrap_or_default();
         let mut types = types.iter();
-        let named = |argument: &String| {
-            argument
-                .strip_prefix('?')
-                .map_or_else(|| argument.clone(), |rest| format!("{}{rest}", types.next().map_or("", String::as_str)))
+        let named = |argument: &Sql| match argument.starts_with('?') {
+            true => argument.replace_first("?", types.next().cloned().unwrap_or_default()),
+            false => argument.clone(),
         };
-        listed.iter().map(named).collect::<Vec<_>>().join(", ")
+        listed.iter().map(named).joined(", ")
     }
 
     fn occupant(&self, lineage: ObjectId, place: &Place) -> Option<ObjectId> {
@@ -134,12 +133,16 @@ impl<'a> Builder<'a> {
         let bare = self.bare(lineage);
         let of_domain = parent.is_some_and(|parent| self.object(parent).kind == Kind::Domain);
         self.push(match kind {
-            Kind::Label => format!("alter type {holder} rename value {} to {}", literal(&old), literal(name)),
-            Kind::Attribute => format!("alter type {holder} rename attribute {bare} to {new}"),
-            Kind::Column | Kind::ViewColumn => format!("alter table {holder} rename column {bare} to {new}"),
-            Kind::Constraint if of_domain => format!("alter domain {holder} rename constraint {bare} to {new}"),
-            Kind::Constraint => format!("alter table {holder} rename constraint {bare} to {new}"),
-            _ => format!("alter {} rename to {new}", self.reference(lineage)),
+            Kind::Label => sql!("alter type {holder} rename value {} to {}", literal(&old), literal(name), holder),
+            Kind::Attribute => sql!("alter type {holder} rename attribute {bare} to {new}", holder, bare, new),
+            Kind::Column | Kind::ViewColumn => {
+                sql!("alter table {holder} rename column {bare} to {new}", holder, bare, new)
+            }
+            Kind::Constraint if of_domain => {
+                sql!("alter domain {holder} rename constraint {bare} to {new}", holder, bare, new)
+            }
+            Kind::Constraint => sql!("alter table {holder} rename constraint {bare} to {new}", holder, bare, new),
+            _ => sql!("alter {} rename to {new}", self.reference(lineage), new),
         });
         if kind != Kind::Index {
             self.lock(lineage, Lock::Everything);
@@ -169,7 +172,7 @@ impl<'a> Builder<'a> {
                 return self.refuse(lineage, "would have to pass through a schema that is gone");
             }
             self.vacate(lineage, &(Some(schema), old.clone()));
-            self.push(format!("alter {} set schema {}", self.reference(lineage), self.bare(schema)));
+            self.push(sql!("alter {} set schema {}", self.reference(lineage), self.bare(schema)));
             self.lock(lineage, Lock::Everything);
             let owned = self.names.owners.iter().filter(|(_, column)| self.parent(**column) == Some(lineage));
             for moved in owned.map(|(sequence, _)| *sequence).chain([lineage]).collect::<Vec<_>>() {

@@ -5,14 +5,14 @@ use std::collections::BTreeMap;
 use super::facets::storage_options;
 use super::merge::same_definition;
 use super::script::Builder;
-use crate::model::name::literal;
+use crate::model::sql::{Joined, Sql, literal, sql};
 use crate::model::{Object, ObjectId, ObjectKind as Kind};
 
 /// Adds a schema to the end of the search path. The journal does not have the path that an expression was written for.
-pub fn also_search(schema: &str) -> String {
-    format!(
+pub fn also_search(schema: &Sql) -> Sql {
+    sql!(
         "select pg_catalog.set_config('search_path', pg_catalog.current_setting('search_path') || {}, true)",
-        literal(&format!(", {schema}"))
+        literal(&sql!(", {schema}", schema))
     )
 }
 
@@ -33,9 +33,9 @@ impl Builder<'_> {
                 .filter(|other| order(*other) > order(*lineage))
                 .min_by(|a, b| order(*a).partial_cmp(&order(*b)).expect("orders are numbers"));
             let before =
-                next.and_then(|next| self.names.place(next)).map(|(_, name)| format!(" before {}", literal(name)));
+                next.and_then(|next| self.names.place(next)).map(|(_, name)| sql!(" before {}", literal(name)));
             self.names.set(*lineage, (label.parent, label.name.clone()));
-            self.push(format!(
+            self.push(sql!(
                 "alter type {} add value {}{}",
                 self.holder(*lineage),
                 literal(&label.name),
@@ -55,9 +55,15 @@ impl Builder<'_> {
         self.claim(wanted.id);
         let table = self.holder(wanted.id);
         let column = self.bare(wanted.id);
-        let add = format!("alter table {table} add column {column} {declaration}");
+        let add = sql!("alter table {table} add column {column} {declaration}", table, column, declaration);
         let add = value.as_ref().map_or(add.clone(), |value| {
-            format!("{add} default {};\nalter table {table} alter column {column} drop default", literal(value))
+            sql!(
+                "{add} default {};\nalter table {table} alter column {column} drop default",
+                literal(value),
+                add,
+                table,
+                column
+            )
         });
         self.push(self.evaluating(&[wanted], wanted.text("generated"), add));
         true
@@ -65,7 +71,7 @@ impl Builder<'_> {
 
     pub fn alter_in_place(&mut self) {
         let Some(replay_context) = &self.diff.replay_context else { return };
-        let mut clauses: BTreeMap<ObjectId, Vec<String>> = BTreeMap::new();
+        let mut clauses: BTreeMap<ObjectId, Vec<Sql>> = BTreeMap::new();
         if replay_context.converted.values().any(Option::is_some) {
             for (column, name) in replay_context.names.iter() {
                 self.put(*column, &(self.object(*column).parent, name.clone()));
@@ -79,12 +85,12 @@ impl Builder<'_> {
             let was_generated =
                 self.wanted_schema.live(*lineage).is_some_and(|live| !live.text("generated").is_empty());
             let change = match using {
-                _ if was_generated && wanted.text("generated").is_empty() => "drop expression".to_owned(),
-                _ if was_generated => format!("type {}{}", wanted.text("type"), wanted.text("collation")),
-                Some(using) => format!("type {} using {using}\n", self.declaration(wanted)),
-                None => format!("type {}", self.declaration(wanted)),
+                _ if was_generated && wanted.text("generated").is_empty() => "drop expression".into(),
+                _ if was_generated => sql!("type {}{}", wanted.sql("type"), wanted.sql("collation")),
+                Some(using) => sql!("type {} using {using}\n", self.declaration(wanted), using),
+                None => sql!("type {}", self.declaration(wanted)),
             };
-            clauses.entry(wanted.unit).or_default().push(format!("alter column {} {change}", self.bare(*lineage)));
+            clauses.entry(wanted.unit).or_default().push(sql!("alter column {} {change}", self.bare(*lineage), change));
         }
         // In one statement, each expression reads the other columns as they were.
         for (table, clauses) in clauses {
@@ -92,9 +98,9 @@ impl Builder<'_> {
             let schemas = [table].iter().chain(types).filter_map(|id| self.names.place(*id)?.0).collect::<Vec<_>>();
             schemas.into_iter().for_each(|schema| _ = self.push(also_search(&self.bare(schema))));
             let zone = literal(&replay_context.time_zone);
-            let alter = format!("alter table {} {}", self.name(table), clauses.join(", "));
+            let alter = sql!("alter table {} {}", self.name(table), clauses.joined(", "));
             let alter = self.owners(table, alter);
-            self.push(format!("set local timezone = {zone};\n{alter};\nset local timezone = 'UTC'"));
+            self.push(sql!("set local timezone = {zone};\n{alter};\nset local timezone = 'UTC'", zone, alter));
         }
         let wanted_schema = self.wanted_schema;
         for view in wanted_schema
@@ -112,9 +118,9 @@ impl Builder<'_> {
             view.uses.iter().for_each(|used| self.make(*used));
             let (_, then) = self.wording(view);
             let options = Some(storage_options(live.facet("options")).0).filter(|options| !options.is_empty());
-            let options = options.map(|options| format!(" with ({})", options.join(", "))).unwrap_or_default();
-            let query = then.text("query").trim_end().trim_end_matches(';');
-            let replace = format!("create or replace view {}{options} as\n{query}", self.name(view.id));
+            let options = options.map(|options| sql!(" with ({})", options.joined(", "))).unwrap_or_default();
+            let query = then.sql("query").trimmed();
+            let replace = sql!("create or replace view {}{options} as\n{query}", self.name(view.id), options, query);
             self.push(self.parsing(&[view], replace));
         }
     }
@@ -123,10 +129,10 @@ impl Builder<'_> {
     pub fn repeat_the_rest(&mut self) {
         let Some(replay_context) = &self.diff.replay_context else { return };
         for (sequence, next) in &replay_context.restarts {
-            self.push(format!("alter sequence {} restart with {next}", self.name(*sequence)));
+            self.push(sql!("alter sequence {} restart with {next}", self.name(*sequence), next));
         }
         for view in &replay_context.refreshed {
-            self.push(format!("refresh {}", self.reference(*view)));
+            self.push(sql!("refresh {}", self.reference(*view)));
         }
     }
 }

@@ -9,15 +9,16 @@ use super::diff::SchemaDiff;
 use super::merge::Aspect;
 use super::names::Names;
 use super::wanted::{SchemaConflict, WantedSchema};
+use crate::model::sql::Sql;
 use crate::model::{EventId, Object, ObjectId, ObjectKind as Kind, Oid};
 use crate::repair::EventClasses;
 
 pub enum Test {
     NotNull,
-    Check(String),
+    Check(Sql),
     Unique {
-        elements: Vec<String>,
-        predicate: String,
+        elements: Vec<Sql>,
+        predicate: Sql,
         nulls_equal: bool,
     },
     References {
@@ -26,7 +27,7 @@ pub enum Test {
     },
     /// Later values must come through the old type unchanged.
     Fits {
-        old_type: String,
+        old_type: Sql,
         time_zone: String,
     },
     /// No value may be one of these labels.
@@ -56,13 +57,13 @@ pub struct Server {
 #[derive(Clone)]
 pub enum Online {
     /// In a transaction of its own.
-    Brief(String),
-    Concurrent(String),
+    Brief(Sql),
+    Concurrent(Sql),
 }
 
 #[derive(Clone)]
 pub struct Statement {
-    pub sql: String,
+    pub sql: Sql,
     /// It is needed only if rows of this table are written. It moves them all.
     pub makes_room_in: Option<ObjectId>,
     /// The same in pieces, for a run in batches. Empty if it is brief anyway.
@@ -134,7 +135,7 @@ impl Script {
 }
 
 impl<'a> Builder<'a> {
-    pub fn push(&mut self, sql: String) -> &mut Statement {
+    pub fn push(&mut self, sql: Sql) -> &mut Statement {
         let run = if self.rows_written { &mut self.script.after } else { &mut self.script.before };
         run.push(Statement { sql, makes_room_in: None, online: Vec::new() });
         run.last_mut().expect("just pushed")

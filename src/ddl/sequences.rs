@@ -5,15 +5,15 @@
 
 use super::diff::INTEGERS;
 use super::script::{Builder, Lock};
-use crate::model::name::literal;
 use crate::model::run_as::{RunAs, with_pinned_path};
+use crate::model::sql::{Fragment, Joined, Sql, literal, sql};
 use crate::model::{Object, ObjectId, ObjectKind as Kind};
 
 const OPTIONS: [&str; 5] = ["increment by", "minvalue", "maxvalue", "start with", "cache"];
 
-pub fn options(sequence: &Object) -> String {
-    let options = OPTIONS.map(|name| format!("{name} {}", sequence.facet(name).unwrap_or_default()));
-    format!("{} {}cycle", options.join(" "), if sequence.facet("cycle").is_some() { "" } else { "no " })
+pub fn options(sequence: &Object) -> Sql {
+    let options = OPTIONS.map(|name| sql!("{name} {}", sequence.keyword(name).unwrap_or_default(), name));
+    sql!("{} {}cycle", options.joined(" "), if sequence.facet("cycle").is_some() { "" } else { "no " })
 }
 
 fn step(sequence: &Object) -> i128 {
@@ -27,17 +27,18 @@ impl Builder<'_> {
         let name = self.name(lineage);
         let identity_column = if wanted.kind == Kind::Identity { wanted.parent } else { None };
         match identity_column {
-            None => self.push(format!(
+            None => self.push(sql!(
                 "create sequence {name} as {} {}",
-                wanted.facet("as").unwrap_or("bigint"),
-                options(wanted)
+                wanted.keyword("as").unwrap_or("bigint".into()),
+                options(wanted),
+                name
             )),
             Some(column) => {
                 self.lock(column, Lock::Everything);
                 let table = self.holder(lineage);
                 let column = self.bare(column);
-                let when = wanted.facet("generated").unwrap_or_default();
-                self.push(format!("alter table {table} alter column {column} add generated {when} as identity (sequence name {name} {})", options(wanted)))
+                let when = wanted.keyword("generated").unwrap_or_default();
+                self.push(sql!("alter table {table} alter column {column} add generated {when} as identity (sequence name {name} {})", options(wanted), table, column, when, name))
             }
         };
         if wanted.kind == Kind::Sequence {
@@ -51,7 +52,7 @@ impl Builder<'_> {
             wanted.facets.iter().filter(given).map(|(name, value)| (name.clone(), value.clone())).collect(),
         );
         if let Some(next) = self.last_known(wanted) {
-            self.advance(&name, wanted, &next.to_string());
+            self.advance(&name, wanted, next);
         }
     }
 
@@ -63,31 +64,41 @@ impl Builder<'_> {
     }
 
     /// Moves a sequence on, never back, so that it hands out `next` or something later.
-    fn advance(&mut self, name: &str, sequence: &Object, next: &str) {
+    fn advance(&mut self, name: &Sql, sequence: &Object, next: impl Fragment) {
         let step = step(sequence);
-        let [low, high] = ["minvalue", "maxvalue"].map(|bound| sequence.facet(bound).unwrap_or("null"));
-        self.push(with_pinned_path(&format!(
+        let [low, high] = ["minvalue", "maxvalue"].map(|bound| sequence.keyword(bound).unwrap_or("null".into()));
+        self.push(with_pinned_path(&sql!(
             "select pg_catalog.setval({}, least(greatest(n, {low}), {high})::bigint, n not between {low} and {high})
 from (select ({next})::numeric) w(n), {name} q where (n - q.last_value - q.is_called::int * ({step})::numeric) * ({step}) > 0",
-            literal(name)
+            literal(name),
+            low,
+            high,
+            next,
+            name,
+            step
         )));
     }
 
     /// The value after the furthest one in a column.
-    fn beyond(&self, sequence: &Object, column: ObjectId) -> String {
+    fn beyond(&self, sequence: &Object, column: ObjectId) -> Sql {
         let furthest = if step(sequence) > 0 { "max" } else { "min" };
         let table = self.holder(column);
-        let sql =
-            format!("select pg_catalog.{furthest}({})::numeric + ({}) from {table}", self.bare(column), step(sequence));
+        let sql = sql!(
+            "select pg_catalog.{furthest}({})::numeric + ({}) from {table}",
+            self.bare(column),
+            step(sequence),
+            furthest,
+            table
+        );
         RunAs::named_tables(&[&table], false).query(&sql, &["numeric"], 0)
     }
 
     fn make_transactional(&mut self, sequence: &Object) {
         if !self.diff.make.contains(&sequence.id) {
-            self.push(format!(
+            self.push(sql!(
                 "alter sequence {} cache {}",
                 self.name(sequence.id),
-                sequence.facet("cache").unwrap_or("1")
+                sequence.keyword("cache").unwrap_or("1".into())
             ));
         }
     }
@@ -105,7 +116,7 @@ from (select ({next})::numeric) w(n), {name} q where (n - q.last_value - q.is_ca
         if let Some(next) = self.last_known(wanted)
             && !is_new
         {
-            self.advance(&name, wanted, &next.to_string());
+            self.advance(&name, wanted, next);
         }
         let defaults = self.wanted_schema.changed.keys().filter_map(|lineage| self.wanted_schema.get(*lineage));
         let fed = defaults
@@ -117,7 +128,7 @@ from (select ({next})::numeric) w(n), {name} q where (n - q.last_value - q.is_ca
                 && INTEGERS.contains(&self.object(column).text("base"))
                 && wanted.facet("cycle").is_none()
             {
-                self.advance(&name, wanted, &self.beyond(wanted, column));
+                self.advance(&name, wanted, self.beyond(wanted, column));
             }
         }
     }
@@ -138,23 +149,23 @@ from (select ({next})::numeric) w(n), {name} q where (n - q.last_value - q.is_ca
         {
             if sequence.kind == Kind::Sequence && sequence.facet("cycle").is_none() {
                 self.make_transactional(sequence);
-                self.advance(&self.name(sequence.id), sequence, &self.beyond(sequence, column));
+                self.advance(&self.name(sequence.id), sequence, self.beyond(sequence, column));
             }
         }
     }
 
     /// An expression for an identity that cannot be added until every row has a value.
-    pub fn stand_in(&mut self, identity: &Object) -> String {
+    pub fn stand_in(&mut self, identity: &Object) -> Sql {
         if self.exists(identity.id) {
             return "default".into();
         }
-        let name = format!("pg_temp.walback_ids_{}", identity.id.1);
-        self.push(format!("create sequence if not exists {name} {}", options(identity)));
+        let name = sql!("pg_temp.walback_ids_{}", identity.id.1);
+        self.push(sql!("create sequence if not exists {name} {}", options(identity), name));
         if let Some(next) = self.last_known(identity) {
-            self.advance(&name, identity, &next.to_string());
+            self.advance(&name, identity, next);
         }
-        self.advance(&name, identity, &self.beyond(identity, identity.parent.expect("an identity has a column")));
-        format!("pg_catalog.nextval({})", literal(&name))
+        self.advance(&name, identity, self.beyond(identity, identity.parent.expect("an identity has a column")));
+        sql!("pg_catalog.nextval({})", literal(&name))
     }
 
     /// RESTART changes no definition, so it shows only in the positions read around the command.
@@ -179,9 +190,9 @@ from (select ({next})::numeric) w(n), {name} q where (n - q.last_value - q.is_ca
             self.make_transactional(sequence);
             self.script.summary.push(format!("restore {label}: position"));
             if (before - after) * step(sequence) > 0 {
-                self.advance(&name, sequence, &before.to_string());
+                self.advance(&name, sequence, before);
             } else {
-                self.push(format!("select pg_catalog.setval({}, {before}, false) from {name} where last_value = ({after})::int8 and not is_called", literal(&name)));
+                self.push(sql!("select pg_catalog.setval({}, {before}, false) from {name} where last_value = ({after})::int8 and not is_called", literal(&name), before, name, after));
                 self.script
                     .warnings
                     .push(format!("{label} goes back to {before} only if it has handed out no value since"));

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{Fills, SchemaDiff, Script, Server, SparedTables, WantedSchema};
+use super::{Fills, LeftOutTables, SchemaDiff, Script, Server, WantedSchema};
 use crate::journal::fixture::Fixture;
 use crate::model::{ChangeSet, Command, Object, ObjectId, ObjectKind, SchemaChange};
 use crate::repair::Policy::{Abort, KeepLater, Overwrite};
@@ -37,7 +37,7 @@ fn undo(states: &[&str], commands: &[u64], policy: Policy) -> Result<Vec<String>
     let mut selected = ChangeSet::default();
     commands.iter().for_each(|id| selected.insert(*id));
     let classes = EventClasses::new(&view, &selected, None);
-    let wanted = WantedSchema::new(&view, &classes, &SparedTables::new(), policy);
+    let wanted = WantedSchema::new(&view, &classes, &LeftOutTables::new(), policy);
     let open = wanted.schema_conflicts.iter().filter(|conflict| conflict.settled.is_none());
     let open: Vec<String> = open.map(|conflict| conflict.describe()).collect();
     if !open.is_empty() {
@@ -45,7 +45,7 @@ fn undo(states: &[&str], commands: &[u64], policy: Policy) -> Result<Vec<String>
     }
     let server = Server { version: 150_000, roles: BTreeMap::new(), superusers: vec![], default_grantees: vec![] };
     let script = Script::new(&wanted, &SchemaDiff::new(&wanted, Fills::new(), None), &server, &classes);
-    Ok(script.before.into_iter().chain(script.after).map(|statement| statement.sql).collect())
+    Ok(script.before.into_iter().chain(script.after).map(|statement| statement.sql.to_string()).collect())
 }
 
 #[test]

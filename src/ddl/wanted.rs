@@ -61,7 +61,7 @@ pub struct WantedSchema {
 }
 
 /// For a selected command, the tables that the selection leaves out of it.
-pub type SparedTables = BTreeMap<EventId, Vec<Oid>>;
+pub type LeftOutTables = BTreeMap<EventId, Vec<Oid>>;
 
 impl WantedSchema {
     /// The live schema.
@@ -70,7 +70,7 @@ impl WantedSchema {
         Self { view: view.clone(), lineages: Lineages::of_undos(view), changed, schema_conflicts, warnings }
     }
 
-    pub fn new(view: &View, classes: &EventClasses, spared: &SparedTables, policy: Policy) -> Self {
+    pub fn new(view: &View, classes: &EventClasses, spared: &LeftOutTables, policy: Policy) -> Self {
         let objects = &view.catalog().objects;
         let mut wanted_schema = Self { lineages: Lineages::with_namesakes(view, classes), ..Self::unchanged(view) };
         let counts = |at: EventId, lineage: ObjectId| {

@@ -17,6 +17,7 @@ use serde::Serialize;
 use crate::error::{Code, Error, Result};
 use crate::journal::DataDir;
 use crate::model::keywords::shell_word;
+use crate::model::sql::sql;
 use crate::postgres::major_version;
 use crate::postgres::{Session, Settings, runtime};
 use cluster::Cluster;
@@ -121,7 +122,7 @@ impl Story<'_> {
         (self.tell)(&format!(
             "\n# Customers are shopping. A migration drops the wrong column, and forgets a WHERE clause:\n{MIGRATION};"
         ));
-        admin.run(&format!("begin; {MIGRATION}"))?;
+        admin.run(sql!("begin; {MIGRATION}", MIGRATION))?;
         let xid: String = admin.value("select pg_current_xact_id()::text", &[])?;
         admin.commit()?;
         more_traffic()?;

@@ -14,6 +14,7 @@ use crate::apply::{Conversions, SqlEvaluator};
 use crate::capture::Capture;
 use crate::error::{Code, Error, Kind, Problem, Result};
 use crate::journal::{Entry, Span, View};
+use crate::model::sql::Sql;
 use crate::model::{EventId, Gap, Image, Lsn, Note, Op, Transaction, Value, Xid, any_within, time};
 use crate::postgres::Settings;
 use crate::repair::{EventClasses, TableShape};
@@ -61,7 +62,7 @@ impl Converter for NoSource {
         Err(needs_source(&format!("carrying the values of {} through a change of its type", conversion.column)))
     }
 
-    fn evaluate(&self, _: &str, _: &str, _: Option<String>) -> Result<Option<Value>> {
+    fn evaluate(&self, _: &Sql, _: &Sql, _: Option<String>) -> Result<Option<Value>> {
         Err(needs_source("evaluating a default"))
     }
 }

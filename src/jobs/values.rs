@@ -12,7 +12,7 @@ pub fn chosen<'a>(image: &'a Image, columns: &'a [usize]) -> impl Iterator<Item 
 }
 
 pub fn values(shape: &TableShape, image: &Image, columns: &[usize]) -> Values {
-    let named = |(at, value): (usize, _)| (shape.placements[at].name.clone(), unknown::readable(value).into());
+    let named = |(at, value): (usize, _)| (shape.column_plans[at].name.clone(), unknown::readable(value).into());
     chosen(image, columns).map(named).collect()
 }
 

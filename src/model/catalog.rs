@@ -1,5 +1,6 @@
 //! Table definitions, and the definition of every table at every point of the journal.
 
+use super::sql::{Sql, quote, sql};
 use std::{collections::BTreeMap, sync::Arc};
 
 use chrono::{DateTime, Utc};
@@ -41,7 +42,7 @@ pub struct ColumnDef {
     pub name: String,
     pub type_id: Oid,
     /// As SQL, with its length.
-    pub type_name: String,
+    pub type_name: Sql,
     pub form: TypeForm,
     /// Where its catalog row lies, which any change to the column moves.
     pub stamp: String,
@@ -88,6 +89,15 @@ impl TableDef {
 
     pub fn qualified(&self) -> String {
         qualified(&self.schema, &self.name)
+    }
+
+    pub fn quoted(&self) -> Sql {
+        sql!("{}.{}", quote(&self.schema), quote(&self.name))
+    }
+
+    /// For a FROM clause: with its partitions, and without the children that inherit from it.
+    pub fn relation(&self) -> Sql {
+        sql!("{}{}", if self.partitioned { "" } else { "only " }, self.quoted())
     }
 
     pub fn is_excluded(&self) -> bool {

@@ -14,6 +14,7 @@ pub mod relay;
 mod retyping;
 pub mod run_as;
 mod schema_change;
+pub mod sql;
 pub mod statement;
 mod text;
 pub mod time;

@@ -1,23 +1,14 @@
-//! SQL names: quoting them, and reading them as operators type them.
+//! SQL names: showing them, and reading them as operators type them.
 
 use serde::{Deserialize, Serialize};
 
+use super::sql::quote;
 use crate::error::{Code, Error, Result};
-
-/// An identifier for SQL. Always quoted, so that no keyword or odd name matters.
-pub fn quote(name: &str) -> String {
-    format!("\"{}\"", name.replace('"', "\"\""))
-}
-
-/// A string literal that means the same whatever `standard_conforming_strings` is.
-pub fn literal(text: &str) -> String {
-    format!("E'{}'", text.replace('\\', "\\\\").replace('\'', "''"))
-}
 
 /// A name for people, quoted only where it must be.
 pub fn shown(name: &str) -> String {
     let plain = name.bytes().all(|b| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'_');
-    if plain { name.to_owned() } else { quote(name) }
+    if plain { name.to_owned() } else { quote(name).to_string() }
 }
 
 /// A table's name for people, in a form that `--table` reads back.
@@ -112,7 +103,7 @@ pub fn lists<T>(typed: &[String], read: impl Fn(&str) -> Result<T>) -> Result<Ve
 pub fn typed(parts: &[Part]) -> String {
     parts
         .iter()
-        .map(|part| if part.quoted { quote(&part.text) } else { part.text.clone() })
+        .map(|part| if part.quoted { quote(&part.text).to_string() } else { part.text.clone() })
         .collect::<Vec<_>>()
         .join(".")
 }

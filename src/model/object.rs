@@ -1,5 +1,6 @@
 //! Schema objects as `walback.objects` describes them, and the state of each at every point of the journal.
 
+use super::sql::Sql;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -33,8 +34,9 @@ impl ObjectId {
 }
 
 /// An object's parent is of a kind that comes earlier.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum ObjectKind {
     Schema,
     Extension,
@@ -50,8 +52,10 @@ pub enum ObjectKind {
     Column,
     View,
     #[serde(rename = "materialized view")]
+    #[strum(serialize = "materialized view")]
     MaterializedView,
     #[serde(rename = "view column")]
+    #[strum(serialize = "view column")]
     ViewColumn,
     Default,
     /// The sequence of an identity column.
@@ -63,12 +67,13 @@ pub enum ObjectKind {
     Policy,
     Statistics,
     #[serde(rename = "publication entry")]
+    #[strum(serialize = "publication entry")]
     PublicationEntry,
 }
 
 impl ObjectKind {
-    pub fn noun(self) -> String {
-        serde_json::to_value(self).ok().and_then(|name| name.as_str().map(str::to_owned)).unwrap_or_default()
+    pub fn noun(self) -> &'static str {
+        self.into()
     }
 }
 
@@ -117,6 +122,16 @@ impl Object {
 
     pub fn facet(&self, name: &str) -> Option<&str> {
         self.facets.get(name).map(String::as_str)
+    }
+
+    /// A part of its text that the server printed as SQL.
+    pub fn sql(&self, part: &str) -> Sql {
+        Sql::trusted(self.text(part))
+    }
+
+    /// A facet that is a keyword or a number.
+    pub fn keyword(&self, name: &str) -> Option<Sql> {
+        self.facet(name).map(Sql::trusted)
     }
 
     pub fn link(&self, name: &str) -> &[ObjectId] {

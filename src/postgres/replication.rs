@@ -13,7 +13,8 @@ use super::settings::{ChannelBinding, Endpoint, Settings};
 use super::transport::{self, Socket};
 use super::{PIN_SETTINGS, Session};
 use crate::error::{Code, Error, Result};
-use crate::model::{Lsn, name};
+use crate::model::Lsn;
+use crate::model::sql::{Fragment, quote, sql};
 
 const READ_SIZE: usize = 256 * 1024;
 
@@ -63,7 +64,7 @@ impl Replication {
     pub(super) async fn is_direct(settings: &Settings, endpoint: &Endpoint) -> Result<bool> {
         transport::connect(settings, endpoint, async |socket, tls, attempt| {
             let mut connection = Self::open(settings, endpoint, (socket, tls, attempt), false).await?;
-            let sql = format!("select where pg_catalog.pg_backend_pid() = {}", connection.process.unwrap_or_default());
+            let sql = sql!("select where pg_catalog.pg_backend_pid() = {}", connection.process.unwrap_or_default());
             connection.send(|out| frontend::query(&sql, out)).await?;
             let mut is_direct = false;
             loop {
@@ -175,8 +176,8 @@ impl Replication {
     }
 
     /// Starts to stream the transactions that commit at `from` or later.
-    pub async fn start(&mut self, slot: &str, from: Lsn, options: &str) -> Result<()> {
-        let command = format!("START_REPLICATION SLOT {} LOGICAL {from} ({options})", name::quote(slot));
+    pub async fn start(&mut self, slot: &str, from: Lsn, options: impl Fragment) -> Result<()> {
+        let command = sql!("START_REPLICATION SLOT {} LOGICAL {from} ({options})", quote(slot), from, options);
         self.send(|out| frontend::query(&command, out)).await?;
         // `Message::parse` does not know CopyBothResponse.
         while self.frame().await?[0] != b'W' {}

@@ -8,8 +8,8 @@ use tokio_postgres::Row;
 use super::{Params, Session};
 use crate::error::{Code, Error, Result};
 use crate::model::Oid;
-use crate::model::name::quote;
 use crate::model::run_as::{CALL, CodeAuthor, RunAs, TABLE_CODE};
+use crate::model::sql::{Sql, quote, sql};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 pub struct TableCode {
@@ -19,12 +19,15 @@ pub struct TableCode {
 
 impl TableCode {
     pub fn read(session: &Session, tables: &[Oid]) -> Result<BTreeMap<Oid, Self>> {
-        let whose = "case when bool_or(not rolsuper) WHICH then 'owner' when count(*) WHICH > 0 then 'superuser' else 'nobody' end";
-        let sql = format!(
+        let whose = sql!(
+            "case when bool_or(not rolsuper) WHICH then 'owner' when count(*) WHICH > 0 then 'superuser' else 'nobody' end"
+        );
+        let sql = sql!(
             "select coalesce(json_object_agg(walback_table, (select json_build_object('reading', {}, 'writing', {})
                from ({TABLE_CODE}) code join pg_roles on oid = owner)), '{{}}')::text from unnest($1::oid[]) walback_table",
             whose.replace("WHICH", "filter (where is_read)"),
-            whose.replace("WHICH", "")
+            whose.replace("WHICH", ""),
+            TABLE_CODE
         );
         session.json(&sql, &[&tables])
     }
@@ -32,45 +35,45 @@ impl TableCode {
 
 impl RunAs {
     pub fn reader(session: &Session, table: Oid) -> Result<Self> {
-        Ok(Self::tables(TableCode::read(session, &[table])?[&table].reading, [table.to_string()], false))
+        Ok(Self::tables(TableCode::read(session, &[table])?[&table].reading, [table], false))
     }
 
     /// The same, but it looks the role up now, and spares a superuser's SQL the detour.
-    pub fn known_role(session: &Session, role: &str) -> Result<Self> {
+    pub fn known_role(session: &Session, role: &Sql) -> Result<Self> {
         let plain =
-            format!("select oid from pg_catalog.pg_roles where not rolsuper and oid = ({role})::pg_catalog.oid");
+            sql!("select oid from pg_catalog.pg_roles where not rolsuper and oid = ({role})::pg_catalog.oid", role);
         Ok(match session.column::<Oid>(&plain, &[])?.pop() {
-            Some(role) => Self::role(&format!("{role}::pg_catalog.oid")),
-            None => Self::tables(CodeAuthor::Superuser, [], false),
+            Some(role) => Self::role(&sql!("{role}::pg_catalog.oid", role)),
+            None => Self::tables(CodeAuthor::Superuser, [0; 0], false),
         })
     }
 
     pub fn owner_of(session: &Session, table: Oid) -> Result<Self> {
-        Self::known_role(session, &format!("select relowner from pg_catalog.pg_class where oid = '{table}'"))
+        Self::known_role(session, &sql!("select relowner from pg_catalog.pg_class where oid = '{table}'", table))
     }
 
     /// Runs that, unless the session has.
     pub fn equip(session: &Session, sql: &str) -> Result<()> {
         let is_missing = "select pg_catalog.to_regclass('pg_temp.walback_results') is null";
         if sql.contains(CALL) && session.value(is_missing, &[])? {
-            session.run(&Self::functions())?;
+            session.run(Self::functions())?;
         }
         Ok(())
     }
 
     /// Does all that a read-only transaction would forbid.
     pub fn prepare(&self, session: &Session) -> Result<()> {
-        if self.is_owner() { self.execute(session, "select", &[]).map(drop) } else { Ok(()) }
+        if self.is_owner() { self.execute(session, &"select".into(), &[]).map(drop) } else { Ok(()) }
     }
 
     /// Makes the role the owner of a temporary table or view, which the session must not write afterwards.
-    pub fn hand_over(&self, session: &Session, temporary: &str) -> Result<()> {
+    pub fn hand_over(&self, session: &Session, temporary: &Sql) -> Result<()> {
         if !self.is_owner() {
             return Ok(());
         }
-        let name = format!("select ({})::pg_catalog.regrole::text", self.role);
-        let role = self.scope(session, || session.value::<Option<String>>(&name, &[]))?;
-        role.map_or(Ok(()), |role| session.run(&format!("alter table {temporary} owner to {role}")))
+        let name = sql!("select ({})::pg_catalog.regrole::text", self.role);
+        let role = self.scope(session, || session.value::<Option<Sql>>(&name, &[]))?;
+        role.map_or(Ok(()), |role| session.run(sql!("alter table {temporary} owner to {role}", temporary, role)))
     }
 
     /// Needs an open transaction.
@@ -83,12 +86,12 @@ impl RunAs {
     }
 
     /// Counts the rows that it wrote.
-    pub fn execute(&self, session: &Session, sql: &str, params: Params) -> Result<u64> {
+    pub fn execute(&self, session: &Session, sql: &Sql, params: Params) -> Result<u64> {
         self.scope(session, || {
             if !self.is_owner() {
                 return session.execute(sql, params);
             }
-            let count = format!("select j::text::int8 from {} j", self.call(sql, false, params.len()));
+            let count = sql!("select j::text::int8 from {} j", self.call(sql, false, params.len()));
             session.value::<i64>(&count, params).map(|rows| rows as u64)
         })
     }
@@ -96,24 +99,24 @@ impl RunAs {
     pub fn each(
         &self,
         session: &Session,
-        sql: &str,
-        types: &[&str],
+        sql: &Sql,
+        types: &[&'static str],
         params: Params,
         visit: impl FnMut(Row) -> Result<()>,
     ) -> Result<()> {
-        self.scope(session, || session.each(&self.query(sql, types, params.len()), params, visit))
+        self.scope(session, || session.each(self.query(sql, types, params.len()), params, visit))
     }
 
-    pub fn rows(&self, session: &Session, sql: &str, types: &[&str], params: Params) -> Result<Vec<Row>> {
-        self.scope(session, || session.query(&self.query(sql, types, params.len()), params))
+    pub fn rows(&self, session: &Session, sql: &Sql, types: &[&'static str], params: Params) -> Result<Vec<Row>> {
+        self.scope(session, || session.query(self.query(sql, types, params.len()), params))
     }
 
     /// The first column.
-    pub fn column<T>(&self, session: &Session, sql: &str, type_name: &str, params: Params) -> Result<Vec<T>>
+    pub fn column<T>(&self, session: &Session, sql: &Sql, type_name: &'static str, params: Params) -> Result<Vec<T>>
     where
         T: tokio_postgres::types::FromSqlOwned,
     {
-        self.scope(session, || session.column(&self.query(sql, &[type_name], params.len()), params))
+        self.scope(session, || session.column(self.query(sql, &[type_name], params.len()), params))
     }
 }
 

@@ -10,7 +10,7 @@ use tokio::{
     runtime::Runtime,
     task::{AbortHandle, JoinHandle},
 };
-use tokio_postgres::types::{FromSqlOwned, ToSql};
+use tokio_postgres::types::{FromSql, FromSqlOwned, ToSql, Type};
 use tokio_postgres::{Client, Config, Row, Statement, config, tls::MakeTlsConnect};
 use tokio_postgres_rustls::MakeRustlsConnect;
 use tokio_util::sync::CancellationToken;
@@ -19,9 +19,20 @@ use super::settings::{ChannelBinding, Endpoint, Settings};
 use super::transport::{self, Socket};
 use super::{PIN_SETTINGS, failure};
 use crate::error::{Error, Result};
-use crate::model::name::literal;
+use crate::model::sql::{Sql, literal, sql};
 
 pub type Params<'a> = &'a [&'a (dyn ToSql + Sync)];
+
+/// For what a query of ours has the server print as SQL.
+impl FromSql<'_> for Sql {
+    fn from_sql(kind: &Type, raw: &[u8]) -> Result<Self, Box<dyn std::error::Error + Sync + Send>> {
+        String::from_sql(kind, raw).map(Self::trusted)
+    }
+
+    fn accepts(kind: &Type) -> bool {
+        <String as FromSql>::accepts(kind)
+    }
+}
 
 /// The runtime that drives every connection and the HTTP server.
 pub fn runtime() -> &'static Runtime {
@@ -134,7 +145,7 @@ impl Session {
                 self.value(crate::model::run_as::USERS_PATH, &[]).map(|path| self.users_path.get_or_init(|| path))?
             }
         };
-        self.run(&format!("select set_config('search_path', {}, true)", literal(path)))?;
+        self.run(sql!("select set_config('search_path', {}, true)", literal(path)))?;
         let done = work()?;
         self.run("set local search_path = pg_catalog, pg_temp").map(|()| done)
     }
@@ -147,8 +158,8 @@ impl Session {
     }
 
     /// Runs any number of statements.
-    pub fn run(&self, sql: &str) -> Result<()> {
-        self.wait(async { Ok(self.client.batch_execute(sql).await?) })
+    pub fn run(&self, sql: impl Into<Sql>) -> Result<()> {
+        self.wait(async { Ok(self.client.batch_execute(sql.into().as_str()).await?) })
     }
 
     /// Not cancellable: its answer is the quickest way to know what happened.
@@ -157,38 +168,38 @@ impl Session {
     }
 
     /// Runs one statement and counts the rows that it affected.
-    pub fn execute(&self, sql: &str, params: Params) -> Result<u64> {
-        self.wait(async { Ok(self.client.execute(sql, params).await?) })
+    pub fn execute(&self, sql: impl Into<Sql>, params: Params) -> Result<u64> {
+        self.wait(async { Ok(self.client.execute(sql.into().as_str(), params).await?) })
     }
 
-    pub fn query(&self, sql: &str, params: Params) -> Result<Vec<Row>> {
-        self.wait(async { Ok(self.client.query(sql, params).await?) })
+    pub fn query(&self, sql: impl Into<Sql>, params: Params) -> Result<Vec<Row>> {
+        self.wait(async { Ok(self.client.query(sql.into().as_str(), params).await?) })
     }
 
-    pub fn row(&self, sql: &str, params: Params) -> Result<Row> {
-        self.wait(async { Ok(self.client.query_one(sql, params).await?) })
+    pub fn row(&self, sql: impl Into<Sql>, params: Params) -> Result<Row> {
+        self.wait(async { Ok(self.client.query_one(sql.into().as_str(), params).await?) })
     }
 
-    pub fn value<T: FromSqlOwned>(&self, sql: &str, params: Params) -> Result<T> {
+    pub fn value<T: FromSqlOwned>(&self, sql: impl Into<Sql>, params: Params) -> Result<T> {
         Ok(self.row(sql, params)?.try_get(0)?)
     }
 
-    pub fn prepare(&self, sql: &str) -> Result<Statement> {
-        self.wait(async { Ok(self.client.prepare(sql).await?) })
+    pub fn prepare(&self, sql: impl Into<Sql>) -> Result<Statement> {
+        self.wait(async { Ok(self.client.prepare(sql.into().as_str()).await?) })
     }
 
     pub fn prepared<T: FromSqlOwned>(&self, statement: &Statement, params: Params) -> Result<T> {
         self.wait(async { Ok(self.client.query_one(statement, params).await?.try_get(0)?) })
     }
 
-    pub fn column<T: FromSqlOwned>(&self, sql: &str, params: Params) -> Result<Vec<T>> {
+    pub fn column<T: FromSqlOwned>(&self, sql: impl Into<Sql>, params: Params) -> Result<Vec<T>> {
         self.query(sql, params)?.iter().map(|row| Ok(row.try_get(0)?)).collect()
     }
 
     /// Runs any number of statements, and returns their rows as text.
     #[cfg(feature = "testcontainers")]
-    pub fn texts(&self, sql: &str) -> Result<Vec<Vec<Option<String>>>> {
-        let replies = self.wait(async { Ok(self.client.simple_query(sql).await?) })?;
+    pub fn texts(&self, sql: impl Into<Sql>) -> Result<Vec<Vec<Option<String>>>> {
+        let replies = self.wait(async { Ok(self.client.simple_query(sql.into().as_str()).await?) })?;
         let row = |reply| match reply {
             tokio_postgres::SimpleQueryMessage::Row(row) => {
                 Some((0..row.len()).map(|at| row.get(at).map(str::to_owned)).collect())
@@ -199,14 +210,14 @@ impl Session {
     }
 
     /// Reads a single text value as JSON.
-    pub fn json<T: DeserializeOwned>(&self, sql: &str, params: Params) -> Result<T> {
+    pub fn json<T: DeserializeOwned>(&self, sql: impl Into<Sql>, params: Params) -> Result<T> {
         Ok(serde_json::from_str(&self.value::<String>(sql, params)?)?)
     }
 
     /// Streams a result of any size. `visit` must not use a session.
-    pub fn each(&self, sql: &str, params: Params, mut visit: impl FnMut(Row) -> Result<()>) -> Result<()> {
+    pub fn each(&self, sql: impl Into<Sql>, params: Params, mut visit: impl FnMut(Row) -> Result<()>) -> Result<()> {
         self.wait(async {
-            let mut rows = pin!(self.client.query_raw(sql, params.iter().copied()).await?);
+            let mut rows = pin!(self.client.query_raw(sql.into().as_str(), params.iter().copied()).await?);
             while let Some(row) = rows.next().await {
                 visit(row?)?;
             }
@@ -215,8 +226,9 @@ impl Session {
     }
 
     /// `visit` gets one row at a time. It may block, and use another session.
-    pub fn copy_out(&self, sql: &str, mut visit: impl FnMut(Bytes) -> Result<()>) -> Result<()> {
-        let mut rows = Box::pin(self.wait(async { Ok(self.client.copy_out(sql).await?) })?.ready_chunks(64));
+    pub fn copy_out(&self, sql: impl Into<Sql>, mut visit: impl FnMut(Bytes) -> Result<()>) -> Result<()> {
+        let mut rows =
+            Box::pin(self.wait(async { Ok(self.client.copy_out(sql.into().as_str()).await?) })?.ready_chunks(64));
         while let Some(chunk) = self.wait(async { Ok(rows.next().await) })? {
             chunk.into_iter().try_for_each(|row| visit(row?))?;
         }
@@ -224,11 +236,11 @@ impl Session {
     }
 
     /// Lets the caller go on working while the server reads the data. It must not use the session meanwhile.
-    pub fn start_copy(&self, sql: &str, data: Bytes) -> Copying<'_> {
+    pub fn start_copy(&self, sql: impl Into<Sql>, data: Bytes) -> Copying<'_> {
         let client = self.client.clone();
-        let sql = sql.to_owned();
+        let sql: Sql = sql.into();
         let task = runtime().spawn(async move {
-            let mut sink = pin!(client.copy_in(&sql).await?);
+            let mut sink = pin!(client.copy_in(sql.as_str()).await?);
             sink.send(data).await?;
             Ok(sink.finish().await.map(drop)?)
         });

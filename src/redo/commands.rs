@@ -18,6 +18,7 @@ use crate::error::{Code, Error, Result};
 use crate::jobs::SetAsideUnit;
 use crate::journal::{Entry, TableCopy, View};
 use crate::model::run_as::RunAs;
+use crate::model::sql::{Sql, sql};
 use crate::model::{EventId, Note, Oid, Op, Relay, SchemaChange, Transaction, any_within, keywords};
 use crate::repair::{SetAsideKind, SetAsideReason};
 
@@ -237,7 +238,7 @@ impl Replay<'_> {
         let session = &self.session;
         let found = target::objects(&self.session, &command.search())?;
         let repeats = &mut |table: &_, expression: &str| {
-            target::is_repeatable(session, table, expression, &target::owner(session, table)?)
+            target::is_repeatable(session, table, &Sql::trusted(expression), &target::owner(session, table)?)
         };
         let replayed = match command.replay(&self.source.latest, txn, (&found, roles(session)?), repeats)? {
             Ok(replayed) => replayed,
@@ -296,8 +297,8 @@ impl Replay<'_> {
         let own = binder.find(leaf)?;
         let Some(target_table) = binding.target_table() else { return Ok(()) };
         let table = own.unwrap_or(target_table.shape.oid);
-        let name: String = self.session.value("select $1::oid::regclass::text", &[&table])?;
-        let has_rows = format!("select exists (select from {name})");
+        let name: Sql = self.session.value("select $1::oid::regclass::text", &[&table])?;
+        let has_rows = sql!("select exists (select from {name})", name);
         if !RunAs::reader(&self.session, table)?.column::<bool>(&self.session, &has_rows, "bool", &[])?[0] {
             return Ok(());
         }

@@ -9,7 +9,7 @@ use super::documents::RedoOptions;
 use super::plan::{Ledger, LeftOutWork, Mapping, Position, check_coverage, check_not_held};
 use super::replay::{Replay, Source, end_at};
 use super::summary::survey;
-use super::{Redos, mapped, missing, start};
+use super::{RedoService, mapped, missing, start};
 use crate::apply::SqlEvaluator;
 use crate::error::{Code, Error, Kind, Result};
 use crate::jobs::{Evaluation, Job, JobKind, PlanRequest};
@@ -48,7 +48,7 @@ pub fn check_not_past(view: &View, next: EventId, stop: Option<Stop>) -> Result<
     })
 }
 
-impl Redos {
+impl RedoService {
     /// The journal, brought up to date if the source can be reached. If it cannot, a sentence says so.
     pub fn current_view(&self, cancel: &CancellationToken) -> Result<(View, Option<String>)> {
         match self.capture.sync(cancel) {
@@ -121,7 +121,7 @@ impl Redos {
 }
 
 impl RedoSpec {
-    fn report(&self, redos: &Redos, view: &View, ledger: &Ledger, reached: &Position) -> Result<Evaluation> {
+    fn report(&self, redos: &RedoService, view: &View, ledger: &Ledger, reached: &Position) -> Result<Evaluation> {
         let mut evaluation = survey(view, &self.options, ledger, (&self.from, reached), &self.exposed)?;
         evaluation.missing.extend(self.missing.iter().cloned());
         evaluation.warnings.extend(self.warnings.iter().cloned());
@@ -149,7 +149,7 @@ impl RedoSpec {
 
     fn attempt(
         &mut self,
-        redos: &Redos,
+        redos: &RedoService,
         job: &mut Job,
         cancel: &CancellationToken,
         latest: &mut Option<(Position, Ledger)>,
@@ -188,7 +188,7 @@ impl RedoSpec {
     }
 }
 
-impl Redos {
+impl RedoService {
     /// Also takes up a job that was cut off: the target knows how far it got.
     pub fn run(&self, mut job: Job, cancel: CancellationToken) -> Job {
         let plan = job.plan.clone().unwrap_or_default();

@@ -5,8 +5,8 @@ use serde_json::{Map, Value as Json, json};
 use super::plan::{Call, Computed};
 use crate::apply::printed;
 use crate::error::{Error, Kind, Result};
-use crate::model::name::{literal, quote};
 use crate::model::run_as::RunAs;
+use crate::model::sql::{Sql, literal, quote, sql};
 use crate::model::{ColumnDef, Image, Value};
 use crate::postgres::Session;
 use crate::repair::{TableShape, bad_map, unknown};
@@ -33,19 +33,19 @@ pub fn compute(
     let input = |(place, (at, name)): (usize, &(usize, String))| {
         let own = &source.columns[*at];
         // The target need not have the source's own types.
-        let type_name = if own.type_id < 16384 { &own.type_name } else { "text" };
-        format!(", (image ->> {place})::{type_name} as {}", quote(name))
+        let type_name = if own.type_id < 16384 { own.type_name.clone() } else { "text".into() };
+        sql!(", (image ->> {place})::{type_name} as {}", quote(name), place, type_name)
     };
-    let sql = format!(
+    let sql = sql!(
         "select ({})[1] from (select walback_n, ({}\n)::{} from (
            select walback_n{} from json_array_elements($1::text::json) with ordinality i(image, walback_n) offset 0) {} offset 0) c(walback_n, v)
          order by walback_n",
-        printed(["v".to_owned()]),
+        printed(["v".into()]),
         computed.expression,
         // A cast with a length would cut a value short, where the write refuses it.
-        if column.form.base == 1042 || column.form.base == 1043 { "text" } else { &column.type_name },
-        computed.inputs.iter().enumerate().map(input).collect::<String>(),
-        quote(&source.def.name),
+        if column.form.base == 1042 || column.form.base == 1043 { "text".into() } else { column.type_name.clone() },
+        computed.inputs.iter().enumerate().map(input).collect::<Sql>(),
+        quote(&source.def.name)
     );
     let row = |image| computed.inputs.iter().map(move |(at, _)| unknown::exact(&Vec::as_slice(image)[*at])).collect();
     let json = serde_json::to_string(&images.iter().map(row).collect::<Result<Vec<Vec<_>>>>()?)?;
@@ -54,10 +54,10 @@ pub fn compute(
 }
 
 /// The function's full name, quoted. Needs an open transaction.
-pub fn find_function(session: &Session, typed: &str) -> Result<String> {
+pub fn find_function(session: &Session, typed: &str) -> Result<Sql> {
     let sql = "select pg_catalog.format('%s.%I', pronamespace::regnamespace, proname) from pg_proc
                where oid = to_regprocedure($1::text || '(text, jsonb, jsonb)'::text)::oid";
-    match session.with_users_path(|| session.column::<String>(sql, &[&typed])) {
+    match session.with_users_path(|| session.column::<Sql>(sql, &[&typed])) {
         Ok(mut found) if !found.is_empty() => Ok(found.remove(0)),
         Err(error) if error.kind != Kind::Failed => Err(error),
         _ => Err(bad_map(format!("the target has no function {typed}(op text, old jsonb, new jsonb)"))),
@@ -65,7 +65,7 @@ pub fn find_function(session: &Session, typed: &str) -> Result<String> {
 }
 
 /// Hands changes of one table to its function, in order. Needs an open transaction.
-pub fn call(session: &Session, function: &str, source: &TableShape, calls: &[Call]) -> Result<()> {
+pub fn call(session: &Session, function: &Sql, source: &TableShape, calls: &[Call]) -> Result<()> {
     let named = |image: &Image| -> Result<Map<String, Json>> {
         let pairs = source.columns.iter().zip(image);
         pairs.map(|(column, value)| Ok((column.name.clone(), unknown::exact(value)?.into()))).collect()
@@ -74,19 +74,20 @@ pub fn call(session: &Session, function: &str, source: &TableShape, calls: &[Cal
         Ok(json!([call.op, call.old.as_ref().map(named).transpose()?, call.new.as_ref().map(named).transpose()?]))
     };
     let changes: Vec<_> = calls.iter().map(change).collect::<Result<_>>()?;
-    let sql = format!(
-        "select {function}(c ->> 0, nullif(c -> 1, 'null'), nullif(c -> 2, 'null')) from jsonb_array_elements($1::text::jsonb) c"
+    let sql = sql!(
+        "select {function}(c ->> 0, nullif(c -> 1, 'null'), nullif(c -> 2, 'null')) from jsonb_array_elements($1::text::jsonb) c",
+        function
     );
     let json = serde_json::to_string(&changes)?;
     caller(session, function)?.execute(session, &sql, &[&json]).map(drop).map_err(unless_faulty(function))
 }
 
 /// The function's owner. A superuser's function may write any table, and so run the code of the database's owner.
-fn caller(session: &Session, function: &str) -> Result<RunAs> {
-    let role = format!(
+fn caller(session: &Session, function: &Sql) -> Result<RunAs> {
+    let role = sql!(
         "select case when rolsuper then datdba else proowner end from pg_proc p join pg_roles r on r.oid = proowner, pg_database
          where p.oid = {}::regprocedure and datname = current_database()",
-        literal(&format!("{function}(text, jsonb, jsonb)"))
+        literal(&sql!("{function}(text, jsonb, jsonb)", function))
     );
     RunAs::known_role(session, &role)
 }

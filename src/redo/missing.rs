@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::Redos;
+use super::RedoService;
 use super::documents::RedoOptions;
 use super::points::DatabaseSettings;
 use super::records::Progress;
@@ -44,7 +44,7 @@ pub fn sequence_positions(view: &View) -> Option<String> {
     })
 }
 
-impl Redos {
+impl RedoService {
     /// No event trigger reports these, and a dump has none of them.
     pub fn lacked_settings(&self, target: &Session, options: &RedoOptions) -> Result<Option<String>> {
         if !options.is_whole() {

@@ -36,7 +36,7 @@ pub use samples::Samples;
 pub use set_aside::SetAsideChanges;
 
 /// What the redos and followers of one database share.
-pub struct Redos {
+pub struct RedoService {
     pub capture: Arc<Capture>,
     pub scratch: PathBuf,
     pub plans: Arc<Plans>,

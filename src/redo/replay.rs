@@ -17,11 +17,12 @@ use super::peer::plan::Winners;
 use super::plan::fold::{Context, Mode, RedoFold};
 use super::plan::{Binding, DivergedRows, LaterCopy, Ledger, LeftOutWork, Mapping, Naming, Position, shapes_since};
 use super::records::{Progress, Record};
-use super::{Redos, start, target};
+use super::{RedoService, start, target};
 use crate::apply::{Conversions, Stage};
 use crate::error::{Code, Error, Result};
 use crate::jobs::Ddl;
 use crate::journal::{Entry, View, Window};
+use crate::model::sql::{Joined, sql};
 use crate::model::{ChangeSet, EventId, Lsn, Note, ObjectId, ObjectKind, Oid, Relay, Transaction, name};
 use crate::postgres::Session;
 use crate::repair::supports_delta;
@@ -61,7 +62,7 @@ pub struct Source {
 }
 
 pub struct Replay<'a> {
-    pub redos: &'a Redos,
+    pub redos: &'a RedoService,
     pub options: &'a RedoOptions,
     pub cancel: CancellationToken,
     pub session: Session,
@@ -157,7 +158,7 @@ fn has_commands(txn: &Transaction) -> bool {
 
 impl<'a> Replay<'a> {
     pub fn open(
-        redos: &'a Redos,
+        redos: &'a RedoService,
         options: &'a RedoOptions,
         view: &View,
         dry: bool,
@@ -220,7 +221,7 @@ impl<'a> Replay<'a> {
             return Ok(());
         }
         self.mark()?;
-        let Redos { targets, records, .. } = self.redos;
+        let RedoService { targets, records, .. } = self.redos;
         let is_borrowed = self.progress.ledger.as_ref().is_some_and(|name| !name.starts_with(&self.progress.id));
         let is_new = self.ledger != self.stored.1;
         if is_new || is_borrowed {
@@ -247,13 +248,9 @@ impl<'a> Replay<'a> {
 
     /// Forgets what is known of the target's tables.
     pub fn rebind(&mut self) -> Result<()> {
-        let staged: Vec<_> = self.stage.tables.values().flat_map(|table| [table.stage(), table.target()]).collect();
+        let staged: Vec<_> = self.stage.tables.values().flat_map(|table| [table.stage(), table.locations()]).collect();
         (self.bindings, self.stage) = Default::default();
-        if staged.is_empty() {
-            Ok(())
-        } else {
-            self.session.run(&format!("drop table if exists {}", staged.join(", ")))
-        }
+        if staged.is_empty() { Ok(()) } else { self.session.run(sql!("drop table if exists {}", staged.joined(", "))) }
     }
 
     /// Takes the source's tables to be as they were before an event.
@@ -465,7 +462,7 @@ impl RedoOptions {
     }
 }
 
-impl Redos {
+impl RedoService {
     /// Adds what follows from the operator's groups and from `--ddl off`.
     pub fn complete_omitted(
         &self,

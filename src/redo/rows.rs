@@ -20,6 +20,7 @@ use crate::error::{Code, Error, Kind, Result};
 use crate::jobs::SetAsideUnit;
 use crate::journal::Window;
 use crate::model::run_as::RunAs;
+use crate::model::sql::sql;
 use crate::model::{Catalog, ChangeSet, EventId, Oid, any_within};
 use crate::postgres::Session;
 use crate::repair::{ConflictKind, RowRepair, SetAsideKind, SetAsideReason};
@@ -425,10 +426,8 @@ impl Replay<'_> {
             let blames = self.examine(fold, work, &by_table, &rows, checked, wrote)?;
             if blames.is_empty() {
                 for (table, _) in self.stage.order(&self.session)? {
-                    self.session.run(&format!(
-                        "lock table {} in exclusive mode",
-                        self.stage.tables[&table].metadata.relation
-                    ))?;
+                    self.session
+                        .run(sql!("lock table {} in exclusive mode", self.stage.tables[&table].metadata.relation))?;
                 }
                 *wrote = true;
                 self.stage.write(&self.session, false)?;

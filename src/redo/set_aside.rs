@@ -8,7 +8,7 @@ use std::sync::Arc;
 use roaring::RoaringTreemap;
 use tokio_util::sync::CancellationToken;
 
-use super::Redos;
+use super::RedoService;
 use super::documents::{AsideChange, AsideChoice, AsideOutcome};
 use super::followers::Followers;
 use super::plan::Ledger;
@@ -23,7 +23,7 @@ use crate::model::{EventId, Image, Note, Op, Outcome, Relay, any_within, keyword
 const PAGE_BYTES: usize = 8 << 20;
 
 pub struct SetAsideChanges {
-    pub redos: Arc<Redos>,
+    pub redos: Arc<RedoService>,
     pub followers: Arc<Followers>,
 }
 

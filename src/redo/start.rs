@@ -14,11 +14,12 @@ use tokio_util::sync::CancellationToken;
 use super::documents::RedoOptions;
 use super::plan::Position;
 use super::records::Progress;
-use super::{Redos, target};
+use super::{RedoService, target};
 use crate::capture::{Capture, Server};
 use crate::error::{Code, Error, Kind, Result};
 use crate::jobs::{Ddl, Targets};
 use crate::journal::View;
+use crate::model::sql::sql;
 use crate::model::{Lsn, words};
 use crate::postgres::Session;
 use crate::repair::MapFile;
@@ -64,7 +65,7 @@ pub fn connect(
     }
 
     session.run(include_str!("../../sql/undo_settings.sql"))?;
-    match exclusive.then(|| session.run(&format!("select pg_advisory_lock({ADVISORY_KEY})"))) {
+    match exclusive.then(|| session.run(sql!("select pg_advisory_lock({ADVISORY_KEY})", ADVISORY_KEY))) {
         Some(Err(error)) if error.kind == Kind::Contended => {
             Err(Error::refused(Code::TargetBusy, "another redo or a follower is writing to the target")
                 .hint("wait for that job, or pause the follower"))
@@ -81,7 +82,7 @@ fn another_database(detail: String) -> Error {
 }
 
 /// Where a promoted physical copy left the source's timeline.
-fn switch_point(redos: &Redos, session: &Session, server: &Server) -> Result<Option<Lsn>> {
+fn switch_point(redos: &RedoService, session: &Session, server: &Server) -> Result<Option<Lsn>> {
     let identity = redos.capture.journal.identity();
     if (&server.system, server.database_oid) != (&identity.system, identity.database_oid)
         || server.timeline <= identity.timeline
@@ -107,7 +108,7 @@ fn position_at(view: &View, lsn: Lsn) -> Result<Position> {
 }
 
 pub fn locate(
-    redos: &Redos,
+    redos: &RedoService,
     (session, server): (&Session, &Server),
     view: &View,
     options: &RedoOptions,
@@ -195,7 +196,7 @@ pub fn locate(
     }))
 }
 
-impl Redos {
+impl RedoService {
     pub fn connect(&self, typed: &str, cancel: &CancellationToken, exclusive: bool) -> Result<(Session, Server)> {
         connect(&self.capture, &self.targets, typed, cancel, exclusive)
     }

@@ -10,8 +10,8 @@ use serde::{Serialize, de::DeserializeOwned};
 use super::plan::{Found, Path, Search};
 use crate::ddl::also_search;
 use crate::error::{Code, Error, Kind, Result};
-use crate::model::name::{literal, quote};
 use crate::model::run_as::{CodeAuthor, RunAs};
+use crate::model::sql::{Joined, Sql, literal, quote, sql};
 use crate::model::{ObjectKind, Oid, TableDef};
 use crate::postgres::{Session, require_harmless_keys};
 
@@ -20,7 +20,7 @@ pub const PROGRESS: &str = include_str!("../../sql/progress.sql");
 /// Gives the session the functions that describe the source, so that both sides speak alike and nothing is installed.
 pub fn learn_to_describe(session: &Session) -> Result<()> {
     let functions = concat!(include_str!("../../sql/schema/tables.sql"), include_str!("../../sql/schema/objects.sql"));
-    session.run(&functions.replace("walback.", "pg_temp."))
+    session.run(Sql::from(functions).replace("walback.", "pg_temp."))
 }
 
 /// The first of these tables that exists.
@@ -69,13 +69,13 @@ pub fn objects(session: &Session, search: &Search) -> Result<Found> {
 
 /// Whether an expression over a table's columns gives the same values whenever it runs, in a given time zone.
 /// Needs an open transaction. One that cannot be checked counts as not.
-pub fn is_repeatable(session: &Session, table: &TableDef, expression: &str, owner: &RunAs) -> Result<bool> {
-    let columns: Vec<_> =
-        table.columns.iter().map(|c| format!("null::{} as {}", c.type_name, quote(&c.name))).collect();
-    let view = format!(
+pub fn is_repeatable(session: &Session, table: &TableDef, expression: &Sql, owner: &RunAs) -> Result<bool> {
+    let columns: Vec<_> = table.columns.iter().map(|c| sql!("null::{} as {}", c.type_name, quote(&c.name))).collect();
+    let view = sql!(
         "create or replace view pg_temp.walback_using as select pg_catalog.num_nulls(({expression}\n)) as n from (select {}) {}",
-        columns.join(", "),
-        quote(&table.name)
+        columns.joined(", "),
+        quote(&table.name),
+        expression
     );
     // Built-in stable functions of their arguments depend only on settings. The others read the clock or the data.
     let judge = "select ev_action::text !~ 'SQLVALUEFUNCTION' and not exists (
@@ -83,11 +83,11 @@ pub fn is_repeatable(session: &Session, table: &TableDef, expression: &str, owne
                    where provolatile = 'v' or provolatile = 's' and (p.oid >= 16384 or pronargs = 0 or proname ~ '^(age$|current_|pg_|has_|to_reg)'))
                  from pg_rewrite where ev_class = 'pg_temp.walback_using'::regclass";
     session.run("savepoint walback_using; create temp view walback_using as select 0 as n")?;
-    owner.hand_over(session, "pg_temp.walback_using")?;
+    owner.hand_over(session, &"pg_temp.walback_using".into())?;
     let evaluated = session
         .with_users_path(|| {
-            session.run(&also_search(&quote(&table.schema)))?;
-            session.execute(&owner.statement(&view), &[])
+            session.run(also_search(&quote(&table.schema)))?;
+            session.execute(owner.statement(&view), &[])
         })
         .and_then(|_| session.value::<bool>(judge, &[]));
     session.run("rollback to walback_using; release walback_using")?;
@@ -101,10 +101,11 @@ pub fn is_repeatable(session: &Session, table: &TableDef, expression: &str, owne
 
 /// The owner of the table with this name or, if the target has another name for it, of the database.
 pub fn owner(session: &Session, table: &TableDef) -> Result<RunAs> {
-    let name = literal(&format!("{}.{}", quote(&table.schema), quote(&table.name)));
-    let role = format!(
+    let name = literal(&table.quoted());
+    let role = sql!(
         "select coalesce((select relowner from pg_class where oid = to_regclass({name})), datdba)
-         from pg_database where datname = current_database()"
+         from pg_database where datname = current_database()",
+        name
     );
     RunAs::known_role(session, &role)
 }
@@ -116,10 +117,10 @@ pub fn truncate(session: &Session, tables: &[Oid]) -> Result<()> {
                  join pg_trigger on tgrelid = rel where tgenabled in ('A', 'R') and tgtype & 32 <> 0)
                from pg_class where oid = any($1)";
     let found = session.row(sql, &[&tables])?;
-    let (Some(list), firing) = (found.get::<_, Option<String>>(0), found.get::<_, Vec<Oid>>(1)) else { return Ok(()) };
+    let (Some(list), firing) = (found.get::<_, Option<Sql>>(0), found.get::<_, Vec<Oid>>(1)) else { return Ok(()) };
     let code = if firing.is_empty() { CodeAuthor::Nobody } else { CodeAuthor::Owner };
-    let run_as = RunAs::tables(code, firing.iter().map(Oid::to_string), true);
-    run_as.execute(session, &format!("truncate {list}"), &[]).map(drop)
+    let run_as = RunAs::tables(code, firing, true);
+    run_as.execute(session, &sql!("truncate {list}", list), &[]).map(drop)
 }
 
 /// Moves each sequence on, never back, so that it hands out the given value or a later one. With `in_step` it moves by
@@ -143,7 +144,7 @@ pub fn shelter_sequences(session: &Session, table: Option<Oid>) -> Result<()> {
                where $1::oid is null or seqrelid in (
                  select objid from pg_depend where (classid, refobjid) = ('pg_class'::regclass, $1)
                  union all select refobjid from pg_depend, pg_attrdef d where (classid, objid, adrelid) = (d.tableoid, d.oid, $1))";
-    session.column::<String>(sql, &[&table])?.iter().try_for_each(|alter| session.run(alter))
+    session.column::<Sql>(sql, &[&table])?.iter().try_for_each(|alter| session.run(alter))
 }
 
 /// Something of the user's that the database holds, if it holds anything.
@@ -170,8 +171,8 @@ pub fn create_progress(session: &Session) -> Result<()> {
     session.run(PROGRESS)
 }
 
-pub fn progress_statement(progress: &impl Serialize) -> Result<String> {
-    Ok(format!("comment on view walback.progress is {}", literal(&serde_json::to_string(progress)?)))
+pub fn progress_statement(progress: &impl Serialize) -> Result<Sql> {
+    Ok(sql!("comment on view walback.progress is {}", literal(&serde_json::to_string(progress)?)))
 }
 
 pub fn write_progress(session: &Session, progress: &impl Serialize) -> Result<()> {

@@ -7,20 +7,20 @@ use crate::model::{Image, Oid, Op, Xid};
 #[derive(Default)]
 pub struct RowRepair {
     pub current: Option<Image>,
-    pub target: Option<Image>,
+    pub wanted: Option<Image>,
     pub conflicts: Vec<(Conflict, Option<Settled>)>,
     /// A live row with this `xmin` is `current`.
     pub writer: Option<Xid>,
 }
 
 impl RowRepair {
-    /// The statement that turns `current` into `target`, if they differ.
+    /// The statement that turns `current` into `wanted`, if they differ.
     pub fn op(&self) -> Option<Op> {
-        (self.current != self.target).then(|| Op::of(&self.current, &self.target))
+        (self.current != self.wanted).then(|| Op::of(&self.current, &self.wanted))
     }
 
     pub fn changes(&self, column: usize) -> bool {
-        self.current.as_ref().map(|image| &image[column]) != self.target.as_ref().map(|image| &image[column])
+        self.current.as_ref().map(|image| &image[column]) != self.wanted.as_ref().map(|image| &image[column])
     }
 
     /// The row stays damaged because of other rows or of the policy, so its work must remain open to a later undo.

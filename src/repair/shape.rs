@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 
+use crate::model::sql::Sql;
 use crate::model::{ColumnDef, Image, ObjectId, Oid, TableDef, Value};
 
 #[derive(Clone, Debug)]
@@ -14,19 +15,19 @@ pub struct TableShape {
     pub oid: Oid,
     /// For people, and quoted for SQL; both as it is called when its rows are written.
     pub name: String,
-    pub home: String,
+    pub quoted_name: Sql,
     /// As it is now or, unless it is `live`, as it last was.
     pub def: Arc<TableDef>,
     pub live: bool,
     /// Without the generated ones, which the server computes. Images have exactly these. Each has its live name.
     pub columns: Vec<ColumnDef>,
-    pub placements: Vec<Placement>,
+    pub column_plans: Vec<ColumnPlan>,
     /// Empty if it has none.
     pub key: Vec<usize>,
     /// The columns that decide which partition a row is in.
     pub routing: Vec<usize>,
     /// The constraints that the plan drops before it writes, each by its top table and name.
-    pub lifted: Arc<BTreeSet<(Oid, String)>>,
+    pub dropped_constraints: Arc<BTreeSet<(Oid, String)>>,
     /// The partitions that it drops.
     pub dropped_partitions: Vec<Oid>,
     /// The stored columns that the plan knows nothing of, and must leave as they are.
@@ -35,19 +36,19 @@ pub struct TableShape {
 
 /// How a column's values get into the table.
 #[derive(Clone, Debug)]
-pub struct Placement {
+pub struct ColumnPlan {
     pub lineage: ObjectId,
     /// Its name by then.
     pub name: String,
     pub live: bool,
     /// Its type by then, if it has another or none now. Such values are staged as text.
-    pub cast: Option<String>,
+    pub cast: Option<Sql>,
     /// The journal knows its value in every row throughout, so it can help to recognise a row.
     pub stable: bool,
     /// What is written is the difference that the plan makes, whatever the live row holds.
-    pub relative: bool,
+    pub is_delta: bool,
     /// SQL for its default.
-    pub default: Option<String>,
+    pub default: Option<Sql>,
 }
 
 impl TableShape {
@@ -57,11 +58,11 @@ impl TableShape {
     }
 
     pub fn position_of(&self, lineage: ObjectId) -> Option<usize> {
-        self.placements.iter().position(|placement| placement.lineage == lineage)
+        self.column_plans.iter().position(|column_plan| column_plan.lineage == lineage)
     }
 
     pub fn stable(&self) -> impl Iterator<Item = usize> {
-        (0..self.columns.len()).filter(|column| self.placements[*column].stable)
+        (0..self.columns.len()).filter(|column| self.column_plans[*column].stable)
     }
 
     /// What a row is recognised by.
@@ -71,8 +72,9 @@ impl TableShape {
 
     /// The live columns that tell rows apart although we cannot: in a table without a key, all rows are then written.
     pub fn unknown_in_keyless(&self) -> impl Iterator<Item = usize> {
-        let unknown_in_keyless =
-            |column: &usize| self.key.is_empty() && self.placements[*column].live && !self.placements[*column].stable;
+        let unknown_in_keyless = |column: &usize| {
+            self.key.is_empty() && self.column_plans[*column].live && !self.column_plans[*column].stable
+        };
         (0..self.columns.len()).filter(unknown_in_keyless)
     }
 }

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use super::mapping::SchemaMapping;
 use super::track::{ColumnChange, ColumnHistory, TableVersion};
-use crate::model::name::{literal, qualified, quote};
+use crate::model::name::qualified;
+use crate::model::sql::{Joined, Sql, literal, quote, sql};
 use crate::model::{Catalog, ColumnDef, EventId, Object, ObjectId, ObjectKind, Oid, TableDef, Version};
-use crate::repair::{EventClass, Placement, RowIdentity, TableShape};
+use crate::repair::{ColumnPlan, EventClass, RowIdentity, TableShape};
 
 pub struct PartitionTree {
     pub shape: Arc<TableShape>,
@@ -58,17 +59,16 @@ fn wanted_columns<'a>(schema_mapping: &'a SchemaMapping, def: &TableDef) -> Vec<
     stored.map(|column| (column.id, Some(column))).collect()
 }
 
-fn default_sql(schema_mapping: &SchemaMapping, lineage: ObjectId) -> Option<String> {
+fn default_sql(schema_mapping: &SchemaMapping, lineage: ObjectId) -> Option<Sql> {
     let supplier = schema_mapping.wanted_schema.supplier(schema_mapping.wanted_schema.get(lineage)?)?;
     let mut place = schema_mapping.wanted_schema.place(supplier.id);
     place.drain(1..place.len().max(2) - 1);
-    let sequence = place.iter().map(|name| quote(name)).collect::<Vec<_>>().join(".");
+    let sequence = place.iter().map(|name| quote(name)).joined(".");
     match supplier.kind {
-        ObjectKind::Identity => schema_mapping
-            .wanted_schema
-            .live(supplier.id)
-            .map(|_| format!("pg_catalog.nextval({})", literal(&sequence))),
-        _ => Some(supplier.text("expression").to_owned()),
+        ObjectKind::Identity => {
+            schema_mapping.wanted_schema.live(supplier.id).map(|_| sql!("pg_catalog.nextval({})", literal(&sequence)))
+        }
+        _ => Some(supplier.sql("expression")),
     }
 }
 
@@ -77,7 +77,7 @@ pub fn build(
     catalog: &Catalog,
     schema_mapping: &SchemaMapping,
     root: Oid,
-    lifted: &Arc<BTreeSet<(Oid, String)>>,
+    dropped_constraints: &Arc<BTreeSet<(Oid, String)>>,
 ) -> Option<PartitionTree> {
     let wanted_schema = &schema_mapping.wanted_schema;
     let own = versions(catalog, schema_mapping, root);
@@ -118,7 +118,7 @@ pub fn build(
 
     let top = &tracks[&root];
     let mut columns = Vec::new();
-    let mut placements = Vec::new();
+    let mut column_plans = Vec::new();
     for (at, (lineage, wanted)) in lineages.iter().enumerate() {
         let now = top.moments.last().and_then(|last| last.holder(at)).filter(|now| live && !now.generated);
         let last = top.moments.iter().rev().find_map(|moment| moment.holder(at))?;
@@ -137,13 +137,13 @@ pub fn build(
             .or_else(|| if now.is_none() { wanted.map(|wanted| wanted_schema.base_type(wanted)) } else { None });
         let stable = (now.is_some() || !live) && tracks.values().all(|track| is_stable(track, at, schema_mapping));
         let default = (!stable).then(|| default_sql(schema_mapping, *lineage)).flatten();
-        placements.push(Placement {
+        column_plans.push(ColumnPlan {
             lineage: *lineage,
             name,
             live: now.is_some(),
             cast,
             stable,
-            relative: false,
+            is_delta: false,
             default,
         });
         columns.push(column);
@@ -151,7 +151,7 @@ pub fn build(
 
     let last = top.moments.last()?;
     let key = key_of(last)
-        .filter(|(key, _)| key.iter().all(|column| placements[*column].stable))
+        .filter(|(key, _)| key.iter().all(|column| column_plans[*column].stable))
         .map(|(key, _)| key)
         .unwrap_or_default();
     let routes = |at: &usize| {
@@ -166,15 +166,15 @@ pub fn build(
     let shape = TableShape {
         oid: root,
         name: qualified(&place[0], &place[1]),
-        home: format!("{}.{}", quote(&place[0]), quote(&place[1])),
+        quoted_name: sql!("{}.{}", quote(&place[0]), quote(&place[1])),
         routing: (0..columns.len()).filter(routes).collect(),
         dropped_partitions: dropped_partitions.into_iter().filter(|table| catalog.now(*table).is_some()).collect(),
-        lifted: lifted.clone(),
+        dropped_constraints: dropped_constraints.clone(),
         untouched_columns: Vec::new(),
         def,
         live,
         columns,
-        placements,
+        column_plans,
         key,
     };
     Some(PartitionTree { shape: Arc::new(shape), tracks })

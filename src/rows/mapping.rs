@@ -2,9 +2,10 @@
 
 use std::rc::Rc;
 
-use crate::ddl::{SchemaDiff, SparedTables, WantedSchema};
+use crate::ddl::{LeftOutTables, SchemaDiff, WantedSchema};
 use crate::error::Result;
 use crate::journal::View;
+use crate::model::sql::Sql;
 use crate::model::{Catalog, EventId, Image, ObjectId, Oid, Retyping, TableDef, Value, Xid};
 use crate::repair::{EventClass, EventClasses};
 
@@ -12,8 +13,8 @@ use crate::repair::{EventClass, EventClasses};
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub struct Conversion {
     pub column: String,
-    pub from: String,
-    pub to: String,
+    pub from: Sql,
+    pub to: Sql,
     pub how: Retyping,
     pub time_zone: String,
     /// The role whose code it is.
@@ -26,7 +27,7 @@ pub trait Converter {
     fn convert(&self, conversion: &Rc<Conversion>, value: &Value) -> Result<Option<Value>>;
 
     /// A constant expression as a value of a type, if it can still be evaluated. Both are the code of `owner`.
-    fn evaluate(&self, expression: &str, type_name: &str, owner: Option<String>) -> Result<Option<Value>>;
+    fn evaluate(&self, expression: &Sql, type_name: &Sql, owner: Option<String>) -> Result<Option<Value>>;
 }
 
 /// A database that the operator restored from a backup.
@@ -43,7 +44,7 @@ pub struct SchemaMapping {
     pub diff: SchemaDiff,
     /// Absent when nothing is selected yet.
     pub classes: Option<EventClasses>,
-    pub spared: SparedTables,
+    pub spared: LeftOutTables,
     /// Without it old values are left as they were, which is enough to tell whether they changed.
     pub converter: Option<Rc<dyn Converter>>,
     pub backup: Option<Rc<dyn Backup>>,
@@ -56,7 +57,7 @@ impl SchemaMapping {
             wanted_schema: WantedSchema::unchanged(view),
             diff: SchemaDiff::default(),
             classes: None,
-            spared: SparedTables::new(),
+            spared: LeftOutTables::new(),
             converter,
             backup: None,
         }

@@ -85,7 +85,7 @@ type Projections = FxHashMap<(*const Layout, usize), (Arc<Layout>, Projected)>;
 pub struct TableShapes {
     pub view: View,
     pub schema_mapping: Rc<SchemaMapping>,
-    lifted: Arc<BTreeSet<(Oid, String)>>,
+    dropped_constraints: Arc<BTreeSet<(Oid, String)>>,
     roots: RefCell<FxHashMap<Oid, Oid>>,
     families: RefCell<FxHashMap<Oid, Option<Rc<PartitionTree>>>>,
     projections: RefCell<Projections>,
@@ -106,11 +106,14 @@ impl TableShapes {
             live.kind == ObjectKind::Column
                 && wanted_schema.get(live.id).is_none_or(|wanted| wanted.facet("not_null").is_none())
         });
-        let lifted = constraints.map(|live| (root(live.unit), live.name.clone()));
-        let lifted =
-            Arc::new(lifted.chain(loosened.map(|live| (root(live.unit), format!("{} NOT NULL", live.name)))).collect());
+        let dropped_constraints = constraints.map(|live| (root(live.unit), live.name.clone()));
+        let dropped_constraints = Arc::new(
+            dropped_constraints
+                .chain(loosened.map(|live| (root(live.unit), format!("{} NOT NULL", live.name))))
+                .collect(),
+        );
         let (roots, families, projections) = Default::default();
-        Self { view: view.clone(), schema_mapping, lifted, roots, families, projections }
+        Self { view: view.clone(), schema_mapping, dropped_constraints, roots, families, projections }
     }
 
     pub fn root(&self, table: Oid) -> Oid {
@@ -118,7 +121,8 @@ impl TableShapes {
     }
 
     pub fn family(&self, root: Oid) -> Option<Rc<PartitionTree>> {
-        let build = || family::build(self.view.catalog(), &self.schema_mapping, root, &self.lifted).map(Rc::new);
+        let build =
+            || family::build(self.view.catalog(), &self.schema_mapping, root, &self.dropped_constraints).map(Rc::new);
         self.families.borrow_mut().entry(root).or_insert_with(build).clone()
     }
 
@@ -225,7 +229,7 @@ impl TableShapes {
                 && self.schema_mapping.wanted_schema.is_doomed(lineage)
                 && self.schema_mapping.wanted_schema.live(lineage).is_some()
             {
-                doomed.push(DroppedColumn { sent, lineage, unasked: self.unasked(then, column, id)? });
+                doomed.push(DroppedColumn { sent, lineage, unasked: self.default_values(then, column, id)? });
             }
         }
         Ok(Projection {
@@ -240,15 +244,15 @@ impl TableShapes {
     /// What a row has in a column while that is dropped. The server gives the default to all rows of a live table
     /// when the column is added, unless it is NOT NULL; then it goes to those that are still NULL afterwards.
     pub fn absent(&self, shape: &TableShape, column: usize) -> Value {
-        let placement = &shape.placements[column];
+        let column_plan = &shape.column_plans[column];
         let nullable = self
             .schema_mapping
             .wanted_schema
-            .get(placement.lineage)
+            .get(column_plan.lineage)
             .is_some_and(|wanted| wanted.facet("not_null").is_none());
-        let fed = !placement.live
-            && placement.default.is_some()
-            && !self.schema_mapping.diff.fills.contains_key(&placement.lineage);
+        let fed = !column_plan.live
+            && column_plan.default.is_some()
+            && !self.schema_mapping.diff.fills.contains_key(&column_plan.lineage);
         if fed && (nullable || !shape.live) { BLANK } else { None }
     }
 
@@ -265,7 +269,7 @@ impl TableShapes {
             .of(top.map_or(ObjectId::column(table.oid, column.number), |top| ObjectId::column(table.root, top.number)))
     }
 
-    fn unasked(&self, table: &TableDef, column: &ColumnDef, id: EventId) -> Result<Option<Vec<Value>>> {
+    fn default_values(&self, table: &TableDef, column: &ColumnDef, id: EventId) -> Result<Option<Vec<Value>>> {
         let catalog = self.view.catalog();
         let own = ObjectId::column(table.oid, column.number);
         let versions = catalog.versions(table.oid).iter().filter_map(|version| version.def.column(column.number));
@@ -284,7 +288,7 @@ impl TableShapes {
                 return Ok(None);
             }
             values.extend(converter.evaluate(
-                supplier.text("expression"),
+                &supplier.sql("expression"),
                 &column.type_name,
                 objects.owner(table.oid, id),
             )?);

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::filter::{Filter, Selector};
 use super::scan::{Detail, Hit, Predicates};
-use crate::ddl::SparedTables;
+use crate::ddl::LeftOutTables;
 use crate::error::{Code, Error, Result};
 use crate::journal::View;
 use crate::model::{Catalog, ChangeSet, EventId, Lsn, Mark, Note, Oid, Transaction, Xid, any_within};
@@ -24,7 +24,7 @@ pub struct Selected {
     pub tables: BTreeSet<Oid>,
     /// Each TRUNCATE and schema change, with its transaction, its name and its tables.
     pub commands: BTreeMap<EventId, (Xid, String, BTreeSet<Oid>)>,
-    pub spared: SparedTables,
+    pub spared: LeftOutTables,
     pub transactions: u64,
     /// The first of them, up to a limit.
     pub xids: Vec<Xid>,

@@ -6,6 +6,7 @@ use super::{Predicates, Selected, Selection, Selector};
 use crate::error::{Code, Result};
 use crate::journal::View;
 use crate::journal::fixture::Fixture;
+use crate::model::sql::Sql;
 use crate::model::{Image, Value};
 use crate::repair::TableShape;
 use crate::rows::{Conversion, Converter};
@@ -28,7 +29,7 @@ impl Converter for NoQuestions {
         panic!("asked to convert to {}", conversion.to)
     }
 
-    fn evaluate(&self, expression: &str, _: &str, _: Option<String>) -> Result<Option<Value>> {
+    fn evaluate(&self, expression: &Sql, _: &Sql, _: Option<String>) -> Result<Option<Value>> {
         panic!("asked for {expression}")
     }
 }

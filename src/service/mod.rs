@@ -18,8 +18,8 @@ use crate::jobs::{DocumentStore, Jobs, Plans, Targets};
 use crate::journal::DataDir;
 use crate::redo::followers::Followers;
 use crate::redo::points::Points;
-use crate::redo::{Redos, Samples, SetAsideChanges, TargetRecords};
-use crate::undo::Undos;
+use crate::redo::{RedoService, Samples, SetAsideChanges, TargetRecords};
+use crate::undo::UndoService;
 use retention::{Limits, Retention};
 
 pub use diagnosis::Diagnosis;
@@ -35,9 +35,9 @@ pub struct Database {
     pub plans: Arc<Plans>,
     pub jobs: Arc<Jobs>,
     pub targets: Arc<Targets>,
-    pub undos: Arc<Undos>,
+    pub undos: Arc<UndoService>,
     pub points: Arc<Points>,
-    pub redos: Arc<Redos>,
+    pub redos: Arc<RedoService>,
     pub followers: Arc<Followers>,
     pub set_aside: SetAsideChanges,
     pub comparer: Comparer,
@@ -58,10 +58,10 @@ impl Database {
         let jobs = Arc::new(Jobs::open(DocumentStore::open(dir.subdirectory("jobs")?, "job", Code::UnknownJob)?)?);
         let targets = Arc::new(Targets::new(named_targets));
         let undos =
-            Arc::new(Undos::new(capture.clone(), scratch.clone(), plans.clone(), jobs.clone(), targets.clone()));
+            Arc::new(UndoService::new(capture.clone(), scratch.clone(), plans.clone(), jobs.clone(), targets.clone()));
         let points =
             Arc::new(Points::open(dir.subdirectory("points")?, capture.clone(), scratch.clone(), targets.clone())?);
-        let redos = Arc::new(Redos {
+        let redos = Arc::new(RedoService {
             capture: capture.clone(),
             scratch: scratch.clone(),
             plans: plans.clone(),

@@ -15,7 +15,7 @@ use super::watch::LockWatch;
 use crate::apply::{Locking, Table, TableLock, TableMetadata, as_refusal, run_all};
 use crate::error::{Code, Error, Kind, Result};
 use crate::model::Oid;
-use crate::model::name::quote;
+use crate::model::sql::{Sql, sql};
 use crate::repair::Policy;
 use crate::spill::RowId;
 
@@ -152,7 +152,7 @@ impl UndoSession<'_> {
 
         let limit = self.spec.request.lock_limit()?;
         self.watch = Some(LockWatch::start(self.undos.capture.applier(), &self.session, limit)?);
-        self.session.run(&format!("begin; {SHORT_WAITS}"))?;
+        self.session.run(sql!("begin; {SHORT_WAITS}", SHORT_WAITS))?;
         self.lock_tables().inspect_err(|_| failed_attempts.unstarted = true)?;
         self.write_early(failed_attempts)?;
         let parent_lock = if failed_attempts.crowded == 0 { " for key share nowait" } else { " for key share" };
@@ -238,15 +238,10 @@ impl UndoSession<'_> {
     }
 
     /// `None` for a view: LOCK would take the tables under it too.
-    pub fn lock_sql(&self, table: Oid, lock: &TableLock) -> Option<String> {
+    pub fn lock_sql(&self, table: Oid, lock: &TableLock) -> Option<Sql> {
         let def = self.view.catalog().now(table)?;
-        let only = if def.partitioned { "" } else { "only " };
-        Some(format!(
-            "lock table {only}{}.{} in {} mode",
-            quote(&def.schema),
-            quote(&def.name),
-            lock.mode.to_lowercase()
-        ))
+        let mode = if lock.mode == "ACCESS EXCLUSIVE" { "access exclusive" } else { "exclusive" };
+        Some(sql!("lock table {} in {mode} mode", def.relation(), mode))
     }
 
     fn lock_tables(&mut self) -> Result<()> {
@@ -263,7 +258,7 @@ impl UndoSession<'_> {
             }
         }
         for table in self.stage.active().filter(|table| table.shape.live) {
-            self.session.run(&format!("lock table {} in row exclusive mode", table.metadata.relation))?;
+            self.session.run(sql!("lock table {} in row exclusive mode", table.metadata.relation))?;
         }
         self.locked_tables = Some(locked);
         Ok(())

@@ -10,7 +10,7 @@ use std::rc::Rc;
 use roaring::RoaringBitmap;
 use tokio_util::sync::CancellationToken;
 
-use super::Undos;
+use super::UndoService;
 use super::options::{resolvers, rules};
 use super::plan::{ParentHistory, RowCounter, UndoFold, check_gaps};
 use super::schema_plan::{SchemaPlan, SchemaPlanner};
@@ -22,6 +22,7 @@ use crate::ddl::SchemaConflict;
 use crate::error::{Code, Error, Kind, Result};
 use crate::jobs::Listing;
 use crate::journal::View;
+use crate::model::sql::sql;
 use crate::model::{ChangeSet, Mark, Oid, Snapshot};
 use crate::postgres::Session;
 use crate::repair::{Conflict, Policy, TableShape};
@@ -46,7 +47,7 @@ pub struct ReusableSession {
 }
 
 pub struct UndoSession<'a> {
-    pub undos: &'a Undos,
+    pub undos: &'a UndoService,
     pub spec: &'a UndoSpec,
     pub cancel: CancellationToken,
     pub session: Session,
@@ -70,7 +71,7 @@ pub struct UndoSession<'a> {
     /// Whether the open transaction is the one that writes, and the tables that it has locked.
     pub locked_tables: Option<BTreeSet<Oid>>,
     /// The work that committed batches have passed over.
-    left: ChangeSet,
+    passed_over_work: ChangeSet,
     pub snapshot: Snapshot,
     evaluator: SqlEvaluator<'a>,
     resolvers: BTreeMap<Oid, Resolver>,
@@ -100,7 +101,7 @@ impl RowCounter for LiveRowCounter<'_> {
     }
 }
 
-pub fn connect(undos: &Undos, cancel: &CancellationToken, exclusive: bool) -> Result<Session> {
+pub fn connect(undos: &UndoService, cancel: &CancellationToken, exclusive: bool) -> Result<Session> {
     let session = undos.capture.connect_to_write(cancel)?;
     if exclusive {
         await_other_runs(&session)?;
@@ -109,7 +110,7 @@ pub fn connect(undos: &Undos, cancel: &CancellationToken, exclusive: bool) -> Re
 }
 
 fn await_other_runs(session: &Session) -> Result<()> {
-    session.run(&format!("set local lock_timeout = 0; select pg_advisory_lock({ADVISORY_KEY})"))
+    session.run(sql!("set local lock_timeout = 0; select pg_advisory_lock({ADVISORY_KEY})", ADVISORY_KEY))
 }
 
 fn snapshot(session: &Session) -> Result<Snapshot> {
@@ -119,7 +120,7 @@ fn snapshot(session: &Session) -> Result<Snapshot> {
 impl<'a> UndoSession<'a> {
     /// Evaluates the undo as of one snapshot.
     pub fn evaluate(
-        undos: &'a Undos,
+        undos: &'a UndoService,
         spec: &'a UndoSpec,
         mut purpose: Purpose,
         cancel: &CancellationToken,
@@ -154,7 +155,7 @@ impl<'a> UndoSession<'a> {
     }
 
     fn evaluate_once(
-        undos: &'a Undos,
+        undos: &'a UndoService,
         spec: &'a UndoSpec,
         (policy, to_run, listing): (Policy, bool, Option<&Path>),
         reusable: Option<Box<ReusableSession>>,
@@ -190,7 +191,7 @@ impl<'a> UndoSession<'a> {
             displaced,
             locked_tables,
             parent_history,
-            left,
+            passed_over_work,
             failed_probes,
             unchecked,
             watch,
@@ -219,7 +220,7 @@ impl<'a> UndoSession<'a> {
             evaluator,
             resolvers,
             parent_history,
-            left,
+            passed_over_work,
             tally,
         };
         undo.fold_on()?;
@@ -305,14 +306,14 @@ impl<'a> UndoSession<'a> {
 
     /// Names what the staged repairs reverse. The last one also names the work that needed no write.
     pub fn mark(&mut self, job: Option<&str>, rows: u64, last: bool) -> Result<Mark> {
-        self.left.extend(&self.fold.work_on(&self.stage.passed_over)?);
+        self.passed_over_work.extend(&self.fold.work_on(&self.stage.passed_over)?);
         let mut reversed = match &self.batch {
             Some(batch) if !last => self.fold.work_on(batch)?,
             _ => self.fold.classes.selected.clone(),
         };
         // A command that was undone for only some of its tables stays open for the others.
-        self.spec.selected.spared.keys().for_each(|id| self.left.insert(*id));
-        reversed.remove(&self.left);
+        self.spec.selected.spared.keys().for_each(|id| self.passed_over_work.insert(*id));
+        reversed.remove(&self.passed_over_work);
         let schema_mapping = &self.schema_plan.schema_mapping;
         let opens = last || self.batch.as_ref().is_some_and(RoaringBitmap::is_empty);
         let made =

@@ -35,7 +35,7 @@ use preview_cache::PreviewCache;
 use run::Run;
 
 /// What the undos of one database share.
-pub struct Undos {
+pub struct UndoService {
     capture: Arc<Capture>,
     scratch: PathBuf,
     plans: Arc<Plans>,
@@ -46,7 +46,7 @@ pub struct Undos {
     runs: Semaphore,
 }
 
-impl Undos {
+impl UndoService {
     pub fn new(
         capture: Arc<Capture>,
         scratch: PathBuf,

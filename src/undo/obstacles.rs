@@ -27,7 +27,7 @@ impl UndoSession<'_> {
     }
 
     /// Checks the staged repairs, and lets the policy answer. Returns whether another pass is needed.
-    pub fn examine(&mut self, parent_lock: &str) -> Result<bool> {
+    pub fn examine(&mut self, parent_lock: &'static str) -> Result<bool> {
         let policy = self.fold.rules.policy;
         let violations = self.stage.violations(&self.session, self.view.catalog(), parent_lock)?;
         let orphans = self.orphans()?;

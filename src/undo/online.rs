@@ -18,6 +18,7 @@ use super::run::Run;
 use crate::apply::{run_all, run_ddl};
 use crate::ddl::Online;
 use crate::error::{Code, Error, Kind, Result};
+use crate::model::sql::{Sql, sql};
 
 impl UndoSession<'_> {
     pub fn require_batchable(&self) -> Result<()> {
@@ -64,7 +65,7 @@ impl Run<'_> {
         self.phase("adding constraints and indexes");
         let script = &undo.schema_plan.script;
         let pieces: Vec<Online> = match script.uses_temporary_names {
-            true => vec![Online::Brief(script.after.iter().map(|statement| format!("{};\n", statement.sql)).collect())],
+            true => vec![Online::Brief(script.after.iter().map(|statement| sql!("{};\n", statement.sql)).collect())],
             false => script
                 .after
                 .iter()
@@ -81,10 +82,7 @@ impl Run<'_> {
             match piece {
                 Online::Brief(sql) => self.brief(undo, &sql)?,
                 Online::Concurrent(sql) => {
-                    undo.session.run(&format!(
-                        "set lock_timeout = 0; {}",
-                        crate::model::run_as::USERS_PATH.replace("true)", "false)")
-                    ))?;
+                    undo.session.run(sql!("set lock_timeout = 0; {}", crate::model::run_as::users_path_for_good()))?;
                     run_ddl(&undo.session, &sql)?;
                     undo.session.run("set lock_timeout = '5s'; set search_path = pg_catalog, pg_temp")?;
                 }
@@ -94,7 +92,7 @@ impl Run<'_> {
         self.commit(undo, 0, true)
     }
 
-    fn brief(&mut self, undo: &mut UndoSession, sql: &str) -> Result<()> {
+    fn brief(&mut self, undo: &mut UndoSession, sql: &Sql) -> Result<()> {
         let started = Instant::now();
         loop {
             undo.session.run("begin; set local lock_timeout = '150ms'")?;

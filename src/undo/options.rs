@@ -7,6 +7,7 @@ use crate::apply::{Resolver, SqlEvaluator, TableMetadata};
 use crate::ddl::{Fills, WantedSchema};
 use crate::error::{Code, Error, Result};
 use crate::jobs::PlanRequest;
+use crate::model::sql::Sql;
 use crate::model::{Object, ObjectId, ObjectKind, Oid, name};
 use crate::postgres::Session;
 use crate::repair::{Policy, supports_delta};
@@ -45,7 +46,7 @@ pub fn fills(wanted_schema: &WantedSchema, request: &PlanRequest) -> Result<Fill
         } else if column.facet("not_null").is_none() || !wanted_schema.changed.contains_key(&column.id) {
             return Err(bad("the undo does not make that column NOT NULL, so no row lacks a value"));
         }
-        fills.insert(column.id, expression.to_owned());
+        fills.insert(column.id, Sql::trusted(expression));
     }
     Ok(fills)
 }
@@ -111,7 +112,7 @@ pub fn resolvers(
         // Children by inheritance have row types of their own, and come after their parent.
         let shape = roots.iter().find_map(|root| TableShapes::new(view).shape(*root)).ok_or_else(bad)?;
         if shapes.shape(shape.oid).is_none_or(|wanted| {
-            wanted.columns != shape.columns || wanted.placements.iter().any(|placement| placement.cast.is_some())
+            wanted.columns != shape.columns || wanted.column_plans.iter().any(|column_plan| column_plan.cast.is_some())
         }) {
             return Err(bad()
                 .detail("the undo changes the table's columns, and with them its row type")

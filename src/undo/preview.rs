@@ -7,7 +7,7 @@ use chrono::Utc;
 use fs_err::File;
 use tokio_util::sync::CancellationToken;
 
-use super::Undos;
+use super::UndoService;
 use super::evaluate::{Purpose, UndoSession};
 use super::plan::{FollowedTable, exposed_tables, require_start, unseen_changes};
 use super::report::EvaluationBuilder;
@@ -24,7 +24,7 @@ use crate::select::{Selected, Selector, require_matches, version_tables};
 /// Trying every policy repeats the whole preview for each.
 const TRY_POLICIES_UP_TO: u64 = 50_000;
 
-impl Undos {
+impl UndoService {
     pub fn preview(self: &Arc<Self>, mut request: PlanRequest, cancel: &CancellationToken) -> Result<Plan> {
         let view = self.capture.sync(cancel)?;
         let selected = refusal(self.select(&view, &request, cancel))?;

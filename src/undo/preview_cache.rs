@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::Undos;
+use super::UndoService;
 use super::evaluate::UndoSession;
 use super::run::Run;
 use super::spec::UndoSpec;
@@ -70,7 +70,7 @@ impl PreviewCache {
     }
 }
 
-impl Undos {
+impl UndoService {
     /// Evaluates an undo on a thread of its own, and returns the plan with the evaluation in it.
     pub fn evaluate_apart(
         self: &Arc<Self>,

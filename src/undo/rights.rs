@@ -2,12 +2,12 @@
 
 use tokio_util::sync::CancellationToken;
 
-use super::{Undos, evaluate};
+use super::{UndoService, evaluate};
 use crate::capture::{Rights, Server};
 use crate::error::{Code, Error, Result};
 use crate::model::words;
 
-impl Undos {
+impl UndoService {
     /// An error if no undo could run, and otherwise warnings.
     pub fn examine_applier(&self, cancel: &CancellationToken) -> Result<Vec<Error>> {
         let session = evaluate::connect(self, cancel, false)?;

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use roaring::RoaringTreemap;
 use tokio_util::sync::CancellationToken;
 
-use super::Undos;
+use super::UndoService;
 use super::batches::Batches;
 use super::commit::DdlScope;
 use super::evaluate::{self, Purpose, UndoSession};
@@ -34,7 +34,7 @@ const REPLANS: u32 = 8;
 const LAST_TRY: Duration = Duration::from_secs(10);
 
 pub struct Run<'a> {
-    undos: &'a Undos,
+    undos: &'a UndoService,
     job: Job,
     cancel: CancellationToken,
     report: EvaluationBuilder,
@@ -51,7 +51,7 @@ pub struct Run<'a> {
 type Ending = (Evaluation, Option<Kind>);
 
 impl<'a> Run<'a> {
-    pub fn new(undos: &'a Undos, job: Job, cancel: CancellationToken, resumed: bool) -> Self {
+    pub fn new(undos: &'a UndoService, job: Job, cancel: CancellationToken, resumed: bool) -> Self {
         Self {
             undos,
             job,

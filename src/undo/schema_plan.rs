@@ -7,12 +7,13 @@ use std::sync::Arc;
 use tokio_util::sync::CancellationToken;
 
 use super::spec::UndoSpec;
-use super::{Undos, options};
+use super::{UndoService, options};
 use crate::apply::{Conversions, RestoredBackup};
 use crate::ddl::{SchemaDiff, Script, WantedSchema};
 use crate::error::{Code, Error, Kind, Result};
 use crate::jobs::Irreversible;
 use crate::journal::View;
+use crate::model::sql::sql;
 use crate::model::{ChangeSet, EventId, Object, ObjectKind, words};
 use crate::postgres::{Session, require_harmless_keys};
 use crate::repair::{EventClasses, Policy};
@@ -28,7 +29,7 @@ pub struct SchemaPlan {
 }
 
 pub struct SchemaPlanner<'a> {
-    pub undos: &'a Undos,
+    pub undos: &'a UndoService,
     pub session: &'a Session,
     pub view: &'a View,
     pub spec: &'a UndoSpec,
@@ -155,7 +156,7 @@ impl SchemaPlanner<'_> {
     }
 }
 
-impl Undos {
+impl UndoService {
     /// REASSIGN OWNED fires no trigger, so what the script relies on is read again, and journaled if it is news.
     pub fn verify(&self, view: &View, script: &Script) -> Result<()> {
         #[derive(serde::Deserialize)]
@@ -168,13 +169,14 @@ impl Undos {
         }
         let units = serde_json::to_string(&script.units)?;
         let account = "walback.account(array(select jsonb_array_elements($1::text::jsonb)))";
-        let live: Account = self.capture.ask(|session| session.json(&format!("select {account}::text"), &[&units]))?;
+        let live: Account =
+            self.capture.ask(|session| session.json(sql!("select {account}::text", account), &[&units]))?;
         if !live.unread.is_empty() {
             return Err(Error::new(Kind::Contended, Code::Locked, "a table of the undo is locked"));
         } else if view.catalog().objects.agree(&script.units, &live.objects) {
             return Ok(());
         }
-        let announce = format!("select walback.emit(jsonb_build_object('schema', {account}))");
+        let announce = sql!("select walback.emit(jsonb_build_object('schema', {account}))", account);
         self.capture.ask(|session| session.execute(&announce, &[&units]))?;
         Err(Error::stale("the live schema is not what the journal has"))
     }

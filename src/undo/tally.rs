@@ -67,7 +67,7 @@ impl Printer {
         Self {
             shape: shape.clone(),
             opening: format!(r#"{{"table":{},"op":""#, quoted(&shape.name)),
-            names: shape.placements.iter().map(|placement| quoted(&placement.name) + ":").collect(),
+            names: shape.column_plans.iter().map(|column_plan| quoted(&column_plan.name) + ":").collect(),
         }
     }
 
@@ -143,7 +143,7 @@ impl Tally {
     }
 
     fn renumbered(&mut self, shape: &TableShape, (column, shift): (usize, i128), row_repair: &RowRepair) {
-        let Some((current, target)) = row_repair.current.as_ref().zip(row_repair.target.as_ref()) else {
+        let Some((current, target)) = row_repair.current.as_ref().zip(row_repair.wanted.as_ref()) else {
             return;
         };
         if !row_repair.changes(column) {
@@ -152,7 +152,7 @@ impl Tally {
         let all = &mut self.renumbered;
         let at = all.iter().position(|known| known.table == shape.name).unwrap_or_else(|| {
             let table = shape.name.clone();
-            let column = shape.placements[column].name.clone();
+            let column = shape.column_plans[column].name.clone();
             all.push(Renumbered { table, column, shift: shift.to_string(), rows: 0, mapping: Vec::new() });
             all.len() - 1
         });
@@ -174,14 +174,14 @@ impl Tally {
             (0..shape.columns.len()).filter(|column| op == Op::Update && row_repair.changes(*column)).collect();
         let table = self.table(&shape.name);
         table.counts.add(op, 1);
-        for name in changed.iter().map(|column| &shape.placements[*column].name) {
+        for name in changed.iter().map(|column| &shape.column_plans[*column].name) {
             table.columns.extend((!table.columns.contains(name)).then(|| name.clone()));
         }
         if listing.is_none() && self.sample.len() >= SAMPLE {
             return Ok(());
         }
         let current = row_repair.current.as_ref();
-        let restored = row_repair.target.as_ref();
+        let restored = row_repair.wanted.as_ref();
         let parts = [(current.or(restored), &shape.key[..]), (current, &changed), (restored, &changed)];
         let printer = self.printers.entry(shape.oid).or_insert_with(|| Printer::new(shape));
         // A job that is evaluated anew may find other columns.

@@ -1,4 +1,4 @@
-//! Redos, points, followers and set-aside changes as text.
+//! RedoService, points, followers and set-aside changes as text.
 
 use indicatif::HumanBytes;
 

@@ -3,7 +3,7 @@
 use super::{Format, Request, Sink, csv};
 use crate::error::Result;
 use crate::model::ColumnDef;
-use crate::model::name::{literal, quote};
+use crate::model::sql::{literal, quote};
 
 const BUFFER_BYTES: usize = 64 << 10;
 const NAME_BYTES: usize = 200;

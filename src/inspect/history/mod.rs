@@ -14,6 +14,7 @@ use super::reader::Reader;
 use crate::error::{Code, Error, Result};
 use crate::jobs::Values;
 use crate::journal::{Event, Window};
+use crate::model::sql::literal;
 use crate::model::{Catalog, EventId, Note, Oid, Op, TableDef, Value, any_within, name, text, words};
 use crate::select::{Selection, resolve_tables};
 use life::Locator;
@@ -104,7 +105,7 @@ impl Reader<'_> {
             let plain = ["text", "character varying"].iter().any(|name| column.type_name.starts_with(name));
             let asks = self.freshness.current && !plain && column.form.base < 16384;
             match asks.then(|| {
-                converter.evaluate(&name::literal(value), &column.type_name, catalog.objects.owner(top.oid, u64::MAX))
+                converter.evaluate(&literal(value), &column.type_name, catalog.objects.owner(top.oid, u64::MAX))
             }) {
                 Some(Ok(None)) if column.type_id == column.form.base => {
                     Err(Error::usage(Code::BadKey, format!("{value:?} is not a value of {}", column.name))

@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 use super::job::check_not_past;
 use super::plan::{LeftOutWork, check_not_held};
 use super::start::locate;
-use super::{Redos, missing};
+use super::{RedoService, missing};
 use crate::apply::SqlEvaluator;
 use crate::error::{Code, Error, Kind, Result};
 use crate::files::write_atomically;
@@ -35,14 +35,14 @@ type Roster = BTreeMap<String, (FollowerConfig, Option<Arc<Worker>>)>;
 
 pub struct Followers {
     dir: PathBuf,
-    redos: Arc<Redos>,
+    redos: Arc<RedoService>,
     /// Held for the whole of a change of configuration.
     commanding: Mutex<()>,
     all: Mutex<Roster>,
 }
 
 impl Followers {
-    pub fn open(dir: PathBuf, redos: Arc<Redos>) -> Result<Self> {
+    pub fn open(dir: PathBuf, redos: Arc<RedoService>) -> Result<Self> {
         let mut all = BTreeMap::new();
         for entry in fs::read_dir(&dir)? {
             let path = entry?.path();

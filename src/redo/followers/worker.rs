@@ -14,7 +14,7 @@ use crate::error::{Code, Error, Kind, Problem, Result};
 use crate::journal::View;
 use crate::model::Lsn;
 use crate::postgres::runtime;
-use crate::redo::Redos;
+use crate::redo::RedoService;
 use crate::redo::documents::RedoOptions;
 use crate::redo::plan::{LeftOutWork, Position, check_coverage};
 use crate::redo::replay::{Replay, end_at};
@@ -92,7 +92,7 @@ fn fault() -> Error {
 
 impl Worker {
     /// `None` for a follower that is paused.
-    pub fn start(redos: &Arc<Redos>, config: &FollowerConfig) -> Option<Arc<Self>> {
+    pub fn start(redos: &Arc<RedoService>, config: &FollowerConfig) -> Option<Arc<Self>> {
         let worker = (!config.paused).then(Arc::<Self>::default)?;
         let own = worker.clone();
         let redos = redos.clone();
@@ -138,7 +138,7 @@ impl Worker {
     }
 
     /// Applies up to `config.until` on the caller's thread.
-    pub fn catch_up(redos: &Redos, config: &FollowerConfig, cancel: CancellationToken) -> Result<()> {
+    pub fn catch_up(redos: &RedoService, config: &FollowerConfig, cancel: CancellationToken) -> Result<()> {
         let worker = Self { cancel, ..Self::default() };
         loop {
             match worker.follow(redos, config) {
@@ -148,7 +148,7 @@ impl Worker {
         }
     }
 
-    fn run(&self, redos: &Redos, config: &FollowerConfig) {
+    fn run(&self, redos: &RedoService, config: &FollowerConfig) {
         let mut pause = Duration::ZERO;
         while !self.cancel.is_cancelled() {
             let followed = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| self.follow(redos, config)));
@@ -165,7 +165,7 @@ impl Worker {
         }
     }
 
-    fn follow(&self, redos: &Redos, config: &FollowerConfig) -> Result<()> {
+    fn follow(&self, redos: &RedoService, config: &FollowerConfig) -> Result<()> {
         let options = &config.options;
         let mut resolved = redos.capture.journal.view();
         let mut replay = Replay::open(redos, options, &resolved, false, &self.cancel)?;

@@ -2,9 +2,9 @@
 
 use crate::apply::{TableMetadata, printed};
 use crate::error::{Code, Error, Kind, Result};
-use crate::model::name::quote;
 use crate::model::relay::image;
 use crate::model::run_as::RunAs;
+use crate::model::sql::{Joined, Sql, quote, sql};
 use crate::model::{ColumnDef, Image, Oid, Relay, Value};
 use crate::postgres::Session;
 use crate::repair::{TableShape, unknown};
@@ -30,19 +30,19 @@ pub fn lock_rows(
         let column = |at: &usize| metadata.column(&shape.columns[*at].name);
         let at = shape.key.iter().position(|at| element.starts_with(&format!("({})", column(at).value)));
         let at = at.expect("a key's elements are its columns");
-        format!("{element} {operator} (walback_key ->> {at})::{}", column(&shape.key[at]).r#type)
+        sql!("{element} {operator} (walback_key ->> {at})::{}", column(&shape.key[at]).r#type, element, operator, at)
     });
-    let sql = format!(
+    let sql = sql!(
         "select walback_n, found.* from json_array_elements($1::text::json) with ordinality i(walback_key, walback_n),
          lateral (select t.tableoid, {} from {} t where {} for no key update) found",
-        printed(stored(shape).map(|column| format!("t.{}", quote(&column.name)))),
+        printed(stored(shape).map(|column| sql!("t.{}", quote(&column.name)))),
         metadata.relation,
-        equal.collect::<Vec<_>>().join(" and ")
+        equal.joined(" and ")
     );
     let keys = images.iter().map(|image| shape.key.iter().map(|at| unknown::exact(&image[*at])).collect());
     let mut found = vec![None; images.len()];
     let keys = serde_json::to_string(&keys.collect::<Result<Vec<Vec<_>>>>()?)?;
-    let reader = RunAs::tables(metadata.code(shape.oid).reading, [shape.oid.to_string()], false);
+    let reader = RunAs::tables(metadata.code(shape.oid).reading, [shape.oid], false);
     for row in reader.rows(session, &sql, &["int8", "oid", "text[]"], &[&keys])? {
         found[row.get::<_, i64>(0) as usize - 1] = Some((row.get(1), row.try_get(2)?));
     }
@@ -61,27 +61,27 @@ pub fn reprint(
     if values.is_empty() || [1042, 1043].contains(&column.form.base) {
         return Ok(());
     }
-    let sql = format!(
+    let sql = sql!(
         "select ({})[1] from json_array_elements_text($1::text::json) with ordinality u(text, n), lateral (select text::{}) c(v) order by n",
-        printed(["v".to_owned()]),
+        printed(["v".into()]),
         column.type_name
     );
     let texts = values.iter().map(|value| unknown::exact(value)).collect::<Result<Vec<_>>>()?;
-    let writer = RunAs::tables(metadata.code(shape.oid).writing, [shape.oid.to_string()], true);
+    let writer = RunAs::tables(metadata.code(shape.oid).writing, [shape.oid], true);
     let printed = writer.column::<Option<String>>(session, &sql, "text", &[&serde_json::to_string(&texts)?])?;
     values.into_iter().zip(printed).for_each(|(value, text)| *value = text.map(Into::into));
     Ok(())
 }
 
 /// The quoted name of a function of three rows of one table. Needs an open transaction.
-pub fn find_resolver(session: &Session, typed: &str) -> Result<String> {
+pub fn find_resolver(session: &Session, typed: &str) -> Result<Sql> {
     let sql = "select format('%s.%I', pronamespace::regnamespace, proname) from pg_proc join pg_namespace n on n.oid = pronamespace, parse_ident($1) name
                where proname = name[cardinality(name)] and proargtypes::text = concat_ws(' ', prorettype, prorettype, prorettype)
                  and nspname = any(case cardinality(name) when 1 then $2 else name[1:1] end)
                order by array_position($2::text[], nspname::text)";
     let path: Vec<String> =
         session.with_users_path(|| session.value("select pg_catalog.current_schemas(false)::text[]", &[]))?;
-    match session.column::<String>(sql, &[&typed, &path]) {
+    match session.column::<Sql>(sql, &[&typed, &path]) {
         Ok(mut found) if !found.is_empty() => Ok(found.remove(0)),
         Err(error) if error.kind != Kind::Failed => Err(error),
         _ => Err(Error::usage(
@@ -96,7 +96,7 @@ pub fn find_resolver(session: &Session, typed: &str) -> Result<String> {
 pub fn resolve(
     session: &Session,
     shape: &TableShape,
-    function: &str,
+    function: &Sql,
     rows: [Option<Texts>; 3],
 ) -> Result<Option<Image>> {
     let record = |row: Texts| {
@@ -108,11 +108,13 @@ pub fn resolve(
         format!("({})", shape.def.columns.iter().map(field).collect::<Vec<_>>().join(","))
     };
     let [before, incoming, current] = rows.map(|row| row.map(record));
-    let table = &shape.home;
-    let sql = format!(
+    let table = &shape.quoted_name;
+    let sql = sql!(
         "select {} from (select {function}($1::text::{table}, $2::text::{table}, $3::text::{table}) offset 0) s(r)
          where pg_catalog.num_nulls(r) = 0",
-        printed(shape.columns.iter().map(|column| format!("(r).{}", quote(&column.name))))
+        printed(shape.columns.iter().map(|column| sql!("(r).{}", quote(&column.name)))),
+        function,
+        table
     );
     Ok(RunAs::owner_of(session, shape.oid)?
         .column::<Texts>(session, &sql, "text[]", &[&before, &incoming, &current])?

@@ -58,7 +58,8 @@ impl Replay<'_> {
         let target_table = binding.target_table().expect("it has rows");
         let pairing = self.pairing.as_ref().expect("it is two-way");
         let winner = if end.is_some() { pairing.peer_writes.winners.of(binding.source.oid) } else { &Winner::Source };
-        let deltas: Vec<bool> = target_table.shape.placements.iter().map(|placement| placement.relative).collect();
+        let deltas: Vec<bool> =
+            target_table.shape.column_plans.iter().map(|column_plan| column_plan.is_delta).collect();
         let unfed = paired::stored(&target_table.shape)
             .filter(|column| target_table.shape.untouched_columns.contains(&column.name));
         done.notes

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use crate::error::{Code, Error, Kind, Result};
-use crate::model::name::literal;
+use crate::model::sql::{Sql, literal, sql};
 use crate::model::words;
 use crate::postgres::Session;
 
@@ -23,12 +23,13 @@ struct Sequence {
 }
 
 /// By their quoted names. `schema` is where the session has our functions.
-fn read(session: &Session, schema: &str) -> Result<BTreeMap<String, Sequence>> {
-    let sql = format!(
+fn read(session: &Session, schema: &'static str) -> Result<BTreeMap<Sql, Sequence>> {
+    let sql = sql!(
         "select coalesce(json_object_agg(name, json_build_object('next', next, 'step', seqincrement,
                   'last', case when seqincrement > 0 then seqmax else seqmin end)), '{{}}')::text
          from (select oid::regclass::text as name, {schema}.position(oid)::numeric as next, s.* from pg_class join pg_sequence s on seqrelid = oid
-               where relpersistence = 'p' offset 0) s where next is not null"
+               where relpersistence = 'p' offset 0) s where next is not null",
+        schema
     );
     session.json(&sql, &[])
 }
@@ -57,11 +58,11 @@ impl Sequence {
 }
 
 /// Moves one sequence on both sides while the application cannot draw on it. False if it has no room for that.
-fn interleave_one(sides: [&Session; 2], name: &str, mut found: [Sequence; 2], source_is_odd: bool) -> Result<bool> {
+fn interleave_one(sides: [&Session; 2], name: &Sql, mut found: [Sequence; 2], source_is_odd: bool) -> Result<bool> {
     for (session, sequence) in sides.into_iter().zip(&mut found) {
-        let lock = format!("alter sequence {name} increment by {}", sequence.step);
-        session.run(&format!("begin; set local lock_timeout = '200ms'; {lock}"))?;
-        let next = format!("select pg_temp.position({}::regclass)::text", literal(name));
+        let lock = sql!("alter sequence {name} increment by {}", sequence.step, name);
+        session.run(sql!("begin; set local lock_timeout = '200ms'; {lock}", lock))?;
+        let next = sql!("select pg_temp.position({}::regclass)::text", literal(name));
         sequence.next =
             session.value::<Option<String>>(&next, &[])?.and_then(|next| next.parse().ok()).unwrap_or(sequence.next);
     }
@@ -70,7 +71,13 @@ fn interleave_one(sides: [&Session; 2], name: &str, mut found: [Sequence; 2], so
         return Ok(false);
     };
     for (session, (step, at)) in sides.into_iter().zip([moves.0, moves.1]) {
-        session.run(&format!("alter sequence {name} increment by {step}; select setval({}, {at})", literal(name)))?;
+        session.run(sql!(
+            "alter sequence {name} increment by {step}; select setval({}, {at})",
+            literal(name),
+            name,
+            step,
+            at
+        ))?;
     }
     sides.iter().try_for_each(|session| session.commit()).map(|()| true)
 }
@@ -101,7 +108,7 @@ pub fn interleave(sides: [&Session; 2], source_is_odd: bool) -> Result<Vec<Strin
                 Err(error) => return Err(error),
             }
         }
-        moved.push(name);
+        moved.push(name.to_string());
     }
     Ok(moved)
 }
@@ -122,7 +129,10 @@ pub fn collisions(
             Some((step, at)) => {
                 format!("  alter sequence {name} increment by {step}; select setval({}, {at});", literal(name))
             }
-            None => format!("  -- {} has too few values left; raise its limit first", name.replace(['\n', '\r'], " ")),
+            None => format!(
+                "  -- {} has too few values left; raise its limit first",
+                name.as_str().replace(['\n', '\r'], " ")
+            ),
         });
         statements.collect::<Vec<_>>().join("\n")
     };

@@ -13,6 +13,7 @@ use super::plan::{CollisionPolicies, PeerWrites, Winner, Winners};
 use crate::capture::Server;
 use crate::error::{Code, Error, Kind, Result};
 use crate::journal::{View, Window};
+use crate::model::sql::sql;
 use crate::model::{Lsn, Note, Relay, Transaction};
 use crate::postgres::Session;
 use crate::redo::bindings::TableBinder;
@@ -20,7 +21,7 @@ use crate::redo::plan::fold::TargetCatalog;
 use crate::redo::records::Progress;
 use crate::redo::replay::Replay;
 use crate::redo::start::ADVISORY_KEY;
-use crate::redo::{Redos, target};
+use crate::redo::{RedoService, target};
 use crate::select::Selector;
 
 /// The bytes spell "walturn".
@@ -58,7 +59,7 @@ pub struct Reverse {
     pub is_running: bool,
 }
 
-impl Redos {
+impl RedoService {
     pub fn reverse(&self) -> Result<Option<Reverse>> {
         let held = "select exists (select from pg_locks where locktype = 'advisory' and granted and (classid::int8 << 32 | objid::int8) = $1
                                    and database = (select oid from pg_database where datname = current_database()))";
@@ -128,7 +129,7 @@ impl Replay<'_> {
         let winners = Winners::resolve(view.catalog(), policies)?;
         self.session.run("begin read only")?;
         winners.functions().try_for_each(|function| paired::find_resolver(&self.session, function).map(drop))?;
-        self.session.run(&format!("commit; {SHORT_WAITS}"))?;
+        self.session.run(sql!("commit; {SHORT_WAITS}", SHORT_WAITS))?;
         let since = self.session.value::<String>("select pg_current_wal_lsn()::text", &[])?.parse()?;
         let told = self.progress.two_way.get_or_insert(TwoWay { since, ..TwoWay::default() });
         told.winner = winners.otherwise.clone();
@@ -205,7 +206,9 @@ impl Replay<'_> {
     pub fn end_turn(&mut self) -> Result<()> {
         let Some(pairing) = &self.pairing else { return Ok(()) };
         let source = pairing.source.iter().map(|(session, _)| session);
-        source.chain([&self.session]).try_for_each(|session| session.run(&format!("select pg_advisory_unlock({TURN})")))
+        source
+            .chain([&self.session])
+            .try_for_each(|session| session.run(sql!("select pg_advisory_unlock({TURN})", TURN)))
     }
 
     /// Just before the commit.
@@ -256,5 +259,5 @@ impl Replay<'_> {
 
 /// Without limit: the holder is the other follower, whose locks go with its connections.
 fn lock(session: &Session) -> Result<()> {
-    session.run(&format!("set local lock_timeout = 0; select pg_advisory_lock({TURN})"))
+    session.run(sql!("set local lock_timeout = 0; select pg_advisory_lock({TURN})", TURN))
 }

@@ -8,9 +8,9 @@ use sqlparser::{dialect::PostgreSqlDialect, tokenizer::Token, tokenizer::Tokeniz
 
 use super::naming::{Naming, Path};
 use crate::error::Result;
-use crate::model::name::quote;
+use crate::model::sql::Sql;
 use crate::model::{ColumnDef, Image, ObjectId, Retyping, TableDef, Text, Value};
-use crate::repair::{Placement, SetAsideKind, SetAsideReason, TableShape, bad_map, digest, unknown};
+use crate::repair::{ColumnPlan, SetAsideKind, SetAsideReason, TableShape, bad_map, digest, unknown};
 use crate::rows::{Conversion, Converter, labels, relabel_array};
 
 pub struct Binding {
@@ -26,12 +26,12 @@ pub struct Binding {
 pub enum Route {
     Ignored,
     SetAside(SetAsideReason),
-    Function(String),
+    Function(Sql),
     Table(Box<TargetTable>),
 }
 
 pub struct Computed {
-    pub expression: String,
+    pub expression: Sql,
     /// The source's columns that it reads, under the names that it has for them.
     pub inputs: Vec<(usize, String)>,
 }
@@ -93,7 +93,7 @@ fn computed(naming: &Naming, source: &TableShape, expression: &str) -> Result<Op
             None => {}
         }
     }
-    Ok(Some(Computed { expression: expression.to_owned(), inputs }))
+    Ok(Some(Computed { expression: Sql::trusted(expression), inputs }))
 }
 
 impl TargetTable {
@@ -118,7 +118,7 @@ impl TargetTable {
             match names.filter_map(|name| place(&name)).find(|to| feeds[*to].direct.is_none()) {
                 Some(to) => feeds[to] = feed(naming, source, at, &target.columns[to], unsure),
                 None if naming.is_dispensable(lineage(column)) => {}
-                None => lacking.push((at, unasked(naming, lineage(column), column))),
+                None => lacking.push((at, default_values(naming, lineage(column), column))),
             }
         }
         for (name, expression) in rule.iter().flat_map(|rule| &rule.computed) {
@@ -145,21 +145,21 @@ impl TargetTable {
             _ => (0..feeds.len()).filter(|at| feeds[*at].exact).collect(),
         };
         locators.iter().for_each(|at| feeds[*at].locates = true);
-        let placement = |(column, feed): (&&ColumnDef, &Feed)| Placement {
+        let column_plan = |(column, feed): (&&ColumnDef, &Feed)| ColumnPlan {
             lineage: ObjectId::column(target.oid, column.number),
             name: column.name.clone(),
             live: true,
             cast: None,
             stable: feed.locates && key.is_empty(),
-            relative: !feed.locates && feed.computed.is_none() && feed.direct.is_some_and(|at| deltas[at]),
+            is_delta: !feed.locates && feed.computed.is_none() && feed.direct.is_some_and(|at| deltas[at]),
             default: None,
         };
         let shape = TableShape {
             oid: target.oid,
             name: target.qualified(),
-            home: format!("{}.{}", quote(&target.schema), quote(&target.name)),
+            quoted_name: target.quoted(),
             live: true,
-            placements: columns.iter().zip(&feeds).map(placement).collect(),
+            column_plans: columns.iter().zip(&feeds).map(column_plan).collect(),
             routing: (0..columns.len()).filter(|at| target.partition_columns.contains(&columns[*at].name)).collect(),
             columns: columns.into_iter().cloned().collect(),
             untouched_columns: others
@@ -168,7 +168,7 @@ impl TargetTable {
                 .map(|(c, _)| c.name.clone())
                 .collect(),
             key,
-            lifted: Arc::default(),
+            dropped_constraints: Arc::default(),
             dropped_partitions: Vec::new(),
             def: target.clone(),
         };
@@ -179,9 +179,10 @@ impl TargetTable {
 
     /// The shape whose digest tells whether a row in the target looks like one of the source's.
     pub fn lookalike(&self) -> TableShape {
-        let placement = |(placement, feed): (&Placement, &Feed)| Placement { stable: feed.exact, ..placement.clone() };
+        let column_plan =
+            |(column_plan, feed): (&ColumnPlan, &Feed)| ColumnPlan { stable: feed.exact, ..column_plan.clone() };
         TableShape {
-            placements: self.shape.placements.iter().zip(&self.feeds).map(placement).collect(),
+            column_plans: self.shape.column_plans.iter().zip(&self.feeds).map(column_plan).collect(),
             ..(*self.shape).clone()
         }
     }
@@ -292,7 +293,7 @@ fn early_conversion(
 }
 
 /// What an insert puts in the column without anyone asking for it. `None` if that is computed for each row.
-fn unasked(naming: &Naming, lineage: ObjectId, column: &ColumnDef) -> Option<Vec<Text>> {
+fn default_values(naming: &Naming, lineage: ObjectId, column: &ColumnDef) -> Option<Vec<Text>> {
     let supplier = naming.then.objects.current().find(|object| object.parent == Some(lineage));
     if supplier.is_some_and(|default| default.text("constant").is_empty()) {
         return None;

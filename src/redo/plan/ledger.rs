@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use roaring::RoaringTreemap;
 use serde::{Deserialize, Serialize};
 
-use crate::ddl::SparedTables;
+use crate::ddl::LeftOutTables;
 use crate::model::{ChangeSet, EventId, Note, Oid, Transaction};
 use crate::redo::peer::plan::Collisions;
 use crate::repair::{SetAsideKind, SetAsideReason};
@@ -17,7 +17,7 @@ const MOST_REASONS: usize = 500;
 pub struct Ledger {
     pub skipped: ChangeSet,
     /// For a skipped command, the tables for which it was applied even so.
-    pub spared: SparedTables,
+    pub spared: LeftOutTables,
     pub aside: Vec<(SetAsideReason, ChangeSet)>,
     /// Set aside, and then given up. Unlike skipped work, it still keeps what builds on it out.
     pub discarded: ChangeSet,

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::ledger::Ledger;
 use super::position::Position;
-use crate::ddl::SparedTables;
+use crate::ddl::LeftOutTables;
 use crate::error::{Code, Error, Result};
 use crate::journal::{Event, View, Window};
 use crate::model::{ChangeSet, EventId, Note, Transaction, any_within, words};
@@ -18,7 +18,7 @@ use crate::select::{Predicates, Selected, Selector};
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct LeftOutWork {
     pub changes: ChangeSet,
-    spared: SparedTables,
+    spared: LeftOutTables,
     /// Writes of an undo whose work the target has only in part.
     doubtful: ChangeSet,
 }

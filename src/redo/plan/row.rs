@@ -227,15 +227,15 @@ impl Row {
     /// The write, in the target's columns. A cell that is written differs from `current`, whatever the target holds.
     pub fn row_repair(&self, target_table: &TargetTable, converter: &dyn Converter) -> Result<RowRepair> {
         if let Some((current, target)) = self.compared.clone() {
-            return Ok(RowRepair { current, target, ..RowRepair::default() });
+            return Ok(RowRepair { current, wanted: target, ..RowRepair::default() });
         }
         let width = target_table.feeds.len();
         let mut current = Vec::with_capacity(width);
         let mut target = Vec::with_capacity(width);
-        let columns = target_table.feeds.iter().zip(&target_table.shape.placements);
-        for ((feed, placement), (have, want, written)) in columns.zip(self.landed(target_table, converter)?) {
+        let columns = target_table.feeds.iter().zip(&target_table.shape.column_plans);
+        for ((feed, column_plan), (have, want, written)) in columns.zip(self.landed(target_table, converter)?) {
             let cell = feed.direct.and_then(|at| self.cells.iter().find(|cell| cell.column == at));
-            let is_known = feed.locates || placement.relative && cell.is_some_and(|cell| !cell.absolute);
+            let is_known = feed.locates || column_plan.is_delta && cell.is_some_and(|cell| !cell.absolute);
             current.push(match written {
                 _ if is_known => have,
                 true => UNSEEN,
@@ -245,7 +245,7 @@ impl Row {
         }
         Ok(RowRepair {
             current: self.had.then_some(current),
-            target: self.wanted.then_some(target),
+            wanted: self.wanted.then_some(target),
             ..RowRepair::default()
         })
     }

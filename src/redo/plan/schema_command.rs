@@ -12,7 +12,7 @@ use super::target_objects::{Found, RoleTokens, Search};
 use crate::ddl::{Aspect, ReplayContext, SchemaDiff, Script, Server, WantedSchema, holds_data, same_definition, title};
 use crate::error::Result;
 use crate::journal::View;
-use crate::model::name::quote;
+use crate::model::sql::{Sql, quote, sql};
 use crate::model::{
     Catalog, ChangeSet, EventId, Object, ObjectId, ObjectKind as Kind, Oid, Retyping, SchemaChange, TableDef,
     Transaction, Version,
@@ -38,7 +38,7 @@ pub struct Command<'a> {
 
 #[derive(Default)]
 pub struct Replayed {
-    pub statements: Vec<String>,
+    pub statements: Vec<Sql>,
     /// The source's columns whose values the statements do not get right, by the tables that hold the rows.
     pub valueless: BTreeMap<Oid, Vec<String>>,
 }
@@ -377,16 +377,16 @@ impl<'a> Command<'a> {
                     replay_context.names.push((lineage, column.name.clone()));
                     let old_type =
                         holder.and_then(|(old, _, held)| old.def.column(held.number)).map(|old| &old.type_name);
-                    let is_ahead = old_type != Some(&column.type_name) && live.text("type") == column.type_name;
+                    let is_ahead = old_type != Some(&column.type_name) && column.type_name == live.text("type");
                     let is_altered = !same_definition(live, wanted) || how.is_some() && !is_ahead;
                     let stated =
                         || Retyping::expression(self.change.retyping.as_ref()?, (&column.name, &column.type_name));
-                    let cast = || Some(format!("{}::text::{}", quote(&column.name), column.type_name));
+                    let cast = || Some(sql!("{}::text::{}", quote(&column.name), column.type_name));
                     let using = match how {
                         _ if !is_altered => continue,
                         Some(Retyping::Unknown) => cast(),
                         None if holder.is_none() => cast(),
-                        _ => stated(),
+                        _ => stated().map(Sql::trusted),
                     };
 
                     replay_context.converted.insert(lineage, using);

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::error::Result;
-use crate::model::name::{literal, quote};
+use crate::model::sql::{Joined, Sql, literal, quote, sql};
 use crate::postgres::Session;
 
 const OWNER: &str = "its owner";
@@ -25,7 +25,7 @@ pub struct DatabaseSettings {
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Grant {
     role: Option<String>,
-    privilege: String,
+    privilege: Sql,
     is_grantable: bool,
 }
 
@@ -40,7 +40,7 @@ struct Setting {
 pub type Aspects = BTreeMap<String, String>;
 
 impl Grant {
-    fn grantee(&self) -> String {
+    fn grantee(&self) -> Sql {
         self.role.as_deref().map_or("PUBLIC".into(), quote)
     }
 
@@ -54,16 +54,16 @@ impl Setting {
         format!("the setting {}{}", self.name, self.role.as_ref().map_or(String::new(), |role| format!(" for {role}")))
     }
 
-    fn statement(&self, database: &str) -> String {
+    fn statement(&self, database: &Sql) -> Sql {
         let holder = match &self.role {
-            Some(role) => format!("role {} in database {database}", quote(role)),
-            None => format!("database {database}"),
+            Some(role) => sql!("role {} in database {database}", quote(role), database),
+            None => sql!("database {database}", database),
         };
         let values: Vec<_> = self.values.iter().map(|value| literal(value)).collect();
         // With a library that its server lacks, nobody could connect to the target.
         let loads = values.iter().filter(|value| self.name == "session_preload_libraries" && *value != "E''");
-        let loads: String = loads.map(|library| format!("load {library}; ")).collect();
-        format!("{loads}alter {holder} set {} to {}", quote(&self.name), values.join(", "))
+        let loads: Sql = loads.map(|library| sql!("load {library}; ", library)).collect();
+        sql!("{loads}alter {holder} set {} to {}", quote(&self.name), values.joined(", "), loads, holder)
     }
 }
 
@@ -81,24 +81,36 @@ impl DatabaseSettings {
 
     /// Each aspect that a restore must give the target, with the statement for it. What only the target sets, or grants
     /// to a role by name, is the operator's and stays.
-    pub fn statements_for(&self, target: &Self) -> Vec<(String, String)> {
+    pub fn statements_for(&self, target: &Self) -> Vec<(String, Sql)> {
         let database = quote(&target.database);
         let mut found = Vec::new();
         if self.owner != target.owner {
-            found.push((OWNER.into(), format!("alter database {database} owner to {}", quote(&self.owner))));
+            found.push((OWNER.into(), sql!("alter database {database} owner to {}", quote(&self.owner), database)));
         }
         if self.connection_limit != target.connection_limit && target.connection_limit < 0 {
-            found.push((LIMIT.into(), format!("alter database {database} connection limit {}", self.connection_limit)));
+            found.push((
+                LIMIT.into(),
+                sql!("alter database {database} connection limit {}", self.connection_limit, database),
+            ));
         }
         for grant in self.grants.iter().filter(|grant| !target.grants.contains(grant)) {
             let option = if grant.is_grantable { " with grant option" } else { "" };
             found.push((
                 grant.aspect(),
-                format!("grant {} on database {database} to {}{option}", grant.privilege, grant.grantee()),
+                sql!(
+                    "grant {} on database {database} to {}{option}",
+                    grant.privilege,
+                    grant.grantee(),
+                    database,
+                    option
+                ),
             ));
         }
         for grant in self.revoked_from_public(target) {
-            found.push((grant.aspect(), format!("revoke {} on database {database} from public", grant.privilege)));
+            found.push((
+                grant.aspect(),
+                sql!("revoke {} on database {database} from public", grant.privilege, database),
+            ));
         }
         for setting in self.settings.iter().filter(|setting| !target.settings.contains(setting)) {
             found.push((setting.aspect(), setting.statement(&database)));

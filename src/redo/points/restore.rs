@@ -14,8 +14,8 @@ use super::Points;
 use super::database::DatabaseSettings;
 use super::dump::{Dumped, LeftOut};
 use crate::error::{Code, Error, Kind, Result};
-use crate::model::name::literal;
 use crate::model::run_as::RunAs;
+use crate::model::sql::{literal, sql};
 use crate::model::words;
 use crate::postgres::{Session, dump};
 use crate::redo::records::Progress;
@@ -131,16 +131,17 @@ impl Points {
         };
         let mut progress = Progress::new(self.capture.journal.identity(), &server, position, point.map(str::to_owned));
         progress.settings = settings.as_ref().map(DatabaseSettings::aspects);
-        let mut opening = format!(
+        let mut opening = sql!(
             "set client_encoding = 'UTF8'; set client_min_messages = error; set constraint_exclusion = off; set jit = off;
              begin read write; {}{STEPS}{}{};\n",
             RunAs::functions(),
             target::PROGRESS,
-            target::progress_statement(&progress)?
+            target::progress_statement(&progress)?,
+            STEPS
         );
-        opening.extend(
-            differences(&session)?.iter().map(|(_, sql)| format!("select pg_temp.walback_try({});\n", literal(sql))),
-        );
+        for (_, sql) in differences(&session)? {
+            opening += sql!("select pg_temp.walback_try({});\n", literal(&sql));
+        }
 
         let archive =
             Archive { program: dump::find("pg_restore", dumper)?.0, file, left_out: &left_out, scratch: &self.scratch };

@@ -9,7 +9,8 @@ use serde::Deserialize;
 
 use super::merge::{Group, Merge, Presence, STAGES, Stage, Tally};
 use crate::error::Result;
-use crate::model::name::{literal, quote, shown};
+use crate::model::name::shown;
+use crate::model::sql::{Joined, Sql, literal, quote, sql};
 use crate::model::{Oid, words};
 use crate::postgres::Session;
 use crate::rehearse::documents::{Finding, FindingKind};
@@ -42,7 +43,7 @@ struct Column {
     number: i16,
     name: String,
     type_id: [i64; 2],
-    type_name: String,
+    type_name: Sql,
     is_array: bool,
     generated: bool,
     labels: Option<BTreeMap<String, String>>,
@@ -64,11 +65,11 @@ pub struct Rows {
 
 impl Column {
     /// SQL for the value that `now` holds, as this column would have it.
-    fn read_from(&self, now: &Self, session: &Session, from: &str) -> Result<(String, Presence)> {
+    fn read_from(&self, now: &Self, session: &Session, from: &Sql) -> Result<(Sql, Presence)> {
         let name = quote(&now.name);
         if self.type_id != now.type_id && self.type_name != now.type_name {
-            for cast in [format!("{name}::{}", self.type_name), format!("{name}::text::{}", self.type_name)] {
-                match session.run(&format!("select count({cast}) from {from}")) {
+            for cast in [sql!("{name}::{}", self.type_name, name), sql!("{name}::text::{}", self.type_name, name)] {
+                match session.run(sql!("select count({cast}) from {from}", cast, from)) {
                     Ok(()) => return Ok((cast, Presence::Retyped)),
                     Err(error) if ["22", "23", "42", "0A", "3F"].iter().any(|state| error.is_state(state)) => {}
                     Err(error) => return Err(error),
@@ -78,17 +79,18 @@ impl Column {
         }
         let renamed = now.labels.iter().flatten().filter_map(|(oid, label)| {
             let old = self.labels.as_ref()?.get(oid).filter(|old| *old != label)?;
-            Some(format!(" when {} then {}", literal(label), literal(old)))
+            Some(sql!(" when {} then {}", literal(label), literal(old)))
         });
-        let cases: String = renamed.collect();
-        let old_label = |value: &str| format!("case {value}::text{cases} else {value}::text end");
+        let cases: Sql = renamed.collect();
+        let old_label = |value: &Sql| sql!("case {value}::text{cases} else {value}::text end", value, cases);
         let sql = match (cases.is_empty(), now.is_array) {
             (true, _) => name,
             (false, false) => old_label(&name),
             (false, true) => {
-                format!(
+                sql!(
                     "case when {name} is not null then array(select {} from unnest({name}) label) end",
-                    old_label("label")
+                    old_label(&"label".into()),
+                    name
                 )
             }
         };
@@ -124,8 +126,8 @@ impl Rows {
                 && present.iter().any(|now| now.name == table.name && !known.contains(&now.oid));
             let same = present.iter().find(|now| now.oid == table.oid && !by_name && !succeeded);
             let Some(now) = same.or_else(|| present.iter().find(|now| now.name == table.name)) else { continue };
-            let from = format!("{}{}", if now.partitioned { "" } else { "only " }, now.name);
-            let mut values = BTreeMap::new();
+            let from = sql!("{}{}", if now.partitioned { "" } else { "only " }, Sql::trusted(&now.name));
+            let mut values = BTreeMap::<i16, Sql>::new();
             let mut added = now.columns.iter().filter(|now| !now.generated).collect::<Vec<_>>();
             for column in &table.columns {
                 let own = same.and_then(|same| same.columns.iter().find(|now| now.number == column.number));
@@ -136,18 +138,24 @@ impl Rows {
                 values.insert(column.number, sql);
                 taken.columns.push(presence);
             }
-            let key: Vec<&str> = table.key.iter().map(|number| values[number].as_str()).collect();
+            let key: Vec<_> = table.key.iter().map(|number| &values[number]).collect();
             // `concat` prints a value as its type does, and `num_nulls` is not fooled by a composite of NULLs.
-            let hash = |sql| {
-                format!("case when num_nulls({sql}) = 0 then hashtextextended(concat({sql}) collate \"C\", 0) end")
+            let hash = |sql: &Sql| {
+                sql!("case when num_nulls({sql}) = 0 then hashtextextended(concat({sql}) collate \"C\", 0) end", sql)
             };
             let added: Vec<_> = added.iter().map(|column| quote(&column.name)).collect();
-            let added = if by_name || added.is_empty() { "null".into() } else { format!("row({})", added.join(", ")) };
-            let key = key.join(", ");
-            let cells = values.values().chain([&added]).map(hash).collect::<Vec<_>>().join(", ");
-            let select =
-                format!("select {place}, {}, row({key})::text, array[{cells}]::int8[] from {from}", stage as i32);
-            taken.rows = session.execute(&format!("insert into pg_temp.walback_rows {select}"), &[])?;
+            let added = if by_name || added.is_empty() { "null".into() } else { sql!("row({})", added.joined(", ")) };
+            let key = key.joined(", ");
+            let cells = values.values().chain([&added]).map(hash).joined(", ");
+            let select = sql!(
+                "select {place}, {}, row({key})::text, array[{cells}]::int8[] from {from}",
+                stage as i32,
+                place,
+                key,
+                cells,
+                from
+            );
+            taken.rows = session.execute(sql!("insert into pg_temp.walback_rows {select}", select), &[])?;
         }
         session.run("analyze pg_temp.walback_rows (place, stage)")
     }
@@ -168,11 +176,12 @@ impl Rows {
         let digest = |(place, (table, _)): (usize, &(Table, _))| {
             let mut order: Vec<_> = table.columns.iter().map(|column| &column.name).zip(1..).collect();
             order.sort();
-            let cells: Vec<_> = order.iter().map(|(_, at)| format!("cells[{at}]")).collect();
-            let sql = format!(
+            let cells: Vec<_> = order.iter().map(|(_, at)| sql!("cells[{at}]", at)).collect();
+            let sql = sql!(
                 "select concat_ws(' ', count(*), sum(hashtextextended(array[{}]::int8[]::text, 0)))
                  from pg_temp.walback_rows where (place, stage) = ({place}, 0)",
-                cells.join(", ")
+                cells.joined(", "),
+                place
             );
             Ok((format!("rows of {}", table.name), session.value(&sql, &[])?))
         };
@@ -193,12 +202,15 @@ impl Rows {
         let is_gone = migrated.iter().all(|presence| *presence == Presence::Gone);
         let keyed = !table.key.is_empty()
             && key.all(|(at, _)| (is_gone || migrated[at] != Presence::Gone) && last[at] != Presence::Gone);
-        let counts = parts.map(|stage| format!("count(*) filter (where stage = {})", stage as i32));
-        let counts = counts.join(", ");
+        let counts = parts.map(|stage| sql!("count(*) filter (where stage = {})", stage as i32));
+        let counts = counts.joined(", ");
         let key = if keyed { "key" } else { "''::text" };
-        let sql = format!(
+        let sql = sql!(
             "select {key}, cells, array[{counts}] from pg_temp.walback_rows where place = {place}
-             group by 1, 2 having least({counts}) <> greatest({counts}) order by 1"
+             group by 1, 2 having least({counts}) <> greatest({counts}) order by 1",
+            key,
+            counts,
+            place
         );
         let mut merge = Merge::new(migrated, keyed, converts);
         session.each(&sql, &[], |row| {

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::{Map, Value};
 
 use crate::error::Result;
+use crate::model::sql::{Sql, sql};
 use crate::model::words;
 use crate::postgres::Session;
 use crate::rehearse::documents::{Finding, FindingKind};
@@ -49,7 +50,7 @@ fn contrast(before: Option<&Value>, now: Option<&Value>) -> String {
 
 impl Schema {
     pub fn read(session: &Session) -> Result<Self> {
-        let mut sql = include_str!("../../../sql/fingerprint.sql").to_owned();
+        let mut sql = Sql::from(include_str!("../../../sql/fingerprint.sql"));
         if session.value("select current_setting('server_version_num')::int >= 150000", &[])? {
             sql = sql.replace("/*qual*/null::pg_node_tree", "r.prqual");
         }
@@ -61,8 +62,8 @@ impl Schema {
         let sequences = "select seqrelid::regclass::text, seqincrement from pg_sequence
                          join pg_class on oid = seqrelid where relpersistence <> 't' and not seqcycle";
         for sequence in session.query(sequences, &[])? {
-            let (name, step): (&str, i64) = (sequence.get(0), sequence.get(1));
-            let state = session.row(&format!("select last_value, is_called from {name}"), &[])?;
+            let (name, step): (Sql, i64) = (sequence.get(0), sequence.get(1));
+            let state = session.row(sql!("select last_value, is_called from {name}", name), &[])?;
             let next = i128::from(state.get::<_, i64>(0)) + if state.get(1) { step.into() } else { 0 };
             positions.insert(format!("sequence {name}"), next * i128::from(step.signum()));
         }

@@ -20,7 +20,7 @@ use crate::error::{Code, Error, Result};
 use crate::files::write_atomically;
 use crate::journal::{DataDir, Needed, View, Window};
 use crate::model::{EventId, Oid, Transaction, time, words};
-use crate::redo::Redos;
+use crate::redo::RedoService;
 use crate::redo::followers::Followers;
 use holds::Hold;
 
@@ -74,7 +74,7 @@ struct State {
 pub struct Retention {
     limits: Limits,
     max_disk: u64,
-    redos: Arc<Redos>,
+    redos: Arc<RedoService>,
     followers: Arc<Followers>,
     /// Held for the whole of a purge, or of a look at the age.
     turn: Mutex<()>,
@@ -102,7 +102,7 @@ fn room(dir: &DataDir, used: u64) -> u64 {
 }
 
 impl Retention {
-    pub fn new(redos: Arc<Redos>, followers: Arc<Followers>, limits: Limits) -> Self {
+    pub fn new(redos: Arc<RedoService>, followers: Arc<Followers>, limits: Limits) -> Self {
         let dir = &redos.capture.dir;
         let view = redos.capture.journal.view();
         let state = State { other_bytes: other_bytes(dir), ..State::default() };

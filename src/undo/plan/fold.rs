@@ -444,7 +444,7 @@ impl UndoFold {
         for (column, value) in written.into_iter().flatten().enumerate() {
             let is_written = step.before.as_ref().is_none_or(|before| before[column] != *value);
             if let Some(moved) =
-                is_written.then(|| self.renumbering.moved(step.shape.placements[column].lineage, value)).flatten()
+                is_written.then(|| self.renumbering.moved(step.shape.column_plans[column].lineage, value)).flatten()
             {
                 row.redirect(column, moved, step.id, xid);
             }

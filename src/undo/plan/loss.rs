@@ -127,7 +127,7 @@ impl UndoFold {
             let row_repair = row.row_repair(Policy::Overwrite);
             if !all
                 && row_repair.current.is_some()
-                && row_repair.target.is_some()
+                && row_repair.wanted.is_some()
                 && shape.routing.iter().any(|column| row_repair.changes(*column))
             {
                 return Err(Error::refused(

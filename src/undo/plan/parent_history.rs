@@ -124,7 +124,7 @@ impl ParentHistory {
             if row.selected.is_none() {
                 continue;
             }
-            let target = row.row_repair(policy).target;
+            let target = row.row_repair(policy).wanted;
             for (at, _) in self.links.iter().enumerate().filter(|(_, link)| link.parent == row.table) {
                 let Some(columns) = &columns[at] else { continue };
                 let old = key(at, &old, columns);
@@ -140,7 +140,7 @@ impl ParentHistory {
         for id in rows.iter().take_while(|_| self.any) {
             let mut row = fold.row(id)?;
             let row_repair = row.row_repair(policy);
-            let (Some(target), Some((since, _))) = (&row_repair.target, row.selected) else { continue };
+            let (Some(target), Some((since, _))) = (&row_repair.wanted, row.selected) else { continue };
             for (at, link) in self.links.iter().enumerate().filter(|(_, link)| link.child == row.table) {
                 let own = &link.conflict.columns;
                 let restored = own.iter().any(|column| row_repair.changes(*column))

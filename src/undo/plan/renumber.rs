@@ -38,7 +38,7 @@ impl Renumbering {
                 .detail("its key is not one integer column")
                 .hint("leave --renumber out"));
         };
-        let key = shape.placements[*column].lineage;
+        let key = shape.column_plans[*column].lineage;
         let supplier = target.get(key).and_then(|column| target.supplier(column));
         let sequences = supplier
             .into_iter()

@@ -284,7 +284,7 @@ impl Row {
                 if cell.damaged
                     && cell.wanted == *after
                     && cell.base.is_none()
-                    && !step.shape.placements[column].stable =>
+                    && !step.shape.column_plans[column].stable =>
             {
                 cell.damaged = false;
             }
@@ -489,7 +489,7 @@ impl Row {
         let current =
             (self.fate == RowFate::Live).then(|| self.overlay(|cell| cell.unknown_in_keyless.then_some(&HIDDEN)));
         if self.selected.is_none() || self.fate == RowFate::DeletedByUndoneWork {
-            return RowRepair { target: current.clone(), current, ..RowRepair::default() };
+            return RowRepair { wanted: current.clone(), current, ..RowRepair::default() };
         }
         let mut resolved = self.resolution.clone().flatten();
         // A difference is taken out even so, unless the resolver set that cell itself.
@@ -532,6 +532,6 @@ impl Row {
             }
             conflicts.push((conflict.clone(), settled));
         }
-        RowRepair { current, target, conflicts, writer: self.writer }
+        RowRepair { current, wanted: target, conflicts, writer: self.writer }
     }
 }

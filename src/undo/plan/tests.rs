@@ -60,7 +60,7 @@ fn later_writes_stay_and_the_selected_ones_go() {
         (&["1 ann 10 -> 1 BAD 20"], "xid=1&column=account.name", "1 ann 20"),
     ] {
         let repair = undo(transactions, selection, under(Abort));
-        assert_eq!((kinds(&repair), repair.target), (vec![], image(wanted)), "{transactions:?}");
+        assert_eq!((kinds(&repair), repair.wanted), (vec![], image(wanted)), "{transactions:?}");
     }
 }
 
@@ -83,7 +83,7 @@ fn a_policy_settles_what_a_later_write_changed_again() {
         (adopted, Overwrite, &[InsertedRowChanged], Some("")),
     ] {
         let repair = undo(&transactions, "xid=1", under(policy));
-        let settled = repair.open_conflicts().next().is_none().then_some(repair.target.clone());
+        let settled = repair.open_conflicts().next().is_none().then_some(repair.wanted.clone());
         assert_eq!((&kinds(&repair)[..], settled), (conflicts, wanted.map(image)), "{transactions:?} under {policy:?}");
     }
 }
@@ -93,5 +93,5 @@ fn a_delta_column_keeps_later_differences() {
     let balance = (100, 3);
     let options = ConflictOptions { deltas: [balance].into_iter().collect(), ..under(Abort) };
     let repair = undo(&["1 ann 10 -> 1 ann 500", "1 ann 500 -> 1 ann 497"], "xid=1", options);
-    assert_eq!((kinds(&repair), repair.target), (vec![], image("1 ann 7")));
+    assert_eq!((kinds(&repair), repair.wanted), (vec![], image("1 ann 7")));
 }
