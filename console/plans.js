@@ -19,6 +19,7 @@ const LISTS = Object.entries({
 const SWITCHES = Object.entries({
   skip_irreversible: "Leave out what cannot be reversed",
   keep_version_row: "Keep the migration tool's version row",
+  columns_last: "Let restored columns come last",
 });
 
 /**

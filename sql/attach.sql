@@ -6,6 +6,7 @@ declare
                          then ', publish_generated_columns = stored' else '' end;
   listed text := 'update, delete';
   event text;
+  tags text[] := array['DROP TABLE', 'DROP SEQUENCE', 'DROP SCHEMA', 'DROP OWNED', 'DROP EXTENSION', 'ALTER SEQUENCE', 'ALTER TABLE', 'CREATE INDEX'];
 begin
   -- Inserts need no replica identity, so all tables can publish them. Updates and deletes do, so a table is
   -- listed for those only once it is FULL. The triggers go with the first publication: without it they would
@@ -17,11 +18,13 @@ begin
       end if;
       execute format('create publication walback_inserts for all tables with (publish = ''insert, truncate''%s)', generated);
     end if;
+    if exists (select from pg_event_trigger where evtname = 'walback_ddl_command_start' and evttags <> tags) then
+      drop event trigger walback_ddl_command_start;
+    end if;
     foreach event in array array['ddl_command_start', 'ddl_command_end', 'sql_drop', 'table_rewrite'] loop
       if not exists (select from pg_event_trigger where evtname = 'walback_' || event) then
         execute format('create event trigger %I on %I %s execute function walback.on_ddl()', 'walback_' || event, event,
-          case event when 'ddl_command_start' then
-            $t$when tag in ('DROP TABLE', 'DROP SEQUENCE', 'DROP SCHEMA', 'ALTER SEQUENCE', 'ALTER TABLE')$t$ end);
+          case event when 'ddl_command_start' then 'when tag in (''' || array_to_string(tags, ''', ''') || ''')' end);
       end if;
       if exists (select from pg_event_trigger where evtname = 'walback_' || event and evtenabled <> 'A') then
         execute format('alter event trigger %I enable always', 'walback_' || event);

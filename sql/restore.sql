@@ -66,7 +66,7 @@ begin
   end loop;
 end $$;
 
-create function pg_temp.walback_empty_twins() returns void language plpgsql set search_path = pg_catalog, pg_temp as $$
+create function pg_temp.walback_empty_twins(path text) returns void language plpgsql set search_path = pg_catalog, pg_temp as $$
 declare
   t record;
   lent text[];
@@ -88,7 +88,7 @@ begin
                   '(' || string_agg(quote_ident(attname), ', ') || ') overriding system value',
                   string_agg(format('%I::%s', attname, format_type(atttypid, atttypmod)), ', '), t.twin::regclass)
     into moving from pg_attribute where attrelid = t.rel and attnum > 0 and not attisdropped and attgenerated = '';
-    perform from pg_temp.walback_as(t.role, array[t.twin::regclass::text], 'pg_catalog, pg_temp', false, moving, '{}');
+    perform from pg_temp.walback_as(t.role, array[t.twin::regclass::text], concat_ws(', ', nullif(nullif(path, ''), '""'), 'pg_temp'), false, moving, '{}');
     foreach privilege in array lent loop
       execute format('revoke %s from %s', privilege, t.role::regrole);
     end loop;

@@ -110,6 +110,13 @@ select json_build_object(
         union select objid from pg_depend where (refobjid, refobjsubid, deptype) = (c.rel, c.attnum, 'i'))))
     from columns c left join pg_attrdef d on (d.adrelid, d.adnum) = (c.rel, c.attnum) where c.rel = $1 order by c.attnum),
   'constraints', array(select fact from constraints order by fact::text),
+  'has_extension_trigger', coalesce((
+    select bool_and(prolang = 13 and exists (
+      select from pg_depend f join pg_depend t using (refclassid, refobjid, deptype)
+      where (f.classid, f.objid, t.classid, t.objid, deptype) = (p.tableoid, p.oid, 'pg_class'::regclass, tgrelid, 'e')))
+    from pg_trigger join pg_proc p on p.oid = tgfoid
+    where tgrelid = $1 and tgtype & 9 = 8 and tgenabled = 'O' and not starts_with(tgname, 'walback_attribution_')), false)
+    and current_setting('is_superuser')::bool,
   'triggers', array(
     select distinct tgname::text from pg_trigger
     where tgrelid in (select rel from family) and tgenabled in ('A', 'R') and not tgisinternal

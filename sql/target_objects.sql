@@ -19,7 +19,9 @@ family(id) as (
   union select inhrelid from pg_inherits join family on inhparent = id
 ),
 wanted(class, id) as (
-  select class, id from named
+  select class::oid, id from named
+  union select class, id from search, pg_temp.all_units() where s -> 'others' = 'true' and class <> 'pg_database'::regclass
+    and (unit not in (select unit from pg_temp.units) or (class, id) in (select tableoid, oid from pg_proc where prokind = 'a'))
   union select 'pg_class'::regclass, id from family
   union select 'pg_namespace'::regclass, relnamespace from pg_class where oid in (select id from family)
   union select 'pg_class'::regclass, objid from pg_depend join pg_sequence on seqrelid = objid

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 const ROWS: [&[&str]; 16] = [
     &["error"],
     &["files", "background", "model"],
-    &["postgres", "decode", "spill"],
+    &["postgres", "catalog", "decode", "spill"],
     &["journal"],
     &["capture", "repair"],
     &["ddl"],
@@ -24,10 +24,11 @@ const ROWS: [&[&str]; 16] = [
 ];
 
 /// These reach no server, so that their rules can be tested without one.
-const PURE: [&str; 13] = [
+const PURE: [&str; 14] = [
     "error",
     "files",
     "model",
+    "catalog",
     "decode",
     "spill",
     "journal",

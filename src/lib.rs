@@ -7,6 +7,7 @@ mod api;
 mod apply;
 mod background;
 mod capture;
+mod catalog;
 mod cli;
 mod compare;
 #[cfg(feature = "testcontainers")]

@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex};
 
 use libtest_mimic::{Arguments, Trial};
 use support::scenario::{self, Parts, Scenario};
-use support::{Cluster, Db, Walback, assert_same, server};
+use support::{Cluster, Db, Walback, assert_same, in_any_order, server};
 
 const AS_OWNER: &str = "select format('alter database %I owner to app', current_database()) \\gexec\nset role app;\n";
 
@@ -53,7 +53,12 @@ fn check(cluster: &Cluster, head: &Parts, sections: &Parts) {
         let ran = walback.run(&["plan", "execute", &plan, "--json", "--yes"]).exits(code);
         ran.says(word.map_or(&[], std::slice::from_ref));
         db.psql(&section(if code == 3 { "" } else { "probe" }));
-        assert_same(&db.everything(), if code == 3 { &damaged } else { &control });
+        let wanted: &[String] = if code == 3 { &damaged } else { &control };
+        if words.contains(&"--columns-last") {
+            assert_same(&in_any_order(&db.everything()), &in_any_order(wanted));
+        } else {
+            assert_same(&db.everything(), wanted);
+        }
     };
     if let Some(copy) = &copy {
         let bad = format!("from-lsn={from} to-lsn={to}");
@@ -68,6 +73,24 @@ fn check(cluster: &Cluster, head: &Parts, sections: &Parts) {
     }
     walback.kill();
     live.wait_until("select bool_and(not active) from pg_replication_slots");
+}
+
+/// It is here since these tests run on every version of the server.
+fn every_catalog_column_is_classified() {
+    let classes = include_str!("../src/catalog/classes.txt");
+    let is_listed = |catalog: &str, column: &str| {
+        let mut lines = classes.lines().filter_map(|line| line.strip_prefix(catalog)?.strip_prefix(' '));
+        lines.any(|line| line.split(' ').skip(1).any(|word| word == column || word == "*"))
+    };
+    let cluster = server("");
+    let columns = Db::at(&cluster, "postgres").psql(
+        "select relname || ' ' || attname from pg_class c join pg_attribute on attrelid = c.oid
+         where relnamespace = 'pg_catalog'::regnamespace and relkind = 'r' and attnum > 0",
+    );
+    let columns: Vec<_> = columns.lines().filter_map(|line| line.split_once(' ')).collect();
+    assert!(columns.len() > 500);
+    let unlisted: Vec<_> = columns.iter().filter(|(catalog, column)| !is_listed(catalog, column)).collect();
+    assert!(unlisted.is_empty(), "src/catalog/classes.txt lacks {unlisted:?}");
 }
 
 fn main() -> ExitCode {
@@ -94,5 +117,9 @@ fn main() -> ExitCode {
         };
         Trial::test(format!("scenarios::{}", scenario.name), run).with_ignored_flag(is_too_new)
     };
-    libtest_mimic::run(&Arguments::from_args(), scenarios.into_iter().map(trial).collect()).exit_code()
+    let classes = Trial::test("scenarios::every_catalog_column_is_classified", || {
+        every_catalog_column_is_classified();
+        Ok(())
+    });
+    libtest_mimic::run(&Arguments::from_args(), scenarios.into_iter().map(trial).chain([classes]).collect()).exit_code()
 }

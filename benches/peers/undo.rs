@@ -42,7 +42,8 @@ pub fn digest(db: &Db) -> String {
 
 /// Returns the plan's id.
 pub fn preview(walback: &Walback, xid: &str) -> String {
-    walback.run(&["undo", "--xid", xid, "--json"]).exits(0).json()["id"].as_str().unwrap().to_owned()
+    // The repair by hand puts a column last too.
+    walback.run(&["undo", "--xid", xid, "--columns-last", "--json"]).exits(0).json()["id"].as_str().unwrap().to_owned()
 }
 
 pub fn execute(walback: &Walback, plan: &str) {

@@ -27,31 +27,48 @@ begin
   return walback.address(class, id, greatest(sub, 0));
 end $$;
 
--- NULL for a kind of object that walback does not model.
+-- NULL for a kind of object that walback does not model. An extension's tables and sequences are units of their own,
+-- since they hold data. The rights on built-in objects, and the default privileges in all schemas, share one unit.
 create or replace function walback.unit_of(class oid, id oid) returns jsonb language plpgsql stable as $$
 declare
-  principal jsonb := walback.principal(class, id, 0);
+  principal jsonb;
   rel oid;
 begin
-  class := principal ->> 0;
-  id := principal ->> 1;
   case class::regclass::text
-    when 'pg_namespace', 'pg_extension' then return principal;
-    when 'pg_proc' then return (select principal from pg_proc where oid = id and prokind <> 'a');
-    when 'pg_type' then return (select principal from pg_type where oid = id and typtype in ('e', 'd', 'c', 'r'));
     when 'pg_class' then rel := coalesce((select indrelid from pg_index where indexrelid = id), id);
     when 'pg_trigger' then rel := (select tgrelid from pg_trigger where oid = id);
     when 'pg_rewrite' then rel := (select ev_class from pg_rewrite where oid = id);
+    when 'pg_attrdef' then rel := (select adrelid from pg_attrdef where oid = id);
     when 'pg_policy' then rel := (select polrelid from pg_policy where oid = id);
     when 'pg_statistic_ext' then rel := (select stxrelid from pg_statistic_ext where oid = id);
     when 'pg_publication_rel' then rel := (select prrelid from pg_publication_rel where oid = id);
+    when 'pg_enum' then return walback.unit_of('pg_type'::regclass, (select enumtypid from pg_enum where oid = id));
     when 'pg_constraint' then
       return (select case when contypid <> 0 then walback.unit_of('pg_type'::regclass, contypid)
                           else walback.unit_of('pg_class'::regclass, conrelid) end from pg_constraint where oid = id);
-    else return null;
+    when 'pg_default_acl' then
+      return (select walback.address(case defaclnamespace when 0 then class else 'pg_namespace'::regclass end, defaclnamespace)
+              from pg_default_acl where oid = id);
+    when 'pg_namespace' then return walback.address(class, id);
+    when 'pg_subscription', 'pg_largeobject', 'pg_largeobject_metadata' then return null;
+    else principal := walback.principal(class, id, 0);
   end case;
-  return (select walback.principal('pg_class'::regclass, oid, 0) from pg_class where oid = rel and relkind <> 'f');
+  if id < 16384 and class not in ('pg_namespace'::regclass, 'pg_database'::regclass) or id is null then
+    return null;
+  elsif principal is not null then
+    return principal;
+  end if;
+  return (select case when relkind in ('r', 'p', 'S') then walback.address('pg_class', oid)
+                      else walback.principal('pg_class'::regclass, oid, 0) end from pg_class where oid = rel);
 end $$;
+
+-- Whether a unit is neither the server's, nor ours, nor temporary.
+create or replace function walback.is_users(unit jsonb) returns bool language sql stable as $$
+  select case when class = 'pg_default_acl'::regclass or class = 'pg_extension'::regclass and id >= 16384 then true
+              else (select coalesce(schema, case type when 'schema' then name end, '') !~ '^(walback$|information_schema$|pg_)'
+                    from pg_identify_object(class, id, 0)) end
+  from (select (unit ->> 0)::oid, (unit ->> 1)::oid) u(class, id)
+$$;
 
 -- One facet for each privilege. The owner is `o`, so that a change of owner changes no grant.
 create or replace function walback.rights(acl aclitem[], kind "char", owner oid) returns jsonb language plpgsql stable as $$
@@ -63,9 +80,10 @@ begin
          || case when kind = 'c' then '{}' else jsonb_build_object('owner', owner::text) end;
 end $$;
 
-create or replace function walback.collation(id oid, type oid) returns text language sql stable as $$
-  select ' collate ' || nullif(id, typcollation)::regcollation from pg_type where oid = type
-$$;
+create or replace function walback.collation(id oid, type oid) returns text language plpgsql stable as $$
+begin
+  return (select ' collate ' || nullif(id, typcollation)::regcollation from pg_type where oid = type);
+end $$;
 
 -- NULL while it is locked. The exception gives the lock back, which a DROP would otherwise have to upgrade.
 create or replace function walback.position(sequence oid) returns text language plpgsql set lock_timeout = '1ms' as $$
@@ -85,12 +103,49 @@ do $once$ begin if to_regtype('walback.part') is null then
     kind text, id jsonb, parent jsonb, name text, facets jsonb, stamp text, text jsonb, links jsonb, also jsonb);
 end if; end $once$;
 
+-- `id` is the row's OID, if it has one.
+do $once$ begin if to_regtype('walback.catalog_row') is null then
+  create type walback.catalog_row as (catalog oid, writer xid, id oid, columns jsonb);
+end if; end $once$;
+
+-- The second index of a REINDEX CONCURRENTLY, which is under way or has failed.
+create or replace function walback.is_rebuilding(index oid, is_valid bool) returns bool language sql stable as $$
+  select not is_valid and index::regclass::text ~ '_cc(new|old)\d*"?$'
+$$;
+
+-- A foreign key has a copy for each partition of the table that it refers to.
+create or replace function walback.is_copy_for_a_parent(rel oid, parent oid) returns bool language plpgsql stable as $$
+begin
+  return parent <> 0 and exists (select from pg_constraint where (oid, conrelid) = (parent, rel));
+end $$;
+
+-- The replica identity that the table's owner has chosen. While it is protected, a view remembers that.
+create or replace function walback.chosen_identity(c pg_class) returns text language plpgsql stable as $$
+declare
+  chosen text[];
+begin
+  if c.relreplident = 'f' and walback.listing(c.oid) is not null then
+    chosen := regexp_match(pg_get_viewdef(to_regclass(format('%s.identity_%s', 'walback', c.oid))),
+                           $r$'(.)'::text AS identity,\s*(?:'(.*)'|NULL)::name$r$);
+  elsif c.relkind in ('r', 'p') then
+    chosen := array[c.relreplident::text];
+  end if;
+  if chosen[1] = 'i' then
+    return (select format('using index %I', relname) from pg_index join pg_class on oid = indexrelid
+            where indrelid = c.oid and (indisreplident or relname = replace(chosen[2], '''''', '''')));
+  end if;
+  return case chosen[1] when 'n' then 'nothing' when 'f' then 'full' end;
+end $$;
+
 create or replace function walback.index_facts(index oid, out facets jsonb, out stamp text, out probe jsonb)
 language plpgsql stable as $$
 begin
   select jsonb_build_object(
            'options', nullif(to_jsonb(c.reloptions)::text, '[]'), 'clustered', nullif(indisclustered, false)::text,
-           'tablespace', (select spcname from pg_tablespace where oid = c.reltablespace)),
+           'tablespace', (select spcname from pg_tablespace where oid = c.reltablespace), 'invalid', nullif(not indisvalid, false)::text)
+           || case when indexprs is null then '{}' else (
+             select coalesce(jsonb_object_agg('statistics ' || attnum, attstattarget::text), '{}') from pg_attribute
+             where attrelid = index and attstattarget > -1) end,
          concat(c.relam, indisunique, indkey, '/', indclass, '/', indcollation, '/', indoption, indnkeyatts, indexprs,
                 indpred, to_jsonb(i) ->> 'indnullsnotdistinct'),
          case when indisunique then jsonb_build_object(
@@ -108,19 +163,22 @@ declare
   keyed bool;
 begin
   for k in select * from pg_constraint where (conrelid, contypid) = (rel, domain) and contype not in ('n', 't')
-           and (contype <> 'f' or conparentid = 0) loop
+           and not walback.is_copy_for_a_parent(rel, conparentid) loop
     keyed := k.contype in ('p', 'u', 'x');
     i := walback.index_facts(case when keyed then k.conindid end);
     return next row('constraint', walback.address('pg_constraint', k.oid), parent, k.conname,
       jsonb_build_object('unvalidated', nullif(not k.convalidated, false)::text,
-                         'inherited', nullif(not k.conislocal or k.conparentid <> 0, false)::text) || coalesce(i.facets, '{}'),
+                         'inherited', nullif(not k.conislocal or k.conparentid <> 0, false)::text,
+                         'index_comment', (select description from pg_description where keyed
+                                           and (objoid, classoid) = (k.conindid, 'pg_class'::regclass))) || coalesce(i.facets, '{}'),
       concat(k.contype, k.conkey, k.confrelid, k.confkey, k.conbin, k.condeferrable, k.condeferred, k.confupdtype,
              k.confdeltype, k.confmatchtype, k.connoinherit, to_jsonb(k) ->> 'conenforced', i.stamp),
       jsonb_build_object('type', k.contype::text, 'test', pg_get_expr(k.conbin, k.conrelid),
                          'definition', regexp_replace(pg_get_constraintdef(k.oid), ' NOT VALID$', '')) || coalesce(i.probe, '{}'),
       case when k.contype = 'f' then jsonb_build_object(
         'columns', array(select walback.address('pg_class', rel, n) from unnest(k.conkey) n),
-        'references', array(select walback.address('pg_class', k.confrelid, n) from unnest(k.confkey) n)) end,
+        'references', array(select walback.address('pg_class', k.confrelid, n) from unnest(k.confkey) n)) else '{}' end
+        || case when k.conparentid = 0 then '{}' else jsonb_build_object('attached', array[walback.address('pg_constraint', k.conparentid)]) end,
       case when keyed then walback.address('pg_class', k.conindid) end)::walback.part;
   end loop;
 end $$;
@@ -151,7 +209,7 @@ declare
   c pg_class := (select c from pg_class c where oid = rel);
   own jsonb := walback.address('pg_class', rel);
   schema jsonb := walback.address('pg_namespace', c.relnamespace);
-  is_table bool := c.relkind in ('r', 'p');
+  is_table bool := c.relkind in ('r', 'p', 'f');
   r pg_rewrite;
 begin
   if c.relkind = 'S' then
@@ -170,8 +228,13 @@ begin
       'tablespace', (select spcname from pg_tablespace where oid = c.reltablespace),
       'unlogged', nullif(c.relpersistence = 'u', false)::text, 'bound', pg_get_expr(c.relpartbound, rel),
       'row_security', nullif(c.relrowsecurity, false)::text, 'forced_row_security', nullif(c.relforcerowsecurity, false)::text,
-      'unmodelled', case when c.reloftype <> 0 then 'a table of a type' when c.relam not in (0, 2) then 'an access method'
-                         when c.relam = 2 and c.relkind = 'p' then 'an access method' end)
+      'access_method', (select amname from pg_am where oid = c.relam and (oid <> 2 or c.relkind = 'p')),
+      'replica_identity', walback.chosen_identity(c), 'unpopulated', nullif(not c.relispopulated, false)::text)
+      || case c.relkind when 'f' then walback.foreign_options((select ftoptions from pg_foreign_table where ftrelid = rel)) else '{}' end
+      || (select coalesce(jsonb_object_agg(key, value), '{}') from (
+            select attacl, null::aclitem[], 'column ' || attname from pg_attribute where attrelid = rel and attnum < 0
+            union all select typacl, acldefault('T', typowner), 'type' from pg_type where oid = c.reltype
+          ) a(acl, usual, target), jsonb_each(walback.extra_rights(acl, usual, target)) where acl is not null)
       || walback.rights(c.relacl, 'r', c.relowner) || (
         -- The triggers that are no objects of their own: those of foreign keys, and a partition's inherited ones.
         select coalesce(jsonb_object_agg(case when tgparentid = 0 or tgname ~ '^RI_ConstraintTrigger' then 'key_triggers'
@@ -179,22 +242,27 @@ begin
         from pg_trigger where tgrelid = rel and (tgisinternal or tgparentid <> 0) and tgenabled <> 'O'),
     case when is_table then concat((select row(partstrat, partattrs, partexprs) from pg_partitioned_table where partrelid = rel))
          else r.ev_action::text end,
-    case when is_table then jsonb_build_object('key', pg_get_partkeydef(rel))
+    case when is_table then jsonb_build_object('key', pg_get_partkeydef(rel), 'server', (
+           select quote_ident(srvname) from pg_foreign_table join pg_foreign_server on oid = ftserver where ftrelid = rel and c.relkind = 'f'))
          else jsonb_build_object('query', pg_get_viewdef(rel), 'populated', nullif(c.relispopulated, false)::text) end,
-    (select jsonb_build_object('parents', array_agg(walback.address('pg_class', inhparent) order by inhseqno))
+    (select jsonb_build_object('parents', array_agg(walback.address('pg_class', inhparent) order by inhseqno),
+                               'type', case when c.reloftype <> 0 then array[walback.principal('pg_type'::regclass, c.reloftype, 0)] end)
      from pg_inherits where inhrelid = rel),
     case when not is_table then walback.address('pg_rewrite', r.oid) end)::walback.part;
 
   return query
-  select p.* from pg_attribute a left join pg_attrdef d on (adrelid, adnum) = (attrelid, attnum), lateral (
+  select p.* from pg_attribute a left join pg_attrdef d on (adrelid, adnum) = (attrelid, attnum)
+  left join pg_constraint k on conrelid = rel and contype = 'n' and conkey = array[attnum], lateral (
     select case when is_table then 'column' else 'view column' end, walback.address('pg_class', rel, attnum), own, attname::text,
       jsonb_build_object(
-        'not_null', case when attnotnull then coalesce(
-          (select conname::text from pg_constraint where conrelid = rel and contype = 'n' and conkey = array[attnum]), '') end,
+        'not_null', case when attnotnull then coalesce(conname, '') end, 'not_null_inherited', nullif(not conislocal, false)::text,
+        'not_null_limits', nullif(concat(case when connoinherit then ' no inherit' end, case when not convalidated then ' not valid' end), ''),
+        'not_null_comment', case when k.oid is not null then obj_description(k.oid, 'pg_constraint') end,
         'inherited', nullif(not attislocal, false)::text, 'statistics', nullif(attstattarget, -1)::text,
         'storage', nullif(attstorage, (select typstorage from pg_type where oid = atttypid))::text,
         'compression', nullif(attcompression::text, ''), 'options', to_jsonb(attoptions)::text)
-        || case when attacl is null then '{}' else walback.rights(attacl, 'c', c.relowner) end,
+        || case when attacl is null then '{}' else walback.rights(attacl, 'c', c.relowner) end
+        || case when attfdwoptions is null then '{}' else walback.foreign_options(attfdwoptions) end,
       case when is_table then concat(atttypid, '/', atttypmod, '/', attcollation, case when attgenerated <> '' then adbin end) else '' end,
       case when is_table then jsonb_build_object(
         'type', format_type(atttypid, atttypmod), 'base', format_type(atttypid, -1),
@@ -216,9 +284,11 @@ begin
     return query
     select 'index', walback.address('pg_class', x.oid), own, x.relname::text,
            f.facets || jsonb_build_object('inherited', nullif(x.relispartition, false)::text), f.stamp,
-           f.probe || jsonb_build_object('definition', pg_get_indexdef(x.oid)), null::jsonb, null::jsonb
+           f.probe || jsonb_build_object('definition', pg_get_indexdef(x.oid)),
+           (select jsonb_build_object('attached', array[walback.principal('pg_class'::regclass, inhparent, 0)])
+            from pg_inherits where inhrelid = x.oid), null::jsonb
     from pg_index join pg_class x on x.oid = indexrelid, walback.index_facts(indexrelid) f
-    where indrelid = rel and (indisvalid or x.relkind = 'I')
+    where indrelid = rel and not walback.is_rebuilding(indexrelid, indisvalid)
       and not exists (select from pg_constraint where conrelid = rel and conindid = x.oid and contype in ('p', 'u', 'x'));
   end if;
   if c.relhastriggers then
@@ -301,123 +371,14 @@ begin
                   (select format(', subtype_opclass = %s.%I', opcnamespace::regnamespace, opcname) from pg_opclass where oid = rngsubopc), ')')
     into definition from pg_range where rngtypid = type;
   else
+    return query select * from walback.other_parts('pg_type', type);
     return;
   end if;
   return next row(case t.typtype when 'e' then 'enum' when 'd' then 'domain' else 'type' end, own,
     walback.address('pg_namespace', t.typnamespace), t.typname,
-    jsonb_build_object('not_null', case when t.typnotnull then '' end) || walback.rights(t.typacl, 'T', t.typowner),
+    jsonb_build_object('not_null', case when t.typnotnull then coalesce(
+      (select conname from pg_constraint where (contypid, contype) = (type, 'n')), '') end) || walback.rights(t.typacl, 'T', t.typowner),
     stamp, jsonb_build_object('definition', definition, 'members', (
       select c.oid::text from pg_cast c join pg_range on (castsource, casttarget) = (rngtypid, rngmultitypid) where rngtypid = type)), null,
     case when t.typtype = 'c' then jsonb_build_array('pg_class'::regclass::oid::int8, t.typrelid::int8, null) end)::walback.part;
 end $$;
-
-create or replace function walback.parts(class oid, id oid) returns setof walback.part language plpgsql as $$
-begin
-  if class <> 'pg_extension'::regclass and walback.principal(class, id, 0) <> walback.address(class, id) then
-    return;
-  end if;
-  case class::regclass::text
-    when 'pg_class' then return query select * from walback.relation_parts(id);
-    when 'pg_type' then return query select * from walback.type_parts(id);
-    when 'pg_namespace' then
-      return query select 'schema', walback.address(class, id), null::jsonb, nspname::text,
-                          walback.rights(nspacl, 'n', nspowner), '', null::jsonb, null::jsonb, null::jsonb
-                   from pg_namespace where oid = id;
-    when 'pg_extension' then
-      return query select 'extension', walback.address(class, id), walback.address('pg_namespace', extnamespace), extname::text,
-                          jsonb_build_object('version', extversion, 'unmodelled', case when extconfig is not null then 'tables of its own' end),
-                          '', jsonb_build_object('members', (
-                            select string_agg(objid::text, ' ' order by objid) from pg_depend
-                            where (refclassid, refobjid, deptype) = (class, id, 'e'))), null::jsonb, null::jsonb
-                   from pg_extension where oid = id;
-    else
-      return query select 'function', walback.address(class, id), walback.address('pg_namespace', pronamespace), proname::text,
-          walback.rights(proacl, 'f', proowner) || jsonb_build_object(
-          'unmodelled', (select 'an event trigger' from pg_event_trigger where evtfoid = id limit 1)),
-          (to_jsonb(p) - array['oid', 'proname', 'pronamespace', 'proowner', 'proacl'])::text,
-          jsonb_build_object('definition', pg_get_functiondef(id), 'arguments', oidvectortypes(proargtypes),
-                             'interface', concat(prokind, pg_get_function_arguments(id), pg_get_function_result(id)),
-                             'signature', coalesce(a.signature, '[]')::text),
-          jsonb_build_object('arguments', a.own), null::jsonb
-        from pg_proc p, lateral (
-          -- The types that can be renamed are given by their ids, and stand as `?` in the signature.
-          select jsonb_agg(case when own is null then format_type(type, null) when t.typelem <> 0 then '?[]' else '?' end order by n),
-                 jsonb_agg(own order by n) filter (where own is not null)
-          from unnest(proargtypes) with ordinality u(type, n) join pg_type t on t.oid = type, lateral (
-            select case when type >= 16384 and t.typtype <> 'm' then walback.unit_of('pg_type'::regclass, type) end) o(unit),
-            lateral (select case when unit ->> 0 <> 'pg_extension'::regclass::oid::text then unit end) w(own)
-        ) a(signature, own) where oid = id and prokind <> 'a';
-  end case;
-end $$;
-
--- NULL if it is locked. Printing a definition locks what it mentions, and the exception gives those locks back.
-create or replace function walback.objects(unit jsonb) returns jsonb language plpgsql
-set datestyle = iso set intervalstyle = postgres set extra_float_digits = 3 set timezone = 'UTC' set bytea_output = hex
-set lc_monetary = 'C' set quote_all_identifiers = off set jit = off set plan_cache_mode = force_generic_plan
-set lock_timeout = '20ms' as $$
-declare
-  found_parts jsonb;
-begin
-  select coalesce(jsonb_agg(jsonb_strip_nulls(jsonb_build_object(
-    'kind', p.kind, 'id', p.id, 'unit', unit, 'parent', p.parent, 'name', p.name, 'stamp', walback.stamp(p.stamp),
-    'text', p.text, 'links', p.links,
-    'facets', coalesce(p.facets, '{}') || jsonb_build_object('comment', (
-      select description from pg_description
-      where (objoid, classoid, objsubid) = ((p.id ->> 1)::oid, (p.id ->> 0)::oid, (p.id ->> 2)::int))),
-    'uses', array(
-      select distinct walback.principal(refclassid, refobjid, refobjsubid)
-      from unnest(array[p.id, p.also]) entry, lateral (
-        select * from pg_depend where (classid, objid) = ((entry ->> 0)::oid, (entry ->> 1)::oid)
-          and objsubid = coalesce((entry ->> 2)::int, objsubid) offset 0) d
-      where deptype in ('n', 'a') and refobjid >= 16384 and p.kind not in ('sequence', 'identity', 'view column')
-        and refclassid <> 'pg_namespace'::regclass and (p.kind, refclassid) <> ('table', 'pg_class'::regclass)
-        and (refclassid, refobjid, refobjsubid) <> ((p.id ->> 0)::oid, (p.id ->> 1)::oid, (p.id ->> 2)::int)
-      order by 1)))), '[]')
-  into found_parts from walback.parts((unit ->> 0)::oid, (unit ->> 1)::oid) p;
-  raise sqlstate 'WB000';
-exception when sqlstate 'WB000' or lock_not_available or deadlock_detected then
-  return found_parts;
-end $$;
-
-do $once$ begin if to_regclass('walback.units') is null then
-  create view walback.units as
-  select walback.address(class, id) as unit, class, id from (
-    select 'pg_namespace'::regclass, oid, oid from pg_namespace
-    union all select 'pg_class', oid, relnamespace from pg_class where relkind in ('r', 'p', 'v', 'm', 'S') and oid >= 16384
-    union all select 'pg_type', oid, typnamespace from pg_type where typtype in ('e', 'd', 'c', 'r') and oid >= 16384
-    union all select 'pg_proc', oid, pronamespace from pg_proc where oid >= 16384
-    union all select 'pg_extension', oid, extnamespace from pg_extension where oid >= 16384
-  ) u(class, id, schema) join pg_namespace n on n.oid = schema
-  where n.nspname !~ '^(walback$|information_schema$|pg_)' or class = 'pg_extension'::regclass;
-end if; end $once$;
-
--- A note's account of some units, with the snapshot that it was read under.
-create or replace function walback.account(units jsonb[]) returns jsonb language plpgsql as $$
-declare
-  snapshot text := pg_current_snapshot();
-  parts jsonb[] := array(select walback.objects(unit) from unnest(units) unit);
-begin
-  return jsonb_build_object(
-    'units', units, 'snapshot', snapshot, 'objects', array(select jsonb_array_elements(unnest(parts))),
-    'roles', (select coalesce(jsonb_object_agg(oid, rolname), '{}') from pg_roles where oid::text in (
-      select regexp_split_to_table(jsonb_path_query_array(to_jsonb(parts), '$[*][*].facets')::text, '\D+'))),
-    'unwatched', exists (select from pg_publication where pubname = 'walback_inserts' and not puballtables),
-    'unread', array(select unit from unnest(units, parts) u(unit, part) where part is null),
-    'tables', walback.describe(array(select (unit ->> 1)::oid from unnest(units) unit
-                                     where (unit ->> 0)::oid = 'pg_class'::regclass)));
-end $$;
-
-create or replace function walback.account_of_everything() returns jsonb language sql as $$
-  select walback.account(array(select unit from walback.units union select walback.address('pg_class', oid) from walback.user_tables))
-         || '{"complete": true}'
-$$;
-
--- Journals the definition of everything.
-create or replace function walback.announce(as_before pg_lsn = null) returns void language sql as $$
-  select walback.emit(jsonb_build_object('schema', walback.account_of_everything() || jsonb_build_object('as_before', as_before)))
-$$;
-
--- The same where protection has had no break. What an open migration has locked keeps the definition that it has.
-create or replace function walback.recheck() returns void language sql as $$
-  select walback.emit(jsonb_build_object('schema', walback.account_of_everything() || '{"recheck": true}'))
-$$;

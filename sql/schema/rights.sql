@@ -75,7 +75,14 @@ end $$;
 grant usage on schema walback to public;
 grant execute on function walback.label(text) to public;
 -- These only read the catalog, with the caller's own rights. The role that runs an undo needs them.
-grant select on walback.user_tables to public;
+grant select on walback.user_tables, walback.units to public;
 grant execute on function walback.version, walback.settings, walback.describe, walback.lineage, walback.obstacle,
   walback.other_publications, walback.listing, walback.membership, walback.types_within, walback.type_facts,
-  walback.type_form, walback.key_index, walback.exclusion, walback.exclusion_note to public;
+  walback.type_form, walback.key_index, walback.exclusion, walback.exclusion_note,
+  walback.address, walback.stamp, walback.principal, walback.unit_of, walback.is_users, walback.rights, walback.collation,
+  walback.position, walback.is_rebuilding, walback.is_copy_for_a_parent, walback.chosen_identity, walback.index_facts,
+  walback.constraint_parts, walback.sequence_part, walback.relation_parts, walback.publication_filter, walback.type_parts,
+  walback.extra_rights, walback.merged, walback.default_rights, walback.member_rights, walback.foreign_options,
+  walback.database_parts, walback.clauses, walback.family_members, walback.aggregate_definition, walback.other_definition,
+  walback.other_row, walback.other_parts, walback.parts, walback.objects, walback.other_entries, walback.account,
+  walback.catalog_rows, walback.catalog_entries, walback.units_written, walback.units_written_here to public;

@@ -29,10 +29,11 @@ select coalesce(walback.current_secret(),
 
 -- Any role can emit a message with our prefix. The transaction id in the signature stops a replay.
 -- It is in hex, because wal2json cuts a message at NUL.
-create or replace function walback.sign(payload bytea) returns bytea language sql as $$
-  select encode(sha256(substr(key, 1, 32) || sha256(substr(key, 33) || int8send(pg_current_xact_id()::text::int8) || payload)), 'hex')::bytea
-  from walback.secret
-$$;
+create or replace function walback.sign(payload bytea) returns bytea language plpgsql as $$
+begin
+  return (select encode(sha256(substr(key, 1, 32) || sha256(substr(key, 33) || int8send(pg_current_xact_id()::text::int8) || payload)), 'hex')::bytea
+          from walback.secret);
+end $$;
 
 create or replace function walback.emit(note jsonb) returns void language plpgsql as $$
 declare

@@ -1,4 +1,6 @@
 -- Tables: their definitions, and their protection.
+--
+-- What the event trigger calls is in PL/pgSQL even where it is one query: a SQL function is planned anew each time.
 
 -- `init` replaces this with the slot's name and the tables to protect.
 do $once$ begin if to_regproc('walback.settings') is null then
@@ -13,9 +15,10 @@ do $once$ begin if to_regclass('walback.user_tables') is null then
     and n.nspname not in ('walback', 'pg_catalog', 'information_schema');
 end if; end $once$;
 
-create or replace function walback.lineage(rel oid) returns oid[] language sql stable as $$
-  select rel || array(select relid::oid from pg_partition_ancestors(rel) where relid <> rel)
-$$;
+create or replace function walback.lineage(rel oid) returns oid[] language plpgsql stable as $$
+begin
+  return (select rel || array(select relid::oid from pg_partition_ancestors(rel) where relid <> rel));
+end $$;
 
 -- The publications of others that send this table's updates or deletes.
 create or replace function walback.other_publications(rel oid) returns setof pg_publication language plpgsql stable as $$
@@ -131,19 +134,21 @@ begin
   return null;
 end $$;
 
-create or replace function walback.listing(rel oid) returns oid language sql stable as $$
-  select r.oid from pg_publication_rel r join pg_publication p on p.oid = r.prpubid
-  where r.prrelid = rel and p.pubname = 'walback_changes'
-$$;
+create or replace function walback.listing(rel oid) returns oid language plpgsql stable as $$
+begin
+  return (select r.oid from pg_publication_rel r join pg_publication p on p.oid = r.prpubid
+          where r.prrelid = rel and p.pubname = 'walback_changes');
+end $$;
 
 -- The table's listing, provided that every change to it really is sent with whole images.
-create or replace function walback.membership(rel oid) returns oid language sql stable as $$
-  select r.oid from pg_publication_rel r join pg_publication p on p.oid = r.prpubid join pg_class c on c.oid = r.prrelid
-  where r.prrelid = rel and p.pubname = 'walback_changes' and p.pubupdate and p.pubdelete and c.relreplident = 'f'
-    and to_jsonb(r) ->> 'prqual' is null and to_jsonb(r) ->> 'prattrs' is null
-    and exists (select from pg_publication where pubname = 'walback_inserts' and pubinsert and pubtruncate
-                and (puballtables or p.pubinsert and p.pubtruncate))
-$$;
+create or replace function walback.membership(rel oid) returns oid language plpgsql stable as $$
+begin
+  return (select r.oid from pg_publication_rel r join pg_publication p on p.oid = r.prpubid join pg_class c on c.oid = r.prrelid
+          where r.prrelid = rel and p.pubname = 'walback_changes' and p.pubupdate and p.pubdelete and c.relreplident = 'f'
+            and to_jsonb(r) ->> 'prqual' is null and to_jsonb(r) ->> 'prattrs' is null
+            and exists (select from pg_publication where pubname = 'walback_inserts' and pubinsert and pubtruncate
+                        and (puballtables or p.pubinsert and p.pubtruncate)));
+end $$;
 
 -- A type and all the types that its values are made of.
 create or replace function walback.types_within(outermost oid) returns setof oid language sql stable as $$
@@ -181,14 +186,15 @@ begin
 end $$;
 
 -- The unique index that tells the table's rows apart, if it has one.
-create or replace function walback.key_index(rel oid) returns oid language sql stable as $$
-  select i.indexrelid from pg_index i
-  where i.indrelid = rel and i.indisunique and not i.indisexclusion and i.indisvalid
-    and i.indpred is null and i.indexprs is null
-    and not exists (select from pg_attribute a where a.attrelid = rel and a.attnum = any(i.indkey[0:i.indnkeyatts - 1])
-                    and (not a.attnotnull or a.attgenerated <> ''))
-  order by i.indisprimary desc, i.indimmediate desc, i.indexrelid limit 1
-$$;
+create or replace function walback.key_index(rel oid) returns oid language plpgsql stable as $$
+begin
+  return (select i.indexrelid from pg_index i
+          where i.indrelid = rel and i.indisunique and not i.indisexclusion and i.indisvalid
+            and i.indpred is null and i.indexprs is null
+            and not exists (select from pg_attribute a where a.attrelid = rel and a.attnum = any(i.indkey[0:i.indnkeyatts - 1])
+                            and (not a.attnotnull or a.attgenerated <> ''))
+          order by i.indisprimary desc, i.indimmediate desc, i.indexrelid limit 1);
+end $$;
 
 create or replace function walback.describe(rels oid[]) returns jsonb language plpgsql stable
 set datestyle = iso set intervalstyle = postgres set extra_float_digits = 3 set timezone = 'UTC'
@@ -241,6 +247,15 @@ begin
     execute format('create view walback.%I as select %L::text as relation, %L::text as identity, %L::name as index',
       'identity_' || rel, rel::regclass, identity,
       (select relname from pg_index join pg_class on oid = indexrelid where indrelid = rel and indisreplident));
+  end if;
+end $$;
+
+-- A command has chosen a replica identity for a protected table. That is the one it gets when protection ends.
+create or replace function walback.keep_full(rel oid, chosen "char") returns void language plpgsql as $$
+begin
+  perform walback.remember_identity(rel, chosen);
+  if chosen <> 'f' then
+    execute format('alter table only %s replica identity full', rel::regclass);
   end if;
 end $$;
 

@@ -6,7 +6,7 @@ use roaring::RoaringBitmap;
 
 use super::metadata::{Constraint, ConstraintKind, Side, printed};
 use super::stage::{Stage, Table, ints};
-use crate::error::{Code, Error, Result};
+use crate::error::Result;
 use crate::model::run_as::RunAs;
 use crate::model::sql::{Joined, Sql, quote, sql};
 use crate::model::{Catalog, Oid, Value};
@@ -80,7 +80,7 @@ impl<'a> Check<'a> {
             "(select walback_n as n, walback_op as op, {} from (select *{} from {} s where walback_op <> 'd' and {}) s where true{})",
             elements(side),
             table.metadata.generated(|name| side.columns.contains(name)),
-            table.stage(),
+            table.staged_rows(),
             table.touches("s", &table.metadata.inputs(&table.shape, side)),
             conditions([&side.scope, &side.predicate])
         ))
@@ -113,6 +113,26 @@ impl<'a> Check<'a> {
         self.constraint.operators.iter().enumerate().map(pair).joined(" and ")
     }
 
+    /// For a foreign key with a PERIOD: whether the parents that will be there span the whole period of the row `child`.
+    fn is_covered(&self, child: &'static str, parent: &Side, lock: &'static str) -> Sql {
+        let period = parent.elements.len() - 1;
+        let meet = self.meet("p", child);
+        let restored = self
+            .wanted(parent)
+            .map(|wanted| sql!(" union all select p.e{period} from {wanted} p where {meet}", period, wanted, meet));
+        sql!(
+            "coalesce({child}.e{period} operator(pg_catalog.<@) (select pg_catalog.range_agg(e) from (
+   select * from (select p.e{period} from {} p where {meet} and {}{lock}) staying{}) parents(e)), false)",
+            live(parent),
+            self.stays(parent, "p"),
+            restored.unwrap_or_default(),
+            child,
+            period,
+            meet,
+            lock
+        )
+    }
+
     /// Sorting a key of one integer tells several times sooner than a join that no two rows want the same.
     fn only_with_duplicates(&self) -> Option<Sql> {
         let Constraint { own, nulls_equal, plain, .. } = self.constraint;
@@ -140,6 +160,21 @@ union all select w.n, l.vals from {wanted} w join {wanted} l on {meet} and l.n >
                 self.only_with_duplicates().unwrap_or_default(),
                 wanted = self.wanted(own)?,
                 meet = self.meet("l", "w")
+            ),
+            ConstraintKind::References if self.constraint.temporal => sql!(
+                "select w.n, w.vals from {} w where pg_catalog.num_nulls({}) = 0 and not {}",
+                self.wanted(own)?,
+                (0..own.elements.len()).map(|at| sql!("w.e{at}", at)).joined(", "),
+                self.is_covered("w", self.other(), lock)
+            ),
+            ConstraintKind::Referenced if self.constraint.temporal => sql!(
+                "select distinct g.walback_n, c.vals from {} o join {} join {} c on {} where {} and not {}",
+                live(own),
+                self.leaving(own, "o", "on")?,
+                live(self.other()),
+                self.meet("o", "c"),
+                self.stays(self.other(), "c"),
+                self.is_covered("c", own, "")
             ),
             ConstraintKind::References => {
                 let parent = self.other();
@@ -271,14 +306,7 @@ impl Stage {
         let mut violations = Vec::new();
         for check in self.checks().filter(|check| !is_left(check) && !check.table.surely_meets(check.constraint)) {
             let Some(sql) = check.violations_sql(lock) else { continue };
-            if check.constraint.temporal {
-                return Err(Error::refused(
-                    Code::UnsupportedConstraint,
-                    format!("the foreign key {} cannot be checked", check.constraint.name),
-                )
-                .detail("it has a PERIOD, and the undo would change the rows that it joins")
-                .hint("drop it for the undo, and add it again afterwards"));
-            }
+
             let on_key =
                 check.table.metadata.key(&check.table.shape).is_some_and(|key| std::ptr::eq(key, check.constraint));
             let mut found = Violation {

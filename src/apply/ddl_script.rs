@@ -3,6 +3,7 @@
 use super::stage::Stage;
 use crate::ddl::{Script, Server, Statement};
 use crate::error::{Code, Error, Kind, Result};
+use crate::model::ObjectId;
 use crate::model::run_as::RunAs;
 use crate::model::sql::Sql;
 use crate::postgres::Session;
@@ -11,6 +12,7 @@ use crate::postgres::Session;
 pub fn roles(session: &Session) -> Result<Server> {
     session.json(
         "select json_build_object('version', current_setting('server_version_num')::int,
+           'database', current_database(), 'is_superuser', current_setting('is_superuser')::bool,
            'roles', (select json_object_agg(oid, rolname) from pg_roles),
            'superusers', array(select rolname from pg_roles where rolsuper),
            'default_grantees', array(select distinct rolname from pg_default_acl, aclexplode(defaclacl) a
@@ -23,7 +25,7 @@ pub fn roles(session: &Session) -> Result<Server> {
 pub fn run_ddl(session: &Session, sql: &Sql) -> Result<()> {
     RunAs::equip(session, sql)?;
     session.run(sql).map_err(|error| match error.kind {
-        Kind::Failed if ["0A", "22", "23", "2B", "3F", "42", "55"].iter().any(|class| error.is_state(class)) => {
+        Kind::Failed if ["0A", "22", "23", "2B", "3F", "42", "54", "55"].iter().any(|class| error.is_state(class)) => {
             let statement: String =
                 RunAs::inner(sql).split_whitespace().collect::<Vec<_>>().join(" ").chars().take(300).collect();
             Error::refused(Code::SchemaRejected, "the database rejects a step of the undo")
@@ -44,7 +46,9 @@ impl Stage {
             statement.makes_room_in.is_none_or(|table| self.active().any(|staged| staged.shape.oid == table.1))
         };
         let moved = self.active().filter(|table| {
-            !script.moves.is_empty() && table.shape.column_plans.iter().any(|column_plan| column_plan.cast.is_some())
+            script.moves.contains(&ObjectId::relation(table.shape.oid))
+                || !script.moves.is_empty()
+                    && table.shape.column_plans.iter().any(|column_plan| column_plan.cast.is_some())
         });
         let relocations = moved
             .filter(|table| table.updates.len() + table.deletes.len() > 0 && !table.is_direct())

@@ -45,10 +45,10 @@ impl Table {
         let changed = (0..self.changed.len()).filter(|at| self.changed[*at]);
         let values: Sql = changed.map(|at| sql!(", {}", quote(&self.shape.columns[at].name))).collect();
         sql!(
-            "update {} t set {sets} from (select {}{values} from {} where walback_op = 'u' and {subset}) s where {} and {guard}",
+            "update {} t set {sets} from (select {}{values} from {} s where walback_op = 'u' and {subset}) s where {} and {guard}",
             self.relation(),
             self.known_columns(),
-            self.stage(),
+            self.staged_rows(),
             self.key_condition().expect("it has a key"),
             sets,
             values,

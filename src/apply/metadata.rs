@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
+use crate::catalog::as_journaled;
 use crate::error::{Code, Error, Result};
 use crate::model::sql::{Joined, Sql, quote, sql};
 use crate::model::{Catalog, Oid, TableDef};
@@ -20,6 +21,8 @@ pub struct TableMetadata {
     pub constraints: Vec<Constraint>,
     /// The triggers and rules that fire even for a replica.
     pub triggers: Vec<String>,
+    /// It is an extension's table, and its only statement triggers on DELETE are that extension's, written in C.
+    pub has_extension_trigger: bool,
     members: Vec<Oid>,
     /// Of the table, and of those on the other side of its foreign keys.
     #[serde(skip)]
@@ -199,8 +202,10 @@ impl TableMetadata {
         }
         let metadata = Self::of(session, shape)?;
         let live: Vec<TableDef> = session.json("select walback.describe($1)::text", &[&metadata.members])?;
-        let agrees = |table: &TableDef| catalog.now(table.oid).is_some_and(|journaled| journaled.same_rows(table));
-        if live.iter().all(agrees) { Ok(metadata) } else { Err(changed()) }
+        let agrees = |table: TableDef| {
+            catalog.now(table.oid).is_some_and(|known| known.same_rows(&as_journaled(table, catalog)))
+        };
+        if live.into_iter().all(agrees) { Ok(metadata) } else { Err(changed()) }
     }
 
     pub fn column(&self, name: &str) -> &Column {

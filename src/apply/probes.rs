@@ -73,14 +73,14 @@ impl ProjectedRows<'_> {
                  where g.walback_op is distinct from 'd'{stays}",
                 select(true),
                 table.locations(),
-                table.stage(),
+                table.staged_rows(),
                 relation,
                 stays
             ),
         });
         let inserted = staged
             .filter(|table| !table.inserts.is_empty())
-            .map(|table| sql!("{} from {} s where walback_op = 'i'", select(false), table.stage()));
+            .map(|table| sql!("{} from {} s where walback_op = 'i'", select(false), table.staged_rows()));
         let parts: Vec<_> = existing.into_iter().chain(inserted).collect();
         if parts.is_empty() { sql!("{} where false", select(false)) } else { parts.joined(" union all ") }
     }

@@ -10,9 +10,9 @@ use super::metadata::{Side, TableMetadata};
 use crate::error::{Code, Error, Kind, Result};
 use crate::model::copy_text::encode_value;
 use crate::model::sql::{Joined, Sql, quote, sql};
-use crate::model::{Catalog, Counts, Oid, Op, Xid};
+use crate::model::{Catalog, Counts, Image, Oid, Op, Xid};
 use crate::postgres::{Copying, Session};
-use crate::repair::{RowRepair, TableShape, unknown};
+use crate::repair::{RowRepair, TableShape, record, unknown};
 use crate::spill::RowId;
 
 /// For when a row that was written early turns out to need something else.
@@ -24,6 +24,10 @@ pub(super) fn overtaken() -> Error {
 const CHUNK_ROWS: usize = 8192;
 const CHUNK_BYTES: usize = 2 << 20;
 
+/// The most columns that a table can have, and those that a stage has for itself.
+const WIDEST: usize = 1600;
+const OWN_COLUMNS: usize = 6;
+
 pub struct Table {
     pub shape: Arc<TableShape>,
     pub metadata: TableMetadata,
@@ -33,6 +37,8 @@ pub struct Table {
     pub(super) filled: Vec<bool>,
     /// The columns in the stage; `None` until it is created.
     staged: Option<Vec<usize>>,
+    /// How many of them are columns of the stage. In the widest tables the rest are the fields of one more.
+    unpacked: usize,
     pub inserts: RoaringBitmap,
     pub updates: RoaringBitmap,
     pub deletes: RoaringBitmap,
@@ -85,6 +91,7 @@ impl Table {
         let (shape, changed) = (shape.clone(), vec![false; shape.columns.len()]);
         Self {
             filled: vec![true; changed.len()],
+            unpacked: 0,
             shape,
             metadata,
             changed,
@@ -110,6 +117,14 @@ impl Table {
 
     pub fn stage(&self) -> Sql {
         sql!("pg_temp.walback_stage_{}", self.shape.oid)
+    }
+
+    /// The stage for a FROM clause, with every staged value as a column. A query can have a few more than a table.
+    pub fn staged_rows(&self) -> Sql {
+        match self.unpacked < self.staged().len() {
+            true => sql!("(select *, (walback_rest).* from {})", self.stage()),
+            false => self.stage(),
+        }
     }
 
     pub fn locations(&self) -> Sql {
@@ -173,15 +188,27 @@ impl Table {
             sql!(", {name} {}{}", metadata.r#type, metadata.collate(), name)
         };
         let key = self.known().map(|column| declare(column, sql!("walback_key_{column}", column)));
-        let values = self.staged().iter().map(|column| {
+        let declared = self.staged().iter().map(|column| {
             match (quote(&self.shape.columns[*column].name), &self.shape.column_plans[*column].cast) {
                 (name, Some(_)) => sql!(", {name} text", name),
                 (name, None) => declare(*column, name),
             }
         });
+        let mut values: Vec<Sql> = declared.collect();
+        let rest = sql!("{}_rest", self.stage());
+        let packed: Sql = values.split_off(self.unpacked).into_iter().collect();
+        let mut rest_type = Sql::new();
+        if !packed.is_empty() {
+            rest_type = sql!(
+                "\ndrop table if exists {rest}; create temp table {rest} ({});",
+                packed.replace_first(", ", ""),
+                rest
+            );
+            values.push(sql!(", walback_rest {rest}", rest));
+        }
         let common = "walback_n int, walback_op \"char\", walback_changed varbit";
         let texts: Vec<_> =
-            (0..6 + self.known().count() + self.staged().len()).map(|at| sql!("c{at} text", at)).collect();
+            (0..OWN_COLUMNS + self.known().count() + values.len()).map(|at| sql!("c{at} text", at)).collect();
         let text_stage = match self.is_copied_as_text() {
             true => {
                 sql!("\ndrop table if exists {0}; create temp table {0} ({1});", self.text_stage(), texts.joined(", "))
@@ -189,19 +216,22 @@ impl Table {
             false => Sql::new(),
         };
         sql!(
-            "drop table if exists {stage}, {locations};{text_stage}
+            "drop table if exists {stage}, {locations};{text_stage}{rest_type}
 create temp table {stage} ({common}, walback_digest bytea, walback_xid xid, walback_checked bool{columns});
 create temp table {locations} ({common}, walback_rel oid, walback_tid tid, walback_same bool, walback_wave int default 0);",
             stage = self.stage(),
             locations = self.locations(),
             columns = key.chain(values).collect::<Sql>(),
-            text_stage,
+            text_stage, rest_type,
             common
         )
     }
 
     fn create(&mut self, session: &Session) -> Result<()> {
-        self.staged = Some(self.needed());
+        let needed = self.needed();
+        let room = WIDEST - OWN_COLUMNS - self.known().count();
+        self.unpacked = if needed.len() <= room { needed.len() } else { room - 1 };
+        self.staged = Some(needed);
         self.unlisted = false;
         self.checked_before = None;
         session.run(self.create_sql())
@@ -259,9 +289,14 @@ insert into {stage} select (s).* from (select t::{stage} from taken offset 0) ty
         let mut xid = itoa::Buffer::new();
         out.extend(row_repair.writer.map_or("\\N", |writer| xid.format(writer.0 as u32)).as_bytes());
         out.extend(if self.checked_before.is_none() { b"\tt" } else { b"\tf" });
+        let (unpacked, packed) = self.staged().split_at(self.unpacked.min(self.staged().len()));
         let current = self.known().map(|column| (column, &row_repair.current));
-        for (column, image) in current.chain(self.staged().iter().map(|column| (*column, &row_repair.wanted))) {
+        for (column, image) in current.chain(unpacked.iter().map(|column| (*column, &row_repair.wanted))) {
             encode_value(image.as_ref().map_or(&None, |image| unknown::or_null(&image[column])), out);
+        }
+        if !packed.is_empty() {
+            let fields = |image: &Image| record(packed.iter().map(|column| unknown::or_null(&image[*column]))).into();
+            encode_value(&row_repair.wanted.as_ref().map(fields), out);
         }
         out.push(b'\n');
     }

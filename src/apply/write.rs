@@ -131,8 +131,12 @@ end loop; end",
         }
         for (op, ids) in [(Op::Update, &self.updates), (Op::Insert, &self.inserts)] {
             if !self.metadata.triggers.is_empty() && !ids.is_empty() {
-                let staged =
-                    sql!("select {} from {} s where walback_op = '{}'", hash(op, "s"), self.stage(), &op.name()[..1]);
+                let staged = sql!(
+                    "select {} from {} s where walback_op = '{}'",
+                    hash(op, "s"),
+                    self.staged_rows(),
+                    &op.name()[..1]
+                );
                 session.each(&staged, &[], |row| {
                     balance = balance.wrapping_sub(row.get(0));
                     Ok(())
@@ -180,7 +184,7 @@ end loop; end",
     pub fn write_sql(&self) -> Vec<Write> {
         let name = &self.shape.quoted_name;
         let relation = self.relation();
-        let stage = self.stage();
+        let stage = self.staged_rows();
         let locations = self.locations();
         let names: Vec<Sql> = self.shape.column_plans.iter().map(|column_plan| quote(&column_plan.name)).collect();
         let updated = |column: usize| self.value(column, Some(&sql!("t.{}", names[column])));
@@ -268,6 +272,15 @@ end loop; end",
         statements
     }
 
+    /// An extension such as pg_cron learns from a statement trigger that its table has been written. This statement
+    /// writes nothing, and runs outside the replica role.
+    fn announcement_sql(&self) -> Sql {
+        sql!(
+            "set local session_replication_role = origin; delete from {} where false; set local session_replication_role = replica",
+            self.relation()
+        )
+    }
+
     /// Moves a sequence past restored values that it is about to hand out again, as after a `setval` that went with
     /// a bad DELETE. Values far ahead of it were put there by hand, and are no reason to use it up.
     pub fn sequence_sql(&self) -> Vec<Sql> {
@@ -282,7 +295,7 @@ end loop; end",
                 "select setval({name}, max({value})::bigint) from {} s, {sequence} q, pg_sequence d
 where d.seqrelid = {name}::regclass and {} and {value} >= q.last_value + q.is_called::int and {value} < d.seqmax / 2
 having min({value}) - min(q.last_value) <= {reach}",
-                self.stage(),
+                self.staged_rows(),
                 self.touches("s", &[*column]),
                 name = literal(sequence),
                 value = sql!("s.{}::numeric", quote(&metadata.name)),
@@ -329,6 +342,9 @@ impl Stage {
                 .detail(format!("a trigger or rule skipped or altered rows: {}", words::list(&table.metadata.triggers)))
                 .hint("switch it from ALWAYS or REPLICA to plain ENABLE for the undo"));
             }
+        }
+        for table in self.active().filter(|table| table.metadata.has_extension_trigger) {
+            session.run(table.announcement_sql())?;
         }
         // Deferred ALWAYS triggers would otherwise wait for the commit, which a dry run never reaches.
         session.with_users_path(|| session.run("set constraints all immediate"))

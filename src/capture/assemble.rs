@@ -9,12 +9,13 @@ use rustc_hash::FxHashMap;
 use super::columns::Columns;
 use super::link::SYNC_PREFIX;
 use super::plugin::Reader;
+use crate::catalog::normalize;
 use crate::decode::{Decoded, signed};
 use crate::error::{Code, Error, Result};
 use crate::journal::Writer;
 use crate::model::relay::PEER_ORIGIN;
 use crate::model::statement::schema_changes_in;
-use crate::model::{Catalog, Note, Object, ObjectId, ObjectKind, Oid, Relay, SchemaChange, Scope, TableDef, Xid};
+use crate::model::{Catalog, Note, ObjectKind, Oid, Relay, SchemaChange, Scope, TableDef, Xid};
 
 pub struct Assembler<'a> {
     reader: Reader<'a>,
@@ -23,8 +24,8 @@ pub struct Assembler<'a> {
     /// The inserts of those that are excluded arrive all the same, since all tables publish inserts.
     defs: FxHashMap<Oid, Arc<TableDef>>,
     columns: Columns,
-    /// The table of each index, trigger and the like. A DROP names only the part.
-    tables: FxHashMap<ObjectId, Oid>,
+    /// The definitions so far, under event ids of its own.
+    catalog: Catalog,
     /// Of the transaction being received, or else the last one.
     xid: Xid,
     pub commit_time: DateTime<Utc>,
@@ -34,17 +35,12 @@ pub struct Assembler<'a> {
     opening: Option<Box<SchemaChange>>,
 }
 
-fn table_of(object: &Arc<Object>) -> Option<(ObjectId, Oid)> {
-    let is_part = object.kind > ObjectKind::ViewColumn && object.id != object.unit;
-    is_part.then_some((object.id, object.unit.as_relation()?))
-}
-
 impl<'a> Assembler<'a> {
     pub fn new(reader: Reader<'a>, secret: [u8; 64], scope: Scope, catalog: &Catalog, recent_xid: Xid) -> Self {
         let defs = catalog.current().map(|table| (table.oid, table.clone())).collect();
-        let tables = catalog.objects.current().filter_map(table_of).collect();
+        let catalog = catalog.clone();
         let (columns, commit_time, markers, opening) = Default::default();
-        Self { reader, secret, scope, defs, columns, tables, xid: recent_xid, commit_time, markers, opening }
+        Self { reader, secret, scope, defs, columns, catalog, xid: recent_xid, commit_time, markers, opening }
     }
 
     pub fn notice(&mut self, text: &str) {
@@ -127,7 +123,7 @@ impl<'a> Assembler<'a> {
 
     fn close_opening(&mut self, writer: &mut Writer) {
         if let Some(opening) = self.opening.take() {
-            writer.note(Note::Schema(opening));
+            self.journal(opening, writer);
         }
     }
 
@@ -157,6 +153,11 @@ impl<'a> Assembler<'a> {
             change.absorb(*opening);
         }
         self.close_opening(writer);
+        if change.opening {
+            self.opening = Some(change);
+            return Ok(());
+        }
+        normalize(&mut change, &self.catalog);
         if let Reader::Wal2json(naming) = &mut self.reader {
             naming.learn(self.xid, &change)?;
         }
@@ -165,17 +166,23 @@ impl<'a> Assembler<'a> {
         {
             self.accept(row, writer)?;
         }
-        self.defs.extend(change.tables.iter().map(|table| (table.oid, table.clone())));
-        self.tables.extend(change.objects.iter().filter_map(table_of));
-        if change.dropped.is_empty() && !change.opening {
-            let tables: BTreeSet<Oid> = change.gone.iter().filter_map(|gone| self.tables.remove(gone)).collect();
+        self.journal(change, writer);
+        Ok(())
+    }
+
+    fn journal(&mut self, mut change: Box<SchemaChange>, writer: &mut Writer) {
+        if change.opening {
+            normalize(&mut change, &self.catalog);
+        } else if change.dropped.is_empty() {
+            // A DROP names only the index, the trigger or the like.
+            let parts = change.gone.iter().filter_map(|gone| self.catalog.objects.now(*gone));
+            let parts = parts.filter(|part| part.kind > ObjectKind::ViewColumn && part.id != part.unit);
+            let tables: BTreeSet<Oid> = parts.filter_map(|part| part.unit.as_relation()).collect();
             change.affected = tables.into_iter().filter(|table| self.defs.contains_key(table)).collect();
         }
-        if change.opening {
-            self.opening = Some(change)
-        } else {
-            writer.note(Note::Schema(change))
-        }
-        Ok(())
+        self.defs.extend(change.tables.iter().map(|table| (table.oid, table.clone())));
+        let id = self.catalog.objects.last_event() + 1;
+        self.catalog.record(id, (self.xid, Default::default(), self.commit_time), &change);
+        writer.note(Note::Schema(change));
     }
 }

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 
 use super::link::{Capture, State};
+use crate::catalog::as_journaled;
 use crate::error::{Code, Error, Kind, Result};
 use crate::journal::{TableCopy, View};
 use crate::model::sql::sql;
@@ -84,6 +85,8 @@ impl<'a> Copier<'a> {
         let live = serde_json::from_str::<Vec<TableDef>>(found.get(1))?.pop();
         let moved = || Error::new(Kind::Contended, Code::Locked, "the table is being altered");
         let live = live.filter(|live| live.qualified() == table.qualified()).ok_or_else(moved)?;
+        let view = self.capture.journal.view();
+        let live = as_journaled(live, view.catalog());
         let time = chrono::DateTime::from_timestamp_micros(found.get(2)).unwrap_or_default();
         let has_labels = live.columns.iter().any(|column| !column.type_facts.is_empty());
         let mut file = self.capture.journal.copies().begin(TableCopy::new(
@@ -109,7 +112,7 @@ impl<'a> Copier<'a> {
         // No table lock keeps an enum's label from being renamed halfway through.
         if has_labels {
             let now: Vec<TableDef> = session.json("select walback.describe(array[$1::oid])::text", &[&table.oid])?;
-            now.first().filter(|now| now.same_rows(&live)).ok_or_else(moved)?;
+            now.into_iter().find(|now| as_journaled(now.clone(), view.catalog()).same_rows(&live)).ok_or_else(moved)?;
         }
         file.finish()
     }

@@ -19,6 +19,9 @@ const SCHEMA: &str = concat!(
     include_str!("../../sql/schema/tables.sql"),
     include_str!("../../sql/schema/attribution.sql"),
     include_str!("../../sql/schema/objects.sql"),
+    include_str!("../../sql/schema/others.sql"),
+    include_str!("../../sql/schema/accounts.sql"),
+    include_str!("../../sql/schema/rows.sql"),
     include_str!("../../sql/schema/triggers.sql"),
     include_str!("../../sql/schema/rights.sql")
 );

@@ -20,7 +20,6 @@ const TICK: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 
 const REREAD_EVERY: Duration = Duration::from_secs(1);
-const SURVEY_EVERY: Duration = Duration::from_secs(2);
 
 fn owed(versions: &[Version]) -> Option<(Oid, Action)> {
     let table = &versions.last().filter(|last| !last.dropped)?.def;
@@ -40,12 +39,16 @@ pub fn run(capture: &Capture) {
     let mut seen = None;
     let mut work = Vec::new();
     let mut reread = Instant::now();
-    let mut surveyed = Instant::now();
+
     while !capture.stop.is_cancelled() {
         std::thread::sleep(TICK);
-        if surveyed.elapsed() > SURVEY_EVERY && matches!(capture.state(), State::Streaming) {
-            _ = capture.survey().inspect_err(|error| tracing::warn!("the catalog cannot be read: {error}"));
-            surveyed = Instant::now();
+        let is_due = capture.survey.try_lock().is_ok_and(|survey| survey.is_due());
+        if is_due
+            && matches!(capture.state(), State::Streaming)
+            && let Err(error) = capture.reconcile(&capture.stop)
+            && !capture.is_stopped()
+        {
+            tracing::warn!("the catalog cannot be read: {error}");
         }
         let view = capture.journal.view();
         if seen.as_ref().is_none_or(|seen: &View| !std::ptr::eq(seen.history(), view.history())) {

@@ -48,7 +48,7 @@ pub struct Capture {
     pub(super) hurry: tokio::sync::Notify,
     /// Held while tables are copied: two copies of one moment would have the same name.
     pub(super) copy_rate: Mutex<u64>,
-    survey: Mutex<Survey>,
+    pub(super) survey: Mutex<Survey>,
     shared: Mutex<Shared>,
     changed: Condvar,
     control: Mutex<Option<Session>>,
@@ -68,14 +68,6 @@ impl Capture {
         let shared = Mutex::new(Shared { state: State::Starting, markers: HashMap::new() });
         let (stop, hurry, copy_rate, survey, changed, control) = Default::default();
         Self { settings, apply_settings, journal, dir, stop, hurry, copy_rate, survey, shared, changed, control }
-    }
-
-    /// Where no event trigger does so, journals the definitions if they have changed.
-    pub(super) fn survey(&self) -> Result<()> {
-        if self.journal.view().history().unwatched.is_none() {
-            return Ok(());
-        }
-        self.ask(|session| self.survey.lock().expect("a survey panicked").take(session))
     }
 
     pub fn applier(&self) -> &Settings {
@@ -106,7 +98,6 @@ impl Capture {
             .map(|_| xid)
     }
 
-    /// Which tables the operator wants protected and copied.
     /// A session of the applying role in the source, set up for a repair.
     pub fn connect_to_write(&self, cancel: &CancellationToken) -> Result<Session> {
         let session = Session::connect(self.applier())?.cancelled_by(cancel);
@@ -121,6 +112,7 @@ impl Capture {
         self.ask(|session| session.value(plugin, &[])).unwrap_or(false)
     }
 
+    /// Which tables the operator wants protected and copied.
     pub fn scope(&self) -> Result<crate::model::Scope> {
         self.ask(scope)
     }
@@ -192,7 +184,12 @@ impl Capture {
         if view.history().unwatched.is_none() {
             return Ok(view);
         }
-        self.survey().and_then(|()| self.sync_within(Duration::MAX, cancel))
+        self.reconcile(cancel).and_then(|()| self.sync_within(Duration::MAX, cancel))
+    }
+
+    /// The same, with the schema changes that no event trigger has reported. That costs a scan of the catalog.
+    pub fn sync_with_catalog(&self, cancel: &CancellationToken) -> Result<View> {
+        self.reconcile(cancel).and_then(|()| self.sync_within(Duration::MAX, cancel))
     }
 
     pub fn sync_within(&self, limit: Duration, cancel: &CancellationToken) -> Result<View> {

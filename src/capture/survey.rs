@@ -1,47 +1,126 @@
-//! Looks for schema changes where no event trigger reports them.
+//! Looks for schema changes that no event trigger has reported, and journals them.
 //!
-//! It journals all definitions whenever the catalog has moved. The journal makes a gap of any difference in a
-//! protected table's rows, back to the last position at which there was none, and remembers any other as unseen.
+//! Where there are no event triggers, it journals all definitions whenever the catalog has moved. Otherwise it reads
+//! again only the units that have lost a row, or have one from a transaction that the journal does not have for them.
 
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use tokio_util::sync::CancellationToken;
+
+use super::link::Capture;
+use crate::catalog::normalize;
 use crate::error::Result;
+use crate::journal::View;
+use crate::model::{Lsn, ObjectId, Oid, SchemaChange, Snapshot, Xid};
 use crate::postgres::Session;
 
-const DIGEST: &str = "select pg_current_wal_insert_lsn()::text, coalesce(sum(hashtext(part)), 0) from (
-  select t::text from walback.user_tables t
-  union all select concat(xmin, ctid) from pg_attribute where attnum > 0 and attrelid in (select oid from walback.user_tables)
-  union all select concat(inhrelid, inhparent) from pg_inherits where inhrelid in (select oid from walback.user_tables)
-  union all select concat(xmin, indexrelid) from pg_index where indrelid in (select oid from walback.user_tables)
-  union all select concat(xmin, oid) from pg_constraint where conrelid in (select oid from walback.user_tables)
-  union all select concat(y.xmin, n.xmin) from pg_type y join pg_namespace n on n.oid = typnamespace
-            where typrelid in (select oid from walback.user_tables)
-  union all select concat(xmin, oid) from pg_publication_rel
-  union all select concat(xmin, oid) from pg_enum
-  union all select concat(xmin, oid) from pg_class where relpersistence <> 't' and relkind <> 't' and oid >= 16384
-  union all select concat(xmin, oid) from pg_namespace where nspname !~ '^pg_'
-  union all select concat(p.xmin, p.oid) from pg_proc p join pg_namespace n on n.oid = pronamespace where p.oid >= 16384 and nspname !~ '^pg_'
-  union all select concat(xmin, oid) from pg_type where typtype in ('e', 'd', 'r') and oid >= 16384
-  union all select concat(xmin, oid) from pg_constraint where contypid >= 16384
-  union all select concat(xmin, oid) from pg_attrdef where adrelid in (select oid from walback.user_tables)
-  union all select concat(xmin, oid) from pg_rewrite where oid >= 16384
-  union all select concat(xmin, oid) from pg_trigger
-  union all select concat(xmin, oid) from pg_policy
-  union all select concat(xmin, oid) from pg_statistic_ext
-  union all select concat(xmin, oid) from pg_extension
-  union all select concat(xmin, seqrelid) from pg_sequence
-  union all select concat(xmin, objoid) from pg_description where objoid >= 16384) parts(part)";
+const DIGEST: &str = "select pg_current_wal_insert_lsn()::text, pg_current_snapshot()::text,
+  (select coalesce(sum(hashint8(id::int8 << 31 # writer::text::int8)), 0) from walback.catalog_entries())";
+/// Units are read so many at a time, so that no call keeps the shared connection for long.
+const UNITS_AT_ONCE: usize = 50;
+const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
+/// The pause between two looks is at least so many times as long as a look.
+const PAUSE_FACTOR: u32 = 100;
 
-/// The catalog's last digest, and a position at which it had that.
+/// The last look that left no difference.
+#[derive(Clone)]
+struct Look {
+    digest: i64,
+    lsn: Lsn,
+    snapshot: Snapshot,
+}
+
 #[derive(Default)]
-pub struct Survey(Option<(i64, String)>);
+pub struct Survey {
+    last: Option<Look>,
+    due: Option<Instant>,
+}
 
 impl Survey {
-    pub fn take(&mut self, session: &Session) -> Result<()> {
-        let row = session.row(DIGEST, &[])?;
-        let (digest, as_before) = self.0.clone().unzip();
-        if digest != Some(row.get(1)) {
-            session.execute("select walback.announce($1::text::pg_lsn)", &[&as_before])?;
+    pub fn is_due(&self) -> bool {
+        self.due.is_none_or(|due| due <= Instant::now())
+    }
+}
+
+/// The units that the catalog may not have as the journal does.
+fn suspects(session: &Session, view: &View, since: Xid) -> Result<Vec<ObjectId>> {
+    let objects = &view.catalog().objects;
+    let written = "select coalesce(json_agg(json_build_array(unit, writers::text[])), '[]')::text from walback.units_written($1::text::xid8)";
+    let written: Vec<(ObjectId, Vec<Xid>)> = session.json(written, &[&since.to_string()])?;
+    let is_news = |(unit, writers): &&(ObjectId, Vec<Xid>)| writers.iter().any(|xid| !objects.has_writer(*unit, *xid));
+    let mut units: BTreeSet<ObjectId> = written.iter().filter(is_news).map(|(unit, _)| *unit).collect();
+
+    let present = session.query("select distinct class, id from walback.catalog_entries()", &[])?;
+    let present: BTreeSet<(Oid, Oid)> = present.iter().map(|row| (row.get(0), row.get(1))).collect();
+    let own_entries = objects.current().filter(|object| object.id.2 == 0 && object.id.1 != 0);
+    let gone = own_entries.filter(|object| !present.contains(&(object.address().0, object.address().1)));
+    units.extend(gone.map(|object| object.unit));
+    // What is taken from these leaves no row with a writer.
+    units.extend(
+        objects.current().filter(|object| object.kind <= crate::model::ObjectKind::Defaults).map(|own| own.unit),
+    );
+    Ok(units.into_iter().collect())
+}
+
+impl Capture {
+    /// Journals what differs. Afterwards the journal has every schema change that committed before this call.
+    pub fn reconcile(&self, cancel: &CancellationToken) -> Result<()> {
+        let mut survey = self.survey.lock().expect("a survey panicked");
+        let started = Instant::now();
+        let row = self.ask(|session| session.row(DIGEST, &[]))?;
+        let look =
+            Look { lsn: row.get::<_, &str>(0).parse()?, snapshot: row.get::<_, &str>(1).parse()?, digest: row.get(2) };
+        survey.due = Some(Instant::now() + SHORTEST_PAUSE.max(started.elapsed() * PAUSE_FACTOR));
+        let as_before = survey.last.as_ref().map(|last| last.lsn);
+        if survey.last.as_ref().is_some_and(|last| last.digest == look.digest) {
+            survey.last = Some(look);
+            return Ok(());
         }
-        self.0 = Some((row.get(1), row.get(0)));
+        if self.journal.view().history().unwatched.is_some() {
+            let as_before = as_before.map(|lsn| lsn.to_string());
+            self.ask(|session| session.execute("select walback.announce($1::text::pg_lsn)", &[&as_before]))?;
+            survey.last = Some(look);
+            return Ok(());
+        }
+        let view = self.sync_within(Duration::MAX, cancel)?;
+        let since = survey.last.as_ref().map_or(view.history().read_whole_at, |last| last.snapshot.horizon());
+        let mut is_whole = true;
+        for units in self.ask(|session| suspects(session, &view, since))?.chunks(UNITS_AT_ONCE) {
+            is_whole &= self.reread(&view, units, as_before)?.is_whole;
+        }
+        if is_whole {
+            survey.last = Some(look);
+        }
         Ok(())
     }
+
+    /// Reads some units again, and journals them if they are not as `view` has them. `as_before` is a position at
+    /// which they were.
+    pub fn reread(&self, view: &View, units: &[ObjectId], as_before: Option<Lsn>) -> Result<Reread> {
+        let sql = "select walback.account(array(select jsonb_array_elements($1::text::jsonb)))::text";
+        let units = serde_json::to_string(units)?;
+        let account: SchemaChange = self.ask(|session| {
+            // Under one snapshot, or a command that commits meanwhile would show in part.
+            session.run("begin isolation level repeatable read")?;
+            let account = session.json(sql, &[&units]);
+            session.run("rollback").and(account)
+        })?;
+        let account = SchemaChange { reconciles: true, as_before, ..account };
+        let mut reading = account.clone();
+        normalize(&mut reading, view.catalog());
+        let is_news = !view.catalog().objects.agree(&reading) || !reading.rewritten.is_empty();
+        if is_news {
+            // What is locked keeps the definition that it has.
+            let note = serde_json::json!({"schema": SchemaChange { recheck: true, ..account }}).to_string();
+            self.ask(|session| session.execute("select walback.emit($1::text::jsonb)", &[&note]))?;
+        }
+        Ok(Reread { is_news, is_whole: reading.unread.is_empty() })
+    }
+}
+
+pub struct Reread {
+    pub is_news: bool,
+    /// None of the units was locked.
+    pub is_whole: bool,
 }

@@ -42,6 +42,9 @@ pub struct Undo {
     /// Leave the migration tool's version table as it is
     #[arg(long)]
     pub keep_version_row: bool,
+    /// Let a column that comes back be the last of its table, which spares a rewrite
+    #[arg(long)]
+    pub columns_last: bool,
     /// Read lost rows from this restored backup, for tables that have no copy
     #[arg(long, env = "WALBACK_FROM_COPY", hide_env_values = true, value_name = "URL")]
     pub from_copy: Option<String>,
@@ -135,6 +138,7 @@ pub fn undo(console: Console, client: &Client, undo: Undo) -> Result<Outcome> {
         renumber: undo.renumber,
         skip_irreversible: undo.skip_irreversible,
         keep_version_row: undo.keep_version_row,
+        columns_last: undo.columns_last,
         from_copy: undo.from_copy,
         max_lock_time: undo.max_lock_time,
         max_rows,

@@ -8,7 +8,7 @@ use crate::model::run_as::with_pinned_path;
 use crate::model::sql::{Joined, Sql, literal, quote, sql};
 use crate::model::{Object, ObjectKind as Kind};
 
-type Facets = BTreeMap<String, String>;
+pub type Facets = BTreeMap<String, String>;
 
 /// `name=value` entries as they follow SET, and the names alone for RESET.
 pub fn storage_options(json: Option<&str>) -> (Vec<Sql>, Vec<Sql>) {
@@ -27,29 +27,27 @@ fn firing(facet: Option<&str>) -> &'static str {
     }
 }
 
-/// Each privilege as its grantor, grantee and name, with whether it can be passed on. The owner's grants come first.
-fn grants(facets: &Facets) -> BTreeMap<(bool, &str, &str, &str), bool> {
-    let entries = facets.iter().filter_map(|(name, passes)| {
-        let mut words = name.strip_prefix("grant ")?.splitn(3, ' ');
-        let grantee = words.next()?;
-        let grantor = words.next()?;
-        let privilege = words.next()?;
-        Some(((grantor != "o", grantor, grantee, privilege), passes == "true"))
-    });
-    entries.collect()
-}
-
 impl Builder<'_> {
     /// Gives an object the facets that it should have.
     pub fn adjust(&mut self, wanted: &Object) {
         let is_new = self.made.contains_key(&wanted.id);
-        let Some(had) =
+        let Some(mut had) =
             self.made.get(&wanted.id).or(self.wanted_schema.live(wanted.id).map(|live| &live.facets)).cloned()
         else {
             return;
         };
         if !self.exists(wanted.id) {
             return;
+        }
+        if self.diff.retype.contains_key(&wanted.id) {
+            // A change of type resets these.
+            had.retain(|name, _| name != "storage" && name != "compression");
+        }
+        had.retain(|name, _| {
+            name.strip_prefix("trigger ").is_none_or(|trigger| !self.diff.rebuilt_triggers.contains(trigger))
+        });
+        if wanted.kind == Kind::Other && !wanted.text("arguments").is_empty() {
+            self.wording(wanted);
         }
         let names: BTreeSet<&String> =
             had.keys().chain(wanted.facets.keys()).filter(|name| had.get(*name) != wanted.facets.get(*name)).collect();
@@ -62,9 +60,23 @@ impl Builder<'_> {
             self.push(sql!("alter {} owner to {owner}", self.reference(wanted.id), owner));
             self.lock(wanted.id, Lock::Everything);
         }
+        // Default privileges must not reach what the script itself makes.
+        let is_due = |name: &&&String| self.rows_written || !name.starts_with("right ");
+        let names: Vec<&String> = names.iter().filter(is_due).copied().collect();
         let mut statements: Vec<Sql> =
             names.iter().flat_map(|name| self.facet(wanted, name, had.get(*name).map(String::as_str))).collect();
         statements.dedup();
+        let identity = self.object(wanted.unit).keyword("replica_identity");
+        if is_new
+            && wanted.unit != wanted.id
+            && !self.made.contains_key(&wanted.unit)
+            && let Some(identity) =
+                identity.filter(|identity| identity.replace("\"", "") == *format!("using index {}", wanted.name))
+        {
+            statements.push(sql!("alter table only {} replica identity {identity}", self.holder(wanted.id), identity));
+        }
+        let is_unreported = wanted.kind == Kind::Database || wanted.text("noun") == "event trigger";
+        self.script.is_partly_unreported |= is_unreported && !names.is_empty();
         for sql in statements {
             if !sql.starts_with("comment") {
                 self.lock(wanted.id, Lock::Everything);
@@ -84,7 +96,32 @@ impl Builder<'_> {
         self.privileges(wanted, had, is_new);
     }
 
-    fn role(&mut self, object: &Object, oid: &str) -> Sql {
+    fn has_trigger_above(&self, table: &Object, name: &str) -> bool {
+        table.link("parents").iter().any(|parent| {
+            self.parts(self.object(*parent), Kind::Trigger).iter().any(|trigger| trigger.name == name)
+                || self.has_trigger_above(self.object(*parent), name)
+        })
+    }
+
+    /// For the facet `setting ROLE NAME`, whose value is a list.
+    fn setting(&mut self, database: &Object, facet: &str) -> Sql {
+        let [_, role, name] = facet.splitn(3, ' ').collect::<Vec<_>>()[..] else { return Sql::new() };
+        let holder = match role {
+            "0" => self.reference(database.id),
+            role => sql!("role {} in {}", self.role(database, role), self.reference(database.id)),
+        };
+        match database.facet(facet).and_then(|values| serde_json::from_str::<Vec<String>>(values).ok()) {
+            Some(values) => sql!(
+                "alter {holder} set {} to {}",
+                quote(name),
+                values.iter().map(|value| literal(value)).joined(", "),
+                holder
+            ),
+            None => sql!("alter {holder} reset {}", quote(name), holder),
+        }
+    }
+
+    pub fn role(&mut self, object: &Object, oid: &str) -> Sql {
         let oid = if oid == "o" {
             object.facet("owner").or(self.object(object.unit).facet("owner")).unwrap_or(oid)
         } else {
@@ -114,6 +151,50 @@ impl Builder<'_> {
         let one = match (name, wanted.kind) {
             ("comment", _) => {
                 sql!("comment on {} is {}", self.reference(lineage), value.map_or("null".into(), literal))
+            }
+            ("index_comment", _) => {
+                sql!("comment on index {} is {}", self.name(lineage), value.map_or("null".into(), literal))
+            }
+            ("not_null_comment", _) => {
+                let Some(constraint) = wanted.facet("not_null") else { return Vec::new() };
+                sql!(
+                    "comment on constraint {} on {holder} is {}",
+                    quote(constraint),
+                    value.map_or("null".into(), literal),
+                    holder
+                )
+            }
+            _ if name.starts_with("right ") => return self.extra_right(wanted, name, had),
+            _ if name.starts_with("setting ") => self.setting(wanted, name),
+            _ if name.starts_with("option ") => {
+                let verb = if had.is_some() { either("set", "drop") } else { "add" };
+                let value = value.map(literal).unwrap_or_default();
+                sql!("{alter} options ({verb} {} {value})", quote(&name["option ".len()..]), alter, verb, value)
+            }
+            (_, Kind::Index | Kind::Constraint) if name.starts_with("statistics ") => {
+                let column = name["statistics ".len()..].parse::<i16>().unwrap_or_default();
+                sql!(
+                    "{alter} alter column {column} set statistics {}",
+                    wanted.keyword(name).unwrap_or("-1".into()),
+                    alter,
+                    column
+                )
+            }
+            ("connection_limit", _) => {
+                sql!("{alter} connection limit {}", wanted.keyword(name).unwrap_or("-1".into()), alter)
+            }
+            ("publishing", _) => sql!("{alter} set ({})", wanted.keyword(name).unwrap_or_default(), alter),
+            ("replica_identity", _) => sql!(
+                "alter table only {} replica identity {}",
+                self.name(lineage),
+                wanted.keyword(name).unwrap_or("default".into())
+            ),
+            ("access_method", _) if value.is_none() && self.is_partitioned(lineage) => {
+                sql!("{alter} set access method default", alter)
+            }
+            ("access_method", _) => sql!("{alter} set access method {}", quote(value.unwrap_or("heap")), alter),
+            ("unpopulated", _) if !self.made.contains_key(&lineage) => {
+                sql!("refresh {}{}", self.reference(lineage), either(" with no data", ""))
             }
             ("options", _) => {
                 let (set, _) = storage_options(value);
@@ -155,16 +236,38 @@ impl Builder<'_> {
                     alter
                 )
             }
-            ("not_null", Kind::Domain) if value.is_some() => sql!("{alter} set not null", alter),
+            ("not_null", Kind::Domain) => match (had, value) {
+                (_, None) => return Vec::new(),
+                (Some(old), Some(new)) if !old.is_empty() && !new.is_empty() => {
+                    sql!("{alter} rename constraint {} to {}", quote(old), quote(new), alter)
+                }
+                (None, Some(name)) if !name.is_empty() => {
+                    sql!("{alter} add constraint {} not null", quote(name), alter)
+                }
+                _ => sql!("{alter} set not null", alter),
+            },
             ("not_null", Kind::Column) if self.server.version >= 180_000 => {
-                let (Some(old), Some(new)) = (had, value) else { return Vec::new() };
+                // A parent's statement renames what it has handed down.
+                let is_own = wanted.facet("not_null_inherited").is_none() && !self.loosened.contains(&lineage);
+                let (Some(old), Some(new), true) = (had, value, is_own && value != Some("")) else { return Vec::new() };
                 sql!("alter table {holder} rename constraint {} to {}", quote(old), quote(new), holder)
             }
             ("unvalidated", _) if value.is_none() => {
                 let whole = self.object(wanted.unit).kind.noun();
                 self.validating(wanted, sql!("alter {whole} {holder} validate constraint {bare}", whole, holder, bare))
             }
-            ("firing", kind) => sql!("alter table {holder} {} {} {bare}", firing(value), kind.noun(), holder, bare),
+            ("firing", Kind::Other) => sql!("{alter} {}", firing(value), alter),
+            ("firing", kind) => {
+                sql!("alter table only {holder} {} {} {bare}", firing(value), kind.noun(), holder, bare)
+            }
+            // The trigger has gone with its parent's.
+            (_, Kind::Table)
+                if name
+                    .strip_prefix("trigger ")
+                    .is_some_and(|own| value.is_none() && !self.has_trigger_above(wanted, own)) =>
+            {
+                return Vec::new();
+            }
             (_, Kind::Table) if name.starts_with("trigger ") => {
                 sql!(
                     "alter table only {} {} trigger {}",
@@ -200,102 +303,11 @@ impl Builder<'_> {
                 )
             }
             ("as" | "increment by" | "minvalue" | "maxvalue" | "start with" | "cache" | "cycle", _) => {
-                sql!(
-                    "{alter} as {} {}",
-                    wanted.keyword("as").unwrap_or("bigint".into()),
-                    sequences::options(wanted),
-                    alter
-                )
+                let kind = wanted.keyword("as").unwrap_or("bigint".into());
+                sql!("{alter} as {kind} {}{}", sequences::options(wanted), self.restart_clause(wanted), alter, kind)
             }
             _ => return Vec::new(),
         };
         vec![one]
-    }
-
-    /// What a new object of this kind lets its owner and everyone do.
-    fn usual_grants(&self, kind: Kind) -> Facets {
-        let table = "SELECT INSERT UPDATE DELETE TRUNCATE REFERENCES TRIGGER MAINTAIN";
-        let (own, public) = match kind {
-            Kind::Table | Kind::View | Kind::MaterializedView => (table, ""),
-            Kind::Sequence | Kind::Identity => ("SELECT UPDATE USAGE", ""),
-            Kind::Schema => ("USAGE CREATE", ""),
-            Kind::Function => ("EXECUTE", "EXECUTE"),
-            Kind::Enum | Kind::Domain | Kind::Type => ("USAGE", "USAGE"),
-            _ => ("", ""),
-        };
-        let known = |privilege: &&str| *privilege != "MAINTAIN" || self.server.version >= 170_000;
-        let listed = [("o", own), ("0", public)].into_iter().flat_map(|(grantee, list)| {
-            list.split_whitespace().filter(known).map(move |privilege| (grantee, privilege))
-        });
-        listed.map(|(grantee, privilege)| (format!("grant {grantee} o {privilege}"), "false".into())).collect()
-    }
-
-    fn privileges(&mut self, wanted: &Object, mut had: Facets, is_new: bool) {
-        let lineage = wanted.id;
-        let (columns, on) = match wanted.kind {
-            Kind::Column | Kind::ViewColumn => {
-                (sql!(" ({})", self.bare(lineage)), sql!("table {}", self.holder(lineage)))
-            }
-            Kind::View | Kind::MaterializedView => (Sql::new(), sql!("table {}", self.name(lineage))),
-            _ => (Sql::new(), self.reference(lineage)),
-        };
-        if is_new {
-            had = self.usual_grants(wanted.kind);
-        }
-        if is_new && !had.is_empty() && !self.server.default_grantees.is_empty() {
-            let others: Vec<_> = self.server.default_grantees.iter().map(|role| quote(role)).collect();
-            let owner = self.role(wanted, "o");
-            self.push(sql!("revoke all on {on} from public, {owner}, {}", others.joined(", "), on, owner));
-            had.clear();
-        }
-        let had = grants(&had);
-        let wants = grants(&wanted.facets);
-        let revokes = had.iter().rev().filter(|(key, passes)| wants.get(*key).is_none_or(|wants| **passes && !wants));
-        // The rights of the role that is becoming the owner have just merged with the owner's.
-        let revokes: Vec<_> =
-            revokes.filter(|(key, _)| wanted.facet("owner") != Some(key.2)).map(|(key, _)| (*key, None)).collect();
-        let adds = wants
-            .iter()
-            .filter(|(key, passes)| had.get(*key) != Some(*passes))
-            .map(|(key, passes)| (*key, Some(*passes)));
-        let any_revoked = !revokes.is_empty();
-        let changes: Vec<_> = revokes.into_iter().chain(adds).collect();
-        for group in changes.chunk_by(|(a, how), (b, other)| (a.1, a.2, how) == (b.1, b.2, other)) {
-            let ((by_other, grantor, grantee, _), how) = group[0];
-            let list = group
-                .iter()
-                .map(|(key, _)| sql!("{}{columns}", Sql::trusted(key.3.to_lowercase()), columns))
-                .joined(", ");
-            let grantee = self.role(wanted, grantee);
-            let sql = match how {
-                None => sql!("revoke {list} on {on} from {grantee}", list, on, grantee),
-                Some(passes) => {
-                    sql!(
-                        "grant {list} on {on} to {grantee}{}",
-                        if passes { " with grant option" } else { "" },
-                        list,
-                        on,
-                        grantee
-                    )
-                }
-            };
-            let sql = if by_other {
-                sql!("set local role {};\n{sql};\nreset role", self.role(wanted, grantor), sql)
-            } else {
-                sql
-            };
-            self.push(sql);
-        }
-        // Revoking a privilege on a table revokes it on each column too.
-        if any_revoked && wanted.unit == lineage {
-            for column in self
-                .wanted_schema
-                .within(lineage)
-                .into_iter()
-                .filter(|part| matches!(part.kind, Kind::Column | Kind::ViewColumn))
-            {
-                self.privileges(column, Facets::new(), false);
-            }
-        }
     }
 }

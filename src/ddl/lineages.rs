@@ -16,16 +16,11 @@ pub struct Lineages {
     forebears: BTreeMap<ObjectId, (ObjectId, EventId)>,
 }
 
-/// Its rows or values die with it, so a namesake is another thing unless the drop is being undone.
-pub fn holds_data(kind: ObjectKind) -> bool {
-    use ObjectKind::*;
-    matches!(kind, Schema | Table | Column | Sequence | Enum | Domain | Type)
-}
-
 /// What tells an object from its siblings.
 pub fn title(object: &Object) -> String {
     match object.kind {
         ObjectKind::Function => format!("{}({})", object.name, object.text("arguments")),
+        ObjectKind::Other => format!("{}{} as {}", object.name, object.text("arguments"), object.text("noun")),
         _ => object.name.clone(),
     }
 }
@@ -100,7 +95,7 @@ impl Lineages {
             let class =
                 |id: ObjectId, n: usize| classes.of(objects.states(id)[n].xid, objects.states(id)[n].since, None);
             let end = objects.states(old).len() - 1;
-            if holds_data(kind) && class(old, end) == EventClass::Kept {
+            if kind.holds_data() && class(old, end) == EventClass::Kept {
                 continue;
             }
             let known_as = [objects.near(old, classes.start.saturating_sub(1)), objects.near(old, at)];
@@ -166,8 +161,7 @@ impl Lineages {
     /// The object with every reference replaced by its lineage.
     pub fn translate(&self, object: &Object) -> Object {
         let mut object = object.clone();
-        let references = object.uses.iter_mut().chain(object.links.values_mut().flatten()).chain(&mut object.parent);
-        references.chain([&mut object.id, &mut object.unit]).for_each(|id| *id = self.of(*id));
+        object.references_mut().for_each(|id| *id = self.of(*id));
         object.uses.sort_unstable();
         object
     }

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::lineages::{Lineages, holds_data};
-use crate::model::{EventId, Object, ObjectId, ObjectKind, Objects, Xid};
+use super::lineages::Lineages;
+use crate::model::{EventId, Object, ObjectId, Objects, Xid};
 use crate::repair::{EventClass, EventClasses, Policy};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -14,6 +14,8 @@ pub enum Aspect {
     Definition,
     Facet(String),
     Link(String),
+    /// A column of a catalog row. It goes with the others, and has no conflicts of its own.
+    Row(String),
 }
 
 /// Both must be translated. The stamp survives a rename, and the text survives being made again.
@@ -26,17 +28,15 @@ pub fn same_definition(a: &Object, b: &Object) -> bool {
 }
 
 /// A foreign key's columns and a function's arguments are part of its definition.
-fn links_define(object: &Object) -> bool {
-    matches!(object.kind, ObjectKind::Constraint | ObjectKind::Function)
-}
+const DEFINING_LINKS: [&str; 3] = ["columns", "references", "arguments"];
 
 impl Aspect {
     pub fn differing(a: &Object, b: &Object) -> Vec<Self> {
         let facets = a.facets.keys().chain(b.facets.keys()).cloned().map(Self::Facet);
         let mut all: BTreeSet<Self> = [Self::Name, Self::Parent, Self::Definition].into_iter().chain(facets).collect();
-        if !links_define(a) {
-            all.extend(a.links.keys().chain(b.links.keys()).cloned().map(Self::Link));
-        }
+        let links = a.links.keys().chain(b.links.keys()).filter(|name| !DEFINING_LINKS.contains(&name.as_str()));
+        all.extend(links.cloned().map(Self::Link));
+        all.extend(a.row.keys().chain(b.row.keys()).cloned().map(Self::Row));
         all.into_iter().filter(|aspect| !aspect.agrees(a, b)).collect()
     }
 
@@ -47,6 +47,7 @@ impl Aspect {
             Self::Definition => same_definition(a, b),
             Self::Facet(name) => a.facet(name) == b.facet(name),
             Self::Link(name) => a.link(name) == b.link(name),
+            Self::Row(key) => a.row.get(key) == b.row.get(key),
         }
     }
 
@@ -58,8 +59,8 @@ impl Aspect {
                 to.stamp = from.stamp.clone();
                 to.text = from.text.clone();
                 to.uses = from.uses.clone();
-                if links_define(to) {
-                    to.links.clone_from(&from.links);
+                for name in DEFINING_LINKS.into_iter().filter(|name| from.links.contains_key(*name)) {
+                    to.links.insert(name.into(), from.link(name).to_vec());
                 }
             }
             Self::Facet(name) => match from.facet(name) {
@@ -67,6 +68,10 @@ impl Aspect {
                 None => _ = to.facets.remove(name),
             },
             Self::Link(name) => _ = to.links.insert(name.clone(), from.link(name).to_vec()),
+            Self::Row(key) => match from.row.get(key) {
+                Some(value) => _ = to.row.insert(key.clone(), value.clone()),
+                None => _ = to.row.remove(key),
+            },
         }
     }
 
@@ -75,7 +80,14 @@ impl Aspect {
             Self::Name => "name".into(),
             Self::Parent => "schema".into(),
             Self::Definition => "definition".into(),
-            Self::Facet(name) if name.starts_with("grant ") => "privileges".into(),
+            Self::Facet(name) if name.starts_with("right ") && name.contains(" default ") => {
+                "default privileges".into()
+            }
+            Self::Facet(name) if name.starts_with("grant ") || name.starts_with("right ") => "privileges".into(),
+            Self::Facet(name) if name.starts_with("setting ") => {
+                format!("setting {}", name.rsplit(' ').next().unwrap_or_default())
+            }
+            Self::Row(key) => key.split(' ').next().unwrap_or_default().into(),
             Self::Facet(name) | Self::Link(name) => name.replace('_', " "),
         }
     }
@@ -95,6 +107,7 @@ pub struct Merged {
 struct Entry<'a> {
     since: EventId,
     xid: Xid,
+    member: ObjectId,
     object: Option<&'a Arc<Object>>,
 }
 
@@ -107,7 +120,7 @@ fn history<'a>(objects: &'a Objects, lineages: &Lineages, lineage: ObjectId) -> 
         let replaced = entries.pop_if(|last| last.since == from).map(|last| last.xid);
         for state in &states[first..] {
             let xid = if state.since <= from { replaced.unwrap_or(state.xid) } else { state.xid };
-            entries.push(Entry { since: state.since.max(from), xid, object: state.object.as_ref() });
+            entries.push(Entry { since: state.since.max(from), xid, member, object: state.object.as_ref() });
         }
     }
     entries
@@ -136,14 +149,20 @@ pub fn merge(
     let mut exists = false;
     let mut existence_damaged = false;
     let mut present = false;
+    let mut has_rows = true;
     let mut damaged: BTreeMap<Aspect, Option<Xid>> = BTreeMap::new();
     for entry in history(objects, lineages, lineage) {
-        let class = match classes.of(entry.xid, entry.since, None) {
-            EventClass::Selected if !is_selected(entry.since) => EventClass::Kept,
-            class => class,
+        let unseen = objects.unseen.get(&(entry.since, entry.member));
+        let unseen_class = unseen.map(|unseen| classes.of_unseen(entry.since, entry.member, unseen));
+        let class = match (unseen_class, classes.of(entry.xid, entry.since, None)) {
+            (Some(class), _) if unseen.is_some_and(|unseen| !unseen.is_only_owner) => class,
+            (_, EventClass::Selected) if !is_selected(entry.since) => EventClass::Kept,
+            (_, class) => class,
         };
-        if class == EventClass::Selected {
+        let xid = unseen.and_then(|unseen| unseen.writer).unwrap_or(entry.xid);
+        if [Some(class), unseen_class].contains(&Some(EventClass::Selected)) {
             merged.cause = entry.since;
+            has_rows &= entry.object.is_none_or(|object| !object.row.is_empty());
         }
         let appears = entry.object.is_some() && !present;
         let undone_drop = existence_damaged && exists;
@@ -169,23 +188,19 @@ pub fn merge(
             continue;
         };
         for aspect in Aspect::differing(before, &now) {
-            let reassigned = aspect == Aspect::Facet("owner".into())
-                && !appears
-                && objects.commands.get(&entry.since).is_none_or(|command| !command.sets_owner);
-            let own_work = aspect == Aspect::Definition && !holds_data(now.kind);
+            let class = if aspect == Aspect::Facet("owner".into()) { unseen_class.unwrap_or(class) } else { class };
+            let own_work = aspect == Aspect::Definition && !now.kind.holds_data();
             match class {
                 // A stand-in for what the selection dropped gives way to the original, but not a new definition.
-                EventClass::Kept if appears && own_work => _ = damaged.insert(aspect, Some(entry.xid)),
+                EventClass::Kept if appears && own_work => _ = damaged.insert(aspect, Some(xid)),
                 _ if appears && undone_drop => _ = damaged.entry(aspect).or_default(),
-                EventClass::Selected if !reassigned => _ = damaged.entry(aspect).or_default(),
-                EventClass::Kept | EventClass::Selected if !exists && existence_damaged => {
-                    damaged.entry(aspect).or_default().get_or_insert(entry.xid);
+                EventClass::Selected => _ = damaged.entry(aspect).or_default(),
+                EventClass::Kept if !exists && existence_damaged => {
+                    damaged.entry(aspect).or_default().get_or_insert(xid);
                 }
                 _ => match damaged.get_mut(&aspect) {
                     None => aspect.copy(&now, wanted),
-                    Some(clash) if matches!(class, EventClass::Kept | EventClass::Selected) => {
-                        _ = clash.get_or_insert(entry.xid)
-                    }
+                    Some(clash) if class == EventClass::Kept => _ = clash.get_or_insert(xid),
                     Some(_) => {}
                 },
             }
@@ -198,11 +213,20 @@ pub fn merge(
             // A later grant or comment on something that the undo drops is no work of its own.
             let matters =
                 if exists { !aspect.agrees(real, wanted) } else { matches!(aspect, Aspect::Name | Aspect::Definition) };
-            if matters && policy.keeps_later() {
-                aspect.copy(real, wanted);
+            if !matters || matches!(aspect, Aspect::Row(_)) {
+                continue;
             }
-            merged.clashes.extend(matters.then_some((aspect, xid)));
+            if policy.keeps_later() {
+                aspect.copy(real, wanted);
+                has_rows = false;
+            }
+            merged.clashes.push((aspect, xid));
         }
+    }
+    if let Some(wanted) = &mut wanted
+        && !has_rows
+    {
+        wanted.row.clear();
     }
     Merged { object: if exists { wanted } else { None }, ..merged }
 }

@@ -6,24 +6,30 @@
 //! A redo uses the same statements: `redo::plan` sets a target's objects beside the source's, and says what one
 //! command should make of them.
 
+mod columns;
 mod create;
 mod diff;
 mod facets;
+mod grants;
 mod lineages;
 mod merge;
 mod names;
+mod order;
 mod probes;
+mod proof;
 mod remove;
 mod rename;
 mod replay;
 mod rights;
 mod script;
 mod sequences;
+mod tables;
 mod wanted;
 
 pub use diff::{Fills, ReplayContext, SchemaDiff};
-pub use lineages::{holds_data, title};
+pub use lineages::title;
 pub use merge::{Aspect, same_definition};
+pub use proof::{Proof, Proved};
 pub use replay::also_search;
 pub use script::{Online, Probe, Script, Server, Statement, Test};
 pub use wanted::{LeftOutTables, SchemaConflict, WantedSchema};

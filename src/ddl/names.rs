@@ -58,6 +58,23 @@ impl Names {
         self.holders.get(name)?.iter().find(is_its).copied()
     }
 
+    /// The same for a constraint.
+    pub fn constraint(&self, table: ObjectId, name: &str) -> Option<ObjectId> {
+        let is_its = |lineage: &&ObjectId| lineage.is_constraint() && self.places[*lineage].0 == Some(table);
+        self.holders.get(name)?.iter().find(is_its).copied()
+    }
+
+    /// A table and all those below it.
+    pub fn family(&self, table: ObjectId) -> Vec<ObjectId> {
+        let mut family = vec![table];
+        let mut at = 0;
+        while let Some(member) = family.get(at) {
+            family.extend(self.children(*member));
+            at += 1;
+        }
+        family
+    }
+
     pub fn children(&self, table: ObjectId) -> Vec<ObjectId> {
         self.parents.iter().filter(|(_, parents)| parents.contains(&table)).map(|(child, _)| *child).collect()
     }

@@ -11,7 +11,10 @@ type Wording = (EventId, Arc<Object>);
 
 impl Builder<'_> {
     fn probe(&mut self, wanted: &Object, columns: Vec<(ObjectId, String)>, test: Test) {
-        if wanted.facet("inherited").is_none() && self.object(wanted.unit).kind == Kind::Table {
+        if wanted.facet("inherited").is_none()
+            && self.object(wanted.unit).kind == Kind::Table
+            && !self.object(wanted.unit).is_foreign()
+        {
             self.script.probes.push(Probe { object: wanted.id, table: wanted.unit, columns, test });
         }
     }

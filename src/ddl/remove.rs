@@ -16,17 +16,19 @@ impl Builder<'_> {
             return;
         }
         let name = self.name(live.id);
-        if live.link("owned_by").iter().any(|column| wanted.link("owned_by") != [*column]) {
+        self.untype(live);
+        if live
+            .link("owned_by")
+            .iter()
+            .any(|column| wanted.link("owned_by") != [*column] || self.diff.order.moved.contains(column))
+        {
             self.push(sql!("alter sequence {name} owned by none", name));
             self.names.owners.remove(&live.id);
         }
         if live.facet("not_null").is_some() && wanted.facet("not_null").is_none() && live.kind == Kind::Domain {
             self.push(sql!("alter domain {name} drop not null", name));
         }
-        for parent in live.link("parents") {
-            if wanted.link("parents").contains(parent) && live.facet("bound") == wanted.facet("bound") {
-                continue;
-            }
+        for parent in &live.link("parents")[self.wanted_schema.staying_parents(live.id).len()..] {
             self.lock(*parent, Lock::Everything);
             self.lock(live.id, Lock::Everything);
             self.names.parents.entry(live.id).or_default().retain(|other| other != parent);
@@ -35,25 +37,15 @@ impl Builder<'_> {
                 continue;
             }
             self.push(sql!("alter table {} detach partition {name}", self.name(*parent), name));
-            // The copies of its parent's foreign keys have just become its own.
-            let wanted_schema = self.wanted_schema;
-            let restored = wanted_schema.within(live.id).into_iter().filter(|own| wanted_schema.live(own.id).is_none());
-            for key in wanted_schema
-                .objects()
-                .within(*parent)
-                .map(|key| &**key)
-                .chain(restored)
-                .filter(|key| key.text("type") == "f")
-            {
-                self.push(sql!("alter table {name} drop constraint if exists {}", self.bare(key.id), name));
-            }
         }
     }
 
     /// First of all, as one keeps the partitions that it refers to from being detached.
     pub fn remove_foreign_keys(&mut self) {
         let removed = self.diff.remove.iter().filter_map(|lineage| self.wanted_schema.live(*lineage));
-        for key in removed.filter(|live| live.kind == Kind::Constraint && live.text("type") == "f") {
+        for key in removed.filter(|live| {
+            live.text("type") == "f" && live.link("attached").is_empty() && live.kind == Kind::Constraint
+        }) {
             self.remove(key.id, &Dependents::new());
         }
     }
@@ -70,7 +62,7 @@ impl Builder<'_> {
         for live in &lineages {
             // A column or an attribute goes with its whole, which must therefore go before what the part uses.
             let goes_along = self.is_part_of_removed(live);
-            for needed in live.uses.iter().chain(&live.parent).chain(live.link("parents")) {
+            for needed in live.uses.iter().chain(&live.parent).chain(live.link("parents")).chain(live.link("type")) {
                 dependents.entry(*needed).or_default().push(if goes_along && *needed != live.unit {
                     live.unit
                 } else {
@@ -78,28 +70,32 @@ impl Builder<'_> {
                 });
             }
         }
-        lineages.sort_by_key(|live| (std::cmp::Reverse(live.kind), self.depth(live.unit)));
+        lineages.sort_by_key(|live| (std::cmp::Reverse(live.kind), self.wanted_schema.depth(live.unit)));
         lineages.iter().filter(|live| live.kind != Kind::Schema).for_each(|live| self.remove(live.id, &dependents));
-        for live in self.diff.causes.keys().filter_map(|lineage| self.wanted_schema.live(*lineage)) {
-            let wanted = if live.kind == Kind::Column && !self.diff.remove.contains(&live.id) {
-                self.wanted_schema.get(live.id)
-            } else {
-                None
-            };
-            if wanted.is_some_and(|wanted| wanted.facet("not_null").is_none()) && live.facet("not_null").is_some() {
-                self.push(sql!(
-                    "alter table {} alter column {} drop not null",
-                    self.holder(live.id),
-                    self.bare(live.id)
-                ));
-                self.lock(live.id, Lock::Everything);
-            }
-        }
     }
 
     fn is_part_of_removed(&self, live: &Object) -> bool {
-        matches!(live.kind, Kind::Column | Kind::ViewColumn | Kind::Label | Kind::Attribute)
+        // A parent may have handed down the same check.
+        let is_check_of_a_child = live.kind == Kind::Constraint
+            && live.text("type") == "c"
+            && self.wanted_schema.live(live.unit).is_some_and(|table| !table.link("parents").is_empty());
+        (is_check_of_a_child || matches!(live.kind, Kind::Column | Kind::ViewColumn | Kind::Label | Kind::Attribute))
             && self.diff.remove.contains(&live.unit)
+    }
+
+    /// A foreign key to a table above it keeps it from being dropped while it is attached.
+    fn is_referenced_partition(&self, table: &Object) -> bool {
+        let mut above = Vec::new();
+        let mut own = table;
+        while let ([parent], Some(_)) = (own.link("parents"), own.facet("bound")) {
+            above.push(parent.1);
+            own = self.wanted_schema.live(*parent).unwrap_or_else(|| self.object(*parent));
+        }
+        let mut keys = self.wanted_schema.objects().current().take_while(|_| !above.is_empty());
+        keys.any(|key| {
+            key.link("references").first().is_some_and(|column| above.contains(&column.1))
+                && !self.removed.contains(&key.id)
+        })
     }
 
     /// The statement for its parent does it too.
@@ -126,7 +122,7 @@ impl Builder<'_> {
             );
             below.extend(self.names.children(table));
         }
-        first.sort_by_key(|other| self.depth(self.object(*other).unit));
+        first.sort_by_key(|other| self.wanted_schema.depth(self.object(*other).unit));
         first.into_iter().for_each(|other| self.remove(other, dependents));
 
         let holder = self.holder(lineage);
@@ -134,12 +130,43 @@ impl Builder<'_> {
         if !self.diff.remove.contains(&lineage) {
             return self.loosen(live);
         }
+        if live.kind == Kind::Other && !live.text("arguments").is_empty() {
+            self.wording(live);
+        } else if live.kind == Kind::Identity && self.diff.is_rebuilt(lineage) {
+            self.keep_position(live);
+        }
+        self.script.is_partly_unreported |= live.text("noun") == "event trigger";
         let of_domain = self.object(live.unit).kind == Kind::Domain;
         let column = || self.bare(live.parent.expect("it belongs to a column"));
         let sql = match live.kind {
             _ if self.is_part_of_removed(live) => None,
             Kind::Column | Kind::Index | Kind::Constraint if self.follows_parent(live) => None,
+            _ if self
+                .wanted_schema
+                .extension_of(live)
+                .is_some_and(|extension| self.diff.remove.contains(&extension)) =>
+            {
+                None
+            }
             Kind::Label | Kind::Attribute | Kind::ViewColumn => None,
+            // It may have gone with its parent's, before its table was detached.
+            Kind::Constraint if !live.link("attached").is_empty() => {
+                Some(sql!("alter table {holder} drop constraint if exists {bare}", holder, bare))
+            }
+            Kind::Other if live.text("noun") == "publication namespace" => {
+                Some(live.sql("definition").replace(" add tables in ", " drop tables in "))
+            }
+            // A base type and the functions that read and write it need each other.
+            Kind::Other if live.text("noun") == "type" => Some(sql!("drop {} cascade", self.reference(lineage))),
+            Kind::Function if self.uses_any(live, &[Kind::Other]) => {
+                Some(self.reference(lineage).replace_first("routine", "drop routine if exists"))
+            }
+            Kind::Table if self.is_referenced_partition(live) => Some(sql!(
+                "alter table {} detach partition {name};\ndrop {}",
+                self.name(live.link("parents")[0]),
+                self.reference(lineage),
+                name = self.name(lineage)
+            )),
             Kind::Column => Some(sql!("alter table {holder} drop column {bare}", holder, bare)),
             Kind::Default if of_domain => Some(sql!("alter domain {holder} drop default", holder)),
             Kind::Default => Some(sql!("alter table only {holder} alter column {} drop default", column(), holder)),
@@ -150,7 +177,9 @@ impl Builder<'_> {
                 holder,
                 bare
             )),
-            Kind::PublicationEntry => Some(sql!("alter publication {bare} drop table only {holder}", bare, holder)),
+            Kind::PublicationEntry => {
+                Some(sql!("alter publication {} drop table only {holder}", self.publication(live), holder))
+            }
             // It may have gone with the column that owned it.
             Kind::Sequence => Some(sql!("drop sequence if exists {}", self.name(lineage))),
             _ => Some(sql!("drop {}", self.reference(lineage))),
@@ -176,7 +205,7 @@ impl Builder<'_> {
         let meanwhile = &self.diff.retype[&live.id];
         let bare = self.bare(live.id);
         self.lock(live.id, Lock::Everything);
-        if self.follows_parent(live) || meanwhile == live.text("type") {
+        if self.takes_type_from_above(live) || meanwhile == live.text("type") {
             return;
         }
         // A cast would trim `char` and spell out booleans, and the rows could then no longer be recognised.
@@ -199,12 +228,11 @@ impl Builder<'_> {
 
     /// Last of all, as what stays may first have to move out.
     pub fn remove_schemas(&mut self) {
-        for lineage in self
-            .diff
-            .remove
-            .iter()
-            .filter(|lineage| self.wanted_schema.live(**lineage).is_some_and(|live| live.kind == Kind::Schema))
-        {
+        for lineage in self.diff.remove.iter().filter(|lineage| {
+            self.wanted_schema.live(**lineage).is_some_and(|live| {
+                live.kind == Kind::Schema && live.link("extension").iter().all(|own| !self.diff.remove.contains(own))
+            })
+        }) {
             self.push(sql!("drop {}", self.reference(*lineage)));
         }
     }

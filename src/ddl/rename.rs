@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::merge::wordings;
-use super::names::Place;
+use super::names::{Names, Place};
 use super::script::{Builder, Lock};
 use super::wanted::SchemaConflict;
 use crate::model::sql::{Joined, Sql, literal, quote, sql};
@@ -25,6 +25,7 @@ fn slot(object: &Object, place: &Place, parent_of: impl Fn(ObjectId) -> Option<O
             (Kind::Table, parent, name)
         }
         Kind::Function => (Kind::Function, parent, format!("{name}({})", object.text("arguments"))),
+        Kind::Other => (Kind::Other, parent, format!("{} {name}{}", object.text("noun"), object.text("arguments"))),
         kind => (kind, parent, name),
     }
 }
@@ -71,6 +72,20 @@ impl<'a> Builder<'a> {
         let object = self.object(lineage);
         match object.kind {
             Kind::Schema | Kind::Extension => sql!("{} {}", object.kind.noun(), self.bare(lineage)),
+            Kind::Database => sql!("database {}", quote(&self.server.database)),
+            Kind::Other => {
+                let name = match object.text("noun") {
+                    _ if object.name.is_empty() => Sql::new(),
+                    // The name of an operator is symbols, and takes no quotes.
+                    "operator" => sql!(
+                        "{}.{}",
+                        self.parent(lineage).map(|schema| self.bare(schema)).unwrap_or("pg_catalog".into()),
+                        Sql::trusted(&object.name)
+                    ),
+                    _ => self.name(lineage),
+                };
+                sql!("{} {name}{}", object.noun(), object.sql("arguments"), name)
+            }
             Kind::Enum => sql!("type {}", self.name(lineage)),
             Kind::Identity => sql!("sequence {}", self.name(lineage)),
             Kind::Function => {
@@ -86,7 +101,7 @@ impl<'a> Builder<'a> {
             Kind::Constraint | Kind::Trigger | Kind::Rule | Kind::Policy => {
                 sql!("{} {} on {}", object.kind.noun(), self.bare(lineage), self.holder(lineage))
             }
-            kind => sql!("{} {}", kind.noun(), self.name(lineage)),
+            _ => sql!("{} {}", object.noun(), self.name(lineage)),
         }
     }
 
@@ -113,6 +128,7 @@ impl<'a> Builder<'a> {
     pub fn vacate(&mut self, lineage: ObjectId, place: &Place) {
         if let Some(other) = self.occupant(lineage, place)
             && !place.1.is_empty()
+            && self.object(other).kind != Kind::PublicationEntry
         {
             self.rename(other, &format!("walback_{}_{}_{}", other.0, other.1, other.2));
         }
@@ -122,12 +138,18 @@ impl<'a> Builder<'a> {
         let Some((parent, old)) = self.names.place(lineage).cloned().filter(|(_, old)| old != name) else { return };
         let kind = self.object(lineage).kind;
         let new = quote(name);
-        if kind == Kind::Column {
-            let above = parent.and_then(|table| self.names.parents.get(&table)).into_iter().flatten();
-            if let Some(origin) = above.filter_map(|table| self.names.column(*table, &old)).next() {
-                return self.rename(origin, name);
-            }
+        // These have one name throughout a family, which only the topmost table can change.
+        let is_shared = kind == Kind::Column || kind == Kind::Constraint && self.object(lineage).text("type") == "c";
+        let part = |names: &Names, table: ObjectId| {
+            if kind == Kind::Column { names.column(table, &old) } else { names.constraint(table, &old) }
+        };
+        let above = parent.and_then(|table| self.names.parents.get(&table)).into_iter().flatten();
+        if let Some(origin) = above.filter(|_| is_shared).find_map(|table| part(&self.names, *table)) {
+            return self.rename(origin, name);
+        } else if kind == Kind::PublicationEntry {
+            return self.names.set(lineage, (parent, name.to_owned()));
         }
+        self.script.is_partly_unreported |= self.object(lineage).text("noun") == "event trigger";
         self.vacate(lineage, &(parent, name.to_owned()));
         let holder = self.holder(lineage);
         let bare = self.bare(lineage);
@@ -148,24 +170,20 @@ impl<'a> Builder<'a> {
             self.lock(lineage, Lock::Everything);
         }
         self.names.set(lineage, (parent, name.to_owned()));
-        let mut below = match parent {
-            Some(table) if kind == Kind::Column => self.names.children(table),
-            _ => Vec::new(),
-        };
-        while let Some(table) = below.pop() {
-            if let Some(column) = self.names.column(table, &old) {
-                self.names.set(column, (Some(table), name.to_owned()));
+        for table in parent.filter(|_| is_shared).map(|table| self.names.family(table)).unwrap_or_default() {
+            if let Some(own) = part(&self.names, table) {
+                self.names.set(own, (Some(table), name.to_owned()));
             }
-            below.extend(self.names.children(table));
         }
     }
 
     pub fn put(&mut self, lineage: ObjectId, (parent, name): &Place) {
         let Some((now, old)) = self.names.place(lineage).cloned() else { return };
         let schema = parent.filter(|parent| now != Some(*parent) && self.object(*parent).kind == Kind::Schema);
-        // An owned sequence moves with its table.
+        // An owned sequence moves with its table, and a member with its extension.
         if let Some(schema) = schema
             && !self.names.owners.contains_key(&lineage)
+            && self.object(lineage).link("extension").is_empty()
         {
             self.make(schema);
             if !self.exists(schema) {
@@ -175,7 +193,9 @@ impl<'a> Builder<'a> {
             self.push(sql!("alter {} set schema {}", self.reference(lineage), self.bare(schema)));
             self.lock(lineage, Lock::Everything);
             let owned = self.names.owners.iter().filter(|(_, column)| self.parent(**column) == Some(lineage));
-            for moved in owned.map(|(sequence, _)| *sequence).chain([lineage]).collect::<Vec<_>>() {
+            let others = self.names.places.keys().take_while(|_| self.object(lineage).kind == Kind::Extension).copied();
+            let members = others.filter(|other| self.object(*other).link("extension") == [lineage]);
+            for moved in owned.map(|(sequence, _)| *sequence).chain(members).chain([lineage]).collect::<Vec<_>>() {
                 self.names.set(moved, (Some(schema), self.names.places[&moved].1.clone()));
             }
         }
@@ -196,7 +216,8 @@ impl<'a> Builder<'a> {
             let lineages =
                 self.names.moved.iter().chain(self.wanted_schema.changed.keys()).copied().collect::<BTreeSet<_>>();
             let is_own = |lineage: &ObjectId| {
-                self.object(*lineage).facet("inherited").is_none() || self.object(*lineage).kind != Kind::Column
+                let object = self.object(*lineage);
+                object.facet("inherited").is_none() || object.kind != Kind::Column && object.text("type") != "c"
             };
             let mut lineages: Vec<_> = lineages
                 .into_iter()
@@ -213,7 +234,7 @@ impl<'a> Builder<'a> {
         let lineages = &self.wanted_schema.lineages;
         let whole = matches!(
             then.kind,
-            Kind::Function | Kind::Index | Kind::Trigger | Kind::Rule | Kind::Policy | Kind::Statistics
+            Kind::Function | Kind::Other | Kind::Index | Kind::Trigger | Kind::Rule | Kind::Policy | Kind::Statistics
         );
         let mut pending: Vec<ObjectId> = then.uses.to_vec();
         if whole {

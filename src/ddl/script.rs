@@ -47,6 +47,8 @@ pub struct Probe {
 #[derive(serde::Deserialize)]
 pub struct Server {
     pub version: u32,
+    pub database: String,
+    pub is_superuser: bool,
     pub roles: BTreeMap<String, String>,
     pub superusers: Vec<String>,
     /// The roles that default privileges may give rights on what the undo makes.
@@ -92,6 +94,10 @@ pub struct Script {
     pub schema_conflicts: Vec<SchemaConflict>,
     pub irreversible: BTreeMap<EventId, String>,
     pub warnings: Vec<String>,
+    /// Why some column cannot have its place.
+    pub misplaced: Vec<String>,
+    /// Some statement may fire no event trigger.
+    pub is_partly_unreported: bool,
     /// The units that it relies on.
     pub units: BTreeSet<ObjectId>,
 }
@@ -110,18 +116,46 @@ pub struct Builder<'a> {
     pub removed: BTreeSet<ObjectId>,
     /// The objects made from their text, in the order that they were.
     pub order: Vec<ObjectId>,
+    /// The tables whose last columns it has begun to add and move, and the twin of each column that moves.
+    pub laid_out: BTreeSet<ObjectId>,
+    pub twins: BTreeMap<ObjectId, Sql>,
+    /// The live columns that it has taken NOT NULL from, and the functions that have their definitions back.
+    pub loosened: BTreeSet<ObjectId>,
+    pub replaced: BTreeSet<ObjectId>,
 }
 
 impl Script {
     pub fn new(wanted_schema: &WantedSchema, diff: &SchemaDiff, server: &Server, classes: &EventClasses) -> Self {
         let names = Names::live(wanted_schema);
-        let script = Self { irreversible: diff.irreversible.clone(), ..Self::default() };
+        let script = Self {
+            irreversible: diff.irreversible.clone(),
+            misplaced: diff.order.obstacles.clone(),
+            ..Self::default()
+        };
         let (rows_written, made, removed, order) = Default::default();
-        let mut builder =
-            Builder { wanted_schema, diff, server, classes, names, script, rows_written, made, removed, order };
+        let (laid_out, twins, loosened, replaced) = Default::default();
+        let mut builder = Builder {
+            wanted_schema,
+            diff,
+            server,
+            classes,
+            names,
+            script,
+            rows_written,
+            made,
+            removed,
+            order,
+            laid_out,
+            twins,
+            loosened,
+            replaced,
+        };
         builder.summarize();
         builder.check_names();
-        if builder.script.irreversible.is_empty() && builder.script.schema_conflicts.is_empty() {
+        if builder.script.irreversible.is_empty()
+            && builder.script.schema_conflicts.is_empty()
+            && builder.script.misplaced.is_empty()
+        {
             builder.before_rows();
             builder.rows_written = true;
             builder.after_rows();
@@ -166,14 +200,8 @@ impl<'a> Builder<'a> {
     fn concerned(&self) -> Vec<&'a Object> {
         let lineages = self.diff.causes.keys().chain(self.diff.fills.keys()).collect::<BTreeSet<_>>();
         let mut objects: Vec<_> = lineages.into_iter().filter_map(|lineage| self.wanted_schema.get(*lineage)).collect();
-        objects.sort_by_key(|object| (object.kind, self.depth(object.unit)));
+        objects.sort_by_key(|object| (object.kind, self.wanted_schema.depth(object.unit)));
         objects
-    }
-
-    /// How many tables lie above this one.
-    pub fn depth(&self, table: ObjectId) -> usize {
-        let parents = self.wanted_schema.any(table).map_or(&[][..], |table| table.link("parents"));
-        parents.iter().map(|parent| 1 + self.depth(self.wanted_schema.lineages.of(*parent))).max().unwrap_or(0)
     }
 
     fn summarize(&mut self) {
@@ -184,7 +212,7 @@ impl<'a> Builder<'a> {
             let Some(object) = wanted_schema.any(*lineage) else { continue };
             self.script.units.insert(wanted_schema.lineages.of(object.unit));
             let state = |lineage: &ObjectId| (diff.remove.contains(lineage), diff.make.contains(lineage));
-            let is_detail = object.facet("inherited").is_some()
+            let is_detail = object.facet("inherited").is_some() || object.link("extension").iter().any(|own| state(own) != (false, false))
                 || object.parent.is_some_and(|parent| {
                     let parent = wanted_schema.lineages.of(parent);
                     state(&parent) != (false, false) && (object.unit != object.id || object.kind == Kind::Identity)
@@ -203,10 +231,13 @@ impl<'a> Builder<'a> {
                         }
                         _ => aspect.noun(),
                     };
-                    let mut aspects: Vec<_> = Aspect::differing(live, wanted).iter().map(say).collect();
+                    let described =
+                        Aspect::differing(live, wanted).into_iter().filter(|aspect| !matches!(aspect, Aspect::Row(_)));
+                    let mut aspects: Vec<_> = described.map(|aspect| say(&aspect)).collect();
                     aspects.dedup();
                     match aspects.is_empty() {
                         false => format!("restore {label}: {}", aspects.join(", ")),
+                        true if diff.order.moved.contains(lineage) => format!("move {label} behind what comes back"),
                         true if diff.is_rebuilt(*lineage) => format!("drop and make again {label}"),
                         true => continue,
                     }
@@ -224,6 +255,7 @@ impl<'a> Builder<'a> {
         self.remove_foreign_keys();
         concerned.iter().for_each(|object| self.release(object));
         self.remove_all();
+        concerned.iter().filter(|object| object.kind == Kind::Column).for_each(|column| self.allow_nulls(column));
         self.add_labels();
         let diff = self.diff;
         let is_standing = |object: &&&Object| !diff.make.contains(&object.id);
@@ -231,6 +263,14 @@ impl<'a> Builder<'a> {
             concerned.iter().filter(is_standing).filter(|object| matches!(object.kind, Kind::Table | Kind::Domain))
         {
             self.give_to_owner(whole.id);
+        }
+        // Generated columns are computed by these. One with a parsed body may need what comes after the rows.
+        for function in concerned
+            .iter()
+            .filter(|object| !self.uses_any(object, &[Kind::Table, Kind::Column, Kind::View, Kind::ViewColumn]))
+            .collect::<Vec<_>>()
+        {
+            self.replace_function(function);
         }
         let in_new = |lineage: ObjectId| diff.make.contains(&lineage) && !diff.retype.contains_key(&lineage);
         // A domain takes no constraint once an array of it is in a table.
@@ -251,13 +291,18 @@ impl<'a> Builder<'a> {
                 Kind::Column => object.text("generated").is_empty(),
                 Kind::Default => object.parent.is_some_and(in_new),
                 // ATTACH PARTITION would otherwise make its own, under other names.
-                Kind::Index | Kind::Constraint => in_new(object.unit) && object.facet("inherited").is_some(),
+                Kind::Index | Kind::Constraint => {
+                    let waits = object.text("type") == "f"
+                        && object.link("attached").iter().any(|above| diff.make.contains(above));
+                    in_new(object.unit) && object.facet("inherited").is_some() && !waits
+                }
                 _ => false,
             };
             if needed {
                 self.make(object.id);
             }
         }
+        diff.order.tails.keys().for_each(|table| self.lay_out(*table));
         self.alter_in_place();
         self.settle_names();
         concerned.iter().filter(|object| object.kind == Kind::Table).for_each(|table| self.attach(table));
@@ -269,25 +314,56 @@ impl<'a> Builder<'a> {
             .iter()
             .filter(|object| self.diff.retype.contains_key(&object.id))
             .for_each(|column| self.retype(column));
+        self.diff.order.tails.values().flatten().for_each(|column| self.make(*column));
         for object in concerned.iter().filter(|object| matches!(object.kind, Kind::Column | Kind::Default)) {
             self.make(object.id);
         }
         concerned.iter().filter(|object| object.kind == Kind::Sequence).for_each(|sequence| self.position(sequence));
         concerned.iter().filter(|object| object.kind == Kind::Default).for_each(|default| self.resume_drawing(default));
-        concerned.iter().filter(|object| object.kind == Kind::Column).for_each(|column| self.require_values(column));
-        // A partitioned index adopts the indexes that its partitions have, so those come first.
-        let turn = |object: &Object| match object.kind {
-            Kind::Index | Kind::Constraint if object.text("type") != "f" => (0, usize::MAX - self.depth(object.unit)),
-            _ => (1, 0),
+        self.require_values(&concerned);
+        // A partitioned table adopts the indexes and keys that its partitions have, so those come first.
+        let turn = |object: &Object| {
+            let height = usize::MAX - self.wanted_schema.depth(object.unit);
+            match (object.kind, object.text("type")) {
+                (Kind::Other, _) if object.text("noun") == "event trigger" => (4, 0),
+                (Kind::Other, _) => (0, 0),
+                (Kind::Constraint, "f") => (2, height),
+                (Kind::Index | Kind::Constraint, _) => (1, height),
+                _ => (3, 0),
+            }
         };
         let mut in_turn = concerned.clone();
         in_turn.sort_by_key(|object| turn(object));
-        in_turn.iter().for_each(|object| self.make(object.id));
+        for object in &in_turn {
+            self.make(object.id);
+            if object.text("type") != "f" && self.made.contains_key(&object.id) {
+                in_turn
+                    .iter()
+                    .filter(|below| below.link("attached") == [object.id])
+                    .for_each(|below| self.attach_index(below));
+            }
+        }
+        for below in
+            in_turn.iter().filter(|below| below.link("attached").iter().any(|above| !self.diff.make.contains(above)))
+        {
+            self.attach_index(below);
+        }
         concerned.iter().for_each(|object| self.replace_function(object));
         self.settle_names();
         // A sequence can be owned only by a table of its own owner.
         concerned.sort_by_key(|object| object.kind == Kind::Sequence);
         concerned.iter().for_each(|object| self.adjust(object));
+        self.settle_names();
+        let tables = concerned.iter().filter(|object| object.kind == Kind::Table);
+        tables.for_each(|table| self.give_type(table));
+        let is_shared =
+            |object: &&&Object| matches!(object.kind, Kind::Table | Kind::Column) || object.text("type") == "c";
+        for table in concerned.iter().filter(is_shared).map(|object| object.unit).collect::<BTreeSet<_>>() {
+            if !self.object(table).link("parents").is_empty() {
+                self.mark_inherited(self.object(table));
+            }
+        }
+        self.analyze_moved();
         concerned.iter().filter(|object| object.kind == Kind::Identity).for_each(|identity| self.position(identity));
         self.order.clone().into_iter().for_each(|lineage| self.populate(self.object(lineage)));
         self.undo_restarts();

@@ -51,20 +51,47 @@ impl Builder<'_> {
             lineage,
             wanted.facets.iter().filter(given).map(|(name, value)| (name.clone(), value.clone())).collect(),
         );
-        if let Some(next) = self.last_known(wanted) {
+        if self.diff.is_rebuilt(lineage) && wanted.kind == Kind::Identity {
+            self.advance(&name, wanted, sql!("pg_catalog.current_setting('walback.next_{}')", lineage.1));
+        } else if let Some(next) = self.last_known(wanted) {
             self.advance(&name, wanted, next);
         }
     }
 
+    /// For an identity that is about to be dropped and made again.
+    pub fn keep_position(&mut self, live: &Object) {
+        self.push(with_pinned_path(&sql!(
+            "select set_config('walback.next_{}', (last_value::numeric + is_called::int * {})::text, true) from {}",
+            live.id.1,
+            step(live),
+            self.name(live.id)
+        )));
+    }
+
+    /// The clause that brings a sequence back within its bounds, if a selected RESTART has taken it out of them.
+    pub fn restart_clause(&self, wanted: &Object) -> Sql {
+        let [low, high] =
+            ["minvalue", "maxvalue"].map(|bound| wanted.facet(bound).and_then(|bound| bound.parse::<i128>().ok()));
+        let commands = self.wanted_schema.objects().commands.range(self.classes.start..);
+        let restarts = commands.filter(|(at, command)| command.restarts && self.classes.selected.has(**at));
+        let positions: Vec<_> = restarts.filter_map(|(_, command)| command.positions.get(&wanted.id.1)).collect();
+        match (positions.first(), positions.last()) {
+            (Some((Some(before), _)), Some((_, after))) if !(low..=high).contains(after) => {
+                sql!(" restart with {before}", before)
+            }
+            _ => Sql::new(),
+        }
+    }
+
     /// The furthest that the journal has seen any sequence of the lineage.
-    fn last_known(&self, wanted: &Object) -> Option<i128> {
+    pub fn last_known(&self, wanted: &Object) -> Option<i128> {
         let members = self.wanted_schema.lineages.members(wanted.id).into_iter();
         let seen = members.filter_map(|(member, _)| self.wanted_schema.objects().positions.get(&member.1).copied());
         seen.max_by_key(|next| next * step(wanted).signum())
     }
 
     /// Moves a sequence on, never back, so that it hands out `next` or something later.
-    fn advance(&mut self, name: &Sql, sequence: &Object, next: impl Fragment) {
+    pub fn advance(&mut self, name: &Sql, sequence: &Object, next: impl Fragment) {
         let step = step(sequence);
         let [low, high] = ["minvalue", "maxvalue"].map(|bound| sequence.keyword(bound).unwrap_or("null".into()));
         self.push(with_pinned_path(&sql!(
@@ -105,7 +132,7 @@ from (select ({next})::numeric) w(n), {name} q where (n - q.last_value - q.is_ca
 
     /// For a sequence that comes back, or stands in for one that was dropped.
     pub fn position(&mut self, wanted: &Object) {
-        let is_new = self.diff.make.contains(&wanted.id);
+        let is_new = self.diff.make.contains(&wanted.id) && !self.diff.is_rebuilt(wanted.id);
         if !is_new
             && self.wanted_schema.lineages.forebear(wanted.id).is_none_or(|(_, since)| since < self.classes.start)
         {
@@ -135,7 +162,9 @@ from (select ({next})::numeric) w(n), {name} q where (n - q.last_value - q.is_ca
 
     /// A default that comes back draws on a sequence which has stood still while the column got other values.
     pub fn resume_drawing(&mut self, default: &Object) {
-        let is_drawn = self.diff.make.contains(&default.id) && default.text("expression").ends_with("::regclass)");
+        let was_there = self.wanted_schema.live(default.id).is_some_and(|live| live.uses == default.uses);
+        let is_drawn =
+            self.diff.make.contains(&default.id) && !was_there && default.text("expression").ends_with("::regclass)");
         let is_counted = |column: &ObjectId| {
             self.wanted_schema.live(*column).is_some() && INTEGERS.contains(&self.object(*column).text("base"))
         };

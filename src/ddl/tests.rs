@@ -12,8 +12,8 @@ use crate::repair::{EventClasses, Policy};
 const SCHEMA: ObjectId = ObjectId(2615, 2200, 0);
 
 fn object(kind: ObjectKind, id: ObjectId, parent: Option<ObjectId>, name: &str) -> Object {
-    let (stamp, text, facets, links, uses) = Default::default();
-    Object { kind, id, unit: id, parent, name: name.into(), stamp, text, facets, links, uses }
+    let (stamp, text, facets, links, uses, row, moved_to) = Default::default();
+    Object { kind, id, unit: id, parent, name: name.into(), stamp, text, facets, links, uses, row, moved_to }
 }
 
 /// The schema with one table, given as its name and perhaps a comment.
@@ -43,8 +43,15 @@ fn undo(states: &[&str], commands: &[u64], policy: Policy) -> Result<Vec<String>
     if !open.is_empty() {
         return Err(open);
     }
-    let server = Server { version: 150_000, roles: BTreeMap::new(), superusers: vec![], default_grantees: vec![] };
-    let script = Script::new(&wanted, &SchemaDiff::new(&wanted, Fills::new(), None), &server, &classes);
+    let server = Server {
+        version: 150_000,
+        database: "shop".into(),
+        is_superuser: true,
+        roles: BTreeMap::new(),
+        superusers: vec![],
+        default_grantees: vec![],
+    };
+    let script = Script::new(&wanted, &SchemaDiff::new(&wanted, Fills::new(), None, true), &server, &classes);
     Ok(script.before.into_iter().chain(script.after).map(|statement| statement.sql.to_string()).collect())
 }
 

@@ -54,6 +54,8 @@ impl SchemaConflict {
 pub struct WantedSchema {
     pub view: View,
     pub lineages: Lineages,
+    /// The first event that matters.
+    pub start: EventId,
     /// The lineages that a selected command changed, with the last such command. `None`: it should not exist.
     pub changed: BTreeMap<ObjectId, (Option<Object>, EventId)>,
     pub schema_conflicts: Vec<SchemaConflict>,
@@ -67,12 +69,20 @@ impl WantedSchema {
     /// The live schema.
     pub fn unchanged(view: &View) -> Self {
         let (changed, schema_conflicts, warnings) = Default::default();
-        Self { view: view.clone(), lineages: Lineages::of_undos(view), changed, schema_conflicts, warnings }
+        Self {
+            view: view.clone(),
+            lineages: Lineages::of_undos(view),
+            start: EventId::MAX,
+            changed,
+            schema_conflicts,
+            warnings,
+        }
     }
 
     pub fn new(view: &View, classes: &EventClasses, spared: &LeftOutTables, policy: Policy) -> Self {
         let objects = &view.catalog().objects;
-        let mut wanted_schema = Self { lineages: Lineages::with_namesakes(view, classes), ..Self::unchanged(view) };
+        let mut wanted_schema =
+            Self { lineages: Lineages::with_namesakes(view, classes), start: classes.start, ..Self::unchanged(view) };
         let counts = |at: EventId, lineage: ObjectId| {
             let object = objects.near(lineage, at);
             let owner = object.and_then(|object| object.link("owned_by").first().or(object.parent.as_ref()));
@@ -81,8 +91,9 @@ impl WantedSchema {
                 && classes.selected.has(at)
                 && spared.get(&at).is_none_or(|spared| !tables.iter().flatten().any(|table| spared.contains(table)))
         };
-        let touched =
-            objects.changes_from(classes.start).flat_map(|(at, ids)| ids.iter().filter(move |id| counts(at, **id)));
+        let touched = objects.changes_from(classes.start).flat_map(|(at, ids)| {
+            ids.iter().filter(move |id| counts(at, **id) || classes.unseen.contains(&(at, **id)))
+        });
         for lineage in touched.map(|id| wanted_schema.lineages.of(*id)).collect::<BTreeSet<_>>() {
             let merged = merge(objects, &wanted_schema.lineages, (classes, policy), lineage, |at| counts(at, lineage));
             let doomed = merged.object.is_none();
@@ -93,6 +104,7 @@ impl WantedSchema {
                 .for_each(|(aspect, xid)| wanted_schema.clash(lineage, &aspect, xid, doomed, policy));
         }
         wanted_schema.follow_parents();
+        wanted_schema.follow_attachments();
         while wanted_schema.settle_dependents(policy) {}
         wanted_schema
     }
@@ -139,6 +151,67 @@ impl WantedSchema {
         }
     }
 
+    /// What a partition has from its parent's index or key goes if that goes, or if it leaves the parent. What the parent
+    /// only adopted stays, as the partition's own. An index that a failed build left is not made again.
+    fn follow_attachments(&mut self) {
+        let mut changed = Vec::new();
+        let candidates = self.objects().current().take_while(|_| !self.changed.is_empty()).map(|object| object.id);
+        for object in candidates.chain(self.changed.keys().copied()).filter_map(|lineage| self.get(lineage)) {
+            let is_partitioned = || self.any(object.unit).is_some_and(|table| !table.text("key").is_empty());
+            if object.facet("invalid").is_some() && self.live(object.id).is_none() && !is_partitioned() {
+                changed.push((object.id, None, object.id));
+            }
+            let [above] = *object.link("attached") else { continue };
+            let Some(table) = self.get(object.unit) else { continue };
+            if self.get(above).is_some_and(|above| table.link("parents") == [above.unit]) || self.any(above).is_none() {
+                continue;
+            }
+            let first = self.objects().near(self.lineages.members(object.id)[0].0, 0);
+            let mut own = Object { row: BTreeMap::new(), ..object.clone() };
+            own.links.remove("attached");
+            own.facets.remove("inherited");
+            let was_adopted = first.is_some_and(|first| first.facet("inherited").is_none());
+            changed.push((object.id, was_adopted.then_some(own), above));
+        }
+        for (lineage, wanted, above) in changed {
+            let unit = self.any(lineage).map_or(lineage, |object| object.unit);
+            let cause =
+                [lineage, above, unit].iter().find_map(|id| self.changed.get(id)).map_or(0, |(_, cause)| *cause);
+            self.changed.insert(lineage, (wanted, cause));
+        }
+    }
+
+    /// The extension whose script makes the object. That is not so for what a user has added to one of its tables.
+    pub fn extension_of(&self, object: &Object) -> Option<ObjectId> {
+        let whole = self.any(self.lineages.of(object.unit))?;
+        let maker = |id: ObjectId| self.objects().states(id).first().map(|first| first.xid);
+        whole
+            .link("extension")
+            .first()
+            .map(|own| self.lineages.of(*own))
+            .filter(|_| maker(object.id) == maker(whole.id))
+    }
+
+    /// Adding a label may renumber the others, so all numbers are taken from one moment: the last of the type that there
+    /// was when the selected work began.
+    pub fn labels_in_order(&self, whole: ObjectId) -> Vec<&Object> {
+        let members = self.lineages.members(whole);
+        let member = members.iter().rfind(|(_, from)| *from < self.start).map_or(whole, |(member, _)| *member);
+        let order = |label: &Object| {
+            let states = self
+                .lineages
+                .members(label.id)
+                .into_iter()
+                .filter_map(|(own, _)| self.objects().near(own, EventId::MAX));
+            let then = states.filter(|then| then.unit == member).next_back().map_or(label, |then| &**then);
+            then.text("order").parse::<f32>().unwrap_or_default()
+        };
+        let mut labels = self.within(whole);
+        labels.retain(|part| part.kind == ObjectKind::Label);
+        labels.sort_by(|a, b| order(a).total_cmp(&order(b)));
+        labels
+    }
+
     /// The column of the topmost parent that an inherited column comes from.
     pub fn origin(&self, column: ObjectId) -> Option<ObjectId> {
         let states = self.objects().states(column);
@@ -171,7 +244,12 @@ impl WantedSchema {
                     .is_some_and(|needed| needed.unit == object.unit || self.lineages.of(needed.unit) == object.unit)
                 || object.kind == ObjectKind::Identity
                 || object.link("parents").iter().chain(object.link("owned_by")).any(|id| *id == needed);
-            Some((lineage, needed, goes_along, object.facet("inherited").is_some()))
+            Some((
+                lineage,
+                needed,
+                goes_along,
+                object.facet("inherited").is_some() || self.extension_of(object).is_some(),
+            ))
         });
         let mut any = false;
         for (lineage, needed, goes_along, inherited) in stranded.collect::<Vec<_>>() {
@@ -262,9 +340,22 @@ impl WantedSchema {
     /// For people, such as `column public.orders.note`.
     pub fn label(&self, lineage: ObjectId) -> String {
         let Some(object) = self.any(lineage) else { return "an unknown object".into() };
+        if object.kind == ObjectKind::Other {
+            let schema =
+                object.parent.and_then(|schema| self.any(schema)).map(|schema| format!("{}.", shown(&schema.name)));
+            return format!(
+                "{} {}{}{}",
+                object.noun(),
+                schema.unwrap_or_default(),
+                object.name,
+                object.text("arguments")
+            );
+        } else if object.kind <= ObjectKind::Defaults {
+            return "the database".into();
+        }
         let names = self.place(lineage).into_iter().filter(|name| !name.is_empty());
         let names: Vec<_> =
             names.map(|name| if object.kind == ObjectKind::Function { name } else { shown(&name) }).collect();
-        format!("{} {}", object.kind.noun(), names.join("."))
+        format!("{} {}", object.noun(), names.join("."))
     }
 }

@@ -118,6 +118,8 @@ pub enum Code {
     ColumnsChanged,
     /// The migration or the backup command failed.
     CommandFailed,
+    /// A column that comes back cannot have its place in its table.
+    ColumnOrder,
     /// The target cannot take a schema change or a TRUNCATE.
     CommandRejected,
     /// Later work conflicts with the undo.
@@ -235,6 +237,8 @@ pub enum Code {
     NotFollowedBack,
     /// This undo cannot run in batches.
     NotInBatches,
+    /// The catalog after the repair was not as it should be, so the repair was rolled back.
+    NotProved,
     /// The data directory holds no journal.
     NotInitialised,
     /// The database is not protected.
@@ -381,10 +385,10 @@ pub enum Code {
     UnknownXid,
     /// A table is not protected.
     UnprotectedTable,
+    /// The schema was changed without an event trigger reporting it.
+    UnseenChange,
     /// Stored data cannot be read.
     UnreadableData,
-    /// A foreign key cannot be checked.
-    UnsupportedConstraint,
     /// An older walback installed the schema.
     UpgradeNeeded,
     /// The command line cannot be read.

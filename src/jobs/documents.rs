@@ -10,7 +10,7 @@ use utoipa::ToSchema;
 use super::redo_documents::{Ddl, RedoWork, SetAsideUnit};
 use super::transactions::Transactions;
 use crate::apply::TableLock;
-use crate::ddl::SchemaConflict;
+use crate::ddl::{Proved, SchemaConflict};
 use crate::error::{Error, Kind, Problem};
 use crate::model::{Counts, Lsn, Op, Outcome, Xid};
 use crate::repair::{ConflictKind, MapFile, Policy, Settled};
@@ -57,6 +57,9 @@ pub struct PlanRequest {
     /// Leave the migration tool's version table as it is.
     #[serde(default)]
     pub keep_version_row: bool,
+    /// Let a column that comes back be the last of its table, which spares a rewrite.
+    #[serde(default)]
+    pub columns_last: bool,
     /// The connection string of a restored backup to read lost rows from. A plan shows only its host and database.
     pub from_copy: Option<String>,
     /// Roll back rather than hold locks for longer than this, such as `5s`.
@@ -219,6 +222,9 @@ pub struct SchemaWork {
     pub conflicts: Vec<SchemaConflict>,
     /// What `skip_irreversible` leaves out.
     pub skipped: Vec<Irreversible>,
+    /// Null in a preview, and if nothing in the schema changed.
+    #[serde(default)]
+    pub proved: Option<Proved>,
 }
 
 /// Every later row of the table moves from key `k` to `k + shift`, and so does each reference to it.

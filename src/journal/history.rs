@@ -7,25 +7,38 @@ use chrono::{DateTime, Utc};
 use rustc_hash::FxHashMap;
 
 use super::Horizon;
-use crate::model::{Catalog, EventId, Gap, Lsn, Note, Oid, SchemaChange, TableDef, Transaction, time, words};
+use crate::model::{
+    Catalog, EventId, Gap, Lsn, Note, Object, ObjectId, ObjectKind, Oid, SchemaChange, TableDef, Transaction, Xid,
+    time, words,
+};
 
-/// A difference between two readings of the definitions, with no event trigger to say who made it.
+/// A schema change that no event trigger reported. It was made between two readings of the definitions.
 #[derive(Clone)]
 pub struct Unseen {
     pub from_lsn: Lsn,
     pub to_lsn: Lsn,
     pub until: DateTime<Utc>,
-    /// 0 stands for any object outside a table.
-    pub tables: BTreeSet<Oid>,
-    objects: String,
+    /// The event that has the second reading.
+    pub at: EventId,
+    pub writer: Option<Xid>,
+    /// Each with its table. 0 stands for any object outside a table.
+    pub objects: Vec<(ObjectId, Oid)>,
+    /// No rows or values depend on it, so the two readings tell all that it did.
+    pub is_reversible: bool,
+    names: String,
 }
 
 impl Unseen {
+    pub fn tables(&self) -> impl Iterator<Item = Oid> {
+        self.objects.iter().map(|(_, table)| *table)
+    }
+
     pub fn describe(&self) -> String {
+        let by = self.writer.map(|writer| format!(" by transaction {writer}")).unwrap_or_default();
         format!(
-            "a schema change before {} that no event trigger recorded, in {}",
+            "a schema change{by} before {} that no event trigger recorded, in {}",
             time::format(self.until),
-            self.objects
+            self.names
         )
     }
 }
@@ -44,6 +57,10 @@ pub struct History {
     /// The tables that were found by such a reading, with the position from which on they may have existed.
     pub appeared: BTreeMap<Oid, Lsn>,
     pub unseen: Vec<Unseen>,
+    /// The last position at which the catalog is known to have been as the journal has it.
+    reconciled: Lsn,
+    /// The last reading of all definitions saw every transaction before this one.
+    pub read_whole_at: Xid,
 }
 
 impl History {
@@ -72,21 +89,70 @@ impl History {
         (!names.is_empty()).then_some(Gap { from_lsn, to_lsn: transaction.lsn, until: transaction.time, reason })
     }
 
-    /// For an event that the catalog has recorded.
-    fn unseen_objects(&self, id: EventId, transaction: &Transaction, from_lsn: Lsn) -> Option<Unseen> {
+    /// For an event that the catalog has recorded: one for each writer.
+    fn unseen_objects(
+        &self,
+        at: EventId,
+        transaction: &Transaction,
+        change: &SchemaChange,
+        from_lsn: Lsn,
+    ) -> Vec<Unseen> {
         let objects = &self.catalog.objects;
-        let (_, changed) = objects.changes_from(id).next().filter(|(at, _)| *at == id)?;
-        let mut tables = BTreeSet::new();
-        let mut names = BTreeSet::new();
-        for object in changed.iter().filter_map(|changed| objects.near(*changed, id)) {
-            let holder = match object.parent {
-                Some(parent) if object.unit == object.id => parent.1,
-                _ => object.unit.1,
-            };
-            tables.insert(if self.catalog.versions(holder).is_empty() { 0 } else { holder });
-            names.insert(objects.path(object.unit, id).join("."));
+        let mut by_writer: BTreeMap<Option<Xid>, Vec<&Arc<Object>>> = BTreeMap::new();
+        if self.unwatched.is_some() {
+            let changed = objects.changes_from(at).take_while(|(id, _)| *id == at).flat_map(|(_, ids)| ids);
+            changed
+                .filter_map(|id| objects.near(*id, at))
+                .for_each(|object| by_writer.entry(None).or_default().push(object));
+        } else if !change.writers.is_empty() || change.reconciles {
+            for ((_, id), unseen) in objects.unseen.range((at, ObjectId(0, 0, 0))..) {
+                by_writer.entry(unseen.writer).or_default().extend(objects.near(*id, at));
+            }
         }
-        Some(Unseen { from_lsn, to_lsn: transaction.lsn, until: transaction.time, tables, objects: words::list(names) })
+        let with_table = |object: &&Arc<Object>| {
+            let holder = match object.owning_column() {
+                Some(column) => column.1,
+                None => object.unit.1,
+            };
+            (object.id, if self.catalog.versions(holder).is_empty() { 0 } else { holder })
+        };
+        let is_reversible = |object: &&Arc<Object>| {
+            let states = objects.states(object.id);
+            let before = states.iter().rfind(|state| state.since < at).and_then(|state| state.object.as_ref());
+            let is_same = before
+                .zip(objects.now(object.id))
+                .is_some_and(|(old, new)| (&old.stamp, &old.name) == (&new.stamp, &new.name));
+            is_same || !object.kind.holds_data() && object.kind != ObjectKind::Label
+        };
+        let unseen = |(writer, changed): (Option<Xid>, Vec<&Arc<Object>>)| Unseen {
+            from_lsn,
+            to_lsn: transaction.lsn,
+            until: transaction.time,
+            at,
+            writer,
+            objects: changed.iter().map(with_table).collect(),
+            is_reversible: self.unwatched.is_none()
+                && (change.command.is_some() || change.rewritten.is_empty())
+                && changed.iter().all(is_reversible),
+            names: words::list(changed.iter().map(|object| self.name_of(object, at)).collect::<BTreeSet<_>>()),
+        };
+        by_writer.into_iter().map(unseen).collect()
+    }
+
+    fn name_of(&self, object: &Object, at: EventId) -> String {
+        let objects = &self.catalog.objects;
+        if object.kind != ObjectKind::Database {
+            return objects.path(object.unit, at).join(".");
+        }
+        let before = objects.near(object.id, at.saturating_sub(1)).map_or(&object.facets, |before| &before.facets);
+        let differing =
+            object.facets.keys().chain(before.keys()).filter(|name| before.get(*name) != object.facets.get(*name));
+        let settings: BTreeSet<_> =
+            differing.filter_map(|name| name.strip_prefix("setting ")?.split(' ').nth(1)).collect();
+        format!(
+            "the database's {}",
+            if settings.is_empty() { "owner, rights or comment".into() } else { words::list(settings) }
+        )
     }
 
     pub(super) fn absorb(&mut self, noted: &[Transaction], gaps: &[Gap]) {
@@ -97,12 +163,25 @@ impl History {
                 let last_read = self.unwatched.map(|lsn| lsn.max(change.as_before.unwrap_or_default()));
                 let gap = last_read.and_then(|from_lsn| self.unseen_gap(transaction, change, from_lsn));
                 self.gaps.extend(gap);
+                self.catalog.record(*id, (transaction.xid, transaction.lsn, transaction.time), change);
+                self.reconciled = self.reconciled.max(change.as_before.unwrap_or_default());
+                let found = self.unseen_objects(*id, transaction, change, self.reconciled);
+                self.unseen.extend(found);
+                let objects = &self.catalog.objects;
+                if self.unwatched.is_none() && change.command.is_some() {
+                    self.unseen.retain(|unseen| {
+                        unseen
+                            .objects
+                            .iter()
+                            .any(|(id, _)| !objects.states(*id).is_empty() && objects.states(*id)[0].since <= unseen.at)
+                    });
+                }
                 if change.complete {
                     self.unwatched = change.unwatched.then_some(transaction.lsn);
+                    self.reconciled = transaction.lsn;
+                    self.read_whole_at =
+                        change.snapshot.as_ref().map_or(transaction.xid, |snapshot| snapshot.horizon());
                 }
-                self.catalog.record(*id, (transaction.xid, transaction.lsn, transaction.time), change);
-                let unseen = last_read.and_then(|from_lsn| self.unseen_objects(*id, transaction, from_lsn));
-                self.unseen.extend(unseen);
                 self.gaps.extend(change.fault.as_ref().map(|fault| Gap {
                     from_lsn: transaction.lsn,
                     to_lsn: transaction.lsn,

@@ -54,6 +54,13 @@ pub struct ColumnDef {
     pub missing: Option<String>,
 }
 
+impl ColumnDef {
+    /// The transaction that wrote its catalog row.
+    pub fn writer(&self) -> u32 {
+        self.stamp.split('(').next().and_then(|xid| xid.parse().ok()).unwrap_or_default()
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct TypeForm {

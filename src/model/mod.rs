@@ -9,6 +9,7 @@ pub mod copy_text;
 pub mod keywords;
 pub mod name;
 mod object;
+mod object_history;
 mod position;
 pub mod relay;
 mod retyping;
@@ -26,11 +27,12 @@ pub use change::{
     Counts, EventId, Gap, Image, Layout, LayoutColumn, Mark, Note, Oid, Op, RowChange, Transaction, Value, lossy, text,
 };
 pub use change_set::{ChangeSet, any_within};
-pub use object::{Object, ObjectId, ObjectKind, Objects, State};
+pub use object::{FOREIGN, Object, ObjectId, ObjectKind};
+pub use object_history::{Objects, State, UnseenChange};
 pub use position::{Lsn, Snapshot, Xid};
 pub use relay::{Relay, Standing};
 pub use retyping::Retyping;
-pub use schema_change::{Command, SchemaChange};
+pub use schema_change::{CatalogRow, Command, Dropped, SchemaChange, Writers};
 pub use text::Text;
 
 /// How a command ended. For a preview or a dry run, how the real one would.

@@ -21,6 +21,15 @@ pub struct SchemaChange {
     pub objects: Vec<Arc<Object>>,
     pub tables: Vec<Arc<TableDef>>,
     pub snapshot: Option<Snapshot>,
+    /// The catalog rows of each unit. Only until `catalog::normalize` has handed them to the objects.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub rows: Vec<(ObjectId, Vec<CatalogRow>)>,
+    /// Who wrote those of each object. Empty in a description from version 1 of the schema.
+    pub writers: Vec<(ObjectId, Writers)>,
+    /// It is a reading of what differed from the journal, although no command had been reported.
+    pub reconciles: bool,
+    /// The command is a step in the script of an extension.
+    pub in_extension: bool,
     /// The names of the roles that the objects' facets give by OID.
     pub roles: BTreeMap<String, String>,
     /// Those of the units that were locked, and are not described.
@@ -32,6 +41,9 @@ pub struct SchemaChange {
     /// The objects that it dropped, and the tables among them.
     pub gone: Vec<ObjectId>,
     pub dropped: Vec<Oid>,
+    /// What the server calls each of `gone`. Only until `catalog::normalize` has looked for unknown ones.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub gone_names: Vec<Dropped>,
     /// The tables that it dropped only a part of, such as an index.
     pub affected: Vec<Oid>,
     /// Tables whose values were replaced without any row change being sent.
@@ -52,6 +64,42 @@ pub struct SchemaChange {
     pub unwatched: bool,
     /// A later position at which all was still as in that note.
     pub as_before: Option<super::Lsn>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CatalogRow {
+    /// The OID of the catalog, and its name.
+    pub class: Oid,
+    pub catalog: String,
+    pub writer: u32,
+    pub columns: serde_json::Map<String, serde_json::Value>,
+}
+
+/// The transactions that wrote an object's catalog rows, by their 32-bit ids.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Writers {
+    pub last: u32,
+    /// That of a relation's row type, which little but a new name, schema or owner rewrites.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub row_type: Option<u32>,
+}
+
+impl Writers {
+    pub fn take(&mut self, writer: u32) {
+        if self.last == 0 || writer.wrapping_sub(self.last) as i32 > 0 {
+            self.last = writer;
+        }
+    }
+}
+
+/// One row of `pg_event_trigger_dropped_objects`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Dropped {
+    pub id: ObjectId,
+    pub kind: String,
+    pub identity: String,
+    pub names: Vec<String>,
+    pub is_named_by_command: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -91,7 +139,8 @@ impl SchemaChange {
         other == own || self.snapshot.as_ref().is_none_or(|snapshot| snapshot.sees(other))
     }
 
-    /// False if the object must have existed before this command, although the journal never heard of it.
+    /// For a note without writers: false if the object must have existed before this command, although the journal
+    /// never heard of it.
     pub fn may_create(&self, object: &Object) -> bool {
         let Some(Command { tag, .. }) = &self.command else { return true };
         match object.kind {
@@ -105,6 +154,7 @@ impl SchemaChange {
     /// Takes in an earlier note of the same command.
     pub fn absorb(&mut self, earlier: Self) {
         self.gone.extend(earlier.gone);
+        self.gone_names.extend(earlier.gone_names);
         self.dropped.extend(earlier.dropped);
         self.unmodelled.extend(earlier.unmodelled);
         if self.rewritten.is_empty() || earlier.retyping.as_ref().is_some_and(|text| !text.is_empty()) {

@@ -19,7 +19,7 @@ use crate::jobs::SetAsideUnit;
 use crate::journal::{Entry, TableCopy, View};
 use crate::model::run_as::RunAs;
 use crate::model::sql::{Sql, sql};
-use crate::model::{EventId, Note, Oid, Op, Relay, SchemaChange, Transaction, any_within, keywords};
+use crate::model::{EventId, Note, Oid, Op, Relay, SchemaChange, Transaction, any_within, keywords, words};
 use crate::repair::{SetAsideKind, SetAsideReason};
 
 /// How long to wait for `serve` to copy a table that has just been rewritten.
@@ -75,10 +75,20 @@ impl Replay<'_> {
         let is_held = is_held || self.pairing.is_some() && txn.is_from_peer();
         let mut from = txn.events.start;
         let mut truncated = Vec::new();
+        // The target runs the script of an extension itself, with all that it writes.
+        let mut is_in_script = false;
         for (at, (id, note)) in txn.notes.iter().enumerate() {
-            let rows = from..*id;
+            let rows = if is_in_script { 0..0 } else { from..*id };
             match note {
+                Note::Schema(change)
+                    if change.in_extension
+                        && change.command.as_ref().is_some_and(|command| !command.tag.ends_with(" EXTENSION")) =>
+                {
+                    self.rows_between(entry, rows, ledger)?;
+                    is_in_script = true;
+                }
                 Note::Schema(change) => {
+                    is_in_script &= change.command.as_ref().is_none_or(|command| !command.tag.ends_with(" EXTENSION"));
                     let catalog = self.source.latest.catalog();
                     // The rows of CREATE TABLE AS come before their table's definition.
                     let fills = change
@@ -236,7 +246,8 @@ impl Replay<'_> {
             _ => {}
         }
         let session = &self.session;
-        let found = target::objects(&self.session, &command.search())?;
+        let search = command.search();
+        let found = target::objects(&self.session, &search)?;
         let repeats = &mut |table: &_, expression: &str| {
             target::is_repeatable(session, table, &Sql::trusted(expression), &target::owner(session, table)?)
         };
@@ -245,13 +256,20 @@ impl Replay<'_> {
             Err(why) => return Ok(Err(why)),
         };
         self.session.run("savepoint walback_command")?;
-        match run_all(&self.session, &replayed.statements) {
-            Err(error) if error.is(Code::SchemaRejected) => {
-                self.session.run("rollback to walback_command; release walback_command")?;
-                return Ok(Err(error.problem.detail));
+        let proved = match run_all(&self.session, &replayed.statements) {
+            Err(error) if error.is(Code::SchemaRejected) => Err(error.problem.detail),
+            Err(error) => return Err(error),
+            Ok(()) => replayed
+                .prove(&target::objects(&self.session, &search)?)
+                .map_err(|differences| format!("afterwards {}", words::list(differences))),
+        };
+        match proved {
+            Ok(proved) => self.proved += proved,
+            Err(why) => {
+                return self.session.run("rollback to walback_command; release walback_command").map(|()| Err(why));
             }
-            done => done.and_then(|()| self.session.run("release walback_command"))?,
         }
+        self.session.run("release walback_command")?;
         // A command that is retried comes after later rows, which have their own values.
         let is_due = at >= self.progress.position.next;
         for (table, columns) in &replayed.valueless {

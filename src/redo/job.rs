@@ -11,6 +11,7 @@ use super::replay::{Replay, Source, end_at};
 use super::summary::survey;
 use super::{RedoService, mapped, missing, start};
 use crate::apply::SqlEvaluator;
+use crate::ddl::Proved;
 use crate::error::{Code, Error, Kind, Result};
 use crate::jobs::{Evaluation, Job, JobKind, PlanRequest};
 use crate::journal::{View, Window};
@@ -31,6 +32,8 @@ struct RedoSpec {
     #[serde(default)]
     missing: Vec<String>,
     warnings: Vec<String>,
+    #[serde(skip)]
+    proved: Proved,
 }
 
 /// Refuses to stop at a place that a target, which lacks the events from `next` on, has gone past.
@@ -71,6 +74,8 @@ impl RedoService {
         cancel: &CancellationToken,
     ) -> Result<Evaluation> {
         let (session, server) = self.connect(&options.target, cancel, false)?;
+        // Without the source, `current_view` says what that means.
+        _ = self.capture.reconcile(cancel);
         let (view, stale) = self.current_view(cancel)?;
         let progress = start::locate(self, (&session, &server), &view, &options)?;
         let from = progress.position.clone();
@@ -92,7 +97,7 @@ impl RedoService {
         let is_reached = later.is_some() || matches!(stop, Some(Stop::Lsn(last)) if last <= view.position());
         let mut missing = missing::unseen_changes(&view, &options, &groups, |change| {
             change.to_lsn > from.lsn && change.from_lsn < to.lsn
-        });
+        })?;
         if let Some(stale) = stale {
             missing.extend((!is_reached).then_some(stale).into_iter().chain(missing::sequence_positions(&view)));
         } else {
@@ -114,7 +119,7 @@ impl RedoService {
         self.complete_omitted(&mut all, &view, &options, &ledger, &events)?;
         all.enter(&mut ledger, events);
         let options = RedoOptions { target: self.targets.hold_password(plan, &options.target)?, ..options };
-        let spec = RedoSpec { options, from, to, omitted, exposed, missing, warnings };
+        let spec = RedoSpec { options, from, to, omitted, exposed, missing, warnings, proved: Proved::default() };
         self.plans.files.save(plan, "redo", &spec)?;
         spec.report(self, &view, &ledger, &spec.to)
     }
@@ -123,6 +128,7 @@ impl RedoService {
 impl RedoSpec {
     fn report(&self, redos: &RedoService, view: &View, ledger: &Ledger, reached: &Position) -> Result<Evaluation> {
         let mut evaluation = survey(view, &self.options, ledger, (&self.from, reached), &self.exposed)?;
+        evaluation.schema.proved = (self.proved.objects > 0).then_some(self.proved);
         evaluation.missing.extend(self.missing.iter().cloned());
         evaluation.warnings.extend(self.warnings.iter().cloned());
         evaluation.redo.as_mut().expect("a survey has it").target = redos.targets.place(&self.options.target)?;
@@ -175,6 +181,7 @@ impl RedoSpec {
         let done =
             replay.advance(&view, self.to.next, self.omitted.clone(), &mut passed).and_then(|()| replay.commit());
         passed(&replay);
+        self.proved += replay.proved;
         done?;
         *latest = Some((replay.progress.position.clone(), replay.ledger.clone()));
         if dry {

@@ -10,9 +10,9 @@ use super::target::read_progress;
 use crate::error::Result;
 use crate::jobs::Ddl;
 use crate::journal::{Unseen, View};
-use crate::model::{ObjectKind, Oid, keywords, words};
+use crate::model::{ObjectId, ObjectKind, Oid, keywords, words};
 use crate::postgres::Session;
-use crate::select::Selector;
+use crate::select::{Selector, Takes};
 
 /// `exposed` are the tables that the journal does not cover, and that no group accepts.
 pub fn unjournaled_tables(view: &View, exposed: &[Oid]) -> Option<String> {
@@ -29,11 +29,28 @@ pub fn unseen_changes(
     options: &RedoOptions,
     groups: &[Selector],
     is_passed: impl Fn(&Unseen) -> bool,
-) -> Vec<String> {
-    let is_accepted = |table: &Oid| groups.iter().any(|group| group.include.covers_table(*table));
-    let is_lacked =
-        |change: &&Unseen| options.ddl == Ddl::On && is_passed(change) && !change.tables.iter().all(is_accepted);
-    view.history().unseen.iter().filter(is_lacked).map(Unseen::describe).collect()
+) -> Result<Vec<String>> {
+    let objects = &view.catalog().objects;
+    let mut lacked = Vec::new();
+    // What a command's description has shown is replayed with that.
+    let is_apart = |change: &&Unseen| options.ddl == Ddl::On && !objects.commands.contains_key(&change.at);
+    for change in view.history().unseen.iter().filter(is_apart).filter(|change| is_passed(change)) {
+        let mut leaving_out = Vec::new();
+        for group in groups {
+            if group.include.takes(view, change, None)? == Takes::Yes {
+                leaving_out.push(&group.include);
+            }
+        }
+        // The database's own settings are compared with the target's.
+        let is_accepted = |(id, table): &(ObjectId, Oid)| {
+            leaving_out.iter().any(|group| group.takes_definition_of(*table))
+                || objects.near(*id, change.at).is_some_and(|object| object.kind == ObjectKind::Database)
+        };
+        if !change.objects.iter().all(is_accepted) {
+            lacked.push(change.describe());
+        }
+    }
+    Ok(lacked)
 }
 
 /// For when the source cannot be asked where its sequences are.

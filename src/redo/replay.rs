@@ -19,6 +19,7 @@ use super::plan::{Binding, DivergedRows, LaterCopy, Ledger, LeftOutWork, Mapping
 use super::records::{Progress, Record};
 use super::{RedoService, start, target};
 use crate::apply::{Conversions, Stage};
+use crate::ddl::Proved;
 use crate::error::{Code, Error, Result};
 use crate::jobs::Ddl;
 use crate::journal::{Entry, View, Window};
@@ -78,6 +79,7 @@ pub struct Replay<'a> {
     /// `None` until they have been found again in the journal.
     pub diverged: Option<DivergedRows>,
     pub stage: Stage,
+    pub proved: Proved,
     pub pairing: Option<Pairing>,
     /// As the target has committed them.
     stored: (Position, Ledger),
@@ -192,6 +194,7 @@ impl<'a> Replay<'a> {
             catalog_digest: 0,
             diverged: None,
             stage: Stage::default(),
+            proved: Proved::default(),
             open_since: None,
             has_committed: false,
             batch_size: BATCH_TRANSACTIONS,

@@ -7,19 +7,25 @@ use std::sync::Arc;
 
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::plan::{Found, Path, Search};
+use super::plan::{Path, Search};
 use crate::ddl::also_search;
 use crate::error::{Code, Error, Kind, Result};
 use crate::model::run_as::{CodeAuthor, RunAs};
 use crate::model::sql::{Joined, Sql, literal, quote, sql};
-use crate::model::{ObjectKind, Oid, TableDef};
+use crate::model::{Object, ObjectKind, Oid, SchemaChange, TableDef};
 use crate::postgres::{Session, require_harmless_keys};
 
 pub const PROGRESS: &str = include_str!("../../sql/progress.sql");
 
 /// Gives the session the functions that describe the source, so that both sides speak alike and nothing is installed.
 pub fn learn_to_describe(session: &Session) -> Result<()> {
-    let functions = concat!(include_str!("../../sql/schema/tables.sql"), include_str!("../../sql/schema/objects.sql"));
+    let functions = concat!(
+        include_str!("../../sql/schema/tables.sql"),
+        include_str!("../../sql/schema/objects.sql"),
+        include_str!("../../sql/schema/others.sql"),
+        include_str!("../../sql/schema/accounts.sql"),
+        include_str!("../../sql/schema/rows.sql")
+    );
     session.run(Sql::from(functions).replace("walback.", "pg_temp."))
 }
 
@@ -55,13 +61,14 @@ pub fn catalog_digest(session: &Session) -> Result<i64> {
     session.value(sql, &[])
 }
 
-pub fn objects(session: &Session, search: &Search) -> Result<Found> {
-    let found: Found =
+pub fn objects(session: &Session, search: &Search) -> Result<Vec<Arc<Object>>> {
+    let mut found: SchemaChange =
         session.json(include_str!("../../sql/target_objects.sql"), &[&serde_json::to_string(search)?])?;
+    crate::catalog::normalize(&mut found, &Default::default());
     let tables = found.objects.iter().filter(|object| object.kind == ObjectKind::Table);
     require_harmless_keys(session, &tables.map(|table| table.id.1).collect::<Vec<_>>())?;
     if found.unread.is_empty() {
-        Ok(found)
+        Ok(found.objects)
     } else {
         Err(Error::new(Kind::Contended, Code::Locked, "a table of the target is locked"))
     }

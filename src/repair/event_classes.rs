@@ -6,7 +6,7 @@ use roaring::RoaringTreemap;
 use rustc_hash::FxHashMap;
 
 use crate::journal::View;
-use crate::model::{ChangeSet, EventId, Mark, Oid, Transaction, Xid, any_within};
+use crate::model::{ChangeSet, EventId, Mark, ObjectId, Oid, Transaction, UnseenChange, Xid, any_within};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum EventClass {
@@ -26,6 +26,8 @@ pub enum EventClass {
 pub struct EventClasses {
     /// Without what was already undone.
     pub selected: ChangeSet,
+    /// The selected changes that no event trigger reported, each by the event that found it and its object.
+    pub unseen: BTreeSet<(EventId, ObjectId)>,
     pub already_undone: u64,
     /// The undos that took those back.
     pub undone_by: Vec<Xid>,
@@ -99,6 +101,7 @@ impl EventClasses {
         by_plan.values().for_each(|(reversed, _)| involved |= reversed.ids());
         Self {
             selected,
+            unseen: BTreeSet::new(),
             already_undone,
             undone_by,
             start: involved.min().unwrap_or(first),
@@ -128,6 +131,15 @@ impl EventClasses {
             }
         }
         self.reversal_ends.get(&xid).map_or(EventClass::Kept, |until| EventClass::Reversal { until: *until })
+    }
+
+    /// The class of a change that event `at` has only found.
+    pub fn of_unseen(&self, at: EventId, object: ObjectId, change: &UnseenChange) -> EventClass {
+        match change.writer.and_then(|writer| self.reversal_ends.get(&writer)) {
+            _ if self.unseen.contains(&(at, object)) => EventClass::Selected,
+            Some(until) => EventClass::Reversal { until: *until },
+            None => EventClass::Kept,
+        }
     }
 
     pub fn select(&mut self, more: &ChangeSet) {

@@ -91,6 +91,11 @@ pub enum RowIdentity {
 
 /// The first 16 bytes of the SHA-256 of `row(…)::text`, so the server can compute the same for a live row.
 pub fn digest<'a>(values: impl IntoIterator<Item = &'a Value>) -> u128 {
+    u128::from_be_bytes(*Sha256::digest(record(values)).first_chunk().expect("SHA-256 has 32 bytes"))
+}
+
+/// The values as `row(…)::text` prints them.
+pub fn record<'a>(values: impl IntoIterator<Item = &'a Value>) -> Vec<u8> {
     let mut record = Vec::with_capacity(256);
     record.push(b'(');
     for (at, value) in values.into_iter().enumerate() {
@@ -112,5 +117,5 @@ pub fn digest<'a>(values: impl IntoIterator<Item = &'a Value>) -> u128 {
         }
     }
     record.push(b')');
-    u128::from_be_bytes(*Sha256::digest(&record).first_chunk().expect("SHA-256 has 32 bytes"))
+    record
 }

@@ -158,6 +158,7 @@ impl Filter {
 
         let xids = BTreeSet::from_iter(lists(&selection.xid, |typed| Ok(view.widen(typed.parse()?)))?);
         let mut missing = xids.clone();
+        missing.retain(|xid| view.history().unseen.iter().all(|change| change.writer != Some(*xid)));
         if let Some((first, last)) = xids.first().zip(xids.last()) {
             window.xids = *first..=*last;
             for entry in view.entries_where(Window { xids: window.xids.clone(), ..Window::default() }, |span| {
@@ -250,15 +251,17 @@ impl Filter {
         self.columns.is_some() || self.predicate.is_some()
     }
 
+    /// Whether nothing but its time decides if it admits a transaction.
+    pub fn asks_only_when(&self) -> bool {
+        self.xids.is_none() && self.origins.is_empty() && self.authors.is_anyone() && self.labels.is_empty()
+    }
+
     /// Whether it matches every change to the table, whenever that was made.
     pub fn covers_table(&self, table: Oid) -> bool {
         let all = Window::default();
         self.admits_table(table)
             && (&self.window.lsns, &self.window.times) == (&all.lsns, &all.times)
-            && self.xids.is_none()
-            && self.origins.is_empty()
-            && self.authors.is_anyone()
-            && self.labels.is_empty()
+            && self.asks_only_when()
             && self.ops.is_empty()
             && !self.looks_at_values()
     }

@@ -5,8 +5,9 @@ use std::ops::ControlFlow;
 use super::filter::{Filter, Selector};
 use super::scan::{Detail, Predicates};
 use super::selection::Selection;
+use super::unseen::Takes;
 use crate::error::{Code, Error, Result};
-use crate::journal::{View, Window};
+use crate::journal::{Unseen, View, Window};
 use crate::model::{EventId, Version};
 
 pub fn matches_nothing(group: &Selection, work: &str) -> Error {
@@ -15,7 +16,8 @@ pub fn matches_nothing(group: &Selection, work: &str) -> Error {
         .hint("find the work with `walback log`, and correct the group or remove it")
 }
 
-/// Whether it names a whole table that lacked protection at some time. Such a group accepts what the journal cannot show.
+/// Whether it names a whole table that lacked protection at some time, or may mean a schema change that no event trigger
+/// reported. Such a group accepts what the journal cannot show.
 pub fn accepts_a_lapse(view: &View, group: &Filter) -> bool {
     let has_lapse = |versions: &[Version]| {
         let is_lapse = |(at, version): (usize, &Version)| match versions.get(at + 1).filter(|next| !next.dropped) {
@@ -25,7 +27,12 @@ pub fn accepts_a_lapse(view: &View, group: &Filter) -> bool {
         };
         !versions[0].def.partitioned && versions.iter().enumerate().any(is_lapse)
     };
+    let is_unseen = |change: &Unseen| {
+        change.tables().any(|table| group.takes_definition_of(table))
+            && group.takes(view, change, None).is_ok_and(|takes| takes > Takes::No)
+    };
     view.catalog().all().any(|versions| group.covers_table(versions[0].def.oid) && has_lapse(versions))
+        || view.history().unseen.iter().any(is_unseen)
 }
 
 /// A group may be there for later work, which a cascade must not take.

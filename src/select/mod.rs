@@ -12,6 +12,7 @@ mod scan;
 mod selected;
 mod selection;
 mod stop;
+mod unseen;
 
 pub use filter::{Filter, Selector};
 pub use groups::{accepts_a_lapse, matches_nothing, require_matches};
@@ -24,3 +25,4 @@ pub use stop::Stop;
 
 #[cfg(test)]
 pub mod tests;
+pub use unseen::Takes;

@@ -11,7 +11,7 @@ use super::scan::{Detail, Hit, Predicates};
 use crate::ddl::LeftOutTables;
 use crate::error::{Code, Error, Result};
 use crate::journal::View;
-use crate::model::{Catalog, ChangeSet, EventId, Lsn, Mark, Note, Oid, Transaction, Xid, any_within};
+use crate::model::{Catalog, ChangeSet, EventId, Lsn, Mark, Note, ObjectId, Oid, Transaction, Xid, any_within};
 use crate::repair::EventClasses;
 use crate::rows::Item;
 
@@ -25,6 +25,12 @@ pub struct Selected {
     /// Each TRUNCATE and schema change, with its transaction, its name and its tables.
     pub commands: BTreeMap<EventId, (Xid, String, BTreeSet<Oid>)>,
     pub spared: LeftOutTables,
+    /// The schema changes that no event trigger reported, each by the event that found it and its object.
+    #[serde(default)]
+    pub unseen: BTreeSet<(EventId, ObjectId)>,
+    /// The transactions that made such changes, and that may or may not be meant.
+    #[serde(skip)]
+    pub unplaced: Vec<Xid>,
     pub transactions: u64,
     /// The first of them, up to a limit.
     pub xids: Vec<Xid>,

@@ -12,10 +12,14 @@ use super::diagnosis::Diagnosis;
 use super::retention::Retained;
 use crate::capture::{Plugin, Rights, Server, State, Unprotected};
 use crate::error::{Code, Error, Problem};
+use crate::model::words;
 use crate::model::{Gap, Lsn};
 
 /// Status must answer while a backlog drains, since that is when the lag is of interest.
 const SYNC_WAIT: Duration = Duration::from_secs(2);
+
+/// For so long a schema change that no event trigger reported is a warning.
+const UNSEEN_SHOWN: chrono::TimeDelta = chrono::TimeDelta::days(1);
 
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct Status {
@@ -97,6 +101,21 @@ pub fn status(database: &Database, cancel: Option<&CancellationToken>) -> Status
     let (retention, failures, risks) = database.retention.retained();
     problems.extend(failures);
     risks.into_iter().for_each(|risk| found.warn(risk));
+    let recent: Vec<_> =
+        view.history().unseen.iter().rev().take_while(|change| change.until > Utc::now() - UNSEEN_SHOWN).collect();
+    if let Some(last) = recent.first() {
+        found.warn(
+            Error::failed(
+                Code::UnseenChange,
+                format!(
+                    "the last day had {} that no event trigger reported",
+                    words::count(recent.len() as u64, "schema change")
+                ),
+            )
+            .detail(format!("the last: {}", last.describe()))
+            .hint("the journal has the new definitions; an undo whose selection may include such a change says so"),
+        );
+    }
     // What has halted capture may show in the source too.
     problems.retain(|error| !found.problems.contains(&error.problem));
     let tables = || view.catalog().current().filter(|table| !table.partitioned);

@@ -189,6 +189,9 @@ impl UndoSession<'_> {
         if part == DdlScope::Whole && !script.after.is_empty() {
             run_all(&self.session, script.after.iter().map(|statement| &statement.sql))?;
         }
+        if part == DdlScope::Whole {
+            self.prove(None)?;
+        }
         Ok(true)
     }
 

@@ -18,7 +18,7 @@ use super::spec::UndoSpec;
 use super::tally::{CountingRepairs, Tally};
 use super::watch::LockWatch;
 use crate::apply::{Locking, Resolver, SqlEvaluator, Stage, TableLock, as_refusal, count_copies};
-use crate::ddl::SchemaConflict;
+use crate::ddl::{Proved, SchemaConflict};
 use crate::error::{Code, Error, Kind, Result};
 use crate::jobs::Listing;
 use crate::journal::View;
@@ -58,6 +58,7 @@ pub struct UndoSession<'a> {
     /// What the rows would not satisfy once the schema is changed, and what could not be tried.
     pub failed_probes: Vec<SchemaConflict>,
     pub unchecked: Vec<String>,
+    pub proved: Option<Proved>,
     /// It is going to commit.
     pub will_commit: bool,
     /// While the open transaction holds locks.
@@ -167,7 +168,7 @@ impl<'a> UndoSession<'a> {
         };
         session.run("begin isolation level repeatable read")?;
         let snapshot = snapshot(&session)?;
-        let view = undos.capture.sync(cancel)?;
+        let view = undos.capture.sync_with_catalog(cancel)?;
         check_gaps(&view, spec.selected.first.map_or(view.position(), |(lsn, _)| lsn))?;
         if let Some(xid) = spec.selected.xids.iter().find(|xid| !snapshot.sees(**xid)) {
             return Err(Error::stale(&format!("transaction {xid} is still waiting for a synchronous standby")));
@@ -200,6 +201,7 @@ impl<'a> UndoSession<'a> {
         ) = Default::default();
         let cancel = cancel.clone();
         let mut undo = Self {
+            proved: None,
             undos,
             spec,
             cancel,

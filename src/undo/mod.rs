@@ -13,6 +13,7 @@ mod options;
 mod plan;
 mod preview;
 mod preview_cache;
+mod prove;
 mod report;
 mod rights;
 mod run;

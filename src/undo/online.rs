@@ -23,6 +23,14 @@ use crate::model::sql::{Sql, sql};
 impl UndoSession<'_> {
     pub fn require_batchable(&self) -> Result<()> {
         let schema_mapping = &self.schema_plan.schema_mapping;
+        if let Some(column) = schema_mapping.diff.order.moved.first() {
+            return Err(Error::refused(Code::NotInBatches, "a column cannot get its place back in batches")
+                .detail(format!(
+                    "{} would have to move, which rewrites its table under one lock",
+                    schema_mapping.wanted_schema.label(*column)
+                ))
+                .hint("let the restored column come last with --columns-last, or leave --batch-rows out"));
+        }
         let keyless = self
             .fold
             .tables
@@ -63,6 +71,7 @@ impl Run<'_> {
 
     pub fn close(&mut self, undo: &mut UndoSession) -> Result<()> {
         self.phase("adding constraints and indexes");
+        let first = undo.snapshot.horizon();
         let script = &undo.schema_plan.script;
         let pieces: Vec<Online> = match script.uses_temporary_names {
             true => vec![Online::Brief(script.after.iter().map(|statement| sql!("{};\n", statement.sql)).collect())],
@@ -89,6 +98,7 @@ impl Run<'_> {
             }
         }
         undo.session.run("begin")?;
+        undo.prove(Some(first))?;
         self.commit(undo, 0, true)
     }
 

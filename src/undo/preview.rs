@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::UndoService;
 use super::evaluate::{Purpose, UndoSession};
-use super::plan::{FollowedTable, exposed_tables, require_start, unseen_changes};
+use super::plan::{FollowedTable, exposed_tables, require_start};
 use super::report::EvaluationBuilder;
 use super::spec::UndoSpec;
 use crate::apply::{SqlEvaluator, unwritten_guard, written_by};
@@ -26,7 +26,7 @@ const TRY_POLICIES_UP_TO: u64 = 50_000;
 
 impl UndoService {
     pub fn preview(self: &Arc<Self>, mut request: PlanRequest, cancel: &CancellationToken) -> Result<Plan> {
-        let view = self.capture.sync(cancel)?;
+        let view = self.capture.sync_with_catalog(cancel)?;
         let selected = refusal(self.select(&view, &request, cancel))?;
         let typed = request.from_copy.take();
         let backup = typed.as_deref().map(|typed| self.targets.url(typed).map(str::to_owned)).transpose()?;
@@ -76,6 +76,7 @@ impl UndoService {
                 .warnings
                 .push(format!("{horizon}, so the backup must be newer than that, which cannot be checked"));
         }
+        selected.add_unseen(view, selector)?;
         let exposed = exposed_tables(view, selector, &selected)?;
         require_matches(
             view,
@@ -83,16 +84,17 @@ impl UndoService {
             &request.except,
             &mut SqlEvaluator::new(self.capture.applier(), cancel),
         )?;
-        selected.missing = unseen_changes(view, selector, &selected)?;
+
         if !selected.missing.is_empty() && !request.skip_irreversible {
             return Err(Error::refused(
                 Code::Irreversible,
                 "the selected work may have changed the schema, which cannot be undone",
             )
             .detail(selected.missing.join("; "))
-            .hint(
-                "undo its rows with --skip-irreversible, and mend the schema by hand; or select only rows, with --op",
-            ));
+            .hint(match selected.unplaced.first() {
+Some(xid) => format!("leave that change alone with --except xid={xid}; `walback undo --xid {xid}` takes it back by itself"),
+None => "undo the rest with --skip-irreversible, and mend the schema by hand; or select only rows, with --op".into(),
+}));
         }
         if let Some(unattributed) = &selector.include.unattributed {
             selected.warnings.retain(|warning| warning != unattributed);

@@ -13,7 +13,7 @@ use crate::ddl::{SchemaDiff, Script, WantedSchema};
 use crate::error::{Code, Error, Kind, Result};
 use crate::jobs::Irreversible;
 use crate::journal::View;
-use crate::model::sql::sql;
+
 use crate::model::{ChangeSet, EventId, Object, ObjectKind, words};
 use crate::postgres::{Session, require_harmless_keys};
 use crate::repair::{EventClasses, Policy};
@@ -53,14 +53,16 @@ impl SchemaPlanner<'_> {
         let mut skipped = Vec::new();
         loop {
             let mut classes = EventClasses::new(view, &changes, None);
+            classes.unseen = self.spec.selected.unseen.clone();
             if classes.selected.ids().is_empty() {
                 return Err(if skipped.is_empty() { already_undone(&classes) } else { irreversible(&skipped, false) });
             }
             let spared = self.spec.selected.spared.clone();
             let wanted_schema = WantedSchema::new(view, &classes, &spared, self.policy);
-            let diff = SchemaDiff::new(&wanted_schema, options::fills(&wanted_schema, request)?, None);
-            let has_commands =
-                view.catalog().objects.commands.range(classes.start..).any(|(id, _)| classes.selected.has(*id));
+            let diff =
+                SchemaDiff::new(&wanted_schema, options::fills(&wanted_schema, request)?, None, !request.columns_last);
+            let has_commands = !classes.unseen.is_empty()
+                || view.catalog().objects.commands.range(classes.start..).any(|(id, _)| classes.selected.has(*id));
             let script = match has_commands {
                 true => Script::new(&wanted_schema, &diff, &crate::apply::roles(self.session)?, &classes),
                 false => Script::default(),
@@ -75,7 +77,11 @@ impl SchemaPlanner<'_> {
             });
             let shapes = TableShapes::through(view, schema_mapping.clone());
             let (found, losing) = self.irreversibles(&shapes, &script, &classes)?;
-            if found.is_empty() {
+            if found.is_empty() && !script.misplaced.is_empty() {
+                return Err(Error::refused(Code::ColumnOrder, "a column that comes back cannot have its place")
+.detail(words::list(&script.misplaced))
+.hint("let it come last with --columns-last, if nothing depends on the order, as INSERT without a column list does"));
+            } else if found.is_empty() {
                 let tables = self.spec.selected.tables.iter().map(|table| shapes.root(*table)).chain(losing);
                 classes.tables = (self.policy != Policy::Cascade).then(|| tables.collect());
                 require_harmless_keys(self.session, &script.locks.keys().copied().collect::<Vec<_>>())?;
@@ -109,8 +115,9 @@ impl SchemaPlanner<'_> {
         for (lineage, (_, cause)) in
             wanted_schema.changed.iter().filter(|(lineage, _)| wanted_schema.is_doomed(**lineage))
         {
-            let holds_data =
-                wanted_schema.live(*lineage).filter(|live| matches!(live.kind, ObjectKind::Table | ObjectKind::Column));
+            let holds_data = wanted_schema.live(*lineage).filter(|live| {
+                matches!(live.kind, ObjectKind::Table | ObjectKind::Column) && live.text("generated").is_empty()
+            });
             let table = holds_data
                 .and_then(|live| catalog.now(live.unit.1))
                 .filter(|table| !table.partitioned && table.membership.is_none());
@@ -157,28 +164,18 @@ impl SchemaPlanner<'_> {
 }
 
 impl UndoService {
-    /// REASSIGN OWNED fires no trigger, so what the script relies on is read again, and journaled if it is news.
+    /// Reads again what the script relies on, since not every change leaves a row that a scan of the catalog finds.
     pub fn verify(&self, view: &View, script: &Script) -> Result<()> {
-        #[derive(serde::Deserialize)]
-        struct Account {
-            objects: Vec<Arc<Object>>,
-            unread: Vec<serde_json::Value>,
-        }
         if script.units.is_empty() {
             return Ok(());
         }
-        let units = serde_json::to_string(&script.units)?;
-        let account = "walback.account(array(select jsonb_array_elements($1::text::jsonb)))";
-        let live: Account =
-            self.capture.ask(|session| session.json(sql!("select {account}::text", account), &[&units]))?;
-        if !live.unread.is_empty() {
+        let reread = self.capture.reread(view, &script.units.iter().copied().collect::<Vec<_>>(), None)?;
+        if !reread.is_whole {
             return Err(Error::new(Kind::Contended, Code::Locked, "a table of the undo is locked"));
-        } else if view.catalog().objects.agree(&script.units, &live.objects) {
-            return Ok(());
+        } else if reread.is_news {
+            return Err(Error::stale("the live schema is not what the journal has"));
         }
-        let announce = sql!("select walback.emit(jsonb_build_object('schema', {account}))", account);
-        self.capture.ask(|session| session.execute(&announce, &[&units]))?;
-        Err(Error::stale("the live schema is not what the journal has"))
+        Ok(())
     }
 }
 

@@ -66,6 +66,7 @@ impl UndoSession<'_> {
             steps: self.schema_plan.script.summary.clone(),
             conflicts: self.schema_conflicts(),
             skipped: self.schema_plan.skipped.clone(),
+            proved: self.proved,
         }
     }
 

@@ -1,4 +1,4 @@
--- undo: --batch-rows 3
+-- undo: --batch-rows 3 --columns-last
 --: setup
 create table tenant (id int primary key);
 create table doc (id int primary key, tenant int not null default 1 references tenant, code text unique check (code <> ''), n int);

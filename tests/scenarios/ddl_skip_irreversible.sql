@@ -1,11 +1,11 @@
 -- undo: --skip-irreversible
--- partial: collation
+-- partial: text search template
 --: setup
 create table item (id int primary key, note text);
-create collation mine from "C";
+create text search template plain (lexize = dsimple_lexize);
 insert into item values (1, 'a');
 --: bad
 alter table item drop note;
-drop collation mine;
+drop text search template plain;
 --: expected
-drop collation mine;
+drop text search template plain;

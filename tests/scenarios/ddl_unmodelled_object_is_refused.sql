@@ -1,8 +1,8 @@
--- refused: aggregate
+-- refused: text search template
 --: setup
 create table item (id int primary key);
-create aggregate total(int) (sfunc = int4pl, stype = int);
+create text search template plain (lexize = dsimple_lexize);
 insert into item values (1);
 --: bad
 delete from item;
-drop aggregate total(int);
+drop text search template plain;

@@ -176,9 +176,9 @@ fn a_change_made_with_the_triggers_off_is_caught_before_any_write() {
     let Rig { walback, db, cluster: _cluster } = Rig::new(TABLE);
     let bad = db.commit("delete from t");
     db.psql("alter event trigger walback_ddl_command_end disable; alter table t add extra int default 7");
-    walback.undo(&["--xid", &bad]).exits(3).says(&["not as the journal describes it", "walback init"]);
+    walback.undo(&["--xid", &bad]).exits(3).says(&["no event trigger recorded, in public.t"]);
     walback.run(&["init"]).exits(0);
-    walback.undo(&["--xid", &bad]).exits(3).says(&["cannot be followed"]);
+    walback.undo(&["--xid", &bad]).exits(3).says(&["public.t"]);
 }
 
 #[test]

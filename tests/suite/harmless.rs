@@ -37,7 +37,10 @@ fn tables_made_in_any_way_are_writable_and_protected() {
 fn it_withdraws_wherever_full_would_break_writes() {
     let Rig { walback, db, cluster: _cluster } =
         Rig::new("create table keyless (n int); insert into keyless values (1)");
+    // A change of identity is remembered for `uninstall`, and the table stays protected.
     db.psql("alter table keyless replica identity default; update keyless set n = 2");
+    assert_eq!(db.psql("select relreplident from pg_class where relname = 'keyless'"), "f");
+    db.psql("alter publication walback_changes drop table keyless");
     let mut expected = vec!["public.keyless"];
     if db.version() >= 15 {
         db.psql(
@@ -71,7 +74,7 @@ fn a_selection_over_a_time_of_lost_protection_is_refused_until_the_table_is_left
     let Rig { walback, db, cluster: _cluster } = Rig::new(
         "create table a (id int primary key); create table b (like a including all); insert into a values (1); insert into b values (1)",
     );
-    db.psql("alter table b replica identity default");
+    db.psql("alter publication walback_changes drop table b");
     let bad = db.commit("delete from a; delete from b");
     walback.undo(&["--xid", &bad]).exits(3).says(&["public.b was not protected", "--except table=public.b"]);
     walback.undo(&["--xid", &bad, "--except", "table=public.b"]).exits(0);

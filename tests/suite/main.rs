@@ -23,6 +23,7 @@ mod link;
 mod migrations;
 mod operating;
 mod policies;
+mod proof;
 mod races;
 mod redo;
 mod rehearsing;

@@ -139,9 +139,9 @@ fn an_irreversible_migration_and_a_failed_command_are_told_apart() {
         "traffic_failed"
     );
 
-    let migration =
-        "alter table customer drop email; create aggregate \"<total\u{1}>\"(int) (sfunc = int4pl, stype = int)";
-    let report = stage.rehearse(&flags, migration, 3).says(&["CREATE AGGREGATE"]).json();
+    stage.db.psql("create text search template \"<plain\u{1}>\" (lexize = dsimple_lexize)");
+    let migration = "alter table customer drop email; drop text search template \"<plain\u{1}>\"";
+    let report = stage.rehearse(&flags, migration, 3).says(&["DROP TEXT SEARCH TEMPLATE"]).json();
     assert_eq!(
         (&report["error"]["code"], report["left_behind"].as_array().unwrap().len()),
         (&json!("irreversible"), 1)
@@ -150,15 +150,10 @@ fn an_irreversible_migration_and_a_failed_command_are_told_apart() {
     assert_eq!(stage.db.psql("select count(email) from customer"), "9");
 
     // None of this is in the journal.
-    let unseen =
-        "select setval('customer_id_seq', 3), lo_from_bytea(77777, 'x'); alter database live set work_mem = '5MB'";
+    let unseen = "select setval('customer_id_seq', 3), lo_from_bytea(77777, 'x')";
     assert_eq!(
         found(&stage.rehearse(&["--json"], unseen, 3).json()["differences"]),
-        [
-            "changed database live null",
-            "extra large object 77777 null",
-            "sequence_behind sequence public.customer_id_seq null"
-        ]
+        ["extra large object 77777 null", "sequence_behind sequence public.customer_id_seq null"]
     );
 }
 

@@ -1,6 +1,6 @@
 //! Undos of schema changes: their locks, batches, script and size.
 
-use crate::support::{Rig, assert_same, big_table, wait_for};
+use crate::support::{Rig, assert_same, big_table, in_any_order, wait_for};
 
 const USERS: &str = "create table person (id int primary key, email text not null unique, visits int default 0);
                      insert into person select n, n || '@example.com' from generate_series(1, 1000) n";
@@ -12,9 +12,11 @@ fn the_preview_names_the_locks_and_a_dry_run_warns_of_them() {
     walback.run(&["undo", "--xid", &bad, "--dry-run"]).exits(0).says(&[
         "bring back column public.person.email",
         "public.person in ACCESS EXCLUSIVE mode",
-        "comes last in its table",
+        "move column public.person.visits",
         "a dry run takes the same table locks",
     ]);
+    walback.run(&["undo", "--xid", &bad, "--columns-last"]).exits(0).says(&["comes last in its table"]);
+    walback.undo(&["--xid", &bad, "--batch-rows", "50"]).exits(3).says(&["--columns-last"]);
 }
 
 #[test]
@@ -36,14 +38,15 @@ fn a_column_comes_back_in_batches_through_a_crash_while_the_application_writes()
     let mut rig = Rig::new(USERS);
     let schema = rig.db.definitions();
     let bad = rig.db.commit("alter table person drop email");
-    let job = rig.walback.start_undo(&["--xid", &bad, "--batch-rows", "50", "--rows-per-second", "200"]);
+    let job =
+        rig.walback.start_undo(&["--xid", &bad, "--columns-last", "--batch-rows", "50", "--rows-per-second", "200"]);
     rig.walback.await_job_state(&job, |job| job["progress"]["rows_done"].as_u64() >= Some(100));
     rig.db.psql("set lock_timeout = '10s'; update person set visits = visits + 1; delete from person where id = 1");
     rig.walback.kill();
     rig.db.psql("update person set visits = visits + 1");
     rig.walback.start();
     rig.walback.await_job(&job).exits(0);
-    assert_same(&rig.db.definitions(), &schema);
+    assert_same(&in_any_order(&rig.db.definitions()), &in_any_order(&schema));
     assert_eq!(rig.db.psql("select count(*) from person where email = id || '@example.com' and visits = 2"), "999");
     rig.walback.undo(&["--xid", &bad]).exits(3).says(&["already_undone"]);
 }

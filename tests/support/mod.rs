@@ -214,7 +214,7 @@ impl Db {
             let is_kept = |line: &&str| !line.is_empty() && !line.starts_with("--") && !line.starts_with("SET ");
             let lines = entry.lines().filter(is_kept).filter(|line| !line.contains(" REPLICA IDENTITY "));
             let mut lines: Vec<_> = lines.map(|line| line.trim_end_matches(',')).collect();
-            if entry.contains("; Type: TABLE;") || entry.contains("; Type: ACL;") {
+            if entry.contains("; Type: ACL;") {
                 lines.sort_unstable();
             }
             lines.join("\n")
@@ -509,4 +509,14 @@ impl<F: Fn()> Drop for OnDrop<F> {
     fn drop(&mut self) {
         (self.0)();
     }
+}
+
+/// What `definitions` or `everything` says, whatever the order of each table's columns.
+pub fn in_any_order(entries: &[String]) -> Vec<String> {
+    let sorted = |entry: &String| {
+        let mut lines: Vec<_> = entry.lines().collect();
+        lines.sort_unstable();
+        lines.join("\n")
+    };
+    entries.iter().map(sorted).collect()
 }

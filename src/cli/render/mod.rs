@@ -118,6 +118,15 @@ pub fn page<T>(page: &Page<T>, text: impl Fn(&[T]) -> String) -> String {
     if page.items.is_empty() { "None.".into() } else { lines("\n", [text(&page.items), more.unwrap_or_default()]) }
 }
 
+fn proved(evaluation: &crate::jobs::Evaluation) -> String {
+    let Some(proved) = evaluation.schema.proved else { return String::new() };
+    let objects = crate::model::words::count(proved.objects, "schema object");
+    match proved.without_catalog_rows {
+        0 => format!("Proved against the catalog before the commit: {objects}."),
+        n => format!("Proved against the catalog before the commit: {objects}, {n} of them by their definitions only."),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::grid;

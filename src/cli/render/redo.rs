@@ -3,7 +3,7 @@
 use indicatif::HumanBytes;
 
 use super::undo::{missing, section, tables, xids};
-use super::{differences, grid, header, lines, time, values, word};
+use super::{differences, grid, header, lines, proved, time, values, word};
 use crate::jobs::{AsideGroup, Evaluation, Job, JobKind, JobState, Plan, RedoWork, SetAside};
 use crate::model::words::{count, list};
 use crate::model::{Outcome, keywords};
@@ -23,6 +23,7 @@ fn aside(found: &SetAside, title: &str) -> String {
 fn findings(evaluation: &Evaluation, work: &RedoWork, aside_title: &str) -> Vec<String> {
     vec![
         section("Schema changes and truncates:", lines("\n", evaluation.schema.steps.clone())),
+        proved(evaluation),
         section("Transactions left out, in whole or in part:", xids(&work.left_out)),
         aside(&work.set_aside, aside_title),
         section("Transactions applied in part:", xids(&work.applied_in_part)),

@@ -1,6 +1,6 @@
 //! Plans and jobs as text.
 
-use super::{counts, differences, grid, header, lines, time, values, word};
+use super::{counts, differences, grid, header, lines, proved, time, values, word};
 use crate::error::Code;
 use crate::jobs::{Evaluation, Job, JobKind, JobState, Plan, Repair, RowConflict, Transactions, Values};
 use crate::model::Outcome;
@@ -171,6 +171,7 @@ pub fn job(job: &Job, shown: Option<&Plan>) -> String {
         if job.kind == JobKind::Preview { format!("plan show {plan}") } else { format!("job show {}", job.id) };
     let held = if job.evaluation.locks.is_empty() { None } else { job.evaluation.lock_milliseconds };
     parts.extend(held.map(|held| format!("It held its locks for at most {held} ms at a time.")));
+    parts.push(proved(&job.evaluation));
     let known = shown.map(|plan| findings(&plan.evaluation, "")).unwrap_or_default();
     let found = findings(&job.evaluation, &format!("walback {listed_by} --conflicts"));
     parts.extend(found.into_iter().filter(|part| !known.contains(part)));

@@ -112,7 +112,7 @@ fn lacks(view: &crate::journal::View, config: &FollowerConfig) -> Result<Vec<Str
     };
     let unprotected = catalog.current().filter(|table| !table.partitioned && table.membership.is_none());
     let exposed: Vec<Oid> = unprotected.map(|table| table.oid).filter(is_wanted).collect();
-    let mut lacks = missing::unseen_changes(view, options, &groups, |change| change.until > config.created_at);
+    let mut lacks = missing::unseen_changes(view, options, &groups, |change| change.until > config.created_at)?;
     lacks.extend(missing::unjournaled_tables(view, &exposed));
     Ok(lacks)
 }

@@ -217,7 +217,7 @@ impl Followers {
         not_ready.extend(self.left_behind(&config)?);
         let groups = config.options.standing_groups(&view)?;
         for change in
-            missing::unseen_changes(&view, &config.options, &groups, |change| change.until > config.created_at)
+            missing::unseen_changes(&view, &config.options, &groups, |change| change.until > config.created_at)?
         {
             not_ready.push(
                 Error::failed(Code::NotFollowed, "the target may lack a schema change")

@@ -29,4 +29,4 @@ pub use omitted::{LeftOutWork, check_not_held};
 pub use position::Position;
 pub use row::{Call, Disposition, Row};
 pub use schema_command::Command;
-pub use target_objects::{Found, Search};
+pub use target_objects::Search;

@@ -8,8 +8,10 @@ use std::sync::Arc;
 
 use super::naming::Naming;
 use super::target_objects as survey;
-use super::target_objects::{Found, RoleTokens, Search};
-use crate::ddl::{Aspect, ReplayContext, SchemaDiff, Script, Server, WantedSchema, holds_data, same_definition, title};
+use super::target_objects::{RoleTokens, Search};
+use crate::ddl::{
+    Aspect, Proof, Proved, ReplayContext, SchemaDiff, Script, Server, WantedSchema, same_definition, title,
+};
 use crate::error::Result;
 use crate::journal::View;
 use crate::model::sql::{Sql, quote, sql};
@@ -36,11 +38,33 @@ pub struct Command<'a> {
     rebuilds_enums: bool,
 }
 
-#[derive(Default)]
 pub struct Replayed {
     pub statements: Vec<Sql>,
     /// The source's columns whose values the statements do not get right, by the tables that hold the rows.
-    pub valueless: BTreeMap<Oid, Vec<String>>,
+    pub valueless: Valueless,
+    target: WantedSchema,
+    diff: SchemaDiff,
+    units: BTreeSet<ObjectId>,
+    counterparts: BTreeMap<ObjectId, ObjectId>,
+    roles: BTreeMap<String, String>,
+}
+
+type Valueless = BTreeMap<Oid, Vec<String>>;
+
+impl Replayed {
+    /// `found` is what the same search finds once the statements have run.
+    pub fn prove(&self, found: &[Arc<Object>]) -> Result<Proved, Vec<String>> {
+        let translated = found.iter().map(|object| survey::translate(object, &self.counterparts));
+        let mut found: Vec<_> =
+            translated.map(|object| Arc::new(RoleTokens::default().recode(&object, &self.roles))).collect();
+        // An extension has brought its own, which the source described with another command.
+        let members: Vec<ObjectId> =
+            found.iter().filter(|own| !own.link("extension").is_empty()).map(|own| own.id).collect();
+        found.retain(|own| !members.contains(&own.unit));
+        let is_member = |unit: &ObjectId| self.target.any(*unit).is_some_and(|own| !own.link("extension").is_empty());
+        let units = self.units.iter().filter(|unit| !is_member(unit)).copied().collect();
+        Proof { wanted_schema: &self.target, diff: &self.diff, units: &units, is_kept: &|_| true }.check(&found)
+    }
 }
 
 /// Whether a USING expression over a table's columns always gives the same value.
@@ -74,10 +98,20 @@ impl<'a> Command<'a> {
         let is_wanted = |id: &ObjectId| {
             let spared = naming.ledger.spared.get(&at);
             let unit = objects.near(*id, at).map(|object| object.owning_column().unwrap_or(&object.unit).1);
-            naming.scope.includes(objects, *id) && spared.zip(unit).is_none_or(|(spared, unit)| spared.contains(&unit))
+            // The settings of a target's database are its operator's.
+            let is_database = objects.near(*id, at).is_some_and(|object| object.kind == Kind::Database);
+            !is_database
+                && naming.scope.includes(objects, *id)
+                && spared.zip(unit).is_none_or(|(spared, unit)| spared.contains(&unit))
         };
         let mut altered = Vec::new();
-        for id in ids.iter().copied().filter(is_wanted) {
+        // The script of an extension makes and changes its members in the target too.
+        let is_scripted = change.command.as_ref().is_some_and(|command| command.tag.ends_with(" EXTENSION"));
+        let is_member = |id: &ObjectId| {
+            let unit = objects.near(*id, at).and_then(|object| objects.near(object.unit, at));
+            is_scripted && unit.is_some_and(|unit| !unit.link("extension").is_empty())
+        };
+        for id in ids.iter().copied().filter(|id| is_wanted(id) && !is_member(id)) {
             let states = objects.states(id);
             let now = states.partition_point(|state| state.since < at);
             let before = now.checked_sub(1).and_then(|before| states[before].object.clone());
@@ -91,7 +125,7 @@ impl<'a> Command<'a> {
                 |old: &&Altered| old.after.is_none() && old.before.as_ref().is_some_and(|old| place(old) == place(new));
             if let Some((id, old)) = altered
                 .iter()
-                .take_while(|_| !holds_data(new.kind))
+                .take_while(|_| !new.kind.holds_data())
                 .find(is_old)
                 .map(|old| (old.id, old.before.clone()))
             {
@@ -146,15 +180,18 @@ impl<'a> Command<'a> {
         &self,
         view: &View,
         txn: &Transaction,
-        (found, server): (&Found, Server),
+        (found, server): (&[Arc<Object>], Server),
         repeats: Repeats,
     ) -> Result<Result<Replayed, String>> {
         let objects = &self.naming.then.objects;
         let mut tokens = RoleTokens::default();
         let sources = self.surroundings.iter().filter_map(|id| objects.near(*id, EventId::MAX));
         let sources: Vec<_> = sources.map(|object| Arc::new(tokens.recode(object, &objects.roles))).collect();
-        let live = survey::translate(&self.naming, &self.surroundings, &found.objects);
-        let live = live.iter().map(|object| Arc::new(tokens.recode(object, &server.roles))).collect();
+        let counterparts = survey::counterparts(&self.naming, &self.surroundings, found);
+        let live = found
+            .iter()
+            .map(|object| Arc::new(tokens.recode(&survey::translate(object, &counterparts), &server.roles)))
+            .collect();
         let tables =
             self.surroundings.iter().filter_map(|id| self.naming.then.now(id.as_relation()?)).cloned().collect();
         let mut catalog = Catalog::default();
@@ -164,7 +201,7 @@ impl<'a> Command<'a> {
             &SchemaChange { objects: sources, tables, ..SchemaChange::default() },
         );
         catalog.objects.record(2, txn.xid, &SchemaChange { objects: live, complete: true, ..SchemaChange::default() });
-        let mut target = WantedSchema::unchanged(&view.with_catalog(catalog));
+        let mut target = WantedSchema { start: 2, ..WantedSchema::unchanged(&view.with_catalog(catalog)) };
         for one in &self.altered {
             match self.wanted(&target, one, &mut tokens) {
                 Ok(wanted) => target.changed.extend(wanted.map(|wanted| (one.id, (wanted, self.at)))),
@@ -174,20 +211,23 @@ impl<'a> Command<'a> {
         if let Err(why) = self.complete(&mut target) {
             return Ok(Err(why));
         }
-        let (replay_context, mut replayed) = self.replay_context(&target, repeats)?;
-        let work = SchemaDiff::new(&target, BTreeMap::new(), Some(replay_context));
+        let (replay_context, valueless) = self.replay_context(&target, repeats)?;
+        let diff = SchemaDiff::new(&target, BTreeMap::new(), Some(replay_context), true);
+        let roles = server.roles.clone();
         let server = Server { roles: tokens.0, ..server };
-        let roles = EventClasses::new(&target.view, &ChangeSet::default(), None);
-        let script = Script::new(&target, &work, &server, &roles);
+        let classes = EventClasses::new(&target.view, &ChangeSet::default(), None);
+        let script = Script::new(&target, &diff, &server, &classes);
         let schema_conflict = script
             .schema_conflicts
             .first()
             .map(|schema_conflict| format!("the name of {} is taken", schema_conflict.object));
-        if let Some(why) = script.irreversible.into_values().next().or(schema_conflict) {
+        if let Some(why) =
+            script.irreversible.into_values().next().or(schema_conflict).or(script.misplaced.into_iter().next())
+        {
             return Ok(Err(why));
         }
-        replayed.statements = script.before.into_iter().chain(script.after).map(|statement| statement.sql).collect();
-        Ok(Ok(replayed))
+        let statements = script.before.into_iter().chain(script.after).map(|statement| statement.sql).collect();
+        Ok(Ok(Replayed { statements, valueless, target, diff, units: script.units, counterparts, roles }))
     }
 
     /// Whether the command made an object anew only because it changed the type of a column that this uses.
@@ -273,6 +313,10 @@ impl<'a> Command<'a> {
                     .filter(is_free)
                     .for_each(|aspect| aspect.copy(&latest, &mut wanted));
                 merge_options([&before, &after, &latest, live], &mut wanted);
+                // The rows of an object that differs in the target cannot be foreseen.
+                if live.row != before.row {
+                    wanted.row.clear();
+                }
                 Ok(Some(Some(wanted)))
             }
             (None, Some(live))
@@ -294,6 +338,8 @@ impl<'a> Command<'a> {
                     .iter()
                     .chain(&object.parent)
                     .chain(object.link("parents"))
+                    .chain(object.link("attached"))
+                    .chain(object.link("extension"))
                     .chain(object.link("owned_by"));
                 target.get(object.id) == Some(&***object) && needs.into_iter().any(|needed| target.is_doomed(*needed))
             };
@@ -305,6 +351,7 @@ impl<'a> Command<'a> {
                 || target.is_doomed(object.unit)
                 || object.kind == Kind::Identity
                 || object.facet("bound").is_some()
+                || object.link("attached").iter().chain(object.link("extension")).any(|whole| target.is_doomed(*whole))
                 || object.link("owned_by").iter().any(|column| target.is_doomed(*column));
             if !goes_along {
                 return Err(format!("{} in the target needs what it drops", target.label(object.id)));
@@ -326,7 +373,10 @@ impl<'a> Command<'a> {
                     Some(schema) if schema.kind == Kind::Schema && self.naming.is_own(*needed) => {
                         target.changed.insert(*needed, (Some(schema), self.at));
                     }
-                    Some(absent) if !matches!(absent.kind, Kind::Index | Kind::Constraint) => {
+                    Some(absent)
+                        if !matches!(absent.kind, Kind::Index | Kind::Constraint)
+                            && absent.link("extension").is_empty() =>
+                    {
                         return Err(format!("the target lacks {}", target.label(*needed)));
                     }
                     _ => {}
@@ -342,9 +392,9 @@ impl<'a> Command<'a> {
         pairs.filter(|pair| pair[1].since == self.at && !pair[1].def.partitioned).map(|pair| (&pair[0], &pair[1]))
     }
 
-    fn replay_context(&self, target: &WantedSchema, repeats: Repeats) -> Result<(ReplayContext, Replayed)> {
+    fn replay_context(&self, target: &WantedSchema, repeats: Repeats) -> Result<(ReplayContext, Valueless)> {
         let mut replay_context = ReplayContext { time_zone: self.change.time_zone.clone(), ..ReplayContext::default() };
-        let mut replayed = Replayed::default();
+        let mut valueless = Valueless::new();
         for (table, column) in
             self.change.tables.iter().flat_map(|table| table.columns.iter().map(move |column| (table, column)))
         {
@@ -397,7 +447,7 @@ impl<'a> Command<'a> {
                 }
             };
             if !repeatable && !table.partitioned {
-                replayed.valueless.entry(table.oid).or_default().push(column.name.clone());
+                valueless.entry(table.oid).or_default().push(column.name.clone());
             }
         }
         let is_added_label = |lineage: &&ObjectId| {
@@ -421,6 +471,14 @@ impl<'a> Command<'a> {
             is_refresh && target.live(**unit).is_some() && view.is_some_and(|view| !view.text("populated").is_empty())
         };
         replay_context.refreshed = self.change.units.iter().filter(populated).copied().collect();
-        Ok((replay_context, replayed))
+        for pair in self.change.tables.iter().flat_map(|table| self.naming.then.versions(table.oid).windows(2)) {
+            let shared = |of: &TableDef, with: &TableDef| -> Vec<i16> {
+                of.columns.iter().map(|column| column.number).filter(|number| with.column(*number).is_some()).collect()
+            };
+            if pair[1].since == self.at && shared(&pair[0].def, &pair[1].def) != shared(&pair[1].def, &pair[0].def) {
+                replay_context.reordered.insert(ObjectId::relation(pair[1].def.oid));
+            }
+        }
+        Ok((replay_context, valueless))
     }
 }

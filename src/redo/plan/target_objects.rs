@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::naming::{Naming, Path};
 use crate::ddl::title;
-use crate::model::{EventId, Object, ObjectId, ObjectKind as Kind, Objects};
+use crate::model::{EventId, FOREIGN, Object, ObjectId, ObjectKind as Kind, Objects};
 
 /// Which of the target's units to read: those that have one of these names in one of these schemas.
 #[derive(Default, Serialize)]
@@ -15,17 +15,9 @@ pub struct Search {
     pub schemas: BTreeSet<String>,
     pub names: BTreeSet<String>,
     pub everything: bool,
+    /// Also all objects of the rarer kinds.
+    pub others: bool,
 }
-
-/// What the target said, under its own ids.
-#[derive(Deserialize)]
-pub struct Found {
-    pub objects: Vec<Object>,
-    pub unread: Vec<ObjectId>,
-}
-
-/// Added to the class of an object that only the target has.
-const FOREIGN: u32 = 1_000_000;
 
 /// The objects in these units, and in those that they lie in or use. `before` is where the command starts.
 pub fn surroundings(objects: &Objects, units: BTreeSet<ObjectId>, before: EventId) -> BTreeSet<ObjectId> {
@@ -55,6 +47,9 @@ impl Search {
             .iter()
             .filter(|id| naming.then.objects.near(**id, EventId::MAX).is_some_and(|object| object.unit == **id))
         {
+            let is_rare =
+                |object: &Arc<Object>| matches!(object.kind, Kind::Other | Kind::Defaults) || object.is_foreign();
+            search.others |= naming.then.objects.near(*id, EventId::MAX).is_some_and(is_rare);
             for path in naming.paths(*id, &|_| None) {
                 search.schemas.extend(path.first().cloned());
                 // A function's title has its arguments, and its name may have a parenthesis.
@@ -84,16 +79,17 @@ impl RoleTokens {
         let mut each = |text: &str| text.split(' ').map(|word| self.token(word, names)).collect::<Vec<_>>().join(" ");
         let facets = object.facets.iter().map(|(name, value)| match name.as_str() {
             "owner" | "roles" => (name.clone(), each(value)),
-            _ if name.starts_with("grant ") => (each(name), value.clone()),
+            _ if name.starts_with("grant ") || name.starts_with("right ") => (each(name), value.clone()),
             _ => (name.clone(), value.clone()),
         });
         Object { facets: facets.collect(), ..object.clone() }
     }
 }
 
-/// The target's objects, with each that stands for one of `ids` under that id.
-pub fn translate(naming: &Naming, ids: &BTreeSet<ObjectId>, found: &[Object]) -> Vec<Object> {
-    let by_id: BTreeMap<ObjectId, &Object> = found.iter().map(|object| (object.id, object)).collect();
+/// For each of the target's objects that stands for one of `ids`, that id.
+pub fn counterparts(naming: &Naming, ids: &BTreeSet<ObjectId>, found: &[Arc<Object>]) -> BTreeMap<ObjectId, ObjectId> {
+    let found: Vec<&Object> = found.iter().map(|object| &**object).collect();
+    let by_id: BTreeMap<ObjectId, &Object> = found.iter().map(|object| (object.id, *object)).collect();
     // A column has one identity, whatever its sequence is called.
     let key = |kind: Kind, mut path: Path| {
         path.truncate(path.len() - usize::from(kind == Kind::Identity));
@@ -103,7 +99,7 @@ pub fn translate(naming: &Naming, ids: &BTreeSet<ObjectId>, found: &[Object]) ->
         let chain = std::iter::successors(Some(object), |object| by_id.get(&object.parent?).copied());
         chain.map(title).collect::<Vec<_>>().into_iter().rev().collect::<Path>()
     };
-    let mut free: BTreeMap<_, _> = found.iter().map(|object| (key(object.kind, path_of(object)), object)).collect();
+    let mut free: BTreeMap<_, _> = found.iter().map(|object| (key(object.kind, path_of(object)), *object)).collect();
     let mut sought: Vec<&Arc<Object>> =
         ids.iter().filter_map(|id| naming.then.objects.near(*id, EventId::MAX)).collect();
     sought.sort_by_cached_key(|object| (object.kind, !naming.is_own(object.id)));
@@ -115,13 +111,15 @@ pub fn translate(naming: &Naming, ids: &BTreeSet<ObjectId>, found: &[Object]) ->
             sources.insert(there.id, object.id);
         }
     }
-    let translated = found.iter().cloned().map(|mut object| {
-        let references = object.uses.iter_mut().chain(object.links.values_mut().flatten()).chain(&mut object.parent);
-        for id in references.chain([&mut object.id, &mut object.unit]) {
-            *id = sources.get(id).copied().unwrap_or(ObjectId(id.0 + FOREIGN, id.1, id.2));
-        }
-        object.uses.sort_unstable();
-        object
-    });
-    translated.collect()
+    sources
+}
+
+/// One of the target's objects under the source's ids.
+pub fn translate(object: &Object, counterparts: &BTreeMap<ObjectId, ObjectId>) -> Object {
+    let mut object = Object { moved_to: (object.kind == Kind::Column).then_some(object.id), ..object.clone() };
+    for id in object.references_mut() {
+        *id = counterparts.get(id).copied().unwrap_or(ObjectId(id.0 + FOREIGN, id.1, id.2));
+    }
+    object.uses.sort_unstable();
+    object
 }

@@ -72,6 +72,14 @@ impl DatabaseSettings {
         session.json(include_str!("../../../sql/database_settings.sql"), &[])
     }
 
+    /// The schemas of the database's own.
+    pub fn search_path(&self) -> Vec<String> {
+        let own = self.settings.iter().find(|setting| setting.role.is_none() && setting.name == "search_path");
+        own.map_or(vec!["public".to_owned()], |own| {
+            own.values.iter().filter(|name| *name != "$user").cloned().collect()
+        })
+    }
+
     pub fn aspects(&self) -> Aspects {
         let mut all = vec![(OWNER.into(), self.owner.clone()), (LIMIT.into(), self.connection_limit.to_string())];
         all.extend(self.grants.iter().map(|grant| (grant.aspect(), grant.is_grantable.to_string())));

@@ -3,7 +3,7 @@
 //! `pg_restore` turns the archive into a script, part by part, and one `psql` runs them all with the steps of
 //! `sql/restore.sql` in between. Only the last part commits, so a script that breaks off changes nothing.
 
-use std::io::{PipeWriter, Write};
+use std::io::{BufRead, BufReader, PipeWriter, Write};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -15,6 +15,7 @@ use super::database::DatabaseSettings;
 use super::dump::{Dumped, LeftOut};
 use crate::error::{Code, Error, Kind, Result};
 use crate::model::run_as::RunAs;
+use crate::model::sql::Sql;
 use crate::model::sql::{literal, sql};
 use crate::model::words;
 use crate::postgres::{Session, dump};
@@ -23,6 +24,13 @@ use crate::redo::start::connect;
 use crate::redo::target;
 
 const STEPS: &str = include_str!("../../../sql/restore.sql");
+/// Whether the table of contents `$1` has a function or operator in one of the schemas `$2` that is named like a built-in
+/// one. A dump names those without their schema, so under that search path the user's could run in their place.
+const SHADOWS_A_BUILT_IN: &str = "select exists (
+  select from unnest($1::text[]) entry, unnest($2::text[]) schema, (
+    select proname || '(' from pg_proc where pronamespace = 'pg_catalog'::regnamespace
+    union select oprname || ' ' from pg_operator where oprnamespace = 'pg_catalog'::regnamespace) built_in(name)
+  where entry ~ ' (FUNCTION|AGGREGATE|OPERATOR) ' and strpos(entry, ' ' || schema || ' ' || name) > 0)";
 
 /// These need the functions as they really are, or could fire during the other steps.
 const LAST: [&str; 6] =
@@ -33,6 +41,8 @@ struct Archive<'a> {
     file: &'a Path,
     left_out: &'a LeftOut,
     scratch: &'a Path,
+    /// The search path to restore under, if not the empty one that `pg_restore` sets.
+    path: Option<Sql>,
 }
 
 /// A line of the table of contents, without its numbers.
@@ -48,6 +58,17 @@ fn is_unwanted(line: &str) -> bool {
         .any(|start| entry.starts_with(start))
         || entry.starts_with("TRIGGER ") && entry.contains(" walback_attribution_")
         || entry.starts_with("PUBLICATION TABLE ") && entry.contains(" walback_changes ")
+}
+
+/// Copies a script, and puts `path` in the place of the empty search path that its head sets.
+fn with_path(mut written: impl BufRead, path: &Sql, mut script: &PipeWriter) -> Result<()> {
+    let mut line = Vec::new();
+    while written.read_until(b'\n', &mut line)? > 0 && !line.starts_with(b"SELECT pg_catalog.set_config('search_path'")
+    {
+        script.write_all(&std::mem::take(&mut line))?;
+    }
+    writeln!(script, "set search_path to {path};")?;
+    Ok(std::io::copy(&mut written, &mut script).map(drop)?)
 }
 
 impl Archive<'_> {
@@ -68,13 +89,18 @@ impl Archive<'_> {
         let list = NamedTempFile::new_in(self.scratch)?;
         let mut command = Command::new(&self.program);
         fs_err::write(list.path(), lines.join("\n") + "\n")?;
-        command
-            .args(flags)
-            .args(["--file", "-", "--use-list"])
-            .arg(list.path())
-            .arg(self.file)
-            .stdout(script.try_clone()?);
-        dump::run(command, || Ok(()))
+        command.args(flags).args(["--file", "-", "--use-list"]).arg(list.path()).arg(self.file);
+        let Some(path) = &self.path else {
+            command.stdout(script.try_clone()?);
+            return dump::run(command, || Ok(()));
+        };
+        let (written, output) = std::io::pipe()?;
+        command.stdout(output);
+        std::thread::scope(|scope| {
+            let running = scope.spawn(|| dump::run(command, || Ok(())));
+            let copied = with_path(BufReader::new(written), path, script);
+            running.join().expect("it does not panic").and(copied)
+        })
     }
 
     fn write_script(&self, opening: &str, mut script: PipeWriter) -> Result<()> {
@@ -83,9 +109,13 @@ impl Archive<'_> {
         let (rows, other_data): (Vec<_>, Vec<_>) = self.contents("data")?.into_iter().partition(is_rows);
         let (last, keys): (Vec<_>, Vec<_>) = self.contents("post-data")?.into_iter().partition(is_last);
         script.write_all(opening.as_bytes())?;
-        for (lines, step) in [(self.contents("pre-data")?, "make_twins"), (rows, "empty_twins"), (keys, "release")] {
+        for (lines, step) in [
+            (self.contents("pre-data")?, "make_twins()"),
+            (rows, "empty_twins(pg_catalog.current_setting('search_path'))"),
+            (keys, "release()"),
+        ] {
             self.write_part(&lines, &[], &script)?;
-            writeln!(script, "select pg_temp.walback_{step}();")?;
+            writeln!(script, "select pg_temp.walback_{step};")?;
         }
         self.write_part(&[other_data, last].concat(), &["--single-transaction"], &script)
     }
@@ -143,10 +173,32 @@ impl Points {
             opening += sql!("select pg_temp.walback_try({});\n", literal(&sql));
         }
 
-        let archive =
-            Archive { program: dump::find("pg_restore", dumper)?.0, file, left_out: &left_out, scratch: &self.scratch };
-        let psql = dump::connected(&dump::find("psql", dumper)?.0, &self.targets.settings(typed)?, &session, "walback");
-        archive.run(psql, &opening, cancel).map_err(|error| match error.kind {
+        let mut archive = Archive {
+            program: dump::find("pg_restore", dumper)?.0,
+            file,
+            left_out: &left_out,
+            scratch: &self.scratch,
+            path: None,
+        };
+        let psql = || {
+            Ok::<_, Error>(dump::connected(
+                &dump::find("psql", dumper)?.0,
+                &self.targets.settings(typed)?,
+                &session,
+                "walback",
+            ))
+        };
+        let mut restored = archive.run(psql()?, &opening, cancel);
+        // A dump names everything with its schema, but not what a function's body or IS DISTINCT FROM looks up.
+        if restored.as_ref().is_err_and(|error| error.kind == Kind::Failed) {
+            let schemas = settings.as_ref().map_or(vec!["public".into()], DatabaseSettings::search_path);
+            if !session.value::<bool>(SHADOWS_A_BUILT_IN, &[&archive.contents("pre-data")?, &schemas])? {
+                let listed: Sql = schemas.iter().map(|schema| sql!(", {}", literal(schema))).collect();
+                archive.path = Some(sql!("pg_catalog{listed}", listed));
+                restored = archive.run(psql()?, &opening, cancel);
+            }
+        }
+        restored.map_err(|error| match error.kind {
             Kind::Failed => error.hint(
                 "the target is as it was; it needs the source's roles (pg_dumpall --roles-only), tablespaces and \
                  extensions, and for some schemas whatever they use of others",
@@ -154,7 +206,8 @@ impl Points {
             _ => error,
         })?;
         let session = session.cancelled_by(&CancellationToken::new());
-        session.run("analyze")?;
+        let path = archive.path.unwrap_or("pg_catalog".into());
+        session.run(sql!("begin; set local search_path to {path}; analyze; commit", path))?;
 
         let unset = differences(&session)?.into_iter().map(|(aspect, _)| aspect).collect();
         let lacks = [

@@ -3,8 +3,8 @@
 use chrono::{DateTime, Utc};
 
 use crate::error::{Code, Error, Result};
-use crate::journal::{Unseen, View, Window};
-use crate::model::{Gap, Lsn, Oid, Op, Version, keywords, time, words};
+use crate::journal::View;
+use crate::model::{Gap, Lsn, Oid, Version, keywords, time, words};
 use crate::select::{Selected, Selector};
 
 fn gap_refusal(gap: &Gap) -> Error {
@@ -44,37 +44,6 @@ pub fn require_start(view: &View, selector: &Selector) -> Result<()> {
         )))
 }
 
-type Instant = (Lsn, DateTime<Utc>);
-
-/// Whether work that the selector asks for may have committed between two instants.
-fn may_select(selector: &Selector, selected: &Selected, from: Instant, to: Option<Instant>) -> bool {
-    let window = &selector.include.window;
-    let (first, last) = match (&selector.include.xids, selected.first.zip(selected.last)) {
-        (Some(_), Some(extent)) => extent,
-        _ => ((*window.lsns.start(), *window.times.start()), (*window.lsns.end(), *window.times.end())),
-    };
-    last.0 >= from.0 && last.1 >= from.1 && to.is_none_or(|to| first.0 < to.0 && first.1 < to.1)
-}
-
-/// The schema changes that no event trigger reported, and that the selected work may have made.
-pub fn unseen_changes(view: &View, selector: &Selector, selected: &Selected) -> Result<Vec<String>> {
-    let include = &selector.include;
-    let mut found = Vec::new();
-    let is_asked = |table: &Oid| {
-        include.admits_row(*table, Op::Ddl) && !selector.except.iter().any(|group| group.covers_table(*table))
-    };
-    let may_be_asked = |change: &&Unseen| include.predicate.is_none() && change.tables.iter().any(is_asked);
-    for change in view.history().unseen.iter().filter(may_be_asked) {
-        let before =
-            view.entries(Window { lsns: Lsn(0)..=change.from_lsn, ..Window::default() })?.next_back().transpose()?;
-        let from = (change.from_lsn, before.map_or(DateTime::<Utc>::MIN_UTC, |entry| entry.txn.time));
-        if may_select(selector, selected, from, Some((change.to_lsn, change.until))) {
-            found.push(change.describe());
-        }
-    }
-    Ok(found)
-}
-
 /// Refuses a selection that reaches into a time or a table that the journal does not cover. Returns the tables
 /// that have never been protected and that it does not name: `init` and `status` have said so all along.
 pub fn exposed_tables(view: &View, selector: &Selector, selected: &Selected) -> Result<Vec<Oid>> {
@@ -95,8 +64,11 @@ pub fn exposed_tables(view: &View, selector: &Selector, selected: &Selected) -> 
             .hint(format!("to undo what it holds, select with --since {}", time::format(identity.start_time))));
     }
     let long_ago = (Lsn(0), DateTime::<Utc>::MIN_UTC);
-    if let Some(gap) =
-        view.history().gaps.iter().rfind(|gap| may_select(selector, selected, long_ago, Some((gap.to_lsn, gap.until))))
+    if let Some(gap) = view
+        .history()
+        .gaps
+        .iter()
+        .rfind(|gap| include.may_reach(selected.extent(), long_ago, Some((gap.to_lsn, gap.until))))
     {
         return Err(gap_refusal(gap));
     }
@@ -122,7 +94,7 @@ pub fn exposed_tables(view: &View, selector: &Selector, selected: &Selected) -> 
             let uncovered = !version.dropped && (version.def.membership.is_none() || next.is_some_and(relisted));
             let appeared = if at == 0 { view.history().appeared.get(&table.oid) } else { None };
             let from = appeared.map_or((version.lsn, version.time), |lsn| (*lsn, DateTime::<Utc>::MIN_UTC));
-            let overlaps = may_select(selector, selected, from, next.map(|next| (next.lsn, next.time)));
+            let overlaps = include.may_reach(selected.extent(), from, next.map(|next| (next.lsn, next.time)));
             let is_over = next.is_some_and(|next| next.since < view.horizon().event);
             if !uncovered || !overlaps || is_over || version.def.is_excluded() && !named {
                 continue;
@@ -147,7 +119,7 @@ pub fn exposed_tables(view: &View, selector: &Selector, selected: &Selected) -> 
         }
     }
 
-    if !include.missing.is_empty() || selected.transactions == 0 {
+    if !include.missing.is_empty() || selected.transactions == 0 && selected.missing.is_empty() {
         let mut detail = match include.missing.as_slice() {
             [] => "no change in the journal matches it".to_owned(),
             missing => format!(

@@ -13,7 +13,7 @@ mod parent_history;
 mod renumber;
 mod row;
 
-pub use coverage::{check_gaps, exposed_tables, require_start, unseen_changes};
+pub use coverage::{check_gaps, exposed_tables, require_start};
 pub use duplicates::RowCounter;
 pub use fold::UndoFold;
 pub use followed_table::FollowedTable;

@@ -68,6 +68,8 @@ fn a_time_that_has_not_come_or_whose_zone_is_in_doubt_is_refused() {
     let until = db.psql("select now() at time zone 'UTC'");
     db.psql("insert into account values (3, 'good', 0)");
     let undo = ["undo", "--from-xid", &bad, "--until", &until, "--execute"];
+    // A plan looks at the catalog, so ALTER DATABASE is known to come after that time.
+    walback.run(&["undo", "--xid", &bad]).exits(0);
     for (zone, code) in [("Asia/Tokyo", 2), ("UTC", 0)] {
         db.psql(&format!("alter database live set timezone = '{zone}'"));
         answering(&walback, &undo, "y").exits(code).says(&[if code == 2 { zone } else { "complete" }]);

@@ -4,6 +4,8 @@ use rand::{RngExt, rngs::StdRng, seq::IndexedRandom};
 
 /// Every table has `id`, and `keep`, which only later writes change.
 pub const RESET: &str = "drop schema if exists a, b, c cascade; create schema a; create schema b; set search_path = a, b, c;
+    drop publication if exists pub; drop foreign data wrapper if exists nowhere cascade;
+    create foreign data wrapper nowhere; create server far foreign data wrapper nowhere;
     create type e0 as enum ('1', '2', '3'); create domain d0 as int check (value < 100);
     create function f0(n int) returns int language sql immutable as 'select n + 1';
     create function g() returns trigger language plpgsql as 'begin return new; end';
@@ -117,6 +119,37 @@ const COMMANDS: &[&str] = &[
     "revoke all on <t> from <who>",
     "comment on table <t> is '<n>'",
     "comment on column <t>.<c> is '<n>'",
+    "alter table <t> alter <c> set storage main",
+    "alter table <t> cluster on <i>",
+    "alter table <t> disable trigger g",
+    "create index <i> on only t3 (<c>)",
+    "create index <i> on <p> (<c>)",
+    "alter index <i> attach partition <i>",
+    "create table h0 (own int) inherits (<t>)",
+    "alter table h0 no inherit <t>",
+    "alter table h0 add constraint <k> check (<c>::text <> '9')",
+    "drop table h0",
+    "create materialized view <m> as select id from <t> with no data",
+    "create collation l0 from \"C\"",
+    "alter table <t> add <c> text collate l0",
+    "drop collation l0 <cascade>",
+    "create aggregate total(int) (sfunc = int4pl, stype = int, initcond = '<n>')",
+    "create view <v> as select total(id) as id from <t>",
+    "drop aggregate total(int) <cascade>",
+    "create operator @@@ (function = <f>, rightarg = int)",
+    "drop operator @@@ (none, int)",
+    "create cast (<e> as bool) with inout",
+    "drop cast (<e> as bool)",
+    "create foreign table far (id int, <c> <type>) server far options (name '<n>')",
+    "alter foreign table far add <c> <type>",
+    "drop foreign table far",
+    "create publication pub for table <t> with (publish = 'insert')",
+    "alter publication pub add table <t>",
+    "drop publication pub",
+    "alter default privileges in schema <s> grant select on tables to <who>",
+    "alter default privileges in schema <s> revoke all on tables from <who>",
+    "revoke execute on function <f> from public",
+    "grant usage on schema <s> to <who>",
 ];
 
 fn statement(random: &mut StdRng) -> String {

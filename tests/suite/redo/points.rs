@@ -179,3 +179,18 @@ fn a_backup_is_recovered_to_an_external_point() {
     walback.redo(&copy, &["--except", &format!("xid={bad}"), "--start-at", "mark"]).exits(0);
     assert_eq!(copy.rows("log"), "(1) (3)");
 }
+
+#[test]
+fn a_point_is_restored_under_the_search_path_unless_that_hides_a_built_in_function() {
+    let Rig { walback, db, cluster } = Rig::new(
+        "create function half(n int) returns int language sql immutable as 'select n / 2';
+         create function quarter(n int) returns int language sql immutable as 'select half(half(n))';
+         create table t (id int primary key); create index on t (quarter(id)); insert into t values (8)",
+    );
+    assert_same(&walback.restored(&cluster, "copy").everything(), &db.everything());
+
+    db.psql("create function cardinality(int[]) returns int language sql as 'select 0'");
+    walback.run(&["point", "create", "hiding"]).exits(0);
+    let other = Db::create(&cluster, "other", "");
+    walback.run(&["point", "restore", "hiding", "--target", &other.url]).exits(1).says(&["half"]);
+}

@@ -50,7 +50,7 @@ fn a_copy_older_than_the_journal_is_refused() {
 fn a_gap_on_the_way_is_refused_but_the_way_up_to_it_is_open() {
     let Rig { mut walback, db, cluster } = Rig::new(&format!("{ITEMS}; create table other (id int primary key)"));
     let copy = walback.restored(&cluster, "copy");
-    db.psql("update item set n = 1; alter table other replica identity default");
+    db.psql("update item set n = 1; alter publication walback_changes drop table other");
     walback.run(&["init"]).exits(0);
     walback
         .redo(&copy, &[])

@@ -1,4 +1,3 @@
--- refused: an event trigger
 --: setup
 create function audit() returns event_trigger language plpgsql as 'begin end';
 create event trigger audit on ddl_command_end execute function audit();

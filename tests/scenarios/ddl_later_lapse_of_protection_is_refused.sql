@@ -6,6 +6,6 @@ insert into item values (1, 199, 's'), (2, 50, 'm');
 --: bad
 update item set cents = 0;
 --: later
-alter table item replica identity default;
+alter publication walback_changes drop table item;
 update item set cents = 1;
 update item set cents = 0;
