@@ -3,7 +3,8 @@
 use rand::{RngExt, rngs::StdRng, seq::IndexedRandom};
 
 /// Every table has `id`, and `keep`, which only later writes change.
-pub const RESET: &str = "drop schema if exists a, b, c cascade; create schema a; create schema b; set search_path = a, b, c;
+pub const RESET: &str = "drop schema if exists a, b, c cascade;
+    alter default privileges grant usage on schemas to app; create schema a; create schema b; set search_path = a, b, c;
     drop publication if exists pub; drop foreign data wrapper if exists nowhere cascade;
     create foreign data wrapper nowhere; create server far foreign data wrapper nowhere;
     create type e0 as enum ('1', '2', '3'); create domain d0 as int check (value < 100);
