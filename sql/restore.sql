@@ -21,7 +21,8 @@ declare
   made oid;
 begin
   -- A temporary table with a deferred trigger would get its code run at the commit.
-  if not (select rolsuper from pg_roles where rolname = current_user) then
+  -- A right that was granted onward is restored as its grantor.
+  if tg_tag not in ('GRANT', 'REVOKE') and not (select rolsuper from pg_roles where rolname = current_user) then
     raise insufficient_privilege using message = format('the code of %I changes the schema during the restore', current_user);
   end if;
   for made in select p.oid from pg_event_trigger_ddl_commands() c join pg_proc p on (p.tableoid, p.oid) = (c.classid, c.objid)

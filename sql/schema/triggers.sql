@@ -184,6 +184,9 @@ begin
       and (not in_extension or object_type in ('table', 'schema'));
     if tag in ('GRANT', 'REVOKE', 'DROP OWNED') then
       units := walback.units_granted();
+    elsif tag = 'ALTER TYPE' and statement ~* '\mattribute\M' then
+      -- It rebuilds the checks of domains that read the attribute.
+      units := units || array(select walback.address('pg_type', contypid) from pg_constraint where contypid >= 16384 and age(xmin) <= 0);
     elsif tag = 'ALTER DEFAULT PRIVILEGES' then
       -- Taking the last one away deletes its row.
       units := walback.units_granted() || walback.address('pg_default_acl', 0) || array(

@@ -178,8 +178,11 @@ impl<'a> Builder<'a> {
         let holder = self.holder(wanted.id);
         let column = wanted.parent.expect("a default has a parent");
         // A column that comes back also comes to the partitions that were made while it was gone.
-        let only =
-            if self.diff.make.contains(&column) && !self.diff.make.contains(&wanted.unit) { "" } else { "only " };
+        let only = if self.diff.make.contains(&column) && !self.diff.make.contains(&wanted.unit) {
+            ""
+        } else {
+            self.diff.only()
+        };
         match self.object(column).kind {
             Kind::Domain => sql!("alter domain {holder} set default {expression}", holder, expression),
             _ => sql!(

@@ -21,6 +21,8 @@ pub struct ReplayContext {
     pub labels: BTreeSet<ObjectId>,
     pub restarts: Vec<(ObjectId, i128)>,
     pub refreshed: Vec<ObjectId>,
+    /// It set or dropped a default without ONLY, and so reaches children that the source no longer has.
+    pub hands_defaults_down: bool,
     /// The tables whose columns the command put in another order.
     pub reordered: BTreeSet<ObjectId>,
 }
@@ -78,6 +80,17 @@ fn lies_in_a_system_schema(wanted_schema: &WantedSchema, object: &Object) -> boo
 }
 
 impl SchemaDiff {
+    /// Also decides which partitioned tables must be made again.
+    pub fn for_undo(wanted_schema: &mut WantedSchema, fills: &Fills, keeps_order: bool) -> Self {
+        loop {
+            let diff = Self::new(wanted_schema, fills.clone(), None, keeps_order);
+            if diff.order.rekeyed.is_empty() {
+                return diff;
+            }
+            wanted_schema.remade.extend(diff.order.rekeyed);
+        }
+    }
+
     pub fn new(
         wanted_schema: &WantedSchema,
         fills: Fills,
@@ -114,6 +127,7 @@ impl SchemaDiff {
                 diff.rebuild(wanted_schema, whole);
             }
         }
+        diff.remake_tables(wanted_schema);
         diff.follow_callers(wanted_schema);
         loop {
             diff.place_columns(wanted_schema);
@@ -153,6 +167,20 @@ impl SchemaDiff {
         }
         for (object, what) in undescribed.into_iter().filter(|(object, _)| !acted_on.contains(&object.unit)) {
             self.refuse(wanted_schema, object.id, &format!("was changed in {what}, which walback cannot restore"));
+        }
+    }
+
+    fn remake_tables(&mut self, wanted_schema: &WantedSchema) {
+        let cause = self.causes.values().max().copied().unwrap_or_default();
+        for table in &wanted_schema.remade {
+            let partitions = wanted_schema.objects().current().filter(|own| own.link("parents") == [*table]);
+            for part in partitions.map(|own| own.id).chain([*table]).flat_map(|own| wanted_schema.within(own)) {
+                self.causes.entry(part.id).or_insert(cause);
+                if part.unit == *table {
+                    self.make.insert(part.id);
+                    self.remove.extend(wanted_schema.live(part.id).map(|live| live.id));
+                }
+            }
         }
     }
 
@@ -371,7 +399,9 @@ impl SchemaDiff {
             let wanted = wanted_schema.get(live.id).expect("just checked");
             // These only let go of what they need, and take it up again afterwards.
             let is_let_go = |id: &&ObjectId| {
-                self.order.moved.contains(id) || live.kind == Kind::Table && self.causes.contains_key(id)
+                self.order.moved.contains(id)
+                    || self.is_rebuilt(**id)
+                    || live.kind == Kind::Table && self.causes.contains_key(id)
             };
             if let Some(needed) = live.link("owned_by").iter().chain(live.link("type")).find(is_let_go) {
                 let cause = self.causes[needed];
@@ -428,6 +458,11 @@ impl SchemaDiff {
             self.rebuild(wanted_schema, wanted);
         }
         size(self) > before
+    }
+
+    /// For the statement that sets or drops a default.
+    pub fn only(&self) -> &'static str {
+        if self.replay_context.as_ref().is_some_and(|own| own.hands_defaults_down) { "" } else { "only " }
     }
 
     pub fn is_rebuilt(&self, lineage: ObjectId) -> bool {

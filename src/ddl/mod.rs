@@ -6,6 +6,7 @@
 //! A redo uses the same statements: `redo::plan` sets a target's objects beside the source's, and says what one
 //! command should make of them.
 
+mod absence;
 mod columns;
 mod create;
 mod diff;

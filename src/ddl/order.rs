@@ -17,6 +17,8 @@ pub struct ColumnOrder {
     pub moved: BTreeSet<ObjectId>,
     /// The tables whose columns end in the wanted order.
     pub tables: BTreeSet<ObjectId>,
+    /// The tables that have a moving column in their partition key. The server lets no such column be dropped.
+    pub rekeyed: BTreeSet<ObjectId>,
     /// Why some column cannot have its place.
     pub obstacles: Vec<String>,
 }
@@ -57,7 +59,8 @@ impl WantedSchema {
     /// The parents that a live table keeps throughout. Their order counts, so those after a change are given anew.
     pub fn staying_parents(&self, table: ObjectId) -> &[ObjectId] {
         let Some((live, wanted)) = self.live(table).zip(self.get(table)) else { return &[] };
-        let same = live.link("parents").iter().zip(wanted.link("parents")).take_while(|(a, b)| a == b).count();
+        let stays = |(a, b): &(&ObjectId, &ObjectId)| a == b && !self.remade.contains(a);
+        let same = live.link("parents").iter().zip(wanted.link("parents")).take_while(stays).count();
         if live.facet("bound") == wanted.facet("bound") { &live.link("parents")[..same] } else { &[] }
     }
 
@@ -87,6 +90,12 @@ impl WantedSchema {
     }
 }
 
+/// A table and all those below it.
+fn family(children: &BTreeMap<ObjectId, Vec<ObjectId>>, table: ObjectId) -> Vec<ObjectId> {
+    let below = children.get(&table).into_iter().flatten().flat_map(|child| family(children, *child));
+    [table].into_iter().chain(below).collect()
+}
+
 impl ColumnOrder {
     /// For these tables and all below them. `made` are the objects that the script makes.
     pub fn new(wanted_schema: &WantedSchema, tables: &BTreeSet<ObjectId>, made: &BTreeSet<ObjectId>) -> Self {
@@ -113,6 +122,8 @@ impl ColumnOrder {
                     continue;
                 } else if stays(column) && (parents.len() > 1 || column.facet("inherited").is_none()) {
                     order.obstruct(wanted_schema, column, "it has more than one origin");
+                } else if stays(column) && wanted_schema.get(table).is_some_and(Object::is_foreign) {
+                    order.obstruct(wanted_schema, column, "a foreign table cannot be rewritten with its parent");
                 }
                 present.retain(|other| other.id != column.id);
                 present.push(column);
@@ -133,7 +144,17 @@ impl ColumnOrder {
             for column in own.iter().filter(|column| stays(column)) {
                 order.moved.insert(column.id);
                 if wanted_schema.live(column.id).is_some_and(|live| keys.contains(&live.name)) {
-                    order.obstruct(wanted_schema, column, "it is in the partition key");
+                    let lacks_a_column =
+                        |below: &ObjectId| wanted_schema.columns_in_order(*below).len() != wanted.len();
+                    if family(&children, table).iter().any(lacks_a_column) {
+                        order.obstruct(
+                            wanted_schema,
+                            column,
+                            "it is in the key of a table that has got a partition since",
+                        );
+                    } else {
+                        order.rekeyed.insert(table);
+                    }
                 }
             }
             order.tails.insert(table, tail.iter().map(|column| column.id).collect());

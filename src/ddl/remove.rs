@@ -17,11 +17,11 @@ impl Builder<'_> {
         }
         let name = self.name(live.id);
         self.untype(live);
-        if live
-            .link("owned_by")
-            .iter()
-            .any(|column| wanted.link("owned_by") != [*column] || self.diff.order.moved.contains(column))
-        {
+        if live.link("owned_by").iter().any(|column| {
+            wanted.link("owned_by") != [*column]
+                || self.diff.order.moved.contains(column)
+                || self.diff.is_rebuilt(*column)
+        }) {
             self.push(sql!("alter sequence {name} owned by none", name));
             self.names.owners.remove(&live.id);
         }
@@ -169,7 +169,9 @@ impl Builder<'_> {
             )),
             Kind::Column => Some(sql!("alter table {holder} drop column {bare}", holder, bare)),
             Kind::Default if of_domain => Some(sql!("alter domain {holder} drop default", holder)),
-            Kind::Default => Some(sql!("alter table only {holder} alter column {} drop default", column(), holder)),
+            Kind::Default => {
+                Some(sql!("alter table {}{holder} alter column {} drop default", self.diff.only(), column(), holder))
+            }
             Kind::Identity => Some(sql!("alter table {holder} alter column {} drop identity", column(), holder)),
             Kind::Constraint => Some(sql!(
                 "alter {} {holder} drop constraint {bare}",

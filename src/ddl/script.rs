@@ -294,7 +294,8 @@ impl<'a> Builder<'a> {
                 Kind::Index | Kind::Constraint => {
                     let waits = object.text("type") == "f"
                         && object.link("attached").iter().any(|above| diff.make.contains(above));
-                    in_new(object.unit) && object.facet("inherited").is_some() && !waits
+                    let is_remade = self.wanted_schema.remade.contains(&object.unit);
+                    in_new(object.unit) && object.facet("inherited").is_some() && !waits && !is_remade
                 }
                 _ => false,
             };

@@ -50,7 +50,9 @@ impl<'a> Builder<'a> {
     fn is_filled(&self, column: &Object) -> bool {
         let end = |id: ObjectId| self.wanted_schema.objects().states(id).last().map(|last| last.since);
         let lasted = end(column.id) == end(column.unit) && self.wanted_schema.lineages.forebear(column.id).is_none();
-        lasted && !self.diff.fills.contains_key(&self.top_column(column))
+        lasted
+            && !self.wanted_schema.remade.contains(&column.unit)
+            && !self.diff.fills.contains_key(&self.top_column(column))
     }
 
     /// For a column in CREATE TABLE. One that is not validated may have NULLs in the rows that come back.
@@ -263,7 +265,8 @@ impl<'a> Builder<'a> {
     pub fn attach_index(&mut self, wanted: &Object) {
         let [above] = *wanted.link("attached") else { return };
         let was_attached = self.wanted_schema.live(wanted.id).is_some_and(|live| live.link("attached") == [above]);
-        if wanted.text("type") != "f" && (!was_attached || self.made.contains_key(&wanted.id)) && self.exists(above) {
+        let is_new = self.made.contains_key(&wanted.id) || self.made.contains_key(&above);
+        if wanted.text("type") != "f" && (!was_attached || is_new) && self.exists(above) {
             self.push(sql!("alter index {} attach partition {}", self.name(above), self.name(wanted.id)));
         }
     }

@@ -58,6 +58,8 @@ pub struct WantedSchema {
     pub start: EventId,
     /// The lineages that a selected command changed, with the last such command. `None`: it should not exist.
     pub changed: BTreeMap<ObjectId, (Option<Object>, EventId)>,
+    /// The partitioned tables that are made again around their partitions, since a column of their key must move.
+    pub remade: BTreeSet<ObjectId>,
     pub schema_conflicts: Vec<SchemaConflict>,
     pub warnings: Vec<String>,
 }
@@ -68,12 +70,13 @@ pub type LeftOutTables = BTreeMap<EventId, Vec<Oid>>;
 impl WantedSchema {
     /// The live schema.
     pub fn unchanged(view: &View) -> Self {
-        let (changed, schema_conflicts, warnings) = Default::default();
+        let (changed, remade, schema_conflicts, warnings) = Default::default();
         Self {
             view: view.clone(),
             lineages: Lineages::of_undos(view),
             start: EventId::MAX,
             changed,
+            remade,
             schema_conflicts,
             warnings,
         }

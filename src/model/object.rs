@@ -124,6 +124,21 @@ pub struct Object {
     pub moved_to: Option<ObjectId>,
 }
 
+/// `code IN ('a', 'b')` on a varchar is printed with a cast of the array that nobody wrote. Read again, that cast would
+/// go to each element, and give another definition. Without it, the server adds it as it did the first time.
+fn as_parsed(printed: &str) -> String {
+    let mut parsed = String::new();
+    let mut rest = printed;
+    loop {
+        let (plain, quoted) = rest.split_at(rest.find(['\'', '"']).unwrap_or(rest.len()));
+        parsed += &plain.replace("::character varying])::text[])", "::character varying]))");
+        let Some(mark) = quoted.chars().next() else { return parsed };
+        let end = quoted[1..].find(mark).map_or(quoted.len(), |at| at + 2);
+        parsed += &quoted[..end];
+        rest = &quoted[end..];
+    }
+}
+
 /// PostgreSQL keeps bookkeeping of its own among the options, under names that begin with `pg_`, such as `pg_attver`.
 /// No statement can set those, so they are no part of a definition. Every description passes through here, whether it
 /// comes from the slot, the journal or a live catalog.
@@ -151,7 +166,10 @@ impl Object {
 
     /// A part of its text that the server printed as SQL.
     pub fn sql(&self, part: &str) -> Sql {
-        Sql::trusted(self.text(part))
+        match self.kind {
+            ObjectKind::Function | ObjectKind::Other => Sql::trusted(self.text(part)),
+            _ => Sql::trusted(&as_parsed(self.text(part))),
+        }
     }
 
     /// A facet that is a keyword or a number.

@@ -130,6 +130,7 @@ impl Objects {
             self.changed.entry(id).or_default().push(object);
         }
 
+        self.share_reassigning_writer(id);
         for table in change.rewritten.iter().take_while(|_| change.reconciles).map(|table| ObjectId::relation(*table)) {
             self.unseen.insert((id, table), UnseenChange { writer: None, is_only_owner: false });
         }
@@ -149,6 +150,16 @@ impl Objects {
             let time_zone = change.time_zone.clone();
             self.commands
                 .insert(id, Reported { xid, description, restarts: change.restarts, time_zone, opaque, positions });
+        }
+    }
+
+    /// REASSIGN OWNED takes all that a role owns at once, so where one object tells who ran it, that holds for the others.
+    fn share_reassigning_writer(&mut self, at: EventId) {
+        let changes = self.unseen.range_mut((at, ObjectId(0, 0, 0))..).map(|(_, change)| change);
+        let (known, unknown): (Vec<_>, Vec<_>) =
+            changes.filter(|own| own.is_only_owner).partition(|own| own.writer.is_some());
+        if let Some(first) = known.first().filter(|first| known.iter().all(|own| own.writer == first.writer)) {
+            unknown.into_iter().for_each(|change| change.writer = first.writer);
         }
     }
 

@@ -58,9 +58,10 @@ impl SchemaPlanner<'_> {
                 return Err(if skipped.is_empty() { already_undone(&classes) } else { irreversible(&skipped, false) });
             }
             let spared = self.spec.selected.spared.clone();
-            let wanted_schema = WantedSchema::new(view, &classes, &spared, self.policy);
-            let diff =
-                SchemaDiff::new(&wanted_schema, options::fills(&wanted_schema, request)?, None, !request.columns_last);
+            let mut wanted_schema = WantedSchema::new(view, &classes, &spared, self.policy);
+            wanted_schema.find_missed_commands(&classes, self.policy);
+            let fills = options::fills(&wanted_schema, request)?;
+            let diff = SchemaDiff::for_undo(&mut wanted_schema, &fills, !request.columns_last);
             let has_commands = !classes.unseen.is_empty()
                 || view.catalog().objects.commands.range(classes.start..).any(|(id, _)| classes.selected.has(*id));
             let script = match has_commands {
@@ -78,9 +79,9 @@ impl SchemaPlanner<'_> {
             let shapes = TableShapes::through(view, schema_mapping.clone());
             let (found, losing) = self.irreversibles(&shapes, &script, &classes)?;
             if found.is_empty() && !script.misplaced.is_empty() {
-                return Err(Error::refused(Code::ColumnOrder, "a column that comes back cannot have its place")
-.detail(words::list(&script.misplaced))
-.hint("let it come last with --columns-last, if nothing depends on the order, as INSERT without a column list does"));
+                let hint = "let it come last with --columns-last, if nothing depends on the order";
+                let error = Error::refused(Code::ColumnOrder, "a column that comes back cannot have its place");
+                return Err(error.detail(words::list(&script.misplaced)).hint(hint));
             } else if found.is_empty() {
                 let tables = self.spec.selected.tables.iter().map(|table| shapes.root(*table)).chain(losing);
                 classes.tables = (self.policy != Policy::Cascade).then(|| tables.collect());

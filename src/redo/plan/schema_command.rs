@@ -21,6 +21,9 @@ use crate::model::{
 };
 use crate::repair::EventClasses;
 
+/// The event trigger cuts a statement off here.
+const LONGEST_STATEMENT: usize = 2000;
+
 /// One object as the command found it and left it. One that it dropped and made again counts as altered.
 struct Altered {
     id: ObjectId,
@@ -394,6 +397,14 @@ impl<'a> Command<'a> {
 
     fn replay_context(&self, target: &WantedSchema, repeats: Repeats) -> Result<(ReplayContext, Valueless)> {
         let mut replay_context = ReplayContext { time_zone: self.change.time_zone.clone(), ..ReplayContext::default() };
+        let statement =
+            self.change.command.as_ref().and_then(|command| command.statement.as_deref()).unwrap_or_default();
+        let lower = statement.to_lowercase();
+        let words: Vec<&str> =
+            lower.split(|c: char| !c.is_alphanumeric() && c != '_').filter(|word| !word.is_empty()).collect();
+        replay_context.hands_defaults_down = !words.contains(&"only")
+            && statement.chars().count() < LONGEST_STATEMENT
+            && words.windows(2).any(|pair| pair == ["set", "default"] || pair == ["drop", "default"]);
         let mut valueless = Valueless::new();
         for (table, column) in
             self.change.tables.iter().flat_map(|table| table.columns.iter().map(move |column| (table, column)))
@@ -418,7 +429,8 @@ impl<'a> Command<'a> {
                 {
                     true
                 }
-                None if how.is_none() => {
+                // With no partition left, the source has no value for older rows, and the target's get the default.
+                None if how.is_none() && (holder.is_some() || !table.partitioned) => {
                     replay_context.given.insert(lineage, holder.and_then(|(.., held)| held.missing.clone())).is_none()
                 }
                 None => target.supplier(wanted).is_none_or(|default| !default.text("constant").is_empty()),
@@ -435,7 +447,9 @@ impl<'a> Command<'a> {
                     let using = match how {
                         _ if !is_altered => continue,
                         Some(Retyping::Unknown) => cast(),
-                        None if holder.is_none() => cast(),
+                        None if holder.is_none() => Retyping::expression(statement, (&column.name, &column.type_name))
+                            .map(Sql::trusted)
+                            .or_else(cast),
                         _ => stated().map(Sql::trusted),
                     };
 

@@ -49,6 +49,8 @@ const ROW_CHANGES: [&str; 5] = [
 const COMMANDS: &[&str] = &[
     "create table <t> (id int primary key, keep int default 0, <c> <type>)",
     "create table t4 as select * from <t> where id < 100",
+    "create table t4 (c0 int, c1 text, id int primary key, keep int default 0) partition by list (id);
+     create table p4 partition of t4 default; insert into t4 values (1, '1', 1), (2, null, 100)",
     "drop table <t> <cascade>",
     "truncate <t> <cascade>",
     "alter table <t> rename to <t>",

@@ -1,0 +1,10 @@
+--: setup
+create table t (k int primary key, b int) partition by range (k);
+create table t1 partition of t for values from (0) to (10);
+insert into t values (1, 3);
+--: bad
+drop table t1;
+--: later
+alter table t add note text;
+alter table t rename b to c;
+create index on t (c);
