@@ -49,8 +49,8 @@ impl<'a> Builder<'a> {
     /// Whether every row of a table that comes back brings a value for the column.
     fn is_filled(&self, column: &Object) -> bool {
         let end = |id: ObjectId| self.wanted_schema.objects().states(id).last().map(|last| last.since);
-        let lasted = end(column.id) == end(column.unit) && self.wanted_schema.lineages.forebear(column.id).is_none();
-        lasted
+        let members = self.wanted_schema.lineages.members(column.id);
+        members.iter().all(|(member, _)| end(*member) == end(ObjectId::relation(member.1)))
             && !self.wanted_schema.remade.contains(&column.unit)
             && !self.diff.fills.contains_key(&self.top_column(column))
     }

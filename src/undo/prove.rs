@@ -49,7 +49,11 @@ impl UndoSession<'_> {
             reading.objects.retain(|object| own.contains(&object.unit));
         }
         let classes = &self.fold.classes;
-        let is_kept = |at| classes.of(Xid(0), at, None) == EventClass::Kept;
+        let commands = &self.view.catalog().objects.commands;
+        let is_kept = |at| {
+            let xid = commands.get(&at).map_or(Xid(0), |command| command.xid);
+            classes.of(xid, at, None) == EventClass::Kept
+        };
         let proof = Proof {
             wanted_schema: &mapping.wanted_schema,
             diff: &mapping.diff,
