@@ -193,6 +193,17 @@ begin
   end if;
 end $$;
 
+-- The rows of a catalog in which `key` is `id`, with their functions as OIDs, which survive a rename.
+create or replace function walback.rows_by_oid(class regclass, key name, id oid) returns jsonb language plpgsql stable as $$
+declare
+  found_rows jsonb;
+begin
+  execute format('select jsonb_agg(to_jsonb(o) - %L || jsonb_build_object(%s) order by o::text) from %s o where %I = $1', key,
+    (select string_agg(format('%L, %I::oid', attname, attname), ', ') from pg_attribute where attrelid = class and atttypid = 'regproc'::regtype),
+    class, key) into found_rows using id;
+  return found_rows;
+end $$;
+
 create or replace function walback.other_parts(class regclass, id oid) returns setof walback.part language plpgsql stable as $$
 declare
   o jsonb := (walback.other_row(class, id)).o;
@@ -219,9 +230,14 @@ begin
            'publish', quote_literal(array_to_string(array(
              select action from unnest(array['insert', 'update', 'delete', 'truncate']) action where o -> ('pub' || action) = 'true'), ', ')),
            'publish_via_partition_root', o ->> 'pubviaroot', 'publish_generated_columns', case o ->> 'pubgencols' when 's' then 'stored' when 'n' then 'none' end) end),
-    concat(o - array[prefix || 'name', prefix || 'namespace', prefix || 'owner', prefix || 'acl', prefix || 'options', 'oid', 'evtenabled', 'oprcom',
+    concat(case when class = 'pg_user_mapping'::regclass then '{}' else walback.rows_by_oid(class, 'oid', id) -> 0 end
+           - array[prefix || 'name', prefix || 'namespace', prefix || 'owner', prefix || 'acl', prefix || 'options', 'evtenabled', 'oprcom',
                      'oprnegate', 'pubinsert', 'pubupdate', 'pubdelete', 'pubtruncate', 'pubviaroot', 'pubgencols', 'collversion'],
-           case when class::text in ('pg_proc', 'pg_opfamily', 'pg_ts_config') then replace(made.definition, qualified, '') end),
+           case class::text
+             when 'pg_proc' then walback.rows_by_oid('pg_aggregate', 'aggfnoid', id)
+             when 'pg_ts_config' then walback.rows_by_oid('pg_ts_config_map', 'mapcfg', id)
+             when 'pg_opfamily' then to_jsonb(array(
+               select objid from pg_depend where (refclassid, refobjid) = (class, id) and classid <> 'pg_opclass'::regclass order by objid)) end),
     jsonb_build_object('noun', replace(i.type, '-', ' '), 'definition', made.definition, 'arguments', case class::text
       when 'pg_proc' then replace('(' || oidvectortypes((select proargtypes from pg_proc where oid = id)) || ')', '()', '(*)')
       when 'pg_operator' then substring(i.identity from strpos(i.identity, name || '(') + length(name))

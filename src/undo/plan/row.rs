@@ -173,7 +173,11 @@ impl Row {
                 known.clone_from(value);
             }
             // Between undone work and its undo, the value says nothing about what the selection left.
-            if !cell.damaged || cell.wanted == *value && self.unsettled.is_none() {
+            let was_left_alone = cell.wanted == *value && self.unsettled.is_none();
+            if cell.damaged && was_left_alone && cell.unknown_in_keyless {
+                // It is written all the same, so its value must stay known.
+                cell.keeps_later = true;
+            } else if !cell.damaged || was_left_alone {
                 cell.wanted = value.clone();
                 cell.damaged = false;
             }
