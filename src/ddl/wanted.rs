@@ -201,12 +201,12 @@ impl WantedSchema {
         let members = self.lineages.members(whole);
         let member = members.iter().rfind(|(_, from)| *from < self.start).map_or(whole, |(member, _)| *member);
         let order = |label: &Object| {
-            let states = self
+            let mut states = self
                 .lineages
                 .members(label.id)
                 .into_iter()
                 .filter_map(|(own, _)| self.objects().near(own, EventId::MAX));
-            let then = states.filter(|then| then.unit == member).next_back().map_or(label, |then| &**then);
+            let then = states.rfind(|then| then.unit == member).map_or(label, |then| &**then);
             then.text("order").parse::<f32>().unwrap_or_default()
         };
         let mut labels = self.within(whole);

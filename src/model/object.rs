@@ -168,7 +168,7 @@ impl Object {
     pub fn sql(&self, part: &str) -> Sql {
         match self.kind {
             ObjectKind::Function | ObjectKind::Other => Sql::trusted(self.text(part)),
-            _ => Sql::trusted(&as_parsed(self.text(part))),
+            _ => Sql::trusted(as_parsed(self.text(part))),
         }
     }
 
