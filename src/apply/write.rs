@@ -40,11 +40,16 @@ pub enum Write {
 }
 
 impl Table {
-    fn always_identities(&self) -> Vec<usize> {
-        let always = |column: &usize| {
-            self.changed[*column] && self.metadata.column(&self.shape.columns[*column].name).identity_always
+    /// The changed columns that an UPDATE cannot write: an identity that is always generated, and the partition key of a
+    /// table in which a foreign key refers to only some partitions.
+    fn reinserted_columns(&self) -> Vec<usize> {
+        let is_partial = |key: &Constraint| key.kind == ConstraintKind::Referenced && key.own.scope.is_some();
+        let cannot_move = self.metadata.constraints.iter().any(is_partial);
+        let needs_insert = |column: &usize| {
+            self.metadata.column(&self.shape.columns[*column].name).identity_always
+                || cannot_move && self.shape.routing.contains(column)
         };
-        (0..self.changed.len()).filter(always).collect()
+        (0..self.changed.len()).filter(|column| self.changed[*column]).filter(needs_insert).collect()
     }
 
     /// Sets each located row's wave; -1 stands for delete and insert. Empty if all can go at once.
@@ -52,8 +57,8 @@ impl Table {
         let locations = self.locations();
         let waits = "pg_temp.walback_waits";
         let mut sql = Sql::new();
-        if !self.always_identities().is_empty() {
-            let touches = self.touches("g", &self.always_identities());
+        if !self.reinserted_columns().is_empty() {
+            let touches = self.touches("g", &self.reinserted_columns());
             sql += sql!(
                 "update {locations} g set walback_wave = -1 where walback_op = 'u' and {touches};\n",
                 locations,
@@ -173,7 +178,8 @@ end loop; end",
 
     /// The SET list of an update of `t`.
     pub(super) fn assignments(&self) -> Sql {
-        let settable = (0..self.changed.len()).filter(|at| self.changed[*at] && !self.always_identities().contains(at));
+        let settable =
+            (0..self.changed.len()).filter(|at| self.changed[*at] && !self.reinserted_columns().contains(at));
         let set = |at: usize| {
             let name = quote(&self.shape.column_plans[at].name);
             sql!("{name} = {}", self.value(at, Some(&sql!("t.{name}", name))), name)

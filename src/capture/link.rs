@@ -8,11 +8,11 @@ use bytes::Bytes;
 use tokio_util::sync::CancellationToken;
 
 use super::checks::{Installation, Server};
-use super::survey::Survey;
+
 use crate::decode::signed;
 use crate::error::{Code, Error, Kind, Problem, Result};
 use crate::journal::{DataDir, Journal, View};
-use crate::model::{Note, Scope, Xid, time};
+use crate::model::{Lsn, Note, Scope, Snapshot, Xid, time};
 use crate::postgres::{Session, Settings};
 
 /// The prefix of the markers that [`Capture::sync`] waits for. They are not journaled.
@@ -250,4 +250,25 @@ impl Capture {
 
 pub fn scope(session: &Session) -> Result<Scope> {
     Ok(session.json::<Installation>("select walback.settings()::text", &[])?.scope)
+}
+
+/// A look at the catalog that found no difference from the journal.
+#[derive(Clone)]
+pub(super) struct Look {
+    pub digest: i64,
+    pub lsn: Lsn,
+    pub snapshot: Snapshot,
+}
+
+/// How far the search for unseen schema changes has come.
+#[derive(Default)]
+pub(super) struct Survey {
+    pub last: Option<Look>,
+    pub due: Option<Instant>,
+}
+
+impl Survey {
+    pub fn is_due(&self) -> bool {
+        self.due.is_none_or(|due| due <= Instant::now())
+    }
 }

@@ -8,11 +8,11 @@ use std::time::{Duration, Instant};
 
 use tokio_util::sync::CancellationToken;
 
-use super::link::Capture;
+use super::link::{Capture, Look};
 use crate::catalog::normalize;
 use crate::error::Result;
 use crate::journal::View;
-use crate::model::{Lsn, ObjectId, Oid, SchemaChange, Snapshot, Xid};
+use crate::model::{Lsn, ObjectId, Oid, SchemaChange, Xid};
 use crate::postgres::Session;
 
 const DIGEST: &str = "select pg_current_wal_insert_lsn()::text, pg_current_snapshot()::text,
@@ -22,26 +22,6 @@ const UNITS_AT_ONCE: usize = 50;
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 /// The pause between two looks is at least so many times as long as a look.
 const PAUSE_FACTOR: u32 = 100;
-
-/// The last look that left no difference.
-#[derive(Clone)]
-struct Look {
-    digest: i64,
-    lsn: Lsn,
-    snapshot: Snapshot,
-}
-
-#[derive(Default)]
-pub struct Survey {
-    last: Option<Look>,
-    due: Option<Instant>,
-}
-
-impl Survey {
-    pub fn is_due(&self) -> bool {
-        self.due.is_none_or(|due| due <= Instant::now())
-    }
-}
 
 /// The units that the catalog may not have as the journal does.
 fn suspects(session: &Session, view: &View, since: Xid) -> Result<Vec<ObjectId>> {
