@@ -20,6 +20,7 @@ const SWITCHES = Object.entries({
   skip_irreversible: "Leave out what cannot be reversed",
   keep_version_row: "Keep the migration tool's version row",
   columns_last: "Let restored columns come last",
+  no_dependents: "Leave out the changes that depend on the selected ones",
 });
 
 /**

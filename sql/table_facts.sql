@@ -118,9 +118,12 @@ select json_build_object(
     where tgrelid = $1 and tgtype & 9 = 8 and tgenabled = 'O' and not starts_with(tgname, 'walback_attribution_')), false)
     and current_setting('is_superuser')::bool,
   'triggers', array(
-    select distinct tgname::text from pg_trigger
-    where tgrelid in (select rel from family) and tgenabled in ('A', 'R') and not tgisinternal
-    union select rulename::text from pg_rewrite where ev_class in (select rel from family) and ev_enabled in ('A', 'R')
-    order by 1),
+    select json_build_object('oid', oid::int8, 'name', name, 'is_rule', is_rule, 'is_always', mode = 'A', 'is_repack', is_repack) from (
+      select t.oid, tgname, false, tgenabled, pronamespace::regnamespace::text = 'repack'
+      from pg_trigger t join pg_proc p on p.oid = tgfoid join pg_class c on c.oid = tgrelid
+      -- A partitioned table's row triggers fire as their copies.
+      where tgrelid in (select rel from family) and (not tgisinternal or tgconstraint = 0) and (relkind <> 'p' or tgtype & 1 = 0)
+      union all select oid, rulename, true, ev_enabled, false from pg_rewrite where ev_class in (select rel from family)
+    ) t(oid, name, is_rule, mode, is_repack) where mode in ('A', 'R') order by name, oid),
   'members', array(select rel::int8 from family order by 1)
 )::text

@@ -12,7 +12,7 @@ const ROWS: [&[&str]; 16] = [
     &["capture", "repair"],
     &["ddl"],
     &["rows"],
-    &["select"],
+    &["select", "doubt"],
     &["apply"],
     &["jobs"],
     &["undo", "redo", "inspect"],
@@ -24,7 +24,7 @@ const ROWS: [&[&str]; 16] = [
 ];
 
 /// These reach no server, so that their rules can be tested without one.
-const PURE: [&str; 14] = [
+const PURE: [&str; 15] = [
     "error",
     "files",
     "model",
@@ -36,6 +36,7 @@ const PURE: [&str; 14] = [
     "ddl",
     "rows",
     "select",
+    "doubt",
     "undo/plan",
     "redo/plan",
     "redo/peer/plan",

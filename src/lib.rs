@@ -15,6 +15,7 @@ pub mod containers;
 mod ddl;
 mod decode;
 mod demo;
+mod doubt;
 mod error;
 mod files;
 #[cfg(any(test, fuzzing))]

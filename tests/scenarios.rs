@@ -45,7 +45,14 @@ fn check(cluster: &Cluster, head: &Parts, sections: &Parts) {
         }
         control.everything()
     });
-    let repair = |db: &Db, words: Vec<&str>, preview: i32, (code, word): (i32, Option<&&str>)| {
+    let repair = |db: &Db, mut words: Vec<&str>, preview: i32, (code, word): (i32, Option<&&str>)| {
+        if let Some(doubt) = head.get("doubt") {
+            walback
+                .run(&words)
+                .exits(if words[0] == "undo" { 3 } else { 4 })
+                .says(&[doubt, "--on-conflict keep-later"]);
+            words.extend(["--on-conflict", "keep-later"]);
+        }
         let damaged = db.everything();
         let plan = walback.run(&words).exits(preview).json()["id"].as_str().unwrap().to_owned();
         walback.run(&["plan", "dry-run", &plan, "--json"]).exits(code).json();

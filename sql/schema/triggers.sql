@@ -87,7 +87,7 @@ declare
   stack text;
 begin
   get diagnostics stack = pg_context;
-  stack := substring(stack from '\n[^\n]*walback\.on_ddl\(\)[^\n]*\n(.*)$');
+  stack := substring(stack from '\n[^\n]*on_ddl\(\)[^\n]*\n(.*)$');
   if stack is null then
     return current_query();
   end if;
@@ -98,7 +98,7 @@ end $$;
 -- that would break DROP INDEX CONCURRENTLY.
 create or replace function walback.note_positions() returns void language plpgsql as $$
 declare
-  statement text := lower(left(concat(walback.statement()), 20000));
+  statement text := lower(concat(walback.statement()));
 begin
   perform set_config('walback.positions', coalesce(jsonb_strip_nulls(jsonb_object_agg(oid, walback.position(oid))), '{}')::text, true)
   from (select c.oid from pg_sequence join pg_class c on c.oid = seqrelid join pg_namespace n on n.oid = c.relnamespace
@@ -259,6 +259,10 @@ begin
     'backend', (select concat(pid, ' ', extract(epoch from backend_start)) from pg_stat_get_activity(pg_backend_pid())),
     'retyping', case when event <> 'table_rewrite' then null when not retypes then ''
                      when length(statement) < 1000000 then showable end,
+    'settings', case when event <> 'table_rewrite' then '{}' else (
+      select jsonb_object_agg(name, current_setting(name)) || jsonb_build_object('search_path', replace(current_setting('walback.command_path'), '"$user"',
+        quote_ident(coalesce(nullif(current_setting('role'), 'none'), session_user))))
+      from unnest('{datestyle, intervalstyle, extra_float_digits, bytea_output, lc_monetary}'::text[]) name) end,
     'time_zone', current_setting('timezone'), 'sets_owner', coalesce(statement ~* '\mowner\s+to\M', true),
     'restarts', coalesce(statement ~* '\mrestart\M', false),
     'opening', event <> 'ddl_command_end' and tag like 'ALTER %' and tag <> 'ALTER PUBLICATION',
@@ -269,7 +273,7 @@ begin
 end $$;
 
 -- A restored dump carries this trigger too. It acts only where our slot is, and never fails the user's statement.
-create or replace function walback.on_ddl() returns event_trigger language plpgsql security definer
+create or replace function walback.handle_event(tg_event text, tg_tag text, path text) returns void language plpgsql
 set search_path = pg_catalog, pg_temp set client_min_messages = error set jit = off
 set standard_conforming_strings = on set plan_cache_mode = force_generic_plan as $$
 begin
@@ -289,6 +293,9 @@ begin
     return;
   end if;
   perform walback.silence();
+  if tg_event = 'table_rewrite' then
+    perform set_config('walback.command_path', path, true);
+  end if;
   perform walback.report(tg_event, tg_tag);
   perform set_config('walback.silent', '', true);
 exception when others then
@@ -298,6 +305,12 @@ exception when others then
   exception when others then
     null;
   end;
+end $$;
+
+-- A SET clause would hide the command's search path. So this runs under that, and every name in it has its schema.
+create or replace function walback.on_ddl() returns event_trigger language plpgsql security definer as $$
+begin
+  perform walback.handle_event(tg_event, tg_tag, pg_catalog.current_setting('search_path'::pg_catalog.text));
 end $$;
 
 create or replace function walback.is_active() returns bool language plpgsql as $$

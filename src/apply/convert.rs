@@ -72,7 +72,8 @@ impl Conversions {
     fn prepare(&self, conversion: &Conversion, number: usize) -> Result<Statement> {
         let run_as = self.run_as(conversion.owner.as_ref())?;
         let session = self.session()?;
-        let Conversion { from, to, time_zone, .. } = conversion;
+        let Conversion { from, to, settings, .. } = conversion;
+        session.run(sql!("select {}", settings.path_call(false)))?;
         let column = quote(&conversion.column);
         let expression = match &conversion.how {
             Retyping::Using(expression) => {
@@ -94,26 +95,23 @@ impl Conversions {
             Retyping::Cast => sql!("{column}::{to}", column, to),
             _ => column.clone(),
         };
-        let body = sql!(
-            "declare walback_new {to}; begin select ({expression}\n) into walback_new from (select $1::{from} as {column}) s; return walback_new; end",
+        let block = sql!(
+            "declare walback_new {to}; begin select ({expression}\n) into walback_new from (select $1 as {column}) s; return walback_new; end",
             to,
             expression,
-            from,
             column
         );
         let function = sql!("pg_temp.walback_convert_{number}", number);
-        session.execute(
-            sql!(
-                "create function {function}(text) returns {to} language plpgsql set timezone = {} as {}",
-                literal(time_zone),
-                literal(&body),
-                function,
-                to
-            ),
-            &[],
-        )?;
+        let body = settings.function_body(&block);
+        session
+            .execute(sql!("create function {function}({from}) returns {to} {body}", function, from, to, body), &[])?;
         session.run(sql!("grant execute on function {function} to public", function))?;
-        let sql = sql!("select ({})[1] from {function}($1::text) f(v)", printed(["v".into()]), function);
+        let sql = sql!(
+            "select ({})[1] from (select {function}($1::text::{from}) offset 0) f(v)",
+            printed(["v".into()]),
+            function,
+            from
+        );
         session.prepare(run_as.query(&sql, &["text"], 1))
     }
 }

@@ -5,6 +5,7 @@ use crate::ddl::{Script, Server, Statement};
 use crate::error::{Code, Error, Kind, Result};
 use crate::model::ObjectId;
 use crate::model::run_as::RunAs;
+use crate::model::session_settings::{PINNED_TIMES, USERS_TIMES};
 use crate::model::sql::Sql;
 use crate::postgres::Session;
 
@@ -26,8 +27,15 @@ pub fn run_ddl(session: &Session, sql: &Sql) -> Result<()> {
     RunAs::equip(session, sql)?;
     session.run(sql).map_err(|error| match error.kind {
         Kind::Failed if ["0A", "22", "23", "2B", "3F", "42", "54", "55"].iter().any(|class| error.is_state(class)) => {
-            let statement: String =
-                RunAs::inner(sql).split_whitespace().collect::<Vec<_>>().join(" ").chars().take(300).collect();
+            let statement: String = RunAs::inner(
+                sql.trim_start_matches(USERS_TIMES).trim_end_matches(PINNED_TIMES).trim_matches([';', '\n']),
+            )
+            .split_whitespace()
+            .collect::<Vec<_>>()
+            .join(" ")
+            .chars()
+            .take(300)
+            .collect();
             Error::refused(Code::SchemaRejected, "the database rejects a step of the undo")
                 .detail(format!("{}; in: {statement}", error.problem.detail))
                 .hint(match error.is_state("42501") {

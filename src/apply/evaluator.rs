@@ -6,6 +6,7 @@ use super::convert::Conversions;
 use super::metadata::{TableMetadata, live_digest, printed};
 use crate::error::{Code, Error, Kind, Result};
 use crate::model::run_as::RunAs;
+use crate::model::session_settings::USERS_TIMES;
 use crate::model::sql::{Joined, Sql, quote, sql};
 use crate::model::{Image, Oid, Xid, words};
 use crate::postgres::{Session, Settings};
@@ -64,6 +65,13 @@ impl<'a> SqlEvaluator<'a> {
         };
         let (metadata, owner) = match self.metadata.entry(shape.oid) {
             Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) if !shape.live => {
+                let databases =
+                    "select datdba from pg_catalog.pg_database where datname = pg_catalog.current_database()";
+                let owner = RunAs::known_role(session, &databases.into())?;
+                owner.prepare(session)?;
+                new.insert((TableMetadata::of_dropped(shape), owner))
+            }
             Entry::Vacant(new) => {
                 let owner = RunAs::owner_of(session, shape.oid)?;
                 owner.prepare(session)?;
@@ -171,7 +179,7 @@ impl Predicates for SqlEvaluator<'_> {
         let json = as_json(images.iter().map(|image| Some(*image)))?;
         let satisfied = self.ask(shape, |session, metadata, owner| {
             // A literal such as '2026-03-01 14:00' means what it would in psql.
-            session.run("set local timezone to default")?;
+            session.run(USERS_TIMES)?;
             let sql = sql!(
                 "select walback_n from ({}) as {} where {predicate}",
                 typed_rows(shape, metadata),

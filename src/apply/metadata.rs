@@ -7,7 +7,7 @@ use serde::Deserialize;
 use crate::catalog::as_journaled;
 use crate::error::{Code, Error, Result};
 use crate::model::sql::{Joined, Sql, quote, sql};
-use crate::model::{Catalog, Oid, TableDef};
+use crate::model::{Catalog, ColumnDef, Oid, TableDef};
 use crate::postgres::{Session, TableCode};
 use crate::repair::TableShape;
 
@@ -20,13 +20,24 @@ pub struct TableMetadata {
     pub columns: Vec<Column>,
     pub constraints: Vec<Constraint>,
     /// The triggers and rules that fire even for a replica.
-    pub triggers: Vec<String>,
+    pub triggers: Vec<ReplicaTrigger>,
     /// It is an extension's table, and its only statement triggers on DELETE are that extension's, written in C.
     pub has_extension_trigger: bool,
     members: Vec<Oid>,
     /// Of the table, and of those on the other side of its foreign keys.
     #[serde(skip)]
     code: BTreeMap<Oid, TableCode>,
+}
+
+/// An ALWAYS or REPLICA trigger or rule of the table or of a partition.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub struct ReplicaTrigger {
+    pub oid: Oid,
+    pub name: String,
+    pub is_rule: bool,
+    pub is_always: bool,
+    /// pg_repack must hear of every write to a table that it is copying.
+    pub is_repack: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -119,6 +130,15 @@ impl TableMetadata {
         let others = metadata.constraints.iter().filter_map(|constraint| Some(constraint.other.as_ref()?.root));
         let code = TableCode::read(session, &others.chain([table]).collect::<Vec<_>>())?;
         Ok(Self { code, ..metadata })
+    }
+
+    /// Enough to evaluate a condition on its rows. The user's types may have gone with it, and are read as text.
+    pub fn of_dropped(shape: &TableShape) -> Self {
+        let column = |column: &ColumnDef| {
+            let r#type = if column.type_id < 16384 { column.type_name.clone() } else { "text".into() };
+            Column { name: column.name.clone(), r#type, ..Column::default() }
+        };
+        Self { columns: shape.columns.iter().map(column).collect(), ..Self::default() }
     }
 
     /// A table that does not exist yet has none.

@@ -15,6 +15,7 @@ mod locate;
 mod metadata;
 mod probes;
 mod psql;
+mod replica_triggers;
 mod rights;
 mod stage;
 mod write;

@@ -4,6 +4,7 @@ use super::stage::Stage;
 use crate::ddl::{Probe, SchemaConflict, Test};
 use crate::error::{Code, Error, Kind, Result};
 use crate::model::run_as::RunAs;
+use crate::model::session_settings::USERS_TIMES;
 use crate::model::sql::{Joined, Sql, literal, quote, sql};
 use crate::model::{ObjectId, words};
 use crate::postgres::Session;
@@ -174,17 +175,21 @@ impl ProjectedRows<'_> {
         let Test::Fits { old_type, time_zone } = &probe.test else { return None };
         let new_type = self.shapes.schema_mapping.wanted_schema.live(probe.object)?.sql("type");
         let through = if new_type.starts_with("numeric") && old_type.contains("int") { "::numeric" } else { "" };
+        let is_same =
+            sql!("old::{new_type}::text = $1::{new_type}::text or old::{new_type} = $1::{new_type}", new_type);
+        let as_text = sql!("$1{through}", through);
         let tests = [
-            "$1 is null or pg_catalog.concat(old) = $1".into(),
-            sql!("old::{new_type}::text = $1::{new_type}::text or old::{new_type} = $1::{new_type}", new_type),
-            sql!("old::text::{new_type}::text = $1::{new_type}::text", new_type),
+            (as_text.clone(), "$1 is null or pg_catalog.concat(old) = $1".into()),
+            (as_text.clone(), is_same.clone()),
+            (as_text, sql!("old::text::{new_type}::text = $1::{new_type}::text", new_type)),
+            (sql!("$1::{new_type}", new_type), is_same),
         ];
-        let attempts = tests.map(|test| {
+        let attempts = tests.map(|(value, test)| {
             sql!(
-                "declare old {old_type}; begin old := $1{through}; if {test} then return true; end if;
+                "declare old {old_type}; begin old := {value}; if {test} then return true; end if;
          exception when others then null; end;",
                 old_type,
-                through,
+                value,
                 test
             )
         });
@@ -276,6 +281,10 @@ impl Stage {
                 projected.fits_sql(probe).map(|sql| session.run(&sql)).transpose()?;
                 run_as.prepare(session)?;
                 session.run("set local transaction_read_only = on")?;
+                // The others print values, to compare them with ours.
+                if !matches!(probe.test, Test::Fits { .. }) && shapes.schema_mapping.diff.retype.is_empty() {
+                    session.run(USERS_TIMES)?;
+                }
                 let sql = sql!("select count(*), min(found) from ({failures}) failures(found)", failures);
                 run_as.rows(session, &sql, &["int8", "text"], &[]).map(|mut rows| rows.remove(0))
             });

@@ -32,7 +32,7 @@ impl Stage {
         &self,
         repairs: &mut dyn Repairs,
         schema: &Script,
-        locks: &[Sql],
+        (locks, refreshes): (&[Sql], &[Sql]),
         mark: Mark,
         out: &mut dyn Write,
     ) -> Result<()> {
@@ -98,7 +98,7 @@ set local check_function_bodies = off;",
             )?;
         }
         let orders = self.active().map(|table| table.order_sql(&self.update_handovers(table)));
-        let sequences = self.active().flat_map(|table| table.sequence_sql());
+        let sequences = self.active().flat_map(|table| table.sequence_sql().into_iter().chain(table.setback_sql()));
         let writes = self.active().flat_map(|table| {
             let writer = table.writer(!schema.before.is_empty());
             table.write_sql().into_iter().map(move |step| match step {
@@ -111,7 +111,8 @@ set local check_function_bodies = off;",
             .chain([USERS_PATH.into()])
             .chain(self.opening_sql(schema))
             .chain([with_pinned_path(&writes.joined(";\n")), "set constraints all immediate".into()])
-            .chain(schema.after.iter().map(|statement| statement.sql.clone()));
+            .chain(schema.after.iter().map(|statement| statement.sql.clone()))
+            .chain(refreshes.iter().cloned());
         statements.filter(|sql| !sql.is_empty()).try_for_each(|sql| emit(out, &sql))?;
         Ok(writeln!(out, "select walback.emit({});\ncommit;", literal(&serde_json::to_string(&Note::Undo(mark))?))?)
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use roaring::RoaringBitmap;
 
-use super::metadata::{Side, TableMetadata};
+use super::metadata::{ReplicaTrigger, Side, TableMetadata};
 use crate::error::{Code, Error, Kind, Result};
 use crate::model::copy_text::encode_value;
 use crate::model::sql::{Joined, Sql, quote, sql};
@@ -31,6 +31,7 @@ const OWN_COLUMNS: usize = 6;
 pub struct Table {
     pub shape: Arc<TableShape>,
     pub metadata: TableMetadata,
+    pub(super) silenced: Vec<ReplicaTrigger>,
     /// The columns that some update changes.
     pub changed: Vec<bool>,
     /// The columns to which no repair has yet given a NULL, or left it to the server what it gets.
@@ -92,6 +93,7 @@ impl Table {
         Self {
             filled: vec![true; changed.len()],
             unpacked: 0,
+            silenced: Vec::new(),
             shape,
             metadata,
             changed,

@@ -10,12 +10,15 @@ use super::metadata::{Constraint, ConstraintKind};
 use super::stage::{Stage, Table, among};
 use crate::error::{Code, Error, Kind, Result};
 use crate::model::run_as::RunAs;
+use crate::model::session_settings::{PINNED_TIMES, USERS_TIMES};
 use crate::model::sql::{Joined, Sql, literal, quote, sql};
 use crate::model::{Oid, Op, words};
 use crate::postgres::Session;
 
 /// A longer chain of handovers is treated as a rotation.
 const WAVES: i32 = 8;
+/// A value that is further than this ahead of its sequence was put there by hand.
+const REACH: i64 = 1000;
 
 /// A table whose writers must wait for the undo. Its readers wait only for ACCESS EXCLUSIVE.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -33,7 +36,7 @@ impl TableLock {
 
 /// One statement of a table's repair.
 pub enum Write {
-    /// It is about a temporary table, and needs the session's own rights.
+    /// It writes no row of the table, and needs the session's own rights.
     Housekeeping(Sql),
     /// With the kind of repair whose values it writes.
     Rows(Sql, Option<Op>),
@@ -94,7 +97,9 @@ end loop; end",
 
     fn lock_reason(&self) -> Option<&'static str> {
         let unchecked = |c: &&Constraint| c.kind == ConstraintKind::Unique && c.deferrable && self.supplies(&c.own);
-        if self.reinserts > 0 {
+        if !self.silenced.is_empty() {
+            Some("its ALWAYS or REPLICA triggers and rules must not fire again")
+        } else if self.reinserts > 0 {
             Some("rows must be deleted and inserted again, and a waiting UPDATE would miss them")
         } else if self.shape.routing.iter().any(|column| self.changed[*column]) {
             Some("rows move between partitions, and a waiting UPDATE would fail")
@@ -120,11 +125,12 @@ end loop; end",
         };
         let mut rows = self.written.len();
         let mut balance = 0_i64;
+        let has_triggers = !self.firing().is_empty();
         for write in self.write_sql() {
             // Only a trigger can alter what is written, so only then is it read back.
             match write {
                 Write::Housekeeping(sql) => session.run(&sql)?,
-                Write::Rows(sql, Some(op)) if !self.metadata.triggers.is_empty() => {
+                Write::Rows(sql, Some(op)) if has_triggers => {
                     writer.each(session, &sql!("{sql} returning {}", hash(op, "t"), sql), &["int8"], &[], |row| {
                         rows += 1;
                         balance = balance.wrapping_add(row.get(0));
@@ -135,7 +141,7 @@ end loop; end",
             }
         }
         for (op, ids) in [(Op::Update, &self.updates), (Op::Insert, &self.inserts)] {
-            if !self.metadata.triggers.is_empty() && !ids.is_empty() {
+            if has_triggers && !ids.is_empty() {
                 let staged = sql!(
                     "select {} from {} s where walback_op = '{}'",
                     hash(op, "s"),
@@ -202,7 +208,8 @@ end loop; end",
         } else {
             sql!("insert into {name} as t ({all}) overriding system value", name, all)
         };
-        let mut statements = Vec::new();
+        let (silence, resume) = self.silence_sql().unzip();
+        let mut statements = Vec::from_iter(silence.map(Write::Housekeeping));
         if self.reinserts > 0 {
             let value = |(column, name): (usize, &Sql)| {
                 if self.changed[column] { sql!("{} as {name}", updated(column), name) } else { sql!("t.{name}", name) }
@@ -270,11 +277,16 @@ end loop; end",
                 .map(|column| self.value(column, self.shape.column_plans[column].default.as_ref()))
                 .collect();
             let values = values.joined(", ");
+            let has_defaults = self.shape.column_plans.iter().any(|column_plan| column_plan.default.is_some());
+            let are_times_free = has_defaults && self.firing().is_empty();
+            statements.extend(are_times_free.then(|| Write::Housekeeping(USERS_TIMES.into())));
             statements.push(Write::Rows(
                 sql!("{insert} select {values} from {stage} s where walback_op = 'i'", insert, values, stage),
                 Some(Op::Insert),
             ));
+            statements.extend(are_times_free.then(|| Write::Housekeeping(PINNED_TIMES.into())));
         }
+        statements.extend(resume.map(Write::Housekeeping));
         statements
     }
 
@@ -305,11 +317,35 @@ having min({value}) - min(q.last_value) <= {reach}",
                 self.touches("s", &[*column]),
                 name = literal(sequence),
                 value = sql!("s.{}::numeric", quote(&metadata.name)),
-                reach = if self.emptied { i64::MAX } else { 1000 },
+                reach = if self.emptied { i64::MAX } else { REACH },
                 sequence
             ))
         };
         self.staged().iter().filter_map(statement).collect()
+    }
+
+    /// Moves the key's sequence past the table's rows if it is about to run into them, as after a bad `setval`.
+    /// Ordinary traffic cannot make it so: the rows are read under a snapshot that is older than the sequence's position.
+    pub fn setback_sql(&self) -> Option<Sql> {
+        let key = self.shape.key.first().filter(|_| self.shape.live)?;
+        let column = self.metadata.column(&self.shape.columns[*key].name);
+        let sequence = column.sequence.as_ref().filter(|_| column.is_integer())?;
+        let ahead = sql!(
+            "select min({key})::numeric, max({key})::numeric from {} where {key} >= current_setting('walback.next')::int8",
+            self.metadata.relation,
+            key = quote(&column.name)
+        );
+        Some(sql!(
+            "select set_config('walback.next', least(last_value::numeric + is_called::int, {})::text, true) from {sequence};
+select setval(seqrelid, highest::int8) from ({}) a(lowest, highest), {sequence} q, pg_sequence
+where seqrelid = {}::regclass and seqincrement = 1 and highest < seqmax / 2
+  and highest >= q.last_value::numeric + q.is_called::int and lowest - q.last_value <= {REACH}",
+            i64::MAX,
+            self.reader().query(&ahead, &["numeric", "numeric"], 0),
+            literal(sequence),
+            sequence,
+            REACH
+        ))
     }
 }
 
@@ -332,7 +368,11 @@ impl Stage {
                 let found = session.row(&sql, &[])?;
                 (table.waves, table.reinserts) = (found.get(0), found.get::<_, i64>(1) as u64);
             }
-            locks.extend(table.lock_reason().map(|reason| (oid, TableLock::exclusive(&table.shape.name, reason))));
+            let mut lock = table.lock_reason().map(|reason| TableLock::exclusive(&table.shape.name, reason));
+            if let Some(lock) = lock.as_mut().filter(|_| table.silenced.iter().any(|own| own.is_rule)) {
+                lock.mode = "ACCESS EXCLUSIVE".into();
+            }
+            locks.extend(lock.map(|lock| (oid, lock)));
         }
         Ok(locks)
     }
@@ -345,7 +385,7 @@ impl Stage {
                     Code::WriteDiverted,
                     format!("{} did not take the repair as written", table.shape.name),
                 )
-                .detail(format!("a trigger or rule skipped or altered rows: {}", words::list(&table.metadata.triggers)))
+                .detail(format!("a trigger or rule skipped or altered rows: {}", words::list(table.firing())))
                 .hint("switch it from ALWAYS or REPLICA to plain ENABLE for the undo"));
             }
         }
@@ -359,6 +399,12 @@ impl Stage {
     /// Not for a dry run: a rollback does not take `setval` back.
     pub fn advance_sequences(&self, session: &Session) -> Result<()> {
         self.active().flat_map(Table::sequence_sql).try_for_each(|sql| session.run(&sql))
+    }
+
+    /// The same holds for this.
+    pub fn undo_setbacks(&self, session: &Session) -> Result<()> {
+        let run = |sql: Sql| RunAs::equip(session, &sql).and_then(|()| session.run(&sql));
+        self.active().filter_map(Table::setback_sql).try_for_each(run)
     }
 }
 

@@ -79,7 +79,10 @@ impl<'a> Assembler<'a> {
                 self.commit_time = time;
                 writer.begin(self.xid, lsn, time)?;
             }
-            Decoded::Origin(name) => writer.origin(name),
+            Decoded::Origin(name) => {
+                writer.origin(name);
+                writer.commits_after_the_last();
+            }
             Decoded::Row(row) => {
                 // The rows of CREATE TABLE AS come before their table's definition.
                 let def = self.defs.get(&row.layout.table);

@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::jobs::{Ddl, PlanKind, PlanRequest, SetAsideUnit};
 use crate::model::Outcome;
 use crate::model::time::ReadTime;
-use crate::repair::{MapFile, bad_map};
+use crate::repair::{MapFile, Policy, bad_map};
 use crate::select::{Selection, Stop};
 
 #[derive(Args)]
@@ -46,6 +46,9 @@ pub struct Redo {
     /// Apply nothing that committed after this time or LSN
     #[arg(long, value_name = "TIME|LSN")]
     stop_at: Option<String>,
+    /// Accept later work that may rest on what is left out, so that the redo can be complete
+    #[arg(long, value_name = "POLICY", value_parser = ["keep-later"])]
+    on_conflict: Option<String>,
     /// Run it in one transaction, and roll back
     #[arg(long, group = "mode")]
     dry_run: bool,
@@ -93,6 +96,7 @@ pub fn run(console: Console, client: &Client, redo: Redo) -> Result<Outcome> {
         map,
         ddl,
         set_aside: set_aside.unwrap_or_default(),
+        on_conflict: if redo.on_conflict.is_some() { Policy::KeepLater } else { Policy::Abort },
         ..PlanRequest::default()
     };
     super::running::carry_out(console, client, request, [false, redo.dry_run, redo.execute], &redo.running)

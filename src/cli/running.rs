@@ -45,6 +45,9 @@ pub struct Undo {
     /// Let a column that comes back be the last of its table, which spares a rewrite
     #[arg(long)]
     pub columns_last: bool,
+    /// Leave out what the same transactions did because of the selected changes, such as a cascade's deletes
+    #[arg(long)]
+    pub no_dependents: bool,
     /// Read lost rows from this restored backup, for tables that have no copy
     #[arg(long, env = "WALBACK_FROM_COPY", hide_env_values = true, value_name = "URL")]
     pub from_copy: Option<String>,
@@ -139,6 +142,7 @@ pub fn undo(console: Console, client: &Client, undo: Undo) -> Result<Outcome> {
         skip_irreversible: undo.skip_irreversible,
         keep_version_row: undo.keep_version_row,
         columns_last: undo.columns_last,
+        no_dependents: undo.no_dependents,
         from_copy: undo.from_copy,
         max_lock_time: undo.max_lock_time,
         max_rows,

@@ -17,7 +17,7 @@ use utoipa::ToSchema;
 use crate::error::{Code, Error, Kind, Result};
 use crate::jobs::{Ddl, Repair, map_or_toml, shorten, values};
 use crate::journal::{Event, View, Window};
-use crate::model::{Image, Lsn, Note, Oid, Op, Outcome, Relay, words};
+use crate::model::{Image, Lsn, Note, OID_TYPE, Oid, Op, Outcome, Relay, words};
 use crate::postgres::Session;
 use crate::redo::followers::Followers;
 use crate::redo::peer::paired;
@@ -221,6 +221,13 @@ impl CompareSession {
                 }
             };
             self.found.not_compared.push(format!("{}: {why}", shape.name));
+        }
+        let refers = |pair: &&Pair| pair.binding.source.columns.iter().any(|column| column.form.base == OID_TYPE);
+        let referring = words::list(self.pairs.iter().filter(refers).map(|pair| &pair.binding.source.name));
+        if !referring.is_empty() && self.source.value("select exists (select from pg_largeobject_metadata)", &[])? {
+            self.found
+                .not_compared
+                .push(format!("the large objects that {referring} may refer to: only rows are compared"));
         }
         if named.is_empty() && options.is_whole() && request.map.is_none() && replays_ddl {
             let own: Vec<String> = self.target.column("select format('%I.%I', nspname, relname) from pg_temp.user_tables

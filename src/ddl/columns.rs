@@ -3,8 +3,9 @@
 use super::diff::INTEGERS;
 use super::script::{Builder, Lock, Online};
 use crate::catalog::twin_name;
-use crate::model::sql::{Joined, Sql, literal, quote, sql};
-use crate::model::{Object, ObjectId, ObjectKind as Kind};
+use crate::model::session_settings::{PINNED_TIMES, with_users_times};
+use crate::model::sql::{Joined, Sql, quote, sql};
+use crate::model::{Object, ObjectId, ObjectKind as Kind, SessionSettings};
 
 impl<'a> Builder<'a> {
     pub fn type_of(&self, column: &Object, then: &Object) -> Sql {
@@ -66,7 +67,15 @@ impl<'a> Builder<'a> {
         // That of a serial column is no code of anyone's.
         let is_draw = expression.starts_with("nextval(") && expression.matches('(').count() == 1;
         let objects: Vec<_> = [wanted].into_iter().chain(default).collect();
-        self.push(self.evaluating(&objects, if is_draw { "" } else { &expression }, add));
+        let add = self.evaluating(&objects, if is_draw { "" } else { &expression }, add);
+        self.push(match default {
+            None => add,
+            // It is printed, and read again later.
+            Some(_) if self.diff.retype.contains_key(&wanted.id) => {
+                sql!("set local timezone to default;\n{add};\n{PINNED_TIMES}", add, PINNED_TIMES)
+            }
+            Some(_) => with_users_times(&add),
+        });
         let is_last = self.wanted_schema.columns_in_order(wanted.unit).last().is_some_and(|last| last.id == wanted.id);
         if !self.diff.keeps_order && !is_last {
             self.script.warnings.push(format!("{} comes last in its table", self.wanted_schema.label(wanted.id)));
@@ -92,10 +101,11 @@ impl<'a> Builder<'a> {
         // The last step is an assignment, which unlike a cast refuses to cut a value short.
         let using = match meanwhile.as_str() {
             "text" if from_number && INTEGERS.contains(&base.as_str()) => sql!(" using {bare}::text::numeric", bare),
-            // Later values carry an offset, which a timestamp's own input would simply drop.
-            "text" if base == "timestamp without time zone" => sql!(
-                " using case when {bare}::text ~ '[0-9]:[0-9.:]+[+-][0-9]' then {bare}::text::timestamptz::timestamp else {bare}::text::timestamp end",
-                bare
+            // Later values carry an offset, which the input of a type without a zone would simply drop.
+            "text" if ["timestamp without time zone", "date"].contains(&base.as_str()) => sql!(
+                " using case when {bare}::text ~ '[0-9]:[0-9.:]+[+-][0-9]' then {bare}::text::timestamptz::{base} else {bare}::text::{base} end",
+                bare,
+                base
             ),
             "text" if wanted.uses.is_empty() => sql!(" using {bare}::text::{base}", bare, base),
             "text" => sql!(" using {bare}::text::{}", self.type_of(wanted, wanted), bare),
@@ -113,17 +123,17 @@ impl<'a> Builder<'a> {
         let alter = self.owners(wanted.id, alter);
         let zone = self.zone(wanted.id);
         self.push(match zone {
-            Some(zone) if base.starts_with("time") => {
-                sql!("set local timezone = {};\n{alter};\nset local timezone = 'UTC'", literal(zone), alter)
-            }
+            Some(zone) if base.starts_with("time") || base == "date" => SessionSettings::in_zone(&zone).around(&alter),
             _ => alter,
         });
         self.probe_fit(wanted);
     }
 
-    /// The time zone of the selected command that changed an object.
-    pub fn zone(&self, lineage: ObjectId) -> Option<&'a str> {
-        Some(&self.wanted_schema.objects().commands.get(self.diff.causes.get(&lineage)?)?.time_zone)
+    /// The time zone in which a selected command converted a column.
+    pub fn zone(&self, lineage: ObjectId) -> Option<String> {
+        let at = *self.diff.causes.get(&lineage)?;
+        let column = self.wanted_schema.objects().near(lineage, at)?;
+        self.wanted_schema.view.catalog().zone_of_conversion(lineage.1, &column.name, at)
     }
 
     /// Adds and moves the columns at the end of a table, once.

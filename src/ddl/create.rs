@@ -2,6 +2,7 @@
 
 use super::merge::same_definition;
 use super::script::{Builder, Lock, Online};
+use crate::model::session_settings::with_users_times;
 use crate::model::sql::{Joined, Sql, literal, sql};
 use crate::model::{Object, ObjectId, ObjectKind as Kind};
 
@@ -295,7 +296,7 @@ impl<'a> Builder<'a> {
             None
         };
         if wanted.kind == Kind::MaterializedView && last.is_some_and(|last| !last.text("populated").is_empty()) {
-            self.push(sql!("refresh {}", self.reference(wanted.id)));
+            self.push(with_users_times(&sql!("refresh {}", self.reference(wanted.id))));
             self.script
                 .warnings
                 .push(format!("{} is computed anew from today's rows", self.wanted_schema.label(wanted.id)));

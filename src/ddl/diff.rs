@@ -7,7 +7,7 @@ use super::order::ColumnOrder;
 use super::wanted::WantedSchema;
 use crate::catalog::{Class, class_of};
 use crate::model::sql::{Joined, Sql, quote, sql};
-use crate::model::{EventId, Object, ObjectId, ObjectKind as Kind};
+use crate::model::{EventId, Object, ObjectId, ObjectKind as Kind, SessionSettings};
 
 #[derive(Default)]
 pub struct ReplayContext {
@@ -17,7 +17,7 @@ pub struct ReplayContext {
     pub converted: BTreeMap<ObjectId, Option<Sql>>,
     /// The names that the source's columns had for those expressions.
     pub names: Vec<(ObjectId, String)>,
-    pub time_zone: String,
+    pub settings: SessionSettings,
     pub labels: BTreeSet<ObjectId>,
     pub restarts: Vec<(ObjectId, i128)>,
     pub refreshed: Vec<ObjectId>,

@@ -7,6 +7,7 @@
 //! command should make of them.
 
 mod absence;
+mod attaching;
 mod columns;
 mod create;
 mod diff;
@@ -28,6 +29,7 @@ mod tables;
 mod wanted;
 
 pub use diff::{Fills, ReplayContext, SchemaDiff};
+pub use lineages::Lineages;
 pub use lineages::title;
 pub use merge::{Aspect, same_definition};
 pub use proof::{Proof, Proved};

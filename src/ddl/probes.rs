@@ -68,9 +68,10 @@ impl Builder<'_> {
                 return;
             }
             None if column.uses.iter().any(|used| self.diff.make.contains(used)) => return,
-            None => {
-                Test::Fits { old_type: column.sql("type"), time_zone: self.zone(column.id).unwrap_or("UTC").to_owned() }
-            }
+            None => Test::Fits {
+                old_type: column.sql("type"),
+                time_zone: self.zone(column.id).unwrap_or_else(|| "UTC".into()),
+            },
         };
         self.probe(column, vec![(column.id, column.name.clone())], test);
     }

@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use super::facets::storage_options;
 use super::merge::same_definition;
 use super::script::Builder;
+use crate::model::session_settings::with_users_times;
 use crate::model::sql::{Joined, Sql, literal, sql};
 use crate::model::{Object, ObjectId, ObjectKind as Kind};
 
-/// Adds a schema to the end of the search path. The journal does not have the path that an expression was written for.
+/// Adds a schema to the end of the search path. A target may have its objects elsewhere, and 0.1.0 journaled no path.
 pub fn also_search(schema: &Sql) -> Sql {
     sql!(
         "select pg_catalog.set_config('search_path', pg_catalog.current_setting('search_path') || {}, true)",
@@ -97,10 +98,10 @@ impl Builder<'_> {
             let types = replay_context.converted.keys().flat_map(|column| &self.object(*column).uses);
             let schemas = [table].iter().chain(types).filter_map(|id| self.names.place(*id)?.0).collect::<Vec<_>>();
             schemas.into_iter().for_each(|schema| _ = self.push(also_search(&self.bare(schema))));
-            let zone = literal(&replay_context.time_zone);
+
             let alter = sql!("alter table {} {}", self.name(table), clauses.joined(", "));
             let alter = self.owners(table, alter);
-            self.push(sql!("set local timezone = {zone};\n{alter};\nset local timezone = 'UTC'", zone, alter));
+            self.push(replay_context.settings.around(&alter));
         }
         let wanted_schema = self.wanted_schema;
         for view in wanted_schema
@@ -132,7 +133,7 @@ impl Builder<'_> {
             self.push(sql!("alter sequence {} restart with {next}", self.name(*sequence), next));
         }
         for view in &replay_context.refreshed {
-            self.push(sql!("refresh {}", self.reference(*view)));
+            self.push(with_users_times(&sql!("refresh {}", self.reference(*view))));
         }
     }
 }

@@ -4,6 +4,7 @@
 
 use super::script::{Builder, Lock};
 use crate::model::run_as::RunAs;
+use crate::model::session_settings::with_users_times;
 use crate::model::sql::{Sql, literal, quote, sql};
 use crate::model::{Object, ObjectId, ObjectKind as Kind};
 
@@ -67,7 +68,7 @@ impl Builder<'_> {
     /// For a statement that checks a constraint against the rows. The server itself builds an index as its table's owner.
     pub fn validating(&self, constraint: &Object, sql: Sql) -> Sql {
         match (constraint.text("type"), constraint.link("references").first()) {
-            ("c", _) => self.evaluating(&[constraint], constraint.text("definition"), sql),
+            ("c", _) => with_users_times(&self.evaluating(&[constraint], constraint.text("definition"), sql)),
             ("f", Some(parent)) => self.reading(&[constraint.id, *parent], sql),
             _ => self.parsing(&[constraint], sql),
         }
@@ -75,13 +76,12 @@ impl Builder<'_> {
 
     /// For an update that gives rows a default, or else what the operator wrote.
     pub fn filling(&self, column: ObjectId, sql: Sql) -> Sql {
-        let Some(owner) = self.as_owner(column) else { return sql };
+        let Some(owner) = self.as_owner(column) else { return with_users_times(&sql) };
         let is_operators = self.diff.fills.contains_key(&column);
-        if is_operators { owner } else { RunAs::named_tables(&[&self.holder(column)], true) }
-            .lending(
-                self.wanted_schema.supplier(self.object(column)).map(|own| sql!("pg_temp.walback_ids_{}", own.id.1)),
-            )
-            .statement(&sql)
+        let run_as = if is_operators { owner } else { RunAs::named_tables(&[&self.holder(column)], true) }.lending(
+            self.wanted_schema.supplier(self.object(column)).map(|own| sql!("pg_temp.walback_ids_{}", own.id.1)),
+        );
+        with_users_times(&run_as.statement(&sql))
     }
 
     /// A table, a domain, a function or a sequence needs its owner before any of that.

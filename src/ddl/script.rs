@@ -252,6 +252,7 @@ impl<'a> Builder<'a> {
 
     fn before_rows(&mut self) {
         let concerned = self.concerned();
+        self.successions().into_iter().for_each(|(old, _)| self.keep_position(old));
         self.remove_foreign_keys();
         concerned.iter().for_each(|object| self.release(object));
         self.remove_all();
@@ -295,7 +296,10 @@ impl<'a> Builder<'a> {
                     let waits = object.text("type") == "f"
                         && object.link("attached").iter().any(|above| diff.make.contains(above));
                     let is_remade = self.wanted_schema.remade.contains(&object.unit);
-                    in_new(object.unit) && object.facet("inherited").is_some() && !waits && !is_remade
+                    let parents = |table: Option<&Object>| table.map(|table| table.link("parents").len());
+                    let joins = diff.replay_context.is_some()
+                        && parents(self.wanted_schema.live(object.unit)) < parents(self.wanted_schema.get(object.unit));
+                    (in_new(object.unit) || joins) && object.facet("inherited").is_some() && !waits && !is_remade
                 }
                 _ => false,
             };
@@ -367,6 +371,7 @@ impl<'a> Builder<'a> {
         self.analyze_moved();
         concerned.iter().filter(|object| object.kind == Kind::Identity).for_each(|identity| self.position(identity));
         self.order.clone().into_iter().for_each(|lineage| self.populate(self.object(lineage)));
+        self.successions().into_iter().for_each(|pair| self.succeed(pair));
         self.undo_restarts();
         self.repeat_the_rest();
         self.remove_schemas();

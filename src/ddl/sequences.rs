@@ -20,7 +20,7 @@ fn step(sequence: &Object) -> i128 {
     sequence.facet("increment by").and_then(|step| step.parse().ok()).unwrap_or(1)
 }
 
-impl Builder<'_> {
+impl<'a> Builder<'a> {
     pub fn sequence(&mut self, wanted: &Object) {
         let lineage = wanted.id;
         self.claim(lineage);
@@ -58,7 +58,33 @@ impl Builder<'_> {
         }
     }
 
-    /// For an identity that is about to be dropped and made again.
+    /// The sequence that gives a column its values, as the live schema has it or as it should be.
+    fn feeder(&self, column: ObjectId, is_live: bool) -> Option<&'a Object> {
+        let wanted_schema = self.wanted_schema;
+        let find = |id: ObjectId| if is_live { wanted_schema.live(id) } else { wanted_schema.get(id) };
+        let supplier =
+            wanted_schema.changed.keys().filter_map(|id| find(*id)).find(|own| own.parent == Some(column))?;
+        let mut drawn = supplier.uses.iter().filter_map(|used| find(*used)).chain([supplier]);
+        drawn.find(|own| matches!(own.kind, Kind::Sequence | Kind::Identity) && own.facet("cycle").is_none())
+    }
+
+    /// For each column that goes over to another sequence, the one that it has and the one that it gets.
+    pub fn successions(&self) -> Vec<(&'a Object, &'a Object)> {
+        let changed = self.wanted_schema.changed.keys().filter_map(|lineage| self.wanted_schema.live(*lineage));
+        let columns =
+            changed.filter(|own| matches!(own.kind, Kind::Default | Kind::Identity)).filter_map(|own| own.parent);
+        let pairs = columns.filter_map(|column| self.feeder(column, true).zip(self.feeder(column, false)));
+        pairs.filter(|(old, new)| old.id != new.id && step(old).signum() == step(new).signum()).collect()
+    }
+
+    /// Moves a sequence past all that its forerunner has handed out, also for rows that are gone again.
+    pub fn succeed(&mut self, (old, new): (&Object, &Object)) {
+        self.make_transactional(new);
+        let next = sql!("nullif(pg_catalog.current_setting('walback.next_{}', true), '')", old.id.1);
+        self.advance(&self.name(new.id), new, next);
+    }
+
+    /// For a sequence that is about to be dropped, and has a successor.
     pub fn keep_position(&mut self, live: &Object) {
         self.push(with_pinned_path(&sql!(
             "select set_config('walback.next_{}', (last_value::numeric + is_called::int * {})::text, true) from {}",

@@ -184,6 +184,11 @@ impl<'a> Builder<'a> {
                     self.put(column.id, &(Some(wanted.id), place.1.clone()));
                 }
             }
+            if self.diff.replay_context.is_some() {
+                self.meet_columns(wanted, *parent);
+            } else {
+                self.leave_default_partition(wanted, *parent);
+            }
             self.meet_constraints(wanted, *parent);
             let name = self.name(wanted.id);
             let above = self.name(*parent);

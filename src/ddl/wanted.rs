@@ -15,7 +15,7 @@ use crate::repair::{EventClasses, Policy, Settled};
 /// A conflict that concerns an object or a whole table rather than one row.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct SchemaConflict {
-    /// `definition_changed`, `depends`, `name_taken`, `later_data`, `value_missing` or `rows_unfit`.
+    /// `definition_changed`, `depends`, `name_taken`, `later_data`, `value_missing` or `rows_unfit`; or a doubt, such as `other_unit`.
     pub kind: String,
     /// Such as `column public.orders.note`.
     pub object: String,

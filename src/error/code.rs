@@ -145,6 +145,8 @@ pub enum Code {
     DatabaseInUse,
     /// The demo failed.
     DemoFailed,
+    /// The journal cannot tell which of a trigger's writes belong to the selected rows.
+    DependentsUnclear,
     /// The history, copy or change has been discarded.
     Discarded,
     /// The data directory's disk is full.

@@ -15,7 +15,7 @@ use crate::capture::Capture;
 use crate::error::{Code, Error, Kind, Problem, Result};
 use crate::journal::{Entry, Span, View};
 use crate::model::sql::Sql;
-use crate::model::{EventId, Gap, Image, Lsn, Note, Op, Transaction, Value, Xid, any_within, time};
+use crate::model::{ChangeSet, EventId, Gap, Image, Lsn, Note, Op, Transaction, Value, Xid, any_within, time};
 use crate::postgres::Settings;
 use crate::repair::{EventClasses, TableShape};
 use crate::rows::{Conversion, Converter, Item};
@@ -37,6 +37,7 @@ pub struct Reader<'a> {
     pub(super) cancel: &'a CancellationToken,
     pub(super) view: View,
     undos: Vec<(Xid, RoaringTreemap)>,
+    reversed: ChangeSet,
     pub freshness: Freshness,
 }
 
@@ -95,7 +96,14 @@ impl<'a> Reader<'a> {
 
     fn of(view: View, problem: Option<Problem>, source: Option<&'a Settings>, cancel: &'a CancellationToken) -> Self {
         let freshness = Freshness { current: problem.is_none(), lsn: view.position(), problem, warnings: Vec::new() };
-        Self { source, cancel, undos: EventClasses::undos_in_force(&view), view, freshness }
+        Self {
+            source,
+            cancel,
+            undos: EventClasses::undos_in_force(&view),
+            reversed: EventClasses::reversed_now(&view),
+            view,
+            freshness,
+        }
     }
 
     pub(super) fn converter(&self) -> Rc<dyn Converter> {
@@ -120,6 +128,17 @@ impl<'a> Reader<'a> {
             .map(|(xid, _)| *xid)
             .take(100)
             .collect()
+    }
+
+    /// The same, but only if they have left none of its row changes and commands.
+    pub(super) fn wholly_undone_by(&self, txn: &Transaction) -> Vec<Xid> {
+        let is_work = |id: &EventId| {
+            let note = txn.notes.binary_search_by_key(id, |(at, _)| *at).ok().map(|at| &txn.notes[at].1);
+            note.is_none_or(|note| crate::select::command(self.view.catalog(), note).is_some())
+        };
+        let undos = self.undone_by(txn);
+        let is_reversed = |id: EventId| self.reversed.has(id);
+        if undos.is_empty() || txn.events.clone().filter(is_work).all(is_reversed) { undos } else { Vec::new() }
     }
 
     /// Resolves a selection, and warns of what the journal cannot tell about it.

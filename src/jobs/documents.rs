@@ -60,6 +60,9 @@ pub struct PlanRequest {
     /// Let a column that comes back be the last of its table, which spares a rewrite.
     #[serde(default)]
     pub columns_last: bool,
+    /// Leave out what the same transactions did because of the selected changes, such as a cascade's deletes.
+    #[serde(default)]
+    pub no_dependents: bool,
     /// The connection string of a restored backup to read lost rows from. A plan shows only its host and database.
     pub from_copy: Option<String>,
     /// Roll back rather than hold locks for longer than this, such as `5s`.

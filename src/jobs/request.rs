@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::documents::{PlanKind, PlanRequest};
 use crate::error::{Code, Error, Result};
 use crate::model::time;
+use crate::repair::Policy;
 use crate::select::{Selection, Stop};
 
 impl PlanRequest {
@@ -15,15 +16,21 @@ impl PlanRequest {
     /// Finds what is wrong without looking at the journal, and makes its times exact.
     pub fn validated(mut self) -> Result<Self> {
         let Self { kind, except, delta, target, start_at, stop_at, map, ddl, set_aside, .. } = self.clone();
-        let shared = Self { kind, except, delta, ..Self::default() };
+        let on_conflict = if kind == PlanKind::Redo && self.on_conflict != Policy::KeepLater {
+            Policy::Abort
+        } else {
+            self.on_conflict
+        };
+        let shared = Self { kind, except, delta, on_conflict, ..Self::default() };
         let of_redo = Self { target, start_at, stop_at, map, ddl, set_aside, ..shared.clone() };
         let select = Selection { table: self.select.table.clone(), ..Selection::default() };
         let of_repair = Self { kind, select, target: self.target.clone(), map: self.map.clone(), ..Self::default() };
         let (fits, fields) = match kind {
             PlanKind::Undo => (of_redo == shared, "of the fields of a redo, an undo takes only except and delta"),
-            PlanKind::Redo => {
-                (self == of_redo, "a redo takes target, except, start_at, stop_at, delta, map, ddl and set_aside")
-            }
+            PlanKind::Redo => (
+                self == of_redo,
+                "a redo takes target, except, start_at, stop_at, delta, map, ddl, set_aside and the on_conflict keep-later",
+            ),
             PlanKind::Repair => (self == of_repair, "a repair takes target, map, and the table of select"),
         };
         if !fits {

@@ -53,6 +53,7 @@ pub struct Writer {
     group_rows: Vec<u8>,
     next_event: EventId,
     open: Option<Open>,
+    last_commit: Option<DateTime<Utc>>,
 }
 
 fn open_segment(journal: &Journal, summary: &mut Summary) -> Result<File> {
@@ -74,8 +75,19 @@ impl Writer {
     pub(super) fn resume(journal: Arc<Journal>, mut summary: Summary) -> Result<Self> {
         let file = open_segment(&journal, &mut summary)?;
         let (layouts, recent, group, group_rows, open) = Default::default();
-        let mut writer =
-            Self { journal, file, summary, offset: 0, layouts, recent, group, group_rows, next_event: 0, open };
+        let mut writer = Self {
+            last_commit: None,
+            journal,
+            file,
+            summary,
+            offset: 0,
+            layouts,
+            recent,
+            group,
+            group_rows,
+            next_event: 0,
+            open,
+        };
         writer.discard_unsynced()?;
         Ok(writer)
     }
@@ -108,6 +120,13 @@ impl Writer {
 
     fn current(&mut self) -> &mut Open {
         self.open.as_mut().expect("the caller began a transaction")
+    }
+
+    /// The server gives a replicated transaction the time of its commit at the origin. Here it was no earlier than the one before.
+    pub fn commits_after_the_last(&mut self) {
+        let last = self.last_commit.or_else(|| self.journal.view().last_commit_time());
+        let time = &mut self.current().transaction.time;
+        *time = last.unwrap_or(*time).max(*time);
     }
 
     pub fn origin(&mut self, name: String) {
@@ -169,6 +188,7 @@ impl Writer {
     pub fn commit(&mut self, end: Lsn) -> Result<()> {
         let Open { mut transaction, counts, rows, spilled } = self.open.take().expect("the caller began a transaction");
         self.reach(end);
+        self.last_commit = Some(transaction.time);
         if !transaction.events.is_empty() {
             self.next_event = transaction.events.end;
             transaction.counts = counts.into_iter().collect();

@@ -7,7 +7,7 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 
 use super::name::{Pattern, qualified};
-use super::{EventId, Lsn, Objects, Oid, Retyping, SchemaChange, Xid};
+use super::{EventId, Lsn, Objects, Oid, Retyping, SchemaChange, SessionSettings, Xid};
 
 /// What `walback.describe` says of a table.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -174,6 +174,8 @@ pub struct Version {
     pub dropped: bool,
     /// The columns whose values were computed anew without any row change being sent, and how.
     pub rewritten: Vec<(i16, Retyping)>,
+    /// Those of the command that made it.
+    pub settings: Arc<SessionSettings>,
 }
 
 impl Version {
@@ -229,7 +231,20 @@ impl Catalog {
     }
 
     pub fn record(&mut self, id: EventId, (xid, lsn, time): (Xid, Lsn, DateTime<Utc>), change: &SchemaChange) {
-        let version = |def, dropped, rewritten| Version { since: id, xid, lsn, time, def, dropped, rewritten };
+        let rewritten = change.tables.iter().filter(|def| change.rewritten.contains(&def.oid));
+        let sides = rewritten.flat_map(|def| self.now(def.oid).into_iter().chain([def]));
+        let has_money = sides.flat_map(|def| &def.columns).any(|column| column.type_name.starts_with("money"));
+        let settings = Arc::new(change.session_settings(has_money));
+        let version = |def, dropped, rewritten| Version {
+            since: id,
+            xid,
+            lsn,
+            time,
+            def,
+            dropped,
+            rewritten,
+            settings: settings.clone(),
+        };
         for def in &change.tables {
             let versions = self.tables.entry(def.oid).or_default();
             let last = versions.last().filter(|last| !last.dropped);
@@ -299,6 +314,23 @@ impl Catalog {
     pub fn versions_from(&self, table: Oid, id: EventId) -> &[Version] {
         let versions = self.versions(table);
         versions.partition_point(|version| version.since <= id).checked_sub(1).map_or(&[], |at| &versions[at..])
+    }
+
+    /// The definition in force at an event, or else the first.
+    pub fn def_at(&self, table: Oid, id: EventId) -> Option<&Arc<TableDef>> {
+        self.versions_from(table, id).first().or(self.versions(table).first()).map(|version| &version.def)
+    }
+
+    /// The version that a command gave a table or, as only those are rewritten, one of its partitions.
+    pub fn rewrite_at(&self, table: Oid, at: EventId) -> Option<&Version> {
+        let mut made = self.all().filter_map(|versions| versions.iter().find(|version| version.since == at));
+        made.find(|version| !version.rewritten.is_empty() && [version.def.oid, version.def.root].contains(&table))
+    }
+
+    /// The time zone in which a command's conversion of a column is taken back.
+    pub fn zone_of_conversion(&self, table: Oid, column: &str, at: EventId) -> Option<String> {
+        let how = self.rewrite_at(table, at).and_then(|new| new.rewrite_of(new.def.column_named(column)?.number));
+        how.and_then(Retyping::named_zone).or_else(|| Some(self.objects.commands.get(&at)?.time_zone.clone()))
     }
 
     /// The same for a row change. The rows of CREATE TABLE AS come before their table's definition.

@@ -10,6 +10,9 @@ use super::{Author, ChangeSet, Changed, Lsn, ObjectId, Relay, SchemaChange, Text
 
 pub type Oid = u32;
 
+/// The type `oid`, whose values may name large objects.
+pub const OID_TYPE: Oid = 26;
+
 /// The journal numbers every row change and note, without holes, in commit order. LSNs cannot serve: rows share them.
 pub type EventId = u64;
 

@@ -15,16 +15,20 @@ pub mod relay;
 mod retyping;
 pub mod run_as;
 mod schema_change;
+mod sent_row;
+pub mod session_settings;
 pub mod sql;
 pub mod statement;
 mod text;
 pub mod time;
+mod trigger_code;
 pub mod words;
 
 pub use activity::{Activity, Author, Changed, ColumnWatch, Tally, Uniform, Work};
 pub use catalog::{Catalog, ColumnDef, KeyDef, Scope, TableDef, Version};
 pub use change::{
-    Counts, EventId, Gap, Image, Layout, LayoutColumn, Mark, Note, Oid, Op, RowChange, Transaction, Value, lossy, text,
+    Counts, EventId, Gap, Image, Layout, LayoutColumn, Mark, Note, OID_TYPE, Oid, Op, RowChange, Transaction, Value,
+    lossy, text,
 };
 pub use change_set::{ChangeSet, any_within};
 pub use object::{FOREIGN, Object, ObjectId, ObjectKind};
@@ -33,7 +37,10 @@ pub use position::{Lsn, Snapshot, Xid};
 pub use relay::{Relay, Standing};
 pub use retyping::Retyping;
 pub use schema_change::{CatalogRow, Command, Dropped, SchemaChange, Writers};
+pub use sent_row::{Reference, SentRow, hash};
+pub use session_settings::SessionSettings;
 pub use text::Text;
+pub use trigger_code::{Named, TriggerCode, Triggers};
 
 /// How a command ended. For a preview or a dry run, how the real one would.
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize, utoipa::ToSchema)]

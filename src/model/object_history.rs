@@ -251,6 +251,21 @@ impl Objects {
         self.states(object).last()?.object.as_ref()
     }
 
+    /// As it was just after an event.
+    pub fn at(&self, object: ObjectId, id: EventId) -> Option<&Arc<Object>> {
+        self.states(object).iter().rfind(|state| state.since <= id)?.object.as_ref()
+    }
+
+    /// All that there were just after an event.
+    pub fn all_at(&self, id: EventId) -> impl Iterator<Item = &Arc<Object>> {
+        self.states.values().filter_map(move |states| states.iter().rfind(|state| state.since <= id)?.object.as_ref())
+    }
+
+    /// The last event up to this one that changed any object.
+    pub fn last_change(&self, id: EventId) -> EventId {
+        self.changed.range(..=id).next_back().map_or(0, |(at, _)| *at)
+    }
+
     /// As it was just after an event or, if it did not exist then, when it last did or first did.
     pub fn near(&self, object: ObjectId, id: EventId) -> Option<&Arc<Object>> {
         let (past, future) = self.states(object).split_at(self.states(object).partition_point(|s| s.since <= id));

@@ -4,6 +4,9 @@ use sqlparser::dialect::PostgreSqlDialect;
 use sqlparser::keywords::Keyword;
 use sqlparser::tokenizer::{Token, Tokenizer};
 
+/// The server cuts a name short at so many bytes.
+const LONGEST_NAME: usize = 63;
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Retyping {
     /// The statement changes no type of a column of that name.
@@ -21,11 +24,12 @@ fn is_keyword(token: &Token, keyword: Keyword) -> bool {
 }
 
 fn names(token: &Token, column: &str) -> bool {
-    match token {
-        Token::Word(word) if word.quote_style.is_some() => word.value.replace("\"\"", "\"") == column,
-        Token::Word(word) => word.value.to_ascii_lowercase() == column,
-        _ => false,
-    }
+    let name = match token {
+        Token::Word(word) if word.quote_style.is_some() => word.value.replace("\"\"", "\""),
+        Token::Word(word) => word.value.to_ascii_lowercase(),
+        _ => return false,
+    };
+    name[..name.floor_char_boundary(LONGEST_NAME)] == *column
 }
 
 /// The tokens up to the end of a subcommand.
@@ -101,6 +105,19 @@ fn is_other_type(tokens: &[Token], type_name: &str) -> bool {
 }
 
 impl Retyping {
+    /// The zone that its expression names, as in `at AT TIME ZONE 'UTC'` or `timezone('UTC', at)`.
+    pub fn named_zone(&self) -> Option<String> {
+        let Self::Using(expression) = self else { return None };
+        let tokens = Tokenizer::new(&PostgreSqlDialect {}, expression).tokenize().ok()?;
+        let words: Vec<&Token> = without_space(&tokens).into_iter().filter(|token| **token != Token::LParen).collect();
+        words.windows(2).find_map(|pair| match pair {
+            [word, Token::SingleQuotedString(zone)] if is_keyword(word, Keyword::ZONE) || names(word, "timezone") => {
+                Some(zone.clone())
+            }
+            _ => None,
+        })
+    }
+
     /// The text may hold many statements, and does not say which one ran. So all must agree that name the column, and
     /// that may give it the type that it got.
     pub fn of(statements: &str, (column, type_name): (&str, &str)) -> Self {

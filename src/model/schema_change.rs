@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Object, ObjectId, ObjectKind, Oid, Snapshot, TableDef, Xid};
+use super::{Object, ObjectId, ObjectKind, Oid, SessionSettings, Snapshot, TableDef, Xid};
 
 /// One message from the event trigger, or from `init`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -16,6 +16,9 @@ pub struct SchemaChange {
     /// The server process that ran it, and when that started.
     pub backend: Option<String>,
     pub time_zone: String,
+    /// For a rewrite, the other settings that its expressions depend on.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub settings: BTreeMap<String, String>,
     /// The units that `objects` describes in full, and the snapshot that they were read under.
     pub units: Vec<ObjectId>,
     pub objects: Vec<Arc<Object>>,
@@ -151,6 +154,14 @@ impl SchemaChange {
         }
     }
 
+    /// The locale of money counts only where that is converted, since a target may lack it.
+    pub fn session_settings(&self, has_money: bool) -> SessionSettings {
+        let mut settings = SessionSettings::in_zone(&self.time_zone);
+        settings.0.extend(self.settings.clone());
+        settings.0.retain(|name, _| has_money || name != "lc_monetary");
+        settings
+    }
+
     /// Takes in an earlier note of the same command.
     pub fn absorb(&mut self, earlier: Self) {
         self.gone.extend(earlier.gone);
@@ -161,6 +172,7 @@ impl SchemaChange {
             self.retyping = earlier.retyping;
         }
         self.rewritten.extend(earlier.rewritten);
+        self.settings.extend(earlier.settings);
         if let (Some(command), Some(earlier)) = (&mut self.command, earlier.command) {
             let more: Vec<_> = earlier.objects.into_iter().filter(|name| !command.objects.contains(name)).collect();
             command.objects.extend(more);

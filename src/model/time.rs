@@ -248,6 +248,37 @@ impl WallClock {
     }
 }
 
+/// What SQL calls the present time.
+pub const CLOCK_FUNCTIONS: [&str; 7] = [
+    "now",
+    "current_timestamp",
+    "current_date",
+    "localtimestamp",
+    "clock_timestamp",
+    "statement_timestamp",
+    "transaction_timestamp",
+];
+
+/// Whether an expression, as the server prints it, is the present time with nothing added.
+pub fn is_clock(expression: &str) -> bool {
+    let mut words = expression.split(|c: char| !c.is_alphanumeric() && c != '_');
+    words.any(|word| CLOCK_FUNCTIONS.contains(&word.to_lowercase().as_str()))
+        && !expression.contains(" + ")
+        && !expression.contains(" - ")
+}
+
+/// Whether the server's text for a date or a timestamp could be its clock's reading in a transaction that ended then.
+pub fn is_reading_of_clock(text: &str, commit: DateTime<Utc>) -> bool {
+    let Ok((day, rest)) = NaiveDate::parse_and_remainder(text, "%Y-%m-%d") else { return false };
+    // What has no zone may be in any.
+    let (clock, hours) = match NaiveTime::parse_and_remainder(rest, " %H:%M:%S%.f") {
+        Ok((clock, "+00")) => (clock, 2),
+        Ok((clock, _)) => (clock, 16),
+        Err(_) => (NaiveTime::MIN, 38),
+    };
+    (day.and_time(clock).and_utc() - commit).abs() <= TimeDelta::hours(hours)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -11,7 +11,7 @@ use super::plan::{Binding, Naming, Route, TargetTable};
 use super::{mapped, target};
 use crate::apply::{TableMetadata, count_copies};
 use crate::error::Result;
-use crate::model::{ObjectId, Oid};
+use crate::model::{EventId, ObjectId, ObjectKind, Oid};
 use crate::postgres::Session;
 use crate::repair::{SetAsideKind, SetAsideReason, TableShape};
 
@@ -22,6 +22,8 @@ pub struct Bindings {
     by_pair: BTreeMap<(Oid, Oid), Rc<Binding>>,
     /// By binding.
     pub metadata: BTreeMap<usize, TableMetadata>,
+    /// By binding, the names of the triggers and rules that the source has too.
+    pub source_triggers: BTreeMap<usize, BTreeSet<String>>,
     made: usize,
     counts: FxHashMap<(usize, u128), i64>,
     unasked: BTreeMap<usize, (TableShape, Vec<u128>)>,
@@ -107,6 +109,13 @@ impl TableBinder<'_> {
         let mut binding = Binding::new(index, source.clone(), Route::Table(Box::new(target_table)), deltas);
         constrained.into_iter().for_each(|column| binding.watched[column] = true);
         let binding = Rc::new(binding);
+        if !metadata.triggers.is_empty() {
+            let family = naming.then.current().filter(|table| table.root == source.oid);
+            let parts = family.flat_map(|table| naming.then.objects.ever_within(ObjectId::relation(table.oid)));
+            let triggers = parts.filter_map(|part| naming.then.objects.near(part, EventId::MAX));
+            let triggers = triggers.filter(|part| matches!(part.kind, ObjectKind::Trigger | ObjectKind::Rule));
+            self.known.source_triggers.insert(index, triggers.map(|part| part.name.clone()).collect());
+        }
         self.known.metadata.insert(index, metadata);
         self.known.by_pair.extend(unsure.is_empty().then(|| (pair, binding.clone())));
         Ok(binding)

@@ -248,8 +248,13 @@ impl Replay<'_> {
         let session = &self.session;
         let search = command.search();
         let found = target::objects(&self.session, &search)?;
-        let repeats = &mut |table: &_, expression: &str| {
-            target::is_repeatable(session, table, &Sql::trusted(expression), &target::owner(session, table)?)
+        let repeats = &mut |table: &_, expression: &str, settings: &_| {
+            target::is_repeatable(
+                session,
+                table,
+                (&Sql::trusted(expression), settings),
+                &target::owner(session, table)?,
+            )
         };
         let replayed = match command.replay(&self.source.latest, txn, (&found, roles(session)?), repeats)? {
             Ok(replayed) => replayed,

@@ -26,6 +26,9 @@ pub struct RedoOptions {
     #[serde(rename = "reach")]
     pub scope: FollowerScope,
     pub two_way: Option<CollisionPolicies>,
+    /// Later work that may rest on what is left out is accepted as it is.
+    #[serde(default)]
+    pub keeps_later: bool,
 }
 
 /// A change that did not fit, under the names that the source had at the time.

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
 use super::documents::RedoOptions;
+use super::doubts::lacked_large_objects;
 use super::plan::{Ledger, LeftOutWork, Mapping, Position, check_coverage, check_not_held};
 use super::replay::{Replay, Source, end_at};
 use super::summary::survey;
@@ -98,6 +99,7 @@ impl RedoService {
         let mut missing = missing::unseen_changes(&view, &options, &groups, |change| {
             change.to_lsn > from.lsn && change.from_lsn < to.lsn
         })?;
+        let has_source = stale.is_none();
         if let Some(stale) = stale {
             missing.extend((!is_reached).then_some(stale).into_iter().chain(missing::sequence_positions(&view)));
         } else {
@@ -117,7 +119,9 @@ impl RedoService {
         let mut all = omitted.clone();
         let events = from.next..to.next;
         self.complete_omitted(&mut all, &view, &options, &ledger, &events)?;
-        all.enter(&mut ledger, events);
+        all.enter(&mut ledger, events.clone());
+        missing.extend(lacked_large_objects(&view, &options, Window { events, ..Window::default() }, &ledger.skipped)?);
+        missing.extend(self.doubts(&view, &options, (&ledger.skipped, to.next), has_source, cancel)?);
         let options = RedoOptions { target: self.targets.hold_password(plan, &options.target)?, ..options };
         let spec = RedoSpec { options, from, to, omitted, exposed, missing, warnings, proved: Proved::default() };
         self.plans.files.save(plan, "redo", &spec)?;

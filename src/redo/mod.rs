@@ -6,6 +6,7 @@
 mod bindings;
 mod commands;
 mod documents;
+mod doubts;
 pub mod followers;
 mod job;
 mod mapped;

@@ -66,11 +66,10 @@ impl Repairs for Round<'_> {
 
     fn table(&mut self, _: &Session, _: &Catalog, table: Oid) -> Result<Table> {
         let binding = &self.by_table[&table];
-        Ok(Table::new(
-            &binding.target_table().expect("it has a table").shape,
-            self.known.metadata[&binding.index].clone(),
-            false,
-        ))
+        let shape = &binding.target_table().expect("it has a table").shape;
+        let shared = self.known.source_triggers.get(&binding.index);
+        let table = Table::new(shape, self.known.metadata[&binding.index].clone(), false);
+        Ok(table.silencing(|name| shared.is_some_and(|names| names.contains(name))))
     }
 }
 

@@ -12,7 +12,7 @@ use crate::ddl::also_search;
 use crate::error::{Code, Error, Kind, Result};
 use crate::model::run_as::{CodeAuthor, RunAs};
 use crate::model::sql::{Joined, Sql, literal, quote, sql};
-use crate::model::{Object, ObjectKind, Oid, SchemaChange, TableDef};
+use crate::model::{Object, ObjectKind, Oid, SchemaChange, SessionSettings, TableDef};
 use crate::postgres::{Session, require_harmless_keys};
 
 pub const PROGRESS: &str = include_str!("../../sql/progress.sql");
@@ -76,7 +76,12 @@ pub fn objects(session: &Session, search: &Search) -> Result<Vec<Arc<Object>>> {
 
 /// Whether an expression over a table's columns gives the same values whenever it runs, in a given time zone.
 /// Needs an open transaction. One that cannot be checked counts as not.
-pub fn is_repeatable(session: &Session, table: &TableDef, expression: &Sql, owner: &RunAs) -> Result<bool> {
+pub fn is_repeatable(
+    session: &Session,
+    table: &TableDef,
+    (expression, settings): (&Sql, &SessionSettings),
+    owner: &RunAs,
+) -> Result<bool> {
     let columns: Vec<_> = table.columns.iter().map(|c| sql!("null::{} as {}", c.type_name, quote(&c.name))).collect();
     let view = sql!(
         "create or replace view pg_temp.walback_using as select pg_catalog.num_nulls(({expression}\n)) as n from (select {}) {}",
@@ -94,6 +99,7 @@ pub fn is_repeatable(session: &Session, table: &TableDef, expression: &Sql, owne
     let evaluated = session
         .with_users_path(|| {
             session.run(also_search(&quote(&table.schema)))?;
+            session.run(sql!("select {}", settings.path_call(true)))?;
             session.execute(owner.statement(&view), &[])
         })
         .and_then(|_| session.value::<bool>(judge, &[]));

@@ -58,6 +58,10 @@ pub enum ConflictKind {
     CellChanged,
     /// A row that the selection inserted was changed later.
     InsertedRowChanged,
+    /// A later transaction wrote the row and changed nothing, so it may have meant the bad values.
+    ValueConfirmed,
+    /// A later transaction deleted the row, and inserted one with its damage.
+    InsertedAgain,
     /// A later ON DELETE CASCADE may have reached the row only through a damaged reference.
     DeletedByCascade,
     /// Under `keep-row`, a later transaction wrote the row.
@@ -86,6 +90,8 @@ impl ConflictKind {
             Self::InsertedRowChanged => "inserted by the selection and changed later",
             Self::DeletedByCascade => "deleted later along with a parent that the damage had given them",
             Self::RowWritten => "written later",
+            Self::ValueConfirmed => "written later without a change, which may have meant the bad values",
+            Self::InsertedAgain => "deleted and inserted again later, with their damage",
             Self::ValueTaken => "whose key or unique value is taken",
             Self::StillReferenced => "that other rows refer to",
             Self::ParentGone => "whose parent row is gone",
@@ -98,7 +104,7 @@ impl ConflictKind {
 
     /// Found by comparing values in the journal, so a resolver or `overwrite` can settle it.
     pub fn is_later_write(self) -> bool {
-        matches!(self, Self::CellChanged | Self::InsertedRowChanged)
+        matches!(self, Self::CellChanged | Self::InsertedRowChanged | Self::ValueConfirmed)
     }
 }
 

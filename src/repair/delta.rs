@@ -18,6 +18,15 @@ pub fn same_number(a: &Value, b: &Value) -> bool {
     a == b || number(a).is_some_and(|a| Some(a) == number(b))
 }
 
+/// Whether two texts, perhaps of two types, say the same: `1.50` and `1.5`, or one document with other spaces.
+pub fn are_alike(a: &Value, b: &Value) -> bool {
+    let Some((first, second)) = a.as_deref().zip(b.as_deref()) else { return a == b };
+    let json =
+        |text| serde_json::from_slice::<serde_json::Value>(text).ok().filter(|own| own.is_object() || own.is_array());
+    let is_in_utc = second.strip_prefix(first).is_some_and(|rest| rest == b"+00");
+    a == b || same_number(a, b) || is_in_utc || json(first).is_some_and(|own| Some(own) == json(second))
+}
+
 /// Whether an integer column can hold the value. The server judges the other types.
 pub fn fits(value: &Value, type_id: Oid) -> bool {
     let text = crate::model::text(value).unwrap_or_default();
@@ -42,6 +51,14 @@ pub fn shift(value: &Value, before: &Value, after: &Value) -> Option<Value> {
     let widened = Some(after.fractional_digit_count()).filter(|scale| *scale > before.fractional_digit_count());
     let scale = value.fractional_digit_count().max(sum.normalized().fractional_digit_count()).max(widened.unwrap_or(0));
     Some(Some(sum.with_scale(scale).to_plain_string().into()))
+}
+
+/// Whether `new` is the number `old` with fewer digits after the point.
+pub fn is_rounded(old: &Value, new: &Value) -> bool {
+    number(old).zip(number(new)).is_some_and(|(old, new)| {
+        let step = BigDecimal::new(1.into(), new.fractional_digit_count());
+        (old - new).abs() < step
+    })
 }
 
 #[cfg(test)]

@@ -27,7 +27,8 @@ impl RowRepair {
     /// A cell that a later write replaced is different: it is already as if the selected work had never run.
     pub fn is_passed_over(&self) -> bool {
         let stays = |(conflict, settled): &(Conflict, _)| {
-            *settled == Some(Settled::KeptLater) && conflict.kind != ConflictKind::CellChanged
+            *settled == Some(Settled::KeptLater)
+                && !matches!(conflict.kind, ConflictKind::CellChanged | ConflictKind::ValueConfirmed)
         };
         self.op().is_none() && self.conflicts.iter().any(stays)
     }

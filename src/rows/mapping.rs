@@ -6,7 +6,7 @@ use crate::ddl::{LeftOutTables, SchemaDiff, WantedSchema};
 use crate::error::Result;
 use crate::journal::View;
 use crate::model::sql::Sql;
-use crate::model::{Catalog, EventId, Image, ObjectId, Oid, Retyping, TableDef, Value, Xid};
+use crate::model::{Catalog, EventId, Image, ObjectId, Oid, Retyping, SessionSettings, TableDef, Value, Xid};
 use crate::repair::{EventClass, EventClasses};
 
 /// A change of a column's type, to be repeated on a value from before it.
@@ -16,7 +16,7 @@ pub struct Conversion {
     pub from: Sql,
     pub to: Sql,
     pub how: Retyping,
-    pub time_zone: String,
+    pub settings: SessionSettings,
     /// The role whose code it is.
     pub owner: Option<String>,
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::{cell::RefCell, rc::Rc, sync::Arc};
 
+use chrono::{DateTime, Utc};
 use rustc_hash::FxHashMap;
 
 use super::family::{self, PartitionTree};
@@ -11,7 +12,7 @@ use super::track::{ColumnRecipe, ValueOrigin};
 use crate::error::{Code, Error, Result};
 use crate::journal::View;
 use crate::model::keywords::except_table;
-use crate::model::{ColumnDef, EventId, Image, Layout, ObjectId, ObjectKind, Oid, TableDef, Value, Xid};
+use crate::model::{ColumnDef, EventId, Image, Layout, ObjectId, ObjectKind, Oid, TableDef, Value, Xid, text, time};
 use crate::repair::{BLANK, EventClass, RowIdentity, TableShape, unknown};
 
 enum Origin {
@@ -23,8 +24,14 @@ enum Origin {
 struct DroppedColumn {
     sent: usize,
     lineage: ObjectId,
-    /// What a row gets without anyone giving it a value; `None` if that is computed for each row.
-    unasked: Option<Vec<Value>>,
+    unasked: Unasked,
+}
+
+/// What a row gets without anyone giving it a value.
+enum Unasked {
+    OneOf(Vec<Value>),
+    TheTime,
+    Anything,
 }
 
 /// Refuses a row of which the plugin may have lost a value.
@@ -67,11 +74,20 @@ impl Projection {
     }
 
     /// A column that the plan drops, and that this change put data in.
-    pub fn dropped_write(&self, before: &Option<Image>, after: &Option<Image>) -> Option<ObjectId> {
+    pub fn dropped_write(
+        &self,
+        before: &Option<Image>,
+        after: &Option<Image>,
+        commit: DateTime<Utc>,
+    ) -> Option<ObjectId> {
         let written = |doomed: &&DroppedColumn| match (before, after.as_ref().map(|after| &after[doomed.sent])) {
             (_, None | Some(None)) => false,
             (Some(before), Some(value)) => before[doomed.sent] != *value,
-            (None, Some(value)) => doomed.unasked.as_ref().is_some_and(|unasked| !unasked.contains(value)),
+            (None, Some(value)) => match &doomed.unasked {
+                Unasked::OneOf(values) => !values.contains(value),
+                Unasked::TheTime => !text(value).is_some_and(|text| time::is_reading_of_clock(&text, commit)),
+                Unasked::Anything => false,
+            },
         };
         self.doomed.iter().find(written).map(|doomed| doomed.lineage)
     }
@@ -180,11 +196,21 @@ impl TableShapes {
             let before = &pair[0].version;
             let now = &pair[1].version;
             let when = format!("at LSN {}", pair[1].version.lsn);
+            let is_partition = leaf != family.shape.oid;
+            // Nothing but its own transaction can have written it before it was attached.
+            let is_fresh = is_partition && now.xid == track.moments[0].version.xid;
             if now.dropped && pair[1].class == EventClass::Kept {
+                if is_partition {
+                    break;
+                }
                 return Err(dropped(now.lsn));
             } else if now.def.membership != before.def.membership && (!before.dropped || now.def.membership.is_none()) {
                 return Err(unprotected(format!("its protection lapsed {when}")));
-            } else if !before.dropped && now.def.root != before.def.root && pair[1].class == EventClass::Kept {
+            } else if !before.dropped
+                && now.def.root != before.def.root
+                && pair[1].class == EventClass::Kept
+                && !is_fresh
+            {
                 return Err(changed(format!("it was attached to or detached from a partitioned table {when}")));
             }
         }
@@ -269,7 +295,7 @@ impl TableShapes {
             .of(top.map_or(ObjectId::column(table.oid, column.number), |top| ObjectId::column(table.root, top.number)))
     }
 
-    fn default_values(&self, table: &TableDef, column: &ColumnDef, id: EventId) -> Result<Option<Vec<Value>>> {
+    fn default_values(&self, table: &TableDef, column: &ColumnDef, id: EventId) -> Result<Unasked> {
         let catalog = self.view.catalog();
         let own = ObjectId::column(table.oid, column.number);
         let versions = catalog.versions(table.oid).iter().filter_map(|version| version.def.column(column.number));
@@ -282,10 +308,12 @@ impl TableShapes {
             .filter_map(|part| objects.near(part, id));
         for supplier in parts.filter(|part| part.parent == Some(own)) {
             let Some(converter) = self.schema_mapping.converter.as_ref() else {
-                return Ok(None);
+                return Ok(Unasked::Anything);
             };
             if supplier.text("constant").is_empty() {
-                return Ok(None);
+                let is_time =
+                    [1082, 1114, 1184].contains(&column.form.base) && time::is_clock(supplier.text("expression"));
+                return Ok(if is_time { Unasked::TheTime } else { Unasked::Anything });
             }
             values.extend(converter.evaluate(
                 &supplier.sql("expression"),
@@ -293,6 +321,6 @@ impl TableShapes {
                 objects.owner(table.oid, id),
             )?);
         }
-        Ok(Some(values))
+        Ok(Unasked::OneOf(values))
     }
 }

@@ -8,9 +8,10 @@ use std::{collections::VecDeque, ops::Range, rc::Rc, sync::Arc};
 use super::projection::TableShapes;
 use crate::error::{Error, Result};
 use crate::journal::{Entry, Event};
-use crate::model::{Catalog, EventId, Image, ObjectId, Oid, Op, RowChange, Transaction, Xid};
+use crate::model::{Catalog, EventId, Image, ObjectId, Oid, Op, RowChange, Transaction};
 use crate::repair::{EventClass, RowIdentity, TableShape};
 
+#[derive(Clone)]
 pub struct Step {
     pub id: EventId,
     /// The insert's id, for a row that moved.
@@ -119,7 +120,7 @@ impl TableShapes {
                 match events.next() {
                     None => return held.pop().map(|step| Ok(Item::Step(step))),
                     Some(Err(error)) => return Some(Err(error)),
-                    Some(Ok((id, Event::Row(row)))) => match self.item(id, entry.txn.xid, row) {
+                    Some(Ok((id, Event::Row(row)))) => match self.item(id, &entry.txn, row) {
                         Ok((table, op, item)) => self.pair(table, op, item, &mut held, &mut ready),
                         Err(error) => return Some(Err(error)),
                     },
@@ -133,17 +134,17 @@ impl TableShapes {
         })
     }
 
-    fn item(&self, id: EventId, xid: Xid, row: RowChange) -> Result<(Oid, Op, Item)> {
+    fn item(&self, id: EventId, txn: &Transaction, row: RowChange) -> Result<(Oid, Op, Item)> {
         let table = row.layout.table;
         let op = Op::of(&row.before, &row.after);
         if !self.schema_mapping.wanted_schema.changed.is_empty() && self.schema_mapping.is_doomed(table) {
             return Ok((table, op, Item::Doomed { id, table }));
         }
-        let projection = match self.project(&row.layout, id, xid) {
+        let projection = match self.project(&row.layout, id, txn.xid) {
             Ok(projection) => projection,
             Err(why) => return Ok((table, op, Item::Unreadable { id, table, op, why })),
         };
-        let dropped_write = projection.dropped_write(&row.before, &row.after);
+        let dropped_write = projection.dropped_write(&row.before, &row.after, txn.time);
         let may_be_aside = projection.leaves_out() && op == Op::Update && row.before != row.after;
         let before = row.before.map(|image| projection.apply(image, &self.schema_mapping)).transpose()?;
         let after = row.after.map(|image| projection.apply(image, &self.schema_mapping)).transpose()?;

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::mapping::{Conversion, SchemaMapping};
 use crate::error::Result;
-use crate::model::{ColumnDef, EventId, ObjectId, Oid, Retyping, Text, Value, Version};
+use crate::model::{ColumnDef, EventId, ObjectId, Oid, Retyping, SessionSettings, Text, Value, Version};
 use crate::repair::{BLANK, EventClass, UNSEEN, unknown};
 
 const INTEGERS: [Oid; 3] = [20, 21, 23];
@@ -58,7 +58,7 @@ pub struct ColumnRecipe {
 }
 
 /// Whether every value prints after the change of type as it did before.
-fn keeps_text(old: &ColumnDef, new: &ColumnDef, how: Option<&Retyping>) -> bool {
+fn keeps_text(old: &ColumnDef, new: &ColumnDef, how: Option<&Retyping>, settings: &SessionSettings) -> bool {
     let from = old.form.base;
     let to = new.form.base;
     let worded = |column: &ColumnDef| TEXTS.contains(&column.form.base) || column.form.label;
@@ -69,7 +69,9 @@ fn keeps_text(old: &ColumnDef, new: &ColumnDef, how: Option<&Retyping>) -> bool 
         Some(Retyping::Plain | Retyping::Cast) => {
             INTEGERS.contains(&from) && (INTEGERS.contains(&to) || new.type_name == "numeric")
                 || old.form.labels && new.form.labels
-                || uncut && (worded(old) && worded(new) || TEXTS.contains(&to) && !SPELLED_OTHERWISE.contains(&from))
+                || uncut
+                    && (worded(old) && worded(new)
+                        || TEXTS.contains(&to) && !SPELLED_OTHERWISE.contains(&from) && settings.prints_as_pinned(from))
         }
         Some(_) => false,
     }
@@ -169,7 +171,7 @@ impl ColumnHistory {
             (Some(_), None) => ColumnChange::Dropped,
             (Some(old), Some(new)) if old.number == new.number => match now.version.rewrite_of(new.number) {
                 None if old.type_id == new.type_id => ColumnChange::Nothing,
-                how if keeps_text(old, new, how) => ColumnChange::Nothing,
+                how if keeps_text(old, new, how, &now.version.settings) => ColumnChange::Nothing,
                 how => ColumnChange::Retyped(how.cloned().unwrap_or(Retyping::Plain)),
             },
             (_, Some(new)) => {
@@ -218,12 +220,12 @@ impl ColumnHistory {
                     // It would be repeated with the functions as they are now.
                     let is_outdated = matches!(&how, Retyping::Using(expression)
                         if objects.has_altered_function(since) && objects.may_be_called_by(expression));
-                    let command = objects.commands.get(&since);
+
                     let conversion = Conversion {
                         column: old.name.clone(),
                         from: if old.form.label { "text".into() } else { old.type_name.clone() },
                         to: new.type_name.clone(),
-                        time_zone: command.map_or("UTC".into(), |command| command.time_zone.clone()),
+                        settings: (*self.moments[next].version.settings).clone(),
                         owner: objects.owner(self.moments[next].version.def.oid, since),
                         how,
                     };

@@ -26,6 +26,8 @@ pub struct Filter {
     pub columns: Option<BTreeSet<(Oid, i16)>>,
     pub ops: Vec<Op>,
     pub predicate: Option<String>,
+    /// For an undo, which can test the rows that a command took: the dropped tables whose columns the predicate names.
+    pub dropped_tables: Option<BTreeSet<Oid>>,
     /// Says so if it asks for an author, and some changes have none.
     pub unattributed: Option<String>,
     pub warnings: Vec<String>,
@@ -82,6 +84,19 @@ impl Selector {
     pub fn is_cut(&self, view: &View) -> bool {
         let Filter { window, xids, is_label_cut, .. } = &self.include;
         *is_label_cut || xids.is_none() && window.has_floor() && view.horizon().cuts(window)
+    }
+
+    /// Lets its predicates apply to the rows that a DROP or a TRUNCATE took.
+    pub fn narrow_losses(&mut self, view: &View) {
+        for filter in std::iter::once(&mut self.include).chain(&mut self.except) {
+            let predicate = filter.predicate.as_deref().unwrap_or_default().to_lowercase();
+            let words: Vec<&str> = predicate.split(|c: char| !c.is_alphanumeric() && c != '_').collect();
+            let is_named = |name: String| words.contains(&name.as_str()) || predicate.contains(&format!("\"{name}\""));
+            let dropped = view.catalog().all().filter_map(<[_]>::last).filter(|last| last.dropped);
+            let named =
+                dropped.filter(|last| last.def.columns.iter().any(|column| is_named(column.name.to_lowercase())));
+            filter.dropped_tables = Some(named.map(|last| last.def.oid).collect());
+        }
     }
 
     /// Leaves the version tables of migration tools out.
@@ -199,6 +214,7 @@ impl Filter {
             origins: selection.origin.clone(),
             unattributed: None,
             labels: Vec::new(),
+            dropped_tables: None,
             columns,
             ops: lists(&selection.op, read_op)?,
             predicate: (!conditions.is_empty()).then(|| conditions.join(" or ")),
@@ -273,6 +289,11 @@ impl Filter {
             Note::Truncate(table) => (Op::Truncate, vec![*table]),
             Note::Schema(change) if change.command.is_some() && self.predicate.is_none() => {
                 (Op::Ddl, change.touched().collect())
+            }
+            Note::Schema(change) if change.command.is_some() => {
+                let named = self.dropped_tables.as_ref()?;
+                let gone = change.gone.iter().filter_map(|id| id.as_relation()).filter(|table| named.contains(table));
+                (Op::Ddl, Some(gone.collect::<Vec<_>>()).filter(|tables| !tables.is_empty())?)
             }
             Note::Undo(_) if self.ops.is_empty() && !self.looks_at_values() => (Op::Update, vec![]),
             Note::Schema(_) | Note::Undo(_) | Note::Label(_) | Note::Peer(_) => return None,

@@ -52,7 +52,8 @@ pub fn require_matches(view: &View, include: &Filter, groups: &[Selection], asks
         return Ok(());
     }
     for typed in groups {
-        let group = Selector::resolve(view, typed, &[])?;
+        let mut group = Selector::resolve(view, typed, &[])?;
+        group.narrow_losses(view);
         let entries = view.entries(Window { events: start..view.end(), ..group.include.window.clone() })?;
         let mut is_of_use = accepts_a_lapse(view, &group.include);
         group.scan(view, entries, asks, Detail::Transactions, |_, _| {

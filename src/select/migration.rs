@@ -25,6 +25,11 @@ const VERSION_TABLES: [(&str, &[&str]); 8] = [
     ("__diesel_schema_migrations", &["version"]),
 ];
 
+/// These write the row after the work, and may update it again. Two writes by another tool have the work between them.
+const RECORDING_AFTERWARDS: [&str; 2] = ["databasechangelog", "_sqlx_migrations"];
+/// It commits the start of a revision with the row of the one before, when that revision leaves its transaction.
+const COMMITTING_MIDWAY: &str = "alembic_version";
+
 /// How long after its last command a tool may take to write the version row.
 const RECORDING: TimeDelta = TimeDelta::seconds(60);
 /// How many transactions on each side of a migration show what the application usually does.
@@ -39,6 +44,9 @@ pub struct Migration {
 struct Record {
     txn: Arc<Transaction>,
     names: Vec<Vec<String>>,
+    tables: BTreeSet<Oid>,
+    /// It has commands after its last version row, which are those of the next migration.
+    begins_next: bool,
 }
 
 fn naming_columns(table: &TableDef) -> Option<&'static [&'static str]> {
@@ -82,10 +90,19 @@ fn records(view: &View, tables: &BTreeSet<Oid>) -> Result<Vec<Record>> {
         if !entry.txn.tables().any(|table| tables.contains(&table)) {
             continue;
         }
-        let mut record = Record { txn: entry.txn.clone(), names: Vec::new() };
+        let mut record = Record {
+            txn: entry.txn.clone(),
+            names: Vec::new(),
+            tables: entry.txn.tables().filter(|table| tables.contains(table)).collect(),
+            begins_next: false,
+        };
         for event in entry.events().take_while(|_| entry.txn.mark().is_none()) {
-            if let (_, Event::Row(row)) = event? {
-                record.names.extend(tables.contains(&row.layout.table).then(|| names(view.catalog(), &row)).flatten());
+            if let (id, Event::Row(row)) = event?
+                && tables.contains(&row.layout.table)
+            {
+                record.names.extend(names(view.catalog(), &row));
+                let mut later_commands = view.catalog().objects.commands.range(id..entry.txn.events.end);
+                record.begins_next = row.layout.name == COMMITTING_MIDWAY && later_commands.next().is_some();
             }
         }
         record.names.dedup();
@@ -129,24 +146,87 @@ pub fn find(view: &View, typed: &str) -> Result<Migration> {
                 .hint(hint));
         }
     };
-    // Some tools write the row before the work and again after it.
+    // Each tenant's schema may have a version table of its own.
     let is_it = |record: &Record| record.names.iter().any(|names| names[0] == *name);
-    let last = records.iter().rposition(is_it).expect("it matched");
-    let first = records[..last].iter().rposition(|record| !is_it(record)).map_or(0, |before| before + 1);
-    let own: Vec<_> = records[first..=last].iter().map(|record| record.txn.clone()).collect();
-    let after = first.checked_sub(1).map_or(0, |previous| records[previous].txn.events.end);
-    let mut migration = group(view, name, &own, after, &tables)?;
-    let others: BTreeSet<_> = records[first..=last]
-        .iter()
-        .flat_map(|record| &record.names)
-        .map(|names| &names[0])
-        .filter(|other| *other != name)
-        .collect();
+    let recording: BTreeSet<Oid> =
+        records.iter().filter(|record| is_it(record)).flat_map(|record| &record.tables).copied().collect();
+    let mut migration = Migration { xids: BTreeSet::new(), warnings: Vec::new() };
+    for table in &recording {
+        let Some(last) = records.iter().rposition(|record| is_it(record) && record.tables.contains(table)) else {
+            continue;
+        };
+        // Some tools write the row before the work and again after it.
+        let is_other = |record: &Record| !is_it(record) || !record.tables.contains(table);
+        let first = records[..last].iter().rposition(is_other).map_or(0, |before| before + 1);
+        let previous = first.checked_sub(1).map(|previous| &records[previous]);
+        let own: Vec<_> = records[first..=last].iter().map(|record| record.txn.clone()).collect();
+        let mut part = group(view, name, &own, previous.map_or(0, |record| record.txn.events.end), &tables)?;
+        let is_last_of_query = records[last].tables.len() == 1;
+        if let Some(shared) =
+            previous.into_iter().chain([&records[last]]).find(|record| record.begins_next && is_last_of_query)
+        {
+            let why =
+                format!("transaction {} holds one revision's row and the start of the next revision", shared.txn.xid);
+            return Err(unclear(name, &part.xids, &why));
+        } else if let Some(stamp) = stamp_after(view, &records[last].txn, &tables)? {
+            return Err(unclear(
+                name,
+                &part.xids,
+                &format!("a candidate for the rest: {}", describe(view.catalog(), &stamp)),
+            ));
+        }
+        let others: BTreeSet<_> = records[first..=last]
+            .iter()
+            .flat_map(|record| &record.names)
+            .map(|names| &names[0])
+            .filter(|other| *other != name)
+            .collect();
+        part.warnings.extend(
+            (!others.is_empty())
+                .then(|| format!("{name} ran in one transaction with {}, which is undone too", words::list(others))),
+        );
+        migration.xids.extend(part.xids);
+        migration.warnings.extend(part.warnings);
+    }
+    let places = words::list(recording.iter().map(|table| view.catalog().name(*table)));
     migration.warnings.extend(
-        (!others.is_empty())
-            .then(|| format!("{name} ran in one transaction with {}, which is undone too", words::list(others))),
+        (recording.len() > 1).then(|| format!("{name} is recorded in {places}, and is undone for all of them")),
     );
     Ok(migration)
+}
+
+fn unclear(name: &str, sure: &BTreeSet<Xid>, why: &str) -> Error {
+    let listed = sure.iter().map(Xid::to_string).collect::<Vec<_>>().join(",");
+    Error::refused(
+        Code::MigrationUnclear,
+        format!("the journal cannot tell which transactions make up migration {name}"),
+    )
+    .detail(format!("it surely has {listed}; {why}"))
+    .hint(format!("look at them with `walback show XID`, and select with --xid {listed} and those that belong to it"))
+}
+
+fn describe(catalog: &Catalog, txn: &Transaction) -> String {
+    let commands = txn.schema_changes().flat_map(|change| &change.command).map(|command| command.describe());
+    let what = words::list(commands.chain(txn.tables().map(|table| format!("rows of {}", catalog.name(table)))));
+    format!("{} at {} ({what})", txn.xid, time::format(txn.time))
+}
+
+/// An application that migrates itself may go on to note its version in a table of its own.
+fn stamp_after(view: &View, record: &Transaction, tables: &BTreeSet<Oid>) -> Result<Option<Arc<Transaction>>> {
+    for entry in view.entries(Window::from_event(record.events.end))?.take(SAMPLE) {
+        let txn = entry?.txn;
+        if txn.time - record.time > RECORDING || txn.tables().any(|table| tables.contains(&table)) {
+            break;
+        } else if let [(table, Counts { inserts: 0, updates: 1, deletes: 0 })] = txn.counts[..]
+            && view
+                .catalog()
+                .def_at(table, txn.events.start)
+                .is_some_and(|def| def.name.split('_').any(|word| word == "version"))
+        {
+            return Ok(Some(txn));
+        }
+    }
+    Ok(None)
 }
 
 /// The process that ran the transaction's commands, unless all they did was to set up the tool's own tables.
@@ -177,7 +257,10 @@ fn group(view: &View, name: &str, own: &[Arc<Transaction>], after: u64, tables: 
     let worked = own
         .iter()
         .any(|txn| backend(catalog, txn, tables).is_some() || txn.tables().any(|table| !tables.contains(&table)));
-    let is_bracketed = own.len() > 1 && !worked;
+    let records_afterwards =
+        |table: Oid| catalog.now(table).is_some_and(|def| RECORDING_AFTERWARDS.contains(&def.name.as_str()));
+    let is_bracketed = own.len() > 1 && !worked && !own[0].tables().any(records_afterwards);
+    let last = if worked || is_bracketed { last } else { &own[0] };
     let from = if is_bracketed { own[0].events.end } else { after };
     let is_own = |txn: &Transaction| own.iter().any(|own| own.xid == txn.xid);
     let mut commands = Vec::new();
@@ -215,7 +298,9 @@ fn group(view: &View, name: &str, own: &[Arc<Transaction>], after: u64, tables: 
     let mut outside = 0;
     for entry in view.entries(Window { events: 0..last.events.start, ..Window::default() })?.rev() {
         let txn = entry?.txn;
-        if txn.events.start >= from && txn.time >= since {
+        // Nothing tells which session wrote the row, so the last command may be a stranger's and an earlier one the tool's.
+        let may_be_tools = !worked && last.time - txn.time <= RECORDING;
+        if txn.events.start >= from && (txn.time >= since || may_be_tools && backend(catalog, &txn, tables).is_some()) {
             let is_work = backend(catalog, &txn, tables).is_some()
                 || txn.tables().any(|table| !catalog.name(table).ends_with(".databasechangeloglock"));
             during.extend((is_work && !xids.contains(&txn.xid) && txn.mark().is_none()).then_some(txn));
@@ -235,25 +320,12 @@ fn group(view: &View, name: &str, own: &[Arc<Transaction>], after: u64, tables: 
     });
     let listed = xids.iter().map(Xid::to_string).collect::<Vec<_>>().join(",");
     if runner.is_none() || !during.is_empty() {
-        let describe = |txn: &Arc<Transaction>| {
-            let commands = txn.schema_changes().flat_map(|change| &change.command).map(|command| command.describe());
-            let what =
-                words::list(commands.chain(txn.tables().map(|table| format!("rows of {}", catalog.name(table)))));
-            format!("{} at {} ({what})", txn.xid, time::format(txn.time))
-        };
         let candidates = if during.is_empty() {
             "there is none that stands out".into()
         } else {
-            words::list(during.iter().rev().map(describe))
+            words::list(during.iter().rev().map(|txn| describe(catalog, txn)))
         };
-        return Err(Error::refused(
-            Code::MigrationUnclear,
-            format!("the journal cannot tell which transactions make up migration {name}"),
-        )
-        .detail(format!("it surely has {listed}; candidates for the rest: {candidates}"))
-        .hint(format!(
-            "look at them with `walback show XID`, and select with --xid {listed} and those that belong to it"
-        )));
+        return Err(unclear(name, &xids, &format!("candidates for the rest: {candidates}")));
     }
     let mut warning = format!(
         "migration {name} took several transactions; {listed} were grouped by the backend that ran its commands"

@@ -4,6 +4,7 @@
 //! the result. Only a server can evaluate `--where`, so that is asked through [`Predicates`].
 
 mod authors;
+mod dependents;
 mod filter;
 mod groups;
 mod migration;

@@ -25,6 +25,9 @@ pub struct Selected {
     /// Each TRUNCATE and schema change, with its transaction, its name and its tables.
     pub commands: BTreeMap<EventId, (Xid, String, BTreeSet<Oid>)>,
     pub spared: LeftOutTables,
+    /// For a DROP or a TRUNCATE, what decides which of its rows come back.
+    #[serde(default)]
+    pub conditions: BTreeMap<EventId, Vec<Condition>>,
     /// The schema changes that no event trigger reported, each by the event that found it and its object.
     #[serde(default)]
     pub unseen: BTreeSet<(EventId, ObjectId)>,
@@ -40,6 +43,14 @@ pub struct Selected {
     #[serde(default)]
     pub missing: Vec<String>,
     pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Condition {
+    pub predicate: String,
+    pub tables: Vec<Oid>,
+    /// It is that of an `except` group.
+    pub leaves_out: bool,
 }
 
 /// Names a TRUNCATE or a schema change.
@@ -108,7 +119,10 @@ impl Selected {
         let tables: BTreeSet<Oid> = match note {
             Note::Truncate(table) => {
                 let by_predicate = |filter: &Filter| {
-                    filter.predicate.is_some() && filter.admits(txn) && filter.note_tables(note).is_some()
+                    filter.predicate.is_some()
+                        && filter.dropped_tables.is_none()
+                        && filter.admits(txn)
+                        && filter.note_tables(note).is_some()
                 };
                 if selector.except.iter().chain([&selector.include]).any(by_predicate) {
                     return Err(Error::refused(Code::Irreversible, "a TRUNCATE cannot be selected for only some rows")
@@ -123,7 +137,10 @@ impl Selected {
             }
             Note::Schema(change) => {
                 if let Some(command) = change.command.as_ref().filter(|command| command.is_refresh()) {
-                    let warning = format!("{} is not undone: run it again afterwards", command.describe());
+                    let warning = format!(
+                        "{} is not undone; the view is refreshed only if it shows damaged rows",
+                        command.describe()
+                    );
                     self.warnings.extend(Some(warning).filter(|warning| !self.warnings.contains(warning)));
                 }
                 change.touched().collect()
@@ -131,6 +148,12 @@ impl Selected {
             Note::Undo(_) | Note::Label(_) | Note::Peer(_) => return Ok(()),
         };
         let Some(what) = command(catalog, note) else { return Ok(()) };
+        let filters = selector.except.iter().map(|group| (group, true)).chain([(&selector.include, false)]);
+        for (filter, leaves_out) in filters.filter(|(filter, _)| filter.admits(txn)) {
+            if let Some((predicate, tables)) = filter.predicate.clone().zip(filter.note_tables(note)) {
+                self.conditions.entry(id).or_default().push(Condition { predicate, tables, leaves_out });
+            }
+        }
         let picked = selector.picks_note(txn, note).unwrap_or_default();
         let spared: Vec<Oid> = tables.iter().filter(|table| !picked.contains(table)).copied().collect();
         self.spared.extend((!spared.is_empty()).then_some((id, spared)));

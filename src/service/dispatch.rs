@@ -35,8 +35,15 @@ impl Database {
         cancel: &CancellationToken,
     ) -> Result<Evaluation> {
         let PlanRequest { start_at, except, delta, map, ddl, set_aside, .. } = request.clone();
-        let mut options =
-            RedoOptions { target, start_at, except, delta, set_aside_unit: set_aside, ..RedoOptions::default() };
+        let mut options = RedoOptions {
+            target,
+            start_at,
+            except,
+            delta,
+            set_aside_unit: set_aside,
+            keeps_later: request.on_conflict.keeps_later(),
+            ..RedoOptions::default()
+        };
         let kept = self.redos.complete_options(&mut options, map, ddl, cancel)?;
         let mut evaluation =
             refusal(self.redos.preview(id, request, options, cancel))?.unwrap_or_else(Evaluation::of_error);

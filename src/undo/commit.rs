@@ -181,6 +181,7 @@ impl UndoSession<'_> {
         // Their names may be about to change. Moving a sequence on does no harm if the rest then fails.
         if self.will_commit && part == DdlScope::Whole && !script.is_empty() {
             self.stage.advance_sequences(&self.session)?;
+            self.stage.undo_setbacks(&self.session)?;
         }
         if part != DdlScope::RowsOnly && !script.before.is_empty() {
             run_all(&self.session, self.stage.opening_sql(script))?;
@@ -191,6 +192,9 @@ impl UndoSession<'_> {
         }
         if part == DdlScope::Whole {
             self.prove(None)?;
+        }
+        if self.is_last_batch && part != DdlScope::BeforeRows {
+            run_all(&self.session, self.refresh_sql())?;
         }
         Ok(true)
     }

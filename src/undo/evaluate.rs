@@ -19,11 +19,12 @@ use super::tally::{CountingRepairs, Tally};
 use super::watch::LockWatch;
 use crate::apply::{Locking, Resolver, SqlEvaluator, Stage, TableLock, as_refusal, count_copies};
 use crate::ddl::{Proved, SchemaConflict};
+use crate::doubt::{Doubts, Repair};
 use crate::error::{Code, Error, Kind, Result};
 use crate::jobs::Listing;
 use crate::journal::View;
 use crate::model::sql::sql;
-use crate::model::{ChangeSet, Mark, Oid, Snapshot};
+use crate::model::{ChangeSet, Mark, ObjectId, Oid, Snapshot};
 use crate::postgres::Session;
 use crate::repair::{Conflict, Policy, TableShape};
 use crate::rows::TableShapes;
@@ -74,7 +75,11 @@ pub struct UndoSession<'a> {
     /// The work that committed batches have passed over.
     passed_over_work: ChangeSet,
     pub snapshot: Snapshot,
-    evaluator: SqlEvaluator<'a>,
+    pub evaluator: SqlEvaluator<'a>,
+    pub doubts: Doubts,
+    pub filled_views: BTreeSet<ObjectId>,
+    /// No batch comes after the one that is being written.
+    pub is_last_batch: bool,
     resolvers: BTreeMap<Oid, Resolver>,
     /// Of all rows, for as long as none of them changes.
     pub tally: Option<Tally>,
@@ -112,6 +117,11 @@ pub fn connect(undos: &UndoService, cancel: &CancellationToken, exclusive: bool)
 
 fn await_other_runs(session: &Session) -> Result<()> {
     session.run(sql!("set local lock_timeout = 0; select pg_advisory_lock({ADVISORY_KEY})", ADVISORY_KEY))
+}
+
+pub fn doubts_about(view: &View, fold: &UndoFold) -> Doubts {
+    let deltas = fold.rules.deltas.iter().copied().collect();
+    Doubts::new(view, (Repair::Undo, &fold.classes), deltas, fold.schema_mapping.converter.clone(), &fold.scratch)
 }
 
 fn snapshot(session: &Session) -> Result<Snapshot> {
@@ -202,6 +212,9 @@ impl<'a> UndoSession<'a> {
         let cancel = cancel.clone();
         let mut undo = Self {
             proved: None,
+            doubts: doubts_about(&view, &fold),
+            filled_views: BTreeSet::new(),
+            is_last_batch: true,
             undos,
             spec,
             cancel,
@@ -225,6 +238,7 @@ impl<'a> UndoSession<'a> {
             passed_over_work,
             tally,
         };
+        undo.filled_views = undo.filled_views()?;
         undo.fold_on()?;
         undo.stage_all(listing)?;
         undo.settle(to_run)?;
@@ -313,8 +327,13 @@ impl<'a> UndoSession<'a> {
             Some(batch) if !last => self.fold.work_on(batch)?,
             _ => self.fold.classes.selected.clone(),
         };
-        // A command that was undone for only some of its tables stays open for the others.
-        self.spec.selected.spared.keys().for_each(|id| self.passed_over_work.insert(*id));
+        // A command that was undone for only some of its tables or rows stays open for the others.
+        self.spec
+            .selected
+            .spared
+            .keys()
+            .chain(self.spec.selected.conditions.keys())
+            .for_each(|id| self.passed_over_work.insert(*id));
         reversed.remove(&self.passed_over_work);
         let schema_mapping = &self.schema_plan.schema_mapping;
         let opens = last || self.batch.as_ref().is_some_and(RoaringBitmap::is_empty);
@@ -332,6 +351,14 @@ impl<'a> UndoSession<'a> {
             LiveRowCounter { session: &self.session, locked_tables: &self.locked_tables, locks: &mut self.locks };
         let cascaded = self.fold.classes.cascaded.len();
         self.fold.advance(&self.view, &self.snapshot, &mut copies)?;
+        self.apply_conditions()?;
+        if self.fold.classes.cascaded.len() > cascaded {
+            self.doubts = doubts_about(&self.view, &self.fold);
+        }
+        // Once a batch has committed, later work sees some repaired rows, and its doubts would stop the undo half-way.
+        if self.fold.own.is_empty() {
+            self.doubts.advance(&self.view, self.view.end(), &self.cancel)?;
+        }
         if self.batch.is_some() && self.fold.classes.cascaded.len() > cascaded {
             return Err(Error::stale("new transactions keep depending on the selection"));
         }
@@ -342,7 +369,11 @@ impl<'a> UndoSession<'a> {
     pub fn catch_up(&mut self, limit: std::time::Duration) -> Result<()> {
         self.snapshot = snapshot(&self.session)?;
         let gaps = self.view.history().gaps.len();
+        let last_command = self.view.catalog().objects.commands.len();
         self.view = self.undos.capture.sync_within(limit, &self.cancel)?;
+        if self.view.catalog().objects.commands.len() > last_command {
+            self.filled_views = self.filled_views()?;
+        }
         let is_cut = self.spec.selected.first.is_some_and(|(lsn, _)| lsn < self.view.horizon().lsn);
         if self.view.history().gaps.len() > gaps || is_cut {
             return Err(Error::stale("the journal has a new gap"));

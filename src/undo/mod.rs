@@ -6,6 +6,7 @@
 
 mod batches;
 mod commit;
+mod conditions;
 mod evaluate;
 mod obstacles;
 mod online;
@@ -14,6 +15,7 @@ mod plan;
 mod preview;
 mod preview_cache;
 mod prove;
+mod refresh;
 mod report;
 mod rights;
 mod run;

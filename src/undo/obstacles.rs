@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use roaring::RoaringBitmap;
 
-use super::evaluate::UndoSession;
+use super::evaluate::{UndoSession, doubts_about};
 use super::plan::{ParentHistory, find_later_changes};
 use crate::apply::Violation;
 use crate::error::{Code, Error, Result};
@@ -53,6 +53,7 @@ impl UndoSession<'_> {
             return Err(Error::stale("new transactions keep depending on the selection"));
         } else if grown {
             self.fold.restart();
+            self.doubts = doubts_about(&self.view, &self.fold);
             self.stage.clear();
             self.parent_history = None;
             self.fold_on()?;
@@ -131,7 +132,8 @@ impl UndoSession<'_> {
 
     /// Adds the later transactions behind the open conflicts to the selection. Returns whether there were any.
     fn cascade(&mut self) -> Result<bool> {
-        let mut xids: BTreeSet<Xid> = BTreeSet::new();
+        let mut xids: BTreeSet<Xid> =
+            self.doubts.found(&self.view).0.into_values().flat_map(|evidence| evidence.xids).collect();
         for id in &self.stage.open {
             xids.extend(
                 self.fold.row(id)?.row_repair(Policy::Cascade).open_conflicts().flat_map(|conflict| &conflict.later),

@@ -13,13 +13,14 @@ use super::plan::{FollowedTable, exposed_tables, require_start};
 use super::report::EvaluationBuilder;
 use super::spec::UndoSpec;
 use crate::apply::{SqlEvaluator, unwritten_guard, written_by};
+use crate::doubt;
 use crate::error::{Code, Error, Kind, Result};
 use crate::jobs::{Evaluation, LISTED_XIDS, Listing, Plan, PlanKind, PlanRequest, PolicyEffect, SelectedWork, refusal};
-use crate::journal::View;
+use crate::journal::{View, Window};
 use crate::model::{Outcome, keywords, words};
 use crate::postgres::Session;
 use crate::repair::Policy;
-use crate::select::{Selected, Selector, require_matches, version_tables};
+use crate::select::{Selected, Selection, Selector, require_matches, version_tables};
 
 /// Trying every policy repeats the whole preview for each.
 const TRY_POLICIES_UP_TO: u64 = 50_000;
@@ -59,12 +60,16 @@ impl UndoService {
     fn select(&self, view: &View, request: &PlanRequest, cancel: &CancellationToken) -> Result<Selected> {
         let selector = &mut Selector::resolve(view, &request.select, &request.except)?;
         require_start(view, selector)?;
+        selector.narrow_losses(view);
         if request.keep_version_row {
             selector.keep_version_rows(view)?;
         }
         let mut evaluator = SqlEvaluator::new(self.capture.applier(), cancel);
         let mut selected = Selected::find(view, selector, &mut evaluator)?;
         selected.warnings.extend(evaluator.finish()?);
+        if !request.no_dependents {
+            self.add_dependents(view, request, &mut selected, cancel)?;
+        }
         let recorded = version_tables(view.catalog()).into_iter().find(|table| selected.tables.contains(table));
         selected.warnings.extend(match recorded.map(|table| view.catalog().name(table)) {
             Some(table) => Some(format!("the version row in {table} is undone too, so the next deploy would run the migration again; --keep-version-row leaves it")),
@@ -85,6 +90,20 @@ impl UndoService {
             &mut SqlEvaluator::new(self.capture.applier(), cancel),
         )?;
 
+        let ids = selected.changes.ids();
+        let window =
+            Window { events: ids.min().unwrap_or(0)..ids.max().map_or(0, |last| last + 1), ..Window::default() };
+        let large_objects = doubt::large_objects(view, window, |id, _| ids.contains(id))?;
+        if let Some(detail) = large_objects.as_ref().filter(|_| !request.skip_irreversible) {
+            return Err(Error::refused(
+                Code::Irreversible,
+                "the selected work may have changed large objects, which cannot be undone",
+            )
+            .detail(detail)
+            .hint(
+                "undo the rows alone with --skip-irreversible, and take the large objects from a backup or a point",
+            ));
+        }
         if !selected.missing.is_empty() && !request.skip_irreversible {
             return Err(Error::refused(
                 Code::Irreversible,
@@ -96,6 +115,7 @@ Some(xid) => format!("leave that change alone with --except xid={xid}; `walback 
 None => "undo the rest with --skip-irreversible, and mend the schema by hand; or select only rows, with --op".into(),
 }));
         }
+        selected.missing.extend(large_objects);
         if let Some(unattributed) = &selector.include.unattributed {
             selected.warnings.retain(|warning| warning != unattributed);
             selected.missing.push(unattributed.clone());
@@ -107,19 +127,50 @@ None => "undo the rest with --skip-irreversible, and mend the schema by hand; or
         for table in &exposed {
             // One that our role may not read gets only the warning.
             let written = written_by(&session, *table, &selected.xids);
-            if !written.as_ref().is_err_and(|error| error.is_state("42501")) && written? {
-                let name = view.catalog().name(*table);
-                return Err(Error::refused(
-                    Code::Gap,
-                    format!("the selected work also wrote {name}, which is not protected"),
-                )
-                .detail("its changes are not in the journal, so the undo would be incomplete")
+            let name = view.catalog().name(*table);
+            let def = view.catalog().now(*table);
+            let (verb, how) = if !written.as_ref().is_err_and(|error| error.is_state("42501")) && written? {
+                ("also wrote", String::new())
+            } else if let Some(writer) =
+                def.map(|def| doubt::writer_of(view, &selected.changes, def)).transpose()?.flatten()
+            {
+                ("may have changed", format!("it is written through {writer}; "))
+            } else {
+                continue;
+            };
+            return Err(Error::refused(Code::Gap, format!("the selected work {verb} {name}, which is not protected"))
+                .detail(format!("{how}its changes are not in the journal, so the undo would be incomplete"))
                 .hint(format!("undo the rest with {}", keywords::except_table(&name))));
-            }
         }
         let names = words::list(exposed.iter().map(|table| view.catalog().name(*table)));
         selected.warnings.push(format!("not protected, so anything that the selected work did there stays: {names}"));
         Ok(selected)
+    }
+
+    fn add_dependents(
+        &self,
+        view: &View,
+        request: &PlanRequest,
+        selected: &mut Selected,
+        cancel: &CancellationToken,
+    ) -> Result<()> {
+        let (table, column, op, r#where) = Default::default();
+        let whole = Selection { table, column, op, r#where, ..request.select.clone() };
+        if whole == request.select {
+            return Ok(());
+        }
+        let mut allowed = None;
+        if !request.except.is_empty() || request.keep_version_row {
+            let mut selector = Selector::resolve(view, &whole, &request.except)?;
+            selector.narrow_losses(view);
+            if request.keep_version_row {
+                selector.keep_version_rows(view)?;
+            }
+            allowed = Some(
+                Selected::gather(view, &selector, &mut SqlEvaluator::new(self.capture.applier(), cancel))?.changes,
+            );
+        }
+        selected.add_dependents(view, allowed.as_ref(), &self.scratch)
     }
 
     /// Returns what a run could go on from.
@@ -242,7 +293,8 @@ None => "undo the rest with --skip-irreversible, and mend the schema by hand; or
                 locks.push(unwritten_guard(table, undo.snapshot.horizon()));
             }
         }
-        undo.stage.script(&mut undo.fold, &undo.schema_plan.script, &locks, mark, &mut out)?;
+        let refreshes = undo.refresh_sql();
+        undo.stage.script(&mut undo.fold, &undo.schema_plan.script, (&locks, &refreshes), mark, &mut out)?;
         let mut file = out.into_inner().map_err(|failed| failed.into_error())?;
         file.rewind()?;
         Ok(file)

@@ -13,8 +13,6 @@ use crate::model::{Xid, words};
 use crate::repair::{Conflict, ConflictKind, Policy, RowRepair, Settled, TableShape};
 use crate::select::version_tables;
 
-const OID_TYPE: u32 = 26;
-
 #[derive(Default)]
 pub struct EvaluationBuilder {
     /// Without what is in `tally`.
@@ -122,7 +120,7 @@ impl EvaluationBuilder {
         evaluation.cascaded = Transactions::of(&self.cascaded);
         evaluation.unchanged_writes = Transactions::of(&self.tally.idle_writes);
         evaluation.missing = undo.spec.selected.missing.clone();
-        evaluation.warnings = warnings(undo, &evaluation);
+        evaluation.warnings = warnings(undo);
         let steps = std::mem::take(&mut evaluation.schema.steps);
         evaluation.schema = undo.schema_work();
         if !steps.is_empty() {
@@ -131,7 +129,13 @@ impl EvaluationBuilder {
         let open: Vec<_> =
             evaluation.schema.conflicts.iter().filter(|schema_conflict| schema_conflict.settled.is_none()).collect();
         let refusal = match undo.spec.request.max_rows {
-            _ if !open.is_empty() => Some(super::schema_report::refusal(&open, &subject(undo))),
+            _ if !open.is_empty() => {
+                let mut error = super::schema_report::refusal(&open, &subject(undo));
+                for group in evaluation.conflicts.groups.iter().filter(|group| group.cause.settled.is_none()) {
+                    error.problem.detail += &format!("; {}", group.describe());
+                }
+                Some(error)
+            }
             _ if evaluation.conflicts.open > 0 => Some(conflict_refusal(undo, &evaluation.conflicts, listed_by)),
             Some(most) if planned > most => Some(
                 Error::refused(Code::TooManyRows, format!("the undo would write {}", words::count(planned, "row")))
@@ -228,11 +232,11 @@ fn conflict_refusal(undo: &UndoSession, conflicts: &Conflicts, listed_by: &str) 
         .hint(format!("see them with `{listed_by}`; {}{way}", renumber.unwrap_or_default()))
 }
 
-fn warnings(undo: &UndoSession, evaluation: &Evaluation) -> Vec<String> {
+fn warnings(undo: &UndoSession) -> Vec<String> {
     let mut warnings = undo.spec.selected.warnings.clone();
     warnings.extend(undo.schema_warnings());
     let classes = &undo.fold.classes;
-    let idle = &evaluation.unchanged_writes;
+
     if classes.already_undone > 0 {
         let changes = words::count(classes.already_undone, "selected change");
         warnings.push(format!(
@@ -251,30 +255,7 @@ fn warnings(undo: &UndoSession, evaluation: &Evaluation) -> Vec<String> {
             if undo.spec.selected.commands.is_empty() { "; the same undo can be run again for them later" } else { "" };
         warnings.push(format!("passed over, and so still damaged: {rows}{again}"));
     }
-    if idle.count > 0 {
-        warnings.push(format!(
-            "transaction {} wrote damaged rows without changing a value; if it meant to confirm the bad values, the journal cannot tell. --on-conflict keep-row leaves such rows alone",
-            words::list(&idle.xids)
-        ));
-    }
-    for table in undo.stage.tables.values().filter(|table| !table.metadata.triggers.is_empty()) {
-        warnings.push(format!(
-            "ALWAYS or REPLICA triggers and rules of {} fire for the undo: {}",
-            table.shape.name,
-            words::list(&table.metadata.triggers)
-        ));
-    }
-    for table in undo
-        .stage
-        .tables
-        .values()
-        .filter(|table| table.metadata.columns.iter().any(|column| column.base_type == OID_TYPE))
-    {
-        warnings.push(format!(
-            "{} has an oid column; large objects are not journaled, and are not restored",
-            table.shape.name
-        ));
-    }
+
     for (oid, followed) in &undo.fold.tables {
         let then = followed.selected.and_then(|id| undo.view.catalog().versions_from(*oid, id).first());
         let Some(then) = then.map(|version| &version.def) else { continue };

@@ -249,6 +249,7 @@ impl<'a> Run<'a> {
         loop {
             let started = Instant::now();
             let last = batches.as_mut().map_or(Ok(true), |batches| batches.next(&mut undo))?;
+            undo.is_last_batch = last;
             if part == DdlScope::BeforeRows {
                 undo.locks = undo.structural_locks();
             }
@@ -266,6 +267,9 @@ impl<'a> Run<'a> {
             } else {
                 if undo.schema_plan.script.is_empty() || online {
                     undo.stage.advance_sequences(&undo.session)?;
+                }
+                if undo.schema_plan.script.is_empty() && last {
+                    undo.stage.undo_setbacks(&undo.session)?;
                 }
                 self.commit(&mut undo, written, last && !online)?;
             }

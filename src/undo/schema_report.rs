@@ -5,7 +5,7 @@ use crate::apply::TableLock;
 use crate::ddl::SchemaConflict;
 use crate::error::{Code, Error};
 use crate::jobs::SchemaWork;
-use crate::model::{ObjectId, ObjectKind, Oid, Retyping, words};
+use crate::model::{ObjectId, ObjectKind, Oid, words};
 use crate::repair::{Policy, Settled};
 
 impl UndoSession<'_> {
@@ -17,6 +17,16 @@ impl UndoSession<'_> {
             let settled = (self.fold.rules.policy == Policy::Overwrite).then_some(Settled::Overwritten);
             SchemaConflict { later_xids: dropped_writes.xids.clone(), settled, is_settleable: true, ..SchemaConflict::new("later_data", wanted_schema.label(*lineage), problem, hint) }
         });
+        let doubts = self.doubts.found(&self.view).0.into_iter().map(|(doubt, evidence)| {
+            let policy = self.fold.rules.policy;
+            let hint = match policy {
+                Policy::Cascade => "leave that later work as it is with --on-conflict keep-later, and mend it by hand",
+                _ => "leave that later work as it is with --on-conflict keep-later, or undo it too with --on-conflict cascade",
+            };
+            let settled = (policy.keeps_later() || policy == Policy::Overwrite).then_some(Settled::KeptLater);
+            let conflict = SchemaConflict::new(doubt.kind.into(), doubt.object.clone(), doubt.shown_by(&evidence), hint);
+            SchemaConflict { later_xids: evidence.xids, settled, is_settleable: true, ..conflict }
+        });
         wanted_schema
             .schema_conflicts
             .iter()
@@ -24,6 +34,7 @@ impl UndoSession<'_> {
             .chain(&self.failed_probes)
             .cloned()
             .chain(dropped_writes)
+            .chain(doubts)
             .collect()
     }
 
@@ -62,8 +73,10 @@ impl UndoSession<'_> {
     }
 
     pub fn schema_work(&self) -> SchemaWork {
+        let wanted_schema = &self.schema_plan.schema_mapping.wanted_schema;
+        let refreshes = self.stale_views().into_iter().map(|view| format!("refresh {}", wanted_schema.label(view)));
         SchemaWork {
-            steps: self.schema_plan.script.summary.clone(),
+            steps: self.schema_plan.script.summary.iter().cloned().chain(refreshes).collect(),
             conflicts: self.schema_conflicts(),
             skipped: self.schema_plan.skipped.clone(),
             proved: self.proved,
@@ -77,7 +90,9 @@ impl UndoSession<'_> {
         let computed = |lineage: &&ObjectId| {
             let supplier = if wanted_schema.is_doomed(**lineage) { wanted_schema.live(**lineage) } else { None };
             supplier.is_some_and(|live| {
-                matches!(live.kind, ObjectKind::Default | ObjectKind::Identity) && live.text("constant").is_empty()
+                matches!(live.kind, ObjectKind::Default | ObjectKind::Identity)
+                    && live.text("constant").is_empty()
+                    && !crate::model::time::is_clock(live.text("expression"))
             })
         };
         let columns =
@@ -89,19 +104,6 @@ impl UndoSession<'_> {
                 "{} has a computed default; what later inserts put in it is taken for that, and dropped",
                 wanted_schema.label(column)
             ));
-        }
-        let versions = self.view.catalog().all().flatten();
-        for version in versions.filter(|version| self.spec.selected.commands.contains_key(&version.since)) {
-            for (number, _) in version.rewritten.iter().filter(|(_, how)| matches!(how, Retyping::Using(_))) {
-                let column = wanted_schema.lineages.of(ObjectId::column(version.def.oid, *number));
-                let warning = format!(
-                    "what was written later to {} stays as written: the USING expression is not run backwards, so check its unit and format",
-                    wanted_schema.label(column)
-                );
-                warnings.extend(
-                    Some(warning).filter(|warning| wanted_schema.get(column).is_some() && !warnings.contains(warning)),
-                );
-            }
         }
         if !self.unchecked.is_empty() {
             warnings.push(format!("only a dry run can tell whether the rows satisfy {}", words::list(&self.unchecked)));

@@ -15,6 +15,7 @@ impl Repairs for UndoFold {
 
     fn table(&mut self, session: &Session, catalog: &Catalog, table: Oid) -> Result<Table> {
         let shape = self.shape(table);
-        Ok(Table::new(shape, TableMetadata::read_verified(session, catalog, shape)?, self.tables[&table].emptied))
+        let metadata = TableMetadata::read_verified(session, catalog, shape)?;
+        Ok(Table::new(shape, metadata, self.tables[&table].emptied).silencing(|_| true))
     }
 }

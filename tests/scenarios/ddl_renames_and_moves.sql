@@ -1,3 +1,5 @@
+-- Names were traded, so later writes may have meant the other table or column.
+-- doubt: by a name that is another's
 --: setup
 create schema a;
 create schema b;

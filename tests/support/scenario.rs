@@ -8,13 +8,14 @@
 //! | `-- undo: FLAGS`, `-- redo: FLAGS` | `no` leaves that repair out. So do flags for the undo alone. |
 //! | `-- refused: WORD` | The undo must exit 3, name WORD and change nothing. |
 //! | `-- partial: WORD`, `-- aside: WORD` | The undo, or the redo, must exit 4 and name WORD. |
+//! | `-- doubt: WORD` | The undo must exit 3 and the redo 4, naming WORD. Both are then run with `--on-conflict keep-later`. |
 //! | `-- postgres: N` | On an older server it is reported as ignored. |
 
 use std::{collections::HashMap, fs};
 
 use super::{Cluster, server};
 
-const HEAD_KEYS: [&str; 6] = ["undo", "redo", "refused", "partial", "aside", "postgres"];
+const HEAD_KEYS: [&str; 7] = ["doubt", "undo", "redo", "refused", "partial", "aside", "postgres"];
 const SECTIONS: [&str; 6] = ["setup", "before", "bad", "later", "expected", "probe"];
 
 pub type Parts = HashMap<&'static str, &'static str>;

@@ -45,7 +45,7 @@ pub struct Suspect {
     /// All the rows that its transactions changed.
     pub rows: u64,
     pub by: Option<Author>,
-    /// The undos in force that took back some or all of its first transaction.
+    /// The undos in force that took back its first transaction. Empty while some of that is left.
     pub undone_by: Vec<Xid>,
     /// The `select` of a plan that undoes it, and the same as a command that previews that.
     pub select: Selection,
@@ -124,7 +124,9 @@ impl Reader<'_> {
             let routine = (times >= ROUTINE.0 && lasted >= ROUTINE.1.max(lifetime / 2)).then_some(times);
             let is_next = |(a, signs): &Signed, (b, _): &Signed| {
                 let is_batch = signs.iter().all(|sign| matches!(sign.subject, Subject::Rows(..))) && routine.is_none();
-                is_batch && b.time - a.time <= PAUSE && self.undone_by(a).is_empty() == self.undone_by(b).is_empty()
+                is_batch
+                    && b.time - a.time <= PAUSE
+                    && self.wholly_undone_by(a).is_empty() == self.wholly_undone_by(b).is_empty()
             };
             for run in all.chunk_by_mut(is_next) {
                 let size = if run.len() < BATCHES { 1 } else { run.len() };
@@ -145,7 +147,7 @@ impl Reader<'_> {
         signs.sort_by(|a, b| b.weight().total_cmp(&a.weight()));
         signs[0].weight()
             - routine.map_or(0.0, |_| ROUTINE_DISCOUNT)
-            - UNDONE_DISCOUNT * f64::from(!self.undone_by(first).is_empty())
+            - UNDONE_DISCOUNT * f64::from(!self.wholly_undone_by(first).is_empty())
     }
 
     fn suspect(&self, batches: &[Signed], routine: Option<usize>) -> Suspect {
@@ -166,7 +168,7 @@ impl Reader<'_> {
             ended: batches[batches.len() - 1].0.time,
             rows: batches.iter().flat_map(|(txn, _)| &txn.counts).map(|(_, counts)| counts.total()).sum(),
             by: first.known_author().as_deref().cloned(),
-            undone_by: self.undone_by(first),
+            undone_by: self.wholly_undone_by(first),
             undo: xid
                 .chunks(XIDS_AT_ONCE)
                 .fold("walback undo".into(), |command, xids| format!("{command} --xid {}", xids.join(","))),

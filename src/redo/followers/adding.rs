@@ -57,7 +57,9 @@ impl Followers {
         let is_placed = progress.is_some_and(|progress| !request.two_way || progress.journal == view.identity().id);
         let is_second = request.two_way && !is_placed && !request.load && request.start_at.is_none();
         let paired = if is_second { self.redos.start_of_pair(&view, &server)? } else { None };
+        let keeps_later = request.keeps_later();
         let mut options = RedoOptions {
+            keeps_later,
             target: request.target,
             two_way: request
                 .two_way

@@ -48,6 +48,7 @@ pub struct FollowerRequest {
     #[serde(default)]
     pub two_way: bool,
     /// `[TABLE=]source`, `target`, `latest` or `set-aside`: what settles a collision in two-way following.
+    /// For a one-way follower, `keep-later` accepts later work that may rest on what it leaves out.
     #[serde(default, deserialize_with = "one_or_many")]
     pub on_conflict: Vec<String>,
     /// `TABLE=FUNCTION`, for a function in the target that does.
@@ -65,6 +66,10 @@ pub fn require_whole_tables(groups: &[Selection]) -> Result<()> {
 }
 
 impl FollowerRequest {
+    pub fn keeps_later(&self) -> bool {
+        !self.two_way && self.on_conflict == ["keep-later"] && self.resolver.is_empty()
+    }
+
     /// Also finds what else is wrong with it.
     pub fn delay(&self) -> Result<Duration> {
         if self.load && (self.only_new || self.start_at.is_some() || self.map.is_some()) {
@@ -72,7 +77,7 @@ impl FollowerRequest {
                 .hint("leave out --only-new, --start-at and --map, or else --load"));
         }
         let bad = |title: &str, hint: &str| Err(Error::usage(Code::BadTwoWay, title).hint(hint));
-        if !self.two_way && self.on_conflict.len() + self.resolver.len() > 0 {
+        if !self.two_way && !self.keeps_later() && self.on_conflict.len() + self.resolver.len() > 0 {
             return bad("only a two-way follower has collisions to settle", "add --two-way");
         } else if self.two_way && (self.delay.is_some() || self.set_aside == Some(SetAsideUnit::Transaction)) {
             return bad(

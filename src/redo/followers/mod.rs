@@ -15,10 +15,14 @@ use chrono::Utc;
 use fs_err as fs;
 use tokio_util::sync::CancellationToken;
 
+use super::doubts::lacked_large_objects;
 use super::job::check_not_past;
 use super::plan::{LeftOutWork, check_not_held};
+use super::records::Record;
 use super::start::locate;
 use super::{RedoService, missing};
+
+use super::replay::end_at;
 use crate::apply::SqlEvaluator;
 use crate::error::{Code, Error, Kind, Result};
 use crate::files::write_atomically;
@@ -118,6 +122,27 @@ fn lacks(view: &crate::journal::View, config: &FollowerConfig) -> Result<Vec<Str
 }
 
 impl Followers {
+    /// What its target may have wrong, once it has come as far as `stop`.
+    fn doubts(
+        &self,
+        view: &crate::journal::View,
+        config: &FollowerConfig,
+        (stop, has_source): (Option<Stop>, bool),
+        cancel: &CancellationToken,
+    ) -> Result<Vec<String>> {
+        let Some(record) = self.redos.records.get(&config.target_id) else { return Ok(Vec::new()) };
+        let (Record { progress, .. }, mut ledger) = self.redos.records.current(record)?;
+        let events = progress.position.next..end_at(view, &progress.position, stop)?.0.next;
+        let mut evaluator = SqlEvaluator::new(self.redos.capture.applier(), cancel);
+        LeftOutWork::find(view, &mut config.options.standing_groups(view)?, events.clone(), &mut evaluator)?
+            .enter(&mut ledger, events.clone());
+        let mut window = Window { events: 0..events.end, ..Window::default() };
+        window.times = config.created_at..=*window.times.end();
+        let mut doubts = self.redos.doubts(view, &config.options, (&ledger.skipped, events.end), has_source, cancel)?;
+        doubts.extend(lacked_large_objects(view, &config.options, window, &ledger.skipped)?);
+        Ok(doubts)
+    }
+
     pub fn resume_all(&self) {
         for (config, worker) in self.all().values_mut() {
             *worker = Worker::start(&self.redos, config);
@@ -222,6 +247,7 @@ impl Followers {
                 .unwrap_or_default();
             check_not_past(&view, reached, stop)?;
             config.missing = lacks(&view, config)?;
+            config.missing.extend(self.doubts(&view, config, (stop, stale.is_none()), cancel)?);
             // A target that cannot be reached stalls the follower, which says so.
             if let (None, Ok((target, _))) = (&stale, self.redos.connect(&config.options.target, cancel, false)) {
                 config.missing.extend(self.redos.lacked_settings(&target, &config.options)?);

@@ -215,6 +215,13 @@ impl Followers {
         };
         let follower = self.get(name)?;
         not_ready.extend(self.left_behind(&config)?);
+        for doubt in self.doubts(&view, &config, (None, stale.is_none()), cancel)? {
+            not_ready.push(
+                Error::failed(Code::NotFollowed, "the target may differ from what it should be")
+                    .detail(doubt)
+                    .hint("mend it there by hand"),
+            );
+        }
         let groups = config.options.standing_groups(&view)?;
         for change in
             missing::unseen_changes(&view, &config.options, &groups, |change| change.until > config.created_at)?

@@ -9,7 +9,7 @@ use sqlparser::{dialect::PostgreSqlDialect, tokenizer::Token, tokenizer::Tokeniz
 use super::naming::{Naming, Path};
 use crate::error::Result;
 use crate::model::sql::Sql;
-use crate::model::{ColumnDef, Image, ObjectId, Retyping, TableDef, Text, Value};
+use crate::model::{ColumnDef, Image, ObjectId, Retyping, SessionSettings, TableDef, Text, Value};
 use crate::repair::{ColumnPlan, SetAsideKind, SetAsideReason, TableShape, bad_map, digest, unknown};
 use crate::rows::{Conversion, Converter, labels, relabel_array};
 
@@ -231,10 +231,28 @@ fn feed(naming: &Naming, source: &TableShape, at: usize, target: &ColumnDef, uns
         && is_reliable(naming, source, at, unsure)
         && skipped_rewrites(naming, source, column).next().is_none();
     let converted = || {
-        zoned_conversion(naming, source, column, target).or_else(|| early_conversion(naming, source, column, target))
+        zoned_conversion(naming, source, column, target)
+            .or_else(|| early_conversion(naming, source, column, target))
+            .or_else(|| whole_number_conversion(column, target))
     };
     let conversion = if same_type { None } else { converted() };
     Feed { direct: Some(at), labels: (labels, column.form.labels), conversion, exact, ..Feed::default() }
+}
+
+/// An integer column takes no `7.0`. A fraction is still rejected.
+fn whole_number_conversion(column: &ColumnDef, target: &ColumnDef) -> Option<Rc<Conversion>> {
+    let applies = column.type_name.starts_with("numeric")
+        && ["smallint", "integer", "bigint"].contains(&target.type_name.as_str());
+    applies.then(|| {
+        Rc::new(Conversion {
+            column: "n".into(),
+            from: "numeric".into(),
+            to: target.type_name.clone(),
+            how: Retyping::Using("pg_catalog.int8in(pg_catalog.numeric_out(pg_catalog.trim_scale(n)))".into()),
+            settings: SessionSettings::default(),
+            owner: None,
+        })
+    })
 }
 
 /// The way back to a type that the source's column had, where that depends on the time zone of the command.
@@ -258,7 +276,7 @@ fn zoned_conversion(
         column: column.name.clone(),
         from: column.type_name.clone(),
         to: target.type_name.clone(),
-        time_zone: naming.then.objects.commands.get(&retyped.since)?.time_zone.clone(),
+        settings: SessionSettings::in_zone(&naming.then.zone_of_conversion(source.oid, &column.name, retyped.since)?),
         how: Retyping::Plain,
         owner: naming.then.objects.owner(source.oid, retyped.since),
     }))
@@ -286,7 +304,7 @@ fn early_conversion(
         column: before.def.column(column.number)?.name.clone(),
         from: column.type_name.clone(),
         to: target.type_name.clone(),
-        time_zone: naming.latest.objects.commands.get(&version.since)?.time_zone.clone(),
+        settings: (*version.settings).clone(),
         how,
         owner: naming.latest.objects.owner(source.oid, version.since),
     }))

@@ -16,8 +16,8 @@ use crate::error::Result;
 use crate::journal::View;
 use crate::model::sql::{Sql, quote, sql};
 use crate::model::{
-    Catalog, ChangeSet, EventId, Object, ObjectId, ObjectKind as Kind, Oid, Retyping, SchemaChange, TableDef,
-    Transaction, Version,
+    Catalog, ChangeSet, EventId, Object, ObjectId, ObjectKind as Kind, Oid, Retyping, SchemaChange, SessionSettings,
+    TableDef, Transaction, Version,
 };
 use crate::repair::EventClasses;
 
@@ -71,7 +71,7 @@ impl Replayed {
 }
 
 /// Whether a USING expression over a table's columns always gives the same value.
-pub type Repeats<'a> = &'a mut dyn FnMut(&TableDef, &str) -> Result<bool>;
+pub type Repeats<'a> = &'a mut dyn FnMut(&TableDef, &str, &SessionSettings) -> Result<bool>;
 
 fn same_text(a: &Object, b: &Object) -> bool {
     let parts = ["definition", "expression", "query", "head", "type", "collation", "generated", "key"];
@@ -396,7 +396,9 @@ impl<'a> Command<'a> {
     }
 
     fn replay_context(&self, target: &WantedSchema, repeats: Repeats) -> Result<(ReplayContext, Valueless)> {
-        let mut replay_context = ReplayContext { time_zone: self.change.time_zone.clone(), ..ReplayContext::default() };
+        let recorded = self.versions().next().map(|(_, new)| (*new.settings).clone());
+        let settings = recorded.unwrap_or_else(|| self.change.session_settings(false));
+        let mut replay_context = ReplayContext { settings, ..ReplayContext::default() };
         let statement =
             self.change.command.as_ref().and_then(|command| command.statement.as_deref()).unwrap_or_default();
         let lower = statement.to_lowercase();
@@ -455,7 +457,9 @@ impl<'a> Command<'a> {
 
                     replay_context.converted.insert(lineage, using);
                     match (how, holder) {
-                        (Some(Retyping::Using(expression)), Some((old, ..))) => repeats(&old.def, expression)?,
+                        (Some(Retyping::Using(expression)), Some((old, ..))) => {
+                            repeats(&old.def, expression, &replay_context.settings)?
+                        }
                         _ => how != Some(&Retyping::Unknown),
                     }
                 }

@@ -13,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::duplicates::{DuplicateCounts, RowCounter};
 use super::followed_table::{FollowedTable, salted};
+use super::moved_keys::MovedKeys;
 use super::renumber::Renumbering;
 use super::row::{ConflictOptions, Row, RowFate, class_of};
 use crate::error::{Code, Error, Result};
@@ -47,6 +48,9 @@ pub struct UndoFold {
     pub schema_mapping: Rc<SchemaMapping>,
     pub dropped_writes: BTreeMap<ObjectId, DroppedWrites>,
     pub renumbering: Renumbering,
+    pub moved_keys: MovedKeys,
+    /// The rows that each selected DROP or TRUNCATE took from each top table, since the caller last took this.
+    pub emptied_rows: BTreeMap<(EventId, Oid), RoaringBitmap>,
     /// The tables whose rows came from the operator's backup, with how many.
     pub from_backup: Vec<(String, u64)>,
     /// The tables whose every row is followed, and the losses that are folded in, each by its table's lineage.
@@ -74,11 +78,14 @@ impl UndoFold {
         let (tables, dirty, own, not_cascaded, duplicates, unseen, dropped_writes, from_backup, seeded, lost) =
             Default::default();
         let store = Store::new(scratch);
+        let moved_keys = MovedKeys::new(scratch);
         let scratch = scratch.to_owned();
         let cancel = cancel.clone();
         let cursor = classes.start;
         Self {
             renumbering: rules.renumbering.clone(),
+            moved_keys,
+            emptied_rows: BTreeMap::new(),
             classes,
             rules,
             schema_mapping,
@@ -236,6 +243,7 @@ impl UndoFold {
         let watched = |table: Oid| {
             self.tables.contains_key(&shapes.root(table))
                 || self.schema_mapping.shrinks(shapes.root(table))
+                || self.moved_keys.concerns(shapes.root(table))
                 || self.schema_mapping.shrinks(table)
         };
         let touches =
@@ -369,10 +377,21 @@ impl UndoFold {
         } else if step.before.is_none() && !self.schema_mapping.wanted_schema.changed.is_empty() {
             self.make_way(shapes, step, xid)?;
         }
+        if class == EventClass::Kept && self.is_false_move(step, xid)? {
+            let id = step.arrival.expect("it is a move");
+            let leaf = self.schema_mapping.lineage(step.leaves[0]);
+            self.step(shapes, &Step { after: None, arrival: None, leaf, ..step.clone() }, txn, is_plain)?;
+            return self.step(shapes, &Step { id, before: None, arrival: None, ..step.clone() }, txn, is_plain);
+        } else if class == EventClass::Kept && step.before.is_none() && self.rejoin(step, xid)? {
+            return Ok(());
+        }
+        let mut redirections =
+            if class == EventClass::Kept { self.moved_keys.redirections(step, &mut self.store)? } else { Vec::new() };
         let followable =
             class != EventClass::Kept && self.classes.tables.as_ref().is_none_or(|tables| tables.contains(&root));
         let renumbered = self.renumbering.concerns(root);
-        if followable || renumbered || class == EventClass::Selected {
+        let is_redirected = renumbered || !redirections.is_empty();
+        if followable || is_redirected || class == EventClass::Selected {
             let table = self.tables.entry(root).or_insert_with(|| FollowedTable::new(&step.shape, step.following));
             table.selected = table.selected.or((class == EventClass::Selected).then_some(step.id));
         }
@@ -421,7 +440,7 @@ impl UndoFold {
         let queued = if found.is_some() { old_key } else { None };
         let (id, mut row) = match found {
             Some(found) => found,
-            None if class == EventClass::Kept && !renumbered && !self.seeded.contains(&step.leaf) => {
+            None if class == EventClass::Kept && !is_redirected && !self.seeded.contains(&step.leaf) => {
                 self.duplicates.count(step, 1);
                 return Ok(());
             }
@@ -446,8 +465,12 @@ impl UndoFold {
             if let Some(moved) =
                 is_written.then(|| self.renumbering.moved(step.shape.column_plans[column].lineage, value)).flatten()
             {
-                row.redirect(column, moved, step.id, xid);
+                redirections.push((column, moved));
             }
+        }
+        redirections.into_iter().for_each(|(column, value)| row.redirect(column, value, step.id, xid));
+        if row.is_damaged() {
+            self.moved_keys.note(shapes, id, &row)?;
         }
         self.land(id, row, queued, step, class)
     }
@@ -468,6 +491,7 @@ impl UndoFold {
         let new_key = match row.fate {
             RowFate::Live => Some(table.key(&row.image, RowFate::Live)),
             RowFate::Deleted | RowFate::DeletedByUndoneWork if !stranger => Some(table.key(&row.base(), row.fate)),
+            RowFate::Finished if row.is_damaged() => Some(table.key(&row.image, row.fate)),
             _ => None,
         };
         if new_key != queued {

@@ -74,7 +74,7 @@ impl TableShapes {
         let moment = Some(&track.moments[at]).filter(|moment| !moment.version.def.partitioned)?;
         let mut loss = Loss { shape, table: moment.version.def.oid, leaf, id, xid, class: moment.class, cells: None };
         if moment.version.dropped {
-            return (loss.class != EventClass::Kept).then_some(loss);
+            return (loss.class != EventClass::Kept || leaf != loss.shape.oid).then_some(loss);
         }
         let mut cells = Vec::new();
         for column in 0..loss.shape.columns.len() {
@@ -113,7 +113,7 @@ impl TableShapes {
 }
 
 impl UndoFold {
-    /// Had the selection never run, the TRUNCATE would have removed its rows as well.
+    /// Had the selection never run, the TRUNCATE or the DROP of a partition would have removed its rows as well.
     fn truncate(&mut self, shapes: &TableShapes, loss: &Loss, txn: &Transaction) -> Result<()> {
         let shape = &loss.shape;
         let catalog = shapes.view.catalog();
@@ -132,10 +132,10 @@ impl UndoFold {
             {
                 return Err(Error::refused(
                     Code::Irreversible,
-                    format!("a partition of {} was truncated later", shape.name),
+                    format!("a partition of {} was emptied later", shape.name),
                 )
                 .detail(format!(
-                    "transaction {} truncated {}, and which damaged rows that would have removed is unknown",
+                    "transaction {} truncated or dropped {}, and which damaged rows that would have removed is unknown",
                     loss.xid,
                     catalog.name(loss.table)
                 ))
@@ -151,9 +151,10 @@ impl UndoFold {
     pub fn note(&mut self, shapes: &TableShapes, txn: &Transaction, at: usize) -> Result<()> {
         let (id, note) = &txn.notes[at];
         for loss in shapes.losses(txn.xid, *id, note) {
-            match note {
-                Note::Truncate(_) if loss.class == EventClass::Kept => self.truncate(shapes, &loss, txn)?,
-                _ => self.lose(shapes, &loss)?,
+            if loss.cells.is_none() && loss.class == EventClass::Kept {
+                self.truncate(shapes, &loss, txn)?;
+            } else {
+                self.lose(shapes, &loss)?;
             }
         }
         Ok(())
@@ -197,6 +198,7 @@ impl UndoFold {
         let mut step = Step::silent(loss, self.tables[&loss.shape.oid].following, row.image.clone());
         let Some(cells) = &loss.cells else {
             self.renumbering.note_old(&loss.shape, &row.image, loss.class);
+            self.emptied_rows.entry((loss.id, loss.shape.oid)).or_default().insert(id);
             while let Some(key) = queued
                 && self.store.ends(key)?.is_some()
             {

@@ -9,6 +9,8 @@ mod fold;
 mod followed_table;
 mod later_changes;
 mod loss;
+mod moved_keys;
+mod moved_rows;
 mod parent_history;
 mod renumber;
 mod row;

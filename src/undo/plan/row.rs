@@ -86,6 +86,8 @@ pub struct Row {
     unborn: bool,
     cells: Vec<Cell>,
     conflicts: Vec<Conflict>,
+    /// Those that it had when kept work deleted it, for the case that it was only moved.
+    former_conflicts: Vec<Conflict>,
     /// The event by which the earlier undos that touch it were finished.
     unsettled: Option<EventId>,
     /// A later transaction that wrote it without changing a value.
@@ -152,10 +154,14 @@ impl Row {
         self.fate = RowFate::Live;
         if class == EventClass::Kept && damaged {
             self.conflicts.retain(|conflict| conflict.kind != ConflictKind::AmbiguousRow);
-            if !changed && !step.only_other_columns {
+            let is_later = self.selected.is_some_and(|(_, selected)| selected != xid);
+            if !changed && !step.only_other_columns && step.arrival.is_none() && step.class.is_none() {
                 self.idle_write = Some(xid);
+                if is_later && rules.policy != Policy::KeepRow {
+                    self.confirm(step, xid, rules.policy);
+                }
             }
-            if rules.policy == Policy::KeepRow && self.selected.is_some_and(|(_, selected)| selected != xid) {
+            if rules.policy == Policy::KeepRow && is_later {
                 self.leave_whole(xid);
             }
         }
@@ -180,6 +186,8 @@ impl Row {
             } else if !cell.damaged || was_left_alone {
                 cell.wanted = value.clone();
                 cell.damaged = false;
+            } else if delta::are_alike(&cell.wanted, value) {
+                cell.keeps_later = true;
             }
         }
     }
@@ -246,7 +254,7 @@ impl Row {
             }
             EventClass::Reversed { .. } | EventClass::Reversal { .. } => RowFate::DeletedByUndoneWork,
             EventClass::Kept => {
-                self.conflicts.clear();
+                self.former_conflicts = std::mem::take(&mut self.conflicts);
                 if step.maybe_moved && self.is_damaged() {
                     self.conflict(ConflictKind::AmbiguousRow).involve(xid);
                 }
@@ -339,6 +347,28 @@ impl Row {
         self.conflict_on(ConflictKind::CellChanged, column).involve(xid);
     }
 
+    /// A later write has changed nothing. It may have set any damaged cell to the value that was there.
+    fn confirm(&mut self, step: &Step, xid: Xid, policy: Policy) {
+        for at in 0..self.cells.len() {
+            let cell = &mut self.cells[at];
+            let (column, value) = (cell.column, &self.image[cell.column]);
+            let could_be_set = step.shape.column_plans[column].stable && !step.shape.key.contains(&column);
+            if cell.damaged
+                && cell.wanted != *value
+                && could_be_set
+                && !cell.delta
+                && !cell.keeps_later
+                && !self.removing
+            {
+                if policy.keeps_later() {
+                    cell.wanted = value.clone();
+                    cell.damaged = false;
+                }
+                self.conflict_on(ConflictKind::ValueConfirmed, column).involve(xid);
+            }
+        }
+    }
+
     fn leave_whole(&mut self, xid: Xid) {
         let mut left = Vec::new();
         for cell in self.cells.iter_mut().filter(|cell| cell.damaged && !cell.delta && !cell.keeps_later) {
@@ -423,6 +453,39 @@ impl Row {
         for column in damaged {
             self.conflict_on(ConflictKind::DeletedByCascade, column).involve(xid);
         }
+    }
+
+    /// The kept delete that finished it was half of a move to this partition.
+    pub fn arrive_in(&mut self, leaf: Oid) {
+        self.conflicts = std::mem::take(&mut self.former_conflicts);
+        self.fate = RowFate::Live;
+        self.leaf = leaf;
+    }
+
+    /// Whether a row that takes its key has some of its damage.
+    pub fn passes_damage_to(&self, image: &Image) -> bool {
+        let is_kept = |cell: &Cell| {
+            cell.damaged && cell.wanted != image[cell.column] && self.image[cell.column] == image[cell.column]
+        };
+        if self.removing { self.image == *image } else { self.cells.iter().any(is_kept) }
+    }
+
+    pub fn is_removed(&self) -> bool {
+        self.removing
+    }
+
+    /// What a cell would hold without the selected work.
+    pub fn wanted(&self, column: usize) -> &Value {
+        self.cells
+            .iter()
+            .find(|cell| cell.column == column && cell.damaged)
+            .map_or(&self.image[column], |cell| &cell.wanted)
+    }
+
+    /// For a row that the selection has deleted: its last image, and the one that it would come back with.
+    pub fn lost_images(&self) -> Option<[Image; 2]> {
+        let undamaged = self.undamaged().filter(|_| self.fate == RowFate::Deleted)?;
+        Some([self.image.clone(), undamaged])
     }
 
     /// Forgets the row: a kept TRUNCATE removed it, or a batch has repaired it.

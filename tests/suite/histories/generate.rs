@@ -39,8 +39,13 @@ impl Table {
         [first, second, "a", "n"]
     }
 
+    /// In a table without a key, all columns.
+    pub fn key_length(self) -> usize {
+        [1, 1, 4, 2][self as usize]
+    }
+
     fn key(self, values: &Values) -> Vec<Option<i32>> {
-        values[..[1, 1, 4, 2][self as usize]].to_vec()
+        values[..self.key_length()].to_vec()
     }
 }
 

@@ -80,8 +80,13 @@ fn check(seed: u64, walback: &Walback, client: &mut postgres::Client) -> &'stati
     if result["outcome"] == "refused" {
         assert_eq!(contents(&now), contents(&damaged), "a refusal changed something: {story}");
         let reason = match policy {
-            "abort" => structural || !replay.rewritten.is_empty(),
-            "overwrite" | "cascade" => structural,
+            _ if result["error"]["code"] == "not_in_batches" => {
+                replay.has_followed || structural || policy == "cascade"
+            }
+            "abort" if result["schema"]["conflicts"][0]["kind"] == "purged" => replay.lost_damage,
+            "abort" => structural || replay.may_have_reinserted || !replay.rewritten.is_empty(),
+            "overwrite" => structural || replay.may_have_reinserted,
+            "cascade" => structural,
             _ => false,
         };
         assert!(reason, "refused for no reason: {story}");

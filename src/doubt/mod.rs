@@ -1,0 +1,113 @@
+//! Finds the journal's evidence that later work rests on the selected work, where no repair can follow it.
+//!
+//! The journal sees writes, not reads. So a doubt is never proof, and the lack of one is none either. An undo takes each
+//! for a conflict; a redo or a follower applies the later work, and is then not complete.
+//!
+//! Ordinary traffic costs only a look at each transaction's counts. Rows are read where those show a reason.
+
+mod damaged_rows;
+mod definitions;
+mod findings;
+mod unjournaled;
+mod watch;
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::rc::Rc;
+
+use tokio_util::sync::CancellationToken;
+
+pub use self::findings::{DoubtKind, Findings};
+pub use self::unjournaled::{large_objects, writer_of};
+use self::{damaged_rows::DamagedRows, definitions::Definitions, watch::Watch};
+use crate::error::{Error, Result};
+use crate::journal::{Entry, Event, View, Window};
+use crate::model::{EventId, Oid, SentRow};
+use crate::repair::{EventClass, EventClasses};
+use crate::rows::Converter;
+
+/// An undo follows each row by itself, and needs to hear less.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Repair {
+    Undo,
+    Redo,
+}
+
+pub struct Doubts {
+    classes: EventClasses,
+    watches: Vec<Watch>,
+    damaged: DamagedRows,
+    /// Without it, what only a server could clear up stays in doubt.
+    converter: Option<Rc<dyn Converter>>,
+    found: Findings,
+    cursor: EventId,
+}
+
+impl Doubts {
+    /// Later writes to the columns in `deltas` count as differences, which is exact.
+    pub fn new(
+        view: &View,
+        (repair, classes): (Repair, &EventClasses),
+        deltas: BTreeSet<(Oid, i16)>,
+        converter: Option<Rc<dyn Converter>>,
+        scratch: &Path,
+    ) -> Self {
+        Self {
+            watches: Definitions::watches(view, classes),
+            damaged: DamagedRows::new(repair, classes.start, deltas, scratch),
+            classes: classes.clone(),
+            converter,
+            found: Findings::default(),
+            cursor: classes.start.max(view.horizon().event),
+        }
+    }
+
+    /// Takes in the transactions before event `end` that it has not seen yet.
+    pub fn advance(&mut self, view: &View, end: EventId, cancel: &CancellationToken) -> Result<()> {
+        'again: while self.cursor < end {
+            for entry in view.entries(Window { events: self.cursor..end, ..Window::default() })? {
+                let entry = entry?;
+                if cancel.is_cancelled() {
+                    return Err(Error::cancelled());
+                } else if !self.transaction(view, &entry)? {
+                    self.cursor = self.classes.start.max(view.horizon().event);
+                    self.found = Findings::default();
+                    continue 'again;
+                }
+            }
+            self.cursor = end;
+        }
+        Ok(())
+    }
+
+    /// False if it needs to know more of the damaged rows than was kept, so that all must be read again.
+    fn transaction(&mut self, view: &View, entry: &Entry) -> Result<bool> {
+        let (catalog, txn) = (view.catalog(), &entry.txn);
+        let Some(follows_rows) = self.damaged.prepare(catalog, txn, &self.classes) else { return Ok(false) };
+        let watches: Vec<&Watch> = self.watches.iter().filter(|watch| watch.concerns(catalog, txn)).collect();
+        for event in entry.events().take_while(|_| follows_rows || !watches.is_empty()) {
+            let (id, Event::Row(change)) = event? else { continue };
+            let Some(row) = SentRow::new(catalog, id, &change) else { continue };
+            if follows_rows {
+                self.damaged.take(catalog, (txn, &row), &self.classes, &mut self.found)?;
+            }
+            for watch in &watches {
+                match self.classes.of(txn.xid, id, None) {
+                    EventClass::Selected => watch.learn(&row),
+                    EventClass::Kept if txn.mark().is_none() && watch.is_met(&row, self.converter.as_deref())? => {
+                        self.found.add(&watch.doubt, txn.xid, Some(&row));
+                    }
+                    _ => {}
+                }
+            }
+        }
+        self.damaged.find_replacements(catalog, txn, &self.classes, &mut self.found);
+        Ok(true)
+    }
+
+    pub fn found(&self, view: &View) -> Findings {
+        let mut found = self.found.clone();
+        self.damaged.find_purges(view.catalog(), &self.classes, &mut found);
+        found
+    }
+}
