@@ -121,7 +121,7 @@ export async function timeline(visit) {
     began && ended
       ? span(
           "grow",
-          h("strong", {}, `${isNarrowed ? "Selected: " : ""}${count(report.rows, "row change")}`),
+          h("strong", {}, `${isNarrowed ? "Selected: " : ""}${count(report.changes, "row change")}`),
           " from ",
           when(began.time),
           " to ",

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
@@ -15,6 +16,7 @@ use crate::model::{
     Value, Xid, hash, text,
 };
 use crate::repair::{EventClass, EventClasses};
+use crate::rows::Replacements;
 use crate::spill::HashFile;
 
 /// In a row's marks: the selection inserted it. Each other bit stands for some of its columns.
@@ -56,6 +58,7 @@ pub struct DamagedRows {
     start: EventId,
     deltas: BTreeSet<(Oid, i16)>,
     scratch: PathBuf,
+    replacements: Rc<Replacements>,
     /// Until rows are followed, it has every table that a selected transaction wrote.
     tables: BTreeMap<Oid, Damage>,
     followed: Option<Followed>,
@@ -81,13 +84,20 @@ fn counts_in(catalog: &Catalog, txn: &Transaction, root: Oid) -> Counts {
 }
 
 impl DamagedRows {
-    pub fn new(repair: Repair, start: EventId, deltas: BTreeSet<(Oid, i16)>, scratch: &Path) -> Self {
+    pub fn new(
+        repair: Repair,
+        start: EventId,
+        deltas: BTreeSet<(Oid, i16)>,
+        replacements: Rc<Replacements>,
+        scratch: &Path,
+    ) -> Self {
         let (tables, followed, looked_up, triggers, readers, filled, references) = Default::default();
         Self {
             repair,
             start,
             deltas,
             scratch: scratch.into(),
+            replacements,
             tables,
             followed,
             looked_up,
@@ -98,6 +108,27 @@ impl DamagedRows {
         }
     }
 
+    /// The top table under which the damage of this one is kept.
+    fn root(&self, catalog: &Catalog, table: Oid, at: EventId) -> Oid {
+        self.replacements
+            .copies
+            .first_original(table)
+            .map_or_else(|| catalog.root_at(table, at), |original| original.oid)
+    }
+
+    /// A row of a copy that the repair follows is one of the original. `None` while the other of the two has the name.
+    pub fn as_original<'a>(&self, catalog: &'a Catalog, row: &SentRow<'a>) -> Option<SentRow<'a>> {
+        let (copies, mut row) = (&self.replacements.copies, *row);
+        let is_retired = copies.of(row.top.oid).next().is_some_and(|copied| copied.since <= row.id);
+        if is_retired || copies.is_being_filled(row.top.oid, row.id) {
+            return None;
+        }
+        if let Some(original) = copies.first_original(row.top.oid) {
+            row.top = catalog.def_at(original.oid, self.start)?;
+        }
+        Some(row)
+    }
+
     fn readers(&mut self, catalog: &Catalog, table: Oid, at: EventId) -> &[(Named, Oid)] {
         self.readers.entry((table, catalog.objects.last_change(at))).or_insert_with(|| {
             let deriving = self
@@ -105,7 +136,8 @@ impl DamagedRows {
                 .of(catalog, table, at)
                 .into_iter()
                 .filter(|own| own.1.writes_any() || !own.1.assigns.is_empty());
-            let damaged = || self.tables.keys().filter_map(|root| catalog.def_at(*root, at));
+            let named_at = |root: Oid| if self.replacements.copies.of(root).next().is_some() { self.start } else { at };
+            let damaged = || self.tables.keys().filter_map(|root| catalog.def_at(*root, named_at(*root)));
             deriving
                 .flat_map(|own| {
                     damaged().filter(|def| own.1.reads(def)).map(|def| (own.clone(), def.oid)).collect::<Vec<_>>()
@@ -124,11 +156,12 @@ impl DamagedRows {
         if classes.involve(txn) || txn.mark().is_some() {
             let known = self.tables.len();
             for table in txn.tables().filter(|_| txn.mark().is_none() || classes.selected.has(at)) {
-                self.tables.entry(catalog.root_at(table, at)).or_default();
+                self.tables.entry(self.root(catalog, table, at)).or_default();
             }
             for (id, note) in &txn.notes {
                 if let Note::Truncate(table) = note {
-                    self.tables.entry(catalog.root_at(*table, at)).or_default().is_emptied |= classes.selected.has(*id);
+                    self.tables.entry(self.root(catalog, *table, at)).or_default().is_emptied |=
+                        classes.selected.has(*id);
                 }
             }
             self.readers.retain(|_, _| self.tables.len() == known);
@@ -139,7 +172,7 @@ impl DamagedRows {
         let mut follows_damage = false;
         let known = self.looked_up.len();
         for (table, counts) in &txn.counts {
-            let root = catalog.root_at(*table, at);
+            let root = self.root(catalog, *table, at);
             self.filled.extend((counts.inserts > 0).then_some(root));
             if let Some(damage) = self.tables.get_mut(&root) {
                 damage.was_updated_later |= counts.updates > 0;
@@ -333,7 +366,7 @@ impl DamagedRows {
                 if let Some(archive) = self.archive(catalog, txn, row) {
                     add(DoubtKind::Copied, None, &format!("had damaged rows moved to {}", archive.qualified()));
                 }
-                let counts = counts_in(catalog, txn, table.oid);
+                let counts = counts_in(catalog, txn, catalog.root_at(row.change.layout.table, row.id));
                 let damage = self.tables.entry(table.oid).or_default();
                 if counts.inserts > 0 {
                     self.followed.as_mut().expect("rows are followed").deleted_by.set(whole(), txn.xid.0)?;
@@ -388,7 +421,9 @@ impl DamagedRows {
             .iter()
             .filter(|(_, counts)| counts.inserts > 0)
             .map(|(table, _)| catalog.root_at(*table, row.id));
-        let mut others = filled.filter(|table| *table != row.top.oid).filter_map(|table| catalog.def_at(table, row.id));
+        let mut others = filled
+            .filter(|table| self.root(catalog, *table, row.id) != row.top.oid)
+            .filter_map(|table| catalog.def_at(table, row.id));
         let is_like = |other: &TableDef| {
             row.top.columns.iter().all(|column| column.generated || other.column_named(&column.name).is_some())
         };
@@ -409,6 +444,9 @@ impl DamagedRows {
             self.tables.keys().filter_map(move |table| Some((&**catalog.def_at(*table, self.start)?, &**now)))
         });
         pairs
+            .filter(|(then, now)| {
+                self.replacements.copies.first_original(now.oid).is_none_or(|original| original.oid != then.oid)
+            })
             .filter(|(then, now)| then.oid == now.oid || (&then.schema, &then.name) == (&now.schema, &now.name))
             .collect()
     }

@@ -15,13 +15,14 @@ use crate::model::{
     Triggers, Version,
 };
 use crate::repair::{EventClass, EventClasses};
-use crate::rows::Conversion;
+use crate::rows::{Conversion, Replacements};
 
 const UUID: u32 = 2950;
 
 pub struct Definitions<'a> {
     catalog: &'a Catalog,
     classes: &'a EventClasses,
+    followed: &'a Replacements,
     lineages: Lineages,
     triggers: Triggers,
     watches: Vec<Watch>,
@@ -51,7 +52,7 @@ fn same_default(a: &Object, b: &Object) -> bool {
 }
 
 impl<'a> Definitions<'a> {
-    pub fn watches(view: &'a View, classes: &'a EventClasses) -> Vec<Watch> {
+    pub fn watches(view: &'a View, classes: &'a EventClasses, followed: &'a Replacements) -> Vec<Watch> {
         let catalog = view.catalog();
         let objects = &catalog.objects;
         let is_selected = |at: &EventId| classes.selected.has(*at);
@@ -61,7 +62,7 @@ impl<'a> Definitions<'a> {
         let lineages = Lineages::with_namesakes(view, classes);
         let changes = objects.changes_from(classes.start).filter(|(at, _)| is_selected(at));
         let changed: BTreeSet<ObjectId> = changes.flat_map(|(_, ids)| ids).map(|id| lineages.of(*id)).collect();
-        let mut own = Self { catalog, classes, lineages, triggers: Triggers::default(), watches: Vec::new() };
+        let mut own = Self { catalog, classes, followed, lineages, triggers: Triggers::default(), watches: Vec::new() };
         let mut has_references = false;
         for object in changed.into_iter().filter_map(|lineage| objects.near(lineage, EventId::MAX)) {
             match object.kind {
@@ -147,7 +148,14 @@ impl<'a> Definitions<'a> {
             if earlier
                 .any(|other| other.kind == was.kind && self.lineages.of(other.id) != lineage && same_name(other, was))
             {
-                found.push((lapse.events, wanted, was));
+                let mut trades = self.followed.trades.of(was.id.1, EventId::MAX);
+                let is_followed = trades.any(|trade| trade.holder == was.id);
+                let followed_from = self.followed.trades.start_in(was.id.1).filter(|_| is_followed);
+                found.push((
+                    lapse.events.start..lapse.events.end.min(followed_from.unwrap_or(EventId::MAX)),
+                    wanted,
+                    was,
+                ));
             }
         }
         for (events, wanted, was) in found {
@@ -181,7 +189,9 @@ impl<'a> Definitions<'a> {
             if old.1 != new.1 || !overlapped || !self.classes.selected.has(since) || !self.is_top(new, since) {
                 continue;
             }
-            let twin = Rc::new(Twin { table: new.1, old: old.2 as i16, new: new.2 as i16, is_recoded: false.into() });
+            // A rewrite, as for a serial twin, gives it values that the journal lacks.
+            let is_recoded = self.catalog.rewrite_at(new.1, made).is_some().into();
+            let twin = Rc::new(Twin { table: new.1, old: old.2 as i16, new: new.2 as i16, is_recoded });
             let object = self.label("column", new, since);
             let problem = "was replaced by a twin with other values, and later values are in the twin's terms";
             let mut signs = vec![(Doubt::new(DoubtKind::OtherUnit, object.clone(), problem), new)];
@@ -200,7 +210,7 @@ impl<'a> Definitions<'a> {
                 doubt,
                 table: column.1,
                 events: since..EventId::MAX,
-                sign: Sign::Writes(vec![column.2 as i16]),
+                sign: Sign::WritesNewCode(column.2 as i16),
                 twin: Some(twin.clone()),
             }));
         }

@@ -24,7 +24,7 @@ use crate::error::{Error, Result};
 use crate::journal::{Entry, Event, View, Window};
 use crate::model::{EventId, Oid, SentRow};
 use crate::repair::{EventClass, EventClasses};
-use crate::rows::Converter;
+use crate::rows::{Converter, Replacements};
 
 /// An undo follows each row by itself, and needs to hear less.
 #[derive(Clone, Copy, PartialEq)]
@@ -37,6 +37,7 @@ pub struct Doubts {
     classes: EventClasses,
     watches: Vec<Watch>,
     damaged: DamagedRows,
+    followed: Rc<Replacements>,
     /// Without it, what only a server could clear up stays in doubt.
     converter: Option<Rc<dyn Converter>>,
     found: Findings,
@@ -44,17 +45,18 @@ pub struct Doubts {
 }
 
 impl Doubts {
-    /// Later writes to the columns in `deltas` count as differences, which is exact.
+    /// Later writes to the columns in `deltas` count as differences, which is exact. So is what the repair has `followed`.
     pub fn new(
         view: &View,
-        (repair, classes): (Repair, &EventClasses),
+        (repair, classes, followed): (Repair, &EventClasses, Rc<Replacements>),
         deltas: BTreeSet<(Oid, i16)>,
         converter: Option<Rc<dyn Converter>>,
         scratch: &Path,
     ) -> Self {
         Self {
-            watches: Definitions::watches(view, classes),
-            damaged: DamagedRows::new(repair, classes.start, deltas, scratch),
+            watches: Definitions::watches(view, classes, &followed),
+            damaged: DamagedRows::new(repair, classes.start, deltas, followed.clone(), scratch),
+            followed,
             classes: classes.clone(),
             converter,
             found: Findings::default(),
@@ -88,13 +90,15 @@ impl Doubts {
         for event in entry.events().take_while(|_| follows_rows || !watches.is_empty()) {
             let (id, Event::Row(change)) = event? else { continue };
             let Some(row) = SentRow::new(catalog, id, &change) else { continue };
-            if follows_rows {
+            if follows_rows && let Some(row) = self.damaged.as_original(catalog, &row) {
                 self.damaged.take(catalog, (txn, &row), &self.classes, &mut self.found)?;
             }
             for watch in &watches {
                 match self.classes.of(txn.xid, id, None) {
                     EventClass::Selected => watch.learn(&row),
-                    EventClass::Kept if txn.mark().is_none() && watch.is_met(&row, self.converter.as_deref())? => {
+                    EventClass::Kept
+                        if txn.mark().is_none() && watch.is_met(&row, &self.followed, self.converter.as_deref())? =>
+                    {
                         self.found.add(&watch.doubt, txn.xid, Some(&row));
                     }
                     _ => {}

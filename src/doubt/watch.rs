@@ -7,9 +7,9 @@ use std::rc::Rc;
 use super::findings::Doubt;
 use crate::error::Result;
 use crate::model::sql::Sql;
-use crate::model::{Catalog, EventId, Oid, Op, SentRow, Transaction, TriggerCode, Value};
+use crate::model::{Catalog, EventId, ObjectId, Oid, Op, SentRow, Transaction, TriggerCode, Value};
 use crate::repair::delta::{are_alike, is_rounded};
-use crate::rows::{Conversion, Converter};
+use crate::rows::{Conversion, Converter, Replacements};
 
 pub struct Watch {
     pub doubt: Doubt,
@@ -32,6 +32,8 @@ pub enum Sign {
     AnyChange,
     /// It gives one of these columns a value.
     Writes(Vec<i16>),
+    /// It gives a value that the repair cannot translate to this twin column, or to a reference to one.
+    WritesNewCode(i16),
     WritesValue(i16, Value),
     InsertsNull(i16),
     InsertsAnyValue(i16),
@@ -73,7 +75,7 @@ impl Watch {
         }
     }
 
-    pub fn is_met(&self, row: &SentRow, converter: Option<&dyn Converter>) -> Result<bool> {
+    pub fn is_met(&self, row: &SentRow, followed: &Replacements, converter: Option<&dyn Converter>) -> Result<bool> {
         let is_meant = [row.top.oid, row.change.layout.table].contains(&self.table) && self.events.contains(&row.id);
         if !is_meant || self.twin.as_ref().is_some_and(|twin| !twin.is_recoded.get()) {
             return Ok(false);
@@ -82,6 +84,12 @@ impl Watch {
         Ok(match &self.sign {
             Sign::AnyChange => true,
             Sign::Writes(columns) => columns.iter().any(|column| matches!(row.written(*column), Some(Some(_)))),
+            Sign::WritesNewCode(column) => match row.written(*column) {
+                Some(value @ Some(_)) => {
+                    followed.keys.old_value(ObjectId::column(self.table, *column), row.id, value)?.is_none()
+                }
+                _ => false,
+            },
             Sign::WritesValue(column, value) => row.written(*column) == Some(value),
             Sign::InsertsNull(column) => inserted(column) == Some(&None),
             Sign::InsertsAnyValue(column) => matches!(inserted(column), Some(Some(_))),

@@ -1,5 +1,6 @@
 //! Looks at the journal and at capture without changing anything.
 
+mod distinct_rows;
 pub mod export;
 pub mod history;
 mod log;

@@ -7,6 +7,7 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use super::distinct_rows::MOST_CHANGES;
 use super::reader::Reader;
 use super::suspects::Suspect;
 use crate::error::Result;
@@ -25,7 +26,7 @@ pub struct Commit {
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct ColumnReport {
     pub column: String,
-    /// The updates that changed it.
+    /// The rows in which an update changed it.
     pub rows: u64,
 }
 
@@ -33,6 +34,8 @@ pub struct ColumnReport {
 #[derive(Default, Serialize, Deserialize, ToSchema)]
 pub struct TableReport {
     pub table: String,
+    pub rows: u64,
+    /// The changes to them.
     #[serde(flatten)]
     pub counts: Counts,
     pub truncated: bool,
@@ -45,7 +48,7 @@ pub struct TableReport {
 pub struct AuthorReport {
     #[serde(flatten)]
     pub author: Author,
-    /// Counted only with attribution.
+    /// Row changes, counted only with attribution.
     pub rows: u64,
     pub schema_changes: u64,
 }
@@ -55,8 +58,11 @@ pub struct Report {
     /// The first and the last transaction with selected work. Null if there is none.
     pub began: Option<Commit>,
     pub ended: Option<Commit>,
-    /// Row changes: a row that changed twice counts twice.
+    /// A row that changed twice counts once, here and in the tables and columns, as long as `rows_are_distinct`.
     pub rows: u64,
+    /// False for a selection of more than 500,000 changes.
+    pub rows_are_distinct: bool,
+    pub changes: u64,
     /// Those with the most rows first.
     pub tables: Vec<TableReport>,
     /// Up to 100, in the same order.
@@ -109,6 +115,8 @@ impl Reader<'_> {
         authors.sort_by_key(|author| Reverse((author.rows, author.schema_changes)));
         authors.truncate(LISTED_AUTHORS);
 
+        let changes = leaves.values().map(|(table, _)| table.counts.total()).sum();
+        let distinct = (changes <= MOST_CHANGES).then(|| self.distinct_rows(&summary_filter)).transpose()?;
         let catalog = self.view.catalog();
         let mut roots: BTreeMap<String, (TableReport, BTreeMap<String, u64>)> = BTreeMap::new();
         for (leaf, (own, columns)) in leaves.into_iter().filter(|(leaf, _)| *leaf != 0) {
@@ -121,12 +129,19 @@ impl Reader<'_> {
                 .for_each(|(number, rows)| *named.entry(catalog.column_name(leaf, number)).or_default() += rows);
         }
         let finish = |(table, (report, columns)): (String, (TableReport, BTreeMap<String, u64>))| {
-            let mut columns: Vec<_> = columns.into_iter().map(|(column, rows)| ColumnReport { column, rows }).collect();
+            let own = distinct.as_ref().and_then(|distinct| distinct.get(&table));
+            let counted = |(column, changes): (String, u64)| {
+                let rows =
+                    own.and_then(|own| own.by_column.get(&column)).map_or(changes, |rows| rows.len().min(changes));
+                ColumnReport { column, rows }
+            };
+            let rows = own.map_or(report.counts.total(), |own| own.all.len());
+            let mut columns: Vec<_> = columns.into_iter().map(counted).collect();
             columns.sort_by_key(|column| Reverse(column.rows));
-            TableReport { table, columns, ..report }
+            TableReport { table, rows, columns, ..report }
         };
         let mut tables: Vec<_> = roots.into_iter().map(finish).collect();
-        tables.sort_by_key(|table| Reverse(table.counts.total()));
+        tables.sort_by_key(|table| Reverse((table.rows, table.counts.total())));
         self.warn(summary_filter.lapses(&self.view));
         let mut end = |newest| {
             Ok::<_, crate::error::Error>(
@@ -136,7 +151,9 @@ impl Reader<'_> {
         Ok(Report {
             began: end(false)?,
             ended: end(true)?,
-            rows: tables.iter().map(|table| table.counts.total()).sum(),
+            rows: tables.iter().map(|table| table.rows).sum(),
+            rows_are_distinct: distinct.is_some(),
+            changes,
             tables,
             authors,
             rows_without_author,

@@ -42,6 +42,7 @@ impl Catalog {
 }
 
 /// Columns go by their numbers in the top table.
+#[derive(Clone, Copy)]
 pub struct SentRow<'a> {
     catalog: &'a Catalog,
     pub id: EventId,

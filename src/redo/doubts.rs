@@ -51,7 +51,7 @@ impl RedoService {
             has_source.then(|| Rc::new(Conversions::new(self.capture.applier(), cancel)) as Rc<dyn Converter>);
         let mut doubts = Doubts::new(
             view,
-            (Repair::Redo, &classes),
+            (Repair::Redo, &classes, Rc::default()),
             Source::deltas(view, options).unwrap_or_default(),
             converter,
             &self.scratch,

@@ -74,7 +74,7 @@ impl Appliance {
         Ok(self.view().entries(Window { events, ..Window::default() })?.map(|entry| entry.map(|entry| entry.txn)))
     }
 
-    /// Previews and executes the undo of what committed between two marks. `request` gives all but the selection.
+    /// Previews and executes the undo of what committed between two marks. `request` gives all else, and may name the transactions instead.
     /// `None` if there was nothing to undo.
     pub fn undo(
         &self,
@@ -88,8 +88,12 @@ impl Appliance {
             lsns = Some((lsns.map_or(lsn, |(first, _)| first), lsn));
         }
         let Some((first, last)) = lsns else { return Ok(None) };
-        let select =
-            Selection { from_lsn: vec![first.to_string()], to_lsn: vec![last.to_string()], ..Selection::default() };
+        let select = match request.select.xid.is_empty() {
+            true => {
+                Selection { from_lsn: vec![first.to_string()], to_lsn: vec![last.to_string()], ..Selection::default() }
+            }
+            false => request.select.clone(),
+        };
         let started = Instant::now();
         let plan = self.database.preview(PlanRequest { select, ..request }.validated()?, cancel)?;
         let preview = started.elapsed();

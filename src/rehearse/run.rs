@@ -18,10 +18,7 @@ use crate::jobs::PlanRequest;
 use crate::model::{Catalog, EventId, Oid, Outcome, Transaction, words};
 use crate::postgres::{Session, Settings};
 use crate::repair::Policy;
-use crate::select::version_tables;
-
-/// What migration tools keep beside their version tables.
-const BOOKKEEPING: [&str; 2] = ["databasechangeloglock", "ar_internal_metadata"];
+use crate::select::{Selection, is_bookkeeping, recorded_within};
 
 pub struct Run<'a> {
     pub options: &'a Options,
@@ -127,9 +124,9 @@ impl Run<'_> {
     /// The tables in which migration tools note what they have run.
     fn bookkeeping(&self, session: &Session) -> Result<BTreeSet<String>> {
         let view = self.appliance.view();
-        let versions = version_tables(view.catalog());
+
         let tables = view.catalog().all().flatten().map(|version| &version.def);
-        let own = tables.filter(|table| versions.contains(&table.oid) || BOOKKEEPING.contains(&table.name.as_str()));
+        let own = tables.filter(|table| is_bookkeeping(table));
         own.map(|table| session.value("select format('%I.%I', $1::text, $2::text)", &[&table.schema, &table.name]))
             .collect()
     }
@@ -286,7 +283,26 @@ impl Run<'_> {
     /// Returns why it was refused, if it was.
     fn undo(&self, migration: Range<EventId>, report: &mut Rehearsal) -> Result<Option<Error>> {
         (self.tell)("Undoing the migration");
-        match self.appliance.undo(migration, self.options.undo.clone(), &self.cancel) {
+        let mut request = self.options.undo.clone();
+        match recorded_within(&self.appliance.view(), migration.clone()) {
+            Ok(None) => {}
+            Ok(Some(xids)) => {
+                let work = self.appliance.transactions(migration.clone())?.collect::<Result<Vec<_>>>()?;
+                let left = work.iter().filter(|txn| !xids.contains(&txn.xid) && txn.tables().next().is_some());
+                let left = words::list(left.map(|txn| txn.xid));
+                report
+                    .warnings
+                    .extend((!left.is_empty()).then(|| format!("--migration does not take transaction {left}")));
+                request.select =
+                    Selection { xid: xids.iter().map(ToString::to_string).collect(), ..Selection::default() };
+            }
+            Err(error) if error.kind == Kind::Refused => {
+                let hint = "--migration would be refused in production: run it in one transaction, or test your own rollback with --down";
+                return Ok(Some(irreversible(error.summary(), hint)));
+            }
+            Err(error) => return Err(error),
+        }
+        match self.appliance.undo(migration, request, &self.cancel) {
             Ok(None) => Ok(None),
             Ok(Some(Undone { evaluation, preview, execute })) => {
                 report.undo = Some(UndoStep {

@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 
+use super::replacements::Replacements;
 use crate::ddl::{LeftOutTables, SchemaDiff, WantedSchema};
 use crate::error::Result;
 use crate::journal::View;
@@ -48,6 +49,7 @@ pub struct SchemaMapping {
     /// Without it old values are left as they were, which is enough to tell whether they changed.
     pub converter: Option<Rc<dyn Converter>>,
     pub backup: Option<Rc<dyn Backup>>,
+    pub replacements: Rc<Replacements>,
 }
 
 impl SchemaMapping {
@@ -60,6 +62,7 @@ impl SchemaMapping {
             spared: LeftOutTables::new(),
             converter,
             backup: None,
+            replacements: Rc::default(),
         }
     }
 

@@ -2,13 +2,14 @@
 //!
 //! The journal has each row in the columns of its time. `mapping` says what the tables are taken to be, `projection`
 //! brings an image of any age into that shape, and `steps` gives a transaction as steps in the lives of rows. `past`
-//! rebuilds a whole table from a copy and the journal.
+//! rebuilds a whole table from a copy and the journal. `replacements` finds what has taken the place of a table or a column.
 
 mod family;
 mod mapping;
 mod net;
 mod past;
 mod projection;
+mod replacements;
 mod steps;
 mod track;
 
@@ -16,5 +17,6 @@ pub use mapping::{Backup, Conversion, Converter, SchemaMapping};
 pub use net::{NetChange, NetChanges};
 pub use past::TableAsOf;
 pub use projection::{TableShapes, require_certain};
+pub use replacements::Replacements;
 pub use steps::{Item, Step};
 pub use track::{ColumnChange, ColumnHistory, labels, relabel_array};

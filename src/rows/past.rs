@@ -41,6 +41,25 @@ pub struct TableAsOf<'a> {
 /// An insert, an update or a delete; or with neither image, a TRUNCATE.
 type Change = (EventId, Option<Image>, Option<Image>);
 
+impl SchemaMapping {
+    /// Visits the rows of a table as it was just before an event of a transaction. False if they cannot be rebuilt.
+    pub fn read_past(
+        &self,
+        table: Oid,
+        (until, xid): (EventId, Xid),
+        (scratch, cancel): (&Path, &CancellationToken),
+        visit: &mut dyn FnMut(Image) -> Result<()>,
+    ) -> Result<bool> {
+        let view = &self.wanted_schema.view;
+        let columns = view.catalog().def_at(table, until - 1).into_iter().flat_map(|def| &def.columns);
+        let all: Vec<i16> = columns.map(|column| column.number).collect();
+        match TableAsOf::new(view, self, table, (until, &|copy| !copy.snapshot.sees(xid)), &all)? {
+            Ok(past) => past.rows(scratch, cancel, visit).map(|()| true),
+            Err(_) => Ok(false),
+        }
+    }
+}
+
 impl<'a> TableAsOf<'a> {
     /// `needed` are column numbers. `is_earlier` says whether a copy holds nothing from `until` on. The error says
     /// why the rows are lost.

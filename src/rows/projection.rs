@@ -136,6 +136,11 @@ impl TableShapes {
         *self.roots.borrow_mut().entry(table).or_insert_with(|| self.schema_mapping.root(self.view.catalog(), table))
     }
 
+    /// The top tables that a change to this one counts for.
+    pub fn roots(&self, table: Oid) -> impl Iterator<Item = Oid> {
+        self.schema_mapping.replacements.copies.with_copies(self.root(table))
+    }
+
     pub fn family(&self, root: Oid) -> Option<Rc<PartitionTree>> {
         let build =
             || family::build(self.view.catalog(), &self.schema_mapping, root, &self.dropped_constraints).map(Rc::new);

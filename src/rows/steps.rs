@@ -5,10 +5,10 @@
 
 use std::{collections::VecDeque, ops::Range, rc::Rc, sync::Arc};
 
-use super::projection::TableShapes;
+use super::projection::{TableShapes, require_certain};
 use crate::error::{Error, Result};
 use crate::journal::{Entry, Event};
-use crate::model::{Catalog, EventId, Image, ObjectId, Oid, Op, RowChange, Transaction};
+use crate::model::{Catalog, EventId, Image, ObjectId, Oid, Op, RowChange, Transaction, Xid};
 use crate::repair::{EventClass, RowIdentity, TableShape};
 
 #[derive(Clone)]
@@ -120,10 +120,12 @@ impl TableShapes {
                 match events.next() {
                     None => return held.pop().map(|step| Ok(Item::Step(step))),
                     Some(Err(error)) => return Some(Err(error)),
-                    Some(Ok((id, Event::Row(row)))) => match self.item(id, &entry.txn, row) {
-                        Ok((table, op, item)) => self.pair(table, op, item, &mut held, &mut ready),
-                        Err(error) => return Some(Err(error)),
-                    },
+                    Some(Ok((id, Event::Row(row)))) => {
+                        let mut take = |table, op, item| self.pair(table, op, item, &mut held, &mut ready);
+                        if let Err(error) = self.row_items(id, &entry.txn, row, &mut take) {
+                            return Some(Err(error));
+                        }
+                    }
                     Some(Ok((_, Event::Note))) => {
                         ready.extend(held.drain(..).map(Item::Step).chain([Item::Note(notes)]));
                         notes += 1;
@@ -134,13 +136,44 @@ impl TableShapes {
         })
     }
 
-    fn item(&self, id: EventId, txn: &Transaction, row: RowChange) -> Result<(Oid, Op, Item)> {
+    /// A change is also one to each later copy of its table.
+    fn row_items(
+        &self,
+        id: EventId,
+        txn: &Transaction,
+        row: RowChange,
+        take: &mut impl FnMut(Oid, Op, Item),
+    ) -> Result<()> {
+        let copies = &self.schema_mapping.replacements.copies;
+        let table = row.layout.table;
+        let mut add = |row, as_of| self.item(id, txn, row, as_of).map(|(table, op, item)| take(table, op, item));
+        if copies.is_being_filled(table, id) {
+            return Ok(());
+        } else if copies.of(table).next().is_some_and(|copied| id < copied.since) {
+            require_certain(&row.layout)?;
+            for copied in copies.of(table) {
+                let repeated = copied.repeat(&row);
+                if self.is_worth_following(repeated.layout.table) {
+                    add(repeated, (copied.since - 1, copied.xid))?;
+                }
+            }
+        }
+        if self.is_worth_following(table) { add(row, (id, txn.xid)) } else { Ok(()) }
+    }
+
+    /// A table that has been dropped lives on in its copy.
+    fn is_worth_following(&self, table: Oid) -> bool {
+        self.schema_mapping.replacements.copies.of(table).next().is_none() || self.view.catalog().now(table).is_some()
+    }
+
+    /// The row has the columns that its table had at the event and transaction `as_of`.
+    fn item(&self, id: EventId, txn: &Transaction, row: RowChange, as_of: (EventId, Xid)) -> Result<(Oid, Op, Item)> {
         let table = row.layout.table;
         let op = Op::of(&row.before, &row.after);
         if !self.schema_mapping.wanted_schema.changed.is_empty() && self.schema_mapping.is_doomed(table) {
             return Ok((table, op, Item::Doomed { id, table }));
         }
-        let projection = match self.project(&row.layout, id, txn.xid) {
+        let projection = match self.project(&row.layout, as_of.0, as_of.1) {
             Ok(projection) => projection,
             Err(why) => return Ok((table, op, Item::Unreadable { id, table, op, why })),
         };

@@ -4,13 +4,14 @@
 //! by backend, and refused if some other transaction of that time might belong to it.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::sync::Arc;
 
 use chrono::{DateTime, TimeDelta, Utc};
 
 use crate::error::{Code, Error, Result};
 use crate::journal::{Event, View, Window};
-use crate::model::{Catalog, Counts, Oid, RowChange, TableDef, Transaction, Xid, text, time, words};
+use crate::model::{Catalog, Counts, EventId, Oid, RowChange, TableDef, Transaction, Xid, text, time, words};
 
 /// Each version table with the columns that name a migration, the one that tells them apart first.
 const VERSION_TABLES: [(&str, &[&str]); 8] = [
@@ -229,13 +230,37 @@ fn stamp_after(view: &View, record: &Transaction, tables: &BTreeSet<Oid>) -> Res
     Ok(None)
 }
 
+/// The version tables, and what the tools keep beside them.
+pub fn is_bookkeeping(table: &TableDef) -> bool {
+    naming_columns(table).is_some() || ["databasechangeloglock", "ar_internal_metadata"].contains(&table.name.as_str())
+}
+
+fn is_tools(catalog: &Catalog, table: Oid) -> bool {
+    catalog.versions(table).iter().any(|version| is_bookkeeping(&version.def))
+}
+
+/// What `--migration` would take for all that were recorded among these events, with the tool's care of its own tables.
+/// `None` if none was recorded.
+pub fn recorded_within(view: &View, events: Range<EventId>) -> Result<Option<BTreeSet<Xid>>> {
+    let catalog = view.catalog();
+    let mut records = records(view, &version_tables(catalog))?;
+    records.retain(|record| events.contains(&record.txn.events.start));
+    let names: BTreeSet<&String> = records.iter().flat_map(|record| &record.names).map(|names| &names[0]).collect();
+    let mut xids = BTreeSet::new();
+    for name in &names {
+        xids.extend(find(view, name)?.xids);
+    }
+    for entry in view.entries(Window { events, ..Window::default() })? {
+        let txn = entry?.txn;
+        let tables: Vec<Oid> = txn.tables().chain(txn.schema_changes().flat_map(|change| change.touched())).collect();
+        xids.extend((!tables.is_empty() && tables.iter().all(|table| is_tools(catalog, *table))).then_some(txn.xid));
+    }
+    Ok((!names.is_empty()).then_some(xids))
+}
+
 /// The process that ran the transaction's commands, unless all they did was to set up the tool's own tables.
-fn backend<'a>(catalog: &Catalog, txn: &'a Transaction, tables: &BTreeSet<Oid>) -> Option<&'a str> {
-    let is_tools = |table: Oid| {
-        tables.contains(&table)
-            || catalog.name(table).ends_with(".databasechangeloglock")
-            || catalog.name(table).ends_with(".ar_internal_metadata")
-    };
+fn backend<'a>(catalog: &Catalog, txn: &'a Transaction) -> Option<&'a str> {
+    let is_tools = |table: Oid| is_tools(catalog, table);
     let mut work =
         txn.schema_changes().filter(|change| change.touched().next().is_none() || !change.touched().all(is_tools));
     if txn.mark().is_some() { None } else { work.next()?.backend.as_deref() }
@@ -254,9 +279,8 @@ fn habit(txn: &Transaction) -> Vec<(Oid, [u32; 3])> {
 fn group(view: &View, name: &str, own: &[Arc<Transaction>], after: u64, tables: &BTreeSet<Oid>) -> Result<Migration> {
     let catalog = view.catalog();
     let last = &own[own.len() - 1];
-    let worked = own
-        .iter()
-        .any(|txn| backend(catalog, txn, tables).is_some() || txn.tables().any(|table| !tables.contains(&table)));
+    let worked =
+        own.iter().any(|txn| backend(catalog, txn).is_some() || txn.tables().any(|table| !tables.contains(&table)));
     let records_afterwards =
         |table: Oid| catalog.now(table).is_some_and(|def| RECORDING_AFTERWARDS.contains(&def.name.as_str()));
     let is_bracketed = own.len() > 1 && !worked && !own[0].tables().any(records_afterwards);
@@ -267,18 +291,17 @@ fn group(view: &View, name: &str, own: &[Arc<Transaction>], after: u64, tables: 
     for xid in
         catalog.objects.commands.range(from..last.events.end).map(|(_, command)| command.xid).collect::<BTreeSet<_>>()
     {
-        commands.extend(view.find(xid)?.map(|entry| entry.txn).filter(|txn| backend(catalog, txn, tables).is_some()));
+        commands.extend(view.find(xid)?.map(|entry| entry.txn).filter(|txn| backend(catalog, txn).is_some()));
     }
     commands.sort_by_key(|txn| txn.lsn);
     let runner = match worked {
-        true => own.iter().find_map(|txn| backend(catalog, txn, tables)),
+        true => own.iter().find_map(|txn| backend(catalog, txn)),
         false => commands
             .last()
             .filter(|txn| is_bracketed || last.time - txn.time <= RECORDING)
-            .and_then(|txn| backend(catalog, txn, tables)),
+            .and_then(|txn| backend(catalog, txn)),
     };
-    let grouped: Vec<_> =
-        commands.iter().filter(|txn| !is_own(txn) && backend(catalog, txn, tables) == runner).collect();
+    let grouped: Vec<_> = commands.iter().filter(|txn| !is_own(txn) && backend(catalog, txn) == runner).collect();
     let xids: BTreeSet<Xid> = own.iter().chain(grouped.iter().copied()).map(|txn| txn.xid).collect();
     let horizon = view.horizon();
     let may_reach_back = !worked || catalog.objects.commands.range(from..horizon.event.max(from)).next().is_some();
@@ -300,8 +323,8 @@ fn group(view: &View, name: &str, own: &[Arc<Transaction>], after: u64, tables: 
         let txn = entry?.txn;
         // Nothing tells which session wrote the row, so the last command may be a stranger's and an earlier one the tool's.
         let may_be_tools = !worked && last.time - txn.time <= RECORDING;
-        if txn.events.start >= from && (txn.time >= since || may_be_tools && backend(catalog, &txn, tables).is_some()) {
-            let is_work = backend(catalog, &txn, tables).is_some()
+        if txn.events.start >= from && (txn.time >= since || may_be_tools && backend(catalog, &txn).is_some()) {
+            let is_work = backend(catalog, &txn).is_some()
                 || txn.tables().any(|table| !catalog.name(table).ends_with(".databasechangeloglock"));
             during.extend((is_work && !xids.contains(&txn.xid) && txn.mark().is_none()).then_some(txn));
         } else if outside < SAMPLE {
@@ -316,7 +339,7 @@ fn group(view: &View, name: &str, own: &[Arc<Transaction>], after: u64, tables: 
     }
     let others = during.len() as u64;
     during.retain(|txn| {
-        runner.is_none() && others <= 8 || backend(catalog, txn, tables).is_some() || !usual.contains(&habit(txn))
+        runner.is_none() && others <= 8 || backend(catalog, txn).is_some() || !usual.contains(&habit(txn))
     });
     let listed = xids.iter().map(Xid::to_string).collect::<Vec<_>>().join(",");
     if runner.is_none() || !during.is_empty() {

@@ -17,7 +17,7 @@ mod unseen;
 
 pub use filter::{Filter, Selector};
 pub use groups::{accepts_a_lapse, matches_nothing, require_matches};
-pub use migration::version_tables;
+pub use migration::{is_bookkeeping, recorded_within, version_tables};
 pub use names::{column_names, resolve_columns, resolve_tables, table_names};
 pub use scan::{Detail, Hit, Predicates};
 pub use selected::{Selected, command};

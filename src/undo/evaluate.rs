@@ -121,7 +121,8 @@ fn await_other_runs(session: &Session) -> Result<()> {
 
 pub fn doubts_about(view: &View, fold: &UndoFold) -> Doubts {
     let deltas = fold.rules.deltas.iter().copied().collect();
-    Doubts::new(view, (Repair::Undo, &fold.classes), deltas, fold.schema_mapping.converter.clone(), &fold.scratch)
+    let (converter, followed) = (fold.schema_mapping.converter.clone(), fold.schema_mapping.replacements.clone());
+    Doubts::new(view, (Repair::Undo, &fold.classes, followed), deltas, converter, &fold.scratch)
 }
 
 fn snapshot(session: &Session) -> Result<Snapshot> {

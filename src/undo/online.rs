@@ -47,8 +47,8 @@ impl UndoSession<'_> {
             (_, Some(shape)) => {
                 format!("{} has no key, so a row that a batch has filled cannot be told from the others", shape.name)
             }
-            _ if self.fold.renumbering.tables().next().is_some() || self.fold.moved_keys.is_used => {
-                "keys are renumbered, and the application must not see half of that".into()
+            _ if self.fold.renumbering.tables().next().is_some() || self.fold.is_redirected => {
+                "later rows follow keys or names, and the application must not see half of that".into()
             }
             _ => return Ok(()),
         };

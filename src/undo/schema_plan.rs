@@ -17,7 +17,7 @@ use crate::journal::View;
 use crate::model::{ChangeSet, EventId, Object, ObjectKind, words};
 use crate::postgres::{Session, require_harmless_keys};
 use crate::repair::{EventClasses, Policy};
-use crate::rows::{Backup, Converter, SchemaMapping, TableShapes};
+use crate::rows::{Backup, Converter, Replacements, SchemaMapping, TableShapes};
 
 pub struct SchemaPlan {
     pub schema_mapping: Rc<SchemaMapping>,
@@ -68,7 +68,9 @@ impl SchemaPlanner<'_> {
                 true => Script::new(&wanted_schema, &diff, &crate::apply::roles(self.session)?, &classes),
                 false => Script::default(),
             };
+            let replacements = Rc::new(self.replacements(&wanted_schema, &classes, &converter)?);
             let schema_mapping = Rc::new(SchemaMapping {
+                replacements,
                 wanted_schema,
                 diff,
                 classes: Some(classes.clone()),
@@ -83,7 +85,7 @@ impl SchemaPlanner<'_> {
                 let error = Error::refused(Code::ColumnOrder, "a column that comes back cannot have its place");
                 return Err(error.detail(words::list(&script.misplaced)).hint(hint));
             } else if found.is_empty() {
-                let tables = self.spec.selected.tables.iter().map(|table| shapes.root(*table)).chain(losing);
+                let tables = self.spec.selected.tables.iter().flat_map(|table| shapes.roots(*table)).chain(losing);
                 classes.tables = (self.policy != Policy::Cascade).then(|| tables.collect());
                 require_harmless_keys(self.session, &script.locks.keys().copied().collect::<Vec<_>>())?;
                 self.undos.verify(view, &script)?;
@@ -98,6 +100,24 @@ impl SchemaPlanner<'_> {
                 return Err(irreversible(&skipped, !request.skip_irreversible));
             }
         }
+    }
+
+    fn replacements(
+        &self,
+        wanted_schema: &WantedSchema,
+        classes: &EventClasses,
+        converter: &Rc<dyn Converter>,
+    ) -> Result<Replacements> {
+        let scratch = &*self.undos.scratch;
+        let as_journaled = SchemaMapping::plain(self.view, Some(converter.clone()));
+        let damaged: Vec<_> = self.spec.selected.tables.iter().copied().collect();
+        Replacements::find(
+            wanted_schema,
+            (classes, &damaged),
+            &|table, at, visit| as_journaled.read_past(table, at, (scratch, self.cancel), visit),
+            scratch,
+            self.cancel,
+        )
     }
 
     /// The selected commands that cannot be reversed, and the tables that the others took rows or values from.

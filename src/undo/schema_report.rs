@@ -105,6 +105,12 @@ impl UndoSession<'_> {
                 wanted_schema.label(column)
             ));
         }
+        for trade in self.schema_plan.schema_mapping.replacements.trades.all().filter(|_| self.fold.is_redirected) {
+            warnings.push(format!(
+                "later inserts are taken to have meant {} by its name, and move to it",
+                wanted_schema.label(trade.owner)
+            ));
+        }
         if !self.unchecked.is_empty() {
             warnings.push(format!("only a dry run can tell whether the rows satisfy {}", words::list(&self.unchecked)));
         }

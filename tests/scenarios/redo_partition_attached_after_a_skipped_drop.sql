@@ -1,7 +1,7 @@
 -- A table without a key or the dropped column is attached. The target's parent has both, and an index more.
 -- undo: no
 --: setup
-create table trip (no int primary key, driver text default 'nobody', miles int) partition by range (no);
+create table trip (no int primary key, miles int, driver text default 'nobody') partition by range (no);
 create index trip_miles on trip (miles);
 --: bad
 alter table trip drop driver;

@@ -125,9 +125,15 @@ pub fn report(report: &Report) -> String {
     let Some((began, ended)) = report.began.as_ref().zip(report.ended.as_ref()) else {
         return "Nothing in the journal matches.".into();
     };
+    let changed = match report.rows_are_distinct {
+        true if report.rows < report.changes => {
+            format!("{} to {}", count(report.changes, "change"), count(report.rows, "row"))
+        }
+        true => format!("{} changed", count(report.rows, "row")),
+        false => count(report.changes, "row change"),
+    };
     let extent = format!(
-        "{} in {}, from {} to {}",
-        count(report.rows, "row change"),
+        "{changed} in {}, from {} to {}",
         count(report.tables.len() as u64, "table"),
         time(began.time),
         time(ended.time)
@@ -158,7 +164,7 @@ pub fn report(report: &Report) -> String {
         let done = [(by.rows, "row change"), (by.schema_changes, "schema change")].into_iter().filter(|(n, _)| *n > 0);
         vec![author(&by.author), lines(", ", done.map(|(n, noun)| count(n, noun)))]
     });
-    let why = if report.rows_without_author == report.rows {
+    let why = if report.rows_without_author == report.changes {
         "; `walback init --attribution` records it from then on"
     } else {
         ""

@@ -49,6 +49,8 @@ pub struct UndoFold {
     pub dropped_writes: BTreeMap<ObjectId, DroppedWrites>,
     pub renumbering: Renumbering,
     pub moved_keys: MovedKeys,
+    /// Whether any later write has followed a key or a name.
+    pub is_redirected: bool,
     /// The rows that each selected DROP or TRUNCATE took from each top table, since the caller last took this.
     pub emptied_rows: BTreeMap<(EventId, Oid), RoaringBitmap>,
     /// The tables whose rows came from the operator's backup, with how many.
@@ -85,6 +87,7 @@ impl UndoFold {
         Self {
             renumbering: rules.renumbering.clone(),
             moved_keys,
+            is_redirected: false,
             emptied_rows: BTreeMap::new(),
             classes,
             rules,
@@ -240,8 +243,14 @@ impl UndoFold {
     fn transaction(&mut self, shapes: &TableShapes, entry: &Entry) -> Result<()> {
         let txn = &entry.txn;
         let own = self.own.contains(txn.xid.0);
+        let replacements = &shapes.schema_mapping.replacements;
+        if !own && replacements.trades.is_broken_by(txn, &self.classes) {
+            return Err(Error::stale("a table or column was changed under a name that is another's"));
+        }
         let watched = |table: Oid| {
-            self.tables.contains_key(&shapes.root(table))
+            shapes.roots(table).any(|root| self.tables.contains_key(&root))
+                || replacements.trades.all().any(|trade| trade.holder.1 == table)
+                || replacements.keys.children_in(shapes.root(table)).next().is_some()
                 || self.schema_mapping.shrinks(shapes.root(table))
                 || self.moved_keys.concerns(shapes.root(table))
                 || self.schema_mapping.shrinks(table)
@@ -382,11 +391,13 @@ impl UndoFold {
             let leaf = self.schema_mapping.lineage(step.leaves[0]);
             self.step(shapes, &Step { after: None, arrival: None, leaf, ..step.clone() }, txn, is_plain)?;
             return self.step(shapes, &Step { id, before: None, arrival: None, ..step.clone() }, txn, is_plain);
-        } else if class == EventClass::Kept && step.before.is_none() && self.rejoin(step, xid)? {
+        } else if class == EventClass::Kept
+            && step.before.is_none()
+            && (self.follow_table_name(shapes, step, xid)? || self.rejoin(step, xid)?)
+        {
             return Ok(());
         }
-        let mut redirections =
-            if class == EventClass::Kept { self.moved_keys.redirections(step, &mut self.store)? } else { Vec::new() };
+        let mut redirections = if class == EventClass::Kept { self.redirections(step)? } else { Vec::new() };
         let followable =
             class != EventClass::Kept && self.classes.tables.as_ref().is_none_or(|tables| tables.contains(&root));
         let renumbered = self.renumbering.concerns(root);
@@ -450,7 +461,8 @@ impl UndoFold {
             }
         };
         row.apply(step, xid, class, &self.classes, &self.rules);
-        row.writer = is_plain.then_some(xid);
+        let is_copied = self.schema_mapping.replacements.copies.is_being_filled(root, step.id);
+        row.writer = (is_plain && !is_copied).then_some(xid);
         if class == EventClass::Kept && step.after.is_none() {
             row.may_have_cascaded(&step.cascading_columns(shapes.view.catalog(), txn), xid);
         } else if class == EventClass::Selected {

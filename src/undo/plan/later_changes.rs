@@ -38,7 +38,11 @@ pub fn find_later_changes(view: &View, fold: &UndoFold, clues: &[&ValueChange]) 
     for entry in view.entries(Window::from_event(fold.classes.start))?.take_while(|_| !clues.is_empty()) {
         let entry = entry?;
         let xid = entry.txn.xid;
-        let relevant = entry.txn.tables().any(|table| wanted.keys().any(|(root, ..)| *root == shapes.root(table)));
+        let relevant = entry
+            .txn
+            .tables()
+            .flat_map(|table| shapes.roots(table))
+            .any(|own| wanted.keys().any(|(root, ..)| *root == own));
         for item in shapes.items(&entry).take_while(|_| relevant) {
             let Item::Step(step) = item? else { continue };
             for ((_, columns, arrived), found) in wanted.iter_mut().filter(|((table, ..), _)| *table == step.shape.oid)

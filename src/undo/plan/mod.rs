@@ -12,6 +12,7 @@ mod loss;
 mod moved_keys;
 mod moved_rows;
 mod parent_history;
+mod redirections;
 mod renumber;
 mod row;
 

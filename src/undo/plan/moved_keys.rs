@@ -24,8 +24,6 @@ pub struct MovedKeys {
     /// For each link and damaged key, the parent that last had it.
     parents: HashFile,
     children: BTreeSet<Oid>,
-    /// Whether any later row has followed its parent.
-    pub is_used: bool,
 }
 
 fn key(link: usize, image: &Image, columns: &[usize]) -> u128 {
@@ -57,7 +55,7 @@ fn links(shapes: &TableShapes) -> Vec<Link> {
 
 impl MovedKeys {
     pub fn new(scratch: &Path) -> Self {
-        Self { links: None, parents: HashFile::new(scratch.into(), 4 << 20), children: BTreeSet::new(), is_used: false }
+        Self { links: None, parents: HashFile::new(scratch.into(), 4 << 20), children: BTreeSet::new() }
     }
 
     pub fn concerns(&self, table: Oid) -> bool {
@@ -98,7 +96,7 @@ impl MovedKeys {
                 );
             }
         }
-        self.is_used |= !found.is_empty();
+
         Ok(found)
     }
 }

@@ -79,8 +79,9 @@ impl ParentHistory {
         for entry in view.entries(Window::from_event(self.cursor))? {
             let entry = entry?;
             let txn = &entry.txn;
-            let removes =
-                txn.counts.iter().any(|(table, n)| n.updates + n.deletes > 0 && parents.contains(&shapes.root(*table)));
+            let removes = txn.counts.iter().any(|(table, n)| {
+                n.updates + n.deletes > 0 && shapes.roots(*table).any(|root| parents.contains(&root))
+            });
             for item in shapes.items(&entry).take_while(|_| removes && !fold.own.contains(txn.xid.0)) {
                 let Item::Step(step) = item? else { continue };
                 for (at, _) in self.links.iter().enumerate().filter(|(_, link)| link.parent == step.shape.oid) {

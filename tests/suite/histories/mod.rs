@@ -5,6 +5,7 @@
 mod generate;
 mod oracle;
 mod redo;
+mod statements;
 
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
