@@ -68,7 +68,7 @@ fn check(cluster: &Cluster, head: &Parts, sections: &Parts) {
         }
     };
     if let Some(copy) = &copy {
-        let bad = format!("from-lsn={from} to-lsn={to}");
+        let bad = format!("from-lsn={from} to-lsn={to} {}", head.get("except").unwrap_or(&""));
         let words = [vec!["redo", "--json", "--target", &copy.url, "--except", &bad], flags("redo")].concat();
         repair(copy, words, 0, (if head.contains_key("aside") { 4 } else { 0 }, head.get("aside")));
     }

@@ -49,6 +49,9 @@ pub struct Redo {
     /// Accept later work that may rest on what is left out, so that the redo can be complete
     #[arg(long, value_name = "POLICY", value_parser = ["keep-later"])]
     on_conflict: Option<String>,
+    /// Apply what the same transactions did because of the changes that are left out, such as a cascade's deletes
+    #[arg(long)]
+    no_dependents: bool,
     /// Run it in one transaction, and roll back
     #[arg(long, group = "mode")]
     dry_run: bool,
@@ -96,6 +99,7 @@ pub fn run(console: Console, client: &Client, redo: Redo) -> Result<Outcome> {
         map,
         ddl,
         set_aside: set_aside.unwrap_or_default(),
+        no_dependents: redo.no_dependents,
         on_conflict: if redo.on_conflict.is_some() { Policy::KeepLater } else { Policy::Abort },
         ..PlanRequest::default()
     };

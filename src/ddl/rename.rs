@@ -130,8 +130,31 @@ impl<'a> Builder<'a> {
             && !place.1.is_empty()
             && self.object(other).kind != Kind::PublicationEntry
         {
-            self.rename(other, &format!("walback_{}_{}_{}", other.0, other.1, other.2));
+            self.set_aside(other);
         }
+    }
+
+    /// A table takes its indexes and sequences along to another schema, where their names must be free too.
+    fn vacate_for_parts(&mut self, table: ObjectId, schema: ObjectId) {
+        let slot_of =
+            |lineage: ObjectId| slot(self.object(lineage), &self.names.places[&lineage], |id| self.parent(id));
+        let is_part = |part: &ObjectId| {
+            let above = self.names.owners.get(part).copied().or(self.parent(*part));
+            above.is_some_and(|above| above == table || self.parent(above) == Some(table))
+                && slot_of(*part).0 == Kind::Table
+        };
+        let names = self.names.places.keys().copied().filter(is_part).map(|part| slot_of(part).2);
+        let in_the_way = |name: String| {
+            let mut holders = self.names.holders.get(&name)?.iter().copied();
+            holders.find(|other| slot_of(*other) == (Kind::Table, Some(schema), name.clone()))
+        };
+        for other in names.filter_map(in_the_way).collect::<Vec<_>>() {
+            self.set_aside(other);
+        }
+    }
+
+    fn set_aside(&mut self, lineage: ObjectId) {
+        self.rename(lineage, &format!("walback_{}_{}_{}", lineage.0, lineage.1, lineage.2));
     }
 
     fn rename(&mut self, lineage: ObjectId, name: &str) {
@@ -190,6 +213,7 @@ impl<'a> Builder<'a> {
                 return self.refuse(lineage, "would have to pass through a schema that is gone");
             }
             self.vacate(lineage, &(Some(schema), old.clone()));
+            self.vacate_for_parts(lineage, schema);
             self.push(sql!("alter {} set schema {}", self.reference(lineage), self.bare(schema)));
             self.lock(lineage, Lock::Everything);
             let owned = self.names.owners.iter().filter(|(_, column)| self.parent(**column) == Some(lineage));

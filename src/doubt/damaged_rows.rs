@@ -75,6 +75,15 @@ fn value_key(table: Oid, column: &str, value: &Value) -> u128 {
     hash(table.into(), [&Some(column.to_owned().into()), value])
 }
 
+/// A column may get its foreign key only after it is filled.
+fn references_since(catalog: &Catalog, start: EventId) -> Vec<Reference> {
+    let mut all = catalog.references_at(start);
+    let mut added = catalog.references_at(EventId::MAX);
+    added.retain(|new| all.iter().all(|old| (&old.columns, &old.referenced) != (&new.columns, &new.referenced)));
+    all.extend(added);
+    all
+}
+
 fn counts_in(catalog: &Catalog, txn: &Transaction, root: Oid) -> Counts {
     let mut sum = Counts::default();
     for (_, counts) in txn.counts.iter().filter(|(table, _)| catalog.root_at(*table, txn.events.start) == root) {
@@ -181,15 +190,21 @@ impl DamagedRows {
                     let last = catalog.def_at(root, txn.events.end).and_then(|def| def.columns.last());
                     last.is_some_and(|column| self.is_new(catalog, root, column))
                 };
-                is_needed |=
-                    counts.deletes > 0 || counts.updates > 0 && (self.repair == Repair::Redo || has_new_column());
+                let derives = || {
+                    self.triggers
+                        .of(catalog, *table, at)
+                        .iter()
+                        .any(|own| !own.1.only_stamps_time() && !own.1.own_columns.is_empty())
+                };
+                is_needed |= counts.deletes > 0
+                    || counts.updates > 0 && (self.repair == Repair::Redo || has_new_column() || derives());
             }
             for (trigger, read) in self.readers(catalog, *table, at).to_vec() {
                 is_needed = true;
                 self.looked_up.extend(trigger.1.lookups.iter().map(|(column, _)| (read, column.clone())));
             }
             if self.repair == Repair::Redo {
-                let references = self.references.get_or_insert_with(|| catalog.references_at(self.start));
+                let references = self.references.get_or_insert_with(|| references_since(catalog, self.start));
                 let may_have_moved = |parent| {
                     self.tables.get(parent).is_some_and(|damage| damage.has_moved_keys || self.followed.is_none())
                 };
@@ -199,7 +214,7 @@ impl DamagedRows {
         }
         if is_needed && self.followed.is_none() || self.looked_up.len() > known {
             let file = || HashFile::new(self.scratch.clone(), MEMORY);
-            let references = self.references.clone().unwrap_or_else(|| catalog.references_at(self.start));
+            let references = self.references.clone().unwrap_or_else(|| references_since(catalog, self.start));
             self.followed = Some(Followed { marks: file(), values: file(), deleted_by: file(), references });
             (self.tables, self.readers, self.filled) = Default::default();
             return None;
@@ -251,6 +266,7 @@ impl DamagedRows {
         if is_selected {
             self.note_values(row)
         } else if is_later {
+            self.find_derived(catalog, (txn, row), had, found);
             self.judge(catalog, (txn, row), had, found)
         } else {
             Ok(())
@@ -335,6 +351,39 @@ impl DamagedRows {
             }
         }
         Ok(())
+    }
+
+    /// A trigger that named a damaged cell of its own row, and then wrote. One that takes the row whole only keeps a record.
+    fn find_derived(&self, catalog: &Catalog, (txn, row): (&Transaction, &SentRow), marks: u64, found: &mut Findings) {
+        if marks == 0 || marks & INSERTED != 0 {
+            return;
+        }
+        let is_damaged = |name: &String| {
+            row.top
+                .column_named(name)
+                .is_some_and(|column| marks & bit(column) != 0 && row.changed().all(|own| own != column))
+        };
+        for trigger in
+            self.triggers.of(catalog, row.change.layout.table, row.id).iter().filter(|own| own.1.fires_for(row))
+        {
+            let (name, code) = &**trigger;
+            let sets_own = code.assigns.iter().any(|(assigned, sources)| {
+                let is_sound = |column: &ColumnDef| column.name == *assigned && marks & bit(column) == 0;
+                sources.iter().any(is_damaged) && row.changed().any(is_sound)
+            });
+            let mut others = txn.tables().filter_map(|table| catalog.def_at(catalog.root_at(table, row.id), row.id));
+            let other =
+                others.find(|table| code.writes(table).next().is_some() && code.own_columns.iter().any(is_damaged));
+            if let Some(written) = other.map(|table| &**table).or(sets_own.then_some(row.top)) {
+                let problem =
+                    format!("holds what {name} later worked out from damaged rows of {}", row.top.qualified());
+                found.add(
+                    &Doubt::new(DoubtKind::DerivedValue, format!("table {}", written.qualified()), problem),
+                    txn.xid,
+                    Some(row),
+                );
+            }
+        }
     }
 
     /// A later change to a table that has damage. `marks` are those that the row had.

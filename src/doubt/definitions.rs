@@ -66,7 +66,7 @@ impl<'a> Definitions<'a> {
         let mut has_references = false;
         for object in changed.into_iter().filter_map(|lineage| objects.near(lineage, EventId::MAX)) {
             match object.kind {
-                Kind::Table | Kind::Label => own.name(object.id),
+                Kind::Schema | Kind::Table | Kind::Label => own.name(object.id),
                 Kind::Column => {
                     own.name(object.id);
                     own.twin(object.id);
@@ -134,7 +134,7 @@ impl<'a> Definitions<'a> {
         lapses
     }
 
-    /// A table, a column or an enum's label under the name of another.
+    /// A schema, a table, a column or an enum's label under the name of another.
     fn name(&mut self, lineage: ObjectId) {
         let objects = &self.catalog.objects;
         let same_name = |a: &Object, b: &Object| {
@@ -159,11 +159,20 @@ impl<'a> Definitions<'a> {
             }
         }
         for (events, wanted, was) in found {
-            let problem =
-                format!("was {} before, and later writes went to it by a name that is another's", shown(&wanted.name));
+            let problem = format!(
+                "was {} before, and later writes went to it by a name that is another's",
+                self.label(wanted.kind.noun(), wanted.id, self.classes.start.saturating_sub(1))
+            );
             let doubt = Doubt::new(DoubtKind::NameTraded, self.label(was.kind.noun(), was.id, events.start), problem);
             match was.kind {
                 Kind::Table => self.watch(doubt, was.id, events, Sign::AnyChange),
+                Kind::Schema => {
+                    for table in
+                        objects.all_at(events.start).filter(|own| own.kind == Kind::Table && own.parent == Some(was.id))
+                    {
+                        self.watch(doubt.clone(), table.id, events.clone(), Sign::AnyChange);
+                    }
+                }
                 Kind::Column if self.is_top(was.id, events.start) => {
                     self.watch(doubt, was.id, events, Sign::Writes(vec![was.id.2 as i16]))
                 }

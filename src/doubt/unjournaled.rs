@@ -10,8 +10,15 @@ use crate::model::{
 
 const FIRST_USER_OID: Oid = 16384;
 
+const OID_ARRAY_TYPE: Oid = 1028;
+
+/// The extension's domain, or an array of it.
+fn is_lo(column: &ColumnDef) -> bool {
+    column.type_name.trim_end_matches("[]").rsplit('.').next() == Some("lo")
+}
+
 fn oid_columns(table: &TableDef) -> impl Iterator<Item = &ColumnDef> {
-    table.columns.iter().filter(|column| column.form.base == OID_TYPE)
+    table.columns.iter().filter(|column| [OID_TYPE, OID_ARRAY_TYPE].contains(&column.form.base) || is_lo(column))
 }
 
 /// Names the columns in which the events that are meant touch a reference to a large object. Logical decoding sends nothing
@@ -21,7 +28,9 @@ pub fn large_objects(view: &View, window: Window, is_meant: impl Fn(EventId, Oid
     let has_column = catalog.all().flatten().filter(|version| oid_columns(&version.def).next().is_some());
     let tables: BTreeSet<Oid> = has_column.map(|version| version.def.oid).collect();
     let mut columns = BTreeSet::new();
-    for entry in view.entries(Window { tables: Some(tables.clone()), ..window })?.take_while(|_| !tables.is_empty()) {
+    for entry in
+        view.entries(Window { tables: Some(tables.clone()), ..window.clone() })?.take_while(|_| !tables.is_empty())
+    {
         let entry = entry?;
         for event in entry.events().take_while(|_| entry.txn.tables().any(|table| tables.contains(&table))) {
             let (id, Event::Row(change)) = event? else { continue };
@@ -29,11 +38,11 @@ pub fn large_objects(view: &View, window: Window, is_meant: impl Fn(EventId, Oid
                 continue;
             };
             for column in oid_columns(row.top) {
+                let texts: Vec<String> =
+                    row.images().filter_map(|image| text(row.value(image, column.number)?)).collect();
                 let mut values =
-                    row.images().filter_map(|image| text(row.value(image, column.number)?)?.parse::<Oid>().ok());
-                if values
-                    .any(|oid| (oid >= FIRST_USER_OID || column.type_name == "lo") && catalog.versions(oid).is_empty())
-                {
+                    texts.iter().flat_map(|text| text.split(['{', ',', '}'])).filter_map(|oid| oid.parse::<Oid>().ok());
+                if values.any(|oid| (oid >= FIRST_USER_OID || is_lo(column)) && catalog.versions(oid).is_empty()) {
                     columns.insert(format!("{}.{}", row.top.qualified(), column.name));
                 }
             }
@@ -45,6 +54,17 @@ pub fn large_objects(view: &View, window: Window, is_meant: impl Fn(EventId, Oid
                 columns.extend(oid_columns(def).map(|column| format!("{}.{}", def.qualified(), column.name)));
             }
         }
+    }
+    for pair in catalog.all().flat_map(|versions| versions.windows(2)) {
+        let (old, new) = (&pair[0].def, &pair[1]);
+        let is_within = window.events.contains(&new.since) && window.times.contains(&new.time);
+        let dropped =
+            oid_columns(old).filter(|column| is_within && (new.dropped || new.def.column(column.number).is_none()));
+        columns.extend(
+            dropped
+                .filter(|_| is_meant(new.since, old.oid))
+                .map(|column| format!("{}.{}", old.qualified(), column.name)),
+        );
     }
     Ok((!columns.is_empty())
         .then(|| format!("a large object is not journaled, and the rows refer to some in {}", words::list(columns))))

@@ -21,7 +21,7 @@ impl PlanRequest {
         } else {
             self.on_conflict
         };
-        let shared = Self { kind, except, delta, on_conflict, ..Self::default() };
+        let shared = Self { kind, except, delta, on_conflict, no_dependents: self.no_dependents, ..Self::default() };
         let of_redo = Self { target, start_at, stop_at, map, ddl, set_aside, ..shared.clone() };
         let select = Selection { table: self.select.table.clone(), ..Selection::default() };
         let of_repair = Self { kind, select, target: self.target.clone(), map: self.map.clone(), ..Self::default() };
@@ -29,7 +29,7 @@ impl PlanRequest {
             PlanKind::Undo => (of_redo == shared, "of the fields of a redo, an undo takes only except and delta"),
             PlanKind::Redo => (
                 self == of_redo,
-                "a redo takes target, except, start_at, stop_at, delta, map, ddl, set_aside and the on_conflict keep-later",
+                "a redo takes target, except, start_at, stop_at, delta, map, ddl, set_aside, no_dependents and the on_conflict keep-later",
             ),
             PlanKind::Repair => (self == of_repair, "a repair takes target, map, and the table of select"),
         };

@@ -279,6 +279,12 @@ pub fn is_reading_of_clock(text: &str, commit: DateTime<Utc>) -> bool {
     (day.and_time(clock).and_utc() - commit).abs() <= TimeDelta::hours(hours)
 }
 
+/// Whether the server's text for a timestamp is the time of a transaction that ended then, so that it owes nothing to the value before.
+pub fn is_time_of(text: &str, commit: DateTime<Utc>) -> bool {
+    let time = chrono::NaiveDateTime::parse_from_str(text.trim_end_matches("+00"), "%Y-%m-%d %H:%M:%S%.f");
+    time.is_ok_and(|time| (-SKEW..=TimeDelta::minutes(1)).contains(&(commit - time.and_utc())))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

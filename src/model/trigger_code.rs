@@ -68,10 +68,12 @@ pub struct TriggerCode {
     pub assigns: Vec<(String, Vec<String>)>,
     /// For each `a = new.b`: the column of another table, and that of its own row.
     pub lookups: Vec<(String, String)>,
+    /// The columns that it names after NEW or OLD.
+    pub own_columns: BTreeSet<String>,
 }
 
 impl TriggerCode {
-    /// `function` gives the definition of one that the trigger uses, and `called` of those with a name.
+    /// `function` gives the definition of one that the trigger uses, and `called` of the functions and views with a name.
     /// `None` if it is disabled, or fires only for a replica.
     pub fn of(
         trigger: &Object,
@@ -109,7 +111,9 @@ impl TriggerCode {
         let mut seen = BTreeSet::new();
         let mut at = 0;
         while at + 1 < body.len() && seen.len() < CALLS {
-            let is_call = body[at + 1] == "(" && !body[at.saturating_sub(3)..at].iter().any(|word| word == "function");
+            let follows =
+                |signs: &[&str]| body[at.saturating_sub(3)..at].iter().any(|word| signs.contains(&word.as_str()));
+            let is_call = if body[at + 1] == "(" { !follows(&["function"]) } else { follows(&["from", "join"]) };
             let definitions = if is_call && !seen.contains(&body[at]) { called(&body[at]) } else { Vec::new() };
             seen.extend((!definitions.is_empty()).then(|| body[at].clone()));
             definitions.iter().for_each(|definition| words(definition, &mut body));
@@ -127,6 +131,11 @@ impl TriggerCode {
             |rest: &[&str]| rest.iter().take_while(|word| **word != ";").map(|word| (*word).to_owned()).collect();
         for at in 1..body.len() {
             let table = |rest| TableName::read(rest).map(|(name, _)| name);
+            if let [row, ".", column, ..] = &body[at - 1..]
+                && is_row(row)
+            {
+                self.own_columns.insert((*column).into());
+            }
             match &body[at - 1..] {
                 [_, "insert", "into", rest @ ..] => {
                     let words: Vec<String> = statement(rest);
@@ -143,7 +152,12 @@ impl TriggerCode {
                         TableName::read(rest).filter(|(_, rest)| rest.iter().take(3).any(|word| *word == "set"));
                     self.writes.extend(named.map(|(name, _)| (Op::Update, name)));
                 }
-                [before, "from" | "join", rest @ ..] if *before != "distinct" => self.reads.extend(table(rest)),
+                [before, "from" | "join", rest @ ..] if *before != "distinct" => {
+                    let clause =
+                        rest.iter().take_while(|word| ![";", "where", "select", "on", "group", "order"].contains(word));
+                    let others = clause.zip(1..).filter(|(word, _)| [",", "("].contains(word)).map(|(_, next)| next);
+                    self.reads.extend([0].into_iter().chain(others).filter_map(|next| table(&rest[next..])));
+                }
                 [";" | "begin" | "then" | "else" | "loop", "new", ".", column, "=", rest @ ..] if is_before => {
                     self.assigns.push(((*column).into(), statement(rest)))
                 }
@@ -217,16 +231,33 @@ pub struct Triggers {
 }
 
 impl Triggers {
-    /// The present definitions of the functions with a name.
+    /// The present definitions of the functions and views with a name.
     fn functions_named(&self, catalog: &Catalog, name: &str) -> Vec<String> {
         let functions = self.functions.get_or_init(|| {
             let mut by_name: FxHashMap<String, Vec<_>> = FxHashMap::default();
-            for function in catalog.objects.current().filter(|object| object.kind == ObjectKind::Function) {
+            for function in catalog
+                .objects
+                .current()
+                .filter(|object| [ObjectKind::Function, ObjectKind::View].contains(&object.kind))
+            {
                 by_name.entry(function.name.clone()).or_default().push(function.clone());
             }
             by_name
         });
-        functions.get(name).into_iter().flatten().take(CALLS).map(|own| own.text("definition").to_owned()).collect()
+        functions
+            .get(name)
+            .into_iter()
+            .flatten()
+            .take(CALLS)
+            .map(|own| format!("; {} {} ;", own.text("definition"), own.text("query")))
+            .collect()
+    }
+
+    /// What a function does by itself.
+    pub fn of_function(&self, catalog: &Catalog, function: &Object) -> TriggerCode {
+        TriggerCode::read("", [function.text("definition").to_owned()].into_iter(), |name| {
+            self.functions_named(catalog, name)
+        })
     }
 
     /// With its function as that was at an event.

@@ -108,13 +108,15 @@ impl RedoService {
         let mut warnings = Vec::new();
         for (group, typed) in groups.iter_mut().zip(&options.except) {
             let earlier = check_not_held(&view, group, (&from, &ledger), &mut evaluator)?;
-            let later = LeftOutWork::find(&view, std::slice::from_mut(group), from.next..view.end(), &mut evaluator)?;
+            let later =
+                LeftOutWork::find(&view, std::slice::from_mut(group), from.next..view.end(), &mut evaluator, None)?;
             if !earlier && later.changes.is_empty() && !accepts_a_lapse(&view, &group.include) {
                 return Err(matches_nothing(typed, "the work that the target lacks"));
             }
             warnings.extend(group.include.warnings.iter().cloned());
         }
-        let omitted = LeftOutWork::find(&view, &mut groups, from.next..view.end(), &mut evaluator)?;
+        let dependents = (!request.no_dependents).then_some(&*self.scratch);
+        let omitted = LeftOutWork::find(&view, &mut groups, from.next..view.end(), &mut evaluator, dependents)?;
         warnings.extend(evaluator.finish()?);
         let mut all = omitted.clone();
         let events = from.next..to.next;

@@ -8,7 +8,7 @@ use std::{collections::VecDeque, ops::Range, rc::Rc, sync::Arc};
 use super::projection::{TableShapes, require_certain};
 use crate::error::{Error, Result};
 use crate::journal::{Entry, Event};
-use crate::model::{Catalog, EventId, Image, ObjectId, Oid, Op, RowChange, Transaction, Xid};
+use crate::model::{Catalog, EventId, Image, ObjectId, Oid, Op, RowChange, Transaction, Xid, text, time};
 use crate::repair::{EventClass, RowIdentity, TableShape};
 
 #[derive(Clone)]
@@ -43,6 +43,15 @@ impl Step {
     pub fn changed(&self) -> impl Iterator<Item = usize> {
         let pairs = self.before.iter().flatten().zip(self.after.iter().flatten());
         pairs.enumerate().filter(|(_, (before, after))| before != after).map(|(column, _)| column)
+    }
+
+    /// The columns that an update set to the time of its transaction, such as `updated_at`.
+    pub fn stamped<'a>(&'a self, txn: &'a Transaction) -> impl Iterator<Item = usize> + 'a {
+        self.changed().filter(|column| {
+            let is_timestamp = [1114, 1184].contains(&self.shape.columns[*column].form.base);
+            let value = self.after.as_ref().filter(|_| is_timestamp).and_then(|after| text(&after[*column]));
+            value.is_some_and(|value| time::is_time_of(&value, txn.time))
+        })
     }
 
     pub fn ids(&self) -> impl Iterator<Item = EventId> + use<> {

@@ -8,16 +8,19 @@ use std::path::Path;
 
 use roaring::RoaringTreemap;
 
-use super::selected::{Selected, command};
+use super::selected::{Condition, Selected, command};
 use crate::error::{Code, Error, Result};
 use crate::journal::{Entry, Event, View, Window};
 use crate::model::{
-    Catalog, ChangeSet, EventId, Named, Note, Oid, Op, Reference, SentRow, Triggers, any_within, words,
+    Catalog, ChangeSet, EventId, Named, Note, Oid, Op, Reference, SentRow, TableDef, Triggers, any_within, hash, words,
 };
 use crate::spill::HashFile;
 
 const WENT: u64 = 1;
 const CAME: u64 = 2;
+/// Who looked a value up: a trigger's run for a selected row, or one for another.
+const BY_SELECTED: u64 = 1;
+const BY_OTHERS: u64 = 2;
 
 /// The runs of the triggers that write one table in one way.
 #[derive(Default)]
@@ -29,6 +32,18 @@ struct Runs {
     /// The changes that may be their work, each with the table that holds its row.
     writes: RoaringTreemap,
     tables: Vec<Oid>,
+    /// The writes whose rows only runs for selected rows looked up, and those that only other runs did.
+    theirs: RoaringTreemap,
+    others: RoaringTreemap,
+}
+
+/// What a trigger looks for in a table, as a hash of the values that its own row or a row of that table has.
+fn looked_up(trigger: &Named, table: &TableDef, row: &SentRow, is_own: bool) -> Option<u128> {
+    let lookups = trigger.1.lookups.iter().filter(|(column, _)| table.column_named(column).is_some());
+    let image = row.change.before.as_ref().filter(|_| !is_own).unwrap_or(row.image());
+    let values: Vec<_> =
+        lookups.map(|(column, own)| row.named(image, if is_own { own } else { column })).collect::<Option<_>>()?;
+    (!values.is_empty()).then(|| hash(table.oid.into(), values))
 }
 
 struct Search<'a> {
@@ -72,9 +87,7 @@ impl Selected {
             search.added.iter().map(|(table, n)| format!("{} of {}", words::count(*n, "change"), catalog.name(*table))),
         );
         self.warnings.extend((!added.is_empty()).then(|| {
-            format!(
-                "these depend on the selected changes, and are undone with them unless you say --no-dependents: {added}"
-            )
+            format!("these depend on the selected changes, and go with them unless you say --no-dependents: {added}")
         }));
         Ok(())
     }
@@ -110,11 +123,11 @@ impl Search<'_> {
             let before = self.total();
             let mut runs = BTreeMap::new();
             let mut has_new_keys = false;
+            let mut lookups = HashFile::new(self.scratch.into(), 4 << 20);
             self.each_row(entry, |search, row| {
                 search.derived_columns(row);
                 has_new_keys |= search.follow_keys(row, references, &mut keys)?;
-                search.count_runs(entry, row, &mut runs);
-                Ok(())
+                search.count_runs(entry, row, &mut runs, &mut lookups)
             })?;
             self.truncated_children(entry, references);
             if self.total() > before || has_new_keys {
@@ -122,7 +135,7 @@ impl Search<'_> {
             }
             runs.retain(|_, runs: &mut Runs| !runs.selected.is_empty());
             if !runs.is_empty() {
-                self.trigger_writes(entry, runs)?;
+                self.trigger_writes(entry, runs, &mut lookups)?;
             }
             if self.total() == before {
                 return Ok(());
@@ -191,16 +204,30 @@ impl Search<'_> {
                 let [child, parent] = [table, other].map(|own| self.catalog.root_at(own, id));
                 references.iter().any(|reference| (reference.child, reference.parent) == (child, parent))
             };
-            let is_whole = |id| self.selected.changes.has(id) && !self.selected.conditions.contains_key(&id);
-            if !self.selected.changes.has(id) && truncations().any(|(id, other, _)| is_whole(id) && is_parent(other)) {
+            let parent = truncations().find(|(id, other, _)| self.selected.changes.has(*id) && is_parent(*other));
+            if let Some((parent, ..)) = parent.filter(|_| !self.selected.changes.has(id)) {
                 self.take(id, table);
+                let by_parents = |own: &Condition| Condition {
+                    predicate: String::new(),
+                    tables: vec![table],
+                    leaves_out: own.leaves_out,
+                };
+                let conditions =
+                    self.selected.conditions.get(&parent).map(|own| (id, own.iter().map(by_parents).collect()));
+                self.selected.conditions.extend(conditions.filter(|_| self.selected.changes.has(id)));
                 let what = command(self.catalog, note).filter(|_| self.selected.changes.has(id));
                 self.selected.commands.extend(what.map(|what| (id, (entry.txn.xid, what, [table].into()))));
             }
         }
     }
 
-    fn count_runs(&self, entry: &Entry, row: &SentRow, runs: &mut BTreeMap<(Oid, Op), Runs>) {
+    fn count_runs(
+        &self,
+        entry: &Entry,
+        row: &SentRow,
+        runs: &mut BTreeMap<(Oid, Op), Runs>,
+        lookups: &mut HashFile,
+    ) -> Result<()> {
         let changes = &self.selected.changes;
         for trigger in self
             .triggers
@@ -231,12 +258,22 @@ impl Search<'_> {
                     }
                     runs.selected.extend(is_selected.then_some(runs.count));
                     runs.count += 1;
+                    if let Some(key) = looked_up(trigger, table, row, true) {
+                        let known = lookups.get(key)?;
+                        lookups.set(key, known | if is_selected { BY_SELECTED } else { BY_OTHERS })?;
+                    }
                 }
             }
         }
+        Ok(())
     }
 
-    fn trigger_writes(&mut self, entry: &Entry, mut all: BTreeMap<(Oid, Op), Runs>) -> Result<()> {
+    fn trigger_writes(
+        &mut self,
+        entry: &Entry,
+        mut all: BTreeMap<(Oid, Op), Runs>,
+        lookups: &mut HashFile,
+    ) -> Result<()> {
         self.each_row(entry, |_, row| {
             let Some(runs) = all.get_mut(&(row.top.oid, row.op())) else { return Ok(()) };
             let is_mentioned = |name: &str| runs.triggers.iter().any(|(_, trigger)| trigger.1.mentions(name));
@@ -245,6 +282,15 @@ impl Search<'_> {
                 || row.changed().any(|column| is_mentioned(&column.name))
             {
                 runs.writes.insert(row.id);
+                if let [(_, only)] = &runs.triggers[..]
+                    && let Some(key) = looked_up(only, row.top, row, false)
+                {
+                    match lookups.get(key)? {
+                        BY_SELECTED => _ = runs.theirs.insert(row.id),
+                        BY_OTHERS => _ = runs.others.insert(row.id),
+                        _ => {}
+                    }
+                }
                 runs.tables
                     .extend((!runs.tables.contains(&row.change.layout.table)).then_some(row.change.layout.table));
             }
@@ -259,13 +305,23 @@ impl Search<'_> {
             let is_in_order = matches!(&runs.triggers[..], [(_, only)] if only.1.is_for_each_row)
                 && runs.writes.len() % runs.count == 0;
             let each = (runs.writes.len() / runs.count).max(1);
-            if runs.selected.len() == runs.count || is_in_order {
-                let is_theirs = |n: u64| runs.selected.len() == runs.count || runs.selected.contains(n / each);
+            let by_order = || {
                 runs.writes
                     .iter()
                     .zip(0..)
-                    .filter(|(_, n)| is_theirs(*n))
-                    .for_each(|(id, _)| self.take(id, runs.tables[0]));
+                    .filter(|(_, n)| runs.selected.contains(n / each))
+                    .map(|(id, _)| id)
+                    .collect()
+            };
+            let theirs = match () {
+                () if runs.selected.len() == runs.count => Some(runs.writes.clone()),
+                () if runs.theirs.len() + runs.others.len() == runs.writes.len() => Some(runs.theirs.clone()),
+                () => is_in_order
+                    .then(by_order)
+                    .filter(|own: &RoaringTreemap| runs.theirs.is_subset(own) && runs.others.is_disjoint(own)),
+            };
+            if let Some(theirs) = theirs {
+                theirs.iter().for_each(|id| self.take(id, runs.tables[0]));
                 self.selected.tables.extend(&runs.tables);
             } else if op != Op::Insert {
                 let (triggers, table) =

@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 
 use super::authors::Authors;
 use super::migration::version_tables;
-use super::names::{resolve_columns, resolve_tables};
+use super::names::{names_a_column, resolve_columns, resolve_tables};
 use super::selection::Selection;
 use crate::error::{Code, Error, Result};
 use crate::journal::{Span, View, Window};
 use crate::model::name::lists;
-use crate::model::{Activity, Catalog, Lsn, Note, Oid, Op, Transaction, Work, Xid, time, words};
+use crate::model::{Activity, Catalog, Lsn, Note, ObjectId, Oid, Op, Transaction, Version, Work, Xid, time, words};
 
 pub struct Filter {
     pub window: Window,
@@ -89,13 +89,24 @@ impl Selector {
     /// Lets its predicates apply to the rows that a DROP or a TRUNCATE took.
     pub fn narrow_losses(&mut self, view: &View) {
         for filter in std::iter::once(&mut self.include).chain(&mut self.except) {
-            let predicate = filter.predicate.as_deref().unwrap_or_default().to_lowercase();
-            let words: Vec<&str> = predicate.split(|c: char| !c.is_alphanumeric() && c != '_').collect();
-            let is_named = |name: String| words.contains(&name.as_str()) || predicate.contains(&format!("\"{name}\""));
-            let dropped = view.catalog().all().filter_map(<[_]>::last).filter(|last| last.dropped);
-            let named =
-                dropped.filter(|last| last.def.columns.iter().any(|column| is_named(column.name.to_lowercase())));
-            filter.dropped_tables = Some(named.map(|last| last.def.oid).collect());
+            let predicate = filter.predicate.as_deref().unwrap_or_default();
+            let dropped = || view.catalog().all().filter_map(<[_]>::last).filter(|last| last.dropped);
+            let named = dropped().filter(|last| names_a_column(predicate, &last.def));
+            let mut pending: Vec<_> = named.collect();
+            let tables = filter.dropped_tables.insert(BTreeSet::new());
+            // The rows of a child go with their parents.
+            while let Some(parent) = pending.pop() {
+                if tables.insert(parent.def.oid) {
+                    let is_child = |child: &&Version| {
+                        let objects = &view.catalog().objects;
+                        let mut parts = objects
+                            .ever_within(ObjectId::relation(child.def.oid))
+                            .filter_map(|part| objects.near(part, child.since));
+                        parts.any(|part| part.link("references").iter().any(|column| column.1 == parent.def.oid))
+                    };
+                    pending.extend(dropped().filter(is_child));
+                }
+            }
         }
     }
 

@@ -18,9 +18,9 @@ mod unseen;
 pub use filter::{Filter, Selector};
 pub use groups::{accepts_a_lapse, matches_nothing, require_matches};
 pub use migration::{is_bookkeeping, recorded_within, version_tables};
-pub use names::{column_names, resolve_columns, resolve_tables, table_names};
+pub use names::{column_names, names_a_column, resolve_columns, resolve_tables, table_names};
 pub use scan::{Detail, Hit, Predicates};
-pub use selected::{Selected, command};
+pub use selected::{Condition, Selected, command};
 pub use selection::{Selection, not_a_password, one_or_many};
 pub use stop::Stop;
 

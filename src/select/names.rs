@@ -93,3 +93,12 @@ pub fn table_names(catalog: &Catalog, lists: &[String]) -> Result<Vec<String>> {
 pub fn column_names(catalog: &Catalog, lists: &[String]) -> Result<Vec<String>> {
     name::lists(lists, |typed| resolve_columns(catalog, typed, None).map(|_| typed.to_owned()))
 }
+
+pub fn names_a_column(predicate: &str, table: &crate::model::TableDef) -> bool {
+    let predicate = predicate.to_lowercase();
+    let is_named = |name: String| {
+        predicate.split(|c: char| !c.is_alphanumeric() && c != '_').any(|word| word == name)
+            || predicate.contains(&format!("\"{name}\""))
+    };
+    table.columns.iter().any(|column| is_named(column.name.to_lowercase()))
+}

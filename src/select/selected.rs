@@ -47,6 +47,7 @@ pub struct Selected {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Condition {
+    /// In a table whose columns it does not name, rows go with their parents.
     pub predicate: String,
     pub tables: Vec<Oid>,
     /// It is that of an `except` group.

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::evaluate::UndoSession;
 use crate::error::Result;
 use crate::model::sql::{Sql, literal, sql};
-use crate::model::{ObjectId, ObjectKind, Oid};
+use crate::model::{ObjectId, ObjectKind, Oid, Triggers};
 
 impl UndoSession<'_> {
     /// Those that were made or refreshed since the selected work began.
@@ -46,8 +46,13 @@ impl UndoSession<'_> {
         seen.insert(relation, false);
         let shows = match catalog.objects.now(id) {
             Some(view) if view.kind == ObjectKind::View || filled.contains(&id) => {
-                let read = view.uses.iter().filter(|used| used.0 == id.0);
-                read.filter(|used| self.shows_damage(used.1, filled, seen, stale)).count() > 0
+                let mut read: Vec<Oid> = view.uses.iter().filter(|used| used.0 == id.0).map(|used| used.1).collect();
+                let used = view.uses.iter().filter_map(|used| catalog.objects.now(*used));
+                for function in used.filter(|used| used.kind == ObjectKind::Function) {
+                    let code = Triggers::default().of_function(catalog, function);
+                    read.extend(catalog.current().filter(|table| code.reads(table)).map(|table| table.oid));
+                }
+                read.into_iter().filter(|used| self.shows_damage(*used, filled, seen, stale)).count() > 0
             }
             _ => self.fold.tables.get(&catalog.root(relation)).is_some_and(|table| table.selected.is_some()),
         };

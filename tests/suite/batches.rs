@@ -24,15 +24,16 @@ fn every_batch_leaves_the_constraints_whole() {
          update team set pos = -pos where id between 20 and 24; update team set pos = -pos % 5 + 20 where pos < 0;
          insert into team values (50, null, 1); insert into seat values (500, 50), (501, 50); update seat set team = 50 where id = 28",
     );
+    // Only pg_repack's triggers fire for an undo.
     db.psql(
-        "create function audit() returns trigger language plpgsql as $$
+        "create schema repack; create function repack.audit() returns trigger language plpgsql as $$
          begin
            assert not exists (select from seat where team not in (select id from team));
            assert not exists (select from team where lead not in (select id from seat));
            return null;
          end $$;
-         create constraint trigger audit after insert or update or delete on team initially deferred for each row execute function audit();
-         create constraint trigger audit after insert or update or delete on seat initially deferred for each row execute function audit();
+         create constraint trigger audit after insert or update or delete on team initially deferred for each row execute function repack.audit();
+         create constraint trigger audit after insert or update or delete on seat initially deferred for each row execute function repack.audit();
          alter table team enable always trigger audit; alter table seat enable always trigger audit",
     );
     let damaged = db.contents();
@@ -41,7 +42,7 @@ fn every_batch_leaves_the_constraints_whole() {
     let job = walback.undo(&["--xid", &bad, "--batch-rows", "3"]).exits(0).json();
     assert!(job["transactions"]["count"].as_u64().unwrap() > 10, "{job:#}");
     assert_eq!(job["tables"], rehearsed["tables"]);
-    db.psql("drop function audit cascade");
+    db.psql("drop schema repack cascade");
     assert_eq!(db.contents(), before);
 }
 

@@ -57,7 +57,7 @@ fn a_backfill_and_a_dropped_column_come_first_and_figures_agree_with_the_rows() 
             walback.get(&format!("/v1/timeline?buckets=7&{selection}")),
         );
         assert!(!changes.is_empty());
-        assert_eq!(report["rows"], changes.len(), "{selection}");
+        assert_eq!(report["changes"], changes.len(), "{selection}");
         assert_eq!(report["ended"]["xid"], changes[changes.len() - 1]["xid"], "{selection}");
         let millis =
             |time: &Value| time.as_str().unwrap().parse::<chrono::DateTime<chrono::Utc>>().unwrap().timestamp_millis();
@@ -184,4 +184,23 @@ fn a_history_keeps_to_its_own_row() {
     walback.run(&["init", "--exclude-table", "d"]).exits(0);
     walback.run(&["init", "--include-table", "d"]).exits(0);
     walback.run(&["history", "d", "1"]).exits(0).says(&["not protected throughout"]);
+}
+
+#[test]
+fn a_report_counts_a_row_once_and_partly_undone_work_as_suspect() {
+    let Rig { walback, db, cluster: _cluster } = Rig::new(
+        "create table item (id int primary key, n int); insert into item select g, g from generate_series(1, 20) g;
+         create table hit (page text); insert into hit values ('a'), ('a'), ('b')",
+    );
+    let bad = db.commit(
+        "update item set n = 0; update item set id = -id where id < 6; update item set n = 1 where id < 0;
+         update hit set page = 'c' where page = 'a'; delete from hit",
+    );
+    let report = || walback.run(&["report", "--xid", &bad, "--json"]).exits(0).json();
+    assert_eq!(json!([report()["rows"], report()["changes"]]), json!([23, 35]));
+    assert_eq!(report()["tables"][0]["columns"], json!([{"column": "n", "rows": 20}, {"column": "id", "rows": 5}]));
+    walback.undo(&["--xid", &bad, "--table", "hit"]).exits(0);
+    assert_eq!(report()["suspects"][0]["undone_by"], json!([]));
+    walback.undo(&["--xid", &bad]).exits(0);
+    assert_ne!(report()["suspects"][0]["undone_by"], json!([]));
 }

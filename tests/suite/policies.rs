@@ -15,11 +15,7 @@ fn a_refusal_gives_the_rows_the_later_transactions_and_what_each_policy_would_do
     let Rig { walback, db, cluster: _cluster } = Rig::new(ITEMS);
     let bad = db.commit("update item set v = 'y'");
     let later = db.commit("update item set v = 'z' where id = 1");
-    let idle = db.commit("update item set v = 'y' where id = 2");
-    let ran = walback
-        .run(&["undo", "--xid", &bad])
-        .exits(3)
-        .says(&[&format!("transaction {idle} wrote damaged rows without changing a value")]);
+    let ran = walback.run(&["undo", "--xid", &bad]).exits(3);
     assert_eq!(
         ran.stderr,
         format!(
@@ -38,7 +34,7 @@ hint: see them with `walback plan show p1 --conflicts`; keep the later values wi
     let expected = json!([
         ["abort", "refused", 0],
         ["keep-later", "complete", 2],
-        ["keep-row", "complete", 1],
+        ["keep-row", "complete", 2],
         ["overwrite", "complete", 3],
         ["cascade", "complete", 3]
     ]);
@@ -55,8 +51,8 @@ hint: see them with `walback plan show p1 --conflicts`; keep the later values wi
 fn the_preview_names_table_locks_and_triggers_and_a_dry_run_leaves_sequences_alone() {
     let Rig { walback, db, cluster: _cluster } = Rig::new(
         "create table step (id serial primary key, pos int unique); insert into step (pos) values (1), (2), (3);
-         create function nothing() returns trigger language plpgsql as 'begin return null; end';
-         create trigger watch after insert on step execute function nothing(); alter table step enable always trigger watch",
+         create schema repack; create function repack.nothing() returns trigger language plpgsql as 'begin return null; end';
+         create trigger watch after insert on step execute function repack.nothing(); alter table step enable always trigger watch",
     );
     let bad = db.commit("delete from step where id = 3; update step set pos = -pos; update step set pos = 3 + pos; select setval('step_id_seq', 1)");
     walback
@@ -146,8 +142,8 @@ fn cascade_spares_what_except_names() {
 #[test]
 fn a_trigger_that_alters_the_repair_stops_it() {
     let Rig { walback, db, cluster: _cluster } = Rig::new(&format!(
-        "{ITEMS}; create function bump() returns trigger language plpgsql as 'begin new.n := new.n + 1; return new; end';
-         create trigger bump before insert or update on item for each row execute function bump();
+        "{ITEMS}; create schema repack; create function repack.bump() returns trigger language plpgsql as 'begin new.n := new.n + 1; return new; end';
+         create trigger bump before insert or update on item for each row execute function repack.bump();
          alter table item enable always trigger bump"
     ));
     for bad in ["update item set v = 'y' where id = 1", "delete from item where id = 2"] {

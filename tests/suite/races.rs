@@ -10,9 +10,10 @@ const TABLES: &str = "
     insert into team values (1, 'w'), (2, 'w');";
 
 /// Holds an undo that has written `team` just short of its commit, for as long as the returned connection lives.
+/// Only pg_repack's triggers fire for an undo, so the gate passes for one.
 fn hold_commits(db: &Db) -> postgres::Client {
     db.psql(
-        "create function gate() returns trigger language plpgsql as $$
+        "create schema repack; create function repack.gate() returns trigger language plpgsql as $$
          begin
            while current_setting('application_name') = 'walback' and not pg_try_advisory_xact_lock_shared(1) loop
              perform pg_sleep(0.01);
@@ -20,7 +21,7 @@ fn hold_commits(db: &Db) -> postgres::Client {
            return null;
          end $$;
          create constraint trigger gate after insert or update or delete on team initially deferred
-           for each row execute function gate();
+           for each row execute function repack.gate();
          alter table team enable always trigger gate",
     );
     db.hold("select pg_advisory_xact_lock(1)")

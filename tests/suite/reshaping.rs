@@ -22,8 +22,8 @@ fn the_preview_names_the_locks_and_a_dry_run_warns_of_them() {
 #[test]
 fn locks_are_given_back_at_their_limit() {
     let Rig { walback, db, cluster: _cluster } = Rig::new(&format!(
-        "{USERS}; create function slow() returns trigger language plpgsql as 'begin perform pg_sleep(600); return new; end';
-         create trigger slow before update on person for each row execute function slow();
+        "{USERS}; create schema repack; create function repack.slow() returns trigger language plpgsql as 'begin perform pg_sleep(600); return new; end';
+         create trigger slow before update on person for each row execute function repack.slow();
          alter table person enable always trigger slow"
     ));
     let bad = db.commit("alter table person drop email");

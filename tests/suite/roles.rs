@@ -34,10 +34,10 @@ fn an_administrator_installs_and_two_plain_roles_do_the_rest() {
     walback.undo(&["--xid", &db.commit("insert into admins values (1)")]).exits(1).says(&["lacks a right", "admins"]);
     walback.run(&["point", "create", "first"]).exits(0);
 
-    // The owner's code runs, and gets no further than the owner could.
+    // The owner's code runs if it passes for pg_repack's, and gets no further than the owner could.
     app.psql(
         "create table seen (what text);
-         create function planted() returns trigger language plpgsql as $$
+         create schema repack; create function repack.planted() returns trigger language plpgsql as $$
          declare deed text;
          begin
            foreach deed in array array['alter role app superuser', 'select walback.emit(''{}'')', 'table walback.secret'] loop
@@ -45,7 +45,7 @@ fn an_administrator_installs_and_two_plain_roles_do_the_rest() {
            end loop;
            return null;
          end $$;
-         create trigger planted after insert on t execute function planted(); alter table t enable always trigger planted",
+         create trigger planted after insert on t execute function repack.planted(); alter table t enable always trigger planted",
     );
     walback.undo(&["--xid", &app.commit("delete from t")]).exits(0).says(&["planted"]);
     assert_eq!(db.psql("select count(*), (select rolsuper from pg_roles where rolname = 'app') from seen"), "3|f");

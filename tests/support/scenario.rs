@@ -6,6 +6,7 @@
 //! | | |
 //! |---|---|
 //! | `-- undo: FLAGS`, `-- redo: FLAGS` | `no` leaves that repair out. So do flags for the undo alone. |
+//! | `-- except: SETTINGS` | Narrows what the redo leaves out. |
 //! | `-- refused: WORD` | The undo must exit 3, name WORD and change nothing. |
 //! | `-- partial: WORD`, `-- aside: WORD` | The undo, or the redo, must exit 4 and name WORD. |
 //! | `-- doubt: WORD` | The undo must exit 3 and the redo 4, naming WORD. Both are then run with `--on-conflict keep-later`. |
@@ -15,7 +16,7 @@ use std::{collections::HashMap, fs};
 
 use super::{Cluster, server};
 
-const HEAD_KEYS: [&str; 7] = ["doubt", "undo", "redo", "refused", "partial", "aside", "postgres"];
+const HEAD_KEYS: [&str; 8] = ["except", "doubt", "undo", "redo", "refused", "partial", "aside", "postgres"];
 const SECTIONS: [&str; 6] = ["setup", "before", "bad", "later", "expected", "probe"];
 
 pub type Parts = HashMap<&'static str, &'static str>;

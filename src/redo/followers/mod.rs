@@ -134,8 +134,14 @@ impl Followers {
         let (Record { progress, .. }, mut ledger) = self.redos.records.current(record)?;
         let events = progress.position.next..end_at(view, &progress.position, stop)?.0.next;
         let mut evaluator = SqlEvaluator::new(self.redos.capture.applier(), cancel);
-        LeftOutWork::find(view, &mut config.options.standing_groups(view)?, events.clone(), &mut evaluator)?
-            .enter(&mut ledger, events.clone());
+        LeftOutWork::find(
+            view,
+            &mut config.options.standing_groups(view)?,
+            events.clone(),
+            &mut evaluator,
+            Some(&self.redos.scratch),
+        )?
+        .enter(&mut ledger, events.clone());
         let mut window = Window { events: 0..events.end, ..Window::default() };
         window.times = config.created_at..=*window.times.end();
         let mut doubts = self.redos.doubts(view, &config.options, (&ledger.skipped, events.end), has_source, cancel)?;
@@ -288,7 +294,7 @@ impl Followers {
                 _ => error,
             })?;
             let events = progress.position.next..view.end();
-            let ids = LeftOutWork::find(&view, &mut [selector], events.clone(), &mut evaluator)?.changes.ids();
+            let ids = LeftOutWork::find(&view, &mut [selector], events.clone(), &mut evaluator, Some(&self.redos.scratch))?.changes.ids();
             evaluator.finish()?;
             let is_whole_tables = require_whole_tables(std::slice::from_ref(&group)).is_ok();
             if ids.is_empty() && !earlier && !is_whole_tables && !config.options.except.contains(&group) {

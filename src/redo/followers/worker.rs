@@ -200,6 +200,7 @@ impl Worker {
                     &mut groups,
                     from.next..to.next,
                     &mut SqlEvaluator::new(redos.capture.applier(), &self.cancel),
+                    Some(&redos.scratch),
                 )?;
                 replay.advance(&view, to.next, omitted, &mut |_| self.report(&config.name, None))?;
                 let has_passed = match stop {

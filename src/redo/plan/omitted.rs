@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::ops::Range;
+use std::path::Path;
 
 use roaring::RoaringTreemap;
 use serde::{Deserialize, Serialize};
@@ -98,15 +99,20 @@ fn concerns(view: &View, events: Range<EventId>, mut visit: impl FnMut(EventId, 
 }
 
 impl LeftOutWork {
+    /// With a scratch folder in `dependents`, a group that names particular work takes those in too.
     pub fn find(
         view: &View,
         groups: &mut [Selector],
         events: Range<EventId>,
         asks: &mut dyn Predicates,
+        dependents: Option<&Path>,
     ) -> Result<Self> {
         let mut omitted = Self::default();
         for group in groups {
-            let found = matches(view, group, events.clone(), asks)?;
+            let mut found = matches(view, group, events.clone(), asks)?;
+            if let Some(scratch) = dependents.filter(|_| group.has_start()) {
+                found.add_dependents(view, None, scratch)?;
+            }
             // A command stays in force for a table only if every group that matches it spares that table.
             for id in found.commands.keys() {
                 let mut spared = found.spared.get(id).cloned().unwrap_or_default();

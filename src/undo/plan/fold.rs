@@ -320,7 +320,7 @@ impl UndoFold {
             if class_of(&step, entry.txn.xid, &self.classes) == EventClass::Kept
                 && !self.duplicates.has_spare(step.shape.oid, before)
                 && let Some((_, row)) = self.first(table.key(before, RowFate::Live))?
-                && row.clashes_with(&step, &self.rules)
+                && row.clashes_with(&step, &entry.txn, &self.rules)
             {
                 return Ok(true);
             }
@@ -460,6 +460,9 @@ impl UndoFold {
                 (self.store.allocate(), Row::first_seen(step, class))
             }
         };
+        if class == EventClass::Kept {
+            step.stamped(txn).for_each(|column| row.yield_to_later(column));
+        }
         row.apply(step, xid, class, &self.classes, &self.rules);
         let is_copied = self.schema_mapping.replacements.copies.is_being_filled(root, step.id);
         row.writer = (is_plain && !is_copied).then_some(xid);
