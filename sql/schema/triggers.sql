@@ -260,7 +260,7 @@ begin
     'retyping', case when event <> 'table_rewrite' then null when not retypes then ''
                      when length(statement) < 1000000 then showable end,
     'settings', case when event <> 'table_rewrite' then '{}' else (
-      select jsonb_object_agg(name, current_setting(name)) || jsonb_build_object('search_path', replace(current_setting('walback.command_path'), '"$user"',
+      select jsonb_object_agg(name, current_setting(name)) || jsonb_build_object('search_path', replace(current_setting('walback.command_path', true), '"$user"',
         quote_ident(coalesce(nullif(current_setting('role'), 'none'), session_user))))
       from unnest('{datestyle, intervalstyle, extra_float_digits, bytea_output, lc_monetary}'::text[]) name) end,
     'time_zone', current_setting('timezone'), 'sets_owner', coalesce(statement ~* '\mowner\s+to\M', true),

@@ -35,6 +35,10 @@ const PROGRESS: &str = include_str!("../../sql/progress.sql");
 pub const REQUIRE_SECRET: &str =
     "do $$ begin if walback.current_secret() is null then refresh materialized view walback.secret; end if; end $$;";
 
+/// A function that is replaced under a running event trigger can make that fail. Each trigger begins by reading the secret, which
+/// this locks and leaves as it is.
+const AWAIT_TRIGGERS: &str = "refresh materialized view walback.secret;";
+
 /// The roles of `--source` and of `--apply-url`.
 pub struct Roles<'a> {
     pub source: &'a str,
@@ -66,7 +70,7 @@ end $$;
         "{guard}set local client_min_messages = warning;
 {}
 {SCHEMA}",
-        if server.installed() { silence() } else { Sql::new() },
+        if server.installed() { sql!("{}\n{AWAIT_TRIGGERS}", silence(), AWAIT_TRIGGERS) } else { Sql::new() },
         guard,
         SCHEMA
     )

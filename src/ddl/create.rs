@@ -290,12 +290,12 @@ impl<'a> Builder<'a> {
 
     /// Once it has its owner back, since REFRESH runs the query as the owner.
     pub fn populate(&mut self, wanted: &Object) {
-        let last = if self.made.contains_key(&wanted.id) {
-            self.wanted_schema.objects().near(wanted.id, u64::MAX)
-        } else {
-            None
+        // A description from version 1 of the schema has no such facet.
+        let is_populated = match self.wanted_schema.objects().near(wanted.id, u64::MAX) {
+            Some(last) if wanted.row.is_empty() => !last.text("populated").is_empty(),
+            _ => wanted.facet("unpopulated").is_none(),
         };
-        if wanted.kind == Kind::MaterializedView && last.is_some_and(|last| !last.text("populated").is_empty()) {
+        if wanted.kind == Kind::MaterializedView && self.made.contains_key(&wanted.id) && is_populated {
             self.push(with_users_times(&sql!("refresh {}", self.reference(wanted.id))));
             self.script
                 .warnings

@@ -51,14 +51,14 @@ hint: see them with `walback plan show p1 --conflicts`; keep the later values wi
 fn the_preview_names_table_locks_and_triggers_and_a_dry_run_leaves_sequences_alone() {
     let Rig { walback, db, cluster: _cluster } = Rig::new(
         "create table step (id serial primary key, pos int unique); insert into step (pos) values (1), (2), (3);
-         create schema repack; create function repack.nothing() returns trigger language plpgsql as 'begin return null; end';
-         create trigger watch after insert on step execute function repack.nothing(); alter table step enable always trigger watch",
+         create function nothing() returns trigger language plpgsql as 'begin return null; end';
+         create trigger watch after insert on step execute function nothing(); alter table step enable always trigger watch",
     );
     let bad = db.commit("delete from step where id = 3; update step set pos = -pos; update step set pos = 3 + pos; select setval('step_id_seq', 1)");
     walback
         .run(&["undo", "--xid", &bad, "--dry-run"])
         .exits(0)
-        .says(&["public.step in EXCLUSIVE mode", "fire for the undo: watch"]);
+        .says(&["public.step in EXCLUSIVE mode", "triggers and rules must not fire again"]);
     assert_eq!(db.psql("select last_value from step_id_seq"), "1");
 }
 

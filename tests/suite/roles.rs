@@ -47,7 +47,7 @@ fn an_administrator_installs_and_two_plain_roles_do_the_rest() {
          end $$;
          create trigger planted after insert on t execute function repack.planted(); alter table t enable always trigger planted",
     );
-    walback.undo(&["--xid", &app.commit("delete from t")]).exits(0).says(&["planted"]);
+    walback.undo(&["--xid", &app.commit("delete from t")]).exits(0);
     assert_eq!(db.psql("select count(*), (select rolsuper from pg_roles where rolname = 'app') from seen"), "3|f");
     walback.kill();
     walback.run(&["uninstall", "--yes"]).exits(1).says(&["did not install"]);

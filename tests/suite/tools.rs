@@ -202,6 +202,19 @@ fn a_migration_whose_transactions_cannot_be_told_is_refused_with_the_candidates(
 }
 
 #[test]
+fn a_version_stamp_after_a_migration_is_refused_with_a_selection_that_works() {
+    let Rig { walback, db, cluster: _cluster } = Rig::new(&format!(
+        "{NOTES}; create table schema_migrations (version text); create table app_version (n int); insert into app_version values (1)"
+    ));
+    let before = db.everything();
+    let migration = db.commit("alter table doc add tag text; insert into schema_migrations values ('1')");
+    let stamp = db.commit("update app_version set n = 2");
+    walback.undo(&["--migration", "1"]).exits(3).says(&[&format!("--xid {migration}"), &stamp]);
+    walback.undo(&["--xid", &migration, &stamp]).exits(0);
+    assert_same(&db.everything(), &before);
+}
+
+#[test]
 fn any_role_can_label_its_work() {
     let Rig { walback, db, cluster } = Rig::new(&format!("{NOTES}; grant all on doc to app"));
     let app = Db::at(&cluster, "live?user=app");

@@ -4,7 +4,7 @@ mod browser;
 
 use std::process::Command;
 
-use crate::support::{Db, Ran, Rig, TOKEN, setting};
+use crate::support::{Db, Ran, Rig, TOKEN, setting, wait_for};
 use browser::{Browser, END, ENTER, ESCAPE, HOME, SHIFT};
 
 const SHOP: &str = include_str!("../../../sql/demo_shop.sql");
@@ -126,6 +126,9 @@ fn it_works_by_keyboard_and_data_stays_text() {
     choose("Preview undo", &["Plan p1", "ready"]);
     choose("execute", &["Write 2 rows"]);
     browser.press(ESCAPE);
+    wait_for("the dialog to go", || {
+        (browser.evaluate("document.querySelectorAll('dialog').length") == 0).then_some(())
+    });
     assert_eq!(browser.evaluate("document.activeElement.id"), "execute");
     browser.press(ENTER);
     browser.sees(&["Write 2 rows"]);

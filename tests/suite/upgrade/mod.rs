@@ -150,9 +150,10 @@ fn an_upgrade_under_traffic_fails_no_statement_and_misses_none() {
     let to = live.lsn();
     let walback = &mut installation.appliances[0];
     walback.start();
+    walback.run(&["log"]).exits(0);
+    assert_eq!(walback.get("/v1/status")["gaps"], json!([]));
     walback.await_job(&installation.facts.job).exits(0);
-    let undone = walback.undo(&["--from-lsn", &from, "--to-lsn", &to]).exits(0).json();
-    assert_eq!(walback.get("/v1/status")["gaps"], json!([]), "{undone:#}");
+    walback.undo(&["--from-lsn", &from, "--to-lsn", &to]).exits(0);
     // The job that was cut off has repaired the stock meanwhile.
     let but_stock = |lines: Vec<String>| lines.into_iter().filter(|line| !line.contains("stock")).collect::<Vec<_>>();
     assert_same(&but_stock(live.everything()), &but_stock(before));
