@@ -158,3 +158,16 @@ fn a_pair_is_refused_where_a_sequence_has_no_room() {
         .says(&["public.tiny"]);
     assert_eq!(db.psql("select nextval('tiny'), nextval('tiny')"), "1|2");
 }
+
+#[test]
+fn a_redo_names_the_large_objects_and_the_unlogged_rows_that_the_copy_lacks() {
+    let Rig { walback, db, cluster } =
+        Rig::new("create table scan (id int primary key, image oid); create unlogged table basket (item text)");
+    let copy = walback.restored(&cluster, "copy");
+    db.commit("insert into basket values ('tea'); insert into scan values (1, null)");
+    walback.redo(&copy, &[]).exits(4).says(&["table=public.basket"]);
+    walback.redo(&copy, &["--except", "table=basket"]).exits(0);
+    db.commit("insert into scan values (2, lo_from_bytea(90002, 'ink'))");
+    walback.redo(&copy, &["--except", "table=basket"]).exits(4).says(&["large object", "public.scan.image"]);
+    assert_eq!(copy.rows("scan"), db.rows("scan"));
+}
