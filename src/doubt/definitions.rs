@@ -1,6 +1,6 @@
 //! What to look for in later rows, because they were written under definitions that the selected commands gave.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -81,6 +81,14 @@ impl<'a> Definitions<'a> {
         if has_references {
             own.references(last);
         }
+        let changes = objects.changes_from(classes.start).filter(|(at, _)| is_selected(at));
+        let mut altered: BTreeMap<ObjectId, EventId> = changes
+            .flat_map(|(at, ids)| ids.iter().filter_map(move |id| Some((objects.near(*id, at)?.unit, at))))
+            .collect();
+        let rewrites =
+            catalog.all().flatten().filter(|version| !version.rewritten.is_empty() && is_selected(&version.since));
+        altered.extend(rewrites.map(|version| (ObjectId::relation(version.def.root), version.since)));
+        altered.into_iter().for_each(|(unit, at)| own.copy_of(unit, at));
         catalog
             .all()
             .flat_map(|versions| versions.windows(2))
@@ -186,6 +194,18 @@ impl<'a> Definitions<'a> {
                 }
                 _ => {}
             }
+        }
+    }
+
+    /// A table that later work made to replace one, after a selected command had altered that.
+    fn copy_of(&mut self, table: ObjectId, altered: EventId) {
+        let successor = table.as_relation().and_then(|table| self.catalog.successor(table, altered));
+        if let Some((leaving, heir)) = successor
+            && self.classes.of(leaving.xid, leaving.since, None) == EventClass::Kept
+        {
+            let problem = "was later replaced by a copy, which holds the damage";
+            let doubt = Doubt::new(DoubtKind::Copied, self.label("table", table, altered), problem);
+            self.watch(doubt, ObjectId::relation(heir), altered..EventId::MAX, Sign::AnyChange);
         }
     }
 

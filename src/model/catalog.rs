@@ -321,6 +321,19 @@ impl Catalog {
         self.versions_from(table, id).first().or(self.versions(table).first()).map(|version| &version.def)
     }
 
+    /// The version with which a table lost the name that it had at an event, and the newer table that had it after that transaction.
+    pub fn successor(&self, table: Oid, from: EventId) -> Option<(&Version, Oid)> {
+        let (first, later) = self.versions_from(table, from).split_first()?;
+        let has_name = |version: &Version| {
+            !version.dropped && (&version.def.schema, &version.def.name) == (&first.def.schema, &first.def.name)
+        };
+        let leaving = later.iter().find(|version| !has_name(version))?;
+        let mut last_states =
+            self.all().filter_map(|versions| versions.iter().rfind(|version| version.xid == leaving.xid));
+        let heir = last_states.find(|version| has_name(version) && version.def.oid != table)?.def.oid;
+        (self.versions(heir)[0].since > from).then_some((leaving, heir))
+    }
+
     /// The version that a command gave a table or, as only those are rewritten, one of its partitions.
     pub fn rewrite_at(&self, table: Oid, at: EventId) -> Option<&Version> {
         let mut made = self.all().filter_map(|versions| versions.iter().find(|version| version.since == at));

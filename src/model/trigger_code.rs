@@ -181,8 +181,12 @@ impl TriggerCode {
     }
 
     pub fn fires_for(&self, row: &SentRow) -> bool {
-        let is_listed =
-            || self.update_of.is_empty() || row.changed().any(|column| self.update_of.contains(&column.name));
+        // An update that changed nothing may have named any column.
+        let is_listed = || {
+            self.update_of.is_empty()
+                || row.change.before == row.change.after
+                || row.changed().any(|column| self.update_of.contains(&column.name))
+        };
         self.fires_on(row.op()) && (row.op() != Op::Update || is_listed())
     }
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use crate::error::Result;
 use crate::journal::{View, Window};
-use crate::model::{Catalog, EventId, Image, Layout, LayoutColumn, Oid, RowChange, TableDef, Version, Xid};
+use crate::model::{EventId, Image, Layout, LayoutColumn, Oid, RowChange, TableDef, Version, Xid};
 use crate::repair::{EventClass, EventClasses, digest};
 
 /// Reads a table as it was just before an event of a transaction. False if the journal cannot rebuild it.
@@ -31,22 +31,8 @@ fn stored(table: &TableDef) -> impl Iterator<Item = &String> {
     table.columns.iter().filter(|column| !column.generated).map(|column| &column.name)
 }
 
-fn same_name(a: &TableDef, b: &TableDef) -> bool {
-    (&a.schema, &a.name) == (&b.schema, &b.name)
-}
-
 fn is_plain_and_keyed(table: &TableDef) -> bool {
     !table.partitioned && table.parents.is_empty() && table.key.as_ref().is_some_and(|key| !key.deferrable)
-}
-
-/// The version with which a table lost the name that it had at an event, and the table that had it after that transaction.
-fn successor(catalog: &Catalog, table: Oid, from: EventId) -> Option<(&Version, Oid)> {
-    let (first, later) = catalog.versions_from(table, from).split_first()?;
-    let leaving = later.iter().find(|version| version.dropped || !same_name(&version.def, &first.def))?;
-    let last_states = catalog.all().filter_map(|versions| versions.iter().rfind(|version| version.xid == leaving.xid));
-    let mut namesakes = last_states.filter(|version| !version.dropped && same_name(&version.def, &first.def));
-    let heir = namesakes.find(|version| version.def.oid != table)?.def.oid;
-    (catalog.versions(heir)[0].since > from).then_some((leaving, heir))
 }
 
 /// Sums up some columns of a table, whatever the order of its rows.
@@ -79,7 +65,7 @@ fn contents(table: &TableDef, names: &[&String], at: (EventId, Xid), read: ReadT
 impl CopiedTable {
     fn find(view: &View, classes: &EventClasses, table: Oid, from: EventId, read: ReadTable) -> Result<Option<Self>> {
         let catalog = view.catalog();
-        let Some((leaving, heir)) = successor(catalog, table, from) else { return Ok(None) };
+        let Some((leaving, heir)) = catalog.successor(table, from) else { return Ok(None) };
         let Some(swap) = view.find(leaving.xid)?.map(|entry| entry.txn) else { return Ok(None) };
         let since = swap.events.end;
         let (first, later) = catalog.versions_from(table, from).split_first().expect("it has a successor");

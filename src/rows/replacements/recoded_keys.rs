@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 use crate::ddl::WantedSchema;
 use crate::error::{Error, Result};
 use crate::journal::{Event, Window};
-use crate::model::{EventId, ObjectId, Oid, SentRow, Value, hash};
+use crate::model::{EventId, Image, ObjectId, Oid, SentRow, Value, hash};
 use crate::repair::EventClasses;
 use crate::spill::Store;
 
@@ -19,11 +19,41 @@ use crate::spill::Store;
 pub struct RecodedKeys {
     /// For each referring column, its key and the event from which that has the new values.
     children: BTreeMap<ObjectId, (ObjectId, EventId)>,
-    old_values: Option<RefCell<Store<Value>>>,
+    old_values: Option<RefCell<OldValues>>,
 }
 
 fn slot(key: ObjectId, value: &Value) -> u128 {
     hash(u64::from(key.1) << 16 | key.2 as u64, [value])
+}
+
+/// For each value of a key or of its twin, what the key would be without the selected work.
+struct OldValues(Store<Value>);
+
+impl OldValues {
+    fn get(&mut self, column: ObjectId, value: &Value) -> Result<Option<Value>> {
+        self.0.ends(slot(column, value))?.map(|(_, last)| self.0.load(last)).transpose()
+    }
+
+    fn set(&mut self, column: ObjectId, value: &Value, old: &Value) -> Result<()> {
+        let place = self.0.allocate();
+        self.0.save(place, old)?;
+        self.0.push(slot(column, value), place).map(drop)
+    }
+
+    /// The selected work may have renumbered the key in place before it filled the twin.
+    fn learn(&mut self, row: &SentRow, (key, twin): (ObjectId, ObjectId), is_selected: bool) -> Result<()> {
+        let value = |image: &Option<Image>, column: ObjectId| row.value(image.as_ref()?, column.2 as i16).cloned();
+        let Some(now) = value(&row.change.after, key) else { return Ok(()) };
+        let before = value(&row.change.before, key);
+        let old = match before.as_ref().filter(|before| is_selected || **before == now) {
+            Some(before) => self.get(key, before)?.unwrap_or(before.clone()),
+            None => now.clone(),
+        };
+        if before.as_ref() != Some(&now) {
+            self.set(key, &now, &old)?;
+        }
+        value(&row.change.after, twin).filter(Option::is_some).map_or(Ok(()), |new| self.set(twin, &new, &old))
+    }
 }
 
 impl RecodedKeys {
@@ -52,30 +82,23 @@ impl RecodedKeys {
                 children.insert(*child, (*key, since.max(child_since)));
             }
         }
-        let mut store = Store::new(scratch);
+        let mut old_values = OldValues(Store::new(scratch));
         for (key, until) in children.values().copied().collect::<BTreeMap<_, _>>() {
             let (old, _) = lineages.forebear(key).expect("it is a twin");
-            let made = catalog.objects.states(key)[0].since;
-            for entry in view.entries(Window { events: made..until, ..Window::default() })? {
+            for entry in view.entries(Window { events: classes.start..until, ..Window::default() })? {
                 let entry = entry?;
-                let is_written = entry.txn.tables().any(|table| catalog.root_at(table, made) == key.1);
+                let is_written = entry.txn.tables().any(|table| catalog.root_at(table, until) == key.1);
                 for event in entry.events().take_while(|_| is_written) {
                     let (id, Event::Row(change)) = event? else { continue };
                     if cancel.is_cancelled() {
                         return Err(Error::cancelled());
-                    } else if let Some(row) = SentRow::new(catalog, id, &change).filter(|row| row.top.oid == key.1)
-                        && let Some(after) = &change.after
-                        && let Some((old, new @ Some(_))) =
-                            row.value(after, old.2 as i16).zip(row.value(after, key.2 as i16))
-                    {
-                        let place = store.allocate();
-                        store.save(place, old)?;
-                        store.push(slot(key, new), place)?;
+                    } else if let Some(row) = SentRow::new(catalog, id, &change).filter(|row| row.top.oid == key.1) {
+                        old_values.learn(&row, (old, key), classes.selected.has_cell(id, old.2 as i16))?;
                     }
                 }
             }
         }
-        Ok(Self { children, old_values: Some(store.into()) })
+        Ok(Self { children, old_values: Some(old_values.into()) })
     }
 
     /// The columns of a table that refer to such keys.
@@ -87,7 +110,6 @@ impl RecodedKeys {
     pub fn old_value(&self, child: ObjectId, id: EventId, value: &Value) -> Result<Option<Value>> {
         let key = self.children.get(&child).filter(|(_, since)| *since < id);
         let Some(((key, _), store)) = key.zip(self.old_values.as_ref()) else { return Ok(None) };
-        let store = &mut *store.borrow_mut();
-        store.ends(slot(*key, value))?.map(|(_, last)| store.load(last)).transpose()
+        store.borrow_mut().get(*key, value)
     }
 }
