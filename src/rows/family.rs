@@ -66,7 +66,11 @@ fn default_sql(schema_mapping: &SchemaMapping, lineage: ObjectId) -> Option<Sql>
     let sequence = place.iter().map(|name| quote(name)).joined(".");
     match supplier.kind {
         ObjectKind::Identity => {
-            schema_mapping.wanted_schema.live(supplier.id).map(|_| sql!("pg_catalog.nextval({})", literal(&sequence)))
+            // While its column is being moved it has another name, which must not fail the rows that have a value.
+            schema_mapping
+                .wanted_schema
+                .live(supplier.id)
+                .map(|_| sql!("pg_catalog.nextval(pg_catalog.to_regclass({}))", literal(&sequence)))
         }
         _ => Some(supplier.sql("expression")),
     }
