@@ -142,6 +142,24 @@ impl<'a> Definitions<'a> {
         lapses
     }
 
+    /// Those that changed the object, a part of it, or something that uses it.
+    fn kept_commands_on(&self, object: ObjectId, events: &Range<EventId>) -> Vec<EventId> {
+        let objects = &self.catalog.objects;
+        let is_kept = |at: EventId| {
+            objects.commands.get(&at).is_some_and(|command| self.classes.of(command.xid, at, None) == EventClass::Kept)
+        };
+        let concerns = |own: &Object| {
+            [own.id, own.unit].contains(&object) || own.parent == Some(object) || own.uses.contains(&object)
+        };
+        let changes = objects.changes_from(events.start).take_while(|(at, _)| *at < events.end);
+        changes
+            .filter(|(at, ids)| {
+                is_kept(*at) && ids.iter().filter_map(|id| objects.near(*id, *at)).any(|own| concerns(own))
+            })
+            .map(|(at, _)| at)
+            .collect()
+    }
+
     /// A schema, a table, a column or an enum's label under the name of another.
     fn name(&mut self, lineage: ObjectId) {
         let objects = &self.catalog.objects;
@@ -156,14 +174,7 @@ impl<'a> Definitions<'a> {
             if earlier
                 .any(|other| other.kind == was.kind && self.lineages.of(other.id) != lineage && same_name(other, was))
             {
-                let mut trades = self.followed.trades.of(was.id.1, EventId::MAX);
-                let is_followed = trades.any(|trade| trade.holder == was.id);
-                let followed_from = self.followed.trades.start_in(was.id.1).filter(|_| is_followed);
-                found.push((
-                    lapse.events.start..lapse.events.end.min(followed_from.unwrap_or(EventId::MAX)),
-                    wanted,
-                    was,
-                ));
+                found.push((lapse.events, wanted, was));
             }
         }
         for (events, wanted, was) in found {
@@ -172,6 +183,10 @@ impl<'a> Definitions<'a> {
                 self.label(wanted.kind.noun(), wanted.id, self.classes.start.saturating_sub(1))
             );
             let doubt = Doubt::new(DoubtKind::NameTraded, self.label(was.kind.noun(), was.id, events.start), problem);
+            self.watch(doubt.clone(), was.id, 0..0, Sign::Commands(self.kept_commands_on(was.id, &events)));
+            let is_followed = self.followed.trades.all().any(|trade| trade.holder == was.id);
+            let followed_from = self.followed.trades.start_in(was.id.1).filter(|_| is_followed);
+            let events = events.start..events.end.min(followed_from.unwrap_or(EventId::MAX));
             match was.kind {
                 Kind::Table => self.watch(doubt, was.id, events, Sign::AnyChange),
                 Kind::Schema => {

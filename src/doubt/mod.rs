@@ -105,6 +105,9 @@ impl Doubts {
                 }
             }
         }
+        for watch in self.watches.iter().filter(|watch| watch.is_met_by_commands(txn)) {
+            self.found.add(&watch.doubt, txn.xid, None);
+        }
         self.damaged.find_replacements(catalog, txn, &self.classes, &mut self.found);
         Ok(true)
     }

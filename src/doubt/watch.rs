@@ -30,6 +30,8 @@ pub struct Twin {
 
 pub enum Sign {
     AnyChange,
+    /// Not a row, but one of these commands.
+    Commands(Vec<EventId>),
     /// It gives one of these columns a value.
     Writes(Vec<i16>),
     /// It gives a value that the repair cannot translate to this twin column, or to a reference to one.
@@ -63,6 +65,10 @@ impl Watch {
         is_meanwhile && writes(self.table) || self.twin.as_ref().is_some_and(may_fill)
     }
 
+    pub fn is_met_by_commands(&self, txn: &Transaction) -> bool {
+        matches!(&self.sign, Sign::Commands(commands) if commands.iter().any(|command| txn.events.contains(command)))
+    }
+
     /// Takes in a selected change.
     pub fn learn(&self, row: &SentRow) {
         let Some(twin) = self.twin.as_ref().filter(|twin| twin.table == row.top.oid) else { return };
@@ -83,6 +89,7 @@ impl Watch {
         let inserted = |column: &i16| row.written(*column).filter(|_| row.op() == Op::Insert);
         Ok(match &self.sign {
             Sign::AnyChange => true,
+            Sign::Commands(_) => false,
             Sign::Writes(columns) => columns.iter().any(|column| matches!(row.written(*column), Some(Some(_)))),
             Sign::WritesNewCode(column) => match row.written(*column) {
                 Some(value @ Some(_)) => {

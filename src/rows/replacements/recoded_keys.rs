@@ -73,9 +73,10 @@ impl RecodedKeys {
         for reference in catalog.references_at(EventId::MAX) {
             let ([child], [key]) = (&reference.columns[..], &reference.referenced[..]) else { continue };
             let is_it = |ids: &[ObjectId], lineage: &ObjectId| matches!(ids, [id] if lineages.of(*id) == *lineage);
-            if let [(old, _), (_, since)] = lineages.members(*key)[..]
+            if let [(old, _), twins @ ..] = &lineages.members(*key)[..]
+                && let Some(&(_, since)) = twins.last()
                 && old.1 == key.1
-                && classes.selected.has(since)
+                && twins.iter().all(|(_, since)| classes.selected.has(*since))
                 && earlier.iter().any(|then| is_it(&then.columns, child) && is_it(&then.referenced, key))
             {
                 let child_since = lineages.forebear(*child).map_or(0, |(_, since)| since);
@@ -84,7 +85,7 @@ impl RecodedKeys {
         }
         let mut old_values = OldValues(Store::new(scratch));
         for (key, until) in children.values().copied().collect::<BTreeMap<_, _>>() {
-            let (old, _) = lineages.forebear(key).expect("it is a twin");
+            let members = lineages.members(key);
             for entry in view.entries(Window { events: classes.start..until, ..Window::default() })? {
                 let entry = entry?;
                 let is_written = entry.txn.tables().any(|table| catalog.root_at(table, until) == key.1);
@@ -93,7 +94,9 @@ impl RecodedKeys {
                     if cancel.is_cancelled() {
                         return Err(Error::cancelled());
                     } else if let Some(row) = SentRow::new(catalog, id, &change).filter(|row| row.top.oid == key.1) {
-                        old_values.learn(&row, (old, key), classes.selected.has_cell(id, old.2 as i16))?;
+                        let pair = members.windows(2).rfind(|pair| pair[0].1 <= id).expect("the first has no start");
+                        let (old, twin) = (pair[0].0, pair[1].0);
+                        old_values.learn(&row, (old, twin), classes.selected.has_cell(id, old.2 as i16))?;
                     }
                 }
             }
