@@ -80,6 +80,7 @@ export interface Report {
   began: Commit | null;
   ended: Commit | null;
   rows: number;
+  changes: number;
   tables: (Counts & {
     table: string;
     truncated: boolean;

@@ -32,6 +32,20 @@ fn words(text: &str, found: &mut Vec<String>) {
     }
 }
 
+/// The columns of a WHEN clause that asks only whether columns differ between OLD and NEW.
+fn compared_with_old(definition: &[String]) -> Vec<String> {
+    let clause = definition.iter().map(String::as_str).skip_while(|word| *word != "when").skip(1);
+    let clause: Vec<&str> =
+        clause.take_while(|word| *word != "execute").filter(|word| !["(", ")"].contains(word)).collect();
+    let column = |test: &[&str]| match test {
+        [one, ".", column, "<>", other, ".", same] | [one, ".", column, "is", "distinct", "from", other, ".", same] => {
+            (one != other && column == same && *column != "*").then(|| (*column).to_owned())
+        }
+        _ => None,
+    };
+    clause.split(|word| ["and", "or"].contains(word)).map(column).collect::<Option<_>>().unwrap_or_default()
+}
+
 /// A table as the code names it.
 #[derive(Debug, PartialEq)]
 struct TableName {
@@ -61,6 +75,8 @@ pub struct TriggerCode {
     ops: Vec<Op>,
     pub is_for_each_row: bool,
     update_of: Vec<String>,
+    /// Its WHEN clause holds only if one of these has changed. Empty if it is not of that kind.
+    when_changed: Vec<String>,
     mentioned: BTreeSet<String>,
     writes: Vec<(Op, TableName)>,
     reads: Vec<TableName>,
@@ -99,6 +115,7 @@ impl TriggerCode {
         let listed = head.iter().skip_while(|word| *word != "of").skip(1).take_while(|word| *word != "or");
         let mut code = Self { ops: ops.collect(), update_of: listed.cloned().collect(), ..Self::default() };
 
+        code.when_changed = compared_with_old(tail);
         code.is_for_each_row = tail.windows(2).any(|pair| pair == ["each", "row"]);
         let mut body = Vec::new();
         functions.for_each(|function| words(&function, &mut body));
@@ -187,7 +204,9 @@ impl TriggerCode {
                 || row.change.before == row.change.after
                 || row.changed().any(|column| self.update_of.contains(&column.name))
         };
-        self.fires_on(row.op()) && (row.op() != Op::Update || is_listed())
+        let passes =
+            || self.when_changed.is_empty() || row.changed().any(|column| self.when_changed.contains(&column.name));
+        self.fires_on(row.op()) && (row.op() != Op::Update || is_listed() && passes())
     }
 
     pub fn mentions(&self, name: &str) -> bool {
@@ -311,6 +330,19 @@ mod tests {
             let read: Vec<_> = code.reads.iter().map(|table| table.name.as_str()).collect();
             assert_eq!((written.join(",").as_str(), read.join(",").as_str()), (writes, reads), "{body}");
             assert_eq!(code.ops, [Op::Insert]);
+        }
+    }
+
+    #[test]
+    fn knows_a_when_clause_that_only_compares_old_and_new() {
+        for (when, columns) in [
+            ("((old.a IS DISTINCT FROM new.a) OR (new.b <> old.b))", "a,b"),
+            ("((old.a <> new.a) OR (new.b = 1))", ""),
+            ("(old.* IS DISTINCT FROM new.*)", ""),
+        ] {
+            let trigger =
+                format!("CREATE TRIGGER t AFTER UPDATE ON public.doc FOR EACH ROW WHEN {when} EXECUTE FUNCTION f()");
+            assert_eq!(code(&trigger, "").when_changed.join(","), columns, "{when}");
         }
     }
 

@@ -1,10 +1,10 @@
 //! Later triggers that read damaged rows, and later rows that refer to damaged keys.
 
-use super::{DamagedRows, INSERTED, bit, value_key};
+use super::{DamagedRows, INSERTED, bit, counts_in, value_key};
 use crate::doubt::Repair;
 use crate::doubt::findings::{Doubt, DoubtKind, Findings};
 use crate::error::Result;
-use crate::model::{Catalog, ColumnDef, SentRow, Transaction};
+use crate::model::{Catalog, ColumnDef, Oid, SentRow, Transaction};
 
 impl DamagedRows {
     /// A trigger that read damaged rows for this one, or a damaged key that it refers to.
@@ -91,7 +91,14 @@ impl DamagedRows {
                 let is_sound = |column: &ColumnDef| column.name == *assigned && marks & bit(column) == 0;
                 sources.iter().any(is_damaged) && row.changed().any(is_sound)
             });
-            let mut others = txn.tables().filter_map(|table| catalog.def_at(catalog.root_at(table, row.id), row.id));
+            let is_just_this = |table: &Oid| {
+                *table == row.change.layout.table
+                    && counts_in(catalog, txn, catalog.root_at(*table, row.id)).total() == 1
+            };
+            let mut others = txn
+                .tables()
+                .filter(|table| !is_just_this(table))
+                .filter_map(|table| catalog.def_at(catalog.root_at(table, row.id), row.id));
             let other =
                 others.find(|table| code.writes(table).next().is_some() && code.own_columns.iter().any(is_damaged));
             if let Some(written) = other.map(|table| &**table).or(sets_own.then_some(row.top)) {
