@@ -36,8 +36,14 @@ pub const REQUIRE_SECRET: &str =
     "do $$ begin if walback.current_secret() is null then refresh materialized view walback.secret; end if; end $$;";
 
 /// A function that is replaced under a running event trigger can make that fail. Each trigger begins by reading the secret, which
-/// this locks and leaves as it is.
-const AWAIT_TRIGGERS: &str = "refresh materialized view walback.secret;";
+/// this locks and leaves as it is. The application waits meanwhile, so a long transaction is not waited for.
+const AWAIT_TRIGGERS: &str = "do $$ declare usual text := current_setting('lock_timeout'); begin
+  set local lock_timeout = '500ms';
+  refresh materialized view walback.secret;
+  perform set_config('lock_timeout', usual, true);
+exception when lock_not_available then
+  null;
+end $$;";
 
 /// The roles of `--source` and of `--apply-url`.
 pub struct Roles<'a> {

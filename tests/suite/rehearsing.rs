@@ -80,8 +80,8 @@ fn found(findings: &Value) -> Vec<String> {
 fn a_reversible_migration_passes_with_what_it_destroyed_and_locked() {
     let stage = Stage::new();
     let before = stage.db.everything();
-    let migration = "alter table customer drop email; alter table customer alter cents type int; drop table event;
-                     delete from customer where id = 10; update schema_migrations set version = '2'; create index on wish (id)";
+    let migration = "begin; alter table customer drop email; alter table customer alter cents type int; drop table event;
+                     delete from customer where id = 10; update schema_migrations set version = '2'; create index on wish (id); commit";
     let report = stage.rehearse(&["--json"], migration, 0).json();
     assert_same(&stage.db.everything(), &before);
     assert_eq!(
