@@ -1,4 +1,5 @@
 -- The server moves no row between partitions, through the top table, when a foreign key refers to one in between.
+-- postgres: 15
 --: setup
 create table shelf (no int primary key, label text) partition by list (no);
 create table shelf_low partition of shelf for values in (1, 2) partition by list (no);
