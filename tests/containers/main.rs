@@ -112,7 +112,7 @@ async fn a_sandbox_undoes_refuses_and_goes_away() {
     assert_eq!(db.undo(start..db.mark().unwrap()).unwrap().rows, 1);
     assert_eq!(db.fingerprint().unwrap(), before);
 
-    let migration = db.migrate("create aggregate total(int) (sfunc = int4pl, stype = int)").unwrap();
+    let migration = db.migrate("create unlogged table cache (id int)").unwrap();
     let refusal = db.undo(migration).unwrap_err();
     assert_eq!((refusal.code(), refusal.is_refusal()), ("irreversible", true));
     assert!(!db.execute("select 1/0").unwrap_err().is_refusal());
