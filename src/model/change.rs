@@ -77,6 +77,19 @@ pub struct Layout {
 }
 
 impl Layout {
+    /// That of whole rows of a table, without its generated columns.
+    pub fn of_stored_columns(table: &super::TableDef) -> Self {
+        let stored = table.columns.iter().filter(|column| !column.generated);
+        Self {
+            table: table.oid,
+            schema: table.schema.clone(),
+            name: table.name.clone(),
+            full: true,
+            doubtful: Vec::new(),
+            columns: stored.map(|column| LayoutColumn { name: column.name.clone(), type_id: column.type_id }).collect(),
+        }
+    }
+
     /// The table of rows that wal2json sent under a name which no journaled definition has.
     pub const UNKNOWN_TABLE: Oid = 1;
 }

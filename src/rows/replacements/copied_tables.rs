@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use crate::error::Result;
 use crate::journal::{View, Window};
-use crate::model::{EventId, Image, Layout, LayoutColumn, Oid, RowChange, TableDef, Version, Xid};
+use crate::model::{EventId, Image, Layout, Oid, RowChange, TableDef, Version, Xid};
 use crate::repair::{EventClass, EventClasses, digest};
 
 /// Reads a table as it was just before an event of a transaction. False if the journal cannot rebuild it.
@@ -109,15 +109,7 @@ impl CopiedTable {
         {
             return Ok(None);
         }
-        let sent = copy.columns.iter().filter(|column| !column.generated);
-        let layout = Arc::new(Layout {
-            table: heir,
-            schema: copy.schema.clone(),
-            name: copy.name.clone(),
-            full: true,
-            doubtful: Vec::new(),
-            columns: sent.map(|column| LayoutColumn { name: column.name.clone(), type_id: column.type_id }).collect(),
-        });
+        let layout = Arc::new(Layout::of_stored_columns(copy));
         Ok(Some(Self { original: original.clone(), copy: copy.clone(), layout, since, xid: swap.xid }))
     }
 

@@ -12,7 +12,7 @@ use super::followed_table::FollowedTable;
 use super::row::{Row, RowFate};
 use crate::error::{Code, Error, Result};
 use crate::model::keywords::except_table;
-use crate::model::{EventId, Image, Layout, LayoutColumn, Note, Oid, Transaction, Value, Xid};
+use crate::model::{EventId, Image, Layout, Note, Oid, Transaction, Value, Xid};
 use crate::repair::{EventClass, Policy, RowIdentity, TableShape, UNSEEN, digest, is_stand_in};
 use crate::rows::{ColumnChange, ColumnHistory, Step, TableAsOf, TableShapes};
 use crate::spill::{HashFile, RowId};
@@ -224,17 +224,7 @@ impl UndoFold {
         let past = shapes.past(loss)?.map_err(|why| {
             Error::refused(Code::Irreversible, format!("the rows of {} are lost", shape.name)).detail(why)
         })?;
-        let stored = past.def.columns.iter().filter(|column| !column.generated);
-        let columns =
-            stored.map(|column| LayoutColumn { name: column.name.clone(), type_id: column.type_id }).collect();
-        let layout = Layout {
-            doubtful: Vec::new(),
-            table: loss.table,
-            schema: past.def.schema.clone(),
-            name: past.def.name.clone(),
-            full: true,
-            columns,
-        };
+        let layout = Layout::of_stored_columns(past.def);
         let projection = shapes.project(&Arc::new(layout), loss.id - 1, loss.xid).map_err(|why| (*why).clone())?;
         self.tables.entry(root).or_insert_with(|| FollowedTable::new(shape, projection.following));
         self.seeded.insert(loss.leaf);
