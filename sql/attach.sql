@@ -1,10 +1,8 @@
 -- The publications and event triggers. `init` runs this every time, so it mends whatever was dropped or altered.
 do $$
 declare
-  -- From 18 on, decoding stops if two publications disagree on generated columns.
-  generated text := case when current_setting('server_version_num')::int >= 180000
-                         then ', publish_generated_columns = stored' else '' end;
-  listed text := 'update, delete';
+  publication name;
+  spares int := 15;
   event text;
   tags text[] := array['DROP TABLE', 'DROP SEQUENCE', 'DROP SCHEMA', 'DROP OWNED', 'DROP EXTENSION', 'ALTER SEQUENCE', 'ALTER TABLE', 'CREATE INDEX'];
 begin
@@ -16,7 +14,7 @@ begin
       if exists (select from pg_publication where pubname = 'walback_inserts') then
         drop publication walback_inserts;
       end if;
-      execute format('create publication walback_inserts for all tables with (publish = ''insert, truncate''%s)', generated);
+      create publication walback_inserts for all tables with (publish = 'insert, truncate');
     end if;
     if exists (select from pg_event_trigger where evtname = 'walback_ddl_command_start' and evttags <> tags) then
       drop event trigger walback_ddl_command_start;
@@ -34,18 +32,22 @@ begin
     if exists (select from pg_publication where pubname = 'walback_inserts' and puballtables) then
       raise;
     elsif not exists (select from pg_publication where pubname = 'walback_inserts') then
-      execute format('create publication walback_inserts with (publish = ''insert, truncate''%s)', generated);
+      create publication walback_inserts with (publish = 'insert, truncate');
     end if;
-    listed := 'insert, update, delete, truncate';
+    spares := 0;
   end;
 
   if not exists (select from pg_publication where pubname = 'walback_inserts' and pubinsert and pubtruncate) then
     alter publication walback_inserts set (publish = 'insert, truncate');
   end if;
-  if not exists (select from pg_publication where pubname = 'walback_changes') then
-    execute format('create publication walback_changes with (publish = %L%s)', listed, generated);
-  elsif not exists (select from pg_publication where pubname = 'walback_changes' and pubupdate and pubdelete
-                    and (pubinsert and pubtruncate or listed !~ 'insert')) then
-    execute format('alter publication walback_changes set (publish = %L)', listed);
-  end if;
+  -- Listing a table locks its publication until the commit, so transactions that create tables at the same time each need one.
+  for publication in select 'walback_changes' union all select 'walback_changes_' || n from generate_series(2, spares + 1) n loop
+    if not exists (select from pg_publication where pubname = publication) then
+      execute format('create publication %I', publication);
+      execute format('alter publication %I owner to %s', publication, (select pubowner::regrole from pg_publication where pubname = 'walback_changes'));
+    elsif not exists (select from pg_publication where pubname = publication and pubinsert and pubupdate and pubdelete and pubtruncate) then
+      execute format('alter publication %I set (publish = ''insert, update, delete, truncate'')', publication);
+    end if;
+  end loop;
+  perform walback.publish_generated_columns();
 end $$;

@@ -20,10 +20,10 @@ with own as (
       'row security', relrowsecurity, 'forced row security', relforcerowsecurity, 'type', nullif(reloftype, 0)::regtype::text,
       'partition key', pg_get_partkeydef(oid), 'bound', pg_get_expr(relpartbound, oid),
       'parents', (select jsonb_agg(inhparent::regclass::text order by inhseqno) from pg_inherits where inhrelid = c.oid),
-      -- A protected table is FULL, and its own choice is remembered in a view.
+      -- A protected table is FULL, and its own choice is in its note.
       'replica identity', '{"d": "default", "n": "nothing", "f": "full", "i": "an index"}'::jsonb ->> case
         when relkind not in ('r', 'p') then null when walback.listing(oid) is null then relreplident::text
-        else coalesce(substring(pg_get_viewdef(to_regclass('walback.identity_' || oid)) from '''(.)''::text AS identity'), 'd') end,
+        else coalesce(walback.table_note(oid) ->> 'identity', 'd') end,
       'definition', case when relkind in ('v', 'm') then pg_get_viewdef(oid, true)
                          when relkind in ('i', 'I') then pg_get_indexdef(oid, 0, true) end,
       'state', (select jsonb_build_object('valid', indisvalid, 'clustered', indisclustered) from pg_index where indexrelid = c.oid),

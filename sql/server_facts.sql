@@ -21,10 +21,14 @@ select json_build_object(
                      where pronamespace = to_regnamespace('walback') and proname = 'version' limit 1),
   'allowed_plugins', (select setting from pg_settings where name = 'output_plugin_libraries'),
   'owns_schema', exists (select from pg_namespace where nspname = 'walback' and pg_has_role(nspowner, 'usage')),
-  'owns_publications', not exists (select from pg_publication where pubname in ('walback_inserts', 'walback_changes')
+  'owns_publications', not exists (select from pg_publication where pubname ~ '^walback_(inserts|changes(_\d+)?)$'
                                    and not pg_has_role(pubowner, 'usage')),
   'publishes_all', exists (select from pg_publication where pubname = 'walback_inserts' and puballtables),
   'publications', (select count(*) from pg_publication where pubname in ('walback_inserts', 'walback_changes')),
+  'spares', (select count(*) from pg_publication where pubname ~ '^walback_changes_([2-9]|1[0-6])$'),
+  'secret', (select json_build_object('oid', c.oid::int8, 'writer', d.xmin::text::int8) from pg_class c, pg_depend d
+             where (relname, relnamespace) = ('secret', to_regnamespace('walback')) and (classid, objid) = (c.tableoid, c.oid) limit 1),
+  'encoding', getdatabaseencoding(),
   'triggers', (select count(*) from pg_event_trigger where evtenabled = 'A'
                and evtname in ('walback_ddl_command_start', 'walback_ddl_command_end', 'walback_sql_drop',
                                 'walback_table_rewrite')),

@@ -3,6 +3,7 @@
 use bytes::Bytes;
 
 use crate::decode::{pgoutput, wal2json};
+use crate::model::Encoding;
 use crate::postgres::Settings;
 
 /// Parts of one input, such as the messages of a stream, are split at this byte.
@@ -17,7 +18,8 @@ pub fn run(parser: &str, data: &[u8]) -> usize {
             parts.filter(|part| decoder.decode(part.clone()).is_ok()).count()
         }
         "wal2json" => {
-            let mut decoder = wal2json::Decoder::new(vec!["é".into(); 100]);
+            let mut decoder =
+                wal2json::Decoder::new(Encoding::named("LATIN1").unwrap_or_default(), Encoding::default());
             let read = |part: &Bytes| {
                 decoder.notice(&String::from_utf8_lossy(part));
                 let decoded = part.starts_with(b"{").then(|| decoder.decode(part.clone()));

@@ -56,16 +56,17 @@ begin
   end case;
 end $$;
 
+-- With a column number other than 0, `unit` stands for the columns that this transaction has written.
 -- NULL if it is locked. Printing a definition locks what it mentions, and the exception gives those locks back.
 create or replace function walback.objects(unit jsonb) returns jsonb language plpgsql
 set datestyle = iso set intervalstyle = postgres set extra_float_digits = 3 set timezone = 'UTC' set bytea_output = hex
 set lc_monetary = 'C' set quote_all_identifiers = off set jit = off set plan_cache_mode = force_generic_plan
-set lock_timeout = '20ms' as $$
+set lock_timeout = '1ms' as $$
 declare
   found_parts jsonb;
 begin
   select coalesce(jsonb_agg(jsonb_strip_nulls(jsonb_build_object(
-    'kind', p.kind, 'id', p.id, 'unit', unit, 'parent', p.parent, 'name', p.name, 'stamp', walback.stamp(p.stamp),
+    'kind', p.kind, 'id', p.id, 'unit', jsonb_set(unit, '{2}', '0'), 'parent', p.parent, 'name', p.name, 'stamp', walback.stamp(p.stamp),
     'text', p.text, 'links', p.links - 'needs',
     'facets', jsonb_build_object('comment', (
       select description from pg_description
@@ -80,7 +81,9 @@ begin
         and (refclassid, refobjid, refobjsubid) <> ((p.id ->> 0)::oid, (p.id ->> 1)::oid, (p.id ->> 2)::int)
         and (p.kind <> 'table' or walback.principal(refclassid, refobjid, 0) is distinct from p.links -> 'type' -> 0)
       order by 1))))), '[]')
-  into found_parts from walback.parts((unit ->> 0)::oid, (unit ->> 1)::oid) p;
+  into found_parts from (
+    select * from walback.parts((unit ->> 0)::oid, (unit ->> 1)::oid) where unit -> 2 = '0'
+    union all select * from walback.column_parts((select c from pg_class c where oid = (unit ->> 1)::oid), true) where unit -> 2 <> '0') p;
   raise sqlstate 'WB000';
 exception when sqlstate 'WB000' or lock_not_available or deadlock_detected then
   return found_parts;
@@ -128,36 +131,67 @@ create or replace function walback.all_units(out unit jsonb, out class oid, out 
   ) other(class, id) where walback.is_users(walback.address(class, id))
 $$;
 
--- A note's account of some units, with the snapshot that it was read under.
-create or replace function walback.account(units jsonb[]) returns jsonb language plpgsql as $$
+-- A note's account of some units, with the snapshot that it was read under, and with `entries`, which must not be empty. Of the
+-- `amended` tables it has the definitions, and as objects only the columns that this transaction has written.
+-- It is put together as text, since each operation on a jsonb copies all of it.
+create or replace function walback.account_text(units jsonb[], amended oid[], entries jsonb) returns text language plpgsql as $$
 declare
-  snapshot text := pg_current_snapshot();
-  parts jsonb[] := array(select walback.objects(unit) from unnest(units) unit);
+  snapshot constant text := pg_current_snapshot();
+  read jsonb[] := coalesce(units, '{}');
+  parts jsonb[];
+  described text;
 begin
-  return jsonb_build_object(
-    'units', units, 'snapshot', snapshot, 'objects', array(select jsonb_array_elements(unnest(parts))),
-    'rows', array(select jsonb_build_array(unit, walback.catalog_rows((unit ->> 0)::oid, (unit ->> 1)::oid))
-                  from unnest(units, parts) u(unit, part) where part <> '[]'),
-    'roles', (select coalesce(jsonb_object_agg(oid, rolname), '{}') from pg_roles where oid::text = any(array(
-      select distinct word from unnest(parts) part, jsonb_path_query(part, '$[*].facets.keyvalue()') facet,
-        string_to_table(case when facet ->> 'key' in ('owner', 'roles') then facet ->> 'value' else facet ->> 'key' end, ' ') word))),
-    'unwatched', exists (select from pg_publication where pubname = 'walback_inserts' and not puballtables),
-    'unread', array(select unit from unnest(units, parts) u(unit, part) where part is null),
-    'tables', walback.describe(array(select (unit ->> 1)::oid from unnest(units) unit
-                                     where (unit ->> 0)::oid = 'pg_class'::regclass)));
+  if amended <> '{}' then
+    read := read || array(
+      select walback.address('pg_class', rel, -1) from (select distinct unnest(amended)) t(rel)
+      where exists (select from pg_attribute a where attrelid = rel and attnum > 0 and not attisdropped
+                    and (age(xmin) <= 0 or atthasdef and (select age(xmin) <= 0 from pg_attrdef where (adrelid, adnum) = (rel, attnum)))));
+  end if;
+  if read <> '{}' then
+    parts := array(select walback.objects(unit) from unnest(read) unit);
+    select format('"units": [%s], "unread": [%s], "objects": [%s], "rows": [%s], "roles": %s, ',
+      string_agg(whole::text, ', ') filter (where unit = whole or part is null), string_agg(whole::text, ', ') filter (where part is null),
+      string_agg(left(substr(part::text, 2), -1), ', ') filter (where part <> '[]'),
+      string_agg(format('[%s, %s]', whole, walback.catalog_rows((unit ->> 0)::oid, (unit ->> 1)::oid, unit <> whole)), ', ') filter (where part <> '[]'),
+      (select coalesce(jsonb_object_agg(oid, rolname), '{}') from pg_roles where oid = any(array(
+        select word::oid
+        from (select distinct object -> 'facets' from unnest(parts) one, jsonb_array_elements(one) object) f(facets), jsonb_each_text(facets),
+             string_to_table(case when key in ('owner', 'roles') then value else key end, ' ') word
+        where case when word ~ '^\d{1,10}$' then word::int8 < 4294967296 end))))
+    into described from unnest(read, parts) u(unit, part), jsonb_set(unit, '{2}', '0') whole;
+  end if;
+  return walback.translatable(format('{%s"snapshot": "%s", "unwatched": %s, "tables": %s, %s', described, snapshot,
+    to_json(exists (select from pg_publication where pubname = 'walback_inserts' and not puballtables)),
+    walback.describe(amended || array(select (unit ->> 1)::oid from unnest(units) unit where (unit ->> 0)::oid = 'pg_class'::regclass)),
+    substr(entries::text, 2)));
 end $$;
 
-create or replace function walback.account_of_everything() returns jsonb language sql as $$
-  select walback.account(array(select unit from walback.all_units() union select walback.address('pg_class', oid) from walback.user_tables))
-         || '{"complete": true}'
-$$;
+create or replace function walback.account(units jsonb[]) returns jsonb language plpgsql as $$
+begin
+  return walback.account_text(units, '{}', '{"complete": false}');
+end $$;
 
--- Journals the definition of everything.
+-- Journals the definition of everything, with `entries` in the note. That is sent in pieces, each of which the next completes.
+create or replace function walback.emit_everything(entries jsonb) returns void language plpgsql
+set enable_seqscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
+declare
+  snapshot constant text := pg_current_snapshot();
+  piece jsonb[];
+begin
+  for piece in select array_agg(unit) from (
+                 select unit, row_number() over () from (
+                   select unit from walback.all_units() union select walback.address('pg_class', oid) from walback.user_tables) u) numbered(unit, n)
+               group by n / 100 loop
+    perform walback.send(walback.signed(format('{"schema": %s}', walback.account_text(piece, '{}', '{"piece": true}'))));
+  end loop;
+  perform walback.emit(jsonb_build_object('schema', walback.account('{}') || entries || jsonb_build_object('complete', true, 'snapshot', snapshot)));
+end $$;
+
 create or replace function walback.announce(as_before pg_lsn = null) returns void language sql as $$
-  select walback.emit(jsonb_build_object('schema', walback.account_of_everything() || jsonb_build_object('as_before', as_before)))
+  select walback.emit_everything(jsonb_build_object('as_before', as_before))
 $$;
 
 -- The same where protection has had no break. What an open migration has locked keeps the definition that it has.
 create or replace function walback.recheck() returns void language sql as $$
-  select walback.emit(jsonb_build_object('schema', walback.account_of_everything() || '{"recheck": true}'))
+  select walback.emit_everything('{"recheck": true}')
 $$;

@@ -10,7 +10,7 @@ $$;
 
 create or replace function walback.stamp(definition text) returns text language sql stable as $$
   select left(encode(sha256(convert_to(regexp_replace(
-    definition, ':(\w*location|stmt_len|list_start|list_end|rexpr_list_\w+) -?\d+', '', 'g'), 'UTF8')), 'hex'), 16)
+    walback.translatable(definition), ':(\w*location|stmt_len|list_start|list_end|rexpr_list_\w+) -?\d+', '', 'g'), 'UTF8')), 'hex'), 16)
 $$;
 
 -- The object that stands for a catalog entry: an array type is its element, a key's index is its constraint.
@@ -119,20 +119,19 @@ begin
   return parent <> 0 and exists (select from pg_constraint where (oid, conrelid) = (parent, rel));
 end $$;
 
--- The replica identity that the table's owner has chosen. While it is protected, a view remembers that.
+-- The replica identity that the table's owner has chosen. While it is protected, its note has that.
 create or replace function walback.chosen_identity(c pg_class) returns text language plpgsql stable as $$
 declare
   chosen text[];
 begin
   if c.relreplident = 'f' and walback.listing(c.oid) is not null then
-    chosen := regexp_match(pg_get_viewdef(to_regclass(format('%s.identity_%s', 'walback', c.oid))),
-                           $r$'(.)'::text AS identity,\s*(?:'(.*)'|NULL)::name$r$);
+    chosen := (select array[note ->> 'identity', note ->> 'index'] from walback.table_note(c.oid) note);
   elsif c.relkind in ('r', 'p') then
     chosen := array[c.relreplident::text];
   end if;
   if chosen[1] = 'i' then
     return (select format('using index %I', relname) from pg_index join pg_class on oid = indexrelid
-            where indrelid = c.oid and (indisreplident or relname = replace(chosen[2], '''''', '''')));
+            where indrelid = c.oid and (indisreplident or relname = chosen[2]));
   end if;
   return case chosen[1] when 'n' then 'nothing' when 'f' then 'full' end;
 end $$;
@@ -204,6 +203,43 @@ begin
     from pg_sequence where seqrelid = c.oid);
 end $$;
 
+-- The columns of a relation and their defaults: all, or only those that this transaction has written.
+create or replace function walback.column_parts(c pg_class, only_written bool) returns setof walback.part language plpgsql stable as $$
+declare
+  rel constant oid := c.oid;
+  own constant jsonb := walback.address('pg_class', rel);
+  is_table constant bool := c.relkind in ('r', 'p', 'f');
+begin
+  return query
+  select p.* from pg_attribute a left join pg_attrdef d on (adrelid, adnum) = (attrelid, attnum)
+  left join pg_constraint k on conrelid = rel and contype = 'n' and conkey = array[attnum], lateral (
+    select case when is_table then 'column' else 'view column' end, walback.address('pg_class', rel, attnum), own, attname::text,
+      jsonb_build_object(
+        'not_null', case when attnotnull then coalesce(conname, '') end, 'not_null_inherited', nullif(not conislocal, false)::text,
+        'not_null_limits', nullif(concat(case when connoinherit then ' no inherit' end, case when not convalidated then ' not valid' end), ''),
+        'not_null_comment', case when k.oid is not null then obj_description(k.oid, 'pg_constraint') end,
+        'inherited', nullif(not attislocal, false)::text, 'statistics', nullif(attstattarget, -1)::text,
+        'storage', nullif(attstorage, (select typstorage from pg_type where oid = atttypid))::text,
+        'compression', nullif(attcompression::text, ''), 'options', to_jsonb(attoptions)::text)
+        || case when attacl is null then '{}' else walback.rights(attacl, 'c', c.relowner) end
+        || case when attfdwoptions is null then '{}' else walback.foreign_options(attfdwoptions) end,
+      case when is_table then concat(atttypid, '/', atttypmod, '/', attcollation, case when attgenerated <> '' then adbin end) else '' end,
+      case when is_table then jsonb_build_object(
+        'type', format_type(atttypid, atttypmod), 'base', format_type(atttypid, -1),
+        'storage', (select typstorage::text from pg_type where oid = atttypid),
+        'collation', walback.collation(attcollation, atttypid),
+        'generated', case when attgenerated <> '' then format('generated always as (%s) %s', pg_get_expr(adbin, rel),
+                                                              case attgenerated when 's' then 'stored' else 'virtual' end) end) end,
+      null::jsonb, case when attgenerated <> '' then walback.address('pg_attrdef', d.oid) end
+    union all
+    select 'default', walback.address('pg_attrdef', d.oid), walback.address('pg_class', rel, attnum), '', null, adbin::text,
+           jsonb_build_object('expression', pg_get_expr(adbin, rel), 'constant', nullif(
+             adbin::text !~ '\{(?!CONST|FUNCEXPR|RELABELTYPE|COERCETODOMAIN|ARRAYCOERCEEXPR|CASETESTEXPR|ARRAYEXPR)|:funcformat [03]',
+             false)::text), null, null
+    where d.oid is not null and attgenerated = ''
+  ) p where attrelid = rel and attnum > 0 and not attisdropped and (not only_written or age(a.xmin) <= 0 or age(d.xmin) <= 0);
+end $$;
+
 create or replace function walback.relation_parts(rel oid) returns setof walback.part language plpgsql as $$
 declare
   c pg_class := (select c from pg_class c where oid = rel);
@@ -250,35 +286,7 @@ begin
      from pg_inherits where inhrelid = rel),
     case when not is_table then walback.address('pg_rewrite', r.oid) end)::walback.part;
 
-  return query
-  select p.* from pg_attribute a left join pg_attrdef d on (adrelid, adnum) = (attrelid, attnum)
-  left join pg_constraint k on conrelid = rel and contype = 'n' and conkey = array[attnum], lateral (
-    select case when is_table then 'column' else 'view column' end, walback.address('pg_class', rel, attnum), own, attname::text,
-      jsonb_build_object(
-        'not_null', case when attnotnull then coalesce(conname, '') end, 'not_null_inherited', nullif(not conislocal, false)::text,
-        'not_null_limits', nullif(concat(case when connoinherit then ' no inherit' end, case when not convalidated then ' not valid' end), ''),
-        'not_null_comment', case when k.oid is not null then obj_description(k.oid, 'pg_constraint') end,
-        'inherited', nullif(not attislocal, false)::text, 'statistics', nullif(attstattarget, -1)::text,
-        'storage', nullif(attstorage, (select typstorage from pg_type where oid = atttypid))::text,
-        'compression', nullif(attcompression::text, ''), 'options', to_jsonb(attoptions)::text)
-        || case when attacl is null then '{}' else walback.rights(attacl, 'c', c.relowner) end
-        || case when attfdwoptions is null then '{}' else walback.foreign_options(attfdwoptions) end,
-      case when is_table then concat(atttypid, '/', atttypmod, '/', attcollation, case when attgenerated <> '' then adbin end) else '' end,
-      case when is_table then jsonb_build_object(
-        'type', format_type(atttypid, atttypmod), 'base', format_type(atttypid, -1),
-        'storage', (select typstorage::text from pg_type where oid = atttypid),
-        'collation', walback.collation(attcollation, atttypid),
-        'generated', case when attgenerated <> '' then format('generated always as (%s) %s', pg_get_expr(adbin, rel),
-                                                              case attgenerated when 's' then 'stored' else 'virtual' end) end) end,
-      null::jsonb, case when attgenerated <> '' then walback.address('pg_attrdef', d.oid) end
-    union all
-    select 'default', walback.address('pg_attrdef', d.oid), walback.address('pg_class', rel, attnum), '', null, adbin::text,
-           jsonb_build_object('expression', pg_get_expr(adbin, rel), 'constant', nullif(
-             adbin::text !~ '\{(?!CONST|FUNCEXPR|RELABELTYPE|COERCETODOMAIN|ARRAYCOERCEEXPR|CASETESTEXPR|ARRAYEXPR)|:funcformat [03]',
-             false)::text), null, null
-    where d.oid is not null and attgenerated = ''
-  ) p where attrelid = rel and attnum > 0 and not attisdropped;
-
+  return query select * from walback.column_parts(c, false);
   return query select * from walback.constraint_parts(rel, 0, own);
   if c.relhasindex then
     return query
@@ -325,7 +333,7 @@ begin
          concat(j ->> 'prattrs', j ->> 'prqual'),
          jsonb_build_object('definition', walback.publication_filter(e.oid)), null, null
   from pg_publication_rel e join pg_publication p on p.oid = prpubid, to_jsonb(e) j
-  where prrelid = rel and pubname <> 'walback_changes';
+  where prrelid = rel and not walback.lists_tables(pubname);
 end $$;
 
 create or replace function walback.publication_filter(entry oid) returns text language plpgsql stable as $$

@@ -31,7 +31,13 @@ end $$;
 create or replace function walback.member_rights(extension oid) returns jsonb language plpgsql stable as $$
 declare
   schema text := (select extnamespace::regnamespace || '.' from pg_extension where oid = extension);
+  low oid := 0;
+  high oid := 16383;
 begin
+  if extension <> 0 then
+    select min(objid::int8), max(objid::int8) into low, high from pg_depend
+    where (refclassid, refobjid, deptype) = ('pg_extension'::regclass, extension, 'e');
+  end if;
   return walback.merged(array(
     select walback.extra_rights(acl, coalesce(initprivs, acldefault(kind, owner)), noun || ' ' || replace(
              (pg_identify_object(class, id, 0)).identity, coalesce(schema, ''), '@extschema@.'))
@@ -45,8 +51,8 @@ begin
       union all select tableoid, oid, 11, fdwacl, fdwowner, 'F', 'foreign data wrapper' from pg_foreign_data_wrapper
     ) o(class, id, namespace, acl, owner, kind, noun)
     left join pg_init_privs on (objoid, classoid, objsubid) = (id, class, 0)
-    where acl is not null and acl is distinct from initprivs and case
-      when extension = 0 then id < 16384 and namespace = 'pg_catalog'::regnamespace
+    where id between low and high and acl is not null and acl is distinct from initprivs and case
+      when extension = 0 then namespace = 'pg_catalog'::regnamespace
       else exists (select from pg_depend where (classid, objid, refobjid, deptype) = (class, id, extension, 'e')) end));
 end $$;
 

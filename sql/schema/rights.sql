@@ -3,12 +3,18 @@
 -- It judges the table again, since that may have been dropped or published since the caller chose it.
 create or replace function walback.act(action text, rel oid) returns void language plpgsql security definer
 set search_path = pg_catalog, pg_temp as $$
+declare
+  publication name;
 begin
   perform walback.silence();
-  if rel not in (select oid from walback.user_tables) then
+  if not exists (select from walback.user_tables where oid = rel) then
     return;
   elsif action = 'enrol' and walback.membership(rel) is null and walback.obstacle(rel) is null then
-    perform walback.enrol(rel);
+    publication := walback.free_publication();
+    if publication is null then
+      perform walback.reserve(oid, true) from pg_publication where pubname = 'walback_changes';
+    end if;
+    perform walback.enrol(rel, coalesce(publication, 'walback_changes'));
   elsif action = 'withdraw' and walback.listing(rel) is not null then
     perform walback.withdraw(rel);
   elsif action = 'attribute' then
@@ -60,6 +66,7 @@ begin
   for made in select 'function ' || oid::regprocedure from pg_proc where pronamespace = act.pronamespace and oid <> all(earlier)
               union all select 'table ' || oid::regclass from pg_class
                         where relnamespace = act.pronamespace and relkind in ('v', 'm') and oid <> all(earlier)
+              union all select 'domain ' || oid::regtype from pg_type where typnamespace = act.pronamespace and typtype = 'd' and oid <> all(earlier)
               union all select 'schema walback' where act.oid <> all(earlier) loop
     for grantee in select 'public' union select a.grantee::regrole::text from pg_default_acl, aclexplode(defaclacl) a
                    where a.grantee not in (0, current_user::regrole) loop
@@ -67,7 +74,7 @@ begin
     end loop;
     continue when act.oid <> all(earlier);
     execute format('alter %s owner to %s', made, act.proowner::regrole);
-    for grantee in select a.grantee::regrole::text from aclexplode(act.proacl) a where a.grantee <> 0 loop
+    for grantee in select a.grantee::regrole::text from aclexplode(act.proacl) a where a.grantee <> 0 and made not like 'domain %' loop
       execute format('grant %s on %s to %s', case when made like 'table %' then 'select' else 'execute' end, made, grantee);
     end loop;
   end loop;
@@ -78,11 +85,12 @@ grant execute on function walback.label(text) to public;
 grant select on walback.user_tables, walback.units to public;
 grant execute on function walback.version, walback.settings, walback.describe, walback.lineage, walback.obstacle,
   walback.other_publications, walback.listing, walback.membership, walback.types_within, walback.type_facts,
-  walback.type_form, walback.key_index, walback.exclusion, walback.exclusion_note,
+  walback.type_form, walback.key_index, walback.exclusion, walback.table_note, walback.lists_tables, walback.translatable,
   walback.address, walback.stamp, walback.principal, walback.unit_of, walback.is_users, walback.rights, walback.collation,
   walback.position, walback.is_rebuilding, walback.is_copy_for_a_parent, walback.chosen_identity, walback.index_facts,
-  walback.constraint_parts, walback.sequence_part, walback.relation_parts, walback.publication_filter, walback.type_parts,
+  walback.constraint_parts, walback.sequence_part, walback.column_parts, walback.relation_parts, walback.publication_filter, walback.type_parts,
   walback.extra_rights, walback.merged, walback.default_rights, walback.member_rights, walback.foreign_options,
   walback.database_parts, walback.clauses, walback.family_members, walback.aggregate_definition, walback.other_definition,
-  walback.other_row, walback.other_parts, walback.parts, walback.objects, walback.other_entries, walback.account,
+  walback.other_row, walback.other_parts, walback.parts, walback.objects, walback.other_entries,
+  walback.account, walback.account_text,
   walback.catalog_rows, walback.catalog_entries, walback.units_written, walback.units_written_here to public;

@@ -4,14 +4,23 @@
 
 -- Each as its catalog's OID and name, the transaction that wrote it, and its columns. Rows that the server derives from
 -- another are left out while they are as it makes them, and so are the trees of queries, which are compared as printed.
-create or replace function walback.catalog_rows(class oid, id oid) returns jsonb language plpgsql stable
+-- `only_columns` goes with `column_parts` for those that this transaction has written.
+create or replace function walback.catalog_rows(class oid, id oid, only_columns bool) returns jsonb language plpgsql stable
 set enable_seqscan = off set enable_bitmapscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
 declare
   found_rows walback.catalog_row[];
   rel oid := id;
   indexes oid[];
 begin
-  if class = 'pg_class'::regclass then
+  if only_columns then
+    found_rows := row(class, '0', id, '{}')::walback.catalog_row || array(
+      select own from pg_attribute a left join pg_attrdef d on (adrelid, adnum) = (attrelid, attnum), lateral (
+        select row(a.tableoid, a.xmin, null, to_jsonb(a) - 'attmissingval')::walback.catalog_row
+        union all select row(d.tableoid, d.xmin, d.oid, to_jsonb(d) - 'adbin')::walback.catalog_row where d.oid is not null
+        union all select row(tableoid, xmin, oid, to_jsonb(r) - 'conbin')::walback.catalog_row from pg_constraint r
+          where attnotnull and conrelid = id and contype = 'n' and conkey = array[attnum]) r(own)
+      where attrelid = id and attnum > 0 and not attisdropped and (age(a.xmin) <= 0 or age(d.xmin) <= 0));
+  elsif class = 'pg_class'::regclass then
     indexes := array(select indexrelid from pg_index where indrelid = id and not walback.is_rebuilding(indexrelid, indisvalid));
     found_rows := array(
       select row(tableoid, xmin, oid, to_jsonb(r))::walback.catalog_row from pg_class r where oid = any(id || indexes)

@@ -1,4 +1,4 @@
--- Tables: their definitions, and their protection.
+-- Tables: their definitions, and whether they can be protected. None of this writes.
 --
 -- What the event trigger calls is in PL/pgSQL even where it is one query: a SQL function is planned anew each time.
 
@@ -14,6 +14,32 @@ do $once$ begin if to_regclass('walback.user_tables') is null then
   where c.relkind in ('r', 'p') and c.relpersistence <> 't' and c.oid >= 16384
     and n.nspname not in ('walback', 'pg_catalog', 'information_schema');
 end if; end $once$;
+
+-- Definitions are journaled in UTF-8. This names each character that has no equivalent there, and no repair replays it.
+create or replace function walback.translatable(text text) returns text language plpgsql stable as $$
+declare
+  piece text;
+begin
+  if getdatabaseencoding() = 'UTF8' then
+    return text;
+  end if;
+  -- SQL_ASCII has bytes for characters, of which a run may be UTF-8.
+  for piece in select run[1] from regexp_matches(text, case getdatabaseencoding() when 'SQL_ASCII' then '[^\x01-\x7f]+' else '[^\x01-\x7f]' end, 'g') run
+               group by 1 loop
+    begin
+      perform convert_to(piece, 'UTF8');
+    exception when untranslatable_character or character_not_in_repertoire then
+      text := regexp_replace(text, case getdatabaseencoding() when 'SQL_ASCII' then '(?<![^\x01-\x7f])' || piece || '(?![^\x01-\x7f])' else piece end,
+                             format('<untranslatable %s>', encode(convert_to(piece, getdatabaseencoding()), 'hex')), 'g');
+    end;
+  end loop;
+  return text;
+end $$;
+
+-- A protected table is listed in one of these.
+create or replace function walback.lists_tables(publication name) returns bool language sql immutable as $$
+  select starts_with(publication, 'walback_changes')
+$$;
 
 create or replace function walback.lineage(rel oid) returns oid[] language plpgsql stable as $$
 begin
@@ -31,19 +57,20 @@ begin
   end if;
   return query
   select * from pg_publication p
-  where p.pubname not in ('walback_inserts', 'walback_changes') and (p.pubupdate or p.pubdelete)
+  where p.pubname <> 'walback_inserts' and not walback.lists_tables(p.pubname) and (p.pubupdate or p.pubdelete)
     and (p.puballtables or p.oid = any(by_schema)
          or exists (select from pg_publication_rel r where r.prpubid = p.oid and r.prrelid = any(walback.lineage(rel))));
 end $$;
 
--- An exclusion follows its table through a rename or a DETACH. The comment of a view has the pattern that took the table
--- in, the table's name, and the view's own OID, which differs in a restored dump.
-create or replace function walback.exclusion_note(rel oid) returns jsonb language plpgsql stable as $$
+-- What is remembered of a table: the `pattern` that excludes it, which so follows it through a rename or a DETACH, and the
+-- replica `identity` and `index` that it gets back when protection ends. protection.sql says how it is kept.
+create or replace function walback.table_note(rel oid) returns jsonb language plpgsql stable as $$
 declare
-  view oid := to_regclass('walback.excluded_' || rel);
-  note jsonb := obj_description(view, 'pg_class');
+  domain constant oid := to_regtype(format('%s.table_notes', 'walback'));
+  note jsonb := (select description from pg_constraint k join pg_description on (objoid, classoid) = (k.oid, k.tableoid)
+                 where (conrelid, contypid, conname) = (0, domain, ('table_' || rel)::name));
 begin
-  return case when note ->> 'view' = view::text then note end;
+  return case when note ->> 'domain' = domain::text then note end;
 end $$;
 
 -- The pattern that excludes the table or one above it, if one does.
@@ -54,79 +81,45 @@ declare
 begin
   return (select pattern from walback.user_tables t, jsonb_array_elements(walback.settings() #> '{scope,excluded}') pattern
           where t.oid = any(family) and (t.nspname like pattern ->> 'schema' and t.relname like pattern ->> 'table'
-                                         or walback.exclusion_note(t.oid) -> 'pattern' = pattern) limit 1);
-end $$;
-
-create or replace function walback.note_exclusion(rel oid, pattern jsonb) returns void language plpgsql as $$
-declare
-  view text := 'walback.excluded_' || rel;
-  note jsonb;
-begin
-  if pattern is null then
-    if to_regclass(view) is not null then
-      execute 'drop view ' || view;
-    end if;
-    return;
-  elsif to_regclass(view) is null then
-    execute format('create view %1$s as select; alter view %1$s owner to %2$s', view,
-                   (select proowner::regrole from pg_proc where oid = 'walback.note_exclusion'::regproc));
-  end if;
-  note := jsonb_build_object('pattern', pattern, 'relation', rel::regclass::text, 'view', to_regclass(view)::oid::text);
-  if note is distinct from walback.exclusion_note(rel) then
-    execute format('comment on view %s is %L', view, note);
-  end if;
-end $$;
-
--- Brings every note up to date. `given` has a pattern, or null, for the tables of which `init` knows better.
-create or replace function walback.follow_exclusions(given jsonb) returns void language plpgsql as $$
-declare
-  stale record;
-  known jsonb := '{}';
-begin
-  for stale in select oid::regclass as view, obj_description(oid, 'pg_class')::jsonb as note
-               from pg_class where relnamespace = 'walback'::regnamespace and relname like 'excluded\_%' loop
-    if stale.note ->> 'view' is distinct from stale.view::oid::text then
-      known := known || jsonb_build_object(coalesce(to_regclass(stale.note ->> 'relation')::oid, 0), stale.note -> 'pattern');
-      execute 'drop view ' || stale.view;
-    end if;
-  end loop;
-  perform walback.note_exclusion(t.oid, nullif(value, 'null')) from jsonb_each(known || given), walback.user_tables t where t.oid = key::oid;
-  perform walback.note_exclusion(oid, walback.exclusion(oid)) from walback.user_tables;
+                                         or walback.table_note(t.oid) -> 'pattern' = pattern) limit 1);
 end $$;
 
 -- Why protecting this table is unwanted, impossible, or would make the application's writes fail.
 create or replace function walback.obstacle(rel oid) returns text language plpgsql stable as $$
 declare
-  scope jsonb := walback.settings() -> 'scope';
-  family oid[] := walback.lineage(rel);
+  scope constant jsonb := walback.settings() -> 'scope';
+  t record;
   culprit text;
 begin
-  if scope -> 'schemas' <> '[]'
-     and not exists (select from walback.user_tables t where t.oid = any(family) and scope -> 'schemas' ? t.nspname)
-     or scope -> 'excluded' <> '[]' and walback.exclusion(rel) is not null then
+  if scope -> 'schemas' <> '[]' then
+    if not exists (select from walback.user_tables u where u.oid = any(walback.lineage(rel)) and scope -> 'schemas' ? u.nspname) then
+      return 'excluded';
+    end if;
+  end if;
+  if scope -> 'excluded' <> '[]' and walback.exclusion(rel) is not null then
     return 'excluded';
   end if;
-  if (select relpersistence = 'u' from pg_class where oid = rel) then
+  select relpersistence, relowner, (select pubowner from pg_publication where pubname = 'walback_changes'),
+         (select attname from pg_attribute where attrelid = rel and attnum > 0 and attgenerated = 'v' and not attisdropped limit 1) as virtual,
+         exists (select from pg_publication where pubname < 'walback_changes' or pubname > 'walback_changes_z' and pubname <> 'walback_inserts') as has_others
+  into t from pg_class where oid = rel;
+  if t.relpersistence = 'u' then
     return 'it is unlogged';
+  elsif not pg_has_role(t.pubowner, t.relowner, 'usage') and walback.listing(rel) is null then
+    return format('it belongs to %s, and %s does not have that role''s rights', t.relowner::regrole, t.pubowner::regrole);
+  elsif t.has_others then
+    -- to_jsonb reads columns that only newer servers have.
+    select p.pubname into culprit from unnest(walback.lineage(rel)) member join pg_publication_rel r on r.prrelid = member
+    join pg_publication p on p.oid = r.prpubid where (p.pubupdate or p.pubdelete) and to_jsonb(r) ->> 'prattrs' is not null;
+    if found then
+      return format('publication %I lists its columns, which rules out REPLICA IDENTITY FULL', culprit);
+    end if;
   end if;
-  select format('it belongs to %s, and %s does not have that role''s rights', relowner::regrole, pubowner::regrole) into culprit
-  from pg_class c, pg_publication
-  where c.oid = rel and pubname = 'walback_changes' and not pg_has_role(pubowner, relowner, 'usage') and walback.listing(rel) is null;
-  if found then
-    return culprit;
-  end if;
-  -- to_jsonb reads columns that only newer servers have.
-  select p.pubname into culprit from pg_publication_rel r join pg_publication p on p.oid = r.prpubid
-  where r.prrelid = any(family) and (p.pubupdate or p.pubdelete) and to_jsonb(r) ->> 'prattrs' is not null;
-  if found then
-    return format('publication %I lists its columns, which rules out REPLICA IDENTITY FULL', culprit);
-  end if;
-  select attname into culprit from pg_attribute where attrelid = rel and attgenerated = 'v' and not attisdropped;
-  if found then
-    return format('its column %I is virtual, which rules out REPLICA IDENTITY FULL', culprit);
-  end if;
-  if exists (select from pg_attribute where attrelid = rel and attgenerated = 's' and not attisdropped) then
-    select pubname into culprit from walback.other_publications(rel) p where to_jsonb(p) ->> 'pubgencols' = 'n';
+  if t.virtual is not null then
+    return format('its column %I is virtual, which rules out REPLICA IDENTITY FULL', t.virtual);
+  elsif t.has_others then
+    select pubname into culprit from walback.other_publications(rel) p where to_jsonb(p) ->> 'pubgencols' = 'n'
+      and exists (select from pg_attribute where attrelid = rel and attgenerated = 's' and not attisdropped);
     if found then
       return format('publication %I leaves out its generated columns, which rules out REPLICA IDENTITY FULL', culprit);
     end if;
@@ -136,18 +129,18 @@ end $$;
 
 create or replace function walback.listing(rel oid) returns oid language plpgsql stable as $$
 begin
-  return (select r.oid from pg_publication_rel r join pg_publication p on p.oid = r.prpubid
-          where r.prrelid = rel and p.pubname = 'walback_changes');
+  return (select min(r.oid::int8) from pg_publication_rel r
+          where r.prrelid = rel and walback.lists_tables((select pubname from pg_publication where oid = r.prpubid)));
 end $$;
 
 -- The table's listing, provided that every change to it really is sent with whole images.
 create or replace function walback.membership(rel oid) returns oid language plpgsql stable as $$
 begin
-  return (select r.oid from pg_publication_rel r join pg_publication p on p.oid = r.prpubid join pg_class c on c.oid = r.prrelid
-          where r.prrelid = rel and p.pubname = 'walback_changes' and p.pubupdate and p.pubdelete and c.relreplident = 'f'
-            and to_jsonb(r) ->> 'prqual' is null and to_jsonb(r) ->> 'prattrs' is null
-            and exists (select from pg_publication where pubname = 'walback_inserts' and pubinsert and pubtruncate
-                        and (puballtables or p.pubinsert and p.pubtruncate)));
+  return (select min(r.oid::int8) from pg_publication_rel r, to_jsonb(r) entry
+          where r.prrelid = rel and entry ->> 'prqual' is null and entry ->> 'prattrs' is null
+            and (select walback.lists_tables(pubname) and pubinsert and pubupdate and pubdelete and pubtruncate from pg_publication where oid = r.prpubid)
+            and (select relreplident = 'f' from pg_class where oid = rel)
+            and (select pubinsert and pubtruncate from pg_publication where pubname = 'walback_inserts'));
 end $$;
 
 -- A type and all the types that its values are made of.
@@ -201,7 +194,7 @@ set datestyle = iso set intervalstyle = postgres set extra_float_digits = 3 set 
 set bytea_output = hex set lc_monetary = 'C' set quote_all_identifiers = off set jit = off as $$
 begin
   return (
-    select coalesce(jsonb_agg(jsonb_build_object(
+    select walback.translatable(coalesce(jsonb_agg(jsonb_build_object(
       'oid', t.oid::int8, 'schema', t.nspname, 'name', t.relname, 'partitioned', t.relkind = 'p',
       'root', coalesce(pg_partition_root(t.oid)::oid, t.oid)::int8,
       'parents', array(select inhparent::int8 from pg_inherits where inhrelid = t.oid order by inhseqno),
@@ -227,119 +220,10 @@ begin
                        select from pg_publication where pubname = 'walback_inserts' and not puballtables)
                 then (select concat(y.xmin, ' ', n.xmin) from pg_type y join pg_namespace n on n.oid = typnamespace
                       where y.oid = (select reltype from pg_class where oid = t.oid)) end,
-      'listed', walback.listing(t.oid) is not null, 'membership', walback.membership(t.oid)::int8, 'obstacle', walback.obstacle(t.oid)) order by t.oid), '[]')
-    from walback.user_tables t where t.oid = any(rels));
-end $$;
-
--- Keeps the event trigger from reporting our own statements, until the transaction or the trigger ends.
--- Only we can compute the value, so nobody else can hide a statement this way.
-create or replace function walback.silence() returns void language sql as $$
-  select set_config('walback.silent', walback.sign('silent')::text, true)
-$$;
-
--- A replica identity other than DEFAULT is remembered in a view, so that it can be put back.
-create or replace function walback.remember_identity(rel oid, identity "char") returns void language plpgsql as $$
-begin
-  if to_regclass('walback.identity_' || rel) is not null then
-    execute format('drop view walback.%I', 'identity_' || rel);
-  end if;
-  if identity <> 'd' then
-    execute format('create view walback.%I as select %L::text as relation, %L::text as identity, %L::name as index',
-      'identity_' || rel, rel::regclass, identity,
-      (select relname from pg_index join pg_class on oid = indexrelid where indrelid = rel and indisreplident));
-  end if;
-end $$;
-
--- A command has chosen a replica identity for a protected table. That is the one it gets when protection ends.
-create or replace function walback.keep_full(rel oid, chosen "char") returns void language plpgsql as $$
-begin
-  perform walback.remember_identity(rel, chosen);
-  if chosen <> 'f' then
-    execute format('alter table only %s replica identity full', rel::regclass);
-  end if;
-end $$;
-
--- FULL comes first: a listed table without a replica identity rejects UPDATE and DELETE.
-create or replace function walback.enrol(rel oid) returns void language plpgsql as $$
-declare
-  identity "char";
-begin
-  execute format('lock table only %s in access exclusive mode', rel::regclass);
-  identity := (select relreplident from pg_class where oid = rel);
-  if walback.listing(rel) is not null then
-    execute format('alter publication walback_changes drop table only %s', rel::regclass);
-  elsif identity <> 'f' or to_regclass('walback.identity_' || rel) is null then
-    perform walback.remember_identity(rel, identity);
-  end if;
-  execute format('alter table only %s replica identity full', rel::regclass);
-  execute format('alter publication walback_changes add table only %s', rel::regclass);
-  perform walback.fit_attribution(rel);
-end $$;
-
--- Listing a table locks the publication until commit. Waiting for that would make one CREATE TABLE queue behind
--- another, or deadlock with it, so a table that cannot be listed at once is left for `serve` to enrol.
-create or replace function walback.enrol_at_once(rel oid) returns void language plpgsql set lock_timeout = '1ms' as $$
-begin
-  perform walback.enrol(rel);
-exception when others then
-  null;
-end $$;
-
--- A restored dump has the views under the OIDs of the database that it came from.
-create or replace function walback.adopt_identities() returns void language plpgsql as $$
-declare
-  stale name;
-  rel oid;
-begin
-  for stale in select relname from pg_class where relnamespace = 'walback'::regnamespace and relname like 'identity\_%'
-               and not exists (select from walback.user_tables t where 'identity_' || t.oid = pg_class.relname) loop
-    execute format('select to_regclass(relation) from walback.%I', stale) into rel;
-    if rel is not null and to_regclass('walback.identity_' || rel) is null then
-      execute format('alter view walback.%I rename to %I', stale, 'identity_' || rel);
-    end if;
-  end loop;
-end $$;
-
-create or replace function walback.withdraw(rel oid) returns void language plpgsql as $$
-declare
-  identity text := 'd';
-  index name;
-begin
-  execute format('lock table only %s in access exclusive mode', rel::regclass);
-  execute format('alter publication walback_changes drop table only %s', rel::regclass);
-  perform walback.fit_attribution(rel);
-  if to_regclass('walback.identity_' || rel) is not null then
-    execute format('select identity, index from walback.%I', 'identity_' || rel) into identity, index;
-    perform walback.remember_identity(rel, 'd');
-  end if;
-  if identity = 'i' and not exists (
-      select from pg_index join pg_class on oid = indexrelid where indrelid = rel and relname = index) then
-    identity := 'd';
-  end if;
-  -- A keyless table that someone else has come to publish now depends on FULL.
-  if identity = 'f' or (select relreplident <> 'f' from pg_class where oid = rel)
-     or identity <> 'i' and exists (select from walback.other_publications(rel))
-        and not exists (select from pg_index where indrelid = rel and indisprimary and indimmediate) then
-    return;
-  end if;
-  execute format('alter table only %s replica identity %s', rel::regclass,
-    case identity when 'd' then 'default' when 'n' then 'nothing' else format('using index %I', index) end);
-end $$;
-
--- Withdraws from a table that protection would now harm. Staying would fail the application's writes, so this
--- keeps trying, but never lets them queue behind it for long. What it cannot do is left to `serve`.
-create or replace function walback.withdraw_politely(rel oid) returns void language plpgsql
-set lock_timeout = '200ms' set client_min_messages = warning as $$
-begin
-  for attempt in 1..50 loop
-    begin
-      perform walback.withdraw(rel);
-      return;
-    exception
-      when lock_not_available or deadlock_detected then perform pg_sleep(0.2);
-      when object_in_use then exit;
-    end;
-  end loop;
-  raise warning 'walback cannot withdraw from % now, so its updates and deletes may fail', rel::regclass
-    using hint = 'A running `walback serve` withdraws just after this transaction; otherwise run `walback init`.';
+      'listed', p.name is not null, 'in_spare', p.name > 'walback_changes' is true,
+      'membership', walback.membership(t.oid)::int8, 'obstacle', walback.obstacle(t.oid)) order by t.oid), '[]')::text)::jsonb
+    from walback.user_tables t, lateral (
+      select max(pubname::text) from pg_publication_rel r, lateral (select pubname from pg_publication where oid = r.prpubid offset 0) own
+      where prrelid = t.oid and walback.lists_tables(pubname)) p(name)
+    where t.oid = any(rels));
 end $$;

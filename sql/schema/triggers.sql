@@ -1,310 +1,255 @@
--- The event triggers' side: what a command touched, and the note that reports it.
+-- The event triggers. They run in the application's transaction, so:
+--
+-- - They never fail its statement. All that they read, they read inside an exception block.
+-- - They write outside of one. Writing would give its subtransaction an id, and a transaction with more than 64 of those
+--   slows every snapshot on the server. The exception is a write that can fail, as where another event trigger may object.
 
--- The tables whose definitions the command that just ended may have changed.
-create or replace function walback.tables_touched(tag text) returns oid[] language plpgsql as $$
-declare
-  c record;
-  touched oid[] := '{}';
-  everything boolean := tag like '% PUBLICATION';
-begin
-  for c in select * from pg_event_trigger_ddl_commands() loop
-    if c.object_type = 'publication relation' then
-      everything := false;
-      touched := touched || array(select prrelid from pg_publication_rel where oid = c.objid union
-        select relid::oid from pg_publication_rel, pg_partition_tree(prrelid) where oid = c.objid);
-    elsif c.object_type = 'schema' then
-      touched := touched || array(select oid from pg_class where relnamespace = c.objid);
-    elsif tag = 'ALTER TYPE' or c.object_type = 'composite type' then
-      touched := touched || array(
-        select attrelid from pg_attribute where atttypid >= 16384 and attnum > 0 and exists (
-          select from walback.types_within(atttypid) typ join pg_type t on t.oid = typ where c.objid in (t.oid, t.typrelid))
-        union (with recursive below(id) as (
-          select t.oid from pg_class t join pg_type y on y.oid = t.reloftype where c.objid in (y.oid, y.typrelid)
-          union select inhrelid from pg_inherits join below on inhparent = id) table below));
-    elsif c.classid = 'pg_class'::regclass then
-      touched := touched || coalesce((select indrelid from pg_index where indexrelid = c.objid), c.objid);
-      -- Only one table or index is reported when a command recurses, attaches or detaches. Its locks name the other
-      -- tables, and new rows of pg_inherits the other indexes.
-      if c.object_type = 'index' and (select relkind = 'I' from pg_class where oid = c.objid) then
-        touched := touched || array(
-          with recursive below(id) as (select c.objid union select inhrelid from pg_inherits join below on inhparent = id where age(pg_inherits.xmin) <= 0),
-                         above(id) as (select c.objid union select inhparent from pg_inherits join above on inhrelid = id)
-          select indrelid from pg_index where indexrelid in (table below union table above));
-      elsif tag in ('ALTER TABLE', 'ALTER FOREIGN TABLE') and (select relhassubclass or relkind = 'p' from pg_class where oid = c.objid) then
-        touched := touched || array(
-          with recursive below(id) as (select c.objid union select inhrelid from pg_inherits join below on inhparent = id)
-          select relation from pg_locks where pid = pg_backend_pid() and locktype = 'relation'
-            and (mode = 'AccessExclusiveLock' or mode !~ '^(AccessShare|Row)' and relation in (table below)));
-      end if;
-    elsif c.object_type = 'trigger' and tag <> 'COMMENT' then
-      touched := touched || array(
-        with recursive below(id, rel) as (
-          select oid, tgrelid from pg_trigger where oid = c.objid and tgtype & 1 = 1
-          union select t.oid, tgrelid from below join pg_inherits on inhparent = rel join pg_trigger t on (tgrelid, tgparentid) = (inhrelid, id))
-        select rel from below join pg_trigger on oid = id where id <> c.objid and tgenabled <> 'O');
-    elsif c.object_type = 'extension' then
-      touched := touched || array(select objid from pg_depend
-        where (refclassid, refobjid, classid, deptype) = (c.classid, c.objid, 'pg_class'::regclass, 'e'));
-    elsif c.classid = 'pg_constraint'::regclass then
-      touched := touched || (select conrelid from pg_constraint where oid = c.objid);
-    end if;
-  end loop;
-  if everything or tag = 'ALTER PUBLICATION' and exists (
-      select from pg_event_trigger_ddl_commands() where object_type = 'publication namespace') then
-    return array(select oid from walback.user_tables);
-  end if;
-  return touched;
-end $$;
-
--- GRANT names no object, so its objects are found by the catalog rows that this transaction has written since the
--- last GRANT.
-create or replace function walback.units_granted() returns jsonb[] language plpgsql as $$
-declare
-  mine xid[] := array(select transactionid from pg_locks where pid = pg_backend_pid() and granted and locktype = 'transactionid');
-  reported int8 := coalesce(substring(current_setting('walback.granted', true) from '^\d{1,10}$')::int8, -1);
-  units jsonb[];
-begin
-  select array_agg(distinct unit) filter (where walback.is_users(unit)), max(command) into units, reported from (
-    select coalesce(walback.unit_of(class, id), walback.address('pg_default_acl', 0)) as unit, cmin::text::int8 as command from (
-      select 'pg_class'::regclass, oid, xmin, cmin from pg_class
-      union all select 'pg_class', attrelid, xmin, cmin from pg_attribute where attrelid >= 16384
-      union all select 'pg_type', oid, xmin, cmin from pg_type where typacl is not null
-      union all select 'pg_proc', oid, xmin, cmin from pg_proc where proacl is not null
-      union all select 'pg_namespace', oid, xmin, cmin from pg_namespace
-      union all select 'pg_policy', oid, xmin, cmin from pg_policy
-      union all select 'pg_default_acl', oid, xmin, cmin from pg_default_acl
-      union all select 'pg_language', oid, xmin, cmin from pg_language
-      union all select 'pg_foreign_server', oid, xmin, cmin from pg_foreign_server
-      union all select 'pg_foreign_data_wrapper', oid, xmin, cmin from pg_foreign_data_wrapper
-    ) written(class, id, xmin, cmin) where xmin = any(mine) and cmin::text::int8 > reported offset 0) recent;
-  perform set_config('walback.granted', reported::text, true) where reported is not null;
-  return coalesce(units, '{}');
-end $$;
-
--- The command's own text. `current_query` has only the outermost statement when a function or a DO block runs it.
-create or replace function walback.statement() returns text language plpgsql as $$
-declare
-  stack text;
-begin
-  get diagnostics stack = pg_context;
-  stack := substring(stack from '\n[^\n]*on_ddl\(\)[^\n]*\n(.*)$');
-  if stack is null then
-    return current_query();
-  end if;
-  return substring(stack from '^SQL statement "(.*?)"\nPL/pgSQL function ');
-end $$;
-
--- A sequence's position is in no catalog, so it is read before the command that loses it. Nothing is emitted here:
--- that would break DROP INDEX CONCURRENTLY.
+-- A sequence's position is in no catalog, so it is read before the command that loses it.
 create or replace function walback.note_positions() returns void language plpgsql as $$
 declare
-  statement text := lower(concat(walback.statement()));
+  words constant text := walback.words(walback.statement());
+  named oid[] := walback.relations_in(words);
 begin
+  if words ~* '\mdrop\s+table\M' then
+    named := walback.families(named);
+  end if;
+  if words ~* '\mdrop\s+(schema|extension|owned)\M' then
+    named := named || walback.dependents('pg_class', 'pg_namespace', walback.schemas_in(words))
+      || walback.dependents('pg_class', 'pg_extension', array(select oid from pg_extension where extname in (select name from walback.names_in(words))))
+      || array(select objid from pg_shdepend where (refclassid, classid, deptype) = ('pg_authid'::regclass, 'pg_class'::regclass, 'o')
+               and refobjid in (select oid from pg_roles join walback.names_in(words) on rolname = name) and words ~* '\mowned\M');
+  end if;
   perform set_config('walback.positions', coalesce(jsonb_strip_nulls(jsonb_object_agg(oid, walback.position(oid))), '{}')::text, true)
-  from (select c.oid from pg_sequence join pg_class c on c.oid = seqrelid join pg_namespace n on n.oid = c.relnamespace
-        where c.relpersistence <> 't' and (strpos(statement, lower(c.relname)) > 0
-          or statement ~ '\m(owned|extension)\M' or statement like '%schema%' and strpos(statement, lower(nspname)) > 0
-          or exists (select from pg_depend join pg_class t on t.oid = refobjid
-                     where (classid, objid) = ('pg_class'::regclass, c.oid) and refobjsubid > 0 and strpos(statement, lower(t.relname)) > 0))
-        limit 200) named;
+  from pg_class where oid = any(named || walback.dependents('pg_class', 'pg_class', named)) and relkind = 'S' and relpersistence <> 't';
+end $$;
+
+-- The protected tables that the command is about to make unlogged. Among several statements, which need not all run, only a
+-- table's owner can have it taken out.
+create or replace function walback.tables_to_unlog(words text) returns oid[] language plpgsql stable as $$
+begin
+  return array(
+    select oid from regexp_matches(words, '\malter\s+table\s+(?:if\s+exists\s+)?(?:only\M[\s(]*)?([^;]*)\mset\s+unlogged\M', 'gi') typed, pg_class
+    where oid = (walback.relations_in(substring(typed[1] from walback.name_pattern())))[1] and walback.listing(oid) is not null
+      and (words !~ ';\s*\S' or pg_has_role(session_user, relowner, 'member')));
+end $$;
+
+create or replace function walback.prepare(tag text) returns void language plpgsql as $$
+declare
+  words text;
+  unlogged oid[] := '{}';
+begin
+  perform set_config('walback.positions', '{}', true), set_config('walback.writes', '', true);
+  begin
+    words := lower(walback.words(walback.statement()));
+    if tag not in ('CREATE INDEX', 'ALTER TABLE') or tag = 'ALTER TABLE' and words ~ '\m(drop|restart)\M' then
+      perform walback.note_positions();
+    end if;
+    if tag = 'ALTER TABLE' then
+      perform set_config('walback.writes', walback.writes_beside_columns(), true);
+      if strpos(words, 'unlogged') > 0 then
+        unlogged := walback.tables_to_unlog(walback.words(walback.statement()));
+      end if;
+    end if;
+  exception when others then
+    null;
+  end;
+  perform set_config('walback.delisted', unlogged::text, true);
+  if unlogged <> '{}' then
+    -- The server refuses to make a listed table unlogged. If the command fails, this is rolled back with it.
+    perform walback.silence();
+    perform walback.delist(unnest(unlogged));
+    perform set_config('walback.silent', '', true);
+  end if;
+  -- A concurrent command takes several transactions, and only the last has an event. This puts the first in the journal.
+  if tag in ('CREATE INDEX', 'ALTER TABLE') and strpos(words, 'concurrently') > 0 then
+    perform walback.emit('{"schema": {}}');
+  end if;
+end $$;
+
+-- The calls that bring the protection of some tables in line with a command.
+create or replace function walback.duties(event text, tag text, words text, touched oid[], fresh oid[], dropped oid[],
+                                          out call text, out may_fail bool) returns setof record language plpgsql as $$
+declare
+  ends_alter constant bool := event = 'ddl_command_end' and tag = 'ALTER TABLE';
+  has_exclusions constant bool := walback.settings() #> '{scope,excluded}' <> '[]';
+  t record;
+  pattern jsonb;
+  publication name;
+begin
+  if dropped <> '{}' then
+    return query select format('walback.forget_table(%s)', rel), false from unnest(dropped) rel where walback.table_note(rel) is not null;
+  end if;
+  for t in select oid, relkind, relreplident, walback.listing(oid) is not null as is_listed, walback.table_note(oid) as note
+           from walback.user_tables where oid = any(touched) loop
+    pattern := case when has_exclusions then walback.exclusion(t.oid) end;
+    if pattern is distinct from t.note -> 'pattern' or t.note ->> 'relation' <> t.oid::regclass::text then
+      return query select format('walback.amend_note(%s, %L)', t.oid, jsonb_build_object('pattern', pattern)), false;
+    end if;
+    if t.is_listed then
+      if ends_alter and (t.relreplident <> 'f' or strpos(lower(words), 'full') > 0) then
+        if (t.relreplident <> 'f' or words ~* 'replica\s+identity\s+full') and t.oid in (select objid from pg_event_trigger_ddl_commands()) then
+          return query select format('walback.keep_full(%s, %L)', t.oid, t.relreplident), true;
+          t.relreplident := 'f';
+        end if;
+      end if;
+      if t.relreplident <> 'f' or walback.obstacle(t.oid) is not null then
+        return query select format('walback.withdraw_politely(%s)', t.oid), true;
+      end if;
+      continue;
+    elsif ends_alter and t.oid = any(nullif(current_setting('walback.delisted', true), '')::oid[]) then
+      return query select format('walback.restore_identity(%s)', t.oid), true;
+    end if;
+    continue when t.oid <> all(coalesce(fresh, '{}'));
+    if t.relkind = 'p' then
+      return query select format('walback.fit_attribution(%s)', t.oid), false where not walback.fits_attribution(t.oid);
+    elsif walback.obstacle(t.oid) is null then
+      -- Without one, the table is left for `serve`.
+      publication := walback.free_publication();
+      return query select format('walback.enrol(%s, %L)', t.oid, publication), tag = 'ALTER TABLE' where publication is not null;
+    end if;
+  end loop;
+  if tag = 'CREATE TRIGGER' and event = 'ddl_command_end' then
+    -- The trigger of a restored dump takes the place of ours, so that the same dump can be restored again.
+    return query select format('walback.drop_attribution(%s, %s)', g.tgrelid, g.oid), true from pg_event_trigger_ddl_commands() c, pg_trigger g
+                 where (c.classid, c.objid) = (g.tableoid, g.oid) and starts_with(g.tgname, 'walback_attribution_');
+  end if;
+end $$;
+
+create or replace function walback.fulfil(calls text[], may_fail bool) returns void language plpgsql as $$
+declare
+  call text;
+begin
+  perform walback.silence();
+  foreach call in array calls loop
+    if may_fail then
+      begin
+        execute 'select ' || call;
+      exception when others then
+        null;
+      end;
+    else
+      execute 'select ' || call;
+    end if;
+  end loop;
+  perform set_config('walback.silent', '', true);
+end $$;
+
+-- `effects` is what is particular to the event.
+create or replace function walback.command_note(event text, tag text, words text, effects jsonb, units jsonb[], touched oid[])
+returns text language plpgsql as $$
+declare
+  entries constant jsonb := jsonb_strip_nulls(effects - 'names' - 'amended') || jsonb_build_object(
+    'command', jsonb_build_object(
+      'tag', tag, 'objects', coalesce(nullif(effects -> 'names', 'null'), '[]'), 'role', session_user,
+      'application', current_setting('application_name'), 'statement', left(walback.showable(), 2000)),
+    'backend', (select concat(pid, ' ', extract(epoch from backend_start)) from pg_stat_get_activity(pg_backend_pid())),
+    'time_zone', current_setting('timezone'), 'sets_owner', coalesce(words ~* '\mowner\s+to\M', true),
+    'restarts', coalesce(words ~* '\mrestart\M', false),
+    'opening', event <> 'ddl_command_end' and tag like 'ALTER %' and tag <> 'ALTER PUBLICATION',
+    'positions', case when tag in ('DROP TABLE', 'DROP SEQUENCE', 'DROP SCHEMA', 'DROP OWNED', 'DROP EXTENSION', 'ALTER SEQUENCE', 'ALTER TABLE')
+                      then coalesce(nullif(current_setting('walback.positions', true), ''), '{}')::jsonb else '{}' end);
+  amended oid[];
+begin
+  if effects ? 'amended' then
+    amended := translate(effects ->> 'amended', '[]', '{}');
+  elsif touched <> '{}' then
+    units := array(select distinct unnest(units || walback.units_of_tables(touched, words)));
+  end if;
+  if units <> '{}' or amended <> '{}' then
+    return format('{"schema": %s}', walback.account_text(units, amended, entries));
+  end if;
+  return jsonb_build_object('schema', entries);
 end $$;
 
 create or replace function walback.report(event text, tag text) returns void language plpgsql as $$
 declare
-  names text[];
-  unmodelled jsonb;
-  units jsonb[] := '{}';
-  gone jsonb[] := '{}';
-  gone_names jsonb;
-  in_script bool := false;
-  touched oid[] := '{}';
-  fresh oid[] := '{}';
-  dropped oid[] := '{}';
-  rewritten oid[] := '{}';
-  retypes bool;
-  rel oid;
-  statement text;
-  showable text;
-  account jsonb := '{}';
+  words text;
+  e record;
+  delisted oid[];
+  calls text[];
+  may_fail bool;
+  fault text;
+  message bytea;
 begin
-  statement := walback.statement();
-  showable := case when statement !~* 'password\s*(=|e?''|u&''|\$)|://[^\s/]*:[^\s/]*@' then statement end;
-  if event = 'table_rewrite' then
-    rel := pg_event_trigger_table_rewrite_oid();
-    -- The reasons are bits: 1 persistence, 2 a default, 4 a column's type, 8 the access method.
-    if pg_event_trigger_table_rewrite_reason() & 1 <> 0 then
-      perform set_config('walback.made_logged', rel::text, true);
+  begin
+    words := case when tag like 'CREATE %' and walback.statement() is not null then '' else walback.words(walback.statement()) end;
+    if event = 'table_rewrite' then
+      e := walback.rewrite_effects();
+    elsif event = 'sql_drop' then
+      e := walback.drop_effects(tag);
+    else
+      e := walback.end_effects(tag, words);
     end if;
-    if pg_event_trigger_table_rewrite_reason() & 6 <> 0 and rel in (select oid from walback.user_tables) then
-      names := array[rel::regclass::text];
-      rewritten := array[rel];
-      retypes := pg_event_trigger_table_rewrite_reason() & 4 <> 0;
+    if e.note is null then
+      return;
+    elsif event = 'ddl_command_end' and tag = 'ALTER TABLE' then
+      delisted := nullif(nullif(current_setting('walback.delisted', true), ''), '{}');
+      e.touched := e.touched || delisted;
+      e.fresh := e.fresh || delisted;
     end if;
-  elsif event = 'sql_drop' then
-    select array_agg(object_identity) filter (where original or normal and object_type in ('table', 'view', 'table column')),
-           jsonb_agg(jsonb_build_array(walback.address(classid, objid, objsubid), object_type, object_identity, address_names, original))
-             filter (where not ours and schema_name is distinct from 'pg_toast'),
-           coalesce(array_agg(walback.address('pg_namespace', n.oid)) filter (where n.oid is not null), '{}')
-             || case when bool_or(object_type = 'default acl') then array[walback.address('pg_default_acl', 0)] end,
-           coalesce(array_agg(walback.address(classid, objid, objsubid)) filter (where not ours), '{}'),
-           coalesce(array_agg(objid) filter (where object_type = 'table'), '{}'),
-           coalesce(array_agg(objid) filter (where object_type = 'table column' and tag not like 'ALTER %'), '{}')
-             -- A partition's copy of a trigger is a facet of that partition.
-             || array_agg((select t.oid from walback.user_tables t where array[t.nspname::text, t.relname] = address_names[1:2]))
-                filter (where object_type = 'trigger' and not original and not normal and tag in ('DROP TRIGGER', 'DROP FUNCTION'))
-    into names, gone_names, units, gone, dropped, touched
-    from pg_event_trigger_dropped_objects() left join pg_namespace n on object_type = 'default acl' and nspname = address_names[2],
-         lateral (select object_identity ~ '( in publication walback_changes|^walback_(changes|inserts))$|^walback_attribution_.* on ') o(ours)
-    where not is_temporary and schema_name is distinct from 'walback';
-    if units <> '{}' then
-      names := coalesce(names, '{}');
+    if e.touched <> '{}' or e.note -> 'dropped' <> 'null' or tag = 'CREATE TRIGGER' then
+      select array_agg(d.call), bool_or(d.may_fail) into calls, may_fail
+      from walback.duties(event, tag, words, e.touched, e.fresh, translate(e.note ->> 'dropped', '[]', '{}')::oid[]) d;
     end if;
-    if exists (select from pg_event_trigger_dropped_objects() where object_type = 'publication' or tag = 'ALTER PUBLICATION') then
-      names := coalesce(names, '{}');
-      touched := array(select oid from walback.user_tables);
+    if calls is not null then
+      may_fail := may_fail or e.note ->> 'in_extension' = 'true' or exists (
+        select from pg_event_trigger where evtenabled <> 'D' and evtevent ~ '^(ddl|sql)_' and evtfoid <> 'walback.on_ddl'::regproc);
     end if;
-  else
-    select array_agg(distinct object_identity) filter (where object_identity is not null),
-           jsonb_agg(distinct jsonb_build_array(0, concat_ws(' ', lower(object_type), object_identity))) filter (where case
-             when tag in ('GRANT', 'REVOKE', 'DROP OWNED') then object_type = 'LARGE OBJECT'
-             when tag = 'ALTER DEFAULT PRIVILEGES' or in_extension then false
-             when tag = 'ALTER EXTENSION' then statement !~* '\mset\s+schema\M'
-             else unit is null or tag = 'ALTER USER MAPPING' or tag ~ '(SERVER|WRAPPER|FOREIGN TABLE)$' and tag like 'ALTER %' and showable is null
-               or unit ->> 0 = 'pg_extension'::regclass::oid::text and object_type <> 'extension' end),
-           coalesce(bool_or(in_extension), false),
-           coalesce(array_agg(distinct unit) filter (where unit is not null), '{}'),
-           coalesce(array_agg(objid) filter (where command_tag in ('CREATE TABLE', 'CREATE TABLE AS', 'SELECT INTO')
-                                             or objid::text = current_setting('walback.made_logged', true)
-                                             -- Another event trigger may alter a table before we hear of its making.
-                                             or command_tag = 'ALTER TABLE' and (select age(xmin) <= 0 from pg_attribute
-                                                                                 where (attrelid, attnum) = (objid, -1))), '{}')
-    into names, unmodelled, in_script, units, fresh
-    from pg_event_trigger_ddl_commands(), lateral (select case when objid is not null then walback.unit_of(classid, objid) end offset 0) u(unit)
-    where coalesce(schema_name, '') !~ '^(walback$|pg_temp)' and coalesce(object_identity, '') !~ ' on pg_temp'
-      and (not in_extension or object_type in ('table', 'schema'));
-    if tag in ('GRANT', 'REVOKE', 'DROP OWNED') then
-      units := walback.units_granted();
-    elsif tag = 'ALTER TYPE' and statement ~* '\mattribute\M' then
-      -- It rebuilds the checks of domains that read the attribute.
-      units := units || array(select walback.address('pg_type', contypid) from pg_constraint where contypid >= 16384 and age(xmin) <= 0);
-    elsif tag = 'ALTER DEFAULT PRIVILEGES' then
-      -- Taking the last one away deletes its row.
-      units := walback.units_granted() || walback.address('pg_default_acl', 0) || array(
-        select unit from walback.units join pg_namespace n on (class, id) = (n.tableoid, n.oid)
-        where coalesce(strpos(lower(statement), lower(replace(nspname, '"', '""'))) > 0, true));
-    end if;
-    if units <> '{}' or unmodelled is not null then
-      names := coalesce(names, '{}');
-    end if;
-    if names is not null then
-      touched := walback.tables_touched(tag);
-    end if;
+  exception when others then
+    fault := sqlerrm;
+  end;
+  if calls is not null and fault is null then
+    perform walback.fulfil(calls, may_fail is true);
   end if;
-  if names is null or tag = 'REINDEX' then
-    return;
-  end if;
-  if event = 'ddl_command_end' and tag = 'ALTER TABLE' and coalesce(statement ~* '\midentity\M', true) then
-    perform walback.keep_full(oid, relreplident) from (
-      select oid, relreplident from pg_class where oid = any(touched) and (relreplident <> 'f' or statement ~* 'replica\s+identity\s+full')
-        and oid in (select objid from pg_event_trigger_ddl_commands()) offset 0) altered
-    where walback.listing(oid) is not null;
-  end if;
-
-  perform walback.remember_identity(table_gone, 'd') from unnest(dropped) table_gone;
-  if walback.settings() #> '{scope,excluded}' <> '[]' then
-    perform walback.note_exclusion(table_gone, null) from unnest(dropped) table_gone;
-    perform walback.note_exclusion(oid, walback.exclusion(oid)) from walback.user_tables where oid = any(touched);
-  end if;
-  for rel in select oid from walback.user_tables where oid = any(touched) and relkind = 'r' loop
-    if walback.listing(rel) is null then
-      if rel = any(fresh) and walback.obstacle(rel) is null then
-        perform walback.enrol_at_once(rel);
-      end if;
-    elsif (select relreplident <> 'f' from pg_class where oid = rel) or walback.obstacle(rel) is not null then
-      perform walback.withdraw_politely(rel);
+  begin
+    if fault is null then
+      message := walback.signed(walback.command_note(event, tag, words, e.note, e.units, e.touched));
     end if;
-  end loop;
-
-  if fresh <> '{}' then
-    perform walback.fit_attribution(oid) from walback.user_tables where oid = any(fresh) and relkind = 'p';
-  elsif tag = 'CREATE TRIGGER' and event = 'ddl_command_end' then
-    -- The trigger of a restored dump takes the place of ours, so that the same dump can be restored again.
-    perform walback.drop_attribution(t.tgrelid, t.oid) from pg_event_trigger_ddl_commands() c, pg_trigger t
-    where (c.classid, c.objid) = (t.tableoid, t.oid) and starts_with(t.tgname, 'walback_attribution_');
+  exception when others then
+    fault := sqlerrm;
+  end;
+  if fault is not null then
+    begin
+      message := walback.signed(jsonb_build_object('schema', jsonb_build_object('fault', tag || ': ' || fault))::text);
+    exception when others then
+      return;
+    end;
   end if;
-
-  -- A DROP COLUMN by itself changes only what `sql_drop` has reported. Reading the rest would double its time.
-  if event = 'ddl_command_end' and cardinality(touched) = 1 and statement ~*
-     '^\s*alter\s+table\s+[^\s,;]+\s+drop\s+(column\s+)?[^\s,;]+(\s+cascade)?\s*;?\s*$' then
-    account := jsonb_build_object('snapshot', pg_current_snapshot()::text, 'tables', walback.describe(touched));
-    units := '{}';
-  elsif touched <> '{}' then
-    -- A table's sequences follow its owner and schema, and a change of type rebuilds the foreign keys to it.
-    units := array(
-      select unnest(units) union select walback.address('pg_class', id) from (
-        select oid from pg_class where oid = any(touched) and relkind in ('r', 'p', 'f', 'S') and relpersistence <> 't'
-          and oid >= 16384 and relnamespace <> 'walback'::regnamespace
-        union select objid from pg_depend join pg_sequence on seqrelid = objid
-        where (classid, refclassid) = ('pg_class'::regclass, 'pg_class'::regclass) and refobjid = any(touched)
-        union select conrelid from pg_constraint where confrelid = any(touched) and statement ~* '\mtype\M' and age(xmin) <= 0
-      ) related(id));
-  end if;
-  if units <> '{}' then
-    account := walback.account(units);
-  end if;
-  perform walback.emit(jsonb_build_object('schema', account || jsonb_build_object(
-    'command', jsonb_build_object(
-      'tag', tag, 'objects', names, 'role', session_user, 'application', current_setting('application_name'),
-      'statement', left(showable, 2000)),
-    'backend', (select concat(pid, ' ', extract(epoch from backend_start)) from pg_stat_get_activity(pg_backend_pid())),
-    'retyping', case when event <> 'table_rewrite' then null when not retypes then ''
-                     when length(statement) < 1000000 then showable end,
-    'settings', case when event <> 'table_rewrite' then '{}' else (
-      select jsonb_object_agg(name, current_setting(name)) || jsonb_build_object('search_path', replace(current_setting('walback.command_path', true), '"$user"',
-        quote_ident(coalesce(nullif(current_setting('role'), 'none'), session_user))))
-      from unnest('{datestyle, intervalstyle, extra_float_digits, bytea_output, lc_monetary}'::text[]) name) end,
-    'time_zone', current_setting('timezone'), 'sets_owner', coalesce(statement ~* '\mowner\s+to\M', true),
-    'restarts', coalesce(statement ~* '\mrestart\M', false),
-    'opening', event <> 'ddl_command_end' and tag like 'ALTER %' and tag <> 'ALTER PUBLICATION',
-    'positions', case when tag in ('DROP TABLE', 'DROP SEQUENCE', 'DROP SCHEMA', 'DROP OWNED', 'DROP EXTENSION', 'ALTER SEQUENCE', 'ALTER TABLE')
-                      then coalesce(nullif(current_setting('walback.positions', true), ''), '{}')::jsonb else '{}' end,
-    'unmodelled', coalesce(unmodelled, '[]'), 'in_extension', in_script,
-    'gone', gone, 'gone_names', coalesce(gone_names, '[]'), 'dropped', dropped::int8[], 'rewritten', rewritten::int8[])));
+  perform walback.send(message);
 end $$;
 
--- A restored dump carries this trigger too. It acts only where our slot is, and never fails the user's statement.
+-- A restored dump carries this trigger too. It acts only where our slot is.
+-- The planner's settings make the plans, which a session keeps, good for a catalog of any size.
 create or replace function walback.handle_event(tg_event text, tg_tag text, path text) returns void language plpgsql
-set search_path = pg_catalog, pg_temp set client_min_messages = error set jit = off
-set standard_conforming_strings = on set plan_cache_mode = force_generic_plan as $$
+set search_path = pg_catalog, pg_temp set client_min_messages = error set exit_on_error = off set standard_conforming_strings = on
+set quote_all_identifiers = off set plan_cache_mode = force_generic_plan set jit = off set max_parallel_workers_per_gather = 0
+set enable_seqscan = off set enable_bitmapscan = off set enable_hashjoin = off set enable_mergejoin = off
+set enable_nestloop = on set enable_indexscan = on as $$
 begin
-  if not walback.is_active() then
-    return;
-  elsif tg_event = 'ddl_command_start' then
-    -- A concurrent command takes several transactions, and only the last has an event. This puts the first in the journal.
-    if tg_tag in ('CREATE INDEX', 'ALTER TABLE') and strpos(lower(current_query()), 'concurrently') > 0 then
-      perform walback.emit('{"schema": {}}');
-    end if;
-    perform set_config('walback.positions', '{}', true);
-    if tg_tag <> 'CREATE INDEX' and (tg_tag <> 'ALTER TABLE' or walback.statement() ~* '\m(drop|restart)\M') then
-      perform walback.note_positions();
-    end if;
-    return;
-  elsif current_setting('walback.silent', true) <> '' and current_setting('walback.silent', true) = walback.sign('silent')::text then
-    return;
-  end if;
-  perform walback.silence();
-  if tg_event = 'table_rewrite' then
-    perform set_config('walback.command_path', path, true);
-  end if;
-  perform walback.report(tg_event, tg_tag);
-  perform set_config('walback.silent', '', true);
-exception when others then
   begin
-    perform walback.emit(jsonb_build_object('schema', jsonb_build_object('fault', tg_tag || ': ' || sqlerrm)))
-    where tg_event <> 'ddl_command_start';
+    if current_setting('walback.silent', true) <> '' and current_setting('walback.silent', true) = walback.sign('silent')::text then
+      return;
+    elsif not walback.is_active() then
+      -- The restore of a dump ends with this command, for the secret.
+      if tg_tag = 'REFRESH MATERIALIZED VIEW' then
+        perform walback.publish_generated_columns();
+      end if;
+      return;
+    end if;
+    path := set_config('walback.command_path', path, true);
+    begin
+      perform walback.find_statement(tg_event, tg_tag);
+    exception when others then
+      path := set_config('walback.statement', '', true);
+    end;
   exception when others then
-    null;
+    return;
   end;
+  if tg_event = 'ddl_command_start' then
+    perform walback.prepare(tg_tag);
+  else
+    perform walback.report(tg_event, tg_tag);
+  end if;
 end $$;
 
 -- A SET clause would hide the command's search path. So this runs under that, and every name in it has its schema.

@@ -92,6 +92,9 @@ pub async fn authorize(State(guard): State<Arc<Guard>>, mut request: Request, ne
     if acts {
         access.require_full("run or change anything")?;
     }
+    if path == "/v1/purge" {
+        guard.dir.make_room();
+    }
     if acts || path == "/v1/export" || path.ends_with("/sql") {
         let from =
             request.extensions().get::<ConnectInfo<SocketAddr>>().map_or(String::new(), |peer| peer.ip().to_string());

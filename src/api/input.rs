@@ -11,6 +11,8 @@ use crate::error::{Code, Error, Result};
 use crate::select::Selection;
 
 const MOST_ITEMS: usize = 1000;
+/// How long a client may take to send a request's head, and again its body.
+pub const CLIENT_PATIENCE: std::time::Duration = std::time::Duration::from_secs(20);
 
 pub struct Query(Vec<(String, String)>, pub Access);
 
@@ -111,7 +113,9 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
         let bad = |code, detail: String| {
             Error::usage(code, "the request's body cannot be read").detail(detail).hint("/openapi.json describes it")
         };
-        let bytes = Bytes::from_request(request, state).await.map_err(|why| bad(Code::BadBody, why.body_text()))?;
+        let read = tokio::time::timeout(CLIENT_PATIENCE, Bytes::from_request(request, state)).await;
+        let late = |_| bad(Code::BadBody, format!("it did not arrive in {} s", CLIENT_PATIENCE.as_secs()));
+        let bytes = read.map_err(late)?.map_err(|why| bad(Code::BadBody, why.body_text()))?;
         let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii();
         let mut json = serde_json::Deserializer::from_slice(if text.is_empty() { b"{}" } else { text });
         let value = serde_path_to_error::deserialize(&mut json).map_err(|why| {

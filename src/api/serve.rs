@@ -9,6 +9,7 @@ use axum_server::{Handle, tls_rustls::RustlsConfig};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::access::Guard;
+use super::input::CLIENT_PATIENCE;
 use crate::capture::{self, Capture, Server};
 use crate::error::{Code, Error, Result};
 use crate::files::{read_pem, read_text, write_atomically};
@@ -24,6 +25,10 @@ const READ_TOKEN_FILE: &str = "read-token";
 
 /// How long the requests that are under way get to finish, and then capture.
 const FAREWELL: Duration = Duration::from_secs(3);
+
+/// How long a client may leave an answer unread.
+#[cfg(target_os = "linux")]
+const READER_PATIENCE: Duration = Duration::from_secs(30);
 
 /// The socket, and who may use it. It is made first, so that a mistake in it stops us before `init` has changed anything.
 pub struct Listener {
@@ -99,6 +104,7 @@ pub fn serve(service: Service, dir: &DataDir, socket: Listener) -> Result<()> {
         Error::failed(Code::NotInitialised, format!("{} holds no journal", dir.path().display()))
             .hint("run `walback init` with this --data-dir first, or add --init")
     })?;
+    dir.make_room();
     let lock = dir.lock()?;
     // The journal is worth serving while the source is down, fenced or dropped, but a mistake in the settings should stop us now.
     for settings in [&settings].into_iter().chain(&apply_settings) {
@@ -145,10 +151,15 @@ pub fn serve(service: Service, dir: &DataDir, socket: Listener) -> Result<()> {
         let service = router.into_make_service_with_connect_info::<SocketAddr>();
         let handle = Handle::new();
         listener.set_nonblocking(true)?;
+        // Its connections inherit this, which also ends one whose client has stopped reading.
+        #[cfg(target_os = "linux")]
+        socket2::SockRef::from(&listener).set_tcp_user_timeout(Some(READER_PATIENCE))?;
         let mut serving = std::pin::pin!(async {
             match tls {
-                Some(tls) => axum_server::from_tcp_rustls(listener, tls)?.handle(handle.clone()).serve(service).await,
-                None => axum_server::from_tcp(listener)?.handle(handle.clone()).serve(service).await,
+                Some(tls) => {
+                    impatient(axum_server::from_tcp_rustls(listener, tls)?).handle(handle.clone()).serve(service).await
+                }
+                None => impatient(axum_server::from_tcp(listener)?).handle(handle.clone()).serve(service).await,
             }
         });
         tokio::select! {
@@ -165,6 +176,13 @@ pub fn serve(service: Service, dir: &DataDir, socket: Listener) -> Result<()> {
         _ = tokio::time::timeout(FAREWELL, tokio::task::spawn_blocking(move || thread.join())).await;
         Ok(())
     })
+}
+
+/// Closes a connection on which no request arrives.
+fn impatient<A: axum_server::Address, T>(server: axum_server::Server<A, T>) -> axum_server::Server<A, T> {
+    let mut server = server.http1_only().first_request_timeout(CLIENT_PATIENCE);
+    server.http_builder().http1().timer(hyper_util::rt::TokioTimer::new()).header_read_timeout(CLIENT_PATIENCE);
+    server
 }
 
 fn stored_token(dir: &DataDir, file: &str) -> Result<String> {

@@ -5,12 +5,12 @@ use tokio_util::sync::CancellationToken;
 use crate::error::{Code, Error, Result};
 use crate::journal::Identity;
 use crate::model::sql::{Joined, Sql, quote, sql};
-use crate::model::{Image, TableDef, copy_text};
+use crate::model::{Encoding, Image, TableDef, copy_text};
 use crate::postgres::{Session, Settings};
 use crate::rows::Backup;
 
 /// All its tables are read under one snapshot.
-pub struct RestoredBackup(Session);
+pub struct RestoredBackup(Session, Encoding);
 
 impl RestoredBackup {
     /// The environment's password and client certificate are the source's, and must not go to another host.
@@ -36,7 +36,7 @@ impl RestoredBackup {
                 .hint("restore a backup into another database, and name that"));
         }
         session.run("begin isolation level repeatable read read only")?;
-        Ok(Self(session))
+        Ok(Self(session, source.0.encoding.unwrap_or_default()))
     }
 }
 
@@ -57,7 +57,13 @@ impl Backup for RestoredBackup {
             table.columns.iter().filter(|column| !column.generated).map(|column| quote(&column.name)).collect();
         let list = if columns.is_empty() { Sql::new() } else { sql!("({})", columns.iter().joined(", ")) };
         // A query would be planned, and the planner runs some of the owner's code.
-        let sql = sql!("copy {}.{} {list} to stdout", quote(&table.schema), quote(&table.name), list);
+        let sql = sql!(
+            "copy {}.{} {list} to stdout{}",
+            quote(&table.schema),
+            quote(&table.name),
+            self.1.copy_options(),
+            list
+        );
         self.0.copy_out(&sql, |line| {
             let unreadable = || {
                 Error::failed(Code::BadBackup, format!("a row of {} in the backup cannot be read", table.qualified()))

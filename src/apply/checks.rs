@@ -280,7 +280,8 @@ union all select w.n, l.vals from {wanted} w join {wanted} l on {meet} and l.n >
 
     fn clue(&self, values: Vec<Option<String>>) -> ValueChange {
         let side = self.constraint.other.as_ref().unwrap_or(&self.constraint.own);
-        let values: Vec<Value> = values.into_iter().map(|value| value.map(Into::into)).collect();
+        let values: Vec<Value> =
+            values.iter().map(|text| Some(self.table.shape.encoding.value(text.as_ref()?))).collect();
         ValueChange {
             table: side.root,
             columns: side.columns.clone(),

@@ -11,9 +11,9 @@ use super::metadata::printed;
 use crate::error::{Kind, Result};
 use crate::model::run_as::RunAs;
 use crate::model::sql::{Sql, literal, quote, sql};
-use crate::model::{Retyping, Value};
+use crate::model::{Encoding, Retyping, Value};
 use crate::postgres::{Session, Settings};
-use crate::repair::exact;
+use crate::repair::unknown::{answered, exact};
 use crate::rows::{Conversion, Converter};
 
 /// So many answers are remembered at a time.
@@ -23,6 +23,7 @@ type Question = (Rc<Conversion>, Value);
 
 pub struct Conversions {
     settings: Settings,
+    encoding: Encoding,
     cancel: CancellationToken,
     session: OnceCell<Session>,
     /// `None` for one that cannot be repeated.
@@ -39,9 +40,9 @@ fn unless_rejected<T>(result: Result<T>) -> Result<Option<T>> {
 }
 
 impl Conversions {
-    pub fn new(settings: &Settings, cancel: &CancellationToken) -> Self {
+    pub fn new(settings: &Settings, encoding: Encoding, cancel: &CancellationToken) -> Self {
         let (session, prepared, answers) = Default::default();
-        Self { settings: settings.clone(), cancel: cancel.clone(), session, prepared, answers }
+        Self { settings: settings.clone(), encoding, cancel: cancel.clone(), session, prepared, answers }
     }
 
     fn session(&self) -> Result<&Session> {
@@ -128,8 +129,9 @@ impl Converter for Conversions {
             prepared.insert(conversion.clone(), statement);
         }
         let Some(statement) = &prepared[conversion] else { return Ok(None) };
-        let answer = unless_rejected(self.session()?.prepared::<Option<String>>(statement, &[&exact(value)?]))?
-            .map(|text| text.map(Into::into));
+        let answer =
+            unless_rejected(self.session()?.prepared::<Option<String>>(statement, &[&exact(value, self.encoding)?]))?
+                .and_then(|text| answered(text, self.encoding).ok());
         let mut answers = self.answers.borrow_mut();
         if answers.len() >= REMEMBERED {
             answers.clear();
@@ -148,6 +150,7 @@ impl Converter for Conversions {
             type_name
         );
         let sql = self.run_as(owner.as_ref())?.query(&sql, &["text"], 0);
-        Ok(unless_rejected(self.session()?.value::<Option<String>>(&sql, &[]))?.map(|text| text.map(Into::into)))
+        Ok(unless_rejected(self.session()?.value::<Option<String>>(&sql, &[]))?
+            .and_then(|text| answered(text, self.encoding).ok()))
     }
 }

@@ -8,7 +8,7 @@ use crate::error::{Code, Error, Kind, Result};
 use crate::model::run_as::RunAs;
 use crate::model::session_settings::USERS_TIMES;
 use crate::model::sql::{Joined, Sql, quote, sql};
-use crate::model::{Image, Oid, Xid, words};
+use crate::model::{Encoding, Image, Oid, Xid, words};
 use crate::postgres::{Session, Settings};
 use crate::repair::{TableShape, unknown};
 use crate::rows::Converter;
@@ -43,8 +43,9 @@ fn typed_rows(shape: &TableShape, metadata: &TableMetadata) -> Sql {
     )
 }
 
-fn as_json<'a>(images: impl Iterator<Item = Option<&'a Image>>) -> Result<String> {
-    let texts = |image: &'a Image| image.iter().map(unknown::exact).collect::<Result<Vec<_>>>();
+fn as_json<'a>(shape: &TableShape, images: impl Iterator<Item = Option<&'a Image>>) -> Result<String> {
+    let texts =
+        |image: &'a Image| image.iter().map(|value| unknown::exact(value, shape.encoding)).collect::<Result<Vec<_>>>();
     Ok(serde_json::to_string(&images.map(|image| image.map(texts).transpose()).collect::<Result<Vec<_>>>()?)?)
 }
 
@@ -119,7 +120,7 @@ impl<'a> SqlEvaluator<'a> {
         resolver: &Resolver,
         cases: &[[Option<Image>; 3]],
     ) -> Result<Vec<Option<Image>>> {
-        let images = as_json(cases.iter().flatten().map(Option::as_ref))?;
+        let images = as_json(shape, cases.iter().flatten().map(Option::as_ref))?;
         let answers = self.ask(shape, |session, metadata, owner| {
             let all: Vec<_> = metadata.columns.iter().map(|column| quote(&column.name)).collect();
             let kept = printed(shape.columns.iter().map(|column| sql!("(kept).{}", quote(&column.name))));
@@ -136,9 +137,11 @@ impl<'a> SqlEvaluator<'a> {
             );
             owner.column::<Option<Vec<Option<String>>>>(session, &sql, "text[]", &[&images])
         });
-        let image = |values: Vec<Option<String>>| values.into_iter().map(|value| value.map(Into::into)).collect();
+        let image = |values: Vec<Option<String>>| {
+            values.into_iter().map(|text| unknown::answered(text, shape.encoding)).collect()
+        };
         match answers {
-            Ok(answers) => Ok(answers.into_iter().map(|answer| answer.map(image)).collect()),
+            Ok(answers) => answers.into_iter().map(|answer| answer.map(image).transpose()).collect(),
             Err(error) if error.kind == Kind::Failed => {
                 Err(Error::failed(Code::ResolverFailed, format!("the resolver {} failed", resolver.0))
                     .detail(error.problem.detail)
@@ -158,8 +161,8 @@ fn bad_predicate(detail: &str) -> Error {
 }
 
 impl Predicates for SqlEvaluator<'_> {
-    fn converter(&self) -> std::rc::Rc<dyn Converter> {
-        std::rc::Rc::new(Conversions::new(self.settings, &self.cancel))
+    fn converter(&self, encoding: Encoding) -> std::rc::Rc<dyn Converter> {
+        std::rc::Rc::new(Conversions::new(self.settings, encoding, &self.cancel))
     }
 
     fn test(&mut self, shape: &TableShape, predicate: &str, images: &[&Image]) -> Result<Vec<bool>> {
@@ -176,7 +179,7 @@ impl Predicates for SqlEvaluator<'_> {
                 shape.columns[at].name, shape.name
             )));
         }
-        let json = as_json(images.iter().map(|image| Some(*image)))?;
+        let json = as_json(shape, images.iter().map(|image| Some(*image)))?;
         let satisfied = self.ask(shape, |session, metadata, owner| {
             // A literal such as '2026-03-01 14:00' means what it would in psql.
             session.run(USERS_TIMES)?;

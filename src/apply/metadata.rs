@@ -262,7 +262,7 @@ impl TableMetadata {
 pub fn live_digest(shape: &TableShape, reshaped: bool) -> Sql {
     let name = |at: usize| if reshaped { &shape.column_plans[at].name } else { &shape.columns[at].name };
     let columns: Vec<_> = shape.stable().map(|at| sql!("t.{}", quote(name(at)))).collect();
-    sql!("substr(sha256(convert_to(row({})::text, pg_client_encoding())), 1, 16)", columns.joined(", "))
+    sql!("substr(sha256(convert_to(row({})::text, {})), 1, 16)", columns.joined(", "), shape.encoding.sql())
 }
 
 /// An array of the values as their types print them. A cast to text would not do: it trims `char` and spells out booleans.

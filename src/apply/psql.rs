@@ -8,7 +8,7 @@ use crate::ddl::Script;
 use crate::error::Result;
 use crate::model::run_as::{RunAs, USERS_PATH, with_pinned_path};
 use crate::model::sql::{Joined, Sql, literal, sql};
-use crate::model::{Mark, Note, TableDef, Xid};
+use crate::model::{Mark, Note, Rope, TableDef, Xid, copy_text};
 
 fn guard(condition: &Sql, message: &str) -> Sql {
     sql!(
@@ -59,7 +59,6 @@ set local check_function_bodies = off;",
             writeln!(out, "{};", sql.trim_end().trim_end_matches(';'))
         };
         locks.iter().try_for_each(|lock| emit(out, lock))?;
-        let mut line = Vec::new();
         for table in self.active() {
             if table.shape.live {
                 writeln!(out, "\nlock table {} in exclusive mode;", table.metadata.relation)?;
@@ -67,9 +66,9 @@ set local check_function_bodies = off;",
             writeln!(out, "{}\n{};", table.create_sql(), table.copy_sql())?;
             for id in table.rows() {
                 let (_, row_repair) = repairs.row_repair(id)?;
-                line.clear();
+                let mut line = Rope::default();
                 table.encode(id, row_repair.op().expect("it is staged"), &row_repair, &mut line);
-                out.write_all(&line)?;
+                copy_text::pieces(line).try_for_each(|piece| out.write_all(&piece?))?;
             }
             let matched = sql!("(select count(*) from {} where walback_same)", table.locations());
             let expected = table.updates.len() + table.deletes.len();

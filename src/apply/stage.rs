@@ -10,7 +10,7 @@ use super::metadata::{ReplicaTrigger, Side, TableMetadata};
 use crate::error::{Code, Error, Kind, Result};
 use crate::model::copy_text::encode_value;
 use crate::model::sql::{Joined, Sql, quote, sql};
-use crate::model::{Catalog, Counts, Image, Oid, Op, Xid};
+use crate::model::{Catalog, Counts, Image, Oid, Op, Rope, Xid};
 use crate::postgres::{Copying, Session};
 use crate::repair::{RowRepair, TableShape, record, unknown};
 use crate::spill::RowId;
@@ -208,7 +208,8 @@ impl Table {
             );
             values.push(sql!(", walback_rest {rest}", rest));
         }
-        let common = "walback_n int, walback_op \"char\", walback_changed varbit";
+        // With a bound on its length, the list of locations gets no TOAST table, which would take two more locks.
+        let common = sql!("walback_n int, walback_op \"char\", walback_changed varbit({})", self.changed.len().max(1));
         let texts: Vec<_> =
             (0..OWN_COLUMNS + self.known().count() + values.len()).map(|at| sql!("c{at} text", at)).collect();
         let text_stage = match self.is_copied_as_text() {
@@ -257,7 +258,8 @@ create temp table {locations} ({common}, walback_rel oid, walback_tid tid, walba
     }
 
     pub fn copy_sql(&self) -> Sql {
-        sql!("copy {} from stdin", if self.is_copied_as_text() { self.text_stage() } else { self.stage() })
+        let stage = if self.is_copied_as_text() { self.text_stage() } else { self.stage() };
+        sql!("copy {stage} from stdin{}", self.shape.encoding.copy_options(), stage)
     }
 
     /// What must follow that, as [`Self::reader`].
@@ -273,7 +275,8 @@ insert into {stage} select (s).* from (select t::{stage} from taken offset 0) ty
     }
 
     /// One line of COPY's text format.
-    pub fn encode(&self, id: RowId, op: Op, row_repair: &RowRepair, out: &mut Vec<u8>) {
+    pub fn encode(&self, id: RowId, op: Op, row_repair: &RowRepair, line: &mut Rope) {
+        let out = &mut line.bytes;
         out.extend(itoa::Buffer::new().format(id).as_bytes());
         out.extend([b'\t', op.name().as_bytes()[0], b'\t']);
         let is_given =
@@ -294,13 +297,13 @@ insert into {stage} select (s).* from (select t::{stage} from taken offset 0) ty
         let (unpacked, packed) = self.staged().split_at(self.unpacked.min(self.staged().len()));
         let current = self.known().map(|column| (column, &row_repair.current));
         for (column, image) in current.chain(unpacked.iter().map(|column| (*column, &row_repair.wanted))) {
-            encode_value(image.as_ref().map_or(&None, |image| unknown::or_null(&image[column])), out);
+            encode_value(image.as_ref().map_or(&None, |image| unknown::or_null(&image[column])), line);
         }
         if !packed.is_empty() {
             let fields = |image: &Image| record(packed.iter().map(|column| unknown::or_null(&image[*column]))).into();
-            encode_value(&row_repair.wanted.as_ref().map(fields), out);
+            encode_value(&row_repair.wanted.as_ref().map(fields), line);
         }
-        out.push(b'\n');
+        line.bytes.push(b'\n');
     }
 }
 
@@ -436,10 +439,10 @@ impl Stage {
                     outgrown.insert(oid);
                     continue;
                 }
-                let mut data = Vec::with_capacity(rows.len() * 128);
+                let mut data = Rope::with_capacity(rows.len() * 128);
                 rows.into_iter().for_each(|(id, op, row_repair)| table.encode(id, op, &row_repair, &mut data));
                 await_copy(&mut copying)?;
-                copying = Some(session.start_copy(table.copy_sql(), data.into()));
+                copying = Some(session.start_copy(table.copy_sql(), data));
                 if let Some(sql) = table.after_copy_sql() {
                     await_copy(&mut copying)?;
                     table.reader().execute(session, &sql, &[])?;

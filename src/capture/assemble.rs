@@ -7,21 +7,45 @@ use chrono::{DateTime, Utc};
 use rustc_hash::FxHashMap;
 
 use super::columns::Columns;
+use super::feed::Feed;
 use super::link::SYNC_PREFIX;
 use super::plugin::Reader;
-use crate::catalog::normalize;
-use crate::decode::{Decoded, signed};
+use crate::catalog::{hand_out, normalize};
+use crate::decode::{Decoded, Plugin, pgoutput, signed};
 use crate::error::{Code, Error, Result};
 use crate::journal::Writer;
 use crate::model::relay::PEER_ORIGIN;
 use crate::model::statement::schema_changes_in;
-use crate::model::{Catalog, Note, ObjectKind, Oid, Relay, SchemaChange, Scope, TableDef, Xid};
+use crate::model::{Catalog, Layout, Lsn, Note, ObjectKind, Oid, Relay, SchemaChange, Scope, TableDef, Xid};
+use crate::postgres::LONGEST_MESSAGE;
+
+/// The key of the notes, and the first transaction for which it no longer holds.
+pub struct Signing {
+    pub key: [u8; 64],
+    pub until: Option<Xid>,
+}
+
+/// Where a message has left the stream.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Progress {
+    Inside,
+    Committed,
+    /// The feed lacks rows of the transaction that commits here.
+    FellShort(Lsn),
+    /// It has come past what could be sent only without values.
+    Passed,
+    /// It has come to the end of the signing key's time.
+    Replaced,
+}
 
 pub struct Assembler<'a> {
     reader: Reader<'a>,
-    secret: [u8; 64],
+    pub feed: Feed,
+    /// Why the values of a change are lost.
+    pub complaint: String,
+    signing: Signing,
     scope: Scope,
-    /// The inserts of those that are excluded arrive all the same, since all tables publish inserts.
+    /// Under most feeds, the inserts of those that are excluded arrive too.
     defs: FxHashMap<Oid, Arc<TableDef>>,
     columns: Columns,
     /// The definitions so far, under event ids of its own.
@@ -33,14 +57,50 @@ pub struct Assembler<'a> {
     pub markers: Vec<Bytes>,
     /// The first notes of a command that is not over.
     opening: Option<Box<SchemaChange>>,
+    /// Those so far of a reading of everything.
+    pieces: SchemaChange,
+    /// The tables of which the transaction has lost a change, each with whether the journal says so yet.
+    lost: FxHashMap<Oid, bool>,
+    fell_short: bool,
 }
 
 impl<'a> Assembler<'a> {
-    pub fn new(reader: Reader<'a>, secret: [u8; 64], scope: Scope, catalog: &Catalog, recent_xid: Xid) -> Self {
+    pub fn new(
+        (reader, feed): (Reader<'a>, Feed),
+        signing: Signing,
+        scope: Scope,
+        catalog: &Catalog,
+        recent_xid: Xid,
+    ) -> Self {
         let defs = catalog.current().map(|table| (table.oid, table.clone())).collect();
         let catalog = catalog.clone();
-        let (columns, commit_time, markers, opening) = Default::default();
-        Self { reader, secret, scope, defs, columns, catalog, xid: recent_xid, commit_time, markers, opening }
+        let columns = Columns::new(catalog.encoding);
+        let (complaint, commit_time, markers, opening, pieces, lost, fell_short) = Default::default();
+        let xid = recent_xid;
+        Self {
+            reader,
+            feed,
+            complaint,
+            signing,
+            scope,
+            defs,
+            columns,
+            catalog,
+            xid,
+            commit_time,
+            markers,
+            opening,
+            pieces,
+            lost,
+            fell_short,
+        }
+    }
+
+    pub fn plugin(&self) -> Plugin {
+        match self.reader {
+            Reader::Pgoutput(_) => Plugin::Pgoutput,
+            Reader::Wal2json(_) => Plugin::Wal2json,
+        }
     }
 
     pub fn notice(&mut self, text: &str) {
@@ -49,24 +109,43 @@ impl<'a> Assembler<'a> {
         }
     }
 
-    /// Returns whether the message ended a transaction.
-    pub fn take(&mut self, message: Bytes, writer: &mut Writer) -> Result<bool> {
+    pub fn take(&mut self, message: Bytes, writer: &mut Writer) -> Result<Progress> {
         match &mut self.reader {
             Reader::Pgoutput(decoder) => {
-                return decoder.decode(message)?.map_or(Ok(false), |decoded| self.accept(decoded, writer));
+                decoder.decode(message)?.map_or(Ok(Progress::Inside), |decoded| self.accept(decoded, writer))
             }
-            Reader::Wal2json(naming) => naming.take(message)?,
+            Reader::Wal2json(naming) => naming.take(message).and_then(|()| self.accept_named(writer)),
         }
-        let mut ended = false;
-        while let Reader::Wal2json(naming) = &mut self.reader
-            && let Some(decoded) = naming.next()?
-        {
-            ended |= self.accept(decoded, writer)?;
-        }
-        Ok(ended)
     }
 
-    fn accept(&mut self, decoded: Decoded, writer: &mut Writer) -> Result<bool> {
+    /// For a message of which only the start is at hand.
+    pub fn take_too_long(&mut self, start: Bytes, writer: &mut Writer) -> Result<Progress> {
+        if !matches!(self.feed, Feed::WithoutValues(_)) {
+            self.complaint = format!("as text it has over {} MiB", LONGEST_MESSAGE >> 20);
+        }
+        match &mut self.reader {
+            Reader::Pgoutput(_) => {
+                pgoutput::Decoder::decode_start(start)?.map_or(Ok(Progress::Inside), |lost| self.accept(lost, writer))
+            }
+            Reader::Wal2json(naming) => {
+                naming.take_start(start);
+                self.accept_named(writer)
+            }
+        }
+    }
+
+    fn accept_named(&mut self, writer: &mut Writer) -> Result<Progress> {
+        let mut progress = Progress::Inside;
+        while progress == Progress::Inside
+            && let Reader::Wal2json(naming) = &mut self.reader
+            && let Some(decoded) = naming.next()?
+        {
+            progress = self.accept(decoded, writer)?;
+        }
+        Ok(progress)
+    }
+
+    fn accept(&mut self, decoded: Decoded, writer: &mut Writer) -> Result<Progress> {
         if matches!(decoded, Decoded::Begin { .. }) == writer.in_transaction() {
             return Err(Error::failed(Code::BadStream, "the replication stream is out of order"));
         }
@@ -77,6 +156,13 @@ impl<'a> Assembler<'a> {
             Decoded::Begin { xid, lsn, time } => {
                 self.xid = self.xid.widen(xid);
                 self.commit_time = time;
+                self.lost.clear();
+                if self.signing.until.is_some_and(|until| self.xid >= until) {
+                    return Ok(Progress::Replaced);
+                } else if matches!(self.feed, Feed::WithoutValues(commit) if commit != lsn) {
+                    writer.reach(lsn);
+                    return Ok(Progress::Passed);
+                }
                 writer.begin(self.xid, lsn, time)?;
             }
             Decoded::Origin(name) => {
@@ -93,6 +179,12 @@ impl<'a> Assembler<'a> {
                     writer.row(&row)?;
                 }
             }
+            Decoded::Lost(table) => {
+                self.lost.entry(table).or_default();
+                self.note_losses(writer);
+            }
+            // It may have taken an excluded table along.
+            Decoded::Truncate(_) if matches!(self.feed, Feed::Protected(_)) => self.fell_short = true,
             Decoded::Truncate(tables) => {
                 // An excluded table that went with a protected one is noted, so that an undo can say that it stays empty.
                 if tables.iter().any(|table| self.defs.get(table).is_none_or(|def| !def.is_excluded())) {
@@ -101,7 +193,7 @@ impl<'a> Assembler<'a> {
             }
             Decoded::Message { prefix, content } if prefix == SYNC_PREFIX => self.markers.push(content),
             Decoded::Message { prefix, content } if prefix == signed::PREFIX => {
-                match signed::open(&content, &self.secret, self.xid, false)? {
+                match signed::open(&content, &self.signing.key, self.xid, false)? {
                     Some(Note::Schema(change)) => self.schema_change(change, writer)?,
                     Some(note) => {
                         matches!(note, Note::Peer(Relay::Mark)).then(|| writer.origin(PEER_ORIGIN.into()));
@@ -111,17 +203,40 @@ impl<'a> Assembler<'a> {
                 }
             }
             Decoded::Message { prefix, content } if prefix == signed::AUTHOR_PREFIX => {
-                signed::open(&content, &self.secret, self.xid, true)?
+                signed::open(&content, &self.signing.key, self.xid, true)?
                     .into_iter()
                     .for_each(|author| writer.author(author));
             }
             Decoded::Message { .. } => {}
             Decoded::Commit { end } => {
                 writer.changed(self.columns.finish());
-                return writer.commit(end).map(|()| true);
+                if !self.fell_short {
+                    return writer.commit(end).map(|()| Progress::Committed);
+                }
             }
         }
-        Ok(false)
+        Ok(if self.fell_short {
+            Progress::FellShort(writer.open_commit().unwrap_or_default())
+        } else {
+            Progress::Inside
+        })
+    }
+
+    /// A table that has lost a change was not protected for that moment. The rows of CREATE TABLE AS come before their
+    /// table's definition.
+    fn note_losses(&mut self, writer: &mut Writer) {
+        let unnoted = self.lost.iter().filter(|(_, is_noted)| !**is_noted);
+        let tables: Vec<Arc<TableDef>> = unnoted.filter_map(|(table, _)| self.defs.get(table).cloned()).collect();
+        for def in tables {
+            self.lost.insert(def.oid, true);
+            if def.membership.is_some() {
+                tracing::error!("a change to {} is not journaled: {}", def.qualified(), self.complaint);
+                let obstacle = Some(format!("{} ({})", TableDef::LOST_A_CHANGE, self.complaint));
+                for def in [Arc::new(TableDef { membership: None, obstacle, ..(*def).clone() }), def] {
+                    self.journal(Box::new(SchemaChange { tables: vec![def], ..SchemaChange::default() }), writer);
+                }
+            }
+        }
     }
 
     fn close_opening(&mut self, writer: &mut Writer) {
@@ -151,6 +266,14 @@ impl<'a> Assembler<'a> {
     /// One command may fire three triggers. It becomes one note, so that it is selected whole or not at all.
     fn schema_change(&mut self, mut change: Box<SchemaChange>, writer: &mut Writer) -> Result<()> {
         self.keep_secrets(&mut change);
+        self.fell_short |= self.feed.falls_short(self.plugin(), &change);
+        if change.piece {
+            hand_out(&mut change);
+            self.pieces.extend(*change);
+            return Ok(());
+        } else if change.complete {
+            change.extend(std::mem::take(&mut self.pieces));
+        }
         let tag = |change: &SchemaChange| change.command.as_ref().map(|command| command.tag.clone());
         if let Some(opening) = self.opening.take_if(|opening| tag(opening) == tag(&change)) {
             change.absorb(*opening);
@@ -169,7 +292,13 @@ impl<'a> Assembler<'a> {
         {
             self.accept(row, writer)?;
         }
+        if self.lost.contains_key(&Layout::UNKNOWN_TABLE) {
+            self.lost.extend(
+                change.tables.iter().filter(|def| !self.defs.contains_key(&def.oid)).map(|def| (def.oid, false)),
+            );
+        }
         self.journal(change, writer);
+        self.note_losses(writer);
         Ok(())
     }
 

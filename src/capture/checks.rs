@@ -13,6 +13,17 @@ pub const SCHEMA_VERSION: u32 = 2;
 /// The newest major version of PostgreSQL that the tests run on.
 const NEWEST_TESTED: u32 = 18;
 
+/// The publications `walback_changes_2` and up, which `sql/attach.sql` makes where there are event triggers.
+pub const SPARES: u8 = 15;
+
+/// What PostgreSQL gives no way to spare a protected database.
+pub const BEFOREHAND: [&str; 2] = [
+    "pg_dump includes walback's own objects. Leave them out of a pg_restore by a plain role, into a protected database or \
+     with --clean, as \"Dumps\" in docs/runbooks.md shows",
+    "run `walback uninstall` before pg_upgrade, and `walback init` with a new --data-dir after it; otherwise, on 18, updates \
+     of tables with generated columns fail until that `init`",
+];
+
 const SLOT_LIMIT: &str = "max_slot_wal_keep_size = '10GB'";
 
 #[derive(Deserialize)]
@@ -46,13 +57,25 @@ pub struct Server {
     /// Otherwise the installing role could create neither a publication of all tables nor event triggers.
     pub publishes_all: bool,
     publications: u8,
+    spares: u8,
     triggers: u8,
+    pub secret: Option<Secret>,
+    /// PostgreSQL's name for that of the database.
+    pub encoding: String,
     pub position: Lsn,
     pub next_xid: Xid,
     /// The database's own, whatever the session has set.
     pub time_zone: String,
     pub now: DateTime<Utc>,
     slots: Vec<Slot>,
+}
+
+/// The view that has the signing key.
+#[derive(Clone, Copy, Deserialize)]
+pub struct Secret {
+    pub oid: Oid,
+    /// The transaction that made it.
+    pub writer: u32,
 }
 
 #[derive(Deserialize)]
@@ -157,7 +180,7 @@ impl Server {
     }
 
     pub fn has_publications(&self) -> bool {
-        self.publications == 2
+        self.publications == 2 && (!self.publishes_all || self.is_outdated() || self.spares == SPARES)
     }
 
     pub fn is_damaged(&self) -> bool {

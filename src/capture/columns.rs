@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use crate::model::{Changed, ColumnWatch, Layout, Oid, RowChange, TableDef};
+use crate::model::{Changed, ColumnWatch, Encoding, Layout, Oid, RowChange, TableDef};
 
 /// A layout that the transaction has updated, with the number of each of its columns.
 struct Watched {
@@ -15,19 +15,24 @@ struct Watched {
 
 #[derive(Default)]
 pub struct Columns {
+    encoding: Encoding,
     open: FxHashMap<Oid, Watched>,
     done: Vec<Changed>,
 }
 
-fn close(Watched { layout, def, watches }: Watched, done: &mut Vec<Changed>) {
+fn close(Watched { layout, def, watches }: Watched, encoding: Encoding, done: &mut Vec<Changed>) {
     let finish = |(watch, sent): (ColumnWatch, &crate::model::LayoutColumn)| {
-        let changed = watch.finish(layout.table, 0)?;
+        let changed = watch.finish(layout.table, 0, encoding)?;
         Some(Changed { column: def.column_named(&sent.name)?.number, ..changed })
     };
     done.extend(watches.into_iter().zip(&layout.columns).filter_map(finish));
 }
 
 impl Columns {
+    pub fn new(encoding: Encoding) -> Self {
+        Self { encoding, ..Self::default() }
+    }
+
     pub fn take(&mut self, row: &RowChange, def: &Arc<TableDef>) {
         let Some((before, after)) = row.before.as_ref().zip(row.after.as_ref()) else { return };
         let fresh = || Watched {
@@ -37,13 +42,13 @@ impl Columns {
         };
         let watched = self.open.entry(def.oid).or_insert_with(fresh);
         if !Arc::ptr_eq(&watched.layout, &row.layout) && watched.layout != row.layout {
-            close(std::mem::replace(watched, fresh()), &mut self.done);
+            close(std::mem::replace(watched, fresh()), self.encoding, &mut self.done);
         }
         ColumnWatch::update(&mut watched.watches, before, after);
     }
 
     pub fn finish(&mut self) -> Vec<Changed> {
-        self.open.drain().for_each(|(_, watched)| close(watched, &mut self.done));
+        self.open.drain().for_each(|(_, watched)| close(watched, self.encoding, &mut self.done));
         self.done.sort_by_key(|changed| (changed.table, changed.column));
         // A column comes twice if its table was altered between two updates.
         self.done.dedup_by(|later, first| {

@@ -64,8 +64,13 @@ impl<'a> Copier<'a> {
             Err(error) if gave_way.load(Relaxed) || error.kind == Kind::Contended || error.is_state("42") => {
                 return Ok(false);
             }
-            Err(error) if error.is(Code::NoRoom) => {
-                tracing::warn!("{error}");
+            // What is wrong with one table must not keep the others from being copied.
+            Err(error)
+                if error.is(Code::NoRoom)
+                    || error.is(Code::TooLarge)
+                    || error.sqlstate.is_some() && error.kind == Kind::Failed =>
+            {
+                tracing::warn!("{} cannot be copied: {error}", table.qualified());
                 return Ok(false);
             }
             Err(error) => return Err(error),
@@ -99,7 +104,7 @@ impl<'a> Copier<'a> {
         let started = Instant::now();
         let mut bytes = 0;
         // A query would be planned, and the planner runs some of the owner's code.
-        session.copy_out(sql!("copy {name} to stdout", name), |data| {
+        session.copy_out(sql!("copy {name} to stdout{}", view.catalog().encoding.copy_options(), name), |data| {
             bytes += data.len() as u64;
             let ahead =
                 Duration::from_secs_f64(bytes as f64 / self.bytes_per_second as f64).saturating_sub(started.elapsed());

@@ -8,13 +8,13 @@
 use chrono::{DateTime, Utc};
 use serde::Serialize;
 
-use super::checks::{Installation, SCHEMA_VERSION, Server};
+use super::checks::{BEFOREHAND, Installation, SCHEMA_VERSION, Server};
 use super::install::{self, Roles};
 use super::locking::{self, Action};
 use super::{Plugin, Unprotected, scope, slot};
-use crate::error::{Code, Error, Result};
+use crate::error::{Code, Error, Problem, Result};
 use crate::journal::{DataDir, Identity};
-use crate::model::{Lsn, Outcome, TableDef, words};
+use crate::model::{Encoding, Lsn, Outcome, TableDef, words};
 use crate::postgres::{Replication, Session, Settings, runtime};
 
 #[derive(Default)]
@@ -62,6 +62,8 @@ pub struct InitReport {
     /// Slots that will now be sent whole before images too.
     pub other_consumers: Vec<String>,
     pub warnings: Vec<String>,
+    /// What to know beforehand, although nothing is wrong.
+    pub notes: [&'static str; 2],
 }
 
 /// What `init` finds, and what it means to install.
@@ -86,7 +88,7 @@ fn intent(settings: &Settings, dir: &DataDir, options: &InitOptions) -> Result<I
     let slot = slot::name(&server, identity.as_ref(), earlier.as_ref(), options)?;
     let plugin = slot::plugin(&server, &slot, earlier.as_ref(), options.plugin)?;
     plugin.require_allowed(&server)?;
-    (plugin == Plugin::Wal2json).then(|| super::plugin::upper_half(&session)).transpose()?;
+    plugin.require_encoding(&server)?;
     let earlier = earlier.unwrap_or_default();
     let mut warnings = Vec::new();
     let attribution = options.attribution.unwrap_or(earlier.attribution);
@@ -116,6 +118,18 @@ fn require_replication(settings: &Settings, session: &Session, role: &str) -> Re
             false => error,
         }
     })
+}
+
+fn missing_right_to_undo(settings: &Settings) -> Result<Option<String>> {
+    match Session::connect(settings)?.run(super::link::UNDO_SETTINGS) {
+        Err(error) if error.is_state("42501") => {
+            let Problem { detail, hint, .. } = *error.problem;
+            Ok(Some(format!(
+                "every undo will fail, since {detail}; {hint}, or give `serve` another role with --apply-url"
+            )))
+        }
+        tried => tried.map(|()| None),
+    }
 }
 
 fn upgrades(server: &Server, identity: Option<&Identity>) -> Vec<String> {
@@ -150,6 +164,9 @@ pub fn init(settings: &Settings, dir: &DataDir, options: &InitOptions) -> Result
     // An installation that has lost its slot made its choice when it began.
     if !slot_is_sound && identity.is_none() && !options.unbounded_slot {
         server.require_slot_limit()?;
+    }
+    if options.apply_role.is_none() && !server.superuser {
+        warnings.extend(missing_right_to_undo(settings)?);
     }
     // A `serve` that is running takes the copies itself.
     let lock = match (!options.dry_run).then(|| dir.lock()).transpose() {
@@ -236,6 +253,7 @@ fn claim(session: &Session, dir: &DataDir, slot: &str) -> Result<()> {
     let start_lsn: Lsn = session.value::<String>("select pg_current_wal_lsn()::text", &[])?.parse()?;
     dir.claim(&Identity {
         format: Identity::FORMAT,
+        encoding: Encoding::named(&server.encoding),
         id: hex::encode(rand::random::<[u8; 8]>()),
         system: server.system,
         timeline: server.timeline,
@@ -315,5 +333,6 @@ fn report(
         attribution,
         upgraded,
         warnings,
+        notes: BEFOREHAND,
     })
 }

@@ -17,11 +17,14 @@ use crate::postgres::{PIN_SETTINGS, Session};
 const SCHEMA: &str = concat!(
     include_str!("../../sql/schema/signing.sql"),
     include_str!("../../sql/schema/tables.sql"),
+    include_str!("../../sql/schema/protection.sql"),
     include_str!("../../sql/schema/attribution.sql"),
     include_str!("../../sql/schema/objects.sql"),
     include_str!("../../sql/schema/others.sql"),
     include_str!("../../sql/schema/accounts.sql"),
     include_str!("../../sql/schema/rows.sql"),
+    include_str!("../../sql/schema/statements.sql"),
+    include_str!("../../sql/schema/effects.sql"),
     include_str!("../../sql/schema/triggers.sql"),
     include_str!("../../sql/schema/rights.sql")
 );
@@ -133,7 +136,7 @@ pub fn run(
         let included: Vec<_> =
             exclusions.iter().filter(|(_, pattern)| pattern.is_none()).map(|(table, _)| *table).collect();
         session.value::<bool>(
-            "select exists (select from unnest($1::oid[]) t where walback.exclusion_note(t) is not null)",
+            "select exists (select from unnest($1::oid[]) t where walback.table_note(t) ? 'pattern')",
             &[&included],
         )
     };

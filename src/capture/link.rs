@@ -8,7 +8,7 @@ use bytes::Bytes;
 use tokio_util::sync::CancellationToken;
 
 use super::checks::{Installation, Server};
-
+use super::lookout::Lookout;
 use crate::decode::signed;
 use crate::error::{Code, Error, Kind, Problem, Result};
 use crate::journal::{DataDir, Journal, View};
@@ -17,6 +17,8 @@ use crate::postgres::{Session, Settings};
 
 /// The prefix of the markers that [`Capture::sync`] waits for. They are not journaled.
 pub const SYNC_PREFIX: &str = "walback.sync";
+
+pub(super) const UNDO_SETTINGS: &str = include_str!("../../sql/undo_settings.sql");
 
 /// How long a sync waits for a broken stream to come back.
 const RECONNECT_GRACE: Duration = Duration::from_secs(5);
@@ -49,6 +51,7 @@ pub struct Capture {
     /// Held while tables are copied: two copies of one moment would have the same name.
     pub(super) copy_rate: Mutex<u64>,
     pub(super) survey: Mutex<Survey>,
+    pub(super) lookout: Lookout,
     shared: Mutex<Shared>,
     changed: Condvar,
     control: Mutex<Option<Session>>,
@@ -66,8 +69,21 @@ impl Capture {
         journal: Arc<Journal>,
     ) -> Self {
         let shared = Mutex::new(Shared { state: State::Starting, markers: HashMap::new() });
-        let (stop, hurry, copy_rate, survey, changed, control) = Default::default();
-        Self { settings, apply_settings, journal, dir, stop, hurry, copy_rate, survey, shared, changed, control }
+        let (stop, hurry, copy_rate, survey, lookout, changed, control) = Default::default();
+        Self {
+            settings,
+            apply_settings,
+            journal,
+            dir,
+            stop,
+            hurry,
+            copy_rate,
+            survey,
+            lookout,
+            shared,
+            changed,
+            control,
+        }
     }
 
     pub fn applier(&self) -> &Settings {
@@ -102,7 +118,7 @@ impl Capture {
     pub fn connect_to_write(&self, cancel: &CancellationToken) -> Result<Session> {
         let session = Session::connect(self.applier())?.cancelled_by(cancel);
         self.require_source(&session)?;
-        session.run(include_str!("../../sql/undo_settings.sql"))?;
+        session.run(UNDO_SETTINGS)?;
         Ok(session)
     }
 
@@ -204,7 +220,8 @@ impl Capture {
         // Sent again now and then: a marker that falls into a gap never arrives.
         let waited = loop {
             match self
-                .ask(emit)
+                .look()
+                .and_then(|()| self.ask(emit))
                 .and_then(|_| self.await_marker(&marker, limit.saturating_sub(started.elapsed()), cancel))
             {
                 Ok(false) => {}

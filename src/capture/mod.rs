@@ -1,19 +1,22 @@
 //! Installs protection in the source, and moves its changes from the slot into the journal.
 //!
-//! Always: acknowledged <= synced <= received.
+//! Always: confirmed <= synced <= received.
 
 mod assemble;
 mod checks;
 mod columns;
 mod copier;
+mod feed;
 mod first_copies;
 mod init;
 mod install;
 mod keeper;
 mod link;
 mod locking;
+mod lookout;
 mod naming;
 mod plugin;
+mod pump;
 mod rights;
 mod scope;
 mod slot;
@@ -27,11 +30,11 @@ use utoipa::ToSchema;
 
 use crate::model::TableDef;
 
-pub use checks::{Server, is_gone};
+pub use crate::decode::Plugin;
+pub use checks::{BEFOREHAND, Server, is_gone};
 pub use init::{InitOptions, InitReport, init, init_script};
 pub use link::{Capture, State};
 pub use locking::blockers;
-pub use plugin::Plugin;
 pub use rights::Rights;
 pub use slot::await_release;
 pub use uninstall::{remove_inherited, uninstall};

@@ -131,6 +131,17 @@ impl<'a> Naming<'a> {
         Ok(())
     }
 
+    /// The same for a message that is too long.
+    pub fn take_start(&mut self, start: Bytes) {
+        let Some(name) = self.decoder.table_of_start(start) else { return };
+        self.ready.extend(self.truncating.take().map(|(_, tables)| Decoded::Truncate(tables)));
+        match self.target(&name) {
+            Target::Table(def) => self.ready.push_back(Decoded::Lost(def.oid)),
+            Target::Unknown => self.ready.push_back(Decoded::Lost(Layout::UNKNOWN_TABLE)),
+            Target::Ignored => {}
+        }
+    }
+
     pub fn next(&mut self) -> Result<Option<Decoded>> {
         if self.ready.front().is_some_and(|first| !matches!(first, Decoded::Commit { .. })) {
             return Ok(self.ready.pop_front());

@@ -3,27 +3,20 @@
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
-use serde::{Deserialize, Serialize};
 
-use super::checks::Server;
+use super::checks::{SPARES, Server};
+use super::feed::Feed;
 use super::link::Capture;
 use super::naming::{Naming, Origins};
-use crate::decode::{pgoutput, wal2json};
+use crate::decode::{Plugin, pgoutput, wal2json};
 use crate::error::{Code, Error, Result};
-use crate::model::sql::sql;
-use crate::model::{Lsn, Scope};
-use crate::postgres::{Replication, Session};
+use crate::journal::Identity;
+use crate::model::sql::{Sql, literal, sql};
+use crate::model::{Encoding, Lsn, Scope};
+use crate::postgres::Replication;
 
 /// An origin's number goes to the next one that is made after it is dropped.
 const ORIGINS_KEEP: Duration = Duration::from_secs(1);
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum, utoipa::ToSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Plugin {
-    #[default]
-    Pgoutput,
-    Wal2json,
-}
 
 pub enum Reader<'a> {
     Pgoutput(pgoutput::Decoder),
@@ -76,43 +69,81 @@ impl Plugin {
         }
     }
 
-    pub(super) fn reader<'a>(self, capture: &'a Capture, session: &Session, scope: &Scope) -> Result<Reader<'a>> {
-        if self == Self::Pgoutput {
-            return Ok(Reader::Pgoutput(Default::default()));
+    /// wal2json converts nothing, so its bytes must be ones that we can read.
+    pub fn require_encoding(self, server: &Server) -> Result<()> {
+        if self == Self::Pgoutput || Encoding::named(&server.encoding).is_some() {
+            return Ok(());
         }
-        let decoder = wal2json::Decoder::new(upper_half(session)?);
+        Err(Error::failed(Code::PluginUnfit, format!("wal2json cannot be used with the encoding {}", server.encoding))
+            .hint("use --plugin pgoutput"))
+    }
+
+    pub(super) fn reader<'a>(
+        self,
+        capture: &'a Capture,
+        server: &Server,
+        scope: &Scope,
+        feed: &Feed,
+    ) -> Result<Reader<'a>> {
         let catalog = capture.journal.view().catalog().clone();
+        let own = Encoding::named(&server.encoding).unwrap_or_default();
+        if self == Self::Pgoutput {
+            let has_values = !matches!(feed, Feed::WithoutValues(_));
+            return Ok(Reader::Pgoutput(pgoutput::Decoder::new(
+                if has_values { catalog.encoding } else { own },
+                has_values,
+            )));
+        }
+        let decoder = wal2json::Decoder::new(own, catalog.encoding);
         let scratch = capture.dir.subdirectory("scratch")?;
         Ok(Reader::Wal2json(Box::new(Naming::new(decoder, origins(capture), scope.clone(), catalog, scratch))))
     }
 
-    pub(super) async fn start(self, connection: &mut Replication, slot: &str, from: Lsn) -> Result<()> {
-        if self == Self::Pgoutput {
-            return connection.start(slot, from, pgoutput::OPTIONS).await;
+    pub(super) async fn start(
+        self,
+        connection: &mut Replication,
+        (identity, server): (&Identity, &Server),
+        from: Lsn,
+        feed: &Feed,
+    ) -> Result<()> {
+        let slot = &identity.slot;
+        connection.run("set client_min_messages = warning").await?;
+        if identity.encoding.is_some() || matches!(feed, Feed::WithoutValues(_)) {
+            connection.run(&sql!("set client_encoding = {}", literal(&server.encoding))).await?;
         }
-        match connection.start(slot, from, sql!("{}, {}", wal2json::OPTIONS, wal2json::EXACT_NUMBERS)).await {
+        if self == Self::Pgoutput {
+            let inserts = if matches!(feed, Feed::Protected(_)) { "" } else { "walback_inserts," };
+            let listing =
+                listing_publications(server.publishes_all && *feed != Feed::WithoutSpares || *feed == Feed::All);
+            let binary = if matches!(feed, Feed::WithoutValues(_)) { ", binary 'true'" } else { "" };
+            let options =
+                sql!("{}, publication_names '{inserts}{listing}'{binary}", pgoutput::OPTIONS, inserts, listing, binary);
+            return connection.start(slot, from, options).await;
+        }
+        let options = sql!("{}{}", wal2json::OPTIONS, table_filter(feed));
+        match connection.start(slot, from, sql!("{options}, {}", wal2json::EXACT_NUMBERS, options)).await {
             Err(error) if error.is_state("22023") => connection.until_ready().await?,
             started => return started,
         }
         connection.run("set client_min_messages = debug1").await?;
-        connection.start(slot, from, wal2json::OPTIONS).await
+        connection.start(slot, from, options).await
     }
 }
 
-/// The characters from 128 on of a database with a single-byte encoding. Empty where text needs no conversion.
-pub(super) fn upper_half(session: &Session) -> Result<Vec<String>> {
-    let sql = "select name::text, pg_encoding_max_length(pg_char_to_encoding(name)) from getdatabaseencoding() name";
-    let row = session.row(sql, &[])?;
-    let character = |byte: u8| match session.value("select convert_from($1, getdatabaseencoding())", &[&vec![byte]]) {
-        Err(error) if error.is_state("22") => Ok(String::new()),
-        converted => converted,
-    };
-    match (row.get(0), row.get::<_, i32>(1)) {
-        ("UTF8" | "SQL_ASCII", _) => Ok(Vec::new()),
-        (_, 1) => (128..=255).map(character).collect(),
-        (name, _) => Err(Error::failed(Code::PluginUnfit, format!("wal2json cannot be used with the encoding {name}"))
-            .hint("use --plugin pgoutput")),
-    }
+/// The publications in which protected tables are listed.
+pub(super) fn listing_publications(with_spares: bool) -> Sql {
+    let spares =
+        (2..u32::from(SPARES) + 2).take_while(|_| with_spares).map(|number| sql!(",walback_changes_{number}", number));
+    sql!("walback_changes{}", spares.collect::<Sql>())
+}
+
+/// A name that would need escaping is left to be dropped on arrival.
+fn table_filter(feed: &Feed) -> Sql {
+    let Feed::Protected(withheld) = feed else { return Sql::new() };
+    let is_plain = |name: &str| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-$".contains(&byte));
+    let plain = withheld.iter().filter(|(schema, table)| is_plain(schema) && is_plain(table));
+    let names: Vec<String> = plain.map(|(schema, table)| format!("{schema}.{table}")).collect();
+    if names.is_empty() { Sql::new() } else { sql!(", \"filter-tables\" {}", literal(&names.join(","))) }
 }
 
 fn origins(capture: &Capture) -> Origins<'_> {

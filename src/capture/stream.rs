@@ -5,47 +5,33 @@
 //! | is at or behind the journal | stream from the journal's position; the server skips what we have |
 //! | is ahead of the journal | it was made anew, or someone else read it: record a gap and go on from there |
 //! | is missing or invalidated | halt until `init` makes a new one |
-//! | cannot be decoded, as a publication was missing | once that is back, record a gap and go on from now |
+//! | cannot be decoded, as [`super::feed`] tells | once the publications are there, record a gap and go on from now |
+//! | has notes with a new signature ahead | stream up to the transaction that made the schema anew; the rest is a gap |
 //! | is on a promoted standby that had all that the journal has | go on as on the old server |
 //! | is on another server, or one that is behind the journal | halt |
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use chrono::Utc;
-use tokio::time::{Instant, MissedTickBehavior, interval, sleep, sleep_until};
+use tokio::time::{Instant, sleep};
 
-use super::assemble::Assembler;
+use super::assemble::{Assembler, Signing};
 use super::checks::{Server, switches};
+use super::feed::Feeds;
 use super::link::{Capture, State};
-use super::plugin::Plugin;
+use super::pump::{End, Pump, Terms};
+use super::{lookout, slot};
+use crate::decode::Plugin;
 use crate::error::{Code, Error, Kind, Result};
-use crate::journal::{Synced, Writer};
-use crate::model::{Gap, Lsn};
-use crate::postgres::{Replication, Session, StreamMessage, runtime};
+use crate::journal::{Window, Writer};
+use crate::model::{Gap, Lsn, Xid};
+use crate::postgres::{Replication, Session, runtime};
 
-/// How long a commit may wait for others to share its fsync.
-const GROUP_DELAY: Duration = Duration::from_millis(25);
-/// Meanwhile the stream is read only this often, unless a read brings so many bytes. Waking for each message takes
-/// processor time from a source on the same machine.
-const READ_EVERY: Duration = Duration::from_millis(3);
-const TRICKLE: usize = 8 << 10;
-/// How long a commit may wait while draining a backlog, where larger groups compress better and nobody is waiting.
-const BACKLOG_DELAY: Duration = Duration::from_millis(250);
-/// Often enough for the shortest `wal_sender_timeout` in practical use.
-const HEARTBEAT: Duration = Duration::from_millis(500);
-/// In heartbeats: how often to ask for a keepalive.
-const PING_EVERY: u32 = 4;
+pub const REPLACED: &str = "walback's schema was dropped and made anew, as `pg_restore --clean` does";
 
-/// How many heartbeats of silence mean a dead connection. A server that is busy decoding answers no ping, but sends a
-/// keepalive at half of its own timeout.
-fn silence_limit(server: &Server) -> u32 {
-    let milliseconds = match server.sender_timeout {
-        0 => 120_000,
-        timeout => timeout.saturating_mul(2).max(15_000),
-    };
-    milliseconds / HEARTBEAT.as_millis() as u32
-}
+/// Where the stream may confirm nothing, the slot is moved on at most this often, and for a small share of the time.
+const ADVANCE_EVERY: Duration = Duration::from_secs(10);
+const ADVANCE_PAUSE_FACTOR: u32 = 20;
 
 /// Refuses a server whose history is not the journal's. After a failover its position may have passed ours all the same.
 fn require_same_history(capture: &Capture, session: &Session, server: &Server, position: Lsn) -> Result<()> {
@@ -86,14 +72,29 @@ impl From<Error> for Interrupted {
     }
 }
 
-pub fn run(capture: &Capture, mut writer: Writer) {
-    let mut undecodable = false;
+pub fn run(capture: &Capture, writer: Writer) {
+    std::thread::scope(|scope| {
+        scope.spawn(|| lookout::run(capture));
+        // The lookout must end with it, also in a panic.
+        let _stop = capture.stop.clone().drop_guard();
+        keep_streaming(capture, writer);
+    });
+}
+
+fn keep_streaming(capture: &Capture, mut writer: Writer) {
+    let mut feeds = Feeds::default();
     let mut pause = Duration::ZERO;
     let mut last_logged = String::new();
     while !capture.stop.is_cancelled() {
         let started = Instant::now();
-        let Err(interrupted) = attempt(capture, &mut writer, &mut undecodable) else { return };
-        if started.elapsed() > Duration::from_secs(15) {
+        let interrupted = match attempt(capture, &mut writer, &mut feeds) {
+            Ok(End::Stopped) => return,
+            Ok(End::Again) => continue,
+            Err(interrupted) => interrupted,
+        };
+        if capture.is_stopped() {
+            return;
+        } else if started.elapsed() > Duration::from_secs(15) {
             (pause, last_logged) = Default::default();
         }
         let (Interrupted::Reconnect(error) | Interrupted::Halt(error)) = &interrupted;
@@ -116,18 +117,41 @@ pub fn run(capture: &Capture, mut writer: Writer) {
     }
 }
 
-/// Returns `Ok` only when asked to stop.
-fn attempt(capture: &Capture, writer: &mut Writer, undecodable: &mut bool) -> Result<(), Interrupted> {
+/// Records that the journal lacks all from `from_lsn` to `to_lsn`, and has the definitions journaled again.
+fn skip(
+    writer: &mut Writer,
+    (session, server): (&Session, &Server),
+    (from_lsn, to_lsn): (Lsn, Lsn),
+    reason: String,
+) -> Result<()> {
+    tracing::error!("gap from LSN {from_lsn} to {to_lsn}: {reason}");
+    session.run("select walback.adopt_identities()")?;
+    session.run("select walback.announce()")?;
+    writer.gap(Gap { from_lsn, to_lsn, until: server.now, reason });
+    writer.sync().map(drop)
+}
+
+/// Where the journal took in the first transaction from this one on, if it has.
+fn first_commit_from(capture: &Capture, xid: Xid) -> Result<Option<Lsn>> {
+    let window = Window { xids: xid..=Xid(u64::MAX), ..Window::default() };
+    Ok(capture.journal.view().entries(window)?.next().transpose()?.map(|entry| entry.txn.lsn))
+}
+
+fn attempt(capture: &Capture, writer: &mut Writer, feeds: &mut Feeds) -> Result<End, Interrupted> {
     let identity = capture.journal.identity();
-    let mut synced = writer.discard_unsynced()?;
+    let started = Instant::now();
+    let reached = writer.discard_unsynced()?.position();
     writer.seal_if_due().and_then(|()| writer.require_room())?;
-    let session = Session::connect(&capture.settings)?.within(Duration::from_secs(60));
+    let session = Session::connect(&capture.settings)?.cancelled_by(&capture.stop).within(Duration::from_secs(60));
+    session.run("set synchronous_commit = local")?;
+    if matches!(capture.state(), State::Streaming) {
+        slot::await_release(&session, &identity.slot)?;
+    }
     let server = Server::read(&session)?;
     server.require_owner_of(identity, &capture.dir)?;
     server.require_suitable()?;
     server.require_current_schema()?;
-    require_same_history(capture, &session, &server, synced.position())?;
-    let reached = synced.position();
+    require_same_history(capture, &session, &server, reached)?;
     let lost = |what: String| {
         Error::failed(Code::Gap, what)
             .detail(format!("changes since LSN {reached} are not being journaled"))
@@ -139,150 +163,85 @@ fn attempt(capture: &Capture, writer: &mut Writer, undecodable: &mut bool) -> Re
     let secret = super::link::secret(&session)?.ok_or_else(|| lost("the signing key is gone".into()))?;
     if slot.lost {
         return Err(lost(format!("the server has invalidated the slot {}", identity.slot)).into());
-    }
-    if !server.has_publications() && *undecodable {
+    } else if !server.has_publications() && feeds.obstacle.is_some() {
         return Err(lost("one of walback's publications is gone".into()).into());
     }
-    let resume = match slot.confirmed.filter(|confirmed| *confirmed > synced.position()) {
-        _ if *undecodable => Some((server.position, "one of walback's publications was missing")),
-        confirmed => {
-            confirmed.map(|lsn| (lsn, "the slot was made anew or read by someone else, or the journal lost its end"))
-        }
-    };
-    if let Some((to_lsn, reason)) = resume {
-        tracing::error!("gap from LSN {} to {to_lsn}: {reason}", synced.position());
-        session.run("set synchronous_commit = local; select walback.announce()")?;
-        writer.gap(Gap { from_lsn: synced.position(), to_lsn, until: server.now, reason: reason.into() });
-        synced = writer.sync()?;
-        *undecodable = false;
+    let known_secret = capture.dir.signing_key()?;
+    let is_replaced = known_secret.is_some_and(|known| known != secret);
+    let replaced_by = if is_replaced { server.secret.map(|own| server.next_xid.widen(own.writer)) } else { None };
+    let confirmed = slot.confirmed.unwrap_or_default();
+    let session = session.within(Duration::MAX);
+    let mut signing = Signing { key: secret, until: None };
+    if let Some(reason) = feeds.obstacle.clone() {
+        let unsigned = replaced_by.map(|xid| first_commit_from(capture, xid)).transpose()?.flatten();
+        let reason = if replaced_by.is_some() { REPLACED.into() } else { reason };
+        skip(writer, (&session, &server), (unsigned.unwrap_or(reached), server.position), reason)?;
+        *feeds = Feeds::default();
+    } else if confirmed > reached {
+        let reason = "the slot was made anew or read by someone else, or the journal lost its end";
+        skip(writer, (&session, &server), (reached, confirmed), reason.into())?;
+    } else if let Some((key, xid)) = known_secret.zip(replaced_by) {
+        signing = Signing { key, until: Some(xid) };
+        // So that there is a transaction to stop at.
+        session.run("select pg_logical_emit_message(true, 'walback.sync', '')")?;
     }
-
+    if known_secret != Some(signing.key) {
+        capture.dir.note_signing_key(&signing.key)?;
+    }
     if capture.journal.lacks_definitions.load(Relaxed) {
         tracing::error!("a file of the journal is damaged or missing, which is a gap; all definitions are read anew");
-        session.run("set synchronous_commit = local; select walback.announce()")?;
+        session.run("select walback.announce()")?;
         capture.journal.lacks_definitions.store(false, Relaxed);
     }
-    let mut connection = runtime().block_on(Replication::connect(&capture.settings, &session))?;
+    let position = writer.synced().position();
+    capture.look()?;
+    let must_advance = capture.lookout.last().counts_as_standby && confirmed < position;
+    if must_advance {
+        let advance = "select pg_replication_slot_advance($1, $2::text::pg_lsn)";
+        session.execute(advance, &[&identity.slot, &position.to_string()])?;
+    }
+    let terms = Terms {
+        sender_timeout: server.sender_timeout,
+        is_watched: server.publishes_all,
+        secret: server.secret.map(|secret| secret.oid),
+        forgotten: capture.journal.view().history().forgotten,
+        confirmed: if must_advance { position } else { confirmed },
+        advance_due: Instant::now() + ADVANCE_EVERY.max(started.elapsed() * ADVANCE_PAUSE_FACTOR),
+    };
+
     let plugin = slot.plugin.as_deref().and_then(Plugin::named);
     let plugin = plugin.ok_or_else(|| lost(format!("the slot {} has a plugin that walback cannot read", slot.name)))?;
     plugin.require_allowed(&server)?;
-    let reader = plugin.reader(capture, &session, &installation.scope)?;
+    let view = capture.journal.view();
+    let feed = feeds.choose(plugin, terms.is_watched, view.catalog(), position);
+    let mut connection = runtime().block_on(Replication::connect(&capture.settings, &session))?;
     drop(session);
-    let assembler =
-        Assembler::new(reader, secret, installation.scope, capture.journal.view().catalog(), server.next_xid);
-    let streamed = runtime().block_on(async {
-        plugin
-            .start(&mut connection, &identity.slot, synced.position())
-            .await
-            .map_err(|error| plugin.explain(error))?;
+    let start = plugin.start(&mut connection, (identity, &server), position, &feed);
+    runtime().block_on(start).map_err(|error| plugin.explain(error))?;
+    let reader = plugin.reader(capture, &server, &installation.scope, &feed)?;
+    let mut assembler =
+        Assembler::new((reader, feed.clone()), signing, installation.scope, view.catalog(), server.next_xid);
+    assembler.complaint = feeds.complaint().to_owned();
+    drop(view);
+    if !matches!(capture.state(), State::Streaming) {
+        tracing::info!("streaming from slot {} at LSN {position}", identity.slot);
         capture.set_state(State::Streaming);
-        tracing::info!("streaming from slot {} at LSN {}", identity.slot, synced.position());
-        Pump { capture, connection, assembler, writer, sent: Lsn(0), due: None }.run(silence_limit(&server)).await
-    });
-    if let Err(error) = &streamed
-        && error.is_state("42704")
-    {
+    }
+    let mut pump = Pump::new((capture, writer, feeds), connection, assembler, terms);
+    let error = match runtime().block_on(pump.run()) {
+        Ok(End::Stopped) => {
+            _ = capture.look().and_then(|()| runtime().block_on(pump.confirm()));
+            return Ok(End::Stopped);
+        }
+        Ok(End::Again) => return Ok(End::Again),
+        Err(error) => error,
+    };
+    drop(pump);
+    if error.sqlstate.is_some() {
         writer.sync()?;
-        *undecodable = true;
-    }
-    Ok(streamed?)
-}
-
-struct Pump<'a> {
-    capture: &'a Capture,
-    connection: Replication,
-    assembler: Assembler<'a>,
-    writer: &'a mut Writer,
-    /// The latest keepalive's position that arrived between transactions.
-    sent: Lsn,
-    /// When the commits that wait in memory must be synced.
-    due: Option<Instant>,
-}
-
-impl Pump<'_> {
-    async fn run(mut self, silence_limit: u32) -> Result<()> {
-        let mut heartbeat = interval(HEARTBEAT);
-        heartbeat.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut beats = 0_u32;
-        let mut silent = 0;
-        loop {
-            tokio::select! {
-                biased;
-                _ = heartbeat.tick() => {
-                    beats = beats.wrapping_add(1);
-                    silent += 1;
-                    if silent > silence_limit {
-                        return Err(Error::new(Kind::Unavailable, Code::SourceUnreachable, "the source has gone silent"));
-                    }
-                    // Following keepalives lets a quiet database release the WAL of its busy neighbours.
-                    if beats.is_multiple_of(PING_EVERY) {
-                        self.writer.reach(self.sent);
-                    }
-                    self.flush(beats.is_multiple_of(PING_EVERY)).await?;
-                    self.writer.seal_if_due()?;
-                }
-                () = self.capture.stop.cancelled() => return self.flush(false).await,
-                () = sleep_until(self.due.unwrap_or_else(Instant::now)), if self.due.is_some() => self.flush(false).await?,
-                message = self.connection.next() => {
-                    silent = 0;
-                    let mut message = Some(message?);
-                    let mut bytes = 0;
-                    while let Some(next) = message {
-                        bytes += if let StreamMessage::Data(data) = &next { data.len() } else { 0 };
-                        self.handle(next).await?;
-                        message = self.connection.buffered()?;
-                    }
-                    if bytes < TRICKLE && self.due.is_some() && !self.is_behind() {
-                        sleep(READ_EVERY).await;
-                    }
-                }
-            }
+        if feeds.failed(&error, (plugin, &feed), capture.journal.view().catalog(), writer.open_commit()) {
+            return Ok(End::Again);
         }
     }
-
-    fn is_behind(&self) -> bool {
-        (Utc::now() - self.assembler.commit_time).num_seconds() >= 1
-    }
-
-    async fn handle(&mut self, message: StreamMessage) -> Result<()> {
-        match message {
-            StreamMessage::Data(data) => {
-                if !self.assembler.take(data, self.writer)? {
-                    return Ok(());
-                }
-                self.assembler.markers.retain(|marker| self.capture.is_awaited(marker));
-                if !self.assembler.markers.is_empty() {
-                    return self.flush(false).await;
-                }
-                if self.due.is_none() {
-                    self.due = Some(Instant::now() + if self.is_behind() { BACKLOG_DELAY } else { GROUP_DELAY });
-                }
-            }
-            StreamMessage::Notice(text) => self.assembler.notice(&text),
-            StreamMessage::Keepalive { sent, reply } => {
-                if !self.writer.in_transaction() {
-                    self.sent = sent;
-                }
-                // A server that is shutting down waits until we confirm all that it has sent.
-                if reply {
-                    self.writer.reach(self.sent);
-                    self.flush(false).await?;
-                }
-            }
-        }
-        Ok(())
-    }
-
-    async fn flush(&mut self, ping: bool) -> Result<()> {
-        let synced = self.writer.sync()?;
-        self.due = None;
-        if !self.writer.in_transaction() && !self.assembler.markers.is_empty() {
-            self.capture.markers_synced(self.assembler.markers.drain(..));
-        }
-        self.acknowledge(synced, ping).await
-    }
-
-    async fn acknowledge(&mut self, upto: Synced, ping: bool) -> Result<()> {
-        self.connection.acknowledge(upto.position(), ping).await
-    }
+    Err(error.into())
 }

@@ -80,8 +80,9 @@ pub(super) fn remove_objects(session: &Session, slot: Option<&String>) -> Result
     session.run(sql!(
         "set local lock_timeout = '5s';
          drop schema if exists walback cascade;
-         drop publication if exists walback_changes, walback_inserts;
+         drop publication if exists walback_inserts, {};
          select pg_drop_replication_slot(slot_name) from pg_replication_slots where slot_name = {}",
+        super::plugin::listing_publications(true),
         slot.map_or("null".into(), |slot| literal(slot))
     ))
 }

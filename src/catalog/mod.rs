@@ -10,6 +10,7 @@ mod strangers;
 
 pub use aliases::{as_journaled, twin_name};
 pub use classes::{Class, class_of, differs_by_version};
+pub use rows::hand_out;
 
 use crate::model::{Catalog, ObjectKind, SchemaChange};
 
@@ -19,6 +20,7 @@ pub fn normalize(change: &mut SchemaChange, known: &Catalog) {
         strangers::forget_overtaken(change, &known.objects);
     }
     rows::hand_out(change);
+    strangers::set_unknown_tables_aside(change, &known.objects);
     strangers::name_unknown_drops(change, &known.objects);
     strangers::add_event_triggers_taken_along(change, &known.objects);
     aliases::apply(change, known);

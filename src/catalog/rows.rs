@@ -138,10 +138,12 @@ pub fn hand_out(change: &mut SchemaChange) {
             }
         }
     }
-    for object in &mut change.objects {
-        if writers.contains_key(&object.id) && object.row.is_empty() {
-            Arc::make_mut(object).row.insert("pg_catalog".into(), String::new());
+    for object in change.objects.iter_mut().filter(|object| writers.contains_key(&object.id)) {
+        let row = &mut Arc::make_mut(object).row;
+        if row.is_empty() {
+            row.insert("pg_catalog".into(), String::new());
         }
+        row.share();
     }
     change.writers.extend(writers);
 }

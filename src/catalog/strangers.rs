@@ -1,5 +1,6 @@
 //! Finds what went without the journal having known it.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use crate::model::{Catalog, ColumnDef, Dropped, Object, ObjectId, ObjectKind as Kind, Objects, SchemaChange};
@@ -85,6 +86,15 @@ pub fn name_unknown_drops(change: &mut SchemaChange, known: &Objects) {
             None => change.unmodelled.push((stranger.id.1, format!("{} {}", stranger.kind, stranger.identity))),
         }
     }
+}
+
+/// A command may describe only the columns that it changed. Where the rest of their table is not known, it must be read.
+pub fn set_unknown_tables_aside(change: &mut SchemaChange, known: &Objects) {
+    let is_unknown = |unit: &ObjectId| known.now(*unit).is_none() || known.unread.contains(unit);
+    let unknown: BTreeSet<ObjectId> = change.amended().filter(is_unknown).collect();
+    change.objects.retain(|object| !unknown.contains(&object.unit));
+    change.units.extend(&unknown);
+    change.unread.extend(unknown);
 }
 
 /// The server leaves event triggers out of its list of what a command has dropped.

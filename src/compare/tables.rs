@@ -11,7 +11,7 @@ use crate::apply::printed;
 use crate::error::Result;
 use crate::model::run_as::RunAs;
 use crate::model::sql::{Joined, Sql, quote, sql};
-use crate::model::{Image, Oid, copy_text};
+use crate::model::{Encoding, Image, Oid, copy_text};
 use crate::postgres::Session;
 use crate::redo::plan::{Binding, Feed, TargetTable};
 use crate::repair::TableShape;
@@ -47,6 +47,7 @@ struct Side<'a> {
     session: &'a Session,
     reader: &'a RunAs,
     relation: Sql,
+    encoding: Encoding,
     columns: Vec<Sql>,
     waiting: VecDeque<Seen>,
     is_open: bool,
@@ -79,7 +80,15 @@ impl<'a> Side<'a> {
             sql!("select {key}, {values}, tableoid, ctid::text from {relation} order by 1", key, values, relation);
         let sql = reader.query(&sql, &["bytea", "bytea", "oid", "text"], 0);
         reader.scope(session, || session.execute(sql!("declare walback_rows no scroll cursor for {sql}", sql), &[]))?;
-        Ok(Self { session, reader, relation, columns, waiting: VecDeque::new(), is_open: true })
+        Ok(Self {
+            session,
+            reader,
+            relation,
+            encoding: shape.encoding,
+            columns,
+            waiting: VecDeque::new(),
+            is_open: true,
+        })
     }
 
     fn peek(&mut self) -> Result<Option<u128>> {
@@ -115,11 +124,15 @@ impl<'a> Side<'a> {
             tids,
             rows
         );
-        let sql = sql!("copy ({}) to stdout", self.reader.query(&sql, &vec!["text"; self.columns.len() + 2], 0));
+        let sql = sql!(
+            "copy ({}) to stdout{}",
+            self.reader.query(&sql, &vec!["text"; self.columns.len() + 2], 0),
+            self.encoding.copy_options()
+        );
         let mut take = |line: bytes::Bytes| {
             let mut image =
                 copy_text::decode_line(&line, self.columns.len() + 2).expect("the server writes whole rows");
-            let [table, tid] = [0, 1].map(|at| crate::model::text(&image[at]).unwrap_or_default());
+            let [table, tid] = [0, 1].map(|at| crate::model::ascii(&image[at]).unwrap_or_default().to_owned());
             found.insert((table.parse().unwrap_or_default(), Sql::trusted(tid)), image.split_off(2));
             Ok(())
         };

@@ -158,7 +158,7 @@ impl<'a> Builder<'a> {
             members.filter(|own| wanted_schema.extension_of(own) == Some(extension.id)).collect();
         for member in &members {
             self.claim(member.id);
-            self.made.insert(member.id, member.facets.clone());
+            self.made.insert(member.id, (*member.facets).clone());
         }
         for member in members {
             if member.kind == Kind::Table && self.diff.replay_context.is_none() {

@@ -32,7 +32,7 @@ impl Builder<'_> {
     pub fn adjust(&mut self, wanted: &Object) {
         let is_new = self.made.contains_key(&wanted.id);
         let Some(mut had) =
-            self.made.get(&wanted.id).or(self.wanted_schema.live(wanted.id).map(|live| &live.facets)).cloned()
+            self.made.get(&wanted.id).or(self.wanted_schema.live(wanted.id).map(|live| &*live.facets)).cloned()
         else {
             return;
         };

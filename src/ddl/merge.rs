@@ -21,7 +21,10 @@ pub enum Aspect {
 /// Both must be translated. The stamp survives a rename, and the text survives being made again.
 pub fn same_definition(a: &Object, b: &Object) -> bool {
     let essential = |object: &Object| {
-        object.text.clone().into_iter().filter(|(part, _)| part != "populated" && part != "order" && part != "members")
+        (*object.text)
+            .clone()
+            .into_iter()
+            .filter(|(part, _)| part != "populated" && part != "order" && part != "members")
     };
     let uses = |object: &Object| object.uses.iter().copied().collect::<BTreeSet<_>>();
     uses(a) == uses(b) && (a.stamp == b.stamp || essential(a).eq(essential(b)))

@@ -10,7 +10,7 @@ use super::merge::Aspect;
 use super::names::Names;
 use super::wanted::{SchemaConflict, WantedSchema};
 use crate::model::sql::Sql;
-use crate::model::{EventId, Object, ObjectId, ObjectKind as Kind, Oid};
+use crate::model::{EventId, Object, ObjectId, ObjectKind as Kind, Oid, UNTRANSLATABLE};
 use crate::repair::EventClasses;
 
 pub enum Test {
@@ -159,6 +159,7 @@ impl Script {
             builder.before_rows();
             builder.rows_written = true;
             builder.after_rows();
+            builder.refuse_untranslatable();
         }
         builder.script
     }
@@ -194,6 +195,20 @@ impl<'a> Builder<'a> {
     pub fn refuse(&mut self, lineage: ObjectId, why: &str) {
         let cause = self.diff.causes.get(&lineage).copied().unwrap_or_default();
         self.script.irreversible.entry(cause).or_insert_with(|| format!("{} {why}", self.wanted_schema.label(lineage)));
+    }
+
+    fn refuse_untranslatable(&mut self) {
+        if !self.script.before.iter().chain(&self.script.after).any(|own| own.sql.contains(UNTRANSLATABLE)) {
+            return;
+        }
+        let concerned = self.concerned();
+        let is_it = |own: &&&Object| {
+            own.text.values().chain(own.facets.values()).chain([&own.name]).any(|text| text.contains(UNTRANSLATABLE))
+        };
+        let culprit = concerned.iter().find(is_it).map(|own| own.id).or(self.diff.causes.keys().next().copied());
+        culprit
+            .into_iter()
+            .for_each(|own| self.refuse(own, "is defined with a character that has no equivalent in UTF-8"));
     }
 
     /// What should exist and may differ from what does, parents first.

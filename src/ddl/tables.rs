@@ -156,7 +156,7 @@ impl<'a> Builder<'a> {
 
     /// What the column's NOT NULL is called at this point of the script.
     fn not_null_name(&self, column: &Object) -> Option<String> {
-        let facets = self.made.get(&column.id).or(self.wanted_schema.live(column.id).map(|live| &live.facets));
+        let facets = self.made.get(&column.id).or(self.wanted_schema.live(column.id).map(|live| &*live.facets));
         facets?.get("not_null").cloned()
     }
 
@@ -215,7 +215,7 @@ impl<'a> Builder<'a> {
                 let own = self.names.column(wanted.id, &name).and_then(|own| self.wanted_schema.get(own));
                 if let Some(own) = own.filter(|own| own.facet("not_null").is_some() && !self.has_not_null(own)) {
                     self.require_value(own);
-                    self.made.insert(own.id, self.wanted_schema.live(own.id).unwrap_or(own).facets.clone());
+                    self.made.insert(own.id, (*self.wanted_schema.live(own.id).unwrap_or(own).facets).clone());
                     self.made
                         .entry(own.id)
                         .or_default()

@@ -170,7 +170,7 @@ impl WantedSchema {
                 continue;
             }
             let first = self.objects().near(self.lineages.members(object.id)[0].0, 0);
-            let mut own = Object { row: BTreeMap::new(), ..object.clone() };
+            let mut own = Object { row: Default::default(), ..object.clone() };
             own.links.remove("attached");
             own.facets.remove("inherited");
             let was_adopted = first.is_some_and(|first| first.facet("inherited").is_none());

@@ -7,9 +7,18 @@ pub mod wal2json;
 
 use bytes::{Bytes, TryGetError};
 use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
 
 use crate::error::{Code, Error};
 use crate::model::{Lsn, Oid, RowChange};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum, utoipa::ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Plugin {
+    #[default]
+    Pgoutput,
+    Wal2json,
+}
 
 fn malformed(why: &str) -> Error {
     Error::failed(Code::BadStream, "the replication stream cannot be decoded").detail(why)
@@ -31,6 +40,8 @@ pub enum Decoded {
     },
     Origin(String),
     Row(RowChange),
+    /// A change to this table whose values cannot be had.
+    Lost(Oid),
     Truncate(Vec<Oid>),
     /// A transactional message. Anyone can emit one.
     Message {

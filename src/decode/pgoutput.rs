@@ -11,16 +11,34 @@ use rustc_hash::FxHashMap;
 use super::{Decoded, malformed};
 use crate::error::Result;
 use crate::model::time::POSTGRES_EPOCH;
-use crate::model::{Image, Layout, LayoutColumn, Lsn, Oid, RowChange};
+use crate::model::{Encoding, Image, Layout, LayoutColumn, Lsn, Oid, RowChange};
 
-pub const OPTIONS: &str = "proto_version '1', messages 'true', publication_names 'walback_inserts,walback_changes'";
+pub const OPTIONS: &str = "proto_version '1', messages 'true'";
 
-#[derive(Default)]
 pub struct Decoder {
     layouts: FxHashMap<Oid, Arc<Layout>>,
+    /// That of the connection.
+    encoding: Encoding,
+    /// Otherwise they come in binary, which is of no use.
+    has_values: bool,
+}
+
+impl Default for Decoder {
+    fn default() -> Self {
+        Self::new(Encoding::default(), true)
+    }
 }
 
 impl Decoder {
+    pub fn new(encoding: Encoding, has_values: bool) -> Self {
+        Self { layouts: FxHashMap::default(), encoding, has_values }
+    }
+
+    /// For a message of which only the start is at hand. `None` if it is no row.
+    pub fn decode_start(mut input: Bytes) -> Result<Option<Decoded>> {
+        Ok(if b"IUD".contains(&input.try_get_u8()?) { Some(Decoded::Lost(input.try_get_u32()?)) } else { None })
+    }
+
     /// `None` for messages that only prepare later ones.
     pub fn decode(&mut self, mut input: Bytes) -> Result<Option<Decoded>> {
         let input = &mut input;
@@ -36,14 +54,15 @@ impl Decoder {
             }
             b'O' => {
                 take(input, 8)?;
-                Decoded::Origin(string(input)?)
+                Decoded::Origin(string(input, self.encoding)?)
             }
             b'R' => {
-                let layout = layout(input)?;
+                let layout = layout(input, self.encoding)?;
                 self.layouts.insert(layout.table, Arc::new(layout));
                 return Ok(None);
             }
             b'Y' => return Ok(None),
+            b'I' | b'U' | b'D' if !self.has_values => Decoded::Lost(input.try_get_u32()?),
             op @ (b'I' | b'U' | b'D') => Decoded::Row(self.row(op, input)?),
             b'T' => {
                 let count = input.try_get_u32()?;
@@ -54,7 +73,7 @@ impl Decoder {
                 if take(input, 9)?[0] & 1 == 0 {
                     return Ok(None);
                 }
-                let prefix = string(input)?;
+                let prefix = string(input, self.encoding)?;
                 let length = input.try_get_u32()?;
                 Decoded::Message { prefix, content: take(input, length as usize)? }
             }
@@ -91,19 +110,19 @@ fn take(input: &mut Bytes, length: usize) -> Result<Bytes> {
     if input.len() < length { Err(malformed("a message is cut short")) } else { Ok(input.split_to(length)) }
 }
 
-fn string(input: &mut Bytes) -> Result<String> {
+fn string(input: &mut Bytes, encoding: Encoding) -> Result<String> {
     let length = input.iter().position(|byte| *byte == 0).ok_or_else(|| malformed("a name has no end"))?;
-    Ok(String::from_utf8_lossy(&input.split_to(length + 1)[..length]).into_owned())
+    Ok(encoding.show(&input.split_to(length + 1)[..length]).into_owned())
 }
 
-fn layout(input: &mut Bytes) -> Result<Layout> {
+fn layout(input: &mut Bytes, encoding: Encoding) -> Result<Layout> {
     let table = input.try_get_u32()?;
-    let schema = string(input)?;
-    let name = string(input)?;
+    let schema = string(input, encoding)?;
+    let name = string(input, encoding)?;
     let full = input.try_get_u8()? == b'f';
     let columns = (0..input.try_get_u16()?).map(|_| {
         take(input, 1)?;
-        let column = LayoutColumn { name: string(input)?, type_id: input.try_get_u32()? };
+        let column = LayoutColumn { name: string(input, encoding)?, type_id: input.try_get_u32()? };
         take(input, 4).map(|_| column)
     });
     Ok(Layout { table, schema, name, full, doubtful: Vec::new(), columns: columns.collect::<Result<_>>()? })

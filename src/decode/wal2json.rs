@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::json::{Cursor, Scalar};
 use super::{Decoded, malformed};
 use crate::error::Result;
-use crate::model::{Lsn, Oid, Op, Value};
+use crate::model::{Encoding, Lsn, Oid, Op, Value};
 
 pub const OPTIONS: &str = r#""format-version" '2', "include-xids" '1', "include-timestamp" '1', "include-lsn" '1',
 "include-origin" '1', "include-types" '0', "include-type-oids" '1', "add-msg-prefixes" 'walback,walback.author,walback.sync'"#;
@@ -60,37 +60,42 @@ pub enum Said {
 
 #[derive(Default)]
 pub struct Decoder {
-    /// wal2json does not convert to the client's encoding. For a single-byte one, this has the characters from 128 on.
-    upper_half: Vec<String>,
+    /// wal2json does not convert to the client's encoding.
+    sent: Encoding,
+    journaled: Encoding,
     specials: Vec<Bytes>,
 }
 
 impl Decoder {
-    pub fn new(upper_half: Vec<String>) -> Self {
-        Self { upper_half, specials: Vec::new() }
+    pub fn new(sent: Encoding, journaled: Encoding) -> Self {
+        Self { sent, journaled, specials: Vec::new() }
     }
 
     pub fn notice(&mut self, text: &str) {
         self.specials.extend(text.strip_prefix("special value: ").map(|value| Bytes::from(value.to_owned())));
     }
 
-    fn converted(&self, text: Bytes) -> Result<Bytes> {
-        if self.upper_half.is_empty() || text.is_ascii() {
-            return Ok(text);
-        }
-        let mut out = Vec::with_capacity(2 * text.len());
-        for byte in text {
-            match byte.checked_sub(128).map(|at| self.upper_half.get(usize::from(at))) {
-                None => out.push(byte),
-                Some(Some(character)) if !character.is_empty() => out.extend(character.bytes()),
-                Some(_) => return Err(malformed(&format!("the byte {byte:#x} has no equivalent in UTF-8"))),
-            }
-        }
-        Ok(out.into())
+    fn converted(&self, text: Bytes) -> Bytes {
+        if self.sent == self.journaled { text } else { self.sent.show(&text).into_owned().into() }
     }
 
     fn name(&self, cursor: &mut Cursor) -> Result<String> {
-        Ok(String::from_utf8_lossy(&self.converted(cursor.text()?)?).into_owned())
+        Ok(self.sent.show(&cursor.text()?).into_owned())
+    }
+
+    /// The table of a message of which only the start is at hand. `None` if it is no row.
+    pub fn table_of_start(&mut self, input: Bytes) -> Option<Name> {
+        self.specials.clear();
+        let (mut schema, mut table) = (None, None);
+        _ = Cursor(input).object(|cursor, key| {
+            match key {
+                b"schema" => schema = Some(self.name(cursor)?),
+                b"table" => table = Some(self.name(cursor)?),
+                _ => _ = cursor.scalar()?,
+            }
+            Ok(())
+        });
+        schema.zip(table)
     }
 
     fn cell(&self, cursor: &mut Cursor) -> Result<Cell> {
@@ -114,7 +119,7 @@ impl Decoder {
             Scalar::Bare(word) if type_id == BOOL => Some(word.slice(..1)),
             Scalar::Bare(number) => Some(number),
             Scalar::Text(digits) if type_id == BYTEA => Some([b"\\x", &digits[..]].concat().into()),
-            Scalar::Text(text) => Some(self.converted(text)?),
+            Scalar::Text(text) => Some(self.converted(text)),
         };
         Ok(Cell { name, type_id, value: value.map(Into::into) })
     }
@@ -195,7 +200,7 @@ impl NamedRow {
                 .for_each(|(cell, special)| cell.value = Some(special.into()));
             return Vec::new();
         }
-        nulls.iter_mut().for_each(|cell| cell.value = Some(DOUBTFUL.into()));
+        nulls.iter_mut().for_each(|cell| cell.value = Some(crate::model::Text::copied(DOUBTFUL.as_bytes())));
         let names: std::collections::BTreeSet<_> = nulls.iter().map(|cell| cell.name.clone()).collect();
         names.into_iter().collect()
     }
@@ -218,7 +223,7 @@ mod tests {
         specials.iter().for_each(|value| decoder.notice(&format!("special value: {value}")));
         let Ok(Some(Said::Row(mut row))) = decoder.decode(insert(cells).into()) else { panic!() };
         let doubtful = row.restore_specials(|name| name == not_null);
-        (row.after.iter().map(|cell| crate::model::text(&cell.value)).collect(), doubtful)
+        (row.after.iter().map(|cell| Encoding::default().text(&cell.value)).collect(), doubtful)
     }
 
     #[test]

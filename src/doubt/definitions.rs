@@ -202,7 +202,7 @@ impl<'a> Definitions<'a> {
                 Kind::Label => {
                     for table in self.catalog.current().filter(|table| table.root == table.oid) {
                         for column in table.columns.iter().filter(|column| column.form.base == was.unit.1) {
-                            let sign = Sign::WritesValue(column.number, Some(was.name.clone().into()));
+                            let sign = Sign::WritesValue(column.number, Some(self.catalog.encoding.value(&was.name)));
                             self.watch(doubt.clone(), ObjectId::relation(table.oid), events.clone(), sign);
                         }
                     }

@@ -21,7 +21,7 @@ pub use self::findings::{DoubtKind, Findings};
 pub use self::unjournaled::{large_objects, writer_of};
 use self::{damaged_rows::DamagedRows, definitions::Definitions, watch::Watch};
 use crate::error::{Error, Result};
-use crate::journal::{Entry, Event, View, Window};
+use crate::journal::{Entry, Event, Span, View, Window};
 use crate::model::{EventId, Oid, SentRow};
 use crate::repair::{EventClass, EventClasses};
 use crate::rows::{Converter, Replacements};
@@ -67,11 +67,11 @@ impl Doubts {
     /// Takes in the transactions before event `end` that it has not seen yet.
     pub fn advance(&mut self, view: &View, end: EventId, cancel: &CancellationToken) -> Result<()> {
         'again: while self.cursor < end {
-            for entry in view.entries(Window { events: self.cursor..end, ..Window::default() })? {
-                let entry = entry?;
+            let window = Window { events: self.cursor..end, ..Window::default() };
+            for span in view.spans(&window)? {
                 if cancel.is_cancelled() {
                     return Err(Error::cancelled());
-                } else if !self.transaction(view, &entry)? {
+                } else if !self.span(view, &span?, &window)? {
                     self.cursor = self.classes.start.max(view.horizon().event);
                     self.found = Findings::default();
                     continue 'again;
@@ -80,6 +80,28 @@ impl Doubts {
             self.cursor = end;
         }
         Ok(())
+    }
+
+    /// Returns what [`Self::transaction`] does.
+    fn span(&mut self, view: &View, span: &Span, window: &Window) -> Result<bool> {
+        let catalog = view.catalog();
+        if let Some(whole) = span.as_one()
+            && window.covers(span)
+            && !self.classes.involve(&whole)
+            && !self.watches.iter().any(|watch| watch.concerns(catalog, &whole))
+        {
+            match self.damaged.prepare(catalog, &whole, &self.classes) {
+                None => return Ok(false),
+                Some(false) => return Ok(true),
+                Some(true) => {}
+            }
+        }
+        for entry in view.read(span, window)? {
+            if !self.transaction(view, &entry)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// False if it needs to know more of the damaged rows than was kept, so that all must be read again.

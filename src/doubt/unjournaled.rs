@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use crate::error::Result;
 use crate::journal::{Event, View, Window};
 use crate::model::{
-    ChangeSet, ColumnDef, EventId, Note, OID_TYPE, Oid, Op, SentRow, TableDef, Triggers, any_within, text, words,
+    ChangeSet, ColumnDef, EventId, Note, OID_TYPE, Oid, Op, SentRow, TableDef, Triggers, any_within, ascii, words,
 };
 
 const FIRST_USER_OID: Oid = 16384;
@@ -38,8 +38,10 @@ pub fn large_objects(view: &View, window: Window, is_meant: impl Fn(EventId, Oid
                 continue;
             };
             for column in oid_columns(row.top) {
-                let texts: Vec<String> =
-                    row.images().filter_map(|image| text(row.value(image, column.number)?)).collect();
+                let texts: Vec<String> = row
+                    .images()
+                    .filter_map(|image| ascii(row.value(image, column.number)?).map(str::to_owned))
+                    .collect();
                 let mut values =
                     texts.iter().flat_map(|text| text.split(['{', ',', '}'])).filter_map(|oid| oid.parse::<Oid>().ok());
                 if values.any(|oid| (oid >= FIRST_USER_OID || is_lo(column)) && catalog.versions(oid).is_empty()) {

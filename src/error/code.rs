@@ -249,7 +249,7 @@ pub enum Code {
     NotSaved,
     /// The slot is not streaming.
     NotStreaming,
-    /// A value of a SQL_ASCII database is not valid UTF-8.
+    /// A value has no equivalent in UTF-8, or a text none in the database's encoding.
     NotUnicode,
     /// The selection matches no work.
     NothingSelected,
@@ -343,6 +343,8 @@ pub enum Code {
     TooManyExports,
     /// Too many jobs are unfinished.
     TooManyJobs,
+    /// A row is larger than walback holds in memory.
+    TooLarge,
     /// The undo would write more rows than allowed.
     TooManyRows,
     /// `pg_dump` or `pg_restore` failed.

@@ -14,7 +14,7 @@ use crate::error::{Code, Error, Kind, Result};
 use crate::jobs::{Page, Values, bad_cursor};
 use crate::journal::{Event, Window};
 use crate::model::{
-    Author, Command, Counts, EventId, Image, Lsn, Note, Op, RowChange, Transaction, Xid, any_within, name, text,
+    Author, Command, Counts, EventId, Image, Lsn, Note, Op, RowChange, Transaction, Xid, any_within, name,
 };
 use crate::rows::Item;
 use crate::select::{Detail, Hit, Selection};
@@ -200,7 +200,7 @@ impl Reader<'_> {
                 .columns
                 .iter()
                 .zip(image)
-                .map(|(column, value)| (column.name.clone(), text(value).into()))
+                .map(|(column, value)| (column.name.clone(), self.view.catalog().encoding.text(value).into()))
                 .collect()
         };
         let def =

@@ -15,7 +15,9 @@ use crate::capture::Capture;
 use crate::error::{Code, Error, Kind, Problem, Result};
 use crate::journal::{Entry, Span, View};
 use crate::model::sql::Sql;
-use crate::model::{ChangeSet, EventId, Gap, Image, Lsn, Note, Op, Transaction, Value, Xid, any_within, time};
+use crate::model::{
+    ChangeSet, Encoding, EventId, Gap, Image, Lsn, Note, Op, Transaction, Value, Xid, any_within, time,
+};
 use crate::postgres::Settings;
 use crate::repair::{EventClasses, TableShape};
 use crate::rows::{Conversion, Converter, Item};
@@ -53,7 +55,7 @@ impl Predicates for NoSource {
         Err(needs_source("a selection with a condition"))
     }
 
-    fn converter(&self) -> Rc<dyn Converter> {
+    fn converter(&self, _: Encoding) -> Rc<dyn Converter> {
         Rc::new(Self)
     }
 }
@@ -107,7 +109,9 @@ impl<'a> Reader<'a> {
     }
 
     pub(super) fn converter(&self) -> Rc<dyn Converter> {
-        self.source.map_or(NoSource.converter(), |source| Rc::new(Conversions::new(source, self.cancel)))
+        let encoding = self.view.catalog().encoding;
+        self.source
+            .map_or(NoSource.converter(encoding), |source| Rc::new(Conversions::new(source, encoding, self.cancel)))
     }
 
     pub(super) fn warn(&mut self, warnings: impl IntoIterator<Item = String>) {

@@ -12,7 +12,9 @@ pub fn chosen<'a>(image: &'a Image, columns: &'a [usize]) -> impl Iterator<Item 
 }
 
 pub fn values(shape: &TableShape, image: &Image, columns: &[usize]) -> Values {
-    let named = |(at, value): (usize, _)| (shape.column_plans[at].name.clone(), unknown::readable(value).into());
+    let named = |(at, value): (usize, _)| {
+        (shape.column_plans[at].name.clone(), unknown::readable(value, shape.encoding).into())
+    };
     chosen(image, columns).map(named).collect()
 }
 

@@ -71,8 +71,8 @@ fn first_damage(file: &File, bytes: Range<u64>, may_be_torn: bool) -> Result<Opt
     while offset < bytes.end {
         let frame = Frame::at(file, offset);
         let end = frame.as_ref().map_or(offset + super::frame::HEADER as u64, Frame::end);
-        match frame.and_then(|frame| frame.stored(file)) {
-            Ok(_) => offset = end,
+        match frame.and_then(|frame| frame.check(file)) {
+            Ok(()) => offset = end,
             Err(error) if is_damage(&error) => return Ok((end <= bytes.end || !may_be_torn).then_some(offset)),
             Err(error) => return Err(error),
         }

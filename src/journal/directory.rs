@@ -11,10 +11,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Code, Error, Result};
 use crate::files::{create_private_dir, write_atomically};
-use crate::model::{Lsn, Oid};
+use crate::model::{Encoding, Lsn, Oid};
 
 pub(super) const IDENTITY: &str = "identity.json";
 const TIMELINE: &str = "timeline";
+const SIGNING_KEY: &str = "signing-key";
+/// A file that only takes up room, so that there is some to be had when something else has filled the disk.
+const BALLAST: &str = "ballast";
+const BALLAST_BYTES: u64 = 8 << 20;
 
 /// The database that a data directory belongs to.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -32,6 +36,9 @@ pub struct Identity {
     pub start_lsn: Lsn,
     /// When `init` had protected its tables.
     pub start_time: DateTime<Utc>,
+    /// That of its values. Without one the server converts them to UTF-8, as it does for a journal begun in format 1.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub encoding: Option<Encoding>,
 }
 
 impl Identity {
@@ -121,6 +128,47 @@ impl DataDir {
 
     pub fn note_timeline(&self, timeline: u32) -> Result<()> {
         write_atomically(&self.0.join(TIMELINE), timeline.to_string().as_bytes())
+    }
+
+    /// The key with which the source has been signing its notes.
+    pub fn signing_key(&self) -> Result<Option<[u8; 64]>> {
+        match fs::read(self.0.join(SIGNING_KEY)) {
+            Err(why) if why.kind() == ErrorKind::NotFound => Ok(None),
+            read => Ok(read?.try_into().ok()),
+        }
+    }
+
+    pub fn note_signing_key(&self, key: &[u8; 64]) -> Result<()> {
+        write_atomically(&self.0.join(SIGNING_KEY), key)
+    }
+
+    /// Sets room aside for [`Self::make_room`], unless that is done or the disk is short of it.
+    pub fn set_room_aside(&self) -> Result<()> {
+        let path = self.0.join(BALLAST);
+        if path.exists() || self.free_bytes().is_none_or(|free| free < 8 * BALLAST_BYTES) {
+            return Ok(());
+        }
+        // Zeros would take no room on a disk that compresses.
+        let mut noise = vec![0; BALLAST_BYTES as usize];
+        rand::fill(&mut noise[..]);
+        write_atomically(&path, &noise)
+    }
+
+    /// On a full disk, frees enough to start and to purge.
+    pub fn make_room(&self) {
+        if self.free_bytes().is_some_and(|free| free < BALLAST_BYTES) {
+            _ = fs::remove_file(self.0.join(BALLAST));
+        }
+    }
+
+    /// Returns it, without what a process that was killed has left in it.
+    pub fn empty_scratch(&self) -> Result<PathBuf> {
+        let scratch = self.subdirectory("scratch")?;
+        for entry in fs::read_dir(&scratch)? {
+            let path = entry?.path();
+            if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }?;
+        }
+        Ok(scratch)
     }
 
     pub fn free_bytes(&self) -> Option<u64> {

@@ -3,7 +3,7 @@
 //! The horizon moves by transactions and is on disk before anything is deleted. Files go whole, and later: an older
 //! view may still be reading them. If they go before it ends, it fails; it never sees less than it had.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use super::horizon::{Remains, Written};
 use super::{Journal, TableCopy, View, Window, segment};
 use crate::error::Result;
-use crate::model::{EventId, Note, Oid, Transaction};
+use crate::model::{EventId, Note, ObjectId, Objects, Oid, Transaction};
 
 /// The views from before one move of the horizon, and what they may still need.
 pub(super) struct Retired {
@@ -44,6 +44,16 @@ impl View {
         Ok(None)
     }
 
+    /// The units that were dropped before an event, unless an undo has made them again.
+    fn dead_units(&self, end: EventId) -> BTreeSet<ObjectId> {
+        let objects = &self.catalog().objects;
+        let mut dead = objects.dropped_before(end);
+        for (id, _) in self.history().undos.iter().filter_map(|undo| undo.mark()).flat_map(|(_, mark)| &mark.restored) {
+            objects.near(*id, end).inspect(|object| _ = dead.remove(&object.unit));
+        }
+        dead
+    }
+
     /// Whether no moment that the journal still has would be rebuilt from this copy.
     fn is_obsolete(&self, copy: &TableCopy) -> bool {
         let horizon = self.horizon();
@@ -53,6 +63,7 @@ impl View {
         let mut ends =
             self.catalog().versions(table).iter().filter(|then| then.dropped || then.def.membership.is_none());
         !is_usable(copy)
+            || self.catalog().versions(table).is_empty() && copy.lsn < horizon.lsn
             || ends.any(|end| end.since < horizon.event && copy.lsn <= end.lsn && !copy.snapshot.sees(end.xid))
             || self.copies().of(table).iter().any(|newer| is_passed(newer.lsn) && is_usable(newer))
     }
@@ -98,13 +109,16 @@ impl Journal {
                 );
             }
         }
+        let end = going.last().map_or(0, |(_, extent)| extent.end);
+        let dead = view.dead_units(end);
+        forget(&mut noted, &dead, &view.catalog().objects);
+        horizon.written.retain(|table, _| !dead.contains(&ObjectId::relation(*table)));
         let mut history = view.history().clone();
         history.move_to(horizon);
         let gaps = history.gaps.iter().filter(|gap| gap.from_lsn <= history.horizon.position).cloned().collect();
         Remains { horizon: history.horizon.clone(), noted, gaps }.save(&self.segments)?;
 
-        let views = self.head.write().expect("a reader panicked").move_to(history.horizon);
-        let end = going.last().map_or(0, |(_, extent)| extent.end);
+        let views = self.head.write().expect("a reader panicked").move_to(history.horizon, &dead);
         retired.push_back(Retired { views, since: Instant::now(), end });
         Ok(stopped)
     }
@@ -144,6 +158,17 @@ impl Journal {
         self.segment_bytes.fetch_min(bytes / 16, Relaxed);
         self.copies.limit.store(bytes / 4 * 3, Relaxed);
     }
+}
+
+fn forget(noted: &mut Vec<Transaction>, units: &BTreeSet<ObjectId>, objects: &Objects) {
+    let ids = units.iter().flat_map(|unit| objects.ever_within(*unit)).collect();
+    for txn in noted.iter_mut() {
+        txn.notes.retain_mut(|(_, note)| match note {
+            Note::Schema(change) => !change.forget(&ids, |id| !objects.states(id).is_empty()),
+            _ => true,
+        });
+    }
+    noted.retain(|txn| !txn.notes.is_empty());
 }
 
 /// Without the values of its rows, its author, its labels, and the text of its statements, which may quote values.

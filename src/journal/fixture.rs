@@ -23,7 +23,7 @@ pub struct Fixture {
 
 pub fn identity() -> Identity {
     let (id, system, database_oid, database, slot, start_lsn, start_time) = Default::default();
-    Identity { format: 1, timeline: 1, id, system, database_oid, database, slot, start_lsn, start_time }
+    Identity { format: 1, timeline: 1, id, system, database_oid, database, slot, start_lsn, start_time, encoding: None }
 }
 
 /// From values with spaces between. `None` for no values.

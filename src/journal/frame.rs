@@ -1,18 +1,23 @@
 //! The checksummed, compressed blocks that a segment is made of.
 
 use std::cell::RefCell;
+use std::io::Write;
 
 use bytes::{Buf, BufMut, Bytes};
 use fs_err::File;
 use fs_err::os::unix::fs::FileExt;
+use zstd::zstd_safe::{DCtx, InBuffer, OutBuffer, ResetDirective};
 
 use crate::error::{Code, Error, Result};
+use crate::model::Rope;
 
 /// Kind, stored length, plain length, checksum of the body, checksum of the header so far.
 pub const HEADER: usize = 1 + 8 + 8 + 4 + 4;
 
 /// zstd needs 4 bytes for its largest block, of 128 KiB.
 const MOST_COMPRESSION: u64 = 32 << 10;
+/// So much of a block is read at a time.
+const PIECE: u64 = 2 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
@@ -52,14 +57,38 @@ pub fn encode(kind: Kind, body: &[u8], out: &mut Vec<u8>) -> Result<()> {
     thread_local!(static PACKER: RefCell<zstd::bulk::Compressor<'static>> = RefCell::default());
     let packed =
         PACKER.with_borrow_mut(|packer| packer.set_compression_level(1).and_then(|()| packer.compress(body)))?;
-    let start = out.len();
-    out.put_u8(kind as u8);
-    out.put_u64_le(packed.len() as u64);
-    out.put_u64_le(body.len() as u64);
-    out.put_u32_le(crc32fast::hash(&packed));
-    out.put_u32_le(crc32fast::hash(&out[start..]));
+    out.extend(header(kind, packed.len() as u64, body.len(), crc32fast::hash(&packed)));
     out.extend(packed);
     Ok(())
+}
+
+fn header(kind: Kind, stored: u64, plain: usize, checksum: u32) -> Vec<u8> {
+    let mut header = vec![kind as u8];
+    header.put_u64_le(stored);
+    header.put_u64_le(plain as u64);
+    header.put_u32_le(checksum);
+    header.put_u32_le(crc32fast::hash(&header));
+    header
+}
+
+/// Writes a block with large values a piece at a time, and returns where it ends.
+pub fn write(kind: Kind, body: Rope, file: &File, offset: u64) -> Result<u64> {
+    let plain = body.len();
+    let mut end = offset + HEADER as u64;
+    let mut checksum = crc32fast::Hasher::new();
+    let mut store = |packed: Vec<u8>| {
+        checksum.update(&packed);
+        end += packed.len() as u64;
+        file.write_all_at(&packed, end - packed.len() as u64)
+    };
+    let mut packer = zstd::Encoder::new(Vec::new(), 1)?;
+    for piece in body.pieces(|piece| piece) {
+        packer.write_all(&piece?)?;
+        store(std::mem::take(packer.get_mut()))?;
+    }
+    store(packer.finish()?)?;
+    file.write_all_at(&header(kind, end - offset - HEADER as u64, plain, checksum.finalize()), offset)?;
+    Ok(end)
 }
 
 fn read(file: &File, buffer: &mut [u8], offset: u64) -> Result<()> {
@@ -92,22 +121,45 @@ impl Frame {
         (self.offset + HEADER as u64).saturating_add(self.stored)
     }
 
-    /// The compressed body, checked.
-    pub fn stored(&self, file: &File) -> Result<Vec<u8>> {
-        // Rubbish can pass the header's checksum, and must not decide how much we allocate.
-        let is_large = self.stored.max(self.plain) > 16 << 20;
-        if is_large && (self.end() > file.metadata()?.len() || self.plain / MOST_COMPRESSION > self.stored) {
-            return Err(damaged(self.offset));
+    /// Hands out the compressed body a piece at a time, and then checks it.
+    fn each_piece(&self, file: &File, mut visit: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        let mut piece = vec![0; self.stored.min(PIECE) as usize];
+        let mut checksum = crc32fast::Hasher::new();
+        for start in (0..self.stored).step_by(PIECE as usize) {
+            let piece = &mut piece[..PIECE.min(self.stored - start) as usize];
+            read(file, piece, self.offset + HEADER as u64 + start)?;
+            checksum.update(piece);
+            visit(piece)?;
         }
-        let mut packed = vec![0; self.stored as usize];
-        read(file, &mut packed, self.offset + HEADER as u64)?;
-        if crc32fast::hash(&packed) == self.checksum { Ok(packed) } else { Err(damaged(self.offset)) }
+        if checksum.finalize() == self.checksum { Ok(()) } else { Err(damaged(self.offset)) }
+    }
+
+    pub fn check(&self, file: &File) -> Result<()> {
+        self.each_piece(file, |_| Ok(()))
     }
 
     pub fn body(&self, file: &File) -> Result<Bytes> {
-        thread_local!(static UNPACKER: RefCell<zstd::bulk::Decompressor<'static>> = RefCell::default());
-        let packed = self.stored(file)?;
-        let plain = UNPACKER.with_borrow_mut(|unpacker| unpacker.decompress(&packed, self.plain as usize));
-        plain.map(Bytes::from).map_err(|_| damaged(self.offset))
+        thread_local!(static UNPACKER: RefCell<DCtx<'static>> = RefCell::default());
+        // Rubbish can pass the header's checksum, and must not decide how much we allocate.
+        if self.plain > 16 << 20 && (self.end() > file.metadata()?.len() || self.plain / MOST_COMPRESSION > self.stored)
+        {
+            return Err(damaged(self.offset));
+        }
+        let mut plain = Vec::with_capacity(self.plain as usize + 1);
+        UNPACKER.with_borrow_mut(|unpacker| {
+            unpacker.reset(ResetDirective::SessionOnly).map_err(|_| damaged(self.offset))?;
+            let mut output = OutBuffer::around(&mut plain);
+            self.each_piece(file, |piece| {
+                let mut input = InBuffer::around(piece);
+                while input.pos() < piece.len() {
+                    if unpacker.decompress_stream(&mut output, &mut input).is_err() || output.pos() as u64 > self.plain
+                    {
+                        return Err(damaged(self.offset));
+                    }
+                }
+                Ok(())
+            })
+        })?;
+        if plain.len() as u64 == self.plain { Ok(plain.into()) } else { Err(damaged(self.offset)) }
     }
 }

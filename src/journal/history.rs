@@ -6,7 +6,7 @@ use std::sync::Arc;
 use chrono::{DateTime, Utc};
 use rustc_hash::FxHashMap;
 
-use super::Horizon;
+use super::{Horizon, Identity};
 use crate::model::{
     Catalog, EventId, Gap, Lsn, Note, Object, ObjectId, ObjectKind, Oid, SchemaChange, TableDef, Transaction, Xid,
     time, words,
@@ -61,11 +61,17 @@ pub struct History {
     reconciled: Lsn,
     /// The last reading of all definitions saw every transaction before this one.
     pub read_whole_at: Xid,
+    /// How many dropped units it has forgotten since it was loaded.
+    pub forgotten: usize,
 }
 
 impl History {
-    pub(super) fn new(journal: &str) -> Self {
-        Self { journal: journal.to_owned(), ..Self::default() }
+    pub(super) fn new(identity: &Identity) -> Self {
+        Self {
+            journal: identity.id.clone(),
+            catalog: Catalog::new(identity.encoding.unwrap_or_default()),
+            ..Self::default()
+        }
     }
 
     fn unseen_gap(&mut self, transaction: &Transaction, change: &SchemaChange, from_lsn: Lsn) -> Option<Gap> {
@@ -202,6 +208,12 @@ impl History {
     pub(super) fn move_to(&mut self, horizon: Horizon) {
         self.horizon = Horizon { unbroken_from: horizon.unbroken_from.max(self.horizon.unbroken_from), ..horizon };
         self.forget_old_gaps();
+    }
+
+    pub(super) fn forget(&mut self, units: &BTreeSet<ObjectId>) {
+        self.catalog.forget(units);
+        self.appeared.retain(|table, _| !units.contains(&ObjectId::relation(*table)));
+        self.forgotten += units.len();
     }
 
     fn forget_old_gaps(&mut self) {

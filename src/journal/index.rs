@@ -2,15 +2,16 @@
 //!
 //! sled's `flush` does not fsync, so the index is never trusted across a restart: it is rebuilt from the segments.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Range, RangeInclusive};
-use std::{collections::BTreeSet, path::Path};
+use std::path::Path;
 
 use chrono::{DateTime, Utc};
 use fs_err as fs;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
-use crate::model::{Activity, EventId, Lsn, Note, Oid, Transaction, Xid};
+use crate::model::{Activity, Counts, EventId, Lsn, Note, Oid, Op, Transaction, Xid};
 
 /// A run of whole groups in one segment.
 #[derive(Clone, Serialize, Deserialize)]
@@ -57,6 +58,21 @@ impl Span {
             tables: BTreeSet::new(),
             activity: Activity::default(),
         }
+    }
+
+    /// Its transactions as if they were one, if they did nothing but write rows. What does not matter as a whole need not
+    /// be read.
+    pub fn as_one(&self) -> Option<Transaction> {
+        let mut counts: BTreeMap<Oid, Counts> = BTreeMap::new();
+        for (work, tally) in &self.activity.work {
+            if work.is_undo || matches!(work.op, Op::Ddl | Op::Truncate) {
+                return None;
+            }
+            counts.entry(work.table).or_default().add(work.op, tally.rows);
+        }
+        let (xid, lsn, time, origin, changed, author, notes) = Default::default();
+        let (events, counts) = (self.events.clone(), counts.into_iter().collect());
+        Some(Transaction { xid, lsn, time, origin, events, counts, changed, author, notes })
     }
 
     pub fn include(&mut self, transaction: &Transaction, end: u64) {

@@ -101,7 +101,7 @@ impl Journal {
         let mut is_damaged = remains.is_none();
         let horizon::Remains { horizon, noted, gaps } = remains.unwrap_or_default();
         let mut head = reader::Head::new(identity.start_lsn.max(horizon.position), horizon.event);
-        let mut history = History::new(&identity.id);
+        let mut history = History::new(&identity);
         let first = horizon.segment.max(1);
         history.move_to(horizon);
         history.absorb(&noted, &gaps);

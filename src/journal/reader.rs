@@ -1,6 +1,6 @@
 //! Reads transactions and their rows from a fixed view of the journal.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::{Arc, OnceLock, Weak};
 
@@ -14,7 +14,10 @@ use super::index::{Span, Window};
 use super::segment::{Commits, Summary};
 use super::{History, Horizon, Identity, Journal, rows};
 use crate::error::Result;
-use crate::model::{Catalog, EventId, Layout, Lsn, RowChange, Transaction, Xid};
+use crate::model::{Catalog, EventId, Layout, Lsn, ObjectId, RowChange, Transaction, Xid};
+
+/// A larger block holds a large value, and is not kept.
+const LARGEST_SHARED: u64 = 4 << 20;
 
 type Layouts = Arc<Vec<Arc<Layout>>>;
 
@@ -51,9 +54,11 @@ impl Head {
     }
 
     /// Returns a handle that lives as long as any view from before.
-    pub fn move_to(&mut self, horizon: Horizon) -> Weak<()> {
+    pub fn move_to(&mut self, horizon: Horizon, dead: &BTreeSet<ObjectId>) -> Weak<()> {
         self.extents.retain(|number, _| *number >= horizon.segment);
-        Arc::make_mut(&mut self.history).move_to(horizon);
+        let history = Arc::make_mut(&mut self.history);
+        history.move_to(horizon);
+        history.forget(dead);
         Arc::downgrade(&std::mem::take(&mut self.era))
     }
 
@@ -82,8 +87,9 @@ impl View {
     }
 
     /// The same events under another catalog, such as that of an earlier time, and with no undo known.
-    pub fn with_catalog(&self, catalog: Catalog) -> Self {
-        let mut history = History::new(&self.identity().id);
+    pub fn with_catalog(&self, mut catalog: Catalog) -> Self {
+        let mut history = History::new(self.identity());
+        catalog.encoding = history.catalog.encoding;
         (history.catalog, history.gaps, history.horizon) =
             (catalog, self.history().gaps.clone(), self.horizon().clone());
         Self::new(self.journal.clone(), Head { history: Arc::new(history), ..(*self.head).clone() })
@@ -307,7 +313,7 @@ impl Group {
         };
         match self.first_block.get() {
             _ if !self.bytes.contains(&offset) => Err(damaged(offset)),
-            _ if offset != self.bytes.start => read(),
+            _ if offset != self.bytes.start || self.weight > LARGEST_SHARED => read(),
             Some(block) => Ok(block.clone()),
             None => read().map(|block| self.first_block.get_or_init(|| block).clone()),
         }
@@ -345,6 +351,8 @@ impl Entry {
                 return Ok((id, Event::Note));
             }
             if block.is_empty() {
+                // Or two would be in memory at once.
+                block = Bytes::new();
                 (block, next_block) = self.group.block(next_block)?;
                 block = block.slice(std::mem::take(&mut skip).min(block.len())..);
             }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
 
-use crate::model::{Image, Layout, RowChange, Text};
+use crate::model::{Image, Layout, Rope, RowChange, Text};
 
 const NULL: u64 = 0;
 const SAME_AS_BEFORE: u64 = 1;
@@ -31,18 +31,21 @@ fn get_number(input: &mut Bytes) -> Option<u64> {
 }
 
 /// `layout` is the position of the row's layout in its segment's list.
-pub fn encode(row: &RowChange, layout: usize, out: &mut Vec<u8>) {
-    put_number(out, (layout as u64) << 2 | u64::from(row.before.is_some()) << 1 | u64::from(row.after.is_some()));
+pub fn encode(row: &RowChange, layout: usize, out: &mut Rope) {
+    put_number(
+        &mut out.bytes,
+        (layout as u64) << 2 | u64::from(row.before.is_some()) << 1 | u64::from(row.after.is_some()),
+    );
     for (image, earlier) in [(&row.before, &None), (&row.after, &row.before)] {
         for (column, value) in image.iter().flatten().enumerate() {
             match value {
-                None => put_number(out, NULL),
+                None => put_number(&mut out.bytes, NULL),
                 Some(_) if earlier.as_ref().is_some_and(|before| before[column] == *value) => {
-                    put_number(out, SAME_AS_BEFORE);
+                    put_number(&mut out.bytes, SAME_AS_BEFORE);
                 }
                 Some(text) => {
-                    put_number(out, TEXT + text.len() as u64);
-                    out.extend_from_slice(text);
+                    put_number(&mut out.bytes, TEXT + text.len() as u64);
+                    out.push(text);
                 }
             }
         }

@@ -147,7 +147,7 @@ pub fn load(dir: &Path, number: u64) -> Result<Option<(Summary, bool)>> {
     while let Some(frame) = sound(Frame::at(&file, offset))? {
         offset = frame.end();
         match frame.kind {
-            Kind::Rows if sound(frame.stored(&file))?.is_some() => {}
+            Kind::Rows if sound(frame.check(&file))?.is_some() => {}
             Kind::Commits => match sound(frame.body(&file))? {
                 Some(body) => summary.absorb(postcard::from_bytes(&body)?, offset),
                 None => break,

@@ -15,7 +15,9 @@ use super::frame::{self, Kind};
 use super::segment::{self, Commits, Start, Summary};
 use super::{Journal, rows};
 use crate::error::{Code, Error, Result};
-use crate::model::{Author, Changed, Counts, EventId, Gap, Layout, Lsn, Note, Oid, Op, RowChange, Transaction, Xid};
+use crate::model::{
+    Author, Changed, Counts, EventId, Gap, Layout, Lsn, Note, Oid, Op, Rope, RowChange, Transaction, Xid,
+};
 
 pub const SEGMENT_BYTES: u64 = 64 << 20;
 /// Left free for the index, which does not survive a failed write, and for the records of jobs.
@@ -23,7 +25,7 @@ pub(super) const RESERVE: u64 = 32 << 20;
 const BLOCK_BYTES: usize = 1 << 20;
 const GROUP_TRANSACTIONS: usize = 2048;
 
-/// Proof that everything before a position is on disk. Only [`Writer::sync`] makes one.
+/// Proof that everything before a position is on disk. Only a [`Writer`] makes one.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Synced(Lsn);
 
@@ -36,7 +38,7 @@ impl Synced {
 struct Open {
     transaction: Transaction,
     counts: FxHashMap<Oid, Counts>,
-    rows: Vec<u8>,
+    rows: Rope,
     /// Some of its rows are in the file already.
     spilled: bool,
 }
@@ -110,8 +112,17 @@ impl Writer {
         let events = self.next_event..self.next_event;
         let (origin, counts, changed, author, notes) = Default::default();
         let transaction = Transaction { xid, lsn, time, origin, events, counts, changed, author, notes };
-        self.open = Some(Open { transaction, counts: FxHashMap::default(), rows: Vec::new(), spilled: false });
+        self.open = Some(Open { transaction, counts: FxHashMap::default(), rows: Rope::default(), spilled: false });
         Ok(())
+    }
+
+    pub fn synced(&self) -> Synced {
+        Synced(self.summary.position)
+    }
+
+    /// Where the transaction that is being written commits.
+    pub fn open_commit(&self) -> Option<Lsn> {
+        self.open.as_ref().map(|open| open.transaction.lsn)
     }
 
     pub fn in_transaction(&self) -> bool {
@@ -160,14 +171,19 @@ impl Writer {
         rows::encode(row, layout, &mut open.rows);
         open.counts.entry(row.layout.table).or_default().add(Op::of(&row.before, &row.after), 1);
         open.transaction.events.end += 1;
-        if open.rows.len() >= BLOCK_BYTES {
+        if open.rows.bytes.len() >= BLOCK_BYTES || open.rows.has_large() {
             self.sync()?;
             let open = self.current();
             open.spilled = true;
             let rows = mem::take(&mut open.rows);
-            let mut block = Vec::new();
-            frame::encode(Kind::Rows, &rows, &mut block)?;
-            self.append(&block)?;
+            if rows.has_large() {
+                self.require_room_for(rows.len() as u64)?;
+                self.offset = frame::write(Kind::Rows, rows, &self.file, self.offset)?;
+            } else {
+                let mut block = Vec::new();
+                frame::encode(Kind::Rows, &rows.bytes, &mut block)?;
+                self.append(&block)?;
+            }
         }
         Ok(())
     }
@@ -194,7 +210,7 @@ impl Writer {
             transaction.counts = counts.into_iter().collect();
             transaction.counts.sort_unstable_by_key(|(table, _)| *table);
             self.group.transactions.push((transaction, self.group_rows.len() as u64));
-            self.group_rows.extend(rows);
+            self.group_rows.extend(rows.bytes);
         }
         if spilled || self.group_rows.len() >= BLOCK_BYTES || self.group.transactions.len() >= GROUP_TRANSACTIONS {
             self.sync()?;
@@ -246,13 +262,19 @@ impl Writer {
     }
 
     pub fn require_room(&self) -> Result<()> {
+        self.require_room_for(0)
+    }
+
+    fn require_room_for(&self, bytes: u64) -> Result<()> {
         match super::DataDir::at(&self.journal.segments).free_bytes() {
-            Some(free) if free < RESERVE => Err(Error::failed(Code::DiskFull, "the data directory's disk is full")
-                .detail(format!(
-                    "under {} MiB are free, so capture waits, and the slot keeps WAL on the source",
-                    RESERVE >> 20
-                ))
-                .hint("make room, for example with `walback purge`; capture then goes on by itself")),
+            Some(free) if free < RESERVE + bytes => {
+                Err(Error::failed(Code::DiskFull, "the data directory's disk is full")
+                    .detail(format!(
+                        "under {} MiB are free, so capture waits, and the slot keeps WAL on the source",
+                        (RESERVE + bytes) >> 20
+                    ))
+                    .hint("make room, for example with `walback purge`; capture then goes on by itself"))
+            }
             _ => Ok(()),
         }
     }

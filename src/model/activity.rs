@@ -70,8 +70,8 @@ impl ColumnWatch {
         }
     }
 
-    pub fn finish(self, table: Oid, column: i16) -> Option<Changed> {
-        let value = self.shown.map(|text| super::words::cut(&String::from_utf8_lossy(&text), SHOWN_CHARS));
+    pub fn finish(self, table: Oid, column: i16, encoding: super::Encoding) -> Option<Changed> {
+        let value = self.shown.map(|text| super::words::cut(&encoding.show(&text), SHOWN_CHARS));
         let uniform = (self.rows > 1 && !self.varied[1]).then(|| Box::new(Uniform { value, levelled: self.varied[0] }));
         (self.rows > 0).then_some(Changed { table, column, rows: self.rows, uniform })
     }
@@ -175,7 +175,10 @@ mod tests {
         let empty = Some("");
         ColumnWatch::update(&mut watches, &image([a, a, a, a]), &image([None, None, b, a]));
         ColumnWatch::update(&mut watches, &image([b, a, a, b]), &image([None, empty, b, b]));
-        let found: Vec<_> = watches.into_iter().map(|watch| watch.finish(1, 1).map(|found| found.uniform)).collect();
+        let found: Vec<_> = watches
+            .into_iter()
+            .map(|watch| watch.finish(1, 1, Default::default()).map(|found| found.uniform))
+            .collect();
         let uniform =
             |value: Option<&str>, levelled| Some(Some(Box::new(Uniform { value: value.map(Into::into), levelled })));
         assert_eq!(found, [uniform(None, true), Some(None), uniform(b, false), None]);

@@ -1,13 +1,14 @@
 //! Table definitions, and the definition of every table at every point of the journal.
 
 use super::sql::{Sql, quote, sql};
-use std::{collections::BTreeMap, sync::Arc};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 
 use super::name::{Pattern, qualified};
-use super::{EventId, Lsn, Objects, Oid, Retyping, SchemaChange, SessionSettings, Xid};
+use super::{Encoding, EventId, Lsn, ObjectId, Objects, Oid, Retyping, SchemaChange, SessionSettings, Xid};
 
 /// What `walback.describe` says of a table.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -31,6 +32,9 @@ pub struct TableDef {
     /// It is in our publication, whether or not that protects it.
     #[serde(default)]
     pub listed: bool,
+    /// That is not `walback_changes`, but one of those for when that is locked.
+    #[serde(default)]
+    pub in_spare: bool,
     /// Where rows come by name and no trigger reports a rename: something that every rename changes.
     #[serde(default)]
     pub naming: Option<String>,
@@ -93,6 +97,8 @@ impl TableDef {
     }
 
     pub const WAS_EXCLUDED: &str = "it was excluded under another name or parent";
+
+    pub const LOST_A_CHANGE: &str = "a change to it could not be journaled";
 
     pub fn qualified(&self) -> String {
         qualified(&self.schema, &self.name)
@@ -188,6 +194,8 @@ impl Version {
 pub struct Catalog {
     tables: BTreeMap<Oid, Vec<Version>>,
     pub objects: Objects,
+    /// That of the tables' values, as the journal has them.
+    pub encoding: Encoding,
 }
 
 /// A change of type within one type, such as `USING cents / 100`, shows only in the column's stamp.
@@ -218,6 +226,10 @@ fn rewritten_columns(old: &TableDef, new: &TableDef, change: &SchemaChange) -> V
 }
 
 impl Catalog {
+    pub fn new(encoding: Encoding) -> Self {
+        Self { encoding, ..Self::default() }
+    }
+
     /// The tables in which a command computed new values for columns that they had.
     pub fn recomputed_by(&self, at: EventId, change: &SchemaChange) -> Vec<Oid> {
         let recomputes = |table: &&Oid| {
@@ -284,13 +296,22 @@ impl Catalog {
         self.objects.record(id, xid, change);
     }
 
+    pub fn forget(&mut self, units: &BTreeSet<ObjectId>) {
+        self.tables.retain(|table, _| !units.contains(&ObjectId::relation(*table)));
+        self.objects.forget(units);
+    }
+
     /// As it was before an event.
     pub fn before(&self, end: EventId) -> Self {
         let earlier = |(oid, versions): (&Oid, &Vec<Version>)| {
             let versions: Vec<_> = versions.iter().take_while(|version| version.since < end).cloned().collect();
             (!versions.is_empty()).then_some((*oid, versions))
         };
-        Self { tables: self.tables.iter().filter_map(earlier).collect(), objects: self.objects.before(end) }
+        Self {
+            tables: self.tables.iter().filter_map(earlier).collect(),
+            objects: self.objects.before(end),
+            encoding: self.encoding,
+        }
     }
 
     /// Only the tables that exist, each under only its present name and parents.
@@ -298,7 +319,11 @@ impl Catalog {
         let last = |(oid, versions): (&Oid, &Vec<Version>)| {
             Some((*oid, vec![versions.last().filter(|last| !last.dropped)?.clone()]))
         };
-        Self { tables: self.tables.iter().filter_map(last).collect(), objects: Objects::default() }
+        Self {
+            tables: self.tables.iter().filter_map(last).collect(),
+            objects: Objects::default(),
+            encoding: self.encoding,
+        }
     }
 
     /// Every version of every table that the journal has known.

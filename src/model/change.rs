@@ -1,6 +1,6 @@
 //! What the journal holds: transactions, their row changes, and notes about everything else.
 
-use std::{borrow::Cow, ops::Range, sync::Arc};
+use std::{ops::Range, sync::Arc};
 
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
@@ -16,19 +16,15 @@ pub const OID_TYPE: Oid = 26;
 /// The journal numbers every row change and note, without holes, in commit order. LSNs cannot serve: rows share them.
 pub type EventId = u64;
 
-/// The server's text for a value, or NULL. It is compared as text and never parsed and reprinted.
+/// The server's text for a value, in the journal's [`super::Encoding`], or NULL. It is compared as text and never parsed and reprinted.
 pub type Value = Option<Text>;
 
 /// One value for each column.
 pub type Image = Vec<Value>;
 
-/// `from_utf8_lossy` is several times slower than a check that finds nothing.
-pub fn lossy(bytes: &[u8]) -> Cow<'_, str> {
-    str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::Borrowed)
-}
-
-pub fn text(value: &Value) -> Option<String> {
-    value.as_ref().map(|bytes| lossy(bytes).into_owned())
+/// For a value that reads alike in every encoding, such as a number or a time.
+pub fn ascii(value: &Value) -> Option<&str> {
+    str::from_utf8(value.as_ref()?).ok()
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, ToSchema)]

@@ -1,11 +1,29 @@
 //! The text format of COPY.
 
-use super::{Image, Text, Value};
+use bytes::Bytes;
+
+use super::{Image, Rope, Text, Value};
 
 /// Appends a tab and the value.
-pub fn encode_value(value: &Value, out: &mut Vec<u8>) {
-    let Some(text) = value else { return out.extend(b"\t\\N") };
-    out.push(b'\t');
+pub fn encode_value(value: &Value, out: &mut Rope) {
+    out.bytes.push(b'\t');
+    match value {
+        None => out.bytes.extend(b"\\N"),
+        Some(text) if text.is_large() => out.push(text),
+        Some(text) => escape(text, &mut out.bytes),
+    }
+}
+
+/// Lines that [`encode_value`] has written.
+pub fn pieces(lines: Rope) -> impl Iterator<Item = std::io::Result<Bytes>> + Send {
+    lines.pieces(|piece| {
+        let mut escaped = Vec::with_capacity(piece.len() + 1);
+        escape(&piece, &mut escaped);
+        escaped.into()
+    })
+}
+
+fn escape(text: &[u8], out: &mut Vec<u8>) {
     // Without a branch for each byte, the compiler checks many at once.
     if !text.iter().fold(false, |any, byte| any | (*byte == b'\\') | (*byte < b' ')) {
         return out.extend_from_slice(text);

@@ -6,17 +6,21 @@ mod change;
 mod change_set;
 pub mod connection_string;
 pub mod copy_text;
+mod encoding;
 pub mod keywords;
 pub mod name;
 mod object;
 mod object_history;
 mod position;
+mod properties;
 pub mod relay;
 mod retyping;
+mod rope;
 pub mod run_as;
 mod schema_change;
 mod sent_row;
 pub mod session_settings;
+mod spool;
 pub mod sql;
 pub mod statement;
 mod text;
@@ -28,17 +32,21 @@ pub use activity::{Activity, Author, Changed, ColumnWatch, Tally, Uniform, Work}
 pub use catalog::{Catalog, ColumnDef, KeyDef, Scope, TableDef, Version};
 pub use change::{
     Counts, EventId, Gap, Image, Layout, LayoutColumn, Mark, Note, OID_TYPE, Oid, Op, RowChange, Transaction, Value,
-    lossy, text,
+    ascii,
 };
 pub use change_set::{ChangeSet, any_within};
+pub use encoding::{Encoding, UNTRANSLATABLE};
 pub use object::{FOREIGN, Object, ObjectId, ObjectKind};
 pub use object_history::{Objects, State, UnseenChange};
 pub use position::{Lsn, Snapshot, Xid};
+pub use properties::Properties;
 pub use relay::{Relay, Standing};
 pub use retyping::Retyping;
+pub use rope::Rope;
 pub use schema_change::{CatalogRow, Command, Dropped, SchemaChange, Writers};
 pub use sent_row::{Reference, SentRow, hash};
 pub use session_settings::SessionSettings;
+pub use spool::Spool;
 pub use text::Text;
 pub use trigger_code::{Named, TriggerCode, Triggers};
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Deserializer, Serialize, de};
 
-use super::Oid;
+use super::{Oid, Properties};
 
 const RELATIONS: Oid = 1259;
 const LABELS: Oid = 3501;
@@ -107,18 +107,18 @@ pub struct Object {
     pub stamp: String,
     /// Its definition as SQL, under the names of the time.
     #[serde(default)]
-    pub text: BTreeMap<String, String>,
+    pub text: Properties,
     /// What can be set apart from the definition: the owner, each privilege, the comment, options.
     #[serde(deserialize_with = "set_by_users")]
-    pub facets: BTreeMap<String, String>,
+    pub facets: Properties,
     /// Ordered references, such as a table's parents or a foreign key's columns.
     #[serde(default)]
     pub links: BTreeMap<String, Vec<ObjectId>>,
     pub uses: Vec<ObjectId>,
     /// Its rows in the catalog, as `CATALOG.COLUMN`, without what is zero or is never compared. Empty in a description
     /// from version 1 of the schema.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub row: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "Properties::is_empty")]
+    pub row: Properties,
     /// Its address in the server, if that is no longer its id.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub moved_to: Option<ObjectId>,
@@ -142,7 +142,7 @@ fn as_parsed(printed: &str) -> String {
 /// PostgreSQL keeps bookkeeping of its own among the options, under names that begin with `pg_`, such as `pg_attver`.
 /// No statement can set those, so they are no part of a definition. Every description passes through here, whether it
 /// comes from the slot, the journal or a live catalog.
-fn set_by_users<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeMap<String, String>, D::Error> {
+fn set_by_users<'de, D: Deserializer<'de>>(from: D) -> Result<Properties, D::Error> {
     let mut facets = BTreeMap::<String, String>::deserialize(from)?;
     if let Some(all) = facets.remove("options") {
         let mut options: Vec<String> = serde_json::from_str(&all).map_err(de::Error::custom)?;
@@ -151,7 +151,7 @@ fn set_by_users<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeMap<String, S
             facets.insert("options".into(), serde_json::json!(options).to_string());
         }
     }
-    Ok(facets)
+    Ok(facets.into())
 }
 
 impl Object {

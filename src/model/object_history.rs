@@ -84,6 +84,15 @@ impl Objects {
             .filter(|table| alters && change.units.contains(&ObjectId::relation(table.oid)))
             .filter_map(|table| self.identities.get(&table.oid));
         found.extend(identities.flatten().filter(|own| !change.units.contains(own)).map(|gone| (*gone, None)));
+        let columns: BTreeSet<ObjectId> = change.objects.iter().map(|object| object.id).collect();
+        for table in change.amended().collect::<BTreeSet<_>>() {
+            let defaults = self.within(table).filter(|own| own.kind == ObjectKind::Default);
+            found.extend(
+                defaults
+                    .filter(|own| own.parent.is_some_and(|column| columns.contains(&column)))
+                    .map(|own| (own.id, None)),
+            );
+        }
         found.extend(change.objects.iter().map(|object| (object.id, Some(steady(object)))));
 
         self.roles.extend(change.roles.clone());
@@ -230,6 +239,31 @@ impl Objects {
         let names: Vec<_> = change.unmodelled.iter().filter(|(oid, _)| !brought.contains(oid)).collect();
         let list = super::words::list(names.iter().map(|(_, name)| name));
         (!names.is_empty()).then(|| format!("walback keeps no definition of {list}"))
+    }
+
+    /// The units that were dropped before an event.
+    pub fn dropped_before(&self, end: EventId) -> BTreeSet<ObjectId> {
+        let is_over =
+            |id: &ObjectId| self.states(*id).last().is_none_or(|last| last.object.is_none() && last.since < end);
+        self.members.iter().filter(|(_, members)| members.iter().all(is_over)).map(|(unit, _)| *unit).collect()
+    }
+
+    /// Forgets some units, and the commands that changed nothing else.
+    pub fn forget(&mut self, units: &BTreeSet<ObjectId>) {
+        let ids: BTreeSet<ObjectId> = units.iter().filter_map(|unit| self.members.remove(unit)).flatten().collect();
+        self.states.retain(|id, _| !ids.contains(id));
+        self.writers.retain(|id, _| !ids.contains(id));
+        self.aliases.retain(|_, id| !ids.contains(id));
+        self.unseen.retain(|(_, id), _| !ids.contains(id));
+        self.identities.retain(|table, _| !ids.contains(&ObjectId::relation(*table)));
+        self.positions.retain(|sequence, _| !ids.contains(&ObjectId::relation(*sequence)));
+        self.changed.retain(|at, changed| {
+            changed.retain(|id| !ids.contains(id));
+            if changed.is_empty() {
+                self.commands.remove(at);
+            }
+            !changed.is_empty()
+        });
     }
 
     /// As they were before an event.

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Image, Oid};
+use super::{Encoding, Image, Oid};
 
 /// The origin under which a transaction with a [`Relay::Mark`] is journaled.
 pub const PEER_ORIGIN: &str = "walback";
@@ -37,14 +37,14 @@ pub struct Standing {
     pub contested: Vec<(i16, i64)>,
 }
 
-pub fn image(texts: &[Option<String>]) -> Image {
-    texts.iter().map(|text| text.clone().map(Into::into)).collect()
+pub fn image(texts: &[Option<String>], encoding: Encoding) -> Image {
+    texts.iter().map(|text| Some(encoding.value(text.as_ref()?))).collect()
 }
 
 impl Standing {
     /// Before and after, as a change for the other side.
-    pub fn change(&self) -> (Option<Image>, Option<Image>) {
-        (self.is_there.then(|| image(&self.there)), self.here.as_deref().map(image))
+    pub fn change(&self, encoding: Encoding) -> (Option<Image>, Option<Image>) {
+        (self.is_there.then(|| image(&self.there, encoding)), self.here.as_ref().map(|here| image(here, encoding)))
     }
 
     pub fn agrees(&self) -> bool {

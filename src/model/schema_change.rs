@@ -1,6 +1,7 @@
 //! The note that the event trigger writes for a command.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -19,7 +20,8 @@ pub struct SchemaChange {
     /// For a rewrite, the other settings that its expressions depend on.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub settings: BTreeMap<String, String>,
-    /// The units that `objects` describes in full, and the snapshot that they were read under.
+    /// The units that `objects` describes in full, and the snapshot that they were read under. Of any other table it
+    /// has only the columns that changed, with their defaults.
     pub units: Vec<ObjectId>,
     pub objects: Vec<Arc<Object>>,
     pub tables: Vec<Arc<TableDef>>,
@@ -61,6 +63,9 @@ pub struct SchemaChange {
     pub unmodelled: Vec<(Oid, String)>,
     /// The command is not over: the next note completes this one.
     pub opening: bool,
+    /// It is a part of a reading of everything, which the next note goes on with.
+    #[serde(skip_serializing)]
+    pub piece: bool,
     /// The trigger failed with this error, so a schema change went unrecorded.
     pub fault: Option<String>,
     /// There are no event triggers, so anything may have happened since the last note.
@@ -135,6 +140,39 @@ impl SchemaChange {
             .iter()
             .map(|table| table.oid)
             .chain(self.dropped.iter().chain(&self.rewritten).chain(&self.affected).copied())
+    }
+
+    /// The tables of which it describes only some columns.
+    pub fn amended(&self) -> impl Iterator<Item = ObjectId> {
+        let whole: rustc_hash::FxHashSet<ObjectId> = self.units.iter().copied().collect();
+        let columns = self.objects.iter().filter(|own| own.kind == ObjectKind::Column && self.command.is_some());
+        columns.map(|column| column.unit).filter(move |unit| !whole.contains(unit))
+    }
+
+    /// Leaves out what it says of some objects. Returns whether that was all that it said of any which `is_known`.
+    pub fn forget(&mut self, ids: &BTreeSet<ObjectId>, is_known: impl Fn(ObjectId) -> bool) -> bool {
+        let mentioned = self.units.iter().chain(&self.gone).copied().chain(self.touched().map(ObjectId::relation));
+        let (forgotten, others): (Vec<_>, Vec<_>) = mentioned.partition(|id| ids.contains(id));
+        let stays = |table: &Oid| !ids.contains(&ObjectId::relation(*table));
+        self.objects.retain(|object| !ids.contains(&object.id));
+        self.writers.retain(|(id, _)| !ids.contains(id));
+        self.tables.retain(|table| stays(&table.oid));
+        self.positions.retain(|sequence, _| stays(sequence));
+        [&mut self.units, &mut self.gone, &mut self.unread]
+            .into_iter()
+            .for_each(|list| list.retain(|id| !ids.contains(id)));
+        [&mut self.dropped, &mut self.affected, &mut self.rewritten].into_iter().for_each(|list| list.retain(stays));
+        !forgotten.is_empty() && !self.complete && !others.into_iter().any(is_known)
+    }
+
+    /// Takes in the next piece of the same reading.
+    pub fn extend(&mut self, piece: Self) {
+        self.units.extend(piece.units);
+        self.objects.extend(piece.objects);
+        self.tables.extend(piece.tables);
+        self.writers.extend(piece.writers);
+        self.roles.extend(piece.roles);
+        self.unread.extend(piece.unread);
     }
 
     /// Whether its definitions were read with the work of `other` in sight. `own` is its own transaction.

@@ -2,7 +2,7 @@
 
 use xxhash_rust::xxh3::xxh3_128_with_seed;
 
-use super::{Catalog, EventId, Image, Object, ObjectId, ObjectKind, Oid, Op, RowChange, TableDef, Value, text};
+use super::{Catalog, EventId, Image, Object, ObjectId, ObjectKind, Oid, Op, RowChange, TableDef, Value};
 
 /// A foreign key between two top tables.
 #[derive(Clone)]
@@ -111,7 +111,8 @@ impl<'a> SentRow<'a> {
 
     /// For people, such as `id=7`. Empty without a key.
     pub fn key_in_words(&self) -> String {
-        let pair = |name: String| Some(format!("{name}={}", text(self.named(self.image(), &name)?)?));
+        let pair =
+            |name: String| Some(format!("{name}={}", self.catalog.encoding.text(self.named(self.image(), &name)?)?));
         self.top.key_names().into_iter().filter_map(pair).collect::<Vec<_>>().join(",")
     }
 }

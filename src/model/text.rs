@@ -5,8 +5,12 @@ use std::{borrow::Borrow, cmp::Ordering, fmt, hash, ops::Deref, ops::Range};
 use bytes::Bytes;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
+use super::spool::{self, Spooled};
+
 /// Room for a UUID.
 const INLINE: usize = 39;
+/// A longer one is never copied whole on its way from the slot to a repair. It goes in pieces of this size.
+const LARGE: usize = 1 << 20;
 
 /// Most values are short, and a repair copies each many times. Those are held in place, so that a copy neither
 /// allocates nor counts references.
@@ -18,6 +22,8 @@ enum Kept {
     Short(Inline),
     /// Never short enough for the other.
     Long(Bytes),
+    /// Large, and on disk until someone needs it in one piece.
+    Spooled(std::sync::Arc<Spooled>),
 }
 
 /// The text, then zeros, and last its length. Aligned, as a copy that straddles the words of the last one stalls.
@@ -35,6 +41,9 @@ impl PartialEq for Inline {
 }
 
 impl Text {
+    /// No value starts with NUL.
+    pub const UNKNOWN: Self = Self::short(b"\0?");
+
     /// Panics unless the text is short.
     #[inline]
     pub const fn short(text: &[u8]) -> Self {
@@ -47,6 +56,47 @@ impl Text {
     #[inline]
     pub fn copied(text: &[u8]) -> Self {
         if text.len() <= INLINE { Self::short(text) } else { Self(Kept::Long(Bytes::copy_from_slice(text))) }
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        match &self.0 {
+            Kept::Spooled(spooled) => spooled.length,
+            _ => self.deref().len(),
+        }
+    }
+
+    #[inline]
+    pub fn is_large(&self) -> bool {
+        !matches!(self.0, Kept::Short(_)) && self.len() > LARGE
+    }
+
+    /// Only a stand-in does.
+    #[inline]
+    pub fn starts_with_nul(&self) -> bool {
+        match &self.0 {
+            Kept::Spooled(spooled) => spooled.read(0..1).is_ok_and(|first| first[0] == 0),
+            _ => self.first() == Some(&0),
+        }
+    }
+
+    pub fn pieces(&self) -> impl Iterator<Item = std::io::Result<Bytes>> + Send + use<> {
+        let text = self.clone();
+        (0..self.len()).step_by(LARGE).map(move |start| {
+            let range = start..text.len().min(start + LARGE);
+            match &text.0 {
+                Kept::Short(_) => Ok(Bytes::copy_from_slice(&text)),
+                Kept::Long(bytes) => Ok(bytes.slice(range)),
+                Kept::Spooled(spooled) => spooled.read(range),
+            }
+        })
+    }
+
+    fn content_hash(&self) -> u128 {
+        match &self.0 {
+            Kept::Spooled(spooled) => spooled.hash,
+            _ => xxhash_rust::xxh3::xxh3_128(self),
+        }
     }
 
     /// A long one shares its memory with `whole`.
@@ -64,6 +114,7 @@ impl Deref for Text {
         match &self.0 {
             Kept::Short(Inline(bytes)) => &bytes[..usize::from(bytes[INLINE])],
             Kept::Long(bytes) => bytes,
+            Kept::Spooled(spooled) => spooled.whole(),
         }
     }
 }
@@ -79,6 +130,10 @@ impl PartialEq for Text {
     fn eq(&self, other: &Self) -> bool {
         match (&self.0, &other.0) {
             (Kept::Short(own), Kept::Short(other)) => own == other,
+            (Kept::Spooled(_), _) | (_, Kept::Spooled(_)) => {
+                self.len() == other.len() && self.content_hash() == other.content_hash()
+            }
+            (Kept::Long(own), Kept::Long(other)) if std::ptr::eq(&**own, &**other) => true,
             _ => **self == **other,
         }
     }
@@ -122,12 +177,15 @@ impl From<Vec<u8>> for Text {
     }
 }
 
+#[cfg(test)]
 impl From<String> for Text {
     fn from(text: String) -> Self {
         text.into_bytes().into()
     }
 }
 
+/// Elsewhere text becomes a value through an [`super::Encoding`].
+#[cfg(test)]
 impl From<&str> for Text {
     fn from(text: &str) -> Self {
         Self::copied(text.as_bytes())
@@ -136,7 +194,8 @@ impl From<&str> for Text {
 
 impl Serialize for Text {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_bytes(self)
+        let reference = if self.is_large() { spool::reference(|| self.content_hash(), self.pieces()) } else { None };
+        serializer.serialize_bytes(reference.as_deref().unwrap_or_else(|| self))
     }
 }
 
@@ -156,7 +215,7 @@ impl<'de> de::Visitor<'de> for Reader {
     }
 
     fn visit_bytes<E>(self, bytes: &[u8]) -> Result<Text, E> {
-        Ok(Text::copied(bytes))
+        Ok(spool::referred_to(bytes).map_or_else(|| Text::copied(bytes), |spooled| Text(Kept::Spooled(spooled.into()))))
     }
 
     fn visit_seq<A: de::SeqAccess<'de>>(self, bytes: A) -> Result<Text, A::Error> {
@@ -174,4 +233,15 @@ fn a_text_is_its_bytes_on_either_side_of_the_limit() {
         assert_eq!(postcard::to_stdvec(&text).unwrap(), postcard::to_stdvec(&bytes).unwrap());
         assert_eq!(serde_json::from_str::<Text>(&serde_json::to_string(&bytes).unwrap()).unwrap(), text);
     }
+}
+
+#[test]
+fn a_large_text_goes_through_a_spool_by_reference() {
+    let large = Text::from((0..3 * LARGE).map(|n| n as u8 | 1).collect::<Vec<u8>>());
+    let mut spool = spool::Spool::new(std::env::temp_dir());
+    let record = spool.in_use(|| postcard::to_stdvec(&[&large, &large]).unwrap()).unwrap();
+    let [first, second]: [Text; 2] = spool.in_use(|| postcard::from_bytes(&record).unwrap()).unwrap();
+    assert!(record.len() < 30 && first == large && first == second && first != large[1..].to_vec().into());
+    assert_eq!(first.pieces().map(Result::unwrap).collect::<Vec<_>>().concat(), *large);
+    assert_eq!(*second, *large);
 }

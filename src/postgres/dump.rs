@@ -1,12 +1,15 @@
 //! Runs `pg_dump`, `pg_restore` and other programs against the server of a session.
 
-use std::io::{Read, Seek};
+use std::collections::BTreeMap;
+use std::io::{Read, Seek, Write};
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use super::major_version;
-use super::settings::{ChannelBinding, KNOWN, SslMode};
+use super::settings::KNOWN;
 use super::{Session, Settings};
 use crate::error::{Code, Error, Result};
 use crate::model::keywords;
@@ -38,21 +41,9 @@ pub fn find(program: &str, oldest: u32) -> Result<(PathBuf, u32)> {
 /// libpq's settings for the connection that the session has, but for the password.
 fn parameters(settings: &Settings, session: &Session) -> [(&'static str, Option<String>); 12] {
     let endpoint = session.endpoint();
-    let mode = match settings.ssl_mode {
-        SslMode::Disable => "disable",
-        SslMode::Allow => "allow",
-        SslMode::Prefer => "prefer",
-        SslMode::Require => "require",
-        SslMode::VerifyCa => "verify-ca",
-        SslMode::VerifyFull => "verify-full",
-    };
-    let binding = match settings.channel_binding {
-        ChannelBinding::Disable => "disable",
-        ChannelBinding::Prefer => "prefer",
-        ChannelBinding::Require => "require",
-    };
+    let security = &settings.security;
     let file = |path: Option<&PathBuf>| path.map(|path| path.display().to_string());
-    let (cert, key) = settings.client_cert.as_ref().map(|(cert, key)| (cert, key)).unzip();
+    let (cert, key) = security.client_cert.as_ref().map(|(cert, key)| (cert, key)).unzip();
     [
         ("host", Some(endpoint.host.clone())),
         ("hostaddr", endpoint.address.clone()),
@@ -60,12 +51,12 @@ fn parameters(settings: &Settings, session: &Session) -> [(&'static str, Option<
         ("dbname", Some(settings.database.clone())),
         ("user", Some(settings.user.clone())),
         ("options", settings.options.clone()),
-        ("sslmode", Some(mode.to_owned())),
-        ("channel_binding", Some(binding.to_owned())),
-        ("sslrootcert", file(settings.root_cert.as_ref())),
+        ("sslmode", Some(security.ssl_mode.to_string())),
+        ("channel_binding", Some(security.channel_binding.to_string())),
+        ("sslrootcert", file(security.root_cert.as_ref())),
         ("sslcert", file(cert)),
         ("sslkey", file(key)),
-        ("sslcrl", file(settings.revocations.as_ref())),
+        ("sslcrl", file(security.revocations.as_ref())),
     ]
 }
 
@@ -73,28 +64,63 @@ fn parameters(settings: &Settings, session: &Session) -> [(&'static str, Option<
 pub fn variables(settings: &Settings, session: &Session) -> Vec<(&'static str, Option<String>)> {
     let rest = [("password", session.endpoint().password.clone()), ("service", None)];
     let variable = |(key, value)| Some((KNOWN.iter().find(|(known, _)| *known == key)?.1, value));
-    parameters(settings, session).into_iter().chain(rest).filter_map(variable).collect()
+    let newer = settings.newer.iter().map(|(variable, value)| (*variable, Some(value.clone())));
+    parameters(settings, session).into_iter().chain(rest).filter_map(variable).chain(newer).collect()
+}
+
+/// libpq has no variable for `sslpassword`, so it gets a service file. That has no name, and lasts as long as we do.
+fn service_file(key_password: &str) -> Result<String> {
+    static FILES: Mutex<BTreeMap<String, fs_err::File>> = Mutex::new(BTreeMap::new());
+    let mut files = FILES.lock().expect("a caller panicked");
+    if !files.contains_key(key_password) {
+        let mut file = crate::files::nameless_in(std::env::temp_dir())?;
+        writeln!(file, "[walback]\nsslpassword={key_password}")?;
+        files.insert(key_password.to_owned(), file);
+    }
+    Ok(format!("/proc/{}/fd/{}", std::process::id(), files[key_password].as_raw_fd()))
 }
 
 /// The program, connected as the session is. It gets nothing from our environment, and no password in its arguments.
-pub fn connected(program: &Path, settings: &Settings, session: &Session, application: &str) -> Command {
+pub fn connected(program: &Path, settings: &Settings, session: &Session, application: &str) -> Result<Command> {
     let endpoint = session.endpoint();
     let mut command = Command::new(program);
     let own = [("passfile", None), ("application_name", Some(application.to_owned()))];
     let no_default = |(key, value): (&'static str, Option<String>)| {
-        (key, value.or_else(|| (key == "passfile" || key.starts_with("ssl")).then(|| "/nonexistent".into())))
+        let has_default = key == "passfile"
+            || key.starts_with("ssl") && (key != "sslcrl" || settings.security.revocation_dir.is_none());
+        (key, value.or_else(|| has_default.then(|| "/nonexistent".into())))
     };
     let given: Vec<_> = parameters(settings, session).into_iter().chain(own).map(no_default).collect();
     let pairs: Vec<_> = given.iter().filter_map(|(key, value)| Some(keywords::format(key, value.as_ref()?))).collect();
     command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
     command.envs(endpoint.password.as_ref().map(|password| ("PGPASSWORD", password)));
+    command.envs(settings.newer.iter().cloned());
+    if let Some(password) = &settings.security.key_password {
+        command.env("PGSERVICEFILE", service_file(password)?).env("PGSERVICE", "walback");
+    }
     command.args(["--no-password", "--dbname", &pairs.join(" ")]).stdin(Stdio::null()).stdout(Stdio::null());
-    command
+    Ok(command)
+}
+
+/// Has the kernel kill the program when the thread that starts it ends. Left running, it would hold its locks with
+/// nobody to make it give way.
+#[cfg(target_os = "linux")]
+fn tie_to_this_thread(command: &mut Command) {
+    use nix::sys::{prctl::set_pdeathsig, signal::Signal};
+    let parent = nix::unistd::getpid();
+    let tie = move || {
+        set_pdeathsig(Signal::SIGKILL)?;
+        if nix::unistd::getppid() == parent { Ok(()) } else { Err(std::io::ErrorKind::Interrupted.into()) }
+    };
+    // SAFETY: it makes two system calls, and neither allocates nor locks.
+    unsafe { std::os::unix::process::CommandExt::pre_exec(command, tie) };
 }
 
 /// Runs it to its end. `watch` is called meanwhile, and an error from that ends it.
 pub fn run(mut command: Command, mut watch: impl FnMut() -> Result<()>) -> Result<()> {
     let mut said = tempfile::tempfile()?;
+    #[cfg(target_os = "linux")]
+    tie_to_this_thread(&mut command);
     let mut child = command.stderr(said.try_clone()?).spawn()?;
     let program = Path::new(command.get_program()).file_name().unwrap_or_default().to_string_lossy().into_owned();
     // It holds the child's end of any pipe, which the other end must see closed when the child is gone.

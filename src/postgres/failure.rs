@@ -10,6 +10,22 @@ pub fn unreachable(detail: impl Into<String>) -> Error {
         .hint("check that the server is running, and the host, port and sslmode of the connection string")
 }
 
+pub fn broken(why: impl ToString) -> Error {
+    unreachable(format!("the connection broke: {}", why.to_string()))
+}
+
+pub fn insecure(detail: impl Into<String>) -> Error {
+    Error::failed(Code::LoginRefused, "the connection would be less safe than its settings demand")
+        .detail(detail)
+        .hint("check the server's pg_hba.conf, and the connection string with its service and the PG* variables")
+}
+
+pub fn too_large() -> Error {
+    Error::refused(Code::TooLarge, "a row is too large")
+        .detail(format!("as text it has over {} MiB", super::LONGEST_MESSAGE >> 20))
+        .hint("leave its table out")
+}
+
 pub fn from_server(state: &str, message: &str, detail: Option<&str>, hint: Option<&str>) -> Error {
     let said = detail.map_or_else(|| message.to_owned(), |detail| format!("{message}: {detail}"));
     let mut error = match state {
@@ -49,7 +65,6 @@ impl From<tokio_postgres::Error> for Error {
                 .hint("leave its table out, or convert the value");
         }
         match error.source().map(ToString::to_string) {
-            Some(cause) if cause == "password missing" => password_missing(),
             Some(cause) => unreachable(format!("{error}: {cause}")),
             None => unreachable(error.to_string()),
         }

@@ -3,14 +3,18 @@
 pub mod dump;
 mod failure;
 mod files;
+mod handover;
+mod login;
 mod pooler;
 mod replication;
 mod run_as;
+mod security;
 mod session;
 mod settings;
 mod tls;
 mod transport;
 mod version;
+mod wire;
 
 pub use replication::{Replication, StreamMessage};
 pub use run_as::{TableCode, require_harmless_keys};
@@ -18,5 +22,6 @@ pub use session::{Copying, Params, Session, runtime};
 pub use settings::Settings;
 pub use tls::crypto_provider;
 pub use version::major_version;
+pub use wire::LONGEST_MESSAGE;
 
 pub const PIN_SETTINGS: &str = include_str!("../../sql/pin_settings.sql");

@@ -4,28 +4,17 @@
 //! `session_replication_role` would reach the application. The check must therefore come before the first statement.
 //! A pooler gives itself away by making up the process id for cancel requests.
 
-use std::collections::BTreeSet;
-use std::sync::Mutex;
-
 use super::settings::Endpoint;
-use super::{Replication, Settings};
+use super::wire::Wire;
 use crate::error::{Code, Error, Result};
 
-/// Asks each address until it has once been found direct.
-pub async fn refuse(settings: &Settings, endpoint: &Endpoint) -> Result<()> {
-    static DIRECT: Mutex<BTreeSet<(String, Option<String>, u16)>> = Mutex::new(BTreeSet::new());
-    let place = (endpoint.host.clone(), endpoint.address.clone(), endpoint.port);
+/// `process` is the id that came with the login.
+pub async fn refuse(wire: &mut Wire, endpoint: &Endpoint, process: i32) -> Result<()> {
     let is_trusted = std::env::var_os("WALBACK_TRUST_PROXY").is_some_and(|value| value == "1");
-    if is_trusted || DIRECT.lock().expect("a check panicked").contains(&place) {
+    if is_trusted || wire.query("select pg_catalog.pg_backend_pid()").await? == Some(process.to_string()) {
         return Ok(());
-    } else if !Replication::is_direct(settings, endpoint).await? {
-        return Err(Error::failed(
-            Code::Pooler,
-            format!("{} port {} is a connection pooler", endpoint.host, endpoint.port),
-        )
-        .detail("walback's session settings could reach the application's connections through it")
-        .hint("connect to PostgreSQL itself; for a proxy that never shares a connection, set WALBACK_TRUST_PROXY=1"));
     }
-    DIRECT.lock().expect("a check panicked").insert(place);
-    Ok(())
+    Err(Error::failed(Code::Pooler, format!("{endpoint} is a connection pooler"))
+        .detail("walback's session settings could reach the application's connections through it")
+        .hint("connect to PostgreSQL itself; for a proxy that never shares a connection, set WALBACK_TRUST_PROXY=1"))
 }

@@ -1,5 +1,6 @@
 //! An ordinary connection with a blocking interface: planning and applying are sequential work on their own threads.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, OnceLock};
 use std::{pin::pin, time::Duration};
 
@@ -11,15 +12,16 @@ use tokio::{
     task::{AbortHandle, JoinHandle},
 };
 use tokio_postgres::types::{FromSql, FromSqlOwned, ToSql, Type};
-use tokio_postgres::{Client, Config, Row, Statement, config, tls::MakeTlsConnect};
-use tokio_postgres_rustls::MakeRustlsConnect;
+use tokio_postgres::{Client, Config, NoTls, Row, Statement, config::SslMode};
 use tokio_util::sync::CancellationToken;
 
-use super::settings::{ChannelBinding, Endpoint, Settings};
-use super::transport::{self, Socket};
-use super::{PIN_SETTINGS, failure};
+use super::failure;
+use super::handover::Handover;
+use super::login::{self, Purpose};
+use super::settings::{Endpoint, Settings};
 use crate::error::{Error, Result};
 use crate::model::sql::{Sql, literal, sql};
+use crate::model::{Rope, copy_text};
 
 pub type Params<'a> = &'a [&'a (dyn ToSql + Sync)];
 
@@ -51,6 +53,7 @@ pub struct Session {
     cancel: CancellationToken,
     patience: Option<Duration>,
     users_path: OnceLock<String>,
+    has_overflowed: Arc<AtomicBool>,
 }
 
 impl Drop for Session {
@@ -74,37 +77,19 @@ impl Session {
     }
 
     async fn log_in(settings: &Settings, endpoint: &Endpoint) -> Result<Self> {
-        super::pooler::refuse(settings, endpoint).await?;
-        let mut config = Config::new();
-        config.user(&settings.user).dbname(&settings.database).application_name(&settings.application);
-        config.channel_binding(match settings.channel_binding {
-            ChannelBinding::Disable => config::ChannelBinding::Disable,
-            ChannelBinding::Prefer => config::ChannelBinding::Prefer,
-            ChannelBinding::Require => config::ChannelBinding::Require,
-        });
-        if let Some(password) = &endpoint.password {
-            config.password(password);
-        }
-        if let Some(options) = &settings.options {
-            config.options(options);
-        }
-        transport::connect(settings, endpoint, async |socket, tls, attempt| {
-            let Ok(tls) = MakeTlsConnect::<Socket>::make_tls_connect(&mut MakeRustlsConnect::new(tls), &endpoint.host);
-            let (client, connection) = config.clone().ssl_mode(attempt).connect_raw(socket, tls).await?;
-            let connection = runtime().spawn(connection).abort_handle();
-            let cancel = CancellationToken::new();
-            let session = Self {
-                client: Arc::new(client),
-                connection,
-                endpoint: endpoint.clone(),
-                cancel,
-                patience: None,
-                users_path: OnceLock::new(),
-            };
-            session.client.batch_execute(PIN_SETTINGS).await?;
-            Ok(session)
+        let handover = Handover::new(login::connect(settings, endpoint, Purpose::Queries).await?);
+        let has_overflowed = handover.has_overflowed.clone();
+        let (client, connection) =
+            Config::new().user(&settings.user).ssl_mode(SslMode::Disable).connect_raw(handover, NoTls).await?;
+        Ok(Self {
+            client: Arc::new(client),
+            connection: runtime().spawn(connection).abort_handle(),
+            endpoint: endpoint.clone(),
+            cancel: CancellationToken::new(),
+            patience: None,
+            users_path: OnceLock::new(),
+            has_overflowed,
         })
-        .await
     }
 
     pub(super) fn endpoint(&self) -> &Endpoint {
@@ -123,12 +108,16 @@ impl Session {
         self
     }
 
+    fn explain(&self, error: Error) -> Error {
+        if self.has_overflowed.load(Relaxed) { failure::too_large() } else { error }
+    }
+
     fn wait<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         runtime().block_on(async {
             tokio::select! {
                 biased;
                 () = self.cancel.cancelled() => Err(Error::cancelled()),
-                done = work => done,
+                done = work => done.map_err(|error| self.explain(error)),
                 () = tokio::time::sleep(self.patience.unwrap_or_default()), if self.patience.is_some() => {
                     Err(failure::unreachable("the server stopped answering"))
                 }
@@ -230,18 +219,20 @@ impl Session {
         let mut rows =
             Box::pin(self.wait(async { Ok(self.client.copy_out(sql.into().as_str()).await?) })?.ready_chunks(64));
         while let Some(chunk) = self.wait(async { Ok(rows.next().await) })? {
-            chunk.into_iter().try_for_each(|row| visit(row?))?;
+            chunk.into_iter().try_for_each(|row| visit(row.map_err(|why| self.explain(why.into()))?))?;
         }
         Ok(())
     }
 
     /// Lets the caller go on working while the server reads the data. It must not use the session meanwhile.
-    pub fn start_copy(&self, sql: impl Into<Sql>, data: Bytes) -> Copying<'_> {
+    pub fn start_copy(&self, sql: impl Into<Sql>, data: Rope) -> Copying<'_> {
         let client = self.client.clone();
         let sql: Sql = sql.into();
         let task = runtime().spawn(async move {
             let mut sink = pin!(client.copy_in(sql.as_str()).await?);
-            sink.send(data).await?;
+            for piece in copy_text::pieces(data) {
+                sink.send(piece?).await?;
+            }
             Ok(sink.finish().await.map(drop)?)
         });
         Copying { session: self, task: Some(task) }

@@ -5,6 +5,7 @@
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use super::files;
+use super::security::Security;
 use crate::error::Result;
 use crate::model::connection_string::{bad, pairs};
 
@@ -29,38 +30,44 @@ pub(super) const KNOWN: [(&str, &str); 17] = [
     ("sslcrl", "PGSSLCRL"),
 ];
 
-/// Settings that we decide ourselves, and whose loss weakens nothing. Any other is an error rather than ignored.
-const OVERRIDDEN: [&str; 12] = [
+/// More of them, which not every libpq knows. A program of ours that uses one gets them as variables.
+pub(super) const NEWER: [(&str, &str); 11] = [
+    ("require_auth", "PGREQUIREAUTH"),
+    ("requirepeer", "PGREQUIREPEER"),
+    ("gssencmode", "PGGSSENCMODE"),
+    ("sslnegotiation", "PGSSLNEGOTIATION"),
+    ("sslcertmode", "PGSSLCERTMODE"),
+    ("sslcrldir", "PGSSLCRLDIR"),
+    ("sslsni", "PGSSLSNI"),
+    ("ssl_min_protocol_version", "PGSSLMINPROTOCOLVERSION"),
+    ("ssl_max_protocol_version", "PGSSLMAXPROTOCOLVERSION"),
+    ("min_protocol_version", "PGMINPROTOCOLVERSION"),
+    ("max_protocol_version", "PGMAXPROTOCOLVERSION"),
+];
+
+/// Settings that we decide ourselves or have no use for, and whose loss weakens nothing. Any other is an error rather
+/// than ignored.
+const OVERRIDDEN: [&str; 19] = [
     "client_encoding",
     "fallback_application_name",
+    "gssdelegation",
+    "gsslib",
     "keepalives",
     "keepalives_count",
     "keepalives_idle",
     "keepalives_interval",
+    "krbsrvname",
     "load_balance_hosts",
+    "oauth_client_id",
+    "oauth_client_secret",
+    "oauth_issuer",
+    "oauth_scope",
     "replication",
     "sslcompression",
-    "sslsni",
+    "sslkeylogfile",
     "target_session_attrs",
     "tcp_user_timeout",
 ];
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum SslMode {
-    Disable,
-    Allow,
-    Prefer,
-    Require,
-    VerifyCa,
-    VerifyFull,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum ChannelBinding {
-    Disable,
-    Prefer,
-    Require,
-}
 
 #[derive(Clone)]
 pub struct Endpoint {
@@ -78,6 +85,12 @@ impl Endpoint {
     }
 }
 
+impl std::fmt::Display for Endpoint {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(out, "{} port {}", self.host, self.port)
+    }
+}
+
 /// Deliberately not `Debug`: it holds passwords.
 #[derive(Clone)]
 pub struct Settings {
@@ -87,11 +100,9 @@ pub struct Settings {
     pub options: Option<String>,
     pub application: String,
     pub timeout: Duration,
-    pub channel_binding: ChannelBinding,
-    pub ssl_mode: SslMode,
-    pub root_cert: Option<PathBuf>,
-    pub client_cert: Option<(PathBuf, PathBuf)>,
-    pub revocations: Option<PathBuf>,
+    pub security: Security,
+    /// Those of [`NEWER`] that are given, by their variables.
+    pub newer: Vec<(&'static str, String)>,
 }
 
 impl Settings {
@@ -108,9 +119,6 @@ impl Settings {
         let home = PathBuf::from(env("HOME").unwrap_or_default());
         let given = gather(text, env, &home)?;
         let get = |key: &str| given.get(key).map(String::as_str);
-        let file = |key: &str, default: &str| {
-            get(key).map(PathBuf::from).or_else(|| Some(home.join(default)).filter(|path| path.exists()))
-        };
         let login = || nix::unistd::User::from_uid(nix::unistd::geteuid()).ok().flatten().map(|user| user.name);
         let user = get("user").map(str::to_owned).or_else(login).ok_or_else(|| bad("it names no user"))?;
         let database = get("dbname").unwrap_or(&user).to_owned();
@@ -118,44 +126,23 @@ impl Settings {
         let mut endpoints = endpoints(get("host"), get("hostaddr"), get("port"))?;
         for endpoint in &mut endpoints {
             endpoint.password = get("password").map(str::to_owned).or_else(|| {
-                let passfile = file("passfile", ".pgpass")?;
+                let passfile = get("passfile").map_or_else(|| home.join(".pgpass"), PathBuf::from);
                 let port = endpoint.port.to_string();
                 let lookup = |host: &str| files::password(&passfile, [host, &port, &database, &user]);
                 lookup(&endpoint.host).or_else(|| endpoint.is_socket().then(|| lookup("localhost")).flatten())
             });
         }
-        let system_roots = get("sslrootcert") == Some("system");
-        let ssl_mode = match get("sslmode").unwrap_or(if system_roots { "verify-full" } else { "prefer" }) {
-            "verify-full" => SslMode::VerifyFull,
-            _ if system_roots => return Err(bad("sslrootcert=system needs sslmode=verify-full")),
-            "disable" => SslMode::Disable,
-            "allow" => SslMode::Allow,
-            "prefer" => SslMode::Prefer,
-            "require" => SslMode::Require,
-            "verify-ca" => SslMode::VerifyCa,
-            _ => return Err(bad("sslmode must be disable, allow, prefer, require, verify-ca or verify-full")),
-        };
-        let channel_binding = match get("channel_binding").unwrap_or("prefer") {
-            "disable" => ChannelBinding::Disable,
-            "prefer" => ChannelBinding::Prefer,
-            "require" => ChannelBinding::Require,
-            _ => return Err(bad("channel_binding must be disable, prefer or require")),
-        };
         let timeout = match get("connect_timeout").map(str::parse::<u32>) {
             None | Some(Ok(0)) => 10,
             Some(seconds) => seconds.map_err(|_| bad("connect_timeout must be a number of seconds"))?,
         };
-        let key = get("sslkey").map_or_else(|| home.join(".postgresql/postgresql.key"), PathBuf::from);
         Ok(Self {
             endpoints,
             options: get("options").map(str::to_owned),
             application: get("application_name").unwrap_or("walback").to_owned(),
             timeout: Duration::from_secs(timeout.into()),
-            channel_binding,
-            ssl_mode,
-            root_cert: file("sslrootcert", ".postgresql/root.crt"),
-            client_cert: file("sslcert", ".postgresql/postgresql.crt").map(|cert| (cert, key)),
-            revocations: file("sslcrl", ".postgresql/root.crl"),
+            security: Security::resolve(&get, &home)?,
+            newer: NEWER.iter().filter_map(|(key, variable)| Some((*variable, get(key)?.to_owned()))).collect(),
             database,
             user,
         })
@@ -167,28 +154,43 @@ fn gather(
     env: &dyn Fn(&str) -> Option<String>,
     home: &std::path::Path,
 ) -> Result<BTreeMap<String, String>> {
-    let mut given: BTreeMap<_, _> = pairs(text)?.into_iter().filter(|(_, value)| !value.is_empty()).collect();
+    let mut given: BTreeMap<_, _> =
+        pairs(text)?.into_iter().filter(|(_, value)| !value.is_empty()).map(modern).collect();
     if let Some(name) = given.get("service").cloned().or_else(|| env("PGSERVICE")) {
         let personal = env("PGSERVICEFILE").map_or_else(|| home.join(".pg_service.conf"), PathBuf::from);
         let shared = env("PGSYSCONFDIR").map(|dir| PathBuf::from(dir).join("pg_service.conf"));
         let section = [Some(personal), shared].into_iter().flatten().find_map(|file| files::service(&file, &name));
-        for (key, value) in section.ok_or_else(|| bad("its service is not in the service file"))? {
+        for (key, value) in
+            section.ok_or_else(|| bad("its service is not in the service file"))?.into_iter().map(modern)
+        {
             given.entry(key).or_insert(value);
         }
     }
-    for (key, value) in &given {
-        let harmless = OVERRIDDEN.contains(&key.as_str()) || key == "gssencmode" && value != "require";
-        if !harmless && !KNOWN.iter().any(|(known, _)| known == key) {
+    for key in given.keys() {
+        let is_known = key == "sslpassword" || KNOWN.iter().chain(&NEWER).any(|(known, _)| known == key);
+        if !is_known && !OVERRIDDEN.contains(&key.as_str()) {
             let plain = key.bytes().all(|b| b.is_ascii_lowercase() || b == b'_');
             return Err(bad(format!("the setting {} is not supported", if plain { key } else { "before an \"=\"" })));
         }
     }
-    for (key, variable) in KNOWN {
+    for (key, variable) in KNOWN.into_iter().chain(NEWER) {
         if let Some(value) = env(variable).filter(|value| !value.is_empty()) {
             given.entry(key.to_owned()).or_insert(value);
         }
     }
+    if env("PGREQUIRESSL").is_some_and(|value| value.starts_with('1')) {
+        given.entry("sslmode".into()).or_insert("require".into());
+    }
     Ok(given)
+}
+
+/// The older ways to write `sslmode`.
+fn modern((key, value): (String, String)) -> (String, String) {
+    match key.as_str() {
+        "requiressl" => ("sslmode".into(), if value.starts_with('1') { "require" } else { "prefer" }.into()),
+        "ssl" if value == "true" => ("sslmode".into(), "require".into()),
+        _ => (key, value),
+    }
 }
 
 fn endpoints(hosts: Option<&str>, addresses: Option<&str>, ports: Option<&str>) -> Result<Vec<Endpoint>> {
@@ -236,7 +238,7 @@ mod tests {
             assert_eq!(places, [("a", 6000), ("::1", 5432)]);
             assert_eq!((settings.user.as_str(), settings.database.as_str()), ("al", "my db"));
             assert_eq!(settings.endpoints[0].password.as_deref(), Some("p/@ss"));
-            assert_eq!(settings.ssl_mode, SslMode::VerifyFull);
+            assert_eq!(settings.security.ssl_mode, super::super::security::SslMode::VerifyFull);
         }
     }
 

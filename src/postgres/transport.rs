@@ -1,60 +1,96 @@
-//! Opens the socket for either kind of connection, and tries with and without TLS as `sslmode` says.
+//! Opens the socket, and negotiates TLS on it.
 
-use tokio::io::{AsyncRead, AsyncWrite};
+use std::sync::Arc;
+use std::time::Duration;
+
+use postgres_protocol::message::frontend;
+use tokio::io::AsyncReadExt;
 use tokio::net::{TcpStream, UnixStream};
-use tokio_postgres::config::SslMode as Attempt;
 
-use super::failure::unreachable;
-use super::settings::{Endpoint, Settings, SslMode};
+use super::failure::{broken, insecure, unreachable};
+use super::security::{CertMode, Security};
+use super::settings::Endpoint;
 use super::tls;
-use crate::error::{Error, Kind, Result};
+use super::wire::{Socket, Wire};
+use crate::error::Result;
 
-pub trait Io: AsyncRead + AsyncWrite + Unpin + Send {}
-impl<T: AsyncRead + AsyncWrite + Unpin + Send> Io for T {}
+#[derive(Clone, Copy, PartialEq)]
+pub enum Attempt {
+    Plain,
+    TlsIfOffered,
+    Tls,
+}
 
-pub type Socket = Box<dyn Io>;
+pub struct Transport {
+    pub wire: Wire,
+    /// The hash of the server's certificate, for channel binding.
+    pub binding: Option<Vec<u8>>,
+}
 
-async fn open(endpoint: &Endpoint) -> std::io::Result<Socket> {
+async fn socket(security: &Security, endpoint: &Endpoint) -> Result<Socket> {
+    let failed = |why: std::io::Error| unreachable(format!("{endpoint}: {why}"));
     if endpoint.is_socket() {
-        return Ok(Box::new(UnixStream::connect(format!("{}/.s.PGSQL.{}", endpoint.host, endpoint.port)).await?));
+        let path = format!("{}/.s.PGSQL.{}", endpoint.host, endpoint.port);
+        let stream = UnixStream::connect(path).await.map_err(failed)?;
+        if let Some(wanted) = &security.peer {
+            let owner = nix::unistd::User::from_uid(stream.peer_cred().map_err(failed)?.uid().into());
+            if owner.ok().flatten().is_none_or(|owner| owner.name != *wanted) {
+                return Err(insecure("the server does not run as the user that requirepeer names"));
+            }
+        }
+        return Ok(Box::new(stream));
     }
-    let stream = TcpStream::connect((endpoint.address.as_deref().unwrap_or(&endpoint.host), endpoint.port)).await?;
-    stream.set_nodelay(true)?;
-    let probes = socket2::TcpKeepalive::new().with_time(std::time::Duration::from_secs(30));
-    socket2::SockRef::from(&stream).set_tcp_keepalive(&probes.with_interval(std::time::Duration::from_secs(5)))?;
+    let host = endpoint.address.as_deref().unwrap_or(&endpoint.host);
+    let stream = TcpStream::connect((host, endpoint.port)).await.map_err(failed)?;
+    let probes = socket2::TcpKeepalive::new().with_time(Duration::from_secs(30)).with_interval(Duration::from_secs(5));
+    stream
+        .set_nodelay(true)
+        .and_then(|()| socket2::SockRef::from(&stream).set_tcp_keepalive(&probes))
+        .map_err(failed)?;
     Ok(Box::new(stream))
 }
 
-/// Runs `log_in` on a new socket for each attempt that the mode allows, until one succeeds.
-pub async fn connect<T>(
-    settings: &Settings,
-    endpoint: &Endpoint,
-    log_in: impl AsyncFn(Socket, rustls::ClientConfig, Attempt) -> Result<T>,
-) -> Result<T> {
-    let attempts: &[Attempt] = match settings.ssl_mode {
-        _ if endpoint.is_socket() => &[Attempt::Disable],
-        SslMode::Disable => &[Attempt::Disable],
-        SslMode::Allow => &[Attempt::Disable, Attempt::Require],
-        SslMode::Prefer => &[Attempt::Prefer, Attempt::Disable],
-        SslMode::Require | SslMode::VerifyCa | SslMode::VerifyFull => &[Attempt::Require],
+async fn offers_tls(wire: &mut Wire) -> Result<bool> {
+    let request = |out: &mut _| {
+        frontend::ssl_request(out);
+        Ok(())
     };
-    let place = format!("{} port {}", endpoint.host, endpoint.port);
-    let tls = tls::config(settings)?;
-    let mut failure: Option<Error> = None;
-    let attempt_all = async {
-        for attempt in attempts {
-            let socket = open(endpoint).await.map_err(|why| unreachable(format!("{place}: {why}")))?;
-            match log_in(socket, tls.clone(), *attempt).await {
-                Ok(connected) => return Ok(connected),
-                // Only a refusal by pg_hba.conf or a failed handshake can go differently the other way.
-                Err(error) if error.is_state("28000") || error.kind == Kind::Unavailable => {
-                    failure.get_or_insert(error)
-                }
-                Err(error) => return Err(error),
-            };
+    wire.send(request).await?;
+    // No more than that byte is read, since what came with it would not be encrypted.
+    match wire.socket.read_u8().await.map_err(broken)? {
+        b'S' => Ok(true),
+        b'N' => Ok(false),
+        _ => Err(broken("the server answered the request for TLS with an error")),
+    }
+}
+
+pub async fn open(security: &Security, endpoint: &Endpoint, attempt: Attempt) -> Result<Transport> {
+    let client = if attempt == Attempt::Plain { None } else { Some(tls::Client::new(security)?) };
+    let mut wire = Wire::new(socket(security, endpoint).await?);
+    let mut binding = None;
+    let mut has_shown_certificate = false;
+    if let Some(client) = client {
+        if security.is_direct || offers_tls(&mut wire).await? {
+            let name = endpoint.host.clone().try_into().map_err(broken)?;
+            let connector = tokio_rustls::TlsConnector::from(Arc::new(client.config));
+            let stream = connector.connect(name, wire.socket).await.map_err(|why| {
+                unreachable(format!("the TLS handshake failed: {why}")).hint(
+                    "check the server's certificate, sslrootcert and the protocol versions; only sslmode=disable connects without TLS to a server that offers it",
+                )
+            })?;
+            let session = stream.get_ref().1;
+            if security.is_direct && session.alpn_protocol().is_none() {
+                return Err(insecure("sslnegotiation=direct, but the server did not say that it speaks PostgreSQL"));
+            }
+            binding = session.peer_certificates().and_then(|chain| tls::end_point_hash(chain.first()?));
+            has_shown_certificate = client.certificate.was_shown();
+            wire = Wire::new(Box::new(stream));
+        } else if attempt == Attempt::Tls {
+            return Err(broken("the server does not offer TLS"));
         }
-        Err(failure.take().expect("every mode has an attempt"))
-    };
-    let timed_out = || unreachable(format!("{place} gave no answer in {} s", settings.timeout.as_secs()));
-    tokio::time::timeout(settings.timeout, attempt_all).await.unwrap_or_else(|_| Err(timed_out()))
+    }
+    if security.cert_mode == CertMode::Require && !has_shown_certificate {
+        return Err(insecure("sslcertmode=require, but the server asked for no certificate, or there is none to show"));
+    }
+    Ok(Transport { wire, binding })
 }

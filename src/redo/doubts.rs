@@ -47,8 +47,9 @@ impl RedoService {
             return Ok(Vec::new());
         }
         let classes = EventClasses::new(view, &damage, None);
-        let converter =
-            has_source.then(|| Rc::new(Conversions::new(self.capture.applier(), cancel)) as Rc<dyn Converter>);
+        let converter = has_source.then(|| {
+            Rc::new(Conversions::new(self.capture.applier(), view.catalog().encoding, cancel)) as Rc<dyn Converter>
+        });
         let mut doubts = Doubts::new(
             view,
             (Repair::Redo, &classes, Rc::default()),

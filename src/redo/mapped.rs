@@ -47,10 +47,16 @@ pub fn compute(
         computed.inputs.iter().enumerate().map(input).collect::<Sql>(),
         quote(&source.def.name)
     );
-    let row = |image| computed.inputs.iter().map(move |(at, _)| unknown::exact(&Vec::as_slice(image)[*at])).collect();
+    let row = |image| {
+        computed.inputs.iter().map(move |(at, _)| unknown::exact(&Vec::as_slice(image)[*at], source.encoding)).collect()
+    };
     let json = serde_json::to_string(&images.iter().map(row).collect::<Result<Vec<Vec<_>>>>()?)?;
     let values = owner.column::<Option<String>>(session, &sql, "text", &[&json]);
-    Ok(values.map_err(unless_faulty(&computed.expression))?.into_iter().map(|value| value.map(Into::into)).collect())
+    values
+        .map_err(unless_faulty(&computed.expression))?
+        .into_iter()
+        .map(|text| unknown::answered(text, source.encoding))
+        .collect()
 }
 
 /// The function's full name, quoted. Needs an open transaction.
@@ -68,7 +74,7 @@ pub fn find_function(session: &Session, typed: &str) -> Result<Sql> {
 pub fn call(session: &Session, function: &Sql, source: &TableShape, calls: &[Call]) -> Result<()> {
     let named = |image: &Image| -> Result<Map<String, Json>> {
         let pairs = source.columns.iter().zip(image);
-        pairs.map(|(column, value)| Ok((column.name.clone(), unknown::exact(value)?.into()))).collect()
+        pairs.map(|(column, value)| Ok((column.name.clone(), unknown::exact(value, source.encoding)?.into()))).collect()
     };
     let change = |call: &Call| {
         Ok(json!([call.op, call.old.as_ref().map(named).transpose()?, call.new.as_ref().map(named).transpose()?]))

@@ -170,7 +170,8 @@ impl<'a> Replay<'a> {
         let progress = start::locate(redos, (&session, &server), view, options)?;
         let ledger = redos.records.ledger(&progress)?;
         target::learn_to_describe(&session)?;
-        let converter: Rc<dyn Converter> = Rc::new(Conversions::new(&redos.targets.settings(&options.target)?, cancel));
+        let converter: Rc<dyn Converter> =
+            Rc::new(Conversions::new(&redos.targets.settings(&options.target)?, view.catalog().encoding, cancel));
         let source = Source {
             latest: view.clone(),
             shapes: shapes_before(view, progress.position.next, &converter),

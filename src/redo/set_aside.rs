@@ -17,7 +17,7 @@ use super::replay::{Replay, Work};
 use crate::error::{Code, Error, Result};
 use crate::jobs::{Page, SetAside, bad_cursor};
 use crate::journal::{Entry, Event, View, Window};
-use crate::model::{EventId, Image, Note, Op, Outcome, Relay, any_within, keywords, name, text, words};
+use crate::model::{EventId, Image, Note, Op, Outcome, Relay, any_within, keywords, name, words};
 
 /// A page ends early once its values are this large.
 const PAGE_BYTES: usize = 8 << 20;
@@ -56,7 +56,12 @@ fn describe(view: &View, place: &str, ledger: &Ledger, entry: &Entry, (id, event
     match (event, txn.notes.iter().find(|(noted, _)| *noted == id)) {
         (Event::Row(row), _) => {
             let named = |image: &Image| {
-                row.layout.columns.iter().zip(image).map(|(c, value)| (c.name.clone(), text(value).into())).collect()
+                row.layout
+                    .columns
+                    .iter()
+                    .zip(image)
+                    .map(|(c, value)| (c.name.clone(), view.catalog().encoding.text(value).into()))
+                    .collect()
             };
             change.before = row.before.as_ref().map(named);
             change.after = row.after.as_ref().map(named);
@@ -75,9 +80,11 @@ fn describe(view: &View, place: &str, ledger: &Ledger, entry: &Entry, (id, event
         (_, Some((_, Note::Peer(Relay::Row(row))))) => {
             let top = view.catalog().versions_from(row.table, id).first();
             let names = || top.iter().flat_map(|top| &top.def.columns).filter(|c| !c.generated).map(|c| c.name.clone());
-            let named = |image: Image| names().zip(image.iter().map(|value| text(value).into())).collect();
+            let named = |image: Image| {
+                names().zip(image.iter().map(|value| view.catalog().encoding.text(value).into())).collect()
+            };
             change.key_columns = top.map(|top| top.def.key_names()).unwrap_or_default();
-            let (before, after) = row.change();
+            let (before, after) = row.change(view.catalog().encoding);
             change.op = Op::of(&before, &after);
             change.table = Some(view.catalog().name(row.table));
             change.before = before.map(named);

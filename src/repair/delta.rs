@@ -29,7 +29,7 @@ pub fn are_alike(a: &Value, b: &Value) -> bool {
 
 /// Whether an integer column can hold the value. The server judges the other types.
 pub fn fits(value: &Value, type_id: Oid) -> bool {
-    let text = crate::model::text(value).unwrap_or_default();
+    let text = crate::model::ascii(value).unwrap_or_default();
     match type_id {
         21 => text.parse::<i16>().is_ok(),
         23 => text.parse::<i32>().is_ok(),
@@ -50,7 +50,7 @@ pub fn shift(value: &Value, before: &Value, after: &Value) -> Option<Value> {
     // A sum has the scale of its widest term. The later term's shows only if it widened the column's value.
     let widened = Some(after.fractional_digit_count()).filter(|scale| *scale > before.fractional_digit_count());
     let scale = value.fractional_digit_count().max(sum.normalized().fractional_digit_count()).max(widened.unwrap_or(0));
-    Some(Some(sum.with_scale(scale).to_plain_string().into()))
+    Some(Some(sum.with_scale(scale).to_plain_string().into_bytes().into()))
 }
 
 /// Whether `new` is the number `old` with fewer digits after the point.
@@ -63,11 +63,10 @@ pub fn is_rounded(old: &Value, new: &Value) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use crate::model::text;
 
     fn shift(values: [&'static str; 3]) -> Option<String> {
         let [value, before, after] = values.map(|text| Some(text.into()));
-        super::shift(&value, &before, &after).and_then(|sum| text(&sum))
+        super::shift(&value, &before, &after).and_then(|sum| crate::model::ascii(&sum).map(str::to_owned))
     }
 
     #[test]

@@ -17,4 +17,4 @@ pub use event_classes::{EventClass, EventClasses};
 pub use map_file::{MapFile, TableMap, bad_map};
 pub use row_repair::{ForeignKey, RowRepair, ValueChange};
 pub use shape::{ColumnPlan, RowIdentity, TableShape, digest, record};
-pub use unknown::{BLANK, UNSEEN, exact, is_stand_in};
+pub use unknown::{BLANK, UNSEEN, is_stand_in};

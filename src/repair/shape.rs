@@ -8,7 +8,7 @@ use std::sync::Arc;
 use sha2::{Digest, Sha256};
 
 use crate::model::sql::Sql;
-use crate::model::{ColumnDef, Image, ObjectId, Oid, TableDef, Value};
+use crate::model::{ColumnDef, Encoding, Image, ObjectId, Oid, TableDef, Value};
 
 #[derive(Clone, Debug)]
 pub struct TableShape {
@@ -32,6 +32,8 @@ pub struct TableShape {
     pub dropped_partitions: Vec<Oid>,
     /// The stored columns that the plan knows nothing of, and must leave as they are.
     pub untouched_columns: Vec<String>,
+    /// That of its images.
+    pub encoding: Encoding,
 }
 
 /// How a column's values get into the table.
@@ -91,27 +93,47 @@ pub enum RowIdentity {
 
 /// The first 16 bytes of the SHA-256 of `row(…)::text`, so the server can compute the same for a live row.
 pub fn digest<'a>(values: impl IntoIterator<Item = &'a Value>) -> u128 {
-    u128::from_be_bytes(*Sha256::digest(record(values)).first_chunk().expect("SHA-256 has 32 bytes"))
+    let mut hasher = Sha256::new();
+    let rest = write_record(values, |written| hasher.update(std::mem::take(written)));
+    u128::from_be_bytes(*hasher.chain_update(rest).finalize().first_chunk().expect("SHA-256 has 32 bytes"))
 }
 
 /// The values as `row(…)::text` prints them.
 pub fn record<'a>(values: impl IntoIterator<Item = &'a Value>) -> Vec<u8> {
+    write_record(values, |_| {})
+}
+
+/// `drain` may take what is written, after each piece of a large value.
+fn write_record<'a>(values: impl IntoIterator<Item = &'a Value>, mut drain: impl FnMut(&mut Vec<u8>)) -> Vec<u8> {
+    let is_special = |byte: &u8| matches!(byte, b'"' | b'\\' | b'(' | b')' | b',' | b' ' | b'\t'..=b'\r');
+    let escape = |text: &[u8], record: &mut Vec<u8>| {
+        for piece in text.split_inclusive(|byte| matches!(byte, b'"' | b'\\')) {
+            record.extend_from_slice(piece);
+            record.extend(piece.last().filter(|byte| matches!(byte, b'"' | b'\\')));
+        }
+    };
     let mut record = Vec::with_capacity(256);
     record.push(b'(');
     for (at, value) in values.into_iter().enumerate() {
         if at > 0 {
             record.push(b',');
         }
-        let special = |byte: &u8| matches!(byte, b'"' | b'\\' | b'(' | b')' | b',' | b' ' | b'\t'..=b'\r');
         match value {
             None => {}
-            Some(text) if !text.is_empty() && !text.iter().any(special) => record.extend_from_slice(text),
+            Some(text) if text.is_large() => {
+                let pieces = || text.pieces().map(|piece| piece.expect("a scratch file cannot be read"));
+                let quote = pieces().any(|piece| piece.iter().any(is_special)).then_some(b'"');
+                record.extend(quote);
+                for piece in pieces() {
+                    escape(&piece, &mut record);
+                    drain(&mut record);
+                }
+                record.extend(quote);
+            }
+            Some(text) if !text.is_empty() && !text.iter().any(is_special) => record.extend_from_slice(text),
             Some(text) => {
                 record.push(b'"');
-                for piece in text.split_inclusive(|byte| matches!(byte, b'"' | b'\\')) {
-                    record.extend_from_slice(piece);
-                    record.extend(piece.last().filter(|byte| matches!(byte, b'"' | b'\\')));
-                }
+                escape(text, &mut record);
                 record.push(b'"');
             }
         }

@@ -3,10 +3,13 @@
 use std::borrow::Cow;
 
 use crate::error::{Code, Error, Result};
-use crate::model::{Text, Value, words};
+use crate::model::{Encoding, Text, Value, words};
+
+/// So much is shown of a large value.
+const SHOWN_BYTES: usize = 1000;
 
 /// The row has a value, which a rewrite gave it without saying what it is.
-pub const UNSEEN: Value = Some(Text::short(b"\0?"));
+pub const UNSEEN: Value = Some(Text::UNKNOWN);
 
 /// The row is older than the column, and would get the column's default.
 pub const BLANK: Value = Some(Text::short(b"\0d"));
@@ -17,25 +20,40 @@ pub fn unfit(old: &Value) -> Value {
 }
 
 pub fn is_stand_in(value: &Value) -> bool {
-    value.as_ref().is_some_and(|text| text.first() == Some(&0))
+    value.as_ref().is_some_and(Text::starts_with_nul)
 }
 
-/// For people, and for the server.
-pub fn readable(value: &Value) -> Option<Cow<'_, str>> {
-    match value {
-        _ if !is_stand_in(value) => value.as_deref().map(crate::model::lossy),
+/// For people.
+pub fn readable(value: &Value, encoding: Encoding) -> Option<Cow<'_, str>> {
+    match value.as_ref()? {
         _ if *value == BLANK => Some("(default)".into()),
-        _ => Some("(unknown)".into()),
+        _ if is_stand_in(value) => Some("(unknown)".into()),
+        text if text.is_large() => {
+            let start = text.pieces().next()?.unwrap_or_default();
+            Some(format!("{}… ({} bytes)", encoding.show(&start[..SHOWN_BYTES.min(start.len())]), text.len()).into())
+        }
+        text => Some(encoding.show(text)),
     }
 }
 
+fn not_unicode(title: &str, text: &str) -> Error {
+    Error::refused(Code::NotUnicode, title)
+        .detail(format!("it reads {:?}", words::cut(text, 60)))
+        .hint("such a value can be put back as it is, but not pass through a predicate, a resolver, a map or a change of type")
+}
+
 /// For the server, where a value must travel as Unicode. A stand-in becomes NULL.
-pub fn exact(value: &Value) -> Result<Option<&str>> {
-    or_null(value).as_deref().map(str::from_utf8).transpose().map_err(|_| {
-        Error::refused(Code::NotUnicode, "a value of this SQL_ASCII database is not valid UTF-8")
-            .detail(format!("it reads {:?}", words::cut(&readable(value).unwrap_or_default(), 60)))
-            .hint("it can be put back as it is, but not passed to a predicate, a resolver, a map or a change of type")
-    })
+pub fn exact(value: &Value, encoding: Encoding) -> Result<Option<Cow<'_, str>>> {
+    let Some(text) = or_null(value) else { return Ok(None) };
+    let lacking = || not_unicode("a value has no equivalent in UTF-8", &encoding.show(text));
+    encoding.exact(text).ok_or_else(lacking).map(Some)
+}
+
+/// The value that has come back from there.
+pub fn answered(text: Option<String>, encoding: Encoding) -> Result<Value> {
+    let Some(text) = text else { return Ok(None) };
+    let lacking = || not_unicode("a value has no equivalent in the database's encoding", &text);
+    encoding.encode(&text).ok_or_else(lacking).map(Some)
 }
 
 pub fn or_null(value: &Value) -> &Value {

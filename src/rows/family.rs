@@ -115,6 +115,7 @@ pub fn build(
     let (dropped_partitions, members): (Vec<Oid>, Vec<Oid>) =
         members.into_iter().partition(|table| schema_mapping.is_doomed(*table));
     let track = |table: Oid| ColumnHistory {
+        encoding: catalog.encoding,
         moments: versions(catalog, schema_mapping, table).into_iter().map(moment).collect(),
         first_held: first_held.clone(),
     };
@@ -175,6 +176,7 @@ pub fn build(
         dropped_partitions: dropped_partitions.into_iter().filter(|table| catalog.now(*table).is_some()).collect(),
         dropped_constraints: dropped_constraints.clone(),
         untouched_columns: Vec::new(),
+        encoding: catalog.encoding,
         def,
         live,
         columns,

@@ -87,6 +87,7 @@ impl<'a> TableAsOf<'a> {
             versions.iter().find(|version| version.def.column(*number).is_some()).map_or(0, |version| version.since)
         };
         let track = ColumnHistory {
+            encoding: schema_mapping.wanted_schema.view.catalog().encoding,
             moments: versions.iter().map(moment).collect(),
             first_held: stored.iter().map(first_held).collect(),
         };

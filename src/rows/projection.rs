@@ -12,7 +12,7 @@ use super::track::{ColumnRecipe, ValueOrigin};
 use crate::error::{Code, Error, Result};
 use crate::journal::View;
 use crate::model::keywords::except_table;
-use crate::model::{ColumnDef, EventId, Image, Layout, ObjectId, ObjectKind, Oid, TableDef, Value, Xid, text, time};
+use crate::model::{ColumnDef, EventId, Image, Layout, ObjectId, ObjectKind, Oid, TableDef, Value, Xid, ascii, time};
 use crate::repair::{BLANK, EventClass, RowIdentity, TableShape, unknown};
 
 enum Origin {
@@ -85,7 +85,7 @@ impl Projection {
             (Some(before), Some(value)) => before[doomed.sent] != *value,
             (None, Some(value)) => match &doomed.unasked {
                 Unasked::OneOf(values) => !values.contains(value),
-                Unasked::TheTime => !text(value).is_some_and(|text| time::is_reading_of_clock(&text, commit)),
+                Unasked::TheTime => !ascii(value).is_some_and(|text| time::is_reading_of_clock(text, commit)),
                 Unasked::Anything => false,
             },
         };
@@ -304,7 +304,8 @@ impl TableShapes {
         let catalog = self.view.catalog();
         let own = ObjectId::column(table.oid, column.number);
         let versions = catalog.versions(table.oid).iter().filter_map(|version| version.def.column(column.number));
-        let mut values: Vec<Value> = versions.map(|column| column.missing.clone().map(Into::into)).collect();
+        let mut values: Vec<Value> =
+            versions.map(|column| column.missing.as_ref().map(|text| catalog.encoding.value(text))).collect();
         let objects = &catalog.objects;
         let identities = objects.changes_from(self.schema_mapping.start()).flat_map(|(_, ids)| ids).copied();
         let parts = objects

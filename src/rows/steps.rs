@@ -8,7 +8,7 @@ use std::{collections::VecDeque, ops::Range, rc::Rc, sync::Arc};
 use super::projection::{TableShapes, require_certain};
 use crate::error::{Error, Result};
 use crate::journal::{Entry, Event};
-use crate::model::{Catalog, EventId, Image, ObjectId, Oid, Op, RowChange, Transaction, Xid, text, time};
+use crate::model::{Catalog, EventId, Image, ObjectId, Oid, Op, RowChange, Transaction, Xid, ascii, time};
 use crate::repair::{EventClass, RowIdentity, TableShape};
 
 #[derive(Clone)]
@@ -49,8 +49,8 @@ impl Step {
     pub fn stamped<'a>(&'a self, txn: &'a Transaction) -> impl Iterator<Item = usize> + 'a {
         self.changed().filter(|column| {
             let is_timestamp = [1114, 1184].contains(&self.shape.columns[*column].form.base);
-            let value = self.after.as_ref().filter(|_| is_timestamp).and_then(|after| text(&after[*column]));
-            value.is_some_and(|value| time::is_time_of(&value, txn.time))
+            let value = self.after.as_ref().filter(|_| is_timestamp).and_then(|after| ascii(&after[*column]));
+            value.is_some_and(|value| time::is_time_of(value, txn.time))
         })
     }
 

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::mapping::{Conversion, SchemaMapping};
 use crate::error::Result;
-use crate::model::{ColumnDef, EventId, ObjectId, Oid, Retyping, SessionSettings, Text, Value, Version};
+use crate::model::{ColumnDef, Encoding, EventId, ObjectId, Oid, Retyping, SessionSettings, Text, Value, Version};
 use crate::repair::{BLANK, EventClass, UNSEEN, unknown};
 
 const INTEGERS: [Oid; 3] = [20, 21, 23];
@@ -22,6 +22,7 @@ pub struct TableVersion {
 }
 
 pub struct ColumnHistory {
+    pub encoding: Encoding,
     pub moments: Vec<TableVersion>,
     /// For each followed column, the event at which the table or its parent first had it.
     pub first_held: Vec<EventId>,
@@ -88,9 +89,9 @@ fn fields(column: &ColumnDef) -> Vec<&str> {
     column.type_facts.iter().filter_map(|fact| Some(fact.strip_prefix("fields ")?.split_once(' ')?.1)).collect()
 }
 
-fn relabel(column: &ColumnDef, renamed: impl Fn(Oid) -> Option<String>) -> Option<Transform> {
+fn relabel(column: &ColumnDef, encoding: Encoding, renamed: impl Fn(Oid) -> Option<String>) -> Option<Transform> {
     let changed = labels(column).filter_map(|(oid, old)| Some((old, renamed(oid).filter(|new| new != old)?)));
-    let labels: FxHashMap<Text, Text> = changed.map(|(old, new)| (old.to_owned().into(), new.into())).collect();
+    let labels: FxHashMap<Text, Text> = changed.map(|(old, new)| (encoding.value(old), encoding.value(&new))).collect();
     match (column.form.label, column.form.labels) {
         _ if labels.is_empty() => None,
         (false, false) => Some(Transform::Unknown),
@@ -177,7 +178,7 @@ impl ColumnHistory {
             (_, Some(new)) => {
                 let is_new =
                     before.version.def.column(new.number).is_none() && now.version.rewrite_of(new.number).is_none();
-                let value = is_new.then(|| new.missing.clone().map(Text::from));
+                let value = is_new.then(|| new.missing.as_ref().map(|text| self.encoding.value(text)));
                 if is_first {
                     ColumnChange::Added(value.unwrap_or(BLANK))
                 } else {
@@ -202,7 +203,7 @@ impl ColumnHistory {
         };
         let lineage = |label: Oid| schema_mapping.wanted_schema.lineages.of(ObjectId::label(label));
         let as_in = |from: &ColumnDef, to: &ColumnDef| {
-            relabel(from, |old| {
+            relabel(from, self.encoding, |old| {
                 labels(to).find(|(new, _)| lineage(*new) == lineage(old)).map(|(_, text)| text.to_owned())
             })
         };
@@ -256,7 +257,7 @@ impl ColumnHistory {
                 .or_else(|| wanted_schema.get(lineage(label)))
                 .map(|label| label.name.clone())
         };
-        turns.extend(if today { relabel(typed, name_now) } else { as_in(typed, last) });
+        turns.extend(if today { relabel(typed, self.encoding, name_now) } else { as_in(typed, last) });
         ColumnRecipe { source, turns }
     }
 }

@@ -11,7 +11,7 @@ use chrono::{DateTime, TimeDelta, Utc};
 
 use crate::error::{Code, Error, Result};
 use crate::journal::{Event, View, Window};
-use crate::model::{Catalog, Counts, EventId, Oid, RowChange, TableDef, Transaction, Xid, text, time, words};
+use crate::model::{Catalog, Counts, EventId, Oid, RowChange, TableDef, Transaction, Xid, time, words};
 
 /// Each version table with the columns that name a migration, the one that tells them apart first.
 const VERSION_TABLES: [(&str, &[&str]); 8] = [
@@ -67,8 +67,9 @@ pub fn version_tables(catalog: &Catalog) -> BTreeSet<Oid> {
 /// The full name first, then the shorter ones that an operator may type.
 fn names(catalog: &Catalog, row: &RowChange) -> Option<Vec<String>> {
     let columns = naming_columns(&catalog.versions(row.layout.table).last()?.def)?;
-    let value =
-        |name: &&str| text(&row.after.as_ref()?[row.layout.columns.iter().position(|column| column.name == *name)?]);
+    let value = |name: &&str| {
+        catalog.encoding.text(&row.after.as_ref()?[row.layout.columns.iter().position(|column| column.name == *name)?])
+    };
     let values: Vec<String> = columns.iter().filter_map(value).collect();
     Some(match (columns, &values[..]) {
         (["name", "app"], [name, app]) => {

@@ -5,7 +5,7 @@ use std::{cell::Cell, collections::BTreeSet, ops::ControlFlow, rc::Rc, sync::Arc
 use super::filter::{Filter, Selector};
 use crate::error::Result;
 use crate::journal::{Entry, View};
-use crate::model::{Image, Note, Oid, Transaction};
+use crate::model::{Encoding, Image, Note, Oid, Transaction};
 use crate::repair::TableShape;
 use crate::rows::{Converter, Item, SchemaMapping, Step, TableShapes};
 
@@ -14,7 +14,7 @@ pub trait Predicates {
     /// For each image, whether it satisfies the predicate.
     fn test(&mut self, shape: &TableShape, predicate: &str, images: &[&Image]) -> Result<Vec<bool>>;
 
-    fn converter(&self) -> Rc<dyn Converter>;
+    fn converter(&self, encoding: Encoding) -> Rc<dyn Converter>;
 }
 
 /// How much a caller needs to know. Less lets the scan go by a transaction's counts, without reading its rows.
@@ -88,8 +88,10 @@ impl Selector {
         mut visit: impl FnMut(&Arc<Transaction>, Hit) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
         let asks = self.filters().any(|filter| filter.predicate.is_some());
-        let shapes =
-            TableShapes::through(view, Rc::new(SchemaMapping::plain(view, asks.then(|| predicates.converter()))));
+        let shapes = TableShapes::through(
+            view,
+            Rc::new(SchemaMapping::plain(view, asks.then(|| predicates.converter(view.catalog().encoding)))),
+        );
         let limit = if asks { PENDING_ITEMS } else { 100 };
         let mut pending = Vec::new();
         let mut bytes = 0;

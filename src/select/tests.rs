@@ -19,7 +19,7 @@ impl Predicates for NoQuestions {
         panic!("asked about {predicate}")
     }
 
-    fn converter(&self) -> Rc<dyn Converter> {
+    fn converter(&self, _: crate::model::Encoding) -> Rc<dyn Converter> {
         Rc::new(Self)
     }
 }

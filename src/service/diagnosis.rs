@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::capture::BEFOREHAND;
 use crate::error::{Error, Problem};
 use crate::model::Outcome;
 
@@ -12,11 +13,19 @@ pub struct Diagnosis {
     pub outcome: Outcome,
     pub problems: Vec<Problem>,
     pub warnings: Vec<Problem>,
+    /// What to know beforehand, although nothing is wrong.
+    #[serde(default)]
+    pub notes: Vec<String>,
 }
 
 impl Default for Diagnosis {
     fn default() -> Self {
-        Self { outcome: Outcome::Complete, problems: Vec::new(), warnings: Vec::new() }
+        Self {
+            outcome: Outcome::Complete,
+            problems: Vec::new(),
+            warnings: Vec::new(),
+            notes: BEFOREHAND.map(String::from).into(),
+        }
     }
 }
 

@@ -53,7 +53,7 @@ impl Database {
         named_targets: BTreeMap<String, String>,
         limits: Option<Limits>,
     ) -> Result<Arc<Self>> {
-        let scratch = dir.subdirectory("scratch")?;
+        let scratch = dir.empty_scratch()?;
         let plans = Arc::new(Plans::open(dir.subdirectory("plans")?)?);
         let jobs = Arc::new(Jobs::open(DocumentStore::open(dir.subdirectory("jobs")?, "job", Code::UnknownJob)?)?);
         let targets = Arc::new(Targets::new(named_targets));

@@ -7,7 +7,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use super::hash_file::HashFile;
 use super::pages::Spill;
 use crate::error::Result;
-use crate::model::EventId;
+use crate::model::{EventId, Spool};
 
 /// Rows are numbered from 1 in the order that they were first touched.
 pub type RowId = u32;
@@ -17,6 +17,7 @@ const MIB: usize = 1 << 20;
 pub struct Store<Row> {
     records: Spill,
     records_end: u64,
+    large_values: Spool,
     /// For each row: its record's offset, length and room, and the next row in its queue.
     slots: Spill,
     pub len: RowId,
@@ -34,6 +35,7 @@ impl<Row: Serialize + DeserializeOwned> Store<Row> {
         Self {
             records: Spill::new(dir.into(), 8 * MIB),
             records_end: 0,
+            large_values: Spool::new(dir.into()),
             slots: Spill::new(dir.into(), 4 * MIB),
             len: 0,
             queues: HashFile::new(dir.into(), 48 * MIB),
@@ -53,12 +55,12 @@ impl<Row: Serialize + DeserializeOwned> Store<Row> {
         let [offset, length, ..] = self.slots.get::<4>(id.into())?;
         self.buffer.resize(length as usize, 0);
         self.records.read(offset, &mut self.buffer)?;
-        Ok(postcard::from_bytes(&self.buffer)?)
+        Ok(self.large_values.in_use(|| postcard::from_bytes(&self.buffer))??)
     }
 
     pub fn save(&mut self, id: RowId, row: &Row) -> Result<()> {
         self.buffer.clear();
-        self.buffer = postcard::to_extend(row, std::mem::take(&mut self.buffer))?;
+        self.buffer = self.large_values.in_use(|| postcard::to_extend(row, std::mem::take(&mut self.buffer)))??;
         let [mut offset, _, mut room, next] = self.slots.get(id.into())?;
         let length = self.buffer.len() as u64;
         if length > room {

@@ -41,7 +41,8 @@ impl SchemaPlanner<'_> {
     pub fn plan(&self) -> Result<(EventClasses, SchemaPlan)> {
         let view = self.view;
         let request = &self.spec.request;
-        let converter: Rc<dyn Converter> = Rc::new(Conversions::new(self.undos.capture.applier(), self.cancel));
+        let converter: Rc<dyn Converter> =
+            Rc::new(Conversions::new(self.undos.capture.applier(), self.view.catalog().encoding, self.cancel));
         let backup = self
             .spec
             .backup

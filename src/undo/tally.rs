@@ -8,7 +8,7 @@ use super::plan::{Row, UndoFold};
 use crate::apply::{Repairs, Table};
 use crate::error::Result;
 use crate::jobs::{Listing, Renumbered, Repair, TableRepairs, chosen, shorten};
-use crate::model::{Catalog, Counts, Image, Oid, Op, text};
+use crate::model::{Catalog, Counts, Image, Oid, Op};
 use crate::postgres::Session;
 use crate::repair::{RowRepair, TableShape, unknown};
 use crate::spill::RowId;
@@ -92,13 +92,17 @@ impl Printer {
         out.push(b'{');
         for (at, value) in chosen(image, columns) {
             out.extend(self.names[at].as_bytes());
-            match value.as_deref().filter(|text| !text.iter().fold(false, |any, byte| any | is_special(*byte))) {
+            match value
+                .as_ref()
+                .filter(|text| !text.is_large())
+                .filter(|text| !text.iter().fold(false, |any, byte| any | is_special(*byte)))
+            {
                 Some(plain) => {
                     out.push(b'"');
-                    out.extend(plain);
+                    out.extend_from_slice(plain);
                     out.push(b'"');
                 }
-                None => serde_json::to_writer(&mut *out, &unknown::readable(value))?,
+                None => serde_json::to_writer(&mut *out, &unknown::readable(value, self.shape.encoding))?,
             }
             out.push(b',');
         }
@@ -158,7 +162,9 @@ impl Tally {
         });
         all[at].rows += 1;
         if all[at].mapping.len() < MAPPED {
-            all[at].mapping.push([current, target].map(|image| text(&image[column]).unwrap_or_default()));
+            all[at]
+                .mapping
+                .push([current, target].map(|image| shape.encoding.text(&image[column]).unwrap_or_default()));
         }
     }
 

@@ -34,7 +34,8 @@ pub fn diagnosis(found: &Diagnosis) -> String {
         count(found.problems.len() as u64, "problem"),
         count(found.warnings.len() as u64, "warning")
     );
-    lines("\n\n", problems(&found.problems).chain(warnings(&found.warnings)).chain([sum]))
+    let notes = lines("\n", found.notes.iter().map(|note| format!("note: {note}")));
+    lines("\n\n", problems(&found.problems).chain(warnings(&found.warnings)).chain([notes, sum]))
 }
 
 pub fn verification(found: &Verification) -> String {
@@ -102,7 +103,7 @@ pub fn init(report: &InitReport) -> String {
         (!report.other_consumers.is_empty())
             .then(|| format!("note: these slots get whole before images too: {}", list(&report.other_consumers))),
     );
-    text.push("note: a protected table cannot be SET UNLOGGED; first run `walback init --exclude-table TABLE`".into());
+    text.extend(report.notes.map(|note| format!("note: {note}")));
     text.extend(report.warnings.iter().map(|warning| format!("warning: {warning}")));
     text.extend(
         (!report.dry_run).then(|| "Next, keep `walback serve` running with the same --source and --data-dir.".into()),

@@ -8,7 +8,7 @@ use crate::doubt::findings::{Doubt, DoubtKind, Findings};
 use crate::error::Result;
 use crate::model::name::shown;
 use crate::model::time::is_reading_of_clock;
-use crate::model::{Catalog, ColumnDef, Op, SentRow, TableDef, Transaction, hash, text};
+use crate::model::{Catalog, ColumnDef, Op, SentRow, TableDef, Transaction, ascii, hash};
 use crate::repair::EventClasses;
 
 impl DamagedRows {
@@ -69,7 +69,7 @@ impl DamagedRows {
                     let Some(value @ Some(_)) = row.written(column.number) else { continue };
                     let holds_it = |damaged: &ColumnDef| row.value(row.image(), damaged.number) == Some(value);
                     if is_damaged(&column) {
-                        let is_stamp = text(value).is_some_and(|text| is_reading_of_clock(&text, txn.time));
+                        let is_stamp = ascii(value).is_some_and(|text| is_reading_of_clock(text, txn.time));
                         if is_redo && is_absolute(&column) && !is_stamp {
                             add(
                                 DoubtKind::CellChanged,

@@ -73,7 +73,7 @@ pub struct DamagedRows {
 }
 
 fn value_key(table: Oid, column: &str, value: &Value) -> u128 {
-    hash(table.into(), [&Some(column.to_owned().into()), value])
+    hash(table.into(), [&Some(column.as_bytes().to_vec().into()), value])
 }
 
 /// A column may get its foreign key only after it is filled.

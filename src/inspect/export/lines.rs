@@ -208,7 +208,9 @@ impl<'a> Lines<'a> {
         let out = &mut sheet.buffer;
         let width = sheet.columns.len();
         let object = |route: &Route, image: &Option<Image>, out: &mut Vec<u8>| match image {
-            Some(image) => json_row(route.layout.columns.iter().map(|sent| &sent.name).zip(image), out),
+            Some(image) => {
+                json_row(route.layout.columns.iter().map(|sent| &sent.name).zip(image), catalog.encoding, out)
+            }
             None => Ok(write!(out, "null")?),
         };
         if format == Format::Jsonl {
@@ -253,12 +255,14 @@ impl<'a> Lines<'a> {
                 if let Some((old, new)) = before.as_ref().zip(after.as_ref()) {
                     json_row(
                         route.names.iter().zip(old).zip(new).filter(|((_, old), new)| old != new).map(|(cell, _)| cell),
+                        catalog.encoding,
                         json,
                     )?;
                 }
                 field((op == Op::Update).then_some(&json[..]), out)?;
                 let image = after.as_ref().or(before.as_ref());
-                route.places.iter().try_for_each(|place| field(place.and_then(|at| image?[at].as_deref()), out))?;
+                let value = |place: &Option<usize>| Some(catalog.encoding.to_utf8(image?[(*place)?].as_ref()?));
+                route.places.iter().try_for_each(|place| field(value(place).as_deref(), out))?;
             }
             Line::Truncate(table) | Line::Command(table, _) => {
                 field(then(table).as_deref().map(str::as_bytes), out)?;

@@ -175,12 +175,19 @@ impl Moment {
                             .hint("name a moment before that change, or after the table's next copy"));
                         }
                         let mut values = places.iter().map(|place| place.map_or(&None, |at| &image[at]));
+                        let encoding = self.view.catalog().encoding;
                         match request.format() {
-                            Format::Jsonl => {
-                                json_row(stored(table).map(|column| &column.name).zip(values), &mut sheet.buffer)?
-                            }
+                            Format::Jsonl => json_row(
+                                stored(table).map(|column| &column.name).zip(values),
+                                encoding,
+                                &mut sheet.buffer,
+                            )?,
                             _ => values.try_for_each(|value| {
-                                csv::field(value.as_deref(), request.formulas(), &mut sheet.buffer)
+                                csv::field(
+                                    value.as_ref().map(|text| encoding.to_utf8(text)).as_deref(),
+                                    request.formulas(),
+                                    &mut sheet.buffer,
+                                )
                             })?,
                         }
                         sheet.end_line(request.format(), sink)

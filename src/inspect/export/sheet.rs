@@ -121,8 +121,9 @@ impl Sheet {
 /// A row as a JSON object of strings and nulls.
 pub fn json_row<'a>(
     cells: impl Iterator<Item = (&'a String, &'a crate::model::Value)>,
+    encoding: crate::model::Encoding,
     out: &mut Vec<u8>,
 ) -> Result<()> {
-    let cells = cells.map(|(name, value)| (name, value.as_ref().map(|text| crate::model::lossy(text))));
+    let cells = cells.map(|(name, value)| (name, value.as_ref().map(|text| encoding.show(text))));
     Ok(serde::Serializer::collect_map(&mut serde_json::Serializer::new(out), cells)?)
 }

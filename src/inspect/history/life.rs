@@ -9,7 +9,7 @@ use roaring::RoaringTreemap;
 use crate::error::{Code, Error, Result};
 use crate::inspect::reader::Reader;
 use crate::journal::{Event, Window};
-use crate::model::{Catalog, EventId, Image, KeyDef, Layout, Oid, RowChange, TableDef, Transaction, Value};
+use crate::model::{Catalog, Encoding, EventId, Image, KeyDef, Layout, Oid, RowChange, TableDef, Transaction, Value};
 
 /// Each change of key costs a pass over the table's changes.
 const KEY_CHANGES: usize = 50;
@@ -18,7 +18,7 @@ const ROWS: usize = 10;
 const NUMERIC: Oid = 1700;
 
 /// Whether two texts are the same value of a type.
-type Equality = fn(&[u8], &[u8]) -> bool;
+type Equality = fn(Encoding, &[u8], &[u8]) -> bool;
 
 /// Finds some columns in the row images of some tables, whatever they were called at the time.
 pub struct Locator<'a> {
@@ -39,6 +39,7 @@ struct RowMatch<'a> {
     txn: &'a Transaction,
     row: &'a RowChange,
     places: &'a [(usize, Equality)],
+    encoding: Encoding,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -69,11 +70,11 @@ impl<'a> Locator<'a> {
     pub fn new(catalog: &'a Catalog, tables: &BTreeSet<Oid>, top: &TableDef, names: &[String]) -> Self {
         let equality = |name: &String| -> Equality {
             match top.column_named(name) {
-                Some(column) if column.form.base == NUMERIC => |a, b| without_scale(a) == without_scale(b),
+                Some(column) if column.form.base == NUMERIC => |_, a, b| without_scale(a) == without_scale(b),
                 Some(column) if column.type_name.ends_with(".citext") => {
-                    |a, b| String::from_utf8_lossy(a).to_lowercase() == String::from_utf8_lossy(b).to_lowercase()
+                    |encoding, a, b| encoding.show(a).to_lowercase() == encoding.show(b).to_lowercase()
                 }
-                _ => |a, b| a == b,
+                _ => |_, a, b| a == b,
             }
         };
         Self {
@@ -100,9 +101,9 @@ impl<'a> Locator<'a> {
     }
 }
 
-fn holds(image: &Image, places: &[(usize, Equality)], values: &[Value]) -> bool {
+fn holds(encoding: Encoding, image: &Image, places: &[(usize, Equality)], values: &[Value]) -> bool {
     let same = |((at, equality), value): (&(usize, Equality), &Value)| {
-        image[*at].as_ref().zip(value.as_ref()).is_some_and(|(a, b)| equality(a, b))
+        image[*at].as_ref().zip(value.as_ref()).is_some_and(|(a, b)| equality(encoding, a, b))
     };
     places.iter().zip(values).all(same)
 }
@@ -114,9 +115,9 @@ fn pick(image: &Image, places: &[(usize, Equality)]) -> Vec<Value> {
 
 impl Search {
     /// Whether the row had the key before the change and after it, if the change is the row's.
-    fn meets(&mut self, RowMatch { id, row, places, .. }: &RowMatch) -> Option<(bool, bool)> {
+    fn meets(&mut self, RowMatch { id, row, places, encoding, .. }: &RowMatch) -> Option<(bool, bool)> {
         let [had, has] = [&row.before, &row.after]
-            .map(|image| image.as_ref().is_some_and(|image| holds(image, places, &self.values)));
+            .map(|image| image.as_ref().is_some_and(|image| holds(*encoding, image, places, &self.values)));
         let shared = self.shared.as_mut().filter(|(events, _)| events.contains(id)).map(|(_, image)| image);
         let is_own = match (self.follows, shared) {
             (None, _) => had || has,
@@ -135,7 +136,7 @@ impl Search {
     }
 
     /// Where the row went with this change, or where it came from.
-    fn lead(&self, RowMatch { id, txn, row, places }: &RowMatch, left: bool, key: &KeyDef) -> Option<Self> {
+    fn lead(&self, RowMatch { id, txn, row, places, .. }: &RowMatch, left: bool, key: &KeyDef) -> Option<Self> {
         let (image, events, direction) = match left {
             true => (row.after.as_ref()?, id + 1..EventId::MAX, Direction::Onward),
             false => (row.before.as_ref()?, 0..*id, Direction::Back),
@@ -167,9 +168,15 @@ impl Reader<'_> {
             for event in entry.events() {
                 if let (id, Event::Row(row)) = event?
                     && events.contains(&id)
-                    && locator
-                        .places(&row, id, &entry.txn)
-                        .is_some_and(|places| !visit(&RowMatch { id, txn: &entry.txn, row: &row, places }))
+                    && locator.places(&row, id, &entry.txn).is_some_and(|places| {
+                        !visit(&RowMatch {
+                            id,
+                            txn: &entry.txn,
+                            row: &row,
+                            places,
+                            encoding: self.view.catalog().encoding,
+                        })
+                    })
                 {
                     return Ok(());
                 }
@@ -181,13 +188,13 @@ impl Reader<'_> {
     /// The keys of the rows that have had these values. The locator has their columns first, then the key's.
     pub(super) fn keys_of(&self, locator: &mut Locator, values: &[Value]) -> Result<Vec<Vec<Value>>> {
         let mut keys = BTreeSet::new();
-        self.sightings(locator, 0..EventId::MAX, |RowMatch { row, places, .. }| {
+        self.sightings(locator, 0..EventId::MAX, |RowMatch { row, places, encoding, .. }| {
             let (sought, key) = places.split_at(values.len());
             keys.extend(
                 row.before
                     .iter()
                     .chain(&row.after)
-                    .filter(|image| holds(image, sought, values))
+                    .filter(|image| holds(*encoding, image, sought, values))
                     .map(|image| pick(image, key)),
             );
             keys.len() <= ROWS

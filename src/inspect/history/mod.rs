@@ -15,7 +15,7 @@ use crate::error::{Code, Error, Result};
 use crate::jobs::Values;
 use crate::journal::{Event, Window};
 use crate::model::sql::literal;
-use crate::model::{Catalog, EventId, Note, Oid, Op, TableDef, Value, any_within, name, text, words};
+use crate::model::{Catalog, EventId, Note, Oid, Op, TableDef, Value, any_within, name, words};
 use crate::select::{Selection, resolve_tables};
 use life::Locator;
 
@@ -112,11 +112,15 @@ impl Reader<'_> {
                         .hint(format!("its type is {}; for another column, write COLUMN=VALUE", column.type_name)))
                 }
                 Some(Ok(Some(spelled))) => Ok(spelled),
-                _ => Ok(Some(value.clone().into())),
+                _ => Ok(Some(catalog.encoding.value(value))),
             }
         };
         let values: Vec<Value> = typed.iter().map(spelled).collect::<Result<_>>()?;
-        let key = names.iter().zip(&values).map(|(name, value)| (name.clone(), text(value).into())).collect();
+        let key = names
+            .iter()
+            .zip(&values)
+            .map(|(name, value)| (name.clone(), catalog.encoding.text(value).into()))
+            .collect();
         let own_key: Vec<String> =
             top.key.iter().flat_map(|key| &key.columns).map(|number| catalog.column_name(top.oid, *number)).collect();
         let locator = |names: &[String]| Locator::new(catalog, &tables, top, names);

@@ -39,7 +39,8 @@ pub fn lock_rows(
         metadata.relation,
         equal.joined(" and ")
     );
-    let keys = images.iter().map(|image| shape.key.iter().map(|at| unknown::exact(&image[*at])).collect());
+    let keys =
+        images.iter().map(|image| shape.key.iter().map(|at| unknown::exact(&image[*at], shape.encoding)).collect());
     let mut found = vec![None; images.len()];
     let keys = serde_json::to_string(&keys.collect::<Result<Vec<Vec<_>>>>()?)?;
     let reader = RunAs::tables(metadata.code(shape.oid).reading, [shape.oid], false);
@@ -66,10 +67,12 @@ pub fn reprint(
         printed(["v".into()]),
         column.type_name
     );
-    let texts = values.iter().map(|value| unknown::exact(value)).collect::<Result<Vec<_>>>()?;
+    let texts = values.iter().map(|value| unknown::exact(value, shape.encoding)).collect::<Result<Vec<_>>>()?;
     let writer = RunAs::tables(metadata.code(shape.oid).writing, [shape.oid], true);
     let printed = writer.column::<Option<String>>(session, &sql, "text", &[&serde_json::to_string(&texts)?])?;
-    values.into_iter().zip(printed).for_each(|(value, text)| *value = text.map(Into::into));
+    for (value, text) in values.into_iter().zip(printed) {
+        *value = unknown::answered(text, shape.encoding)?;
+    }
     Ok(())
 }
 
@@ -120,7 +123,7 @@ pub fn resolve(
         .column::<Texts>(session, &sql, "text[]", &[&before, &incoming, &current])?
         .pop()
         .as_deref()
-        .map(image))
+        .map(|texts| image(texts, shape.encoding)))
 }
 
 /// Says nothing in a database that is not protected, where no follower could hear it.

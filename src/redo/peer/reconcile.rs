@@ -40,7 +40,7 @@ struct Case {
 /// An image in all of the target's stored columns. Those that have no feed are as in `live`.
 fn widened(target_table: &TargetTable, image: &Image, live: &Live) -> Result<Texts> {
     let value = |(at, column): (usize, &crate::model::ColumnDef)| match target_table.shape.position(&column.name) {
-        Some(fed) => Ok(unknown::exact(&image[fed])?.map(str::to_owned)),
+        Some(fed) => Ok(unknown::exact(&image[fed], target_table.shape.encoding)?.map(String::from)),
         None => Ok(live.as_ref().and_then(|(_, texts)| texts[at].clone())),
     };
     paired::stored(&target_table.shape).enumerate().map(value).collect()
@@ -143,7 +143,11 @@ impl Replay<'_> {
             .collect();
         for (case, live) in cases.iter_mut().zip(found) {
             let fed = |texts: &Texts| {
-                image(texts).into_iter().zip(&is_fed).filter_map(|(value, fed)| fed.then_some(value)).collect()
+                image(texts, target_table.shape.encoding)
+                    .into_iter()
+                    .zip(&is_fed)
+                    .filter_map(|(value, fed)| fed.then_some(value))
+                    .collect()
             };
             case.sides.theirs = live.as_ref().map(|(_, texts)| fed(texts));
             case.live = live;

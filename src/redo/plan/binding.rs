@@ -159,6 +159,7 @@ impl TargetTable {
             name: target.qualified(),
             quoted_name: target.quoted(),
             live: true,
+            encoding: source.encoding,
             column_plans: columns.iter().zip(&feeds).map(column_plan).collect(),
             routing: (0..columns.len()).filter(|at| target.partition_columns.contains(&columns[*at].name)).collect(),
             columns: columns.into_iter().cloned().collect(),
@@ -222,7 +223,7 @@ fn feed(naming: &Naming, source: &TableShape, at: usize, target: &ColumnDef, uns
     let renamed = labels(column).filter_map(|(label, text)| {
         let names = naming.paths(ObjectId::label(label), &|_| None).into_iter().filter_map(|mut path| path.pop());
         let there = names.into_iter().find(|name| labels(target).any(|(_, own)| own == name))?;
-        (there != text).then(|| (Text::from(text.to_owned()), Text::from(there)))
+        (there != text).then(|| (source.encoding.value(text), source.encoding.value(&there)))
     });
     let labels: FxHashMap<_, _> = renamed.take_while(|_| column.form.label || column.form.labels).collect();
     let same_type = column.type_name == target.type_name || column.form.label && target.form.label;
@@ -324,7 +325,14 @@ fn default_values(naming: &Naming, lineage: ObjectId, column: &ColumnDef) -> Opt
             _ => None,
         }
     });
-    Some(first.and_then(|first| first.missing.clone()).into_iter().chain(stated).map(Text::from).collect())
+    Some(
+        first
+            .and_then(|first| first.missing.clone())
+            .into_iter()
+            .chain(stated)
+            .map(|text| naming.then.encoding.value(&text))
+            .collect(),
+    )
 }
 
 impl Binding {

@@ -141,7 +141,7 @@ impl Points {
         loop {
             attempt += 1;
             let exported = self.export(cancel)?;
-            let mut command = dump::connected(&program, &self.capture.settings, &exported.session, &application);
+            let mut command = dump::connected(&program, &self.capture.settings, &exported.session, &application)?;
             command.args([
                 "--format=custom",
                 "--compress=1",

@@ -53,11 +53,11 @@ fn entry(line: &str) -> &str {
 /// Whether a line of an archive's table of contents is one of ours, or is there in any new database.
 fn is_unwanted(line: &str) -> bool {
     let entry = entry(line);
-    ["EVENT TRIGGER - walback_", "PUBLICATION - walback_inserts ", "PUBLICATION - walback_changes ", "SCHEMA - public "]
+    ["EVENT TRIGGER - walback_", "PUBLICATION - walback_inserts ", "PUBLICATION - walback_changes", "SCHEMA - public "]
         .iter()
         .any(|start| entry.starts_with(start))
         || entry.starts_with("TRIGGER ") && entry.contains(" walback_attribution_")
-        || entry.starts_with("PUBLICATION TABLE ") && entry.contains(" walback_changes ")
+        || entry.starts_with("PUBLICATION TABLE ") && entry.contains(" walback_changes")
 }
 
 /// Copies a script, and puts `path` in the place of the empty search path that its head sets.
@@ -180,14 +180,8 @@ impl Points {
             scratch: &self.scratch,
             path: None,
         };
-        let psql = || {
-            Ok::<_, Error>(dump::connected(
-                &dump::find("psql", dumper)?.0,
-                &self.targets.settings(typed)?,
-                &session,
-                "walback",
-            ))
-        };
+        let psql =
+            || dump::connected(&dump::find("psql", dumper)?.0, &self.targets.settings(typed)?, &session, "walback");
         let mut restored = archive.run(psql()?, &opening, cancel);
         // A dump names everything with its schema, but not what a function's body or IS DISTINCT FROM looks up.
         if restored.as_ref().is_err_and(|error| error.kind == Kind::Failed) {

@@ -164,12 +164,14 @@ impl Retention {
     /// Two threads, so that no slow look at the age lets the disk fill.
     pub fn start(self: &Arc<Self>) {
         self.redos.capture.journal.fit_to(self.max_disk);
+        _ = self.redos.capture.dir.set_room_aside();
         let patience = self.limits.retain.map_or(LONGEST_PAUSE, |retain| LONGEST_PAUSE.min(retain / 2));
         let mut measured = Instant::now();
         self.repeat("retention by size", TICK, move |own| {
             if measured.elapsed() > MEASURE_EVERY {
                 own.state().other_bytes = other_bytes(&own.redos.capture.dir);
                 measured = Instant::now();
+                _ = own.redos.capture.dir.set_room_aside();
             }
             own.keep_size().and_then(|()| own.redos.capture.journal.sweep(patience))
         });

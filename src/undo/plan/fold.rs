@@ -25,6 +25,8 @@ use crate::rows::{Item, SchemaMapping, Step, TableShapes};
 use crate::select::{Selector, command};
 use crate::spill::{RowId, Store};
 
+type Entries<'a> = Box<dyn Iterator<Item = Result<Entry>> + 'a>;
+
 /// Later writes to a table or a column that the plan drops.
 #[derive(Default)]
 pub struct DroppedWrites {
@@ -141,18 +143,32 @@ impl UndoFold {
         let shapes = self.shapes(view);
         let earlier = self.unseen.clone();
         let window = Window::from_event(self.cursor);
-        let entries = || Ok::<_, Error>(earlier.iter().cloned().map(Ok).chain(view.entries(window.clone())?));
         let seen = |entry: &Entry| snapshot.sees(entry.txn.xid);
         self.duplicates = DuplicateCounts::default();
         self.count_duplicates(
             &shapes,
-            &|| Ok(Box::new(entries()?.filter(|entry| entry.as_ref().map_or(true, seen)))),
+            &|tables| {
+                let window = Window { tables: Some(tables.clone()), ..window.clone() };
+                let entries = earlier.iter().cloned().map(Ok).chain(view.entries(window)?);
+                Ok(Box::new(entries.filter(|entry| entry.as_ref().map_or(true, seen))))
+            },
             copies,
         )?;
         self.unseen.clear();
-        for entry in entries()? {
-            let entry = entry?;
-            if seen(&entry) { self.transaction(&shapes, &entry)? } else { self.unseen.push(entry) }
+        let take = |fold: &mut Self, entries: Vec<Entry>| {
+            for entry in entries {
+                if seen(&entry) { fold.transaction(&shapes, &entry)? } else { fold.unseen.push(entry) }
+            }
+            Ok::<_, Error>(())
+        };
+        take(self, earlier)?;
+        for span in view.spans(&window)? {
+            let span = span?;
+            let may_matter =
+                span.as_one().is_none_or(|whole| self.touches(&shapes, &whole) || self.needs(&shapes, &whole));
+            if may_matter || *span.xids.end() >= snapshot.horizon() {
+                take(self, view.read(&span, &window)?)?;
+            }
         }
         self.cursor = view.end().max(self.cursor);
         self.fresh = false;
@@ -186,7 +202,7 @@ impl UndoFold {
     fn count_duplicates<'a>(
         &mut self,
         shapes: &TableShapes,
-        entries: &dyn Fn() -> Result<Box<dyn Iterator<Item = Result<Entry>> + 'a>>,
+        entries: &dyn Fn(&BTreeSet<Oid>) -> Result<Entries<'a>>,
         copies: &mut dyn RowCounter,
     ) -> Result<()> {
         let wanted = |root: Oid| self.classes.tables.as_ref().is_none_or(|tables| tables.contains(&root));
@@ -203,7 +219,9 @@ impl UndoFold {
         if self.classes.tables.as_ref().is_some_and(|tables| !tables.iter().any(|table| doubtful(*table))) {
             return Ok(());
         }
-        for entry in entries()? {
+        let all = shapes.view.catalog().all().filter_map(|versions| Some(versions.first()?.def.oid));
+        let tables: BTreeSet<Oid> = all.filter(|table| doubtful(*table)).collect();
+        for entry in entries(&tables)? {
             let entry = entry?;
             if entry.txn.counts.iter().any(|(table, counts)| counts.updates + counts.deletes > 0 && doubtful(*table)) {
                 let kept = |step: &Step| {
@@ -227,7 +245,7 @@ impl UndoFold {
             return Ok(());
         }
         self.duplicates.add_live(copies)?;
-        for entry in entries()? {
+        for entry in entries(&tables)? {
             let entry = entry?;
             if self.duplicates.concerns(shapes, &entry.txn) {
                 for item in shapes.items(&entry) {
@@ -240,13 +258,9 @@ impl UndoFold {
         Ok(())
     }
 
-    fn transaction(&mut self, shapes: &TableShapes, entry: &Entry) -> Result<()> {
-        let txn = &entry.txn;
-        let own = self.own.contains(txn.xid.0);
+    /// Whether it changes what is being followed.
+    fn touches(&self, shapes: &TableShapes, txn: &Transaction) -> bool {
         let replacements = &shapes.schema_mapping.replacements;
-        if !own && replacements.trades.is_broken_by(txn, &self.classes) {
-            return Err(Error::stale("a table or column was changed under a name that is another's"));
-        }
         let watched = |table: Oid| {
             shapes.roots(table).any(|root| self.tables.contains_key(&root))
                 || replacements.trades.all().any(|trade| trade.holder.1 == table)
@@ -255,9 +269,23 @@ impl UndoFold {
                 || self.moved_keys.concerns(shapes.root(table))
                 || self.schema_mapping.shrinks(table)
         };
-        let touches =
-            !own && (txn.tables().any(watched) || !self.tables.is_empty() && txn.schema_changes().next().is_some());
-        if !touches && !self.classes.involve(txn) && !self.duplicates.concerns(shapes, txn) {
+        txn.tables().any(watched) || !self.tables.is_empty() && txn.schema_changes().next().is_some()
+    }
+
+    /// Whether it must be read even if it does not.
+    fn needs(&self, shapes: &TableShapes, txn: &Transaction) -> bool {
+        self.classes.involve(txn) || self.duplicates.concerns(shapes, txn)
+    }
+
+    fn transaction(&mut self, shapes: &TableShapes, entry: &Entry) -> Result<()> {
+        let txn = &entry.txn;
+        let own = self.own.contains(txn.xid.0);
+        let replacements = &shapes.schema_mapping.replacements;
+        if !own && replacements.trades.is_broken_by(txn, &self.classes) {
+            return Err(Error::stale("a table or column was changed under a name that is another's"));
+        }
+        let touches = !own && self.touches(shapes, txn);
+        if !touches && !self.needs(shapes, txn) {
             return Ok(());
         }
         if self.rules.policy == Policy::Cascade && touches && self.depends(shapes, entry)? {

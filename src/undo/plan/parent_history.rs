@@ -9,8 +9,8 @@ use roaring::RoaringBitmap;
 use super::fold::UndoFold;
 use super::row::{RowFate, class_of};
 use crate::error::Result;
-use crate::journal::{View, Window};
-use crate::model::{EventId, Image, Object, ObjectId, Oid, Xid};
+use crate::journal::{Span, View, Window};
+use crate::model::{EventId, Image, Object, ObjectId, Oid, Transaction, Xid};
 use crate::repair::{Conflict, ConflictKind, EventClass, ForeignKey, digest};
 use crate::rows::{Item, TableShapes};
 use crate::spill::{HashFile, RowId};
@@ -76,12 +76,15 @@ impl ParentHistory {
     fn read(&mut self, shapes: &TableShapes, fold: &UndoFold, columns: &[Option<Vec<usize>>]) -> Result<()> {
         let view = &shapes.view;
         let parents: BTreeSet<Oid> = self.links.iter().map(|link| link.parent).collect();
-        for entry in view.entries(Window::from_event(self.cursor))? {
+        let may_remove = |txn: &Transaction| {
+            let is_parent = |table: Oid| shapes.roots(table).any(|root| parents.contains(&root));
+            txn.counts.iter().any(|(table, n)| n.updates + n.deletes > 0 && is_parent(*table))
+        };
+        let may_matter = |span: &Span| span.as_one().is_none_or(|whole| may_remove(&whole));
+        for entry in view.entries_where(Window::from_event(self.cursor), may_matter)? {
             let entry = entry?;
             let txn = &entry.txn;
-            let removes = txn.counts.iter().any(|(table, n)| {
-                n.updates + n.deletes > 0 && shapes.roots(*table).any(|root| parents.contains(&root))
-            });
+            let removes = may_remove(txn);
             for item in shapes.items(&entry).take_while(|_| removes && !fold.own.contains(txn.xid.0)) {
                 let Item::Step(step) = item? else { continue };
                 for (at, _) in self.links.iter().enumerate().filter(|(_, link)| link.parent == step.shape.oid) {

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use crate::ddl::WantedSchema;
 use crate::error::{Code, Error, Result};
-use crate::model::{Image, ObjectId, ObjectKind, Oid, Value, text};
+use crate::model::{Image, ObjectId, ObjectKind, Oid, Value};
 use crate::repair::{EventClass, TableShape};
 
 #[derive(Clone, Default)]
@@ -26,7 +26,7 @@ pub struct Renumbering {
 }
 
 fn number(value: &Value) -> Option<i128> {
-    text(value)?.parse().ok()
+    crate::model::ascii(value)?.parse().ok()
 }
 
 impl Renumbering {
@@ -84,7 +84,7 @@ impl Renumbering {
         let value = number(value)?;
         let highest = key.highest?;
         let shift = *key.shift.get_or_insert(if value <= highest { highest - key.start.min(value) + 1 } else { 0 });
-        (shift != 0).then(|| Some((value + shift).to_string().into()))
+        (shift != 0).then(|| Some((value + shift).to_string().into_bytes().into()))
     }
 
     /// Each key column with the amount that it moves by.

@@ -161,7 +161,7 @@ impl Sides {
         let mut row = theirs.clone();
         let mut clashing = Vec::new();
         let mut is_summed = false;
-        let zero = Some("0".into());
+        let zero = Some(crate::model::Text::short(b"0"));
         for (at, (mine, theirs)) in mine.iter().zip(theirs).enumerate() {
             let base = self.base.as_ref().map(|base| &base[at]);
             // Two inserts both count from nothing.

@@ -18,7 +18,7 @@ pub fn carried(shapes: &TableShapes, (id, xid): (EventId, Xid), row: &Standing) 
     let Some((top, later)) = catalog.versions_from(row.table, id).split_first() else { return Ok(None) };
     let noted: Vec<_> = top.def.columns.iter().filter(|column| !column.generated).collect();
     if noted.len() != row.there.len() || later.is_empty() {
-        return Ok((noted.len() == row.there.len()).then(|| row.change()));
+        return Ok((noted.len() == row.there.len()).then(|| row.change(catalog.encoding)));
     }
     // Only tables that hold rows can be followed, and a row that no partition has goes the way of any.
     let leaves = catalog.current().filter(|table| table.root == row.table && !table.partitioned).map(|table| table.oid);
@@ -40,7 +40,7 @@ pub fn carried(shapes: &TableShapes, (id, xid): (EventId, Xid), row: &Standing) 
     };
     let carry =
         |image: Image| projection.apply(order.iter().map(|at| image[*at].clone()).collect(), &shapes.schema_mapping);
-    let (before, after) = row.change();
+    let (before, after) = row.change(catalog.encoding);
     Ok(Some((before.map(carry).transpose()?, after.map(carry).transpose()?)))
 }
 

@@ -62,7 +62,7 @@ pub fn keys_of_change(view: &View, id: EventId, row: &RowChange) -> Vec<RowKey> 
 
 pub fn key_of_note(view: &View, id: EventId, row: &Standing) -> Option<RowKey> {
     let top = top(view, row.table, id)?;
-    let image = image(&row.there);
+    let image = image(&row.there, view.catalog().encoding);
     let cells = top.columns.iter().filter(|column| !column.generated).map(|column| column.number).zip(&image);
     let key = top.key.as_ref()?;
     Some(key_of(top.oid, cells.filter(|(number, _)| key.columns.contains(number))))
