@@ -7,6 +7,7 @@ mod support;
 
 mod attribution;
 mod capture;
+mod ddl;
 mod export;
 mod finding;
 mod follower;
@@ -25,7 +26,7 @@ const PARTS: [(&str, fn()); 13] = [
     ("redo", redo::run),
     ("export", export::run),
     ("overhead", overhead::pgbench),
-    ("ddl", overhead::drop_column),
+    ("ddl", ddl::run),
     ("large", large::transaction),
     ("restart", large::restart),
     ("follower", follower::run),

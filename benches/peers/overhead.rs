@@ -1,7 +1,7 @@
 //! What protection costs the application.
 
 use crate::measure::{self, *};
-use crate::support::{Db, Process, Walback, big_table};
+use crate::support::{Db, Process, Walback};
 
 /// Each contender has a server of its own, since a slot reads the WAL of every database.
 pub fn pgbench() {
@@ -30,23 +30,4 @@ pub fn pgbench() {
     println!("  {:52} {:8.2}", "percent below unprotected", loss(&rates[0]));
     at_most("percent below pg_recvlogical", loss(&rates[1]), 3.0);
     memory(&walback);
-}
-
-/// Each is the first command of a new connection.
-pub fn drop_column() {
-    let cluster = durable_server();
-    let db = Db::create(&cluster, "live", &big_table(rows()));
-    let times = || {
-        let time = |_| {
-            db.psql("alter table big add spare int");
-            let mut client = db.connect();
-            1000.0 * seconds(|| client.batch_execute("alter table big drop spare").unwrap())
-        };
-        Readings((0..3 * rounds()).map(time).collect())
-    };
-    db.psql("checkpoint");
-    println!("DROP COLUMN, in a table of {} rows", rows());
-    times().print("unprotected", "ms");
-    let _walback = Walback::protect(&db);
-    times().print("protected", "ms");
 }

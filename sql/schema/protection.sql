@@ -9,6 +9,8 @@ end if; end $once$;
 create or replace function walback.forget_table(rel oid) returns void language plpgsql as $$
 begin
   execute format('alter domain walback.table_notes drop constraint if exists table_%s', rel);
+  -- That leaves an invalidation pending, with which no subtransaction can begin. The next write to a catalog delivers it.
+  execute format('create domain walback.forgotten_%1$s as int; drop domain walback.forgotten_%1$s', rel);
 end $$;
 
 -- A null takes an entry away.

@@ -28,7 +28,7 @@ end $$;
 create or replace function walback.tables_to_unlog(words text) returns oid[] language plpgsql stable as $$
 begin
   return array(
-    select oid from regexp_matches(words, '\malter\s+table\s+(?:if\s+exists\s+)?(?:only\M[\s(]*)?([^;]*)\mset\s+unlogged\M', 'gi') typed, pg_class
+    select oid from regexp_matches(words, '\malter\s+table\s+(?:if\s+exists\s+)?(?:only\M[\s(]*)?((?:"[^"]*"|[^;"])*)\mset\s+unlogged\M', 'gi') typed, pg_class
     where oid = (walback.relations_in(substring(typed[1] from walback.name_pattern())))[1] and walback.listing(oid) is not null
       and (words !~ ';\s*\S' or pg_has_role(session_user, relowner, 'member')));
 end $$;

@@ -28,6 +28,9 @@ const CHUNK_BYTES: usize = 2 << 20;
 const WIDEST: usize = 1600;
 const OWN_COLUMNS: usize = 6;
 
+/// Making or dropping a stage takes up to 15 entries of the server's lock table, where using it takes two.
+const STAGES_AT_ONCE: usize = 16;
+
 pub struct Table {
     pub shape: Arc<TableShape>,
     pub metadata: TableMetadata,
@@ -67,6 +70,8 @@ pub struct Stage {
     pub passed_over: RoaringBitmap,
     /// Leaves it to the server to find that an insert's unique value is taken. That fails without saying for which row.
     pub skips_unique_check: bool,
+    /// While it may end the open transaction and begin another: how many stages it has made.
+    made: Option<usize>,
 }
 
 /// Where a stage gets its rows from: the fold of an undo, or that of a redo.
@@ -230,7 +235,14 @@ create temp table {locations} ({common}, walback_rel oid, walback_tid tid, walba
         )
     }
 
-    fn create(&mut self, session: &Session) -> Result<()> {
+    fn create(&mut self, session: &Session, made: &mut Option<usize>) -> Result<()> {
+        if let Some(count) = made {
+            *count += 1;
+            if count.is_multiple_of(STAGES_AT_ONCE) {
+                session.drop_temporary_tables_singly();
+                session.run("commit; begin")?;
+            }
+        }
         let needed = self.needed();
         let room = WIDEST - OWN_COLUMNS - self.known().count();
         self.unpacked = if needed.len() <= room { needed.len() } else { room - 1 };
@@ -344,6 +356,16 @@ impl Stage {
         if used.is_empty() { Ok(()) } else { session.run(sql!("truncate {}", used.joined(", "))) }
     }
 
+    /// Lets [`Self::put`] commit as it goes, so that many stages do not fill the server's lock table.
+    pub fn allow_commits(&mut self) {
+        self.made = Some(0);
+    }
+
+    /// Ends that, and tells whether it has committed.
+    pub fn has_committed(&mut self) -> bool {
+        self.made.take().is_some_and(|made| made >= STAGES_AT_ONCE)
+    }
+
     /// Brings the stage in line with what the fold now wants for these rows.
     pub fn put(
         &mut self,
@@ -375,7 +397,7 @@ impl Stage {
             if !table.written.is_empty() && (is_new || !table.is_direct()) {
                 return Err(overtaken());
             } else if is_new {
-                table.create(session)?;
+                table.create(session, &mut self.made)?;
             } else if table.unlisted && !table.is_direct() {
                 table.unlocate(session)?;
             }
@@ -432,7 +454,7 @@ impl Stage {
             for (oid, rows) in chunk {
                 let table = self.tables.get_mut(&oid).expect("it was just classified");
                 if table.staged.is_none() {
-                    await_copy(&mut copying).and_then(|()| table.create(session))?;
+                    await_copy(&mut copying).and_then(|()| table.create(session, &mut self.made))?;
                 } else if outgrown.contains(&oid)
                     || table.needed().iter().any(|column| !table.staged().contains(column))
                 {

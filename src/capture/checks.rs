@@ -19,7 +19,7 @@ pub const SPARES: u8 = 15;
 /// What PostgreSQL gives no way to spare a protected database.
 pub const BEFOREHAND: [&str; 2] = [
     "pg_dump includes walback's own objects. Leave them out of a pg_restore by a plain role, into a protected database or \
-     with --clean, as \"Dumps\" in docs/runbooks.md shows",
+     with --clean, as docs/dumps.md shows",
     "run `walback uninstall` before pg_upgrade, and `walback init` with a new --data-dir after it; otherwise, on 18, updates \
      of tables with generated columns fail until that `init`",
 ];

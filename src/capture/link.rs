@@ -192,6 +192,11 @@ impl Capture {
         Ok(done)
     }
 
+    pub(super) fn look(&self) -> Result<()> {
+        let position = self.journal.view().position();
+        self.ask(|session| self.lookout.look(session, &self.settings.application, position))
+    }
+
     /// A view that holds everything that committed before this call. It waits for as long as capture is running.
     ///
     /// It commits a marker and waits for that: comparing WAL positions would miss asynchronous commits.

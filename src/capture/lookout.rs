@@ -6,14 +6,10 @@
 //! Whether the `walback` schema has been made anew, as `pg_restore --clean` does. Its notes then have another signature.
 
 use std::sync::{Mutex, MutexGuard};
-use std::time::Duration;
 
-use super::link::Capture;
 use crate::error::Result;
 use crate::model::{Lsn, Oid};
-use crate::postgres::runtime;
-
-const LOOK_EVERY: Duration = Duration::from_millis(250);
+use crate::postgres::Session;
 
 #[derive(Clone, Copy, Default)]
 pub struct Sighting {
@@ -34,40 +30,24 @@ impl Lookout {
     pub fn last(&self) -> MutexGuard<'_, Sighting> {
         self.last.lock().expect("the lookout panicked")
     }
-}
 
-/// It errs towards yes, which costs only a new connection now and then.
-pub fn names_us(standby_names: &str, application: &str) -> bool {
-    let application: String = application.chars().take_while(char::is_ascii_alphanumeric).take(63).collect();
-    !standby_names.is_empty()
-        && (standby_names.contains('*') || standby_names.to_lowercase().contains(&application.to_lowercase()))
-}
-
-impl Capture {
-    pub(super) fn look(&self) -> Result<()> {
-        let position = self.journal.view().position();
-        self.ask(|session| {
-            let row = session
-                .row("select current_setting('synchronous_standby_names'), to_regclass('walback.secret')::oid", &[])?;
-            let mut last = self.lookout.last();
-            last.counts_as_standby = names_us(row.get(0), &self.settings.application);
-            last.confirmable = if last.counts_as_standby { Lsn(0) } else { position };
-            last.secret = row.get(1);
-            Ok(())
-        })?;
-        self.lookout.has_looked.notify_one();
+    /// `position` is how far the journal had come before this call.
+    pub fn look(&self, session: &Session, application: &str, position: Lsn) -> Result<()> {
+        let row = session
+            .row("select current_setting('synchronous_standby_names'), to_regclass('walback.secret')::oid", &[])?;
+        let counts_as_standby = names_us(row.get(0), application);
+        let confirmable = if counts_as_standby { Lsn(0) } else { position };
+        *self.last() = Sighting { confirmable, counts_as_standby, secret: row.get(1) };
+        self.has_looked.notify_one();
         Ok(())
     }
 }
 
-pub fn run(capture: &Capture) {
-    while runtime().block_on(async { capture.stop.run_until_cancelled(tokio::time::sleep(LOOK_EVERY)).await }).is_some()
-    {
-        // The stream reports a source that cannot be reached.
-        if matches!(capture.state(), super::State::Streaming) {
-            _ = capture.look();
-        }
-    }
+/// It errs towards yes, which costs only a new connection now and then.
+fn names_us(standby_names: &str, application: &str) -> bool {
+    let application: String = application.chars().take_while(char::is_ascii_alphanumeric).take(63).collect();
+    !standby_names.is_empty()
+        && (standby_names.contains('*') || standby_names.to_lowercase().contains(&application.to_lowercase()))
 }
 
 #[test]

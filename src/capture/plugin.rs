@@ -143,7 +143,7 @@ fn table_filter(feed: &Feed) -> Sql {
     let is_plain = |name: &str| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-$".contains(&byte));
     let plain = withheld.iter().filter(|(schema, table)| is_plain(schema) && is_plain(table));
     let names: Vec<String> = plain.map(|(schema, table)| format!("{schema}.{table}")).collect();
-    if names.is_empty() { Sql::new() } else { sql!(", \"filter-tables\" {}", literal(&names.join(","))) }
+    if names.is_empty() { Sql::new() } else { sql!(", \"filter-tables\" '{}'", Sql::trusted(names.join(","))) }
 }
 
 fn origins(capture: &Capture) -> Origins<'_> {

@@ -28,6 +28,8 @@ const PING_EVERY: u32 = 4;
 
 const MOST_FORGOTTEN: usize = 1000;
 
+pub const REPLACED: &str = "walback's schema was dropped and made anew, as `pg_restore --clean` does";
+
 /// Why a stream that has not failed ends.
 pub enum End {
     Stopped,
@@ -178,7 +180,7 @@ impl<'a> Pump<'a> {
             Progress::Inside => return Ok(true),
             Progress::Committed | Progress::Passed => self.feeds.recovered(),
             Progress::FellShort(commit) => self.feeds.fell_short(commit),
-            Progress::Replaced => self.feeds.obstacle = Some(super::stream::REPLACED.into()),
+            Progress::Replaced => self.feeds.obstacle = Some(REPLACED.into()),
         }
         if progress != Progress::Committed || self.is_ending || matches!(self.assembler.feed, Feed::WithoutValues(_)) {
             return Ok(false);

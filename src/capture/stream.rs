@@ -19,15 +19,15 @@ use super::assemble::{Assembler, Signing};
 use super::checks::{Server, switches};
 use super::feed::Feeds;
 use super::link::{Capture, State};
-use super::pump::{End, Pump, Terms};
-use super::{lookout, slot};
+use super::pump::{End, Pump, REPLACED, Terms};
+use super::slot;
 use crate::decode::Plugin;
 use crate::error::{Code, Error, Kind, Result};
 use crate::journal::{Window, Writer};
 use crate::model::{Gap, Lsn, Xid};
 use crate::postgres::{Replication, Session, runtime};
 
-pub const REPLACED: &str = "walback's schema was dropped and made anew, as `pg_restore --clean` does";
+const LOOK_EVERY: Duration = Duration::from_millis(250);
 
 /// Where the stream may confirm nothing, the slot is moved on at most this often, and for a small share of the time.
 const ADVANCE_EVERY: Duration = Duration::from_secs(10);
@@ -74,11 +74,20 @@ impl From<Error> for Interrupted {
 
 pub fn run(capture: &Capture, writer: Writer) {
     std::thread::scope(|scope| {
-        scope.spawn(|| lookout::run(capture));
+        scope.spawn(|| keep_looking(capture));
         // The lookout must end with it, also in a panic.
         let _stop = capture.stop.clone().drop_guard();
         keep_streaming(capture, writer);
     });
+}
+
+fn keep_looking(capture: &Capture) {
+    while runtime().block_on(capture.stop.run_until_cancelled(async { sleep(LOOK_EVERY).await })).is_some() {
+        // The stream reports a source that cannot be reached.
+        if matches!(capture.state(), State::Streaming) {
+            _ = capture.look();
+        }
+    }
 }
 
 fn keep_streaming(capture: &Capture, mut writer: Writer) {

@@ -134,7 +134,12 @@ impl<'a> Builder<'a> {
         if is_copy {
             declared.insert(0, sql!("like {} including generated", self.name(parents[0])));
         }
-        let mut create = sql!("create {} {name} ({})", wanted.noun(), declared.joined(","), name);
+        // Were it logged for a moment, a protected target would count it as a table that has lost its protection.
+        let unlogged = wanted.facet("unlogged").filter(|_| self.diff.replay_context.is_some());
+        self.made.entry(wanted.id).or_default().extend(unlogged.map(|yes| ("unlogged".into(), yes.into())));
+        let persistence = if unlogged.is_some() { "unlogged " } else { "" };
+        let mut create =
+            sql!("create {persistence}{} {name} ({})", wanted.noun(), declared.joined(","), persistence, name);
         if !stands_alone && !is_copy {
             create += sql!(" inherits ({})", parents.iter().map(|parent| self.name(*parent)).joined(", "));
             self.names.parents.insert(wanted.id, parents.to_vec());

@@ -11,8 +11,10 @@ pub fn bad(detail: impl Into<String>) -> Error {
 
 /// The same connection string without its password, if it has one.
 pub fn without_password(text: &str) -> Result<Option<String>> {
-    let (passwords, others): (Vec<_>, Vec<_>) =
-        pairs(text)?.into_iter().filter(|(_, value)| !value.is_empty()).partition(|(key, _)| key == "password");
+    let (passwords, others): (Vec<_>, Vec<_>) = pairs(text)?
+        .into_iter()
+        .filter(|(_, value)| !value.is_empty())
+        .partition(|(key, _)| key.ends_with("password") || key.ends_with("_secret"));
     let others: Vec<_> = others.iter().map(|(key, value)| keywords::format(key, value)).collect();
     // Without any "=" it would be taken for a name.
     Ok((!passwords.is_empty()).then(|| others.join(" ") + " password=''"))

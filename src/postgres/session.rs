@@ -54,11 +54,29 @@ pub struct Session {
     patience: Option<Duration>,
     users_path: OnceLock<String>,
     has_overflowed: Arc<AtomicBool>,
+    has_many_tables: AtomicBool,
 }
+
+/// The server would drop them in one transaction, with nine locks for each.
+const DROP_SINGLY: &str = "do $$ declare own regclass; begin
+    foreach own in array array(select oid from pg_catalog.pg_class where relnamespace = pg_catalog.pg_my_temp_schema()
+                               and relkind = 'r' and relname ~ '^walback_(stage|locations|text)_' order by oid desc) loop
+      execute 'drop table if exists ' || own; commit;
+    end loop; end $$";
 
 impl Drop for Session {
     fn drop(&mut self) {
-        self.connection.abort();
+        if !*self.has_many_tables.get_mut() {
+            return self.connection.abort();
+        }
+        let (client, connection) = (self.client.clone(), self.connection.clone());
+        runtime().spawn(async move {
+            let rollback = client.batch_execute("rollback; select pg_catalog.pg_advisory_unlock_all()");
+            if let Ok(Ok(())) = tokio::time::timeout(Duration::from_millis(100), rollback).await {
+                _ = tokio::time::timeout(Duration::from_secs(300), client.batch_execute(DROP_SINGLY)).await;
+            }
+            connection.abort();
+        });
     }
 }
 
@@ -89,6 +107,7 @@ impl Session {
             patience: None,
             users_path: OnceLock::new(),
             has_overflowed,
+            has_many_tables: AtomicBool::new(false),
         })
     }
 
@@ -106,6 +125,16 @@ impl Session {
     pub fn within(mut self, patience: Duration) -> Self {
         self.patience = Some(patience);
         self
+    }
+
+    /// Makes it drop its stages one by one before it closes, unless it is in the middle of a statement then.
+    pub fn drop_temporary_tables_singly(&self) {
+        self.has_many_tables.store(true, Relaxed);
+    }
+
+    /// Leaves it without any of the application's types in a temporary table.
+    pub fn discard_temporary_tables(&self) -> Result<()> {
+        self.run(DROP_SINGLY).and_then(|()| self.run("discard temp"))
     }
 
     fn explain(&self, error: Error) -> Error {

@@ -210,7 +210,8 @@ impl TableShapes {
                 }
                 return Err(dropped(now.lsn));
             } else if now.def.membership != before.def.membership && (!before.dropped || now.def.membership.is_none()) {
-                return Err(unprotected(format!("its protection lapsed {when}")));
+                let why = now.def.obstacle.as_ref().map_or(String::new(), |obstacle| format!(": {obstacle}"));
+                return Err(unprotected(format!("its protection lapsed {when}{why}")));
             } else if !before.dropped
                 && now.def.root != before.def.root
                 && pair[1].class == EventClass::Kept

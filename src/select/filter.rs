@@ -214,7 +214,7 @@ impl Filter {
         window.tables = (!tables.is_empty()).then(|| tables.into_iter().flatten().collect());
         let columns = lists(&selection.column, |typed| resolve_columns(catalog, typed, window.tables.as_ref()))?;
         let columns = (!columns.is_empty()).then(|| columns.into_iter().flatten().collect());
-        let conditions: Vec<_> = selection.r#where.iter().map(|sql| format!("({sql}\n)")).collect();
+        let conditions = selection.r#where.iter().map(|sql| read_condition(sql)).collect::<Result<Vec<_>>>()?;
         let mut filter = Self {
             window,
             xids,
@@ -377,4 +377,18 @@ fn check_attribution(view: &View, filter: &Filter) -> Result<Option<String>> {
     Err(Error::refused(Code::NoAttribution, "--user and --app cannot select row changes")
         .detail("the WAL does not say who changed a row, and attribution was off")
         .hint("select by time, table or xid; add --op ddl for schema changes, whose author is always known; for later work, run `walback init --attribution`"))
+}
+
+/// The rest of it is for a server to judge, once there is a row to try it on.
+fn read_condition(sql: &str) -> Result<String> {
+    const DEEPEST: i32 = 1000;
+    let mut depths = sql.bytes().scan(0, |depth, byte| {
+        *depth += i32::from(byte == b'(') - i32::from(byte == b')');
+        Some(*depth)
+    });
+    if depths.any(|depth| depth > DEEPEST) {
+        return Err(Error::usage(Code::BadPredicate, "the condition is nested too deeply")
+            .hint(format!("write it with at most {DEEPEST} levels of parentheses")));
+    }
+    Ok(format!("({sql}\n)"))
 }

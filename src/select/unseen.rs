@@ -9,7 +9,7 @@ use super::filter::{Filter, Selector};
 use super::selected::Selected;
 use crate::error::Result;
 use crate::journal::{Unseen, View, Window};
-use crate::model::{Lsn, Oid, Op};
+use crate::model::{Lsn, Oid, Op, Xid};
 
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub enum Takes {
@@ -28,6 +28,15 @@ impl Filter {
             _ => self.bounds(),
         };
         last.0 >= from.0 && last.1 >= from.1 && to.is_none_or(|to| first.0 < to.0 && first.1 < to.1)
+    }
+
+    /// Whether it may select work of the transaction that committed then, be that in the journal or not.
+    pub fn may_take(&self, xid: Xid, at: Instant) -> bool {
+        let Window { lsns, times, xids, .. } = &self.window;
+        self.xids.as_ref().is_none_or(|named| named.contains(&xid))
+            && xids.contains(&xid)
+            && lsns.contains(&at.0)
+            && times.contains(&at.1)
     }
 
     fn bounds(&self) -> (Instant, Instant) {

@@ -138,7 +138,7 @@ impl UndoSession<'_> {
         failed_attempts.unstarted = false;
         self.session.run("begin isolation level repeatable read")?;
         self.catch_up(Duration::MAX)?;
-        self.restage()?;
+        self.staging(Self::restage)?;
         for table in self.stage.tables.values_mut() {
             table.unlocate(&self.session)?;
         }

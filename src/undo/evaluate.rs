@@ -241,7 +241,7 @@ impl<'a> UndoSession<'a> {
         };
         undo.filled_views = undo.filled_views()?;
         undo.fold_on()?;
-        undo.stage_all(listing)?;
+        undo.staging(|undo| undo.stage_all(listing))?;
         undo.settle(to_run)?;
         if !undo.fold.from_backup.is_empty() && undo.fold.from_backup.iter().all(|(_, rows)| *rows == 0) {
             return Err(Error::refused(Code::CopyDisagrees, "the backup has no rows in any table that lost them")
@@ -254,7 +254,7 @@ impl<'a> UndoSession<'a> {
     /// Repeats the pass until nothing new turns up, under the snapshot that the fold has come to.
     fn settle(&mut self, to_run: bool) -> Result<()> {
         loop {
-            self.restage()?;
+            self.staging(Self::restage)?;
             let mut differing = RoaringBitmap::new();
             for table in self.stage.tables.values_mut() {
                 differing |= table.locate(&self.session, &table.unlocated.clone(), Locking::None)?.differing;
@@ -292,7 +292,7 @@ impl<'a> UndoSession<'a> {
         let binds = "select exists (select from pg_depend, pg_class c where (classid, objid) = (c.tableoid, c.oid)
                                     and relnamespace = pg_my_temp_schema() and objsubid > 0 and refobjid >= 16384)";
         if self.session.value(binds, &[])? {
-            self.session.run("discard temp")?;
+            self.session.discard_temporary_tables()?;
             self.restage_all();
         }
         Ok(())
@@ -382,6 +382,19 @@ impl<'a> UndoSession<'a> {
             return Err(Error::stale("an object of the undo was altered"));
         }
         self.fold_on()
+    }
+
+    /// Stages rows in a transaction that holds nothing but its snapshot. If that has had to end, it takes a new one.
+    pub fn staging(&mut self, put: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        self.stage.allow_commits();
+        let done = put(self);
+        if !self.stage.has_committed() || done.is_err() {
+            return done;
+        }
+        self.session.run("commit; begin isolation level repeatable read")?;
+        self.catch_up(std::time::Duration::MAX)?;
+        self.stage.tables.values_mut().try_for_each(|table| table.unlocate(&self.session))?;
+        self.restage()
     }
 
     fn stage_all(&mut self, listing: Option<&Path>) -> Result<()> {

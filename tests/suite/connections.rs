@@ -3,10 +3,11 @@
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::Path;
+use std::process::Command;
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 
-use crate::support::{Cluster, Db, Walback, server};
+use crate::support::{Cluster, Db, Ran, Walback, server};
 
 const PASSWORD: &str = "s3cret/p@ss word";
 const IN_URL: &str = "s3cret%2Fp%40ss%20word";
@@ -110,6 +111,8 @@ fn tls_verifies_as_much_as_the_mode_asks() {
         "create role robot login superuser; alter system set ssl = on; alter system set ssl_ca_file = 'ours.crt'".into()
     });
     let data = cluster.data().display().to_string();
+    let lock = format!("pkcs8 -topk8 -in {data}/client.key -out {data}/locked.key -passout pass:open");
+    Ran::of(Command::new("openssl").args(lock.split(' '))).exits(0);
     let source = |rest: &str| {
         format!("hostaddr=127.0.0.1 port={} dbname=live user=admin password='{PASSWORD}' {rest}", cluster.port)
     };
@@ -120,6 +123,8 @@ fn tls_verifies_as_much_as_the_mode_asks() {
         format!("sslmode=verify-ca sslrootcert={data}/ours.crt host=other.test"),
         format!("sslmode=verify-full sslrootcert={data}/ours.crt host=db.test"),
         format!("user=robot sslcert={data}/client.crt sslkey={data}/client.key"),
+        format!("user=robot sslcert={data}/client.crt sslkey={data}/locked.key sslpassword=open sslcertmode=require"),
+        "require_auth=scram-sha-256 ssl_min_protocol_version=TLSv1.3 gssencmode=prefer sslsni=0 keepalives=1".into(),
     ] {
         assert_works(&db, &mut walback, &source(&rest));
     }
@@ -128,7 +133,43 @@ fn tls_verifies_as_much_as_the_mode_asks() {
         ("sslmode=verify-full".into(), "no root certificate"),
         (format!("sslmode=verify-full sslrootcert={data}/ours.crt host=other.test"), "not valid for name"),
         (format!("sslmode=require sslrootcert={data}/theirs.crt"), "UnknownIssuer"),
+        ("require_auth=md5".into(), "require_auth"),
+        ("sslcertmode=require".into(), "sslcertmode"),
     ] {
         walback.run(&["init", "--source", &source(&rest)]).exits(1).says(&[cause]);
     }
+}
+
+/// PostgreSQL's manual shows how to make one without extensions, which is of version 1.
+#[test]
+fn what_psql_encrypts_or_refuses_walback_does_too() {
+    let (cluster, db, mut walback) = locked_down("host all admin 127.0.0.1/32 trust", |cluster| {
+        let openssl =
+            |words: &str| Command::new("openssl").current_dir(cluster.data()).args(words.split(' ')).output().unwrap();
+        openssl("req -new -nodes -subj /CN=localhost -keyout key -out request");
+        // OpenSSL 3.2 and later must be asked for it.
+        if !openssl("req -x509v1 -config /dev/null -subj /CN=localhost -key key -out certificate").status.success() {
+            openssl("x509 -req -in request -signkey key -out certificate");
+        }
+        assert!(String::from_utf8(openssl("x509 -text -in certificate").stdout).unwrap().contains("Version: 1"));
+        for (from, to) in [("key", "server.key"), ("certificate", "server.crt")] {
+            write_private(&cluster.data().join(to), &fs::read_to_string(cluster.data().join(from)).unwrap());
+        }
+        "alter system set ssl = on".into()
+    });
+    walback.source = format!("host=127.0.0.1 port={} dbname=live user=admin", cluster.port);
+    walback.start();
+    assert_eq!(
+        db.psql("select bool_and(ssl) from pg_stat_ssl join pg_stat_activity using (pid) where usename = 'admin'"),
+        "t"
+    );
+    for (variable, value) in [
+        ("PGREQUIREAUTH", "scram-sha-256"),
+        ("PGGSSENCMODE", "require"),
+        ("PGSSLCERTMODE", "require"),
+        ("PGCHANNELBINDING", "require"),
+    ] {
+        assert_ne!(Ran::of(walback.command(&["init", "--dry-run"]).env(variable, value)).code, 0, "{variable}");
+    }
+    walback.run(&["init", "--dry-run"]).exits(0);
 }

@@ -157,7 +157,7 @@ fn a_sql_ascii_database_gets_its_bytes_back_or_a_refusal() {
     for damage in [r"update t set v = E'\xfe' || id", "delete from t", "alter table t drop v", "drop table t"] {
         let bad = db.commit(damage);
         if damage.starts_with("update") {
-            walback.undo(&["--xid", &bad, "--where", "id = 1"]).exits(3).says(&["not valid UTF-8"]);
+            walback.undo(&["--xid", &bad, "--where", "id = 1"]).exits(3).says(&["has no equivalent in UTF-8"]);
         }
         walback.undo(&["--xid", &bad]).exits(0);
         assert_eq!(bytes(), before);

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::support::{Db, Ran, Rig, TOKEN, Walback, allow_plugins, postgres_15, server, server_from, wait_for};
+use crate::support::{Db, Ran, Rig, TOKEN, Walback, allow_plugins, postgres_bin, server, server_from, wait_for};
 
 const PLUGIN: [(&str, &str); 1] = [("WALBACK_PLUGIN", "wal2json")];
 
@@ -78,9 +78,9 @@ fn a_special_value_comes_back_exactly_or_is_refused() {
 fn the_plugin_stays_and_a_single_byte_encoding_is_converted() {
     let cluster = server("");
     Db::at(&cluster, "postgres").psql(
-        "create database live encoding WIN1252 template template0; create database wide encoding EUC_JP template template0",
+        "create database live encoding WIN1252 template template0; create database wide encoding EUC_TW template template0",
     );
-    Walback::new(&cluster.url("wide")).run(&["init", "--plugin", "wal2json"]).exits(1).says(&["EUC_JP", "pgoutput"]);
+    Walback::new(&cluster.url("wide")).run(&["init", "--plugin", "wal2json"]).exits(1).says(&["EUC_TW", "pgoutput"]);
     let db = Db::at(&cluster, "live");
     db.psql("create table größe (id int primary key, süß text); insert into größe values (1, '€ÿ')");
     let (before, mut walback) = (db.contents(), Walback::protect_with(&db.url, &PLUGIN));
@@ -115,7 +115,7 @@ fn rows_of_a_table_that_fired_no_trigger_are_never_given_to_another() {
 
 #[test]
 fn a_server_that_does_not_allow_it_is_told_which_setting_to_change() {
-    let cluster = server_from(postgres_15(), "");
+    let cluster = server_from(postgres_bin(15), "");
     let db = Db::create(&cluster, "live", "alter role app replication; alter database live owner to app");
     let (mut walback, plain) = (Walback::new(&db.url), Walback::new(&db.as_role("app").url));
     assert!(allow_plugins(&cluster, "pgoutput"), "the tests need PostgreSQL 15.19 or later");

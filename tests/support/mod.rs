@@ -11,7 +11,7 @@ mod version;
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
-use std::sync::LazyLock;
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 pub use cluster::Cluster;
@@ -29,13 +29,12 @@ pub fn unstarted_server() -> Cluster {
     Cluster::create(cluster::find_binaries().unwrap(), "", false).unwrap()
 }
 
-/// The binaries of the newest minor release of PostgreSQL 15, whichever version the other tests use.
-pub fn postgres_15() -> PathBuf {
-    static BIN: LazyLock<PathBuf> = LazyLock::new(|| {
-        let mut fetch = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/postgres"));
-        Ran::of(fetch.arg("15")).exits(0).stdout.trim().into()
-    });
-    BIN.clone()
+/// The binaries of the newest minor release of a version, whichever the other tests use.
+pub fn postgres_bin(major: u32) -> PathBuf {
+    static FETCHING: Mutex<()> = Mutex::new(());
+    let _alone = FETCHING.lock();
+    let mut fetch = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/postgres"));
+    Ran::of(fetch.arg(major.to_string())).exits(0).stdout.trim().into()
 }
 
 pub fn server_from(bin: PathBuf, settings: &str) -> Cluster {

@@ -132,7 +132,8 @@ impl Points {
     /// Writes an archive of the source, or of some schemas, without the rows of excluded tables.
     pub fn dump(&self, file: &Path, schemas: &[String], cancel: &CancellationToken) -> Result<Dumped> {
         let watcher = Session::connect(&self.capture.settings)?.cancelled_by(cancel);
-        let (program, version) = dump::find("pg_dump", Server::read(&watcher)?.version / 10_000)?;
+        let server = Server::read(&watcher)?;
+        let (program, version) = dump::find("pg_dump", server.version / 10_000)?;
         let application = format!("walback point {}", hex::encode(rand::random::<[u8; 4]>()));
         // Whoever waits for the dump's locks has the application queue up behind it.
         let give_way = "select pg_terminate_backend(a.pid) from pg_locks l, pg_stat_activity a
@@ -148,6 +149,7 @@ impl Points {
                 "--no-sync",
                 "--no-subscriptions",
                 "--exclude-schema=walback",
+                &format!("--encoding={}", server.encoding),
             ]);
             command.args(
                 schemas

@@ -94,7 +94,11 @@ pub fn exposed_tables(view: &View, selector: &Selector, selected: &Selected) -> 
             let uncovered = !version.dropped && (version.def.membership.is_none() || next.is_some_and(relisted));
             let appeared = if at == 0 { view.history().appeared.get(&table.oid) } else { None };
             let from = appeared.map_or((version.lsn, version.time), |lsn| (*lsn, DateTime::<Utc>::MIN_UTC));
-            let overlaps = include.may_reach(selected.extent(), from, next.map(|next| (next.lsn, next.time)));
+            // A break within one transaction concerns that one.
+            let overlaps = match next.filter(|next| was_protected && next.xid == version.xid && !relisted(next)) {
+                Some(_) => include.may_take(version.xid, from),
+                None => include.may_reach(selected.extent(), from, next.map(|next| (next.lsn, next.time))),
+            };
             let is_over = next.is_some_and(|next| next.since < view.horizon().event);
             if !uncovered || !overlaps || is_over || version.def.is_excluded() && !named {
                 continue;

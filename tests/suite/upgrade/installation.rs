@@ -11,7 +11,7 @@ use std::process::Command;
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 
-use crate::support::{Cluster, Db, Ran, Walback, postgres_15, server_from, wait_for};
+use crate::support::{Cluster, Db, Ran, Walback, postgres_bin, server_from, wait_for};
 
 const SHOP: &str = "create table customer (id serial primary key, email text unique, phone text, visits int default 0);
     create table purchase (id serial primary key, customer int references customer, total numeric);
@@ -133,7 +133,7 @@ fn collide_in_a_pair(cluster: &Cluster, [first, second]: [&mut Walback; 2]) {
 impl Installation {
     /// With the binary of the tests, or that of `WALBACK_BIN`.
     pub fn make() -> Self {
-        let cluster = server_from(postgres_15(), "");
+        let cluster = server_from(postgres_bin(15), "");
         let [mut live, mut east, mut west] = appliances(&cluster);
         let facts = damage_a_shop(&cluster, &mut live);
         collide_in_a_pair(&cluster, [&mut east, &mut west]);
@@ -155,7 +155,7 @@ impl Installation {
 
     /// The server runs, and no `serve` does.
     pub fn unpack(archive: &Path) -> Self {
-        let mut cluster = Cluster::empty(postgres_15(), false).unwrap();
+        let mut cluster = Cluster::empty(postgres_bin(15), false).unwrap();
         let dir = cluster.dir.path().to_owned();
         Ran::of(Command::new("tar").args(["--no-same-owner", "-xJf"]).arg(archive).arg("-C").arg(&dir)).exits(0);
         run("chown", &["-R", &dir.metadata().unwrap().uid().to_string()], &[&cluster.data()]);

@@ -31,7 +31,7 @@ fn walback_schema(db: &Db) -> Vec<String> {
     let entries = dump.split("\n-- Name: ").filter(|entry| {
         let title = entry.lines().next().unwrap_or_default();
         title.contains("walback")
-            && ["settings()", "excluded_", "progress", "PUBLICATION TABLE"].iter().all(|own| !title.contains(own))
+            && ["settings()", "table_notes", "progress", "PUBLICATION TABLE"].iter().all(|own| !title.contains(own))
     });
     entries.map(str::to_owned).collect()
 }

@@ -1,8 +1,14 @@
-//! Protection must never make the application's own statement fail.
+//! Protection must never make the application's own statement fail, or wait.
+
+mod dumps;
+mod encodings;
+mod feeds;
+mod resources;
+mod statements;
 
 use serde_json::{Value, json};
 
-use crate::support::{Db, Rig, Walback, server, wait_for};
+use crate::support::{Db, Rig, Walback, server};
 
 fn unprotected(walback: &Walback) -> Vec<Value> {
     walback.get("/v1/status")["unprotected_tables"]
@@ -168,19 +174,6 @@ fn a_subscriber_to_all_tables_gets_the_repair_and_nothing_of_ours() {
         copy.wait_until("select true from t where id = 4");
         assert_eq!(copy.rows("t"), "(1,1) (2,2) (3,3) (4,4)");
     }
-}
-
-#[test]
-fn one_create_table_never_waits_for_another() {
-    let Rig { walback, db, cluster: _cluster } = Rig::new("");
-    let mut first = db.hold("create table first (n int)");
-    db.psql("set statement_timeout = '20s'; create table second (n int); insert into second values (1); update second set n = 2");
-    // 14 does not lock the publication, so there the table is protected at once.
-    assert!(db.version() == 14 || unprotected(&walback) == ["public.second"]);
-    first.batch_execute("commit").unwrap();
-    wait_for("serve to enrol it", || unprotected(&walback).is_empty().then_some(()));
-    walback.undo(&["--xid", &db.commit("delete from second")]).exits(0);
-    assert_eq!((db.rows("second"), &walback.get("/v1/status")["gaps"]), ("(2)".into(), &json!([])));
 }
 
 #[test]
