@@ -30,6 +30,7 @@ select json_build_object(
              where (relname, relnamespace) = ('secret', to_regnamespace('walback')) and (classid, objid) = (c.tableoid, c.oid) limit 1),
   'encoding', getdatabaseencoding(),
   'triggers', (select count(*) from pg_event_trigger where evtenabled = 'A'
+               and (select relispopulated from pg_class where (relname, relnamespace) = ('secret', to_regnamespace('walback')))
                and evtname in ('walback_ddl_command_start', 'walback_ddl_command_end', 'walback_sql_drop',
                                 'walback_table_rewrite')),
   'position', case when pg_is_in_recovery() then '0/0' else pg_current_wal_lsn() end,

@@ -30,7 +30,7 @@ end $$;
 -- The tables whose protection depends on a publication that need not list them. NULL stands for one that is gone.
 create or replace function walback.tables_affected_by(publication oid) returns oid[] language plpgsql stable as $$
 begin
-  if coalesce((select oid = publication from pg_publication where pubname = 'walback_inserts'), true) then
+  if not exists (select from pg_publication where pubname = 'walback_inserts' and oid is distinct from publication) then
     return array(select oid from walback.user_tables);
   elsif current_setting('server_version_num')::int < 180000 then
     return '{}';

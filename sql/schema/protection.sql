@@ -23,11 +23,14 @@ begin
   if note = '{}' then
     perform walback.forget_table(rel) where known is not null;
     return;
+  elsif walback.has_old_snapshot() then
+    execute format('alter domain walback.table_notes drop constraint if exists table_%1$s;
+                    alter domain walback.table_notes add constraint table_%1$s check (true)', rel);
   elsif not exists (select from pg_constraint where (conrelid, contypid, conname) = (0, domain, ('table_' || rel)::name)) then
     execute format('alter domain walback.table_notes add constraint table_%s check (true)', rel);
   end if;
   note := note || jsonb_build_object('relation', rel::regclass::text, 'domain', domain::text);
-  if note is distinct from known then
+  if note is distinct from known or walback.has_old_snapshot() then
     execute format('comment on constraint table_%s on domain walback.table_notes is %L', rel, note);
   end if;
 end $$;
@@ -129,15 +132,44 @@ begin
   end loop;
 end $$;
 
+-- ALTER PUBLICATION waits for every transaction that has altered the same one, and may deadlock with it. A superuser can write
+-- the two rows of a listing by hand, for which nobody else waits who does not use the table.
+create or replace function walback.writes_catalog() returns bool language sql stable as $$
+  select current_setting('server_version_num')::int >= 150000 and (select rolsuper from pg_roles where rolname = current_user)
+$$;
+
 create or replace function walback.delist(rel oid) returns void language plpgsql as $$
 declare
   publication record;
 begin
-  for publication in select p.oid, pubname from pg_publication_rel join pg_publication p on p.oid = prpubid
-                     where prrelid = rel and walback.lists_tables(pubname) loop
-    perform walback.reserve(publication.oid, true);
-    execute format('alter publication %I drop table only %s', publication.pubname, rel::regclass);
+  for publication in select oid, pubname from walback.listed_in(rel) loop
+    if walback.writes_catalog() and not walback.has_old_snapshot() then
+      execute format('lock table only %s in %s exclusive mode', rel::regclass, (
+        select case when pg_has_role(session_user, relowner, 'member') then 'access' else 'share update' end from pg_class where oid = rel));
+      with gone as (delete from pg_publication_rel where (prrelid, prpubid) = (rel, publication.oid) returning tableoid, oid)
+      delete from pg_depend using gone where (classid, objid) = (gone.tableoid, gone.oid);
+      -- This tells every session to look at the table's publications again.
+      update pg_class set relname = relname where oid = rel;
+    else
+      perform walback.reserve(publication.oid, true);
+      execute format('alter publication %I drop table only %s', publication.pubname, rel::regclass);
+    end if;
   end loop;
+end $$;
+
+-- Without a `publication`, none is free.
+create or replace function walback.list(rel oid, publication name) returns void language plpgsql as $$
+begin
+  if publication is not null then
+    execute format('alter publication %I add table only %s', publication, rel::regclass);
+    return;
+  end if;
+  with made as (insert into pg_publication_rel (oid, prpubid, prrelid)
+                select pg_nextoid('pg_publication_rel', 'oid', 'pg_publication_rel_oid_index'), oid, rel
+                from pg_publication where pubname = 'walback_changes' returning tableoid, oid, prpubid)
+  insert into pg_depend select made.tableoid, made.oid, 0, class, id, 0, 'a'
+  from made, lateral (values ('pg_publication'::regclass, prpubid), ('pg_class', rel)) needed(class, id);
+  update pg_class set relname = relname where oid = rel;
 end $$;
 
 -- FULL comes first: a listed table without a replica identity rejects UPDATE and DELETE.
@@ -154,7 +186,7 @@ begin
     perform walback.remember_identity(rel, identity);
   end if;
   execute format('alter table only %s replica identity full', rel::regclass);
-  execute format('alter publication %I add table only %s', publication, rel::regclass);
+  perform walback.list(rel, publication);
   perform walback.fit_attribution(rel);
 end $$;
 

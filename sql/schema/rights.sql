@@ -9,12 +9,17 @@ begin
   perform walback.silence();
   if not exists (select from walback.user_tables where oid = rel) then
     return;
-  elsif action = 'enrol' and walback.membership(rel) is null and walback.obstacle(rel) is null then
+  elsif action = 'readmit' then
+    perform walback.amend_note(rel, '{"pattern": null}');
+    perform walback.amend_note(rel, jsonb_build_object('pattern', walback.exclusion(rel)));
+  end if;
+  if action in ('enrol', 'readmit') and walback.membership(rel) is null and walback.obstacle(rel) is null then
     publication := walback.free_publication();
-    if publication is null then
-      perform walback.reserve(oid, true) from pg_publication where pubname = 'walback_changes';
+    if publication is null and not walback.writes_catalog() then
+      publication := 'walback_changes';
+      perform walback.reserve(oid, true) from pg_publication where pubname = publication;
     end if;
-    perform walback.enrol(rel, coalesce(publication, 'walback_changes'));
+    perform walback.enrol(rel, publication);
   elsif action = 'withdraw' and walback.listing(rel) is not null then
     perform walback.withdraw(rel);
   elsif action = 'attribute' then

@@ -5,7 +5,7 @@
 create or replace function walback.literal_or_comment(text text) returns text language plpgsql immutable as $$
 declare
   comment constant text := '/\*(?:[^*/]|\*(?!/)|/(?!\*)%s)*\*/';
-  pattern text := $r$'[^']*'|\m[eE]'(?:[^'\\]|\\.|'')*'(?!')|--[^\n]*(?:\n|$)|$r$ || format(comment, '|' || format(comment, ''));
+  pattern text := $r$'[^']*'|\m[eE]'(?:[^'\\]|\\.|'')*'(?!')|--[^\n\r]*(?:[\n\r]|$)|$r$ || format(comment, '|' || format(comment, ''));
 begin
   if strpos(text, '$') = 0 then
     return pattern;
@@ -98,9 +98,12 @@ create or replace function walback.showable() returns text language sql as $$
   select case when walback.statement() !~* 'password\s*(=|e?''|u&''|\$)|://[^\s/]*:[^\s/]*@' then walback.statement() end
 $$;
 
+create or replace function walback.command_role() returns name language sql stable as $$
+  select coalesce(nullif(current_setting('role'), 'none'), session_user)
+$$;
+
 create or replace function walback.command_path() returns text language sql as $$
-  select replace(current_setting('walback.command_path', true), '"$user"',
-                 quote_ident(coalesce(nullif(current_setting('role'), 'none'), session_user)))
+  select replace(current_setting('walback.command_path', true), '"$user"', quote_ident(walback.command_role()))
 $$;
 
 -- A regular expression for a name, with or without its schema.
@@ -112,10 +115,14 @@ $$;
 create or replace function walback.names_in(words text, out name name, out schemas oid[]) returns setof record
 language plpgsql stable rows 10 as $$
 declare
-  path oid[] := pg_my_temp_schema() || ('pg_catalog'::regnamespace::oid || array(
-    select (select oid from pg_namespace where nspname = coalesce(replace(item[1], '""', '"'), lower(item[2]))::name)
-    from regexp_matches(walback.command_path(), '"((?:[^"]|"")*)"|([^,\s]+)', 'g') item));
+  path oid[] := array(
+    select case listed when 'pg_temp' then pg_my_temp_schema() else (
+      select oid from pg_namespace where nspname = listed and (
+        has_schema_privilege(walback.command_role(), oid, 'usage') or walback.statement() is distinct from current_query())) end
+    from regexp_matches(walback.command_path(), '"((?:[^"]|"")*)"|([^,\s]+)', 'g') item,
+         cast(coalesce(replace(item[1], '""', '"'), lower(item[2])) as name) typed(listed));
 begin
+  path := array(select unnest(array[pg_my_temp_schema(), 'pg_catalog'::regnamespace::oid]) implied except all select unnest(path) order by 1 desc) || path;
   return query
   select parts[cardinality(parts)]::name, case when cardinality(parts) = 1 then path else array(
            select oid from pg_namespace where nspname = parts[cardinality(parts) - 1]::name) end
@@ -126,7 +133,10 @@ create or replace function walback.relations_in(words text) returns oid[] langua
 begin
   return array_remove(array(
     select (select c.oid from unnest(schemas) with ordinality s(id, n), lateral (
-              select oid from pg_class where (relname, relnamespace) = (name, s.id) offset 0) c order by n limit 1)
+              select oid from pg_class where (relname, relnamespace) = (name, s.id)
+              union all select to_regclass(format('%s.%I', s.id::regnamespace, name))::oid
+              where walback.has_old_snapshot() and s.id <> 0 and has_schema_privilege(s.id, 'usage') offset 0) c
+            where c.oid is not null order by n limit 1)
     from walback.names_in(words)), null);
 end $$;
 

@@ -127,10 +127,36 @@ begin
   return null;
 end $$;
 
+-- Whether queries read the catalog as it was when the transaction began. Commands act on it as it is.
+create or replace function walback.has_old_snapshot() returns bool language sql stable as $$
+  select current_setting('transaction_isolation') in ('repeatable read', 'serializable')
+$$;
+
 create or replace function walback.listing(rel oid) returns oid language plpgsql stable as $$
 begin
   return (select min(r.oid::int8) from pg_publication_rel r
           where r.prrelid = rel and walback.lists_tables((select pubname from pg_publication where oid = r.prpubid)));
+end $$;
+
+-- The publications of ours that list the table, whatever the snapshot shows.
+create or replace function walback.listed_in(rel oid) returns setof pg_publication language plpgsql as $$
+declare
+  publication pg_publication;
+begin
+  if not walback.has_old_snapshot() then
+    return query select p.* from pg_publication_rel join pg_publication p on p.oid = prpubid where prrelid = rel and walback.lists_tables(pubname);
+    return;
+  end if;
+  for publication in select * from pg_publication where walback.lists_tables(pubname) loop
+    begin
+      perform pg_get_object_address('publication relation', (pg_identify_object_as_address('pg_class'::regclass, rel, 0)).object_names,
+                                    array[publication.pubname]);
+      return next publication;
+      return;
+    exception when undefined_object or wrong_object_type or insufficient_privilege then
+      null;
+    end;
+  end loop;
 end $$;
 
 -- The table's listing, provided that every change to it really is sent with whole images.

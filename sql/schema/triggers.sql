@@ -25,12 +25,24 @@ end $$;
 
 -- The protected tables that the command is about to make unlogged. Among several statements, which need not all run, only a
 -- table's owner can have it taken out.
-create or replace function walback.tables_to_unlog(words text) returns oid[] language plpgsql stable as $$
+create or replace function walback.tables_to_unlog(words text) returns oid[] language plpgsql as $$
 begin
   return array(
-    select oid from regexp_matches(words, '\malter\s+table\s+(?:if\s+exists\s+)?(?:only\M[\s(]*)?((?:"[^"]*"|[^;"])*)\mset\s+unlogged\M', 'gi') typed, pg_class
-    where oid = (walback.relations_in(substring(typed[1] from walback.name_pattern())))[1] and walback.listing(oid) is not null
-      and (words !~ ';\s*\S' or pg_has_role(session_user, relowner, 'member')));
+    select rel from regexp_matches(words, '\malter\s+table\M\s*(?:if\s+exists\M\s*)?(?:only\M[\s(]*)?((?:"[^"]*"|[^;"])*)\mset\s+unlogged\M', 'gi') typed,
+                    unnest(walback.relations_in(substring(typed[1] from walback.name_pattern()))) rel
+    where exists (select from walback.listed_in(rel))
+      and (words !~ ';\s*\S' or exists (select from pg_class where oid = rel and pg_has_role(session_user, relowner, 'member'))));
+end $$;
+
+-- In a database without our slot, such as a restored dump, all that matters is that a listing fails no statement.
+create or replace function walback.stand_aside(event text) returns void language plpgsql as $$
+begin
+  if event = 'ddl_command_start' then
+    perform walback.delist(unnest(walback.tables_to_unlog(walback.words(walback.statement()))));
+  elsif event = 'ddl_command_end' then
+    perform walback.delist(oid) from pg_event_trigger_ddl_commands(), unnest(walback.families(array[objid])) rel, walback.user_tables
+    where classid = 'pg_class'::regclass and oid = rel and (relreplident <> 'f' or walback.obstacle(oid) is not null);
+  end if;
 end $$;
 
 create or replace function walback.prepare(tag text) returns void language plpgsql as $$
@@ -79,7 +91,7 @@ begin
   if dropped <> '{}' then
     return query select format('walback.forget_table(%s)', rel), false from unnest(dropped) rel where walback.table_note(rel) is not null;
   end if;
-  for t in select oid, relkind, relreplident, walback.listing(oid) is not null as is_listed, walback.table_note(oid) as note
+  for t in select oid, relkind, relreplident, exists (select from walback.listed_in(oid)) as is_listed, walback.table_note(oid) as note
            from walback.user_tables where oid = any(touched) loop
     pattern := case when has_exclusions then walback.exclusion(t.oid) end;
     if pattern is distinct from t.note -> 'pattern' or t.note ->> 'relation' <> t.oid::regclass::text then
@@ -92,7 +104,8 @@ begin
           t.relreplident := 'f';
         end if;
       end if;
-      if t.relreplident <> 'f' or walback.obstacle(t.oid) is not null then
+      -- `serve` withdraws from one that has become excluded, and so learns whether this transaction went on to write it.
+      if t.relreplident <> 'f' or walback.obstacle(t.oid) <> 'excluded' then
         return query select format('walback.withdraw_politely(%s)', t.oid), true;
       end if;
       continue;
@@ -103,9 +116,9 @@ begin
     if t.relkind = 'p' then
       return query select format('walback.fit_attribution(%s)', t.oid), false where not walback.fits_attribution(t.oid);
     elsif walback.obstacle(t.oid) is null then
-      -- Without one, the table is left for `serve`.
       publication := walback.free_publication();
-      return query select format('walback.enrol(%s, %L)', t.oid, publication), tag = 'ALTER TABLE' where publication is not null;
+      return query select format('walback.enrol(%s, %L)', t.oid, publication), tag = 'ALTER TABLE'
+                   where publication is not null or walback.writes_catalog();
     end if;
   end loop;
   if tag = 'CREATE TRIGGER' and event = 'ddl_command_end' then
@@ -143,7 +156,7 @@ declare
       'tag', tag, 'objects', coalesce(nullif(effects -> 'names', 'null'), '[]'), 'role', session_user,
       'application', current_setting('application_name'), 'statement', left(walback.showable(), 2000)),
     'backend', (select concat(pid, ' ', extract(epoch from backend_start)) from pg_stat_get_activity(pg_backend_pid())),
-    'time_zone', current_setting('timezone'), 'sets_owner', coalesce(words ~* '\mowner\s+to\M', true),
+    'old_snapshot', walback.has_old_snapshot(), 'time_zone', current_setting('timezone'), 'sets_owner', coalesce(words ~* '\mowner\s+to\M', true),
     'restarts', coalesce(words ~* '\mrestart\M', false),
     'opening', event <> 'ddl_command_end' and tag like 'ALTER %' and tag <> 'ALTER PUBLICATION',
     'positions', case when tag in ('DROP TABLE', 'DROP SEQUENCE', 'DROP SCHEMA', 'DROP OWNED', 'DROP EXTENSION', 'ALTER SEQUENCE', 'ALTER TABLE')
@@ -169,6 +182,9 @@ declare
   calls text[];
   may_fail bool;
   fault text;
+  fault_state text;
+  note jsonb;
+  units jsonb[];
   message bytea;
 begin
   begin
@@ -187,16 +203,19 @@ begin
       e.touched := e.touched || delisted;
       e.fresh := e.fresh || delisted;
     end if;
+    note := e.note;
+    units := e.units || array(select walback.address('pg_class', unnest(e.touched)) where walback.has_old_snapshot());
     if e.touched <> '{}' or e.note -> 'dropped' <> 'null' or tag = 'CREATE TRIGGER' then
       select array_agg(d.call), bool_or(d.may_fail) into calls, may_fail
       from walback.duties(event, tag, words, e.touched, e.fresh, translate(e.note ->> 'dropped', '[]', '{}')::oid[]) d;
     end if;
     if calls is not null then
-      may_fail := may_fail or e.note ->> 'in_extension' = 'true' or exists (
+      may_fail := may_fail or e.note ->> 'in_extension' = 'true' or walback.has_old_snapshot() and tag not like 'CREATE %' or exists (
         select from pg_event_trigger where evtenabled <> 'D' and evtevent ~ '^(ddl|sql)_' and evtfoid <> 'walback.on_ddl'::regproc);
     end if;
   exception when others then
     fault := sqlerrm;
+    fault_state := sqlstate;
   end;
   if calls is not null and fault is null then
     perform walback.fulfil(calls, may_fail is true);
@@ -207,10 +226,14 @@ begin
     end if;
   exception when others then
     fault := sqlerrm;
+    fault_state := sqlstate;
   end;
   if fault is not null then
     begin
-      message := walback.signed(jsonb_build_object('schema', jsonb_build_object('fault', tag || ': ' || fault))::text);
+      -- An old snapshot shows a row twice if we have changed what another has changed since. `serve` then finds out what we did.
+      message := walback.signed(case when walback.has_old_snapshot() and fault_state = '21000'
+        then walback.command_note(event, tag, words, coalesce(note, '{}') - 'amended' || jsonb_build_object('unread', units), '{}', '{}')
+        else jsonb_build_object('schema', jsonb_build_object('fault', tag || ': ' || fault))::text end);
     exception when others then
       return;
     end;
@@ -233,6 +256,8 @@ begin
       -- The restore of a dump ends with this command, for the secret.
       if tg_tag = 'REFRESH MATERIALIZED VIEW' then
         perform walback.publish_generated_columns();
+      elsif tg_tag = 'ALTER TABLE' then
+        perform set_config('walback.command_path', path, true), walback.find_statement(tg_event, tg_tag), walback.stand_aside(tg_event);
       end if;
       return;
     end if;

@@ -10,7 +10,7 @@ use super::columns::Columns;
 use super::feed::Feed;
 use super::link::SYNC_PREFIX;
 use super::plugin::Reader;
-use crate::catalog::{hand_out, normalize};
+use crate::catalog::{discard_outdated, hand_out, normalize};
 use crate::decode::{Decoded, Plugin, pgoutput, signed};
 use crate::error::{Code, Error, Result};
 use crate::journal::Writer;
@@ -61,6 +61,8 @@ pub struct Assembler<'a> {
     pieces: SchemaChange,
     /// The tables of which the transaction has lost a change, each with whether the journal says so yet.
     lost: FxHashMap<Oid, bool>,
+    /// The protected tables that the transaction has brought under an exclusion, and not written since.
+    newly_excluded: BTreeSet<Oid>,
     fell_short: bool,
 }
 
@@ -92,6 +94,7 @@ impl<'a> Assembler<'a> {
             opening,
             pieces,
             lost,
+            newly_excluded: BTreeSet::new(),
             fell_short,
         }
     }
@@ -157,6 +160,7 @@ impl<'a> Assembler<'a> {
                 self.xid = self.xid.widen(xid);
                 self.commit_time = time;
                 self.lost.clear();
+                self.newly_excluded.clear();
                 if self.signing.until.is_some_and(|until| self.xid >= until) {
                     return Ok(Progress::Replaced);
                 } else if matches!(self.feed, Feed::WithoutValues(commit) if commit != lsn) {
@@ -177,6 +181,9 @@ impl<'a> Assembler<'a> {
                 {
                     def.inspect(|def| self.columns.take(&row, def));
                     writer.row(&row)?;
+                } else if self.newly_excluded.remove(&row.layout.table) {
+                    let def = self.defs[&row.layout.table].clone();
+                    self.note_loss(def, "its transaction had just made it fit an exclusion", writer);
                 }
             }
             Decoded::Lost(table) => {
@@ -230,12 +237,16 @@ impl<'a> Assembler<'a> {
         for def in tables {
             self.lost.insert(def.oid, true);
             if def.membership.is_some() {
-                tracing::error!("a change to {} is not journaled: {}", def.qualified(), self.complaint);
-                let obstacle = Some(format!("{} ({})", TableDef::LOST_A_CHANGE, self.complaint));
-                for def in [Arc::new(TableDef { membership: None, obstacle, ..(*def).clone() }), def] {
-                    self.journal(Box::new(SchemaChange { tables: vec![def], ..SchemaChange::default() }), writer);
-                }
+                self.note_loss(def, &self.complaint.clone(), writer);
             }
+        }
+    }
+
+    fn note_loss(&mut self, def: Arc<TableDef>, why: &str, writer: &mut Writer) {
+        tracing::error!("a change to {} is not journaled: {why}", def.qualified());
+        let obstacle = Some(format!("{} ({why})", TableDef::LOST_A_CHANGE));
+        for def in [Arc::new(TableDef { membership: None, obstacle, ..(*def).clone() }), def] {
+            self.journal(Box::new(SchemaChange { tables: vec![def], ..SchemaChange::default() }), writer);
         }
     }
 
@@ -246,7 +257,12 @@ impl<'a> Assembler<'a> {
     }
 
     /// A table that a rename or a DETACH takes out of an exclusion stays out until the operator says otherwise.
-    fn keep_secrets(&self, change: &mut SchemaChange) {
+    fn keep_secrets(&mut self, change: &mut SchemaChange) {
+        for table in change.tables.iter_mut().filter(|new| new.is_excluded() && new.membership.is_some()) {
+            let was_protected = self.defs.get(&table.oid).is_some_and(|old| old.membership.is_some());
+            self.newly_excluded.extend(was_protected.then_some(table.oid));
+            Arc::make_mut(table).membership = None;
+        }
         for table in
             change.tables.iter_mut().filter(|new| !new.partitioned && new.membership.is_none() && !new.is_excluded())
         {
@@ -283,6 +299,7 @@ impl<'a> Assembler<'a> {
             self.opening = Some(change);
             return Ok(());
         }
+        discard_outdated(&mut change, self.xid, &self.catalog);
         normalize(&mut change, &self.catalog);
         if let Reader::Wal2json(naming) = &mut self.reader {
             naming.learn(self.xid, &change)?;

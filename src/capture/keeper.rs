@@ -1,8 +1,8 @@
 //! Finishes what the event trigger could not do without holding up the application.
 //!
-//! The trigger never waits for our publication, so a table made beside another open CREATE TABLE starts out
-//! unprotected. Nor can it alter a table that its own transaction is still using. Nor can it read the definition of
-//! something that is locked. The journal shows all three.
+//! The trigger never waits for a publication, so a table made while all are taken may start out unprotected. Nor can it alter
+//! a table that its own transaction is still using, or read the definition of something that is locked or newer than its
+//! snapshot. The journal shows all of these.
 
 use std::time::{Duration, Instant};
 
@@ -12,7 +12,7 @@ use super::link::{Capture, State};
 use super::locking::{self, Action};
 use crate::error::Result;
 use crate::journal::View;
-use crate::model::{Oid, Version};
+use crate::model::{ChangeSet, Oid, Version};
 use crate::postgres::Session;
 
 const TICK: Duration = Duration::from_millis(250);
@@ -21,11 +21,16 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 
 const REREAD_EVERY: Duration = Duration::from_secs(1);
 
-fn owed(versions: &[Version]) -> Option<(Oid, Action)> {
+/// `undone` are the events that undos have taken back.
+fn owed(versions: &[Version], undone: &ChangeSet) -> Option<(Oid, Action)> {
     let table = &versions.last().filter(|last| !last.dropped)?.def;
     // A table that has been protected and is not now was taken out by someone, and stays out until `init`.
     let is_new = versions.iter().all(|version| version.def.membership.is_none());
+    let exclusion = versions.iter().rev().take_while(|version| version.def.membership.is_none()).last();
     match (table.membership, &table.obstacle) {
+        _ if !is_new && table.is_withheld() && exclusion.is_some_and(|first| undone.has(first.since)) => {
+            Some((table.oid, Action::Readmit))
+        }
         (None, None) if is_new && !table.partitioned => Some((table.oid, Action::Enrol)),
         // Without FULL, a listing fails the updates of a table that has no key.
         (None, _) if table.listed => Some((table.oid, Action::Withdraw)),
@@ -52,7 +57,8 @@ pub fn run(capture: &Capture) {
         }
         let view = capture.journal.view();
         if seen.as_ref().is_none_or(|seen: &View| !std::ptr::eq(seen.history(), view.history())) {
-            work = view.catalog().all().filter_map(owed).collect();
+            let undone = view.history().undone();
+            work = view.catalog().all().filter_map(|versions| owed(versions, &undone)).collect();
         }
         if !view.catalog().objects.unread.is_empty() && reread.elapsed() > REREAD_EVERY {
             reread = Instant::now();
@@ -81,7 +87,8 @@ fn settle(capture: &Capture, due: &[(Oid, Action)]) -> Result<()> {
     // A backlog may show a debt that has long been paid.
     let view = capture.sync(&capture.stop)?;
     let session = Session::connect(&capture.settings)?;
-    let mut still = due.iter().filter_map(|(table, _)| owed(view.catalog().versions(*table)));
+    let undone = view.history().undone();
+    let mut still = due.iter().filter_map(|(table, _)| owed(view.catalog().versions(*table), &undone));
     still.try_for_each(|(table, action)| locking::act(&session, table, action).map(drop))
 }
 

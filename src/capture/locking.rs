@@ -14,6 +14,8 @@ const ATTEMPTS: u32 = 6;
 #[derive(Clone, Copy)]
 pub enum Action {
     Enrol,
+    /// Enrols one that is excluded only because it has been.
+    Readmit,
     Withdraw,
     /// Gives it the attribution trigger or takes that away, as the settings have it.
     Attribute,
@@ -40,6 +42,7 @@ pub fn each<'a>(session: &Session, mut work: Vec<(&'a TableDef, Action)>) -> Res
 pub fn act(session: &Session, table: Oid, action: Action) -> Result<bool> {
     let action = match action {
         Action::Enrol => "enrol",
+        Action::Readmit => "readmit",
         Action::Withdraw => "withdraw",
         Action::Attribute => "attribute",
     };

@@ -24,10 +24,11 @@ fn tables(session: &Session) -> Result<Vec<Table>> {
     let sql = "with recursive family(top, part) as (
                  select oid, oid from pg_class where relkind in ('r', 'p') and oid >= 16384
                  union all select top, inhrelid from family join pg_inherits on inhparent = part)
-               select nspname::text, relname::text, array_agg(part)
+               select convert_to(nspname, pg_client_encoding()), convert_to(relname, pg_client_encoding()), array_agg(part)
                from family join pg_class c on c.oid = top join pg_namespace n on n.oid = relnamespace group by 1, 2";
     let rows = session.query(sql, &[])?;
-    Ok(rows.iter().map(|row| Table { schema: row.get(0), name: row.get(1), family: row.get(2) }).collect())
+    let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+    Ok(rows.iter().map(|row| Table { schema: text(row.get(0)), name: text(row.get(1)), family: row.get(2) }).collect())
 }
 
 fn find_schema(typed: &str, schemas: &[String]) -> Result<String> {

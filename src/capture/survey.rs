@@ -89,7 +89,10 @@ impl Capture {
         let account = SchemaChange { reconciles: true, as_before, ..account };
         let mut reading = account.clone();
         normalize(&mut reading, view.catalog());
-        let is_news = !view.catalog().objects.agree(&reading) || !reading.rewritten.is_empty();
+        let objects = &view.catalog().objects;
+        let is_read_at_last = |unit| objects.unread.contains(unit) && !reading.unread.contains(unit);
+        let is_news =
+            !objects.agree(&reading) || !reading.rewritten.is_empty() || reading.units.iter().any(is_read_at_last);
         if is_news {
             // What is locked keeps the definition that it has.
             let note = serde_json::json!({"schema": SchemaChange { recheck: true, ..account }}).to_string();

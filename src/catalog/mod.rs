@@ -5,11 +5,13 @@
 
 mod aliases;
 mod classes;
+mod outdated;
 mod rows;
 mod strangers;
 
 pub use aliases::{as_journaled, twin_name};
 pub use classes::{Class, class_of, differs_by_version};
+pub use outdated::discard_outdated;
 pub use rows::hand_out;
 
 use crate::model::{Catalog, ObjectKind, SchemaChange};

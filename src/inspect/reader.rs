@@ -102,7 +102,7 @@ impl<'a> Reader<'a> {
             source,
             cancel,
             undos: EventClasses::undos_in_force(&view),
-            reversed: EventClasses::reversed_now(&view),
+            reversed: view.history().undone(),
             view,
             freshness,
         }

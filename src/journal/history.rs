@@ -8,8 +8,8 @@ use rustc_hash::FxHashMap;
 
 use super::{Horizon, Identity};
 use crate::model::{
-    Catalog, EventId, Gap, Lsn, Note, Object, ObjectId, ObjectKind, Oid, SchemaChange, TableDef, Transaction, Xid,
-    time, words,
+    Catalog, ChangeSet, EventId, Gap, Lsn, Mark, Note, Object, ObjectId, ObjectKind, Oid, SchemaChange, TableDef,
+    Transaction, Xid, time, words,
 };
 
 /// A schema change that no event trigger reported. It was made between two readings of the definitions.
@@ -66,6 +66,23 @@ pub struct History {
 }
 
 impl History {
+    /// The undos that are in force, newest first: not taken back by a later one, nor `selected` to be. And what they took back.
+    pub fn standing(&self, selected: &ChangeSet) -> (Vec<(&Transaction, &Mark)>, ChangeSet) {
+        let mut standing = Vec::new();
+        let mut reversed = ChangeSet::default();
+        for undo in self.undos.iter().rev() {
+            if let Some((_, mark)) = undo.mark().filter(|(id, _)| !selected.has(*id) && !reversed.has(*id)) {
+                reversed.extend(&mark.reversed);
+                standing.push((&**undo, mark));
+            }
+        }
+        (standing, reversed)
+    }
+
+    pub fn undone(&self) -> ChangeSet {
+        self.standing(&ChangeSet::default()).1
+    }
+
     pub(super) fn new(identity: &Identity) -> Self {
         Self {
             journal: identity.id.clone(),

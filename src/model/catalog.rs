@@ -122,6 +122,11 @@ impl TableDef {
         self.is_excluded() || self.obstacle.as_ref().is_some_and(|why| why.starts_with(Self::WAS_EXCLUDED))
     }
 
+    /// Why a change is missing, in a version that stands for the moment of that.
+    pub fn lost_change(&self) -> Option<&str> {
+        self.obstacle.as_deref().filter(|why| why.starts_with(Self::LOST_A_CHANGE))
+    }
+
     /// It is unprotected by the operator's own choice.
     pub fn is_left_out(&self) -> bool {
         self.is_excluded() || self.obstacle.as_deref() == Some("it is unlogged")

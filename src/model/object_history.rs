@@ -100,7 +100,10 @@ impl Objects {
         let was_unread = change.units.iter().chain(&change.gone).filter(|unit| self.unread.remove(unit)).count() > 0;
         self.unread.extend(change.unread.iter().filter(|unit| !change.recheck || !self.members.contains_key(unit)));
         if was_unread || !change.unread.is_empty() {
-            opaque = Some("something that it changed was locked when walback had to read its definition".into());
+            opaque = Some(
+                "walback could not read what it changed, which was locked or newer than its transaction's snapshot"
+                    .into(),
+            );
         }
         let writers: BTreeMap<ObjectId, Writers> = change.writers.iter().copied().collect();
         for (object, now) in found {

@@ -26,6 +26,9 @@ pub struct SchemaChange {
     pub objects: Vec<Arc<Object>>,
     pub tables: Vec<Arc<TableDef>>,
     pub snapshot: Option<Snapshot>,
+    /// That is its transaction's, and may be older than what the command worked on.
+    #[serde(skip_serializing)]
+    pub old_snapshot: bool,
     /// The catalog rows of each unit. Only until `catalog::normalize` has handed them to the objects.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub rows: Vec<(ObjectId, Vec<CatalogRow>)>,
@@ -37,7 +40,7 @@ pub struct SchemaChange {
     pub in_extension: bool,
     /// The names of the roles that the objects' facets give by OID.
     pub roles: BTreeMap<String, String>,
-    /// Those of the units that were locked, and are not described.
+    /// Those of the units that were locked or newer than the snapshot, and are not described.
     pub unread: Vec<ObjectId>,
     /// The event triggers have missed nothing, so what is known of those still holds.
     pub recheck: bool,
@@ -202,6 +205,7 @@ impl SchemaChange {
 
     /// Takes in an earlier note of the same command.
     pub fn absorb(&mut self, earlier: Self) {
+        self.unread.extend(earlier.unread);
         self.gone.extend(earlier.gone);
         self.gone_names.extend(earlier.gone_names);
         self.dropped.extend(earlier.dropped);

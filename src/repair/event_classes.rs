@@ -6,7 +6,7 @@ use roaring::RoaringTreemap;
 use rustc_hash::FxHashMap;
 
 use crate::journal::View;
-use crate::model::{ChangeSet, EventId, Mark, ObjectId, Oid, Transaction, UnseenChange, Xid, any_within};
+use crate::model::{ChangeSet, EventId, ObjectId, Oid, Transaction, UnseenChange, Xid, any_within};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum EventClass {
@@ -48,23 +48,11 @@ pub struct EventClasses {
     reversal_ends: FxHashMap<Xid, EventId>,
 }
 
-/// The undos that are in force, newest first: not taken back by a later one, and not about to be.
-fn standing<'a>(view: &'a View, selected: &ChangeSet) -> (Vec<(&'a Transaction, &'a Mark)>, ChangeSet) {
-    let mut standing = Vec::new();
-    let mut reversed = ChangeSet::default();
-    for undo in view.history().undos.iter().rev() {
-        if let Some((_, mark)) = undo.mark().filter(|(id, _)| !selected.has(*id) && !reversed.has(*id)) {
-            reversed.extend(&mark.reversed);
-            standing.push((&**undo, mark));
-        }
-    }
-    (standing, reversed)
-}
-
 impl EventClasses {
     /// Each undo in force, oldest first, with the events that it took back.
     pub fn undos_in_force(view: &View) -> Vec<(Xid, RoaringTreemap)> {
-        standing(view, &ChangeSet::default())
+        view.history()
+            .standing(&ChangeSet::default())
             .0
             .iter()
             .rev()
@@ -72,12 +60,8 @@ impl EventClasses {
             .collect()
     }
 
-    pub fn reversed_now(view: &View) -> ChangeSet {
-        standing(view, &ChangeSet::default()).1
-    }
-
     pub fn new(view: &View, changes: &ChangeSet, tables: Option<BTreeSet<Oid>>) -> Self {
-        let (standing, reversed) = standing(view, changes);
+        let (standing, reversed) = view.history().standing(changes);
         let mut selected = changes.clone();
         selected.remove(&reversed);
         let asked = changes.ids();

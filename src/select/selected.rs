@@ -12,7 +12,6 @@ use crate::ddl::LeftOutTables;
 use crate::error::{Code, Error, Result};
 use crate::journal::View;
 use crate::model::{Catalog, ChangeSet, EventId, Lsn, Mark, Note, ObjectId, Oid, Transaction, Xid, any_within};
-use crate::repair::EventClasses;
 use crate::rows::Item;
 
 const XIDS_KEPT: usize = 10_000;
@@ -174,7 +173,7 @@ impl Selected {
     /// An undo is taken back whole or not at all: nothing records which of its writes reversed which change.
     fn complete_undos(&mut self, view: &View, asked: &Filter) -> Result<()> {
         let ids = self.changes.ids();
-        let mut covered = EventClasses::reversed_now(view);
+        let mut covered = view.history().undone();
         covered.extend(&self.changes);
         for undo in view.history().undos.iter().filter(|undo| any_within(&ids, &undo.events)) {
             let Some((mark, Mark { reversed, .. })) = undo.mark() else { continue };

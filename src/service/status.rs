@@ -116,6 +116,19 @@ pub fn status(database: &Database, cancel: Option<&CancellationToken>) -> Status
             .hint("the journal has the new definitions; an undo whose selection may include such a change says so"),
         );
     }
+    for versions in view.catalog().all() {
+        let recent = versions.iter().rev().take_while(|version| version.time > Utc::now() - UNSEEN_SHOWN);
+        if let Some((version, why)) = recent.filter_map(|version| Some((version, version.def.lost_change()?))).next() {
+            found.warn(
+                Error::failed(
+                    Code::Gap,
+                    format!("a change to {} is not in the journal", view.catalog().name(version.def.oid)),
+                )
+                .detail(format!("in transaction {}: {why}", version.xid))
+                .hint("earlier work on that table cannot be undone; take a new point, and load followers anew"),
+            );
+        }
+    }
     // What has halted capture may show in the source too.
     problems.retain(|error| !found.problems.contains(&error.problem));
     let tables = || view.catalog().current().filter(|table| !table.partitioned);

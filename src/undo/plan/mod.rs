@@ -7,6 +7,7 @@ mod coverage;
 mod duplicates;
 mod fold;
 mod followed_table;
+mod keyless;
 mod later_changes;
 mod loss;
 mod moved_keys;
@@ -16,7 +17,7 @@ mod redirections;
 mod renumber;
 mod row;
 
-pub use coverage::{check_gaps, exposed_tables, require_start};
+pub use coverage::{check_gaps, excluded_partitions, exposed_tables, require_start};
 pub use duplicates::RowCounter;
 pub use fold::UndoFold;
 pub use followed_table::FollowedTable;

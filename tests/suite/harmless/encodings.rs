@@ -53,3 +53,13 @@ fn text_goes_back_as_it_was_and_is_shown_in_utf8() {
         assert_eq!((bytes(&copy), &walback.get("/v1/status")["gaps"]), (bytes(&db), &json!([])));
     }
 }
+
+#[test]
+fn a_name_that_is_not_utf8_does_not_stop_init() {
+    let cluster = server("");
+    Db::at(&cluster, "postgres").psql("create database live encoding SQL_ASCII template template0");
+    let db = Db::at(&cluster, "live");
+    db.psql(r"create table t (n int); do $$ begin execute E'create table caf\xe9 (n int)'; end $$");
+    Walback::protect(&db).undo(&["--xid", &db.commit("insert into t values (1)")]).exits(0);
+    assert_eq!(db.rows("t"), "");
+}

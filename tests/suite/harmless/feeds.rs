@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::support::{Db, Rig, Walback, assert_same, server};
+use crate::support::{Db, Rig, Walback, assert_same, server, wait_for};
 
 const ACCOUNT: &str = "create table account (id int primary key, balance int); insert into account values (1, 10);";
 
@@ -72,4 +72,32 @@ fn so_is_a_row_over_the_limit() {
     assert_eq!((db.rows("account"), &walback.get("/v1/status")["gaps"]), ("(1,10)".into(), &json!([])));
     walback.undo(&["--xid", &db.commit("drop table file")]).exits(3).says(&["public.file"]);
     assert!(walback.peak_mib() < 256);
+}
+
+#[test]
+fn a_rename_into_an_exclusion_hides_no_write_and_its_undo_brings_protection_back() {
+    let Rig { walback, db, cluster: _cluster } = Rig::with(
+        &format!(
+            "{ACCOUNT} create table other as table account; create table tree (n int) partition by list (n);
+             create table tree_new partition of tree for values in (1); create table tree_old partition of tree default"
+        ),
+        &[("WALBACK_EXCLUDE_TABLE", "*_old")],
+    );
+    let through = db.commit(
+        "alter table other rename to other_old; update other_old set id = 7; alter table other_old rename to other",
+    );
+    walback.undo(&["--xid", &through]).exits(3).says(&["public.other", "exclusion"]);
+    walback.run(&["doctor"]).says(&["a change to public.other is not in the journal"]);
+
+    walback.undo(&["--xid", &db.commit("alter table account rename to account_old")]).exits(0);
+    let is_protected = |table: &serde_json::Value| table["table"] == "public.account";
+    wait_for("protection", || {
+        walback.get("/v1/status")["tables"].as_array().unwrap().iter().any(is_protected).then_some(())
+    });
+    walback.undo(&["--xid", &db.commit("update account set balance = 0")]).exits(0);
+    assert_eq!(db.rows("account"), "(1,10)");
+    walback
+        .run(&["undo", "--xid", &db.commit("insert into tree values (1)")])
+        .exits(0)
+        .says(&["moved", "public.tree_old"]);
 }

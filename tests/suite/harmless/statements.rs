@@ -98,22 +98,88 @@ fn tables_that_are_created_at_the_same_time_wait_for_nothing_and_reach_a_copy() 
     let copy = walback.restored(&cluster, "copy");
     let create =
         |n| format!("set local lock_timeout = '20s'; create table t{n} as select {n} as n; update t{n} set n = -n");
-    let mut open: Vec<_> = (0..16).map(|n| db.hold(&create(n))).collect();
+    let mut open: Vec<_> = (0..20).map(|n| db.hold(&create(n))).collect();
     open.iter_mut().rev().for_each(|client| client.batch_execute("commit").unwrap());
     assert!(unprotected(&walback).is_empty());
     walback.redo(&copy, &[]).exits(0);
     assert_same(&copy.everything(), &db.everything());
+    walback.undo(&["--xid", &db.commit("drop table t19")]).exits(0);
+    assert_same(&db.everything(), &copy.everything());
+}
 
-    // With every publication taken, one more is left to `serve`. 14 does not lock them.
-    let mut open: Vec<_> = (16..32).map(|n| db.hold(&create(n))).collect();
-    db.commit(&create(32));
-    assert!(db.version() == 14 || unprotected(&walback) == ["public.t32"]);
+#[test]
+fn past_that_a_plain_roles_table_is_left_to_serve() {
+    let Rig { walback, db, cluster: _cluster } = Rig::new("create schema app authorization app");
+    // As on a managed service, where the owner of the trigger's function is no superuser.
+    db.psql("create or replace function walback.writes_catalog() returns bool language sql as 'select false'");
+    let app = db.as_role("app");
+    let mut open: Vec<_> = (0..16).map(|n| app.hold(&format!("create table t{n} ()"))).collect();
+    app.psql("set lock_timeout = '20s'; create table late as select 1 as n; update late set n = 2");
+    // 14 does not lock a publication.
+    assert!(db.version() == 14 || unprotected(&walback) == ["app.late"]);
     open.iter_mut().for_each(|client| client.batch_execute("commit").unwrap());
     wait_for("serve to enrol it", || unprotected(&walback).is_empty().then_some(()));
-    walback.undo(&["--xid", &db.commit("delete from t32; delete from t20")]).exits(0);
-    assert_eq!((db.rows("t32"), db.rows("t20")), ("(-32)".into(), "(-20)".into()));
-    assert_eq!(walback.get("/v1/status")["gaps"], json!([]));
-    assert_eq!(walback.redo(&copy, &[]).code == 0, copy.everything() == db.everything());
+    walback.undo(&["--xid", &app.commit("delete from late")]).exits(0);
+    assert_eq!((app.rows("late"), &walback.get("/v1/status")["gaps"]), ("(2)".into(), &json!([])));
+}
+
+#[test]
+fn set_unlogged_is_read_however_it_is_typed_and_waits_for_no_other_table() {
+    let Rig { walback, db, cluster } = Rig::new(
+        "create table t (n int); create table u (n int); alter table t owner to app; create schema hidden create table t (n int)",
+    );
+    let _others = [db.hold("create table fresh ()"), db.hold("alter table u set unlogged")];
+    for typed in [
+        r#"alter table"t"set unlogged"#,
+        "-- why\ralter table t set unlogged",
+        "create temp table t (); set search_path = public, pg_temp; alter table t set unlogged",
+        "set role app; set search_path = hidden, public; alter table t set unlogged",
+    ] {
+        let mut client = db.hold("set lock_timeout = '20s'");
+        typed.split("; ").for_each(|statement| client.batch_execute(statement).unwrap());
+    }
+    drop(_others);
+    assert!(unprotected(&walback).is_empty());
+    let dump = db.tool("pg_dump").arg(&db.url).output().unwrap();
+    Db::create(&cluster, "copy", &String::from_utf8(dump.stdout).unwrap())
+        .psql("alter table t set unlogged; alter table u replica identity default; update u set n = 1");
+}
+
+#[test]
+fn a_command_under_an_old_snapshot_fails_nothing_and_is_never_undone_wrongly() {
+    let Rig { walback, db, cluster: _cluster } =
+        Rig::new(&format!("{TREE}; create table c (id int primary key, v int)"));
+    let earlier = db.commit("insert into plain (n) values (1)");
+    for (meanwhile, command, table) in [
+        ("alter table c add w int; insert into c values (1, 1, 8)", "alter table c drop w", "c"),
+        ("truncate c", "alter table c drop v", "c"),
+        ("create table n (a int); insert into n values (1)", "alter table n add b int", "n"),
+        ("create table k (a int); insert into k values (1)", "alter table k replica identity default", "k"),
+        (
+            "create table three partition of tree default; insert into tree values (3, 3, 'x')",
+            "alter table tree drop note",
+            "tree",
+        ),
+        ("create table u (a int)", "alter table u set unlogged; alter table u set logged", "u"),
+    ] {
+        let mut client = db.connect();
+        client.batch_execute("begin isolation level repeatable read; select").unwrap();
+        db.psql(meanwhile);
+        let wanted = db.everything();
+        client.batch_execute(command).unwrap();
+        let bad: String = client.query_one("select pg_current_xact_id()::text", &[]).unwrap().get(0);
+        client.batch_execute("commit").unwrap();
+        let (done, ran) = (db.everything(), walback.undo(&["--xid", &bad]));
+        assert!([0, 3].contains(&ran.code), "{command}: {}", ran.stderr);
+        assert_same(&db.everything(), if ran.code == 0 { &wanted } else { &done });
+
+        wait_for(command, || unprotected(&walback).is_empty().then_some(()));
+        db.psql(&format!("insert into {table} values (9)"));
+        let wanted = db.everything();
+        walback.undo(&["--xid", &db.commit(&format!("delete from {table}"))]).exits(0);
+        assert_same(&db.everything(), &wanted);
+    }
+    walback.undo(&["--xid", &earlier]).exits(0);
 }
 
 #[test]
