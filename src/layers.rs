@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 /// Modules in one row do not import each other.
-const ROWS: [&[&str]; 16] = [
+const ROWS: [&[&str]; 17] = [
     &["error"],
-    &["files", "background", "model"],
+    &["files", "background"],
+    &["model"],
     &["postgres", "catalog", "decode", "spill"],
     &["journal"],
     &["capture", "repair"],

@@ -14,7 +14,7 @@ const OID_ARRAY_TYPE: Oid = 1028;
 
 /// The extension's domain, or an array of it.
 fn is_lo(column: &ColumnDef) -> bool {
-    column.type_name.trim_end_matches("[]").rsplit('.').next() == Some("lo")
+    column.type_id >= FIRST_USER_OID && column.type_name.trim_end_matches("[]").rsplit('.').next() == Some("lo")
 }
 
 fn oid_columns(table: &TableDef) -> impl Iterator<Item = &ColumnDef> {

@@ -1,5 +1,7 @@
 //! Refuses a plan that something missing from the journal could make wrong.
 
+use std::collections::BTreeSet;
+
 use chrono::{DateTime, Utc};
 
 use crate::error::{Code, Error, Result};
@@ -146,8 +148,8 @@ pub fn exposed_tables(view: &View, selector: &Selector, selected: &Selected) -> 
 /// An UPDATE that moves a row to or from one of them arrives as a delete or an insert, which nothing tells from any other.
 pub fn excluded_partitions(view: &View, selected: &Selected) -> Option<String> {
     let catalog = view.catalog();
-    let roots: Vec<Oid> = selected.tables.iter().filter_map(|table| Some(catalog.now(*table)?.root)).collect();
-    let excluded = catalog.current().filter(|def| def.is_withheld() && !def.partitioned && roots.contains(&def.root));
+    let roots: BTreeSet<Oid> = selected.tables.iter().filter_map(|table| Some(catalog.now(*table)?.root)).collect();
+    let excluded = catalog.current().filter(|def| roots.contains(&def.root) && def.is_withheld() && !def.partitioned);
     let names = words::list(excluded.map(|def| def.qualified()));
     (!names.is_empty()).then(|| {
         format!("excluded, so a row that the selected work moved there stays there too, and one moved from there is deleted: {names}")
