@@ -17,7 +17,7 @@ test: prerequisites
 	@scripts/need chromedriver chromium chromium-driver fonts-dejavu-core
 	@scripts/need pgbouncer pgbouncer
 	@scripts/wal2json
-	@scripts/postgres 15 >/dev/null # the tests of upgrades open a cluster of that version
+	@for major in 14 15 18; do scripts/postgres $$major >/dev/null; done # the tests of upgrades need these
 	$(UNIT_TESTS)
 	bin=$${PG_BIN:-$$(scripts/postgres)} && PG_BIN=$$bin cargo test --locked --all-features --test suite --test scenarios -- $(SUITE)
 	cargo test --locked --all-features --doc
