@@ -30,7 +30,7 @@ fn read_all<T: PemObject>(file: &Path) -> Result<Vec<T>> {
 
 /// The certificate's hash as SCRAM channel binding defines it: by the digest of its signature, at least SHA-256.
 pub fn end_point_hash(cert: &[u8]) -> Option<Vec<u8>> {
-    Some(match x509_cert::Certificate::from_der(cert).ok()?.signature_algorithm.oid {
+    Some(match x509_cert::Certificate::from_der(cert).ok()?.signature_algorithm().oid {
         rfc5912::SHA_1_WITH_RSA_ENCRYPTION | rfc5912::SHA_256_WITH_RSA_ENCRYPTION | rfc5912::ECDSA_WITH_SHA_256 => {
             Sha256::digest(cert).to_vec()
         }
@@ -136,7 +136,7 @@ fn revocation_lists(security: &Security) -> Result<Vec<CertificateRevocationList
 
 /// The web's rules take only version 3, and PostgreSQL's manual makes certificates of version 1.
 fn of_any_version(cert: &CertificateDer<'_>) -> Result<x509_cert::TbsCertificate, rustls::Error> {
-    Ok(x509_cert::Certificate::from_der(cert).map_err(|_| CertificateError::BadEncoding)?.tbs_certificate)
+    Ok(x509_cert::Certificate::from_der(cert).map_err(|_| CertificateError::BadEncoding)?.tbs_certificate().clone())
 }
 
 #[derive(Debug)]
@@ -195,7 +195,7 @@ impl ServerCertVerifier for Verifier {
             }
             // A self-signed certificate that is its own root is common for PostgreSQL, and the web's rules reject it.
             Err(rustls::Error::InvalidCertificate(Other(_))) if self.roots.contains(cert) && !self.check_revocation => {
-                let validity = of_any_version(cert)?.validity;
+                let validity = *of_any_version(cert)?.validity();
                 let [from, until] =
                     [validity.not_before, validity.not_after].map(|time| time.to_unix_duration().as_secs());
                 if !(from..=until).contains(&now.as_secs()) {
@@ -216,7 +216,7 @@ impl ServerCertVerifier for Verifier {
         cert: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        let key = of_any_version(cert)?.subject_public_key_info;
+        let key = of_any_version(cert)?.subject_public_key_info().clone();
         let kind = key.algorithm.to_der().map_err(|_| CertificateError::BadEncoding)?;
         let schemes = self.provider.signature_verification_algorithms.mapping.iter();
         let mut algorithms = schemes.filter(|(scheme, _)| *scheme == signature.scheme).flat_map(|(_, all)| *all);
@@ -233,7 +233,8 @@ impl ServerCertVerifier for Verifier {
         cert: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        let key = of_any_version(cert)?.subject_public_key_info.to_der().map_err(|_| CertificateError::BadEncoding)?;
+        let key =
+            of_any_version(cert)?.subject_public_key_info().to_der().map_err(|_| CertificateError::BadEncoding)?;
         let algorithms = &self.provider.signature_verification_algorithms;
         verify_tls13_signature_with_raw_key(message, &key.into(), signature, algorithms)
     }
