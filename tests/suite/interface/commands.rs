@@ -13,7 +13,7 @@ const SHOP: &str =
                     create table schema_migrations (version text primary key)";
 
 /// The pages that show commands, with how many blocks each has and where those run.
-const PAGES: [(&str, usize); 11] = [
+const PAGES: [(&str, usize); 12] = [
     ("export", 1),
     ("followers", 2),
     ("migrations", 2),
@@ -22,7 +22,8 @@ const PAGES: [(&str, usize); 11] = [
     ("retention", 1),
     ("roles", 1),
     ("two-way", 1),
-    // In `docs.rs` and `runbooks.rs`.
+    // In `harmless/dumps.rs`, `docs.rs` and `runbooks.rs`.
+    ("dumps", 4),
     ("interface", 1),
     ("runbooks", 16),
     // In the container tests, as far as they can be.
