@@ -65,7 +65,7 @@ fn a_value_that_cannot_be_sent_is_a_gap_for_its_table_only() {
 #[test]
 fn so_is_a_row_over_the_limit() {
     let Rig { walback, db, cluster: _cluster } =
-        Rig::new(&format!("{ACCOUNT} create table file (id int primary key, body bytea compression lz4)"));
+        Rig::new(&format!("{ACCOUNT} create table file (id int primary key, body bytea)"));
     let bad = db.commit("update account set balance = 0; insert into file values (1, repeat('x', 105 << 20)::bytea)");
     walback.undo(&["--xid", &bad]).exits(3).says(&["public.file", "over 208 MiB"]);
     walback.undo(&["--xid", &bad, "--except", "table=file"]).exits(0);
