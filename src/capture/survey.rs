@@ -12,7 +12,7 @@ use super::link::{Capture, Look};
 use crate::catalog::normalize;
 use crate::error::Result;
 use crate::journal::View;
-use crate::model::{Lsn, ObjectId, Oid, SchemaChange, Xid};
+use crate::model::{Lsn, ObjectId, SchemaChange, Xid};
 use crate::postgres::Session;
 
 const DIGEST: &str = "select pg_current_wal_insert_lsn()::text, pg_current_snapshot()::text,
@@ -31,10 +31,11 @@ fn suspects(session: &Session, view: &View, since: Xid) -> Result<Vec<ObjectId>>
     let is_news = |(unit, writers): &&(ObjectId, Vec<Xid>)| writers.iter().any(|xid| !objects.has_writer(*unit, *xid));
     let mut units: BTreeSet<ObjectId> = written.iter().filter(is_news).map(|(unit, _)| *unit).collect();
 
-    let present = session.query("select distinct class, id from walback.catalog_entries()", &[])?;
-    let present: BTreeSet<(Oid, Oid)> = present.iter().map(|row| (row.get(0), row.get(1))).collect();
+    let present = "select array(select class::int8 << 32 | id::int8 from walback.catalog_entries() order by 1)";
+    let present: Vec<i64> = session.value(present, &[])?;
+    let is_present = |ObjectId(class, id, _)| present.binary_search(&(i64::from(class) << 32 | i64::from(id))).is_ok();
     let own_entries = objects.current().filter(|object| object.id.2 == 0 && object.id.1 != 0);
-    let gone = own_entries.filter(|object| !present.contains(&(object.address().0, object.address().1)));
+    let gone = own_entries.filter(|object| !is_present(object.address()));
     units.extend(gone.map(|object| object.unit));
     // What is taken from these leaves no row with a writer.
     units.extend(

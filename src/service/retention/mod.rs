@@ -143,6 +143,10 @@ impl Held {
 
 /// The first event that committed at or after a time.
 fn first_since(view: &View, since: DateTime<Utc>) -> Result<EventId> {
+    // This spares reading the first transaction, which describes the whole catalog.
+    if since < view.start().1 {
+        return Ok(view.horizon().event);
+    }
     let first = view.entries(Window { times: since..=DateTime::<Utc>::MAX_UTC, ..Window::default() })?.next();
     Ok(first.transpose()?.map_or(view.end(), |entry| entry.txn.events.start))
 }
