@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::UndoService;
 use super::evaluate::{Purpose, UndoSession};
-use super::plan::{FollowedTable, excluded_partitions, exposed_tables, require_start};
+use super::plan::{FollowedTable, check_excluded_partitions, exposed_tables, require_start};
 use super::report::EvaluationBuilder;
 use super::spec::UndoSpec;
 use crate::apply::{SqlEvaluator, unwritten_guard, written_by};
@@ -120,7 +120,7 @@ None => "undo the rest with --skip-irreversible, and mend the schema by hand; or
             selected.warnings.retain(|warning| warning != unattributed);
             selected.missing.push(unattributed.clone());
         }
-        selected.warnings.extend(excluded_partitions(view, &selected));
+        check_excluded_partitions(view, selector, &selected)?;
         if exposed.is_empty() {
             return Ok(selected);
         }

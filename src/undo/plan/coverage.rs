@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use chrono::{DateTime, Utc};
 
 use crate::error::{Code, Error, Result};
-use crate::journal::View;
+use crate::journal::{Event, View, Window};
 use crate::model::{Gap, Lsn, Oid, Version, keywords, time, words};
 use crate::select::{Selected, Selector};
 
@@ -145,13 +145,40 @@ pub fn exposed_tables(view: &View, selector: &Selector, selected: &Selected) -> 
     Ok(exposed)
 }
 
-/// An UPDATE that moves a row to or from one of them arrives as a delete or an insert, which nothing tells from any other.
-pub fn excluded_partitions(view: &View, selected: &Selected) -> Option<String> {
+/// An UPDATE that moves a row to or from an excluded partition arrives as a delete or an insert, which nothing tells
+/// from any other. Undoing only that half would double the row, or lose it.
+pub fn check_excluded_partitions(view: &View, selector: &Selector, selected: &Selected) -> Result<()> {
     let catalog = view.catalog();
-    let roots: BTreeSet<Oid> = selected.tables.iter().filter_map(|table| Some(catalog.now(*table)?.root)).collect();
-    let excluded = catalog.current().filter(|def| roots.contains(&def.root) && def.is_withheld() && !def.partitioned);
-    let names = words::list(excluded.map(|def| def.qualified()));
-    (!names.is_empty()).then(|| {
-        format!("excluded, so a row that the selected work moved there stays there too, and one moved from there is deleted: {names}")
-    })
+    let root = |table: Oid| catalog.now(table).map(|def| def.root);
+    let roots: BTreeSet<Oid> = selected.tables.iter().filter_map(|table| root(*table)).collect();
+    let excluded: Vec<_> = catalog
+        .current()
+        .filter(|def| roots.contains(&def.root) && def.is_withheld() && !def.partitioned)
+        .filter(|def| !selector.except.iter().any(|group| group.covers_table(def.oid)))
+        .collect();
+    let ids = selected.changes.ids();
+    let Some((first, last)) = ids.min().zip(ids.max()).filter(|_| !excluded.is_empty()) else { return Ok(()) };
+    for entry in view.entries(Window { events: first..last + 1, ..Window::default() })? {
+        for event in entry?.events() {
+            let (id, Event::Row(row)) = event? else { continue };
+            if !ids.contains(id) || row.before.is_some() == row.after.is_some() {
+                continue;
+            }
+            let siblings = excluded.iter().filter(|def| Some(def.root) == root(row.layout.table));
+            let names: Vec<String> = siblings.map(|def| def.qualified()).collect();
+            if !names.is_empty() {
+                let flags: Vec<_> = names.iter().map(|name| keywords::except_table(name)).collect();
+                return Err(Error::refused(
+                    Code::Gap,
+                    "the selected work may have moved rows to or from an excluded partition",
+                )
+                .detail(format!(
+                    "it inserted or deleted rows beside {}, and a move looks the same",
+                    words::list(&names)
+                ))
+                .hint(format!("if it changed no partition key, undo it with {}", flags.join(" "))));
+            }
+        }
+    }
+    Ok(())
 }

@@ -17,7 +17,7 @@ mod redirections;
 mod renumber;
 mod row;
 
-pub use coverage::{check_gaps, excluded_partitions, exposed_tables, require_start};
+pub use coverage::{check_excluded_partitions, check_gaps, exposed_tables, require_start};
 pub use duplicates::RowCounter;
 pub use fold::UndoFold;
 pub use followed_table::FollowedTable;

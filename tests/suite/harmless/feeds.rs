@@ -96,8 +96,13 @@ fn a_rename_into_an_exclusion_hides_no_write_and_its_undo_brings_protection_back
     });
     walback.undo(&["--xid", &db.commit("update account set balance = 0")]).exits(0);
     assert_eq!(db.rows("account"), "(1,10)");
-    walback
-        .run(&["undo", "--xid", &db.commit("insert into tree values (1)")])
-        .exits(0)
-        .says(&["moved", "public.tree_old"]);
+
+    let inserted = db.commit("insert into tree values (1)");
+    walback.undo(&["--xid", &inserted]).exits(3).says(&["moved", "--except table=public.tree_old"]);
+    walback.undo(&["--xid", &inserted, "--except", "table=public.tree_old"]).exits(0);
+    db.psql("insert into tree values (2)");
+    for (moved, row) in [("update tree set n = 1", "(1)"), ("update tree set n = 2", "(2)")] {
+        walback.undo(&["--xid", &db.commit(moved)]).exits(3).says(&["moved", "public.tree_old"]);
+        assert_eq!(db.rows("tree"), row);
+    }
 }
