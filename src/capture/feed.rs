@@ -33,6 +33,10 @@ pub enum Feed {
     WithoutValues(Lsn),
 }
 
+fn is_recent(time: Option<Instant>) -> bool {
+    time.is_some_and(|time| time.elapsed() < LINGER)
+}
+
 /// Its inserts are journaled although it is not protected.
 fn is_exposed(table: &TableDef) -> bool {
     table.is_exposed() && !table.is_withheld() && !table.is_left_out()
@@ -58,10 +62,11 @@ impl Feed {
 /// What earlier connections have shown.
 #[derive(Default)]
 pub struct Feeds {
-    /// All tables are sent up to the transaction that commits here, and until this time.
+    /// All tables are sent up to the transaction that commits here.
     all_through: Option<Lsn>,
-    all_until: Option<Instant>,
+    /// When a feed last fell short, and when it last did soon after another.
     last_short: Option<Instant>,
+    short_again: Option<Instant>,
     spares_missed: Option<Instant>,
     /// The transaction at which the server last failed, how often it has, and what it said.
     failure: Option<(Lsn, u32, String)>,
@@ -72,7 +77,6 @@ pub struct Feeds {
 impl Feeds {
     /// For the transactions from `position` on. `is_watched`: there are event triggers, and spare publications.
     pub fn choose(&self, plugin: Plugin, is_watched: bool, catalog: &Catalog, position: Lsn) -> Feed {
-        let is_recent = |time: Option<Instant>| time.is_some_and(|time| time.elapsed() < LINGER);
         let needs_all = self.all_through.is_some_and(|last| position <= last);
         if let Some((commit, 2.., _)) = self.failure
             && position <= commit
@@ -85,11 +89,7 @@ impl Feeds {
             return Feed::WithoutSpares;
         }
         let withheld = || catalog.current().filter(|table| table.is_withheld() && !table.partitioned);
-        if needs_all
-            || !is_watched
-            || self.all_until.is_some_and(|until| Instant::now() < until)
-            || withheld().next().is_none()
-        {
+        if needs_all || !is_watched || is_recent(self.short_again) || withheld().next().is_none() {
             return Feed::All;
         }
         match plugin {
@@ -105,8 +105,8 @@ impl Feeds {
     pub fn fell_short(&mut self, commit: Lsn) {
         self.all_through = Some(commit);
         self.spares_missed = None;
-        if self.last_short.replace(Instant::now()).is_some_and(|last| last.elapsed() < LINGER) {
-            self.all_until = Some(Instant::now() + LINGER);
+        if is_recent(self.last_short.replace(Instant::now())) {
+            self.short_again = Some(Instant::now());
         }
     }
 

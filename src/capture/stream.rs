@@ -18,7 +18,7 @@ use tokio::time::{Instant, sleep};
 use super::assemble::{Assembler, Signing};
 use super::checks::{Server, switches};
 use super::feed::Feeds;
-use super::link::{Capture, State};
+use super::link::{Capture, SYNC_PREFIX, State};
 use super::pump::{End, Pump, REPLACED, Terms};
 use super::slot;
 use crate::decode::Plugin;
@@ -192,7 +192,7 @@ fn attempt(capture: &Capture, writer: &mut Writer, feeds: &mut Feeds) -> Result<
     } else if let Some((key, xid)) = known_secret.zip(replaced_by) {
         signing = Signing { key, until: Some(xid) };
         // So that there is a transaction to stop at.
-        session.run("select pg_logical_emit_message(true, 'walback.sync', '')")?;
+        session.execute("select pg_logical_emit_message(true, $1, ''::text)", &[&SYNC_PREFIX])?;
     }
     if known_secret != Some(signing.key) {
         capture.dir.note_signing_key(&signing.key)?;
