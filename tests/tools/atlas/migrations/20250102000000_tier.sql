@@ -1,0 +1,2 @@
+alter table customer add tier text;
+update customer set tier = 'basic';

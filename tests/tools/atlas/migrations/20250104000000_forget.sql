@@ -1,0 +1,4 @@
+-- atlas:txmode none
+
+create index concurrently customer_email on customer (email);
+alter table customer drop name;

@@ -1,0 +1,11 @@
+<?php
+
+use Illuminate\Database\Capsule\Manager as DB;
+
+return new class extends Illuminate\Database\Migrations\Migration {
+    public function up()
+    {
+        DB::statement("alter table customer add tier text");
+        DB::statement("update customer set tier = 'basic'");
+    }
+};

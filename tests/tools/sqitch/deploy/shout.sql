@@ -1,0 +1,3 @@
+begin;
+update customer set email = upper(email);
+commit;

@@ -1,0 +1,4 @@
+begin;
+alter table customer add tier text;
+update customer set tier = 'basic';
+commit;

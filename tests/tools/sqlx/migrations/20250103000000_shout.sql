@@ -1,0 +1,1 @@
+update customer set email = upper(email);
