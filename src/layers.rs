@@ -17,7 +17,7 @@ const ROWS: [&[&str]; 17] = [
     &["apply"],
     &["jobs"],
     &["undo", "redo", "inspect"],
-    &["compare"],
+    &["compare", "restore"],
     &["service"],
     &["rehearse", "api"],
     &["containers", "demo", "fuzz"],

@@ -30,6 +30,7 @@ mod postgres;
 mod redo;
 mod rehearse;
 mod repair;
+mod restore;
 mod rows;
 mod select;
 mod service;

@@ -63,7 +63,7 @@ impl Access {
     pub fn admit_plan(self, request: &PlanRequest) -> Result<()> {
         if request.target.is_some() || request.from_copy.is_some() {
             self.require_full("name a target")?;
-        } else if !request.fill.is_empty() || !request.resolver.is_empty() {
+        } else if [&request.fill, &request.carry, &request.resolver].iter().any(|sql| !sql.is_empty()) {
             self.require_full("pass SQL")?;
         }
         self.admit_selections(request.except.iter().chain([&request.select]))

@@ -103,6 +103,25 @@ impl<S: Send + Sync> FromRequestParts<S> for Id {
     }
 }
 
+#[derive(IntoParams)]
+#[into_params(parameter_in = Header)]
+pub struct Idempotency {
+    /// A request that is repeated with the same key, within 7 days, gives the first one's plan or job.
+    #[param(rename = "Idempotency-Key", max_length = 255)]
+    pub key: Option<String>,
+}
+
+impl<S: Sync> FromRequestParts<S> for Idempotency {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
+        let Some(header) = parts.headers.get("idempotency-key") else { return Ok(Self { key: None }) };
+        let key = header.to_str().map(|text| text.trim().trim_matches('"')).ok().filter(|key| (1..=255).contains(&key.len()));
+        let key = key.ok_or_else(|| bad_parameter("Idempotency-Key", "from 1 to 255 ASCII characters"))?;
+        Ok(Self { key: Some(key.to_owned()) })
+    }
+}
+
 /// A JSON body, whatever its content type claims: `curl -d` says form data. An empty body reads as `{}`.
 pub struct Body<T>(pub T);
 

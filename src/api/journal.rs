@@ -4,6 +4,7 @@ use axum::{Json, extract::State};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::inspect::Deploy;
 use super::input::{Id, Paging, Query};
 use super::problem::Problems;
 use super::{App, blocking};
@@ -126,4 +127,20 @@ pub async fn history(State(app): State<App>, mut query: Query) -> Result<Json<Fr
             .hint("write it like ?table=customer&key=7")
     })?;
     read(app, move |reader| reader.history(&RowRequest { table, key, newest_first, cursor, limit })).await
+}
+
+/// The migrations in the journal by deploy, newest first.
+#[utoipa::path(get, path = "/v1/migrations", params(Paging), responses((status = 200, body = FromJournal<Page<Deploy>>), Problems))]
+pub async fn migrations(State(app): State<App>, query: Query) -> Result<Json<FromJournal<Page<Deploy>>>> {
+    let paging = query.only_paging()?;
+    read(app, move |reader| reader.deploys(paging.cursor.as_deref(), paging.limit)).await
+}
+
+/// The later row changes that put back a value which the job's undo took out. A plan that selects `relapses` undoes those cells.
+#[utoipa::path(get, path = "/v1/jobs/{id}/relapses", params(("id" = String, Path), Paging),
+    responses((status = 200, body = FromJournal<Page<Change>>), Problems))]
+pub async fn relapses(State(app): State<App>, Id(id): Id, query: Query) -> Result<Json<FromJournal<Page<Change>>>> {
+    let paging = query.only_paging()?;
+    let select = Selection { relapses: vec![id], ..Selection::default() };
+    read(app, move |reader| reader.changes((&select, &[]), paging.cursor.as_deref(), paging.limit)).await
 }

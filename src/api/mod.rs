@@ -11,6 +11,7 @@ mod journal;
 mod plans;
 mod points;
 mod problem;
+mod rules;
 mod serve;
 mod set_aside;
 mod sign_in;
@@ -57,6 +58,10 @@ fn router(app: App, guard: access::Guard) -> Router {
         .routes(routes!(journal::report))
         .routes(routes!(journal::timeline))
         .routes(routes!(journal::history))
+        .routes(routes!(journal::migrations))
+        .routes(routes!(journal::relapses))
+        .routes(routes!(rules::show, rules::set))
+        .routes(routes!(points::restore_past))
         .routes(routes!(export::export))
         .routes(routes!(plans::create, plans::list))
         .routes(routes!(plans::show))

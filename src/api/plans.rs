@@ -4,7 +4,7 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Json, extract::State};
 
-use super::input::{Body, Id, Nothing, Paging, Query};
+use super::input::{Body, Id, Idempotency, Nothing, Paging, Query};
 use super::problem::Problems;
 use super::{App, blocking, jobs};
 use crate::compare::{CompareRequest, Comparison};
@@ -13,16 +13,29 @@ use crate::jobs::{Job, JobKind, Page, Plan, PlanRequest, Repair, RowConflict};
 
 /// Previews an undo or a redo and stores the plan. A plan that would be refused is stored too: look at `outcome`.
 #[utoipa::path(post, path = "/v1/plans", operation_id = "create_plan", request_body = PlanRequest,
-    params(("wait" = Option<bool>, Query, description = "With `false`, answers at once with a job")),
+    params(("wait" = Option<bool>, Query, description = "With `false`, answers at once with a job"), Idempotency),
     responses((status = 201, body = Plan), (status = 202, body = Job), Problems))]
-pub async fn create(State(app): State<App>, query: Query, Body(request): Body<PlanRequest>) -> Result<Response> {
+pub async fn create(
+    State(app): State<App>,
+    Idempotency { key }: Idempotency,
+    query: Query,
+    Body(request): Body<PlanRequest>,
+) -> Result<Response> {
     query.1.admit_plan(&request)?;
     let wait = query.only_wait(true)?;
+    // Before its times are made exact, or `15m ago` would never be the same request again.
+    let asked = format!("{wait} {}", serde_json::to_string(&request)?);
     let request = request.validated()?;
     if !wait {
-        return Ok(jobs::accepted(blocking(app, |app, _| app.start_preview(request)).await?));
+        let start = move |app: &App, _: &_| {
+            app.jobs.get(&app.idempotency_keys.once(key.as_deref(), &asked, || Ok(app.start_preview(request)?.id))?)
+        };
+        return Ok(jobs::accepted(blocking(app, start).await?));
     }
-    let plan = blocking(app, |app, cancel| app.preview(request, cancel)).await?;
+    let plan = blocking(app, move |app, cancel| {
+        app.plans.get(&app.idempotency_keys.once(key.as_deref(), &asked, || Ok(app.preview(request, cancel)?.id))?)
+    })
+    .await?;
     Ok((StatusCode::CREATED, [(header::LOCATION, format!("/v1/plans/{}", plan.id))], Json(plan)).into_response())
 }
 
@@ -73,22 +86,26 @@ pub async fn sql(State(app): State<App>, Id(id): Id) -> Result<Response> {
 
 /// Runs the plan, locks included, and rolls it back.
 #[utoipa::path(post, path = "/v1/plans/{id}/dry-run",
-    params(("id" = String, Path), ("wait" = Option<bool>, Query, description = "With `true`, answers when the job ends")),
+    params(("id" = String, Path), ("wait" = Option<bool>, Query, description = "With `true`, answers when the job ends"), Idempotency),
     responses((status = 200, body = Job), (status = 202, body = Job), Problems))]
-pub async fn dry_run(State(app): State<App>, Id(id): Id, query: Query, _: Body<Nothing>) -> Result<Response> {
-    run(app, id, JobKind::DryRun, query.only_wait(false)?).await
+pub async fn dry_run(State(app): State<App>, Id(id): Id, once: Idempotency, query: Query, _: Body<Nothing>) -> Result<Response> {
+    run(app, (id, once), JobKind::DryRun, query.only_wait(false)?).await
 }
 
 /// Runs the plan and commits. Repeating it returns the job that is running or has committed.
 #[utoipa::path(post, path = "/v1/plans/{id}/execute",
-    params(("id" = String, Path), ("wait" = Option<bool>, Query, description = "With `true`, answers when the job ends")),
+    params(("id" = String, Path), ("wait" = Option<bool>, Query, description = "With `true`, answers when the job ends"), Idempotency),
     responses((status = 200, body = Job), (status = 202, body = Job), Problems))]
-pub async fn execute(State(app): State<App>, Id(id): Id, query: Query, _: Body<Nothing>) -> Result<Response> {
-    run(app, id, JobKind::Execute, query.only_wait(false)?).await
+pub async fn execute(State(app): State<App>, Id(id): Id, once: Idempotency, query: Query, _: Body<Nothing>) -> Result<Response> {
+    run(app, (id, once), JobKind::Execute, query.only_wait(false)?).await
 }
 
-async fn run(app: App, plan: String, kind: JobKind, wait: bool) -> Result<Response> {
-    let job = blocking(app.clone(), move |app, _| app.start_run(&plan, kind)).await?;
+async fn run(app: App, (plan, once): (String, Idempotency), kind: JobKind, wait: bool) -> Result<Response> {
+    let job = blocking(app.clone(), move |app, _| {
+        let start = || Ok(app.start_run(&plan, kind)?.id);
+        app.jobs.get(&app.idempotency_keys.once(once.key.as_deref(), &format!("{kind:?} {plan}"), start)?)
+    })
+    .await?;
     if wait { jobs::outcome(app, job.id).await } else { Ok(jobs::accepted(job)) }
 }
 

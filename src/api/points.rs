@@ -1,10 +1,11 @@
-//! Routes for points.
+//! Routes for points, and for restores.
 
 use axum::http::StatusCode;
 use axum::{Json, extract::State};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::restore::{PastDatabase, PastRequest};
 use super::input::{Body, Id, Nothing, Query};
 use super::problem::Problems;
 use super::{App, blocking};
@@ -73,4 +74,12 @@ pub async fn restore(
     Body(request): Body<RestoreRequest>,
 ) -> Result<Json<Restored>> {
     blocking(app, move |app, cancel| app.points.restore(&name, &request.target, cancel)).await.map(Json)
+}
+
+/// Builds the database of a past moment in an empty one, all or nothing, and answers when that is done. It needs no point.
+#[utoipa::path(post, path = "/v1/restore", operation_id = "restore_past", request_body = PastRequest,
+    responses((status = 200, body = PastDatabase), Problems))]
+pub async fn restore_past(State(app): State<App>, query: Query, Body(request): Body<PastRequest>) -> Result<Json<PastDatabase>> {
+    query.finish()?;
+    blocking(app, move |app, cancel| crate::restore::restore(&app.redos, &request, cancel)).await.map(Json)
 }

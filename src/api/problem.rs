@@ -15,7 +15,7 @@ const CONTENT_TYPE: &str = "application/problem+json";
 
 /// `about` is a document whose fields go along, such as the job that was refused.
 pub fn reply(status: StatusCode, error: Error, about: Option<Value>) -> Response {
-    let Problem { code, title, detail, hint } = *error.problem;
+    let Problem { code, title, detail, hint, .. } = *error.problem;
     let outcome = if error.kind == Kind::Refused { Outcome::Refused } else { Outcome::Failed };
     let mut body = json!({
         "type": format!("urn:walback:problem:{code}"), "status": status.as_u16(),

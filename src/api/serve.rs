@@ -8,6 +8,7 @@ use std::{sync::Arc, time::Duration};
 use axum_server::{Handle, tls_rustls::RustlsConfig};
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::model::name::ColumnPattern;
 use super::access::Guard;
 use super::input::CLIENT_PATIENCE;
 use crate::capture::{self, Capture, Server};
@@ -96,10 +97,11 @@ pub struct Service {
     pub copy_rate: u64,
     pub named_targets: BTreeMap<String, String>,
     pub limits: Limits,
+    pub version_columns: Vec<ColumnPattern>,
 }
 
 pub fn serve(service: Service, dir: &DataDir, socket: Listener) -> Result<()> {
-    let Service { settings, apply_settings, copy_rate, named_targets, limits } = service;
+    let Service { settings, apply_settings, copy_rate, named_targets, limits, version_columns } = service;
     let identity = dir.identity()?.ok_or_else(|| {
         Error::failed(Code::NotInitialised, format!("{} holds no journal", dir.path().display()))
             .hint("run `walback init` with this --data-dir first, or add --init")
@@ -143,6 +145,7 @@ pub fn serve(service: Service, dir: &DataDir, socket: Listener) -> Result<()> {
 
     let fault = crate::background::first_panic();
     let (journal, writer) = Journal::open(dir, identity)?;
+    journal.version_columns.get_or_init(|| version_columns);
     let (capture, thread) = Capture::start(settings, apply_settings, dir.clone(), journal, writer);
     capture.look_after(copy_rate, limits.retain.map(|retain| retain / 2));
     let router = super::router(Database::open(dir, capture.clone(), named_targets, Some(limits))?, guard);

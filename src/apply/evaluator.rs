@@ -12,7 +12,7 @@ use crate::model::{Encoding, Image, Oid, Xid, words};
 use crate::postgres::{Session, Settings};
 use crate::repair::{TableShape, unknown};
 use crate::rows::Converter;
-use crate::select::Predicates;
+use crate::select::{Images, Predicates};
 
 /// Evaluates the operator's SQL on row images, read-only, on a connection of its own.
 pub struct SqlEvaluator<'a> {
@@ -30,7 +30,7 @@ pub struct SqlEvaluator<'a> {
 pub struct Resolver(Sql);
 
 /// The images in `$1`, with their 1-based positions, as typed columns. NULL images are left out.
-fn typed_rows(shape: &TableShape, metadata: &TableMetadata) -> Sql {
+pub(super) fn typed_rows(shape: &TableShape, metadata: &TableMetadata) -> Sql {
     let cast = |(at, column): (usize, &crate::model::ColumnDef)| {
         let metadata = metadata.column(&column.name);
         sql!(", (image ->> {at})::{}{} as {}", metadata.r#type, metadata.collate(), quote(&column.name), at)
@@ -43,7 +43,7 @@ fn typed_rows(shape: &TableShape, metadata: &TableMetadata) -> Sql {
     )
 }
 
-fn as_json<'a>(shape: &TableShape, images: impl Iterator<Item = Option<&'a Image>>) -> Result<String> {
+pub(super) fn as_json<'a>(shape: &TableShape, images: impl Iterator<Item = Option<&'a Image>>) -> Result<String> {
     let texts =
         |image: &'a Image| image.iter().map(|value| unknown::exact(value, shape.encoding)).collect::<Result<Vec<_>>>();
     Ok(serde_json::to_string(&images.map(|image| image.map(texts).transpose()).collect::<Result<Vec<_>>>()?)?)
@@ -154,6 +154,11 @@ impl<'a> SqlEvaluator<'a> {
     }
 }
 
+fn names_old_or_new(predicate: &str) -> bool {
+    let mut words = predicate.split(|c: char| !c.is_alphanumeric() && c != '_');
+    words.any(|word| word.eq_ignore_ascii_case("old") || word.eq_ignore_ascii_case("new"))
+}
+
 fn bad_predicate(detail: &str) -> Error {
     Error::usage(Code::BadPredicate, "the condition cannot be evaluated")
         .detail(detail)
@@ -165,13 +170,14 @@ impl Predicates for SqlEvaluator<'_> {
         std::rc::Rc::new(Conversions::new(self.settings, encoding, &self.cancel))
     }
 
-    fn test(&mut self, shape: &TableShape, predicate: &str, images: &[&Image]) -> Result<Vec<bool>> {
-        let mut answers = vec![false; images.len()];
+    fn test(&mut self, shape: &TableShape, predicate: &str, changes: &[Images]) -> Result<Vec<bool>> {
+        let mut answers = vec![false; changes.len()];
+        let images = || changes.iter().flatten().copied();
         if self.misfits.get(predicate).is_some_and(|tables| tables.contains_key(&shape.name)) {
             return Ok(answers);
         }
         let is_unknown =
-            |at: &usize| images.iter().any(|image| unknown::is_stand_in(&image[*at]) && image[*at] != unknown::BLANK);
+            |at: &usize| images().flatten().any(|image| unknown::is_stand_in(&image[*at]) && image[*at] != unknown::BLANK);
         let named = |at: &usize| predicate.to_lowercase().contains(&shape.columns[*at].name.to_lowercase());
         if let Some(at) = (0..shape.columns.len()).find(|at| named(at) && is_unknown(at)) {
             return Err(bad_predicate(&format!(
@@ -179,16 +185,24 @@ impl Predicates for SqlEvaluator<'_> {
                 shape.columns[at].name, shape.name
             )));
         }
-        let json = as_json(shape, images.iter().map(|image| Some(*image)))?;
+        let json = as_json(shape, images())?;
         let satisfied = self.ask(shape, |session, metadata, owner| {
             // A literal such as '2026-03-01 14:00' means what it would in psql.
             session.run(USERS_TIMES)?;
-            let sql = sql!(
-                "select walback_n from ({}) as {} where {predicate}",
-                typed_rows(shape, metadata),
-                quote(&shape.def.name),
-                predicate = Sql::trusted(predicate)
-            );
+            let (rows, table, test) = (typed_rows(shape, metadata), quote(&shape.def.name), Sql::trusted(predicate));
+            let sql = match names_old_or_new(predicate) {
+                false => sql!("select walback_n from ({rows}) as {table} where {test}", rows, table, test),
+                // The inner query's own columns hide those of the two sides.
+                true => sql!(
+                    "with walback_images as materialized ({rows}) select walback_image.walback_n from walback_images walback_image
+                     left join walback_images old on old.walback_n = (walback_image.walback_n - 1) / 2 * 2 + 1
+                     left join walback_images new on new.walback_n = (walback_image.walback_n - 1) / 2 * 2 + 2
+                     where (select {test} from (select walback_image.*) as {table})",
+                    rows,
+                    test,
+                    table
+                ),
+            };
             owner.column::<i64>(session, &sql, "int8", &[&json])
         });
         match satisfied {
@@ -196,7 +210,7 @@ impl Predicates for SqlEvaluator<'_> {
                 self.fitted.insert(predicate.to_owned());
                 positions
                     .into_iter()
-                    .for_each(|n| _ = answers.get_mut((n as usize).wrapping_sub(1)).map(|answer| *answer = true));
+                    .for_each(|n| _ = answers.get_mut((n as usize).wrapping_sub(1) / 2).map(|answer| *answer = true));
             }
             Err(error) if error.is_state("42703") || error.is_state("42P01") => {
                 self.misfits.entry(predicate.to_owned()).or_default().insert(shape.name.clone(), error.problem.detail);

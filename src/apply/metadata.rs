@@ -52,7 +52,7 @@ pub struct Column {
     pub identity_always: bool,
     /// For a generated column, with the columns that it reads.
     pub expression: Option<Sql>,
-    inputs: Vec<String>,
+    pub inputs: Vec<String>,
     pub sequence: Option<Sql>,
 }
 

@@ -37,6 +37,8 @@ pub struct Table {
     pub(super) silenced: Vec<ReplicaTrigger>,
     /// The columns that some update changes.
     pub changed: Vec<bool>,
+    /// The columns that get the present time in each row that is written.
+    pub touched: Vec<usize>,
     /// The columns to which no repair has yet given a NULL, or left it to the server what it gets.
     pub(super) filled: Vec<bool>,
     /// The columns in the stage; `None` until it is created.
@@ -98,6 +100,7 @@ impl Table {
         Self {
             filled: vec![true; changed.len()],
             unpacked: 0,
+            touched: Vec::new(),
             silenced: Vec::new(),
             shape,
             metadata,

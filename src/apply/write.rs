@@ -19,6 +19,7 @@ use crate::postgres::Session;
 const WAVES: i32 = 8;
 /// A value that is further than this ahead of its sequence was put there by hand.
 const REACH: i64 = 1000;
+const TIMESTAMPTZ: Oid = 1184;
 
 /// A table whose writers must wait for the undo. Its readers wait only for ACCESS EXCLUSIVE.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -160,11 +161,18 @@ end loop; end",
 
     /// Its staged value is what is written, in every row.
     fn is_plain(&self, column: usize) -> bool {
-        self.shape.column_plans[column].stable && self.shape.column_plans[column].cast.is_none()
+        let column_plan = &self.shape.column_plans[column];
+        column_plan.stable && column_plan.cast.is_none() && !self.touched.contains(&column)
     }
 
     /// What to write in a column, from the staged row `s`. Where that holds no value, it is `otherwise`.
     fn value(&self, column: usize, otherwise: Option<&Sql>) -> Sql {
+        if self.touched.contains(&column) {
+            return match self.shape.columns[column].form.base {
+                TIMESTAMPTZ => "pg_catalog.statement_timestamp()".into(),
+                _ => "pg_catalog.timezone((select reset_val from pg_catalog.pg_settings where name = 'TimeZone'), pg_catalog.statement_timestamp())".into(),
+            };
+        }
         let cast = self.shape.column_plans[column].cast.as_ref().map_or(Sql::new(), |cast| sql!("::{cast}", cast));
         let staged = sql!("s.{}{cast}", quote(&self.shape.columns[column].name), cast);
         let otherwise = if self.shape.column_plans[column].stable { None } else { otherwise };
@@ -182,10 +190,14 @@ end loop; end",
         }
     }
 
+    fn is_set(&self, column: usize) -> bool {
+        self.changed[column] || self.touched.contains(&column)
+    }
+
     /// The SET list of an update of `t`.
     pub(super) fn assignments(&self) -> Sql {
         let settable =
-            (0..self.changed.len()).filter(|at| self.changed[*at] && !self.reinserted_columns().contains(at));
+            (0..self.changed.len()).filter(|at| self.is_set(*at) && !self.reinserted_columns().contains(at));
         let set = |at: usize| {
             let name = quote(&self.shape.column_plans[at].name);
             sql!("{name} = {}", self.value(at, Some(&sql!("t.{name}", name))), name)
@@ -212,7 +224,7 @@ end loop; end",
         let mut statements = Vec::from_iter(silence.map(Write::Housekeeping));
         if self.reinserts > 0 {
             let value = |(column, name): (usize, &Sql)| {
-                if self.changed[column] { sql!("{} as {name}", updated(column), name) } else { sql!("t.{name}", name) }
+                if self.is_set(column) { sql!("{} as {name}", updated(column), name) } else { sql!("t.{name}", name) }
             };
             let others = self.shape.untouched_columns.iter().map(|name| sql!("t.{}", quote(name)));
             let values: Vec<_> = names.iter().enumerate().map(value).chain(others).collect();

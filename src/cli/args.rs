@@ -4,13 +4,19 @@ use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
 
+use crate::error::{Code, Error, Result};
+use crate::jobs::PlanRequest;
+use crate::model::name::{self, ColumnPattern};
+use crate::repair::{OnConflict, Policy};
 use crate::select::Selection;
+
+pub const DATA_DIR: &str = "walback-data";
 
 #[derive(Args)]
 #[command(next_help_heading = "Global options")]
 pub struct Global {
     /// Where the journal, plans and token are kept
-    #[arg(long, global = true, env = "WALBACK_DATA_DIR", default_value = "walback-data", value_name = "DIR")]
+    #[arg(long, global = true, env = "WALBACK_DATA_DIR", default_value = DATA_DIR, value_name = "DIR")]
     pub data_dir: PathBuf,
     /// Where `serve` listens [default: as noted in the data directory, else http://127.0.0.1:7654]
     #[arg(long, global = true, env = "WALBACK_URL")]
@@ -69,4 +75,58 @@ pub struct Running {
     /// Start the job and return at once
     #[arg(long)]
     pub detach: bool,
+}
+
+/// What to do about later writes, in `undo` and in `rehearse`.
+#[derive(Args)]
+#[command(next_help_heading = "Later writes")]
+pub struct Settling {
+    /// What to do about later writes to the damaged rows, in all tables or in one: abort, keep-later, keep-row, overwrite
+    /// or cascade [default: abort]
+    #[arg(long, value_name = "[TABLE=]POLICY")]
+    on_conflict: Vec<String>,
+    /// The same for later schema changes, later data in what is dropped, and doubts [default: the plain --on-conflict]
+    #[arg(long, value_name = "POLICY")]
+    on_schema_conflict: Option<Policy>,
+    /// Take the bad difference out of this numeric column, and keep later ones
+    #[arg(long, value_name = "TABLE.COLUMN")]
+    delta: Vec<String>,
+    /// Keep later writes to other keys of this jsonb column, or to other elements of this array
+    #[arg(long, value_name = "TABLE.COLUMN")]
+    merge: Vec<String>,
+    /// Give the restored column this value where later work wrote what it reads; it sees the row as it is now
+    #[arg(long, value_name = "TABLE.COLUMN=SQL")]
+    carry: Vec<String>,
+    /// Give later rows this value in a NOT NULL column that comes back; it may read the columns that go
+    #[arg(long, value_name = "TABLE.COLUMN=SQL")]
+    fill: Vec<String>,
+    /// Keep later data that would be dropped in tables of this schema
+    #[arg(long, value_name = "SCHEMA")]
+    save_later: Option<String>,
+}
+
+impl Settling {
+    pub fn request(self) -> Result<PlanRequest> {
+        let Self { on_conflict, on_schema_conflict, delta, merge, carry, fill, save_later } = self;
+        let on_conflict = OnConflict::parse(&on_conflict)?;
+        Ok(PlanRequest { on_conflict, on_schema_conflict, delta, merge, carry, fill, save_later, ..PlanRequest::default() })
+    }
+}
+
+#[derive(Args)]
+pub struct VersionTables {
+    /// The version table of a migration tool that walback does not know, with its column that names a migration
+    #[arg(long, env = "WALBACK_VERSION_TABLE", value_name = "TABLE.COLUMN", value_delimiter = ',')]
+    version_table: Vec<String>,
+}
+
+impl VersionTables {
+    pub fn columns(&self) -> Result<Vec<ColumnPattern>> {
+        let read = |typed: &String| match name::parts(typed)?.len() {
+            2 | 3 => ColumnPattern::parse(typed),
+            _ => Err(Error::usage(Code::BadName, format!("--version-table {typed} cannot be used"))
+                .hint("write TABLE.COLUMN, with the column that names a migration")),
+        };
+        self.version_table.iter().filter(|typed| !typed.trim().is_empty()).map(read).collect()
+    }
 }

@@ -8,7 +8,8 @@ use serde::{Serialize, de::DeserializeOwned};
 use ureq::tls::{Certificate, RootCerts, TlsConfig, TlsConfigBuilder};
 use ureq::{Agent, Body, http::Response};
 
-use super::args::{Global, Paging};
+use crate::model::keywords::shell_word;
+use super::args::{DATA_DIR, Global, Paging};
 use crate::api::{SignInCode, TOKEN_FILE, URL_FILE};
 use crate::error::{Code, Error, Kind, Problem, Result};
 use crate::files::{read_pem, read_text};
@@ -20,6 +21,8 @@ pub struct Client {
     agent: Agent,
     url: String,
     authorization: String,
+    /// Those that another command needs to reach the same `serve`, apart from the token.
+    pub flags: String,
 }
 
 pub type Pairs = Vec<(String, String)>;
@@ -74,7 +77,14 @@ impl Client {
         let config = Agent::config_builder().http_status_as_error(false).proxy(None).max_redirects(0);
         let tls = tls(&url)?.unversioned_rustls_crypto_provider(crypto_provider()).build();
         let agent = config.tls_config(tls).timeout_connect(Some(Duration::from_secs(10))).build().into();
+        let places = [
+            ("--data-dir", "WALBACK_DATA_DIR", Some(global.data_dir.display().to_string()).filter(|dir| dir != DATA_DIR)),
+            ("--url", "WALBACK_URL", global.url.clone()),
+            ("--ca-cert", "WALBACK_CA_CERT", global.ca_cert.as_ref().map(|file| file.display().to_string())),
+        ];
+        let typed = places.into_iter().filter(|(_, variable, value)| std::env::var(variable).ok() != *value);
         Ok(Self {
+            flags: typed.filter_map(|(flag, _, value)| Some(format!(" {flag} {}", shell_word(&value?)))).collect(),
             agent,
             url,
             authorization: format!("Bearer {}", setting(&global.token, TOKEN_FILE).unwrap_or_default()),
@@ -114,6 +124,12 @@ impl Client {
     pub fn post<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize) -> Result<T> {
         self.read(self.answer(
             self.agent.post(format!("{}{path}", self.url)).header("Authorization", &self.authorization).send_json(body),
+        )?)
+    }
+
+    pub fn put<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize) -> Result<T> {
+        self.read(self.answer(
+            self.agent.put(format!("{}{path}", self.url)).header("Authorization", &self.authorization).send_json(body),
         )?)
     }
 

@@ -113,6 +113,15 @@ pub enum Command {
     Console,
     /// Preview an undo; run it with --dry-run or --execute
     Undo(Box<Undo>),
+    /// List migrations by deploy, newest first, with what each destroyed
+    Migrations(Paging),
+    /// List later writes that put back a bad value which an undo took out, and exit 1 if there are any
+    Relapses(super::relapses::Relapses),
+    /// Show and set the standing rules, which every undo applies
+    #[command(subcommand)]
+    Rules(super::rules::RulesCommand),
+    /// Build the database of a past moment, to look at with SQL; it needs no point
+    Restore(super::restore::Restore),
     /// Save, list and restore copies of the whole database
     #[command(subcommand)]
     Point(PointCommand),

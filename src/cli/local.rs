@@ -49,6 +49,8 @@ pub struct Serving {
     /// Let NAME stand for this database wherever a target's URL does, so that runbooks hold no passwords
     #[arg(long, env = "WALBACK_NAMED_TARGET", hide_env_values = true, value_name = "NAME=URL", value_delimiter = '\n')]
     pub named_target: Vec<String>,
+    #[command(flatten)]
+    pub version_tables: super::args::VersionTables,
 }
 
 #[derive(Args)]
@@ -149,6 +151,7 @@ pub fn serve(global: &Global, serving: &Serving) -> Result<Outcome> {
         Settings::resolve_with(url, &|_| None).map(|_| (name.to_owned(), url.to_owned()))
     };
     let named_targets = named.iter().filter(|typed| !typed.is_empty()).map(read).collect::<Result<_>>()?;
+    let version_columns = serving.version_tables.columns()?;
     let pair = tls_cert.as_ref().zip(tls_key.as_ref());
     let tokens = [global.token.as_ref(), read_token.as_ref()];
     let listener = Listener::open(listen, pair, serving.allow_plain_http, tokens)?;
@@ -177,7 +180,7 @@ pub fn serve(global: &Global, serving: &Serving) -> Result<Outcome> {
     let apply_settings = protection.apply_settings()?;
     let copy_rate = u64::from(protection.copy_rate) << 20;
     let limits = Limits { retain: serving.retain.0, max_disk: serving.max_disk };
-    crate::api::serve(Service { settings, apply_settings, copy_rate, named_targets, limits }, &dir, listener)?;
+    crate::api::serve(Service { settings, apply_settings, copy_rate, named_targets, limits, version_columns }, &dir, listener)?;
     Ok(Outcome::Complete)
 }
 

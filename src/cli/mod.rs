@@ -14,8 +14,11 @@ mod points;
 mod reading;
 mod redo;
 mod rehearse;
+mod relapses;
 mod render;
+mod restore;
 mod retention;
+mod rules;
 mod running;
 mod set_aside;
 
@@ -124,6 +127,10 @@ fn run(Cli { command, global }: Cli, console: Console) -> Result<Outcome> {
         Command::Export(exporting) => export::run(console, &global, *exporting),
         Command::Console => reading::web_console(console, &client()?),
         Command::Undo(undo) => running::undo(console, &client()?, *undo),
+        Command::Migrations(paging) => reading::migrations(console, &client()?, &paging),
+        Command::Relapses(flags) => relapses::run(console, &client()?, flags),
+        Command::Rules(command) => rules::run(console, &client()?, command),
+        Command::Restore(flags) => restore::run(console, &global, flags),
         Command::Point(command) => points::run(console, &client()?, command),
         Command::Redo(redo) => redo::run(console, &client()?, *redo),
         Command::Follow(command) => follow::run(console, &client()?, command),

@@ -1,4 +1,4 @@
-//! The commands that only look: `log`, `show`, `report`, `history` and `console`.
+//! The commands that only look: `log`, `show`, `report`, `history`, `migrations` and `console`.
 
 use super::args::{Paging, Selecting};
 use super::client::{Client, Pairs, path};
@@ -7,7 +7,7 @@ use super::render;
 use crate::api::FromJournal;
 use crate::error::Result;
 use crate::inspect::history::RowHistory;
-use crate::inspect::{Change, Freshness, Report, TransactionDetail, TransactionSummary};
+use crate::inspect::{Change, Deploy, Freshness, Report, TransactionDetail, TransactionSummary};
 use crate::jobs::Page;
 use crate::model::Outcome;
 use crate::model::time::{self, ReadTime};
@@ -56,6 +56,12 @@ pub fn log(console: Console, client: &Client, selecting: Selecting, reverse: boo
     let page: FromJournal<Page<TransactionSummary>> = client.get("/v1/transactions", query)?;
     warn(console, &page.journal);
     console.result(&page, |page| render::log(&page.answer))
+}
+
+pub fn migrations(console: Console, client: &Client, paging: &Paging) -> Result<Outcome> {
+    let page: FromJournal<Page<Deploy>> = client.get("/v1/migrations", paging.pairs())?;
+    warn(console, &page.journal);
+    console.result(&page, |page| render::page(&page.answer, render::deploys))
 }
 
 pub fn show(console: Console, client: &Client, xid: &str, full: bool, paging: &Paging) -> Result<Outcome> {

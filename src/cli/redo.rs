@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::jobs::{Ddl, PlanKind, PlanRequest, SetAsideUnit};
 use crate::model::Outcome;
 use crate::model::time::ReadTime;
-use crate::repair::{MapFile, Policy, bad_map};
+use crate::repair::{MapFile, OnConflict, bad_map};
 use crate::select::{Selection, Stop};
 
 #[derive(Args)]
@@ -100,7 +100,7 @@ pub fn run(console: Console, client: &Client, redo: Redo) -> Result<Outcome> {
         ddl,
         set_aside: set_aside.unwrap_or_default(),
         no_dependents: redo.no_dependents,
-        on_conflict: if redo.on_conflict.is_some() { Policy::KeepLater } else { Policy::Abort },
+        on_conflict: OnConflict::parse(redo.on_conflict.as_slice())?,
         ..PlanRequest::default()
     };
     super::running::carry_out(console, client, request, [false, redo.dry_run, redo.execute], &redo.running)

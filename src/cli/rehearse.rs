@@ -2,10 +2,11 @@
 
 use std::{ffi::OsString, io::Write, path::PathBuf};
 
-use clap::{Args, builder::TypedValueParser};
+use clap::Args;
 use fs_err::File;
 
-use super::args::Source;
+use crate::select::Selection;
+use super::args::{Settling, Source, VersionTables};
 use super::console::Console;
 use super::render;
 use crate::error::{Code, Error, Result};
@@ -29,7 +30,7 @@ pub struct Rehearse {
     traffic: Option<String>,
     /// Test this shell command as the rollback, in place of the undo
     #[arg(long, value_name = "CMD", value_parser = clap::builder::NonEmptyStringValueParser::new(),
-        conflicts_with_all = ["on_conflict", "delta", "fill", "max_lock_time"])]
+        conflicts_with_all = ["Settling", "include_unclear", "max_lock_time"])]
     down: Option<String>,
     /// Also fail a migration of which this is true
     #[arg(long, value_name = "WHAT", value_delimiter = ',')]
@@ -46,35 +47,35 @@ pub struct Rehearse {
     /// Go ahead although others are connected; what they write is taken back with the rest
     #[arg(long)]
     allow_sessions: bool,
-    /// What to do where the traffic wrote over the migration
-    #[arg(long, default_value = "abort", value_name = "POLICY", help_heading = "As for undo",
-        value_parser = clap::builder::PossibleValuesParser::new(POLICIES.map(Policy::name))
-            .map(|typed| POLICIES.into_iter().find(|policy| policy.name() == typed).unwrap_or_default()))]
-    on_conflict: Policy,
-    /// Take the migration's difference out of this numeric column, and keep the traffic's
-    #[arg(long, value_name = "TABLE.COLUMN", help_heading = "As for undo")]
-    delta: Vec<String>,
-    /// Give the traffic's rows this value in a NOT NULL column that comes back
-    #[arg(long, value_name = "TABLE.COLUMN=SQL", help_heading = "As for undo")]
-    fill: Vec<String>,
     /// Fail if the undo holds locks for longer than this, such as 5s
-    #[arg(long, value_name = "DURATION", help_heading = "As for undo")]
+    #[arg(long, value_name = "DURATION")]
     max_lock_time: Option<String>,
+    /// Undo a backfill in several transactions too, as `undo --include-unclear` does
+    #[arg(long)]
+    include_unclear: bool,
+    #[command(flatten)]
+    version_tables: VersionTables,
     /// The migration: a program and its arguments. It finds the database in DATABASE_URL and the PG variables
     #[arg(last = true, required = true)]
     command: Vec<OsString>,
+    #[command(flatten)]
+    settling: Settling,
 }
 
 pub fn run(console: Console, flags: Rehearse) -> Result<Outcome> {
-    let Rehearse { source, traffic, down, fail_on, junit, on_conflict, delta, fill, max_lock_time, command, .. } =
-        flags;
+    let Rehearse { source, traffic, down, fail_on, junit, max_lock_time, include_unclear, command, .. } = flags;
+    let select = Selection { include_unclear, ..Selection::default() };
+    let undo = PlanRequest { select, max_lock_time, ..flags.settling.request()? };
+    let policies = undo.on_conflict.tables().into_iter().map(|(_, policy)| policy);
+    if !policies.chain([undo.on_conflict.general()]).chain(undo.on_schema_conflict).all(|own| POLICIES.contains(&own)) {
+        return Err(Error::usage(Code::BadPolicy, "a rehearsal cannot judge that policy").hint("use abort, keep-later or overwrite"));
+    }
     let unwritable = |why: std::io::Error| {
         Error::usage(Code::BadFile, "the file of --junit cannot be written").detail(why.to_string())
     };
     let create =
         |path: &PathBuf| path.parent().map_or(Ok(()), fs_err::create_dir_all).and_then(|()| File::create(path));
     let file = junit.as_ref().map(create).transpose().map_err(unwritable)?;
-    let undo = PlanRequest { on_conflict, delta, fill, max_lock_time, ..PlanRequest::default() };
     let source = source.source;
     let schemas = flags.schema;
     let exclude = flags.exclude_table;
@@ -87,6 +88,7 @@ pub fn run(console: Console, flags: Rehearse) -> Result<Outcome> {
         schemas,
         exclude,
         allow_sessions: flags.allow_sessions,
+        version_columns: flags.version_tables.columns()?,
         undo,
     };
     let rehearsed = rehearse(&options, &|step| console.note(&format!("walback: {step}")));

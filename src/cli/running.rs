@@ -7,32 +7,22 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::json;
 
-use super::args::{Paging, Running, Selecting};
+use super::args::{Paging, Running, Selecting, Settling};
 use super::client::{Client, path};
 use super::console::Console;
 use super::render;
 use crate::error::{Kind, Result};
-use crate::jobs::{Job, JobState, Page, Plan, PlanKind, PlanRequest};
+use crate::jobs::{Evaluation, Job, JobKind, JobState, Page, Plan, PlanKind, PlanRequest};
 use crate::model::{Outcome, words};
-use crate::repair::Policy;
 
 /// How long a job is waited for while `serve` does not answer, as during its restart.
 const OUTAGE: Duration = Duration::from_secs(15);
 
 #[derive(Args)]
 pub struct Undo {
-    /// What to do about later writes to the damaged rows
-    #[arg(long, default_value = "abort", value_name = "POLICY")]
-    pub on_conflict: Policy,
-    /// Take the bad difference out of this numeric column, and keep later ones
-    #[arg(long, value_name = "TABLE.COLUMN")]
-    pub delta: Vec<String>,
     /// Let a SQL function (before, bad, current) return the row to keep
     #[arg(long, value_name = "TABLE=FUNCTION")]
     pub resolver: Vec<String>,
-    /// Give later rows this value in a NOT NULL column that comes back
-    #[arg(long, value_name = "TABLE.COLUMN=SQL")]
-    pub fill: Vec<String>,
     /// Give rows that reused this table's keys after a TRUNCATE fresh ones; their foreign keys follow
     #[arg(long, value_name = "TABLE")]
     pub renumber: Vec<String>,
@@ -42,6 +32,12 @@ pub struct Undo {
     /// Leave the migration tool's version table as it is
     #[arg(long)]
     pub keep_version_row: bool,
+    /// Undo a migration although later ones stay applied
+    #[arg(long)]
+    pub out_of_order: bool,
+    /// Do without the standing rules
+    #[arg(long)]
+    pub no_rules: bool,
     /// Let a column that comes back be the last of its table, which spares a rewrite
     #[arg(long)]
     pub columns_last: bool,
@@ -74,6 +70,8 @@ pub struct Undo {
     pub execute: bool,
     #[command(flatten)]
     pub running: Running,
+    #[command(flatten)]
+    pub settling: Settling,
     #[command(flatten)]
     pub selecting: Selecting,
 }
@@ -128,16 +126,15 @@ pub enum JobCommand {
 }
 
 pub fn undo(console: Console, client: &Client, undo: Undo) -> Result<Outcome> {
-    let Undo { on_conflict, delta, resolver, max_rows, batch_rows, rows_per_second, .. } = undo;
+    let Undo { resolver, max_rows, batch_rows, rows_per_second, .. } = undo;
     let (select, except) = undo.selecting.resolve(console, &client.past_times(undo.running.yes))?;
     let request = PlanRequest {
         kind: PlanKind::Undo,
         select,
         except,
-        on_conflict,
-        delta,
         resolver,
-        fill: undo.fill,
+        out_of_order: undo.out_of_order,
+        no_rules: undo.no_rules,
         renumber: undo.renumber,
         skip_irreversible: undo.skip_irreversible,
         keep_version_row: undo.keep_version_row,
@@ -148,7 +145,7 @@ pub fn undo(console: Console, client: &Client, undo: Undo) -> Result<Outcome> {
         max_rows,
         batch_rows,
         rows_per_second,
-        ..PlanRequest::default()
+        ..undo.settling.request()?
     };
     carry_out(console, client, request, [undo.sql, undo.dry_run, undo.execute], &undo.running)
 }
@@ -162,7 +159,9 @@ pub fn carry_out(
     running: &Running,
 ) -> Result<Outcome> {
     let request = request.validated()?;
-    let plan: Plan = console.busy("previewing", || client.post("/v1/plans", &request))?;
+    let mut plan: Plan = console.busy("previewing", || client.post("/v1/plans", &request))?;
+    let mode = [(sql, " --sql"), (rehearse, " --dry-run"), (commit, " --execute")].into_iter().find(|(is_on, _)| *is_on);
+    complete_command(&mut plan.evaluation, client, mode.map_or("", |(_, flag)| flag), running);
     if let Some(problem) = &plan.evaluation.error {
         // Whoever asked for a script must not be handed a preview in its place.
         if sql && !console.json {
@@ -184,6 +183,13 @@ pub fn carry_out(
         format!("{}\n\nNothing has changed yet. Rehearse it with `walback plan dry-run {1}`, or run `walback plan execute {1}`.", render::plan(plan), plan.id)
     })?;
     Ok(plan.outcome)
+}
+
+/// Makes the command that a refusal offers do what this one was to do, and in the same place.
+fn complete_command(evaluation: &mut Evaluation, client: &Client, mode: &str, running: &Running) {
+    if let Some(command) = evaluation.error.as_mut().and_then(|problem| problem.command.as_mut()) {
+        command.extend([client.flags.as_str(), mode, if running.yes { " --yes" } else { "" }]);
+    }
 }
 
 pub fn list<T: Serialize + DeserializeOwned>(
@@ -330,6 +336,8 @@ fn follow(console: Console, client: &Client, mut job: Job, shown: Option<&Plan>)
         }
     }
     bar.finish_and_clear();
+    let mode = if job.kind == JobKind::Execute { " --execute" } else { "" };
+    complete_command(&mut job.evaluation, client, mode, &Running::default());
     console.result(&job, |job| format!("\n{}", render::job(job, shown)))?;
     job.evaluation.error.iter().for_each(|problem| console.problem(problem));
     Ok(job.outcome.unwrap_or_default())

@@ -1,6 +1,7 @@
 //! `walback demo`: the whole story on a throwaway server, told with the real commands.
 
 mod cluster;
+mod throwaway;
 
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -21,6 +22,8 @@ use crate::model::sql::sql;
 use crate::postgres::major_version;
 use crate::postgres::{Session, Settings, runtime};
 use cluster::Cluster;
+use throwaway::MARKER;
+pub use throwaway::Throwaway;
 
 const MIGRATION: &str = "alter table customer drop column phone;\nupdate customer set email = 'unknown@example.com'";
 const PURCHASE: &str = "with bought as (insert into purchase (customer, amount) values ($1, 1 + $1 % 50) returning *)
@@ -28,8 +31,6 @@ const PURCHASE: &str = "with bought as (insert into purchase (customer, amount) 
 const CONTACTS: &str = "select string_agg(row(id, email, phone)::text, ',' order by id) from customer";
 const BOOKS: &str = "select (select count(*) from purchase), (select count(*) from customer c
                      where spent <> (select coalesce(sum(amount), 0) from purchase where customer = c.id))";
-/// Marks a directory as the demo's, so that `--stop` deletes nothing else.
-const MARKER: &str = "walback-demo";
 
 #[derive(Serialize)]
 pub struct Report {
@@ -218,7 +219,7 @@ pub fn run(keep: bool, tell: &dyn Fn(&str)) -> Result<Report> {
 
 pub fn stop(dir: &Path) -> Result<()> {
     if !dir.join(MARKER).exists() {
-        return Err(Error::usage(Code::NotADemo, format!("{} was not made by `walback demo --keep`", dir.display()))
+        return Err(Error::usage(Code::NotADemo, format!("{} was not left by `walback demo --keep` or `walback restore`", dir.display()))
             .hint("name the directory that it printed"));
     }
     let process = |file: &Path| {

@@ -94,7 +94,14 @@ impl<'a> Definitions<'a> {
             .flat_map(|versions| versions.windows(2))
             .filter(|pair| is_selected(&pair[1].since))
             .for_each(|pair| own.conversions(&pair[0], &pair[1]));
-        own.watches
+        let mut watches = std::mem::take(&mut own.watches);
+        let is_carried = |watch: &Watch| {
+            let (Sign::OtherUnit { column, .. } | Sign::WritesNewCode(column)) = watch.sign else { return false };
+            let column = own.lineages.of(ObjectId::column(catalog.root(watch.table), column));
+            followed.carries.iter().any(|carry| carry.target == column && carry.converts())
+        };
+        watches.retain(|watch| !is_carried(watch));
+        watches
     }
 
     fn label(&self, noun: &str, id: ObjectId, at: EventId) -> String {
@@ -370,6 +377,9 @@ impl<'a> Definitions<'a> {
             let Some([_, old]) = before.iter().find(|then| then[0] == now[0] && !all_after.contains(then)) else {
                 continue;
             };
+            if self.followed.shadows.iter().any(|own| (own.shadow, own.original) == (reference.parent, old[0].1)) {
+                continue;
+            }
             let [new, old] = [reference.parent, old[0].1].map(|table| self.catalog.name(table));
             let problem = format!("referred to {new} when later rows were written, and goes back to {old}");
             let doubt =

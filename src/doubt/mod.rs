@@ -64,6 +64,12 @@ impl Doubts {
         }
     }
 
+    /// What later triggers wrote to these tables is a record of what happened, and stays true.
+    pub fn leaving_alone(mut self, tables: &BTreeSet<Oid>) -> Self {
+        self.damaged.left_alone.clone_from(tables);
+        self
+    }
+
     /// Takes in the transactions before event `end` that it has not seen yet.
     pub fn advance(&mut self, view: &View, end: EventId, cancel: &CancellationToken) -> Result<()> {
         'again: while self.cursor < end {

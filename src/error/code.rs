@@ -38,6 +38,8 @@ pub enum Code {
     BadBatch,
     /// The request's body cannot be read.
     BadBody,
+    /// The column or the expression of `--carry` cannot be used.
+    BadCarry,
     /// A server's certificate is not trusted.
     BadCertificate,
     /// A connection string cannot be read.
@@ -64,6 +66,8 @@ pub enum Code {
     BadLsn,
     /// The map cannot be used.
     BadMap,
+    /// The column of `--merge` cannot be used.
+    BadMerge,
     /// A name or a pattern cannot be read.
     BadName,
     /// An operation is unknown.
@@ -78,6 +82,10 @@ pub enum Code {
     BadRenumber,
     /// The resolver is missing, or does not fit its table.
     BadResolver,
+    /// The standing rules have a mistake.
+    BadRules,
+    /// The schema of `--save-later` cannot be used.
+    BadSaveLater,
     /// A slot cannot have that name.
     BadSlotName,
     /// The replication stream, or an export's, cannot be read.
@@ -181,6 +189,8 @@ pub enum Code {
     JournalDamaged,
     /// The database kept changing under the repair.
     KeepsChanging,
+    /// The `Idempotency-Key` came with another request before.
+    KeyReused,
     /// The record of what was left out of the target is gone.
     LedgerLost,
     /// The undo would have held its locks for too long.
@@ -209,6 +219,8 @@ pub enum Code {
     NoEventTriggers,
     /// The server has no free replication slot.
     NoFreeSlot,
+    /// No throwaway server can be started on this machine.
+    NoPostgres,
     /// Nothing follows the target in reverse.
     NoReverse,
     /// There is no room for a table copy.
@@ -257,6 +269,8 @@ pub enum Code {
     Offline,
     /// An older `serve` must stop before the upgrade.
     OlderServeRunning,
+    /// Later migrations would stay applied.
+    OutOfOrder,
     /// It is not known whether the commit took place.
     OutcomeUnknown,
     /// The repair cannot be made with only the rights of the table's owner.
@@ -277,6 +291,8 @@ pub enum Code {
     Pooler,
     /// The read-only token cannot do this.
     ReadOnly,
+    /// Later writes have put back values that an undo took out.
+    Relapse,
     /// A resolver raised an error.
     ResolverFailed,
     /// Old history cannot be discarded.
@@ -285,6 +301,8 @@ pub enum Code {
     ReverseBehind,
     /// The follower in reverse is not running.
     ReverseStopped,
+    /// The target's server lacks a role that the restored objects need.
+    RoleMissing,
     /// The schema changed while a point's copy was taken.
     SchemaBusy,
     /// The rows cannot be followed through a later schema change.
@@ -305,6 +323,8 @@ pub enum Code {
     ServerUntested,
     /// Changes that did not fit the target are set aside.
     SetAside,
+    /// Two migrations share a transaction, and only one is selected.
+    SharedTransaction,
     /// The slot is filling the source's disk.
     SlotEndangersDisk,
     /// Another process is reading the slot.

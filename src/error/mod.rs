@@ -37,6 +37,9 @@ pub struct Problem {
     pub detail: String,
     /// The next step.
     pub hint: String,
+    /// For a refused undo, a command that has been found to get past the refusal without destroying later data.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub command: Option<String>,
 }
 
 impl Problem {
@@ -53,7 +56,7 @@ impl fmt::Display for Problem {
                 write!(f, "\n{label}: {text}")?;
             }
         }
-        Ok(())
+        self.command.iter().try_for_each(|command| write!(f, "\nThis gets past it, and destroys no later data:\n  {command}"))
     }
 }
 

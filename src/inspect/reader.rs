@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 use utoipa::ToSchema;
 
+use crate::select::Images;
 use super::summary_filter::{Piece, SummaryFilter};
 use crate::apply::{Conversions, SqlEvaluator};
 use crate::capture::Capture;
@@ -16,7 +17,7 @@ use crate::error::{Code, Error, Kind, Problem, Result};
 use crate::journal::{Entry, Span, View};
 use crate::model::sql::Sql;
 use crate::model::{
-    ChangeSet, Encoding, EventId, Gap, Image, Lsn, Note, Op, Transaction, Value, Xid, any_within, time,
+    ChangeSet, Encoding, EventId, Gap, Lsn, Note, Op, Transaction, Value, Xid, any_within, time,
 };
 use crate::postgres::Settings;
 use crate::repair::{EventClasses, TableShape};
@@ -51,7 +52,7 @@ fn needs_source(what: &str) -> Error {
 }
 
 impl Predicates for NoSource {
-    fn test(&mut self, _: &TableShape, _: &str, _: &[&Image]) -> Result<Vec<bool>> {
+    fn test(&mut self, _: &TableShape, _: &str, _: &[Images]) -> Result<Vec<bool>> {
         Err(needs_source("a selection with a condition"))
     }
 
@@ -108,7 +109,11 @@ impl<'a> Reader<'a> {
         }
     }
 
-    pub(super) fn converter(&self) -> Rc<dyn Converter> {
+    pub(super) fn evaluator(&self, purpose: &str) -> Result<SqlEvaluator<'a>> {
+        Ok(SqlEvaluator::new(self.source.ok_or_else(|| needs_source(purpose))?, self.cancel))
+    }
+
+    pub fn converter(&self) -> Rc<dyn Converter> {
         let encoding = self.view.catalog().encoding;
         self.source
             .map_or(NoSource.converter(encoding), |source| Rc::new(Conversions::new(source, encoding, self.cancel)))

@@ -13,7 +13,7 @@ use crate::apply::TableLock;
 use crate::ddl::{Proved, SchemaConflict};
 use crate::error::{Error, Kind, Problem};
 use crate::model::{Counts, Lsn, Op, Outcome, Xid};
-use crate::repair::{ConflictKind, MapFile, Policy, Settled};
+use crate::repair::{ConflictKind, MapFile, OnConflict, Policy, Rule, Settled};
 use crate::select::{Selection, one_or_many};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -38,7 +38,23 @@ pub struct PlanRequest {
     #[serde(default, deserialize_with = "groups")]
     pub except: Vec<Selection>,
     #[serde(default)]
-    pub on_conflict: Policy,
+    pub on_conflict: OnConflict,
+    /// For what is listed under `schema.conflicts`, in place of the plain `on_conflict`.
+    pub on_schema_conflict: Option<Policy>,
+    /// `jsonb` and array columns, as `TABLE.COLUMN`, in which later writes are kept by key or by element.
+    #[serde(default, deserialize_with = "one_or_many")]
+    pub merge: Vec<String>,
+    /// `TABLE.COLUMN=EXPRESSION` for each column that gets its value from later writes to others; or an object.
+    #[serde(default, deserialize_with = "assignments")]
+    pub carry: Vec<String>,
+    /// The schema that gets the later data which the undo would drop.
+    pub save_later: Option<String>,
+    /// Undo a migration although later ones stay applied.
+    #[serde(default)]
+    pub out_of_order: bool,
+    /// Do without the standing rules.
+    #[serde(default)]
+    pub no_rules: bool,
     /// Numeric columns, as `TABLE.COLUMN`, whose later writes are kept as differences.
     #[serde(default, deserialize_with = "one_or_many")]
     pub delta: Vec<String>,
@@ -198,6 +214,9 @@ pub struct SelectedWork {
     pub transactions: u64,
     /// Up to 100.
     pub xids: Vec<Xid>,
+    /// Those that the selection named, oldest first.
+    #[serde(default)]
+    pub migrations: Vec<String>,
     pub first_lsn: Option<Lsn>,
     pub last_lsn: Option<Lsn>,
     pub first_time: Option<DateTime<Utc>>,
@@ -241,6 +260,18 @@ pub struct Renumbered {
     pub mapping: Vec<[String; 2]>,
 }
 
+/// A table or a column that gets values from later writes to others.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Carried {
+    pub table: String,
+    /// Null for the rows of a table whose name a copy had taken.
+    pub column: Option<String>,
+    /// In words, or as SQL.
+    pub from: String,
+    /// Null for a `fill` that the server applies by itself.
+    pub rows: Option<u64>,
+}
+
 /// What a repair does, would do, or why it will not.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct Evaluation {
@@ -258,6 +289,11 @@ pub struct Evaluation {
     pub unchanged_writes: Transactions,
     pub schema: SchemaWork,
     pub renumbered: Vec<Renumbered>,
+    #[serde(default)]
+    pub carried: Vec<Carried>,
+    /// For a refused undo, the request of `error.command`.
+    #[serde(default)]
+    pub remedy: Option<Box<PlanRequest>>,
     pub locks: Vec<TableLock>,
     /// For a run, the longest that one of its transactions held locks.
     pub lock_milliseconds: Option<u64>,
@@ -311,6 +347,9 @@ pub struct Plan {
     pub selected: SelectedWork,
     #[serde(flatten)]
     pub evaluation: Evaluation,
+    /// The standing rules that it applies.
+    #[serde(default)]
+    pub rules: Vec<Rule>,
     /// Empty unless the choice of policy matters.
     pub policies: Vec<PolicyEffect>,
 }

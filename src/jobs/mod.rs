@@ -1,6 +1,7 @@
 //! Plans and jobs as they are stored, listed and tracked, whatever their kind.
 
 mod documents;
+mod idempotency;
 mod listing;
 mod plans;
 mod redo_documents;
@@ -12,9 +13,10 @@ mod transactions;
 mod values;
 
 pub use documents::{
-    Cause, ConflictGroup, Conflicts, Evaluation, Irreversible, Job, JobKind, JobState, Plan, PlanKind, PlanRequest,
+    Carried, Cause, ConflictGroup, Conflicts, Evaluation, Irreversible, Job, JobKind, JobState, Plan, PlanKind, PlanRequest,
     PolicyEffect, Renumbered, Repair, RowConflict, SchemaWork, SelectedWork, TableRepairs, Values, groups, map_or_toml,
 };
+pub use idempotency::IdempotencyKeys;
 pub use listing::{Listing, Page, bad_cursor};
 pub use plans::{Plans, refusal, take_turn};
 pub use redo_documents::{AsideGroup, Ddl, RedoWork, SetAside, SetAsideUnit};

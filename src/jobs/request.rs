@@ -2,10 +2,13 @@
 
 use std::time::Duration;
 
+use serde_json::Value;
+
 use super::documents::{PlanKind, PlanRequest};
 use crate::error::{Code, Error, Result};
+use crate::model::keywords::shell_word;
 use crate::model::time;
-use crate::repair::Policy;
+use crate::repair::{OnConflict, Policy};
 use crate::select::{Selection, Stop};
 
 impl PlanRequest {
@@ -13,14 +16,38 @@ impl PlanRequest {
         self.max_lock_time.as_deref().map(time::duration).transpose()
     }
 
+    /// The `walback undo` that makes this request.
+    pub fn command(&self) -> String {
+        let fields = |request: &Self| match serde_json::to_value(request) {
+            Ok(Value::Object(fields)) => fields,
+            _ => Default::default(),
+        };
+        let mut flags = self.select.to_pairs();
+        flags.extend(self.except.iter().map(|group| ("except".into(), group.to_group())));
+        let usual = fields(&Self::default());
+        for (name, value) in fields(&Self { select: Selection::default(), except: Vec::new(), ..self.clone() }) {
+            let values = match value {
+                _ if usual[&name] == value => Vec::new(),
+                Value::Array(values) => values,
+                value => vec![value],
+            };
+            flags.extend(values.iter().map(|own| (name.clone(), own.as_str().map_or(own.to_string(), str::to_owned))));
+        }
+        let is_switch = |name: &String| name == "include_unclear" || usual.get(name).is_some_and(Value::is_boolean);
+        let flag = |(name, value): &(String, String)| match name.replace('_', "-") {
+            flag if is_switch(name) => format!(" --{flag}"),
+            flag if value.starts_with('-') => format!(" --{flag}={}", shell_word(value)),
+            flag => format!(" --{flag} {}", shell_word(value)),
+        };
+        format!("walback undo{}", flags.iter().map(flag).collect::<String>())
+    }
+
     /// Finds what is wrong without looking at the journal, and makes its times exact.
     pub fn validated(mut self) -> Result<Self> {
         let Self { kind, except, delta, target, start_at, stop_at, map, ddl, set_aside, .. } = self.clone();
-        let on_conflict = if kind == PlanKind::Redo && self.on_conflict != Policy::KeepLater {
-            Policy::Abort
-        } else {
-            self.on_conflict
-        };
+        let keeps_later = OnConflict::All(Policy::KeepLater);
+        let is_misplaced = kind == PlanKind::Redo && self.on_conflict != keeps_later;
+        let on_conflict = if is_misplaced { OnConflict::default() } else { self.on_conflict.clone() };
         let shared = Self { kind, except, delta, on_conflict, no_dependents: self.no_dependents, ..Self::default() };
         let of_redo = Self { target, start_at, stop_at, map, ddl, set_aside, ..shared.clone() };
         let select = Selection { table: self.select.table.clone(), ..Selection::default() };

@@ -55,6 +55,8 @@ pub struct Journal {
     is_owned: bool,
     /// A file was found damaged or missing, and definitions may have gone with it.
     pub lacks_definitions: AtomicBool,
+    /// The columns that name migrations, in the version tables of tools that walback does not know.
+    pub version_columns: std::sync::OnceLock<Vec<crate::model::name::ColumnPattern>>,
     index: Index,
     copies: CopyStore,
     head: RwLock<reader::Head>,
@@ -154,6 +156,7 @@ impl Journal {
             recent_file,
             retired,
             pins: Default::default(),
+            version_columns: Default::default(),
             segment_bytes,
             seal_below,
         };

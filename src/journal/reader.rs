@@ -125,6 +125,15 @@ impl View {
     }
 
     /// Unlike the rest, they are as they are now.
+    pub fn version_columns(&self) -> &[crate::model::name::ColumnPattern] {
+        self.journal.version_columns.get().map_or(&[], Vec::as_slice)
+    }
+
+    /// Where nameless files may go. A reader of a directory that is not its own must not write there.
+    pub fn scratch(&self) -> std::path::PathBuf {
+        if self.journal.is_owned { self.journal.segments.with_file_name("scratch") } else { std::env::temp_dir() }
+    }
+
     pub fn copies(&self) -> &super::CopyStore {
         &self.journal.copies
     }

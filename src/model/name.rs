@@ -149,6 +149,27 @@ impl Pattern {
     }
 }
 
+/// `[[schema.]table.]column`, for a setting that must hold for tables that are yet to be made too.
+#[derive(Clone, Debug)]
+pub struct ColumnPattern {
+    tables: Vec<Pattern>,
+    column: Part,
+}
+
+impl ColumnPattern {
+    pub fn parse(typed: &str) -> Result<Self> {
+        let mut parts = parts(typed)?;
+        let column = parts.pop().expect("a name has a part");
+        let any = [Part { text: "*".into(), quoted: false }];
+        Ok(Self { tables: Pattern::readings(if parts.is_empty() { &any } else { &parts }), column })
+    }
+
+    pub fn find<'a>(&self, table: &'a super::TableDef) -> Option<&'a super::ColumnDef> {
+        let column = table.column_named(&self.column.folded()).or_else(|| table.column_named(&self.column.text));
+        column.filter(|_| self.tables.iter().any(|pattern| pattern.matches(&table.schema, &table.name)))
+    }
+}
+
 /// The known name that an unquoted one differs from only in case, if there is just one such.
 pub fn only_spelling<'a>(typed: &Part, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
     let wanted = typed.text.to_lowercase();

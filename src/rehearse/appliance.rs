@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use tokio_util::sync::CancellationToken;
 
+use crate::model::name::ColumnPattern;
 use crate::capture::{self, Capture, InitOptions, InitReport};
 use crate::error::{Code, Error, Kind, Result};
 use crate::jobs::{Evaluation, JobKind, PlanRequest};
@@ -56,6 +57,10 @@ impl Appliance {
             }
         })?;
         Ok((Self { database, capturing: Some(capturing), dir: temporary }, report))
+    }
+
+    pub fn know_version_tables(&self, columns: &[ColumnPattern]) {
+        self.database.capture.journal.version_columns.get_or_init(|| columns.to_vec());
     }
 
     pub fn view(&self) -> View {

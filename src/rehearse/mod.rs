@@ -15,6 +15,7 @@ use std::ffi::OsString;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
+use crate::model::name::ColumnPattern;
 use crate::capture::{self, InitOptions, Server};
 use crate::error::{Code, Error, Result};
 use crate::jobs::PlanRequest;
@@ -46,6 +47,7 @@ pub struct Options {
     pub schemas: Vec<String>,
     pub exclude: Vec<String>,
     pub allow_sessions: bool,
+    pub version_columns: Vec<ColumnPattern>,
     /// The options of the undo.
     pub undo: PlanRequest,
 }
@@ -101,10 +103,12 @@ fn require_unprotected(session: &Session) -> Result<Option<String>> {
 /// Fails only if the rehearsal could not begin. `tell` gets its progress.
 pub fn rehearse(options: &Options, tell: &dyn Fn(&str)) -> Result<Rehearsal> {
     options.undo.lock_limit()?;
-    let PlanRequest { fill, delta, .. } = &options.undo;
-    if !fill.iter().all(|typed| typed.contains('=')) || !fill.iter().chain(delta).all(|typed| typed.contains('.')) {
-        return Err(Error::usage(Code::Usage, "--delta or --fill cannot be read")
-            .hint("write TABLE.COLUMN for --delta, and TABLE.COLUMN=SQL for --fill"));
+    let PlanRequest { fill, carry, delta, merge, .. } = &options.undo;
+    if !fill.iter().chain(carry).all(|typed| typed.contains('='))
+        || ![fill, carry, delta, merge].into_iter().flatten().all(|typed| typed.contains('.'))
+    {
+        return Err(Error::usage(Code::Usage, "a flag that names a column cannot be read")
+            .hint("write TABLE.COLUMN for --delta and --merge, and TABLE.COLUMN=SQL for --carry and --fill"));
     }
     let application = format!("walback rehearsal {}", hex::encode(rand::random::<[u8; 4]>()));
     let settings = Settings { application, ..Settings::resolve(&options.source)? };
@@ -127,6 +131,7 @@ pub fn rehearse(options: &Options, tell: &dyn Fn(&str)) -> Result<Rehearsal> {
     let scope =
         InitOptions { schemas: options.schemas.clone(), exclude: options.exclude.clone(), ..InitOptions::default() };
     let (appliance, protection) = appliance::Appliance::start(&settings, scope)?;
+    appliance.know_version_tables(&options.version_columns);
     let mut report =
         Rehearsal { database: settings.place(), warnings: inherited.into_iter().collect(), ..Rehearsal::default() };
     let unprotected = protection.unprotected.iter();

@@ -15,9 +15,9 @@ use super::locks::Locks;
 use super::{FailOn, Options, command, company};
 use crate::error::{Code, Error, Kind, Result};
 use crate::jobs::PlanRequest;
-use crate::model::{Catalog, EventId, Oid, Outcome, Transaction, words};
+use crate::model::{Catalog, EventId, Oid, Outcome, Transaction, name, words};
 use crate::postgres::{Session, Settings};
-use crate::repair::Policy;
+use crate::repair::{OnConflict, Policy};
 use crate::select::{Selection, is_bookkeeping, recorded_within};
 
 pub struct Run<'a> {
@@ -104,8 +104,7 @@ impl Run<'_> {
         session.run("reset timezone; set client_min_messages = warning; set lock_timeout = '60s'")?;
         (self.tell)("Taking the fingerprint");
         let schema = Schema::read(&session)?;
-        let mut rows = Rows::start(&session)?;
-        rows.follows_successors = self.options.down.is_some();
+        let rows = Rows::start(&session)?;
         Ok(Start { session, schema, rows, mark: self.appliance.mark(&self.cancel)? })
     }
 
@@ -126,7 +125,7 @@ impl Run<'_> {
         let view = self.appliance.view();
 
         let tables = view.catalog().all().flatten().map(|version| &version.def);
-        let own = tables.filter(|table| is_bookkeeping(table));
+        let own = tables.filter(|table| is_bookkeeping(&view, table));
         own.map(|table| session.value("select format('%I.%I', $1::text, $2::text)", &[&table.schema, &table.name]))
             .collect()
     }
@@ -197,7 +196,7 @@ impl Run<'_> {
         }
         self.require_alone(&start.session)?;
         let refusal = match &options.down {
-            None => self.undo(migration, report)?,
+            None => self.undo(start, migration, report)?,
             Some(down) => {
                 let (ran, step, _) =
                     self.command(&start.session, &command::shell(down), (Code::DownFailed, "the down migration"))?;
@@ -281,10 +280,10 @@ impl Run<'_> {
     }
 
     /// Returns why it was refused, if it was.
-    fn undo(&self, migration: Range<EventId>, report: &mut Rehearsal) -> Result<Option<Error>> {
+    fn undo(&self, start: &mut Start, migration: Range<EventId>, report: &mut Rehearsal) -> Result<Option<Error>> {
         (self.tell)("Undoing the migration");
         let mut request = self.options.undo.clone();
-        match recorded_within(&self.appliance.view(), migration.clone()) {
+        match recorded_within(&self.appliance.view(), migration.clone(), request.select.include_unclear) {
             Ok(None) => {}
             Ok(Some(xids)) => {
                 let work = self.appliance.transactions(migration.clone())?.collect::<Result<Vec<_>>>()?;
@@ -297,7 +296,7 @@ impl Run<'_> {
                     Selection { xid: xids.iter().map(ToString::to_string).collect(), ..Selection::default() };
             }
             Err(error) if error.kind == Kind::Refused => {
-                let hint = "--migration would be refused in production: run it in one transaction, or test your own rollback with --down";
+                let hint = "--deploy would be refused in production: add --include-unclear here and there, run it in one transaction, or test your own rollback with --down";
                 return Ok(Some(irreversible(error.summary(), hint)));
             }
             Err(error) => return Err(error),
@@ -305,6 +304,7 @@ impl Run<'_> {
         match self.appliance.undo(migration, request, &self.cancel) {
             Ok(None) => Ok(None),
             Ok(Some(Undone { evaluation, preview, execute })) => {
+                start.rows.excuse(&start.session, &evaluation)?;
                 report.undo = Some(UndoStep {
                     milliseconds: milliseconds(preview + execute),
                     preview_milliseconds: milliseconds(preview),
@@ -318,10 +318,9 @@ impl Run<'_> {
             Err(error) if error.is(Code::LockTimeExceeded) => {
                 Err(error.hint("raise --max-lock-time, or plan to undo it in batches"))
             }
-            Err(error) if error.kind == Kind::Usage => Err(error.hint("correct --delta or --fill")),
             Err(error) if error.kind == Kind::Refused => {
                 let hint = if error.is(Code::Conflicts) && report.traffic.is_some() {
-                    "if the traffic is in the way, say what wins with --on-conflict, --delta or --fill"
+                    "if the traffic is in the way, say what becomes of its writes with --carry, --save-later, --fill, --delta or --on-conflict"
                 } else {
                     "move that step to a migration of its own, or write a rollback for it and test that with --down"
                 };
@@ -340,6 +339,11 @@ impl Run<'_> {
     ) -> Result<Vec<Finding>> {
         start.rows.take(&start.session, Stage::RolledBack)?;
         let mut findings = start.schema.differences(&Schema::read(&start.session)?, ignored);
+        if let Some(typed) = self.options.undo.save_later.as_ref().filter(|_| kept) {
+            let schema = name::parts(typed)?.first().map(|part| name::shown(&part.folded())).unwrap_or_default();
+            let is_saved = |word: &str| word == schema || word.starts_with(&format!("{schema}."));
+            findings.retain(|finding| finding.kind != FindingKind::Extra || !finding.object.split(' ').any(is_saved));
+        }
         findings.extend(start.rows.differences(
             &start.session,
             &|table| !ignored.contains(table),
@@ -400,7 +404,7 @@ impl Run<'_> {
     fn put_back(&self, start: &mut Start, warnings: &mut Vec<String>) -> Result<Vec<Finding>> {
         self.require_alone(&start.session)?;
         (self.tell)("Putting the database back");
-        let request = PlanRequest { on_conflict: Policy::Overwrite, skip_irreversible: true, ..PlanRequest::default() };
+        let request = PlanRequest { on_conflict: OnConflict::All(Policy::Overwrite), skip_irreversible: true, ..PlanRequest::default() };
         if let Err(error) = self.appliance.undo(start.mark..self.appliance.mark(&self.give_up)?, request, &self.give_up)
         {
             warnings.push(format!("the database could not be put back: {}", error.summary()));

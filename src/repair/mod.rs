@@ -6,7 +6,10 @@ mod conflict;
 pub mod delta;
 mod event_classes;
 mod map_file;
+mod merge;
+mod on_conflict;
 mod row_repair;
+mod rules;
 mod shape;
 pub mod unknown;
 
@@ -18,3 +21,6 @@ pub use map_file::{MapFile, TableMap, bad_map};
 pub use row_repair::{ForeignKey, RowRepair, ValueChange};
 pub use shape::{ColumnPlan, RowIdentity, TableShape, digest, record};
 pub use unknown::{BLANK, UNSEEN, is_stand_in};
+pub use merge::{merge, supports_merge};
+pub use on_conflict::OnConflict;
+pub use rules::{Rule, RuleKind};

@@ -1,7 +1,8 @@
 //! Brings a row image of any age into the shape that a plan wants its table to have.
 
 use std::collections::BTreeSet;
-use std::{cell::RefCell, rc::Rc, sync::Arc};
+use std::cell::{OnceCell, RefCell};
+use std::{rc::Rc, sync::Arc};
 
 use chrono::{DateTime, Utc};
 use rustc_hash::FxHashMap;
@@ -20,18 +21,28 @@ enum Origin {
     Constant(Value),
 }
 
-/// A live column that the plan drops.
-struct DroppedColumn {
+/// A live column that the plan drops, or one that it carries values to.
+struct WatchedColumn {
     sent: usize,
     lineage: ObjectId,
     unasked: Unasked,
 }
 
 /// What a row gets without anyone giving it a value.
-enum Unasked {
+pub enum Unasked {
     OneOf(Vec<Value>),
     TheTime,
     Anything,
+}
+
+impl Unasked {
+    pub fn may_be(&self, value: &Value, commit: DateTime<Utc>) -> bool {
+        match self {
+            Self::OneOf(values) => values.contains(value),
+            Self::TheTime => ascii(value).is_some_and(|text| time::is_reading_of_clock(text, commit)),
+            Self::Anything => true,
+        }
+    }
 }
 
 /// Refuses a row of which the plugin may have lost a value.
@@ -55,7 +66,7 @@ pub struct Projection {
     pub leaf: Oid,
     /// `None` when the image fits as it is.
     columns: Option<Vec<(Origin, ColumnRecipe)>>,
-    doomed: Vec<DroppedColumn>,
+    watched: Vec<WatchedColumn>,
 }
 
 impl Projection {
@@ -73,23 +84,19 @@ impl Projection {
         self.columns.is_some()
     }
 
-    /// A column that the plan drops, and that this change put data in.
-    pub fn dropped_write(
-        &self,
-        before: &Option<Image>,
-        after: &Option<Image>,
-        commit: DateTime<Utc>,
-    ) -> Option<ObjectId> {
-        let written = |doomed: &&DroppedColumn| match (before, after.as_ref().map(|after| &after[doomed.sent])) {
+    /// The watched columns that this change put data in.
+    pub fn given(&self, before: &Option<Image>, after: &Option<Image>, commit: DateTime<Utc>) -> Vec<ObjectId> {
+        let written = |own: &&WatchedColumn| match (before, after.as_ref().map(|after| &after[own.sent])) {
             (_, None | Some(None)) => false,
-            (Some(before), Some(value)) => before[doomed.sent] != *value,
-            (None, Some(value)) => match &doomed.unasked {
-                Unasked::OneOf(values) => !values.contains(value),
-                Unasked::TheTime => !ascii(value).is_some_and(|text| time::is_reading_of_clock(text, commit)),
-                Unasked::Anything => false,
-            },
+            (Some(before), Some(value)) => before[own.sent] != *value,
+            (None, Some(value)) => !own.unasked.may_be(value, commit),
         };
-        self.doomed.iter().find(written).map(|doomed| doomed.lineage)
+        self.watched.iter().filter(written).map(|own| own.lineage).collect()
+    }
+
+    /// The watched columns that the row had at its time.
+    pub fn present(&self) -> Vec<ObjectId> {
+        self.watched.iter().map(|own| own.lineage).collect()
     }
 }
 
@@ -105,6 +112,7 @@ pub struct TableShapes {
     roots: RefCell<FxHashMap<Oid, Oid>>,
     families: RefCell<FxHashMap<Oid, Option<Rc<PartitionTree>>>>,
     projections: RefCell<Projections>,
+    live: OnceCell<Box<Self>>,
 }
 
 impl TableShapes {
@@ -128,8 +136,14 @@ impl TableShapes {
                 .chain(loosened.map(|live| (root(live.unit), format!("{} NOT NULL", live.name))))
                 .collect(),
         );
-        let (roots, families, projections) = Default::default();
-        Self { view: view.clone(), schema_mapping, dropped_constraints, roots, families, projections }
+        let (roots, families, projections, live) = Default::default();
+        Self { view: view.clone(), schema_mapping, dropped_constraints, roots, families, projections, live }
+    }
+
+    /// The same tables as they are now.
+    pub fn live(&self) -> &Self {
+        let as_they_are = || SchemaMapping::plain(&self.view, self.schema_mapping.converter.clone());
+        self.live.get_or_init(|| Box::new(Self::through(&self.view, Rc::new(as_they_are()))))
     }
 
     pub fn root(&self, table: Oid) -> Oid {
@@ -250,18 +264,19 @@ impl TableShapes {
             reading.is_direct() && matches!(origin, Origin::Sent(from) if *from == at)
         };
         let fits = columns.len() == layout.columns.len() && columns.iter().enumerate().all(direct);
-        let mut doomed = Vec::new();
-        for column in then
-            .columns
-            .iter()
-            .filter(|column| !column.generated && !self.schema_mapping.wanted_schema.changed.is_empty())
-        {
+        let wanted_schema = &self.schema_mapping.wanted_schema;
+        let carries = &self.schema_mapping.replacements.carries;
+        let mut watched = Vec::new();
+        for column in then.columns.iter().filter(|column| !column.generated) {
+            if wanted_schema.changed.is_empty() && carries.is_empty() {
+                break;
+            }
             let lineage = self.top_column(then, column, id);
+            let is_dropped = wanted_schema.is_doomed(lineage) && wanted_schema.live(lineage).is_some();
             if let Some(sent) = sent(&column.name)
-                && self.schema_mapping.wanted_schema.is_doomed(lineage)
-                && self.schema_mapping.wanted_schema.live(lineage).is_some()
+                && (is_dropped || carries.iter().any(|carry| carry.target == lineage))
             {
-                doomed.push(DroppedColumn { sent, lineage, unasked: self.default_values(then, column, id)? });
+                watched.push(WatchedColumn { sent, lineage, unasked: self.default_values(then, column, id)? });
             }
         }
         Ok(Projection {
@@ -269,7 +284,7 @@ impl TableShapes {
             following: family.following_from(id),
             leaf,
             columns: (!fits).then_some(columns),
-            doomed,
+            watched,
         })
     }
 
@@ -301,7 +316,7 @@ impl TableShapes {
             .of(top.map_or(ObjectId::column(table.oid, column.number), |top| ObjectId::column(table.root, top.number)))
     }
 
-    fn default_values(&self, table: &TableDef, column: &ColumnDef, id: EventId) -> Result<Unasked> {
+    pub fn default_values(&self, table: &TableDef, column: &ColumnDef, id: EventId) -> Result<Unasked> {
         let catalog = self.view.catalog();
         let own = ObjectId::column(table.oid, column.number);
         let versions = catalog.versions(table.oid).iter().filter_map(|version| version.def.column(column.number));

@@ -5,7 +5,7 @@
 
 use std::{collections::VecDeque, ops::Range, rc::Rc, sync::Arc};
 
-use super::projection::{TableShapes, require_certain};
+use super::projection::{Projection, TableShapes, require_certain};
 use crate::error::{Error, Result};
 use crate::journal::{Entry, Event};
 use crate::model::{Catalog, EventId, Image, ObjectId, Oid, Op, RowChange, Transaction, Xid, ascii, time};
@@ -28,10 +28,34 @@ pub struct Step {
     pub leaf: Oid,
     /// It changed only columns that the shape leaves out.
     pub only_other_columns: bool,
-    /// A column that the plan drops, and that this step put data in.
-    pub dropped_write: Option<ObjectId>,
+    /// The columns that it put data in, of those that the plan drops or carries values to.
+    pub given: Vec<ObjectId>,
+    /// For later work on a table that has such columns.
+    pub live: Option<Box<LiveChange>>,
     /// For what a command did to the row, that command's class.
     pub class: Option<EventClass>,
+}
+
+/// A step in the columns that its table has now.
+#[derive(Clone)]
+pub struct LiveChange {
+    pub shape: Arc<TableShape>,
+    pub before: Option<Image>,
+    pub after: Option<Image>,
+    /// The columns that the plan drops or carries values to, as far as the row had them.
+    pub present: Vec<ObjectId>,
+}
+
+impl LiveChange {
+    pub fn position(&self, number: i16) -> Option<usize> {
+        self.shape.columns.iter().position(|column| column.number == number)
+    }
+
+    /// Whether an update changed the column, or an insert gave it a value.
+    pub fn writes(&self, number: i16) -> bool {
+        let Some((at, after)) = self.position(number).zip(self.after.as_ref()) else { return false };
+        self.before.as_ref().map_or(after[at].is_some(), |before| before[at] != after[at])
+    }
 }
 
 impl Step {
@@ -186,7 +210,8 @@ impl TableShapes {
             Ok(projection) => projection,
             Err(why) => return Ok((table, op, Item::Unreadable { id, table, op, why })),
         };
-        let dropped_write = projection.dropped_write(&row.before, &row.after, txn.time);
+        let given = projection.given(&row.before, &row.after, txn.time);
+        let live = self.live_change((id, txn.xid), &row, &projection)?;
         let may_be_aside = projection.leaves_out() && op == Op::Update && row.before != row.after;
         let before = row.before.map(|image| projection.apply(image, &self.schema_mapping)).transpose()?;
         let after = row.after.map(|image| projection.apply(image, &self.schema_mapping)).transpose()?;
@@ -201,26 +226,48 @@ impl TableShapes {
             after,
             maybe_moved: false,
             leaf: projection.leaf,
-            dropped_write,
+            given,
+            live,
             class: None,
         };
         Ok((table, op, Item::Step(step)))
+    }
+
+    fn live_change(&self, (id, xid): (EventId, Xid), row: &RowChange, own: &Projection) -> Result<Option<Box<LiveChange>>> {
+        let (mapping, root) = (&self.schema_mapping, own.shape.oid);
+        let is_read = mapping.shrinks(root) || mapping.replacements.carries.iter().any(|carry| carry.target.1 == root);
+        if !is_read || mapping.class(xid, id, root) != EventClass::Kept {
+            return Ok(None);
+        }
+        let live = self.live();
+        let Ok(projection) = live.project(&row.layout, id, xid) else { return Ok(None) };
+        let [before, after] = [&row.before, &row.after]
+            .map(|image| image.clone().map(|image| projection.apply(image, &live.schema_mapping)).transpose());
+        let shape = projection.shape.clone();
+        Ok(Some(Box::new(LiveChange { shape, before: before?, after: after?, present: own.present() })))
     }
 
     fn pair(&self, table: Oid, op: Op, item: Item, held: &mut Vec<Step>, ready: &mut VecDeque<Item>) {
         if let Some(at) = held.iter().position(|delete| delete.shape.oid == self.root(table)) {
             let mut delete = held.swap_remove(at);
             delete.maybe_moved = op == Op::Insert && table != delete.leaves[0];
-            if let Item::Step(Step { id, after: Some(after), leaf, dropped_write, .. }) = &item
+            if let Item::Step(Step { id, after: Some(after), leaf, given, live, .. }) = &item
                 && delete.maybe_moved
                 && delete.moved_to(after)
             {
                 let after = Some(after.clone());
                 let leaves = [delete.leaves[0], table];
+                let live = delete.live.take().zip(live.as_ref()).map(|(left, arrived)| {
+                    Box::new(LiveChange { before: left.before, ..(**arrived).clone() })
+                });
+                let is_changed = |column: &&ObjectId| {
+                    live.as_ref().is_none_or(|live| live.position(column.2 as i16).is_none() || live.writes(column.2 as i16))
+                };
                 return ready.push_back(Item::Step(Step {
                     arrival: Some(*id),
                     leaf: *leaf,
-                    dropped_write: *dropped_write,
+                    given: given.iter().filter(is_changed).copied().collect(),
+ live,
                     after,
                     leaves,
                     maybe_moved: false,

@@ -4,7 +4,8 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
-use super::mapping::{Conversion, SchemaMapping};
+use super::conversion::Conversion;
+use super::mapping::SchemaMapping;
 use crate::error::Result;
 use crate::model::{ColumnDef, Encoding, EventId, ObjectId, Oid, Retyping, SessionSettings, Text, Value, Version};
 use crate::repair::{BLANK, EventClass, UNSEEN, unknown};

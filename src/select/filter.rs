@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 
 use super::authors::Authors;
-use super::migration::version_tables;
+use super::relapses::Relapses;
 use super::names::{names_a_column, resolve_columns, resolve_tables};
 use super::selection::Selection;
 use crate::error::{Code, Error, Result};
 use crate::journal::{Span, View, Window};
 use crate::model::name::lists;
-use crate::model::{Activity, Catalog, Lsn, Note, ObjectId, Oid, Op, Transaction, Version, Work, Xid, time, words};
+use crate::model::{Activity, Catalog, ChangeSet, Lsn, Note, ObjectId, Oid, Op, Transaction, Version, Work, Xid, time, words};
 
 pub struct Filter {
     pub window: Window,
@@ -24,6 +24,10 @@ pub struct Filter {
     labels: Vec<String>,
     /// Each by its top table and its number there.
     pub columns: Option<BTreeSet<(Oid, i16)>>,
+    /// The only events and cells that it admits, where it is given by those.
+    pub changes: Option<ChangeSet>,
+    /// The names of the migrations that it selects.
+    pub migrations: Vec<String>,
     pub ops: Vec<Op>,
     pub predicate: Option<String>,
     /// For an undo, which can test the rows that a command took: the dropped tables whose columns the predicate names.
@@ -110,11 +114,13 @@ impl Selector {
         }
     }
 
-    /// Leaves the version tables of migration tools out.
-    pub fn keep_version_rows(&mut self, view: &View) -> Result<()> {
-        let mut group = Filter::resolve(view, &Selection::default())?;
-        group.window.tables = Some(version_tables(view.catalog()));
-        self.except.push(group);
+    /// Leaves these operations on these tables out or, with none, all.
+    pub fn leave_out(&mut self, view: &View, tables: BTreeSet<Oid>, ops: &[Op]) -> Result<()> {
+        if !tables.is_empty() {
+            let mut group = Filter::resolve(view, &Selection::default())?;
+            (group.window.tables, group.ops) = (Some(tables), ops.to_vec());
+            self.except.push(group);
+        }
         Ok(())
     }
 
@@ -195,13 +201,20 @@ impl Filter {
         }
 
         let is_label_cut = selection.xid.is_empty()
-            && selection.migration.is_empty()
+            && !selection.names_migrations()
             && view.horizon().cuts(&window)
             && selection.label.iter().any(|label| view.horizon().may_have_had(label));
-        let migrations = each(&selection.migration, |typed| super::migration::find(view, typed))?;
+        let migrations = super::migrations::choose(view, selection)?;
+        let relapses = each(&selection.relapses, |job| Relapses::of(view, job.trim()))?;
+        let relapses = relapses.into_iter().reduce(|(mut changes, xids), (more, theirs)| {
+            changes.extend(&more);
+            (changes, &xids | &theirs)
+        });
+        let (changes, relapsed) = relapses.unzip();
         let named = [
             Some(xids).filter(|xids| !xids.is_empty()),
-            (!migrations.is_empty()).then(|| migrations.iter().flat_map(|found| &found.xids).copied().collect()),
+            migrations.as_ref().map(|chosen| chosen.xids.clone()),
+            relapsed,
             (!selection.label.is_empty()).then(|| labelled(view, &selection.label)).transpose()?,
         ];
         let xids = named.into_iter().flatten().reduce(|a: BTreeSet<Xid>, b| &a & &b);
@@ -214,12 +227,14 @@ impl Filter {
         window.tables = (!tables.is_empty()).then(|| tables.into_iter().flatten().collect());
         let columns = lists(&selection.column, |typed| resolve_columns(catalog, typed, window.tables.as_ref()))?;
         let columns = (!columns.is_empty()).then(|| columns.into_iter().flatten().collect());
-        let conditions = selection.r#where.iter().map(|sql| read_condition(sql)).collect::<Result<Vec<_>>>()?;
+        let (migrations, warnings) = migrations.map(|chosen| (chosen.names, chosen.warnings)).unwrap_or_default();
         let mut filter = Self {
             window,
             xids,
             authors: Authors::new(&selection.user, &selection.app),
-            warnings: migrations.into_iter().flat_map(|found| found.warnings).collect(),
+            warnings,
+ migrations,
+ changes,
             missing: missing.into_iter().collect(),
             is_label_cut,
             origins: selection.origin.clone(),
@@ -228,7 +243,7 @@ impl Filter {
             dropped_tables: None,
             columns,
             ops: lists(&selection.op, read_op)?,
-            predicate: (!conditions.is_empty()).then(|| conditions.join(" or ")),
+            predicate: any_of(&selection.r#where)?,
         };
         filter.unattributed = check_attribution(view, &filter)?;
         filter.warnings.extend(filter.unattributed.clone().into_iter().chain(strangers(catalog, selection, &filter)));
@@ -275,7 +290,7 @@ impl Filter {
     }
 
     pub fn looks_at_values(&self) -> bool {
-        self.columns.is_some() || self.predicate.is_some()
+        self.columns.is_some() || self.predicate.is_some() || self.changes.is_some()
     }
 
     /// Whether nothing but its time decides if it admits a transaction.
@@ -377,6 +392,11 @@ fn check_attribution(view: &View, filter: &Filter) -> Result<Option<String>> {
     Err(Error::refused(Code::NoAttribution, "--user and --app cannot select row changes")
         .detail("the WAL does not say who changed a row, and attribution was off")
         .hint("select by time, table or xid; add --op ddl for schema changes, whose author is always known; for later work, run `walback init --attribution`"))
+}
+
+/// The values of `--where` as one condition.
+pub fn any_of(typed: &[String]) -> Result<Option<String>> {
+    Ok(each(typed, read_condition)?.into_iter().reduce(|all, next| format!("{all} or {next}")))
 }
 
 /// The rest of it is for a server to judge, once there is a row to try it on.

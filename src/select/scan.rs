@@ -1,18 +1,21 @@
 //! Finds the changes that a selector matches.
 
-use std::{cell::Cell, collections::BTreeSet, ops::ControlFlow, rc::Rc, sync::Arc};
+use std::{cell::Cell, ops::ControlFlow, rc::Rc, sync::Arc};
 
 use super::filter::{Filter, Selector};
 use crate::error::Result;
 use crate::journal::{Entry, View};
-use crate::model::{Encoding, Image, Note, Oid, Transaction};
+use crate::model::{ChangeSet, Encoding, Image, Note, Oid, Op, Transaction};
 use crate::repair::TableShape;
 use crate::rows::{Converter, Item, SchemaMapping, Step, TableShapes};
 
+/// A row before and after a change.
+pub type Images<'a> = [Option<&'a Image>; 2];
+
 /// Evaluates `--where`, which only a server can.
 pub trait Predicates {
-    /// For each image, whether it satisfies the predicate.
-    fn test(&mut self, shape: &TableShape, predicate: &str, images: &[&Image]) -> Result<Vec<bool>>;
+    /// For each change, whether one of its images satisfies the predicate, which may name both as `old` and `new`.
+    fn test(&mut self, shape: &TableShape, predicate: &str, changes: &[Images]) -> Result<Vec<bool>>;
 
     fn converter(&self, encoding: Encoding) -> Rc<dyn Converter>;
 }
@@ -155,15 +158,21 @@ impl Selector {
 
     /// What the columns of the selection and of the matching groups leave of a step: nothing, all, or some cells.
     fn cells<'a>(&self, step: &Step, groups: impl Iterator<Item = &'a Filter>) -> Option<Option<Vec<i16>>> {
-        let spared: Vec<&BTreeSet<(Oid, i16)>> = groups.map(|group| group.columns.as_ref()).collect::<Option<_>>()?;
-        if self.include.columns.is_none() && spared.is_empty() {
+        let groups: Vec<&Filter> = groups.collect();
+        let is_whole = |filter: &Filter| {
+            let has_step = |changes: &ChangeSet| step.ids().any(|id| changes.has(id));
+            filter.columns.is_none() && filter.changes.as_ref().is_none_or(has_step)
+        };
+        if groups.iter().any(|group| is_whole(group)) {
+            return None;
+        } else if is_whole(&self.include) && (groups.is_empty() || step.op() != Op::Update) {
             return Some(None);
         }
-        let wanted = |number: &i16| {
-            let column = (step.shape.oid, *number);
-            self.include.columns.as_ref().is_none_or(|columns| columns.contains(&column))
-                && !spared.iter().any(|columns| columns.contains(&column))
+        let takes = |filter: &Filter, number: i16| {
+            filter.columns.as_ref().is_none_or(|columns| columns.contains(&(step.shape.oid, number)))
+                && filter.changes.as_ref().is_none_or(|changes| changes.has_cell(step.id, number))
         };
+        let wanted = |number: &i16| takes(&self.include, *number) && !groups.iter().any(|group| takes(group, *number));
         let cells: Vec<i16> = step.changed().map(|column| step.shape.columns[column].number).filter(wanted).collect();
         (!cells.is_empty()).then(|| (cells.len() < step.changed().count()).then_some(cells))
     }
@@ -175,7 +184,7 @@ fn matches(
     pending: &[(Arc<Transaction>, Option<Item>)],
     predicates: &mut dyn Predicates,
 ) -> Result<Vec<bool>> {
-    let mut evaluator: Vec<(&TableShape, Vec<usize>, Vec<&Image>)> = Vec::new();
+    let mut evaluator: Vec<(&TableShape, Vec<usize>, Vec<Images>)> = Vec::new();
     let mut matched = vec![false; pending.len()];
     for (at, (txn, item)) in pending.iter().enumerate() {
         match item {
@@ -193,10 +202,8 @@ fn matches(
                     evaluator.push((&step.shape, Vec::new(), Vec::new()));
                     evaluator.len() - 1
                 });
-                for image in step.before.iter().chain(&step.after) {
-                    evaluator[table].1.push(at);
-                    evaluator[table].2.push(image);
-                }
+                evaluator[table].1.push(at);
+                evaluator[table].2.push([step.before.as_ref(), step.after.as_ref()]);
             }
             _ => {}
         }

@@ -33,6 +33,9 @@ pub struct Selected {
     /// The transactions that made such changes, and that may or may not be meant.
     #[serde(skip)]
     pub unplaced: Vec<Xid>,
+    /// The names of the migrations that the selection asked for.
+    #[serde(default)]
+    pub migrations: Vec<String>,
     pub transactions: u64,
     /// The first of them, up to a limit.
     pub xids: Vec<Xid>,
@@ -73,7 +76,8 @@ impl Selected {
     /// What the selector matches, whether or not that can be undone.
     pub fn gather(view: &View, selector: &Selector, predicates: &mut dyn Predicates) -> Result<Self> {
         let catalog = view.catalog();
-        let mut selected = Self { warnings: selector.include.warnings.clone(), ..Self::default() };
+        let Filter { warnings, migrations, .. } = &selector.include;
+        let mut selected = Self { warnings: warnings.clone(), migrations: migrations.clone(), ..Self::default() };
         let by_value = selector.include.looks_at_values() || selector.except.iter().any(Filter::looks_at_values);
         let entries = view.entries(selector.include.window.clone())?;
         selector.scan(view, entries, predicates, Detail::Changes, |txn, hit| {

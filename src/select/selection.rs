@@ -20,7 +20,12 @@ macro_rules! selection {
             #[arg(long, value_name = $value)]
             #[serde(deserialize_with = "at_least_one", skip_serializing_if = "Vec::is_empty")]
             pub $field: Vec<String>,
-        )*}
+        )*
+            /// With a migration, also take the transactions that may or may not be a part of it, such as a backfill's
+            #[arg(long)]
+            #[serde(deserialize_with = "switch", skip_serializing_if = "std::ops::Not::not")]
+            pub include_unclear: bool,
+        }
     };
 }
 
@@ -49,7 +54,7 @@ selection! {
     /// insert, update, delete, truncate or ddl
     #[arg(num_args = 1.., value_parser = not_a_password)]
     op: "OP",
-    /// Changes whose before or after image satisfies this SQL condition
+    /// Changes whose before or after image satisfies this SQL condition; it may name old.COLUMN and new.COLUMN
     r#where: "SQL",
     /// Transactions of this role; row changes need `init --attribution`
     user: "ROLE",
@@ -61,6 +66,12 @@ selection! {
     label: "NAME",
     /// The transactions of this migration, by its name in its tool's version table, or 'last'
     migration: "NAME",
+    /// The migrations that one run of the tool applied: 'last', an id from `walback migrations`, or one of them
+    deploy: "ID",
+    /// Every migration after this one
+    back_to: "MIGRATION",
+    /// The cells to which later writes gave back a bad value that this job's undo took out
+    relapses: "JOB",
 }
 
 /// A list would swallow a connection string that lacks its flag, and an error would then print it.
@@ -86,7 +97,23 @@ fn at_least_one<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Er
     Some(one_or_many(from)?).filter(|values| !values.is_empty()).ok_or_else(|| de::Error::custom("the list is empty"))
 }
 
+/// Takes a boolean, or the text of a query or a group.
+fn switch<'de, D: Deserializer<'de>>(from: D) -> Result<bool, D::Error> {
+    match Value::deserialize(from)? {
+        Value::Bool(is_on) => Ok(is_on),
+        other => match one_or_many(other).map_err(de::Error::custom)?.concat().as_str() {
+            "true" => Ok(true),
+            "false" => Ok(false),
+            _ => Err(de::Error::custom("expected true or false")),
+        },
+    }
+}
+
 impl Selection {
+    pub fn names_migrations(&self) -> bool {
+        !self.migration.is_empty() || !self.deploy.is_empty() || !self.back_to.is_empty()
+    }
+
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
     }
@@ -107,7 +134,7 @@ impl Selection {
     pub fn to_pairs(&self) -> Vec<(String, String)> {
         let fields: Map<_, _> = serde_json::to_value(self).and_then(serde_json::from_value).expect("it is an object");
         let pairs = fields.into_iter().flat_map(|(key, values)| {
-            let values: Vec<String> = serde_json::from_value(values).expect("it holds lists of strings");
+            let values: Vec<String> = serde_json::from_value(values.clone()).unwrap_or_else(|_| vec![values.to_string()]);
             values.into_iter().map(move |value| (key.clone(), value))
         });
         pairs.collect()

@@ -15,7 +15,7 @@ use crate::rows::{Conversion, Converter};
 struct NoQuestions;
 
 impl Predicates for NoQuestions {
-    fn test(&mut self, _: &TableShape, predicate: &str, _: &[&Image]) -> Result<Vec<bool>> {
+    fn test(&mut self, _: &TableShape, predicate: &str, _: &[super::Images]) -> Result<Vec<bool>> {
         panic!("asked about {predicate}")
     }
 

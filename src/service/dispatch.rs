@@ -41,7 +41,7 @@ impl Database {
             except,
             delta,
             set_aside_unit: set_aside,
-            keeps_later: request.on_conflict.keeps_later(),
+            keeps_later: request.on_conflict.general().keeps_later(),
             ..RedoOptions::default()
         };
         let kept = self.redos.complete_options(&mut options, map, ddl, cancel)?;
@@ -69,6 +69,7 @@ impl Database {
             request,
             selected: SelectedWork::default(),
             evaluation,
+            rules: Vec::new(),
             policies: Vec::new(),
         };
         self.plans.files.save(&plan.id, "json", &plan)?;

@@ -3,6 +3,7 @@
 mod diagnosis;
 mod dispatch;
 mod doctor;
+mod relapses;
 pub mod retention;
 mod status;
 
@@ -14,7 +15,7 @@ use std::time::Duration;
 use crate::capture::Capture;
 use crate::compare::Comparer;
 use crate::error::{Code, Result};
-use crate::jobs::{DocumentStore, Jobs, Plans, Targets};
+use crate::jobs::{DocumentStore, IdempotencyKeys, Jobs, Plans, Targets};
 use crate::journal::DataDir;
 use crate::redo::followers::Followers;
 use crate::redo::points::Points;
@@ -42,6 +43,8 @@ pub struct Database {
     pub set_aside: SetAsideChanges,
     pub comparer: Comparer,
     pub retention: Arc<Retention>,
+    pub idempotency_keys: IdempotencyKeys,
+    relapses: relapses::RelapseWatch,
 }
 
 impl Database {
@@ -88,12 +91,16 @@ impl Database {
             set_aside,
             comparer,
             retention,
+            idempotency_keys: IdempotencyKeys::new(dir.subdirectory("idempotency")?),
+            relapses: Default::default(),
         });
 
         database.resume_jobs();
         database.followers.resume_all();
         if limits.is_some() {
             database.retention.start();
+            let own = database.clone();
+            crate::background::spawn("the watch for relapses", move || own.relapses.run(&own.capture));
         }
         let own = database.clone();
         crate::background::spawn("the reading of sequences", move || own.every_second());

@@ -9,6 +9,7 @@ use utoipa::ToSchema;
 
 use super::Database;
 use super::diagnosis::Diagnosis;
+use super::relapses::Relapsed;
 use super::retention::Retained;
 use crate::capture::{Plugin, Rights, Server, State, Unprotected};
 use crate::error::{Code, Error, Problem};
@@ -57,6 +58,8 @@ pub struct Status {
     pub tables: Vec<TableStatus>,
     pub excluded_tables: Vec<String>,
     pub unprotected_tables: Vec<Unprotected>,
+    /// The undos of the last day whose bad values later writes have put back.
+    pub relapses: Vec<Relapsed>,
     pub problems: Vec<Problem>,
     /// Risks that need no operator yet.
     pub warnings: Vec<Problem>,
@@ -129,6 +132,15 @@ pub fn status(database: &Database, cancel: Option<&CancellationToken>) -> Status
             );
         }
     }
+    let relapses = database.relapses.found(&view, current);
+    for Relapsed { job, changes } in &relapses {
+        let changes = words::count(*changes, "later row change");
+        found.warn(
+            Error::failed(Code::Relapse, format!("{changes} put back what {job} took out"))
+                .detail("the application may have saved objects that it had loaded before the undo")
+                .hint(format!("see them with `walback relapses {job}`, and undo them with --execute")),
+        );
+    }
     // What has halted capture may show in the source too.
     problems.retain(|error| !found.problems.contains(&error.problem));
     let tables = || view.catalog().current().filter(|table| !table.partitioned);
@@ -171,6 +183,7 @@ pub fn status(database: &Database, cancel: Option<&CancellationToken>) -> Status
             .filter(|table| table.is_exposed())
             .map(|table| Unprotected::from(&**table))
             .collect(),
+        relapses,
         problems: problems.into_iter().map(|error| *error.problem).chain(found.problems).collect(),
         warnings: found.warnings,
     }

@@ -7,7 +7,7 @@ use roaring::RoaringBitmap;
 
 use super::evaluate::UndoSession;
 use super::plan::Row;
-use crate::apply::Stage;
+use crate::apply::{Repairs, Stage};
 use crate::error::Result;
 
 pub struct Batches {
@@ -25,7 +25,7 @@ impl Batches {
         let writes = undo.stage.rows();
         let mut queues = [RoaringBitmap::new(), RoaringBitmap::new()];
         for id in &writes {
-            let passed_over = !undo.fold.row(id)?.row_repair(undo.fold.rules.policy).conflicts.is_empty();
+            let passed_over = !undo.fold.row_repair(id)?.1.conflicts.is_empty();
             queues[usize::from(passed_over)].insert(id);
         }
         Ok(Self { size: size as usize, queues, rest: undo.fold.all_rows() - writes, done: RoaringBitmap::new() })

@@ -292,7 +292,7 @@ impl UndoSession<'_> {
         for round in 0.. {
             self.restage()?;
             // Only `cascade` and `overwrite` can still settle an open conflict.
-            if !self.stage.open.is_empty() && self.fold.rules.policy == Policy::Abort {
+            if !self.stage.open.is_empty() && !self.fold.rules.any(|policy| policy != Policy::Abort) {
                 return Ok(false);
             }
             let unlocated: Vec<Oid> =

@@ -65,7 +65,10 @@ impl UndoSession<'_> {
                 }
                 let images: Vec<&Image> = lost.iter().flat_map(|(_, images)| images).collect();
                 let answers = match &mut keys {
-                    None => self.evaluator.test(&shape, &condition.predicate, &images)?,
+                    None => {
+                        let deletes: Vec<_> = images.iter().map(|image| [Some(*image), None]).collect();
+                        self.evaluator.test(&shape, &condition.predicate, &deletes)?
+                    }
                     Some(keys) => images
                         .iter()
                         .map(|image| has_parent_among(keys, &shape, parents, image))

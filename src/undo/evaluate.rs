@@ -120,9 +120,9 @@ fn await_other_runs(session: &Session) -> Result<()> {
 }
 
 pub fn doubts_about(view: &View, fold: &UndoFold) -> Doubts {
-    let deltas = fold.rules.deltas.iter().copied().collect();
+    let deltas = fold.rules.standing.deltas.clone();
     let (converter, followed) = (fold.schema_mapping.converter.clone(), fold.schema_mapping.replacements.clone());
-    Doubts::new(view, (Repair::Undo, &fold.classes, followed), deltas, converter, &fold.scratch)
+    Doubts::new(view, (Repair::Undo, &fold.classes, followed), deltas, converter, &fold.scratch).leaving_alone(&fold.rules.standing.left_alone)
 }
 
 fn snapshot(session: &Session) -> Result<Snapshot> {
@@ -139,7 +139,7 @@ impl<'a> UndoSession<'a> {
     ) -> Result<Self> {
         let (policy, to_run, listing) = match &purpose {
             Purpose::Preview(policy, _, listing) => (*policy, false, listing.clone()),
-            Purpose::Run => (spec.request.on_conflict, true, None),
+            Purpose::Run => (spec.request.on_conflict.general(), true, None),
         };
         let mut tries = 0;
         loop {
@@ -185,10 +185,13 @@ impl<'a> UndoSession<'a> {
             return Err(Error::stale(&format!("transaction {xid} is still waiting for a synchronous standby")));
         }
         let mut evaluator = SqlEvaluator::new(undos.capture.applier(), cancel);
-        let (classes, schema_plan) =
-            SchemaPlanner { undos, session: &session, view: &view, spec, policy, cancel }.plan()?;
+        let schema_policy = spec.request.on_schema_conflict.unwrap_or(policy);
+        let (mut classes, schema_plan) =
+            SchemaPlanner { undos, session: &session, view: &view, spec, policy: schema_policy, cancel }.plan()?;
         let shapes = TableShapes::through(&view, schema_plan.schema_mapping.clone());
-        let mut rules = rules(&session, &shapes, &spec.request, policy)?;
+        let mut rules = rules(&session, &shapes, spec, policy)?;
+        rules.saved.clone_from(&schema_plan.saved);
+        classes.tables.take_if(|_| rules.cascades());
         let resolvers = resolvers(&mut evaluator, &shapes, &spec.request)?;
         rules.resolved = resolvers.keys().copied().collect();
         let selector = Rc::new(Selector::resolve(&view, &Default::default(), &spec.request.except)?);
@@ -343,7 +346,7 @@ impl<'a> UndoSession<'a> {
         let restored = if opens { made.collect() } else { Default::default() };
         let journal = self.view.identity().id.clone();
         let plan = self.spec.plan.clone();
-        let deltas = self.fold.rules.deltas.iter().copied().collect();
+        let deltas = self.fold.rules.standing.deltas.iter().copied().collect();
         Ok(Mark { journal, plan, job: job.map(str::to_owned), last, rows, reversed, deltas, restored })
     }
 
@@ -423,6 +426,7 @@ impl<'a> UndoSession<'a> {
     }
 
     fn resolve(&mut self, rows: &RoaringBitmap) -> Result<()> {
+        self.evaluate_carries()?;
         for (table, resolver) in &self.resolvers {
             let mut ids = Vec::new();
             let mut cases = Vec::new();

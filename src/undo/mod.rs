@@ -5,6 +5,7 @@
 //! that a job which survives a crash, and `preview_cache` keeps a large preview's evaluation for its run.
 
 mod batches;
+mod carrying;
 mod commit;
 mod conditions;
 mod evaluate;
@@ -16,11 +17,15 @@ mod preview;
 mod preview_cache;
 mod prove;
 mod refresh;
+mod remedy;
 mod report;
 mod rights;
+mod rules;
 mod run;
+mod saving;
 mod schema_plan;
 mod schema_report;
+mod selection;
 mod spec;
 mod staging;
 mod tally;
@@ -35,6 +40,7 @@ use tokio_util::sync::CancellationToken;
 use crate::capture::Capture;
 use crate::jobs::{Job, Jobs, Plans, Targets};
 use preview_cache::PreviewCache;
+pub use rules::StandingRules;
 use run::Run;
 
 /// What the undos of one database share.

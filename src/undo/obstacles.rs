@@ -46,7 +46,7 @@ impl UndoSession<'_> {
         for (id, conflict) in orphans {
             new |= self.obstruct(id, conflict)?;
         }
-        if policy == Policy::Cascade && !new {
+        if self.fold.rules.cascades() && !new {
             grown = self.cascade()?;
         }
         if grown && self.batch.is_some() {
@@ -95,9 +95,10 @@ impl UndoSession<'_> {
             self.fold.tables.get(&table).is_some_and(|followed| followed.emptied)
                 && self.stage.tables[&table].metadata.is_referenced()
         };
-        let takes_key = self.fold.rules.policy == Policy::Overwrite
-            && violation.on_key
-            && !clues.first().is_some_and(|clue| is_reused(clue.table));
+        let takes_key = violation.on_key
+            && clues.first().is_some_and(|clue| {
+                self.fold.rules.policy_of(clue.table) == Policy::Overwrite && !is_reused(clue.table)
+            });
         for ((id, clue), mut later_changes) in
             violation.clues.iter().zip(find_later_changes(&self.view, &self.fold, &clues)?)
         {
@@ -132,12 +133,15 @@ impl UndoSession<'_> {
 
     /// Adds the later transactions behind the open conflicts to the selection. Returns whether there were any.
     fn cascade(&mut self) -> Result<bool> {
-        let mut xids: BTreeSet<Xid> =
-            self.doubts.found(&self.view).0.into_values().flat_map(|evidence| evidence.xids).collect();
+        let mut xids: BTreeSet<Xid> = BTreeSet::new();
+        if self.fold.rules.schema_policy == Policy::Cascade {
+            xids.extend(self.doubts.found(&self.view).0.into_values().flat_map(|evidence| evidence.xids));
+        }
         for id in &self.stage.open {
-            xids.extend(
-                self.fold.row(id)?.row_repair(Policy::Cascade).open_conflicts().flat_map(|conflict| &conflict.later),
-            );
+            let mut row = self.fold.row(id)?;
+            if self.fold.rules.policy_of(row.table) == Policy::Cascade {
+                xids.extend(row.row_repair(Policy::Cascade).open_conflicts().flat_map(|conflict| &conflict.later));
+            }
         }
         let mut grown = false;
         for entry in self

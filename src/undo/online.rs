@@ -47,6 +47,9 @@ impl UndoSession<'_> {
             (_, Some(shape)) => {
                 format!("{} has no key, so a row that a batch has filled cannot be told from the others", shape.name)
             }
+            _ if !schema_mapping.replacements.carries.is_empty() || !self.fold.rules.saved.is_empty() => {
+                "later data must be carried or saved in the transaction that drops it".into()
+            }
             _ if self.fold.renumbering.tables().next().is_some() || self.fold.is_redirected => {
                 "later rows follow keys or names, and the application must not see half of that".into()
             }

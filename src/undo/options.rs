@@ -2,63 +2,46 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::spec::UndoSpec;
 use super::plan::ConflictOptions;
 use crate::apply::{Resolver, SqlEvaluator, TableMetadata};
-use crate::ddl::{Fills, WantedSchema};
 use crate::error::{Code, Error, Result};
 use crate::jobs::PlanRequest;
-use crate::model::sql::Sql;
-use crate::model::{Object, ObjectId, ObjectKind, Oid, name};
+use crate::model::{Oid, name};
 use crate::postgres::Session;
-use crate::repair::{Policy, supports_delta};
+use crate::repair::{Policy, RuleKind, supports_delta};
 use crate::rows::TableShapes;
-use crate::select::{column_names, resolve_columns, resolve_tables};
-
-pub fn fills(wanted_schema: &WantedSchema, request: &PlanRequest) -> Result<Fills> {
-    let mut fills = Fills::new();
-    for typed in &request.fill {
-        let bad = |why: &str| {
-            Error::usage(Code::BadFill, format!("--fill {typed} cannot be used"))
-                .detail(why)
-                .hint("write TABLE.COLUMN=EXPRESSION, such as \"customer.region='EU'\"")
-        };
-        let outside_quotes = |(at, _): &(usize, &str)| typed[..*at].matches('"').count().is_multiple_of(2);
-        let (at, _) = typed.match_indices('=').find(outside_quotes).ok_or_else(|| bad("it has no expression"))?;
-        let mut parts = name::parts(&typed[..at])?;
-        let expression = typed[at + 1..].trim();
-        let column = match parts.pop() {
-            Some(column) if !parts.is_empty() => column,
-            _ => return Err(bad("it names no table")),
-        };
-        let tables = resolve_tables(wanted_schema.view.catalog(), &name::typed(&parts))?;
-        let columns: Vec<_> = tables
-            .iter()
-            .flat_map(|table| wanted_schema.within(wanted_schema.lineages.of(ObjectId::relation(*table))))
-            .collect();
-        let is_it = |part: &&&Object| {
-            part.kind == ObjectKind::Column
-                && part.facet("inherited").is_none()
-                && [column.folded(), column.text.clone()].contains(&part.name)
-        };
-        let column = columns.iter().find(is_it).ok_or_else(|| bad("the table will have no such column"))?;
-        if expression.is_empty() {
-            return Err(bad("it has no expression"));
-        } else if column.facet("not_null").is_none() || !wanted_schema.changed.contains_key(&column.id) {
-            return Err(bad("the undo does not make that column NOT NULL, so no row lacks a value"));
-        }
-        fills.insert(column.id, Sql::trusted(expression));
-    }
-    Ok(fills)
-}
+use crate::select::{Rules, column_names, resolve_columns, resolve_tables, ruled_columns};
 
 pub fn rules(
     session: &Session,
     shapes: &TableShapes,
-    request: &PlanRequest,
+    UndoSpec { request, rules, .. }: &UndoSpec,
     policy: Policy,
 ) -> Result<ConflictOptions> {
     let view = &shapes.view;
-    let mut rules = ConflictOptions { policy, ..ConflictOptions::default() };
+    let mut rules = ConflictOptions {
+        policy,
+        schema_policy: request.on_schema_conflict.unwrap_or(policy),
+        standing: Rules::resolve(view.catalog(), rules)?,
+        ..ConflictOptions::default()
+    };
+    for (typed, own) in request.on_conflict.tables() {
+        let tables = name::list(typed, &|one| resolve_tables(view.catalog(), one))?;
+        rules.table_policies.extend(tables.iter().flatten().flat_map(|table| shapes.roots(*table)).map(|root| (root, own)));
+    }
+    let merged = |typed: &str| {
+        let columns = match name::parts(typed)?.len() {
+            1 => Err("it names no table".into()),
+            _ => ruled_columns(view.catalog(), RuleKind::Merge, typed),
+        };
+        columns.map_err(|why| {
+            Error::usage(Code::BadMerge, format!("--merge {typed} cannot be used"))
+                .detail(why)
+                .hint("name a jsonb or array column as TABLE.COLUMN")
+        })
+    };
+    rules.standing.merges.extend(name::lists(&request.merge, merged)?.into_iter().flatten());
     for tables in name::lists(&request.renumber, |typed| resolve_tables(view.catalog(), typed))? {
         let roots: BTreeSet<Oid> = tables.iter().map(|table| shapes.root(*table)).collect();
         roots
@@ -88,7 +71,7 @@ pub fn rules(
                 let what = if column.expression.is_some() { "generated" } else { &column.r#type };
                 return Err(bad(format!("the column is {what}, so a difference cannot be taken out of it exactly")));
             }
-            rules.deltas.insert((table, number));
+            rules.standing.deltas.insert((table, number));
         }
     }
     Ok(rules)

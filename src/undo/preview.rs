@@ -9,18 +9,15 @@ use tokio_util::sync::CancellationToken;
 
 use super::UndoService;
 use super::evaluate::{Purpose, UndoSession};
-use super::plan::{FollowedTable, check_excluded_partitions, exposed_tables, require_start};
+use super::plan::FollowedTable;
 use super::report::EvaluationBuilder;
 use super::spec::UndoSpec;
-use crate::apply::{SqlEvaluator, unwritten_guard, written_by};
-use crate::doubt;
+use crate::apply::unwritten_guard;
 use crate::error::{Code, Error, Kind, Result};
 use crate::jobs::{Evaluation, LISTED_XIDS, Listing, Plan, PlanKind, PlanRequest, PolicyEffect, SelectedWork, refusal};
-use crate::journal::{View, Window};
-use crate::model::{Outcome, keywords, words};
-use crate::postgres::Session;
+use crate::model::{Outcome, words};
 use crate::repair::Policy;
-use crate::select::{Selected, Selection, Selector, require_matches, version_tables};
+use crate::select::Selected;
 
 /// Trying every policy repeats the whole preview for each.
 const TRY_POLICIES_UP_TO: u64 = 50_000;
@@ -28,24 +25,31 @@ const TRY_POLICIES_UP_TO: u64 = 50_000;
 impl UndoService {
     pub fn preview(self: &Arc<Self>, mut request: PlanRequest, cancel: &CancellationToken) -> Result<Plan> {
         let view = self.capture.sync_with_catalog(cancel)?;
-        let selected = refusal(self.select(&view, &request, cancel))?;
+        let rules = if request.no_rules { Vec::new() } else { self.rules()?.rules };
         let typed = request.from_copy.take();
         let backup = typed.as_deref().map(|typed| self.targets.url(typed).map(str::to_owned)).transpose()?;
         request.from_copy = backup.as_deref().map(|url| self.targets.place(url)).transpose()?;
+        let mut spec = UndoSpec { plan: String::new(), request, selected: Selected::default(), rules, backup };
+        let mut wider = None;
+        let selected = refusal(self.select(&view, &spec, &mut wider, cancel))?;
+        spec.plan = self.plans.files.new_id();
         let mut plan = Plan {
-            id: self.plans.files.new_id(),
+            id: spec.plan.clone(),
             created_at: Utc::now(),
             outcome: Outcome::Refused,
-            request: request.clone(),
+            request: spec.request.clone(),
+            rules: spec.rules.clone(),
             selected: SelectedWork::default(),
             evaluation: Evaluation::default(),
             policies: Vec::new(),
         };
         match selected {
-            Err(error) => plan.evaluation = Evaluation::of_error(error),
+            Err(error) => {
+                plan.evaluation = Evaluation::of_error(error);
+                self.offer_remedy(&spec, wider, &mut plan.evaluation, cancel)?;
+            }
             Ok(selected) => {
-                let spec = UndoSpec { plan: plan.id.clone(), request, selected, backup };
-                let selected = spec.selected.clone();
+                spec.selected = selected.clone();
                 plan = self.evaluate_apart(plan, spec, cancel)?;
                 if let Some(typed) = &typed {
                     self.plans.files.save(&plan.id, "backup", &self.targets.hold_password(&plan.id, typed)?)?;
@@ -57,123 +61,6 @@ impl UndoService {
         self.plans.files.save(&plan.id, "json", &plan).map(|()| plan)
     }
 
-    fn select(&self, view: &View, request: &PlanRequest, cancel: &CancellationToken) -> Result<Selected> {
-        let selector = &mut Selector::resolve(view, &request.select, &request.except)?;
-        require_start(view, selector)?;
-        selector.narrow_losses(view);
-        if request.keep_version_row {
-            selector.keep_version_rows(view)?;
-        }
-        let mut evaluator = SqlEvaluator::new(self.capture.applier(), cancel);
-        let mut selected = Selected::find(view, selector, &mut evaluator)?;
-        selected.warnings.extend(evaluator.finish()?);
-        if !request.no_dependents {
-            self.add_dependents(view, request, &mut selected, cancel)?;
-        }
-        let recorded = version_tables(view.catalog()).into_iter().find(|table| selected.tables.contains(table));
-        selected.warnings.extend(match recorded.map(|table| view.catalog().name(table)) {
-            Some(table) => Some(format!("the version row in {table} is undone too, so the next deploy would run the migration again; --keep-version-row leaves it")),
-            None => request.keep_version_row.then(|| "the version row stays, so the migration tool takes the migration for applied".into()),
-        });
-        if request.from_copy.is_some() && view.horizon().event > 0 {
-            let horizon = view.horizon().describe();
-            selected
-                .warnings
-                .push(format!("{horizon}, so the backup must be newer than that, which cannot be checked"));
-        }
-        selected.add_unseen(view, selector)?;
-        let exposed = exposed_tables(view, selector, &selected)?;
-        require_matches(
-            view,
-            &selector.include,
-            &request.except,
-            &mut SqlEvaluator::new(self.capture.applier(), cancel),
-        )?;
-
-        let ids = selected.changes.ids();
-        let window =
-            Window { events: ids.min().unwrap_or(0)..ids.max().map_or(0, |last| last + 1), ..Window::default() };
-        let large_objects = doubt::large_objects(view, window, |id, _| ids.contains(id))?;
-        if let Some(detail) = large_objects.as_ref().filter(|_| !request.skip_irreversible) {
-            return Err(Error::refused(
-                Code::Irreversible,
-                "the selected work may have changed large objects, which cannot be undone",
-            )
-            .detail(detail)
-            .hint(
-                "undo the rows alone with --skip-irreversible, and take the large objects from a backup or a point",
-            ));
-        }
-        if !selected.missing.is_empty() && !request.skip_irreversible {
-            return Err(Error::refused(
-                Code::Irreversible,
-                "the selected work may have changed the schema, which cannot be undone",
-            )
-            .detail(selected.missing.join("; "))
-            .hint(match selected.unplaced.first() {
-Some(xid) => format!("leave that change alone with --except xid={xid}; `walback undo --xid {xid}` takes it back by itself"),
-None => "undo the rest with --skip-irreversible, and mend the schema by hand; or select only rows, with --op".into(),
-}));
-        }
-        selected.missing.extend(large_objects);
-        if let Some(unattributed) = &selector.include.unattributed {
-            selected.warnings.retain(|warning| warning != unattributed);
-            selected.missing.push(unattributed.clone());
-        }
-        check_excluded_partitions(view, selector, &selected)?;
-        if exposed.is_empty() {
-            return Ok(selected);
-        }
-        let session = Session::connect(&self.capture.settings)?.cancelled_by(cancel);
-        for table in &exposed {
-            // One that our role may not read gets only the warning.
-            let written = written_by(&session, *table, &selected.xids);
-            let name = view.catalog().name(*table);
-            let def = view.catalog().now(*table);
-            let (verb, how) = if !written.as_ref().is_err_and(|error| error.is_state("42501")) && written? {
-                ("also wrote", String::new())
-            } else if let Some(writer) =
-                def.map(|def| doubt::writer_of(view, &selected.changes, def)).transpose()?.flatten()
-            {
-                ("may have changed", format!("it is written through {writer}; "))
-            } else {
-                continue;
-            };
-            return Err(Error::refused(Code::Gap, format!("the selected work {verb} {name}, which is not protected"))
-                .detail(format!("{how}its changes are not in the journal, so the undo would be incomplete"))
-                .hint(format!("undo the rest with {}", keywords::except_table(&name))));
-        }
-        let names = words::list(exposed.iter().map(|table| view.catalog().name(*table)));
-        selected.warnings.push(format!("not protected, so anything that the selected work did there stays: {names}"));
-        Ok(selected)
-    }
-
-    fn add_dependents(
-        &self,
-        view: &View,
-        request: &PlanRequest,
-        selected: &mut Selected,
-        cancel: &CancellationToken,
-    ) -> Result<()> {
-        let (table, column, op, r#where) = Default::default();
-        let whole = Selection { table, column, op, r#where, ..request.select.clone() };
-        if whole == request.select {
-            return Ok(());
-        }
-        let mut allowed = None;
-        if !request.except.is_empty() || request.keep_version_row {
-            let mut selector = Selector::resolve(view, &whole, &request.except)?;
-            selector.narrow_losses(view);
-            if request.keep_version_row {
-                selector.keep_version_rows(view)?;
-            }
-            allowed = Some(
-                Selected::gather(view, &selector, &mut SqlEvaluator::new(self.capture.applier(), cancel))?.changes,
-            );
-        }
-        selected.add_dependents(view, allowed.as_ref(), &self.scratch)
-    }
-
     /// Returns what a run could go on from.
     pub fn evaluate_plan<'a>(
         &'a self,
@@ -181,15 +68,20 @@ None => "undo the rest with --skip-irreversible, and mend the schema by hand; or
         spec: &'a UndoSpec,
         cancel: &CancellationToken,
     ) -> Result<Option<UndoSession<'a>>> {
-        let Selected { transactions, xids, first, last, .. } = &spec.selected;
+        let Selected { transactions, xids, migrations, first, last, .. } = &spec.selected;
         let (first_lsn, first_time) = first.unzip();
         let (last_lsn, last_time) = last.unzip();
         let xids = xids.iter().copied().take(LISTED_XIDS).collect();
-        plan.selected = SelectedWork { transactions: *transactions, xids, first_lsn, last_lsn, first_time, last_time };
+        plan.selected = SelectedWork { transactions: *transactions, xids, migrations: migrations.clone(), first_lsn, last_lsn, first_time, last_time };
 
-        let chosen = spec.request.on_conflict;
+        let chosen = spec.request.on_conflict.general();
         let mut last = None;
-        plan.evaluation = self.evaluation(spec, chosen, &mut last, cancel)?;
+        plan.evaluation = self.evaluation(spec, (chosen, true), &mut last, cancel)?;
+        if plan.evaluation.error.is_some() {
+            // The next look needs the memory, and a refused plan is not kept.
+            last = None;
+            self.offer_remedy(spec, None, &mut plan.evaluation, cancel)?;
+        }
         let evaluation = &plan.evaluation;
         let settleable = evaluation.schema.conflicts.iter().any(|conflict| conflict.is_settleable);
         if !settleable
@@ -202,7 +94,7 @@ None => "undo the rest with --skip-irreversible, and mend the schema by hand; or
         for &policy in Policy::all() {
             let tried = match policy == chosen {
                 true => Some(evaluation.clone()),
-                false => small.then(|| self.evaluation(spec, policy, &mut last, cancel)).transpose()?,
+                false => small.then(|| self.evaluation(spec, (policy, false), &mut last, cancel)).transpose()?,
             };
             let effect =
                 tried.as_ref().map_or_else(|| format!("{}; preview with it for the figures", policy.meaning()), effect);
@@ -213,16 +105,16 @@ None => "undo the rest with --skip-irreversible, and mend the schema by hand; or
         Ok(last.filter(|undo| undo.fold.rules.policy == chosen))
     }
 
-    /// `last` is the previous look at the same plan, and becomes this one.
-    fn evaluation<'a>(
+    /// `last` is the previous look at the same plan, and becomes this one. Only the plan's own look `is_listed`.
+    pub fn evaluation<'a>(
         &'a self,
         spec: &'a UndoSpec,
-        policy: Policy,
+        (policy, is_listed): (Policy, bool),
         last: &mut Option<UndoSession<'a>>,
         cancel: &CancellationToken,
     ) -> Result<Evaluation> {
         let file =
-            |name| (policy == spec.request.on_conflict).then(|| self.plans.files.file(&spec.plan, name)).transpose();
+            |name| is_listed.then(|| self.plans.files.file(&spec.plan, name)).transpose();
         let create = |name| file(name)?.map(|path| Listing::create(&path, false)).transpose();
         match refusal(UndoSession::evaluate(
             self,
@@ -259,7 +151,7 @@ None => "undo the rest with --skip-irreversible, and mend the schema by hand; or
                 let url =
                     |stored: String| self.targets.url(&self.targets.with_password(id, &stored)).map(str::to_owned);
                 let backup = stored.map(url).transpose()?;
-                Ok(UndoSpec { plan: plan.id, request: plan.request, selected: selected?, backup })
+                Ok(UndoSpec { plan: plan.id, request: plan.request, selected: selected?, rules: plan.rules, backup })
             }
         }
     }
@@ -274,7 +166,7 @@ None => "undo the rest with --skip-irreversible, and mend the schema by hand; or
         }
         let spec = self.spec(id)?;
         let mut undo =
-            UndoSession::evaluate(self, &spec, Purpose::Preview(spec.request.on_conflict, None, None), cancel)?;
+            UndoSession::evaluate(self, &spec, Purpose::Preview(spec.request.on_conflict.general(), None, None), cancel)?;
         let mut report = EvaluationBuilder::default();
         let open = undo.stage.open.clone();
         let rows = undo.stage.rows().len();

@@ -30,6 +30,8 @@ impl UndoSession<'_> {
         }
         let mut reading = account.clone();
         normalize(&mut reading, self.view.catalog());
+        let saved = super::saving::made_among(self.view.catalog(), &self.schema_plan.saved, &reading.objects);
+        reading.objects.retain(|object| !saved.contains(&object.unit));
         if first.is_some() {
             // Others may have changed the schema meanwhile.
             let is_made = |id: &ObjectId, name: &str| {

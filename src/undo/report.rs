@@ -33,7 +33,7 @@ impl EvaluationBuilder {
         self.tally = known.unwrap_or_else(|| std::mem::take(&mut self.tally));
         for id in rows {
             let mut row = undo.fold.stored_row(id)?;
-            let row_repair = row.row_repair(undo.fold.rules.policy);
+            let row_repair = undo.fold.repair_of(&mut row);
             if !is_tallied && !conflicts_only {
                 self.tally.take(&undo.fold, (id, &row), &row_repair, self.changes.as_mut())?;
             }
@@ -121,6 +121,7 @@ impl EvaluationBuilder {
         evaluation.unchanged_writes = Transactions::of(&self.tally.idle_writes);
         evaluation.missing = undo.spec.selected.missing.clone();
         evaluation.warnings = warnings(undo);
+        evaluation.carried = undo.carried();
         let steps = std::mem::take(&mut evaluation.schema.steps);
         evaluation.schema = undo.schema_work();
         if !steps.is_empty() {
@@ -209,7 +210,7 @@ fn conflict_refusal(undo: &UndoSession, conflicts: &Conflicts, listed_by: &str) 
     let rewrites = open.iter().any(|group| group.cause.kind == ConflictKind::CellChanged);
     let is_version_table = |group: &&ConflictGroup| {
         let catalog = undo.view.catalog();
-        version_tables(catalog).iter().any(|table| catalog.name(*table) == group.cause.table)
+        version_tables(&undo.view).iter().any(|table| catalog.name(*table) == group.cause.table)
     };
     let way = match undo.fold.rules.policy {
         _ if open.iter().any(is_version_table) => {
@@ -218,7 +219,7 @@ fn conflict_refusal(undo: &UndoSession, conflicts: &Conflicts, listed_by: &str) 
         Policy::Abort if open.iter().all(|group| group.cause.kind == ConflictKind::CheckFails) => {
             "drop that constraint, or pass over those rows with --on-conflict keep-later"
         }
-        Policy::Abort if rewrites && undo.fold.rules.deltas.is_empty() => {
+        Policy::Abort if rewrites && undo.fold.rules.standing.deltas.is_empty() => {
             "keep the later values with --on-conflict keep-later, or later differences with --delta TABLE.COLUMN"
         }
         Policy::Abort => "choose what wins with --on-conflict keep-later, keep-row, overwrite or cascade",
@@ -244,7 +245,7 @@ fn warnings(undo: &UndoSession) -> Vec<String> {
             words::list(&classes.undone_by)
         ));
     }
-    if undo.fold.rules.policy == Policy::Cascade && undo.locked_tables.is_none() && undo.spec.request.max_rows.is_none()
+    if undo.fold.rules.cascades() && undo.locked_tables.is_none() && undo.spec.request.max_rows.is_none()
     {
         warnings
             .push("a cascade also takes dependent work that commits after this preview; --max-rows bounds it".into());

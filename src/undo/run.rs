@@ -86,6 +86,14 @@ impl<'a> Run<'a> {
                 .trim_end_matches("; ")
                 .to_owned();
         }
+        if kind == Some(Kind::Refused)
+            && !self.job.committed
+            && let Ok(spec) = self.undos.spec(self.job.plan.as_deref().unwrap_or_default())
+        {
+            self.phase("looking for a way past the refusal");
+            // The refusal stands without one.
+            _ = self.undos.offer_remedy(&spec, None, &mut evaluation, &self.cancel);
+        }
         self.job.finish(evaluation, kind);
         self.job
     }

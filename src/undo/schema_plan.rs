@@ -7,7 +7,7 @@ use std::sync::Arc;
 use tokio_util::sync::CancellationToken;
 
 use super::spec::UndoSpec;
-use super::{UndoService, options};
+use super::{UndoService, carrying, saving};
 use crate::apply::{Conversions, RestoredBackup};
 use crate::ddl::{SchemaDiff, Script, WantedSchema};
 use crate::error::{Code, Error, Kind, Result};
@@ -17,11 +17,13 @@ use crate::journal::View;
 use crate::model::{ChangeSet, EventId, Object, ObjectKind, words};
 use crate::postgres::{Session, require_harmless_keys};
 use crate::repair::{EventClasses, Policy};
-use crate::rows::{Backup, Converter, Replacements, SchemaMapping, TableShapes};
+use crate::rows::{Backup, Converter, Replacements, SavedTable, SchemaMapping, TableShapes};
 
 pub struct SchemaPlan {
     pub schema_mapping: Rc<SchemaMapping>,
     pub script: Script,
+    pub expressions: carrying::Expressions,
+    pub saved: Vec<SavedTable>,
     /// What `--skip-irreversible` leaves out.
     pub skipped: Vec<Irreversible>,
     /// The end of the journal when it was worked out.
@@ -33,6 +35,7 @@ pub struct SchemaPlanner<'a> {
     pub session: &'a Session,
     pub view: &'a View,
     pub spec: &'a UndoSpec,
+    /// That of the schema.
     pub policy: Policy,
     pub cancel: &'a CancellationToken,
 }
@@ -61,17 +64,17 @@ impl SchemaPlanner<'_> {
             let spared = self.spec.selected.spared.clone();
             let mut wanted_schema = WantedSchema::new(view, &classes, &spared, self.policy);
             wanted_schema.find_missed_commands(&classes, self.policy);
-            let fills = options::fills(&wanted_schema, request)?;
+            let mut replacements = self.replacements(&wanted_schema, &classes, &converter)?;
+            let (fills, expressions) = carrying::read(self.session, &wanted_schema, request, &mut replacements)?;
             let diff = SchemaDiff::for_undo(&mut wanted_schema, &fills, !request.columns_last);
             let has_commands = !classes.unseen.is_empty()
                 || view.catalog().objects.commands.range(classes.start..).any(|(id, _)| classes.selected.has(*id));
-            let script = match has_commands {
+            let mut script = match has_commands {
                 true => Script::new(&wanted_schema, &diff, &crate::apply::roles(self.session)?, &classes),
                 false => Script::default(),
             };
-            let replacements = Rc::new(self.replacements(&wanted_schema, &classes, &converter)?);
             let schema_mapping = Rc::new(SchemaMapping {
-                replacements,
+                replacements: Rc::new(replacements),
                 wanted_schema,
                 diff,
                 classes: Some(classes.clone()),
@@ -87,10 +90,12 @@ impl SchemaPlanner<'_> {
                 return Err(error.detail(words::list(&script.misplaced)).hint(hint));
             } else if found.is_empty() {
                 let tables = self.spec.selected.tables.iter().flat_map(|table| shapes.roots(*table)).chain(losing);
-                classes.tables = (self.policy != Policy::Cascade).then(|| tables.collect());
+                classes.tables = Some(tables.collect());
+                let saved = request.save_later.as_ref().map(|typed| saving::plan(&schema_mapping, typed, &mut script));
+                let saved = saved.transpose()?.unwrap_or_default();
                 require_harmless_keys(self.session, &script.locks.keys().copied().collect::<Vec<_>>())?;
                 self.undos.verify(view, &script)?;
-                return Ok((classes, SchemaPlan { schema_mapping, script, skipped, end: view.end() }));
+                return Ok((classes, SchemaPlan { schema_mapping, script, expressions, saved, skipped, end: view.end() }));
             }
             let mut events = ChangeSet::default();
             found.keys().for_each(|id| events.insert(*id));
@@ -114,7 +119,7 @@ impl SchemaPlanner<'_> {
         let damaged: Vec<_> = self.spec.selected.tables.iter().copied().collect();
         Replacements::find(
             wanted_schema,
-            (classes, &damaged),
+            (classes, &damaged, self.spec.request.batch_rows.is_none()),
             &|table, at, visit| as_journaled.read_past(table, at, (scratch, self.cancel), visit),
             scratch,
             self.cancel,

@@ -1,5 +1,6 @@
 //! The part of an evaluation that concerns objects and whole tables rather than single rows.
 
+use crate::rows::SavedTable;
 use super::evaluate::UndoSession;
 use crate::apply::TableLock;
 use crate::ddl::SchemaConflict;
@@ -11,14 +12,23 @@ use crate::repair::{Policy, Settled};
 impl UndoSession<'_> {
     pub fn schema_conflicts(&self) -> Vec<SchemaConflict> {
         let wanted_schema = &self.schema_plan.schema_mapping.wanted_schema;
-        let dropped_writes = self.fold.dropped_writes.iter().map(|(lineage, dropped_writes)| {
-            let problem = format!("would be dropped, but it holds later data ({})", words::count(dropped_writes.rows, "row change"));
-            let hint = "drop that data with --on-conflict overwrite, undo its transactions too with --on-conflict cascade, or leave the command out with --except";
-            let settled = (self.fold.rules.policy == Policy::Overwrite).then_some(Settled::Overwritten);
-            SchemaConflict { later_xids: dropped_writes.xids.clone(), settled, is_settleable: true, ..SchemaConflict::new("later_data", wanted_schema.label(*lineage), problem, hint) }
+        let policy = self.fold.rules.schema_policy;
+        let lost = self.fold.later_data.dropped_writes.iter().filter(|(_, dropped_writes)| dropped_writes.is_lost);
+        let dropped_writes = lost.map(|(lineage, dropped_writes)| {
+            let changes = words::count(dropped_writes.rows, "row change");
+            let problem = format!("would be dropped, but it holds later data ({changes})");
+            let hint = "keep that data with --save-later SCHEMA, bring it into the old shape with --carry, drop it with \
+                        --on-schema-conflict overwrite, or undo its transactions too with --on-schema-conflict cascade";
+            let settled = (policy == Policy::Overwrite).then_some(Settled::Overwritten);
+            let conflict = SchemaConflict::new("later_data", wanted_schema.label(*lineage), problem, hint);
+            SchemaConflict { later_xids: dropped_writes.xids.clone(), settled, is_settleable: true, ..conflict }
+        });
+        let saved = self.saved_tables().filter(|table| super::saving::is_taken(&self.schema_plan.schema_mapping, table));
+        let taken = saved.map(|table| {
+            let hint = "give --save-later another schema, or drop that table";
+            SchemaConflict::new("name_taken", format!("table {}", table.shape.name), "exists already".into(), hint)
         });
         let doubts = self.doubts.found(&self.view).0.into_iter().map(|(doubt, evidence)| {
-            let policy = self.fold.rules.policy;
             let hint = match policy {
                 Policy::Cascade => "leave that later work as it is with --on-conflict keep-later, and mend it by hand",
                 _ => "leave that later work as it is with --on-conflict keep-later, or undo it too with --on-conflict cascade",
@@ -34,8 +44,14 @@ impl UndoSession<'_> {
             .chain(&self.failed_probes)
             .cloned()
             .chain(dropped_writes)
+.chain(taken)
             .chain(doubts)
             .collect()
+    }
+
+    /// Those that get rows.
+    fn saved_tables(&self) -> impl Iterator<Item = &SavedTable> {
+        self.schema_plan.saved.iter().filter(|saved| self.stage.active().any(|table| table.shape.oid == saved.shape.oid))
     }
 
     /// Whether a conflict stands in the way.
@@ -75,8 +91,11 @@ impl UndoSession<'_> {
     pub fn schema_work(&self) -> SchemaWork {
         let wanted_schema = &self.schema_plan.schema_mapping.wanted_schema;
         let refreshes = self.stale_views().into_iter().map(|view| format!("refresh {}", wanted_schema.label(view)));
+        let saves = self.saved_tables().map(|table| {
+            format!("save the later data of {} in {}", self.view.catalog().name(table.source), table.shape.name)
+        });
         SchemaWork {
-            steps: self.schema_plan.script.summary.iter().cloned().chain(refreshes).collect(),
+            steps: saves.chain(self.schema_plan.script.summary.iter().cloned()).chain(refreshes).collect(),
             conflicts: self.schema_conflicts(),
             skipped: self.schema_plan.skipped.clone(),
             proved: self.proved,

@@ -10,12 +10,19 @@ use crate::spill::RowId;
 
 impl Repairs for UndoFold {
     fn row_repair(&mut self, id: RowId) -> Result<(Oid, RowRepair)> {
-        self.row(id).map(|mut row| (row.table, row.row_repair(self.rules.policy)))
+        self.row(id).map(|mut row| (row.table, self.repair_of(&mut row)))
     }
 
     fn table(&mut self, session: &Session, catalog: &Catalog, table: Oid) -> Result<Table> {
         let shape = self.shape(table);
         let metadata = TableMetadata::read_verified(session, catalog, shape)?;
-        Ok(Table::new(shape, metadata, self.tables[&table].emptied).silencing(|_| true))
+        let mut staged = Table::new(shape, metadata, self.tables[&table].emptied).silencing(|_| true);
+        // A column whose type goes back is text while the rows are written.
+        let is_touched = |at: &usize| {
+            let is_retyped = self.schema_mapping.diff.retype.contains_key(&shape.column_plans[*at].lineage);
+            self.rules.standing.touched.contains(&(table, shape.columns[*at].number)) && !is_retyped
+        };
+        staged.touched = (0..shape.columns.len()).filter(is_touched).collect();
+        Ok(staged)
     }
 }

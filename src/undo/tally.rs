@@ -40,7 +40,7 @@ pub struct CountingRepairs<'a> {
 impl Repairs for CountingRepairs<'_> {
     fn row_repair(&mut self, id: RowId) -> Result<(Oid, RowRepair)> {
         let mut row = self.fold.row(id)?;
-        let row_repair = row.row_repair(self.fold.rules.policy);
+        let row_repair = self.fold.repair_of(&mut row);
         if id > self.last {
             self.last = id;
             self.tally.take(self.fold, (id, &row), &row_repair, self.listing.as_deref_mut())?;

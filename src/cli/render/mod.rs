@@ -1,6 +1,7 @@
 //! Documents as text for a terminal.
 
 mod compare;
+mod deploys;
 mod finding;
 mod journal;
 mod redo;
@@ -15,6 +16,7 @@ use crate::jobs::{Job, Page, Plan, PlanKind, Values};
 use crate::model::Counts;
 
 pub use compare::comparison;
+pub use deploys::{deploys, past_database, relapses};
 pub use finding::{export, history, log, report, transaction};
 pub use journal::{diagnosis, init, purged, status, verification};
 pub use redo::{follower, followers, point, points, restored, set_aside, settled, skipped, switchover};

@@ -1,9 +1,11 @@
 //! Plans and jobs as text.
 
+use crate::repair::Rule;
 use super::{counts, differences, grid, header, lines, proved, time, values, word};
 use crate::error::Code;
 use crate::jobs::{Evaluation, Job, JobKind, JobState, Plan, Repair, RowConflict, Transactions, Values};
 use crate::model::Outcome;
+use crate::model::name::shown;
 use crate::model::words::{count, list};
 
 const SAMPLE: usize = 5;
@@ -75,6 +77,10 @@ fn findings(evaluation: &Evaluation, listed_by: &str) -> Vec<String> {
             pairs.join(", ")
         )
     });
+    let carried = evaluation.carried.iter().filter_map(|carried| {
+        let column = carried.column.as_ref().map_or(String::new(), |name| format!(".{}", shown(name)));
+        Some(format!("{}{column}, in {}, from {}", carried.table, count(carried.rows?, "row"), carried.from))
+    });
     vec![
         section("Schema:", lines("\n", evaluation.schema.steps.clone())),
         section(
@@ -83,6 +89,7 @@ fn findings(evaluation: &Evaluation, listed_by: &str) -> Vec<String> {
         ),
         missing(&evaluation.missing),
         not_compared(&evaluation.not_compared),
+        section("Later writes come back into:", lines("\n", carried)),
         section("Renumbered, with the rows that refer to them:", lines("\n", renumbered)),
         section("Schema conflicts:", lines("\n", schema_conflicts)),
         section(&format!("Conflicts (`{listed_by}` lists them all):"), lines("\n", groups.chain(sample))),
@@ -124,7 +131,10 @@ pub fn plan(plan: &Plan) -> String {
     let sample =
         if evaluation.error.is_none() { &evaluation.sample[..evaluation.sample.len().min(SAMPLE)] } else { &[] };
     let policies = grid("", plan.policies.iter().map(|tried| vec![tried.policy.name().into(), tried.effect.clone()]));
-    let mut parts = vec![lines("\n", [title, writes, tables(evaluation)]), section("For example:", repairs(sample))];
+    let migrations = (!selected.migrations.is_empty()).then(|| format!("Migrations: {}", selected.migrations.join(", ")));
+    let head = lines("\n", [title, migrations.unwrap_or_default(), writes, tables(evaluation)]);
+    let rules = section("Standing rules (--no-rules does without):", lines("\n", plan.rules.iter().map(Rule::describe)));
+    let mut parts = vec![head, section("For example:", repairs(sample)), rules];
     parts.extend(findings(evaluation, &format!("walback plan show {} --conflicts", plan.id)));
     parts.push(section("What each --on-conflict would do:", policies));
     lines("\n\n", parts)

@@ -13,7 +13,7 @@ use super::Repair;
 use super::findings::Findings;
 use crate::error::Result;
 use crate::model::{
-    Catalog, ColumnDef, Counts, EventId, Named, Note, Oid, Op, Reference, SentRow, Transaction, Triggers, Value, Xid,
+    Catalog, ColumnDef, Counts, EventId, Named, Note, Oid, Op, Reference, SentRow, Transaction, TriggerCode, Triggers, Value, Xid,
     hash,
 };
 use crate::repair::{EventClass, EventClasses};
@@ -58,6 +58,7 @@ pub struct DamagedRows {
     repair: Repair,
     start: EventId,
     deltas: BTreeSet<(Oid, i16)>,
+    pub left_alone: BTreeSet<Oid>,
     scratch: PathBuf,
     replacements: Rc<Replacements>,
     /// Until rows are followed, it has every table that a selected transaction wrote.
@@ -106,6 +107,7 @@ impl DamagedRows {
             repair,
             start,
             deltas,
+            left_alone: BTreeSet::new(),
             scratch: scratch.into(),
             replacements,
             tables,
@@ -141,11 +143,15 @@ impl DamagedRows {
 
     fn readers(&mut self, catalog: &Catalog, table: Oid, at: EventId) -> &[(Named, Oid)] {
         self.readers.entry((table, catalog.objects.last_change(at))).or_insert_with(|| {
+            let only_records = |code: &TriggerCode| {
+                let mut written = catalog.current().filter(|table| code.writes(table).next().is_some()).peekable();
+                written.peek().is_some() && written.all(|table| self.left_alone.contains(&table.oid))
+            };
             let deriving = self
                 .triggers
                 .of(catalog, table, at)
                 .into_iter()
-                .filter(|own| own.1.writes_any() || !own.1.assigns.is_empty());
+                .filter(|own| own.1.writes_any() && !only_records(&own.1) || !own.1.assigns.is_empty());
             let named_at = |root: Oid| if self.replacements.copies.of(root).next().is_some() { self.start } else { at };
             let damaged = || self.tables.keys().filter_map(|root| catalog.def_at(*root, named_at(*root)));
             deriving

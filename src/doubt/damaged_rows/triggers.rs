@@ -97,7 +97,7 @@ impl DamagedRows {
             };
             let mut others = txn
                 .tables()
-                .filter(|table| !is_just_this(table))
+                .filter(|table| !is_just_this(table) && !self.left_alone.contains(table))
                 .filter_map(|table| catalog.def_at(catalog.root_at(table, row.id), row.id));
             let other =
                 others.find(|table| code.writes(table).next().is_some() && code.own_columns.iter().any(is_damaged));

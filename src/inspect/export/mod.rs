@@ -15,6 +15,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::inspect::moment::check_reached;
 use super::reader::{Freshness, Reader};
 use crate::error::{Code, Error, Result};
 use crate::journal::View;
@@ -22,7 +23,7 @@ use crate::model::{Lsn, Outcome, words};
 use crate::select::Selection;
 use changes::Changes;
 use csv::Formulas;
-use past::Moment;
+use past::PastTables;
 use sheet::Sheet;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
@@ -96,7 +97,7 @@ impl Sink for Nowhere {
 
 enum Subject {
     Changes(Box<Changes>),
-    Past(Moment),
+    Past(PastTables),
 }
 
 pub struct Export<'a> {
@@ -120,7 +121,7 @@ impl Request {
     }
 
     pub fn validate(&self) -> Result<()> {
-        let only_tables = Selection { table: self.select.table.clone(), ..Selection::default() };
+        let only_tables = Selection { table: self.select.table.clone(), r#where: self.select.r#where.clone(), ..Selection::default() };
         let wants_ddl = self.select.op.iter().any(|list| list.to_lowercase().contains("ddl"));
         let (title, hint) = match () {
             () if self.spreadsheet && self.format() != Format::Csv => {
@@ -142,7 +143,7 @@ impl Request {
                 || self.follow
                 || self.after_lsn.is_some() =>
             {
-                ("--as-of gives whole tables", "leave out --net, --follow, --after-lsn and every selection but --table")
+                ("--as-of gives tables, not changes", "leave out --net, --follow, --after-lsn and every selection but --table and --where")
             }
             () => return Ok(()),
         };
@@ -150,21 +151,12 @@ impl Request {
     }
 }
 
-fn check_reached(view: &View, lsn: Lsn) -> Result<()> {
-    if lsn <= view.position() {
-        return Ok(());
-    }
-    Err(Error::refused(Code::BeyondJournal, format!("the journal does not reach LSN {lsn}"))
-        .detail(format!("it ends at {}", view.position()))
-        .hint("check that the LSN is of this database, and with `walback status` that capture is running"))
-}
-
 impl<'a> Export<'a> {
     pub fn prepare(mut reader: Reader<'a>, request: &'a Request) -> Result<Self> {
         request.validate()?;
         request.after_lsn.map(|lsn| check_reached(&reader.view, lsn)).transpose()?;
         let (subject, is_whole) = match &request.as_of {
-            Some(moment) => Moment::find(&mut reader, request, moment)
+            Some(moment) => PastTables::find(&mut reader, request, moment)
                 .map(|(moment, is_whole)| (Subject::Past(moment), is_whole))?,
             None => Changes::find(&mut reader, request)
                 .map(|(changes, is_whole)| (Subject::Changes(Box::new(changes)), is_whole))?,

@@ -4,80 +4,37 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
 
-use chrono::{DateTime, TimeDelta, Utc};
-
 use super::sheet::{Sheet, json_row, portable_type};
-use super::{Format, Request, Sink, check_reached, csv};
+use super::{Format, Request, Sink, csv};
 use crate::error::{Code, Error, Result};
-use crate::inspect::reader::{Reader, describe_gap};
-use crate::inspect::summary_filter::gap_start;
-use crate::journal::{TableCopy, View, Window};
-use crate::model::{EventId, Lsn, Oid, TableDef, Xid, time, words};
-use crate::repair::unknown;
-use crate::rows::{SchemaMapping, TableAsOf};
-use crate::select::{Stop, resolve_tables, table_names};
+use crate::inspect::moment::Moment;
+use crate::inspect::reader::Reader;
+use crate::model::{Image, Oid, TableDef, words};
+use crate::repair::TableShape;
+use crate::rows::{SchemaMapping, TableShapes};
+use crate::select::{Predicates, any_of, resolve_tables, table_names};
 
-pub struct Moment {
-    /// Without the gaps that came later.
-    view: View,
-    /// The first event after it, and where the first later gap begins.
-    until: EventId,
-    unbroken: Lsn,
+/// So many rows, or bytes of them, wait for one question to the server.
+const AT_ONCE: usize = 2000;
+const BYTES_AT_ONCE: usize = 4 << 20;
+
+pub struct PastTables {
+    moment: Moment,
     /// Each table as it then was, with those that held its rows.
     tables: Vec<(Arc<TableDef>, Vec<Arc<TableDef>>)>,
+    /// With `--where`, the shape of each.
+    predicate: Option<(String, Vec<TableShape>)>,
 }
 
 fn stored(table: &TableDef) -> impl Iterator<Item = &crate::model::ColumnDef> {
     table.columns.iter().filter(|column| !column.generated)
 }
 
-impl Moment {
+impl PastTables {
     /// Also says whether the journal is known to hold all that came before the moment.
     pub fn find(reader: &mut Reader, request: &Request, typed: &str) -> Result<(Self, bool)> {
-        let stop = Stop::parse(typed, &time::zoned)?;
-        let view = reader.view.clone();
-        let (later, is_early, is_future) = match stop {
-            Stop::Time(time) => {
-                let times = time + TimeDelta::microseconds(1)..=DateTime::<Utc>::MAX_UTC;
-                (Window { times, ..Window::default() }, time < view.start().1, time > Utc::now() + TimeDelta::days(1))
-            }
-            Stop::Lsn(lsn) => (
-                Window { lsns: Lsn(lsn.0.saturating_add(1))..=Lsn(u64::MAX), ..Window::default() },
-                lsn < view.start().0,
-                false,
-            ),
-        };
-        if let Stop::Lsn(lsn) = stop {
-            check_reached(&view, lsn)?;
-        }
-        if is_future {
-            return Err(
-                Error::usage(Code::BadTime, format!("{typed} is in the future")).hint("name a past moment, or `now`")
-            );
-        } else if is_early {
-            return Err(Error::refused(Code::BeforeProtection, format!("{typed} is before the journal begins"))
-                .hint(format!("the earliest moment is {}", time::format(view.start().1))));
-        }
-        let next = view.entries(later)?.next().transpose()?.map(|entry| entry.txn);
-        let until = next.as_ref().map_or(view.end(), |next| next.events.start);
-        let mut unbroken = Lsn(u64::MAX);
-        for gap in &view.history().gaps {
-            let (is_later, is_over) = match stop {
-                Stop::Time(time) => (
-                    time <= gap_start(&view, gap)? || next.as_ref().is_some_and(|next| next.lsn < gap.from_lsn),
-                    time >= gap.until,
-                ),
-                Stop::Lsn(lsn) => (lsn < gap.from_lsn, lsn >= gap.to_lsn),
-            };
-            if is_later {
-                unbroken = unbroken.min(gap.from_lsn);
-            } else if !is_over {
-                return Err(Error::refused(Code::Gap, format!("{typed} falls into a gap"))
-                    .detail(describe_gap(gap))
-                    .hint(format!("name a moment up to {}", time::format(gap_start(&view, gap)?))));
-            }
-        }
-
+        let moment = Moment::find(reader, typed)?;
+        let (view, until) = (&moment.view, moment.until);
         let (then, mut tables) = (view.catalog().before(until).present(), BTreeMap::<Oid, Vec<Arc<TableDef>>>::new());
         for typed in &table_names(view.catalog(), &request.select.table)? {
             let existed = |found: BTreeSet<Oid>| {
@@ -117,83 +74,69 @@ impl Moment {
                 .filter(|list| !list.is_empty())
                 .map(|list| format!("generated columns are left out: {list}")),
         );
-        let moment = Self { view: view.with_gaps_before(unbroken), until, unbroken, tables };
         let schema_mapping = SchemaMapping::plain(&moment.view, Some(reader.converter()));
-        moment
-            .tables
+        tables
             .iter()
             .flat_map(|(_, leaves)| leaves)
             .try_for_each(|leaf| moment.past(&schema_mapping, leaf).map(drop))?;
-        Ok((moment, reader.freshness.current || next.is_some() || matches!(stop, Stop::Lsn(_))))
-    }
-
-    fn past<'a>(&'a self, schema_mapping: &'a SchemaMapping, table: &TableDef) -> Result<TableAsOf<'a>> {
-        // What a snapshot sees is not always a prefix of the journal, so every later transaction that it might see is tried.
-        let is_earlier = |copy: &TableCopy| {
-            let later = Window {
-                tables: Some([table.oid].into()),
-                xids: Xid(0)..=copy.snapshot.next(),
-                ..Window::from_event(self.until)
+        let mut predicate = None;
+        if let Some(sql) = any_of(&request.select.r#where)? {
+            // Today's table may have other columns, so the server is told of them as of a dropped one's.
+            let then = TableShapes::new(&view.with_catalog(view.catalog().before(until)));
+            let shape = |(table, _): &(Arc<TableDef>, _)| {
+                let columns = stored(table).cloned().collect();
+                Some(TableShape { def: table.clone(), columns, live: false, ..(*then.shape(table.root)?).clone() })
             };
-            let is_unseen =
-                |entry: Result<crate::journal::Entry>| entry.is_ok_and(|entry| !copy.snapshot.sees(entry.txn.xid));
-            copy.lsn < self.unbroken
-                && copy.lsn <= self.view.position()
-                && self.view.entries(later).is_ok_and(|mut entries| entries.all(is_unseen))
-        };
-        let needed: Vec<i16> = stored(table).map(|column| column.number).collect();
-        TableAsOf::new(&self.view, schema_mapping, table.oid, (self.until, &is_earlier), &needed)?.map_err(|why| {
-            Error::refused(
-                Code::NoCopy,
-                format!("the rows that {} had at that moment cannot be rebuilt", table.qualified()),
-            )
-            .detail(format!("as of then, {why}"))
-            .hint("`walback status` says from when each table's rows can be rebuilt")
-        })
+            let shapes: Vec<TableShape> = tables.iter().filter_map(shape).collect();
+            let mut evaluator = reader.evaluator("a selection with a condition")?;
+            shapes.iter().try_for_each(|shape| evaluator.test(shape, &sql, &[]).map(drop))?;
+            reader.warn(evaluator.finish()?);
+            predicate = Some((sql, shapes));
+        }
+        let is_reached = moment.is_reached;
+        Ok((Self { moment, tables, predicate }, is_reached))
     }
 
     pub fn write(&self, reader: &Reader, request: &Request, sink: &mut dyn Sink, scratch: &Path) -> Result<Vec<Sheet>> {
-        let schema_mapping = SchemaMapping::plain(&self.view, Some(reader.converter()));
+        let schema_mapping = SchemaMapping::plain(&self.moment.view, Some(reader.converter()));
+        let encoding = self.moment.view.catalog().encoding;
+        let mut evaluator = self.predicate.as_ref().map(|_| reader.evaluator("a selection with a condition")).transpose()?;
         let mut sheets = Vec::new();
-        for (table, leaves) in &self.tables {
+        for (at, (table, leaves)) in self.tables.iter().enumerate() {
             let columns = stored(table).map(|column| (column.name.clone(), portable_type(column).to_owned())).collect();
             let mut sheet = Sheet::of_table(&table.schema, &table.name, "as_of", columns);
             sheet.begin(request, sink)?;
-            if request.format() != Format::Sql {
-                for leaf in leaves.iter() {
-                    let places: Vec<_> =
-                        stored(table).map(|column| stored(leaf).position(|own| own.name == column.name)).collect();
-                    self.past(&schema_mapping, leaf)?.rows(scratch, reader.cancel, &mut |image| {
-                        if image.iter().any(unknown::is_stand_in) {
-                            return Err(Error::refused(
-                                Code::NoCopy,
-                                format!(
-                                    "a value of {} cannot be carried through a change of its type",
-                                    table.qualified()
-                                ),
-                            )
-                            .hint("name a moment before that change, or after the table's next copy"));
-                        }
-                        let mut values = places.iter().map(|place| place.map_or(&None, |at| &image[at]));
-                        let encoding = self.view.catalog().encoding;
-                        match request.format() {
-                            Format::Jsonl => json_row(
-                                stored(table).map(|column| &column.name).zip(values),
-                                encoding,
-                                &mut sheet.buffer,
-                            )?,
-                            _ => values.try_for_each(|value| {
-                                csv::field(
-                                    value.as_ref().map(|text| encoding.to_utf8(text)).as_deref(),
-                                    request.formulas(),
-                                    &mut sheet.buffer,
-                                )
-                            })?,
-                        }
-                        sheet.end_line(request.format(), sink)
-                    })?;
+            let mut write = |rows: Vec<Image>| {
+                let changes: Vec<_> = rows.iter().map(|image| [Some(image), None]).collect();
+                let asked = self.predicate.as_ref().zip(evaluator.as_mut()).filter(|_| !rows.is_empty());
+                let answers = asked.map(|((sql, shapes), server)| server.test(&shapes[at], sql, &changes)).transpose()?;
+                for (_, image) in rows.iter().enumerate().filter(|(n, _)| answers.as_ref().is_none_or(|own| own[*n])) {
+                    match request.format() {
+                        Format::Jsonl => json_row(stored(table).map(|column| &column.name).zip(image), encoding, &mut sheet.buffer)?,
+                        _ => image.iter().try_for_each(|value| {
+                            let text = value.as_ref().map(|text| encoding.to_utf8(text));
+                            csv::field(text.as_deref(), request.formulas(), &mut sheet.buffer)
+                        })?,
+                    }
+                    sheet.end_line(request.format(), sink)?;
                 }
+                Ok::<_, Error>(())
+            };
+            let (mut rows, mut bytes) = (Vec::new(), 0);
+            for leaf in leaves.iter().take_while(|_| request.format() != Format::Sql) {
+                let places: Vec<_> = stored(table).map(|column| stored(leaf).position(|own| own.name == column.name)).collect();
+                self.moment.past(&schema_mapping, leaf)?.rows(scratch, reader.cancel, &mut |mut image| {
+                    Moment::require_known(table, &image)?;
+                    bytes += image.iter().flatten().map(|text| text.len()).sum::<usize>();
+                    rows.push(places.iter().map(|place| place.and_then(|at| image[at].take())).collect());
+                    if rows.len() < AT_ONCE && bytes < BYTES_AT_ONCE {
+                        return Ok(());
+                    }
+                    bytes = 0;
+                    write(std::mem::take(&mut rows))
+                })?;
             }
+            write(rows)?;
             sheet.flush(request.format(), sink)?;
             sheets.push(sheet);
         }

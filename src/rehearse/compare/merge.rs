@@ -22,6 +22,8 @@ pub enum Presence {
     Same,
     Retyped,
     Gone,
+    /// The rollback works its value out from other columns, in the rows that the traffic wrote.
+    Given,
 }
 
 /// One for each column of the start, and a last one for all the columns that the migration added.
@@ -162,6 +164,7 @@ impl Merge {
             let own = if is_untouched { start } else { None };
             self.written_columns.extend(own.is_none().then_some(at));
             match own {
+                _ if is_written && self.columns[at] == Presence::Given => self.unproven = true,
                 _ if wrote_added && (is_migrated(at) || self.columns[at] == Presence::Gone) => self.unproven = true,
                 Some(start) if start[at] == last[at] => {}
                 Some(start) if is_removed => self.rekeyed.push((key.clone(), Some(at), start[at].is_some())),

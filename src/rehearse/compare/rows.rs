@@ -9,7 +9,8 @@ use serde::Deserialize;
 
 use super::merge::{Group, Merge, Presence, STAGES, Stage, Tally};
 use crate::error::Result;
-use crate::model::name::shown;
+use crate::jobs::Evaluation;
+use crate::model::name::{qualified, shown};
 use crate::model::sql::{Joined, Sql, literal, quote, sql};
 use crate::model::{Oid, words};
 use crate::postgres::Session;
@@ -58,8 +59,10 @@ struct Taken {
 }
 
 pub struct Rows {
-    /// A down migration should carry back what is written to a new table that has taken an old one's name.
-    pub follows_successors: bool,
+    /// By their places, the columns that the undo gave values of the operator's, or of other columns.
+    given: BTreeSet<(usize, usize)>,
+    /// The tables whose namesakes held later data that the undo dropped or saved.
+    displaced: BTreeSet<usize>,
     tables: Vec<(Table, [Option<Taken>; STAGES])>,
 }
 
@@ -109,7 +112,8 @@ impl Rows {
         tables.retain(|table| !table.partitioned && !table.excluded);
         tables.iter_mut().for_each(|table| table.columns.retain(|column| !column.generated));
         let mut rows = Self {
-            follows_successors: false,
+            given: BTreeSet::new(),
+            displaced: BTreeSet::new(),
             tables: tables.into_iter().map(|table| (table, Default::default())).collect(),
         };
         rows.take(session, Stage::Start).map(|()| rows)
@@ -122,8 +126,8 @@ impl Rows {
         session.execute("delete from pg_temp.walback_rows where stage = $1", &[&(stage as i32)])?;
         for (place, (table, stages)) in self.tables.iter_mut().enumerate() {
             let taken = stages[stage as usize].insert(Taken::default());
-            let succeeded = self.follows_successors
-                && present.iter().any(|now| now.name == table.name && !known.contains(&now.oid));
+            // What is written to a new table that has taken an old one's name should be carried back.
+            let succeeded = present.iter().any(|now| now.name == table.name && !known.contains(&now.oid));
             let same = present.iter().find(|now| now.oid == table.oid && !by_name && !succeeded);
             let Some(now) = same.or_else(|| present.iter().find(|now| now.name == table.name)) else { continue };
             let from = sql!("{}{}", if now.partitioned { "" } else { "only " }, Sql::trusted(&now.name));
@@ -158,6 +162,23 @@ impl Rows {
             taken.rows = session.execute(sql!("insert into pg_temp.walback_rows {select}", select), &[])?;
         }
         session.run("analyze pg_temp.walback_rows (place, stage)")
+    }
+
+    /// Takes from an undo's report only where the result rests on the operator's flags, and so cannot be checked.
+    pub fn excuse(&mut self, session: &Session, evaluation: &Evaluation) -> Result<()> {
+        for (place, (table, _)) in self.tables.iter().enumerate() {
+            let tops = "select n.nspname::text, c.relname::text from pg_class c join pg_namespace n on n.oid = relnamespace
+                        where c.oid in (to_regclass($1), pg_partition_root(to_regclass($1)))";
+            let names: Vec<String> = session.query(tops, &[&table.name])?.iter().map(|row| qualified(row.get(0), row.get(1))).collect();
+            let carried = evaluation.carried.iter().filter(|own| names.contains(&own.table)).filter_map(|own| own.column.as_ref());
+            self.given.extend(carried.filter_map(|name| Some((place, table.columns.iter().position(|own| own.name == *name)?))));
+            let is_dropped = |name: &String| evaluation.schema.steps.contains(&format!("drop table {name}"));
+            let is_followed = evaluation.carried.iter().any(|own| names.contains(&own.table) && own.column.is_none());
+            let has_lost_data = evaluation.schema.conflicts.iter().any(|own| own.kind == "later_data")
+                || evaluation.schema.steps.iter().any(|step| step.starts_with("save "));
+            self.displaced.extend((has_lost_data && names.iter().any(is_dropped) && !is_followed).then_some(place));
+        }
+        Ok(())
     }
 
     /// Whether a table of the start had this identity or this name.
@@ -212,6 +233,10 @@ impl Rows {
             counts,
             place
         );
+        let mut migrated = migrated;
+        for (_, at) in self.given.range((place, 0)..(place + 1, 0)).filter(|_| parts[Stage::Written as usize] == Stage::Written) {
+            migrated[*at] = Presence::Given;
+        }
         let mut merge = Merge::new(migrated, keyed, converts);
         session.each(&sql, &[], |row| {
             let counts: Vec<i64> = row.get(2);
@@ -260,7 +285,7 @@ impl Rows {
                 let (kind, what) = match presence {
                     Presence::Gone => (FindingKind::ColumnDropped, "dropped with #"),
                     Presence::Retyped => (FindingKind::ValuesOverwritten, "# changed by the new type"),
-                    Presence::Same => (FindingKind::ValuesOverwritten, "# overwritten"),
+                    Presence::Same | Presence::Given => (FindingKind::ValuesOverwritten, "# overwritten"),
                 };
                 findings.extend(Self::finding(table, Some(column), kind, tally, what));
             }
@@ -280,6 +305,10 @@ impl Rows {
         let between = if kept { [Stage::Migrated, Stage::Written] } else { [Stage::Start; 2] };
         let mut findings = Vec::new();
         for (place, (table, stages)) in self.tables.iter().enumerate().filter(|(_, (table, _))| wanted(&table.name)) {
+            if kept && self.displaced.contains(&place) {
+                unproven.push(table.name.clone());
+                continue;
+            }
             let merge =
                 self.merge(session, place, [Stage::Start, between[0], between[1], Stage::RolledBack], converts)?;
             findings.extend(Self::finding(table, None, FindingKind::RowsMissing, &merge.missing, "# missing"));

@@ -2,14 +2,18 @@
 //!
 //! What is not found here is left to `doubt`.
 
+mod carries;
 mod copied_tables;
 mod recoded_keys;
+mod shadow_tables;
 mod traded_names;
 
 use std::path::Path;
 
 use tokio_util::sync::CancellationToken;
 
+pub use self::carries::{CarriedValue, Carry, copied};
+pub use self::shadow_tables::ShadowTable;
 pub use self::copied_tables::CopiedTables;
 use self::copied_tables::ReadTable;
 pub use self::recoded_keys::RecodedKeys;
@@ -24,18 +28,27 @@ pub struct Replacements {
     pub copies: CopiedTables,
     pub trades: TradedNames,
     pub keys: RecodedKeys,
+    pub shadows: Vec<ShadowTable>,
+    pub carries: Vec<Carry>,
 }
 
 impl Replacements {
-    /// `damaged` are the tables whose rows the selection changed.
+    /// `damaged` are the tables whose rows the selection changed. Without `can_carry`, later data stays where it is.
     pub fn find(
         wanted_schema: &WantedSchema,
-        (classes, damaged): (&EventClasses, &[Oid]),
+        (classes, damaged, can_carry): (&EventClasses, &[Oid], bool),
         read: ReadTable,
         scratch: &Path,
         cancel: &CancellationToken,
     ) -> Result<Self> {
+        let (mut shadows, mut carries) = Default::default();
+        if can_carry {
+            shadows = ShadowTable::find_all(wanted_schema, classes, read, scratch)?;
+            carries = carries::copied_columns(wanted_schema, classes)?;
+        }
         Ok(Self {
+            shadows,
+            carries,
             copies: CopiedTables::find(&wanted_schema.view, classes, damaged, read)?,
             trades: TradedNames::find(wanted_schema, classes)?,
             keys: RecodedKeys::find(wanted_schema, classes, scratch, cancel)?,

@@ -15,24 +15,19 @@ use super::duplicates::{DuplicateCounts, RowCounter};
 use super::followed_table::FollowedTable;
 use super::moved_keys::MovedKeys;
 use super::renumber::Renumbering;
-use super::row::{ConflictOptions, Row, RowFate, class_of};
+use super::dropped_tables::ShadowRows;
+use super::later_data::{Carrying, LaterData};
+use super::options::ConflictOptions;
+use super::row::{Row, RowFate, class_of};
 use crate::error::{Code, Error, Result};
 use crate::journal::{Entry, View, Window};
 use crate::model::{ChangeSet, EventId, Image, ObjectId, Oid, Snapshot, Transaction, Xid};
-use crate::repair::{Conflict, ConflictKind, EventClass, EventClasses, Policy, RowIdentity, TableShape, is_stand_in};
+use crate::repair::{Conflict, ConflictKind, EventClass, EventClasses, Policy, RowIdentity, RowRepair, TableShape, is_stand_in};
 use crate::rows::{Item, SchemaMapping, Step, TableShapes};
 use crate::select::{Selector, command};
 use crate::spill::{RowId, Store};
 
 pub(super) type Entries<'a> = Box<dyn Iterator<Item = Result<Entry>> + 'a>;
-
-/// Later writes to a table or a column that the plan drops.
-#[derive(Default)]
-pub struct DroppedWrites {
-    pub rows: u64,
-    /// The first few.
-    pub xids: Vec<Xid>,
-}
 
 pub struct UndoFold {
     pub classes: EventClasses,
@@ -47,7 +42,8 @@ pub struct UndoFold {
     /// Transactions that a cascade should have taken and could not, with the reason.
     pub not_cascaded: BTreeMap<Xid, String>,
     pub schema_mapping: Rc<SchemaMapping>,
-    pub dropped_writes: BTreeMap<ObjectId, DroppedWrites>,
+    pub later_data: LaterData,
+    pub shadow_rows: ShadowRows,
     pub renumbering: Renumbering,
     pub moved_keys: MovedKeys,
     /// Whether any later write has followed a key or a name.
@@ -78,7 +74,7 @@ impl UndoFold {
         scratch: &Path,
         cancel: &CancellationToken,
     ) -> Self {
-        let (tables, dirty, own, not_cascaded, duplicates, unseen, dropped_writes, from_backup, seeded, lost) =
+        let (tables, dirty, own, not_cascaded, duplicates, unseen, later_data, from_backup, seeded, lost) =
             Default::default();
         let store = Store::new(scratch);
         let moved_keys = MovedKeys::new(scratch);
@@ -93,7 +89,8 @@ impl UndoFold {
             classes,
             rules,
             schema_mapping,
-            dropped_writes,
+            later_data,
+            shadow_rows: ShadowRows::new(&scratch),
             from_backup,
             seeded,
             lost,
@@ -184,6 +181,7 @@ impl UndoFold {
                 || self.schema_mapping.shrinks(shapes.root(table))
                 || self.moved_keys.concerns(shapes.root(table))
                 || self.schema_mapping.shrinks(table)
+                || replacements.carries.iter().any(|carry| carry.target.1 == shapes.root(table))
         };
         txn.tables().any(watched) || !self.tables.is_empty() && txn.schema_changes().next().is_some()
     }
@@ -204,10 +202,11 @@ impl UndoFold {
         if !touches && !self.needs(shapes, txn) {
             return Ok(());
         }
-        if self.rules.policy == Policy::Cascade && touches && self.depends(shapes, entry)? {
+        if self.rules.cascades() && touches && self.depends(shapes, entry)? {
             self.cascade(&shapes.view, txn);
         }
         let is_plain = txn.schema_changes().next().is_none();
+        let mut writes_dropped = false;
         for (item, n) in shapes.items(entry).zip(0_u64..) {
             if n % 256 == 0 && self.cancel.is_cancelled() {
                 return Err(Error::cancelled());
@@ -223,37 +222,34 @@ impl UndoFold {
                         return Err((*why).clone());
                     }
                 }
-                Item::Doomed { id, table } if self.is_dropped_write(txn.xid, id, table) => {
-                    self.dropped_write(ObjectId::relation(self.schema_mapping.lineage(table)), txn.xid)
-                }
+                Item::Doomed { id, table } => writes_dropped |= self.is_dropped_write(txn.xid, id, table),
                 Item::Note(at) if !own => self.note(shapes, txn, at)?,
-                Item::Doomed { .. } | Item::Note(_) => {}
+                Item::Note(_) => {}
             }
         }
-        Ok(())
+        if writes_dropped { self.write_dropped_tables(shapes, entry) } else { Ok(()) }
     }
 
-    fn is_dropped_write(&self, xid: Xid, id: EventId, table: Oid) -> bool {
+    pub fn is_dropped_write(&self, xid: Xid, id: EventId, table: Oid) -> bool {
         self.classes.of(xid, id, None) == EventClass::Kept
             && self.schema_mapping.wanted_schema.live(ObjectId::relation(table)).is_some()
     }
 
-    fn dropped_write(&mut self, object: ObjectId, xid: Xid) {
-        let dropped_writes = self.dropped_writes.entry(object).or_default();
-        dropped_writes.rows += 1;
-        if dropped_writes.xids.len() < 100 && dropped_writes.xids.last() != Some(&xid) {
-            dropped_writes.xids.push(xid);
-        }
-    }
-
     /// Whether a kept write in the transaction lands on damage.
     fn depends(&mut self, shapes: &TableShapes, entry: &Entry) -> Result<bool> {
+        let takes_later_data = self.rules.schema_policy == Policy::Cascade && self.rules.saved.is_empty();
+        let is_shadow = |table: Oid| shapes.schema_mapping.replacements.shadows.iter().any(|own| own.shadow == shapes.root(table));
         for item in shapes.items(entry) {
             let step = match item? {
-                Item::Doomed { id, table } if self.is_dropped_write(entry.txn.xid, id, table) => return Ok(true),
+                Item::Doomed { id, table }
+                    if takes_later_data && !is_shadow(table) && self.is_dropped_write(entry.txn.xid, id, table) =>
+                {
+                    return Ok(true);
+                }
                 Item::Step(step)
-                    if step.dropped_write.is_some()
-                        && self.classes.of(entry.txn.xid, step.id, None) == EventClass::Kept =>
+                    if takes_later_data
+                        && self.classes.of(entry.txn.xid, step.id, None) == EventClass::Kept
+                        && !self.carrying(&step)?.lost.is_empty() =>
                 {
                     return Ok(true);
                 }
@@ -261,7 +257,8 @@ impl UndoFold {
                 _ => continue,
             };
             let (Some(table), Some(before)) = (self.tables.get(&step.shape.oid), &step.before) else { continue };
-            if class_of(&step, entry.txn.xid, &self.classes) == EventClass::Kept
+            if self.rules.policy_of(step.shape.oid) == Policy::Cascade
+                && class_of(&step, entry.txn.xid, &self.classes) == EventClass::Kept
                 && !self.duplicates.has_spare(step.shape.oid, before)
                 && let Some((_, row)) = self.first(table.key(before, RowFate::Live))?
                 && row.clashes_with(&step, &entry.txn, &self.rules)
@@ -287,7 +284,7 @@ impl UndoFold {
     }
 
     /// The oldest row under a key. Finished rows leave their queue when they reach its front.
-    fn first(&mut self, key: u128) -> Result<Option<(RowId, Row)>> {
+    pub fn first(&mut self, key: u128) -> Result<Option<(RowId, Row)>> {
         while let Some((id, _)) = self.store.ends(key)? {
             let row = self.store.load(id)?;
             if row.fate != RowFate::Finished {
@@ -320,10 +317,13 @@ impl UndoFold {
         let xid = txn.xid;
         let root = step.shape.oid;
         let class = class_of(step, xid, &self.classes);
-        if let Some(column) = step.dropped_write
-            && self.classes.of(xid, step.id, None) == EventClass::Kept
-        {
-            self.dropped_write(column, xid);
+        if self.classes.cascaded.contains(xid.0) && self.rules.standing.left_alone.contains(&root) {
+            return Ok(());
+        }
+        let mut carrying = Carrying::default();
+        if (step.live.is_some() || !step.given.is_empty()) && self.classes.of(xid, step.id, None) == EventClass::Kept {
+            carrying = self.carrying(step)?;
+            self.drop_columns(step, &carrying.lost, xid)?;
         }
         if step.only_other_columns && class != EventClass::Kept {
             return Ok(());
@@ -333,6 +333,7 @@ impl UndoFold {
         if class == EventClass::Kept && self.is_false_move(step, xid)? {
             let id = step.arrival.expect("it is a move");
             let leaf = self.schema_mapping.lineage(step.leaves[0]);
+            let step = &Step { given: Vec::new(), live: None, ..step.clone() };
             self.step(shapes, &Step { after: None, arrival: None, leaf, ..step.clone() }, txn, is_plain)?;
             return self.step(shapes, &Step { id, before: None, arrival: None, ..step.clone() }, txn, is_plain);
         } else if class == EventClass::Kept
@@ -345,7 +346,7 @@ impl UndoFold {
         let followable =
             class != EventClass::Kept && self.classes.tables.as_ref().is_none_or(|tables| tables.contains(&root));
         let renumbered = self.renumbering.concerns(root);
-        let is_redirected = renumbered || !redirections.is_empty();
+        let is_redirected = renumbered || !redirections.is_empty() || carrying.is_due();
         if followable || is_redirected || class == EventClass::Selected {
             let table = self.tables.entry(root).or_insert_with(|| FollowedTable::new(&step.shape, step.following));
             table.selected = table.selected.or((class == EventClass::Selected).then_some(step.id));
@@ -406,8 +407,13 @@ impl UndoFold {
         };
         if class == EventClass::Kept {
             step.stamped(txn).for_each(|column| row.yield_to_later(column));
+            let carried = step.changed().filter(|column| carrying.columns().any(|own| own == *column));
+            carried.for_each(|column| row.yield_to_later(column));
         }
         row.apply(step, xid, class, &self.classes, &self.rules);
+        if class == EventClass::Kept && (carrying.is_due() || !row.carried.is_empty()) {
+            self.carry((id, &mut row), carrying, step, xid);
+        }
         let is_copied = self.schema_mapping.replacements.copies.is_being_filled(root, step.id);
         row.writer = (is_plain && !is_copied).then_some(xid);
         if class == EventClass::Kept && step.after.is_none() {
@@ -512,6 +518,10 @@ impl UndoFold {
         let result = change(&mut row);
         self.dirty.insert(id);
         self.store.save(id, &row).map(|()| result)
+    }
+
+    pub fn repair_of(&self, row: &mut Row) -> RowRepair {
+        row.row_repair(self.rules.policy_of(row.table))
     }
 
     pub fn shape(&self, table: Oid) -> &Arc<TableShape> {

@@ -150,6 +150,11 @@ impl UndoFold {
 
     pub fn note(&mut self, shapes: &TableShapes, txn: &Transaction, at: usize) -> Result<()> {
         let (id, note) = &txn.notes[at];
+        if let Note::Truncate(table) = note
+            && self.classes.of(txn.xid, *id, None) == EventClass::Kept
+        {
+            self.truncate_dropped(*table, txn)?;
+        }
         for loss in shapes.losses(txn.xid, *id, note) {
             if loss.cells.is_none() && loss.class == EventClass::Kept {
                 self.truncate(shapes, &loss, txn)?;
@@ -218,7 +223,7 @@ impl UndoFold {
     }
 
     /// Follows every row of a table from here on. Returns those into which it has folded the loss already.
-    fn seed(&mut self, shapes: &TableShapes, loss: &Loss) -> Result<RoaringBitmap> {
+    pub fn seed(&mut self, shapes: &TableShapes, loss: &Loss) -> Result<RoaringBitmap> {
         let shape = &loss.shape;
         let root = loss.shape.oid;
         let past = shapes.past(loss)?.map_err(|why| {
@@ -291,7 +296,8 @@ impl Step {
             maybe_moved: false,
             leaf: loss.leaf,
             only_other_columns: false,
-            dropped_write: None,
+            given: Vec::new(),
+ live: None,
             class: Some(loss.class),
         }
     }

@@ -4,14 +4,17 @@
 //! obstacle on a row. Memory does not grow with the number of rows: they spill to disk.
 
 mod coverage;
+mod dropped_tables;
 mod duplicates;
 mod fold;
 mod followed_table;
 mod keyless;
 mod later_changes;
+mod later_data;
 mod loss;
 mod moved_keys;
 mod moved_rows;
+mod options;
 mod parent_history;
 mod redirections;
 mod renumber;
@@ -23,7 +26,8 @@ pub use fold::UndoFold;
 pub use followed_table::FollowedTable;
 pub use later_changes::find_later_changes;
 pub use parent_history::ParentHistory;
-pub use row::{ConflictOptions, Row};
+pub use options::ConflictOptions;
+pub use row::Row;
 
 #[cfg(test)]
 mod tests;

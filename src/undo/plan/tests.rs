@@ -4,6 +4,7 @@ use std::rc::Rc;
 
 use tokio_util::sync::CancellationToken;
 
+use crate::select::Rules;
 use super::{ConflictOptions, RowCounter, UndoFold};
 use crate::error::Result;
 use crate::journal::fixture::{Fixture, image};
@@ -91,7 +92,7 @@ fn a_policy_settles_what_a_later_write_changed_again() {
 #[test]
 fn a_delta_column_keeps_later_differences() {
     let balance = (100, 3);
-    let options = ConflictOptions { deltas: [balance].into_iter().collect(), ..under(Abort) };
+    let options = ConflictOptions { standing: Rules { deltas: [balance].into(), ..Rules::default() }, ..under(Abort) };
     let repair = undo(&["1 ann 10 -> 1 ann 500", "1 ann 500 -> 1 ann 497"], "xid=1", options);
     assert_eq!((kinds(&repair), repair.wanted), (vec![], image("1 ann 7")));
 }

@@ -1,30 +1,15 @@
 //! One row's history, folded: what it holds, and what it would hold had the selected work never run.
 
+mod carried;
 mod outcome;
 
-use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 
-use super::renumber::Renumbering;
+pub use self::carried::Carried;
+use super::options::ConflictOptions;
 use crate::model::{EventId, Image, Oid, Transaction, Value, Xid};
 use crate::repair::{Conflict, ConflictKind, EventClass, EventClasses, Policy, TableShape, UNSEEN, delta, is_stand_in};
 use crate::rows::Step;
-
-#[derive(Clone, Default)]
-pub struct ConflictOptions {
-    pub policy: Policy,
-    /// Columns whose later writes count as differences, each by its table and number.
-    pub deltas: FxHashSet<(Oid, i16)>,
-    /// The tables whose conflicts go to a resolver first.
-    pub resolved: FxHashSet<Oid>,
-    pub renumbering: Renumbering,
-}
-
-impl ConflictOptions {
-    fn is_delta(&self, step: &Step, column: usize) -> bool {
-        self.deltas.contains(&(step.shape.oid, step.shape.columns[column].number))
-    }
-}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum RowFate {
@@ -91,6 +76,7 @@ pub struct Row {
     pub has_twin: bool,
     /// What the resolver answered. `Some(None)`: it declined.
     pub resolution: Option<Option<Image>>,
+    pub carried: Vec<Carried>,
     /// Where the store keeps the ids of its selected events.
     pub link: u64,
 }
@@ -138,7 +124,7 @@ impl Row {
         self.await_undo(class);
         let Some(after) = &step.after else { return self.delete(step, xid, class) };
 
-        let damaged = self.is_damaged();
+        let (damaged, policy) = (self.is_damaged(), rules.policy_of(self.table));
         let mut changed = false;
         for (column, value) in after.iter().enumerate() {
             if *value != self.image[column] {
@@ -152,11 +138,11 @@ impl Row {
             let is_later = self.selected.is_some_and(|(_, selected)| selected != xid);
             if !changed && !step.only_other_columns && step.arrival.is_none() && step.class.is_none() {
                 self.idle_write = Some(xid);
-                if is_later && rules.policy != Policy::KeepRow {
-                    self.confirm(step, xid, rules.policy);
+                if is_later && policy != Policy::KeepRow {
+                    self.confirm(step, xid, policy);
                 }
             }
-            if rules.policy == Policy::KeepRow && is_later {
+            if policy == Policy::KeepRow && is_later {
                 self.leave_whole(xid);
             }
         }
@@ -249,6 +235,7 @@ impl Row {
             }
             EventClass::Reversed { .. } | EventClass::Reversal { .. } => RowFate::DeletedByUndoneWork,
             EventClass::Kept => {
+                self.carried.clear();
                 self.former_conflicts = std::mem::take(&mut self.conflicts);
                 if step.maybe_moved && self.is_damaged() {
                     self.conflict(ConflictKind::AmbiguousRow).involve(xid);
@@ -269,8 +256,12 @@ impl Row {
     ) {
         let def = &step.shape.columns[column];
         let delta = rules.is_delta(step, column);
-        let policy = rules.policy;
+        let policy = rules.policy_of(self.table);
         let class = step.class.unwrap_or_else(|| classes.of(xid, step.id, Some(def.number)));
+        if class != EventClass::Selected && rules.is_touched(step, column) {
+            self.cells.retain(|cell| cell.column != column);
+            return self.image[column].clone_from(after);
+        }
         // Where an earlier undo took a difference out, only differences say what it should have left.
         let relative = delta || classes.earlier_deltas.contains(&(self.table, def.number));
         self.await_undo(class);
@@ -311,13 +302,17 @@ impl Row {
                 cell.damaged = true;
                 cell.ever_damaged = true;
                 cell.keeps_later = false;
+                self.carried.retain(|own| !own.converts || own.column != column);
             }
             EventClass::Kept => {
                 cell.writer = Some(xid);
                 self.unborn = false;
                 match shifted(&cell.wanted) {
                     Some(sum) if delta || !cell.damaged => cell.wanted = sum,
-                    _ if cell.damaged && !cell.keeps_later => self.clash(at, xid, policy),
+                    _ if cell.damaged && !cell.keeps_later => match rules.merged(step, column, &cell.wanted) {
+                        Some(merged) => cell.wanted = merged,
+                        None => self.clash(at, xid, policy),
+                    },
                     _ => {
                         cell.wanted = after.clone();
                         cell.damaged = false;
@@ -502,8 +497,12 @@ impl Row {
         let damaged =
             |column: usize| self.cells.iter().any(|cell| cell.column == column && cell.damaged && !cell.keeps_later);
         let clashes = |column| {
-            self.removing
-                || damaged(column) && !rules.is_delta(step, column) && step.stamped(txn).all(|own| own != column)
+            let is_settled = || {
+                rules.is_delta(step, column)
+                    || step.stamped(txn).any(|own| own == column)
+                    || rules.merged(step, column, self.wanted(column)).is_some()
+            };
+            !rules.is_touched(step, column) && (self.removing || damaged(column) && !is_settled())
         };
         !rules.resolved.contains(&self.table) && step.changed().any(clashes)
     }

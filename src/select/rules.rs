@@ -1,0 +1,69 @@
+//! The standing rules, with their names resolved.
+
+use std::collections::BTreeSet;
+
+use super::names::resolve_tables;
+use crate::error::Result;
+use crate::model::name::ColumnPattern;
+use crate::model::{Catalog, ColumnDef, Oid, TableDef, words};
+use crate::repair::{Rule, RuleKind, supports_delta, supports_merge};
+
+/// Each column by its top table and its number there.
+#[derive(Clone, Default)]
+pub struct Rules {
+    pub left_alone: BTreeSet<Oid>,
+    pub deltas: BTreeSet<(Oid, i16)>,
+    pub merges: BTreeSet<(Oid, i16)>,
+    pub touched: BTreeSet<(Oid, i16)>,
+}
+
+/// Why a rule cannot hold for a column.
+fn misfit(kind: RuleKind, table: &TableDef, column: &ColumnDef) -> Option<String> {
+    let identifies = table.key.as_ref().is_some_and(|key| key.columns.contains(&column.number))
+        || table.partition_columns.contains(&column.name);
+    let (fits, needed) = match kind {
+        RuleKind::Delta => (supports_delta(column.form.base), "an integer, numeric or money column"),
+        RuleKind::Merge => (supports_merge(column), "a jsonb or array column"),
+        _ => ([1082, 1114, 1184].contains(&column.form.base) && !identifies, "a timestamp or date outside the keys"),
+    };
+    let is = if column.generated { "generated" } else { column.type_name.as_str() };
+    (!fits || column.generated).then(|| format!("{}.{} is {is}, and not {needed}", table.qualified(), column.name))
+}
+
+/// A column keeps its rule when it is renamed or converted, since that may be the very work to undo.
+pub fn ruled_columns(catalog: &Catalog, kind: RuleKind, typed: &str) -> Result<BTreeSet<(Oid, i16)>, String> {
+    let pattern = ColumnPattern::parse(typed).map_err(|error| error.summary())?;
+    let tops = || catalog.all().flatten().map(|version| &*version.def).filter(|table| table.root == table.oid);
+    let named: Vec<_> = tops().filter_map(|table| Some((table, pattern.find(table)?))).collect();
+    let fitting = named.iter().filter(|(table, column)| misfit(kind, table, column).is_none());
+    let found: BTreeSet<_> = fitting.map(|(table, column)| (table.oid, column.number)).collect();
+    match named.last().and_then(|(table, column)| misfit(kind, table, column)) {
+        _ if !found.is_empty() => Ok(found),
+        Some(why) => Err(why),
+        None => {
+            let known = tops().flat_map(|table| &table.columns).map(|column| column.name.as_str());
+            Err(format!("there is no column {typed}; {}", words::suggest(typed, known, "write TABLE.COLUMN")))
+        }
+    }
+}
+
+impl Rules {
+    pub fn resolve(catalog: &Catalog, rules: &[Rule]) -> Result<Self> {
+        let mut resolved = Self::default();
+        for rule in rules {
+            let columns = match rule.kind {
+                RuleKind::Delta => &mut resolved.deltas,
+                RuleKind::Merge => &mut resolved.merges,
+                RuleKind::Touch => &mut resolved.touched,
+                RuleKind::LeaveAlone => {
+                    let tables = resolve_tables(catalog, &rule.name)
+                        .map_err(|error| rule.mistake(&format!("{}; {}", error.summary(), error.problem.hint)))?;
+                    resolved.left_alone.extend(tables);
+                    continue;
+                }
+            };
+            columns.extend(ruled_columns(catalog, rule.kind, &rule.name).map_err(|why| rule.mistake(&why))?);
+        }
+        Ok(resolved)
+    }
+}

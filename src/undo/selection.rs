@@ -1,0 +1,166 @@
+//! Fixes the work that an undo takes back, and refuses a selection that it could not take back whole.
+
+use std::collections::BTreeSet;
+
+use tokio_util::sync::CancellationToken;
+
+use super::UndoService;
+use super::plan::{check_excluded_partitions, exposed_tables, require_start};
+use super::spec::UndoSpec;
+use crate::apply::{SqlEvaluator, written_by};
+use crate::doubt;
+use crate::error::{Code, Error, Result};
+use crate::jobs::PlanRequest;
+use crate::journal::{View, Window};
+use crate::model::{Oid, Op, keywords, words};
+use crate::postgres::Session;
+use crate::select::{Rules, Selected, Selection, Selector, lock_tables, out_of_order, require_matches, version_tables};
+
+const ROW_CHANGES: [Op; 4] = [Op::Insert, Op::Update, Op::Delete, Op::Truncate];
+
+/// With all that the request and the rules leave out.
+fn selector(view: &View, select: &Selection, request: &PlanRequest, left_alone: &BTreeSet<Oid>) -> Result<Selector> {
+    let mut selector = Selector::resolve(view, select, &request.except)?;
+    selector.narrow_losses(view);
+    selector.leave_out(view, left_alone.clone(), &ROW_CHANGES)?;
+    if request.keep_version_row {
+        selector.leave_out(view, version_tables(view), &[])?;
+    }
+    if select.names_migrations() {
+        selector.leave_out(view, lock_tables(view), &[Op::Update])?;
+    }
+    Ok(selector)
+}
+
+impl UndoService {
+    /// A refusal may leave in `wider` a selection that takes in what this one lacks.
+    pub fn select(
+        &self,
+        view: &View,
+        UndoSpec { request, rules, .. }: &UndoSpec,
+        wider: &mut Option<Selection>,
+        cancel: &CancellationToken,
+    ) -> Result<Selected> {
+        let left_alone = Rules::resolve(view.catalog(), rules)?.left_alone;
+        let selector = &selector(view, &request.select, request, &left_alone)?;
+        require_start(view, selector)?;
+        let mut evaluator = SqlEvaluator::new(self.capture.applier(), cancel);
+        let mut selected = Selected::find(view, selector, &mut evaluator)?;
+        selected.warnings.extend(evaluator.finish()?);
+        if !request.no_dependents {
+            self.add_dependents(view, request, &left_alone, &mut selected, cancel)?;
+        }
+        let recorded = version_tables(view).into_iter().find(|table| selected.tables.contains(table));
+        if recorded.is_some()
+            && !request.out_of_order
+            && let Some((error, selection)) = out_of_order(view, &selected.changes)?
+        {
+            *wider = Some(selection);
+            return Err(error);
+        }
+        selected.warnings.extend(match recorded.map(|table| view.catalog().name(table)) {
+            Some(table) => Some(format!("the version row in {table} is undone too, so the next deploy would run the migration again; --keep-version-row leaves it")),
+            None => request.keep_version_row.then(|| "the version row stays, so the migration tool takes the migration for applied".into()),
+        });
+        if request.from_copy.is_some() && view.horizon().event > 0 {
+            let horizon = view.horizon().describe();
+            selected
+                .warnings
+                .push(format!("{horizon}, so the backup must be newer than that, which cannot be checked"));
+        }
+        selected.add_unseen(view, selector)?;
+        let mut exposed = exposed_tables(view, selector, &selected).map_err(|error| {
+            match error.is(Code::NothingSelected) && !left_alone.is_empty() {
+                true => error.hint("look for it with `walback log`; --no-rules also takes in the tables that the rules leave alone"),
+                false => error,
+            }
+        })?;
+        exposed.retain(|table| !left_alone.contains(table));
+        require_matches(
+            view,
+            &selector.include,
+            &request.except,
+            &mut SqlEvaluator::new(self.capture.applier(), cancel),
+        )?;
+
+        let ids = selected.changes.ids();
+        let window =
+            Window { events: ids.min().unwrap_or(0)..ids.max().map_or(0, |last| last + 1), ..Window::default() };
+        let large_objects = doubt::large_objects(view, window, |id, _| ids.contains(id))?;
+        if let Some(detail) = large_objects.as_ref().filter(|_| !request.skip_irreversible) {
+            return Err(Error::refused(
+                Code::Irreversible,
+                "the selected work may have changed large objects, which cannot be undone",
+            )
+            .detail(detail)
+            .hint(
+                "undo the rows alone with --skip-irreversible, and take the large objects from a backup or a point",
+            ));
+        }
+        if !selected.missing.is_empty() && !request.skip_irreversible {
+            return Err(Error::refused(
+                Code::Irreversible,
+                "the selected work may have changed the schema, which cannot be undone",
+            )
+            .detail(selected.missing.join("; "))
+            .hint(match selected.unplaced.first() {
+Some(xid) => format!("leave that change alone with --except xid={xid}; `walback undo --xid {xid}` takes it back by itself"),
+None => "undo the rest with --skip-irreversible, and mend the schema by hand; or select only rows, with --op".into(),
+}));
+        }
+        selected.missing.extend(large_objects);
+        if let Some(unattributed) = &selector.include.unattributed {
+            selected.warnings.retain(|warning| warning != unattributed);
+            selected.missing.push(unattributed.clone());
+        }
+        check_excluded_partitions(view, selector, &selected)?;
+        if exposed.is_empty() {
+            return Ok(selected);
+        }
+        let session = Session::connect(&self.capture.settings)?.cancelled_by(cancel);
+        for table in &exposed {
+            // One that our role may not read gets only the warning.
+            let written = written_by(&session, *table, &selected.xids);
+            let name = view.catalog().name(*table);
+            let def = view.catalog().now(*table);
+            let (verb, how) = if !written.as_ref().is_err_and(|error| error.is_state("42501")) && written? {
+                ("also wrote", String::new())
+            } else if let Some(writer) =
+                def.map(|def| doubt::writer_of(view, &selected.changes, def)).transpose()?.flatten()
+            {
+                ("may have changed", format!("it is written through {writer}; "))
+            } else {
+                continue;
+            };
+            return Err(Error::refused(Code::Gap, format!("the selected work {verb} {name}, which is not protected"))
+                .detail(format!("{how}its changes are not in the journal, so the undo would be incomplete"))
+                .hint(format!("undo the rest with {}", keywords::except_table(&name))));
+        }
+        let names = words::list(exposed.iter().map(|table| view.catalog().name(*table)));
+        selected.warnings.push(format!("not protected, so anything that the selected work did there stays: {names}"));
+        Ok(selected)
+    }
+
+    fn add_dependents(
+        &self,
+        view: &View,
+        request: &PlanRequest,
+        left_alone: &BTreeSet<Oid>,
+        selected: &mut Selected,
+        cancel: &CancellationToken,
+    ) -> Result<()> {
+        let (table, column, op, r#where) = Default::default();
+        let whole = Selection { table, column, op, r#where, ..request.select.clone() };
+        if whole == request.select {
+            return Ok(());
+        }
+        let mut allowed = None;
+        let selector = selector(view, &whole, request, left_alone)?;
+        if !selector.except.is_empty() {
+            allowed = Some(
+                Selected::gather(view, &selector, &mut SqlEvaluator::new(self.capture.applier(), cancel))?.changes,
+            );
+        }
+        selected.add_dependents(view, allowed.as_ref(), &self.scratch)
+    }
+}
