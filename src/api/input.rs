@@ -116,7 +116,8 @@ impl<S: Sync> FromRequestParts<S> for Idempotency {
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
         let Some(header) = parts.headers.get("idempotency-key") else { return Ok(Self { key: None }) };
-        let key = header.to_str().map(|text| text.trim().trim_matches('"')).ok().filter(|key| (1..=255).contains(&key.len()));
+        let key =
+            header.to_str().map(|text| text.trim().trim_matches('"')).ok().filter(|key| (1..=255).contains(&key.len()));
         let key = key.ok_or_else(|| bad_parameter("Idempotency-Key", "from 1 to 255 ASCII characters"))?;
         Ok(Self { key: Some(key.to_owned()) })
     }

@@ -4,11 +4,11 @@ use axum::{Json, extract::State};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::inspect::Deploy;
 use super::input::{Id, Paging, Query};
 use super::problem::Problems;
 use super::{App, blocking};
 use crate::error::{Code, Error, Result};
+use crate::inspect::Deploy;
 use crate::inspect::history::{RowHistory, RowRequest};
 use crate::inspect::{Change, Freshness, Reader, Report, Timeline, TransactionDetail, TransactionSummary};
 use crate::jobs::Page;

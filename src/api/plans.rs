@@ -88,7 +88,13 @@ pub async fn sql(State(app): State<App>, Id(id): Id) -> Result<Response> {
 #[utoipa::path(post, path = "/v1/plans/{id}/dry-run",
     params(("id" = String, Path), ("wait" = Option<bool>, Query, description = "With `true`, answers when the job ends"), Idempotency),
     responses((status = 200, body = Job), (status = 202, body = Job), Problems))]
-pub async fn dry_run(State(app): State<App>, Id(id): Id, once: Idempotency, query: Query, _: Body<Nothing>) -> Result<Response> {
+pub async fn dry_run(
+    State(app): State<App>,
+    Id(id): Id,
+    once: Idempotency,
+    query: Query,
+    _: Body<Nothing>,
+) -> Result<Response> {
     run(app, (id, once), JobKind::DryRun, query.only_wait(false)?).await
 }
 
@@ -96,7 +102,13 @@ pub async fn dry_run(State(app): State<App>, Id(id): Id, once: Idempotency, quer
 #[utoipa::path(post, path = "/v1/plans/{id}/execute",
     params(("id" = String, Path), ("wait" = Option<bool>, Query, description = "With `true`, answers when the job ends"), Idempotency),
     responses((status = 200, body = Job), (status = 202, body = Job), Problems))]
-pub async fn execute(State(app): State<App>, Id(id): Id, once: Idempotency, query: Query, _: Body<Nothing>) -> Result<Response> {
+pub async fn execute(
+    State(app): State<App>,
+    Id(id): Id,
+    once: Idempotency,
+    query: Query,
+    _: Body<Nothing>,
+) -> Result<Response> {
     run(app, (id, once), JobKind::Execute, query.only_wait(false)?).await
 }
 

@@ -5,13 +5,13 @@ use axum::{Json, extract::State};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::restore::{PastDatabase, PastRequest};
 use super::input::{Body, Id, Nothing, Query};
 use super::problem::Problems;
 use super::{App, blocking};
 use crate::error::Result;
 use crate::jobs::Page;
 use crate::redo::points::{Point, PointRequest, Restored};
+use crate::restore::{PastDatabase, PastRequest};
 
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -79,7 +79,11 @@ pub async fn restore(
 /// Builds the database of a past moment in an empty one, all or nothing, and answers when that is done. It needs no point.
 #[utoipa::path(post, path = "/v1/restore", operation_id = "restore_past", request_body = PastRequest,
     responses((status = 200, body = PastDatabase), Problems))]
-pub async fn restore_past(State(app): State<App>, query: Query, Body(request): Body<PastRequest>) -> Result<Json<PastDatabase>> {
+pub async fn restore_past(
+    State(app): State<App>,
+    query: Query,
+    Body(request): Body<PastRequest>,
+) -> Result<Json<PastDatabase>> {
     query.finish()?;
     blocking(app, move |app, cancel| crate::restore::restore(&app.redos, &request, cancel)).await.map(Json)
 }

@@ -27,7 +27,11 @@ pub async fn show(State(app): State<App>, query: Query) -> Result<Json<StandingR
 /// Replaces the rules, for the plans that are made from now on.
 #[utoipa::path(put, path = "/v1/rules", operation_id = "set_rules", request_body = RulesRequest,
     responses((status = 200, body = StandingRules), Problems))]
-pub async fn set(State(app): State<App>, query: Query, Body(request): Body<RulesRequest>) -> Result<Json<StandingRules>> {
+pub async fn set(
+    State(app): State<App>,
+    query: Query,
+    Body(request): Body<RulesRequest>,
+) -> Result<Json<StandingRules>> {
     query.finish()?;
     blocking(app, |app, cancel| app.undos.set_rules(request.text, cancel)).await.map(Json)
 }

@@ -8,13 +8,13 @@ use std::{sync::Arc, time::Duration};
 use axum_server::{Handle, tls_rustls::RustlsConfig};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::model::name::ColumnPattern;
 use super::access::Guard;
 use super::input::CLIENT_PATIENCE;
 use crate::capture::{self, Capture, Server};
 use crate::error::{Code, Error, Result};
 use crate::files::{read_pem, read_text, write_atomically};
 use crate::journal::{DataDir, Journal};
+use crate::model::name::ColumnPattern;
 use crate::postgres::{Session, Settings, runtime};
 use crate::service::Database;
 use crate::service::retention::Limits;

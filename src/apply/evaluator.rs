@@ -176,8 +176,9 @@ impl Predicates for SqlEvaluator<'_> {
         if self.misfits.get(predicate).is_some_and(|tables| tables.contains_key(&shape.name)) {
             return Ok(answers);
         }
-        let is_unknown =
-            |at: &usize| images().flatten().any(|image| unknown::is_stand_in(&image[*at]) && image[*at] != unknown::BLANK);
+        let is_unknown = |at: &usize| {
+            images().flatten().any(|image| unknown::is_stand_in(&image[*at]) && image[*at] != unknown::BLANK)
+        };
         let named = |at: &usize| predicate.to_lowercase().contains(&shape.columns[*at].name.to_lowercase());
         if let Some(at) = (0..shape.columns.len()).find(|at| named(at) && is_unknown(at)) {
             return Err(bad_predicate(&format!(

@@ -196,8 +196,7 @@ end loop; end",
 
     /// The SET list of an update of `t`.
     pub(super) fn assignments(&self) -> Sql {
-        let settable =
-            (0..self.changed.len()).filter(|at| self.is_set(*at) && !self.reinserted_columns().contains(at));
+        let settable = (0..self.changed.len()).filter(|at| self.is_set(*at) && !self.reinserted_columns().contains(at));
         let set = |at: usize| {
             let name = quote(&self.shape.column_plans[at].name);
             sql!("{name} = {}", self.value(at, Some(&sql!("t.{name}", name))), name)

@@ -109,7 +109,16 @@ impl Settling {
     pub fn request(self) -> Result<PlanRequest> {
         let Self { on_conflict, on_schema_conflict, delta, merge, carry, fill, save_later } = self;
         let on_conflict = OnConflict::parse(&on_conflict)?;
-        Ok(PlanRequest { on_conflict, on_schema_conflict, delta, merge, carry, fill, save_later, ..PlanRequest::default() })
+        Ok(PlanRequest {
+            on_conflict,
+            on_schema_conflict,
+            delta,
+            merge,
+            carry,
+            fill,
+            save_later,
+            ..PlanRequest::default()
+        })
     }
 }
 

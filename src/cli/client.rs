@@ -8,11 +8,11 @@ use serde::{Serialize, de::DeserializeOwned};
 use ureq::tls::{Certificate, RootCerts, TlsConfig, TlsConfigBuilder};
 use ureq::{Agent, Body, http::Response};
 
-use crate::model::keywords::shell_word;
 use super::args::{DATA_DIR, Global, Paging};
 use crate::api::{SignInCode, TOKEN_FILE, URL_FILE};
 use crate::error::{Code, Error, Kind, Problem, Result};
 use crate::files::{read_pem, read_text};
+use crate::model::keywords::shell_word;
 use crate::model::time::{self, Period};
 use crate::postgres::crypto_provider;
 use crate::service::Status;
@@ -78,7 +78,11 @@ impl Client {
         let tls = tls(&url)?.unversioned_rustls_crypto_provider(crypto_provider()).build();
         let agent = config.tls_config(tls).timeout_connect(Some(Duration::from_secs(10))).build().into();
         let places = [
-            ("--data-dir", "WALBACK_DATA_DIR", Some(global.data_dir.display().to_string()).filter(|dir| dir != DATA_DIR)),
+            (
+                "--data-dir",
+                "WALBACK_DATA_DIR",
+                Some(global.data_dir.display().to_string()).filter(|dir| dir != DATA_DIR),
+            ),
             ("--url", "WALBACK_URL", global.url.clone()),
             ("--ca-cert", "WALBACK_CA_CERT", global.ca_cert.as_ref().map(|file| file.display().to_string())),
         ];

@@ -180,7 +180,11 @@ pub fn serve(global: &Global, serving: &Serving) -> Result<Outcome> {
     let apply_settings = protection.apply_settings()?;
     let copy_rate = u64::from(protection.copy_rate) << 20;
     let limits = Limits { retain: serving.retain.0, max_disk: serving.max_disk };
-    crate::api::serve(Service { settings, apply_settings, copy_rate, named_targets, limits, version_columns }, &dir, listener)?;
+    crate::api::serve(
+        Service { settings, apply_settings, copy_rate, named_targets, limits, version_columns },
+        &dir,
+        listener,
+    )?;
     Ok(Outcome::Complete)
 }
 

@@ -5,7 +5,6 @@ use std::{ffi::OsString, io::Write, path::PathBuf};
 use clap::Args;
 use fs_err::File;
 
-use crate::select::Selection;
 use super::args::{Settling, Source, VersionTables};
 use super::console::Console;
 use super::render;
@@ -14,6 +13,7 @@ use crate::jobs::PlanRequest;
 use crate::model::Outcome;
 use crate::rehearse::{FailOn, Options, rehearse};
 use crate::repair::Policy;
+use crate::select::Selection;
 
 /// The other policies also take back or keep what the fingerprint would count as wrong.
 const POLICIES: [Policy; 3] = [Policy::Abort, Policy::KeepLater, Policy::Overwrite];
@@ -68,7 +68,8 @@ pub fn run(console: Console, flags: Rehearse) -> Result<Outcome> {
     let undo = PlanRequest { select, max_lock_time, ..flags.settling.request()? };
     let policies = undo.on_conflict.tables().into_iter().map(|(_, policy)| policy);
     if !policies.chain([undo.on_conflict.general()]).chain(undo.on_schema_conflict).all(|own| POLICIES.contains(&own)) {
-        return Err(Error::usage(Code::BadPolicy, "a rehearsal cannot judge that policy").hint("use abort, keep-later or overwrite"));
+        return Err(Error::usage(Code::BadPolicy, "a rehearsal cannot judge that policy")
+            .hint("use abort, keep-later or overwrite"));
     }
     let unwritable = |why: std::io::Error| {
         Error::usage(Code::BadFile, "the file of --junit cannot be written").detail(why.to_string())

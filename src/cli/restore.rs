@@ -65,7 +65,9 @@ pub fn run(console: Console, global: &Global, flags: Restore) -> Result<Outcome>
     console.result(&restored, |restored| {
         let server = restored.url.as_ref().zip(restored.dir.as_ref()).map(|(url, dir)| {
             let stop = shell_word(&dir.display().to_string());
-            format!("\n\nIt is on a throwaway server:\n  {url}\nStop and delete that with `walback restore --stop {stop}`.")
+            format!(
+                "\n\nIt is on a throwaway server:\n  {url}\nStop and delete that with `walback restore --stop {stop}`."
+            )
         });
         render::past_database(&restored.database) + &server.unwrap_or_default()
     })?;

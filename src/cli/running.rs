@@ -160,7 +160,8 @@ pub fn carry_out(
 ) -> Result<Outcome> {
     let request = request.validated()?;
     let mut plan: Plan = console.busy("previewing", || client.post("/v1/plans", &request))?;
-    let mode = [(sql, " --sql"), (rehearse, " --dry-run"), (commit, " --execute")].into_iter().find(|(is_on, _)| *is_on);
+    let mode =
+        [(sql, " --sql"), (rehearse, " --dry-run"), (commit, " --execute")].into_iter().find(|(is_on, _)| *is_on);
     complete_command(&mut plan.evaluation, client, mode.map_or("", |(_, flag)| flag), running);
     if let Some(problem) = &plan.evaluation.error {
         // Whoever asked for a script must not be handed a preview in its place.

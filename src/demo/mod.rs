@@ -219,8 +219,11 @@ pub fn run(keep: bool, tell: &dyn Fn(&str)) -> Result<Report> {
 
 pub fn stop(dir: &Path) -> Result<()> {
     if !dir.join(MARKER).exists() {
-        return Err(Error::usage(Code::NotADemo, format!("{} was not left by `walback demo --keep` or `walback restore`", dir.display()))
-            .hint("name the directory that it printed"));
+        return Err(Error::usage(
+            Code::NotADemo,
+            format!("{} was not left by `walback demo --keep` or `walback restore`", dir.display()),
+        )
+        .hint("name the directory that it printed"));
     }
     let process = |file: &Path| {
         Some(Pid::from_raw(fs::read_to_string(file).ok()?.lines().next()?.parse().ok().filter(|pid| *pid > 1)?))

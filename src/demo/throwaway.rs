@@ -28,7 +28,10 @@ impl Throwaway {
         let mut cluster = find_binaries().and_then(|bin| Cluster::create(bin, settings, true)).map_err(no_server)?;
         // The socket lies in a directory that only the server's account can enter.
         fs_err::set_permissions(cluster.dir.path(), std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
-        fs_err::write(cluster.data().join("pg_hba.conf"), "local all all trust\nhost all all 127.0.0.1/32 scram-sha-256\n")?;
+        fs_err::write(
+            cluster.data().join("pg_hba.conf"),
+            "local all all trust\nhost all all 127.0.0.1/32 scram-sha-256\n",
+        )?;
         fs_err::write(cluster.dir.path().join(MARKER), "")?;
         cluster.start().map_err(no_server)?;
         let socket = crate::model::keywords::format("host", &cluster.dir.path().display().to_string());

@@ -56,7 +56,9 @@ impl fmt::Display for Problem {
                 write!(f, "\n{label}: {text}")?;
             }
         }
-        self.command.iter().try_for_each(|command| write!(f, "\nThis gets past it, and destroys no later data:\n  {command}"))
+        self.command
+            .iter()
+            .try_for_each(|command| write!(f, "\nThis gets past it, and destroys no later data:\n  {command}"))
     }
 }
 

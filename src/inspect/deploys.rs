@@ -54,7 +54,9 @@ fn lost_by_commands(catalog: &Catalog, txn: &Transaction) -> Vec<String> {
             _ => continue,
         };
         for table in change.touched().collect::<std::collections::BTreeSet<_>>() {
-            let Some([old, new]) = catalog.versions(table).array_windows().find(|[_, new]| new.since == *id) else { continue };
+            let Some([old, new]) = catalog.versions(table).array_windows().find(|[_, new]| new.since == *id) else {
+                continue;
+            };
             let name = old.def.qualified();
             if new.dropped {
                 lost.push(format!("table {name}"));
@@ -99,7 +101,10 @@ impl Reader<'_> {
             let Some(txn) = self.view.find(*xid)?.map(|entry| entry.txn) else { continue };
             destroyed.extend(lost_by_commands(catalog, &txn));
             for (table, counts) in &txn.counts {
-                let then = catalog.versions_from(*table, migration.after.max(1) - 1).first().or(catalog.versions(*table).first());
+                let then = catalog
+                    .versions_from(*table, migration.after.max(1) - 1)
+                    .first()
+                    .or(catalog.versions(*table).first());
                 let Some(then) = then.filter(|then| !is_bookkeeping(&self.view, &then.def)) else { continue };
                 let changed = txn.changed_in(*table).iter().filter(|own| then.def.column(own.column).is_some());
                 let own = rows.entry(catalog.root(*table)).or_default();
@@ -111,8 +116,11 @@ impl Reader<'_> {
         destroyed.retain(|what| *what != format!("all rows of {version_table}"));
         for (table, counts) in rows {
             let table = catalog.name(table);
-            destroyed.extend((counts.deletes > 0).then(|| format!("{} of {table}", words::count(counts.deletes, "row"))));
-            destroyed.extend((counts.updates > 0).then(|| format!("values in {} of {table}", words::count(counts.updates, "row"))));
+            destroyed
+                .extend((counts.deletes > 0).then(|| format!("{} of {table}", words::count(counts.deletes, "row"))));
+            destroyed.extend(
+                (counts.updates > 0).then(|| format!("values in {} of {table}", words::count(counts.updates, "row"))),
+            );
         }
         Ok(MigrationSummary {
             name: migration.name().clone(),

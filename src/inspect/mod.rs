@@ -13,8 +13,8 @@ pub mod suspects;
 mod timeline;
 
 pub use deploys::Deploy;
-pub use moment::Moment;
 pub use log::{Change, TransactionDetail, TransactionSummary};
+pub use moment::Moment;
 pub use reader::{Freshness, Reader};
 pub use report::Report;
 pub use timeline::Timeline;

@@ -2,12 +2,12 @@
 
 use chrono::{DateTime, TimeDelta, Utc};
 
-use crate::repair::is_stand_in;
 use super::reader::{Reader, describe_gap};
 use super::summary_filter::gap_start;
 use crate::error::{Code, Error, Result};
 use crate::journal::{TableCopy, View, Window};
 use crate::model::{EventId, Image, Lsn, TableDef, Xid, time};
+use crate::repair::is_stand_in;
 use crate::rows::{SchemaMapping, TableAsOf};
 use crate::select::Stop;
 
@@ -85,7 +85,8 @@ impl Moment {
             return Ok(());
         }
         let title = format!("a value of {} cannot be carried through a change of its type", table.qualified());
-        Err(Error::refused(Code::NoCopy, title).hint("name a moment before that change, or after the table's next copy"))
+        Err(Error::refused(Code::NoCopy, title)
+            .hint("name a moment before that change, or after the table's next copy"))
     }
 
     pub fn past<'a>(&'a self, schema_mapping: &'a SchemaMapping, table: &TableDef) -> Result<TableAsOf<'a>> {
@@ -102,7 +103,8 @@ impl Moment {
                 && copy.lsn <= self.view.position()
                 && self.view.entries(later).is_ok_and(|mut entries| entries.all(is_unseen))
         };
-        let needed: Vec<i16> = table.columns.iter().filter(|column| !column.generated).map(|column| column.number).collect();
+        let needed: Vec<i16> =
+            table.columns.iter().filter(|column| !column.generated).map(|column| column.number).collect();
         TableAsOf::new(&self.view, schema_mapping, table.oid, (self.until, &is_earlier), &needed)?.map_err(|why| {
             Error::refused(
                 Code::NoCopy,

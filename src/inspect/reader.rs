@@ -9,19 +9,17 @@ use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 use utoipa::ToSchema;
 
-use crate::select::Images;
 use super::summary_filter::{Piece, SummaryFilter};
 use crate::apply::{Conversions, SqlEvaluator};
 use crate::capture::Capture;
 use crate::error::{Code, Error, Kind, Problem, Result};
 use crate::journal::{Entry, Span, View};
 use crate::model::sql::Sql;
-use crate::model::{
-    ChangeSet, Encoding, EventId, Gap, Lsn, Note, Op, Transaction, Value, Xid, any_within, time,
-};
+use crate::model::{ChangeSet, Encoding, EventId, Gap, Lsn, Note, Op, Transaction, Value, Xid, any_within, time};
 use crate::postgres::Settings;
 use crate::repair::{EventClasses, TableShape};
 use crate::rows::{Conversion, Converter, Item};
+use crate::select::Images;
 use crate::select::{Detail, Filter, Hit, Predicates, Selection, Selector};
 
 /// How far the journal went when it was read.

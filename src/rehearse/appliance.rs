@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 
 use tokio_util::sync::CancellationToken;
 
-use crate::model::name::ColumnPattern;
 use crate::capture::{self, Capture, InitOptions, InitReport};
 use crate::error::{Code, Error, Kind, Result};
 use crate::jobs::{Evaluation, JobKind, PlanRequest};
 use crate::journal::{DataDir, Journal, View, Window};
+use crate::model::name::ColumnPattern;
 use crate::model::{EventId, Transaction};
 use crate::postgres::{Settings, runtime};
 use crate::select::Selection;

@@ -15,10 +15,10 @@ use std::ffi::OsString;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-use crate::model::name::ColumnPattern;
 use crate::capture::{self, InitOptions, Server};
 use crate::error::{Code, Error, Result};
 use crate::jobs::PlanRequest;
+use crate::model::name::ColumnPattern;
 use crate::model::words;
 use crate::postgres::{Session, Settings, runtime};
 

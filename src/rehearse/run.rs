@@ -404,7 +404,11 @@ impl Run<'_> {
     fn put_back(&self, start: &mut Start, warnings: &mut Vec<String>) -> Result<Vec<Finding>> {
         self.require_alone(&start.session)?;
         (self.tell)("Putting the database back");
-        let request = PlanRequest { on_conflict: OnConflict::All(Policy::Overwrite), skip_irreversible: true, ..PlanRequest::default() };
+        let request = PlanRequest {
+            on_conflict: OnConflict::All(Policy::Overwrite),
+            skip_irreversible: true,
+            ..PlanRequest::default()
+        };
         if let Err(error) = self.appliance.undo(start.mark..self.appliance.mark(&self.give_up)?, request, &self.give_up)
         {
             warnings.push(format!("the database could not be put back: {}", error.summary()));

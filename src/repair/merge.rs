@@ -38,7 +38,8 @@ fn document(sides: [&str; 3], depth: usize) -> Option<String> {
         return None;
     };
     // The server's order of keys.
-    let keys: BTreeSet<(usize, &String)> = wanted.keys().chain(before.keys()).chain(after.keys()).map(|key| (key.len(), key)).collect();
+    let keys: BTreeSet<(usize, &String)> =
+        wanted.keys().chain(before.keys()).chain(after.keys()).map(|key| (key.len(), key)).collect();
     let mut members = Vec::new();
     for (_, key) in keys {
         let value = match [&wanted, &before, &after].map(|side| side.get(key).map(|value| value.get())) {
@@ -81,7 +82,8 @@ fn elements<'a>(sides: [Vec<&'a str>; 3]) -> Option<Vec<&'a str>> {
     }
     // Which of several equal elements was meant cannot be told, and nor can what a new order means for other ones.
     let untouched = |side: &[&'a str]| side.iter().copied().filter(|own| !is_written(own)).collect::<Vec<_>>();
-    let is_partly_written = |(element, [_, before, after]): (&&str, &[usize; 3])| is_written(element) && before * after > 0;
+    let is_partly_written =
+        |(element, [_, before, after]): (&&str, &[usize; 3])| is_written(element) && before * after > 0;
     if counts.iter().any(is_partly_written) || untouched(before) != untouched(after) {
         return None;
     }
@@ -115,7 +117,10 @@ mod tests {
     #[test]
     fn a_document_is_merged_by_key() {
         for (sides, merged) in [
-            ([r#"{"a": 1.50, "bb": 1}"#, r#"{"bb": 1}"#, r#"{"c": 2, "bb": 3}"#], Some(r#"{"a": 1.50, "c": 2, "bb": 3}"#)),
+            (
+                [r#"{"a": 1.50, "bb": 1}"#, r#"{"bb": 1}"#, r#"{"c": 2, "bb": 3}"#],
+                Some(r#"{"a": 1.50, "c": 2, "bb": 3}"#),
+            ),
             ([r#"{"a": {"x": 1}}"#, r#"{"a": {}}"#, r#"{"a": {"y": null}}"#], Some(r#"{"a": {"x": 1, "y": null}}"#)),
             ([r#"{"a": [1, 2]}"#, r#"{"a": [2]}"#, r#"{"a": [2, 3]}"#], Some(r#"{"a": [1, 2, 3]}"#)),
             ([r#"{"a": 1, "b": 1}"#, r#"{"a": 2, "b": 1}"#, r#"{"a": 2}"#], Some(r#"{"a": 1}"#)),

@@ -74,7 +74,8 @@ pub fn restore(redos: &RedoService, request: &PastRequest, cancel: &Cancellation
         session.run("drop schema if exists public")?;
     }
     run_all(&session, past.script.before.iter().map(|statement| &statement.sql))?;
-    let (tables, rows) = rows::fill(&session, &moment, &mut past, reader.converter(), (&redos.scratch, cancel)).map_err(as_refusal)?;
+    let (tables, rows) =
+        rows::fill(&session, &moment, &mut past, reader.converter(), (&redos.scratch, cancel)).map_err(as_refusal)?;
     run_all(&session, past.script.after.iter().map(|statement| &statement.sql))?;
     let mut missing = past.missing;
     match source {
@@ -82,7 +83,8 @@ pub fn restore(redos: &RedoService, request: &PastRequest, cancel: &Cancellation
         Some(_) => {}
         None => missing.push("the settings and rights of the database itself, as the source cannot be reached".into()),
     }
-    missing.extend((!moment.is_reached).then(|| "perhaps the last work before that moment, as capture is behind".into()));
+    missing
+        .extend((!moment.is_reached).then(|| "perhaps the last work before that moment, as capture is behind".into()));
     session.run("analyze")?;
     session.commit()?;
     let outcome = if missing.is_empty() { Outcome::Complete } else { Outcome::Partial };
@@ -101,9 +103,12 @@ fn provide_roles(
     };
     let lacked: Vec<&String> = server.roles.values().filter(is_lacked).collect();
     if !lacked.is_empty() && !may_create {
-        return Err(Error::refused(Code::RoleMissing, "the target's server lacks roles that own objects or have rights")
-            .detail(words::list(lacked))
-            .hint("let the restore make them, with no right to log in, with --create-roles"));
+        return Err(Error::refused(
+            Code::RoleMissing,
+            "the target's server lacks roles that own objects or have rights",
+        )
+        .detail(words::list(lacked))
+        .hint("let the restore make them, with no right to log in, with --create-roles"));
     }
     let create = |name: &&String| sql!("create role {};", quote(name));
     session.run(lacked.iter().map(create).collect::<Sql>())
@@ -119,5 +124,6 @@ fn give_settings(session: &Session, settings: &DatabaseSettings) -> Result<Optio
             unset.push(aspect);
         }
     }
-    Ok((!unset.is_empty()).then(|| format!("what the target's role or server could not give the database: {}", words::list(unset))))
+    Ok((!unset.is_empty())
+        .then(|| format!("what the target's role or server could not give the database: {}", words::list(unset))))
 }

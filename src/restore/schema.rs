@@ -28,7 +28,11 @@ pub struct PastSchema {
 fn named_tables(then: &Catalog, typed: &[String]) -> Result<BTreeSet<Oid>> {
     let present = then.present();
     let no_table = |error: Error| match error.is(Code::UnknownTable) {
-        true => Error::refused(Code::UnknownTable, format!("{} at that moment", error.problem.title.replace(" is ", " was "))).hint(error.problem.hint),
+        true => Error::refused(
+            Code::UnknownTable,
+            format!("{} at that moment", error.problem.title.replace(" is ", " was ")),
+        )
+        .hint(error.problem.hint),
         false => error,
     };
     let mut pending = Vec::new();
@@ -72,16 +76,20 @@ impl PastSchema {
             ObjectKind::Schema if unit.name == "public" => !replaces_public,
             _ => unit.id.1 < FIRST_USER_OID && unit.id.1 != PUBLIC,
         };
-        let units: Vec<&Arc<Object>> = then.objects.current().filter(|own| own.id == own.unit && !is_given(own)).collect();
+        let units: Vec<&Arc<Object>> =
+            then.objects.current().filter(|own| own.id == own.unit && !is_given(own)).collect();
         let is_unwanted = |unit: &Object| {
-            unit.kind == ObjectKind::Table && unit.link("extension").is_empty() && named.as_ref().is_some_and(|own| !own.contains(&unit.id.1))
+            unit.kind == ObjectKind::Table
+                && unit.link("extension").is_empty()
+                && named.as_ref().is_some_and(|own| !own.contains(&unit.id.1))
         };
         let mut left_out: BTreeSet<ObjectId> = units.iter().filter(|own| is_unwanted(own)).map(|own| own.id).collect();
         let mut missing = Vec::new();
         loop {
             // What is left out counts as dropped afterwards, so that all which needs it stays dropped too.
             let (others, wanted): (Vec<_>, Vec<_>) = units.iter().partition(|unit| left_out.contains(&unit.id));
-            let drops: BTreeMap<EventId, &Arc<Object>> = (moment.until..).zip(wanted.iter().chain(&others).copied()).collect();
+            let drops: BTreeMap<EventId, &Arc<Object>> =
+                (moment.until..).zip(wanted.iter().chain(&others).copied()).collect();
             let mut catalog = then.clone();
             drops.iter().for_each(|(at, unit)| drop_unit(&mut catalog, *at, unit));
             let view = moment.view.with_catalog(catalog);
@@ -98,11 +106,18 @@ impl PastSchema {
                 missing.push(format!("{why}; nor is anything there that needs it"));
             }
             let obstacles = script.schema_conflicts.iter().map(|conflict| conflict.describe());
-            let obstacles: Vec<String> = obstacles.chain(script.misplaced.clone()).chain(script.irreversible.values().cloned()).collect();
+            let obstacles: Vec<String> =
+                obstacles.chain(script.misplaced.clone()).chain(script.irreversible.values().cloned()).collect();
             if obstacles.is_empty() {
                 let classes = Some(classes);
-                let mapping = SchemaMapping { wanted_schema, diff, classes, ..SchemaMapping::plain(&view, Some(converter)) };
-                return Ok(Self { shapes: TableShapes::through(&view, Rc::new(mapping)), script, replaces_public, missing });
+                let mapping =
+                    SchemaMapping { wanted_schema, diff, classes, ..SchemaMapping::plain(&view, Some(converter)) };
+                return Ok(Self {
+                    shapes: TableShapes::through(&view, Rc::new(mapping)),
+                    script,
+                    replaces_public,
+                    missing,
+                });
             } else if left_out.len() == known {
                 return Err(Error::refused(Code::Irreversible, "the schema of that moment cannot be made")
                     .detail(obstacles.join("; "))

@@ -1,7 +1,7 @@
 //! Brings a row image of any age into the shape that a plan wants its table to have.
 
-use std::collections::BTreeSet;
 use std::cell::{OnceCell, RefCell};
+use std::collections::BTreeSet;
 use std::{rc::Rc, sync::Arc};
 
 use chrono::{DateTime, Utc};

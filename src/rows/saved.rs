@@ -29,33 +29,64 @@ impl SavedTable {
         let wanted_schema = &mapping.wanted_schema;
         let catalog = wanted_schema.view.catalog();
         let is_lost = |column: ObjectId| {
-            wanted_schema.is_doomed(column) && !mapping.replacements.carries.iter().any(|carry| carry.takes(column) && !matches!(carry.value, super::CarriedValue::Copy(Some(_))))
+            wanted_schema.is_doomed(column)
+                && !mapping
+                    .replacements
+                    .carries
+                    .iter()
+                    .any(|carry| carry.takes(column) && !matches!(carry.value, super::CarriedValue::Copy(Some(_))))
         };
         let mut sources: Vec<(&Arc<TableDef>, Vec<ColumnDef>)> = Vec::new();
-        let doomed = wanted_schema.changed.keys().filter(|id| wanted_schema.is_doomed(**id)).filter_map(|id| wanted_schema.live(*id));
-        let tables = doomed.filter(|own| matches!(own.kind, ObjectKind::Table | ObjectKind::Column)).map(|own| own.unit.1);
-        for table in tables.collect::<std::collections::BTreeSet<_>>().into_iter().filter_map(|table| catalog.now(table)) {
+        let doomed = wanted_schema
+            .changed
+            .keys()
+            .filter(|id| wanted_schema.is_doomed(**id))
+            .filter_map(|id| wanted_schema.live(*id));
+        let tables =
+            doomed.filter(|own| matches!(own.kind, ObjectKind::Table | ObjectKind::Column)).map(|own| own.unit.1);
+        for table in
+            tables.collect::<std::collections::BTreeSet<_>>().into_iter().filter_map(|table| catalog.now(table))
+        {
             if Self::source_of(mapping, table.oid) != table.oid {
                 continue;
             }
             let id = |column: &ColumnDef| ObjectId::column(table.oid, column.number);
-            let is_key = |column: &ColumnDef| table.key.as_ref().is_some_and(|key| key.columns.contains(&column.number));
+            let is_key =
+                |column: &ColumnDef| table.key.as_ref().is_some_and(|key| key.columns.contains(&column.number));
             // Without a key that stays, only the whole row says what a value belongs to.
-            let keeps_key = table.key.is_some() && !table.columns.iter().any(|own| is_key(own) && (own.generated || wanted_schema.is_doomed(id(own))));
-            let stored = table.columns.iter().filter(|own| !own.generated && (!keeps_key || is_key(own) || is_lost(id(own)) || mapping.is_doomed(table.oid)));
+            let keeps_key = table.key.is_some()
+                && !table.columns.iter().any(|own| is_key(own) && (own.generated || wanted_schema.is_doomed(id(own))));
+            let stored = table.columns.iter().filter(|own| {
+                !own.generated && (!keeps_key || is_key(own) || is_lost(id(own)) || mapping.is_doomed(table.oid))
+            });
             sources.push((table, stored.cloned().collect()));
         }
         let table = |(at, (source, columns)): (usize, &(&Arc<TableDef>, Vec<ColumnDef>))| {
             let has_namesake = sources.iter().any(|(other, _)| other.oid != source.oid && other.name == source.name);
-            let mut name = if has_namesake { format!("{}_{}", source.schema, source.name) } else { source.name.clone() };
+            let mut name =
+                if has_namesake { format!("{}_{}", source.schema, source.name) } else { source.name.clone() };
             name.truncate(name.floor_char_boundary(LONGEST_NAME));
             Self::new(source, columns, (Oid::MAX - at as Oid, schema, name), catalog.encoding)
         };
         sources.iter().enumerate().map(table).collect()
     }
 
-    fn new(source: &TableDef, columns: &[ColumnDef], (oid, schema, name): (Oid, &str, String), encoding: crate::model::Encoding) -> Self {
-        let def = TableDef { oid, root: oid, schema: schema.into(), name, partitioned: false, key: None, columns: columns.to_vec(), ..source.clone() };
+    fn new(
+        source: &TableDef,
+        columns: &[ColumnDef],
+        (oid, schema, name): (Oid, &str, String),
+        encoding: crate::model::Encoding,
+    ) -> Self {
+        let def = TableDef {
+            oid,
+            root: oid,
+            schema: schema.into(),
+            name,
+            partitioned: false,
+            key: None,
+            columns: columns.to_vec(),
+            ..source.clone()
+        };
         let column_plan = |column: &ColumnDef| ColumnPlan {
             lineage: ObjectId::column(oid, column.number),
             name: column.name.clone(),
@@ -90,7 +121,8 @@ impl SavedTable {
     /// The table that stands for one that holds rows: the topmost that goes with it, or else its top table.
     pub fn source_of(mapping: &SchemaMapping, table: Oid) -> Oid {
         let catalog = mapping.wanted_schema.view.catalog();
-        let parent = catalog.versions(table).last().filter(|own| own.def.root != table).and_then(|own| own.def.parents.first());
+        let parent =
+            catalog.versions(table).last().filter(|own| own.def.root != table).and_then(|own| own.def.parents.first());
         match parent.filter(|parent| mapping.is_doomed(**parent) == mapping.is_doomed(table)) {
             Some(parent) => Self::source_of(mapping, *parent),
             None => table,

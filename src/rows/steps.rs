@@ -233,7 +233,12 @@ impl TableShapes {
         Ok((table, op, Item::Step(step)))
     }
 
-    fn live_change(&self, (id, xid): (EventId, Xid), row: &RowChange, own: &Projection) -> Result<Option<Box<LiveChange>>> {
+    fn live_change(
+        &self,
+        (id, xid): (EventId, Xid),
+        row: &RowChange,
+        own: &Projection,
+    ) -> Result<Option<Box<LiveChange>>> {
         let (mapping, root) = (&self.schema_mapping, own.shape.oid);
         let is_read = mapping.shrinks(root) || mapping.replacements.carries.iter().any(|carry| carry.target.1 == root);
         if !is_read || mapping.class(xid, id, root) != EventClass::Kept {
@@ -257,17 +262,20 @@ impl TableShapes {
             {
                 let after = Some(after.clone());
                 let leaves = [delete.leaves[0], table];
-                let live = delete.live.take().zip(live.as_ref()).map(|(left, arrived)| {
-                    Box::new(LiveChange { before: left.before, ..(**arrived).clone() })
-                });
+                let live = delete
+                    .live
+                    .take()
+                    .zip(live.as_ref())
+                    .map(|(left, arrived)| Box::new(LiveChange { before: left.before, ..(**arrived).clone() }));
                 let is_changed = |column: &&ObjectId| {
-                    live.as_ref().is_none_or(|live| live.position(column.2 as i16).is_none() || live.writes(column.2 as i16))
+                    live.as_ref()
+                        .is_none_or(|live| live.position(column.2 as i16).is_none() || live.writes(column.2 as i16))
                 };
                 return ready.push_back(Item::Step(Step {
                     arrival: Some(*id),
                     leaf: *leaf,
                     given: given.iter().filter(is_changed).copied().collect(),
- live,
+                    live,
                     after,
                     leaves,
                     maybe_moved: false,

@@ -3,13 +3,15 @@
 use std::collections::BTreeSet;
 
 use super::authors::Authors;
-use super::relapses::Relapses;
 use super::names::{names_a_column, resolve_columns, resolve_tables};
+use super::relapses::Relapses;
 use super::selection::Selection;
 use crate::error::{Code, Error, Result};
 use crate::journal::{Span, View, Window};
 use crate::model::name::lists;
-use crate::model::{Activity, Catalog, ChangeSet, Lsn, Note, ObjectId, Oid, Op, Transaction, Version, Work, Xid, time, words};
+use crate::model::{
+    Activity, Catalog, ChangeSet, Lsn, Note, ObjectId, Oid, Op, Transaction, Version, Work, Xid, time, words,
+};
 
 pub struct Filter {
     pub window: Window,
@@ -233,8 +235,8 @@ impl Filter {
             xids,
             authors: Authors::new(&selection.user, &selection.app),
             warnings,
- migrations,
- changes,
+            migrations,
+            changes,
             missing: missing.into_iter().collect(),
             is_label_cut,
             origins: selection.origin.clone(),

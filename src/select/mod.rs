@@ -19,9 +19,11 @@ mod unseen;
 
 pub use filter::{Filter, Selector, any_of};
 pub use groups::{accepts_a_lapse, matches_nothing, require_matches};
-pub use migrations::{Deploys, Migration, Work, is_bookkeeping, lock_tables, out_of_order, recorded_within, version_tables};
-pub use relapses::{Relapses, undo_name};
+pub use migrations::{
+    Deploys, Migration, Work, is_bookkeeping, lock_tables, out_of_order, recorded_within, version_tables,
+};
 pub use names::{column_names, names_a_column, resolve_columns, resolve_tables, table_names};
+pub use relapses::{Relapses, undo_name};
 pub use rules::{Rules, ruled_columns};
 pub use scan::{Detail, Hit, Images, Predicates};
 pub use selected::{Condition, Selected, command};

@@ -67,7 +67,9 @@ impl Relapses {
             relapses.advance(view, &is_it, &CancellationToken::new())?;
         }
         for ((_, column), ids) in &relapses.open {
-            ids.iter().for_each(|id| if *column == WHOLE_ROW { changes.insert(id) } else { changes.insert_cell(id, *column) });
+            ids.iter().for_each(|id| {
+                if *column == WHOLE_ROW { changes.insert(id) } else { changes.insert_cell(id, *column) }
+            });
         }
         let ids = changes.ids();
         let events = ids.min().unwrap_or(0)..ids.max().map_or(0, |last| last + 1);

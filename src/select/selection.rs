@@ -134,7 +134,8 @@ impl Selection {
     pub fn to_pairs(&self) -> Vec<(String, String)> {
         let fields: Map<_, _> = serde_json::to_value(self).and_then(serde_json::from_value).expect("it is an object");
         let pairs = fields.into_iter().flat_map(|(key, values)| {
-            let values: Vec<String> = serde_json::from_value(values.clone()).unwrap_or_else(|_| vec![values.to_string()]);
+            let values: Vec<String> =
+                serde_json::from_value(values.clone()).unwrap_or_else(|_| vec![values.to_string()]);
             values.into_iter().map(move |value| (key.clone(), value))
         });
         pairs.collect()

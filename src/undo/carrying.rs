@@ -37,17 +37,20 @@ fn assignment<'a>(wanted_schema: &'a WantedSchema, typed: &str, fills: bool) -> 
     let (at, _) = typed.match_indices('=').find(outside_quotes).ok_or_else(|| bad("it has no expression"))?;
     let mut parts = name::parts(&typed[..at])?;
     let column = parts.pop().filter(|_| !parts.is_empty()).ok_or_else(|| bad("it names no table"))?;
-    let expression = Some(typed[at + 1..].trim()).filter(|text| !text.is_empty()).ok_or_else(|| bad("it has no expression"))?;
+    let expression =
+        Some(typed[at + 1..].trim()).filter(|text| !text.is_empty()).ok_or_else(|| bad("it has no expression"))?;
     let (catalog, table) = (wanted_schema.view.catalog(), name::typed(&parts));
     let tables = resolve_tables(catalog, &table).or_else(|error| {
         // A copy has had the name too, or has it now.
         let had_it = resolve_tables(&catalog.before(wanted_schema.start).present(), &table);
         had_it.ok().filter(|_| error.is(Code::AmbiguousTable)).ok_or(error)
     })?;
-    let lineages: std::collections::BTreeSet<_> = tables.iter().map(|own| wanted_schema.lineages.of(ObjectId::relation(*own))).collect();
+    let lineages: std::collections::BTreeSet<_> =
+        tables.iter().map(|own| wanted_schema.lineages.of(ObjectId::relation(*own))).collect();
     let mut columns: Vec<&Object> = lineages.into_iter().flat_map(|table| wanted_schema.within(table)).collect();
     columns.retain(|part| part.kind == ObjectKind::Column && part.facet("inherited").is_none());
-    let named: Vec<&Object> = columns.iter().copied().filter(|own| [column.folded(), column.text.clone()].contains(&own.name)).collect();
+    let named: Vec<&Object> =
+        columns.iter().copied().filter(|own| [column.folded(), column.text.clone()].contains(&own.name)).collect();
     if named.is_empty() {
         let known = words::list(columns.iter().map(|own| shown(&own.name)));
         return Err(bad(&format!("the table will have no column {}; it will have {known}", column.text)));
@@ -73,12 +76,15 @@ pub fn read(
         let (columns, sql) = assignment(wanted_schema, typed, is_fill)?;
         for column in columns {
             if is_fill && (column.facet("not_null").is_none() || !wanted_schema.changed.contains_key(&column.id)) {
-                return Err(bad("the undo does not make that column NOT NULL, so no row lacks a value; --carry may be meant"));
+                return Err(bad(
+                    "the undo does not make that column NOT NULL, so no row lacks a value; --carry may be meant",
+                ));
             }
             let shadow = replacements.shadows.iter().find(|own| own.original == column.unit.1);
             let source = shadow.map_or(column.unit.1, |own| own.shadow);
             let to = column.uses.is_empty().then(|| wanted_schema.base_type(column));
-            let expression = live.shape(source).map(|shape| RowExpression::new(session, shape, &sql, to)).transpose()?;
+            let expression =
+                live.shape(source).map(|shape| RowExpression::new(session, shape, &sql, to)).transpose()?;
             let reads = match expression.as_ref().map(|expression| expression.reads(session)) {
                 Some(Err(error)) if error.kind != Kind::Failed || error.sqlstate.is_none() => return Err(error),
                 Some(reads) => reads.map_err(|error| error.problem.detail),
@@ -86,7 +92,10 @@ pub fn read(
             };
             let goes = |number: &i16| {
                 let name = wanted_schema.live(ObjectId::column(source, *number)).map(|own| &own.name);
-                wanted_schema.within(column.unit).iter().all(|own| own.kind != ObjectKind::Column || Some(&own.name) != name)
+                wanted_schema
+                    .within(column.unit)
+                    .iter()
+                    .all(|own| own.kind != ObjectKind::Column || Some(&own.name) != name)
             };
             if is_fill && !reads.as_ref().is_ok_and(|reads| reads.iter().any(goes)) {
                 fills.insert(column.id, sql.clone());
@@ -137,11 +146,16 @@ impl UndoSession<'_> {
     fn answer(&mut self, at: usize, ids: &[RowId], images: &[Image]) -> Result<()> {
         let mapping = self.schema_plan.schema_mapping.clone();
         let carry = &mapping.replacements.carries[at];
-        let bad = |why: &str| unusable(carry.fills(), &format!("for {}", mapping.wanted_schema.label(carry.target)), why);
-        let stored = self.view.catalog().now(carry.source).into_iter().flat_map(|def| &def.columns).filter(|own| !own.generated);
+        let bad =
+            |why: &str| unusable(carry.fills(), &format!("for {}", mapping.wanted_schema.label(carry.target)), why);
+        let stored =
+            self.view.catalog().now(carry.source).into_iter().flat_map(|def| &def.columns).filter(|own| !own.generated);
         for (place, column) in stored.enumerate().filter(|(_, column)| carry.reads.contains(&column.number)) {
             if images.iter().any(|image| is_stand_in(&image[place]) && image[place] != BLANK) {
-                return Err(bad(&format!("later values of {} cannot be followed through a change of its type", column.name)));
+                return Err(bad(&format!(
+                    "later values of {} cannot be followed through a change of its type",
+                    column.name
+                )));
             }
         }
         let values = match self.schema_plan.expressions[&at].values(&self.session, images) {
@@ -163,12 +177,15 @@ impl UndoSession<'_> {
         let carries = mapping.replacements.carries.iter().map(|carry| {
             let from = match &carry.value {
                 CarriedValue::Expression { sql, .. } => sql.to_string(),
-                CarriedValue::Copy(_) => format!("its copy {}", shown(&self.view.catalog().column_name(carry.source, carry.reads[0]))),
+                CarriedValue::Copy(_) => {
+                    format!("its copy {}", shown(&self.view.catalog().column_name(carry.source, carry.reads[0])))
+                }
             };
             entry(carry.target, from, true)
         });
         let shadows = mapping.replacements.shadows.iter();
-        let shadows = shadows.map(|own| entry(ObjectId::relation(own.original), "the copy that took its name".into(), true));
+        let shadows =
+            shadows.map(|own| entry(ObjectId::relation(own.original), "the copy that took its name".into(), true));
         let fills = mapping.diff.fills.iter().map(|(column, sql)| entry(*column, sql.to_string(), false));
         carries.chain(shadows).chain(fills).collect()
     }

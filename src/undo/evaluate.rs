@@ -122,7 +122,8 @@ fn await_other_runs(session: &Session) -> Result<()> {
 pub fn doubts_about(view: &View, fold: &UndoFold) -> Doubts {
     let deltas = fold.rules.standing.deltas.clone();
     let (converter, followed) = (fold.schema_mapping.converter.clone(), fold.schema_mapping.replacements.clone());
-    Doubts::new(view, (Repair::Undo, &fold.classes, followed), deltas, converter, &fold.scratch).leaving_alone(&fold.rules.standing.left_alone)
+    Doubts::new(view, (Repair::Undo, &fold.classes, followed), deltas, converter, &fold.scratch)
+        .leaving_alone(&fold.rules.standing.left_alone)
 }
 
 fn snapshot(session: &Session) -> Result<Snapshot> {

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::spec::UndoSpec;
 use super::plan::ConflictOptions;
+use super::spec::UndoSpec;
 use crate::apply::{Resolver, SqlEvaluator, TableMetadata};
 use crate::error::{Code, Error, Result};
 use crate::jobs::PlanRequest;
@@ -28,7 +28,9 @@ pub fn rules(
     };
     for (typed, own) in request.on_conflict.tables() {
         let tables = name::list(typed, &|one| resolve_tables(view.catalog(), one))?;
-        rules.table_policies.extend(tables.iter().flatten().flat_map(|table| shapes.roots(*table)).map(|root| (root, own)));
+        rules
+            .table_policies
+            .extend(tables.iter().flatten().flat_map(|table| shapes.roots(*table)).map(|root| (root, own)));
     }
     let merged = |typed: &str| {
         let columns = match name::parts(typed)?.len() {

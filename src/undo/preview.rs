@@ -72,7 +72,15 @@ impl UndoService {
         let (first_lsn, first_time) = first.unzip();
         let (last_lsn, last_time) = last.unzip();
         let xids = xids.iter().copied().take(LISTED_XIDS).collect();
-        plan.selected = SelectedWork { transactions: *transactions, xids, migrations: migrations.clone(), first_lsn, last_lsn, first_time, last_time };
+        plan.selected = SelectedWork {
+            transactions: *transactions,
+            xids,
+            migrations: migrations.clone(),
+            first_lsn,
+            last_lsn,
+            first_time,
+            last_time,
+        };
 
         let chosen = spec.request.on_conflict.general();
         let mut last = None;
@@ -113,8 +121,7 @@ impl UndoService {
         last: &mut Option<UndoSession<'a>>,
         cancel: &CancellationToken,
     ) -> Result<Evaluation> {
-        let file =
-            |name| is_listed.then(|| self.plans.files.file(&spec.plan, name)).transpose();
+        let file = |name| is_listed.then(|| self.plans.files.file(&spec.plan, name)).transpose();
         let create = |name| file(name)?.map(|path| Listing::create(&path, false)).transpose();
         match refusal(UndoSession::evaluate(
             self,
@@ -165,8 +172,12 @@ impl UndoService {
                 .hint("rehearse it with a dry run"));
         }
         let spec = self.spec(id)?;
-        let mut undo =
-            UndoSession::evaluate(self, &spec, Purpose::Preview(spec.request.on_conflict.general(), None, None), cancel)?;
+        let mut undo = UndoSession::evaluate(
+            self,
+            &spec,
+            Purpose::Preview(spec.request.on_conflict.general(), None, None),
+            cancel,
+        )?;
         let mut report = EvaluationBuilder::default();
         let open = undo.stage.open.clone();
         let rows = undo.stage.rows().len();

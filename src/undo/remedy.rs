@@ -27,15 +27,26 @@ fn settling(view: &View, mut request: PlanRequest, evaluation: &Evaluation) -> P
         match conflict.kind.as_str() {
             "later_data" if request.save_later.is_none() => request.save_later = free_schema(view),
             "name_taken" if request.save_later.is_some() => request.save_later = free_schema(view),
-            _ if conflict.is_settleable && conflict.kind != "later_data" => request.on_schema_conflict = Some(Policy::KeepLater),
+            _ if conflict.is_settleable && conflict.kind != "later_data" => {
+                request.on_schema_conflict = Some(Policy::KeepLater)
+            }
             _ => {}
         }
     }
     // A merge repairs more than to let the later value win.
-    let rewritten = evaluation.conflicts.sample.iter().filter(|own| own.cause.settled.is_none() && own.cause.kind == ConflictKind::CellChanged);
+    let rewritten = evaluation
+        .conflicts
+        .sample
+        .iter()
+        .filter(|own| own.cause.settled.is_none() && own.cause.kind == ConflictKind::CellChanged);
     let known = request.merge.len();
     for conflict in rewritten {
-        for column in conflict.old.iter().flat_map(|old| old.keys()).map(|name| format!("{}.{}", conflict.cause.table, shown(name))) {
+        for column in conflict
+            .old
+            .iter()
+            .flat_map(|old| old.keys())
+            .map(|name| format!("{}.{}", conflict.cause.table, shown(name)))
+        {
             if !request.merge.contains(&column) && ruled_columns(view.catalog(), RuleKind::Merge, &column).is_ok() {
                 request.merge.push(column);
             }

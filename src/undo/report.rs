@@ -245,8 +245,7 @@ fn warnings(undo: &UndoSession) -> Vec<String> {
             words::list(&classes.undone_by)
         ));
     }
-    if undo.fold.rules.cascades() && undo.locked_tables.is_none() && undo.spec.request.max_rows.is_none()
-    {
+    if undo.fold.rules.cascades() && undo.locked_tables.is_none() && undo.spec.request.max_rows.is_none() {
         warnings
             .push("a cascade also takes dependent work that commits after this preview; --max-rows bounds it".into());
     }

@@ -20,7 +20,8 @@ pub fn plan(mapping: &SchemaMapping, typed: &str, script: &mut Script) -> Result
     let [part] = &name::parts(typed)?[..] else { return Err(bad("it is not the name of a schema")) };
     let name = part.folded();
     let wanted_schema = &mapping.wanted_schema;
-    let mut changed = wanted_schema.changed.keys().flat_map(|id| [wanted_schema.live(*id), wanted_schema.get(*id)]).flatten();
+    let mut changed =
+        wanted_schema.changed.keys().flat_map(|id| [wanted_schema.live(*id), wanted_schema.get(*id)]).flatten();
     if name.starts_with("pg_") || ["walback", "information_schema"].contains(&name.as_str()) || name.len() > 63 {
         return Err(bad("that name is reserved, or too long"));
     } else if changed.any(|own| own.kind == ObjectKind::Schema && own.name == name) {
@@ -33,7 +34,10 @@ pub fn plan(mapping: &SchemaMapping, typed: &str, script: &mut Script) -> Result
     let saved = SavedTable::all(mapping, &name);
     for table in saved.iter().take_while(|_| !script.is_empty()).collect::<Vec<_>>() {
         let makes_room_in = Some(ObjectId::relation(table.shape.oid));
-        script.before.insert(0, Statement { sql: sql!("{opening}{}", table.create_sql(), opening), makes_room_in, online: Vec::new() });
+        script.before.insert(
+            0,
+            Statement { sql: sql!("{opening}{}", table.create_sql(), opening), makes_room_in, online: Vec::new() },
+        );
     }
     Ok(saved)
 }

@@ -95,7 +95,10 @@ impl SchemaPlanner<'_> {
                 let saved = saved.transpose()?.unwrap_or_default();
                 require_harmless_keys(self.session, &script.locks.keys().copied().collect::<Vec<_>>())?;
                 self.undos.verify(view, &script)?;
-                return Ok((classes, SchemaPlan { schema_mapping, script, expressions, saved, skipped, end: view.end() }));
+                return Ok((
+                    classes,
+                    SchemaPlan { schema_mapping, script, expressions, saved, skipped, end: view.end() },
+                ));
             }
             let mut events = ChangeSet::default();
             found.keys().for_each(|id| events.insert(*id));

@@ -1,6 +1,5 @@
 //! The part of an evaluation that concerns objects and whole tables rather than single rows.
 
-use crate::rows::SavedTable;
 use super::evaluate::UndoSession;
 use crate::apply::TableLock;
 use crate::ddl::SchemaConflict;
@@ -8,6 +7,7 @@ use crate::error::{Code, Error};
 use crate::jobs::SchemaWork;
 use crate::model::{ObjectId, ObjectKind, Oid, words};
 use crate::repair::{Policy, Settled};
+use crate::rows::SavedTable;
 
 impl UndoSession<'_> {
     pub fn schema_conflicts(&self) -> Vec<SchemaConflict> {
@@ -23,7 +23,8 @@ impl UndoSession<'_> {
             let conflict = SchemaConflict::new("later_data", wanted_schema.label(*lineage), problem, hint);
             SchemaConflict { later_xids: dropped_writes.xids.clone(), settled, is_settleable: true, ..conflict }
         });
-        let saved = self.saved_tables().filter(|table| super::saving::is_taken(&self.schema_plan.schema_mapping, table));
+        let saved =
+            self.saved_tables().filter(|table| super::saving::is_taken(&self.schema_plan.schema_mapping, table));
         let taken = saved.map(|table| {
             let hint = "give --save-later another schema, or drop that table";
             SchemaConflict::new("name_taken", format!("table {}", table.shape.name), "exists already".into(), hint)
@@ -44,14 +45,17 @@ impl UndoSession<'_> {
             .chain(&self.failed_probes)
             .cloned()
             .chain(dropped_writes)
-.chain(taken)
+            .chain(taken)
             .chain(doubts)
             .collect()
     }
 
     /// Those that get rows.
     fn saved_tables(&self) -> impl Iterator<Item = &SavedTable> {
-        self.schema_plan.saved.iter().filter(|saved| self.stage.active().any(|table| table.shape.oid == saved.shape.oid))
+        self.schema_plan
+            .saved
+            .iter()
+            .filter(|saved| self.stage.active().any(|table| table.shape.oid == saved.shape.oid))
     }
 
     /// Whether a conflict stands in the way.

@@ -71,7 +71,9 @@ impl UndoService {
         selected.add_unseen(view, selector)?;
         let mut exposed = exposed_tables(view, selector, &selected).map_err(|error| {
             match error.is(Code::NothingSelected) && !left_alone.is_empty() {
-                true => error.hint("look for it with `walback log`; --no-rules also takes in the tables that the rules leave alone"),
+                true => error.hint(
+                    "look for it with `walback log`; --no-rules also takes in the tables that the rules leave alone",
+                ),
                 false => error,
             }
         })?;

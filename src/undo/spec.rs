@@ -1,7 +1,7 @@
 //! What an undo is asked to do.
 
-use crate::repair::Rule;
 use crate::jobs::PlanRequest;
+use crate::repair::Rule;
 use crate::select::Selected;
 
 /// A plan, as the engine needs it.

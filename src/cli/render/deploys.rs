@@ -16,7 +16,11 @@ pub fn deploys(deploys: &[Deploy]) -> String {
                 (migration.unclear > 0).then(|| count(migration.unclear, "unclear transaction")),
             ];
             let table = has_tenants.then(|| migration.version_table.clone());
-            [migration.name.clone()].into_iter().chain(table).chain([lines("; ", remarks.into_iter().flatten())]).collect()
+            [migration.name.clone()]
+                .into_iter()
+                .chain(table)
+                .chain([lines("; ", remarks.into_iter().flatten())])
+                .collect()
         });
         let undone = if deploy.undone { ", undone" } else { "" };
         format!("Deploy {}, by {}, {}{undone}\n{}", deploy.id, deploy.tool, time(deploy.time), grid("  ", rows))

@@ -1,12 +1,12 @@
 //! Plans and jobs as text.
 
-use crate::repair::Rule;
 use super::{counts, differences, grid, header, lines, proved, time, values, word};
 use crate::error::Code;
 use crate::jobs::{Evaluation, Job, JobKind, JobState, Plan, Repair, RowConflict, Transactions, Values};
 use crate::model::Outcome;
 use crate::model::name::shown;
 use crate::model::words::{count, list};
+use crate::repair::Rule;
 
 const SAMPLE: usize = 5;
 
@@ -131,9 +131,11 @@ pub fn plan(plan: &Plan) -> String {
     let sample =
         if evaluation.error.is_none() { &evaluation.sample[..evaluation.sample.len().min(SAMPLE)] } else { &[] };
     let policies = grid("", plan.policies.iter().map(|tried| vec![tried.policy.name().into(), tried.effect.clone()]));
-    let migrations = (!selected.migrations.is_empty()).then(|| format!("Migrations: {}", selected.migrations.join(", ")));
+    let migrations =
+        (!selected.migrations.is_empty()).then(|| format!("Migrations: {}", selected.migrations.join(", ")));
     let head = lines("\n", [title, migrations.unwrap_or_default(), writes, tables(evaluation)]);
-    let rules = section("Standing rules (--no-rules does without):", lines("\n", plan.rules.iter().map(Rule::describe)));
+    let rules =
+        section("Standing rules (--no-rules does without):", lines("\n", plan.rules.iter().map(Rule::describe)));
     let mut parts = vec![head, section("For example:", repairs(sample)), rules];
     parts.extend(findings(evaluation, &format!("walback plan show {} --conflicts", plan.id)));
     parts.push(section("What each --on-conflict would do:", policies));

@@ -13,8 +13,8 @@ use super::Repair;
 use super::findings::Findings;
 use crate::error::Result;
 use crate::model::{
-    Catalog, ColumnDef, Counts, EventId, Named, Note, Oid, Op, Reference, SentRow, Transaction, TriggerCode, Triggers, Value, Xid,
-    hash,
+    Catalog, ColumnDef, Counts, EventId, Named, Note, Oid, Op, Reference, SentRow, Transaction, TriggerCode, Triggers,
+    Value, Xid, hash,
 };
 use crate::repair::{EventClass, EventClasses};
 use crate::rows::Replacements;

@@ -15,9 +15,9 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::inspect::moment::check_reached;
 use super::reader::{Freshness, Reader};
 use crate::error::{Code, Error, Result};
+use crate::inspect::moment::check_reached;
 use crate::journal::View;
 use crate::model::{Lsn, Outcome, words};
 use crate::select::Selection;
@@ -121,7 +121,11 @@ impl Request {
     }
 
     pub fn validate(&self) -> Result<()> {
-        let only_tables = Selection { table: self.select.table.clone(), r#where: self.select.r#where.clone(), ..Selection::default() };
+        let only_tables = Selection {
+            table: self.select.table.clone(),
+            r#where: self.select.r#where.clone(),
+            ..Selection::default()
+        };
         let wants_ddl = self.select.op.iter().any(|list| list.to_lowercase().contains("ddl"));
         let (title, hint) = match () {
             () if self.spreadsheet && self.format() != Format::Csv => {
@@ -143,7 +147,10 @@ impl Request {
                 || self.follow
                 || self.after_lsn.is_some() =>
             {
-                ("--as-of gives tables, not changes", "leave out --net, --follow, --after-lsn and every selection but --table and --where")
+                (
+                    "--as-of gives tables, not changes",
+                    "leave out --net, --follow, --after-lsn and every selection but --table and --where",
+                )
             }
             () => return Ok(()),
         };

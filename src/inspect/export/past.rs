@@ -100,7 +100,8 @@ impl PastTables {
     pub fn write(&self, reader: &Reader, request: &Request, sink: &mut dyn Sink, scratch: &Path) -> Result<Vec<Sheet>> {
         let schema_mapping = SchemaMapping::plain(&self.moment.view, Some(reader.converter()));
         let encoding = self.moment.view.catalog().encoding;
-        let mut evaluator = self.predicate.as_ref().map(|_| reader.evaluator("a selection with a condition")).transpose()?;
+        let mut evaluator =
+            self.predicate.as_ref().map(|_| reader.evaluator("a selection with a condition")).transpose()?;
         let mut sheets = Vec::new();
         for (at, (table, leaves)) in self.tables.iter().enumerate() {
             let columns = stored(table).map(|column| (column.name.clone(), portable_type(column).to_owned())).collect();
@@ -109,10 +110,13 @@ impl PastTables {
             let mut write = |rows: Vec<Image>| {
                 let changes: Vec<_> = rows.iter().map(|image| [Some(image), None]).collect();
                 let asked = self.predicate.as_ref().zip(evaluator.as_mut()).filter(|_| !rows.is_empty());
-                let answers = asked.map(|((sql, shapes), server)| server.test(&shapes[at], sql, &changes)).transpose()?;
+                let answers =
+                    asked.map(|((sql, shapes), server)| server.test(&shapes[at], sql, &changes)).transpose()?;
                 for (_, image) in rows.iter().enumerate().filter(|(n, _)| answers.as_ref().is_none_or(|own| own[*n])) {
                     match request.format() {
-                        Format::Jsonl => json_row(stored(table).map(|column| &column.name).zip(image), encoding, &mut sheet.buffer)?,
+                        Format::Jsonl => {
+                            json_row(stored(table).map(|column| &column.name).zip(image), encoding, &mut sheet.buffer)?
+                        }
                         _ => image.iter().try_for_each(|value| {
                             let text = value.as_ref().map(|text| encoding.to_utf8(text));
                             csv::field(text.as_deref(), request.formulas(), &mut sheet.buffer)
@@ -124,7 +128,8 @@ impl PastTables {
             };
             let (mut rows, mut bytes) = (Vec::new(), 0);
             for leaf in leaves.iter().take_while(|_| request.format() != Format::Sql) {
-                let places: Vec<_> = stored(table).map(|column| stored(leaf).position(|own| own.name == column.name)).collect();
+                let places: Vec<_> =
+                    stored(table).map(|column| stored(leaf).position(|own| own.name == column.name)).collect();
                 self.moment.past(&schema_mapping, leaf)?.rows(scratch, reader.cancel, &mut |mut image| {
                     Moment::require_known(table, &image)?;
                     bytes += image.iter().flatten().map(|text| text.len()).sum::<usize>();

@@ -167,11 +167,19 @@ impl Rows {
     /// Takes from an undo's report only where the result rests on the operator's flags, and so cannot be checked.
     pub fn excuse(&mut self, session: &Session, evaluation: &Evaluation) -> Result<()> {
         for (place, (table, _)) in self.tables.iter().enumerate() {
-            let tops = "select n.nspname::text, c.relname::text from pg_class c join pg_namespace n on n.oid = relnamespace
+            let tops =
+                "select n.nspname::text, c.relname::text from pg_class c join pg_namespace n on n.oid = relnamespace
                         where c.oid in (to_regclass($1), pg_partition_root(to_regclass($1)))";
-            let names: Vec<String> = session.query(tops, &[&table.name])?.iter().map(|row| qualified(row.get(0), row.get(1))).collect();
-            let carried = evaluation.carried.iter().filter(|own| names.contains(&own.table)).filter_map(|own| own.column.as_ref());
-            self.given.extend(carried.filter_map(|name| Some((place, table.columns.iter().position(|own| own.name == *name)?))));
+            let names: Vec<String> =
+                session.query(tops, &[&table.name])?.iter().map(|row| qualified(row.get(0), row.get(1))).collect();
+            let carried = evaluation
+                .carried
+                .iter()
+                .filter(|own| names.contains(&own.table))
+                .filter_map(|own| own.column.as_ref());
+            self.given.extend(
+                carried.filter_map(|name| Some((place, table.columns.iter().position(|own| own.name == *name)?))),
+            );
             let is_dropped = |name: &String| evaluation.schema.steps.contains(&format!("drop table {name}"));
             let is_followed = evaluation.carried.iter().any(|own| names.contains(&own.table) && own.column.is_none());
             let has_lost_data = evaluation.schema.conflicts.iter().any(|own| own.kind == "later_data")
@@ -234,7 +242,9 @@ impl Rows {
             place
         );
         let mut migrated = migrated;
-        for (_, at) in self.given.range((place, 0)..(place + 1, 0)).filter(|_| parts[Stage::Written as usize] == Stage::Written) {
+        for (_, at) in
+            self.given.range((place, 0)..(place + 1, 0)).filter(|_| parts[Stage::Written as usize] == Stage::Written)
+        {
             migrated[*at] = Presence::Given;
         }
         let mut merge = Merge::new(migrated, keyed, converts);

@@ -91,14 +91,19 @@ pub fn copied_columns(wanted_schema: &WantedSchema, classes: &EventClasses) -> R
     };
     let is_recomputed = |new: &ObjectId| {
         let versions = catalog.all().flatten().filter(|own| own.def.root == new.1 && own.since >= classes.start);
-        versions.flat_map(|own| own.rewritten.iter().map(move |(number, how)| (own.def.column(*number), how))).any(|(own, how)| {
-            matches!(how, Retyping::Using(_)) && own.is_some_and(|own| wanted_schema.any(*new).is_some_and(|new| new.name == own.name))
-        })
+        versions.flat_map(|own| own.rewritten.iter().map(move |(number, how)| (own.def.column(*number), how))).any(
+            |(own, how)| {
+                matches!(how, Retyping::Using(_))
+                    && own.is_some_and(|own| wanted_schema.any(*new).is_some_and(|new| new.name == own.name))
+            },
+        )
     };
     let mut pairs: BTreeMap<(ObjectId, ObjectId), Evidence> = BTreeMap::new();
     for new in columns.iter().filter(|new| wanted_schema.is_doomed(**new) && wanted_schema.live(**new).is_some()) {
         let is_replaced = |old: &&ObjectId| {
-            old.1 == new.1 && wanted_schema.get(**old).is_some() && (wanted_schema.live(**old).is_none() || has_name(*new, **old))
+            old.1 == new.1
+                && wanted_schema.get(**old).is_some()
+                && (wanted_schema.live(**old).is_none() || has_name(*new, **old))
         };
         let olds = columns.iter().filter(is_replaced).filter(|_| !is_recomputed(new));
         pairs.extend(olds.map(|old| ((*new, *old), Evidence::default())));
@@ -114,9 +119,9 @@ pub fn copied_columns(wanted_schema: &WantedSchema, classes: &EventClasses) -> R
             let Some(row) = SentRow::new(catalog, id, &change).filter(|_| ids.contains(id)) else { continue };
             for ((new, old), evidence) in pairs.iter_mut().filter(|((new, _), _)| new.1 == row.top.oid) {
                 let Some(value @ Some(text)) = row.written(new.2 as i16) else { continue };
-                let is_copy = row.value(row.image(), old.2 as i16).is_some_and(|had| {
-                    are_alike(had, value) || is_rounded(had, value) && has_name(*new, *old)
-                });
+                let is_copy = row
+                    .value(row.image(), old.2 as i16)
+                    .is_some_and(|had| are_alike(had, value) || is_rounded(had, value) && has_name(*new, *old));
                 evidence.differs |= !is_copy;
                 evidence.is_telling |= text.is_large() || text.iter().any(|byte| !b"0.".contains(byte));
             }
@@ -126,7 +131,9 @@ pub fn copied_columns(wanted_schema: &WantedSchema, classes: &EventClasses) -> R
         }
     }
     pairs.retain(|_, evidence| evidence.is_telling && !evidence.differs);
-    let is_only = |pair: &&(ObjectId, ObjectId)| pairs.keys().all(|other| other == *pair || other.0 != pair.0 && other.1 != pair.1);
+    let is_only = |pair: &&(ObjectId, ObjectId)| {
+        pairs.keys().all(|other| other == *pair || other.0 != pair.0 && other.1 != pair.1)
+    };
     let def = |id: &ObjectId| catalog.versions(id.1).iter().rev().find_map(|version| version.def.column(id.2 as i16));
     let carry = |(new, old): &(ObjectId, ObjectId)| {
         let value = CarriedValue::Copy(conversion(def(new)?, def(old)?));

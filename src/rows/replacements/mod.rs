@@ -13,10 +13,10 @@ use std::path::Path;
 use tokio_util::sync::CancellationToken;
 
 pub use self::carries::{CarriedValue, Carry, copied};
-pub use self::shadow_tables::ShadowTable;
 pub use self::copied_tables::CopiedTables;
 use self::copied_tables::ReadTable;
 pub use self::recoded_keys::RecodedKeys;
+pub use self::shadow_tables::ShadowTable;
 pub use self::traded_names::TradedNames;
 use crate::ddl::WantedSchema;
 use crate::error::Result;

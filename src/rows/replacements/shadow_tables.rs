@@ -59,7 +59,11 @@ fn read_tree(
 /// Any sequence is as good as another, and a change of type gives a default another cast.
 fn default_of<'a>(mut parts: impl Iterator<Item = &'a Object>, column: ObjectId) -> &'a str {
     let text = parts.find(|part| part.parent == Some(column)).map_or("", |part| part.text("expression"));
-    if text.starts_with("nextval(") { "" } else { text.split("::").next().unwrap_or_default().trim_matches(['(', ')', '\'']) }
+    if text.starts_with("nextval(") {
+        ""
+    } else {
+        text.split("::").next().unwrap_or_default().trim_matches(['(', ')', '\''])
+    }
 }
 
 impl ShadowTable {
@@ -70,7 +74,12 @@ impl ShadowTable {
         scratch: &Path,
     ) -> Result<Vec<Self>> {
         let catalog = wanted_schema.view.catalog();
-        let tables = || wanted_schema.changed.keys().filter(|id| wanted_schema.any(**id).is_some_and(|own| own.kind == ObjectKind::Table));
+        let tables = || {
+            wanted_schema
+                .changed
+                .keys()
+                .filter(|id| wanted_schema.any(**id).is_some_and(|own| own.kind == ObjectKind::Table))
+        };
         let mut found = Vec::new();
         for shadow in tables().filter(|id| wanted_schema.is_doomed(**id)).filter_map(|id| catalog.now(id.1)) {
             let has_its_name = |id: &&ObjectId| {
@@ -103,18 +112,25 @@ impl ShadowTable {
         let (old_parts, new_id) = (wanted_schema.within(ObjectId::relation(original)), ObjectId::relation(live.oid));
         let has_effect = |part: &&&Object| {
             let code = Triggers::default().code(catalog, part, classes.start.saturating_sub(1));
-            matches!(part.kind, ObjectKind::Trigger | ObjectKind::Rule) && code.is_none_or(|code| !code.only_stamps_time() && !code.is_idle())
+            matches!(part.kind, ObjectKind::Trigger | ObjectKind::Rule)
+                && code.is_none_or(|code| !code.only_stamps_time() && !code.is_idle())
         };
-        let is_copied = |part: &&Object| objects.within(new_id).any(|own| (own.kind, &own.name) == (part.kind, &part.name));
-        let is_rewritten = catalog.all().flatten().any(|own| own.def.root == live.oid && own.since >= since && !own.rewritten.is_empty());
+        let is_copied =
+            |part: &&Object| objects.within(new_id).any(|own| (own.kind, &own.name) == (part.kind, &part.name));
+        let is_rewritten = catalog
+            .all()
+            .flatten()
+            .any(|own| own.def.root == live.oid && own.since >= since && !own.rewritten.is_empty());
         if old.root != original || is_rewritten || !old_parts.iter().filter(has_effect).all(is_copied) {
             return Ok(None);
         }
 
         let stored = old.columns.iter().filter(|column| !column.generated);
-        let shared: Vec<_> = stored.filter_map(|own| Some((own, new.column_named(&own.name).filter(|twin| !twin.generated)?))).collect();
+        let shared: Vec<_> =
+            stored.filter_map(|own| Some((own, new.column_named(&own.name).filter(|twin| !twin.generated)?))).collect();
         let names: Vec<&String> = shared.iter().map(|(own, _)| &own.name).collect();
-        let key: Option<Vec<usize>> = old.key_names().iter().map(|name| names.iter().position(|own| *own == name)).collect();
+        let key: Option<Vec<usize>> =
+            old.key_names().iter().map(|name| names.iter().position(|own| *own == name)).collect();
         let Some(key) = key.map(|key| if key.is_empty() { (0..names.len()).collect() } else { key }) else {
             return Ok(None);
         };
@@ -135,7 +151,9 @@ impl ShadowTable {
                 return Ok(());
             };
             let had = rows.load(id)?;
-            let is_copy = |at: &usize| had[*at].is_none() || are_alike(&had[*at], &image[*at]) || is_rounded(&had[*at], &image[*at]);
+            let is_copy = |at: &usize| {
+                had[*at].is_none() || are_alike(&had[*at], &image[*at]) || is_rounded(&had[*at], &image[*at])
+            };
             recoded.extend((0..image.len()).filter(|at| !is_copy(at)));
             Ok(())
         };
@@ -144,7 +162,8 @@ impl ShadowTable {
         }
         let column = |(at, (own, twin)): (usize, &(&crate::model::ColumnDef, &crate::model::ColumnDef))| {
             let target = wanted_schema.lineages.of(ObjectId::column(original, own.number));
-            let new_default = default_of(objects.within(new_id).map(|part| &**part), ObjectId::column(live.oid, twin.number));
+            let new_default =
+                default_of(objects.within(new_id).map(|part| &**part), ObjectId::column(live.oid, twin.number));
             SharedColumn {
                 number: twin.number,
                 target,

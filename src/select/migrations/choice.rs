@@ -50,7 +50,9 @@ impl Deploys<'_> {
             all.iter().flat_map(|own| &own.names).map(String::as_str),
             "`walback migrations` lists them; other work is found with `walback log --op ddl`, and selected with --xid",
         );
-        Error::usage(Code::UnknownMigration, format!("there is no {noun} {typed} in the journal")).detail(detail).hint(hint)
+        Error::usage(Code::UnknownMigration, format!("there is no {noun} {typed} in the journal"))
+            .detail(detail)
+            .hint(hint)
     }
 
     /// Its last run in each version table, since each tenant's schema may have one. Empty if there is none.
@@ -87,18 +89,23 @@ impl Deploys<'_> {
 
     /// The first migration of each version table that had this one before the journal began.
     fn first_after_older(&self, typed: &str) -> Result<Places> {
-        let firsts: BTreeMap<Oid, usize> = self.places(|_| true).rev().map(|at| (self.migration(at).table, at)).collect();
+        let firsts: BTreeMap<Oid, usize> =
+            self.places(|_| true).rev().map(|at| (self.migration(at).table, at)).collect();
         let mut found = Places::new();
         for first in firsts.into_values() {
             let applied = applied_before(self.migrations.view, self.migration(first))?;
-            let matching: Vec<usize> = (0..applied.len()).filter(|at| applied[*at].iter().any(|own| own == typed)).collect();
+            let matching: Vec<usize> =
+                (0..applied.len()).filter(|at| applied[*at].iter().any(|own| own == typed)).collect();
             let at = match matching[..] {
                 [] => continue,
                 [at] => at,
                 _ => {
-                    return Err(Error::usage(Code::AmbiguousMigration, format!("several migrations are called {typed}"))
-                        .detail(words::list(matching.iter().map(|at| &applied[*at][0])))
-                        .hint("name one of these"));
+                    return Err(Error::usage(
+                        Code::AmbiguousMigration,
+                        format!("several migrations are called {typed}"),
+                    )
+                    .detail(words::list(matching.iter().map(|at| &applied[*at][0])))
+                    .hint("name one of these"));
                 }
             };
             // Django orders the migrations of each app by themselves.
@@ -106,8 +113,11 @@ impl Deploys<'_> {
                 let is_django = self.migration(first).tool.name == "Django";
                 is_django.then(|| names[0].split('.').next().unwrap_or_default().to_owned())
             };
-            let between: Vec<&String> =
-                applied[at + 1..].iter().filter(|names| app(names) == app(&applied[at])).map(|names| &names[0]).collect();
+            let between: Vec<&String> = applied[at + 1..]
+                .iter()
+                .filter(|names| app(names) == app(&applied[at]))
+                .map(|names| &names[0])
+                .collect();
             if let Some(last) = between.last() {
                 return Err(Error::refused(Code::BeforeProtection, format!("the journal does not go back to {typed}"))
                     .detail(format!("these came after it, and before the journal begins: {}", words::list(&between)))
@@ -133,7 +143,10 @@ impl Deploys<'_> {
             if let Some(next) = self.migrations.all.iter().find(|next| next.table == own.table && shares(next)) {
                 return Err(Error::refused(Code::SharedTransaction, format!("the database never was at {typed}"))
                     .detail(format!("{} ran in one transaction with {}", own.name(), next.name()))
-                    .hint(format!("take both back with --deploy {}, and migrate up to {typed} again", self.id(self.of(starts[&own.table])))));
+                    .hint(format!(
+                        "take both back with --deploy {}, and migrate up to {typed} again",
+                        self.id(self.of(starts[&own.table]))
+                    )));
             } else if own.is_undone {
                 return Err(Error::refused(Code::AlreadyUndone, format!("{} is undone itself", own.name()))
                     .hint("name a migration that is applied"));
@@ -179,9 +192,12 @@ impl Deploys<'_> {
             if is_shared && self.migration(at + 1).table == self.migration(at).table {
                 let (first, second) = (self.migration(at).name(), self.migration(at + 1).name());
                 let xid = self.migration(at).last_record().xid;
-                return Err(Error::refused(Code::SharedTransaction, format!("{first} and {second} cannot be told apart"))
-                    .detail(format!("transaction {xid} holds the row of the first and the start of the second"))
-                    .hint(format!("take both back with --deploy {}", self.id(self.of(at)))));
+                return Err(Error::refused(
+                    Code::SharedTransaction,
+                    format!("{first} and {second} cannot be told apart"),
+                )
+                .detail(format!("transaction {xid} holds the row of the first and the start of the second"))
+                .hint(format!("take both back with --deploy {}", self.id(self.of(at)))));
             }
         }
         unclear.retain(|_, own| {
@@ -208,7 +224,8 @@ impl Deploys<'_> {
         let others: BTreeSet<&String> =
             self.places(|_| true).filter(shares).map(|at| self.migration(at).name()).collect();
         if !others.is_empty() {
-            warnings.push(format!("{subject} ran in one transaction with {}, which is undone too", words::list(others)));
+            warnings
+                .push(format!("{subject} ran in one transaction with {}, which is undone too", words::list(others)));
         }
         let tables: BTreeSet<Oid> = places.iter().map(|at| self.migration(*at).table).collect();
         if tables.len() > 1 {
@@ -294,6 +311,8 @@ pub fn out_of_order(view: &View, changes: &ChangeSet) -> Result<Option<(Error, S
     };
     let error = Error::refused(Code::OutOfOrder, format!("migrations after {} stay applied", all[first].name()))
         .detail(format!("most tools then refuse to run, or skip it for good; later: {}", words::list(staying)))
-        .hint(format!("take them all back with {way}; if just this is meant, add --out-of-order or --keep-version-row"));
+        .hint(format!(
+            "take them all back with {way}; if just this is meant, add --out-of-order or --keep-version-row"
+        ));
     Ok(Some((error, wider)))
 }

@@ -20,16 +20,22 @@ pub fn applied_before(view: &View, first: &Migration) -> Result<Vec<Vec<String>>
     };
     let mut rows = Vec::new();
     let place = (record.events.start, record.xid);
-    SchemaMapping::plain(view, None).read_past(def.oid, place, (&view.scratch(), &CancellationToken::new()), &mut |image| {
-        let value = |name: &str| {
-            let at = def.columns.iter().filter(|column| !column.generated).position(|column| column.name == name)?;
-            view.catalog().encoding.text(&image[at])
-        };
-        let names = table.names(value);
-        let order = table.tool.order.and_then(value).or(names.first().cloned());
-        rows.extend(order.filter(|_| !names.is_empty()).map(|order| (order.parse::<i128>().ok(), order, names)));
-        Ok(())
-    })?;
+    SchemaMapping::plain(view, None).read_past(
+        def.oid,
+        place,
+        (&view.scratch(), &CancellationToken::new()),
+        &mut |image| {
+            let value = |name: &str| {
+                let at =
+                    def.columns.iter().filter(|column| !column.generated).position(|column| column.name == name)?;
+                view.catalog().encoding.text(&image[at])
+            };
+            let names = table.names(value);
+            let order = table.tool.order.and_then(value).or(names.first().cloned());
+            rows.extend(order.filter(|_| !names.is_empty()).map(|order| (order.parse::<i128>().ok(), order, names)));
+            Ok(())
+        },
+    )?;
     rows.sort();
     Ok(rows.into_iter().map(|(.., names)| names).collect())
 }

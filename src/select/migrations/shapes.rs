@@ -42,8 +42,12 @@ impl Shape {
     pub fn fills_what_is_newer_than(&self, catalog: &Catalog, event: EventId) -> bool {
         self.0.iter().all(|writes| {
             let Some(then) = catalog.versions_from(writes.table, event).first() else { return true };
-            let is_new = |name: &String| then.def.columns.iter().all(|old| catalog.column_name(writes.table, old.number) != *name);
-            matches!(writes.sizes[..], [(Op::Update, _)]) && !writes.columns.is_empty() && writes.columns.iter().all(is_new)
+            let is_new = |name: &String| {
+                then.def.columns.iter().all(|old| catalog.column_name(writes.table, old.number) != *name)
+            };
+            matches!(writes.sizes[..], [(Op::Update, _)])
+                && !writes.columns.is_empty()
+                && writes.columns.iter().all(is_new)
         })
     }
 

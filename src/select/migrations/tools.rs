@@ -57,7 +57,12 @@ static TOOLS: [Tool; 23] = [
     Tool { order: BY_ID, ..tool("goose", "goose_db_version", &["version_id"], Within) },
     Tool { order: BY_ID, run: Some("batch"), ..tool("Knex", "knex_migrations", &["name"], Within) },
     tool("Kysely", "kysely_migration", &["name"], Within),
-    Tool { marks: &["batch"], order: BY_ID, run: Some("batch"), ..tool("Laravel", "migrations", &["migration"], After) },
+    Tool {
+        marks: &["batch"],
+        order: BY_ID,
+        run: Some("batch"),
+        ..tool("Laravel", "migrations", &["migration"], After)
+    },
     Tool {
         marks: &["filename"],
         order: Some("orderexecuted"),

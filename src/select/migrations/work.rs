@@ -82,11 +82,13 @@ impl<'a> Migrations<'a> {
     fn backend<'t>(&self, txn: &'t Transaction) -> Option<&'t str> {
         let catalog = self.view.catalog();
         let is_tools_schema = |name: &String| {
-            name != "public" && self.bookkeeping.iter().any(|own| catalog.now(*own).is_some_and(|def| def.schema == *name))
+            name != "public"
+                && self.bookkeeping.iter().any(|own| catalog.now(*own).is_some_and(|def| def.schema == *name))
         };
         let is_setup = |change: &&SchemaChange| match &change.objects[..] {
             [schema] if schema.kind == ObjectKind::Schema => {
-                is_tools_schema(&schema.name) && catalog.objects.at(schema.id, txn.events.start.saturating_sub(1)).is_none()
+                is_tools_schema(&schema.name)
+                    && catalog.objects.at(schema.id, txn.events.start.saturating_sub(1)).is_none()
             }
             _ => change.touched().next().is_some() && change.touched().all(|table| self.bookkeeping.contains(&table)),
         };
@@ -277,7 +279,9 @@ impl<'a> Migrations<'a> {
         for entry in self.view.entries(Window { events: events.clone(), ..Window::default() })?.take(SAMPLE) {
             let txn = entry?.txn;
             let has_version = |table| {
-                catalog.def_at(table, txn.events.start).is_some_and(|def| def.name.split('_').any(|word| word == "version"))
+                catalog
+                    .def_at(table, txn.events.start)
+                    .is_some_and(|def| def.name.split('_').any(|word| word == "version"))
             };
             if txn.time - record.time > PAUSE {
                 break;
@@ -293,7 +297,10 @@ impl<'a> Migrations<'a> {
         }
         if runner.is_some() {
             for txn in self.commands_among(events)?.iter().filter(|txn| self.backend(txn) == runner && is_free(txn)) {
-                found.entry(format!("{}, which no version row records", self.describe(txn))).or_default().insert(txn.xid);
+                found
+                    .entry(format!("{}, which no version row records", self.describe(txn)))
+                    .or_default()
+                    .insert(txn.xid);
             }
         }
         Ok(found)

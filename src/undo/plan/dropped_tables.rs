@@ -57,7 +57,12 @@ impl UndoFold {
                 self.drop_write(object, txn.xid, false);
                 continue;
             };
-            let live = LiveChange { shape: step.shape.clone(), before: step.before.clone(), after: step.after.clone(), present: Vec::new() };
+            let live = LiveChange {
+                shape: step.shape.clone(),
+                before: step.before.clone(),
+                after: step.after.clone(),
+                present: Vec::new(),
+            };
             let has_data = match mapping.replacements.shadows.iter().find(|own| own.shadow == step.shape.oid) {
                 Some(shadow) => !self.follow_shadow(shapes, shadow, (&step, &live), txn)?,
                 None => step.after.is_some() || !self.goes_with_parents(step.shape.oid, txn),
@@ -73,7 +78,13 @@ impl UndoFold {
     /// No saved table can stand for the emptying of a table whose original comes back.
     pub fn truncate_dropped(&mut self, table: Oid, txn: &Transaction) -> Result<()> {
         let root = self.schema_mapping.wanted_schema.view.catalog().root(table);
-        if self.schema_mapping.replacements.shadows.iter().any(|own| own.shadow == root && own.since <= txn.events.start) {
+        if self
+            .schema_mapping
+            .replacements
+            .shadows
+            .iter()
+            .any(|own| own.shadow == root && own.since <= txn.events.start)
+        {
             self.drop_write(ObjectId::relation(table), txn.xid, false);
         }
         self.forget_saved(table)
@@ -102,13 +113,16 @@ impl UndoFold {
         let Some(shape) = self.follow_whole(shapes, shadow.original, step, txn)? else { return Ok(false) };
         let Some(change) = self.translate(shapes, (shadow, &shape), (step, live), txn)? else { return Ok(false) };
         let (at, table) = ((step.id, txn.xid), &self.tables[&shape.oid]);
-        let [old_key, new_key] = [&change.before, &change.after].map(|image| image.as_ref().map(|own| table.key(own, RowFate::Live)));
+        let [old_key, new_key] =
+            [&change.before, &change.after].map(|image| image.as_ref().map(|own| table.key(own, RowFate::Live)));
         let (id, mut row) = match (&change.before, &change.after) {
             (Some(before), _) => match self.original_row(&shape, before)? {
                 Some(found) => found,
                 None => return Ok(false),
             },
-            (None, after) => (self.store.allocate(), Row::to_insert(shape.oid, after.clone().unwrap_or_default(), at.0, at.1)),
+            (None, after) => {
+                (self.store.allocate(), Row::to_insert(shape.oid, after.clone().unwrap_or_default(), at.0, at.1))
+            }
         };
         match (&change.before, &change.after) {
             (Some(before), Some(after)) => {
@@ -133,13 +147,25 @@ impl UndoFold {
     }
 
     /// Follows every row of the original from here on, as its DROP may have made us do already.
-    fn follow_whole(&mut self, shapes: &TableShapes, original: Oid, step: &Step, txn: &Transaction) -> Result<Option<Arc<TableShape>>> {
+    fn follow_whole(
+        &mut self,
+        shapes: &TableShapes,
+        original: Oid,
+        step: &Step,
+        txn: &Transaction,
+    ) -> Result<Option<Arc<TableShape>>> {
         let Some(family) = shapes.family(original) else { return Ok(None) };
         for (leaf, track) in &family.tracks {
-            let then = track.moments.iter().rfind(|moment| moment.version.since < step.id).map(|moment| &moment.version);
-            if let Some(then) = then.filter(|then| !then.dropped && !then.def.partitioned && !self.seeded.contains(leaf)) {
+            let then =
+                track.moments.iter().rfind(|moment| moment.version.since < step.id).map(|moment| &moment.version);
+            if let Some(then) =
+                then.filter(|then| !then.dropped && !then.def.partitioned && !self.seeded.contains(leaf))
+            {
                 let (shape, class, cells) = (family.shape.clone(), EventClass::Selected, Some(Vec::new()));
-                self.seed(shapes, &Loss { shape, table: then.def.oid, leaf: *leaf, id: step.id, xid: txn.xid, class, cells })?;
+                self.seed(
+                    shapes,
+                    &Loss { shape, table: then.def.oid, leaf: *leaf, id: step.id, xid: txn.xid, class, cells },
+                )?;
             }
         }
         // Its sequence has missed the later inserts, however many they were.
@@ -163,7 +189,9 @@ impl UndoFold {
         let column = &step.shape.columns[at];
         let unasked = match self.shadow_rows.defaults.entry(ObjectId::column(step.shape.oid, column.number)) {
             std::collections::btree_map::Entry::Occupied(known) => known.into_mut(),
-            std::collections::btree_map::Entry::Vacant(new) => new.insert(shapes.default_values(&step.shape.def, column, step.id)?),
+            std::collections::btree_map::Entry::Vacant(new) => {
+                new.insert(shapes.default_values(&step.shape.def, column, step.id)?)
+            }
         };
         Ok(step.after.as_ref().is_some_and(|after| unasked.may_be(&after[at], txn.time)))
     }
@@ -184,7 +212,9 @@ impl UndoFold {
         let mut change = Translation { before, after, written: Vec::new(), carries: Vec::new(), has_rest: false };
         let carries = || mapping.replacements.carries.iter().enumerate().filter(|(_, own)| own.source == shadow.shadow);
         for (at, carry) in carries().filter(|(_, own)| is_insert || own.reads.iter().any(|read| live.writes(*read))) {
-            change.carries.extend(shape.position_of(carry.target).filter(|_| is_insert || !carry.fills()).map(|column| (at, column)));
+            change.carries.extend(
+                shape.position_of(carry.target).filter(|_| is_insert || !carry.fills()).map(|column| (at, column)),
+            );
         }
         for (at, def) in step.shape.columns.iter().enumerate() {
             let is_written = live.writes(def.number);

@@ -11,18 +11,20 @@ use std::sync::Arc;
 use roaring::{RoaringBitmap, RoaringTreemap};
 use tokio_util::sync::CancellationToken;
 
+use super::dropped_tables::ShadowRows;
 use super::duplicates::{DuplicateCounts, RowCounter};
 use super::followed_table::FollowedTable;
-use super::moved_keys::MovedKeys;
-use super::renumber::Renumbering;
-use super::dropped_tables::ShadowRows;
 use super::later_data::{Carrying, LaterData};
+use super::moved_keys::MovedKeys;
 use super::options::ConflictOptions;
+use super::renumber::Renumbering;
 use super::row::{Row, RowFate, class_of};
 use crate::error::{Code, Error, Result};
 use crate::journal::{Entry, View, Window};
 use crate::model::{ChangeSet, EventId, Image, ObjectId, Oid, Snapshot, Transaction, Xid};
-use crate::repair::{Conflict, ConflictKind, EventClass, EventClasses, Policy, RowIdentity, RowRepair, TableShape, is_stand_in};
+use crate::repair::{
+    Conflict, ConflictKind, EventClass, EventClasses, Policy, RowIdentity, RowRepair, TableShape, is_stand_in,
+};
 use crate::rows::{Item, SchemaMapping, Step, TableShapes};
 use crate::select::{Selector, command};
 use crate::spill::{RowId, Store};
@@ -238,7 +240,8 @@ impl UndoFold {
     /// Whether a kept write in the transaction lands on damage.
     fn depends(&mut self, shapes: &TableShapes, entry: &Entry) -> Result<bool> {
         let takes_later_data = self.rules.schema_policy == Policy::Cascade && self.rules.saved.is_empty();
-        let is_shadow = |table: Oid| shapes.schema_mapping.replacements.shadows.iter().any(|own| own.shadow == shapes.root(table));
+        let is_shadow =
+            |table: Oid| shapes.schema_mapping.replacements.shadows.iter().any(|own| own.shadow == shapes.root(table));
         for item in shapes.items(entry) {
             let step = match item? {
                 Item::Doomed { id, table }

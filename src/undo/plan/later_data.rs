@@ -76,7 +76,9 @@ impl UndoFold {
         let Some((live, after)) = step.live.as_ref().and_then(|live| Some((live, live.after.as_ref()?))) else {
             return Ok(Carrying { due, lost });
         };
-        for (at, carry) in mapping.replacements.carries.iter().enumerate().filter(|(_, own)| own.source == live.shape.oid) {
+        for (at, carry) in
+            mapping.replacements.carries.iter().enumerate().filter(|(_, own)| own.source == live.shape.oid)
+        {
             let Some(column) = step.shape.position_of(carry.target) else { continue };
             if is_due(carry, column, step, live) {
                 let value = match (&carry.value, &mapping.converter, live.position(carry.reads[0])) {
@@ -135,7 +137,8 @@ impl UndoFold {
         if let Some(live) = step.live.as_ref().filter(|_| !self.rules.saved.is_empty()) {
             // The row is saved under the key that it is going to have.
             let key = self.tables.get(&step.shape.oid).zip(step.before.as_ref());
-            let row = key.map(|(table, before)| table.key(before, RowFate::Live)).map(|key| self.first(key)).transpose()?;
+            let row =
+                key.map(|(table, before)| table.key(before, RowFate::Live)).map(|key| self.first(key)).transpose()?;
             let mut restored = Vec::new();
             for (_, row) in row.iter().flatten() {
                 let kept = step.shape.key.iter().filter(|column| step.changed().all(|own| own != **column));
@@ -161,7 +164,8 @@ impl UndoFold {
         (event, xid): (EventId, Xid),
     ) -> Result<bool> {
         let picked = |saved: &SavedTable, image: &Image| -> Option<(Image, u128)> {
-            let columns = saved.shape.columns.iter().map(|column| Some(image[change.shape.position(&column.name)?].clone()));
+            let columns =
+                saved.shape.columns.iter().map(|column| Some(image[change.shape.position(&column.name)?].clone()));
             let image: Image = columns.collect::<Option<_>>()?;
             let key = salted(digest(saved.key.iter().map(|at| &image[*at])), saved.shape.oid, RowFate::Live);
             Some((image, key))
@@ -182,7 +186,11 @@ impl UndoFold {
         }
         let id = self.store.allocate();
         let table = saved.shape.oid;
-        self.tables.entry(table).or_insert_with(|| FollowedTable::new(&saved.shape, RowIdentity::Image)).rows.insert(id);
+        self.tables
+            .entry(table)
+            .or_insert_with(|| FollowedTable::new(&saved.shape, RowIdentity::Image))
+            .rows
+            .insert(id);
         self.store.save(id, &Row::to_insert(table, image, event, xid))?;
         self.store.push(key, id)?;
         self.dirty.insert(id);
@@ -192,7 +200,8 @@ impl UndoFold {
     /// A kept TRUNCATE has taken the later data of a whole table.
     pub fn forget_saved(&mut self, table: Oid) -> Result<()> {
         let saved = self.rules.saved.iter().find(|saved| saved.source == table);
-        let rows = saved.and_then(|saved| self.tables.get_mut(&saved.shape.oid)).map(|own| std::mem::take(&mut own.rows));
+        let rows =
+            saved.and_then(|saved| self.tables.get_mut(&saved.shape.oid)).map(|own| std::mem::take(&mut own.rows));
         rows.iter().flatten().try_for_each(|id| self.update(id, Row::finish))
     }
 
@@ -200,8 +209,8 @@ impl UndoFold {
     pub fn goes_with_parents(&self, table: Oid, txn: &Transaction) -> bool {
         let catalog = self.schema_mapping.wanted_schema.view.catalog();
         let keys = catalog.objects.within(ObjectId::relation(table)).filter_map(|part| part.link("references").first());
-        keys.map(|column| catalog.root(column.1)).filter(|parent| *parent != table).any(|parent| {
-            txn.counts.iter().any(|(own, counts)| counts.deletes > 0 && catalog.root(*own) == parent)
-        })
+        keys.map(|column| catalog.root(column.1))
+            .filter(|parent| *parent != table)
+            .any(|parent| txn.counts.iter().any(|(own, counts)| counts.deletes > 0 && catalog.root(*own) == parent))
     }
 }

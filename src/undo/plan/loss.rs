@@ -297,7 +297,7 @@ impl Step {
             leaf: loss.leaf,
             only_other_columns: false,
             given: Vec::new(),
- live: None,
+            live: None,
             class: Some(loss.class),
         }
     }

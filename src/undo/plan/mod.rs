@@ -25,8 +25,8 @@ pub use duplicates::RowCounter;
 pub use fold::UndoFold;
 pub use followed_table::FollowedTable;
 pub use later_changes::find_later_changes;
-pub use parent_history::ParentHistory;
 pub use options::ConflictOptions;
+pub use parent_history::ParentHistory;
 pub use row::Row;
 
 #[cfg(test)]

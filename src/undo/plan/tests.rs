@@ -4,7 +4,6 @@ use std::rc::Rc;
 
 use tokio_util::sync::CancellationToken;
 
-use crate::select::Rules;
 use super::{ConflictOptions, RowCounter, UndoFold};
 use crate::error::Result;
 use crate::journal::fixture::{Fixture, image};
@@ -12,6 +11,7 @@ use crate::repair::ConflictKind::{CellChanged, InsertedRowChanged, RowWritten};
 use crate::repair::Policy::{Abort, Cascade, KeepLater, KeepRow, Overwrite};
 use crate::repair::{ConflictKind, EventClasses, Policy, RowRepair, TableShape};
 use crate::rows::SchemaMapping;
+use crate::select::Rules;
 use crate::select::tests::select;
 
 /// Tables with a key need no counting.
