@@ -1,5 +1,5 @@
 # Each target does its own set-up, given Rust. PG_BIN picks the PostgreSQL binaries to use, and SUITE filters the tests.
-.PHONY: demo check test soak test-containers test-versions bench prerequisites
+.PHONY: demo check test soak test-containers test-tools test-versions bench prerequisites
 
 UNIT_TESTS = cargo test --locked --all-features --lib --config profile.dev.package.walback.opt-level=0
 
@@ -29,6 +29,11 @@ soak:
 
 test-containers: prerequisites
 	scripts/test-containers
+
+# The real migration tools, where `make test` has imitations of them. Two are built from source.
+test-tools: prerequisites
+	scripts/migration-tools
+	bin=$${PG_BIN:-$$(scripts/postgres)} && PG_BIN=$$bin cargo test --locked --all-features --test suite -- --ignored real_tool
 
 test-versions: prerequisites
 	scripts/test-versions

@@ -27,7 +27,7 @@ fn check(cluster: &Cluster, head: &Parts, sections: &Parts) {
         let parts = head.get(repair).unwrap_or(&"").split('"').enumerate();
         parts.flat_map(|(at, part)| if at % 2 == 1 { vec![part] } else { part.split_whitespace().collect() }).collect()
     };
-    let is_undos = ["undo", "refused", "partial"].iter().any(|key| head.contains_key(key));
+    let is_undos = ["select", "undo", "refused", "partial"].iter().any(|key| head.contains_key(key));
     let redoes = head.get("redo").map_or(!is_undos || flags("undo") == ["no"], |flags| *flags != "no");
 
     let live = Db::create(cluster, "live", &section("setup"));
@@ -73,7 +73,9 @@ fn check(cluster: &Cluster, head: &Parts, sections: &Parts) {
         repair(copy, words, 0, (if head.contains_key("aside") { 4 } else { 0 }, head.get("aside")));
     }
     if flags("undo") != ["no"] {
-        let words = [vec!["undo", "--json", "--from-lsn", &from, "--to-lsn", &to], flags("undo")].concat();
+        let select =
+            if head.contains_key("select") { flags("select") } else { vec!["--from-lsn", &from, "--to-lsn", &to] };
+        let words = [vec!["undo", "--json"], select, flags("undo")].concat();
         let code =
             [("refused", 3), ("partial", 4)].iter().find(|(key, _)| head.contains_key(key)).map_or(0, |exit| exit.1);
         repair(&live, words, code, (code, head.get("refused").or(head.get("partial"))));

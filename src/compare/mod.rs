@@ -182,8 +182,16 @@ impl CompareSession {
         let then = catalog;
         let scope = &options.scope;
         let replays_ddl = options.ddl == Ddl::On;
-        let naming =
-            Naming { then, latest: catalog, ledger: &ledger, mapping: &mapping, scope, pending: None, replays_ddl };
+        let naming = Naming {
+            then,
+            latest: catalog,
+            view,
+            ledger: &ledger,
+            mapping: &mapping,
+            scope,
+            pending: None,
+            replays_ddl,
+        };
         let mut binder =
             TableBinder { session: &self.target, naming, deltas: &BTreeSet::new(), known: &mut self.bindings };
         let groups = options.standing_groups(view)?;

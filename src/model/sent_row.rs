@@ -2,7 +2,7 @@
 
 use xxhash_rust::xxh3::xxh3_128_with_seed;
 
-use super::{Catalog, EventId, Image, Object, ObjectId, ObjectKind, Oid, Op, RowChange, TableDef, Value};
+use super::{Catalog, EventId, Image, Object, ObjectId, ObjectKind, Oid, Op, RowChange, TableDef, Transaction, Value};
 
 /// A foreign key between two top tables.
 #[derive(Clone)]
@@ -33,6 +33,15 @@ impl Catalog {
     pub fn references_at(&self, id: EventId) -> Vec<Reference> {
         let keys = self.objects.all_at(id).filter(|object| object.kind == ObjectKind::Constraint);
         keys.filter_map(|key| Reference::of(key, |table| self.root_at(table, id))).collect()
+    }
+
+    /// Whether a transaction deletes from a table that this one refers to, so that its own deletes may follow from those.
+    pub fn deletes_parents_of(&self, table: Oid, txn: &Transaction) -> bool {
+        let parts = self.objects.within(ObjectId::relation(table));
+        let mut parents = parts.filter_map(|part| Some(self.root(part.link("references").first()?.1)));
+        let is_deleted_from =
+            |parent| txn.counts.iter().any(|(own, counts)| counts.deletes > 0 && self.root(*own) == parent);
+        parents.any(|parent| parent != table && is_deleted_from(parent))
     }
 
     /// The top of the tree that the table was in at an event or, if none, is in by now.

@@ -95,7 +95,7 @@ impl TableBinder<'_> {
         {
             return Ok(shared.clone());
         }
-        let target_table = TargetTable::new(&naming, source, table, &deltas, unsure)?;
+        let target_table = TargetTable::new(&naming, (source, leaf), table, &deltas, unsure)?;
         let metadata = TableMetadata::of(self.session, &target_table.shape)?;
         if let Some(constraint) = metadata.uncheckable(&target_table.shape) {
             let why = format!(

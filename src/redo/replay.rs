@@ -141,6 +141,7 @@ impl Source {
         Naming {
             then,
             latest,
+            view: &self.shapes.view,
             ledger,
             mapping: &self.mapping,
             scope: &options.scope,

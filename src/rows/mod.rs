@@ -20,7 +20,7 @@ pub use mapping::{Backup, SchemaMapping};
 pub use net::{NetChange, NetChanges};
 pub use past::TableAsOf;
 pub use projection::{TableShapes, Unasked, require_certain};
-pub use replacements::{CarriedValue, Carry, Replacements, ShadowTable, copied};
+pub use replacements::{CarriedValue, Carry, Replacements, ShadowTable, copied, copied_columns};
 pub use saved::SavedTable;
 pub use steps::{Item, LiveChange, Step};
 pub use track::{ColumnChange, ColumnHistory, labels, relabel_array};

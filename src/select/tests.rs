@@ -6,8 +6,8 @@ use super::{Predicates, Selected, Selection, Selector};
 use crate::error::{Code, Result};
 use crate::journal::View;
 use crate::journal::fixture::Fixture;
+use crate::model::Value;
 use crate::model::sql::Sql;
-use crate::model::{Image, Value};
 use crate::repair::TableShape;
 use crate::rows::{Conversion, Converter};
 

@@ -37,7 +37,7 @@ impl Shop {
 
     fn attempt(&self, title: &str, first: usize, events: &[&str], env: &[(&str, &str)]) -> (Ran, usize) {
         let sections: Vec<_> = include_str!("../../docs/runbooks.md").split("\n## ").collect();
-        assert_eq!(sections.len(), 6, "each runbook has a test");
+        assert_eq!(sections.len(), 7, "each runbook has a test");
         let steps = &blocks(sections.iter().find(|section| section.starts_with(title)).unwrap())[first..];
         let script: String = events.iter().zip(steps).map(|(event, step)| format!("{event}\n{step}")).collect();
         let script = format!(

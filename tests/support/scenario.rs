@@ -6,6 +6,7 @@
 //! | | |
 //! |---|---|
 //! | `-- undo: FLAGS`, `-- redo: FLAGS` | `no` leaves that repair out. So do flags for the undo alone. |
+//! | `-- select: FLAGS` | What the undo selects, in place of all the bad work. |
 //! | `-- except: SETTINGS` | Narrows what the redo leaves out. |
 //! | `-- refused: WORD` | The undo must exit 3, name WORD and change nothing. |
 //! | `-- partial: WORD`, `-- aside: WORD` | The undo, or the redo, must exit 4 and name WORD. |
@@ -16,7 +17,7 @@ use std::{collections::HashMap, fs};
 
 use super::{Cluster, server};
 
-const HEAD_KEYS: [&str; 8] = ["except", "doubt", "undo", "redo", "refused", "partial", "aside", "postgres"];
+const HEAD_KEYS: [&str; 9] = ["select", "except", "doubt", "undo", "redo", "refused", "partial", "aside", "postgres"];
 const SECTIONS: [&str; 6] = ["setup", "before", "bad", "later", "expected", "probe"];
 
 pub type Parts = HashMap<&'static str, &'static str>;

@@ -7,11 +7,14 @@ use rustc_hash::FxHashMap;
 use sqlparser::{dialect::PostgreSqlDialect, tokenizer::Token, tokenizer::Tokenizer};
 
 use super::naming::{Naming, Path};
+use crate::ddl::WantedSchema;
 use crate::error::Result;
-use crate::model::sql::Sql;
-use crate::model::{ColumnDef, Image, ObjectId, Retyping, SessionSettings, TableDef, Text, Value};
-use crate::repair::{ColumnPlan, SetAsideKind, SetAsideReason, TableShape, bad_map, digest, unknown};
-use crate::rows::{Conversion, Converter, labels, relabel_array};
+use crate::model::sql::{Sql, quote};
+use crate::model::{ColumnDef, Image, ObjectId, Oid, Retyping, SessionSettings, TableDef, Text, Value};
+use crate::repair::{
+    ColumnPlan, EventClasses, Policy, SetAsideKind, SetAsideReason, TableShape, bad_map, digest, unknown,
+};
+use crate::rows::{Conversion, Converter, copied_columns, labels, relabel_array};
 
 pub struct Binding {
     /// Its place in the list of bindings.
@@ -96,11 +99,20 @@ fn computed(naming: &Naming, source: &TableShape, expression: &str) -> Result<Op
     Ok(Some(Computed { expression: Sql::trusted(expression), inputs }))
 }
 
+/// The source's columns that the work which is left out made as plain copies, each with its original.
+fn plain_copies(naming: &Naming, source: &TableShape) -> Result<Vec<(usize, ObjectId)>> {
+    let classes = EventClasses::new(naming.view, &naming.ledger.skipped, None);
+    let wanted_schema = WantedSchema::new(naming.view, &classes, &Default::default(), Policy::KeepLater);
+    let copies = copied_columns(&wanted_schema, &classes)?.into_iter().filter(|carry| carry.source == source.oid);
+    let position = |number: i16| source.columns.iter().position(|column| column.number == number);
+    Ok(copies.filter_map(|carry| Some((position(carry.reads[0])?, carry.target))).collect())
+}
+
 impl TargetTable {
     /// `unsure` are the numbers of columns whose values the target has yet to be given.
     pub fn new(
         naming: &Naming,
-        source: &TableShape,
+        (source, leaf): (&TableShape, Oid),
         target: Arc<TableDef>,
         deltas: &[bool],
         unsure: &[i16],
@@ -109,7 +121,13 @@ impl TargetTable {
         let mut feeds: Vec<Feed> = target.columns.iter().map(|_| Feed::default()).collect();
         let place = |name: &String| target.columns.iter().position(|column| column.name == *name);
         let mut lacking = Vec::new();
-        let lineage = |column: &ColumnDef| ObjectId::column(source.oid, column.number);
+        // Work that is left out may have put a new parent over a table that the target has.
+        let is_own = |table: Oid| naming.is_own(ObjectId::relation(table));
+        let adopted = naming.then.now(leaf).filter(|_| is_own(leaf) && !is_own(source.oid));
+        let lineage = |column: &ColumnDef| match adopted.and_then(|table| table.column_named(&column.name)) {
+            Some(own) => ObjectId::column(leaf, own.number),
+            None => ObjectId::column(source.oid, column.number),
+        };
         let mut columns: Vec<_> = source.columns.iter().enumerate().collect();
         columns.retain(|(_, column)| rule.is_none_or(|rule| !rule.ignored.contains(&column.number)));
         columns.sort_by_key(|(_, column)| !naming.is_own(lineage(column)));
@@ -119,6 +137,21 @@ impl TargetTable {
                 Some(to) => feeds[to] = feed(naming, source, at, &target.columns[to], unsure),
                 None if naming.is_dispensable(lineage(column)) => {}
                 None => lacking.push((at, default_values(naming, lineage(column), column))),
+            }
+        }
+        for (at, original) in if lacking.is_empty() { Vec::new() } else { plain_copies(naming, source)? } {
+            let names = naming.paths(original, &|_| None).into_iter().filter_map(|mut path: Path| path.pop());
+            let copy = &source.columns[at];
+            let holds_all = |to: &usize| {
+                let own = &target.columns[*to].type_name;
+                *own == copy.type_name
+                    || *own == "text"
+                    || [20, 21, 23].contains(&copy.type_id) && !own.starts_with("char")
+            };
+            if let Some(to) = names.filter_map(|name| place(&name)).next().filter(holds_all) {
+                feeds[to].computed =
+                    Some(Computed { expression: quote(&copy.name), inputs: vec![(at, copy.name.clone())] });
+                lacking.retain(|(own, _)| *own != at);
             }
         }
         for (name, expression) in rule.iter().flat_map(|rule| &rule.computed) {

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::ledger::Ledger;
 use super::map::Mapping;
 use crate::ddl::title;
+use crate::journal::View;
 use crate::model::name::Pattern;
 use crate::model::{Catalog, EventId, Object, ObjectId, ObjectKind, Objects};
 
@@ -48,6 +49,8 @@ pub struct Naming<'a> {
     /// The source as it was at the target's position, and as the journal last has it.
     pub then: &'a Catalog,
     pub latest: &'a Catalog,
+    /// The journal under the first of those.
+    pub view: &'a View,
     pub ledger: &'a Ledger,
     pub mapping: &'a Mapping,
     pub scope: &'a FollowerScope,

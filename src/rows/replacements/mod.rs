@@ -12,7 +12,7 @@ use std::path::Path;
 
 use tokio_util::sync::CancellationToken;
 
-pub use self::carries::{CarriedValue, Carry, copied};
+pub use self::carries::{CarriedValue, Carry, copied, copied_columns};
 pub use self::copied_tables::CopiedTables;
 use self::copied_tables::ReadTable;
 pub use self::recoded_keys::RecodedKeys;
@@ -44,7 +44,7 @@ impl Replacements {
         let (mut shadows, mut carries) = Default::default();
         if can_carry {
             shadows = ShadowTable::find_all(wanted_schema, classes, read, scratch)?;
-            carries = carries::copied_columns(wanted_schema, classes)?;
+            carries = copied_columns(wanted_schema, classes)?;
         }
         Ok(Self {
             shadows,

@@ -65,7 +65,7 @@ impl UndoFold {
             };
             let has_data = match mapping.replacements.shadows.iter().find(|own| own.shadow == step.shape.oid) {
                 Some(shadow) => !self.follow_shadow(shapes, shadow, (&step, &live), txn)?,
-                None => step.after.is_some() || !self.goes_with_parents(step.shape.oid, txn),
+                None => step.after.is_some() || !shapes.view.catalog().deletes_parents_of(step.shape.oid, txn),
             };
             let is_saved = self.save(step.leaves, &live, (has_data, &[]), (id, txn.xid))?;
             if has_data {

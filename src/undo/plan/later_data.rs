@@ -8,7 +8,7 @@ use super::fold::UndoFold;
 use super::followed_table::{FollowedTable, salted};
 use super::row::{Carried, Row, RowFate};
 use crate::error::Result;
-use crate::model::{EventId, Image, ObjectId, Oid, Transaction, Value, Xid};
+use crate::model::{EventId, Image, ObjectId, Oid, Value, Xid};
 use crate::repair::{RowIdentity, digest};
 use crate::rows::{CarriedValue, Carry, LiveChange, SavedTable, Step, copied};
 
@@ -203,14 +203,5 @@ impl UndoFold {
         let rows =
             saved.and_then(|saved| self.tables.get_mut(&saved.shape.oid)).map(|own| std::mem::take(&mut own.rows));
         rows.iter().flatten().try_for_each(|id| self.update(id, Row::finish))
-    }
-
-    /// Whether a transaction that deletes from a table also deletes rows that those may have referred to.
-    pub fn goes_with_parents(&self, table: Oid, txn: &Transaction) -> bool {
-        let catalog = self.schema_mapping.wanted_schema.view.catalog();
-        let keys = catalog.objects.within(ObjectId::relation(table)).filter_map(|part| part.link("references").first());
-        keys.map(|column| catalog.root(column.1))
-            .filter(|parent| *parent != table)
-            .any(|parent| txn.counts.iter().any(|(own, counts)| counts.deletes > 0 && catalog.root(*own) == parent))
     }
 }

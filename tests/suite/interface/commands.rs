@@ -25,7 +25,7 @@ const PAGES: [(&str, usize); 12] = [
     // In `harmless/dumps.rs`, `docs.rs` and `runbooks.rs`.
     ("dumps", 4),
     ("interface", 1),
-    ("runbooks", 16),
+    ("runbooks", 18),
     // In the container tests, as far as they can be.
     ("deploying", 4),
 ];

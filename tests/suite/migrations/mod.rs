@@ -4,13 +4,19 @@
 
 mod generate;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use generate::{RESET, run_some};
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 
 use crate::support::{Rig, assert_same, setting, wait_for};
+
+/// The columns of the tables that are not partitions, each with its identity.
+const COLUMNS: &str = "select attrelid || ' ' || attnum, attrelid::regclass::text, quote_ident(attname)
+    from pg_attribute join pg_class c on c.oid = attrelid
+    where relkind in ('r', 'p') and not relispartition and relnamespace::regnamespace::text in ('a', 'b', 'c')
+      and attnum > 0 and not attisdropped and attname not in ('id', 'keep') order by attrelid, attnum";
 
 /// Sets `keep` in row 100 of each of these tables that still has it, and returns those.
 fn write_later(client: &mut postgres::Client, tables: &[u32], (from, to): (i32, i32)) -> Vec<u32> {
@@ -100,6 +106,69 @@ fn for_each_seed(check: impl Fn(u64, &Rig, &mut Vec<String>) -> &'static str) ->
 fn random_migrations_are_undone_to_an_equal_dump() {
     let tally = for_each_seed(check);
     assert!(tally.get("changed nothing").copied().unwrap_or(0) * 4 <= tally.values().sum::<u64>().max(4));
+}
+
+/// Writes a value of its own to some rows of each table and column that is not among the `old` ones, where one fits.
+fn write_to_what_is_new(client: &mut postgres::Client, old: &[String]) -> Vec<String> {
+    let mut written = Vec::new();
+    for (row, n) in client.query(COLUMNS, &[]).unwrap().iter().filter(|row| !old.contains(&row.get(0))).zip(70..100) {
+        let (table, column): (String, String) = (row.get(1), row.get(2));
+        let writes = [
+            format!("update {table} set {column} = '{n}' where id = 100"),
+            format!("insert into {table} (id, {column}) values (1{n}, '{n}')"),
+        ];
+        written.extend(writes.into_iter().find(|sql| client.execute(sql, &[]).is_ok_and(|rows| rows > 0)));
+    }
+    written
+}
+
+/// The later values that some table holds. The generator uses none of them.
+fn later_values(client: &mut postgres::Client) -> BTreeSet<String> {
+    let tables = "select oid::regclass::text from pg_class where relkind = 'r' and relnamespace::regnamespace::text in ('a', 'b', 'c', 'saved')";
+    let mut found = BTreeSet::new();
+    for table in client.query(tables, &[]).unwrap() {
+        let values = format!(
+            "select substring(value from '^([7-9][0-9])(\\.0*)?$') from only {} t, jsonb_each_text(to_jsonb(t.*))",
+            table.get::<_, &str>(0)
+        );
+        found.extend(client.query(&values, &[]).unwrap().iter().filter_map(|row| row.get::<_, Option<String>>(0)));
+    }
+    found
+}
+
+fn check_saved(seed: u64, rig: &Rig, story: &mut Vec<String>) -> &'static str {
+    let (random, client) = (&mut StdRng::seed_from_u64(seed), &mut rig.db.connect());
+    client.batch_execute(&format!("drop schema if exists saved cascade; {RESET}")).unwrap();
+    await_copies(rig);
+    let old: Vec<String> = client.query(COLUMNS, &[]).unwrap().iter().map(|row| row.get(0)).collect();
+    let (before, from) = (rig.db.definitions(), rig.db.lsn());
+    while story.len() < 40 && client.query(COLUMNS, &[]).unwrap().iter().all(|row| old.contains(&row.get(0))) {
+        story.extend(run_some(client, random, 4));
+    }
+    let to = rig.db.lsn();
+    story.push("-- later".into());
+    story.extend(write_to_what_is_new(client, &old));
+    let (values, damaged) = (later_values(client), rig.db.everything());
+
+    let job = rig.walback.undo(&["--from-lsn", &from, "--to-lsn", &to, "--save-later", "saved"]).json();
+    if job["outcome"] == "refused" {
+        // The later rows may well break what comes back, or have taken a bad default.
+        let conflicts = job["schema"]["conflicts"].as_array().unwrap();
+        assert!(conflicts.iter().all(|own| own["kind"] != "later_data"), "{job:#}");
+        assert_same(&rig.db.everything(), &damaged);
+        return "refused";
+    }
+    assert_eq!(job["outcome"], "complete", "{job:#}");
+    assert_eq!(later_values(client), values, "a later value was lost");
+    client.batch_execute("drop schema if exists saved cascade").unwrap();
+    assert_same(&rig.db.definitions(), &before);
+    if values.is_empty() { "nothing written" } else { "kept" }
+}
+
+#[test]
+fn later_writes_to_what_random_migrations_made_are_kept() {
+    let tally = for_each_seed(check_saved);
+    assert!(tally.get("kept").copied().unwrap_or(0) * 2 >= tally.values().sum::<u64>() / 4 * 4);
 }
 
 /// Kept work is replayed and bad work left out. Then the source undoes that, and both go on together.

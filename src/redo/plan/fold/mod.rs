@@ -213,7 +213,16 @@ impl RedoFold {
     fn step(&mut self, cx: &mut Context, step: &Step, txn: &Transaction, base: Disposition) -> Result<()> {
         let op = step.op();
         let binding = cx.target_catalog.binding(&step.shape, step.leaf)?;
-        if matches!(binding.route, Route::Ignored) {
+        let catalog = cx.shapes.view.catalog();
+        // Had its table never been made, only its parent would have been deleted.
+        let is_never_made = || {
+            let is_skipped =
+                catalog.versions(step.shape.oid).first().is_some_and(|first| self.ledger.skipped.has(first.since));
+            is_skipped && matches!(&binding.route, Route::SetAside(reason) if reason.kind == SetAsideKind::TableMissing)
+        };
+        if matches!(binding.route, Route::Ignored)
+            || op == Op::Delete && is_never_made() && catalog.deletes_parents_of(step.shape.oid, txn)
+        {
             return Ok(());
         }
         let mut whole = self.disposition(step.id, None, base);

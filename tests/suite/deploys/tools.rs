@@ -1,10 +1,10 @@
-//! `--migration` and `--label`, with the real Alembic and Django, and the version tables of the other tools.
+//! `--migration` and `--label`, with the real Alembic and Django, and the other tools as `tests/tools` has them.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-use crate::support::{Db, Ran, Rig, assert_same, wait_for};
+use crate::support::{Cluster, Db, Ran, Rig, Walback, assert_same, server, wait_for};
 
 const CUSTOMERS: &str =
     "insert into customer (id, email, visits) select n, n || '@example.com', 0 from generate_series(1, 200) n";
@@ -126,58 +126,78 @@ class Migration(migrations.Migration):
     }
 }
 
-/// Each tool's table, what it does around a migration's work, and a name for that migration.
-const TOOLS: [(&str, &str, &str); 7] = [
-    (
-        "flyway_schema_history (installed_rank int primary key, version text, description text, script text)",
-        "begin; WORK; commit; insert into flyway_schema_history values (1, '7', 'drop note', 'V7__drop_note.sql')",
-        "7",
-    ),
-    (
-        "databasechangelog (id text, author text, filename text)",
-        "begin; WORK; commit; insert into databasechangelog values ('drop-note', 'ada', 'changes.xml')",
-        "drop-note",
-    ),
-    (
-        "schema_migrations (version varchar primary key)",
-        "begin; WORK; insert into schema_migrations values ('20260301'); commit",
-        "20260301",
-    ),
-    (
-        "schema_migrations (version bigint primary key, dirty bool); insert into schema_migrations values (6, false)",
-        "begin; truncate schema_migrations; insert into schema_migrations values (7, true); commit; WORK;
-         begin; truncate schema_migrations; insert into schema_migrations values (7, false); commit",
-        "7",
-    ),
-    (
-        "_prisma_migrations (id text primary key, migration_name text, finished_at timestamptz)",
-        "insert into _prisma_migrations values ('x', '20260301_drop_note'); WORK;
-         update _prisma_migrations set finished_at = now()",
-        "drop_note",
-    ),
-    (
-        "_sqlx_migrations (version bigint primary key, description text, execution_time bigint)",
-        "begin; WORK; insert into _sqlx_migrations values (7, 'drop note', -1); commit;
-         update _sqlx_migrations set execution_time = 9",
-        "drop note",
-    ),
-    (
-        "__diesel_schema_migrations (version varchar primary key)",
-        "begin; WORK; insert into __diesel_schema_migrations values ('20260301'); commit",
-        "last",
-    ),
-];
 const NOTES: &str = "create table doc (id int primary key, note text); insert into doc values (1, 'a'), (2, 'b')";
 
-#[test]
-fn the_version_tables_of_other_tools_are_recognised() {
-    for (table, run, name) in TOOLS {
-        let Rig { walback, db, cluster: _cluster } = Rig::new(&format!("{NOTES}; create table {table}"));
-        let before = db.everything();
-        db.psql(&run.replace("WORK", "alter table doc drop note; create index on doc (id)"));
-        walback.undo(&["--migration", name]).exits(0);
+/// Every tool's folder in `tests/tools`, where a first run applies one migration and a second three more.
+fn folders() -> Vec<PathBuf> {
+    let all = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/tools")).unwrap();
+    all.map(|entry| entry.unwrap().path()).collect()
+}
+
+/// Takes the second run back as a deploy and, once it has been repeated, by going back to the first migration.
+fn roll_back(cluster: &Cluster, folder: &Path, run: impl Fn(&Db, &str)) {
+    println!("{}", folder.display());
+    let script = std::fs::read_to_string(folder.join("rest.sql")).unwrap();
+    let names: Vec<&str> = script.lines().next().unwrap().split(' ').skip(2).collect();
+    let db = Db::create(cluster, "live", "");
+    run(&db, "first");
+    let mut walback = Walback::protect(&db);
+    let before = db.everything();
+    for select in [["--deploy", "last"], ["--back-to", names[0]]] {
+        run(&db, "rest");
+        let listed = walback.get("/v1/migrations")["items"][0].clone();
+        assert_eq!(listed["migrations"].as_array().unwrap().len(), 3, "{listed:#}");
+        assert!(listed.to_string().contains("column public.customer.name"), "{listed:#}");
+        walback.run(&["log", "--deploy", names[3], "--include-unclear"]).exits(0).says(&["ALTER TABLE"]);
+        db.psql("update customer set visits = visits + 1");
+        walback.undo(&[&select[..], &["--include-unclear"]].concat()).exits(0);
+        db.psql("update customer set visits = visits - 1");
         assert_same(&db.everything(), &before);
+        assert_eq!(walback.get("/v1/migrations")["items"][0]["undone"], true);
     }
+    walback.kill();
+    db.wait_until("select bool_and(not active) from pg_replication_slots");
+}
+
+#[test]
+fn a_deploy_of_each_imitated_tool_is_rolled_back() {
+    let cluster = server("");
+    assert_eq!(folders().len(), 22);
+    for folder in folders() {
+        roll_back(&cluster, &folder, |db, run| {
+            db.psql(&std::fs::read_to_string(folder.join(format!("{run}.sql"))).unwrap());
+        });
+    }
+}
+
+#[test]
+#[ignore = "installing the tools takes minutes, so `make test-tools` runs it"]
+fn a_deploy_of_each_real_tool_is_rolled_back() {
+    let cluster = server("");
+    let real: Vec<_> = folders().into_iter().filter(|folder| folder.join("migrate").exists()).collect();
+    assert_eq!(real.len(), 6);
+    for folder in real {
+        roll_back(&cluster, &folder, |db, run| {
+            let mut tool = Command::new(folder.join("migrate"));
+            tool.arg(run).env("DATABASE_URL", &db.url).env("PGPORT", cluster.port.to_string());
+            Ran::of(tool.envs([("PGHOST", "127.0.0.1"), ("PGUSER", "postgres"), ("PGDATABASE", "live")])).exits(0);
+        });
+    }
+}
+
+#[test]
+fn another_version_table_can_be_named() {
+    let setup = format!("{NOTES}; create table upgrades (step text, at timestamptz default now())");
+    let Rig { walback, db, cluster: _cluster } = Rig::with(&setup, &[("WALBACK_VERSION_TABLE", "upgrades.step")]);
+    let before = db.everything();
+    db.psql("alter table doc drop note; insert into upgrades values ('one'); drop table doc; insert into upgrades values ('two')");
+    walback.run(&["migrations"]).exits(0).says(&[
+        "one",
+        "destroyed column public.doc.note",
+        "destroyed table public.doc",
+    ]);
+    walback.undo(&["--deploy", "last"]).exits(0);
+    assert_same(&db.everything(), &before);
 }
 
 #[test]
