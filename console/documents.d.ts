@@ -1,7 +1,7 @@
 // The parts of the API's documents that the console reads. /openapi.json describes them all.
 
 export type Values = Record<string, string | null>;
-export type Selection = Record<string, string[]>;
+export type Selection = Record<string, string[] | boolean>;
 export type Outcome = "complete" | "partial" | "refused" | "failed";
 
 export interface Problem {
@@ -9,6 +9,7 @@ export interface Problem {
   title: string;
   detail?: string;
   hint?: string;
+  command?: string | null;
 }
 export interface Fresh {
   journal: { problem: Problem | null; warnings: string[] };
@@ -126,7 +127,16 @@ export interface Judgement {
   rows: number;
   tables: TableCounts[];
   sample: { table: string; op: string; key: Values; current: Values | null; restored: Values | null }[];
-  conflicts: { open: number; kept_later: number; overwritten: number; resolved: number; sample: Conflict[] };
+  conflicts: {
+    open: number;
+    kept_later: number;
+    overwritten: number;
+    resolved: number;
+    groups: { table: string }[];
+    sample: Conflict[];
+  };
+  carried: { table: string; column: string | null; from: string; rows: number | null }[];
+  remedy: PlanRequest | null;
   cascaded: { count: number; xids: string[] };
   schema: {
     steps: string[];
@@ -135,17 +145,39 @@ export interface Judgement {
   };
   renumbered: { table: string; column: string; shift: string; rows: number }[];
   locks: { table: string; mode: string; reason: string }[];
-  redo: { target: string; applied: number; set_aside: { changes: number } } | null;
+  redo: {
+    target: string;
+    to_lsn: string;
+    applied: number;
+    left_out: { count: number; xids: string[] };
+    set_aside: { changes: number; groups: { object: string; reason: string; changes: number }[] };
+    unprotected: string[];
+  } | null;
   missing: string[];
   warnings: string[];
+}
+
+export interface PlanRequest extends Record<string, unknown> {
+  kind: string;
+  select: Selection;
+  except: Selection[];
+  on_conflict: string | string[];
+  target: string | null;
 }
 
 export interface Plan extends Judgement {
   id: string;
   created_at: string;
   outcome: Outcome;
-  request: { kind: string; select: Selection; on_conflict: string; target: string | null } & Record<string, unknown>;
-  selected: { transactions: number; xids: string[]; first_time: string | null; last_time: string | null };
+  request: PlanRequest;
+  selected: {
+    transactions: number;
+    xids: string[];
+    migrations: string[];
+    first_time: string | null;
+    last_time: string | null;
+  };
+  rules: Rule[];
   policies: { policy: string; effect: string }[];
 }
 
@@ -180,6 +212,49 @@ export interface Status {
   unprotected_tables: { table: string; reason: string }[];
   problems: Problem[];
   warnings: Problem[];
+  relapses: Relapsed[];
+}
+
+export interface Relapsed {
+  job: string;
+  changes: number;
+}
+
+export interface Migration {
+  name: string;
+  version_table: string;
+  xids: string[];
+  unclear: number;
+  destroyed: string[];
+  undone: boolean;
+}
+
+export interface Deploy {
+  id: string;
+  tool: string;
+  time: string;
+  undone: boolean;
+  migrations: Migration[];
+}
+
+export interface Rule {
+  kind: string;
+  name: string;
+  line: number;
+}
+
+export interface StandingRules {
+  text: string;
+  rules: Rule[];
+}
+
+export interface PastDatabase {
+  outcome: Outcome;
+  as_of: string;
+  target: string;
+  tables: number;
+  rows: number;
+  missing: string[];
 }
 
 export interface Point {

@@ -1,6 +1,6 @@
 // The selection in a view's address, and the form that edits it.
 
-import { field, form, h } from "./dom.js";
+import { div, field, form, h } from "./dom.js";
 import { go } from "./visit.js";
 import { zoned } from "./words.js";
 
@@ -32,11 +32,14 @@ export function trust(conditions) {
 }
 
 /**
- * A condition runs as SQL in the database, so one that came in someone's link waits to be read.
+ * A condition runs as SQL in the database, so one that came in someone's link waits to be read. A group of `except`
+ * can hold one too.
  * @type {(visit: Visit) => string[]}
  */
-export const untrusted = (visit) =>
-  visit.query.getAll("where").filter((condition) => condition && !typedHere().includes(condition));
+export function untrusted({ query }) {
+  const groups = query.getAll("except").filter((group) => /where|['"\\]/i.test(group));
+  return [...query.getAll("where"), ...groups].filter((sql) => sql && !typedHere().includes(sql));
+}
 
 /**
  * `times` names the two parameters that bound the view.
@@ -76,7 +79,7 @@ export function filters(visit, times) {
         options.map((op) => h("option", { value: op, selected: op === chosen }, op || "any")),
       ),
     ),
-    text("Condition", "where", "SQL"),
+    div("list", text("Condition; may use old. and new.", "where", "new.price < old.price")),
     text("Role", "user", "any"),
     text("Application", "app", "any"),
     rarer.map((name) => text(name, name, "")),

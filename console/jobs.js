@@ -1,8 +1,9 @@
 // A job's progress and outcome, kept up to date while it runs.
 
 import { div, h, nodes, span } from "./dom.js";
-import { conflicts } from "./judgement.js";
+import { conflicts, omissions } from "./judgement.js";
 import { action, badge, failure, problem, sentence, warnings, xidLinks } from "./parts.js";
+import { remedy } from "./refusal.js";
 import { Refusal, address, call, member } from "./visit.js";
 import { count, number } from "./words.js";
 
@@ -21,6 +22,8 @@ function verdict(job) {
     return job.committed
       ? ["It stopped part way, after it had committed", ...(where || []), "."]
       : "Nothing was changed.";
+  if (job.redo && job.kind === "execute")
+    return `It applied ${count(job.redo.applied, "transaction")} to ${job.redo.target}, up to LSN ${job.redo.to_lsn}.`;
   return job.kind === "dry-run"
     ? `It wrote ${work} and rolled back. Nothing was changed.`
     : [`It repaired ${work}`, ...(where || []), "."];
@@ -60,9 +63,10 @@ export function jobPanel(visit, first, ended, known = []) {
     [bar, cancel].forEach((part) => part.remove());
     said.replaceChildren(...nodes([job.kind !== "preview" && verdict(job)]));
     const news = warnings(job.warnings.filter((text) => !known.includes(text)));
-    rest.replaceChildren(
-      ...nodes([job.error && problem(job.error), news, job.error && conflicts(job, job.conflicts.sample, null)]),
-    );
+    const findings = job.error
+      ? [problem(job.error), remedy(job), news, conflicts(job, job.conflicts.sample, null)]
+      : [news, job.outcome === "partial" && omissions(job)];
+    rest.replaceChildren(...nodes(findings));
     rest.hidden = !rest.hasChildNodes();
     ended(job);
   };

@@ -26,6 +26,34 @@ export const locks = (judgement) =>
     judgement.locks.map((lock) => `${lock.table} in ${lock.mode} mode: ${lock.reason}`),
   );
 
+/** @type {(judgement: Judgement) => string[]} */
+export const carried = (judgement) =>
+  judgement.carried.map(({ table: name, column, rows, from }) =>
+    [column ? `${name}.${column}` : name, rows !== null && `in ${count(rows, "row")}`, `from ${from}`]
+      .filter(Boolean)
+      .join(", "),
+  );
+
+/**
+ * What the result lacks.
+ * @type {(judgement: Judgement) => import("./dom.js").Leaf[]}
+ */
+export function omissions({ redo, missing }) {
+  if (!redo) return [listed("Missing", missing)];
+  const { left_out: left, set_aside: aside } = redo;
+  const leftOut = xidLinks(left.xids);
+  return [
+    left.count > 0 &&
+      h("p", {}, h("strong", {}, `It leaves out all or part of ${count(left.count, "transaction")}: `), leftOut),
+    listed(
+      `${count(aside.changes, "change")} set aside; \`walback set-aside list\` has them`,
+      aside.groups.map((one) => `${count(one.changes, "change")}${one.object && ` of ${one.object}`}: ${one.reason}`),
+    ),
+    listed("Not protected, so they stay as the copy has them", redo.unprotected),
+    listed("Missing", missing),
+  ];
+}
+
 /** @type {(judgement: Judgement) => HTMLElement | false} */
 export function writes(judgement) {
   const { schema, tables, sample, cascaded, redo } = judgement;
@@ -40,12 +68,7 @@ export function writes(judgement) {
     ]);
   return card(
     `${judgement.error ? "If nothing stood in the way, it would write" : "It writes"} ${count(judgement.rows, "row")}`,
-    redo &&
-      h(
-        "p",
-        {},
-        `${count(redo.applied, "transaction")} onto ${redo.target}; ${count(redo.set_aside.changes, "change")} set aside.`,
-      ),
+    redo && h("p", {}, `${count(redo.applied, "transaction")} onto ${redo.target}, up to LSN ${redo.to_lsn}.`),
     tables.length > 0 &&
       table(
         ["Table", "Writes", "Restores"],
@@ -56,7 +79,8 @@ export function writes(judgement) {
       "Not undone, as they cannot be reversed",
       schema.skipped.map((step) => `${step.command}: ${step.reason}`),
     ),
-    listed("Missing", judgement.missing),
+    listed("Later writes come back into", carried(judgement)),
+    omissions(judgement),
     listed(
       "Renumbered",
       judgement.renumbered.map(

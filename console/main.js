@@ -1,11 +1,17 @@
 // Signs in, and shows the view that the address names.
 
+import { deploys } from "./deploys.js";
 import { card, div, field, form, h, nodes } from "./dom.js";
 import { filters, trust, untrusted } from "./filters.js";
+import { targets } from "./forms.js";
 import { followers, health, points } from "./health.js";
 import { jobs } from "./jobs.js";
-import { badge, failure, problem } from "./parts.js";
+import { badge, curl, failure, problem } from "./parts.js";
 import { plans } from "./plans.js";
+import { redo } from "./redo.js";
+import { relapseNotice, relapses } from "./relapses.js";
+import { restore } from "./restore.js";
+import { rules } from "./rules.js";
 import { timeline } from "./timeline.js";
 import { history, historyForm, transactions } from "./transactions.js";
 import { Refusal, Visit, call, token } from "./visit.js";
@@ -14,11 +20,14 @@ import { count } from "./words.js";
 /** @typedef {import("./dom.js").Child} Child */
 
 /** @type {Map<string, (visit: Visit) => Promise<Child[]>>} */
-const VIEWS = new Map(Object.entries({ timeline, transactions, history, plans, jobs, points, followers, health }));
+const VIEWS = new Map([
+  ...Object.entries({ timeline, transactions, history, deploys, plans, jobs, relapses }),
+  ...Object.entries({ rules, restore, redo, points, followers, health }),
+]);
 const THEME = "walback.theme";
 const PULSE_MILLISECONDS = 15000;
 
-const [main, pulse, theme, leave, skip] = ["view", "pulse", "theme", "leave", "skip"].map(
+const [main, pulse, alerts, theme, leave, skip] = ["view", "pulse", "alerts", "theme", "leave", "skip"].map(
   (id) => /** @type {HTMLElement} */ (document.getElementById(id)),
 );
 let leaving = new AbortController();
@@ -61,20 +70,6 @@ function signIn(isWrong) {
   ];
 }
 
-/** @type {(commands: string[]) => HTMLElement} */
-function curl(commands) {
-  const line = (/** @type {string} */ command) => {
-    const text = h("pre", { class: "grow", tabindex: 0 }, command);
-    const copy = () => {
-      getSelection()?.selectAllChildren(text);
-      // Only a secure page has a clipboard. Elsewhere the selection must do.
-      navigator.clipboard?.writeText(command).catch(() => {});
-    };
-    return div("command", text, h("button", { type: "button", click: copy }, "Copy"));
-  };
-  return Object.assign(card("The same with curl", commands.map(line)), { id: "curl" });
-}
-
 /**
  * What lets the operator correct the input behind an error.
  * @type {(visit: Visit) => Child}
@@ -91,6 +86,8 @@ async function content(visit) {
   if (!token.get()) return signIn(false);
   if (!view) return [h("h1", {}, "There is no such view")];
   if (conditions.length) {
+    const except = visit.query.getAll("except").filter((group) => !conditions.includes(group));
+    const without = { where: null, except };
     const agree = () => {
       trust(conditions);
       show();
@@ -102,7 +99,7 @@ async function content(visit) {
         conditions.map((condition) => h("pre", { tabindex: 0 }, condition)),
         div(
           "row",
-          h("a", { class: "button", href: visit.link({ where: null }) }, "Go on without it"),
+          h("a", { class: "button", href: visit.link(without) }, "Go on without it"),
           h("button", { type: "button", click: agree }, "Run it"),
         ),
       ),
@@ -146,7 +143,7 @@ async function show() {
 }
 
 async function feelPulse() {
-  pulse.hidden = !token.get();
+  pulse.hidden = alerts.hidden = !token.get();
   if (pulse.hidden || document.hidden) return;
   try {
     /** @type {import("./documents").Status} */
@@ -155,6 +152,9 @@ async function feelPulse() {
     const isWell = status.state === "streaming" && status.current && !troubles;
     const words = `${status.database}: ${status.state}${status.current ? "" : ", behind"}${troubles ? `, ${count(troubles, "problem")}` : ""}`;
     pulse.replaceChildren(Object.assign(badge("", isWell ? "good" : "warn"), { textContent: words }));
+    // Only news replaces them, or the keyboard would lose its place and a screen reader repeat itself.
+    const notices = status.relapses.map(relapseNotice);
+    if (notices.map((one) => one.textContent).join("") !== alerts.textContent) alerts.replaceChildren(...notices);
   } catch (error) {
     pulse.replaceChildren(badge("no answer", "bad"));
   }
@@ -191,11 +191,12 @@ theme.addEventListener("click", () => {
 });
 leave.addEventListener("click", () => {
   token.forget();
+  targets.clear();
   start();
 });
 skip.addEventListener("click", () => main.focus());
 prefersDark.addEventListener("change", paint);
-addEventListener("hashchange", () => (location.hash.startsWith("#code=") ? start() : show()));
+addEventListener("hashchange", start);
 setInterval(feelPulse, PULSE_MILLISECONDS);
 paint();
 start();

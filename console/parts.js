@@ -1,6 +1,6 @@
 // The pieces that several views share.
 
-import { div, h, joined, span } from "./dom.js";
+import { card, div, h, joined, span } from "./dom.js";
 import { Refusal, call, go, member } from "./visit.js";
 import { time, zone } from "./words.js";
 
@@ -9,6 +9,7 @@ import { time, zone } from "./words.js";
 /** @typedef {import("./documents").Values} Values */
 
 const VALUE_CHARS = 160;
+const MISTAKE_MILLISECONDS = 1500;
 
 /** @type {Record<string, string>} */
 const TONES = {
@@ -135,6 +136,20 @@ export const keyText = (key) =>
     .map(([name, text]) => `${name}=${text?.slice(0, 60) ?? "NULL"}`)
     .join(" ");
 
+/** @type {(command: string) => HTMLElement} */
+export function copyable(command) {
+  const text = h("pre", { class: "grow", tabindex: 0 }, command);
+  const copy = () => {
+    getSelection()?.selectAllChildren(text);
+    // Only a secure page has a clipboard. Elsewhere the selection must do.
+    navigator.clipboard?.writeText(command).catch(() => {});
+  };
+  return div("command", text, h("button", { type: "button", click: copy }, "Copy"));
+}
+
+/** @type {(commands: string[]) => HTMLElement} */
+export const curl = (commands) => Object.assign(card("The same with curl", commands.map(copyable)), { id: "curl" });
+
 /** @type {(visit: import("./visit.js").Visit, next: string | null, label: string) => Child} */
 export function pager(visit, next, label) {
   const first = visit.query.has("cursor") && h("a", { class: "button", href: visit.link({}) }, "First page");
@@ -168,10 +183,18 @@ export function action(label, look, work) {
 }
 
 /**
- * Makes a plan, which changes nothing, and goes to it.
+ * Makes a plan, which changes nothing, and goes to it. A mistake in the request is found early, so it waits for a
+ * moment where the form still has what was typed.
  * @type {(request: object) => Promise<void>}
  */
 export async function preview(request) {
+  const here = location.hash;
   const job = await call("POST", "plans?wait=false", { body: { kind: "undo", ...request } });
-  go(`#/${member("jobs", job.id)}`);
+  const path = member("jobs", job.id);
+  const patience = new AbortController();
+  setTimeout(() => patience.abort(), MISTAKE_MILLISECONDS);
+  const ended = await call("GET", `${path}?wait=true`, { signal: patience.signal }).catch(() => null);
+  if (location.hash !== here) return;
+  if (ended?.error && !ended.plan) throw new Refusal(ended.error);
+  go(`#/${path}`);
 }

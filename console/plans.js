@@ -1,103 +1,26 @@
-// A plan with its conflicts and policies, and the buttons that run it.
+// A plan with its findings, and the buttons that run it.
 
-import { card, confirmed, div, field, form, h, span, table } from "./dom.js";
+import { card, confirmed, div, h, span, table } from "./dom.js";
+import { given } from "./forms.js";
 import { jobPanel } from "./jobs.js";
-import { conflictCount, conflicts, listed, locks, writes } from "./judgement.js";
-import { action, attempt, badge, pager, preview, problem, sentence, warnings, when, xidLinks } from "./parts.js";
-import { call, go, member } from "./visit.js";
-import { count, counts, flags, number } from "./words.js";
+import { carried, conflictCount, conflicts, listed, locks, writes } from "./judgement.js";
+import { choices, policyText } from "./options.js";
+import { action, badge, pager, warnings, when, xidLinks } from "./parts.js";
+import { redoAddress } from "./redo.js";
+import { refusal, remedy } from "./refusal.js";
+import { firstRelapses, relapsesPath } from "./relapses.js";
+import { TARGET, call, go, member } from "./visit.js";
+import { RULE_EFFECTS, count, counts, flags, number } from "./words.js";
 
 /** @typedef {import("./documents").Plan} Plan */
 /** @typedef {import("./documents").Job} Job */
 /** @typedef {import("./visit.js").Visit} Visit */
 
-const LISTS = Object.entries({
-  delta: ["Keep later differences in", "table.column"],
-  fill: ["Fill for later rows", "table.column=SQL"],
-  renumber: ["Renumber", "table"],
-});
-const SWITCHES = Object.entries({
-  skip_irreversible: "Leave out what cannot be reversed",
-  keep_version_row: "Keep the migration tool's version row",
-  columns_last: "Let restored columns come last",
-  no_dependents: "Leave out the changes that depend on the selected ones",
-});
-
-/**
- * A plan's request without what is unset.
- * @type {(request: Record<string, unknown>) => Record<string, unknown>}
- */
-function given(request) {
-  const isSet = (/** @type {unknown} */ value) =>
-    value instanceof Object ? Object.keys(value).length > 0 : value !== null && value !== false;
-  return Object.fromEntries(
-    Object.entries(request).filter(([name, value]) => isSet(value) && `${name}=${value}` !== "set_aside=change"),
-  );
-}
-
-/**
- * The policies and options, which make a new plan.
- * @type {(plan: Plan) => HTMLElement}
- */
-function choices({ request, policies, error }) {
-  const radios = policies.map(({ policy, effect }) =>
-    h(
-      "label",
-      { class: "choice" },
-      h("input", { type: "radio", name: "on_conflict", value: policy, checked: policy === request.on_conflict }),
-      h("strong", {}, policy),
-      span("", sentence(effect)),
-    ),
-  );
-  const lists = LISTS.map(([name, [label, placeholder]]) =>
-    [.../** @type {string[]} */ (request[name]), ""].map((value) => field(label, { name, placeholder, value })),
-  );
-  const options = div(
-    "stack",
-    div(
-      "fields",
-      lists,
-      field("Commit every … rows", {
-        name: "batch_rows",
-        type: "number",
-        min: 1,
-        value: String(request.batch_rows ?? ""),
-      }),
-      field("Hold locks at most", {
-        name: "max_lock_time",
-        placeholder: "5s",
-        value: String(request.max_lock_time ?? ""),
-      }),
-    ),
-    div(
-      "row",
-      SWITCHES.map(([name, label]) =>
-        h("label", {}, h("input", { type: "checkbox", name, checked: request[name] === true }), ` ${label}`),
-      ),
-    ),
-  );
-  const again = h("button", { class: error ? "primary" : "", id: "again" }, "Preview again");
-  const submit = (/** @type {FormData} */ data) =>
-    attempt(again, () =>
-      preview(
-        given({
-          ...request,
-          ...Object.fromEntries(LISTS.map(([name]) => [name, data.getAll(name).filter(Boolean)])),
-          ...Object.fromEntries(SWITCHES.map(([name]) => [name, data.has(name)])),
-          on_conflict: data.get("on_conflict") ?? request.on_conflict,
-          batch_rows: Number(data.get("batch_rows")) || null,
-          max_lock_time: data.get("max_lock_time") || null,
-        }),
-      ),
-    );
-  return form(
-    "card",
-    submit,
-    h("h2", { id: "policies" }, radios.length ? "What should win?" : "Options"),
-    radios.length > 0 && h("fieldset", { "aria-labelledby": "policies" }, radios),
-    radios.length ? h("details", {}, h("summary", {}, "More options"), options) : options,
-    div("row", again),
-  );
+/** @type {(plan: Plan) => HTMLElement | false} */
+function standingRules({ rules }) {
+  const items = rules.map(({ name, kind }) => h("li", {}, `${name}: ${RULE_EFFECTS[kind]}`));
+  const edit = h("a", { href: "#/rules" }, "Edit the rules");
+  return items.length > 0 && card("Standing rules that it applies", h("ul", {}, items), div("row", edit));
 }
 
 /** @type {(visit: Visit, plan: Plan) => HTMLButtonElement[]} */
@@ -124,7 +47,9 @@ function runners(visit, plan) {
         "Rows",
         plan.tables.map((one) => `${one.table}: ${counts(one)}`),
       ),
+      listed("Migrations", plan.selected.migrations),
       listed("Schema", plan.schema.steps),
+      listed("Later writes come back into", carried(plan)),
       locks(plan),
       plan.conflicts.overwritten > 0 &&
         div("notice bad", `It overwrites later writes to ${count(plan.conflicts.overwritten, "row")}.`),
@@ -134,7 +59,7 @@ function runners(visit, plan) {
         h(
           "p",
           { class: "faint" },
-          `Conflicts are judged again as it runs, under the policy ${plan.request.on_conflict}.`,
+          `Conflicts are judged again as it runs, under the policy ${policyText(plan.request)}.`,
         ),
     );
     if (sure) await start("execute");
@@ -162,14 +87,23 @@ async function one(visit) {
   // The stored request lacks the password of a target or a backup, so it cannot be sent again.
   const isRepeatable = plan.request.kind === "undo" && !plan.request.from_copy;
   if (isRepeatable) visit.mention("POST", "plans", given(plan.request));
+  const isRedo = plan.request.kind === "redo";
+  if (isRedo) visit.mention("POST", "plans", { ...given(plan.request), target: TARGET });
+  if (plan.remedy && isRepeatable) visit.mention("POST", "plans", given(plan.remedy));
   ["dry-run", "execute"].forEach((kind) => visit.mention("POST", `${path}/${kind}?wait=true`));
+  const canRelapse = plan.request.kind === "undo" && job?.kind === "execute";
+  if (canRelapse) visit.mention("GET", relapsesPath(job.id));
 
   const [buttons, { selected }] = [runners(visit, plan), plan];
   const [state, options] = [
     span("", badge(plan.outcome === "complete" ? "ready" : plan.outcome)),
     isRepeatable && choices(plan),
   ];
-  const ended = (/** @type {Job} */ { committed, error }) => {
+  const relapses = h("div", { hidden: true });
+  const ended = (/** @type {Job} */ { id: finished, committed, error }) => {
+    if (committed && canRelapse) {
+      firstRelapses(visit, finished).then((list) => Object.assign(relapses, { hidden: false }).append(list));
+    }
     if (!committed || error) return;
     [...buttons, options || null].forEach((part) => part?.remove());
     state.replaceChildren(badge("executed", "good"));
@@ -177,8 +111,10 @@ async function one(visit) {
   const what =
     plan.request.kind !== "undo"
       ? `${plan.request.kind} onto ${plan.request.target}`
-      : `undo ${selected.transactions ? count(selected.transactions, "transaction") : ""}`;
-  const head = div("row", h("h1", {}, `Plan ${plan.id}: ${what}`), state, span("grow"), buttons);
+      : `undo ${selected.transactions ? count(selected.transactions, "transaction") : flags(plan.request.select)}`;
+  // The form has no field for a map, and would drop it.
+  const edit = isRedo && !plan.request.map && h("a", { class: "button", href: redoAddress(plan.request) }, "Change it");
+  const head = div("row", h("h1", {}, `Plan ${plan.id}: ${what}`), state, span("grow"), edit, buttons);
   // The buttons run the plan as it was previewed, which is no longer what the form says.
   if (options) {
     options.addEventListener("input", () => {
@@ -191,11 +127,12 @@ async function one(visit) {
     conflicts(plan, found.items, pager(visit, found.next_cursor, "Next conflicts")),
     plan.policies.length > 0 && options,
     writes(plan),
+    standingRules(plan),
     plan.policies.length === 0 && options,
   );
   const hint =
     plan.error?.code === "conflicts" && options && plan.policies.length
-      ? "choose below what should win"
+      ? `${plan.remedy ? "preview the command below, or choose" : "choose below"} what should win`
       : plan.error?.hint;
   return [
     head,
@@ -209,8 +146,10 @@ async function one(visit) {
       when(plan.created_at),
       ".",
     ),
-    job?.plan === plan.id && jobPanel(visit, job, ended, plan.warnings),
-    plan.error && problem({ ...plan.error, hint }),
+    selected.migrations.length > 0 && h("p", {}, h("strong", {}, "Migrations: "), selected.migrations.join(", ")),
+    job?.plan === plan.id && [jobPanel(visit, job, ended, plan.warnings), relapses],
+    plan.error && refusal({ ...plan.error, hint }),
+    remedy(plan),
     warnings(plan.warnings),
     body,
   ];

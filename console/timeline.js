@@ -4,6 +4,7 @@ import { chart } from "./chart.js";
 import { card, div, h, joined, span, table } from "./dom.js";
 import { FILTERS, SELECTION, filters } from "./filters.js";
 import { action, badge, freshness, preview, sentence, when, xidLink, xidLinks } from "./parts.js";
+import { restoreLink } from "./restore.js";
 import { listing } from "./transactions.js";
 import { address, go } from "./visit.js";
 import { author, count, counts, number } from "./words.js";
@@ -132,6 +133,10 @@ export async function timeline(visit) {
     chosen &&
       h("a", { class: "button", href: visit.link({ from: since, to: until, since: null, until: null }) }, "Zoom in"),
     chosen && h("a", { class: "button", href: visit.link({ since: null, until: null }) }, "Clear"),
+    began && isNarrowed && restoreLink(began.xid),
+    !began &&
+      chosen &&
+      h("a", { class: "button", href: address("#/restore", { as_of: since }) }, "Look at the database then"),
     began &&
       ended &&
       isNarrowed &&

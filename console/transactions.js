@@ -3,6 +3,7 @@
 import { card, div, field, form, h, joined, span, table } from "./dom.js";
 import { SELECTION, filters } from "./filters.js";
 import { action, badge, differences, freshness, keyText, pager, preview, when, xidLink, xidLinks } from "./parts.js";
+import { restoreLink } from "./restore.js";
 import { address, go, member } from "./visit.js";
 import { author, count, counts } from "./words.js";
 
@@ -49,7 +50,7 @@ export function listing(transactions) {
 }
 
 /** @type {(change: Change) => HTMLElement} */
-function rowLink(change) {
+export function rowLink(change) {
   const row = change.before ?? change.after ?? {};
   const key = change.key_columns.map((name) => `${name}='${row[name]?.replaceAll("'", "''")}'`);
   if (!key.length) return span("faint", change.op === "update" ? keyText(row) : "no key");
@@ -76,6 +77,8 @@ async function one(visit) {
     div(
       "row",
       h("h1", { class: "grow" }, `Transaction ${txn.xid}`),
+      restoreLink(txn.xid),
+      h("a", { class: "button", href: address("#/redo", { except: `xid=${txn.xid}` }) }, "Redo without it"),
       action("Preview undo", "primary", () => preview({ select })),
     ),
     freshness(txn),

@@ -7,6 +7,9 @@ import { shellWord } from "./words.js";
 
 const TOKEN = "walback.token";
 
+/** Stands for a request's target in a curl command, where the shell expands it. */
+export const TARGET = "$WALBACK_TARGET";
+
 export const token = {
   get: () => sessionStorage.getItem(TOKEN) ?? localStorage.getItem(TOKEN),
   /** @type {(value: string, lasting: boolean) => void} */
@@ -107,8 +110,9 @@ export class Visit {
    * @type {(method: string, path: string, body?: unknown) => void}
    */
   mention(method, path, body = undefined) {
-    const verb = method === "GET" || body ? "" : ` -X ${method}`;
-    const data = body ? ` -d ${shellWord(JSON.stringify(body))}` : "";
+    const verb = method === "GET" || (method === "POST" && body) ? "" : ` -X ${method}`;
+    const json = body ? shellWord(JSON.stringify(body)) : "";
+    const data = json && ` -d ${json.replace(`"target":"${TARGET}"`, () => `"target":"'"${TARGET}"'"`)}`;
     this.commands.push(`curl -sS -H "Authorization: Bearer $WALBACK_TOKEN"${verb} ${shellWord(endpoint(path))}${data}`);
   }
 

@@ -3,6 +3,14 @@
 /** @typedef {import("./documents").Author} Author */
 /** @typedef {import("./documents").Counts} Counts */
 
+/** @type {Record<string, string>} */
+export const RULE_EFFECTS = {
+  leave_alone: "its rows are left alone",
+  delta: "later differences are kept",
+  merge: "later writes are merged",
+  touch: "gets the present time in each row that is written",
+};
+
 /** @type {(n: number) => string} */
 export const number = (n) => n.toLocaleString("en-US");
 
@@ -68,6 +76,16 @@ export function zoned(typed) {
     : typed;
 }
 
+/**
+ * The last LSN at which a commit had not yet happened.
+ * @type {(lsn: string) => string}
+ */
+export function lsnBefore(lsn) {
+  const [high, low] = lsn.split("/").map((half) => parseInt(half, 16));
+  const halves = low ? [high, low - 1] : [high - 1, 0xffffffff];
+  return halves.map((half) => half.toString(16).toUpperCase()).join("/");
+}
+
 /** @type {(by: Author | null) => string} */
 export function author(by) {
   if (!by) return "";
@@ -81,12 +99,33 @@ export function author(by) {
  */
 export const shellWord = (text) => (/^[\w.,=/:@-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`);
 
+/** @type {(selection: import("./documents").Selection) => [string, string | boolean][]} */
+const pairs = (selection) =>
+  Object.entries(selection).flatMap(([name, given]) =>
+    [name === "xid" ? String(given) : given]
+      .flat()
+      .filter(Boolean)
+      .map((value) => /** @type {[string, string | boolean]} */ ([name, value])),
+  );
+
+/**
+ * A selection as a group of `except`.
+ * @type {(selection: import("./documents").Selection) => string}
+ */
+export function group(selection) {
+  const word = (/** @type {string} */ text) =>
+    /^[\w.,/:*?-]+$/.test(text) ? text : `'${text.replace(/['\\]/g, "\\$&")}'`;
+  return pairs(selection)
+    .map(([name, value]) => `${name}=${word(String(value))}`)
+    .join(" ");
+}
+
 /**
  * A selection as flags.
  * @type {(selection: import("./documents").Selection) => string}
  */
 export function flags(selection) {
-  const flag = (/** @type {[string, string[]]} */ [name, values]) =>
-    (name === "xid" ? [values.join(",")] : values).map((value) => `--${name.replaceAll("_", "-")} ${shellWord(value)}`);
-  return Object.entries(selection).flatMap(flag).join(" ");
+  return pairs(selection)
+    .map(([name, value]) => `--${name.replaceAll("_", "-")}${value === true ? "" : ` ${shellWord(String(value))}`}`)
+    .join(" ");
 }

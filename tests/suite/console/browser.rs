@@ -114,6 +114,13 @@ impl Browser {
         self.post("/actions", &json!({"actions": [{"type": "key", "id": "keys", "actions": strokes}]}));
     }
 
+    /// Types into the control that has this id.
+    #[track_caller]
+    pub fn fill(&self, id: &str, keys: &str) {
+        self.evaluate(&format!("document.getElementById({}).focus()", json!(id)));
+        self.press(keys);
+    }
+
     /// Presses Tab until the focus is on something that has this id, value or text.
     #[track_caller]
     pub fn tab_to(&self, name: &str) {

@@ -1,6 +1,7 @@
 //! The web console, in a real browser.
 
 mod browser;
+mod recovery;
 
 use std::process::Command;
 
