@@ -3,7 +3,7 @@
 import { div, h, nodes, span } from "./dom.js";
 import { conflicts, omissions } from "./judgement.js";
 import { action, badge, failure, problem, sentence, warnings, xidLinks } from "./parts.js";
-import { remedy } from "./refusal.js";
+import { remedy } from "./remedy.js";
 import { Refusal, address, call, member } from "./visit.js";
 import { count, number } from "./words.js";
 

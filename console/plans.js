@@ -5,9 +5,9 @@ import { given } from "./forms.js";
 import { jobPanel } from "./jobs.js";
 import { carried, conflictCount, conflicts, listed, locks, writes } from "./judgement.js";
 import { choices, policyText } from "./options.js";
-import { action, badge, pager, warnings, when, xidLinks } from "./parts.js";
+import { action, badge, pager, problem, warnings, when, xidLinks } from "./parts.js";
 import { redoAddress } from "./redo.js";
-import { refusal, remedy } from "./refusal.js";
+import { remedy } from "./remedy.js";
 import { firstRelapses, relapsesPath } from "./relapses.js";
 import { TARGET, call, go, member } from "./visit.js";
 import { RULE_EFFECTS, count, counts, flags, number } from "./words.js";
@@ -148,7 +148,7 @@ async function one(visit) {
     ),
     selected.migrations.length > 0 && h("p", {}, h("strong", {}, "Migrations: "), selected.migrations.join(", ")),
     job?.plan === plan.id && [jobPanel(visit, job, ended, plan.warnings), relapses],
-    plan.error && refusal({ ...plan.error, hint }),
+    plan.error && problem({ ...plan.error, hint }),
     remedy(plan),
     warnings(plan.warnings),
     body,

@@ -317,13 +317,24 @@ impl<'a> Definitions<'a> {
         self.triggers.code(self.catalog, trigger?, at).filter(|code| !code.only_stamps_time() && !code.is_idle())
     }
 
+    /// It keeps a shadow table in step, which the undo follows and drops.
+    fn only_fills_shadow(&self, code: &TriggerCode, at: EventId) -> bool {
+        self.followed
+            .shadows
+            .iter()
+            .filter_map(|own| self.catalog.def_at(own.shadow, at))
+            .any(|own| code.writes_only(own))
+    }
+
     fn trigger(&mut self, lineage: ObjectId) {
         for Lapse { events, wanted, was } in self.lapses(lineage, same_definition) {
             let Some(trigger) = was.or(wanted).filter(|trigger| self.is_old(trigger.unit)) else { continue };
             let missed = self
                 .code(wanted, self.classes.start.saturating_sub(1))
                 .map(|code| (code, "did not fire as it should for later rows"));
-            let fired = self.code(was, events.start).filter(|code| code.writes_any() || !code.assigns.is_empty());
+            let fired = self.code(was, events.start).filter(|code| {
+                code.writes_any() && !self.only_fills_shadow(code, events.start) || !code.assigns.is_empty()
+            });
             if let Some((code, problem)) =
                 missed.or(fired.map(|code| (code, "fired for later rows, and its work stays")))
             {

@@ -222,6 +222,10 @@ impl TriggerCode {
         self.writes.iter().filter(|(_, name)| name.fits(table)).map(|(op, _)| *op)
     }
 
+    pub fn writes_only(&self, table: &TableDef) -> bool {
+        self.writes.iter().all(|(_, name)| name.fits(table))
+    }
+
     /// Its code writes, changes, skips and rejects nothing.
     pub fn is_idle(&self) -> bool {
         let acts =

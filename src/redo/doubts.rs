@@ -8,13 +8,14 @@ use super::RedoService;
 use super::documents::RedoOptions;
 use super::replay::Source;
 use crate::apply::Conversions;
+use crate::ddl::WantedSchema;
 use crate::doubt::{DoubtKind, Doubts, Repair, large_objects};
 use crate::error::Result;
 use crate::jobs::Ddl;
 use crate::journal::{View, Window};
 use crate::model::{ChangeSet, EventId, ObjectId, words};
-use crate::repair::EventClasses;
-use crate::rows::Converter;
+use crate::repair::{EventClasses, Policy};
+use crate::rows::{Converter, Replacements, copied_columns};
 
 /// `window` is the part of the journal that the target gets from us.
 pub fn lacked_large_objects(
@@ -50,9 +51,11 @@ impl RedoService {
         let converter = has_source.then(|| {
             Rc::new(Conversions::new(self.capture.applier(), view.catalog().encoding, cancel)) as Rc<dyn Converter>
         });
+        let wanted_schema = WantedSchema::new(view, &classes, &Default::default(), Policy::KeepLater);
+        let followed = Replacements { carries: copied_columns(&wanted_schema, &classes)?, ..Replacements::default() };
         let mut doubts = Doubts::new(
             view,
-            (Repair::Redo, &classes, Rc::default()),
+            (Repair::Redo, &classes, Rc::new(followed)),
             Source::deltas(view, options).unwrap_or_default(),
             converter,
             &self.scratch,

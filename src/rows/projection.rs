@@ -94,6 +94,11 @@ impl Projection {
         self.watched.iter().filter(written).map(|own| own.lineage).collect()
     }
 
+    /// The watched columns whose default is no constant, so that a value in them cannot be made again.
+    pub fn drawn(&self) -> Vec<ObjectId> {
+        self.watched.iter().filter(|own| !matches!(own.unasked, Unasked::OneOf(_))).map(|own| own.lineage).collect()
+    }
+
     /// The watched columns that the row had at its time.
     pub fn present(&self) -> Vec<ObjectId> {
         self.watched.iter().map(|own| own.lineage).collect()

@@ -44,6 +44,8 @@ pub struct LiveChange {
     pub after: Option<Image>,
     /// The columns that the plan drops or carries values to, as far as the row had them.
     pub present: Vec<ObjectId>,
+    /// Those of them that have a default which is no constant.
+    pub drawn: Vec<ObjectId>,
 }
 
 impl LiveChange {
@@ -249,7 +251,13 @@ impl TableShapes {
         let [before, after] = [&row.before, &row.after]
             .map(|image| image.clone().map(|image| projection.apply(image, &live.schema_mapping)).transpose());
         let shape = projection.shape.clone();
-        Ok(Some(Box::new(LiveChange { shape, before: before?, after: after?, present: own.present() })))
+        Ok(Some(Box::new(LiveChange {
+            shape,
+            before: before?,
+            after: after?,
+            present: own.present(),
+            drawn: own.drawn(),
+        })))
     }
 
     fn pair(&self, table: Oid, op: Op, item: Item, held: &mut Vec<Step>, ready: &mut VecDeque<Item>) {

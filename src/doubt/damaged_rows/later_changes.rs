@@ -8,7 +8,7 @@ use crate::doubt::findings::{Doubt, DoubtKind, Findings};
 use crate::error::Result;
 use crate::model::name::shown;
 use crate::model::time::is_reading_of_clock;
-use crate::model::{Catalog, ColumnDef, Op, SentRow, TableDef, Transaction, ascii, hash};
+use crate::model::{Catalog, ColumnDef, ObjectId, Op, SentRow, TableDef, Transaction, ascii, hash};
 use crate::repair::EventClasses;
 
 impl DamagedRows {
@@ -70,7 +70,9 @@ impl DamagedRows {
                     let holds_it = |damaged: &ColumnDef| row.value(row.image(), damaged.number) == Some(value);
                     if is_damaged(&column) {
                         let is_stamp = ascii(value).is_some_and(|text| is_reading_of_clock(text, txn.time));
-                        if is_redo && is_absolute(&column) && !is_stamp {
+                        let id = ObjectId::column(table.oid, column.number);
+                        let is_plain_copy = self.replacements.carries.iter().any(|carry| carry.takes(id));
+                        if is_redo && is_absolute(&column) && !is_stamp && !is_plain_copy {
                             add(
                                 DoubtKind::CellChanged,
                                 Some(column),

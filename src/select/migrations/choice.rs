@@ -206,9 +206,9 @@ impl Deploys<'_> {
         });
         if !unclear.is_empty() && !include_unclear {
             let title = format!("the journal cannot tell which transactions make up {subject}");
-            let candidates = groups(&unclear).take(20).collect::<Vec<_>>().join("; ");
+            let candidates = groups(&unclear).take(20).map(|group| format!("\n  {group}")).collect::<String>();
             return Err(Error::refused(Code::MigrationUnclear, title)
-                .detail(format!("it surely has {}; candidates for the rest: {candidates}", words::list(&xids)))
+                .detail(format!("it surely has {}; candidates for the rest:{candidates}", words::list(&xids)))
                 .hint(format!(
                     "take them in with --include-unclear, and leave out any that is not its own with --except xid=XID; \
                      or select with --xid {} and those that belong to it",

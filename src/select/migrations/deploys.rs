@@ -79,7 +79,7 @@ impl<'a> Deploys<'a> {
         let (last, next) = (self.migration(at - 1), self.migration(at));
         let ended = last.last_record();
         let undos = &self.migrations.view.history().undos;
-        let is_interrupted = undos.iter().any(|undo| undo.events.end == next.after);
+        let is_interrupted = !next.shares_transaction && undos.iter().any(|undo| undo.events.end == next.after);
         if last.tool.name != next.tool.name || last.is_down != next.is_down || is_interrupted {
             return Ok(false);
         } else if next.shares_transaction {

@@ -8,9 +8,9 @@ use super::loss::Loss;
 use super::row::{Row, RowFate};
 use crate::error::Result;
 use crate::journal::Entry;
-use crate::model::{Counts, Image, ObjectId, Oid, Transaction, Value};
+use crate::model::{ColumnDef, Counts, Image, ObjectId, Oid, Transaction, Value};
 use crate::repair::{EventClass, TableShape};
-use crate::rows::{Item, LiveChange, ShadowTable, Step, TableShapes, Unasked, copied};
+use crate::rows::{Converter, Item, LiveChange, SchemaMapping, ShadowTable, Step, TableShapes, Unasked, copied};
 use crate::spill::{HashFile, RowId};
 
 /// In place of a row: later work has deleted it, or changed its key.
@@ -39,6 +39,21 @@ struct Translation {
     has_rest: bool,
 }
 
+/// What an insert that leaves the column out gives it. `None` if that differs from row to row.
+fn constant_default(
+    mapping: &SchemaMapping,
+    converter: &dyn Converter,
+    (lineage, column): (ObjectId, &ColumnDef),
+) -> Result<Option<Value>> {
+    let parts = mapping.wanted_schema.within(ObjectId::relation(lineage.1));
+    let Some(default) = parts.into_iter().find(|part| part.parent == Some(lineage)) else { return Ok(Some(None)) };
+    if default.text("constant").is_empty() {
+        return Ok(None);
+    }
+    let owner = mapping.wanted_schema.objects().owner(lineage.1, mapping.start());
+    converter.evaluate(&default.sql("expression"), &column.type_name, owner)
+}
+
 impl UndoFold {
     /// Takes in the kept changes of a transaction to dropped tables.
     pub fn write_dropped_tables(&mut self, shapes: &TableShapes, entry: &Entry) -> Result<()> {
@@ -62,6 +77,7 @@ impl UndoFold {
                 before: step.before.clone(),
                 after: step.after.clone(),
                 present: Vec::new(),
+                drawn: Vec::new(),
             };
             let has_data = match mapping.replacements.shadows.iter().find(|own| own.shadow == step.shape.oid) {
                 Some(shadow) => !self.follow_shadow(shapes, shadow, (&step, &live), txn)?,
@@ -215,6 +231,17 @@ impl UndoFold {
             change.carries.extend(
                 shape.position_of(carry.target).filter(|_| is_insert || !carry.fills()).map(|column| (at, column)),
             );
+        }
+        for (column, plan) in shape.column_plans.iter().enumerate().filter(|(_, plan)| is_insert && plan.live) {
+            let is_supplied = shadow.columns.iter().any(|own| own.target == plan.lineage)
+                || change.carries.iter().any(|(_, own)| *own == column);
+            if is_supplied {
+                continue;
+            }
+            let Some(value) = constant_default(mapping, &**converter, (plan.lineage, &shape.columns[column]))? else {
+                return Ok(None);
+            };
+            change.after.iter_mut().for_each(|after| after[column] = value.clone());
         }
         for (at, def) in step.shape.columns.iter().enumerate() {
             let is_written = live.writes(def.number);

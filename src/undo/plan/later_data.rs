@@ -144,7 +144,11 @@ impl UndoFold {
                 let kept = step.shape.key.iter().filter(|column| step.changed().all(|own| own != **column));
                 restored.extend(kept.map(|column| (&step.shape.columns[*column].name, row.wanted(*column).clone())));
             }
-            is_saved = self.save(step.leaves, live, (!lost.is_empty(), &restored), (step.id, xid))?;
+            // What a sequence or a clock gave an insert is no conflict, but it may as well have been typed.
+            let is_dropped = |column: &ObjectId| self.schema_mapping.wanted_schema.is_doomed(*column);
+            let has_data = !lost.is_empty()
+                || step.before.is_none() && live.drawn.iter().any(|own| is_dropped(own) && live.writes(own.2 as i16));
+            is_saved = self.save(step.leaves, live, (has_data, &restored), (step.id, xid))?;
         }
         lost.iter().for_each(|column| self.drop_write(*column, xid, is_saved));
         Ok(())

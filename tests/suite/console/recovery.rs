@@ -84,7 +84,7 @@ fn unclear_transactions_are_shown_before_they_are_taken_in() {
     browser.click("Deploys");
     browser.sees(&["2 unclear transactions"]);
     browser.click("Preview undo of the deploy");
-    browser.sees(&["Plan p1", "Unclear transactions, by what they did", "public.person (loud, name)"]);
+    browser.sees(&["Plan p1", "candidates for the rest", "public.person (loud, name)"]);
     browser.click("Take in the unclear");
     browser.click("Preview again");
     browser.sees(&["Plan p2", "ready", "taken in as unclear"]);

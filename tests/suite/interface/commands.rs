@@ -13,12 +13,14 @@ const SHOP: &str =
                     create table schema_migrations (version text primary key)";
 
 /// The pages that show commands, with how many blocks each has and where those run.
-const PAGES: [(&str, usize); 12] = [
+const PAGES: [(&str, usize); 14] = [
+    ("deploys", 1),
     ("export", 1),
     ("followers", 2),
-    ("migrations", 2),
+    ("migrations", 1),
     ("redo", 1),
     ("rehearsing", 1),
+    ("restore", 1),
     ("retention", 1),
     ("roles", 1),
     ("two-way", 1),
@@ -97,16 +99,25 @@ fn every_block_has_a_test() {
 }
 
 #[test]
-fn migrations() {
+fn deploys_and_migrations() {
     let mut shop = Shop::unprotected();
     shop.walback = Walback::protect_with(&shop.db.url, &[("WALBACK_NO_COPIES", "account")]);
-    let (before, blocks) = (shop.db.everything(), blocks("migrations"));
+    let before = shop.db.everything();
     shop.db.commit("alter table customer drop email; insert into schema_migrations values ('2')");
-    shop.run(&blocks[0]);
+    shop.run(&blocks("deploys")[0]);
     Db::create(&shop.cluster, "restored_shop", SHOP);
-    let preview = shop.run(&blocks[1].replace("8841", &shop.db.commit("truncate account"))).stdout;
+    let preview = shop.run(&blocks("migrations")[0].replace("8841", &shop.db.commit("truncate account"))).stdout;
     shop.run(&format!("walback {}", preview.rsplit("`walback ").next().unwrap().split('`').next().unwrap()));
     assert_eq!(shop.db.everything(), before);
+}
+
+#[test]
+fn restore() {
+    let shop = Shop::new();
+    let moment = shop.db.psql("select clock_timestamp()");
+    shop.db.psql("drop table customer");
+    shop.run(&blocks("restore")[0].replace("14:02", &format!("'{moment}'")));
+    assert_eq!(Db::at(&shop.cluster, "shop_then").rows("customer"), "(1,a) (2,b)");
 }
 
 #[test]

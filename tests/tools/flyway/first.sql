@@ -8,12 +8,10 @@ alter table flyway_schema_history add constraint flyway_schema_history_pk primar
 create index flyway_schema_history_s_idx on flyway_schema_history (success);
 commit;
 
-\connect
 begin;
 create table customer (id int primary key, name text, email text, visits int not null default 0);
 insert into customer values (1, 'Ann', 'ann@example.com'), (2, 'Bob', 'bob@example.com'), (3, 'Cy', 'cy@example.com');
 commit;
-\connect
 insert into flyway_schema_history
     select coalesce(max(installed_rank), 0) + 1, '1', 'create', 'SQL', 'V1__create.sql', 1001, user, now(), 5,
     true from flyway_schema_history;
