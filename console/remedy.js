@@ -11,7 +11,9 @@ export function remedy({ error, remedy: request }) {
   if (!request || !error?.command) return null;
   const button = action("Preview this", "primary", () => preview(given(request)));
   return card(
-    "This gets past the refusal, and destroys no later data",
+    error.code === "migration_unclear"
+      ? "If they are all its own, this takes them in"
+      : "This gets past the refusal, and destroys no later data",
     copyable(error.command),
     // It lacks the backup's password.
     !request.from_copy && div("row", Object.assign(button, { id: "remedy" })),

@@ -25,11 +25,21 @@ pub struct RowExpression {
 }
 
 impl RowExpression {
-    /// `shape` is the table as it is, and `to` the type of the result if that exists.
-    pub fn new(session: &Session, shape: Arc<TableShape>, expression: &Sql, to: Option<Sql>) -> Result<Self> {
-        let cast = to.map_or(Sql::new(), |to| sql!("::{to}", to));
+    /// `shape` is the table as it is. `to` is the type of the result if that exists, without and with its modifiers.
+    pub fn new(session: &Session, shape: Arc<TableShape>, expression: &Sql, to: Option<[Sql; 2]>) -> Result<Self> {
+        let value = match to {
+            None => sql!("({expression}\n)", expression),
+            Some([base, whole]) if !whole.contains('(') => sql!("({expression}\n)::{base}", expression, base),
+            // A cast would cut a long text short, where a record rejects it as the column does.
+            Some([base, whole]) => sql!(
+                "(select walback_v from json_to_record(json_build_object('walback_v', ({expression}\n)::{base}::text)) as walback_r(walback_v {whole}))",
+                expression,
+                base,
+                whole
+            ),
+        };
         let (metadata, owner) = (TableMetadata::read(session, shape.oid)?, RunAs::owner_of(session, shape.oid)?);
-        Ok(Self { shape, metadata, owner, value: sql!("({expression}\n){cast}", expression, cast) })
+        Ok(Self { shape, metadata, owner, value })
     }
 
     /// Needs an open transaction. The expression does not see the `hidden` column.

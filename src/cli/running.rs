@@ -11,7 +11,7 @@ use super::args::{Paging, Running, Selecting, Settling};
 use super::client::{Client, path};
 use super::console::Console;
 use super::render;
-use crate::error::{Kind, Result};
+use crate::error::{Code, Kind, Result};
 use crate::jobs::{Evaluation, Job, JobKind, JobState, Page, Plan, PlanKind, PlanRequest};
 use crate::model::{Outcome, words};
 
@@ -188,9 +188,10 @@ pub fn carry_out(
 
 /// Makes the command that a refusal offers do what this one was to do, and in the same place.
 fn complete_command(evaluation: &mut Evaluation, client: &Client, mode: &str, running: &Running) {
-    if let Some(command) = evaluation.error.as_mut().and_then(|problem| problem.command.as_mut()) {
-        command.extend([client.flags.as_str(), mode, if running.yes { " --yes" } else { "" }]);
-    }
+    let Some(problem) = &mut evaluation.error else { return };
+    // What may be the application's work is not undone without a question.
+    let yes = if running.yes && !problem.is(Code::MigrationUnclear) { " --yes" } else { "" };
+    problem.command.iter_mut().for_each(|command| command.extend([client.flags.as_str(), mode, yes]));
 }
 
 pub fn list<T: Serialize + DeserializeOwned>(

@@ -38,6 +38,7 @@ pub struct Problem {
     /// The next step.
     pub hint: String,
     /// For a refused undo, a command that has been found to get past the refusal without destroying later data.
+    /// After `migration_unclear` that holds only if the transactions that it lists are the migration's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub command: Option<String>,
 }
@@ -56,9 +57,11 @@ impl fmt::Display for Problem {
                 write!(f, "\n{label}: {text}")?;
             }
         }
-        self.command
-            .iter()
-            .try_for_each(|command| write!(f, "\nThis gets past it, and destroys no later data:\n  {command}"))
+        let lead = match self.is(Code::MigrationUnclear) {
+            true => "If they are all its own, this takes them in",
+            false => "This gets past it, and destroys no later data",
+        };
+        self.command.iter().try_for_each(|command| write!(f, "\n{lead}:\n  {command}"))
     }
 }
 

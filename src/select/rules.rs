@@ -2,8 +2,10 @@
 
 use std::collections::BTreeSet;
 
+use super::migrations::version_tables;
 use super::names::resolve_tables;
 use crate::error::Result;
+use crate::journal::View;
 use crate::model::name::ColumnPattern;
 use crate::model::{Catalog, ColumnDef, Oid, TableDef, words};
 use crate::repair::{Rule, RuleKind, supports_delta, supports_merge};
@@ -48,7 +50,9 @@ pub fn ruled_columns(catalog: &Catalog, kind: RuleKind, typed: &str) -> Result<B
 }
 
 impl Rules {
-    pub fn resolve(catalog: &Catalog, rules: &[Rule]) -> Result<Self> {
+    pub fn resolve(view: &View, rules: &[Rule]) -> Result<Self> {
+        let catalog = view.catalog();
+        let versions = if rules.is_empty() { BTreeSet::new() } else { version_tables(view) };
         let mut resolved = Self::default();
         for rule in rules {
             let columns = match rule.kind {
@@ -58,7 +62,8 @@ impl Rules {
                 RuleKind::LeaveAlone => {
                     let tables = resolve_tables(catalog, &rule.name)
                         .map_err(|error| rule.mistake(&format!("{}; {}", error.summary(), error.problem.hint)))?;
-                    resolved.left_alone.extend(tables);
+                    // The schema goes back whatever a wildcard says, and its version must go with it.
+                    resolved.left_alone.extend(tables.into_iter().filter(|table| !versions.contains(table)));
                     continue;
                 }
             };

@@ -1,29 +1,24 @@
-//! `--carry` and `--fill`: reads them, has the server evaluate them, and reports what was carried.
+//! Reads `--carry` and `--fill`, and finds out which columns their expressions read.
 
 use std::collections::BTreeMap;
 
-use super::evaluate::UndoSession;
 use crate::apply::RowExpression;
 use crate::ddl::{Fills, WantedSchema};
 use crate::error::{Code, Error, Kind, Result};
-use crate::jobs::{Carried, PlanRequest};
+use crate::jobs::PlanRequest;
+use crate::journal::Window;
 use crate::model::name::{self, shown};
 use crate::model::sql::Sql;
-use crate::model::{Image, Object, ObjectId, ObjectKind, words};
+use crate::model::{EventId, Object, ObjectId, ObjectKind, Oid, Retyping, Version, words};
 use crate::postgres::Session;
-use crate::repair::{BLANK, is_stand_in};
+use crate::repair::EventClasses;
 use crate::rows::{CarriedValue, Carry, Replacements, TableShapes};
 use crate::select::resolve_tables;
-use crate::spill::RowId;
-
-/// So many rows, or bytes of them, go to the server at once.
-const AT_ONCE: usize = 2000;
-const BYTES_AT_ONCE: usize = 4 << 20;
 
 /// By the place of each carry among the plan's.
 pub type Expressions = BTreeMap<usize, RowExpression>;
 
-fn unusable(fills: bool, typed: &str, why: &str) -> Error {
+pub fn unusable(fills: bool, typed: &str, why: &str) -> Error {
     let (code, flag) = if fills { (Code::BadFill, "fill") } else { (Code::BadCarry, "carry") };
     Error::usage(code, format!("--{flag} {typed} cannot be used"))
         .detail(why)
@@ -60,11 +55,39 @@ fn assignment<'a>(wanted_schema: &'a WantedSchema, typed: &str, fills: bool) -> 
     Ok((named, Sql::trusted(expression)))
 }
 
+/// The event at which the selected work first changed the values of a column, by its type or by an update.
+fn first_conversion(wanted_schema: &WantedSchema, classes: &EventClasses, column: ObjectId) -> Result<Option<EventId>> {
+    let (view, catalog) = (&wanted_schema.view, wanted_schema.view.catalog());
+    // A partition has the column under another number.
+    let number_in = |table: Oid, at: EventId| {
+        let name =
+            &catalog.def_at(column.1, at).filter(|_| catalog.root(table) == column.1)?.column(column.2 as i16)?.name;
+        Some(catalog.def_at(table, at)?.column_named(name)?.number)
+    };
+    let is_conversion = |own: &&Version| {
+        let how = number_in(own.def.oid, own.since).and_then(|number| own.rewrite_of(number));
+        classes.selected.has(own.since) && how.is_some_and(|how| *how != Retyping::None)
+    };
+    let retyped = catalog.all().flatten().filter(is_conversion).map(|own| own.since).min();
+    let end = retyped.or(classes.selected.ids().max()).map_or(classes.start, |last| last + 1);
+    for entry in view.entries(Window { events: classes.start..end, ..Window::default() })? {
+        let txn = entry?.txn;
+        let is_updated = |table: Oid| {
+            let number = number_in(table, txn.events.end - 1);
+            txn.changed_in(table).iter().any(|changed| Some(changed.column) == number)
+        };
+        if classes.involve(&txn) && txn.tables().any(is_updated) {
+            return Ok(Some(txn.events.start));
+        }
+    }
+    Ok(retyped)
+}
+
 /// Adds the request's carries to those that were found, and with them each fill that reads what the undo drops.
 /// Returns the other fills, which the server applies by itself.
 pub fn read(
     session: &Session,
-    wanted_schema: &WantedSchema,
+    (wanted_schema, classes): (&WantedSchema, &EventClasses),
     request: &PlanRequest,
     replacements: &mut Replacements,
 ) -> Result<(Fills, Expressions)> {
@@ -82,11 +105,12 @@ pub fn read(
             }
             let shadow = replacements.shadows.iter().find(|own| own.original == column.unit.1);
             let source = shadow.map_or(column.unit.1, |own| own.shadow);
-            let to = column.uses.is_empty().then(|| wanted_schema.base_type(column));
+            let to = column.uses.is_empty().then(|| [wanted_schema.base_type(column), column.sql("type")]);
             let expression =
                 live.shape(source).map(|shape| RowExpression::new(session, shape, &sql, to)).transpose()?;
             let reads = match expression.as_ref().map(|expression| expression.reads(session)) {
                 Some(Err(error)) if error.kind != Kind::Failed || error.sqlstate.is_none() => return Err(error),
+                Some(Err(error)) if error.is_state("42803") => Err("an aggregate needs a subquery of its own".into()),
                 Some(reads) => reads.map_err(|error| error.problem.detail),
                 None => Err("the table is not there now, so no later work wrote it".into()),
             };
@@ -108,7 +132,11 @@ pub fn read(
                 return Err(bad("another --carry names that column"));
             }
             let value = CarriedValue::Expression { sql: sql.clone(), fills: is_fill };
-            given.extend(expression.map(|own| (Carry { target: column.id, source, reads, value }, own)));
+            let mut carry = Carry { target: column.id, source, reads, value, since: 0 };
+            if carry.converts() {
+                carry.since = first_conversion(wanted_schema, classes, column.id)?.unwrap_or(0);
+            }
+            given.extend(expression.map(|own| (carry, own)));
         }
     }
     let is_overruled = |found: &Carry| given.iter().any(|(own, _)| own.target == found.target && !own.fills());
@@ -119,74 +147,4 @@ pub fn read(
         replacements.carries.push(carry);
     }
     Ok((fills, expressions))
-}
-
-impl UndoSession<'_> {
-    /// Gives each row the values that it waits for.
-    pub fn evaluate_carries(&mut self) -> Result<()> {
-        let pending = std::mem::take(&mut self.fold.later_data.pending);
-        for at in self.schema_plan.expressions.keys().copied().collect::<Vec<_>>() {
-            let (mut ids, mut images, mut bytes) = (Vec::new(), Vec::new(), 0);
-            for id in &pending {
-                let carried = self.fold.row(id)?.carried.into_iter().find(|own| own.carry == at);
-                if let Some(image) = carried.and_then(|own| own.pending) {
-                    bytes += image.iter().flatten().map(|text| text.len()).sum::<usize>();
-                    ids.push(id);
-                    images.push(image);
-                }
-                if ids.len() >= AT_ONCE || bytes >= BYTES_AT_ONCE || !ids.is_empty() && Some(id) == pending.max() {
-                    self.answer(at, &std::mem::take(&mut ids), &std::mem::take(&mut images))?;
-                    bytes = 0;
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn answer(&mut self, at: usize, ids: &[RowId], images: &[Image]) -> Result<()> {
-        let mapping = self.schema_plan.schema_mapping.clone();
-        let carry = &mapping.replacements.carries[at];
-        let bad =
-            |why: &str| unusable(carry.fills(), &format!("for {}", mapping.wanted_schema.label(carry.target)), why);
-        let stored =
-            self.view.catalog().now(carry.source).into_iter().flat_map(|def| &def.columns).filter(|own| !own.generated);
-        for (place, column) in stored.enumerate().filter(|(_, column)| carry.reads.contains(&column.number)) {
-            if images.iter().any(|image| is_stand_in(&image[place]) && image[place] != BLANK) {
-                return Err(bad(&format!(
-                    "later values of {} cannot be followed through a change of its type",
-                    column.name
-                )));
-            }
-        }
-        let values = match self.schema_plan.expressions[&at].values(&self.session, images) {
-            Err(error) if error.kind == Kind::Failed && error.sqlstate.is_some() => Err(bad(&error.problem.detail)),
-            values => values?.ok_or_else(|| bad("it does not give one value for each row")),
-        }?;
-        ids.iter().zip(values).try_for_each(|(id, value)| self.fold.update(*id, |row| row.take_answer(at, value)))
-    }
-
-    pub fn carried(&self) -> Vec<Carried> {
-        let mapping = &self.schema_plan.schema_mapping;
-        let wanted_schema = &mapping.wanted_schema;
-        let entry = |target: ObjectId, from: String, is_counted: bool| {
-            let place = wanted_schema.place(target);
-            let rows = self.fold.later_data.carried.get(&target).map_or(0, |rows| rows.len());
-            let table = place.iter().take(2).map(|name| shown(name)).collect::<Vec<_>>().join(".");
-            Carried { table, column: place.get(2).cloned(), from, rows: is_counted.then_some(rows) }
-        };
-        let carries = mapping.replacements.carries.iter().map(|carry| {
-            let from = match &carry.value {
-                CarriedValue::Expression { sql, .. } => sql.to_string(),
-                CarriedValue::Copy(_) => {
-                    format!("its copy {}", shown(&self.view.catalog().column_name(carry.source, carry.reads[0])))
-                }
-            };
-            entry(carry.target, from, true)
-        });
-        let shadows = mapping.replacements.shadows.iter();
-        let shadows =
-            shadows.map(|own| entry(ObjectId::relation(own.original), "the copy that took its name".into(), true));
-        let fills = mapping.diff.fills.iter().map(|(column, sql)| entry(*column, sql.to_string(), false));
-        carries.chain(shadows).chain(fills).collect()
-    }
 }

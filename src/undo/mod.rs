@@ -5,6 +5,7 @@
 //! that a job which survives a crash, and `preview_cache` keeps a large preview's evaluation for its run.
 
 mod batches;
+mod carried;
 mod carrying;
 mod commit;
 mod conditions;

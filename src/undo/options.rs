@@ -23,7 +23,7 @@ pub fn rules(
     let mut rules = ConflictOptions {
         policy,
         schema_policy: request.on_schema_conflict.unwrap_or(policy),
-        standing: Rules::resolve(view.catalog(), rules)?,
+        standing: Rules::resolve(view, rules)?,
         ..ConflictOptions::default()
     };
     for (typed, own) in request.on_conflict.tables() {

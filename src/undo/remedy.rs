@@ -1,5 +1,7 @@
 //! Looks for the request that gets past a refusal without destroying later data. Only one that has been tried is offered.
 
+use std::collections::BTreeSet;
+
 use tokio_util::sync::CancellationToken;
 
 use super::UndoService;
@@ -22,11 +24,13 @@ fn free_schema(view: &View) -> Option<String> {
 }
 
 /// The request with an answer to each open conflict.
-fn settling(view: &View, mut request: PlanRequest, evaluation: &Evaluation) -> PlanRequest {
+fn settling(view: &View, mut request: PlanRequest, evaluation: &Evaluation) -> Option<PlanRequest> {
     for conflict in evaluation.schema.conflicts.iter().filter(|conflict| conflict.settled.is_none()) {
         match conflict.kind.as_str() {
             "later_data" if request.save_later.is_none() => request.save_later = free_schema(view),
             "name_taken" if request.save_later.is_some() => request.save_later = free_schema(view),
+            // To leave those as they are would give them another meaning.
+            "other_unit" | "reference_moved" | "name_traded" => return None,
             _ if conflict.is_settleable && conflict.kind != "later_data" => {
                 request.on_schema_conflict = Some(Policy::KeepLater)
             }
@@ -47,7 +51,10 @@ fn settling(view: &View, mut request: PlanRequest, evaluation: &Evaluation) -> P
             .flat_map(|old| old.keys())
             .map(|name| format!("{}.{}", conflict.cause.table, shown(name)))
         {
-            if !request.merge.contains(&column) && ruled_columns(view.catalog(), RuleKind::Merge, &column).is_ok() {
+            let merged = |typed: &String| ruled_columns(view.catalog(), RuleKind::Merge, typed).ok();
+            let is_new =
+                |own: BTreeSet<_>| request.merge.iter().filter_map(merged).all(|known| !known.is_superset(&own));
+            if merged(&column).is_some_and(is_new) {
                 request.merge.push(column);
             }
         }
@@ -55,7 +62,7 @@ fn settling(view: &View, mut request: PlanRequest, evaluation: &Evaluation) -> P
     let open = evaluation.conflicts.groups.iter().filter(|group| group.cause.settled.is_none());
     let mut open: Vec<&str> = open.map(|group| group.cause.table.as_str()).collect();
     if request.merge.len() > known || open.is_empty() {
-        return request;
+        return Some(request);
     }
     let (general, mut tables) = (request.on_conflict.general(), request.on_conflict.tables());
     open.sort_unstable();
@@ -66,7 +73,7 @@ fn settling(view: &View, mut request: PlanRequest, evaluation: &Evaluation) -> P
         tables.retain(|(table, _)| !open.contains(table));
         OnConflict::of(general, tables.into_iter().chain(open.into_iter().map(|table| (table, Policy::KeepLater))))
     };
-    request
+    Some(request)
 }
 
 impl UndoService {
@@ -80,13 +87,18 @@ impl UndoService {
     ) -> Result<()> {
         let view = self.capture.journal.view();
         let (mut spec, mut last) = (spec.clone(), evaluation.clone());
+        let is_unclear = evaluation.error.as_ref().is_some_and(|problem| problem.is(Code::MigrationUnclear));
         for _ in 0..ROUNDS {
             let Some(problem) = &last.error else { break };
             let mut request = spec.request.clone();
             match wider.take() {
                 Some(wider) => request.select = Selection { include_unclear: request.select.include_unclear, ..wider },
-                None if problem.is(Code::MigrationUnclear) => request.select.include_unclear = true,
-                None if problem.is(Code::Conflicts) => request = settling(&view, request, &last),
+                // Only an operator who has seen those transactions can tell whose they are.
+                None if problem.is(Code::MigrationUnclear) && is_unclear => request.select.include_unclear = true,
+                None if problem.is(Code::Conflicts) => match settling(&view, request, &last) {
+                    Some(settled) => request = settled,
+                    None => return Ok(()),
+                },
                 None => {}
             }
             if request == spec.request {

@@ -33,7 +33,7 @@ impl UndoService {
     /// Replaces them, unless they have a mistake.
     pub fn set_rules(&self, text: String, cancel: &CancellationToken) -> Result<StandingRules> {
         let rules = Rule::parse(&text)?;
-        Rules::resolve(self.capture.sync(cancel)?.catalog(), &rules)?;
+        Rules::resolve(&self.capture.sync(cancel)?, &rules)?;
         write_atomically(&self.capture.dir.path().join(FILE), text.as_bytes())?;
         Ok(StandingRules { text, rules })
     }

@@ -65,7 +65,8 @@ impl SchemaPlanner<'_> {
             let mut wanted_schema = WantedSchema::new(view, &classes, &spared, self.policy);
             wanted_schema.find_missed_commands(&classes, self.policy);
             let mut replacements = self.replacements(&wanted_schema, &classes, &converter)?;
-            let (fills, expressions) = carrying::read(self.session, &wanted_schema, request, &mut replacements)?;
+            let (fills, expressions) =
+                carrying::read(self.session, (&wanted_schema, &classes), request, &mut replacements)?;
             let diff = SchemaDiff::for_undo(&mut wanted_schema, &fills, !request.columns_last);
             let has_commands = !classes.unseen.is_empty()
                 || view.catalog().objects.commands.range(classes.start..).any(|(id, _)| classes.selected.has(*id));

@@ -3,6 +3,7 @@
 use super::evaluate::UndoSession;
 use crate::apply::TableLock;
 use crate::ddl::SchemaConflict;
+use crate::doubt::DoubtKind;
 use crate::error::{Code, Error};
 use crate::jobs::SchemaWork;
 use crate::model::{ObjectId, ObjectKind, Oid, words};
@@ -26,11 +27,15 @@ impl UndoSession<'_> {
         let saved =
             self.saved_tables().filter(|table| super::saving::is_taken(&self.schema_plan.schema_mapping, table));
         let taken = saved.map(|table| {
-            let hint = "give --save-later another schema, or drop that table";
+            let hint = "give --save-later a schema that has no such table";
             SchemaConflict::new("name_taken", format!("table {}", table.shape.name), "exists already".into(), hint)
         });
         let doubts = self.doubts.found(&self.view).0.into_iter().map(|(doubt, evidence)| {
             let hint = match policy {
+                _ if doubt.kind == DoubtKind::OtherUnit => {
+                    "convert the later values back with --carry TABLE.COLUMN=EXPRESSION, leave them as they are with \
+                     --on-conflict keep-later, or undo them too with --on-conflict cascade"
+                }
                 Policy::Cascade => "leave that later work as it is with --on-conflict keep-later, and mend it by hand",
                 _ => "leave that later work as it is with --on-conflict keep-later, or undo it too with --on-conflict cascade",
             };
@@ -45,6 +50,7 @@ impl UndoSession<'_> {
             .chain(&self.failed_probes)
             .cloned()
             .chain(dropped_writes)
+            .chain(self.carry_conflicts())
             .chain(taken)
             .chain(doubts)
             .collect()
@@ -121,6 +127,7 @@ impl UndoSession<'_> {
         let columns =
             wanted_schema.changed.keys().filter(computed).filter_map(|lineage| wanted_schema.live(*lineage)?.parent);
         for column in columns
+            .filter(|_| self.schema_plan.saved.is_empty())
             .filter(|column| wanted_schema.is_doomed(*column) && !wanted_schema.is_doomed(ObjectId::relation(column.1)))
         {
             warnings.push(format!(
@@ -134,6 +141,7 @@ impl UndoSession<'_> {
                 wanted_schema.label(trade.owner)
             ));
         }
+        warnings.extend(self.carry_warnings());
         if !self.unchecked.is_empty() {
             warnings.push(format!("only a dry run can tell whether the rows satisfy {}", words::list(&self.unchecked)));
         }

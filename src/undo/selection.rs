@@ -41,7 +41,7 @@ impl UndoService {
         wider: &mut Option<Selection>,
         cancel: &CancellationToken,
     ) -> Result<Selected> {
-        let left_alone = Rules::resolve(view.catalog(), rules)?.left_alone;
+        let left_alone = Rules::resolve(view, rules)?.left_alone;
         let selector = &selector(view, &request.select, request, &left_alone)?;
         require_start(view, selector)?;
         let mut evaluator = SqlEvaluator::new(self.capture.applier(), cancel);

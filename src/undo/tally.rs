@@ -1,6 +1,8 @@
 //! Counts and lists the repairs of an undo. For a large plan that is best done while its rows are first staged.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use roaring::{RoaringBitmap, RoaringTreemap};
 
@@ -127,7 +129,7 @@ impl Tally {
             shape.position_of(line).into_iter().for_each(|column| self.renumbered(shape, (column, shift), row_repair));
         }
         self.idle_writes.extend(row.idle_write.map(|xid| xid.0));
-        self.repair(shape, op, row_repair, listing)
+        self.repair(shape, (op, row_repair), &fold.rules.standing.touched, listing)
     }
 
     /// Counts rows that an interrupted job had written already.
@@ -171,8 +173,8 @@ impl Tally {
     fn repair(
         &mut self,
         shape: &Arc<TableShape>,
-        op: Op,
-        row_repair: &RowRepair,
+        (op, row_repair): (Op, &RowRepair),
+        touched: &BTreeSet<(Oid, i16)>,
         listing: Option<&mut Listing>,
     ) -> Result<()> {
         self.rows += 1;
@@ -187,7 +189,11 @@ impl Tally {
             return Ok(());
         }
         let current = row_repair.current.as_ref();
-        let restored = row_repair.wanted.as_ref();
+        let mut restored = row_repair.wanted.as_ref().map(Cow::Borrowed);
+        for (at, _) in shape.columns.iter().enumerate().filter(|(_, own)| touched.contains(&(shape.oid, own.number))) {
+            restored.iter_mut().for_each(|image| image.to_mut()[at] = Some(shape.encoding.value("now")));
+        }
+        let restored = restored.as_deref();
         let parts = [(current.or(restored), &shape.key[..]), (current, &changed), (restored, &changed)];
         let printer = self.printers.entry(shape.oid).or_insert_with(|| Printer::new(shape));
         // A job that is evaluated anew may find other columns.

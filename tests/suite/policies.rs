@@ -21,7 +21,9 @@ fn a_refusal_gives_the_rows_the_later_transactions_and_what_each_policy_would_do
         format!(
             "error: cannot undo transaction {bad}
 detail: 1 row of public.item changed again in a damaged column, by transaction {later}
-hint: see them with `walback plan show p1 --conflicts`; keep the later values with --on-conflict keep-later, or later differences with --delta TABLE.COLUMN\n"
+hint: see them with `walback plan show p1 --conflicts`; keep the later values with --on-conflict keep-later, or later differences with --delta TABLE.COLUMN
+This gets past it, and destroys no later data:
+  walback undo --xid {bad} --on-conflict keep-later\n"
         )
     );
     let plan = walback.get("/v1/plans/p1");

@@ -295,7 +295,7 @@ fn the_fingerprint_agrees_with_the_scenarios() {
 fn it_fails_a_migration_that_production_would_not_undo_whole() {
     let stage = Stage::new();
     let (backfill, record) = ("update customer set cents = 0", "insert into schema_migrations values ('2')");
-    stage.rehearse(&[], &format!("{backfill}; {record}"), 3).says(&["--migration would be refused"]);
+    stage.rehearse(&[], &format!("{backfill}; {record}"), 3).says(&["--deploy would be refused"]);
     let recorded = format!("begin; alter table wish add note text; {record}; commit");
     stage.rehearse(&[], &format!("{recorded}; {backfill}"), 3).says(&["--migration does not take"]);
     stage.assert_clean();

@@ -1,14 +1,14 @@
 //! Columns that get their values from what later work wrote elsewhere: as the operator says, or as the selected work
 //! plainly copied them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use crate::ddl::WantedSchema;
 use crate::error::Result;
 use crate::journal::{Event, Window};
 use crate::model::sql::Sql;
-use crate::model::{ColumnDef, ObjectId, ObjectKind, Oid, Retyping, SentRow, SessionSettings, Value};
+use crate::model::{ColumnDef, EventId, ObjectId, ObjectKind, Oid, Retyping, SentRow, SessionSettings, Value, ascii};
 use crate::repair::EventClasses;
 use crate::repair::delta::{are_alike, is_rounded};
 use crate::rows::conversion::{Conversion, Converter};
@@ -27,6 +27,8 @@ pub struct Carry {
     pub source: Oid,
     pub reads: Vec<i16>,
     pub value: CarriedValue,
+    /// Writes before this event were still in the old form.
+    pub since: EventId,
 }
 
 impl Carry {
@@ -68,16 +70,44 @@ pub fn copied(conversion: Option<&Rc<Conversion>>, value: &Value, converter: &dy
     }
 }
 
+/// Two flags must each have been copied so often.
+const FLAGS_COPIED: u64 = 10;
+
 /// What the selected rows show of a new column beside an old one.
 #[derive(Default)]
 struct Evidence {
     differs: bool,
+    /// The first three different values that it got, each with its number of rows.
+    values: Vec<(Value, u64)>,
+}
+
+impl Evidence {
+    fn add(&mut self, value: &Value, is_copy: bool) {
+        self.differs |= !is_copy;
+        match self.values.iter().position(|(known, _)| known == value) {
+            Some(at) => self.values[at].1 += 1,
+            None if self.values.len() < 3 => self.values.push((value.clone(), 1)),
+            None => {}
+        }
+    }
+
     /// Zero is zero in any unit.
-    is_telling: bool,
+    fn tells_unit(&self) -> bool {
+        let texts = self.values.iter().filter_map(|(value, _)| value.as_ref());
+        texts.into_iter().any(|text| text.is_large() || text.iter().any(|byte| !b"0.".contains(byte)))
+    }
+
+    /// Unrelated columns often agree in one value, or in a few rows with a flag set.
+    fn tells_origin(&self) -> bool {
+        let is_flag = |value: &Value| ascii(value).is_some_and(|text| text.len() == 1 && !("2"..="9").contains(&text));
+        let is_chance = |(value, rows): &(Value, u64)| is_flag(value) && *rows < FLAGS_COPIED;
+        self.values.len() > 2 || self.values.len() == 2 && !self.values.iter().any(is_chance)
+    }
 }
 
 /// The columns that the selection made and filled with the values of one that it dropped, or whose name it gave them.
-/// A column that is still there under its name may have been copied as a snapshot, so it is no candidate.
+/// A column that is still there under its name may have been copied as a snapshot, so it is no candidate. If it has the
+/// same values, it may well have been the source.
 pub fn copied_columns(wanted_schema: &WantedSchema, classes: &EventClasses) -> Result<Vec<Carry>> {
     let (view, catalog) = (&wanted_schema.view, wanted_schema.view.catalog());
     let is_stored = |id: &&ObjectId| {
@@ -99,14 +129,19 @@ pub fn copied_columns(wanted_schema: &WantedSchema, classes: &EventClasses) -> R
         )
     };
     let mut pairs: BTreeMap<(ObjectId, ObjectId), Evidence> = BTreeMap::new();
+    let mut rivals = BTreeSet::new();
     for new in columns.iter().filter(|new| wanted_schema.is_doomed(**new) && wanted_schema.live(**new).is_some()) {
         let is_replaced = |old: &&ObjectId| {
             old.1 == new.1
                 && wanted_schema.get(**old).is_some()
                 && (wanted_schema.live(**old).is_none() || has_name(*new, **old))
         };
-        let olds = columns.iter().filter(is_replaced).filter(|_| !is_recomputed(new));
-        pairs.extend(olds.map(|old| ((*new, *old), Evidence::default())));
+        let olds: Vec<ObjectId> = columns.iter().filter(is_replaced).filter(|_| !is_recomputed(new)).copied().collect();
+        let present = catalog.now(new.1).into_iter().flat_map(|table| &table.columns);
+        let mut staying: Vec<ObjectId> = present.map(|column| ObjectId::column(new.1, column.number)).collect();
+        staying.retain(|own| !wanted_schema.is_doomed(*own) && !olds.contains(own) && !olds.is_empty());
+        pairs.extend(olds.iter().chain(&staying).map(|old| ((*new, *old), Evidence::default())));
+        rivals.extend(staying.into_iter().map(|own| (*new, own)));
     }
     let ids = classes.selected.ids();
     let events = classes.start..ids.max().filter(|_| !pairs.is_empty()).map_or(classes.start, |last| last + 1);
@@ -117,27 +152,33 @@ pub fn copied_columns(wanted_schema: &WantedSchema, classes: &EventClasses) -> R
         for event in entry.events().take_while(|_| matters) {
             let (id, Event::Row(change)) = event? else { continue };
             let Some(row) = SentRow::new(catalog, id, &change).filter(|_| ids.contains(id)) else { continue };
-            for ((new, old), evidence) in pairs.iter_mut().filter(|((new, _), _)| new.1 == row.top.oid) {
-                let Some(value @ Some(text)) = row.written(new.2 as i16) else { continue };
+            for ((new, old), evidence) in
+                pairs.iter_mut().filter(|((new, _), own)| new.1 == row.top.oid && !own.differs)
+            {
+                let Some(value @ Some(_)) = row.written(new.2 as i16) else { continue };
                 let is_copy = row
                     .value(row.image(), old.2 as i16)
                     .is_some_and(|had| are_alike(had, value) || is_rounded(had, value) && has_name(*new, *old));
-                evidence.differs |= !is_copy;
-                evidence.is_telling |= text.is_large() || text.iter().any(|byte| !b"0.".contains(byte));
+                evidence.add(value, is_copy);
             }
             if pairs.values().all(|evidence| evidence.differs) {
                 return Ok(Vec::new());
             }
         }
     }
-    pairs.retain(|_, evidence| evidence.is_telling && !evidence.differs);
+    pairs.retain(|_, evidence| !evidence.differs);
+    rivals.retain(|pair| pairs.remove(pair).is_some());
+    pairs.retain(|(new, old), evidence| match has_name(*new, *old) {
+        true => evidence.tells_unit(),
+        false => evidence.tells_origin() && rivals.iter().all(|(own, _)| own != new),
+    });
     let is_only = |pair: &&(ObjectId, ObjectId)| {
         pairs.keys().all(|other| other == *pair || other.0 != pair.0 && other.1 != pair.1)
     };
     let def = |id: &ObjectId| catalog.versions(id.1).iter().rev().find_map(|version| version.def.column(id.2 as i16));
     let carry = |(new, old): &(ObjectId, ObjectId)| {
         let value = CarriedValue::Copy(conversion(def(new)?, def(old)?));
-        Some(Carry { target: *old, source: new.1, reads: vec![new.2 as i16], value })
+        Some(Carry { target: *old, source: new.1, reads: vec![new.2 as i16], value, since: 0 })
     };
     Ok(pairs.keys().filter(is_only).filter_map(carry).collect())
 }

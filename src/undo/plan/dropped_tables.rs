@@ -1,6 +1,5 @@
 //! Later writes to the tables that the plan drops. Those to a shadow table go to the original that gets its name back.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::fold::UndoFold;
@@ -10,23 +9,11 @@ use crate::error::Result;
 use crate::journal::Entry;
 use crate::model::{ColumnDef, Counts, Image, ObjectId, Oid, Transaction, Value};
 use crate::repair::{EventClass, TableShape};
-use crate::rows::{Converter, Item, LiveChange, SchemaMapping, ShadowTable, Step, TableShapes, Unasked, copied};
-use crate::spill::{HashFile, RowId};
+use crate::rows::{Converter, Item, LiveChange, SchemaMapping, ShadowTable, Step, TableShapes, copied};
+use crate::spill::RowId;
 
 /// In place of a row: later work has deleted it, or changed its key.
 const GONE: u64 = u64::MAX;
-
-pub struct ShadowRows {
-    /// The original's row for each key that later work has written.
-    keys: HashFile,
-    defaults: BTreeMap<ObjectId, Unasked>,
-}
-
-impl ShadowRows {
-    pub fn new(scratch: &std::path::Path) -> Self {
-        Self { keys: HashFile::new(scratch.into(), 4 << 20), defaults: BTreeMap::new() }
-    }
-}
 
 /// A change to a shadow, in the columns of its original.
 struct Translation {

@@ -11,10 +11,9 @@ use std::sync::Arc;
 use roaring::{RoaringBitmap, RoaringTreemap};
 use tokio_util::sync::CancellationToken;
 
-use super::dropped_tables::ShadowRows;
 use super::duplicates::{DuplicateCounts, RowCounter};
 use super::followed_table::FollowedTable;
-use super::later_data::{Carrying, LaterData};
+use super::later_state::{Carrying, LaterData, ShadowRows};
 use super::moved_keys::MovedKeys;
 use super::options::ConflictOptions;
 use super::renumber::Renumbering;

@@ -1,59 +1,20 @@
 //! What becomes of later writes to the tables and columns that the plan drops: they are carried back, saved, or lost.
 
-use std::collections::BTreeMap;
-
-use roaring::RoaringBitmap;
-
 use super::fold::UndoFold;
 use super::followed_table::{FollowedTable, salted};
+use super::later_state::Carrying;
 use super::row::{Carried, Row, RowFate};
 use crate::error::Result;
 use crate::model::{EventId, Image, ObjectId, Oid, Value, Xid};
 use crate::repair::{RowIdentity, digest};
 use crate::rows::{CarriedValue, Carry, LiveChange, SavedTable, Step, copied};
 
-/// Later writes to a table or a column that the plan drops.
-#[derive(Default)]
-pub struct DroppedWrites {
-    pub rows: u64,
-    /// The first few.
-    pub xids: Vec<Xid>,
-    /// Some are in no saved table.
-    pub is_lost: bool,
-}
-
-#[derive(Default)]
-pub struct LaterData {
-    pub dropped_writes: BTreeMap<ObjectId, DroppedWrites>,
-    /// The rows that got a value, for each column or table that later writes were carried to.
-    pub carried: BTreeMap<ObjectId, RoaringBitmap>,
-    /// The rows with an expression that a server has yet to evaluate.
-    pub pending: RoaringBitmap,
-}
-
-/// What a later step means for the carries of its table.
-#[derive(Default)]
-pub struct Carrying {
-    /// Each by its place among the plan's, with the column that it writes and the value if that is known.
-    due: Vec<(usize, usize, Option<Value>)>,
-    /// The dropped columns that it wrote, and that nothing carries.
-    pub lost: Vec<ObjectId>,
-}
-
-impl Carrying {
-    pub fn is_due(&self) -> bool {
-        !self.due.is_empty()
-    }
-
-    pub fn columns(&self) -> impl Iterator<Item = usize> {
-        self.due.iter().map(|(_, column, _)| *column)
-    }
-}
-
 /// A direct write to the column itself wins over what is worked out for it.
 fn is_due(carry: &Carry, column: usize, step: &Step, live: &LiveChange) -> bool {
     let is_direct = !carry.converts() && step.changed().any(|own| own == column);
-    if step.before.is_some() {
+    if step.id < carry.since {
+        return false;
+    } else if step.before.is_some() {
         return carry.reads.iter().any(|number| live.writes(*number)) && !is_direct || is_direct && carry.fills();
     }
     let is_written = |number: &i16| {
@@ -144,10 +105,15 @@ impl UndoFold {
                 let kept = step.shape.key.iter().filter(|column| step.changed().all(|own| own != **column));
                 restored.extend(kept.map(|column| (&step.shape.columns[*column].name, row.wanted(*column).clone())));
             }
-            // What a sequence or a clock gave an insert is no conflict, but it may as well have been typed.
-            let is_dropped = |column: &ObjectId| self.schema_mapping.wanted_schema.is_doomed(*column);
-            let has_data = !lost.is_empty()
-                || step.before.is_none() && live.drawn.iter().any(|own| is_dropped(own) && live.writes(own.2 as i16));
+            // A NULL is no conflict, and nor is what a sequence or a clock gave an insert. But either may have been meant.
+            let (mapping, others) =
+                (&self.schema_mapping, if step.before.is_some() { &live.present } else { &live.drawn });
+            let is_lost = |column: &ObjectId| {
+                mapping.wanted_schema.is_doomed(*column)
+                    && live.writes(column.2 as i16)
+                    && mapping.replacements.carries.iter().all(|carry| !carry.takes(*column))
+            };
+            let has_data = !lost.is_empty() || others.iter().any(is_lost);
             is_saved = self.save(step.leaves, live, (has_data, &restored), (step.id, xid))?;
         }
         lost.iter().for_each(|column| self.drop_write(*column, xid, is_saved));
@@ -183,6 +149,9 @@ impl UndoFold {
             was_saved = true;
         }
         let Some(saved) = self.saved_table(leaves[1]) else { return Ok(false) };
+        if has_data && !was_saved && change.after.is_none() {
+            *self.later_data.unsaved_deletes.entry(saved.source).or_default() += 1;
+        }
         let Some(after) = change.after.as_ref().filter(|_| has_data || was_saved) else { return Ok(true) };
         let Some((mut image, key)) = picked(&saved, after) else { return Ok(false) };
         for (name, value) in restored {

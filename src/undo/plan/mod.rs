@@ -11,6 +11,7 @@ mod followed_table;
 mod keyless;
 mod later_changes;
 mod later_data;
+mod later_state;
 mod loss;
 mod moved_keys;
 mod moved_rows;

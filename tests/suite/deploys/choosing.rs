@@ -80,6 +80,9 @@ fn a_backfill_in_a_thousand_batches_takes_one_more_flag() {
     app.batch_execute("update account set logins = logins + 1 where id = 1").unwrap();
     let refusal = walback.run(&["undo", "--deploy", "last", "--execute", "--yes"]).exits(3);
     let refusal = refusal.says(&["1000 transactions: update 1 to 9 rows of public.account (email, is_clean)"]);
+    assert!(
+        refusal.stderr.ends_with("this takes them in:\n  walback undo --deploy last --include-unclear --execute\n")
+    );
     paste(&walback, &refusal).exits(0);
     assert_eq!(logins(&db), "1001|3000");
 }

@@ -7,7 +7,8 @@ use serde_json::json;
 use super::paste;
 use crate::support::{Db, OnDrop, Rig, TOKEN, Walback, assert_same, server, wait_for};
 
-const PEOPLE: &str = "create table person (id int primary key, name text, tags jsonb default '{}', age int default 1);
+const PEOPLE: &str =
+    "create table person (id int primary key, name varchar(40), tags jsonb default '{}', age int default 1);
     insert into person select n, 'A B C' from generate_series(1, 20) n";
 const SPLIT: &str = "alter table person add first text, add last text;
     update person set first = 'A', last = 'B'; alter table person drop name;
@@ -28,7 +29,9 @@ fn bad_flags_are_errors_in_the_preview() {
         ("--carry", "person.name='last'", "names no column"),
         ("--carry", "person.name=last::int", "invalid input"),
         ("--carry", "person.name=last || nextval('note_id_seq')", "read-only"),
-        ("--carry", "person.name=unnest(array[first, last])", "one value for each row"),
+        ("--carry", "person.age=length(unnest(array[first, last]))", "one value for each row"),
+        ("--carry", "person.name=repeat(last, 41)", "too long"),
+        ("--carry", "person.name=max(last)", "aggregate"),
         ("--carry", "person.name", "no expression"),
         ("--merge", "person.age", "not a jsonb or array column"),
         ("--merge", "person.tgas", "did you mean tags?"),
@@ -70,6 +73,36 @@ fn no_command_is_offered_where_only_the_operator_knows_the_value() {
     db.psql("insert into person (id, first) values (30, 'x')");
     let plan = walback.run(&["undo", "--xid", &bad, "--json"]).exits(3).json();
     assert_eq!((&plan["error"]["command"], &plan["remedy"]), (&json!(null), &json!(null)));
+}
+
+#[test]
+fn a_unit_is_converted_back_only_by_the_operator_and_only_after_its_change() {
+    let setup =
+        "create table parcel (id int primary key, grams int, cents int); insert into parcel values (1, 1500, 1)";
+    let Rig { walback, db, cluster: _cluster } = Rig::new(setup);
+    let label = |work: &str| db.commit(&format!("select walback.label('units'); {work}"));
+    label("alter table parcel add note text");
+    db.psql("insert into parcel values (2, 5999, 20)");
+    label("alter table parcel alter grams type bigint using grams / 1000");
+    db.psql("insert into parcel values (3, 7, 30)");
+    label("update parcel set cents = cents * 100 where id = 1");
+    db.psql("insert into parcel values (4, 8, 4000)");
+    let refusal = walback.run(&["undo", "--label", "units", "--json"]).exits(3).says(&["--carry"]).json();
+    assert_eq!(refusal["remedy"], json!(null));
+    walback
+        .undo(&["--label", "units", "--carry", "parcel.grams=grams * 1000", "--carry", "parcel.cents=cents / 100"])
+        .exits(0);
+    assert_eq!(db.rows("parcel"), "(1,1500,1) (2,5999,20) (3,7000,30) (4,8000,40)");
+}
+
+#[test]
+fn what_is_neither_carried_nor_saved_draws_a_warning() {
+    let Rig { walback, db, cluster: _cluster } = Rig::new(PEOPLE);
+    let bad = db.commit(&format!("{SPLIT}; insert into note values (1, 'a')"));
+    db.psql("delete from note; update person set last = 'x' where id = 1");
+    let carry = "person.name=(select body from note where body = first || last)";
+    let preview = walback.run(&["undo", "--xid", &bad, "--carry", carry, "--save-later", "saved"]).exits(0);
+    preview.says(&["NULL in 1 row", "only what its subquery reads", "deleted 1 row of public.note"]);
 }
 
 #[test]

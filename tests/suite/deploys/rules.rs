@@ -26,10 +26,11 @@ fn every_undo_applies_them_and_every_preview_names_them() {
     let bad = db.commit("update account set balance = 99, tags = '{}', email = 'bad' where id < 3; delete from visit");
     db.psql("update account set balance = balance + 1, tags = tags || '{b}', updated_at = '2021-01-01' where id = 1");
     let since = db.psql("select now()");
-    walback
-        .run(&["undo", "--xid", &bad])
-        .exits(0)
-        .says(&["audit: its rows are left alone", "updated_at: gets the present time"]);
+    walback.run(&["undo", "--xid", &bad]).exits(0).says(&[
+        "audit: its rows are left alone",
+        "updated_at: gets the present time",
+        "'now'",
+    ]);
     walback.run(&["undo", "--xid", &bad, "--no-rules"]).exits(3);
     walback.undo(&["--xid", &bad]).exits(0);
     let rows = db.psql(&format!("select balance, tags, email, updated_at > '{since}' from account order by id"));
@@ -60,4 +61,13 @@ fn a_mistake_is_named_with_its_line_and_changes_nothing() {
     walback.run(&["undo", "--xid", &bad]).exits(2).says(&["line 3"]);
     set(&walback, b"").exits(0);
     walback.undo(&["--xid", &bad]).exits(0);
+}
+
+#[test]
+fn no_wildcard_leaves_the_version_table_alone() {
+    let Rig { walback, db, cluster: _cluster } = Rig::new("create table schema_migrations (version text primary key)");
+    set(&walback, b"leave_alone = ['*']").exits(0);
+    db.commit("create table doc (); insert into schema_migrations values ('1')");
+    walback.undo(&["--deploy", "last"]).exits(0);
+    assert_eq!(db.rows("schema_migrations"), "");
 }

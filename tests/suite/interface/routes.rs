@@ -53,6 +53,7 @@ fn every_route_is_documented_and_answers() {
     call("POST /v1/plans/{id}/execute", "p1", none(), 202);
     assert_eq!(call("GET /v1/jobs/{id}?wait=true", "j2", none(), 200)["outcome"], "complete");
     call("GET /v1/jobs/{id}/conflicts", "j2", none(), 200);
+    call("GET /v1/jobs/{id}/relapses", "j2", none(), 200);
     call("POST /v1/jobs/{id}/cancel", "j2", none(), 200);
     assert_eq!([db.rows("t"), spare.rows("t")], ["(1,a)", "(1,a)"]);
 
@@ -63,7 +64,7 @@ fn every_route_is_documented_and_answers() {
     call("POST /v1/set-aside/retry", "", json!({"target": copy.url}), 200);
     call("POST /v1/set-aside/discard", "", json!({"target": copy.url, "all": true}), 200);
 
-    let reads = "status doctor transactions changes report timeline history?table=t&key=1 export plans jobs points followers set-aside";
+    let reads = "status doctor transactions changes report timeline history?table=t&key=1 export plans jobs points followers set-aside migrations rules";
     for path in
         reads.split(' ').map(|name| format!("/v1/{name}")).chain(["/healthz", "/readyz", "/metrics"].map(Into::into))
     {
@@ -71,6 +72,9 @@ fn every_route_is_documented_and_answers() {
     }
     let code = call("POST /v1/sign-in-codes", "", none(), 200);
     call("POST /v1/sign-in", "", code, 200);
+    call("PUT /v1/rules", "", json!({"text": "leave_alone = ['t']"}), 200);
+    let past = Db::create(&cluster, "past", "");
+    assert_eq!(call("POST /v1/restore", "", json!({"as_of": db.lsn(), "target": past.url}), 200)["rows"], 1);
     call("POST /v1/verify", "", none(), 200);
     call("POST /v1/purge", "", json!({"before": "1h ago", "dry_run": true}), 200);
 
