@@ -44,8 +44,11 @@ impl WantedSchema {
     pub fn has_lost_its_place(&self, column: ObjectId) -> bool {
         let Some((_, cause)) = self.changed.get(&column) else { return false };
         let states = self.objects().states(column);
-        let is_restored = self.view.history().undos.iter().any(|undo| undo.events.contains(&states[0].since));
-        let is_successor = self.lineages.forebear(column).is_some_and(|(_, since)| since >= self.start);
+        let is_restored = |member: ObjectId| {
+            self.view.history().undos.iter().any(|undo| undo.events.contains(&self.objects().states(member)[0].since))
+        };
+        let mut heirs = self.lineages.members(column).into_iter().skip(1);
+        let is_successor = heirs.any(|(heir, since)| since >= self.start && !is_restored(heir));
         let was_moved = states.windows(2).filter(|pair| (self.start..=*cause).contains(&pair[1].since)).any(|pair| {
             pair[0]
                 .object
@@ -53,7 +56,7 @@ impl WantedSchema {
                 .zip(pair[1].object.as_ref())
                 .is_some_and(|(old, new)| old.address() != new.address())
         });
-        is_successor && !is_restored || was_moved
+        is_successor || was_moved
     }
 
     /// The parents that a live table keeps throughout. Their order counts, so those after a change are given anew.

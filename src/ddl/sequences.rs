@@ -62,10 +62,28 @@ impl<'a> Builder<'a> {
     fn feeder(&self, column: ObjectId, is_live: bool) -> Option<&'a Object> {
         let wanted_schema = self.wanted_schema;
         let find = |id: ObjectId| if is_live { wanted_schema.live(id) } else { wanted_schema.get(id) };
-        let supplier =
-            wanted_schema.changed.keys().filter_map(|id| find(*id)).find(|own| own.parent == Some(column))?;
+        let is_heir = !is_live && wanted_schema.changed.contains_key(&ObjectId::relation(column.1));
+        let untouched = wanted_schema.objects().current().take_while(|_| is_heir).map(|own| own.id);
+        let parts = wanted_schema.changed.keys().copied().chain(untouched);
+        let supplier = parts.filter_map(find).find(|own| own.parent == Some(column))?;
         let mut drawn = supplier.uses.iter().filter_map(|used| find(*used)).chain([supplier]);
         drawn.find(|own| matches!(own.kind, Kind::Sequence | Kind::Identity) && own.facet("cycle").is_none())
+    }
+
+    /// The column itself or, if its table is dropped, its namesake in the table that gets the name.
+    fn heir(&self, column: ObjectId) -> Option<ObjectId> {
+        let (wanted_schema, table) = (self.wanted_schema, ObjectId::relation(column.1));
+        if !wanted_schema.is_doomed(table) {
+            return Some(column);
+        }
+        let (live, name) = (wanted_schema.live(table)?, &wanted_schema.live(column)?.name);
+        let mut wanted = wanted_schema.changed.values().filter_map(|(wanted, _)| wanted.as_ref());
+        let heir = wanted.find(|own| (own.kind, own.parent, &own.name) == (live.kind, live.parent, &live.name))?;
+        wanted_schema
+            .within(heir.id)
+            .into_iter()
+            .find(|own| own.kind == Kind::Column && own.name == *name)
+            .map(|own| own.id)
     }
 
     /// For each column that goes over to another sequence, the one that it has and the one that it gets.
@@ -73,14 +91,17 @@ impl<'a> Builder<'a> {
         let changed = self.wanted_schema.changed.keys().filter_map(|lineage| self.wanted_schema.live(*lineage));
         let columns =
             changed.filter(|own| matches!(own.kind, Kind::Default | Kind::Identity)).filter_map(|own| own.parent);
-        let pairs = columns.filter_map(|column| self.feeder(column, true).zip(self.feeder(column, false)));
+        let pairs = columns.filter_map(|column| self.feeder(column, true).zip(self.feeder(self.heir(column)?, false)));
         pairs.filter(|(old, new)| old.id != new.id && step(old).signum() == step(new).signum()).collect()
     }
 
     /// Moves a sequence past all that its forerunner has handed out, also for rows that are gone again.
     pub fn succeed(&mut self, (old, new): (&Object, &Object)) {
         self.make_transactional(new);
-        let next = sql!("nullif(pg_catalog.current_setting('walback.next_{}', true), '')", old.id.1);
+        let next = sql!("nullif(pg_catalog.current_setting('walback.next_{}', true), '')::numeric", old.id.1);
+        // To follow one that is out of range would leave it nothing to hand out.
+        let [low, high] = ["minvalue", "maxvalue"].map(|bound| new.keyword(bound).unwrap_or("null".into()));
+        let next = sql!("select n from (select {next}) w(n) where n between {low} and {high}", next, low, high);
         self.advance(&self.name(new.id), new, next);
     }
 

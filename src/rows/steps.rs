@@ -243,7 +243,9 @@ impl TableShapes {
     ) -> Result<Option<Box<LiveChange>>> {
         let (mapping, root) = (&self.schema_mapping, own.shape.oid);
         let is_read = mapping.shrinks(root) || mapping.replacements.carries.iter().any(|carry| carry.target.1 == root);
-        if !is_read || mapping.class(xid, id, root) != EventClass::Kept {
+        if !is_read
+            || mapping.class(xid, id, root) != EventClass::Kept && !mapping.replacements.relays.events.contains(id)
+        {
             return Ok(None);
         }
         let live = self.live();

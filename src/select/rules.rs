@@ -7,7 +7,7 @@ use super::names::resolve_tables;
 use crate::error::Result;
 use crate::journal::View;
 use crate::model::name::ColumnPattern;
-use crate::model::{Catalog, ColumnDef, Oid, TableDef, words};
+use crate::model::{Catalog, ChangeSet, ColumnDef, Oid, TableDef, words};
 use crate::repair::{Rule, RuleKind, supports_delta, supports_merge};
 
 /// Each column by its top table and its number there.
@@ -50,6 +50,24 @@ pub fn ruled_columns(catalog: &Catalog, kind: RuleKind, typed: &str) -> Result<B
 }
 
 impl Rules {
+    /// Stops leaving alone the tables that these changes made in the place of an older one, and returns them. Their
+    /// rows are copies of those that come back.
+    pub fn release_rebuilt(&mut self, catalog: &Catalog, changes: &ChangeSet) -> Vec<Oid> {
+        let names = |table: Oid| catalog.versions(catalog.root(table)).iter().map(|own| own.def.qualified());
+        let is_made = |table: &Oid| catalog.versions(*table).first().is_some_and(|first| changes.has(first.since));
+        let (made, older): (Vec<Oid>, Vec<Oid>) = self.left_alone.iter().partition(|table| is_made(table));
+        if made.is_empty() {
+            return made;
+        }
+        let before = changes.ids().min().unwrap_or(0).saturating_sub(1);
+        let is_there = |table: &Oid| catalog.def_at(*table, before).is_some();
+        let taken: BTreeSet<String> = older.into_iter().filter(is_there).flat_map(names).collect();
+        let is_rebuilt = |table: &Oid| is_made(&catalog.root(*table)) && names(*table).any(|own| taken.contains(&own));
+        let rebuilt: Vec<Oid> = made.into_iter().filter(is_rebuilt).collect();
+        self.left_alone.retain(|table| !rebuilt.contains(table));
+        rebuilt
+    }
+
     pub fn resolve(view: &View, rules: &[Rule]) -> Result<Self> {
         let catalog = view.catalog();
         let versions = if rules.is_empty() { BTreeSet::new() } else { version_tables(view) };

@@ -16,7 +16,7 @@ use crate::select::{Rules, column_names, resolve_columns, resolve_tables, ruled_
 pub fn rules(
     session: &Session,
     shapes: &TableShapes,
-    UndoSpec { request, rules, .. }: &UndoSpec,
+    UndoSpec { request, rules, selected, .. }: &UndoSpec,
     policy: Policy,
 ) -> Result<ConflictOptions> {
     let view = &shapes.view;
@@ -26,6 +26,7 @@ pub fn rules(
         standing: Rules::resolve(view, rules)?,
         ..ConflictOptions::default()
     };
+    rules.standing.release_rebuilt(view.catalog(), &selected.changes);
     for (typed, own) in request.on_conflict.tables() {
         let tables = name::list(typed, &|one| resolve_tables(view.catalog(), one))?;
         rules

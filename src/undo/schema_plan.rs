@@ -91,6 +91,7 @@ impl SchemaPlanner<'_> {
                 return Err(error.detail(words::list(&script.misplaced)).hint(hint));
             } else if found.is_empty() {
                 let tables = self.spec.selected.tables.iter().flat_map(|table| shapes.roots(*table)).chain(losing);
+                let tables = tables.chain(schema_mapping.replacements.carries.iter().map(|carry| carry.target.1));
                 classes.tables = Some(tables.collect());
                 let saved = request.save_later.as_ref().map(|typed| saving::plan(&schema_mapping, typed, &mut script));
                 let saved = saved.transpose()?.unwrap_or_default();

@@ -41,12 +41,25 @@ impl UndoService {
         wider: &mut Option<Selection>,
         cancel: &CancellationToken,
     ) -> Result<Selected> {
-        let left_alone = Rules::resolve(view, rules)?.left_alone;
-        let selector = &selector(view, &request.select, request, &left_alone)?;
-        require_start(view, selector)?;
-        let mut evaluator = SqlEvaluator::new(self.capture.applier(), cancel);
-        let mut selected = Selected::find(view, selector, &mut evaluator)?;
-        selected.warnings.extend(evaluator.finish()?);
+        let mut rules = Rules::resolve(view, rules)?;
+        let find = |rules: &Rules| -> Result<(Selector, Selected)> {
+            let selector = selector(view, &request.select, request, &rules.left_alone)?;
+            require_start(view, &selector)?;
+            let mut evaluator = SqlEvaluator::new(self.capture.applier(), cancel);
+            let mut selected = Selected::find(view, &selector, &mut evaluator)?;
+            selected.warnings.extend(evaluator.finish()?);
+            Ok((selector, selected))
+        };
+        let found = find(&rules)?;
+        let rebuilt = rules.release_rebuilt(view.catalog(), &found.1.changes);
+        let (ref selector, mut selected) = if rebuilt.is_empty() { found } else { find(&rules)? };
+        selected.warnings.extend(rebuilt.iter().map(|table| {
+            let table = view.catalog().name(*table);
+            format!(
+                "the selected work rebuilt {table}, so what it wrote to the new table is undone in spite of leave_alone"
+            )
+        }));
+        let left_alone = rules.left_alone;
         if !request.no_dependents {
             self.add_dependents(view, request, &left_alone, &mut selected, cancel)?;
         }

@@ -143,6 +143,14 @@ pub fn copied_columns(wanted_schema: &WantedSchema, classes: &EventClasses) -> R
         pairs.extend(olds.iter().chain(&staying).map(|old| ((*new, *old), Evidence::default())));
         rivals.extend(staying.into_iter().map(|own| (*new, own)));
     }
+    // An undo may have made a column again since the selected work filled it.
+    let as_filled = |column: ObjectId| {
+        let members = wanted_schema.lineages.members(column).into_iter().map(|(member, _)| member);
+        let made = |own: &ObjectId| catalog.objects.states(*own).first().map_or(0, |first| first.since);
+        let mut earlier = members.filter(|own| made(own) < classes.start || classes.selected.has(made(own)));
+        earlier.rfind(|own| own.1 == column.1).unwrap_or(column).2 as i16
+    };
+    let numbers: BTreeMap<ObjectId, i16> = pairs.keys().map(|(new, _)| (*new, as_filled(*new))).collect();
     let ids = classes.selected.ids();
     let events = classes.start..ids.max().filter(|_| !pairs.is_empty()).map_or(classes.start, |last| last + 1);
     for entry in view.entries(Window { events, ..Window::default() })? {
@@ -155,7 +163,7 @@ pub fn copied_columns(wanted_schema: &WantedSchema, classes: &EventClasses) -> R
             for ((new, old), evidence) in
                 pairs.iter_mut().filter(|((new, _), own)| new.1 == row.top.oid && !own.differs)
             {
-                let Some(value @ Some(_)) = row.written(new.2 as i16) else { continue };
+                let Some(value @ Some(_)) = row.written(numbers[new]) else { continue };
                 let is_copy = row
                     .value(row.image(), old.2 as i16)
                     .is_some_and(|had| are_alike(had, value) || is_rounded(had, value) && has_name(*new, *old));

@@ -5,6 +5,7 @@
 mod carries;
 mod copied_tables;
 mod recoded_keys;
+mod relays;
 mod shadow_tables;
 mod traded_names;
 
@@ -16,6 +17,7 @@ pub use self::carries::{CarriedValue, Carry, copied, copied_columns};
 pub use self::copied_tables::CopiedTables;
 use self::copied_tables::ReadTable;
 pub use self::recoded_keys::RecodedKeys;
+pub use self::relays::Relays;
 pub use self::shadow_tables::ShadowTable;
 pub use self::traded_names::TradedNames;
 use crate::ddl::WantedSchema;
@@ -30,6 +32,7 @@ pub struct Replacements {
     pub keys: RecodedKeys,
     pub shadows: Vec<ShadowTable>,
     pub carries: Vec<Carry>,
+    pub relays: Relays,
 }
 
 impl Replacements {
@@ -41,12 +44,13 @@ impl Replacements {
         scratch: &Path,
         cancel: &CancellationToken,
     ) -> Result<Self> {
-        let (mut shadows, mut carries) = Default::default();
+        let (mut shadows, mut carries) = (Vec::new(), Vec::new());
         if can_carry {
             shadows = ShadowTable::find_all(wanted_schema, classes, read, scratch)?;
             carries = copied_columns(wanted_schema, classes)?;
         }
         Ok(Self {
+            relays: Relays::find(wanted_schema, (classes, &shadows), scratch)?,
             shadows,
             carries,
             copies: CopiedTables::find(&wanted_schema.view, classes, damaged, read)?,

@@ -11,7 +11,7 @@ use super::carries::conversion;
 use super::copied_tables::ReadTable;
 use crate::ddl::WantedSchema;
 use crate::error::Result;
-use crate::model::{Catalog, EventId, Image, Object, ObjectId, ObjectKind, Oid, TableDef, Triggers, Xid};
+use crate::model::{Catalog, EventId, Image, Object, ObjectId, ObjectKind, Oid, TableDef, Triggers, Version, Xid};
 use crate::repair::delta::{are_alike, is_rounded};
 use crate::repair::{EventClasses, digest};
 use crate::rows::conversion::Conversion;
@@ -96,20 +96,28 @@ impl ShadowTable {
     fn find(
         wanted_schema: &WantedSchema,
         classes: &EventClasses,
-        (live, original): (&Arc<TableDef>, Oid),
+        (live, lineage): (&Arc<TableDef>, Oid),
         read: ReadTable,
         scratch: &Path,
     ) -> Result<Option<Self>> {
         let (view, catalog, objects) = (&wanted_schema.view, wanted_schema.view.catalog(), wanted_schema.objects());
-        let named = catalog.versions(live.oid).iter().rev().take_while(|own| own.def.qualified() == live.qualified());
-        let Some(named) = named.last().filter(|named| classes.selected.has(named.since)) else { return Ok(None) };
+        let gives_name = |[old, new]: &&[Version; 2]| {
+            let name = new.def.qualified();
+            classes.selected.has(new.since) && name == live.qualified() && name != old.def.qualified()
+        };
+        let versions = catalog.versions(live.oid);
+        let named = versions.array_windows().rfind(gives_name).map(|[_, new]| new);
+        let made = versions.first().filter(|first| first.def.qualified() == live.qualified());
+        let Some(named) = named.or(made) else { return Ok(None) };
         let Some(since) = view.find(named.xid)?.map(|entry| entry.txn.events.end) else { return Ok(None) };
+        let members = wanted_schema.lineages.members(ObjectId::relation(lineage));
+        let original = members.iter().rfind(|(_, from)| *from < since).map_or(lineage, |(member, _)| member.1);
         let dropped = catalog.versions(original).iter().find(|own| own.dropped && own.since < since);
         let end = dropped.map_or((since, named.xid), |own| (own.since, own.xid));
         let (Some(old), Some(new)) = (catalog.def_at(original, end.0 - 1), catalog.def_at(live.oid, since - 1)) else {
             return Ok(None);
         };
-        let (old_parts, new_id) = (wanted_schema.within(ObjectId::relation(original)), ObjectId::relation(live.oid));
+        let (old_parts, new_id) = (wanted_schema.within(ObjectId::relation(lineage)), ObjectId::relation(live.oid));
         let has_effect = |part: &&&Object| {
             let code = Triggers::default().code(catalog, part, classes.start.saturating_sub(1));
             matches!(part.kind, ObjectKind::Trigger | ObjectKind::Rule)
@@ -172,6 +180,11 @@ impl ShadowTable {
                 has_same_default: new_default == default_of(old_parts.iter().copied(), target),
             }
         };
-        Ok(Some(Self { shadow: live.oid, original, since, columns: shared.iter().enumerate().map(column).collect() }))
+        Ok(Some(Self {
+            shadow: live.oid,
+            original: lineage,
+            since,
+            columns: shared.iter().enumerate().map(column).collect(),
+        }))
     }
 }

@@ -102,7 +102,7 @@ impl UndoFold {
         txn: &Transaction,
     ) -> Result<bool> {
         let counts = |root: Oid| {
-            let own = txn.counts.iter().filter(|(table, _)| shapes.view.catalog().root(*table) == root);
+            let own = txn.counts.iter().filter(|(table, _)| shapes.root(*table) == root);
             own.flat_map(|(_, counts)| counts.by_op()).fold(Counts::default(), |mut all, (op, rows)| {
                 all.add(op, rows);
                 all

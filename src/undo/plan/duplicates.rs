@@ -109,10 +109,14 @@ impl DuplicateCounts {
             .for_each(|count| *count = 0);
     }
 
-    pub fn has_spare(&self, table: Oid, image: &Image) -> bool {
+    pub fn spares(&self, table: Oid, image: &Image) -> i64 {
         self.tables
             .get(&table)
             .and_then(|(shape, counts)| counts.get(&shape.digest(image)))
-            .is_some_and(|count| *count > 0)
+            .map_or(0, |count| *count.max(&0))
+    }
+
+    pub fn has_spare(&self, table: Oid, image: &Image) -> bool {
+        self.spares(table, image) > 0
     }
 }

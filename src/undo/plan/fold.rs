@@ -232,8 +232,12 @@ impl UndoFold {
     }
 
     pub fn is_dropped_write(&self, xid: Xid, id: EventId, table: Oid) -> bool {
+        self.is_later_write(xid, id) && self.schema_mapping.wanted_schema.live(ObjectId::relation(table)).is_some()
+    }
+
+    fn is_later_write(&self, xid: Xid, id: EventId) -> bool {
         self.classes.of(xid, id, None) == EventClass::Kept
-            && self.schema_mapping.wanted_schema.live(ObjectId::relation(table)).is_some()
+            || self.schema_mapping.replacements.relays.events.contains(id)
     }
 
     /// Whether a kept write in the transaction lands on damage.
@@ -318,16 +322,17 @@ impl UndoFold {
     fn step(&mut self, shapes: &TableShapes, step: &Step, txn: &Transaction, is_plain: bool) -> Result<()> {
         let xid = txn.xid;
         let root = step.shape.oid;
-        let class = class_of(step, xid, &self.classes);
+        let mut class = class_of(step, xid, &self.classes);
         if self.classes.cascaded.contains(xid.0) && self.rules.standing.left_alone.contains(&root) {
             return Ok(());
         }
         let mut carrying = Carrying::default();
-        if (step.live.is_some() || !step.given.is_empty()) && self.classes.of(xid, step.id, None) == EventClass::Kept {
-            carrying = self.carrying(step)?;
-            self.drop_columns(step, &carrying.lost, xid)?;
+        if (step.live.is_some() || !step.given.is_empty()) && self.is_later_write(xid, step.id) {
+            carrying = self.later_write(step, xid)?;
         }
-        if step.only_other_columns && class != EventClass::Kept {
+        if step.only_other_columns && carrying.is_due() {
+            class = EventClass::Kept;
+        } else if step.only_other_columns && class != EventClass::Kept {
             return Ok(());
         } else if step.before.is_none() && !self.schema_mapping.wanted_schema.changed.is_empty() {
             self.make_way(shapes, step, xid)?;
@@ -412,8 +417,11 @@ impl UndoFold {
             let carried = step.changed().filter(|column| carrying.columns().any(|own| own == *column));
             carried.for_each(|column| row.yield_to_later(column));
         }
+        if matches!(class, EventClass::Reversal { .. }) && self.is_later_write(xid, step.id) {
+            row.distrust_undo();
+        }
         row.apply(step, xid, class, &self.classes, &self.rules);
-        if class == EventClass::Kept && (carrying.is_due() || !row.carried.is_empty()) {
+        if carrying.is_due() || class == EventClass::Kept && !row.carried.is_empty() {
             self.carry((id, &mut row), carrying, step, xid);
         }
         let is_copied = self.schema_mapping.replacements.copies.is_being_filled(root, step.id);

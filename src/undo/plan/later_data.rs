@@ -41,7 +41,11 @@ impl UndoFold {
             mapping.replacements.carries.iter().enumerate().filter(|(_, own)| own.source == live.shape.oid)
         {
             let Some(column) = step.shape.position_of(carry.target) else { continue };
-            if is_due(carry, column, step, live) {
+            let relays = &mapping.replacements.relays;
+            let is_read = |number: &i16| relays.may_write(step.id, ObjectId::column(carry.source, *number));
+            let is_its_concern =
+                !relays.events.contains(step.id) || !carry.converts() && carry.reads.iter().any(is_read);
+            if is_its_concern && is_due(carry, column, step, live) {
                 let value = match (&carry.value, &mapping.converter, live.position(carry.reads[0])) {
                     (CarriedValue::Copy(conversion), Some(converter), Some(read)) => {
                         let Some(value) = copied(conversion.as_ref(), &after[read], &**converter)? else { continue };
@@ -54,6 +58,31 @@ impl UndoFold {
             lost.retain(|column| !carry.takes(*column));
         }
         Ok(Carrying { due, lost })
+    }
+
+    /// Accounts for what a later write put in dropped columns, and returns what is to be carried.
+    pub fn later_write(&mut self, step: &Step, xid: Xid) -> Result<Carrying> {
+        // Its table has been rebuilt, and the row's copy says what became of the data.
+        if step.live.is_none() && self.schema_mapping.replacements.relays.sources.contains(step.id) {
+            return Ok(Carrying::default());
+        }
+        let mut carrying = self.carrying(step)?;
+        if carrying.is_due() && step.only_other_columns && self.has_look_alike(step)? {
+            let is_doomed = |column: &&ObjectId| self.schema_mapping.wanted_schema.is_doomed(**column);
+            carrying = Carrying { due: Vec::new(), lost: step.given.iter().filter(is_doomed).copied().collect() };
+        }
+        self.drop_columns(step, &carrying.lost, xid).map(|()| carrying)
+    }
+
+    /// Whether the row has no key, and another differs from it at most in the dropped columns.
+    fn has_look_alike(&mut self, step: &Step) -> Result<bool> {
+        let Some(before) = step.before.as_ref().filter(|_| step.following == RowIdentity::Image) else {
+            return Ok(false);
+        };
+        let key = self.tables.get(&step.shape.oid).map(|table| table.key(before, RowFate::Live));
+        let followed = key.map(|key| self.store.ends(key)).transpose()?.flatten();
+        let followed = followed.map_or(0, |(first, last)| if first == last { 1 } else { 2 });
+        Ok(followed + self.duplicates.spares(step.shape.oid, before) > 1)
     }
 
     /// For a row that has just taken the step.
@@ -92,8 +121,7 @@ impl UndoFold {
         }
     }
 
-    /// Accounts for what a kept step wrote to dropped columns.
-    pub fn drop_columns(&mut self, step: &Step, lost: &[ObjectId], xid: Xid) -> Result<()> {
+    fn drop_columns(&mut self, step: &Step, lost: &[ObjectId], xid: Xid) -> Result<()> {
         let mut is_saved = false;
         if let Some(live) = step.live.as_ref().filter(|_| !self.rules.saved.is_empty()) {
             // The row is saved under the key that it is going to have.

@@ -1,5 +1,6 @@
 //! Rolling back a deploy: choosing its migrations, keeping what was written since, and what comes after the undo.
 
+mod chains;
 mod choosing;
 mod django;
 mod later_writes;

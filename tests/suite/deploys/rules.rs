@@ -71,3 +71,15 @@ fn no_wildcard_leaves_the_version_table_alone() {
     walback.undo(&["--deploy", "last"]).exits(0);
     assert_eq!(db.rows("schema_migrations"), "");
 }
+
+#[test]
+fn a_rebuilt_table_that_is_left_alone_gets_each_row_once() {
+    let Rig { walback, db, cluster: _cluster } = Rig::new("create table audit (id int); insert into audit values (1)");
+    set(&walback, b"leave_alone = ['audit']").exits(0);
+    let bad = db.commit(
+        "create table wide (id bigint); insert into wide table audit; drop table audit; alter table wide rename to audit",
+    );
+    db.psql("insert into audit values (2)");
+    walback.undo(&["--xid", &bad]).exits(0);
+    assert_eq!(db.rows("audit"), "(1) (2)");
+}

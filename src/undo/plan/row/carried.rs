@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::{Row, RowFate};
 use crate::model::{EventId, Image, Oid, Value, Xid};
 use crate::repair::delta::are_alike;
-use crate::repair::{BLANK, ConflictKind, Policy};
+use crate::repair::{BLANK, ConflictKind, Policy, UNSEEN};
 
 #[derive(Serialize, Deserialize)]
 pub struct Carried {
@@ -30,6 +30,13 @@ impl Row {
         self.carried.clear();
         self.removing = true;
         self.selected.get_or_insert((id, xid));
+    }
+
+    /// An earlier undo is about to write later data, so not all that it gives a hidden cell is what had been there.
+    pub fn distrust_undo(&mut self) {
+        for cell in self.cells.iter_mut().filter(|cell| cell.damaged && cell.base == Some(UNSEEN)) {
+            cell.base = Some(cell.wanted.clone());
+        }
     }
 
     pub fn lacks(&self, column: usize) -> bool {
