@@ -13,5 +13,5 @@ def split(apps, schema_editor):
 
 class Migration(migrations.Migration):
     atomic = False
-    dependencies = [("django_comments", "0005_name_parts")]
-    operations = [migrations.RunPython(split)]
+    dependencies = (("django_comments", "0005_name_parts"),)
+    operations = (migrations.RunPython(split),)

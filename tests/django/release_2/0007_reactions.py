@@ -2,8 +2,8 @@ from django.db import migrations, models
 
 
 class Migration(migrations.Migration):
-    dependencies = [("django_comments", "0006_split_names")]
-    operations = [
+    dependencies = (("django_comments", "0006_split_names"),)
+    operations = (
         migrations.RemoveField("comment", "user_name"),
         migrations.CreateModel(
             "Reaction",
@@ -13,4 +13,4 @@ class Migration(migrations.Migration):
                 ("emoji", models.CharField(max_length=8)),
             ],
         ),
-    ]
+    )
