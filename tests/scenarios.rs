@@ -2,7 +2,8 @@
 //! where the bad work never ran. `support/scenario.rs` gives the format.
 //!
 //! `SCENARIO=word,word` runs only the files with one of those in their name. `AS_OWNER=1` has a plain role that
-//! owns the database do the work of every scenario that needs no superuser.
+//! owns the database do the work of every scenario that needs no superuser. `SHARE=2/3` runs the second of every three files, and all
+//! that need a certain version.
 
 mod support;
 
@@ -109,6 +110,12 @@ fn main() -> ExitCode {
             assert!(scenarios.iter().any(|scenario| scenario.name.contains(word)), "no scenario is named {word:?}");
         }
         scenarios.retain(|scenario| words.split(',').any(|word| scenario.name.contains(word)));
+    }
+    if let Ok(share) = std::env::var("SHARE") {
+        let (own, of) = share.split_once('/').expect("SHARE is such as 2/3");
+        let mut turns = (1..=of.parse::<u32>().unwrap()).cycle().map(|turn| turn.to_string());
+        scenarios.retain(|scenario| turns.next().unwrap() == own || scenario.head.contains_key("postgres"));
+        assert!(!scenarios.is_empty());
     }
     let first = server("");
     let version = Db::at(&first, "postgres").version();

@@ -11,5 +11,6 @@ insert into tag (n, note) values (3, 'only here');
 --: expected
 update tag set label = 'C note' where n = 2;
 insert into tag values (3, null);
+reset role;
 create schema kept;
 create table kept.tag as select 3 n, null::text word, 'only here' note;

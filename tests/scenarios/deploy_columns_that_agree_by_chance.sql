@@ -11,5 +11,6 @@ alter table member drop is_admin, drop left_on, drop is_staff, drop payer;
 --: later
 update member set news = true, seen_on = '2025-01-01', has_paid = 1, recipient = 7 where id = 1;
 --: expected
+reset role;
 create schema saved;
 create table saved.member as select 1 id, true news, date '2025-01-01' seen_on, 1 has_paid, 7 recipient;

@@ -19,6 +19,7 @@ delete from item where id = 13;
 --: expected
 update item set title = 'B' where id = 2;
 delete from item where id = 3;
+reset role;
 create schema kept;
 create table kept.item as select 2 id, 4.5::numeric(4, 1) rank;
 create table kept.vote as select 2 id, null::int item, 'sad' mood;

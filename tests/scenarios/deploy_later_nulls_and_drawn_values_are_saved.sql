@@ -9,5 +9,6 @@ update page set share = null where id = 1;
 insert into page (id, ticket) values (3, 70);
 --: expected
 insert into page values (3);
+reset role;
 create schema saved;
 create table saved.page as select 1 id, null::text share, 1 ticket union select 3, 'public', 70;
