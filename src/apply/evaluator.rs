@@ -154,11 +154,6 @@ impl<'a> SqlEvaluator<'a> {
     }
 }
 
-fn names_old_or_new(predicate: &str) -> bool {
-    let mut words = predicate.split(|c: char| !c.is_alphanumeric() && c != '_');
-    words.any(|word| word.eq_ignore_ascii_case("old") || word.eq_ignore_ascii_case("new"))
-}
-
 fn bad_predicate(detail: &str) -> Error {
     Error::usage(Code::BadPredicate, "the condition cannot be evaluated")
         .detail(detail)
@@ -191,7 +186,7 @@ impl Predicates for SqlEvaluator<'_> {
             // A literal such as '2026-03-01 14:00' means what it would in psql.
             session.run(USERS_TIMES)?;
             let (rows, table, test) = (typed_rows(shape, metadata), quote(&shape.def.name), Sql::trusted(predicate));
-            let sql = match names_old_or_new(predicate) {
+            let sql = match words::has_any(predicate, &["old", "new"]) {
                 false => sql!("select walback_n from ({rows}) as {table} where {test}", rows, table, test),
                 // The inner query's own columns hide those of the two sides.
                 true => sql!(

@@ -135,7 +135,7 @@ impl TableMetadata {
     /// Enough to evaluate a condition on its rows. The user's types may have gone with it, and are read as text.
     pub fn of_dropped(shape: &TableShape) -> Self {
         let column = |column: &ColumnDef| {
-            let r#type = if column.type_id < 16384 { column.type_name.clone() } else { "text".into() };
+            let r#type = column.built_in_type();
             Column { name: column.name.clone(), r#type, ..Column::default() }
         };
         Self { columns: shape.columns.iter().map(column).collect(), ..Self::default() }

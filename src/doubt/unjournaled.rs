@@ -5,10 +5,9 @@ use std::collections::BTreeSet;
 use crate::error::Result;
 use crate::journal::{Event, View, Window};
 use crate::model::{
-    ChangeSet, ColumnDef, EventId, Note, OID_TYPE, Oid, Op, SentRow, TableDef, Triggers, any_within, ascii, words,
+    ChangeSet, ColumnDef, EventId, FIRST_USER_OID, Note, OID_TYPE, Oid, Op, SentRow, TableDef, Triggers, any_within,
+    ascii, words,
 };
-
-const FIRST_USER_OID: Oid = 16384;
 
 const OID_ARRAY_TYPE: Oid = 1028;
 

@@ -124,7 +124,6 @@ impl View {
         &self.journal.identity
     }
 
-    /// Unlike the rest, they are as they are now.
     pub fn version_columns(&self) -> &[crate::model::name::ColumnPattern] {
         self.journal.version_columns.get().map_or(&[], Vec::as_slice)
     }
@@ -134,6 +133,7 @@ impl View {
         if self.journal.is_owned { self.journal.segments.with_file_name("scratch") } else { std::env::temp_dir() }
     }
 
+    /// Unlike the rest, they are as they are now.
     pub fn copies(&self) -> &super::CopyStore {
         &self.journal.copies
     }

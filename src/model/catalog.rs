@@ -59,6 +59,13 @@ pub struct ColumnDef {
 }
 
 impl ColumnDef {
+    /// Its type, or text in place of one of the user's, which may be gone.
+    pub fn built_in_type(&self) -> super::sql::Sql {
+        if self.type_id < super::FIRST_USER_OID { self.type_name.clone() } else { "text".into() }
+    }
+}
+
+impl ColumnDef {
     /// The transaction that wrote its catalog row.
     pub fn writer(&self) -> u32 {
         self.stamp.split('(').next().and_then(|xid| xid.parse().ok()).unwrap_or_default()

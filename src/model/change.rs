@@ -9,6 +9,8 @@ use utoipa::ToSchema;
 use super::{Author, ChangeSet, Changed, Lsn, ObjectId, Relay, SchemaChange, Text, Xid};
 
 pub type Oid = u32;
+/// Below this are the objects that every database has.
+pub const FIRST_USER_OID: Oid = 16384;
 
 /// The type `oid`, whose values may name large objects.
 pub const OID_TYPE: Oid = 26;
@@ -21,6 +23,11 @@ pub type Value = Option<Text>;
 
 /// One value for each column.
 pub type Image = Vec<Value>;
+
+/// The bytes of a row's values.
+pub fn image_size(image: &Image) -> usize {
+    image.iter().flatten().map(|text| text.len()).sum()
+}
 
 /// For a value that reads alike in every encoding, such as a number or a time.
 pub fn ascii(value: &Value) -> Option<&str> {
@@ -179,6 +186,15 @@ pub struct Transaction {
 }
 
 impl Transaction {
+    /// Its changes to some tables together, such as the partitions of one.
+    pub fn counts_in(&self, is_among: impl Fn(Oid) -> bool) -> Counts {
+        let mut sum = Counts::default();
+        for (_, counts) in self.counts.iter().filter(|(table, _)| is_among(*table)) {
+            counts.by_op().into_iter().for_each(|(op, n)| sum.add(op, n));
+        }
+        sum
+    }
+
     pub fn mark(&self) -> Option<(EventId, &Mark)> {
         self.notes.iter().find_map(|(id, note)| match note {
             Note::Undo(mark) => Some((*id, mark)),

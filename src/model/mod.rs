@@ -31,8 +31,8 @@ pub mod words;
 pub use activity::{Activity, Author, Changed, ColumnWatch, Tally, Uniform, Work};
 pub use catalog::{Catalog, ColumnDef, KeyDef, Scope, TableDef, Version};
 pub use change::{
-    Counts, EventId, Gap, Image, Layout, LayoutColumn, Mark, Note, OID_TYPE, Oid, Op, RowChange, Transaction, Value,
-    ascii,
+    Counts, EventId, FIRST_USER_OID, Gap, Image, Layout, LayoutColumn, Mark, Note, OID_TYPE, Oid, Op, RowChange,
+    Transaction, Value, ascii, image_size,
 };
 pub use change_set::{ChangeSet, any_within};
 pub use encoding::{Encoding, UNTRANSLATABLE};

@@ -30,3 +30,8 @@ pub fn suggest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>, otherw
 pub fn cut(text: &str, chars: usize) -> String {
     text.char_indices().nth(chars).map_or_else(|| text.to_owned(), |(end, _)| format!("{}…", &text[..end]))
 }
+
+/// Whether SQL has one of these words, given in lower case, anywhere.
+pub fn has_any(sql: &str, wanted: &[&str]) -> bool {
+    sql.to_lowercase().split(|c: char| !c.is_alphanumeric() && c != '_').any(|word| wanted.contains(&word))
+}

@@ -33,7 +33,7 @@ pub fn compute(
     let input = |(place, (at, name)): (usize, &(usize, String))| {
         let own = &source.columns[*at];
         // The target need not have the source's own types.
-        let type_name = if own.type_id < 16384 { own.type_name.clone() } else { "text".into() };
+        let type_name = own.built_in_type();
         sql!(", (image ->> {place})::{type_name} as {}", quote(name), place, type_name)
     };
     let sql = sql!(

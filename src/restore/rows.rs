@@ -12,7 +12,7 @@ use crate::apply::{Repairs, Stage, Table, TableMetadata};
 use crate::error::{Kind, Result};
 use crate::inspect::Moment;
 use crate::model::sql::sql;
-use crate::model::{Catalog, Image, Layout, ObjectId, Oid, Xid};
+use crate::model::{Catalog, Image, Layout, ObjectId, Oid, Xid, image_size};
 use crate::postgres::Session;
 use crate::repair::{RowRepair, TableShape};
 use crate::rows::{Converter, SchemaMapping};
@@ -79,7 +79,7 @@ pub fn fill(
         source.rows(scratch, cancel, &mut |image| {
             Moment::require_known(table, &image)?;
             rows += 1;
-            inserts.bytes += image.iter().flatten().map(|text| text.len()).sum::<usize>();
+            inserts.bytes += image_size(&image);
             inserts.images.push(projection.apply(image, &shapes.schema_mapping)?);
             let is_full = inserts.images.len() >= AT_ONCE || inserts.bytes >= BYTES_AT_ONCE;
             if is_full { inserts.write(session, catalog, &mut stage) } else { Ok(()) }

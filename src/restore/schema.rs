@@ -7,13 +7,13 @@ use std::sync::Arc;
 use crate::ddl::{SchemaDiff, Script, Server, WantedSchema};
 use crate::error::{Code, Error, Result};
 use crate::inspect::Moment;
-use crate::model::{Catalog, ChangeSet, Command, EventId, Object, ObjectId, ObjectKind, Oid, SchemaChange, Xid};
+use crate::model::{
+    Catalog, ChangeSet, Command, EventId, FIRST_USER_OID, Object, ObjectId, ObjectKind, Oid, SchemaChange, Xid,
+};
 use crate::repair::{EventClasses, Policy};
 use crate::rows::{Converter, SchemaMapping, TableShapes};
 use crate::select::{resolve_tables, table_names};
 
-/// Below this are the objects that every database has.
-const FIRST_USER_OID: Oid = 16384;
 const PUBLIC: Oid = 2200;
 
 pub struct PastSchema {

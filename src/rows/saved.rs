@@ -19,11 +19,6 @@ pub struct SavedTable {
     pub key: Vec<usize>,
 }
 
-/// A type of the user's may go with the undo, and must not be held by what is saved.
-fn saved_type(column: &ColumnDef) -> Sql {
-    if column.type_id < 16384 { column.type_name.clone() } else { "text".into() }
-}
-
 impl SavedTable {
     pub fn all(mapping: &SchemaMapping, schema: &str) -> Vec<Self> {
         let wanted_schema = &mapping.wanted_schema;
@@ -91,7 +86,7 @@ impl SavedTable {
             lineage: ObjectId::column(oid, column.number),
             name: column.name.clone(),
             live: false,
-            cast: Some(saved_type(column)),
+            cast: Some(column.built_in_type()),
             stable: true,
             is_delta: false,
             default: None,
@@ -129,8 +124,10 @@ impl SavedTable {
         }
     }
 
+    /// A type of the user's may go with the undo, and must not be held by what is saved.
     pub fn create_sql(&self) -> Sql {
-        let columns = self.shape.columns.iter().map(|column| sql!("{} {}", quote(&column.name), saved_type(column)));
+        let columns =
+            self.shape.columns.iter().map(|column| sql!("{} {}", quote(&column.name), column.built_in_type()));
         sql!("create table {} ({})", self.shape.quoted_name, columns.joined(", "))
     }
 }

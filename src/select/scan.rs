@@ -5,7 +5,7 @@ use std::{cell::Cell, ops::ControlFlow, rc::Rc, sync::Arc};
 use super::filter::{Filter, Selector};
 use crate::error::Result;
 use crate::journal::{Entry, View};
-use crate::model::{ChangeSet, Encoding, Image, Note, Oid, Op, Transaction};
+use crate::model::{ChangeSet, Encoding, Image, Note, Oid, Op, Transaction, image_size};
 use crate::repair::TableShape;
 use crate::rows::{Converter, Item, SchemaMapping, Step, TableShapes};
 
@@ -113,8 +113,7 @@ impl Selector {
             for item in items.take_while(|_| detail == Detail::Changes || last_hit.get() != Some(entry.txn.lsn)) {
                 let item = item?;
                 if let Some(Item::Step(step)) = &item {
-                    bytes +=
-                        step.before.iter().chain(&step.after).flatten().flatten().map(|text| text.len()).sum::<usize>();
+                    bytes += step.before.iter().chain(&step.after).map(image_size).sum::<usize>();
                 }
                 pending.push((entry.txn.clone(), item));
                 if pending.len() >= limit || bytes >= PENDING_BYTES {

@@ -1,12 +1,16 @@
 //! Has the server evaluate the expressions of `--carry` and `--fill`, and reports what was carried.
 
+use std::collections::BTreeMap;
+
+use roaring::RoaringBitmap;
+
 use super::carrying::unusable;
 use super::evaluate::UndoSession;
 use crate::ddl::SchemaConflict;
 use crate::error::{Kind, Result};
 use crate::jobs::Carried;
 use crate::model::name::shown;
-use crate::model::{ColumnDef, Image, ObjectId, words};
+use crate::model::{ColumnDef, Image, ObjectId, image_size, words};
 use crate::repair::{BLANK, Policy, Settled, is_stand_in};
 use crate::rows::{CarriedValue, Carry};
 use crate::spill::RowId;
@@ -16,8 +20,7 @@ const AT_ONCE: usize = 2000;
 const BYTES_AT_ONCE: usize = 4 << 20;
 
 fn has_word(carry: &Carry, wanted: &[&str]) -> bool {
-    let CarriedValue::Expression { sql, .. } = &carry.value else { return false };
-    sql.to_lowercase().split(|c: char| !c.is_alphanumeric() && c != '_').any(|word| wanted.contains(&word))
+    matches!(&carry.value, CarriedValue::Expression { sql, .. } if words::has_any(sql, wanted))
 }
 
 impl UndoSession<'_> {
@@ -29,7 +32,7 @@ impl UndoSession<'_> {
             for id in &pending {
                 let carried = self.fold.row(id)?.carried.into_iter().find(|own| own.carry == at);
                 if let Some(image) = carried.and_then(|own| own.pending) {
-                    bytes += image.iter().flatten().map(|text| text.len()).sum::<usize>();
+                    bytes += image_size(&image);
                     ids.push(id);
                     images.push(image);
                 }
@@ -67,7 +70,8 @@ impl UndoSession<'_> {
             carry.takes(id) && (id == carry.target || mapping.wanted_schema.is_doomed(id) || mapping.is_doomed(id.1))
         };
         let may_mean_null = has_word(carry, &["case", "nullif", "select"]);
-        let [nulled, swallowed] = self.fold.later_data.nulled.entry(at).or_default();
+        let nulled = self.fold.later_data.nulled.entry(at).or_default();
+        let swallowed = self.fold.later_data.swallowed.entry(at).or_default();
         for ((id, image), value) in ids.iter().zip(images).zip(&values) {
             nulled.remove(*id);
             swallowed.remove(*id);
@@ -83,21 +87,17 @@ impl UndoSession<'_> {
         ids.iter().zip(values).try_for_each(|(id, value)| self.fold.update(*id, |row| row.take_answer(at, value)))
     }
 
-    /// Each carry's column with its number of rows, among those that are `nulled` in one of the two ways.
-    fn nulled(&self, way: usize) -> impl Iterator<Item = (String, String)> {
+    /// The column of each carry that has such rows, with their number.
+    fn counted(&self, rows: &BTreeMap<usize, RoaringBitmap>) -> Vec<(String, String)> {
         let mapping = &self.schema_plan.schema_mapping;
-        let nulled = self.fold.later_data.nulled.iter().filter(move |(_, rows)| !rows[way].is_empty());
-        nulled.map(move |(at, rows)| {
-            (
-                mapping.wanted_schema.label(mapping.replacements.carries[*at].target),
-                words::count(rows[way].len(), "row"),
-            )
-        })
+        let column = |at: usize| mapping.wanted_schema.label(mapping.replacements.carries[at].target);
+        let some = rows.iter().filter(|(_, rows)| !rows.is_empty());
+        some.map(|(at, rows)| (column(*at), words::count(rows.len(), "row"))).collect()
     }
 
     pub fn carry_conflicts(&self) -> impl Iterator<Item = SchemaConflict> {
         let settled = (self.fold.rules.schema_policy == Policy::Overwrite).then_some(Settled::Overwritten);
-        self.nulled(1).map(move |(column, rows)| {
+        self.counted(&self.fold.later_data.swallowed).into_iter().map(move |(column, rows)| {
             let problem = format!("would be NULL in {rows}, as one input of its --carry is, and the others be lost");
             let hint = "write the expression with concat_ws or coalesce, or with CASE if NULL is meant";
             SchemaConflict { settled, ..SchemaConflict::new("later_data", column, problem, hint) }
@@ -106,8 +106,10 @@ impl UndoSession<'_> {
 
     pub fn carry_warnings(&self) -> impl Iterator<Item = String> {
         let mapping = &self.schema_plan.schema_mapping;
-        let nulled =
-            self.nulled(0).map(|(column, rows)| format!("--carry makes {column} NULL in {rows} with later values"));
+        let nulled = self
+            .counted(&self.fold.later_data.nulled)
+            .into_iter()
+            .map(|(column, rows)| format!("--carry makes {column} NULL in {rows} with later values"));
         let with_subquery =
             mapping.replacements.carries.iter().filter(|own| !own.fills() && has_word(own, &["select"]));
         let with_subquery = with_subquery.map(|carry| {

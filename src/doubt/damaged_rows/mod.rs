@@ -87,11 +87,7 @@ fn references_since(catalog: &Catalog, start: EventId) -> Vec<Reference> {
 }
 
 fn counts_in(catalog: &Catalog, txn: &Transaction, root: Oid) -> Counts {
-    let mut sum = Counts::default();
-    for (_, counts) in txn.counts.iter().filter(|(table, _)| catalog.root_at(*table, txn.events.start) == root) {
-        counts.by_op().into_iter().for_each(|(op, n)| sum.add(op, n));
-    }
-    sum
+    txn.counts_in(|table| catalog.root_at(table, txn.events.start) == root)
 }
 
 impl DamagedRows {
@@ -144,6 +140,9 @@ impl DamagedRows {
     fn readers(&mut self, catalog: &Catalog, table: Oid, at: EventId) -> &[(Named, Oid)] {
         self.readers.entry((table, catalog.objects.last_change(at))).or_insert_with(|| {
             let only_records = |code: &TriggerCode| {
+                if self.left_alone.is_empty() {
+                    return false;
+                }
                 let mut written = catalog.current().filter(|table| code.writes(table).next().is_some()).peekable();
                 written.peek().is_some() && written.all(|table| self.left_alone.contains(&table.oid))
             };

@@ -9,7 +9,7 @@ use super::{Format, Request, Sink, csv};
 use crate::error::{Code, Error, Result};
 use crate::inspect::moment::Moment;
 use crate::inspect::reader::Reader;
-use crate::model::{Image, Oid, TableDef, words};
+use crate::model::{Image, Oid, TableDef, image_size, words};
 use crate::repair::TableShape;
 use crate::rows::{SchemaMapping, TableShapes};
 use crate::select::{Predicates, any_of, resolve_tables, table_names};
@@ -132,7 +132,7 @@ impl PastTables {
                     stored(table).map(|column| stored(leaf).position(|own| own.name == column.name)).collect();
                 self.moment.past(&schema_mapping, leaf)?.rows(scratch, reader.cancel, &mut |mut image| {
                     Moment::require_known(table, &image)?;
-                    bytes += image.iter().flatten().map(|text| text.len()).sum::<usize>();
+                    bytes += image_size(&image);
                     rows.push(places.iter().map(|place| place.and_then(|at| image[at].take())).collect());
                     if rows.len() < AT_ONCE && bytes < BYTES_AT_ONCE {
                         return Ok(());

@@ -8,7 +8,9 @@ use crate::ddl::WantedSchema;
 use crate::error::Result;
 use crate::journal::{Event, Window};
 use crate::model::sql::Sql;
-use crate::model::{ColumnDef, EventId, ObjectId, ObjectKind, Oid, Retyping, SentRow, SessionSettings, Value, ascii};
+use crate::model::{
+    ColumnDef, EventId, FIRST_USER_OID, ObjectId, ObjectKind, Oid, Retyping, SentRow, SessionSettings, Value, ascii,
+};
 use crate::repair::EventClasses;
 use crate::repair::delta::{are_alike, is_rounded};
 use crate::rows::conversion::{Conversion, Converter};
@@ -50,10 +52,10 @@ impl Carry {
 /// How a value of one column gets into another. `None` if it can go as it is.
 pub fn conversion(from: &ColumnDef, to: &ColumnDef) -> Option<Rc<Conversion>> {
     // A type of the user's may be gone, and is then checked when the value is written.
-    (from.type_name != to.type_name && to.type_id < 16384).then(|| {
+    (from.type_name != to.type_name && to.type_id < FIRST_USER_OID).then(|| {
         Rc::new(Conversion {
             column: to.name.clone(),
-            from: if from.type_id < 16384 { from.type_name.clone() } else { "text".into() },
+            from: from.built_in_type(),
             to: to.type_name.clone(),
             how: Retyping::Cast,
             settings: SessionSettings::default(),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::model::{Catalog, Counts, EventId, Oid, Op, Transaction, words};
+use crate::model::{Catalog, EventId, Oid, Op, Transaction, words};
 
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Writes {
@@ -21,14 +21,14 @@ impl Shape {
     pub fn of(catalog: &Catalog, txn: &Transaction) -> Self {
         let roots: BTreeSet<Oid> = txn.tables().map(|table| catalog.root(table)).collect();
         let writes = |root: Oid| {
-            let mut all = Counts::default();
+            let is_own = |table: Oid| catalog.root(table) == root;
+            let all = txn.counts_in(is_own);
             let mut columns = BTreeSet::new();
-            for (table, counts) in txn.counts.iter().filter(|(table, _)| catalog.root(*table) == root) {
-                counts.by_op().into_iter().for_each(|(op, rows)| all.add(op, rows));
+            for (table, _) in txn.counts.iter().filter(|(table, _)| is_own(*table)) {
                 columns.extend(txn.changed_in(*table).iter().map(|own| catalog.column_name(*table, own.column)));
             }
             let counted = all.by_op().into_iter().filter_map(|(op, rows)| Some((op, rows.checked_ilog10()? + 1)));
-            let truncates = txn.truncated().any(|table| catalog.root(table) == root);
+            let truncates = txn.truncated().any(is_own);
             Writes { table: root, sizes: counted.chain(truncates.then_some((Op::Truncate, 0))).collect(), columns }
         };
         Self(roots.into_iter().map(writes).collect())

@@ -7,7 +7,7 @@ use super::loss::Loss;
 use super::row::{Row, RowFate};
 use crate::error::Result;
 use crate::journal::Entry;
-use crate::model::{ColumnDef, Counts, Image, ObjectId, Oid, Transaction, Value};
+use crate::model::{ColumnDef, Image, ObjectId, Oid, Transaction, Value};
 use crate::repair::{EventClass, TableShape};
 use crate::rows::{Converter, Item, LiveChange, SchemaMapping, ShadowTable, Step, TableShapes, copied};
 use crate::spill::RowId;
@@ -101,13 +101,7 @@ impl UndoFold {
         (step, live): (&Step, &LiveChange),
         txn: &Transaction,
     ) -> Result<bool> {
-        let counts = |root: Oid| {
-            let own = txn.counts.iter().filter(|(table, _)| shapes.root(*table) == root);
-            own.flat_map(|(_, counts)| counts.by_op()).fold(Counts::default(), |mut all, (op, rows)| {
-                all.add(op, rows);
-                all
-            })
-        };
+        let counts = |root: Oid| txn.counts_in(|table| shapes.root(table) == root);
         // A trigger keeps the two in step. Before the swap it may insert a row that the original only updates.
         let mirrored = counts(shadow.original);
         if step.id < shadow.since || mirrored.total() > 0 {

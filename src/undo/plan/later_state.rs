@@ -25,9 +25,10 @@ pub struct LaterData {
     pub carried: BTreeMap<ObjectId, RoaringBitmap>,
     /// The rows with an expression that a server has yet to evaluate.
     pub pending: RoaringBitmap,
-    /// By the place of each carry, the rows in which it turns a later value into NULL, and those in which it seems to
-    /// do so only because another input is NULL.
-    pub nulled: BTreeMap<usize, [RoaringBitmap; 2]>,
+    /// By the place of each carry, the rows in which it turns a later value into NULL, and may be meant to.
+    pub nulled: BTreeMap<usize, RoaringBitmap>,
+    /// Those in which it seems to do so only because another input is NULL.
+    pub swallowed: BTreeMap<usize, RoaringBitmap>,
     /// For each saved table, the later deletes of rows that it never held.
     pub unsaved_deletes: BTreeMap<Oid, u64>,
 }
