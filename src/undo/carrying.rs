@@ -22,7 +22,7 @@ pub fn unusable(fills: bool, typed: &str, why: &str) -> Error {
     let (code, flag) = if fills { (Code::BadFill, "fill") } else { (Code::BadCarry, "carry") };
     Error::usage(code, format!("--{flag} {typed} cannot be used"))
         .detail(why)
-        .hint("write TABLE.COLUMN=EXPRESSION, with the column as it will be and text in single quotes, such as \"customer.name=first || ' ' || last\"")
+        .hint("write TABLE.COLUMN=EXPRESSION, with the column as it will be and text in single quotes, such as \"customer.name=concat_ws(' ', first, last)\"")
 }
 
 /// The columns, as they should be, that `TABLE.COLUMN=EXPRESSION` names, and its expression.

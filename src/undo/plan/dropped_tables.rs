@@ -32,8 +32,8 @@ fn constant_default(
     converter: &dyn Converter,
     (lineage, column): (ObjectId, &ColumnDef),
 ) -> Result<Option<Value>> {
-    let parts = mapping.wanted_schema.within(ObjectId::relation(lineage.1));
-    let Some(default) = parts.into_iter().find(|part| part.parent == Some(lineage)) else { return Ok(Some(None)) };
+    let default = mapping.wanted_schema.get(lineage).and_then(|column| mapping.wanted_schema.supplier(column));
+    let Some(default) = default else { return Ok(Some(None)) };
     if default.text("constant").is_empty() {
         return Ok(None);
     }

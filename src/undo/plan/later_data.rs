@@ -68,8 +68,11 @@ impl UndoFold {
         }
         let mut carrying = self.carrying(step)?;
         if carrying.is_due() && step.only_other_columns && self.has_look_alike(step)? {
-            let is_doomed = |column: &&ObjectId| self.schema_mapping.wanted_schema.is_doomed(**column);
-            carrying = Carrying { due: Vec::new(), lost: step.given.iter().filter(is_doomed).copied().collect() };
+            // A NULL that is not carried is lost too, since the old column would have got it.
+            let live = step.live.as_ref().expect("a carry is due");
+            let is_lost =
+                |own: &&ObjectId| self.schema_mapping.wanted_schema.is_doomed(**own) && live.writes(own.2 as i16);
+            carrying = Carrying { due: Vec::new(), lost: live.present.iter().filter(is_lost).copied().collect() };
         }
         self.drop_columns(step, &carrying.lost, xid).map(|()| carrying)
     }
