@@ -19,7 +19,7 @@ const ROWS: [&[&str]; 17] = [
     &["undo", "redo", "inspect"],
     &["compare", "restore"],
     &["service"],
-    &["rehearse", "api"],
+    &["rehearse", "rescue", "api"],
     &["containers", "demo", "fuzz"],
     &["cli"],
 ];

@@ -30,6 +30,7 @@ mod postgres;
 mod redo;
 mod rehearse;
 mod repair;
+mod rescue;
 mod restore;
 mod rows;
 mod select;

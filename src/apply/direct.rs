@@ -77,10 +77,13 @@ impl Table {
         self.metadata.in_force().all(|constraint| !self.alters(&constraint.own) || self.surely_meets(constraint))
     }
 
-    /// Writes the updates of the rows that are as staged, and that no transaction from `horizon` on has locked.
+    /// Writes the updates of the rows that are as staged, and that no transaction from `horizon` on has locked or written.
     /// It may have to wait for one that gets in between, and without a horizon waits for any.
     pub fn write_early(&mut self, session: &Session, horizon: Option<Xid>) -> Result<()> {
-        let is_free = |horizon: Xid| sql!("(t.xmax = '0' or age(t.xmax) > age('{}'::xid))", horizon.0 as u32);
+        let is_free = |horizon: Xid| {
+            let old = sql!("age('{}'::xid)", horizon.0 as u32);
+            sql!("(t.xmax = '0' or age(t.xmax) > {old}) and (t.xmin = s.walback_xid or age(t.xmin) > {old})", old)
+        };
         let is_free = horizon.map_or("true".into(), is_free);
         // As one condition it is tested at the join, and misleads the planner about neither side.
         let update = self.direct_sql(

@@ -221,7 +221,8 @@ impl TableMetadata {
             return Err(changed());
         }
         let metadata = Self::of(session, shape)?;
-        let live: Vec<TableDef> = session.json("select walback.describe($1)::text", &[&metadata.members])?;
+        let live: Vec<TableDef> =
+            session.json(sql!("select {}.describe($1)::text", session.describer()), &[&metadata.members])?;
         let agrees = |table: TableDef| {
             catalog.now(table.oid).is_some_and(|known| known.same_rows(&as_journaled(table, catalog)))
         };

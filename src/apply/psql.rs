@@ -33,20 +33,20 @@ impl Stage {
         repairs: &mut dyn Repairs,
         schema: &Script,
         (locks, refreshes): (&[Sql], &[Sql]),
-        mark: Mark,
+        (plan, mark): (&str, Option<Mark>),
         out: &mut dyn Write,
     ) -> Result<()> {
         writeln!(
             out,
             "-- Undo, plan {}. Run it once, as a superuser, with psql.
 -- It locks its tables against writes, and stops unless each row is still as it was when the script was made.
--- Unlike `walback plan execute`, it cannot see a value that has since been changed and changed back.
+-- Unlike an execute by walback, it cannot see a value that has since been changed and changed back.
 \\set ON_ERROR_STOP on
 {}begin;
 set local lock_timeout = '5s';
 set local session_replication_role = replica;
 set local check_function_bodies = off;",
-            mark.plan,
+            plan,
             crate::postgres::PIN_SETTINGS
         )?;
         let mut is_equipped = false;
@@ -113,6 +113,9 @@ set local check_function_bodies = off;",
             .chain(schema.after.iter().map(|statement| statement.sql.clone()))
             .chain(refreshes.iter().cloned());
         statements.filter(|sql| !sql.is_empty()).try_for_each(|sql| emit(out, &sql))?;
-        Ok(writeln!(out, "select walback.emit({});\ncommit;", literal(&serde_json::to_string(&Note::Undo(mark))?))?)
+        if let Some(mark) = mark {
+            writeln!(out, "select walback.emit({});", literal(&serde_json::to_string(&Note::Undo(mark))?))?;
+        }
+        Ok(writeln!(out, "commit;")?)
     }
 }

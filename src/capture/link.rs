@@ -18,7 +18,7 @@ use crate::postgres::{Session, Settings};
 /// The prefix of the markers that [`Capture::sync`] waits for. They are not journaled.
 pub const SYNC_PREFIX: &str = "walback.sync";
 
-pub(super) const UNDO_SETTINGS: &str = include_str!("../../sql/undo_settings.sql");
+pub const UNDO_SETTINGS: &str = include_str!("../../sql/undo_settings.sql");
 
 /// How long a sync waits for a broken stream to come back.
 const RECONNECT_GRACE: Duration = Duration::from_secs(5);

@@ -32,11 +32,13 @@ use crate::model::TableDef;
 
 pub use crate::decode::Plugin;
 pub use checks::{BEFOREHAND, Server, is_gone};
+pub use columns::Columns;
 pub use init::{InitOptions, InitReport, init, init_script};
-pub use link::{Capture, State};
+pub use link::{Capture, State, UNDO_SETTINGS};
 pub use locking::blockers;
 pub use rights::Rights;
 pub use slot::await_release;
+pub use survey::Reread;
 pub use uninstall::{remove_inherited, uninstall};
 
 /// A table whose updates and deletes are not journaled.

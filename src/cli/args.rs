@@ -67,7 +67,7 @@ pub struct Selecting {
     pub except: Vec<String>,
 }
 
-#[derive(Args, Default)]
+#[derive(Args, Clone, Copy, Default)]
 pub struct Running {
     /// Do not ask before executing
     #[arg(long, short)]

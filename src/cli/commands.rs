@@ -149,6 +149,8 @@ pub enum Command {
         #[arg(long, short)]
         yes: bool,
     },
+    /// Take bad work back in a database that was not protected, from a backup and its WAL or from restored copies
+    Rescue(Box<super::rescue::Rescue>),
     /// Run a migration on a disposable database, take it back, and prove that all is as before; it needs no `serve`
     Rehearse(Box<Rehearse>),
     /// Print the script that completes walback's commands and flags in a shell
@@ -158,6 +160,9 @@ pub enum Command {
         /// Leave the server and walback running afterwards
         #[arg(long)]
         keep: bool,
+        /// Show the rescue of a shop that was not protected
+        #[arg(long, conflicts_with_all = ["keep", "stop"])]
+        rescue: bool,
         /// Stop and delete what --keep left in this directory
         #[arg(long, value_name = "DIR", conflicts_with = "keep")]
         stop: Option<PathBuf>,

@@ -206,10 +206,11 @@ pub fn uninstall(console: Console, global: &Global, source: &Source, yes: bool) 
     })
 }
 
-pub fn demo(console: Console, keep: bool, stop: Option<&Path>) -> Result<Outcome> {
+pub fn demo(console: Console, [keep, rescue]: [bool; 2], stop: Option<&Path>) -> Result<Outcome> {
     match stop {
         Some(dir) => crate::demo::stop(dir)
             .and_then(|()| console.result(&serde_json::json!({}), |_| "Stopped and deleted.".into())),
+        None if rescue => console.result(&crate::demo::rescue(&|text| console.tell(text))?, crate::demo::Report::text),
         None => console.result(&crate::demo::run(keep, &|text| console.tell(text))?, crate::demo::Report::text),
     }
 }

@@ -1,4 +1,4 @@
-//! The command line. Apart from `init`, `serve`, `uninstall`, `rehearse` and `demo`, it is a client of the HTTP routes.
+//! The command line. Apart from `init`, `serve`, `uninstall`, `rescue`, `rehearse` and `demo`, it is a client of the HTTP routes.
 
 mod args;
 mod arguments;
@@ -16,6 +16,7 @@ mod redo;
 mod rehearse;
 mod relapses;
 mod render;
+mod rescue;
 mod restore;
 mod retention;
 mod rules;
@@ -48,7 +49,8 @@ pub fn main() -> ExitCode {
         Ok(cli) => cli,
         Err(error) => return usage(&error),
     };
-    let usual = if matches!(cli.command, Command::Rehearse(_)) { "warn" } else { "warn,walback=info" };
+    let usual =
+        if matches!(cli.command, Command::Rehearse(_) | Command::Rescue(_)) { "warn" } else { "warn,walback=info" };
     let filter = tracing_subscriber::EnvFilter::new(std::env::var("WALBACK_LOG").unwrap_or_else(|_| usual.into()));
     let colours = std::io::IsTerminal::is_terminal(&std::io::stderr());
     let log = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(std::io::stderr);
@@ -110,7 +112,8 @@ fn run(Cli { command, global }: Cli, console: Console) -> Result<Outcome> {
         Command::Init { protection, dry_run, .. } => local::init(console, &global, &protection, dry_run),
         Command::Serve(serving) => local::serve(&global, &serving),
         Command::Uninstall { source, yes } => local::uninstall(console, &global, &source, yes),
-        Command::Demo { keep, stop } => local::demo(console, keep, stop.as_deref()),
+        Command::Demo { keep, rescue, stop } => local::demo(console, [keep, rescue], stop.as_deref()),
+        Command::Rescue(flags) => rescue::run(console, &global, *flags),
         Command::Rehearse(flags) => rehearse::run(console, *flags),
         Command::Completions { shell } => commands::completions(console, shell),
         Command::Ready { wait } => health::ready(console, &global, wait),

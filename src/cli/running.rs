@@ -13,6 +13,7 @@ use super::console::Console;
 use super::render;
 use crate::error::{Code, Kind, Result};
 use crate::jobs::{Evaluation, Job, JobKind, JobState, Page, Plan, PlanKind, PlanRequest};
+use crate::model::time::ReadTime;
 use crate::model::{Outcome, words};
 
 /// How long a job is waited for while `serve` does not answer, as during its restart.
@@ -125,29 +126,35 @@ pub enum JobCommand {
     Cancel { id: String },
 }
 
+impl Undo {
+    pub fn request(self, console: Console, read: ReadTime) -> Result<PlanRequest> {
+        let Self { resolver, max_rows, batch_rows, rows_per_second, .. } = self;
+        let (select, except) = self.selecting.resolve(console, read)?;
+        Ok(PlanRequest {
+            kind: PlanKind::Undo,
+            select,
+            except,
+            resolver,
+            out_of_order: self.out_of_order,
+            no_rules: self.no_rules,
+            renumber: self.renumber,
+            skip_irreversible: self.skip_irreversible,
+            keep_version_row: self.keep_version_row,
+            columns_last: self.columns_last,
+            no_dependents: self.no_dependents,
+            from_copy: self.from_copy,
+            max_lock_time: self.max_lock_time,
+            max_rows,
+            batch_rows,
+            rows_per_second,
+            ..self.settling.request()?
+        })
+    }
+}
+
 pub fn undo(console: Console, client: &Client, undo: Undo) -> Result<Outcome> {
-    let Undo { resolver, max_rows, batch_rows, rows_per_second, .. } = undo;
-    let (select, except) = undo.selecting.resolve(console, &client.past_times(undo.running.yes))?;
-    let request = PlanRequest {
-        kind: PlanKind::Undo,
-        select,
-        except,
-        resolver,
-        out_of_order: undo.out_of_order,
-        no_rules: undo.no_rules,
-        renumber: undo.renumber,
-        skip_irreversible: undo.skip_irreversible,
-        keep_version_row: undo.keep_version_row,
-        columns_last: undo.columns_last,
-        no_dependents: undo.no_dependents,
-        from_copy: undo.from_copy,
-        max_lock_time: undo.max_lock_time,
-        max_rows,
-        batch_rows,
-        rows_per_second,
-        ..undo.settling.request()?
-    };
-    carry_out(console, client, request, [undo.sql, undo.dry_run, undo.execute], &undo.running)
+    let (modes, running) = ([undo.sql, undo.dry_run, undo.execute], undo.running);
+    carry_out(console, client, undo.request(console, &client.past_times(running.yes))?, modes, &running)
 }
 
 /// Previews a plan and then, as the flags say, prints it as a script, rehearses it or executes it.
@@ -247,7 +254,10 @@ pub fn job(console: Console, client: &Client, command: JobCommand) -> Result<Out
 }
 
 fn script(console: Console, client: &Client, plan: &str) -> Result<Outcome> {
-    let mut script = client.stream(&path("plans", plan, "/sql"), vec![])?.into_reader();
+    print_script(console, plan, client.stream(&path("plans", plan, "/sql"), vec![])?.into_reader())
+}
+
+pub fn print_script(console: Console, plan: &str, mut script: impl std::io::Read) -> Result<Outcome> {
     if console.json {
         return console.result(&json!({ "id": plan, "sql": std::io::read_to_string(script)? }), |_| String::new());
     }
@@ -267,14 +277,18 @@ fn dry_run(console: Console, client: &Client, plan: &Plan, running: &Running) ->
     start(console, client, (&plan.id, Some(plan)), "/dry-run", running)
 }
 
+pub fn question(plan: &Plan) -> String {
+    let schema = if plan.evaluation.schema.steps.is_empty() { "" } else { ", and change its schema" };
+    let database = plan.request.target.as_deref().unwrap_or("the database");
+    format!("\nWrite {} to {database}{schema}?", words::count(plan.evaluation.rows, "row"))
+}
+
 fn execute(console: Console, client: &Client, plan: &Plan, running: &Running) -> Result<Outcome> {
     if !(console.json && running.yes) {
         console.tell(&render::plan(plan));
     }
     if !running.yes {
-        let schema = if plan.evaluation.schema.steps.is_empty() { "" } else { ", and change its schema" };
-        let database = plan.request.target.as_deref().unwrap_or("the database");
-        console.confirm(&format!("\nWrite {} to {database}{schema}?", words::count(plan.evaluation.rows, "row")))?;
+        console.confirm(&question(plan))?;
     }
     start(console, client, (&plan.id, Some(plan)), "/execute", running)
 }

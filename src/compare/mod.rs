@@ -130,7 +130,7 @@ impl Comparer {
     fn open_session(&self, request: &CompareRequest, cancel: &CancellationToken) -> Result<CompareSession> {
         let begin = "begin isolation level repeatable read; set local work_mem = '64MB'";
         let (target, _) = self.redos.connect(&request.target, cancel, false)?;
-        target::learn_to_describe(&target)?;
+        target.learn_to_describe()?;
         target.run(begin)?;
         let progress = target::read_progress::<Progress>(&target)?
             .filter(|own| own.journal == self.redos.capture.journal.identity().id);

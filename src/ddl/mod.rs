@@ -32,7 +32,7 @@ pub use diff::{Fills, ReplayContext, SchemaDiff};
 pub use lineages::Lineages;
 pub use lineages::title;
 pub use merge::{Aspect, same_definition};
-pub use proof::{Proof, Proved};
+pub use proof::{Proof, Proved, steady_words};
 pub use replay::also_search;
 pub use script::{Online, Probe, Script, Server, Statement, Test};
 pub use wanted::{LeftOutTables, SchemaConflict, WantedSchema};

@@ -45,7 +45,7 @@ pub struct Proof<'a> {
 }
 
 /// An expression that is printed and read again gains or loses parentheses, casts to text and names for constants.
-fn steady_words(text: &str) -> Vec<&str> {
+pub fn steady_words(text: &str) -> Vec<&str> {
     let words = text.split(|c: char| c.is_whitespace() || "()[],:;".contains(c));
     words.filter(|word| !["", "text", "AS", "\"?column?\""].contains(word)).collect()
 }

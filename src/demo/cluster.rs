@@ -9,16 +9,15 @@ use std::{env, net::TcpListener};
 
 use fs_err as fs;
 use nix::sys::signal::{Signal, kill};
-use nix::unistd::{Pid, User, chown, geteuid};
+use nix::unistd::{Pid, User, chown};
 
-use super::major_version;
+use super::{major_version, server_account};
 
 /// Dropping it stops the server and deletes its files.
 pub struct Cluster {
     pub bin: PathBuf,
     pub dir: tempfile::TempDir,
     pub port: u16,
-    /// PostgreSQL refuses to run as root, which then lends it another account.
     owner: Option<User>,
     process: Option<Child>,
     /// Whether the server is out of reach of the terminal's Ctrl-C.
@@ -52,11 +51,7 @@ impl Cluster {
     /// One that has no files yet.
     pub fn empty(bin: PathBuf, detached: bool) -> Result<Self> {
         let dir = tempfile::Builder::new().prefix("walback-").tempdir()?;
-        let account = || ["postgres", "nobody"].into_iter().find_map(|name| User::from_name(name).ok().flatten());
-        let owner = geteuid()
-            .is_root()
-            .then(|| account().ok_or_else(|| Error::other("root needs a user named postgres or nobody")))
-            .transpose()?;
+        let owner = server_account()?;
         if let Some(owner) = &owner {
             chown(dir.path(), Some(owner.uid), Some(owner.gid))?;
         }

@@ -22,6 +22,8 @@ pub enum Code {
     AmbiguousTable,
     /// Several targets have changes set aside, and none was named.
     AmbiguousTarget,
+    /// The backup or the WAL of a rescue belongs to another cluster.
+    AnotherCluster,
     /// The data directory, a URL or the target belongs to another database.
     AnotherDatabase,
     /// The slot uses another output plugin.
@@ -32,6 +34,8 @@ pub enum Code {
     AttributionMissing,
     /// Changes wait for the other side's schema change.
     AwaitsSchemaChange,
+    /// The backup of a rescue ends after the damage began.
+    BackupTooNew,
     /// The database of `--from-copy` cannot be used.
     BadBackup,
     /// The batch size or rate cannot be used.
@@ -50,6 +54,8 @@ pub enum Code {
     BadDelta,
     /// A length of time cannot be read.
     BadDuration,
+    /// The backup, the WAL or a copy of a rescue cannot be used.
+    BadEvidence,
     /// The export's options do not go together, or its output is in the way.
     BadExport,
     /// A report's file cannot be written.
@@ -291,6 +297,8 @@ pub enum Code {
     Pooler,
     /// The read-only token cannot do this.
     ReadOnly,
+    /// A scratch server of a rescue did not reach its target.
+    RecoveryFailed,
     /// Later writes have put back values that an undo took out.
     Relapse,
     /// A resolver raised an error.
@@ -357,6 +365,8 @@ pub enum Code {
     TargetUnreachable,
     /// A time names no zone, and the zone is in doubt.
     TimeNeedsZone,
+    /// The history of the live server does not lead through the backup.
+    TimelineChanged,
     /// Too many sign-in codes are unused.
     TooManyCodes,
     /// Too many exports are running.
@@ -423,12 +433,16 @@ pub enum Code {
     ValuesUnknown,
     /// `wal_level` is not `logical`.
     WalLevel,
+    /// A WAL file that a rescue needs is missing or damaged.
+    WalMissing,
     /// A table did not take the repair as it was written.
     WriteDiverted,
     /// The route takes another method.
     WrongMethod,
     /// The password is wrong or missing.
     WrongPassword,
+    /// The backup of a rescue is of another major version, or its server is not installed.
+    WrongVersion,
 }
 
 #[cfg(test)]

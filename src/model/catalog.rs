@@ -220,6 +220,11 @@ fn rewritten_columns(old: &TableDef, new: &TableDef, change: &SchemaChange) -> V
         if unseen {
             return Some(Retyping::Unknown);
         }
+        if let Some(conversions) = &change.conversions {
+            let (.., is_cast) = conversions.iter().find(|own| (own.0, own.1) == (new.oid, column.number))?;
+            // An expression that cannot be repeated.
+            return Some(if *is_cast { Retyping::Plain } else { Retyping::Using(String::new()) });
+        }
         let stated = || {
             change
                 .retyping

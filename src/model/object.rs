@@ -204,6 +204,17 @@ impl Object {
         others.chain([&mut self.id, &mut self.unit])
     }
 
+    /// Its facets with each role's OID replaced.
+    pub fn facets_with_roles(&self, mut role: impl FnMut(&str) -> String) -> Properties {
+        let mut each = |text: &str| text.split(' ').map(&mut role).collect::<Vec<_>>().join(" ");
+        let facets = self.facets.iter().map(|(name, value)| match name.as_str() {
+            "owner" | "roles" => (name.clone(), each(value)),
+            _ if name.starts_with("grant ") || name.starts_with("right ") => (each(name), value.clone()),
+            _ => (name.clone(), value.clone()),
+        });
+        facets.collect()
+    }
+
     /// Whether two readings show the same object. Text is left aside, as renames age it.
     pub fn agrees_with(&self, other: &Self) -> bool {
         (self.parent, &self.name, &self.stamp, &self.facets, &self.links, &self.row)

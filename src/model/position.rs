@@ -37,6 +37,11 @@ impl FromStr for Lsn {
 }
 
 impl Xid {
+    /// The lowest three are no user's transaction. A rescue gives them to work whose transaction is unknown.
+    pub fn is_normal(self) -> bool {
+        self.0 >= 3
+    }
+
     /// The 64-bit id nearest to `self` that ends in these 32 bits.
     pub fn widen(self, short: u32) -> Self {
         let distance = short.wrapping_sub(self.0 as u32) as i32;

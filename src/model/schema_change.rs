@@ -58,6 +58,9 @@ pub struct SchemaChange {
     pub rewritten: Vec<Oid>,
     /// For a rewrite, the whole statement; empty if it changed no type, and absent if it was withheld.
     pub retyping: Option<String>,
+    /// In place of that statement: each converted column by its table and number, and whether its values were only cast.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub conversions: Option<Vec<(Oid, i16, bool)>>,
     pub sets_owner: bool,
     pub restarts: bool,
     /// The next value of each sequence that the statement named, before it ran.

@@ -105,11 +105,11 @@ pub fn connected(program: &Path, settings: &Settings, session: &Session, applica
 /// Has the kernel kill the program when the thread that starts it ends. Left running, it would hold its locks with
 /// nobody to make it give way.
 #[cfg(target_os = "linux")]
-fn tie_to_this_thread(command: &mut Command) {
-    use nix::sys::{prctl::set_pdeathsig, signal::Signal};
+pub fn tie_to_this_thread(command: &mut Command, signal: nix::sys::signal::Signal) {
+    use nix::sys::prctl::set_pdeathsig;
     let parent = nix::unistd::getpid();
     let tie = move || {
-        set_pdeathsig(Signal::SIGKILL)?;
+        set_pdeathsig(signal)?;
         if nix::unistd::getppid() == parent { Ok(()) } else { Err(std::io::ErrorKind::Interrupted.into()) }
     };
     // SAFETY: it makes two system calls, and neither allocates nor locks.
@@ -120,7 +120,7 @@ fn tie_to_this_thread(command: &mut Command) {
 pub fn run(mut command: Command, mut watch: impl FnMut() -> Result<()>) -> Result<()> {
     let mut said = tempfile::tempfile()?;
     #[cfg(target_os = "linux")]
-    tie_to_this_thread(&mut command);
+    tie_to_this_thread(&mut command, nix::sys::signal::Signal::SIGKILL);
     let mut child = command.stderr(said.try_clone()?).spawn()?;
     let program = Path::new(command.get_program()).file_name().unwrap_or_default().to_string_lossy().into_owned();
     // It holds the child's end of any pipe, which the other end must see closed when the child is gone.

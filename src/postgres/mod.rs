@@ -4,6 +4,7 @@ pub mod dump;
 mod failure;
 mod files;
 mod handover;
+mod interrupts;
 mod login;
 mod pooler;
 mod replication;
@@ -16,12 +17,13 @@ mod transport;
 mod version;
 mod wire;
 
+pub use interrupts::interrupts;
 pub use replication::{Replication, StreamMessage};
 pub use run_as::{TableCode, require_harmless_keys};
 pub use session::{Copying, Params, Session, runtime};
 pub use settings::Settings;
 pub use tls::crypto_provider;
-pub use version::major_version;
+pub use version::{major_version, server_account};
 pub use wire::LONGEST_MESSAGE;
 
 pub const PIN_SETTINGS: &str = include_str!("../../sql/pin_settings.sql");

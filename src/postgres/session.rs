@@ -55,6 +55,7 @@ pub struct Session {
     users_path: OnceLock<String>,
     has_overflowed: Arc<AtomicBool>,
     has_many_tables: AtomicBool,
+    describes_by_itself: AtomicBool,
 }
 
 /// The server would drop them in one transaction, with nine locks for each.
@@ -108,6 +109,7 @@ impl Session {
             users_path: OnceLock::new(),
             has_overflowed,
             has_many_tables: AtomicBool::new(false),
+            describes_by_itself: AtomicBool::new(false),
         })
     }
 
@@ -132,9 +134,29 @@ impl Session {
         self.has_many_tables.store(true, Relaxed);
     }
 
+    /// Gives it the functions that describe a protected database as temporary ones, so that nothing is installed.
+    pub fn learn_to_describe(&self) -> Result<()> {
+        let functions = concat!(
+            include_str!("../../sql/schema/tables.sql"),
+            include_str!("../../sql/schema/objects.sql"),
+            include_str!("../../sql/schema/others.sql"),
+            include_str!("../../sql/schema/accounts.sql"),
+            include_str!("../../sql/schema/rows.sql")
+        );
+        self.describes_by_itself.store(true, Relaxed);
+        self.run(Sql::from(functions).replace("walback.", "pg_temp."))
+    }
+
+    /// The schema that has those functions.
+    pub fn describer(&self) -> &'static str {
+        if self.describes_by_itself.load(Relaxed) { "pg_temp" } else { "walback" }
+    }
+
     /// Leaves it without any of the application's types in a temporary table.
     pub fn discard_temporary_tables(&self) -> Result<()> {
-        self.run(DROP_SINGLY).and_then(|()| self.run("discard temp"))
+        self.run(DROP_SINGLY)?;
+        // DISCARD would take the functions too.
+        if self.describes_by_itself.load(Relaxed) { Ok(()) } else { self.run("discard temp") }
     }
 
     fn explain(&self, error: Error) -> Error {

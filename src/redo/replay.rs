@@ -170,7 +170,7 @@ impl<'a> Replay<'a> {
         let (session, server) = redos.connect(&options.target, cancel, true)?;
         let progress = start::locate(redos, (&session, &server), view, options)?;
         let ledger = redos.records.ledger(&progress)?;
-        target::learn_to_describe(&session)?;
+        session.learn_to_describe()?;
         let converter: Rc<dyn Converter> =
             Rc::new(Conversions::new(&redos.targets.settings(&options.target)?, view.catalog().encoding, cancel));
         let source = Source {

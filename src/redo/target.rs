@@ -17,18 +17,6 @@ use crate::postgres::{Session, require_harmless_keys};
 
 pub const PROGRESS: &str = include_str!("../../sql/progress.sql");
 
-/// Gives the session the functions that describe the source, so that both sides speak alike and nothing is installed.
-pub fn learn_to_describe(session: &Session) -> Result<()> {
-    let functions = concat!(
-        include_str!("../../sql/schema/tables.sql"),
-        include_str!("../../sql/schema/objects.sql"),
-        include_str!("../../sql/schema/others.sql"),
-        include_str!("../../sql/schema/accounts.sql"),
-        include_str!("../../sql/schema/rows.sql")
-    );
-    session.run(Sql::from(functions).replace("walback.", "pg_temp."))
-}
-
 /// The first of these tables that exists.
 pub fn find_table(session: &Session, paths: &[Path]) -> Result<Option<Oid>> {
     let sql = "select c.oid from pg_class c join pg_namespace n on n.oid = relnamespace

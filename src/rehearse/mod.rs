@@ -12,15 +12,12 @@ mod run;
 
 use std::ffi::OsString;
 
-use tokio::signal::unix::{SignalKind, signal};
-use tokio_util::sync::CancellationToken;
-
 use crate::capture::{self, InitOptions, Server};
 use crate::error::{Code, Error, Result};
 use crate::jobs::PlanRequest;
 use crate::model::name::ColumnPattern;
 use crate::model::words;
-use crate::postgres::{Session, Settings, runtime};
+use crate::postgres::{Session, Settings, interrupts};
 
 pub use documents::{Finding, Rehearsal, Step};
 
@@ -56,24 +53,6 @@ impl Options {
     fn require_alone(&self, session: &Session) -> Result<()> {
         if self.allow_sessions { Ok(()) } else { company::require_alone(session) }
     }
-}
-
-/// The first signal ends the rehearsal, and the second also gives up taking it back.
-fn interrupts() -> Result<[CancellationToken; 2]> {
-    let _runtime = runtime().enter();
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut hangup = signal(SignalKind::hangup())?;
-    let tokens: [CancellationToken; 2] = Default::default();
-    let own = tokens.clone();
-    runtime().spawn(async move {
-        for (token, is_first) in own.into_iter().zip([true, false]) {
-            // A closing terminal may hang up more than once.
-            tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {}, _ = hangup.recv(), if is_first => {} }
-            token.cancel();
-        }
-    });
-    Ok(tokens)
 }
 
 fn require_unprotected(session: &Session) -> Result<Option<String>> {

@@ -56,6 +56,10 @@ impl OnConflict {
         Self::Each(each)
     }
 
+    pub fn has(&self, policy: Policy) -> bool {
+        self.parts().iter().any(|(_, own)| *own == policy)
+    }
+
     fn parts(&self) -> Vec<(Option<&str>, Policy)> {
         match self {
             Self::All(policy) => vec![(None, *policy)],

@@ -60,8 +60,13 @@ impl Database {
         let plans = Arc::new(Plans::open(dir.subdirectory("plans")?)?);
         let jobs = Arc::new(Jobs::open(DocumentStore::open(dir.subdirectory("jobs")?, "job", Code::UnknownJob)?)?);
         let targets = Arc::new(Targets::new(named_targets));
-        let undos =
-            Arc::new(UndoService::new(capture.clone(), scratch.clone(), plans.clone(), jobs.clone(), targets.clone()));
+        let undos = Arc::new(UndoService::new(
+            capture.clone(),
+            (dir.path().to_owned(), scratch.clone()),
+            plans.clone(),
+            jobs.clone(),
+            targets.clone(),
+        ));
         let points =
             Arc::new(Points::open(dir.subdirectory("points")?, capture.clone(), scratch.clone(), targets.clone())?);
         let redos = Arc::new(RedoService {

@@ -137,7 +137,7 @@ impl UndoSession<'_> {
         self.locked_tables = None;
         failed_attempts.unstarted = false;
         self.session.run("begin isolation level repeatable read")?;
-        self.catch_up(Duration::MAX)?;
+        self.catch_up()?;
         self.staging(Self::restage)?;
         for table in self.stage.tables.values_mut() {
             table.unlocate(&self.session)?;
@@ -151,7 +151,7 @@ impl UndoSession<'_> {
         failed_attempts.held = None;
 
         let limit = self.spec.request.lock_limit()?;
-        self.watch = Some(LockWatch::start(self.undos.capture.applier(), &self.session, limit)?);
+        self.watch = Some(LockWatch::start(self.undos.source.applier(), &self.session, limit)?);
         self.session.run(sql!("begin; {SHORT_WAITS}", SHORT_WAITS))?;
         self.lock_tables().inspect_err(|_| failed_attempts.unstarted = true)?;
         self.write_early(failed_attempts)?;
@@ -212,7 +212,8 @@ impl UndoSession<'_> {
     fn write_early(&mut self, failed_attempts: &mut FailedAttempts) -> Result<()> {
         let is_clear =
             self.stage.skips_unique_check && self.stage.open.is_empty() && self.schema_plan.script.is_empty();
-        let is_allowed = self.spec.request.max_rows.is_none_or(|most| self.stage.rows().len() <= most);
+        let is_allowed = self.spec.request.max_rows.is_none_or(|most| self.stage.rows().len() <= most)
+            && self.undos.source.allows_early_writes();
         if !is_clear || !is_allowed || self.stage.active().any(|table| !table.metadata.triggers.is_empty()) {
             return Ok(());
         }
@@ -304,10 +305,12 @@ impl UndoSession<'_> {
                 return Err(self.crowded(failed_attempts, contended("the application keeps writing the damaged rows")));
             }
             let mut differing = RoaringBitmap::new();
+            let mut located = RoaringBitmap::new();
             for table in unlocated {
+                located |= &self.stage.tables[&table].unlocated;
                 differing |= self.lock_round(table, round >= POLLS, failed_attempts)?;
             }
-            self.catch_up(JOURNAL_WAIT)?;
+            self.catch_up_on(Some(&located), JOURNAL_WAIT)?;
             // A row that the journal shows written meanwhile was bound to differ.
             self.mark_differing(&(differing - &self.fold.dirty))?;
             deadline.get_or_insert_with(|| Instant::now() + STRAGGLE);

@@ -14,6 +14,7 @@ use super::UndoService;
 use super::options::{resolvers, rules};
 use super::plan::{ParentHistory, RowCounter, UndoFold, check_gaps};
 use super::schema_plan::{SchemaPlan, SchemaPlanner};
+use super::source::FollowedRows;
 use super::spec::UndoSpec;
 use super::tally::{CountingRepairs, Tally};
 use super::watch::LockWatch;
@@ -108,7 +109,7 @@ impl RowCounter for LiveRowCounter<'_> {
 }
 
 pub fn connect(undos: &UndoService, cancel: &CancellationToken, exclusive: bool) -> Result<Session> {
-    let session = undos.capture.connect_to_write(cancel)?;
+    let session = undos.source.connect_to_write(cancel)?;
     if exclusive {
         await_other_runs(&session)?;
     }
@@ -180,12 +181,12 @@ impl<'a> UndoSession<'a> {
         };
         session.run("begin isolation level repeatable read")?;
         let snapshot = snapshot(&session)?;
-        let view = undos.capture.sync_with_catalog(cancel)?;
+        let view = undos.source.sync_with_catalog(Some(&session), cancel)?;
         check_gaps(&view, spec.selected.first.map_or(view.position(), |(lsn, _)| lsn))?;
         if let Some(xid) = spec.selected.xids.iter().find(|xid| !snapshot.sees(**xid)) {
             return Err(Error::stale(&format!("transaction {xid} is still waiting for a synchronous standby")));
         }
-        let mut evaluator = SqlEvaluator::new(undos.capture.applier(), cancel);
+        let mut evaluator = SqlEvaluator::new(undos.source.applier(), cancel);
         let schema_policy = spec.request.on_schema_conflict.unwrap_or(policy);
         let (mut classes, schema_plan) =
             SchemaPlanner { undos, session: &session, view: &view, spec, policy: schema_policy, cancel }.plan()?;
@@ -304,23 +305,23 @@ impl<'a> UndoSession<'a> {
 
     /// Whether only rows have changed since it was evaluated.
     pub fn is_current(&self) -> bool {
-        std::ptr::eq(self.undos.capture.journal.view().history(), self.view.history())
+        std::ptr::eq(self.undos.source.view().history(), self.view.history())
     }
 
     /// Makes a preview's evaluation that of a run.
     pub fn resume(&mut self) -> Result<()> {
         await_other_runs(&self.session)?;
-        self.undos.capture.sync(&self.cancel)?;
+        self.undos.source.sync(&self.cancel)?;
         if !self.is_current() {
             return Err(Error::stale("the journal has a new schema change, undo or gap"));
         }
         self.undos.verify(&self.view, &self.schema_plan.script)?;
-        let has_news = self.undos.capture.journal.view().end() > self.view.end();
+        let has_news = self.undos.source.view().end() > self.view.end();
         if self.fold.dirty.is_empty() && (self.schema_plan.script.probes.is_empty() || !has_news) {
             return Ok(());
         }
         self.session.run("begin isolation level repeatable read")?;
-        self.catch_up(std::time::Duration::MAX)?;
+        self.catch_up()?;
         self.stage.tables.values_mut().try_for_each(|table| table.unlocate(&self.session))?;
         self.settle(true).and_then(|()| self.session.commit())
     }
@@ -371,11 +372,17 @@ impl<'a> UndoSession<'a> {
     }
 
     /// Folds in all that the session can see now. A transaction that it cannot see yet still holds its rows.
-    pub fn catch_up(&mut self, limit: std::time::Duration) -> Result<()> {
+    pub fn catch_up(&mut self) -> Result<()> {
+        self.catch_up_on(self.batch.clone().as_ref(), std::time::Duration::MAX)
+    }
+
+    /// The same where only these rows matter.
+    pub fn catch_up_on(&mut self, rows: Option<&RoaringBitmap>, limit: std::time::Duration) -> Result<()> {
         self.snapshot = snapshot(&self.session)?;
         let gaps = self.view.history().gaps.len();
         let last_command = self.view.catalog().objects.commands.len();
-        self.view = self.undos.capture.sync_within(limit, &self.cancel)?;
+        let rows = rows.map(|ids| FollowedRows { fold: &mut self.fold, ids });
+        self.view = self.undos.source.catch_up(&self.session, rows, limit, &self.cancel)?;
         if self.view.catalog().objects.commands.len() > last_command {
             self.filled_views = self.filled_views()?;
         }
@@ -396,7 +403,7 @@ impl<'a> UndoSession<'a> {
             return done;
         }
         self.session.run("commit; begin isolation level repeatable read")?;
-        self.catch_up(std::time::Duration::MAX)?;
+        self.catch_up()?;
         self.stage.tables.values_mut().try_for_each(|table| table.unlocate(&self.session))?;
         self.restage()
     }

@@ -27,6 +27,7 @@ mod saving;
 mod schema_plan;
 mod schema_report;
 mod selection;
+mod source;
 mod spec;
 mod staging;
 mod tally;
@@ -38,15 +39,17 @@ use std::sync::Arc;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
-use crate::capture::Capture;
 use crate::jobs::{Job, Jobs, Plans, Targets};
 use preview_cache::PreviewCache;
 pub use rules::StandingRules;
 use run::Run;
+pub use source::{FollowedRows, JournalSource};
 
 /// What the undos of one database share.
 pub struct UndoService {
-    capture: Arc<Capture>,
+    source: Arc<dyn JournalSource>,
+    /// The data directory, which has the standing rules.
+    dir: PathBuf,
     scratch: PathBuf,
     plans: Arc<Plans>,
     jobs: Arc<Jobs>,
@@ -58,13 +61,22 @@ pub struct UndoService {
 
 impl UndoService {
     pub fn new(
-        capture: Arc<Capture>,
-        scratch: PathBuf,
+        source: Arc<dyn JournalSource>,
+        (dir, scratch): (PathBuf, PathBuf),
         plans: Arc<Plans>,
         jobs: Arc<Jobs>,
         targets: Arc<Targets>,
     ) -> Self {
-        Self { capture, scratch, plans, jobs, targets, preview_cache: PreviewCache::default(), runs: Semaphore::new(1) }
+        Self {
+            source,
+            dir,
+            scratch,
+            plans,
+            jobs,
+            targets,
+            preview_cache: PreviewCache::default(),
+            runs: Semaphore::new(1),
+        }
     }
 
     pub fn run(&self, job: Job, cancel: CancellationToken, is_resumed: bool) -> Job {

@@ -24,7 +24,7 @@ const TRY_POLICIES_UP_TO: u64 = 50_000;
 
 impl UndoService {
     pub fn preview(self: &Arc<Self>, mut request: PlanRequest, cancel: &CancellationToken) -> Result<Plan> {
-        let view = self.capture.sync_with_catalog(cancel)?;
+        let view = self.source.sync_with_catalog(None, cancel)?;
         let rules = if request.no_rules { Vec::new() } else { self.rules()?.rules };
         let typed = request.from_copy.take();
         let backup = typed.as_deref().map(|typed| self.targets.url(typed).map(str::to_owned)).transpose()?;
@@ -99,7 +99,8 @@ impl UndoService {
             return Ok(last);
         }
         let small = spec.selected.changes.ids().len().max(evaluation.rows) <= TRY_POLICIES_UP_TO;
-        for &policy in Policy::all() {
+        let is_possible = |policy: &&Policy| **policy != Policy::Cascade || self.source.has_every_transaction();
+        for &policy in Policy::all().iter().filter(is_possible) {
             let tried = match policy == chosen {
                 true => Some(evaluation.clone()),
                 false => small.then(|| self.evaluation(spec, (policy, false), &mut last, cancel)).transpose()?,
@@ -136,11 +137,8 @@ impl UndoService {
                 report.conflicts = create("conflicts")?;
                 report.changes = if undo.tally.is_some() { None } else { create("changes")? };
                 report.add(&mut undo, &rows, false)?;
-                let evaluation = report.finish(
-                    &undo,
-                    &format!("walback plan show {} --conflicts", spec.plan),
-                    undo.stage.rows().len(),
-                );
+                let evaluation =
+                    report.finish(&undo, &self.source.lists_conflicts("plan", &spec.plan), undo.stage.rows().len());
                 *last = Some(undo);
                 Ok(evaluation)
             }
@@ -182,10 +180,10 @@ impl UndoService {
         let open = undo.stage.open.clone();
         let rows = undo.stage.rows().len();
         report.add(&mut undo, &open, true)?;
-        if let Some(problem) = report.finish(&undo, &format!("walback plan show {id} --conflicts"), rows).error {
+        if let Some(problem) = report.finish(&undo, &self.source.lists_conflicts("plan", id), rows).error {
             return Err(Error::of(Kind::Refused, problem));
         }
-        let mark = undo.mark(None, rows, true)?;
+        let mark = self.source.has_every_transaction().then(|| undo.mark(None, rows, true)).transpose()?;
         let mut out = BufWriter::new(crate::files::nameless_in(&self.scratch)?);
         let mut locks: Vec<_> = undo.locks.iter().filter_map(|(table, lock)| undo.lock_sql(*table, lock)).collect();
         // No staged row shows a write to a value that the journal lacks, or to something that is dropped.
@@ -198,7 +196,13 @@ impl UndoService {
             }
         }
         let refreshes = undo.refresh_sql();
-        undo.stage.script(&mut undo.fold, &undo.schema_plan.script, (&locks, &refreshes), mark, &mut out)?;
+        undo.stage.script(
+            &mut undo.fold,
+            &undo.schema_plan.script,
+            (&locks, &refreshes),
+            (&spec.plan, mark),
+            &mut out,
+        )?;
         let mut file = out.into_inner().map_err(|failed| failed.into_error())?;
         file.rewind()?;
         Ok(file)

@@ -99,7 +99,7 @@ impl UndoService {
 
     fn await_job(&self, undo: UndoSession, handovers: &mpsc::Receiver<JobHandover>, own: &CancellationToken) {
         let started = Instant::now();
-        while started.elapsed() < KEPT_FOR && !self.capture.is_stopped() && !own.is_cancelled() && undo.is_current() {
+        while started.elapsed() < KEPT_FOR && !self.source.is_stopped() && !own.is_cancelled() && undo.is_current() {
             match handovers.recv_timeout(POLL) {
                 Ok((job, cancel, reply)) => {
                     let _link = forward(&cancel, own);

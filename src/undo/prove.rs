@@ -16,12 +16,14 @@ impl UndoSession<'_> {
         if script.units.is_empty() {
             return Ok(());
         }
+        let describer = self.session.describer();
         let written = match first {
-            None => "select unnest(walback.units_written_here())".into(),
-            Some(first) => sql!("select unit from walback.units_written('{first}')", first),
+            None => sql!("select unnest({describer}.units_written_here())", describer),
+            Some(first) => sql!("select unit from {describer}.units_written('{first}')", describer, first),
         };
         let read = sql!(
-            "select walback.account(array(select jsonb_array_elements($1::text::jsonb) union {written}))::text",
+            "select {describer}.account(array(select jsonb_array_elements($1::text::jsonb) union {written}))::text",
+            describer,
             written
         );
         let account: SchemaChange = self.session.json(read, &[&serde_json::to_string(&script.units)?])?;
@@ -79,6 +81,6 @@ impl UndoSession<'_> {
         account.command =
             Some(Command { tag: "ALTER".into(), objects, statement, role, application: "walback".into() });
         account.sets_owner = true;
-        self.undos.capture.emit(&self.session, &Note::Schema(Box::new(account))).map(drop)
+        self.undos.source.emit(&self.session, &Note::Schema(Box::new(account)), None).map(drop)
     }
 }

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::evaluate::UndoSession;
 use crate::error::Result;
+use crate::journal::Window;
 use crate::model::sql::{Sql, literal, sql};
 use crate::model::{ObjectId, ObjectKind, Oid, Triggers};
 
@@ -16,9 +17,10 @@ impl UndoSession<'_> {
         let mut filled: BTreeSet<ObjectId> = changed.filter(|id| objects.states(*id)[0].since >= start).collect();
         let refreshes =
             objects.commands.range(start..).filter(|(_, command)| command.description.starts_with("REFRESH "));
-        let last_of_each: BTreeMap<_, _> = refreshes.map(|(_, command)| (&command.description, command.xid)).collect();
-        for xid in last_of_each.into_values() {
-            let Some(entry) = self.view.find(xid)? else { continue };
+        let last_of_each: BTreeMap<_, _> = refreshes.map(|(at, command)| (&command.description, *at)).collect();
+        for at in last_of_each.into_values() {
+            let window = Window { events: at..at + 1, ..Window::default() };
+            let Some(entry) = self.view.entries(window)?.next().transpose()? else { continue };
             let own =
                 entry.txn.schema_changes().filter(|change| change.command.as_ref().is_some_and(|own| own.is_refresh()));
             filled.extend(own.flat_map(|change| &change.units));

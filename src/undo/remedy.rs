@@ -85,7 +85,7 @@ impl UndoService {
         evaluation: &mut Evaluation,
         cancel: &CancellationToken,
     ) -> Result<()> {
-        let view = self.capture.journal.view();
+        let view = self.source.view();
         let (mut spec, mut last) = (spec.clone(), evaluation.clone());
         let is_unclear = evaluation.error.as_ref().is_some_and(|problem| problem.is(Code::MigrationUnclear));
         for _ in 0..ROUNDS {

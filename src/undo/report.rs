@@ -92,6 +92,7 @@ impl EvaluationBuilder {
     }
 
     fn conflict(&mut self, mut conflict: RowConflict) -> Result<()> {
+        conflict.later_xids.retain(|xid| xid.is_normal());
         self.conflicts.as_mut().map(|listing| listing.push(&conflict)).transpose()?;
         let Conflicts { groups, sample, .. } = &mut self.evaluation.conflicts;
         let at = groups.iter().position(|group| group.cause == conflict.cause).unwrap_or_else(|| {
@@ -146,6 +147,11 @@ impl EvaluationBuilder {
             _ => None,
         };
         evaluation.error = refusal.map(|error| *error.problem);
+        let rules = &undo.fold.rules;
+        let is_settled = |table, column| {
+            rules.policy_of(table) == Policy::Overwrite || rules.standing.deltas.contains(&(table, column))
+        };
+        undo.undos.source.qualify(&mut evaluation, &undo.spec.selected, &is_settled);
         evaluation
     }
 }
@@ -176,6 +182,7 @@ impl ConflictGroup {
 
 fn subject(undo: &UndoSession) -> String {
     match undo.spec.selected.xids.as_slice() {
+        [] => "the difference".into(),
         [xid] => format!("transaction {xid}"),
         _ => format!("the {} selected", words::count(undo.spec.selected.transactions, "transaction")),
     }

@@ -23,7 +23,7 @@ pub struct StandingRules {
 
 impl UndoService {
     pub fn rules(&self) -> Result<StandingRules> {
-        let text = match read_text(&self.capture.dir.path().join(FILE)) {
+        let text = match read_text(&self.dir.join(FILE)) {
             Err(why) if why.kind() == ErrorKind::NotFound => String::new(),
             read => read?,
         };
@@ -33,8 +33,8 @@ impl UndoService {
     /// Replaces them, unless they have a mistake.
     pub fn set_rules(&self, text: String, cancel: &CancellationToken) -> Result<StandingRules> {
         let rules = Rule::parse(&text)?;
-        Rules::resolve(&self.capture.sync(cancel)?, &rules)?;
-        write_atomically(&self.capture.dir.path().join(FILE), text.as_bytes())?;
+        Rules::resolve(&self.source.sync(cancel)?, &rules)?;
+        write_atomically(&self.dir.join(FILE), text.as_bytes())?;
         Ok(StandingRules { text, rules })
     }
 }

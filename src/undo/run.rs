@@ -20,6 +20,7 @@ use super::batches::Batches;
 use super::commit::DdlScope;
 use super::evaluate::{self, Purpose, UndoSession};
 use super::report::EvaluationBuilder;
+use super::source::FollowedRows;
 use super::spec::UndoSpec;
 use crate::apply::as_refusal;
 use crate::error::{Code, Error, Kind, Result};
@@ -149,6 +150,9 @@ impl<'a> Run<'a> {
         let done = work(self, &give_up);
         timer.abort();
         done.map_err(|error| {
+            if error.is(Code::Interrupted) {
+                return error;
+            }
             Error::new(
                 error.kind,
                 Code::OutcomeUnknown,
@@ -164,8 +168,9 @@ impl<'a> Run<'a> {
         let mut obstacle = String::new();
         self.phase("finding out what committed");
         while !give_up.is_cancelled() {
-            match evaluate::connect(self.undos, give_up, true).and_then(|_lock| self.undos.capture.sync(give_up)) {
+            match evaluate::connect(self.undos, give_up, true).and_then(|_lock| self.undos.source.sync(give_up)) {
                 Ok(view) => return Ok(view),
+                Err(error) if error.is(Code::Interrupted) => return Err(error),
                 Err(error) if error.kind == Kind::Cancelled || error.summary() == obstacle => {}
                 Err(error) => {
                     tracing::warn!("job {} cannot find out what it committed, and keeps trying: {error}", self.job.id);
@@ -306,10 +311,8 @@ impl<'a> Run<'a> {
     fn refuse(&mut self, undo: &mut UndoSession, planned: u64) -> Result<Ending> {
         let open = undo.stage.open.clone();
         self.report.add(undo, &open, true)?;
-        Ok((
-            self.report.finish(undo, &format!("walback job show {} --conflicts", self.job.id), planned),
-            Some(Kind::Refused),
-        ))
+        let listed_by = self.undos.source.lists_conflicts("job", &self.job.id);
+        Ok((self.report.finish(undo, &listed_by, planned), Some(Kind::Refused)))
     }
 
     /// Call it just before the transaction ends.
@@ -321,7 +324,9 @@ impl<'a> Run<'a> {
 
     pub fn commit(&mut self, undo: &mut UndoSession, rows: u64, last: bool) -> Result<()> {
         let mark = Note::Undo(undo.mark(Some(&self.job.id), rows, last)?);
-        let xid = self.undos.capture.emit(&undo.session, &mark)?;
+        let batch = undo.batch.as_ref().filter(|batch| !last && !batch.is_empty());
+        let batch = batch.map(|ids| FollowedRows { fold: &mut undo.fold, ids });
+        let xid = self.undos.source.emit(&undo.session, &mark, batch)?;
         self.unlock(undo)?;
         self.phase("committing");
         self.in_doubt = true;

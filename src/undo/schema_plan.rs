@@ -45,7 +45,7 @@ impl SchemaPlanner<'_> {
         let view = self.view;
         let request = &self.spec.request;
         let converter: Rc<dyn Converter> =
-            Rc::new(Conversions::new(self.undos.capture.applier(), self.view.catalog().encoding, self.cancel));
+            Rc::new(Conversions::new(self.undos.source.applier(), self.view.catalog().encoding, self.cancel));
         let backup = self
             .spec
             .backup
@@ -201,7 +201,7 @@ impl UndoService {
         if script.units.is_empty() {
             return Ok(());
         }
-        let reread = self.capture.reread(view, &script.units.iter().copied().collect::<Vec<_>>(), None)?;
+        let reread = self.source.reread(view, &script.units.iter().copied().collect::<Vec<_>>())?;
         if !reread.is_whole {
             return Err(Error::new(Kind::Contended, Code::Locked, "a table of the undo is locked"));
         } else if reread.is_news {

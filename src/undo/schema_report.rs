@@ -53,6 +53,10 @@ impl UndoSession<'_> {
             .chain(self.carry_conflicts())
             .chain(taken)
             .chain(doubts)
+            .map(|mut conflict| {
+                conflict.later_xids.retain(|xid| xid.is_normal());
+                conflict
+            })
             .collect()
     }
 

@@ -45,7 +45,7 @@ impl UndoService {
         let find = |rules: &Rules| -> Result<(Selector, Selected)> {
             let selector = selector(view, &request.select, request, &rules.left_alone)?;
             require_start(view, &selector)?;
-            let mut evaluator = SqlEvaluator::new(self.capture.applier(), cancel);
+            let mut evaluator = SqlEvaluator::new(self.source.applier(), cancel);
             let mut selected = Selected::find(view, &selector, &mut evaluator)?;
             selected.warnings.extend(evaluator.finish()?);
             Ok((selector, selected))
@@ -53,6 +53,7 @@ impl UndoService {
         let found = find(&rules)?;
         let rebuilt = rules.release_rebuilt(view.catalog(), &found.1.changes);
         let (ref selector, mut selected) = if rebuilt.is_empty() { found } else { find(&rules)? };
+        self.source.amend(&mut selected);
         selected.warnings.extend(rebuilt.iter().map(|table| {
             let table = view.catalog().name(*table);
             format!(
@@ -95,7 +96,7 @@ impl UndoService {
             view,
             &selector.include,
             &request.except,
-            &mut SqlEvaluator::new(self.capture.applier(), cancel),
+            &mut SqlEvaluator::new(self.source.applier(), cancel),
         )?;
 
         let ids = selected.changes.ids();
@@ -132,7 +133,7 @@ None => "undo the rest with --skip-irreversible, and mend the schema by hand; or
         if exposed.is_empty() {
             return Ok(selected);
         }
-        let session = Session::connect(&self.capture.settings)?.cancelled_by(cancel);
+        let session = Session::connect(self.source.settings())?.cancelled_by(cancel);
         for table in &exposed {
             // One that our role may not read gets only the warning.
             let written = written_by(&session, *table, &selected.xids);
@@ -172,9 +173,8 @@ None => "undo the rest with --skip-irreversible, and mend the schema by hand; or
         let mut allowed = None;
         let selector = selector(view, &whole, request, left_alone)?;
         if !selector.except.is_empty() {
-            allowed = Some(
-                Selected::gather(view, &selector, &mut SqlEvaluator::new(self.capture.applier(), cancel))?.changes,
-            );
+            allowed =
+                Some(Selected::gather(view, &selector, &mut SqlEvaluator::new(self.source.applier(), cancel))?.changes);
         }
         selected.add_dependents(view, allowed.as_ref(), &self.scratch)
     }

@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 pub use cluster::Cluster;
 use postgres::{Client, NoTls, SimpleQueryMessage};
 use serde_json::Value;
-use version::major_version;
+use version::{major_version, server_account};
 
 pub const TOKEN: &str = "test-token";
 

@@ -6,6 +6,7 @@ mod finding;
 mod journal;
 mod redo;
 mod rehearsal;
+mod rescue;
 mod undo;
 
 use chrono::{DateTime, Local, Utc};
@@ -21,7 +22,8 @@ pub use finding::{export, history, log, report, transaction};
 pub use journal::{diagnosis, init, purged, status, verification};
 pub use redo::{follower, followers, point, points, restored, set_aside, settled, skipped, switchover};
 pub use rehearsal::{junit, rehearsal};
-pub use undo::{conflicts, jobs, plans, repairs};
+pub use rescue::{candidates, rescue_job, rescue_plan};
+pub use undo::{conflicts, jobs, missing, plans, repairs};
 
 const VALUE_CHARS: usize = 60;
 

@@ -99,7 +99,7 @@ fn findings(evaluation: &Evaluation, listed_by: &str) -> Vec<String> {
     ]
 }
 
-pub(super) fn missing(lacks: &[String]) -> String {
+pub fn missing(lacks: &[String]) -> String {
     section("MISSING:", lines("\n", lacks.to_vec()))
 }
 
@@ -115,12 +115,17 @@ pub(super) fn tables(evaluation: &Evaluation) -> String {
 
 pub fn plan(plan: &Plan) -> String {
     let selected = &plan.selected;
-    let evaluation = &plan.evaluation;
     let Some((first, last)) = selected.first_time.zip(selected.last_time) else { return format!("Plan {}", plan.id) };
     let work = Transactions { count: selected.transactions, xids: selected.xids.clone() };
     let when = if work.count == 1 { time(first) } else { format!("{} to {}", time(first), time(last)) };
     let title =
         format!("Plan {}: undo {} ({}), committed {when}", plan.id, count(work.count, "transaction"), xids(&work));
+    plan_under(plan, title, &format!("walback plan show {} --conflicts", plan.id))
+}
+
+/// `listed_by` is what lists all conflicts.
+pub(super) fn plan_under(plan: &Plan, title: String, listed_by: &str) -> String {
+    let Plan { selected, evaluation, .. } = plan;
     let how = plan.request.batch_rows.map_or("in one transaction".into(), |rows| format!("in batches of about {rows}"));
     let writes = match evaluation.error {
         None if evaluation.rows == 0 => "No row needs a write.".into(),
@@ -137,14 +142,21 @@ pub fn plan(plan: &Plan) -> String {
     let rules =
         section("Standing rules (--no-rules does without):", lines("\n", plan.rules.iter().map(Rule::describe)));
     let mut parts = vec![head, section("For example:", repairs(sample)), rules];
-    parts.extend(findings(evaluation, &format!("walback plan show {} --conflicts", plan.id)));
+    parts.extend(findings(evaluation, listed_by));
     parts.push(section("What each --on-conflict would do:", policies));
     lines("\n\n", parts)
 }
 
 pub fn job(job: &Job, shown: Option<&Plan>) -> String {
-    let rows = count(job.evaluation.rows, "row");
     let plan = job.plan.as_deref().unwrap_or("-");
+    let listed_by =
+        if job.kind == JobKind::Preview { format!("plan show {plan}") } else { format!("job show {}", job.id) };
+    let subject = format!("Job {} ({} of plan {plan})", job.id, word(&job.kind));
+    report_of(job, shown, (subject, &format!("walback {listed_by} --conflicts")))
+}
+
+pub(super) fn report_of(job: &Job, shown: Option<&Plan>, (subject, listed_by): (String, &str)) -> String {
+    let rows = count(job.evaluation.rows, "row");
     let noun = if job.transactions.count == 1 { "transaction" } else { "transactions" };
     let stopped = match (job.state, job.outcome) {
         (JobState::Cancelled, _) => "was cancelled",
@@ -175,17 +187,12 @@ pub fn job(job: &Job, shown: Option<&Plan>) -> String {
         }
         (Some(_), _) => format!("{stopped}: nothing was changed"),
     };
-    let mut parts = vec![lines(
-        "\n",
-        [format!("Job {} ({} of plan {plan}) {verdict}.", job.id, word(&job.kind)), tables(&job.evaluation)],
-    )];
-    let listed_by =
-        if job.kind == JobKind::Preview { format!("plan show {plan}") } else { format!("job show {}", job.id) };
+    let mut parts = vec![lines("\n", [format!("{subject} {verdict}."), tables(&job.evaluation)])];
     let held = if job.evaluation.locks.is_empty() { None } else { job.evaluation.lock_milliseconds };
     parts.extend(held.map(|held| format!("It held its locks for at most {held} ms at a time.")));
     parts.push(proved(&job.evaluation));
     let known = shown.map(|plan| findings(&plan.evaluation, "")).unwrap_or_default();
-    let found = findings(&job.evaluation, &format!("walback {listed_by} --conflicts"));
+    let found = findings(&job.evaluation, listed_by);
     parts.extend(found.into_iter().filter(|part| !known.contains(part)));
     lines("\n\n", parts)
 }

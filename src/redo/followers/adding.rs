@@ -12,13 +12,13 @@ use crate::error::{Code, Error, Result};
 use crate::jobs::{SetAsideUnit, check_name};
 use crate::model::name::{self, Pattern};
 use crate::model::words;
+use crate::postgres::Session;
 use crate::redo::documents::RedoOptions;
 use crate::redo::peer::plan::{CollisionPolicies, Winners};
 use crate::redo::peer::sequences;
 use crate::redo::plan::{FollowerScope, check_coverage, check_not_held};
 use crate::redo::replay::{Replay, Source, end_at};
 use crate::redo::start::locate;
-use crate::redo::target;
 use crate::select::Selector;
 
 impl Followers {
@@ -152,7 +152,7 @@ impl Followers {
     fn keep_sequences_apart(&self, typed: &str, cancel: &CancellationToken) -> Result<()> {
         let source = self.redos.capture.connect_to_write(cancel)?;
         let (target, server) = self.redos.connect(typed, cancel, false)?;
-        [&source, &target].into_iter().try_for_each(target::learn_to_describe)?;
+        [&source, &target].into_iter().try_for_each(Session::learn_to_describe)?;
         let source_is_odd = Server::read(&source)?.instance() < server.instance();
         for name in sequences::interleave([&source, &target], source_is_odd)? {
             tracing::info!("each side of the pair now draws every other value of {name}");

@@ -13,10 +13,10 @@ use crate::error::{Code, Error, Kind, Result};
 use crate::journal::{Entry, View, Window};
 use crate::model::{Note, Outcome, Relay, TableDef, words};
 use crate::postgres::runtime;
+use crate::redo::missing;
 use crate::redo::peer::plan::Winner;
 use crate::redo::peer::{Reverse, sequences};
 use crate::redo::plan::Ledger;
-use crate::redo::{missing, target};
 use crate::select::Stop;
 
 /// What stands in the way of moving the application, and what is only risky.
@@ -98,7 +98,7 @@ impl Followers {
         let (session, server) = self.redos.connect(&config.options.target, cancel, false)?;
         let mut found = Findings::default();
         self.examine_reverse(config, &server, &mut found)?;
-        target::learn_to_describe(&session)?;
+        session.learn_to_describe()?;
         let places = [self.redos.capture.settings.place(), self.redos.targets.place(&config.options.target)?];
         found.not_ready.extend(self.redos.lacked_settings(&session, &config.options)?.map(|lack| {
             Error::failed(Code::NotFollowed, "a setting or a right of the database is not followed")

@@ -76,13 +76,7 @@ impl RoleTokens {
     }
 
     pub fn recode(&mut self, object: &Object, names: &BTreeMap<String, String>) -> Object {
-        let mut each = |text: &str| text.split(' ').map(|word| self.token(word, names)).collect::<Vec<_>>().join(" ");
-        let facets = object.facets.iter().map(|(name, value)| match name.as_str() {
-            "owner" | "roles" => (name.clone(), each(value)),
-            _ if name.starts_with("grant ") || name.starts_with("right ") => (each(name), value.clone()),
-            _ => (name.clone(), value.clone()),
-        });
-        Object { facets: facets.collect(), ..object.clone() }
+        Object { facets: object.facets_with_roles(|word| self.token(word, names)), ..object.clone() }
     }
 }
 

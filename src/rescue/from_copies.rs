@@ -1,0 +1,118 @@
+//! The journal of a rescue from restored copies: the damage is what differs between the first and the next state.
+
+use std::collections::BTreeSet;
+
+use chrono::Utc;
+
+use super::facts::Facts;
+use super::recorder::{Recorder, SEVERAL};
+use super::schema::{Description, Renumbering};
+use super::setting::{Setting, tables_in_scope};
+use super::states::{State, Step};
+use crate::error::{Code, Error, Result};
+use crate::model::{ObjectKind, words};
+use crate::postgres::{Session, Settings};
+
+fn unusable(flag: &str, detail: impl Into<String>) -> Error {
+    Error::usage(Code::BadEvidence, format!("the copy in {flag} cannot be used")).detail(detail)
+}
+
+/// With whether it was made of the source's own files.
+fn open(setting: &Setting, (flag, url): (&str, &str), live: &Description) -> Result<(State, bool)> {
+    let session = Session::connect(&Settings::resolve(url)?)
+        .map_err(|error| Error { kind: error.kind, ..unusable(flag, error.summary()) })?;
+    let session = session.cancelled_by(&setting.cancel);
+    let (facts, source) = (Facts::read(&session)?, &setting.facts);
+    let is_same_database = (facts.system, facts.database_oid) == (source.system, source.database_oid);
+    if is_same_database && facts.started == source.started {
+        return Err(unusable(flag, "it is the source itself")
+            .hint("name a restored copy; leave --after out to compare with the source"));
+    } else if facts.is_standby {
+        return Err(unusable(flag, "it is still in recovery, where it keeps the locks of unfinished transactions")
+            .hint("end that with select pg_promote()"));
+    }
+    // Where that is allowed, it keeps the application's event triggers still.
+    _ = session.run("set session_replication_role = replica");
+    session.run("set lock_timeout = '5s'")?;
+    Description::equip(&session)?;
+    let mut state = State::begin(session)?;
+    if !state.description.unread.is_empty() {
+        return Err(unusable(flag, "something in it is locked")
+            .hint("let its restore finish, and keep other sessions out of it"));
+    }
+    let is_physical = facts.system == source.system
+        && (is_same_database || state.description.shares_files_with(live, facts.started == source.started));
+    // A copy has a name, an owner and settings of its own.
+    let is_database =
+        |objects: &[std::sync::Arc<crate::model::Object>]| objects.iter().any(|own| own.kind == ObjectKind::Database);
+    state.description.units.retain(|_, objects| !is_database(objects));
+    state.description.units.extend(live.units.clone().into_iter().filter(|(_, objects)| is_database(objects)));
+    Ok((state, is_physical))
+}
+
+/// `tables` are those of `--table`.
+pub fn journal(
+    setting: &Setting,
+    source: &Settings,
+    (before, after): (&str, Option<&str>),
+    tables: &[String],
+) -> Result<Recorder> {
+    let live = setting.describe()?;
+    let (mut before, is_before_physical) = open(setting, ("--before", before), &live)?;
+    let (mut second, is_after_physical) = match after {
+        Some(after) => open(setting, ("--after", after), &live)?,
+        None => (State::begin(super::live::connect(source, &setting.cancel)?)?, true),
+    };
+    let is_physical = is_before_physical && is_after_physical;
+    if !is_physical {
+        if !live.unread.is_empty() || !second.description.unread.is_empty() {
+            return Err(Error::failed(Code::Locked, "a table of the source is locked against reading")
+                .hint("let the schema change that holds it end, and try again"));
+        }
+        let mut renumbering = Renumbering::beside(&live);
+        if !is_after_physical {
+            second.description = renumbering.apply(&second.description, &[&live], false);
+        }
+        before.description = renumbering.apply(&before.description, &[&second.description, &live], after.is_none());
+    }
+    second.description.complete_from(&before.description);
+    let (old, new) = (&before.description, &second.description);
+    if !is_physical
+        && !new.tables.is_empty()
+        && new.tables.keys().all(|table| !old.tables.contains_key(table))
+        && old.tables.len() != 1
+    {
+        return Err(unusable(
+            "--before",
+            "it has none of the later tables, so it seems to be empty or another database",
+        )
+        .hint("restore a backup of the source into it"));
+    }
+
+    let scope = tables_in_scope(tables, &[old, new, &live])?;
+    let all: BTreeSet<_> = old.leaves().chain(new.leaves()).map(|def| def.oid).collect();
+    let step = Step { damage: Some((SEVERAL, Utc::now())), tables: all, trails: None };
+    let mut recorder = setting.recorder(old.clone())?;
+    recorder.record_steps(&[&before, &second], &[step], &live, scope.as_ref())?;
+    drop((before, second));
+    setting.record_later_work(&mut recorder, None)?;
+
+    let writers = recorder.damage_writers.len();
+    match (after, is_physical) {
+        (None, _) => recorder.unshown.general.push(
+            "one copy cannot tell the damage from good work since: every selected difference is taken for damage".into(),
+        ),
+        (_, false) => recorder.unshown.general.push(
+            "copies from dumps do not show who wrote a row: good commits between them are undone too, and renames count as drops".into(),
+        ),
+        _ if writers > 1 => recorder.unshown.general.push(format!(
+            "{} wrote between the copies (xmin {}), and any good ones among them are undone too",
+            words::count(writers, "transaction"),
+            words::list(recorder.damage_writers.clone())
+        )),
+        _ => recorder.unshown.warnings.push(
+            "all that differs between the copies is taken for damage; they do not show who deleted a row".into(),
+        ),
+    }
+    Ok(recorder)
+}

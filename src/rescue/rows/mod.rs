@@ -1,0 +1,16 @@
+//! Finds the row changes between two readings of a table.
+//!
+//! A [`Mirror`] holds the rows as the journal has them. A reading yields the rows that have left it and those that have
+//! come, and pairing those gives a [`Difference`].
+
+mod difference;
+mod file;
+mod layout;
+mod mirror;
+mod reading;
+
+pub use difference::{Change, Difference, Sameness};
+pub use file::Damage;
+pub use layout::{Key, column_bit, converted, stored};
+pub use mirror::{Mirror, Scope};
+pub use reading::Table;

@@ -1,0 +1,213 @@
+//! From a row of states to a journal: chooses the tables to follow, and records what lies between each state and the next.
+//!
+//! Of most tables only the damaged rows are followed. A table is followed whole if the undo must know its other rows too.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use chrono::{DateTime, Utc};
+
+use super::recorder::{Author, Recorder};
+use super::rows::{Difference, Mirror, Scope, Table, converted};
+use super::schema::{Description, changed_units};
+use super::wal::Trail;
+use crate::error::Result;
+use crate::model::{Object, ObjectId, ObjectKind as Kind, Oid, Snapshot, Xid, words};
+use crate::postgres::Session;
+use crate::select::version_tables;
+
+/// A database that holds still: its session has a transaction open under one snapshot.
+pub struct State {
+    pub session: Session,
+    pub description: Description,
+}
+
+/// Gives the trails of some files, if the WAL has them.
+pub type TrailSource<'a> = Box<dyn Fn(&BTreeSet<Oid>) -> Result<BTreeMap<Oid, Trail>> + 'a>;
+
+/// What lies between two states.
+pub struct Step<'a> {
+    /// Its transaction and its time, unless it is good work.
+    pub damage: Option<(Xid, DateTime<Utc>)>,
+    /// The tables that it may have written. In a step of damage, what happened to others is good work.
+    pub tables: BTreeSet<Oid>,
+    pub trails: Option<TrailSource<'a>>,
+}
+
+impl State {
+    pub fn begin(session: Session) -> Result<Self> {
+        session.run("begin isolation level repeatable read")?;
+        Ok(Self { description: Description::read(&session)?, session })
+    }
+}
+
+pub fn snapshot(session: &Session) -> Result<Snapshot> {
+    session.value::<String>("select pg_current_snapshot()::text", &[])?.parse()
+}
+
+/// The tables of which a step has changed something that rows depend on, or that has another file after it.
+pub fn reshaped(old: &Description, new: &Description) -> BTreeSet<Oid> {
+    let changed = changed_units(old, new);
+    let matters =
+        |own: &&std::sync::Arc<Object>| matches!(own.kind, Kind::Table | Kind::Column | Kind::Default | Kind::Trigger);
+    let essence = |own: &Description, table: Oid| -> Vec<_> {
+        let objects = own.within(ObjectId::relation(table)).iter().filter(matters);
+        let rule = |object: &Object| (object.facet("firing").map(str::to_owned), object.facet("not_null").is_some());
+        objects
+            .map(|object| (object.id, object.name.clone(), object.stamp.clone(), object.links.clone(), rule(object)))
+            .collect()
+    };
+    let uses_changed = |table: Oid| {
+        let used = old.within(ObjectId::relation(table)).iter().flat_map(|object| &object.uses);
+        used.filter(|id| id.as_relation().is_none() && id.2 == 0).any(|id| changed.contains(id))
+    };
+    let is_reshaped = |table: &Oid| {
+        let defs = old.tables.get(table).zip(new.tables.get(table));
+        old.files.get(table) != new.files.get(table)
+            || uses_changed(*table)
+            || changed.contains(&ObjectId::relation(*table))
+                && (essence(old, *table) != essence(new, *table) || defs.is_none_or(|(a, b)| !a.same_rows(b)))
+    };
+    old.leaves().chain(new.leaves()).map(|def| def.oid).filter(is_reshaped).collect()
+}
+
+/// Whether its rows can be asked for by one and the same key in every state that has it.
+fn has_steady_key(table: Oid, states: &[&Description]) -> bool {
+    let defs: Vec<_> = states.iter().filter_map(|own| Some((own.leaf(table)?, own))).collect();
+    defs.iter().all(|(def, state)| {
+        let first = defs[0].0;
+        let columns = |key: &Option<crate::model::KeyDef>| key.as_ref().map(|key| key.columns.clone());
+        let is_same =
+            |number: &i16| first.column(*number).zip(def.column(*number)).is_some_and(|(a, b)| !converted(a, b));
+        Table::can_look_up(def)
+            && state.tables.get(&def.root).is_some_and(|root| root.key.is_some())
+            && columns(&def.key) == columns(&first.key)
+            && def.key.iter().flat_map(|key| &key.columns).all(is_same)
+    })
+}
+
+impl Recorder {
+    /// `scope` holds the tables that the operator has asked about, if not all. `live` may be the last of the states.
+    pub fn record_steps(
+        &mut self,
+        states: &[&State],
+        steps: &[Step],
+        live: &Description,
+        scope: Option<&BTreeSet<Oid>>,
+    ) -> Result<()> {
+        let descriptions: Vec<&Description> = states.iter().map(|own| &own.description).chain([live]).collect();
+        let (mut followed, mut copied, mut whole) =
+            (BTreeSet::new(), BTreeSet::new(), version_tables(&self.journal.view()));
+        for (step, pair) in steps.iter().zip(descriptions.windows(2)).filter(|(step, _)| step.damage.is_some()) {
+            copied.extend(reshaped(pair[0], pair[1]));
+            followed.extend(&step.tables);
+        }
+        followed.extend(&copied);
+        followed.retain(|table| scope.is_none_or(|scope| scope.contains(table)));
+        whole.extend(followed.iter().filter(|table| copied.contains(table) || !has_steady_key(**table, &descriptions)));
+        let is_traced = |table: &Oid| {
+            let files: BTreeSet<_> = descriptions[..states.len()].iter().map(|own| own.files.get(table)).collect();
+            steps.iter().all(|step| step.trails.is_some()) && files.len() == 1
+        };
+
+        let (mut damaged, mut moved) = (copied.clone(), BTreeSet::new());
+        for (at, (step, pair)) in steps.iter().zip(states.windows(2)).enumerate() {
+            let (old, new) = (pair[0], pair[1]);
+            let files = followed.iter().filter_map(|table| new.description.files.get(table)).copied().collect();
+            let mut trails = step.trails.as_ref().map(|read| read(&files)).transpose()?.unwrap_or_default();
+            let (mut own, mut others) = (Vec::new(), Vec::new());
+            for &table in &followed {
+                let trail = new.description.files.get(&table).and_then(|file| trails.remove(file));
+                // A new table's rows need not have come one by one.
+                let trail = trail.filter(|_| old.description.leaf(table).is_some());
+                if let Some(before) = old.description.open(&old.session, table, self.encoding)? {
+                    if at == 0 && (whole.contains(&table) || !is_traced(&table)) {
+                        self.follow_whole(&before, copied.contains(&table))?;
+                    }
+                    let mirror =
+                        self.mirrors.entry(table).or_insert_with(|| Mirror::new(&before, false, &self.scratch));
+                    if let Some(trail) = &trail
+                        && !mirror.is_whole
+                    {
+                        mirror.adopt(&before, trail)?;
+                    }
+                }
+                let Some(after) = new.description.open(&new.session, table, self.encoding)? else { continue };
+                let mirror = self.mirrors.entry(table).or_insert_with(|| Mirror::new(&after, true, &self.scratch));
+                let mut difference = mirror.compare(&after, trail.map_or(Scope::All(None), Scope::Written))?;
+                let is_damage = step.damage.is_some() && (step.tables.contains(&table) || copied.contains(&table));
+                if steps.len() == 1 && !copied.contains(&table) && !difference.has_changes(mirror)? {
+                    self.mirrors.remove(&table);
+                    continue;
+                } else if is_damage {
+                    damaged.insert(table);
+                    mirror.is_damaged = true;
+                    moved.extend(difference.moves_keys.then_some(table));
+                    self.doubt_damage(&difference);
+                } else {
+                    self.doubt_later_work(&difference);
+                }
+                if is_damage { own.push(difference) } else { others.push(difference) }
+            }
+            let mut description = Some(new.description.clone());
+            if let Some((xid, time)) = step.damage {
+                self.record(description.take(), own, Author::Damage(xid, time))?;
+            }
+            self.record(description, others, Author::Others(snapshot(&new.session)?))?;
+        }
+
+        self.mirrors.retain(|table, _| damaged.contains(table));
+        self.mirrors
+            .iter_mut()
+            .filter(|(table, own)| own.is_whole && !whole.contains(table))
+            .try_for_each(|(_, own)| own.narrow())?;
+        let last = states[states.len() - 1];
+        for table in onlookers(&last.description, &damaged, &moved) {
+            if let Some(table) = last.description.open(&last.session, table, self.encoding)? {
+                match self.mirrors.get_mut(&table.def.oid) {
+                    Some(mirror) => mirror.widen(&table)?,
+                    None => self.follow_whole(&table, false)?,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn doubt_damage(&mut self, difference: &Difference) {
+        let def = difference.def();
+        let name = def.qualified();
+        let mut doubt = |text: String| _ = self.unshown.of_tables.insert((def.oid, text));
+        if !difference.is_traced && def.key.is_some() && difference.inserts > 0 && !difference.deleted.is_empty() {
+            doubt(format!(
+                "the damage took keys out of {name} and put others in, and copies cannot show whether those are the same rows"
+            ));
+        }
+    }
+
+    pub fn doubt_later_work(&mut self, difference: &Difference) {
+        let def = difference.def();
+        if difference.was_rewritten {
+            let text = format!(
+                "{} has been rewritten or truncated since, and what that would have done to the lost values is unknown",
+                def.qualified()
+            );
+            self.unshown.of_tables.insert((def.oid, text));
+        }
+    }
+}
+
+/// The tables whose later rows may be made of the damage: by a trigger that reads it, or a reference to a key that it moved.
+fn onlookers(state: &Description, damaged: &BTreeSet<Oid>, moved: &BTreeSet<Oid>) -> BTreeSet<Oid> {
+    let family = |tables: &BTreeSet<Oid>| -> BTreeSet<Oid> {
+        tables.iter().filter_map(|table| state.tables.get(table)).flat_map(|def| [def.oid, def.root]).collect()
+    };
+    let names: Vec<String> = family(damaged).iter().map(|table| state.tables[table].name.to_lowercase()).collect();
+    let (names, moved): (Vec<&str>, _) = (names.iter().map(String::as_str).collect(), family(moved));
+    let reads_damage =
+        |function: &ObjectId| state.within(*function).iter().any(|own| words::has_any(own.text("definition"), &names));
+    let looks = |object: &&std::sync::Arc<Object>| match object.kind {
+        Kind::Trigger => object.uses.iter().filter(|id| id.as_relation().is_none()).any(reads_damage),
+        _ => object.link("references").first().is_some_and(|column| moved.contains(&column.1)),
+    };
+    let holders: BTreeSet<Oid> = state.objects().filter(looks).map(|object| object.unit.1).collect();
+    state.leaves().filter(|def| holders.contains(&def.oid) || holders.contains(&def.root)).map(|def| def.oid).collect()
+}
