@@ -23,11 +23,7 @@ fn check(cluster: &Cluster, head: &Parts, sections: &Parts) {
         && Db::create(cluster, "live", "").try_psql(&format!("{AS_OWNER}{all}")).is_ok();
     let section = |name: &str| format!("{}{}", if is_owned { AS_OWNER } else { "" }, text(name));
 
-    // Double quotes group words, as in a shell.
-    let flags = |repair: &str| -> Vec<&str> {
-        let parts = head.get(repair).unwrap_or(&"").split('"').enumerate();
-        parts.flat_map(|(at, part)| if at % 2 == 1 { vec![part] } else { part.split_whitespace().collect() }).collect()
-    };
+    let flags = |setting: &str| scenario::flags(head, setting);
     let is_undos = ["select", "undo", "refused", "partial"].iter().any(|key| head.contains_key(key));
     let redoes = head.get("redo").map_or(!is_undos || flags("undo") == ["no"], |flags| *flags != "no");
 

@@ -15,15 +15,17 @@ mod large;
 mod measure;
 mod overhead;
 mod redo;
+mod rescue;
 mod undo;
 
 use std::process::ExitCode;
 
-const PARTS: [(&str, fn()); 13] = [
+const PARTS: [(&str, fn()); 14] = [
     ("drain", capture::drain),
     ("latency", capture::latency),
     ("undo", undo::run),
     ("redo", redo::run),
+    ("rescue", rescue::run),
     ("export", export::run),
     ("overhead", overhead::pgbench),
     ("ddl", ddl::run),

@@ -12,7 +12,7 @@ use super::recorder::{Recorder, SEVERAL};
 use super::schema::Description;
 use super::setting::{Setting, tables_in_scope};
 use super::states::{State, Step, TrailSource};
-use super::wal::{Committed, Reader, Scan, Trails};
+use super::wal::{Committed, Reader, Scan, Trails, with_steady_keys};
 use crate::error::{Code, Error, Kind, Result};
 use crate::jobs::{LISTED_XIDS, SelectedWork};
 use crate::model::{FIRST_USER_OID, Lsn, Oid, time, words};
@@ -274,10 +274,15 @@ fn record(
     let scope = tables_in_scope(tables, &states.iter().map(|own| &own.description).chain([&live]).collect::<Vec<_>>())?;
     let mut recorder = setting.recorder(states[0].description.clone())?;
     recorder.record_steps(&states.iter().collect::<Vec<_>>(), &steps, &live, scope.as_ref())?;
-    drop((steps, states, servers));
-
     // The file that the server is writing has grown since it was fetched.
     past.archive.forget_all()?;
+    recorder.follow_parents(&states[states.len() - 1], |mut files| {
+        files.retain(|file| live.files.values().any(|own| own == file));
+        let mut reader = Reader::at(&past.archive, damage.later_begin);
+        reader.keeps_files = false;
+        with_steady_keys(reader, end_of_wal(&setting.live)?.0, (setting.facts.database_oid, files))
+    })?;
+    drop((steps, states, servers));
     let commits = Lsn(damage.stretches[damage.stretches.len() - 1].1.last.0 + 1)..end_of_wal(&setting.live)?.0;
     setting.record_later_work(&mut recorder, Some(&trails(setting, past, damage.later_begin, commits, false)))?;
     recorder.unshown.general.extend(damage.unshown.iter().cloned());

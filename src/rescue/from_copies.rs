@@ -3,14 +3,16 @@
 use std::collections::BTreeSet;
 
 use chrono::Utc;
+use xxhash_rust::xxh3::xxh3_128;
 
 use super::facts::Facts;
 use super::recorder::{Recorder, SEVERAL};
+use super::rows::Table;
 use super::schema::{Description, Renumbering};
 use super::setting::{Setting, tables_in_scope};
 use super::states::{State, Step};
 use crate::error::{Code, Error, Result};
-use crate::model::{ObjectKind, words};
+use crate::model::{ObjectKind, Oid, words};
 use crate::postgres::{Session, Settings};
 
 fn unusable(flag: &str, detail: impl Into<String>) -> Error {
@@ -48,6 +50,16 @@ fn open(setting: &Setting, (flag, url): (&str, &str), live: &Description) -> Res
     state.description.units.retain(|_, objects| !is_database(objects));
     state.description.units.extend(live.units.clone().into_iter().filter(|(_, objects)| is_database(objects)));
     Ok((state, is_physical))
+}
+
+/// Of all of a table's rows, in any order.
+fn digest(State { session, description }: &State, table: Oid, recorder: &Recorder) -> Result<u128> {
+    let (mut sum, own) = (0_u128, description.own_oids.get(&table).copied().unwrap_or(table));
+    if let Some(def) = description.tables.get(&table) {
+        Table::open(session, def, (own, None), recorder.encoding)?
+            .all(None, |row| Ok(sum = sum.wrapping_add(xxh3_128(&row.line))))?;
+    }
+    Ok(sum)
 }
 
 /// `tables` are those of `--table`.
@@ -94,6 +106,16 @@ pub fn journal(
     let step = Step { damage: Some((SEVERAL, Utc::now())), tables: all, trails: None };
     let mut recorder = setting.recorder(old.clone())?;
     recorder.record_steps(&[&before, &second], &[step], &live, scope.as_ref())?;
+    recorder.follow_parents(&second, |_| Ok(BTreeSet::new()))?;
+    let unlogged = old.tables.values().filter(|def| def.is_left_out() && !def.partitioned && after.is_some());
+    for def in unlogged.filter(|def| scope.as_ref().is_none_or(|scope| scope.contains(&def.oid))) {
+        if digest(&before, def.oid, &recorder)? != digest(&second, def.oid, &recorder)? {
+            recorder.unshown.general.push(format!(
+                "{} differs between the copies, and stays as it is since it is unlogged",
+                def.qualified()
+            ));
+        }
+    }
     drop((before, second));
     setting.record_later_work(&mut recorder, None)?;
 

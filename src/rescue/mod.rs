@@ -12,6 +12,7 @@ mod from_backup;
 mod from_copies;
 mod list;
 mod live;
+mod parents;
 mod past;
 mod place;
 mod recorder;
@@ -199,7 +200,10 @@ impl Rescue {
             } else if problem.is(Code::Interrupted) && problem.hint.contains("walback plan") {
                 problem.hint = "run it again".into();
             }
-            problem.hint = problem.hint.replace("walback undo", "walback rescue");
+            problem.hint = problem
+                .hint
+                .replace("walback undo", "walback rescue")
+                .replace(", overwrite or cascade", " or overwrite");
         }
         evaluation
     }

@@ -10,6 +10,7 @@ use chrono::{DateTime, Utc};
 use roaring::RoaringBitmap;
 use xxhash_rust::xxh3::Xxh3Default;
 
+use super::parents::Parents;
 use super::rows::{Change, Damage, Difference, Mirror, Sameness, Table, column_bit, stored};
 use super::schema::{Description, Rewrite, commands, refreshes};
 use super::unshown::Unshown;
@@ -55,6 +56,9 @@ pub struct Recorder {
     pub known: Description,
     pub mirrors: BTreeMap<Oid, Mirror>,
     pub unshown: Unshown,
+    pub parents: Option<Parents>,
+    /// The tables that are followed whole only up to the first reading of the live database, as they have parents.
+    pub passing: Vec<Oid>,
     /// Of all the damage's row changes, to know it by.
     pub fingerprint: Xxh3Default,
     /// The `xmin` of its rows.
@@ -79,6 +83,8 @@ impl Recorder {
             known: first,
             mirrors: BTreeMap::new(),
             unshown: Unshown::default(),
+            parents: None,
+            passing: Vec::new(),
             fingerprint: Xxh3Default::new(),
             damage_writers: RoaringBitmap::new(),
             is_plain: true,
@@ -133,7 +139,14 @@ impl Recorder {
             self.unshown.later_change(def, &change, loss, self.encoding);
         }
         let Change { before, after, sameness, damage } = change;
-        let is_write = matches!(sameness, Sameness::Traced | Sameness::Written) && (is_damage || damage.is_some());
+        match (&mut self.parents, &before, author) {
+            (Some(parents), Some(before), Author::Damage(..)) => parents.damage(def, before, after.as_ref())?,
+            (Some(parents), Some(before), Author::Others(_)) if sameness == Sameness::Written => {
+                parents.children_of(def, before)?.into_iter().for_each(|child| self.unshown.stranger(child, def));
+            }
+            _ => {}
+        }
+        let is_write = !matches!(sameness, Sameness::Unwritten | Sameness::Unknown) && (is_damage || damage.is_some());
         if before == after && !is_write {
             return Ok(damage);
         }

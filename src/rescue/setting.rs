@@ -95,7 +95,14 @@ impl<'a> Setting<'a> {
         let differences = recorder.compare_all(&self.live, &now, trails)?;
         let author = Author::Others(snapshot(&self.live)?);
         self.live.commit()?;
-        recorder.record(Some(now), differences, author)
+        recorder.record(Some(now), differences, author)?;
+        for table in std::mem::take(&mut recorder.passing) {
+            match recorder.mirrors.get_mut(&table) {
+                Some(mirror) if mirror.is_damaged => mirror.narrow()?,
+                _ => _ = recorder.mirrors.remove(&table),
+            }
+        }
+        Ok(())
     }
 }
 

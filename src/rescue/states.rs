@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use chrono::{DateTime, Utc};
 
+use super::parents::Parents;
 use super::recorder::{Author, Recorder};
 use super::rows::{Difference, Mirror, Scope, Table, converted};
 use super::schema::{Description, changed_units};
@@ -47,8 +48,9 @@ pub fn snapshot(session: &Session) -> Result<Snapshot> {
 /// The tables of which a step has changed something that rows depend on, or that has another file after it.
 pub fn reshaped(old: &Description, new: &Description) -> BTreeSet<Oid> {
     let changed = changed_units(old, new);
-    let matters =
-        |own: &&std::sync::Arc<Object>| matches!(own.kind, Kind::Table | Kind::Column | Kind::Default | Kind::Trigger);
+    let matters = |own: &&std::sync::Arc<Object>| {
+        matches!(own.kind, Kind::Table | Kind::Column | Kind::Default | Kind::Trigger | Kind::Rule)
+    };
     let essence = |own: &Description, table: Oid| -> Vec<_> {
         let objects = own.within(ObjectId::relation(table)).iter().filter(matters);
         let rule = |object: &Object| (object.facet("firing").map(str::to_owned), object.facet("not_null").is_some());
@@ -65,9 +67,20 @@ pub fn reshaped(old: &Description, new: &Description) -> BTreeSet<Oid> {
         old.files.get(table) != new.files.get(table)
             || uses_changed(*table)
             || changed.contains(&ObjectId::relation(*table))
-                && (essence(old, *table) != essence(new, *table) || defs.is_none_or(|(a, b)| !a.same_rows(b)))
+                && (essence(old, *table) != essence(new, *table)
+                    || defs.is_none_or(|(a, b)| !a.same_rows(b) || a.schema != b.schema))
     };
-    old.leaves().chain(new.leaves()).map(|def| def.oid).filter(is_reshaped).collect()
+    let defs = || old.tables.values().chain(new.tables.values());
+    let mut tables: BTreeSet<Oid> = defs().map(|def| def.oid).filter(is_reshaped).collect();
+    // A foreign key that was made or dropped along with its parent's columns may now mean other rows.
+    let keys = |own: &Description| -> BTreeSet<(ObjectId, Oid, Oid)> {
+        own.objects().filter_map(|key| Some((key.id, key.unit.1, key.link("references").first()?.1))).collect()
+    };
+    let children: Vec<Oid> =
+        (&keys(old) ^ &keys(new)).into_iter().filter(|own| tables.contains(&own.2)).map(|own| own.1).collect();
+    tables.extend(defs().filter(|def| children.contains(&def.oid) || children.contains(&def.root)).map(|def| def.oid));
+    tables.retain(|table| old.leaf(*table).or(new.leaf(*table)).is_some());
+    tables
 }
 
 /// Whether its rows can be asked for by one and the same key in every state that has it.
@@ -109,6 +122,7 @@ impl Recorder {
             steps.iter().all(|step| step.trails.is_some()) && files.len() == 1
         };
 
+        self.parents = Some(Parents::new(descriptions[0], &copied, &self.scratch));
         let (mut damaged, mut moved) = (copied.clone(), BTreeSet::new());
         for (at, (step, pair)) in steps.iter().zip(states.windows(2)).enumerate() {
             let (old, new) = (pair[0], pair[1]);
@@ -161,12 +175,37 @@ impl Recorder {
             .filter(|(table, own)| own.is_whole && !whole.contains(table))
             .try_for_each(|(_, own)| own.narrow())?;
         let last = states[states.len() - 1];
-        for table in onlookers(&last.description, &damaged, &moved) {
-            if let Some(table) = last.description.open(&last.session, table, self.encoding)? {
-                match self.mirrors.get_mut(&table.def.oid) {
-                    Some(mirror) => mirror.widen(&table)?,
-                    None => self.follow_whole(&table, false)?,
-                }
+        onlookers(&last.description, &damaged, &moved)
+            .into_iter()
+            .try_for_each(|table| self.widen(last, table).map(drop))
+    }
+
+    /// Follows a table whole from the last state on. Returns whether it was not.
+    fn widen(&mut self, last: &State, table: Oid) -> Result<bool> {
+        if self.mirrors.get(&table).is_some_and(|mirror| mirror.is_whole) {
+            return Ok(false);
+        }
+        let Some(table) = last.description.open(&last.session, table, self.encoding)? else { return Ok(false) };
+        match self.mirrors.get_mut(&table.def.oid) {
+            Some(mirror) => mirror.widen(&table),
+            None => self.follow_whole(&table, false),
+        }
+        .map(|()| true)
+    }
+
+    /// Follows the tables that restored rows refer to. `steady` picks the files in which no key has been given up since.
+    pub fn follow_parents(
+        &mut self,
+        last: &State,
+        steady: impl FnOnce(BTreeSet<Oid>) -> Result<BTreeSet<Oid>>,
+    ) -> Result<()> {
+        let (roots, files) = (self.parents.as_ref().map(Parents::tables).unwrap_or_default(), &last.description.files);
+        let tables: Vec<Oid> =
+            last.description.leaves().filter(|def| roots.contains(&def.root)).map(|def| def.oid).collect();
+        let steady = steady(tables.iter().filter_map(|table| files.get(table)).copied().collect())?;
+        for table in tables.into_iter().filter(|table| files.get(table).is_none_or(|file| !steady.contains(file))) {
+            if self.widen(last, table)? {
+                self.passing.push(table);
             }
         }
         Ok(())

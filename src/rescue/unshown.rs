@@ -93,6 +93,14 @@ impl Unshown {
         }
     }
 
+    /// A row that restored rows of `child` refer to has been written, in an unknown way.
+    pub fn stranger(&mut self, child: Oid, parent: &TableDef) {
+        let table = parent.qualified();
+        let text =
+            format!("restored rows refer to rows of {table} that may have been replaced by others under their keys");
+        self.of_tables.insert((child, text));
+    }
+
     /// `is_settled` tells whether later writes to a column of a top table make no difference.
     pub fn concerning(
         &self,

@@ -54,6 +54,8 @@ fn the_demo_verifies_itself_and_can_be_kept_and_stopped() {
         "Verified",
     ]);
 
+    walback.run(&["demo", "--rescue"]).exits(0).says(&["DROP COLUMN phone", "protected next time", "Verified"]);
+
     let kept = walback.run(&["demo", "--keep", "--json"]).exits(0).json();
     let field = |name: &str| kept[name].as_str().unwrap();
     let logged = walback.run(&["log", "--column", "email", "--data-dir", field("data_dir")]);

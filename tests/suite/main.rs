@@ -28,6 +28,7 @@ mod proof;
 mod races;
 mod redo;
 mod rehearsing;
+mod rescue;
 mod reshaping;
 mod retention;
 mod roles;

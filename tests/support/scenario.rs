@@ -6,6 +6,7 @@
 //! | | |
 //! |---|---|
 //! | `-- undo: FLAGS`, `-- redo: FLAGS` | `no` leaves that repair out. So do flags for the undo alone. |
+//! | `-- rescue: no` | What matters in it leaves no trace in the rows, so no rescue is tried. |
 //! | `-- select: FLAGS` | What the undo selects, in place of all the bad work. |
 //! | `-- except: SETTINGS` | Narrows what the redo leaves out. |
 //! | `-- refused: WORD` | The undo must exit 3, name WORD and change nothing. |
@@ -17,7 +18,8 @@ use std::{collections::HashMap, fs};
 
 use super::{Cluster, server};
 
-const HEAD_KEYS: [&str; 9] = ["select", "except", "doubt", "undo", "redo", "refused", "partial", "aside", "postgres"];
+const HEAD_KEYS: [&str; 10] =
+    ["select", "except", "doubt", "undo", "redo", "rescue", "refused", "partial", "aside", "postgres"];
 const SECTIONS: [&str; 6] = ["setup", "before", "bad", "later", "expected", "probe"];
 
 pub type Parts = HashMap<&'static str, &'static str>;
@@ -37,6 +39,12 @@ fn parse(name: &'static str, text: &'static str) -> Scenario {
     head.keys().for_each(|key| assert!(HEAD_KEYS.contains(key), "{name} has the unknown setting {key:?}"));
     sections.keys().for_each(|key| assert!(SECTIONS.contains(key), "{name} has the unknown section {key:?}"));
     Scenario { name, head, sections }
+}
+
+/// The words of a setting. Double quotes group them, as in a shell.
+pub fn flags(head: &Parts, setting: &str) -> Vec<&'static str> {
+    let parts = head.get(setting).unwrap_or(&"").split('"').enumerate();
+    parts.flat_map(|(at, part)| if at % 2 == 1 { vec![part] } else { part.split_whitespace().collect() }).collect()
 }
 
 /// In the order of their names.

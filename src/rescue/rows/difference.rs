@@ -9,7 +9,7 @@ use super::file::{Damage, Row, RowFile};
 use super::layout::{Layouts, converted, digest, key_positions, stored};
 use super::mirror::{INDEX_MEMORY, Mirror};
 use super::reading::Table;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::model::{Image, Oid, TableDef, Xid};
 use crate::rescue::wal::Trail;
 use crate::spill::HashFile;
@@ -36,7 +36,9 @@ pub enum Sameness {
     Unwritten,
     /// The WAL has every write between them: just one, or a delete.
     Traced,
-    /// There has been at least one write.
+    /// The WAL shows that they are one row, which has been written more than once.
+    Rewritten,
+    /// There has been at least one write, and they may be two rows with one key.
     Written,
     /// The table was rewritten or restored, so there may have been any or none.
     Unknown,
@@ -120,6 +122,7 @@ impl Found {
         let mut rest = self.pair_by_place(mirror, &mut difference, &mut claimed)?;
         self.trail = None;
         difference.pair_by_value(mirror, &mut rest, &claimed)?;
+        difference.doubt_deletes(mirror)?;
         difference.examine(mirror).map(|()| difference)
     }
 
@@ -154,7 +157,7 @@ impl Found {
             }
             let origin = self.trail.as_mut().map(|trail| trail.origin(new.place, new.writer)).transpose()?.flatten();
             let Some(origin) = origin else { return rest.push(new).map(drop) };
-            new.was_written_once = origin.was_written_once;
+            (new.is_traced, new.was_written_once) = (true, origin.was_written_once);
             let at = origin.place.map(|place| by_place.get(place.0.into())).transpose()?;
             to.take(new, at.and_then(|at| at.checked_sub(1)))
         })?;
@@ -241,6 +244,31 @@ impl Difference {
             }
             self.take(new, at)
         })
+    }
+
+    /// A row that was deleted may have been put back with all its values, under its key or in another partition.
+    fn doubt_deletes(&mut self, mirror: &mut Mirror) -> Result<()> {
+        let (def, key) = (self.def().clone(), key_positions(self.def()));
+        if def.root != def.oid {
+            self.surely_deleted.clear();
+        }
+        if self.inserts == 0 || self.surely_deleted.is_empty() {
+            return Ok(());
+        }
+        let is_in_key = |at: usize| key.is_empty() || key.contains(&at);
+        let key_of = |row: &Row| {
+            let image = self.layouts.image(row)?;
+            Ok::<_, Error>(digest(image.iter().enumerate().filter(|(at, _)| is_in_key(*at)).map(|(_, own)| own)))
+        };
+        let mut inserted = HashFile::new(mirror.scratch.clone(), INDEX_MEMORY / 4);
+        self.arrivals.each(|_, row| if row.origin.is_none() { Ok(inserted.set(key_of(row)?, 1)?) } else { Ok(()) })?;
+        for at in &self.deleted {
+            let row = mirror.rows.get(at)?;
+            if inserted.get(key_of(&row)?)? != 0 {
+                self.surely_deleted.remove(row.place.0);
+            }
+        }
+        Ok(())
     }
 
     /// Looks for keys that have moved, and for values that a conversion has changed.
@@ -332,6 +360,7 @@ impl Difference {
             _ if !self.keeps_versions => Sameness::Unknown,
             Some(old) if (old.place, old.writer) == (new.place, new.writer) => Sameness::Unwritten,
             _ if new.was_written_once => Sameness::Traced,
+            _ if new.is_traced => Sameness::Rewritten,
             _ => Sameness::Written,
         };
         if let Some((old, before)) = old.as_ref().zip(before.as_ref()).filter(|_| vacates && self.moves_keys)

@@ -29,7 +29,8 @@ pub struct Row {
     pub damage: Option<Damage>,
     /// For a new version, where the mirror has the one that it follows.
     pub origin: Option<u64>,
-    /// The WAL shows that nothing else wrote it since that one.
+    /// The WAL shows how it came from that one, and whether in one write.
+    pub is_traced: bool,
     pub was_written_once: bool,
     /// As COPY writes it.
     pub line: Vec<u8>,
@@ -58,7 +59,9 @@ impl RowFile {
     pub fn push(&mut self, row: &Row) -> Result<u64> {
         let at = self.end();
         let (event, columns) = row.damage.map_or((0, 0), |damage| (damage.event + 1, damage.columns));
-        let origin = row.origin.map_or(0, |origin| origin + 1) << 1 | u64::from(row.was_written_once);
+        let origin = row.origin.map_or(0, |origin| origin + 1) << 2
+            | u64::from(row.is_traced) << 1
+            | u64::from(row.was_written_once);
         let writer = u64::from(row.writer) << 32 | u64::from(row.layout);
         let header = [row.place.0, writer, event, columns, origin, row.line.len() as u64];
         self.tail.extend(header.map(u64::to_le_bytes).as_flattened());
@@ -98,7 +101,8 @@ impl RowFile {
         let [place, writer, event, columns, origin, length] = std::array::from_fn(|n| u64::from_le_bytes(header[n]));
         (row.place, row.writer, row.layout) = (Place(place), (writer >> 32) as u32, writer as u32);
         row.damage = event.checked_sub(1).map(|event| Damage { event, columns });
-        (row.origin, row.was_written_once) = ((origin >> 1).checked_sub(1), origin & 1 != 0);
+        (row.origin, row.is_traced, row.was_written_once) =
+            ((origin >> 2).checked_sub(1), origin & 2 != 0, origin & 1 != 0);
         row.line.clear();
         row.line.extend(self.bytes(at + HEADER as u64, length as usize)?);
         Ok(at + HEADER as u64 + length)

@@ -11,6 +11,6 @@ mod reading;
 
 pub use difference::{Change, Difference, Sameness};
 pub use file::Damage;
-pub use layout::{Key, column_bit, converted, stored};
+pub use layout::{Key, column_bit, converted, digest, stored};
 pub use mirror::{Mirror, Scope};
 pub use reading::Table;

@@ -28,7 +28,7 @@ pub fn changed_units(old: &Description, new: &Description) -> BTreeSet<ObjectId>
         let defs = unit.as_relation().and_then(|table| old.tables.get(&table).zip(new.tables.get(&table)));
         before.len() != after.len()
             || before.iter().zip(after).any(|(a, b)| a.id != b.id || !a.agrees_with(b))
-            || defs.is_some_and(|(a, b)| !a.same_rows(b) || a.key != b.key)
+            || defs.is_some_and(|(a, b)| !a.same_rows(b) || (&a.key, &a.schema) != (&b.key, &b.schema))
             || is_set_back(before, after)
     };
     old.units.keys().chain(new.units.keys()).copied().filter(differs).collect()
@@ -111,6 +111,8 @@ pub fn commands(
         note.gone.retain(|id| !remains.contains(id));
         let tables = || group.iter().filter_map(|unit| unit.as_relation());
         note.dropped = tables().filter(|own| old.tables.contains_key(own) && !new.tables.contains_key(own)).collect();
+        let hidden = note.dropped.iter().filter(|table| new.files.contains_key(table));
+        note.unmodelled = hidden.map(|own| (*own, format!("{} in a system schema", old.tables[own].name))).collect();
         note.rewritten = tables().filter(|table| rewrites.contains_key(table)).collect();
         let conversions =
             note.rewritten.iter().flat_map(|table| rewrites[table].iter().map(|(n, cast)| (*table, *n, *cast)));

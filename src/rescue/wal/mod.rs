@@ -13,5 +13,5 @@ mod transactions;
 pub use archive::{Archive, Supply};
 pub use reader::Reader;
 pub use timelines::Timelines;
-pub use trail::{Trail, Trails};
+pub use trail::{Trail, Trails, with_steady_keys};
 pub use transactions::{Committed, Scan};

@@ -36,7 +36,8 @@ pub enum Record {
     Locks(Vec<[u32; 3]>),
     Tablespace,
     Inserts(Storage, Vec<Place>),
-    Update(Storage, Place, Place),
+    /// With whether it left all indexed columns alone.
+    Update(Storage, Place, Place, bool),
     /// With whether the row went to another partition.
     Delete(Storage, Place, bool),
     Other,
@@ -129,7 +130,9 @@ pub fn decode(record: &[u8], version: u32) -> (u32, Record) {
         }
         (10, 0x00) => Record::Inserts(file, vec![place(blocks[0], 0)]),
         (10, 0x10) => Record::Delete(file, place(blocks[0], 4), number::<1>(data, 7) & 0x10 != 0),
-        (10, 0x20 | 0x40) => Record::Update(file, place(blocks[1].or(blocks[0]), 4), place(blocks[0], 12)),
+        (10, 0x20 | 0x40) => {
+            Record::Update(file, place(blocks[1].or(blocks[0]), 4), place(blocks[0], 12), info & 0x70 == 0x40)
+        }
         _ => Record::Other,
     };
     (xid, decoded)

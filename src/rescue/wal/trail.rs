@@ -120,7 +120,7 @@ impl Trails {
                 Record::Inserts(storage, places) => {
                     places.into_iter().try_for_each(|place| keep(storage, Place(0), place, false))?
                 }
-                Record::Update(storage, from, to) => keep(storage, from, to, false)?,
+                Record::Update(storage, from, to, _) => keep(storage, from, to, false)?,
                 Record::Delete(storage, from, has_moved) => keep(storage, from, Place(0), has_moved)?,
                 _ => {}
             }
@@ -148,4 +148,23 @@ impl Trails {
         }
         Ok(Self(trails))
     }
+}
+
+/// Those of the files in which the WAL up to `end` shows no row giving up a key.
+pub fn with_steady_keys(
+    mut reader: Reader,
+    end: Lsn,
+    (database, mut files): (Oid, BTreeSet<Oid>),
+) -> Result<BTreeSet<Oid>> {
+    let version = reader.version();
+    while reader.position() < end && !files.is_empty() {
+        match reader.next()?.map(|(_, record)| decode(record, version).1) {
+            Some(Record::Update(storage, .., false) | Record::Delete(storage, ..)) if storage.database == database => {
+                files.remove(&storage.file);
+            }
+            Some(_) => {}
+            None => files.clear(),
+        }
+    }
+    Ok(files)
 }

@@ -5,6 +5,7 @@
 mod generate;
 mod oracle;
 mod redo;
+mod rescue;
 mod statements;
 
 use std::collections::BTreeMap;

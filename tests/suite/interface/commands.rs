@@ -13,7 +13,7 @@ const SHOP: &str =
                     create table schema_migrations (version text primary key)";
 
 /// The pages that show commands, with how many blocks each has and where those run.
-const PAGES: [(&str, usize); 14] = [
+const PAGES: [(&str, usize); 15] = [
     ("deploys", 1),
     ("export", 1),
     ("followers", 2),
@@ -24,8 +24,9 @@ const PAGES: [(&str, usize); 14] = [
     ("retention", 1),
     ("roles", 1),
     ("two-way", 1),
-    // In `harmless/dumps.rs`, `docs.rs` and `runbooks.rs`.
+    // In `harmless/dumps.rs`, `rescue/evidence.rs`, `docs.rs` and `runbooks.rs`.
     ("dumps", 4),
+    ("rescue", 2),
     ("interface", 1),
     ("runbooks", 18),
     // In the container tests, as far as they can be.
