@@ -1,17 +1,17 @@
 //! `rescue`.
 
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
-use clap::{ArgGroup, Args};
+use clap::{Arg, ArgGroup, Args};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
-use super::args::{Global, Source};
+use super::args::{DATA_DIR, Global, Source};
 use super::console::Console;
 use super::render;
 use super::running::{Undo, question};
@@ -25,7 +25,7 @@ use crate::rescue::{self, Backups, Evidence, Options, Supply};
 
 #[derive(Args)]
 #[command(group(ArgGroup::new("evidence").required(true)), group(ArgGroup::new("archive").requires("backup").conflicts_with_all(["pgbackrest", "before"])))]
-#[command(mut_arg("from_copy", |arg| arg.hide(true).env(None)), mut_arg("detach", |arg| arg.hide(true)))]
+#[command(mut_args(without_journal))]
 pub struct Rescue {
     #[command(flatten)]
     source: Source,
@@ -66,6 +66,18 @@ pub struct Rescue {
     undo: Undo,
 }
 
+/// Hides the flags of `undo` that need a journal or `serve`. They stay, so that they get a reason for their refusal.
+fn without_journal(arg: Arg) -> Arg {
+    match arg.get_id().as_str() {
+        "user" | "app" | "origin" | "label" | "migration" | "deploy" | "back_to" | "relapses" | "include_unclear" | "detach" => arg.hide(true),
+        "from_copy" => arg.hide(true).env(None),
+        "on_conflict" => arg.help(
+            "What to do about later writes to the damaged rows, in all tables or in one: abort, keep-later, keep-row or overwrite [default: abort]",
+        ),
+        _ => arg,
+    }
+}
+
 fn harmless_url(url: &str) -> Result<String> {
     Ok(shell_word(without_password(url)?.as_deref().map_or(url, |rest| rest.trim_end_matches(" password=''"))))
 }
@@ -81,10 +93,11 @@ impl Rescue {
     }
 
     /// The command up to its selection, without passwords.
-    fn head(&self) -> Result<String> {
+    fn head(&self, global: &Global) -> Result<String> {
         let path = |path: &Option<PathBuf>| path.as_ref().map(|path| shell_word(&path.to_string_lossy()));
         let url = |url: &Option<String>| url.as_deref().map(harmless_url).transpose();
         let is_inherited = std::env::var("WALBACK_SOURCE").is_ok_and(|own| own == self.source.source);
+        let usual_dir = std::env::var_os("WALBACK_DATA_DIR").unwrap_or(DATA_DIR.into());
         let flags = [
             ("source", url(&(!is_inherited).then(|| self.source.source.clone()))?),
             ("backup", path(&self.backup)),
@@ -94,6 +107,7 @@ impl Rescue {
             ("before", url(&self.before)?),
             ("after", url(&self.after)?),
             ("scratch-dir", path(&self.scratch_dir)),
+            ("data-dir", path(&Some(global.data_dir.clone()).filter(|dir| *dir != Path::new(&usual_dir)))),
         ];
         let given = flags.into_iter().filter_map(|(flag, value)| Some(format!(" --{flag} {}", value?)));
         Ok(format!("walback rescue{}", given.collect::<String>()))
@@ -105,7 +119,7 @@ pub fn run(console: Console, global: &Global, flags: Rescue) -> Result<Outcome> 
         return Err(Error::usage(Code::Usage, "a rescue takes neither --from-copy nor --detach")
             .hint("name a copy with --before, and let the command run to its end"));
     }
-    let (head, protect) = (flags.head()?, protection(&flags.source.source)?);
+    let (head, protect) = (flags.head(global)?, protection(&flags.source.source)?);
     let [cancel, _] = interrupts()?;
     let options = Options {
         source: Settings::resolve(&flags.source.source)?,

@@ -15,7 +15,7 @@ use super::states::{State, Step, TrailSource};
 use super::wal::{Committed, Reader, Scan, Trails, with_steady_keys};
 use crate::error::{Code, Error, Kind, Result};
 use crate::jobs::{LISTED_XIDS, SelectedWork};
-use crate::model::{FIRST_USER_OID, Lsn, Oid, time, words};
+use crate::model::{FIRST_USER_OID, Lsn, Oid, TableDef, time, words};
 
 /// Each needs two servers.
 const MOST_STRETCHES: usize = 8;
@@ -223,9 +223,16 @@ fn untouched_files(setting: &Setting, damage: &Damage) -> Result<BTreeSet<Oid>> 
         .collect())
 }
 
+/// The files of the tables that have all the columns of one with these files.
+fn alike(live: &Description, files: &BTreeSet<Oid>) -> BTreeSet<Oid> {
+    let with_files = || live.leaves().filter_map(|def| Some((def, *live.files.get(&def.oid)?)));
+    let followed: Vec<_> = with_files().filter(|(_, file)| files.contains(file)).map(|(def, _)| def).collect();
+    let has_all = |def: &TableDef, of: &TableDef| of.columns.iter().all(|own| def.column_named(&own.name).is_some());
+    with_files().filter(|(def, _)| followed.iter().any(|own| has_all(def, own))).map(|(_, file)| file).collect()
+}
+
 fn trails<'a>(
-    setting: &'a Setting,
-    past: &'a Past,
+    (setting, past, live): (&'a Setting, &'a Past, &'a Description),
     begin: Lsn,
     commits: std::ops::Range<Lsn>,
     is_complete: bool,
@@ -233,8 +240,8 @@ fn trails<'a>(
     Box::new(move |files| {
         let mut reader = Reader::at(&past.archive, begin);
         reader.keeps_files = is_complete;
-        let scratch = setting.workspace.private("trails")?;
-        Ok(Trails::read(reader, commits.clone(), (setting.facts.database_oid, files), is_complete, &scratch)?.0)
+        let (scratch, alike) = (setting.workspace.private("trails")?, alike(live, files));
+        Ok(Trails::read(reader, commits.clone(), (setting.facts.database_oid, files, &alike), is_complete, &scratch)?.0)
     })
 }
 
@@ -255,6 +262,7 @@ fn record(
         Ok(state)
     };
     let states = sessions.into_iter().map(begin).collect::<Result<Vec<_>>>()?;
+    let live = setting.describe()?;
     let step = |own: Option<&Stretch>, is_damage: bool, pair: &[State]| {
         let is_written = |(_, file): &(&Oid, &Oid)| own.is_some_and(|own| own.is_cut || own.files.contains(file));
         let written = pair.iter().flat_map(|state| &state.description.files).filter(is_written);
@@ -262,7 +270,7 @@ fn record(
         Step {
             damage: own.filter(|_| is_damage).map(|own| (if own.count == 1 { own.xid } else { SEVERAL }, own.time)),
             tables: written.map(|(table, _)| *table).collect(),
-            trails: own.is_none_or(|own| !own.is_cut).then(|| trails(setting, past, begin, commits, true)),
+            trails: own.is_none_or(|own| !own.is_cut).then(|| trails((setting, past, &live), begin, commits, true)),
         }
     };
     let stretches =
@@ -270,7 +278,6 @@ fn record(
     let steps: Vec<Step> =
         stretches.zip(states.windows(2)).map(|((own, is_damage), pair)| step(own, is_damage, pair)).collect();
 
-    let live = setting.describe()?;
     let scope = tables_in_scope(tables, &states.iter().map(|own| &own.description).chain([&live]).collect::<Vec<_>>())?;
     let mut recorder = setting.recorder(states[0].description.clone())?;
     recorder.record_steps(&states.iter().collect::<Vec<_>>(), &steps, &live, scope.as_ref())?;
@@ -284,7 +291,8 @@ fn record(
     })?;
     drop((steps, states, servers));
     let commits = Lsn(damage.stretches[damage.stretches.len() - 1].1.last.0 + 1)..end_of_wal(&setting.live)?.0;
-    setting.record_later_work(&mut recorder, Some(&trails(setting, past, damage.later_begin, commits, false)))?;
+    setting
+        .record_later_work(&mut recorder, Some(&trails((setting, past, &live), damage.later_begin, commits, false)))?;
     recorder.unshown.general.extend(damage.unshown.iter().cloned());
     Ok(recorder)
 }

@@ -11,8 +11,9 @@ use super::rows::Table;
 use super::schema::{Description, Renumbering};
 use super::setting::{Setting, tables_in_scope};
 use super::states::{State, Step};
-use crate::error::{Code, Error, Result};
-use crate::model::{ObjectKind, Oid, words};
+use crate::error::{Code, Error, Kind, Result};
+use crate::model::sql::sql;
+use crate::model::{Lsn, ObjectKind, Oid, words};
 use crate::postgres::{Session, Settings};
 
 fn unusable(flag: &str, detail: impl Into<String>) -> Error {
@@ -62,6 +63,25 @@ fn digest(State { session, description }: &State, table: Oid, recorder: &Recorde
     Ok(sum)
 }
 
+/// A digest of them: of their contents too, if those may be read.
+fn large_objects(State { session, .. }: &State) -> Result<String> {
+    let may_read = session.value("select has_table_privilege('pg_largeobject', 'select')", &[])?;
+    let rows = if may_read {
+        "(loid, pageno, md5(data))::text from pg_largeobject"
+    } else {
+        "oid::text from pg_largeobject_metadata"
+    };
+    session.value(
+        sql!("select concat(count(*), ' ', sum(hashtextextended(own, 0))) from (select {rows}) r(own)", rows),
+        &[],
+    )
+}
+
+/// Where its recovery ended, unless it has been restarted since.
+fn recovered_to(State { session, .. }: &State) -> Result<Option<Lsn>> {
+    session.value::<Option<String>>("select pg_last_wal_replay_lsn()::text", &[])?.map(|text| text.parse()).transpose()
+}
+
 /// `tables` are those of `--table`.
 pub fn journal(
     setting: &Setting,
@@ -76,7 +96,10 @@ pub fn journal(
         None => (State::begin(super::live::connect(source, &setting.cancel)?)?, true),
     };
     let is_physical = is_before_physical && is_after_physical;
-    if !is_physical {
+    if is_physical && after.is_some() && recovered_to(&before)?.zip(recovered_to(&second)?).is_some_and(|(a, b)| a > b)
+    {
+        return Err(unusable("--before", "it was recovered further than the one in --after").hint("exchange the two"));
+    } else if !is_physical {
         if !live.unread.is_empty() || !second.description.unread.is_empty() {
             return Err(Error::failed(Code::Locked, "a table of the source is locked against reading")
                 .hint("let the schema change that holds it end, and try again"));
@@ -94,11 +117,9 @@ pub fn journal(
         && new.tables.keys().all(|table| !old.tables.contains_key(table))
         && old.tables.len() != 1
     {
-        return Err(unusable(
-            "--before",
-            "it has none of the later tables, so it seems to be empty or another database",
-        )
-        .hint("restore a backup of the source into it"));
+        let error =
+            unusable("--before", "it has none of the later tables, so it seems to be empty or another database");
+        return Err(Error { kind: Kind::Refused, ..error.hint("restore a backup of the source into it") });
     }
 
     let scope = tables_in_scope(tables, &[old, new, &live])?;
@@ -116,6 +137,10 @@ pub fn journal(
             ));
         }
     }
+    if after.is_some() && tables.is_empty() && large_objects(&before)? != large_objects(&second)? {
+        recorder.unshown.general.push("large objects differ between the copies, and stay as they are".into());
+    }
+    recorder.damage_writers.extend(new.writers_since(old).filter(|_| is_physical));
     drop((before, second));
     setting.record_later_work(&mut recorder, None)?;
 

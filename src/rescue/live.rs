@@ -107,9 +107,7 @@ impl Recorder {
                 }
                 Ok(read.as_mut().zip(table.file).and_then(|(read, file): (&mut BTreeMap<_, _>, _)| read.remove(&file)))
             };
-            let difference = mirror.compare(&table, Scope::All(Some(&mut trail)))?;
-            self.doubt_later_work(&difference);
-            differences.push(difference);
+            differences.push(mirror.compare(&table, Scope::All(Some(&mut trail)))?);
         }
         Ok(differences)
     }

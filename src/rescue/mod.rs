@@ -22,6 +22,7 @@ mod setting;
 mod states;
 mod unshown;
 mod wal;
+mod wording;
 mod workspace;
 
 use std::path::{Path, PathBuf};
@@ -38,7 +39,6 @@ use crate::jobs::{
 };
 use crate::postgres::Settings;
 use crate::repair::{Policy, RuleKind};
-use crate::select::Selection;
 use crate::undo::UndoService;
 use commits::Commits;
 pub use list::Candidates;
@@ -46,6 +46,7 @@ use live::Live;
 pub use past::Backups;
 use setting::Setting;
 pub use wal::Supply;
+use wording::in_own_terms;
 use workspace::Workspace;
 
 pub enum Evidence {
@@ -157,14 +158,14 @@ impl Rescue {
         let targets = Arc::new(Targets::new(Default::default()));
         let dirs = (options.data_dir.to_owned(), scratch);
         let undos = Arc::new(UndoService::new(Arc::new(live), dirs, plans.clone(), jobs.clone(), targets));
-        let mut plan = undos.preview(request, cancel)?;
+        let mut plan = undos.preview(request, cancel).map_err(wording::error)?;
         (plan.request, plan.selected) = (typed, work);
 
         let has_deltas = !plan.request.delta.is_empty() || plan.rules.iter().any(|rule| rule.kind == RuleKind::Delta);
         let record = (has_deltas || has_keyless).then(|| options.data_dir.join("rescues").join(name));
         let mut rescue = Self { plan, undos, plans, jobs, record, cancel: cancel.clone(), _workspace: workspace };
         rescue.refuse_a_repeat();
-        rescue.plan.evaluation = rescue.in_own_terms(rescue.plan.evaluation.clone());
+        in_own_terms(&mut rescue.plan.evaluation, &rescue.plan.request);
         Ok(rescue)
     }
 
@@ -182,30 +183,6 @@ impl Rescue {
                 .hint(format!("if that rescue did not commit, or chose other rows, delete {}", record.display()));
         (self.plan.evaluation, self.plan.policies) = (Evaluation::of_error(error), Vec::new());
         self.plan.outcome = self.plan.evaluation.outcome();
-    }
-
-    /// The undo speaks of its journal, and of commands that need `serve`.
-    fn in_own_terms(&self, mut evaluation: Evaluation) -> Evaluation {
-        if let Some(remedy) = &mut evaluation.remedy {
-            let added = remedy.except.iter().filter(|group| !self.plan.request.except.contains(group));
-            remedy.except = self.plan.request.except.iter().chain(added).cloned().collect();
-            let Selection { table, column, op, r#where, .. } = remedy.select.clone();
-            remedy.select = Selection { table, column, op, r#where, ..self.plan.request.select.clone() };
-        }
-        if let Some(problem) = &mut evaluation.error {
-            problem.command = evaluation.remedy.as_ref().map(|remedy| remedy.command());
-            if problem.is(Code::NothingSelected) || problem.is(Code::UnknownLabel) {
-                problem.title = "the evidence shows no such change".into();
-                problem.hint = "widen the selection; with a backup, --list shows what the WAL has".into();
-            } else if problem.is(Code::Interrupted) && problem.hint.contains("walback plan") {
-                problem.hint = "run it again".into();
-            }
-            problem.hint = problem
-                .hint
-                .replace("walback undo", "walback rescue")
-                .replace(", overwrite or cascade", " or overwrite");
-        }
-        evaluation
     }
 
     pub fn script(&self) -> Result<File> {
@@ -234,7 +211,7 @@ impl Rescue {
         if let Some((record, earlier)) = record.zip(earlier).filter(|_| !job.committed && !is_unknown) {
             crate::files::write_atomically(record, earlier.as_bytes())?;
         }
-        job.evaluation = self.in_own_terms(job.evaluation);
+        in_own_terms(&mut job.evaluation, &self.plan.request);
         Ok(job)
     }
 

@@ -11,7 +11,7 @@ use roaring::RoaringBitmap;
 use xxhash_rust::xxh3::Xxh3Default;
 
 use super::parents::Parents;
-use super::rows::{Change, Damage, Difference, Mirror, Sameness, Table, column_bit, stored};
+use super::rows::{Change, Damage, Difference, LookAlikes, Mirror, Sameness, Table, column_bit, stored};
 use super::schema::{Description, Rewrite, commands, refreshes};
 use super::unshown::Unshown;
 use crate::capture::Columns;
@@ -56,6 +56,7 @@ pub struct Recorder {
     pub known: Description,
     pub mirrors: BTreeMap<Oid, Mirror>,
     pub unshown: Unshown,
+    look_alikes: LookAlikes,
     pub parents: Option<Parents>,
     /// The tables that are followed whole only up to the first reading of the live database, as they have parents.
     pub passing: Vec<Oid>,
@@ -70,6 +71,7 @@ pub struct Recorder {
 impl Recorder {
     pub fn open(dir: &DataDir, identity: Identity, first: Description) -> Result<Self> {
         let encoding = identity.encoding.unwrap_or_default();
+        let scratch = dir.subdirectory("scratch")?;
         let (journal, writer) = Journal::open(dir, identity)?;
         let mut recorder = Self {
             journal,
@@ -79,10 +81,11 @@ impl Recorder {
             next_event: 0,
             time: DateTime::UNIX_EPOCH,
             encoding,
-            scratch: dir.subdirectory("scratch")?,
+            scratch: scratch.clone(),
             known: first,
             mirrors: BTreeMap::new(),
             unshown: Unshown::default(),
+            look_alikes: LookAlikes::new(&scratch),
             parents: None,
             passing: Vec::new(),
             fingerprint: Xxh3Default::new(),
@@ -154,6 +157,9 @@ impl Recorder {
         let changed = stored(def).enumerate().filter(|(at, _)| differs(*at));
         let columns = changed.fold(damage.map_or(0, |own| own.columns), |bits, (_, own)| bits | column_bit(own.number));
         let row = RowChange { layout: layout.clone(), before, after };
+        if is_damage && def.key.is_none() {
+            self.look_alikes.damage(def.oid, row.before.as_ref(), row.after.as_ref())?;
+        }
         if is_damage {
             let values = row.before.iter().chain(&row.after).flatten().flatten();
             values.for_each(|text| self.fingerprint.update(text));
@@ -178,6 +184,7 @@ impl Recorder {
 
     /// `new` is the next state, if its definitions may be other than the known ones.
     pub fn record(&mut self, new: Option<Description>, mut differences: Vec<Difference>, author: Author) -> Result<()> {
+        self.doubt(new.as_ref(), &differences, &author)?;
         let traded = differences.iter().filter(|own| own.trades_keys).map(|own| own.def().oid);
         self.follow_by_image(traded.collect())?;
         let (xid, time) = match &author {
@@ -212,6 +219,23 @@ impl Recorder {
             }
         }
         self.writer.sync().map(drop)
+    }
+
+    fn doubt(&mut self, new: Option<&Description>, differences: &[Difference], author: &Author) -> Result<()> {
+        match author {
+            Author::Damage(..) => differences.iter().for_each(|difference| self.unshown.damage(difference)),
+            Author::Others(_) => {
+                new.iter().for_each(|new| self.unshown.later_names(&self.known, new));
+                for difference in differences {
+                    let mirror = self.mirrors.get_mut(&difference.def().oid).filter(|own| own.def().key.is_none());
+                    let meets_look_alikes =
+                        mirror.map(|own| self.look_alikes.are_written(own, difference)).transpose()?;
+                    self.unshown.later_work(difference, meets_look_alikes == Some(true));
+                }
+            }
+            Author::Own(..) => {}
+        }
+        Ok(())
     }
 
     /// With one change for each row, a key can be taken before it is given up, as a deferrable one can.

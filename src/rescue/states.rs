@@ -8,7 +8,7 @@ use chrono::{DateTime, Utc};
 
 use super::parents::Parents;
 use super::recorder::{Author, Recorder};
-use super::rows::{Difference, Mirror, Scope, Table, converted};
+use super::rows::{Mirror, Scope, Table, converted};
 use super::schema::{Description, changed_units};
 use super::wal::Trail;
 use crate::error::Result;
@@ -156,14 +156,12 @@ impl Recorder {
                     damaged.insert(table);
                     mirror.is_damaged = true;
                     moved.extend(difference.moves_keys.then_some(table));
-                    self.doubt_damage(&difference);
-                } else {
-                    self.doubt_later_work(&difference);
                 }
                 if is_damage { own.push(difference) } else { others.push(difference) }
             }
             let mut description = Some(new.description.clone());
             if let Some((xid, time)) = step.damage {
+                self.unshown.damaged_schema(&old.description, &new.description, scope);
                 self.record(description.take(), own, Author::Damage(xid, time))?;
             }
             self.record(description, others, Author::Others(snapshot(&new.session)?))?;
@@ -209,28 +207,6 @@ impl Recorder {
             }
         }
         Ok(())
-    }
-
-    fn doubt_damage(&mut self, difference: &Difference) {
-        let def = difference.def();
-        let name = def.qualified();
-        let mut doubt = |text: String| _ = self.unshown.of_tables.insert((def.oid, text));
-        if !difference.is_traced && def.key.is_some() && difference.inserts > 0 && !difference.deleted.is_empty() {
-            doubt(format!(
-                "the damage took keys out of {name} and put others in, and copies cannot show whether those are the same rows"
-            ));
-        }
-    }
-
-    pub fn doubt_later_work(&mut self, difference: &Difference) {
-        let def = difference.def();
-        if difference.was_rewritten {
-            let text = format!(
-                "{} has been rewritten or truncated since, and what that would have done to the lost values is unknown",
-                def.qualified()
-            );
-            self.unshown.of_tables.insert((def.oid, text));
-        }
     }
 }
 

@@ -1,12 +1,14 @@
 //! What the evidence cannot show. Any of it that concerns the selected work makes the outcome `partial`.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use roaring::RoaringTreemap;
 
-use super::rows::{Change, Damage, Sameness, column_bit, stored};
+use super::rows::{Change, Damage, Difference, Sameness, column_bit, stored};
+use super::schema::Description;
 use crate::model::name::shown;
-use crate::model::{Catalog, Encoding, EventId, Image, Oid, TableDef, words};
+use crate::model::{Catalog, Encoding, EventId, Image, Oid, Reference, TableDef, words};
 use crate::select::Selected;
 
 /// How many keys it keeps of each kind, and how many of those it lists.
@@ -33,7 +35,9 @@ struct Rows {
 pub struct Unshown {
     rows: BTreeMap<(Oid, Lack), Rows>,
     /// Each counts if the selected work has changed its table.
-    pub of_tables: BTreeSet<(Oid, String)>,
+    of_tables: BTreeSet<(Oid, String)>,
+    /// The top tables whose foreign keys the damage has led to other columns, each with its parent.
+    redirected: BTreeSet<(Oid, Oid)>,
     pub general: Vec<String>,
     pub warnings: Vec<String>,
 }
@@ -93,6 +97,79 @@ impl Unshown {
         }
     }
 
+    pub fn damaged_schema(&mut self, old: &Description, new: &Description, scope: Option<&BTreeSet<Oid>>) {
+        let is_emptied =
+            |def: &&Arc<TableDef>| old.files.get(&def.oid).is_some_and(|file| new.files.get(&def.oid) != Some(file));
+        let unlogged =
+            old.tables.values().filter(|def| def.is_left_out() && scope.is_none_or(|own| own.contains(&def.oid)));
+        for def in unlogged.filter(is_emptied) {
+            self.general.push(format!("{} is unlogged, and does not get its rows back", def.qualified()));
+        }
+        let keys = |state: &Description| -> Vec<Reference> {
+            let root = |table: Oid| state.tables.get(&table).map_or(table, |def| def.root);
+            state.objects().filter_map(|object| Reference::of(object, root)).collect()
+        };
+        let before = keys(old);
+        let is_redirected = |now: &Reference| {
+            before
+                .iter()
+                .any(|own| (&own.columns, own.parent) == (&now.columns, now.parent) && own.referenced != now.referenced)
+        };
+        self.redirected.extend(keys(new).iter().filter(|own| is_redirected(own)).map(|own| (own.child, own.parent)));
+    }
+
+    pub fn damage(&mut self, difference: &Difference) {
+        let def = difference.def();
+        if !difference.is_traced && def.key.is_some() && difference.inserts > 0 && !difference.deleted.is_empty() {
+            let name = def.qualified();
+            let text = format!(
+                "the damage took keys out of {name} and put others in, and copies cannot show whether those are the same rows"
+            );
+            self.of_tables.insert((def.oid, text));
+        }
+    }
+
+    /// Looks for the tables whose names others have taken.
+    pub fn later_names(&mut self, old: &Description, new: &Description) {
+        let holders: BTreeMap<String, Oid> = new.tables.values().map(|def| (def.qualified(), def.oid)).collect();
+        for (then, now) in old.tables.values().filter_map(|def| Some((def, new.tables.get(&def.oid)?))) {
+            if holders.get(&then.qualified()).is_some_and(|holder| ![now.oid, now.root].contains(holder)) {
+                let (name, now) = (then.qualified(), now.qualified());
+                let text = format!(
+                    "the damaged table is {now} by now, and the other table that is called {name} may have copies of its rows"
+                );
+                self.of_tables.insert((then.oid, text));
+            }
+        }
+    }
+
+    pub fn later_work(&mut self, difference: &Difference, meets_look_alikes: bool) {
+        let (def, name) = (difference.def(), difference.def().qualified());
+        let lacks_some = |def: &TableDef, of: &TableDef| of.columns.iter().any(|own| def.column(own.number).is_none());
+        let doubts = [
+            (
+                lacks_some(def, &difference.old) && lacks_some(&difference.old, def),
+                "has lost a column since and got another, which may have been filled from it",
+            ),
+            (
+                difference.was_rewritten,
+                "has been rewritten or truncated since, and what that would have done to the lost values is unknown",
+            ),
+            (
+                meets_look_alikes,
+                "has no key, and later work wrote one of several equal rows, of which the damage had written some",
+            ),
+        ];
+        self.of_tables
+            .extend(doubts.iter().filter(|(holds, _)| *holds).map(|(_, text)| (def.oid, format!("{name} {text}"))));
+        for (_, parent) in
+            self.redirected.iter().filter(|(child, _)| *child == def.root && difference.inserts + difference.pairs > 0)
+        {
+            self.of_tables
+                .insert((*parent, format!("later rows of {name} refer to a key that goes back to other values")));
+        }
+    }
+
     /// A row that restored rows of `child` refer to has been written, in an unknown way.
     pub fn stranger(&mut self, child: Oid, parent: &TableDef) {
         let table = parent.qualified();
@@ -136,7 +213,7 @@ impl Unshown {
             }
         }
         for (rows, names) in columns {
-            found.push(format!("{} may have been changed and changed back since, in {rows}", words::list(names)));
+            found.push(format!("{} may have been changed and changed back since, in {rows}; if the application never does that, they are repaired exactly", words::list(names)));
         }
         found
     }

@@ -28,7 +28,7 @@ pub fn rescue_plan(plan: &Plan) -> String {
 }
 
 pub fn rescue_job(job: &Job, shown: &Plan) -> String {
-    report_of(job, Some(shown), ("The rescue".into(), LISTED_BY))
+    report_of(job, Some(shown), ("The rescue".into(), LISTED_BY), "is done, but may not be exact")
 }
 
 pub fn candidates(found: &Candidates) -> String {

@@ -152,10 +152,11 @@ pub fn job(job: &Job, shown: Option<&Plan>) -> String {
     let listed_by =
         if job.kind == JobKind::Preview { format!("plan show {plan}") } else { format!("job show {}", job.id) };
     let subject = format!("Job {} ({} of plan {plan})", job.id, word(&job.kind));
-    report_of(job, shown, (subject, &format!("walback {listed_by} --conflicts")))
+    report_of(job, shown, (subject, &format!("walback {listed_by} --conflicts")), "is done in part")
 }
 
-pub(super) fn report_of(job: &Job, shown: Option<&Plan>, (subject, listed_by): (String, &str)) -> String {
+/// `partly` is the verdict on a run that has ended, and lacks something.
+pub(super) fn report_of(job: &Job, shown: Option<&Plan>, (subject, listed_by): (String, &str), partly: &str) -> String {
     let rows = count(job.evaluation.rows, "row");
     let noun = if job.transactions.count == 1 { "transaction" } else { "transactions" };
     let stopped = match (job.state, job.outcome) {
@@ -171,7 +172,7 @@ pub(super) fn report_of(job: &Job, shown: Option<&Plan>, (subject, listed_by): (
             format!("is {}: {} of {} rows", job.progress.phase, job.progress.rows_done, job.progress.rows_total)
         }
         (Some(Outcome::Complete), JobKind::Execute) => {
-            let state = if skipping { "is done in part" } else { "is complete" };
+            let state = if skipping { partly } else { "is complete" };
             format!("{state}: {rows} repaired in {noun} {}", xids(&job.transactions))
         }
         (Some(Outcome::Complete), JobKind::DryRun) => format!("wrote {rows} and rolled back: it would succeed"),

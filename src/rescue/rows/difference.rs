@@ -59,7 +59,7 @@ pub struct Difference {
     is_whole: bool,
     horizon: Option<Xid>,
     /// Where the mirror has all the versions that are superseded, and those among them that nothing follows.
-    leaving: RoaringTreemap,
+    pub(super) leaving: RoaringTreemap,
     pub deleted: RoaringTreemap,
     /// The places of the rows that the WAL shows deleted.
     surely_deleted: RoaringTreemap,
@@ -67,6 +67,8 @@ pub struct Difference {
     pub pairs: u64,
     pub inserts: u64,
     pub is_traced: bool,
+    /// The definition that the mirror had.
+    pub old: Arc<TableDef>,
     /// The table has another file.
     pub was_rewritten: bool,
     /// Some row has another key, and some row has a key that another had.
@@ -113,6 +115,7 @@ impl Found {
             inserts: 0,
             is_traced: self.trail.is_some(),
             was_rewritten: self.file.zip(mirror.file).is_some_and(|(new, old)| new != old),
+            old: old.clone(),
             moves_keys: false,
             trades_keys: false,
             recomputed: BTreeSet::new(),
@@ -246,12 +249,9 @@ impl Difference {
         })
     }
 
-    /// A row that was deleted may have been put back with all its values, under its key or in another partition.
+    /// A row that was deleted may have been put back under its key, with all its values.
     fn doubt_deletes(&mut self, mirror: &mut Mirror) -> Result<()> {
-        let (def, key) = (self.def().clone(), key_positions(self.def()));
-        if def.root != def.oid {
-            self.surely_deleted.clear();
-        }
+        let key = key_positions(self.def());
         if self.inserts == 0 || self.surely_deleted.is_empty() {
             return Ok(());
         }

@@ -6,11 +6,13 @@
 mod difference;
 mod file;
 mod layout;
+mod look_alikes;
 mod mirror;
 mod reading;
 
 pub use difference::{Change, Difference, Sameness};
 pub use file::Damage;
 pub use layout::{Key, column_bit, converted, digest, stored};
+pub use look_alikes::LookAlikes;
 pub use mirror::{Mirror, Scope};
 pub use reading::Table;

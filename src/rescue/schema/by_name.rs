@@ -7,8 +7,8 @@ use super::description::Description;
 use crate::ddl::{steady_words, title};
 use crate::model::{ColumnDef, FIRST_USER_OID, Object, ObjectId, ObjectKind as Kind, Oid, TableDef};
 
-/// The most columns that a table can have had.
-const COLUMN_NUMBERS: i32 = 1600;
+/// The numbers from here on are none that the server is going to give to a new column.
+const SPARE_COLUMN_NUMBERS: i32 = 2000;
 
 /// Hands out ids that no server has used.
 pub struct Renumbering {
@@ -52,9 +52,10 @@ impl Renumbering {
     fn number_columns(own: &[Arc<Object>], table: Oid, taken: &[&Description], ids: &mut BTreeMap<ObjectId, ObjectId>) {
         let members = taken.iter().flat_map(|later| later.within(ObjectId(own[0].unit.0, table, 0)));
         let mut used: BTreeSet<i32> = members.filter(|object| object.id.1 == table).map(|object| object.id.2).collect();
-        let mut last = 0;
+        let (mut last, highest) = (0, used.last().copied().unwrap_or_default());
         for column in own.iter().filter(|object| object.id.2 != 0) {
-            let free = (last + 1..COLUMN_NUMBERS).chain(1..).find(|number| !used.contains(number)).unwrap_or_default();
+            let mut numbers = (last + 1..highest).chain(SPARE_COLUMN_NUMBERS..);
+            let free = numbers.find(|number| !used.contains(number)).unwrap_or_default();
             last = ids.entry(column.id).or_insert(ObjectId(column.id.0, table, free)).2;
             used.insert(last);
         }

@@ -17,6 +17,9 @@ create or replace function pg_temp.obstacle(rel oid) returns text language sql s
   select 'it is unlogged' from pg_class where oid = rel and relpersistence = 'u' $$;
 set enable_seqscan = on; set synchronize_seqscans = off";
 
+/// The class of a database, which a copy has a row of its own in.
+const DATABASES: Oid = 1262;
+
 #[derive(Clone, Default)]
 pub struct Description {
     /// The objects of each, in the order of their ids.
@@ -51,7 +54,7 @@ impl Description {
     }
 
     pub fn files(session: &Session, among: Option<&[Oid]>) -> Result<BTreeMap<Oid, Oid>> {
-        let files = "select oid, relfilenode from pg_class where relkind in ('r', 'm') and relpersistence = 'p'
+        let files = "select oid, relfilenode from pg_class where relkind in ('r', 'm') and relpersistence <> 't'
                      and oid >= 16384 and ($1::oid[] is null or oid = any($1))";
         Ok(session.query(files, &[&among])?.iter().map(|row| (row.get(0), row.get(1))).collect())
     }
@@ -116,6 +119,14 @@ impl Description {
             id.1 >= FIRST_USER_OID && other.writers.get(id).is_some_and(is_alike)
         };
         self.writers.iter().any(is_shared)
+    }
+
+    /// The transactions that wrote the catalog rows which an earlier state does not have.
+    pub fn writers_since(&self, old: &Self) -> impl Iterator<Item = u32> {
+        let is_new =
+            move |(id, own): &(&ObjectId, &Writers)| old.writers.get(id).is_none_or(|old| old.last != own.last);
+        let is_users = |(id, _): &(&ObjectId, &Writers)| id.1 >= FIRST_USER_OID && id.0 != DATABASES;
+        self.writers.iter().filter(is_users).filter(is_new).map(|(_, own)| own.last)
     }
 
     /// As the first note of a journal.

@@ -17,6 +17,9 @@ use crate::rescue::compressed;
 use crate::rescue::workspace::Workspace;
 
 const PIECE: i64 = 4 << 20;
+/// As for the server, a status above 125 says that the command itself is at fault.
+const RUNNER: &str =
+    r#"said=$(/bin/sh -c "$0" 2>&1) && exit; [ $? -gt 125 ] && said="(broken) $said"; printf %s "$said" >&2; exit 1"#;
 
 #[derive(Clone)]
 pub enum Supply {
@@ -135,10 +138,14 @@ impl<'a> Archive<'a> {
         let place = fetched.to_string_lossy();
         let filled = command.split("%%").map(|part| part.replace("%f", name).replace("%p", &place).replace("%r", name));
         let mut shell = Command::new("/bin/sh");
-        shell.arg("-c").arg(filled.collect::<Vec<_>>().join("%")).stdin(Stdio::null()).stdout(Stdio::null());
+        shell.args(["-c", RUNNER]).arg(filled.collect::<Vec<_>>().join("%")).stdin(Stdio::null()).stdout(Stdio::null());
         let is_found =
             match dump::run(shell, || if self.cancel.is_cancelled() { Err(Error::cancelled()) } else { Ok(()) }) {
                 Err(error) if error.is(Code::ToolFailed) => {
+                    if let Some(said) = error.problem.detail.strip_prefix("(broken)") {
+                        return Err(Error::usage(Code::BadEvidence, "the command that fetches WAL cannot be run")
+                            .detail(said.trim()));
+                    }
                     self.complaint.replace(error.problem.detail);
                     false
                 }

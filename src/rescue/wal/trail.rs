@@ -92,17 +92,18 @@ impl Trail {
 
 impl Trails {
     /// Of the transactions that committed within `commits`. `reader` stands before the first write of any of them.
+    /// A delete may have been a move if its transaction inserted into one of the files in `alike`.
     pub fn read(
         mut reader: Reader,
         commits: Range<Lsn>,
-        (database, files): (Oid, &BTreeSet<Oid>),
+        (database, files, alike): (Oid, &BTreeSet<Oid>, &BTreeSet<Oid>),
         is_complete: bool,
         scratch: &Path,
     ) -> Result<Self> {
         // Whether a write counts is known only at its transaction's end.
         let mut writes = BufWriter::with_capacity(1 << 18, crate::files::nameless_in(scratch)?);
         let (mut committed, mut written, mut count) = (RoaringBitmap::new(), BTreeSet::new(), 0_u64);
-        let version = reader.version();
+        let (version, mut inserters) = (reader.version(), RoaringBitmap::new());
         while reader.position() < commits.end && !files.is_empty() {
             let Some((lsn, record)) = reader.next()? else { break };
             let (xid, record) = decode(record, version);
@@ -116,8 +117,14 @@ impl Trails {
                 writes.write_all(fields.map(u64::to_le_bytes).as_flattened())
             };
             match record {
-                Record::End { is_commit: true, xids, .. } if commits.contains(&lsn) => committed.extend(xids),
+                Record::End { is_commit: true, xids, .. } if commits.contains(&lsn) => {
+                    if xids.iter().any(|xid| inserters.contains(*xid)) {
+                        inserters.extend(&xids);
+                    }
+                    committed.extend(xids);
+                }
                 Record::Inserts(storage, places) => {
+                    inserters.extend((storage.database == database && alike.contains(&storage.file)).then_some(xid));
                     places.into_iter().try_for_each(|place| keep(storage, Place(0), place, false))?
                 }
                 Record::Update(storage, from, to, _) => keep(storage, from, to, false)?,
@@ -143,7 +150,8 @@ impl Trails {
             let [who, from, to] = [0, 8, 16].map(|at| number::<8>(&write, at));
             if committed.contains((who >> 32) as u32) {
                 let trail = trails.get_mut(&(who as u32)).expect("only its files were kept");
-                trail.follow((who >> 32) as u32, Place(from), Place(to >> 1), to & 1 != 0)?;
+                let has_moved = to & 1 != 0 || inserters.contains((who >> 32) as u32);
+                trail.follow((who >> 32) as u32, Place(from), Place(to >> 1), has_moved)?;
             }
         }
         Ok(Self(trails))

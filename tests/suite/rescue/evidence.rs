@@ -85,6 +85,8 @@ fn evidence_that_cannot_serve_gets_a_clear_error() {
     fs::remove_file(format!("{wal}/{between}")).unwrap();
     rig.preview(&["--xid", &bad]).exits(1).says(&[&format!("the WAL file {between} is missing")]);
 
+    let broken = ["--backup", &rig.backup, "--restore-command", "fetch-wal %f %p"];
+    rig.with(&broken, &["--xid", &bad]).exits(2).says(&["cannot be run", "fetch-wal"]);
     rig.preview(&["--table", "customer"]).exits(2).says(&["where the bad work starts", "--list"]);
     rig.preview(&["--xid", &bad, "--user", "app"]).exits(3).says(&["cannot select by --user"]);
     rig.with(&["--before", &rig.db.url], &["--table", "customer"]).exits(2).says(&["it is the source itself"]);
@@ -92,7 +94,7 @@ fn evidence_that_cannot_serve_gets_a_clear_error() {
     rig.with(&["--before", &copy], &[]).exits(2).says(&["needs a selection"]);
     rig.with(&["--before", &copy], &["--xid", &bad]).exits(2).says(&["no transactions"]);
     rig.with(&["--before", &rig.cluster.url("postgres")], &["--table", "customer"])
-        .exits(2)
+        .exits(3)
         .says(&["another database"]);
     assert_same(&rig.db.everything(), &damaged);
 }

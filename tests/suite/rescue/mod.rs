@@ -45,7 +45,8 @@ pub fn copy_of(cluster: &Cluster, name: &str, is_dumped: bool) -> String {
     admin.psql(&format!("drop database if exists {name} with (force); create database {name} template {template}"));
     if is_dumped {
         let dump = Ran::of(admin.tool("pg_dump").arg(cluster.url("live"))).exits(0).stdout;
-        Db::at(cluster, name).psql(&dump);
+        // Some scenarios' functions need it.
+        Db::at(cluster, name).psql(&dump.replace("set_config('search_path', ''", "set_config('search_path', 'public'"));
     }
     cluster.url(name)
 }

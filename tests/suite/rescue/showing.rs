@@ -75,3 +75,63 @@ fn rows_without_a_key_do_not_come_back_twice() {
     // Its record does not stand in the way of protecting the database.
     rig.walback.run(&["init", "--json"]).says(&["wal_level"]);
 }
+
+#[test]
+fn later_work_that_may_have_carried_the_damage_on_is_never_complete() {
+    let rig = Unprotected::new("");
+    let later_work = [
+        (
+            "create table n (like T including all); insert into n table T; alter table T rename to old; alter table n rename to T",
+            "may have copies",
+        ),
+        (
+            "alter table T add z int; update T set z = price; alter table T drop price; alter table T rename z to price",
+            "may have been filled",
+        ),
+        (
+            "with gone as (delete from T where id = 1 returning *) insert into T select id + 9, price from gone",
+            "no longer under its key",
+        ),
+        (
+            "create table kept (like T); with gone as (delete from T where id = 1 returning *) insert into kept table gone",
+            "no longer under its key",
+        ),
+        ("vacuum full T", "rewritten or truncated"),
+    ];
+    for (at, (sql, word)) in later_work.into_iter().enumerate() {
+        let table = format!("item_{at}");
+        rig.db.psql(&ITEMS.replace("item", &table));
+        let bad = rig.db.commit(&format!("update {table} set price = 0"));
+        rig.db.psql(&sql.replace('T', &table));
+        rig.preview(&["--xid", &bad]).exits(4).says(&[word]);
+    }
+}
+
+#[test]
+fn copies_name_what_else_lies_between_them() {
+    let rig = Unprotected::new(&format!(
+        "{ITEMS}; create unlogged table cache as select 1 as n; select lo_from_bytea(5000, 'a')"
+    ));
+    let others = [
+        ("alter table item add good int", "2 transactions wrote"),
+        ("select lo_put(5000, 0, 'b')", "large objects differ"),
+        ("delete from cache", "public.cache differs"),
+    ];
+    for (sql, word) in others {
+        let before = copy_of(&rig.cluster, "earlier", false);
+        rig.db.psql(&format!("update item set price = price + 1; {sql}"));
+        rig.with(&["--before", &before, "--after", &copy_of(&rig.cluster, "later", false)], &[]).exits(4).says(&[word]);
+    }
+}
+
+#[test]
+fn a_second_rescue_of_rows_with_keys_changes_nothing() {
+    let rig = Unprotected::new(ITEMS);
+    let bad = rig
+        .db
+        .commit("update item set price = 0 where id = 1; delete from item where id = 2; insert into item values (4)");
+    rig.rescue(&["--xid", &bad]).exits(0);
+    let again = rig.rescue(&["--xid", &bad, "--on-conflict", "keep-later", "--json"]);
+    assert_eq!(again.json()["rows"], 0, "{}", again.stdout);
+    assert_eq!(rig.db.rows("item"), "(1,10,) (2,10,) (3,10,)");
+}
