@@ -203,6 +203,14 @@ from ({numbered} (select walback_n, walback_digest from {} where walback_op <> '
         if self.unlocated.is_empty() { Ok(()) } else { session.run(sql!("truncate {}", self.locations())) }
     }
 
+    /// Takes the rows to be as staged, if `locate` would do nothing but compare them.
+    pub fn spare_comparison(&mut self) {
+        if self.is_direct() && self.key_condition().is_some() {
+            self.unlisted = true;
+            self.unlocated.clear();
+        }
+    }
+
     pub fn locate(&mut self, session: &Session, ids: &RoaringBitmap, locking: Locking) -> Result<Misses> {
         let mut misses = Misses::default();
         if ids.is_empty() {

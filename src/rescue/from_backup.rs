@@ -1,10 +1,11 @@
 //! The journal of a rescue from a base backup: a state before and after each stretch of selected commits.
 
-use std::collections::BTreeSet;
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
 
 use chrono::{DateTime, Utc};
 
-use super::backup::Target;
+use super::backup::{Server, Target};
 use super::commits::Commits;
 use super::facts::end_of_wal;
 use super::past::{Backups, Past, too_new};
@@ -12,7 +13,7 @@ use super::recorder::{Recorder, SEVERAL};
 use super::schema::Description;
 use super::setting::{Setting, tables_in_scope};
 use super::states::{State, Step, TrailSource};
-use super::wal::{Committed, Reader, Scan, Trails, with_steady_keys};
+use super::wal::{Committed, Reader, Scan, Trail, Trails, with_steady_keys};
 use crate::error::{Code, Error, Kind, Result};
 use crate::jobs::{LISTED_XIDS, SelectedWork};
 use crate::model::{FIRST_USER_OID, Lsn, Oid, TableDef, time, words};
@@ -34,6 +35,8 @@ struct Stretch {
     begin: Lsn,
     first: Lsn,
     last: Lsn,
+    /// The earliest position at which all is as it was just before them.
+    quiet: Lsn,
     count: u64,
     time: DateTime<Utc>,
     xid: crate::model::Xid,
@@ -46,10 +49,11 @@ struct Stretch {
 }
 
 impl Stretch {
-    fn of(txn: &Committed, catalogs: &BTreeSet<Oid>) -> Self {
+    fn of(txn: &Committed, quiet: Lsn, catalogs: &BTreeSet<Oid>) -> Self {
         let files: BTreeSet<Oid> = txn.work.rows.keys().copied().filter(|file| !STATISTICS.contains(file)).collect();
         Self {
             begin: txn.work.first,
+            quiet: quiet.min(txn.lsn),
             first: txn.lsn,
             last: txn.lsn,
             count: 1,
@@ -146,13 +150,14 @@ impl Damage {
             return Err(too_new(format!("{began}, after the start of the selection")));
         }
         let last = commits.to_lsn.map_or(past.end, |to| to.min(past.end));
-        let (mut damage, mut between) = (Self::default(), None::<Stretch>);
+        let (mut damage, mut between, mut last_commit) = (Self::default(), None::<Stretch>, Lsn(0));
         while !commits.is_over(scan.last_commit)
             && let Some(txn) = scan.next(last)?
         {
             let is_excepted = excepted.iter_mut().fold(false, |any, group| group.takes(&txn) | any);
             let is_selected = commits.takes(&txn) && !is_excepted;
-            let own = Stretch::of(&txn, &catalogs);
+            let previous = std::mem::replace(&mut last_commit, txn.lsn).max(scan.backup_end.unwrap_or_default());
+            let own = Stretch::of(&txn, Lsn(previous.0 + 1), &catalogs);
             if own.files.is_empty() && !own.is_cut && txn.work.shared.iter().all(|file| *file == SHARED_DEPENDENCIES) {
                 continue;
             } else if is_selected && scan.backup_end.is_none_or(|end| txn.lsn < end) {
@@ -245,6 +250,17 @@ fn trails<'a>(
     })
 }
 
+/// The first to be asked takes those that have been read `ahead`.
+fn starting_with<'a>(ahead: &'a RefCell<BTreeMap<Oid, Trail>>, rest: TrailSource<'a>) -> TrailSource<'a> {
+    Box::new(move |files| {
+        let mut found = ahead.take();
+        found.retain(|file, _| files.contains(file));
+        let lacking = files.iter().filter(|file| !found.contains_key(file)).copied().collect();
+        found.extend(rest(&lacking)?);
+        Ok(found)
+    })
+}
+
 fn record(
     setting: &Setting,
     past: &Past,
@@ -253,24 +269,29 @@ fn record(
     tables: &[String],
 ) -> Result<Recorder> {
     let ends =
-        |own: &Stretch| [Target { lsn: own.first, is_inclusive: false }, Target { lsn: own.last, is_inclusive: true }];
+        |own: &Stretch| [Target { lsn: own.quiet, is_inclusive: false }, Target { lsn: own.last, is_inclusive: true }];
     let targets = damage.stretches.iter().flat_map(|(_, own)| ends(own)).collect();
-    let (servers, sessions): (Vec<_>, Vec<_>) = past.recover(scan, targets, left_out.clone())?.into_iter().unzip();
-    let begin = |session| {
+    let mut servers = past.recover(scan, targets, left_out.clone())?;
+    let live = setting.describe()?;
+    let read = |own: &Stretch| trails((setting, past, &live), own.begin, own.first..Lsn(own.last.0 + 1), true);
+    // There is time for this while the servers replay.
+    let first = &damage.stretches[0].1;
+    let written = live.files.values().filter(|file| first.files.contains(file) && !first.is_cut);
+    let ahead = &RefCell::new(read(first)(&written.copied().collect())?);
+    let begin = |server: &mut Server| {
+        let session = past.connect(server)?;
         let mut state = Description::equip(&session).and_then(|()| State::begin(session))?;
         state.description.left_out.clone_from(&left_out);
         Ok(state)
     };
-    let states = sessions.into_iter().map(begin).collect::<Result<Vec<_>>>()?;
-    let live = setting.describe()?;
+    let states = servers.iter_mut().map(begin).collect::<Result<Vec<_>>>()?;
     let step = |own: Option<&Stretch>, is_damage: bool, pair: &[State]| {
         let is_written = |(_, file): &(&Oid, &Oid)| own.is_some_and(|own| own.is_cut || own.files.contains(file));
         let written = pair.iter().flat_map(|state| &state.description.files).filter(is_written);
-        let (begin, commits) = own.map_or((Lsn(0), Lsn(0)..Lsn(0)), |own| (own.begin, own.first..Lsn(own.last.0 + 1)));
         Step {
             damage: own.filter(|_| is_damage).map(|own| (if own.count == 1 { own.xid } else { SEVERAL }, own.time)),
             tables: written.map(|(table, _)| *table).collect(),
-            trails: own.is_none_or(|own| !own.is_cut).then(|| trails((setting, past, &live), begin, commits, true)),
+            trails: own.filter(|own| !own.is_cut).map(|own| starting_with(ahead, read(own))),
         }
     };
     let stretches =

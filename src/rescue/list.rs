@@ -195,10 +195,8 @@ impl Finder<'_> {
         let left_out = self.names.relations.values().filter(|own| !is_catalog(own)).map(|own| own.file).collect();
         let targets = lost.into_iter().map(|lsn| Target { lsn, is_inclusive: false }).collect();
         let tables: Vec<Oid> = self.dropped_columns.values().flatten().map(|(table, _)| *table).collect();
-        past.recover(scan, targets, left_out)?
-            .iter()
-            .rev()
-            .try_for_each(|(_, session)| self.names.add(session, &tables))
+        let mut servers = past.recover(scan, targets, left_out)?;
+        servers.iter_mut().rev().try_for_each(|server| self.names.add(&past.connect(server)?, &tables))
     }
 }
 

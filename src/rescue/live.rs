@@ -351,6 +351,10 @@ impl JournalSource for Live {
         false
     }
 
+    fn compares_rows(&self) -> bool {
+        self.allows_early_writes() && self.view().catalog().objects.commands.is_empty()
+    }
+
     fn allows_early_writes(&self) -> bool {
         let recorder = &self.followed().recorder;
         recorder.is_plain && recorder.mirrors.values().all(|mirror| !mirror.is_whole)

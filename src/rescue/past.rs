@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use super::backup::{BaseBackup, Label, LeftOut, Recovery, Repository, Server, Target};
+use super::backup::{BaseBackup, Label, LeftOut, Recovery, Repository, Server, Target, find_server};
 use super::commits::Commits;
 use super::facts::end_of_wal;
 use super::setting::Setting;
@@ -39,7 +39,7 @@ impl Backups {
     /// Tries `work` with the newest backup that can be old enough, and then with older ones.
     pub fn with<T>(&self, setting: &Setting, commits: &Commits, mut work: impl FnMut(&Past) -> Result<T>) -> Result<T> {
         let Setting { workspace, facts, cancel, .. } = setting;
-        let postgres = Recovery::find_server(facts.version);
+        let postgres = find_server(facts.version);
         match self {
             Self::One(path, supply) => {
                 let backup = BaseBackup::open(path, workspace, facts, cancel)?;
@@ -136,14 +136,9 @@ impl<'a> Past<'a> {
         segments.try_for_each(|segment| self.archive.fetch(&timelines.file_name(segment, *segment_bytes)).map(drop))
     }
 
-    /// A server at each target, with a session in the database. They lack the tables that have these files.
-    pub fn recover(
-        &self,
-        scan: &Scan,
-        targets: Vec<Target>,
-        left_out: BTreeSet<Oid>,
-    ) -> Result<Vec<(Server, Session)>> {
-        let Setting { workspace, facts, cancel, tell, .. } = self.setting;
+    /// Starts a server for each target. They lack the tables that have these files.
+    pub fn recover(&self, scan: &Scan, targets: Vec<Target>, left_out: BTreeSet<Oid>) -> Result<Vec<Server>> {
+        let Setting { workspace, facts, tell, .. } = self.setting;
         let last = targets.last().map_or(Lsn(0), |target| target.lsn);
         if let Some(lsn) = scan.new_tablespace.filter(|lsn| *lsn <= last) {
             return Err(Error::failed(Code::RecoveryFailed, "a tablespace was created after the backup")
@@ -154,20 +149,14 @@ impl<'a> Past<'a> {
         }
         let has_database = self.backup.dir.join(format!("base/{}", facts.database_oid)).exists();
         let left_out = LeftOut { database: facts.database_oid, other_databases: has_database, files: left_out };
-        let count = targets.len();
-        let place = (*workspace, &self.archive, self.postgres.clone());
-        let mut recovery = Recovery::new(place, (&self.backup, self.label.start), left_out, targets, tell)?;
-        let servers = (0..count).map(|_| recovery.next()).collect::<Result<Vec<_>>>()?;
-        let open = |mut server: Server| {
-            server.wait(cancel)?;
-            let session = self.connect(&server)?;
-            Ok((server, session))
-        };
-        servers.into_iter().map(open).collect()
+        let recovery = Recovery { workspace, archive: &self.archive, postgres: &self.postgres, left_out };
+        recovery.run((&self.backup, self.label.start), &targets, tell)
     }
 
-    fn connect(&self, server: &Server) -> Result<Session> {
+    /// A session in a server's database, once that has reached its target.
+    pub fn connect(&self, server: &mut Server) -> Result<Session> {
         let Setting { facts, cancel, .. } = self.setting;
+        server.wait(cancel)?;
         let socket = server.socket_dir().to_string_lossy();
         // Whatever the database or the role is set to load or run stays off.
         let mut options =

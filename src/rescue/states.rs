@@ -131,23 +131,18 @@ impl Recorder {
             let (mut own, mut others) = (Vec::new(), Vec::new());
             for &table in &followed {
                 let trail = new.description.files.get(&table).and_then(|file| trails.remove(file));
-                // A new table's rows need not have come one by one.
-                let trail = trail.filter(|_| old.description.leaf(table).is_some());
-                if let Some(before) = old.description.open(&old.session, table, self.encoding)? {
+                let before = old.description.open(&old.session, table, self.encoding)?;
+                if let Some(before) = &before {
                     if at == 0 && (whole.contains(&table) || !is_traced(&table)) {
-                        self.follow_whole(&before, copied.contains(&table))?;
+                        self.follow_whole(before, copied.contains(&table))?;
                     }
-                    let mirror =
-                        self.mirrors.entry(table).or_insert_with(|| Mirror::new(&before, false, &self.scratch));
-                    if let Some(trail) = &trail
-                        && !mirror.is_whole
-                    {
-                        mirror.adopt(&before, trail)?;
-                    }
+                    self.mirrors.entry(table).or_insert_with(|| Mirror::new(before, false, &self.scratch));
                 }
                 let Some(after) = new.description.open(&new.session, table, self.encoding)? else { continue };
                 let mirror = self.mirrors.entry(table).or_insert_with(|| Mirror::new(&after, true, &self.scratch));
-                let mut difference = mirror.compare(&after, trail.map_or(Scope::All(None), Scope::Written))?;
+                // A new table's rows need not have come one by one.
+                let written = trail.zip(before.as_ref()).map(|(trail, before)| Scope::Written(trail, before));
+                let mut difference = mirror.compare(&after, written.unwrap_or(Scope::All(None)))?;
                 let is_damage = step.damage.is_some() && (step.tables.contains(&table) || copied.contains(&table));
                 if steps.len() == 1 && !copied.contains(&table) && !difference.has_changes(mirror)? {
                     self.mirrors.remove(&table);

@@ -262,6 +262,9 @@ impl<'a> UndoSession<'a> {
             self.staging(Self::restage)?;
             let mut differing = RoaringBitmap::new();
             for table in self.stage.tables.values_mut() {
+                if self.undos.source.compares_rows() {
+                    table.spare_comparison();
+                }
                 differing |= table.locate(&self.session, &table.unlocated.clone(), Locking::None)?.differing;
             }
             if !self.mark_differing(&differing)? && !self.examine("")? {

@@ -73,6 +73,11 @@ pub trait JournalSource: Send + Sync {
         true
     }
 
+    /// Whether `catch_up` has just compared the followed rows with the live ones, so that a preview need not.
+    fn compares_rows(&self) -> bool {
+        false
+    }
+
     /// Whether `catch_up` tells what the session itself has written from the work of others.
     fn allows_early_writes(&self) -> bool {
         true

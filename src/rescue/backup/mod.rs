@@ -12,5 +12,5 @@ mod server;
 pub use base::{BaseBackup, Label};
 pub use files::LeftOut;
 pub use pgbackrest::Repository;
-pub use recovery::Recovery;
+pub use recovery::{Recovery, find_server};
 pub use server::{Server, Target};

@@ -1,8 +1,8 @@
-//! Takes one copy of the backup forward through the WAL, and leaves a server at each target on the way.
+//! Starts a server for each target. Where they would repeat much replay, they are copies of one that goes ahead.
 //!
 //! Each must be promoted: a standby keeps the locks of the transaction that it has stopped short of.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use indicatif::HumanBytes;
 
@@ -15,76 +15,80 @@ use crate::postgres::dump;
 use crate::rescue::wal::Archive;
 use crate::rescue::workspace::Workspace;
 
+/// From so much WAL on, two servers share its replay. A copy starts again from the last checkpoint, so less gains nothing.
+const LONG_WAL: u64 = 4 << 30;
+
 pub struct Recovery<'a> {
-    workspace: &'a Workspace,
-    archive: &'a Archive<'a>,
-    postgres: PathBuf,
-    leader: Option<Server>,
-    position: Lsn,
-    /// Last first.
-    targets: Vec<Target>,
+    pub workspace: &'a Workspace,
+    pub archive: &'a Archive<'a>,
+    pub postgres: &'a Path,
+    pub left_out: LeftOut,
 }
 
-impl<'a> Recovery<'a> {
-    /// The program `postgres` of just this major version.
-    pub fn find_server(version: u32) -> Result<PathBuf> {
-        match dump::find("postgres", version) {
-            Ok((program, found)) if found == version => Ok(fs_err::canonicalize(program)?),
-            _ => Err(Error::failed(
-                Code::WrongVersion,
-                format!("no server of PostgreSQL version {version} was found here"),
-            )
-            .detail("only that version can replay the backup's WAL")
-            .hint("install it, with the database's extensions, or give the directory of its programs in PG_BIN")),
+/// The program `postgres` of just this major version.
+pub fn find_server(version: u32) -> Result<PathBuf> {
+    match dump::find("postgres", version) {
+        Ok((program, found)) if found == version => Ok(fs_err::canonicalize(program)?),
+        _ => {
+            Err(Error::failed(Code::WrongVersion, format!("no server of PostgreSQL version {version} was found here"))
+                .detail("only that version can replay the backup's WAL")
+                .hint("install it, with the database's extensions, or give the directory of its programs in PG_BIN"))
         }
     }
+}
 
-    pub fn new(
-        (workspace, archive, postgres): (&'a Workspace, &'a Archive<'a>, PathBuf),
-        (backup, start): (&BaseBackup, Lsn),
-        left_out: LeftOut,
-        mut targets: Vec<Target>,
-        tell: &dyn Fn(&str),
-    ) -> Result<Self> {
-        let contents = Contents::of(&backup.dir, &left_out)?;
-        let wal = targets.last().map_or(0, |last| last.lsn.0.saturating_sub(start.0));
-        // Replay writes about as much as it reads.
-        let servers = targets.len() as u64;
-        let needed =
-            (contents.bytes + wal + 2 * archive.segment_bytes) * servers - contents.bytes * u64::from(backup.is_ours);
-        workspace.require_room(needed, "the scratch servers")?;
-        tell(&format!(
-            "recovering {} of the backup through {} of WAL, which takes up to {} in {}",
-            HumanBytes(contents.bytes),
-            HumanBytes(wal),
-            HumanBytes(needed),
-            workspace.path().display()
-        ));
-        let leader = Server::new(workspace.for_servers("server")?, left_out);
-        contents.copy((&backup.dir, &leader.data), backup.is_ours, workspace, &archive.cancel)?;
-        targets.reverse();
-        Ok(Self { workspace, archive, postgres, leader: Some(leader), position: start, targets })
+impl Recovery<'_> {
+    fn copy(&self, from: &Path, may_move: bool) -> Result<Server> {
+        let data = self.workspace.for_servers(&format!("server-{:08x}", rand::random::<u32>()))?;
+        let server = Server::new(data, self.left_out.clone());
+        Contents::of(from, &self.left_out)?.copy(
+            (from, &server.data),
+            may_move,
+            self.workspace,
+            &self.archive.cancel,
+        )?;
+        Ok(server)
     }
 
-    fn start(&self, server: &mut Server, target: Target, action: &str) -> Result<()> {
+    fn start(&self, mut server: Server, way: (Lsn, Target, &str)) -> Result<Server> {
         let wal = (self.archive.timelines.last().0, self.archive.segment_bytes);
-        server.start((&self.postgres, self.workspace), (self.position, target, action), wal)
+        server.start((self.postgres, self.workspace), way, wal).map(|()| server)
     }
 
-    /// The server for the next target. It is on its way there, and must be waited for.
-    pub fn next(&mut self) -> Result<Server> {
-        let (target, mut leader) = self.targets.pop().zip(self.leader.take()).expect("there is a target left");
-        if self.targets.is_empty() {
-            return self.start(&mut leader, target, "promote").map(|()| leader);
+    /// The servers are on their way to their targets, and must be waited for. `start` is where the backup's WAL begins.
+    pub fn run(
+        &self,
+        (backup, start): (&BaseBackup, Lsn),
+        targets: &[Target],
+        tell: &dyn Fn(&str),
+    ) -> Result<Vec<Server>> {
+        let Some((last, earlier)) = targets.split_last() else { return Ok(Vec::new()) };
+        let (bytes, wal) = (Contents::of(&backup.dir, &self.left_out)?.bytes, last.lsn.0.saturating_sub(start.0));
+        // Replay writes about as much as it reads.
+        let each = bytes + wal + 2 * self.archive.segment_bytes;
+        let needed = each * targets.len() as u64 - bytes * u64::from(backup.is_ours);
+        self.workspace.require_room(needed, "the scratch servers")?;
+        let [bytes, wal, needed] = [bytes, wal, needed].map(HumanBytes);
+        let place = self.workspace.path().display();
+        tell(&format!("recovering {bytes} of the backup through {wal} of WAL, which takes up to {needed} in {place}"));
+
+        let mut servers = Vec::new();
+        if earlier.len() < 2 && targets[0].lsn.0.saturating_sub(start.0) < LONG_WAL {
+            // The one that has furthest to go starts first.
+            for (at, target) in targets.iter().enumerate().rev() {
+                let server = self.copy(&backup.dir, backup.is_ours && at == 0)?;
+                servers.insert(0, self.start(server, (start, *target, "promote"))?);
+            }
+            return Ok(servers);
         }
-        self.start(&mut leader, target, "shutdown")?;
-        leader.wait(&self.archive.cancel)?;
-        self.position = target.lsn;
-        let data = self.workspace.for_servers(&format!("server-{}", self.targets.len()))?;
-        let mut server = Server::new(data, leader.left_out.clone());
-        let contents = Contents::of(&leader.data, &leader.left_out)?;
-        contents.copy((&leader.data, &server.data), false, self.workspace, &self.archive.cancel)?;
-        self.leader = Some(leader);
-        self.start(&mut server, target, "promote").map(|()| server)
+        let (mut leader, mut position) = (self.copy(&backup.dir, backup.is_ours)?, start);
+        for target in earlier {
+            leader = self.start(leader, (position, *target, "shutdown"))?;
+            leader.wait(&self.archive.cancel)?;
+            position = target.lsn;
+            servers.push(self.start(self.copy(&leader.data, false)?, (position, *target, "promote"))?);
+        }
+        servers.push(self.start(leader, (position, *last, "promote"))?);
+        Ok(servers)
     }
 }

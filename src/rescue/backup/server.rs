@@ -175,6 +175,8 @@ impl Drop for Server {
             _ = kill(Pid::from_raw(process.id() as i32), Signal::SIGQUIT);
             _ = process.wait();
         }
-        _ = fs::remove_dir_all(&self.data);
+        // That takes a while, and the workspace sees to what is left.
+        let data = std::mem::take(&mut self.data);
+        std::thread::spawn(|| fs::remove_dir_all(data));
     }
 }

@@ -288,6 +288,9 @@ impl Difference {
         self.arrivals.each(|_, new| {
             let Some(at) = new.origin else { return Ok(()) };
             mirror.rows.read(at, &mut old)?;
+            if old.layout == new.layout && key.iter().all(|at| old.field(*at) == new.field(*at)) {
+                return Ok(());
+            }
             let (before, after) = (self.layouts.image(&old)?, self.layouts.image(new)?);
             for (at, column) in stored(&def).enumerate().filter(|(_, own)| self.conversions.contains(&own.number)) {
                 let is_of_the_rewrite = self.file.is_none() || new.writer == column.writer();

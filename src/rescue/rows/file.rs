@@ -36,6 +36,13 @@ pub struct Row {
     pub line: Vec<u8>,
 }
 
+impl Row {
+    /// One of its values, still escaped.
+    pub fn field(&self, at: usize) -> Option<&[u8]> {
+        self.line.split(|byte| *byte == b'\t').nth(at)
+    }
+}
+
 pub struct RowFile {
     dir: PathBuf,
     /// There is none while all fits into `tail`.

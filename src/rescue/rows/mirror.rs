@@ -20,8 +20,8 @@ pub const INDEX_MEMORY: usize = 52 << 20;
 pub enum Scope<'a> {
     /// All that the mirror follows. The trail, if there is one, is asked for only once a row has left.
     All(Option<&'a mut dyn FnMut() -> Result<Option<Trail>>>),
-    /// Just those that a complete trail has.
-    Written(Trail),
+    /// Just those that a complete trail has, which begins with the table as it is in an earlier state.
+    Written(Trail, &'a Table<'a>),
     Keys(Vec<Key>),
 }
 
@@ -101,7 +101,10 @@ impl Mirror {
     }
 
     /// Takes in the rows that a trail begins with, from the table as it was before.
-    pub fn adopt(&mut self, table: &Table, trail: &Trail) -> Result<()> {
+    fn adopt(&mut self, table: &Table, trail: &Trail) -> Result<()> {
+        if self.is_whole {
+            return Ok(());
+        }
         table.at((&trail.origins - &self.places).into_iter(), |row| {
             self.writers.insert(row.writer);
             row.layout = self.layouts.number();
@@ -183,18 +186,24 @@ impl Mirror {
                 found.leaving = self.with_keys(&keys)?;
                 table.with_keys(&keys, |row| found.arrive(row))?;
             }
-            Scope::Written(trail) if keeps_lines => {
+            Scope::Written(trail, earlier) if keeps_lines => {
+                std::thread::scope(|scope| {
+                    let arrivals = scope.spawn(|| table.at(trail.ends.iter(), |row| found.arrive(row)));
+                    self.adopt(earlier, &trail).and(arrivals.join().expect("a reading does not panic"))
+                })?;
                 found.leaving = self.offsets(&trail.origins)?;
-                table.at(trail.ends.iter(), |row| found.arrive(row))?;
                 (found.trail, found.is_whole) = (Some(trail), true);
             }
             scope => {
+                if let Scope::Written(trail, earlier) = &scope {
+                    self.adopt(earlier, trail)?;
+                }
                 found.is_whole = true;
                 found.horizon = Some(table.horizon()?);
                 let left = self.find_left(table, keeps_lines, &mut found)?;
                 found.leaving = self.offsets(&left)?;
                 found.trail = match scope {
-                    Scope::Written(trail) if keeps_versions => Some(trail),
+                    Scope::Written(trail, _) if keeps_versions => Some(trail),
                     Scope::All(Some(trail)) if keeps_versions && !left.is_empty() => trail()?,
                     _ => None,
                 };

@@ -153,7 +153,8 @@ fn scratch_servers_go_with_an_interrupt_or_a_kill() {
         let mut rescue = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
         let server = wait_for("a scratch server", || {
             let dir = fs::read_dir(rig.scratch()).ok()?.next()?.ok()?.path();
-            fs::read_to_string(dir.join("server/postmaster.pid")).ok()?.lines().next()?.parse::<i32>().ok()
+            let mut files = fs::read_dir(dir).ok()?.flatten().map(|entry| entry.path().join("postmaster.pid"));
+            files.find_map(|file| fs::read_to_string(file).ok())?.lines().next()?.parse::<i32>().ok()
         });
         kill(Pid::from_raw(rescue.id() as i32), signal).unwrap();
         assert!(!rescue.wait().unwrap().success());
