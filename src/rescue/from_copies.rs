@@ -57,8 +57,10 @@ fn open(setting: &Setting, (flag, url): (&str, &str), live: &Description) -> Res
 fn digest(State { session, description }: &State, table: Oid, recorder: &Recorder) -> Result<u128> {
     let (mut sum, own) = (0_u128, description.own_oids.get(&table).copied().unwrap_or(table));
     if let Some(def) = description.tables.get(&table) {
-        Table::open(session, def, (own, None), recorder.encoding)?
-            .all(None, |row| Ok(sum = sum.wrapping_add(xxh3_128(&row.line))))?;
+        Table::open(session, def, (own, None), recorder.encoding)?.all(None, |row| {
+            sum = sum.wrapping_add(xxh3_128(&row.line));
+            Ok(())
+        })?;
     }
     Ok(sum)
 }

@@ -141,7 +141,7 @@ impl Recorder {
                 let Some(after) = new.description.open(&new.session, table, self.encoding)? else { continue };
                 let mirror = self.mirrors.entry(table).or_insert_with(|| Mirror::new(&after, true, &self.scratch));
                 // A new table's rows need not have come one by one.
-                let written = trail.zip(before.as_ref()).map(|(trail, before)| Scope::Written(trail, before));
+                let written = trail.zip(before.as_ref()).map(|(trail, before)| Scope::Written(Box::new(trail), before));
                 let mut difference = mirror.compare(&after, written.unwrap_or(Scope::All(None)))?;
                 let is_damage = step.damage.is_some() && (step.tables.contains(&table) || copied.contains(&table));
                 if steps.len() == 1 && !copied.contains(&table) && !difference.has_changes(mirror)? {

@@ -38,6 +38,8 @@ pub struct Unshown {
     of_tables: BTreeSet<(Oid, String)>,
     /// The top tables whose foreign keys the damage has led to other columns, each with its parent.
     redirected: BTreeSet<(Oid, Oid)>,
+    /// By top table, the partitions that the damage has deleted from, and those that it has inserted into.
+    traffic: BTreeMap<Oid, [BTreeSet<Oid>; 2]>,
     pub general: Vec<String>,
     pub warnings: Vec<String>,
 }
@@ -76,6 +78,18 @@ impl Unshown {
     /// Takes note of a change that is not a part of the damage. `loss` is that of its table.
     pub fn later_change(&mut self, def: &TableDef, change: &Change, loss: Option<Damage>, encoding: Encoding) {
         let Some(before) = &change.before else { return };
+        let has_arrivals =
+            |[left, came]: &[BTreeSet<Oid>; 2]| came.contains(&def.oid) && left.iter().any(|own| *own != def.oid);
+        if change.damage.is_some()
+            && change.sameness != Sameness::Unwritten
+            && self.traffic.get(&def.root).is_some_and(has_arrivals)
+        {
+            let text = format!(
+                "the damage may have moved rows into {} from another partition, and some were written since",
+                def.qualified()
+            );
+            self.of_tables.insert((def.oid, text));
+        }
         if matches!(change.sameness, Sameness::Unwritten | Sameness::Traced) {
             return;
         }
@@ -120,6 +134,9 @@ impl Unshown {
 
     pub fn damage(&mut self, difference: &Difference) {
         let def = difference.def();
+        let [left, came] = self.traffic.entry(def.root).or_default();
+        left.extend((!difference.deleted.is_empty()).then_some(def.oid));
+        came.extend((difference.inserts > 0).then_some(def.oid));
         if !difference.is_traced && def.key.is_some() && difference.inserts > 0 && !difference.deleted.is_empty() {
             let name = def.qualified();
             let text = format!(

@@ -182,8 +182,9 @@ impl Difference {
         let mut has = self.inserts > 0 || !self.deleted.is_empty() || self.keeps_versions && !self.is_empty();
         if !has {
             self.arrivals.each(|_, new| {
-                Ok(has =
-                    has || new.origin.map(|at| mirror.rows.get(at)).transpose()?.is_none_or(|old| old.line != new.line))
+                has =
+                    has || new.origin.map(|at| mirror.rows.get(at)).transpose()?.is_none_or(|old| old.line != new.line);
+                Ok(())
             })?;
         }
         Ok(has)
@@ -334,7 +335,11 @@ impl Difference {
     /// Whether a transaction has written any of the arrivals.
     pub fn has_writer(&mut self, writer: u32) -> Result<bool> {
         let mut has = false;
-        self.arrivals.each(|_, row| Ok(has |= row.writer == writer)).map(|()| has)
+        self.arrivals.each(|_, row| {
+            has |= row.writer == writer;
+            Ok(())
+        })?;
+        Ok(has)
     }
 
     /// The writer of the arrival that lies at an offset, whether it is an insert, and the next offset. `None` at the end.

@@ -116,11 +116,13 @@ impl<'a> Table<'a> {
                         there
                     );
                     if self.run_as.column::<i64>(self.session, &count, "int8", &[])? == [chunk.len() as i64] {
-                        return Ok(stayed = chunk.to_vec());
+                        stayed = chunk.to_vec();
+                        return Ok(());
                     }
                 }
                 self.read(&there, &"false".into(), |row| {
-                    Ok(stayed.extend(writers.contains(row.writer).then_some(row.place)))
+                    stayed.extend(writers.contains(row.writer).then_some(row.place));
+                    Ok(())
                 })
             })?;
             stayed.sort_unstable();

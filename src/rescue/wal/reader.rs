@@ -22,6 +22,9 @@ pub fn number<const N: usize>(bytes: &[u8], at: usize) -> u64 {
     u64::from_le_bytes(wide)
 }
 
+/// The position of its first byte, the page's flags if it is all of that, and where its bytes lie in the file.
+type RestOfPage = (u64, Option<u16>, std::ops::Range<usize>);
+
 pub struct Reader<'a> {
     archive: &'a Archive<'a>,
     /// Whether the files that it has read stay in the archive's directory.
@@ -94,8 +97,7 @@ impl<'a> Reader<'a> {
         Ok(version.is_some() && self.page_bytes.is_power_of_two() && self.page_bytes <= segment_bytes)
     }
 
-    /// The bytes from a position to the end of its page, with the position of the first and, at a page's start, its flags.
-    fn rest_of_page(&mut self, position: u64) -> Result<Option<(u64, Option<u16>, std::ops::Range<usize>)>> {
+    fn rest_of_page(&mut self, position: u64) -> Result<Option<RestOfPage>> {
         if !self.load(position)? {
             return Ok(None);
         }

@@ -79,7 +79,7 @@ impl Trail {
             self.origins.insert(from.0);
         }
         if to.0 == 0 {
-            self.deleted.extend((!has_moved && row % PRESENT != 0).then_some(row % PRESENT));
+            self.deleted.extend(Some(row % PRESENT).filter(|first| !has_moved && *first != 0));
             return Ok(());
         }
         self.ends.insert(to.0);

@@ -135,3 +135,16 @@ fn a_second_rescue_of_rows_with_keys_changes_nothing() {
     assert_eq!(again.json()["rows"], 0, "{}", again.stdout);
     assert_eq!(rig.db.rows("item"), "(1,10,) (2,10,) (3,10,)");
 }
+
+#[test]
+fn a_row_that_the_damage_moved_between_partitions_is_in_doubt_once_it_is_written() {
+    let rig = Unprotected::new(
+        "create table zoned (id int, zone int, primary key (id, zone)) partition by list (zone);
+         create table near partition of zoned for values in (0); create table far partition of zoned default;
+         insert into zoned values (1, 1), (2, 1)",
+    );
+    let bad = rig.db.commit("update zoned set zone = 0");
+    rig.preview(&["--xid", &bad]).exits(0);
+    rig.db.psql("delete from zoned where id = 1");
+    rig.preview(&["--xid", &bad, "--on-conflict", "keep-later"]).exits(4).says(&["from another partition"]);
+}
