@@ -1,8 +1,8 @@
 //! `rescue`, on servers that have no logical WAL and nothing of walback's.
 
+mod accidents;
 mod evidence;
 mod online;
-mod scenarios;
 mod showing;
 
 use std::path::PathBuf;
