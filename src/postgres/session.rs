@@ -21,7 +21,7 @@ use super::login::{self, Purpose};
 use super::settings::{Endpoint, Settings};
 use crate::error::{Error, Result};
 use crate::model::sql::{Sql, literal, sql};
-use crate::model::{Rope, copy_text};
+use crate::model::{Rope, Snapshot, copy_text};
 
 pub type Params<'a> = &'a [&'a (dyn ToSql + Sync)];
 
@@ -222,6 +222,10 @@ impl Session {
 
     pub fn value<T: FromSqlOwned>(&self, sql: impl Into<Sql>, params: Params) -> Result<T> {
         Ok(self.row(sql, params)?.try_get(0)?)
+    }
+
+    pub fn snapshot(&self) -> Result<Snapshot> {
+        self.value::<String>("select pg_current_snapshot()::text", &[])?.parse()
     }
 
     pub fn prepare(&self, sql: impl Into<Sql>) -> Result<Statement> {

@@ -9,10 +9,10 @@ use serde::Serialize;
 use super::backup::Target;
 use super::commits::Commits;
 use super::past::{Backups, Past};
-use super::setting::Setting;
+use super::setting::{Setting, table_patterns};
 use super::wal::{Committed, Scan};
 use crate::error::Result;
-use crate::model::name::{self, Pattern, qualified, shown};
+use crate::model::name::{Pattern, qualified, shown};
 use crate::model::{Counts, FIRST_USER_OID, Lsn, Oid, Xid};
 use crate::postgres::Session;
 
@@ -207,7 +207,7 @@ pub fn find(
     (commits, tables): (Commits, &[String]),
     limit: usize,
 ) -> Result<Candidates> {
-    let patterns = name::lists(tables, |typed| Ok(Pattern::readings(&name::parts(typed)?)))?.concat();
+    let patterns = table_patterns(tables)?;
     backups.with(setting, &commits, |past| {
         let mut finder = Finder {
             names: Names::default(),

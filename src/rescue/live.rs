@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use super::recorder::{Author, Recorder};
 use super::rows::{Difference, Key, Mirror, Scope, Table};
 use super::schema::{Description, changed_units};
-use super::states::{TrailSource, snapshot};
+use super::states::TrailSource;
 use crate::capture::{Reread, UNDO_SETTINGS};
 use crate::error::{Code, Error, Kind, Result};
 use crate::jobs::{Evaluation, SelectedWork};
@@ -180,7 +180,7 @@ impl Followed {
             }
             None => self.recorder.compare_all(session, &new, None).map(|differences| (Some(new), differences))?,
         };
-        self.record(new, differences, Author::Others(snapshot(session)?))
+        self.record(new, differences, Author::Others(session.snapshot()?))
     }
 
     /// Records those of our own transactions that have committed.
@@ -313,7 +313,7 @@ impl JournalSource for Live {
             }
             differences.retain(|difference| !difference.is_empty());
             if !differences.is_empty() {
-                followed.record(None, differences, Author::Others(snapshot(session)?))?;
+                followed.record(None, differences, Author::Others(session.snapshot()?))?;
             }
         }
         Ok(followed.recorder.journal.view())

@@ -9,7 +9,7 @@ use super::facts::Facts;
 use super::live;
 use super::recorder::{Author, Recorder};
 use super::schema::Description;
-use super::states::{TrailSource, snapshot};
+use super::states::TrailSource;
 use super::workspace::Workspace;
 use crate::error::{Code, Error, Result};
 use crate::journal::{DataDir, Identity};
@@ -93,7 +93,7 @@ impl<'a> Setting<'a> {
                 .collect::<Vec<_>>(),
         );
         let differences = recorder.compare_all(&self.live, &now, trails)?;
-        let author = Author::Others(snapshot(&self.live)?);
+        let author = Author::Others(self.live.snapshot()?);
         self.live.commit()?;
         recorder.record(Some(now), differences, author)?;
         for table in std::mem::take(&mut recorder.passing) {
@@ -106,9 +106,14 @@ impl<'a> Setting<'a> {
     }
 }
 
+/// Every reading of each name in `--table`.
+pub fn table_patterns(typed: &[String]) -> Result<Vec<Pattern>> {
+    Ok(name::lists(typed, |typed| Ok(Pattern::readings(&name::parts(typed)?)))?.concat())
+}
+
 /// The tables that `--table` may mean, with their partitions and all that refer to them. `None` for all.
 pub fn tables_in_scope(typed: &[String], states: &[&Description]) -> Result<Option<BTreeSet<Oid>>> {
-    let patterns = name::lists(typed, |typed| Ok(Pattern::readings(&name::parts(typed)?)))?.concat();
+    let patterns = table_patterns(typed)?;
     let defs = || states.iter().flat_map(|state| state.tables.values());
     let named = defs().filter(|def| patterns.iter().any(|own| own.matches_in_any_case(&def.schema, &def.name)));
     let mut tables: BTreeSet<Oid> = named.map(|def| def.oid).collect();

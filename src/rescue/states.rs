@@ -12,7 +12,7 @@ use super::rows::{Mirror, Scope, Table, converted};
 use super::schema::{Description, changed_units};
 use super::wal::Trail;
 use crate::error::Result;
-use crate::model::{Object, ObjectId, ObjectKind as Kind, Oid, Snapshot, Xid, words};
+use crate::model::{Object, ObjectId, ObjectKind as Kind, Oid, Xid, words};
 use crate::postgres::Session;
 use crate::select::version_tables;
 
@@ -39,10 +39,6 @@ impl State {
         session.run("begin isolation level repeatable read")?;
         Ok(Self { description: Description::read(&session)?, session })
     }
-}
-
-pub fn snapshot(session: &Session) -> Result<Snapshot> {
-    session.value::<String>("select pg_current_snapshot()::text", &[])?.parse()
 }
 
 /// The tables of which a step has changed something that rows depend on, or that has another file after it.
@@ -159,7 +155,7 @@ impl Recorder {
                 self.unshown.damaged_schema(&old.description, &new.description, scope);
                 self.record(description.take(), own, Author::Damage(xid, time))?;
             }
-            self.record(description, others, Author::Others(snapshot(&new.session)?))?;
+            self.record(description, others, Author::Others(new.session.snapshot()?))?;
         }
 
         self.mirrors.retain(|table, _| damaged.contains(table));

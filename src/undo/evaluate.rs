@@ -127,10 +127,6 @@ pub fn doubts_about(view: &View, fold: &UndoFold) -> Doubts {
         .leaving_alone(&fold.rules.standing.left_alone)
 }
 
-fn snapshot(session: &Session) -> Result<Snapshot> {
-    session.value::<String>("select pg_current_snapshot()::text", &[])?.parse()
-}
-
 impl<'a> UndoSession<'a> {
     /// Evaluates the undo as of one snapshot.
     pub fn evaluate(
@@ -180,7 +176,7 @@ impl<'a> UndoSession<'a> {
             None => (connect(undos, cancel, to_run)?, None),
         };
         session.run("begin isolation level repeatable read")?;
-        let snapshot = snapshot(&session)?;
+        let snapshot = session.snapshot()?;
         let view = undos.source.sync_with_catalog(Some(&session), cancel)?;
         check_gaps(&view, spec.selected.first.map_or(view.position(), |(lsn, _)| lsn))?;
         if let Some(xid) = spec.selected.xids.iter().find(|xid| !snapshot.sees(**xid)) {
@@ -381,7 +377,7 @@ impl<'a> UndoSession<'a> {
 
     /// The same where only these rows matter.
     pub fn catch_up_on(&mut self, rows: Option<&RoaringBitmap>, limit: std::time::Duration) -> Result<()> {
-        self.snapshot = snapshot(&self.session)?;
+        self.snapshot = self.session.snapshot()?;
         let gaps = self.view.history().gaps.len();
         let last_command = self.view.catalog().objects.commands.len();
         let rows = rows.map(|ids| FollowedRows { fold: &mut self.fold, ids });

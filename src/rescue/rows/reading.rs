@@ -45,7 +45,7 @@ impl<'a> Table<'a> {
 
     /// Every transaction before it had ended when this was asked.
     pub fn horizon(&self) -> Result<Xid> {
-        self.session.value::<String>("select pg_snapshot_xmin(pg_current_snapshot())::text", &[])?.parse()
+        Ok(self.session.snapshot()?.horizon())
     }
 
     /// Rows that do not satisfy `with_values` come with an empty line.
