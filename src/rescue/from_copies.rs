@@ -143,6 +143,8 @@ pub fn journal(
         recorder.unshown.general.push("large objects differ between the copies, and stay as they are".into());
     }
     recorder.damage_writers.extend(new.writers_since(old).filter(|_| is_physical));
+    let remaining: BTreeSet<_> = new.objects().map(|object| object.id).collect();
+    let has_drops = old.objects().any(|object| !remaining.contains(&object.id));
     drop((before, second));
     setting.record_later_work(&mut recorder, None)?;
 
@@ -159,9 +161,10 @@ pub fn journal(
             words::count(writers, "transaction"),
             words::list(recorder.damage_writers.clone())
         )),
-        _ => recorder.unshown.warnings.push(
-            "all that differs between the copies is taken for damage; they do not show who deleted a row".into(),
+        _ if has_drops || recorder.unshown.has_deletes() => recorder.unshown.general.push(
+            "copies do not show who deleted a row or dropped an object, so good work of that kind between them is undone too".into(),
         ),
+        _ => recorder.unshown.warnings.push("all that differs between the copies is taken for damage".into()),
     }
     Ok(recorder)
 }

@@ -146,6 +146,10 @@ impl Unshown {
         }
     }
 
+    pub fn has_deletes(&self) -> bool {
+        self.traffic.values().any(|[left, _]| !left.is_empty())
+    }
+
     /// Looks for the tables whose names others have taken.
     pub fn later_names(&mut self, old: &Description, new: &Description) {
         let holders: BTreeMap<String, Oid> = new.tables.values().map(|def| (def.qualified(), def.oid)).collect();

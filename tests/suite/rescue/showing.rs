@@ -116,6 +116,7 @@ fn copies_name_what_else_lies_between_them() {
         ("alter table item add good int", "2 transactions wrote"),
         ("select lo_put(5000, 0, 'b')", "large objects differ"),
         ("delete from cache", "public.cache differs"),
+        ("delete from item where id = 3", "who deleted a row"),
     ];
     for (sql, word) in others {
         let before = copy_of(&rig.cluster, "earlier", false);
