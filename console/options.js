@@ -22,6 +22,7 @@ const SWITCHES = Object.entries({
   skip_irreversible: "Leave out what cannot be reversed",
   keep_version_row: "Keep the migration tool's version row",
   out_of_order: "Undo it although later migrations stay",
+  from_peer: "Undo a peer's work here, and on no other node",
   columns_last: "Let restored columns come last",
   no_dependents: "Leave out the changes that depend on the selected ones",
   no_rules: "Do without the standing rules",

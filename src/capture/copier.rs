@@ -80,7 +80,7 @@ impl<'a> Copier<'a> {
 
     fn read(&self, session: &Session, table: &TableDef, gave_way: &AtomicBool) -> Result<()> {
         let name = table.quoted();
-        let lsn = session.value::<String>("select pg_current_wal_insert_lsn()::text", &[])?.parse()?;
+        let lsn = session.insert_position()?;
         session.run(sql!(
             "begin isolation level repeatable read read only; lock table only {name} in access share mode nowait",
             name

@@ -36,6 +36,9 @@ pub struct Undo {
     /// Undo a migration although later ones stay applied
     #[arg(long)]
     pub out_of_order: bool,
+    /// Undo work that came from a peer, which no other node has undone or will undo
+    #[arg(long)]
+    pub from_peer: bool,
     /// Do without the standing rules
     #[arg(long)]
     pub no_rules: bool,
@@ -138,6 +141,7 @@ impl Undo {
             except,
             resolver,
             out_of_order: self.out_of_order,
+            from_peer: self.from_peer,
             no_rules: self.no_rules,
             renumber: self.renumber,
             skip_irreversible: self.skip_irreversible,

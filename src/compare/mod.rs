@@ -117,7 +117,7 @@ impl Comparer {
         if !server.installed() {
             return Ok(true);
         }
-        let before = paired::insert_position(&session)?;
+        let before = session.insert_position()?;
         let started = paired::relay(&session, &[Relay::Mark]).map(|()| Instant::now())?;
         loop {
             match self.redos.reverse_of((&session, &server))? {
@@ -139,7 +139,7 @@ impl Comparer {
             || Ok::<_, Error>(target::read_progress(&target, identity)?.filter(|own| own.journal == identity.id));
         let is_peer = read_progress()?.is_some_and(|own| own.two_way.is_some());
         let is_settled = !is_peer || !server.installed() || Node::await_settled(&target)?;
-        let before = paired::insert_position(&target)?;
+        let before = target.insert_position()?;
         target.run(begin)?;
         let progress = read_progress()?;
         let is_sent = !is_peer || is_settled && self.await_reverse(&request.target, cancel)?;

@@ -341,6 +341,8 @@ pub enum Code {
     PeerOutdated,
     /// A peer does not get the changes of another.
     PeerUnreached,
+    /// Work that came from a peer could be taken back twice.
+    PeersWork,
     /// The address is not loopback, and has no TLS.
     PlainHttp,
     /// The server cannot load the output plugin, or does not allow it.

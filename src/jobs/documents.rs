@@ -52,6 +52,9 @@ pub struct PlanRequest {
     /// Undo a migration although later ones stay applied.
     #[serde(default)]
     pub out_of_order: bool,
+    /// Undo work that came from a peer, which no other node has undone or will undo.
+    #[serde(default)]
+    pub from_peer: bool,
     /// Do without the standing rules.
     #[serde(default)]
     pub no_rules: bool,

@@ -207,6 +207,10 @@ impl Transaction {
         })
     }
 
+    pub fn note(&self, id: EventId) -> Option<&Note> {
+        self.notes.binary_search_by_key(&id, |(noted, _)| *noted).ok().map(|at| &self.notes[at].1)
+    }
+
     pub fn relays(&self) -> impl Iterator<Item = (EventId, &Relay)> {
         self.notes.iter().filter_map(|(id, note)| if let Note::Peer(relay) = note { Some((*id, relay)) } else { None })
     }

@@ -56,7 +56,7 @@ pub type RowDigest = u64;
 pub type RowTimes = (RowDigest, i64, Vec<(i16, i64)>);
 
 /// The net change of consecutive transactions of one node. It stays whole on its way through others.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Delivery {
     pub origin: NodeId,
     /// Its first and last commit there. A settlement that is still at its origin has those of its transaction.
@@ -71,11 +71,14 @@ pub struct Delivery {
     pub is_partial: bool,
     /// A digest of what the followers on its way leave out or map.
     pub scope: u64,
+    /// It writes to a table in which the nodes' differences add up.
+    pub has_deltas: bool,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Purpose {
+    #[default]
     Work,
     /// It writes nothing, and says what some rows are after all the work in this clock.
     Settlement(Clock),

@@ -21,7 +21,7 @@ use super::login::{self, Purpose};
 use super::settings::{Endpoint, Settings};
 use crate::error::{Error, Result};
 use crate::model::sql::{Sql, literal, sql};
-use crate::model::{Rope, Snapshot, copy_text};
+use crate::model::{Lsn, Rope, Snapshot, copy_text};
 
 pub type Params<'a> = &'a [&'a (dyn ToSql + Sync)];
 
@@ -226,6 +226,11 @@ impl Session {
 
     pub fn snapshot(&self) -> Result<Snapshot> {
         self.value::<String>("select pg_current_snapshot()::text", &[])?.parse()
+    }
+
+    /// Where the server's next WAL record goes.
+    pub fn insert_position(&self) -> Result<Lsn> {
+        self.value::<String>("select pg_current_wal_insert_lsn()::text", &[])?.parse()
     }
 
     pub fn prepare(&self, sql: impl Into<Sql>) -> Result<Statement> {

@@ -44,7 +44,7 @@ impl Facts {
 
 /// The end of the WAL that is on disk, once that has all that had committed, and its timeline.
 pub fn end_of_wal(session: &Session) -> Result<(Lsn, u32)> {
-    let inserted: String = session.value("select pg_current_wal_insert_lsn()::text", &[])?;
+    let inserted = session.insert_position()?.to_string();
     // The position for the next record lies behind the header of a page that has not been begun.
     let lags =
         "select $1::text::pg_lsn - pg_current_wal_flush_lsn() > 40 and current_setting('wal_level') <> 'minimal'";

@@ -12,7 +12,7 @@ use crate::doubt;
 use crate::error::{Code, Error, Result};
 use crate::jobs::PlanRequest;
 use crate::journal::{View, Window};
-use crate::model::{Oid, Op, Xid, keywords, words};
+use crate::model::{Oid, Op, Relay, any_within, keywords, words};
 use crate::postgres::Session;
 use crate::select::{Rules, Selected, Selection, Selector, lock_tables, out_of_order, require_matches, version_tables};
 
@@ -30,6 +30,37 @@ fn selector(view: &View, select: &Selection, request: &PlanRequest, left_alone: 
         selector.leave_out(view, lock_tables(view), &[Op::Update])?;
     }
     Ok(selector)
+}
+
+/// Another node may take the same work back, and both undos would then reach all nodes. That does no harm where they write
+/// the same values, but differences add up, and so do rows without a key.
+fn require_harmless_twice(
+    view: &View,
+    selected: &Selected,
+    ruled: &BTreeSet<(Oid, i16)>,
+    is_delta: bool,
+) -> Result<()> {
+    let (ids, catalog) = (selected.changes.ids(), view.catalog());
+    let adds_up = |table: Oid| {
+        let has_key =
+            catalog.versions(table).last().is_some_and(|last| last.def.key.as_ref().is_some_and(|key| !key.deferrable));
+        is_delta || !has_key || ruled.iter().any(|(own, _)| *own == table)
+    };
+    let window = Window { events: ids.min().unwrap_or(0)..ids.max().map_or(0, |last| last + 1), ..Window::default() };
+    for entry in view.entries_where(window, |span| span.activity.replicated && any_within(&ids, &span.events))? {
+        let txn = entry?.txn;
+        let has_deltas = || txn.relays().any(|(_, relay)| matches!(relay, Relay::Delivery(own) if own.has_deltas));
+        let mut tables = txn.tables().map(|table| catalog.root(table)).filter(|table| selected.tables.contains(table));
+        if txn.is_from_peer()
+            && any_within(&ids, &txn.events)
+            && let Some(table) = tables.find(|table| adds_up(*table) || has_deltas())
+        {
+            return Err(Error::refused(Code::PeersWork, format!("transaction {} came from a peer", txn.xid))
+                .detail(format!("if another node undid it too, {} would have it taken back twice", catalog.name(table)))
+                .hint("undo it on the node where it was done, which repairs all; if that cannot be, and no other node undoes it, add --from-peer"));
+        }
+    }
+    Ok(())
 }
 
 impl UndoService {
@@ -76,10 +107,9 @@ impl UndoService {
             Some(table) => Some(format!("the version row in {table} is undone too, so the next deploy would run the migration again; --keep-version-row leaves it")),
             None => request.keep_version_row.then(|| "the version row stays, so the migration tool takes the migration for applied".into()),
         });
-        let is_brought = |xid: &Xid| view.find(*xid).is_ok_and(|found| found.is_some_and(|own| own.txn.is_from_peer()));
-        selected.warnings.extend(selected.xids.iter().take(100).any(is_brought).then(|| {
-            "this work came from a peer, and the undo goes to all nodes; make sure that it is not undone on another too".into()
-        }));
+        if !request.from_peer {
+            require_harmless_twice(view, &selected, &rules.deltas, !request.delta.is_empty())?;
+        }
         if request.from_copy.is_some() && view.horizon().event > 0 {
             let horizon = view.horizon().describe();
             selected

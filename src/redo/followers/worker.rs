@@ -187,6 +187,9 @@ impl Worker {
         // A crash may have come between the target's commit and our record of it.
         replay.begin_prepared(&Default::default())?;
         replay.commit()?;
+        if replay.pairing.is_some() {
+            replay.part_starts()?;
+        }
         let mut groups = options.standing_groups(&resolved)?;
         let mut advanced = None::<Instant>;
         let mut is_told = false;

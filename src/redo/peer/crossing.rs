@@ -40,7 +40,7 @@ impl Replay<'_> {
         let altered: Vec<_> = found.iter().filter(is_altered).collect();
         let mut is_local = false;
         for build in altered {
-            let arrival = paired::insert_position(&self.session)?;
+            let arrival = self.session.insert_position()?;
             let brought = turn.delivery.as_ref().filter(|own| build.is_ours && matches!(own.purpose, Purpose::Work));
             let (origin, commit) = brought.map_or((node.id, arrival), |delivery| (delivery.origin, delivery.last));
             builds.altered.entry(build.root).or_default().insert(origin, Alteration { commit, arrival });

@@ -18,7 +18,7 @@ use crate::journal::{Entry, View, Window};
 use crate::model::relay::Purpose;
 use crate::model::{Delivery, EventId, Lsn, NodeId, Relay, Transaction, any_within};
 use crate::redo::plan::LeftOutWork;
-use crate::redo::replay::{BATCH_BYTES, Replay, Work, has_commands};
+use crate::redo::replay::{BATCH_BYTES, Replay, Source, Work, has_commands};
 use crate::redo::target;
 
 /// The application waits for the rows of a delivery.
@@ -59,7 +59,8 @@ impl Replay<'_> {
                 self.send_own(&std::mem::take(&mut run), omitted)?;
                 bytes = 0;
             }
-            if entry.txn.is_from_peer() && !sections::is_owing(&entry.txn) {
+            let is_resent = self.ledger.resent.values().any(|end| entry.txn.events.start < *end);
+            if entry.txn.is_from_peer() && !sections::is_owing(&entry.txn) && !is_resent {
                 self.pass_on(&entry, omitted)?;
             } else if is_alone {
                 self.send_own(&[entry], omitted)?;
@@ -94,9 +95,8 @@ impl Replay<'_> {
                 last: last.lsn,
                 time: last.time.timestamp_micros(),
                 seen: self.told().seen.clone(),
-                purpose: Purpose::Work,
-                is_partial: false,
                 scope: self.told().scope,
+                ..Delivery::default()
             };
             let events = first.events.start..last.events.end;
             if was_had {
@@ -283,6 +283,9 @@ impl Replay<'_> {
             return self.commit().map(|()| fewer);
         }
         delivery.is_partial |= any_within(&ledger.pending().ids(), &events);
+        let Source { shapes, deltas, .. } = &self.source;
+        let mut tables = entries.iter().flat_map(|entry| entry.txn.tables()).map(|table| shapes.root(table));
+        delivery.has_deltas |= tables.any(|table| deltas.iter().any(|(own, _)| *own == table));
         let is_passed_on = delivery.origin != self.paired().own;
         if is_passed_on && delivery.scope != self.told().scope {
             delivery.scope = delivery.scope.rotate_left(1) ^ self.told().scope;
@@ -329,16 +332,15 @@ impl Replay<'_> {
             found.into_iter().for_each(|(origin, first, last)| parts.entry(origin).or_insert((first, last)).1 = last);
         }
         self.paired().turn.is_retry = true;
-        let told = self.told();
+        let told = self.told().clone();
         let delivery = Delivery {
             origin: own,
-            first: Lsn(0),
-            last: Lsn(0),
             time: Utc::now().timestamp_micros(),
-            seen: told.seen.clone(),
+            seen: told.seen,
             purpose: Purpose::Retry(parts.into_iter().map(|(origin, (first, last))| (origin, first, last)).collect()),
-            is_partial: false,
             scope: told.scope,
+            has_deltas: !self.source.deltas.is_empty(),
+            ..Delivery::default()
         };
         self.end_delivery(delivery)
     }

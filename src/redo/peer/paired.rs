@@ -5,7 +5,7 @@ use crate::error::{Code, Error, Kind, Result};
 use crate::model::relay::image;
 use crate::model::run_as::RunAs;
 use crate::model::sql::{Joined, Sql, quote, sql};
-use crate::model::{ColumnDef, Image, Lsn, Oid, Relay, Value};
+use crate::model::{ColumnDef, Image, Oid, Relay, Value};
 use crate::postgres::Session;
 use crate::repair::{TableShape, unknown};
 
@@ -149,10 +149,6 @@ pub fn relay(session: &Session, notes: &[Relay]) -> Result<()> {
     }
     let notes = notes.iter().map(serde_json::to_string).collect::<Result<Vec<_>, _>>()?;
     session.execute("select walback.relay($1)", &[&notes]).map(drop)
-}
-
-pub fn insert_position(session: &Session) -> Result<Lsn> {
-    session.value::<String>("select pg_current_wal_insert_lsn()::text", &[])?.parse()
 }
 
 /// A table of the target.

@@ -13,7 +13,7 @@ use super::paired;
 use crate::error::{Code, Error, Kind, Result};
 use crate::model::run_as::RunAs;
 use crate::model::sql::{Joined, Sql, literal, quote, sql};
-use crate::model::{EventId, ObjectId, Oid, Relay, words};
+use crate::model::{EventId, ObjectId, Objects, Oid, Relay, words};
 use crate::postgres::Session;
 use crate::redo::replay::Replay;
 
@@ -179,7 +179,60 @@ enum Change {
     Made,
 }
 
+fn changes_by(objects: &Objects, events: Range<EventId>) -> BTreeMap<Oid, Change> {
+    let positions = objects.commands.range(events.clone()).flat_map(|(_, command)| &command.positions);
+    let mut changes = BTreeMap::new();
+    for (oid, (before, after)) in positions.filter(|(_, (_, after))| after.is_some()) {
+        let states = objects.states(ObjectId::relation(*oid));
+        let step = |end: EventId| {
+            let state = states.iter().rfind(|state| state.since < end)?;
+            state.object.as_ref().map(|object| object.facet("increment by"))
+        };
+        let change = match step(events.start) {
+            None => Change::Made,
+            earlier if after != before || earlier != step(events.end) => Change::Moved,
+            _ => Change::Other,
+        };
+        let known = changes.entry(*oid).or_insert(change);
+        *known = change.max(*known);
+    }
+    changes
+}
+
+/// Returns whether its start had to move.
+fn start_in_class(session: &Session, name: &Sql, found: &Sequence) -> Result<bool> {
+    if found.starts_in_its_class() {
+        return Ok(false);
+    }
+    let held = hold(session, name)?;
+    session.run(held.moved(name, (held.step, held.next))).map(|()| true)
+}
+
 impl Replay<'_> {
+    /// `None` while it is away.
+    fn reach_source(&self) -> Result<Option<Session>> {
+        match self.redos.capture.connect_to_write(&self.cancel) {
+            Err(error) if error.kind == Kind::Unavailable => Ok(None),
+            source => source.and_then(|source| source.learn_to_describe().map(|()| Some(source))),
+        }
+    }
+
+    /// Where the sides' values were parted by hand, both would still restart at the same one.
+    pub fn part_starts(&mut self) -> Result<()> {
+        let mut theirs = read(&self.session, "pg_temp", None)?;
+        theirs.retain(|_, own| !own.starts_in_its_class());
+        let source = if theirs.is_empty() { None } else { self.reach_source()? };
+        let Some(source) = source else { return Ok(()) };
+        for (name, ours) in read(&source, "pg_temp", None)? {
+            if let Some(theirs) = theirs.get(&name).filter(|own| own.overlaps(&ours) && !own.can_meet(&ours)) {
+                self.begin()?;
+                self.paired().turn.is_writing |= start_in_class(&self.session, &name, theirs)?;
+                self.commit()?;
+            }
+        }
+        Ok(())
+    }
+
     /// For a table that has just got columns from sequences, and has other rows than the source had. The source has
     /// drawn the same values for some of its own, so all rows get new ones first. False if there are no such columns.
     pub fn draw_again(
@@ -206,33 +259,12 @@ impl Replay<'_> {
     /// application can draw on them. Where that cannot be done, `doctor` says what to run.
     pub fn place_sequences(&mut self, events: Range<EventId>) -> Result<()> {
         let events = std::mem::replace(&mut self.paired().turn.placed, events.end).max(events.start)..events.end;
-        let catalog = self.source.latest.catalog();
-        let commands = catalog.objects.commands.range(events.clone());
-        let positions = commands.flat_map(|(_, command)| &command.positions);
-        let mut changes = BTreeMap::new();
-        for (oid, (before, after)) in positions.filter(|(_, (_, after))| after.is_some()) {
-            let states = catalog.objects.states(ObjectId::relation(*oid));
-            let step = |end: EventId| {
-                let state = states.iter().rfind(|state| state.since < end)?;
-                state.object.as_ref().map(|object| object.facet("increment by"))
-            };
-            let change = match step(events.start) {
-                None => Change::Made,
-                earlier if after != before || earlier != step(events.end) => Change::Moved,
-                _ => Change::Other,
-            };
-            let known = changes.entry(*oid).or_insert(change);
-            *known = change.max(*known);
-        }
+        let changes = changes_by(&self.source.latest.catalog().objects, events);
         if changes.is_empty() {
             return Ok(());
         }
+        let Some(source) = self.reach_source()? else { return Ok(()) };
         let (own, peer) = (self.paired().own, self.paired().node.id);
-        let source = match self.redos.capture.connect_to_write(&self.cancel) {
-            Err(error) if error.kind == Kind::Unavailable => return Ok(()),
-            source => source?,
-        };
-        source.learn_to_describe()?;
         let mut members = self.redos.cards(own)?.members(own);
         members.insert(peer);
         let parts = members.len().next_power_of_two() as i128;
@@ -245,10 +277,7 @@ impl Replay<'_> {
                 continue;
             };
             if *change == Change::Other && !ours.can_meet(theirs) {
-                if !theirs.starts_in_its_class() {
-                    let theirs = hold(&self.session, &name)?;
-                    self.session.run(theirs.moved(&name, (theirs.step, theirs.next)))?;
-                }
+                start_in_class(&self.session, &name, theirs)?;
                 continue;
             }
             let is_shared_out =

@@ -14,6 +14,7 @@ use tokio_util::sync::CancellationToken;
 use super::corrections::{Correction, Corrections, read_images};
 use super::node::{Node, Part};
 use super::paired;
+use super::plan::cards::Cards;
 use super::plan::doubts::{Doubt, Doubts};
 use super::plan::keys::{has_plain_key, key_in};
 use super::plan::sections::images_of;
@@ -24,7 +25,7 @@ use crate::apply::{Conversions, TableMetadata};
 use crate::error::{Code, Error, Kind, Result};
 use crate::journal::View;
 use crate::model::relay::{Purpose, RowDigest};
-use crate::model::{Clock, Delivery, EventId, Image, Lsn, Oid, Relay};
+use crate::model::{Delivery, EventId, Image, Lsn, Note, Oid, Relay};
 use crate::postgres::Session;
 use crate::redo::plan::shapes_since;
 use crate::redo::replay::Source;
@@ -86,8 +87,7 @@ fn is_due(blocked: &Option<(String, Instant)>) -> bool {
 /// The row's key, from the note that raised the doubt.
 fn noted_image(shapes: &TableShapes, doubt: &Doubt) -> Result<Option<Image>> {
     let Some((txn, id)) = &doubt.note else { return Ok(None) };
-    let at = txn.notes.partition_point(|(noted, _)| noted < id);
-    let crate::model::Note::Peer(Relay::Row(row)) = &txn.notes[at].1 else { return Ok(None) };
+    let Some(Note::Peer(Relay::Row(row))) = txn.note(*id) else { return Ok(None) };
     Ok(carried(shapes, (*id, txn.xid), row)?.and_then(|(before, after)| before.or(after)))
 }
 
@@ -185,27 +185,53 @@ impl<'a> Settler<'a> {
         let cards = self.redos.cards(self.node.id)?;
         self.session.run("begin")?;
         target::take_turn(&self.session)?;
-        let mut node = Node::read(&self.session)?;
+        self.node = Node::read(&self.session)?;
         let view = self.redos.capture.sync_within(JOURNAL_WAIT, &CancellationToken::new())?;
         if view.catalog().objects.commands.range(earlier.end()..).next().is_some() {
             early.clear();
         }
-        let (shapes, catalog) = (self.shapes(&view), view.catalog());
+        let wanted = self.decide(&view, &cards, early)?;
+        let mut corrections = Corrections::new(&self.session, view.catalog());
+        let staged = corrections.stage(wanted)?;
+        let is_told = !staged.notes.is_empty();
+        if is_told {
+            let mut clock = self.node.clock.clone();
+            clock.come_to(self.node.id, view.position());
+            let (origin, time, purpose) = (self.node.id, Utc::now().timestamp_micros(), Purpose::Settlement(clock));
+            let delivery = Relay::Delivery(Box::new(Delivery { origin, time, purpose, ..Delivery::default() }));
+            paired::relay(&self.session, &[staged.notes, vec![delivery]].concat())?;
+        }
+        if corrections.write()? || is_told {
+            let had = Relay::Had { clock: self.node.clock.clone(), asked: self.node.asked };
+            paired::relay(&self.session, &[had, Relay::Mark])?;
+        }
+        self.conclude(&view, &staged.done, staged.blocked);
+        self.node.write(&self.session).and_then(|()| self.session.commit())
+    }
+
+    /// What each row that is due should be. `early` are some of them as they are.
+    fn decide(
+        &mut self,
+        view: &View,
+        cards: &Cards,
+        mut early: FxHashMap<RowDigest, Option<Image>>,
+    ) -> Result<Vec<Correction>> {
+        let (shapes, catalog) = (self.shapes(view), view.catalog());
         let followers = self.redos.group.followers();
         let policies = followers.values().find_map(|options| options.two_way.clone()).unwrap_or_default();
         let winners = Winners::resolve(catalog, &policies).unwrap_or_default();
         let deltas: BTreeSet<_> =
-            followers.values().flat_map(|own| Source::deltas(&view, own).unwrap_or_default()).collect();
+            followers.values().flat_map(|own| Source::deltas(view, own).unwrap_or_default()).collect();
         let deltas =
             |shape: &TableShape| shape.columns.iter().map(|own| deltas.contains(&(shape.oid, own.number))).collect();
 
-        self.doubts.scan(&view)?;
-        let lost = self.doubts.cross(&shapes, &winners, node.restored)?;
+        self.doubts.scan(view)?;
+        let lost = self.doubts.cross(&shapes, &winners, self.node.restored)?;
         self.drop_held(&shapes)?;
         let due = self.doubts.rows.iter().filter(|(_, doubt)| is_due(&doubt.blocked)).map(|(row, _)| *row).collect();
         let mut ranks = BTreeMap::new();
         let mut wanted = Vec::new();
-        for (row, trace) in self.doubts.trace(&shapes, &due, (&node.clock, &deltas))? {
+        for (row, trace) in self.doubts.trace(&shapes, &due, (&self.node.clock, &deltas))? {
             let doubt = &self.doubts.rows[&row];
             let key = noted_image(&shapes, doubt)?.or(trace.key.clone());
             let Some((shape, key)) = live_shape(&shapes, doubt.table).filter(|shape| has_plain_key(shape)).zip(key)
@@ -214,7 +240,8 @@ impl<'a> Settler<'a> {
                 continue;
             };
             let Some(stored) = trace.stored.clone().or_else(|| early.remove(&row)) else { continue };
-            let rank = ranks.entry(shape.oid).or_insert_with(|| cards.precedence(node.id, &catalog.name(shape.oid)));
+            let rank =
+                ranks.entry(shape.oid).or_insert_with(|| cards.precedence(self.node.id, &catalog.name(shape.oid)));
             let (answer, is_told) = match trace.answer((&shape, &deltas(&shape)), &doubt.question, &stored, rank) {
                 Answer::Taken(answer) => (answer, false),
                 Answer::Made(answer) => (answer, true),
@@ -226,49 +253,29 @@ impl<'a> Settler<'a> {
             Some(Correction { row: None, shape, key, stored: None, answer, is_told: false })
         };
         wanted.extend(lost.into_iter().filter_map(restored));
+        Ok(wanted)
+    }
 
-        let mut corrections = Corrections::new(&self.session, catalog);
-        let staged = corrections.stage(wanted)?;
+    /// Strikes off what is done, and notes in the node what is left.
+    fn conclude(&mut self, view: &View, done: &[RowDigest], blocked: Vec<(Option<RowDigest>, String)>) {
         let again = Instant::now() + BLOCKED_PAUSE;
-        staged.done.iter().for_each(|row| _ = self.doubts.rows.remove(row));
+        done.iter().for_each(|row| _ = self.doubts.rows.remove(row));
         self.unrestored = None;
-        for (row, why) in staged.blocked {
+        for (row, why) in blocked {
             *row.and_then(|row| self.doubts.rows.get_mut(&row))
                 .map_or(&mut self.unrestored, |doubt| &mut doubt.blocked) = Some((why, again));
         }
         if let Some(last) = self.doubts.crossings.last().filter(|_| self.unrestored.is_none()) {
-            node.restored = Lsn(last.since.0.0 + 1);
+            self.node.restored = Lsn(last.since.0.0 + 1);
             self.doubts.crossings.clear();
         }
-        let is_told = !staged.notes.is_empty();
-        if is_told {
-            let mut clock = node.clock.clone();
-            clock.come_to(node.id, view.position());
-            let delivery = Delivery {
-                origin: node.id,
-                first: Lsn(0),
-                last: Lsn(0),
-                time: Utc::now().timestamp_micros(),
-                seen: Clock::default(),
-                purpose: Purpose::Settlement(clock),
-                is_partial: false,
-                scope: 0,
-            };
-            paired::relay(&self.session, &[staged.notes, vec![Relay::Delivery(Box::new(delivery))]].concat())?;
-        }
-        if corrections.write()? || is_told {
-            paired::relay(&self.session, &[Relay::Had { clock: node.clock.clone(), asked: node.asked }, Relay::Mark])?;
-        }
         if self.oldest(false).1 == view.end() {
-            node.answered = node.asked;
+            self.node.answered = self.node.asked;
         }
         let reasons = self.doubts.rows.values().filter_map(|doubt| doubt.blocked.as_ref()).chain(&self.unrestored);
-        node.blocked = reasons.map(|(why, _)| why.clone()).collect::<BTreeSet<_>>().into_iter().take(10).collect();
-        (node.settled, node.held_since) = (self.oldest(true).0, self.doubts.held_since());
-        node.write(&self.session)?;
-        self.session.commit()?;
-        self.node = node;
-        Ok(())
+        let reasons: BTreeSet<_> = reasons.map(|(why, _)| why.clone()).collect();
+        self.node.blocked = reasons.into_iter().take(10).collect();
+        (self.node.settled, self.node.held_since) = (self.oldest(true).0, self.doubts.held_since());
     }
 }
 

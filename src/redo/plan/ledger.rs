@@ -36,6 +36,10 @@ pub struct Ledger {
     /// Only in data format 1, until the target has them: a digest of the columns of each of its tables.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub builds: BTreeMap<Oid, i32>,
+    /// Only in data format 1: the tables that it had truncated in its target after that had written to them, with the
+    /// event before which those writes must therefore go back.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub resent: BTreeMap<Oid, EventId>,
     /// The tables that both sides have altered at once.
     #[serde(default)]
     pub altered_twice: BTreeSet<Oid>,
@@ -68,6 +72,10 @@ impl Ledger {
             })
         });
         &mut self.aside[at].1
+    }
+
+    pub fn resent_before(&self, leaf: Oid) -> EventId {
+        self.resent.get(&leaf).copied().unwrap_or(0)
     }
 
     /// All that waits for a retry.
@@ -131,12 +139,11 @@ impl Ledger {
             view.entries_where(Window { events, ..Window::default() }, |span| any_within(&ids, &span.events))?
         {
             let entry = entry?;
-            let mut notes = entry.txn.notes.iter();
             for event in entry.events().take_while(|_| any_within(&ids, &entry.txn.events)) {
                 let (id, table) = match event? {
                     (id, Event::Row(row)) => (id, row.layout.table),
-                    (id, Event::Note) => match notes.next() {
-                        Some((_, Note::Peer(Relay::Row(row)))) => (id, row.table),
+                    (id, Event::Note) => match entry.txn.note(id) {
+                        Some(Note::Peer(Relay::Row(row))) => (id, row.table),
                         _ => continue,
                     },
                 };

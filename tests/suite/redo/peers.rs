@@ -43,7 +43,8 @@ fn write(db: &Db, (node, seed): (usize, u64), done: &AtomicBool, entries: &Atomi
     let (mut client, mut random) = (db.connect(), StdRng::seed_from_u64(8 * seed + node as u64));
     while !done.load(Relaxed) {
         let table = ["ranked", "timed", "merged"][random.random_range(0..3)];
-        let [id, other, size] = [6, 6, 4].map(|most| random.random_range(1..=most));
+        let [id, other, size] = [6_usize, 6, 4].map(|most| random.random_range(1..=most));
+        let [id, other] = [id, other].map(|n| 10_usize.pow(n as u32) - 3);
         let value = node.to_string().repeat(size);
         let sql = match random.random_range(0..300) {
             0 => format!("truncate {table}"),
@@ -232,6 +233,44 @@ fn commands_and_an_undo_reach_all_nodes_and_new_sequences_are_shared_out() {
     assert_eq!((nodes.rows("t"), nodes.rows("(select count(*) from u)")), ("(1,300)".into(), "(6000)".into()));
     let columns = "select table_name, column_name, data_type from information_schema.columns where table_schema = 'public' order by 1, 2";
     nodes.dbs.iter().for_each(|db| assert_eq!(db.psql(columns), "t|id|integer\nt|n|bigint\nu|id|bigint"));
+}
+
+#[test]
+fn work_that_would_be_taken_back_twice_is_undone_where_it_was_done() {
+    let nodes = Nodes::mesh(2, SHOP, policies);
+    let brought = || {
+        nodes.settle();
+        let found = nodes.appliances[1].get("/v1/transactions?origin=walback&limit=1");
+        found["items"][0]["xid"].as_str().unwrap().to_owned()
+    };
+    for work in ["update account set balance = 7", "insert into entry values (0, 1)"] {
+        let own = nodes.dbs[0].commit(work);
+        let xid = brought();
+        nodes.appliances[1].undo(&["--xid", &xid]).exits(3).says(&["peers_work", "--from-peer"]);
+        nodes.appliances[0].undo(&["--xid", &own]).exits(0);
+        nodes.settle();
+        nodes.dbs[0].psql(work);
+        nodes.appliances[1].undo(&["--xid", &brought(), "--from-peer"]).exits(0);
+        nodes.assert_equal();
+    }
+    assert_eq!(nodes.rows("(select sum(balance), (select count(*) from entry) from account)"), "(0,0)");
+}
+
+#[test]
+fn sequences_that_were_parted_by_hand_get_starts_of_their_own() {
+    let nodes = Nodes::mesh(2, "create table t (id serial primary key)", |_, _| Vec::new());
+    nodes.follow_all("pause");
+    for db in &nodes.dbs {
+        db.psql("begin; select walback.relay(array['\"mark\"']); alter sequence t_id_seq start with 1; commit");
+    }
+    nodes.follow_all("resume");
+    let is_own =
+        "select (last_value - seqstart) % 2 = 0 from t_id_seq, pg_sequence where seqrelid = 't_id_seq'::regclass";
+    nodes.dbs.iter().for_each(|db| db.wait_until(is_own));
+    nodes.settle();
+    let restart = "truncate t restart identity; insert into t select from generate_series(1, 5)";
+    nodes.apart(&[(0, restart), (1, restart)], &[]);
+    assert_eq!(nodes.rows("(select count(*) from t)"), "(10)");
 }
 
 #[test]

@@ -262,7 +262,7 @@ fn schema_changes_go_over_once_and_an_undo_repairs_both() {
     a.psql("update t set w = 0");
     pair.settle();
     let brought = second.get("/v1/transactions?origin=walback&limit=1")["items"][0]["xid"].clone();
-    second.undo(&["--xid", brought.as_str().unwrap()]).exits(0).says(&["came from a peer"]);
+    second.undo(&["--xid", brought.as_str().unwrap()]).exits(0);
     pair.settle();
     assert_eq!((pair.rows("(select id, v, w from t)"), pair.rows("u")), ("(1,a,7) (2,b,7)".into(), "(1) (2)".into()));
 

@@ -116,8 +116,10 @@ impl RedoFold {
     ) -> Result<()> {
         let peer_writes = cx.peer_writes.as_deref().expect("it is two-way");
         let disposition = self.disposition(id, None, base);
+        let is_resent = id < self.ledger.resent_before(row.leaf);
         let is_moot = row.role == Role::Defaulted
-            || row.role == Role::Owed && (!row.is_owed() || peer_writes.visits.is_truncated_after(row.leaf, id));
+            || row.role == Role::Owed
+                && (!row.is_owed() || is_resent || peer_writes.visits.is_truncated_after(row.leaf, id));
         let Some(shape) = cx.shapes.shape(row.table).filter(|_| !is_moot && disposition != Disposition::Done) else {
             return Ok(());
         };
@@ -173,7 +175,8 @@ impl RedoFold {
                 peer_writes.visits.unfed(shape.oid).contains(&shape.columns[*at].number) && is_sent(at)
             };
             let is_unseen = half.cells.iter().any(is_unseen);
-            if peer_writes.visits.is_visited_after(key, half.id)? {
+            let since = half.id.max(self.ledger.resent_before(half.leaf).saturating_sub(1));
+            if peer_writes.visits.is_visited_after(key, since)? {
                 let why = "the other side has come to its row since, and does not know the column that it changes";
                 obstacle = obstacle.or((is_unseen && half.disposition == Disposition::Apply).then_some((
                     SetAsideKind::Unknowable,

@@ -87,13 +87,12 @@ impl PeerWrites {
     }
 
     fn take_waiting(&mut self, view: &View, entry: &Entry, waiting: &RoaringTreemap) -> Result<()> {
-        let mut notes = entry.txn.notes.iter();
         for event in entry.events() {
             let (id, event) = event?;
-            let keys = match (&event, matches!(event, Event::Note).then(|| notes.next()).flatten()) {
+            let keys = match (&event, entry.txn.note(id)) {
                 _ if !waiting.contains(id) => continue,
                 (Event::Row(row), _) => keys_of_change(view, id, row),
-                (_, Some((_, Note::Peer(Relay::Row(row))))) => key_of_note(view, id, row).into_iter().collect(),
+                (_, Some(Note::Peer(Relay::Row(row)))) => key_of_note(view, id, row).into_iter().collect(),
                 _ => continue,
             };
             keys.into_iter().try_for_each(|key| self.wait(key, id, &|id| waiting.contains(id)))?;

@@ -157,6 +157,7 @@ impl RedoFold {
         for item in cx.shapes.items_within(entry, events) {
             match item? {
                 Item::Step(step) if cx.peer_writes.is_some() => {
+                    let rows = if step.id < self.ledger.resent_before(step.leaf) { base } else { rows };
                     if let Some(base) = self.paired_step(cx, &step, (is_peer, &remarks), rows)? {
                         self.step(cx, &step, &entry.txn, base)?;
                     }
