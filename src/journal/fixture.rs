@@ -93,6 +93,11 @@ impl Fixture {
         self.next_xid += 1;
     }
 
+    pub fn seal(&mut self) {
+        self.journal.seal_soon(&self.view());
+        self.writer.seal_if_due().unwrap();
+    }
+
     pub fn view(&self) -> View {
         self.journal.view()
     }

@@ -26,6 +26,13 @@ pub enum Kind {
     Rows = 2,
     Commits = 3,
     Summary = 4,
+    Keys = 5,
+}
+
+impl Kind {
+    pub fn of(tag: u8) -> Option<Self> {
+        [Self::Start, Self::Rows, Self::Commits, Self::Summary, Self::Keys].into_iter().find(|kind| *kind as u8 == tag)
+    }
 }
 
 pub struct Frame {
@@ -147,12 +154,7 @@ impl Frame {
         read(file, &mut header, offset)?;
         let (mut fields, mut checksum) = header.split_at(HEADER - 4);
         let sound = crc32fast::hash(fields) == checksum.get_u32_le();
-        let tag = fields.get_u8();
-        let kind = [Kind::Start, Kind::Rows, Kind::Commits, Kind::Summary].into_iter().find(|kind| *kind as u8 == tag);
-        let kind = match kind {
-            Some(kind) if sound => kind,
-            _ => return Err(damaged(offset)),
-        };
+        let kind = Kind::of(fields.get_u8()).filter(|_| sound).ok_or_else(|| damaged(offset))?;
         Ok(Self {
             kind,
             offset,

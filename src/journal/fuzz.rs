@@ -11,8 +11,7 @@ pub fn read_blocks(parts: impl Iterator<Item = Bytes>) -> usize {
     let mut file = segment::MAGIC.to_vec();
     let mut all_rows = Vec::new();
     for part in parts {
-        let kinds = [Kind::Start, Kind::Rows, Kind::Commits, Kind::Summary];
-        let Some(kind) = kinds.into_iter().find(|kind| part.first() == Some(&(*kind as u8))) else {
+        let Some(kind) = part.first().copied().and_then(Kind::of) else {
             file.extend(part);
             continue;
         };
@@ -21,7 +20,7 @@ pub fn read_blocks(parts: impl Iterator<Item = Bytes>) -> usize {
         match kind {
             Kind::Rows => all_rows.push(part.slice(1..)),
             Kind::Summary => file.extend(offset.to_le_bytes()),
-            Kind::Start | Kind::Commits => {}
+            Kind::Start | Kind::Commits | Kind::Keys => {}
         }
     }
     let dir = tempfile::tempdir().expect("there is a temporary directory");

@@ -61,14 +61,19 @@ impl Span {
         }
     }
 
+    /// An undo counts as one.
+    pub fn has_commands(&self) -> bool {
+        self.activity.work.keys().any(|work| work.is_undo || matches!(work.op, Op::Ddl | Op::Truncate))
+    }
+
     /// Its transactions as if they were one, if they did nothing but write rows. What does not matter as a whole need not
     /// be read.
     pub fn as_one(&self) -> Option<Transaction> {
+        if self.has_commands() {
+            return None;
+        }
         let mut counts: BTreeMap<Oid, Counts> = BTreeMap::new();
         for (work, tally) in &self.activity.work {
-            if work.is_undo || matches!(work.op, Op::Ddl | Op::Truncate) {
-                return None;
-            }
             counts.entry(work.table).or_default().add(work.op, tally.rows);
         }
         let (xid, lsn, time, origin, changed, author, notes) = Default::default();

@@ -15,12 +15,13 @@ use fs_err::os::unix::fs::FileExt;
 use rustc_hash::FxHashMap;
 
 use super::frame::{self, Frame, Kind, damaged};
+use super::keys::{self, KeyList, KeyPlaces};
 use super::segment::{Commits, Summary};
 use super::writer::{BLOCK_BYTES, RESERVE};
 use super::{DataDir, Identity, Journal, Span, View, damage, discard, horizon, rows};
 use crate::error::{self, Code, Error, Result};
 use crate::files;
-use crate::model::{Counts, EventId, Layout, Note, Oid, Op, Rope, RowChange, Transaction};
+use crate::model::{Catalog, Counts, EventId, Layout, Lsn, Note, Oid, Op, Rope, RowChange, Transaction};
 
 /// How long to wait for capture to come to the end of a transaction.
 const SEAL_WAIT: Duration = Duration::from_secs(30);
@@ -74,6 +75,11 @@ struct Rewrite<'a> {
     /// The first event that is not discarded.
     kept: EventId,
     editor: &'a mut dyn Editor,
+    catalog: &'a Catalog,
+    /// While the keys of a span are being listed anew.
+    keys: Option<(KeyList, KeyPlaces)>,
+    /// Of the last group.
+    position: Lsn,
 }
 
 impl Rewrite<'_> {
@@ -118,6 +124,10 @@ impl Rewrite<'_> {
                 let unreadable = || damaged(frames.first().map_or(0, |frame| frame.offset));
                 let mut row = rows::decode(&mut block, self.layouts).ok_or_else(unreadable)?;
                 if self.editor.row(id, txn, &mut row) {
+                    if let Some((keys, places)) = &mut self.keys {
+                        let key = || self.catalog.def_at(row.layout.table, id).map(|def| def.key_names());
+                        keys.add(&row, places.of(&row.layout, || key().unwrap_or_default()));
+                    }
                     rows::encode(&row, numbers[&Arc::as_ptr(&row.layout)], &mut out);
                 } else {
                     erased.push((id, row.layout.table, Op::of(&row.before, &row.after)));
@@ -144,7 +154,7 @@ impl Rewrite<'_> {
             let Commits { mut transactions, position, .. } = postcard::from_bytes(&frame.body(self.old)?)?;
             let changes =
                 |txn: &Transaction| txn.events.start < self.kept || is_edited && self.editor.may_change_rows(txn);
-            if transactions.iter().any(|(txn, _)| changes(txn)) {
+            if self.keys.is_some() || transactions.iter().any(|(txn, _)| changes(txn)) {
                 self.rows(&frames, &mut transactions)?;
             } else {
                 for frame in &frames {
@@ -155,9 +165,35 @@ impl Rewrite<'_> {
             transactions.iter_mut().for_each(|(txn, _)| self.transaction(txn));
             let commits = Commits { transactions, position, ..Commits::default() };
             self.commits(&commits)?;
+            self.position = position;
             all.extend(commits.transactions.into_iter().map(|(txn, _)| txn));
         }
         Ok(all)
+    }
+
+    /// Writes a span from where it is sound, and its keys. A print could tell that a row was there, so it goes with that.
+    fn span(&mut self, span: &mut Span, sound_start: u64, length: u64) -> Result<()> {
+        let (start, is_edited) = (self.offset, self.editor.may_change(span));
+        let listed = keys::frames(self.old, span.bytes.end..length)?;
+        let is_whole = !is_edited && span.events.start >= self.kept && sound_start == span.bytes.start;
+        let is_kept = is_whole && listed.iter().all(|frame| frame.check(self.old).is_ok());
+        self.keys = (!is_kept && !listed.is_empty()).then(Default::default);
+        let transactions = self.groups(sound_start..span.bytes.end, is_edited)?;
+        (span.bytes, span.activity) = (start..self.offset, Default::default());
+        transactions.iter().for_each(|txn| span.activity.include(txn));
+        if let Some((keys, _)) = self.keys.take() {
+            let mut blocks = Vec::new();
+            keys.encode(span.events.clone(), &mut blocks).and_then(|()| self.append(&blocks))?;
+        } else {
+            for frame in &listed {
+                self.offset = frame.copy(self.old, self.new, self.offset)?;
+            }
+        }
+        if listed.is_empty() {
+            Ok(())
+        } else {
+            self.commits(&Commits { position: self.position, ..Commits::default() })
+        }
     }
 
     fn transaction(&mut self, txn: &mut Transaction) {
@@ -263,17 +299,18 @@ impl Journal {
         let draft = files::draft_of(&path)?;
         let new = File::from_parts(draft.reopen()?, draft.path());
         let layouts = summary.layouts.clone();
-        let mut rewrite = Rewrite { old, new: &new, offset: 0, layouts: &layouts, kept, editor };
+        let (catalog, position) = (view.catalog(), summary.start.position);
+        let mut rewrite =
+            Rewrite { old, new: &new, offset: 0, layouts: &layouts, kept, editor, catalog, keys: None, position };
         summary.gaps.extend(quarantined.iter().map(|own| own.gap.clone()));
         rewrite.append(&summary.opening()?)?;
-        let (position, gaps) = (summary.start.position, summary.gaps.clone());
+        let gaps = summary.gaps.clone();
         rewrite.commits(&Commits { layouts: layouts.to_vec(), gaps, position, ..Commits::default() })?;
         for span in &mut summary.spans {
-            let (start, is_edited) = (rewrite.offset, rewrite.editor.may_change(span));
-            let groups = rewrite.groups(view.sound_start(span)..span.bytes.end, is_edited);
-            let transactions = groups.map_err(|error| self.met(error, number, span.bytes.start))?;
-            (span.bytes, span.activity) = (start..rewrite.offset, Default::default());
-            transactions.iter().for_each(|txn| span.activity.include(txn));
+            let start = span.bytes.start;
+            rewrite
+                .span(span, view.sound_start(span), summary.length)
+                .map_err(|error| self.met(error, number, start))?;
         }
         rewrite.commits(&Commits { position: summary.position, ..Commits::default() })?;
         summary.noted.iter_mut().for_each(|txn| rewrite.transaction(txn));

@@ -1,7 +1,8 @@
 //! Segment files, and what is found in one after a crash.
 //!
 //! A segment is a magic string, a Start block, groups, and once sealed a Summary block and that block's offset.
-//! A group is any number of Rows blocks and the Commits block that makes them visible.
+//! A group is any number of Rows blocks and the Commits block that makes them visible. After a full span comes a group of
+//! Keys blocks, whose Commits block has no transaction.
 //!
 //! | The file ends | Then |
 //! |---|---|
@@ -30,6 +31,10 @@ pub const MAGIC: &[u8; 8] = b"walback\x01";
 /// About this much of a segment goes under one index entry.
 const SPAN_BYTES: u64 = 256 * 1024;
 const SPAN_TRANSACTIONS: u64 = 2048;
+
+fn is_full(bytes: u64, transactions: u64) -> bool {
+    bytes >= SPAN_BYTES || transactions >= SPAN_TRANSACTIONS
+}
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Start {
@@ -74,15 +79,23 @@ impl Summary {
         Self { number, start, spans, layouts, noted, gaps, position, end, length: 0 }
     }
 
+    fn growing(&self) -> Option<&Span> {
+        self.spans.last().filter(|span| !is_full(span.bytes.end - span.bytes.start, span.transactions))
+    }
+
+    /// Whether a group that ends at byte `end` would be the last of its span.
+    pub fn is_filled_by(&self, commits: &Commits, end: u64) -> bool {
+        let (start, earlier) = self.growing().map_or((self.length, 0), |span| (span.bytes.start, span.transactions));
+        !commits.transactions.is_empty() && is_full(end - start, earlier + commits.transactions.len() as u64)
+    }
+
     /// Takes in the group that ends at byte `end`.
     pub fn absorb(&mut self, commits: Commits, end: u64) {
         if !commits.layouts.is_empty() {
             Arc::make_mut(&mut self.layouts).extend(commits.layouts);
         }
-        let full =
-            |span: &Span| span.bytes.end - span.bytes.start >= SPAN_BYTES || span.transactions >= SPAN_TRANSACTIONS;
         if let Some((first, _)) = commits.transactions.first()
-            && self.spans.last().is_none_or(full)
+            && self.growing().is_none()
         {
             self.spans.push(Span::new(self.number, self.length, first));
         }
@@ -160,7 +173,7 @@ pub fn load(file: &File, number: u64) -> Result<Option<(Summary, bool)>> {
     while let Some(frame) = sound(Frame::at(file, offset))? {
         offset = frame.end();
         match frame.kind {
-            Kind::Rows if sound(frame.check(file))?.is_some() => {}
+            Kind::Rows | Kind::Keys if sound(frame.check(file))?.is_some() => {}
             Kind::Commits => match sound(frame.body(file))? {
                 Some(body) => summary.absorb(postcard::from_bytes(&body)?, offset),
                 None => break,

@@ -12,6 +12,7 @@ use fs_err::{File, OpenOptions};
 use rustc_hash::FxHashMap;
 
 use super::frame::{self, Kind};
+use super::keys::{KeyList, KeyPlaces};
 use super::segment::{Commits, Start, Summary};
 use super::{Journal, Tip, rows};
 use crate::error::{Code, Error, Result};
@@ -39,6 +40,7 @@ struct Open {
     transaction: Transaction,
     counts: FxHashMap<Oid, Counts>,
     rows: Rope,
+    keys: KeyList,
     /// Some of its rows are in the file already.
     spilled: bool,
 }
@@ -54,6 +56,9 @@ pub struct Writer {
     group: Commits,
     group_rows: Vec<u8>,
     next_event: EventId,
+    /// Of the growing span, from this event on.
+    keys: (EventId, KeyList),
+    key_places: KeyPlaces,
     open: Option<Open>,
     last_commit: Option<DateTime<Utc>>,
 }
@@ -93,6 +98,8 @@ impl Writer {
             group,
             group_rows,
             next_event: 0,
+            keys: Default::default(),
+            key_places: Default::default(),
             open,
         };
         writer.discard_unsynced()?;
@@ -109,6 +116,7 @@ impl Writer {
         self.recent = None;
         self.open = None;
         self.next_event = self.summary.end;
+        (self.keys, self.key_places) = ((self.summary.end, KeyList::default()), KeyPlaces::default());
         Ok(Synced(self.summary.position))
     }
 
@@ -117,7 +125,8 @@ impl Writer {
         let events = self.next_event..self.next_event;
         let (origin, counts, changed, author, notes) = Default::default();
         let transaction = Transaction { xid, lsn, time, origin, events, counts, changed, author, notes };
-        self.open = Some(Open { transaction, counts: FxHashMap::default(), rows: Rope::default(), spilled: false });
+        let (counts, rows, keys) = Default::default();
+        self.open = Some(Open { transaction, counts, rows, keys, spilled: false });
         Ok(())
     }
 
@@ -190,7 +199,9 @@ impl Writer {
 
     pub fn row(&mut self, row: &RowChange) -> Result<()> {
         let layout = self.layout_number(&row.layout);
-        let open = self.current();
+        let key = || self.journal.view().catalog().now(row.layout.table).map(|def| def.key_names()).unwrap_or_default();
+        let open = self.open.as_mut().expect("the caller began a transaction");
+        open.keys.add(row, self.key_places.of(&row.layout, key));
         rows::encode(row, layout, &mut open.rows);
         open.counts.entry(row.layout.table).or_default().add(Op::of(&row.before, &row.after), 1);
         open.transaction.events.end += 1;
@@ -225,7 +236,8 @@ impl Writer {
     }
 
     pub fn commit(&mut self, end: Lsn) -> Result<()> {
-        let Open { mut transaction, counts, rows, spilled } = self.open.take().expect("the caller began a transaction");
+        let Open { mut transaction, counts, rows, keys, spilled } =
+            self.open.take().expect("the caller began a transaction");
         self.reach(end);
         self.last_commit = Some(transaction.time);
         if !transaction.events.is_empty() {
@@ -234,6 +246,7 @@ impl Writer {
             transaction.counts.sort_unstable_by_key(|(table, _)| *table);
             self.group.transactions.push((transaction, self.group_rows.len() as u64));
             self.group_rows.extend(rows.bytes);
+            self.keys.1.absorb(keys);
         }
         if spilled || self.group_rows.len() >= BLOCK_BYTES || self.group.transactions.len() >= GROUP_TRANSACTIONS {
             self.sync()?;
@@ -263,19 +276,27 @@ impl Writer {
             frame::encode(Kind::Rows, &mem::take(&mut self.group_rows), &mut blocks)?;
         }
         frame::encode(Kind::Commits, &postcard::to_stdvec(&self.group)?, &mut blocks)?;
+        let (end, position) = (self.offset + blocks.len() as u64, self.group.position);
+        let empty = || Commits { position, ..Commits::default() };
+        if self.summary.is_filled_by(&self.group, end) {
+            let (first, keys) = mem::replace(&mut self.keys, (self.next_event, KeyList::default()));
+            keys.encode(first..self.next_event, &mut blocks)?;
+            frame::encode(Kind::Commits, &postcard::to_stdvec(&empty())?, &mut blocks)?;
+        }
         self.append(&blocks)?;
         self.file.sync_data()?;
 
-        let next = Commits { position: self.group.position, ..Commits::default() };
         let summary = &mut self.summary;
         let spans = summary.spans.len();
         let noted = summary.noted.len();
         let gaps = summary.gaps.len();
-        summary.absorb(mem::replace(&mut self.group, next), self.offset);
+        summary.absorb(mem::replace(&mut self.group, empty()), end);
+        summary.absorb(empty(), self.offset);
         self.journal.storage.reach(tip(summary));
         let mut head = self.journal.head.write().expect("a reader panicked");
         if summary.noted.len() > noted || summary.gaps.len() > gaps {
             Arc::make_mut(&mut head.history).absorb(&summary.noted[noted..], &summary.gaps[gaps..]);
+            self.key_places = KeyPlaces::default();
         }
         head.absorb(summary, summary.spans.last());
         if spans > 0 && summary.spans.len() > spans {

@@ -34,6 +34,15 @@ pub fn ascii(value: &Value) -> Option<&str> {
     str::from_utf8(value.as_ref()?).ok()
 }
 
+/// A number's text without the zeros that end its fraction.
+pub fn without_scale(number: &[u8]) -> &[u8] {
+    if !matches!(number.last(), Some(b'0' | b'.')) || !number.contains(&b'.') {
+        return number;
+    }
+    let end = number.iter().rposition(|digit| *digit != b'0');
+    end.map_or(number, |end| number[..=end].strip_suffix(b".").unwrap_or(&number[..=end]))
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Op {

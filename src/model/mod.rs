@@ -35,7 +35,7 @@ pub use activity::{Activity, Author, Changed, ColumnWatch, Tally, Uniform, Work}
 pub use catalog::{Catalog, ColumnDef, KeyDef, Scope, TableDef, Version};
 pub use change::{
     Counts, EventId, FIRST_USER_OID, Gap, Image, Layout, LayoutColumn, Mark, Note, OID_TYPE, Oid, Op, RowChange,
-    Transaction, Value, ascii, image_size,
+    Transaction, Value, ascii, image_size, without_scale,
 };
 pub use change_set::{ChangeSet, any_within};
 pub use clock::{Clock, NodeId};

@@ -22,6 +22,7 @@ mod histories;
 mod http;
 mod interface;
 mod link;
+mod long_journals;
 mod migrations;
 mod operating;
 mod policies;

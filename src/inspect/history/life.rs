@@ -8,10 +8,13 @@ use roaring::RoaringTreemap;
 
 use crate::error::{Code, Error, Result};
 use crate::inspect::reader::Reader;
-use crate::journal::{Event, Window};
-use crate::model::{Catalog, Encoding, EventId, Image, KeyDef, Layout, Oid, RowChange, TableDef, Transaction, Value};
+use crate::journal::{Event, Sought, Span, Window, key_hash};
+use crate::model::{
+    Catalog, ColumnDef, Encoding, EventId, Image, KeyDef, Layout, Oid, RowChange, TableDef, Transaction, Value,
+    without_scale,
+};
 
-/// Each change of key costs a pass over the table's changes.
+/// Each change of key costs a search of the journal.
 const KEY_CHANGES: usize = 50;
 /// So many rows may have the values that were given in place of a key.
 const ROWS: usize = 10;
@@ -26,6 +29,8 @@ pub struct Locator<'a> {
     tables: BTreeSet<Oid>,
     /// Their latest names.
     columns: Vec<(String, Equality)>,
+    /// A journal's list of keys cannot tell which are equal.
+    ignores_case: bool,
     /// By a layout's address, which the value keeps alive, and the number of table versions from its time on.
     places: BTreeMap<(*const Layout, usize), (Arc<Layout>, Places)>,
 }
@@ -58,20 +63,13 @@ struct Search {
     shared: Option<(Range<EventId>, Image)>,
 }
 
-fn without_scale(number: &[u8]) -> &[u8] {
-    if !number.contains(&b'.') {
-        return number;
-    }
-    let end = number.iter().rposition(|digit| *digit != b'0');
-    end.map_or(number, |end| number[..=end].strip_suffix(b".").unwrap_or(&number[..=end]))
-}
-
 impl<'a> Locator<'a> {
     pub fn new(catalog: &'a Catalog, tables: &BTreeSet<Oid>, top: &TableDef, names: &[String]) -> Self {
+        let is_citext = |column: &ColumnDef| column.type_name.ends_with(".citext");
         let equality = |name: &String| -> Equality {
             match top.column_named(name) {
                 Some(column) if column.form.base == NUMERIC => |_, a, b| without_scale(a) == without_scale(b),
-                Some(column) if column.type_name.ends_with(".citext") => {
+                Some(column) if is_citext(column) => {
                     |encoding, a, b| encoding.show(a).to_lowercase() == encoding.show(b).to_lowercase()
                 }
                 _ => |_, a, b| a == b,
@@ -81,7 +79,23 @@ impl<'a> Locator<'a> {
             catalog,
             tables: tables.clone(),
             columns: names.iter().map(|name| (name.clone(), equality(name))).collect(),
+            ignores_case: names.iter().filter_map(|name| top.column_named(name)).any(is_citext),
             places: BTreeMap::new(),
+        }
+    }
+
+    fn sought<'k>(&self, table: Oid, span: &Span, keys: Option<&'k BTreeSet<u64>>) -> Sought<'k> {
+        if !self.tables.contains(&table) {
+            return Sought::Nothing;
+        }
+        let then = self.catalog.versions_from(table, span.events.start).first();
+        let name_then = |(latest, _): &(String, Equality)| {
+            let is_it = |column: &&ColumnDef| self.catalog.column_name(table, column.number) == *latest;
+            Some(then?.def.columns.iter().find(is_it)?.name.clone())
+        };
+        match self.columns.iter().map(name_then).collect::<Option<_>>().zip(keys) {
+            Some((names, keys)) if !self.ignores_case => Sought::Keys(names, keys),
+            _ => Sought::Everything,
         }
     }
 
@@ -151,34 +165,32 @@ impl Search {
 }
 
 impl Reader<'_> {
-    /// Visits each change that has the locator's columns, until `visit` returns false.
+    /// Visits the changes that have the locator's columns, until `visit` returns false. It may leave out those in which
+    /// their values have none of the hashes in `keys`.
     fn sightings(
         &self,
         locator: &mut Locator,
-        events: Range<EventId>,
+        (events, keys): (Range<EventId>, Option<&BTreeSet<u64>>),
         mut visit: impl FnMut(&RowMatch) -> bool,
     ) -> Result<()> {
-        for entry in self.view.entries(Window {
-            tables: Some(locator.tables.clone()),
-            events: events.clone(),
-            ..Window::default()
-        })? {
-            let entry = entry?;
+        let window = Window { tables: Some(locator.tables.clone()), events: events.clone(), ..Window::default() };
+        let encoding = self.view.catalog().encoding;
+        for span in self.view.spans(&window)? {
+            let span = span?;
             self.check_cancelled()?;
-            for event in entry.events() {
-                if let (id, Event::Row(row)) = event?
-                    && events.contains(&id)
-                    && locator.places(&row, id, &entry.txn).is_some_and(|places| {
-                        !visit(&RowMatch {
-                            id,
-                            txn: &entry.txn,
-                            row: &row,
-                            places,
-                            encoding: self.view.catalog().encoding,
-                        })
-                    })
-                {
-                    return Ok(());
+            if !self.view.may_hold(&span, |table| locator.sought(table, &span, keys))? {
+                continue;
+            }
+            for entry in self.view.read(&span, &window)? {
+                let txn = &*entry.txn;
+                for event in entry.events() {
+                    if let (id, Event::Row(row)) = &event?
+                        && events.contains(id)
+                        && let Some(places) = locator.places(row, *id, txn)
+                        && !visit(&RowMatch { id: *id, txn, row, places, encoding })
+                    {
+                        return Ok(());
+                    }
                 }
             }
         }
@@ -188,7 +200,7 @@ impl Reader<'_> {
     /// The keys of the rows that have had these values. The locator has their columns first, then the key's.
     pub(super) fn keys_of(&self, locator: &mut Locator, values: &[Value]) -> Result<Vec<Vec<Value>>> {
         let mut keys = BTreeSet::new();
-        self.sightings(locator, 0..EventId::MAX, |RowMatch { row, places, encoding, .. }| {
+        self.sightings(locator, (0..EventId::MAX, None), |RowMatch { row, places, encoding, .. }| {
             let (sought, key) = places.split_at(values.len());
             keys.extend(
                 row.before
@@ -224,7 +236,8 @@ impl Reader<'_> {
         while let Some(mut search) = searches.pop() {
             let mut found = RoaringTreemap::new();
             let mut leads = Vec::new();
-            self.sightings(locator, search.events.clone(), |sighting| {
+            let sought = [key_hash(&search.values)].into();
+            self.sightings(locator, (search.events.clone(), Some(&sought)), |sighting| {
                 let Some((had, has)) = search.meets(sighting) else { return true };
                 if !had && search.follows == Some(Direction::Back) {
                     // What came before was another row's.

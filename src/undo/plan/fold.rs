@@ -19,7 +19,7 @@ use super::options::ConflictOptions;
 use super::renumber::Renumbering;
 use super::row::{Row, RowFate, class_of};
 use crate::error::{Code, Error, Result};
-use crate::journal::{Entry, View, Window};
+use crate::journal::{Entry, FollowedKeys, View, Window, key_hash};
 use crate::model::{ChangeSet, EventId, Image, ObjectId, Oid, Snapshot, Transaction, Xid};
 use crate::repair::{
     Conflict, ConflictKind, EventClass, EventClasses, Policy, RowIdentity, RowRepair, TableShape, is_stand_in,
@@ -57,6 +57,7 @@ pub struct UndoFold {
     pub seeded: BTreeSet<Oid>,
     pub lost: BTreeSet<(Oid, EventId)>,
     pub store: Store<Row>,
+    pub keys: FollowedKeys,
     pub duplicates: DuplicateCounts,
     pub scratch: PathBuf,
     pub cancel: CancellationToken,
@@ -101,6 +102,7 @@ impl UndoFold {
             own,
             not_cascaded,
             store,
+            keys: FollowedKeys::default(),
             duplicates,
             scratch,
             cancel,
@@ -161,35 +163,13 @@ impl UndoFold {
         take(self, earlier)?;
         for span in view.spans(&window)? {
             let span = span?;
-            let may_matter =
-                span.as_one().is_none_or(|whole| self.touches(&shapes, &whole) || self.needs(&shapes, &whole));
-            if may_matter || *span.xids.end() >= snapshot.horizon() {
+            if *span.xids.end() >= snapshot.horizon() || self.must_read(&shapes, &span)? {
                 take(self, view.read(&span, &window)?)?;
             }
         }
         self.cursor = view.end().max(self.cursor);
         self.fresh = false;
         self.tables.values().try_for_each(|table| self.check_recognisable(table))
-    }
-
-    /// Whether it changes what is being followed.
-    fn touches(&self, shapes: &TableShapes, txn: &Transaction) -> bool {
-        let replacements = &shapes.schema_mapping.replacements;
-        let watched = |table: Oid| {
-            shapes.roots(table).any(|root| self.tables.contains_key(&root))
-                || replacements.trades.all().any(|trade| trade.holder.1 == table)
-                || replacements.keys.children_in(shapes.root(table)).next().is_some()
-                || self.schema_mapping.shrinks(shapes.root(table))
-                || self.moved_keys.concerns(shapes.root(table))
-                || self.schema_mapping.shrinks(table)
-                || replacements.carries.iter().any(|carry| carry.target.1 == shapes.root(table))
-        };
-        txn.tables().any(watched) || !self.tables.is_empty() && txn.schema_changes().next().is_some()
-    }
-
-    /// Whether it must be read even if it does not.
-    fn needs(&self, shapes: &TableShapes, txn: &Transaction) -> bool {
-        self.classes.involve(txn) || self.duplicates.concerns(shapes, txn)
     }
 
     fn transaction(&mut self, shapes: &TableShapes, entry: &Entry) -> Result<()> {
@@ -463,6 +443,13 @@ impl UndoFold {
         let following = table.following;
         let stranger = self.classes.added.contains(step.id);
         table.rows.insert(id);
+        for image in step.before.iter().chain([&row.image]) {
+            self.keys.add(step.shape.oid, || {
+                let key = Some(&step.shape.key).filter(|_| following == RowIdentity::Key)?;
+                let names = key.iter().map(|at| step.shape.columns[*at].name.clone()).collect();
+                Some((names, key_hash(key.iter().map(|at| &image[*at]))))
+            });
+        }
         let new_key = match row.fate {
             RowFate::Live => Some(table.key(&row.image, RowFate::Live)),
             RowFate::Deleted | RowFate::DeletedByUndoneWork if !stranger => Some(table.key(&row.base(), row.fate)),

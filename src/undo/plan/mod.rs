@@ -18,6 +18,7 @@ mod moved_rows;
 mod options;
 mod parent_history;
 mod redirections;
+mod relevance;
 mod renumber;
 mod row;
 
