@@ -327,7 +327,8 @@ end loop; end",
     }
 
     /// Moves a sequence past restored values that it is about to hand out again, as after a `setval` that went with
-    /// a bad DELETE. Values far ahead of it were put there by hand, and are no reason to use it up.
+    /// a bad DELETE. Values far ahead of it were put there by hand, and are no reason to use it up. It moves by whole
+    /// steps, since the values in between may be a peer's.
     pub fn sequence_sql(&self) -> Vec<Sql> {
         let statement = |column: &usize| {
             let metadata = self.metadata.column(&self.shape.columns[*column].name);
@@ -337,9 +338,10 @@ end loop; end",
             }
             let sequence = metadata.sequence.as_ref()?;
             Some(sql!(
-                "select setval({name}, max({value})::bigint) from {} s, {sequence} q, pg_sequence d
+                "select setval({name}, least(q.last_value + ceil((max({value}) - q.last_value) / d.seqincrement) * d.seqincrement, d.seqmax)::bigint)
+from {} s, {sequence} q, pg_sequence d
 where d.seqrelid = {name}::regclass and {} and {value} >= q.last_value + q.is_called::int and {value} < d.seqmax / 2
-having min({value}) - min(q.last_value) <= {reach}",
+group by q.last_value, d.seqincrement, d.seqmax having min({value}) - q.last_value <= {reach}",
                 self.staged_rows(),
                 self.touches("s", &[*column]),
                 name = literal(sequence),

@@ -90,6 +90,8 @@ struct CompareSession {
     flying_tables: BTreeSet<Oid>,
     /// False if the target is of a pair, and may have writes that it has yet to send.
     is_sent: bool,
+    /// Two-way followers lead to the target, perhaps through other nodes.
+    is_member: bool,
     /// The target's position just before its snapshot.
     before: Lsn,
     found: Comparison,
@@ -139,6 +141,7 @@ impl Comparer {
             || Ok::<_, Error>(target::read_progress(&target, identity)?.filter(|own| own.journal == identity.id));
         let is_peer = read_progress()?.is_some_and(|own| own.two_way.is_some());
         let is_settled = !is_peer || !server.installed() || Node::await_settled(&target)?;
+        let is_member = self.redos.is_member(&target)?;
         let before = target.insert_position()?;
         target.run(begin)?;
         let progress = read_progress()?;
@@ -150,8 +153,19 @@ impl Comparer {
         let found = Comparison { target: self.redos.targets.place(&request.target)?, ..Comparison::default() };
         let (pairs, bindings, flying_tables) = Default::default();
         let flying = HashFile::new(self.redos.scratch.clone(), 16 << 20);
-        let mut comparison =
-            CompareSession { source, target, pairs, bindings, progress, flying, flying_tables, is_sent, before, found };
+        let mut comparison = CompareSession {
+            source,
+            target,
+            pairs,
+            bindings,
+            progress,
+            flying,
+            flying_tables,
+            is_sent,
+            is_member,
+            before,
+            found,
+        };
         let view = self.redos.capture.sync(cancel)?;
         comparison.pair(&self.redos, &view, request)?;
         [&comparison.source, &comparison.target]
@@ -193,7 +207,13 @@ impl CompareSession {
         let equal =
             self.pairs.iter().zip(&self.found.tables).filter(|(_, table)| table.in_flight == 0 && is_equal(table));
         let tables = equal.map(|(pair, _)| (pair.binding.source.oid, pair.target_table().shape.oid)).collect();
-        Some(EqualTables { progress: self.progress.clone()?, tables, before: self.before, is_repair })
+        Some(EqualTables {
+            progress: self.progress.clone()?,
+            tables,
+            before: self.before,
+            is_repair,
+            rewritten: Vec::new(),
+        })
     }
 
     fn pair(&mut self, redos: &RedoService, view: &View, request: &CompareRequest) -> Result<()> {

@@ -19,7 +19,7 @@ use crate::model::{Catalog, Counts, Image, Oid, Relay, Xid, words};
 use crate::postgres::Session;
 use crate::redo::followers::Followers;
 use crate::redo::peer::paired;
-use crate::redo::target;
+use crate::redo::{EqualTables, target};
 use crate::repair::{ColumnPlan, RowRepair, TableShape};
 use crate::spill::{HashFile, RowId, Store};
 use crate::vault;
@@ -66,7 +66,12 @@ impl CompareSession {
 
     /// A pair's target is the application's too, and a repair must not take back what it has yet to send.
     fn require_sent(&self, followers: &Followers) -> Result<()> {
-        if self.is_sent || self.progress.as_ref().is_none_or(|own| followers.of_target(&own.id).is_none()) {
+        let is_linked = self.progress.as_ref().is_some_and(|own| own.two_way.is_some());
+        if !is_linked && self.is_member {
+            return Err(Error::refused(Code::NoReverse, "the target is a peer, but no follower leads there from here")
+                .detail("the repair would count as its own work, and collide with the others'")
+                .hint("repair the nodes in between first, each from its neighbour"));
+        } else if self.is_sent || self.progress.as_ref().is_none_or(|own| followers.of_target(&own.id).is_none()) {
             return Ok(());
         }
         Err(Error::refused(Code::ReverseBehind, "the target may have writes that it has yet to send")
@@ -180,7 +185,8 @@ impl Comparer {
         job.transactions = Transactions { count: 1, xids: vec![xid] };
         drop(writer);
         if let Some(equal) = comparison.vouched(|table| !unplanned.contains(&table.table), true) {
-            self.redos.forgive(&request.target, &equal, cancel)?;
+            let rewritten = counts.keys().map(|at| comparison.pairs[*at].target_table().shape.oid).collect();
+            self.redos.forgive(&request.target, &EqualTables { rewritten, ..equal }, cancel)?;
         }
         Ok(evaluation)
     }

@@ -153,8 +153,8 @@ from (select ({next})::numeric) w(n), {name} q where (n - q.last_value - q.is_ca
         )));
     }
 
-    /// The value after the furthest one in a column.
-    fn beyond(&self, sequence: &Object, column: ObjectId) -> Sql {
+    /// Moves it past the furthest value in a column. That is by whole steps, since the values in between may be a peer's.
+    fn advance_beyond(&mut self, name: &Sql, sequence: &Object, column: ObjectId) {
         let furthest = if step(sequence) > 0 { "max" } else { "min" };
         let table = self.holder(column);
         let sql = sql!(
@@ -164,7 +164,14 @@ from (select ({next})::numeric) w(n), {name} q where (n - q.last_value - q.is_ca
             furthest,
             table
         );
-        RunAs::named_tables(&[&table], false).query(&sql, &["numeric"], 0)
+        let least = RunAs::named_tables(&[&table], false).query(&sql, &["numeric"], 0);
+        let next = sql!(
+            "select last_value + ceil((({least}) - last_value) / ({step})) * ({step}) from {name}",
+            step = step(sequence),
+            least,
+            name
+        );
+        self.advance(name, sequence, next);
     }
 
     fn make_transactional(&mut self, sequence: &Object) {
@@ -202,7 +209,7 @@ from (select ({next})::numeric) w(n), {name} q where (n - q.last_value - q.is_ca
                 && INTEGERS.contains(&self.object(column).text("base"))
                 && wanted.facet("cycle").is_none()
             {
-                self.advance(&name, wanted, self.beyond(wanted, column));
+                self.advance_beyond(&name, wanted, column);
             }
         }
     }
@@ -225,7 +232,7 @@ from (select ({next})::numeric) w(n), {name} q where (n - q.last_value - q.is_ca
         {
             if sequence.kind == Kind::Sequence && sequence.facet("cycle").is_none() {
                 self.make_transactional(sequence);
-                self.advance(&self.name(sequence.id), sequence, self.beyond(sequence, column));
+                self.advance_beyond(&self.name(sequence.id), sequence, column);
             }
         }
     }
@@ -240,7 +247,7 @@ from (select ({next})::numeric) w(n), {name} q where (n - q.last_value - q.is_ca
         if let Some(next) = self.last_known(identity) {
             self.advance(&name, identity, next);
         }
-        self.advance(&name, identity, self.beyond(identity, identity.parent.expect("an identity has a column")));
+        self.advance_beyond(&name, identity, identity.parent.expect("an identity has a column"));
         sql!("pg_catalog.nextval({})", literal(&name))
     }
 

@@ -18,6 +18,7 @@ pub enum DoubtKind {
     DerivedValue,
     Copied,
     Purged,
+    LostCollision,
     CellChanged,
     ValueConfirmed,
 }

@@ -93,12 +93,14 @@ impl Doubts {
         let catalog = view.catalog();
         if let Some(whole) = span.as_one()
             && window.covers(span)
+            && !span.activity.replicated
             && !self.classes.involve(&whole)
             && !self.watches.iter().any(|watch| watch.concerns(catalog, &whole))
         {
             match self.damaged.prepare(catalog, &whole, &self.classes) {
                 None => return Ok(false),
                 Some(false) => return Ok(true),
+                Some(true) if !self.damaged.must_read(view, span)? => return Ok(true),
                 Some(true) => {}
             }
         }
@@ -115,6 +117,9 @@ impl Doubts {
         let (catalog, txn) = (view.catalog(), &entry.txn);
         let Some(follows_rows) = self.damaged.prepare(catalog, txn, &self.classes) else { return Ok(false) };
         let watches: Vec<&Watch> = self.watches.iter().filter(|watch| watch.concerns(catalog, txn)).collect();
+        if !self.classes.involve(txn) {
+            self.damaged.find_lost_writes(catalog, txn, &mut self.found)?;
+        }
         for event in entry.events().take_while(|_| follows_rows || !watches.is_empty()) {
             let (id, Event::Row(change)) = event? else { continue };
             let Some(row) = SentRow::new(catalog, id, &change) else { continue };

@@ -363,6 +363,8 @@ pub enum Code {
     RecoveryFailed,
     /// Later writes have put back values that an undo took out.
     Relapse,
+    /// A third node has repaired one of two peers.
+    RepairedByAnother,
     /// A resolver raised an error.
     ResolverFailed,
     /// Old history cannot be discarded.

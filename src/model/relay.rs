@@ -39,6 +39,8 @@ pub enum Relay {
         tables: Vec<Oid>,
         before: Lsn,
         is_repair: bool,
+        /// Those of them in which it wrote rows.
+        rewritten: Vec<Oid>,
     },
     /// Its commands take back earlier ones.
     Undo,
@@ -71,7 +73,7 @@ pub struct Delivery {
     pub is_partial: bool,
     /// A digest of what the followers on its way leave out or map.
     pub scope: u64,
-    /// It writes to a table in which the nodes' differences add up.
+    /// It writes a column in which the nodes' differences add up.
     pub has_deltas: bool,
 }
 

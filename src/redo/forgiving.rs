@@ -19,6 +19,8 @@ pub struct EqualTables {
     /// The target's own position by then.
     pub before: Lsn,
     pub is_repair: bool,
+    /// The target's tables in which a repair wrote rows.
+    pub rewritten: Vec<Oid>,
 }
 
 impl RedoService {
@@ -44,7 +46,8 @@ impl RedoService {
         replay.ledger.forgive(&view, &ours, equal.progress.position.next, (equal.is_repair, None))?;
         if let Some(pairing) = &mut replay.pairing {
             pairing.turn.is_writing = true;
-            let note = Relay::Compared { by: pairing.own, tables, before: equal.before, is_repair: equal.is_repair };
+            let (before, is_repair, rewritten) = (equal.before, equal.is_repair, equal.rewritten.clone());
+            let note = Relay::Compared { by: pairing.own, tables, before, is_repair, rewritten };
             paired::relay(&replay.session, &[note])?;
         }
         replay.commit()

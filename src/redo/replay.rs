@@ -24,7 +24,7 @@ use crate::error::{Code, Error, Result};
 use crate::jobs::Ddl;
 use crate::journal::{Entry, View, Window};
 use crate::model::sql::{Joined, sql};
-use crate::model::{ChangeSet, EventId, Lsn, Note, ObjectId, ObjectKind, Oid, Relay, Transaction, name};
+use crate::model::{ChangeSet, EventId, Lsn, Note, ObjectId, ObjectKind, Oid, Op, Relay, Transaction, name};
 use crate::postgres::Session;
 use crate::repair::supports_delta;
 use crate::rows::{Converter, TableShapes};
@@ -133,6 +133,16 @@ impl Source {
             deltas.extend(columns);
         }
         Ok(deltas)
+    }
+
+    /// A partition may number its columns otherwise, so there any change counts.
+    pub fn writes_deltas(&self, txn: &Transaction) -> bool {
+        txn.work().any(|(table, op, _)| {
+            let top = self.shapes.root(table);
+            let is_changed = |column: i16| txn.changed_in(table).iter().any(|own| own.column == column);
+            let mut deltas = self.deltas.range((top, i16::MIN)..=(top, i16::MAX));
+            deltas.any(|(_, column)| op != Op::Update || table != top || is_changed(*column))
+        })
     }
 
     pub fn naming<'a>(&'a self, options: &'a RedoOptions, ledger: &'a Ledger, pending: Option<EventId>) -> Naming<'a> {

@@ -1,5 +1,6 @@
 //! Keeps track of which rows and cells are damaged. Its parts find the later work that read, copied or purged them.
 
+mod collisions;
 mod later_changes;
 mod triggers;
 
@@ -12,6 +13,7 @@ use rustc_hash::FxHashMap;
 use super::Repair;
 use super::findings::Findings;
 use crate::error::Result;
+use crate::journal::{FollowedKeys, Sought, Span, View, key_hash};
 use crate::model::{
     Catalog, ColumnDef, Counts, EventId, Named, Note, Oid, Op, Reference, SentRow, Transaction, TriggerCode, Triggers,
     Value, Xid, hash,
@@ -47,10 +49,14 @@ struct Damage {
 /// What is kept of the damaged rows, once some later transaction has made that necessary.
 struct Followed {
     marks: HashFile,
+    /// Of the rows that have had marks.
+    keys: FollowedKeys,
     /// The values that they had in the columns which triggers look up, and the keys that the selection gave them.
     values: HashFile,
     /// By a row's image, the transaction that deleted it.
     deleted_by: HashFile,
+    /// The rows that the selection deleted.
+    deleted: HashFile,
     references: Vec<Reference>,
 }
 
@@ -184,6 +190,7 @@ impl DamagedRows {
         }
         let mut is_needed =
             txn.schema_changes().next().is_some() && !self.tables.is_empty() && self.may_replace(catalog, txn);
+        is_needed |= self.collisions(txn).next().is_some();
         let mut follows_damage = false;
         let known = self.looked_up.len();
         for (table, counts) in &txn.counts {
@@ -221,11 +228,29 @@ impl DamagedRows {
         if is_needed && self.followed.is_none() || self.looked_up.len() > known {
             let file = || HashFile::new(self.scratch.clone(), MEMORY);
             let references = self.references.clone().unwrap_or_else(|| references_since(catalog, self.start));
-            self.followed = Some(Followed { marks: file(), values: file(), deleted_by: file(), references });
+            let keys = FollowedKeys::default();
+            self.followed =
+                Some(Followed { marks: file(), keys, values: file(), deleted_by: file(), deleted: file(), references });
             (self.tables, self.readers, self.filled) = Default::default();
             return None;
         }
         Some(self.followed.is_some() && (is_needed || follows_damage))
+    }
+
+    /// For a span of later work that [`Self::prepare`] wants read. To an undo, a row without marks tells nothing, unless a
+    /// trigger has read others for it.
+    pub fn must_read(&mut self, view: &View, span: &Span) -> Result<bool> {
+        let (catalog, at) = (view.catalog(), span.events.start);
+        if self.repair == Repair::Redo || span.tables.iter().any(|table| !self.readers(catalog, *table, at).is_empty())
+        {
+            return Ok(true);
+        }
+        let followed = self.followed.as_ref().expect("rows are followed");
+        view.may_hold(span, |table| match self.root(catalog, table, at) {
+            root if root != catalog.root_at(table, at) => Sought::Everything,
+            root if !self.tables.contains_key(&root) || !followed.keys.has_any(root) => Sought::Nothing,
+            root => followed.keys.sought(catalog, (table, root), span),
+        })
     }
 
     pub fn take(
@@ -268,6 +293,14 @@ impl DamagedRows {
         }
         if let Some(after) = row.change.after.as_ref().filter(|_| marks != 0) {
             followed.marks.set(row.identity(after), marks)?;
+            followed.keys.add(table, || {
+                let names = row.top.key_names();
+                let values: Vec<_> = names.iter().map(|name| row.named(after, name)).collect::<Option<_>>()?;
+                Some((names, key_hash(values)))
+            });
+        }
+        if let Some(key) = before.filter(|_| is_selected && row.op() == Op::Delete) {
+            followed.deleted.set(key, 1)?;
         }
         if is_selected {
             self.note_values(row)

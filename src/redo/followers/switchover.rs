@@ -1,5 +1,6 @@
 //! Whether the application can move to a follower's target and come back, and getting it ready for that.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use super::worker::{FollowerConfig, Worker};
 use crate::capture::Server;
 use crate::error::{Code, Error, Kind, Result};
 use crate::journal::{View, Window};
-use crate::model::{Outcome, TableDef, words};
+use crate::model::{Oid, Outcome, TableDef, words};
 use crate::postgres::{Session, runtime};
 use crate::redo::missing;
 use crate::redo::peer::node::{Node, Part};
@@ -30,18 +31,14 @@ struct Findings {
 /// What has happened that may have left the sides different.
 fn doubts(view: &View, ledger: &Ledger) -> impl Iterator<Item = Error> {
     let discarded = ledger.lacked();
-    let altered = &ledger.altered_twice;
+    let listed = |code, what: &str, tables: &BTreeSet<Oid>| {
+        let names = words::list(tables.iter().map(|table| view.catalog().name(*table)));
+        (!tables.is_empty()).then(|| (code, format!("{what}: {names}")))
+    };
     let doubts = [
         (discarded > 0).then(|| (Code::Discarded, format!("discarded: {}", words::count(discarded, "change")))),
-        (!altered.is_empty()).then(|| {
-            (
-                Code::AlteredTwice,
-                format!(
-                    "altered on both sides at once: {}",
-                    words::list(altered.iter().map(|table| view.catalog().name(*table)))
-                ),
-            )
-        }),
+        listed(Code::AlteredTwice, "altered on both sides at once", &ledger.altered_twice),
+        listed(Code::RepairedByAnother, "repaired here from a third node", &ledger.repaired_by_another),
     ];
     let warning = |(code, what): (Code, String)| {
         Error::failed(code, "the sides may differ")

@@ -18,7 +18,7 @@ use crate::journal::{Entry, View, Window};
 use crate::model::relay::Purpose;
 use crate::model::{Delivery, EventId, Lsn, NodeId, Relay, Transaction, any_within};
 use crate::redo::plan::LeftOutWork;
-use crate::redo::replay::{BATCH_BYTES, Replay, Source, Work, has_commands};
+use crate::redo::replay::{BATCH_BYTES, Replay, Work, has_commands};
 use crate::redo::target;
 
 /// The application waits for the rows of a delivery.
@@ -158,10 +158,11 @@ impl Replay<'_> {
             self.skip(txn, txn.events.clone(), omitted)?;
         }
         for (_, relay) in txn.relays() {
-            if let Relay::Compared { by, tables, before, is_repair } = relay {
+            if let Relay::Compared { by, tables, before, is_repair, rewritten } = relay {
                 let before = self.source.latest.first_event_from(*before)?;
                 // What the repairing node lacked is gone from the source, so no other needs it.
                 let only = if *by == self.paired().node.id { None } else { Some(self.redos.lacked_by(*by)?) };
+                self.ledger.repaired_by_another.extend(rewritten.iter().filter(|_| only.is_some()));
                 if *is_repair || only.is_none() {
                     self.ledger.forgive(&self.source.latest, tables, before, (*is_repair, only.as_ref()))?;
                 }
@@ -283,9 +284,7 @@ impl Replay<'_> {
             return self.commit().map(|()| fewer);
         }
         delivery.is_partial |= any_within(&ledger.pending().ids(), &events);
-        let Source { shapes, deltas, .. } = &self.source;
-        let mut tables = entries.iter().flat_map(|entry| entry.txn.tables()).map(|table| shapes.root(table));
-        delivery.has_deltas |= tables.any(|table| deltas.iter().any(|(own, _)| *own == table));
+        delivery.has_deltas |= entries.iter().any(|entry| self.source.writes_deltas(&entry.txn));
         let is_passed_on = delivery.origin != self.paired().own;
         if is_passed_on && delivery.scope != self.told().scope {
             delivery.scope = delivery.scope.rotate_left(1) ^ self.told().scope;

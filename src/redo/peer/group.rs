@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use chrono::Utc;
 use tokio_util::sync::CancellationToken;
 
-use super::node::Part;
+use super::node::{Node, Part};
 use super::paired;
 use super::plan::Winners;
 use super::plan::cards::{Card, Cards, Link};
@@ -86,6 +86,15 @@ impl RedoService {
         }
         cards.0.insert(own, card.clone());
         Ok(cards)
+    }
+
+    /// Whether followers lead from here to a database, directly or through other nodes.
+    pub fn is_member(&self, other: &Session) -> Result<bool> {
+        if self.group.size() == 0 {
+            return Ok(false);
+        }
+        let (own, other) = (self.capture.ask(Node::read)?.id, Node::read(other)?.id);
+        Ok(own != other && self.cards(own)?.members(own).contains(&other))
     }
 
     /// Ends the delivery that is open with a mark in the source's WAL. So every follower cuts the work at the same

@@ -33,7 +33,7 @@ pub struct TwoWay {
     /// Its source's tables that it does not follow, each with the reason.
     pub unfollowed: Vec<String>,
     pub set_aside: u64,
-    /// It has discarded changes, or a table was altered on both sides at once, and no comparison has followed.
+    /// Something may have left the sides different, and no comparison has followed.
     pub may_differ: bool,
     pub winner: Winner,
     pub deltas: usize,

@@ -160,7 +160,7 @@ impl Replay<'_> {
         self.require_unaltered()?;
         let mut notes = self.holds()?;
         self.ledger.resent.retain(|_, end| *end > self.progress.position.next);
-        self.told().may_differ = self.ledger.lacked() > 0 || !self.ledger.altered_twice.is_empty();
+        self.told().may_differ = self.ledger.may_differ();
         self.told().set_aside = self.ledger.pending().ids().len();
         let Pairing { node, own, turn, .. } = self.pairing.as_mut().expect("it is two-way");
         node.clock.come_to(*own, self.progress.position.lsn);

@@ -43,6 +43,9 @@ pub struct Ledger {
     /// The tables that both sides have altered at once.
     #[serde(default)]
     pub altered_twice: BTreeSet<Oid>,
+    /// The tables that a third node has repaired in the source, and perhaps not in the target.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub repaired_by_another: BTreeSet<Oid>,
     /// What was discarded before this event has been made up for.
     #[serde(default)]
     pub forgiven: EventId,
@@ -147,9 +150,12 @@ impl Ledger {
                         _ => continue,
                     },
                 };
-                if ids.contains(id) {
-                    if id < before && tops.contains(&view.catalog().root(table)) { &mut gone } else { &mut kept }
-                        .insert(id);
+                let top = view.catalog().root(table);
+                if ids.contains(id) && id < before && tops.contains(&top) {
+                    gone.insert(id);
+                    self.repaired_by_another.extend(only.map(|_| top));
+                } else if ids.contains(id) {
+                    kept.insert(id);
                 }
             }
         }
@@ -161,7 +167,9 @@ impl Ledger {
         } else if is_repair {
             self.repaired = lacked;
         }
-        self.altered_twice.retain(|table| !tops.contains(table) && view.catalog().now(*table).is_some());
+        for doubted in [&mut self.altered_twice, &mut self.repaired_by_another] {
+            doubted.retain(|table| !tops.contains(table) && view.catalog().now(*table).is_some());
+        }
         // What is left are commands, and changes that the journal no longer has.
         self.forgiven = kept.min().unwrap_or(before).min(before).max(self.forgiven);
         Ok(())
@@ -170,6 +178,10 @@ impl Ledger {
     /// The changes that were discarded, and that no comparison has made up for.
     pub fn lacked(&self) -> u64 {
         self.discarded.ids().iter().filter(|id| *id >= self.forgiven).count() as u64
+    }
+
+    pub fn may_differ(&self) -> bool {
+        self.lacked() > 0 || !self.altered_twice.is_empty() || !self.repaired_by_another.is_empty()
     }
 
     /// Whether a command that the target has come past took effect there, for one table or other unit.

@@ -274,6 +274,65 @@ fn sequences_that_were_parted_by_hand_get_starts_of_their_own() {
 }
 
 #[test]
+fn an_undo_leaves_each_node_its_own_sequence_values() {
+    let nodes = Nodes::mesh(2, "create table t (id serial primary key, v int)", |_, _| Vec::new());
+    let draw = "insert into t (v) select generate_series(1, 10)";
+    for bad in ["truncate t", "truncate t restart identity", "alter table t alter id drop default", "drop table t"] {
+        nodes.apart(&[(0, draw), (1, draw), (1, draw)], &[]);
+        let xid = nodes.dbs[0].commit(bad);
+        nodes.settle();
+        nodes.appliances[0].undo(&["--xid", &xid]).exits(0);
+        nodes.settle();
+        let class = "select nextval(seqrelid) % seqincrement, seqincrement from pg_sequence where seqrelid = 't_id_seq'::regclass";
+        let [own, other] = [0, 1].map(|node| nodes.dbs[node].psql(class));
+        assert!(own != other && own[1..] == other[1..], "{bad}: {own} and {other}");
+    }
+    nodes.assert_equal();
+    assert_eq!(nodes.rows("(select count(*) from t)"), "(120)");
+}
+
+#[test]
+fn a_write_that_lost_to_the_bad_work_stands_against_its_undo() {
+    let nodes = Nodes::mesh(2, SHOP, policies);
+    nodes.dbs[0].psql("insert into ranked select n, '-', '-' from generate_series(1, 4) n");
+    for (id, bad, good, exit) in [
+        (1, "update ranked set a = 'bad'", "update ranked set a = 'good'", 3),
+        (2, "delete from ranked", "update ranked set a = 'good'", 3),
+        (3, "delete from ranked", "delete from ranked", 3),
+        (4, "update ranked set a = 'bad'", "update ranked set b = 'good'", 0),
+    ] {
+        nodes.settle();
+        nodes.follow_all("pause");
+        let xid = nodes.dbs[0].commit(&format!("{bad} where id = {id}"));
+        nodes.dbs[1].psql(&format!("{good} where id = {id}"));
+        nodes.follow_all("resume");
+        nodes.settle();
+        let ran = nodes.appliances[0].undo(&["--xid", &xid]).exits(exit);
+        (exit == 3).then(|| ran.says(&["collided with the selected work", &format!("id={id}")]));
+    }
+    nodes.assert_equal();
+}
+
+#[test]
+fn a_repair_of_one_link_leaves_the_next_in_doubt() {
+    let setup = "create table t (id int primary key, v int); insert into t values (1)";
+    let mut nodes = Nodes::first(setup, |_, _| vec!["--forward"]);
+    (0..2).for_each(|peer| nodes.join(&[peer]));
+    nodes.apart(&[(0, "update t set v = 0"), (1, "update t set v = 1")], &[(1, 2)]);
+    let repair = |from: usize, to: usize| {
+        nodes.appliances[from].run(&["compare", "--target", &nodes.dbs[to].url, "--repair", "--execute", "--yes"])
+    };
+    repair(0, 2).exits(3).says(&["each from its neighbour"]);
+    repair(0, 1).exits(0);
+    nodes.settle();
+    assert_eq!(nodes.dbs[2].rows("t"), "(1,1)");
+    nodes.appliances[1].run(&["doctor"]).says(&["repaired here from a third node: public.t"]);
+    repair(1, 2).exits(0);
+    nodes.assert_equal();
+    nodes.appliances.iter().for_each(|own| assert!(!own.run(&["doctor"]).stdout.contains("may differ")));
+}
+
+#[test]
 fn doctor_names_a_node_that_work_does_not_reach() {
     let mut nodes = Nodes::first("create table t (v int)", |_, _| Vec::new());
     (0..2).for_each(|peer| nodes.join(&[peer]));
