@@ -1,7 +1,7 @@
 // A second person's approval of a plan.
 
 import { confirmed, div } from "./dom.js";
-import { carried, listed, locks } from "./judgement.js";
+import { carried, listed, locks, writerWait } from "./judgement.js";
 import { action } from "./parts.js";
 import { call, go, member } from "./visit.js";
 import { count, counts } from "./words.js";
@@ -21,6 +21,7 @@ export const effects = (plan) => [
   listed("Schema", plan.schema.steps),
   listed("Later writes come back into", carried(plan)),
   locks(plan),
+  writerWait(plan),
   plan.conflicts.overwritten > 0 &&
     div("notice bad", `It overwrites later writes to ${count(plan.conflicts.overwritten, "row")}.`),
   plan.cascaded.count > 0 && div("notice bad", `It also undoes ${count(plan.cascaded.count, "later transaction")}.`),

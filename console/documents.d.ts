@@ -145,6 +145,7 @@ export interface Judgement {
   };
   renumbered: { table: string; column: string; shift: string; rows: number }[];
   locks: { table: string; mode: string; reason: string }[];
+  writer_wait: { milliseconds: number; batched_command: string | null } | null;
   redo: {
     target: string;
     to_lsn: string;

@@ -26,6 +26,17 @@ export const locks = (judgement) =>
     judgement.locks.map((lock) => `${lock.table} in ${lock.mode} mode: ${lock.reason}`),
   );
 
+/** @type {(judgement: Judgement) => HTMLElement | false} */
+export const writerWait = ({ writer_wait: wait }) =>
+  !!wait &&
+  wait.milliseconds >= 500 &&
+  div(
+    "notice",
+    `Writers would wait for roughly ${Math.round(wait.milliseconds / 1000)} s. `,
+    wait.batched_command !== null && "In batches they hardly wait: ",
+    wait.batched_command !== null && h("code", {}, wait.batched_command),
+  );
+
 /** @type {(judgement: Judgement) => string[]} */
 export const carried = (judgement) =>
   judgement.carried.map(({ table: name, column, rows, from }) =>
@@ -95,6 +106,7 @@ export function writes(judgement) {
         xidLinks(cascaded.xids),
       ),
     locks(judgement),
+    writerWait(judgement),
     examples.length > 0 && table(["For example", "Table", "Row", "Now → restored"], examples),
   );
 }

@@ -35,8 +35,8 @@ pub fn run() {
         let report = walback.get("/v1/report");
         let first = [0, 1].map(|at| report["suspects"][at]["xid"].as_str().unwrap().to_owned());
         assert!(first.contains(&backfill) && first.contains(&drop), "{report:#}");
-        println!("The report puts the backfill and the DROP COLUMN first, of {} changes", report["rows"]);
-        report["rows"].as_u64().unwrap()
+        println!("The report puts the backfill and the DROP COLUMN first, of {} changes", report["changes"]);
+        report["changes"].as_u64().unwrap()
     };
     let rest = crate::support::setting("CHANGES", 10_000_000).saturating_sub(check()).div_ceil(8);
     db.psql(&format!("call traffic({rest})"));

@@ -24,7 +24,7 @@ pub fn transaction() {
     };
     let (small, large) = (measure(rows()), measure(10 * rows()));
     at_most("ratio of the times into the journal", large.0 / small.0, 12.0);
-    at_most("ratio of the times to undo", large.1 / small.1, 12.0);
+    at_most("ratio of the times to undo", large.1 / small.1, 11.0);
 }
 
 /// Wide rows that do not compress fill the journal soonest. The segment that is open at the kill ends in pgbench's work.

@@ -18,15 +18,20 @@ mod measure;
 mod overhead;
 mod redo;
 mod rescue;
+mod small;
 mod synchronous;
 mod undo;
 
 use std::process::ExitCode;
 
-const PARTS: [(&str, fn()); 18] = [
+const PARTS: [(&str, fn()); 22] = [
     ("drain", capture::drain),
     ("latency", capture::latency),
     ("undo", undo::run),
+    ("rebuild", undo::after_changes),
+    ("plans", undo::two_at_once),
+    ("small", small::among_others),
+    ("restore", small::against_a_restore),
     ("redo", redo::run),
     ("rescue", rescue::run),
     ("export", export::run),

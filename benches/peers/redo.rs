@@ -40,6 +40,6 @@ pub fn run() {
     println!("Redo of {TRANSACTIONS} pgbench transactions");
     peer.print("a native subscription", "s");
     own.print("walback redo --execute, with its preview", "s");
-    at_most("ratio", own.median() / peer.median(), 0.5);
+    at_most("ratio", own.median() / peer.median(), 0.25);
     memory(&walback);
 }

@@ -22,56 +22,80 @@ fn rescue(walback: &Walback, words: &[&str]) -> u64 {
     }
 }
 
-/// Its operator knows the transaction, the column and the rows, and has turned `fsync` off.
-fn by_hand(cluster: &Cluster, db: &Db, xid: &str) {
-    let (mut copy, dir) = (Cluster::empty(cluster.bin.clone(), false).unwrap(), cluster.dir.path().display());
-    Ran::of(copy.as_owner("/bin/cp").arg("-r").arg(format!("{dir}/backup")).arg(copy.data())).exits(0);
-    let settings = format!(
-        "archive_mode = off\nfsync = off\nrestore_command = 'cp {dir}/wal/%f %p'\nrecovery_target_xid = {xid}
-         recovery_target_inclusive = off\nrecovery_target_action = promote\nhot_standby = off\n"
-    );
-    std::fs::write(copy.data().join("postgresql.auto.conf"), settings).unwrap();
-    std::fs::write(copy.data().join("recovery.signal"), "").unwrap();
-    copy.start().unwrap();
-    let file = copy.dir.path().join("old").display().to_string();
-    Db::at(&copy, "live").psql(&format!("\\copy (select id, b from big where id % 10 = 0) to '{file}'"));
-    db.psql(&format!(
-        "create temp table old (id int, b text);\n\\copy old from '{file}'\nanalyze old;
-         update big set b = old.b from old where big.id = old.id and big.b = 'gone'"
-    ));
+pub const SETTINGS: &str = "fsync = on\nshared_buffers = 512MB\nautovacuum = off\narchive_mode = on
+                            archive_command = 'test ! -d ../wal || cp %p ../wal/%f'";
+
+/// The base backup and the archived WAL of a server that has [`SETTINGS`].
+pub struct Archiving<'a> {
+    cluster: &'a Cluster,
+    db: &'a Db,
+    backup: String,
+    wal: String,
+}
+
+impl<'a> Archiving<'a> {
+    pub fn new(cluster: &'a Cluster, db: &'a Db) -> Self {
+        let [backup, wal] = ["backup", "wal"].map(|name| cluster.dir.path().join(name).display().to_string());
+        Self { cluster, db, backup, wal }
+    }
+
+    pub fn flush(&self) {
+        let last = self.db.psql("select pg_walfile_name(pg_create_restore_point('end'))");
+        self.db.psql("select pg_switch_wal(); checkpoint");
+        self.db.wait_until(&format!("select last_archived_wal >= '{last}' from pg_stat_archiver"));
+    }
+
+    /// In place of the last one, and of its WAL.
+    pub fn back_up(&self) {
+        self.flush();
+        [&self.backup, &self.wal].iter().for_each(|dir| _ = std::fs::remove_dir_all(dir));
+        Ran::of(self.cluster.as_owner("/bin/mkdir").arg(&self.wal)).exits(0);
+        let flags = ["-d", &self.db.url, "-D", &self.backup, "-N", "-c", "fast"];
+        Ran::of(self.cluster.as_owner("pg_basebackup").args(flags)).exits(0);
+    }
+
+    /// Its operator knows the transaction, the column and the `rows`, and has turned `fsync` off.
+    pub fn merge_by_hand(&self, xid: &str, rows: &str) {
+        let mut copy = Cluster::empty(self.cluster.bin.clone(), false).unwrap();
+        Ran::of(copy.as_owner("/bin/cp").arg("-r").arg(&self.backup).arg(copy.data())).exits(0);
+        let settings = format!(
+            "archive_mode = off\nfsync = off\nrestore_command = 'cp {}/%f %p'\nrecovery_target_xid = {xid}
+             recovery_target_inclusive = off\nrecovery_target_action = promote\nhot_standby = off\n",
+            self.wal
+        );
+        std::fs::write(copy.data().join("postgresql.auto.conf"), settings).unwrap();
+        std::fs::write(copy.data().join("recovery.signal"), "").unwrap();
+        copy.start().unwrap();
+        let file = copy.dir.path().join("old").display().to_string();
+        Db::at(&copy, "live").psql(&format!("\\copy (select id, b from big where {rows}) to '{file}'"));
+        self.db.psql(&format!(
+            "create temp table old (id int, b text);\n\\copy old from '{file}'\nanalyze old;
+             update big set b = old.b from old where big.id = old.id and big.b = 'gone'"
+        ));
+    }
 }
 
 pub fn run() {
-    let settings = "fsync = on\nshared_buffers = 512MB\nautovacuum = off\nwal_level = replica\narchive_mode = on
-                    archive_command = 'mkdir -p ../wal && cp %p ../wal/%f'";
-    let cluster = server(settings);
+    let cluster = server(&format!("{SETTINGS}\nwal_level = replica"));
     let db = Db::create(&cluster, "live", &big_table(10 * rows()));
-    let (sound, walback) = (digest(&db), Walback::new(&db.url));
-    let [backup, wal] = ["backup", "wal"].map(|name| cluster.dir.path().join(name).display().to_string());
-    let archive = || {
-        let last = db.psql("select pg_walfile_name(pg_create_restore_point('end'))");
-        db.psql("select pg_switch_wal(); checkpoint");
-        db.wait_until(&format!("select last_archived_wal >= '{last}' from pg_stat_archiver"));
-    };
+    let (sound, walback, archiving) = (digest(&db), Walback::new(&db.url), Archiving::new(&cluster, &db));
+    let Archiving { backup, wal, .. } = &archiving;
     // Each starts from the same packed table, a new backup and a checkpoint.
     let damage = || {
         db.psql("vacuum full big; vacuum analyze big");
-        archive();
-        [&backup, &wal].iter().for_each(|dir| _ = std::fs::remove_dir_all(dir));
-        let flags = ["-d", &db.url, "-D", &backup, "-N", "-c", "fast"];
-        Ran::of(cluster.as_owner("pg_basebackup").args(flags)).exits(0);
+        archiving.back_up();
         let xid = db.commit("update big set b = 'gone' where id % 10 = 0");
-        archive();
+        archiving.flush();
         xid
     };
     let (mut own, mut floor, mut peak) = (Readings::default(), Readings::default(), 0);
     for _ in 0..rounds() {
         let xid = damage();
-        let words = ["rescue", "--backup", &backup, "--wal", &wal, "--xid", &xid, "--execute", "--yes"];
+        let words = ["rescue", "--backup", backup, "--wal", wal, "--xid", &xid, "--execute", "--yes"];
         own.time(|| peak = peak.max(rescue(&walback, &words)));
         assert_eq!(digest(&db), sound);
         let xid = damage();
-        floor.time(|| by_hand(&cluster, &db, &xid));
+        floor.time(|| archiving.merge_by_hand(&xid, "id % 10 = 0"));
         assert_eq!(digest(&db), sound);
     }
     floor.print("point-in-time restore and merge by hand", "s");

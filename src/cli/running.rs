@@ -201,6 +201,8 @@ pub fn carry_out(
 
 /// Makes the command that a refusal offers do what this one was to do, and in the same place.
 fn complete_command(evaluation: &mut Evaluation, client: &Client, mode: &str, running: &Running) {
+    let batched = evaluation.writer_wait.iter_mut().flat_map(|wait| &mut wait.batched_command);
+    batched.for_each(|command| command.push_str(&client.flags));
     let Some(problem) = &mut evaluation.error else { return };
     // What may be the application's work is not undone without a question.
     let yes = if running.yes && !problem.is(Code::MigrationUnclear) { " --yes" } else { "" };

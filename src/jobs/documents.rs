@@ -275,6 +275,15 @@ pub struct Carried {
     pub rows: Option<u64>,
 }
 
+/// How long the application's writes to the repaired rows and the locked tables would wait.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct WriterWait {
+    /// At a time. An estimate from the sizes of the tables; a dry run measures it.
+    pub milliseconds: u64,
+    /// Where that is long, the same undo in batches, if it can run so.
+    pub batched_command: Option<String>,
+}
+
 /// What a repair does, would do, or why it will not.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct Evaluation {
@@ -298,6 +307,9 @@ pub struct Evaluation {
     #[serde(default)]
     pub remedy: Option<Box<PlanRequest>>,
     pub locks: Vec<TableLock>,
+    /// For the preview of an undo, unless it only inserts.
+    #[serde(default)]
+    pub writer_wait: Option<WriterWait>,
     /// For a run, the longest that one of its transactions held locks.
     pub lock_milliseconds: Option<u64>,
     /// Null for an undo.

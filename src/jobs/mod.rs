@@ -15,7 +15,7 @@ mod values;
 pub use documents::{
     Approval, Carried, Cause, ConflictGroup, Conflicts, Evaluation, Irreversible, Job, JobKind, JobState, Plan,
     PlanKind, PlanRequest, PolicyEffect, Renumbered, Repair, RowConflict, SchemaWork, SelectedWork, TableRepairs,
-    Values, groups, map_or_toml,
+    Values, WriterWait, groups, map_or_toml,
 };
 pub use idempotency::IdempotencyKeys;
 pub use listing::{Listing, Page, bad_cursor};

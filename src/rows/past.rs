@@ -4,8 +4,9 @@
 //! key, and any row that cannot be accounted for shows. A backup has no known position, so it needs a key: a row
 //! that the journal has touched comes from the journal, and the others are the same whenever the backup was taken.
 
-use std::{path::Path, rc::Rc};
+use std::{ops::Range, path::Path, rc::Rc};
 
+use roaring::RoaringTreemap;
 use tokio_util::sync::CancellationToken;
 
 use super::mapping::{Backup, SchemaMapping};
@@ -13,9 +14,9 @@ use super::projection::require_certain;
 use super::track::{ColumnHistory, ColumnRecipe, TableVersion, ValueOrigin};
 use crate::error::{Code, Error, Result};
 use crate::journal::{Base, Erasure, Event, TableCopy, View, Window};
-use crate::model::{EventId, Image, Note, Oid, TableDef, Transaction, WITHHELD, WITHHELD_NEW, Xid};
+use crate::model::{EventId, Image, Note, Oid, TableDef, Transaction, WITHHELD, WITHHELD_NEW, Xid, any_within, hash};
 use crate::repair::{EventClass, Sieve, When, digest};
-use crate::spill::HashFile;
+use crate::spill::{Groups, HashFile};
 
 const MEMORY: usize = 12 << 20;
 
@@ -34,12 +35,24 @@ pub struct TableAsOf<'a> {
     track: ColumnHistory,
     /// For each moment from the start on, how each column reads. A column that is not needed reads as NULL.
     readings: Vec<Vec<Option<ColumnRecipe>>>,
+    /// And whether they all read as they were sent.
+    fits: Vec<bool>,
     first: usize,
     pub def: &'a TableDef,
 }
 
 /// An insert, an update or a delete; or with neither image, a TRUNCATE.
 type Change = (EventId, Option<Image>, Option<Image>);
+
+/// What the journal has done to a table since its copy.
+struct Difference {
+    /// The events whose rows are still there.
+    added: RoaringTreemap,
+    /// By the hash of an image, how many such rows of the copy are gone; and how many those are in all.
+    removed: HashFile,
+    owed: u64,
+    is_truncated: bool,
+}
 
 impl SchemaMapping {
     /// Visits the rows of a table as it was just before an event of a transaction. False if they cannot be rebuilt.
@@ -129,8 +142,17 @@ impl<'a> TableAsOf<'a> {
             }
             .into()));
         };
-        let readings = (first..versions.len()).map(reading).collect();
-        Ok(Ok(Self { view, schema_mapping, until, start, track, readings, first, def }))
+        let readings: Vec<_> = (first..versions.len()).map(reading).collect();
+        let is_as_sent = |(at, reading): (usize, &Option<ColumnRecipe>)| {
+            reading
+                .as_ref()
+                .is_some_and(|own| own.is_direct() && matches!(own.source, ValueOrigin::Held(held) if held == at))
+        };
+        let fits = |(own, version): (&Vec<_>, &crate::model::Version)| {
+            own.len() == version.def.columns.len() && own.iter().enumerate().all(is_as_sent)
+        };
+        let fits = readings.iter().zip(&versions[first..]).map(fits).collect();
+        Ok(Ok(Self { view, schema_mapping, until, start, track, readings, fits, first, def }))
     }
 
     /// Those that have taken rows out of what it starts from, each with whether the source still had some of them.
@@ -149,8 +171,11 @@ impl<'a> TableAsOf<'a> {
     }
 
     /// `names` are those of the image's values.
-    fn carry<'n>(&self, at: usize, image: &Image, names: impl Iterator<Item = &'n String> + Clone) -> Result<Image> {
+    fn carry<'n>(&self, at: usize, image: Image, names: impl Iterator<Item = &'n String> + Clone) -> Result<Image> {
         let def = &self.track.moments[at].version.def;
+        if self.fits[at - self.first] && def.columns.len() == image.len() && !image.contains(&WITHHELD_NEW) {
+            return Ok(image);
+        }
         let value = |reading: &Option<ColumnRecipe>| {
             let Some(reading) = reading else { return Ok(None) };
             let value = match &reading.source {
@@ -186,7 +211,13 @@ impl<'a> TableAsOf<'a> {
         .hint(hint)
     }
 
-    fn changes(&self, cancel: &CancellationToken, mut visit: impl FnMut(Change) -> Result<()>) -> Result<()> {
+    /// With `only`, just the new images of those events.
+    fn changes(
+        &self,
+        cancel: &CancellationToken,
+        only: Option<&RoaringTreemap>,
+        mut visit: impl FnMut(Change) -> Result<()>,
+    ) -> Result<()> {
         let table = self.def.oid;
         let moments = &self.track.moments;
         let mut window = Window { tables: Some([table].into()), events: 0..self.until, ..Window::default() };
@@ -205,26 +236,27 @@ impl<'a> TableAsOf<'a> {
             .max()
             .unwrap_or_default();
         let counts = |txn: &Transaction| snapshot.map_or(txn.lsn >= after_gaps, |snapshot| !snapshot.sees(txn.xid));
-        for entry in self.view.entries(window)? {
+        let is_due = |events: &Range<EventId>| only.is_none_or(|only| any_within(only, events));
+        for entry in self.view.entries_where(window, |span| is_due(&span.events))? {
             let entry = entry?;
-            let mut notes = entry.txn.notes.iter();
-            for event in entry.events().take_while(|_| counts(&entry.txn)) {
+            let is_read = counts(&entry.txn) && is_due(&entry.txn.events);
+            for event in entry.events().take_while(|_| is_read) {
                 match event? {
                     _ if cancel.is_cancelled() => return Err(Error::cancelled()),
                     (id, _) if id >= self.until => return Ok(()),
-                    (id, Event::Note) => match notes.next() {
-                        Some((_, Note::Truncate(truncated))) if *truncated == table => visit((id, None, None))?,
+                    (id, _) if only.is_some_and(|only| !only.contains(id)) => {}
+                    (id, Event::Note) => match entry.txn.note(id) {
+                        Some(Note::Truncate(truncated)) if *truncated == table => visit((id, None, None))?,
                         _ => {}
                     },
                     (id, Event::Row(row)) if row.layout.table == table => {
                         require_certain(&row.layout)?;
                         let at = self.track.moment_at(table, id).unwrap_or_default();
                         let names = row.layout.columns.iter().map(|column| &column.name);
-                        let carry = |image: &Option<Image>| {
-                            image.as_ref().map(|image| self.carry(at, image, names.clone())).transpose()
-                        };
+                        let carry =
+                            |image: Option<Image>| image.map(|image| self.carry(at, image, names.clone())).transpose();
                         if at >= self.first {
-                            visit((id, carry(&row.before)?, carry(&row.after)?))?;
+                            visit((id, carry(row.before.filter(|_| only.is_none()))?, carry(row.after)?))?;
                         }
                     }
                     _ => {}
@@ -234,7 +266,7 @@ impl<'a> TableAsOf<'a> {
         Ok(())
     }
 
-    fn stored(&self, at: usize, image: &Image) -> Result<Image> {
+    fn stored(&self, at: usize, image: Image) -> Result<Image> {
         let columns = self.track.moments[at].version.def.columns.iter();
         self.carry(at, image, columns.filter(|column| !column.generated).map(|column| &column.name))
     }
@@ -259,56 +291,52 @@ impl<'a> TableAsOf<'a> {
         cancel: &CancellationToken,
         visit: &mut dyn FnMut(Image) -> Result<()>,
     ) -> Result<()> {
-        let mut counts = HashFile::new(scratch.into(), MEMORY);
-        // Of the counts below zero: the rows that the copy must supply.
-        let mut owed = 0;
-        let mut truncated = None;
-        let count = |counts: &mut HashFile, image: &Image, by: i64, only: fn(i64) -> bool| -> Result<Option<i64>> {
-            let key = digest(image);
-            let old = Some(counts.get(key)? as i64).filter(|old| only(*old));
-            old.map(|old| counts.set(key, (old + by) as u64)).transpose()?;
-            Ok(old)
-        };
-        self.changes(cancel, |(id, before, after)| {
-            if before.is_none() && after.is_none() {
-                counts = HashFile::new(scratch.into(), MEMORY);
-                owed = 0;
-                truncated = Some(id);
-            }
-            for (image, by) in [(before, -1), (after, 1)].into_iter().filter_map(|(image, by)| Some((image?, by))) {
-                let old = count(&mut counts, &image, by, |_| true)?.unwrap_or_default();
-                owed += old.min(0) - (old + by).min(0);
-            }
-            Ok(())
-        })?;
-        if let Some(copy) = base.copy.as_ref()
-            && truncated.is_none()
-        {
+        let Difference { added, mut removed, mut owed, is_truncated } = self.difference(scratch, cancel)?;
+        if let Some(copy) = base.copy.as_ref().filter(|_| !is_truncated) {
             self.view.copies().read(copy, |image| {
-                let image = self.stored(base.version, &image)?;
-                match owed > 0 && count(&mut counts, &image, 1, |old| old < 0)?.is_some() {
+                let image = self.stored(base.version, image)?;
+                let key = (owed > 0).then(|| hash(0, &image));
+                match key.map(|key| removed.get(key)).transpose()?.zip(key) {
                     _ if cancel.is_cancelled() => Err(Error::cancelled()),
-                    true => {
+                    Some((count @ 1.., key)) => {
                         owed -= 1;
-                        Ok(())
+                        Ok(removed.set(key, count - 1)?)
                     }
-                    false => visit(image),
+                    _ => visit(image),
                 }
             })?;
         }
-        if owed > self.view.history().erasures.survivors(self.def.oid) as i64 {
+        drop(removed);
+        if owed > self.view.history().erasures.survivors(self.def.oid) {
             return Err(self.disagree(&format!(
                 "the journal changes {} that it does not hold",
-                crate::model::words::count(owed as u64, "row")
+                crate::model::words::count(owed, "row")
             )));
         }
-        self.changes(cancel, |(id, _, after)| {
-            let survives = truncated.is_none_or(|truncated| id > truncated);
-            match after {
-                Some(image) if survives && count(&mut counts, &image, -1, |old| old > 0)?.is_some() => visit(image),
-                _ => Ok(()),
+        self.changes(cancel, Some(&added), |(_, _, after)| after.map_or(Ok(()), &mut *visit))
+    }
+
+    fn difference(&self, scratch: &Path, cancel: &CancellationToken) -> Result<Difference> {
+        const REMOVAL: u64 = u64::MAX;
+        let (mut images, mut is_truncated) = (Groups::new(scratch.into()), false);
+        self.changes(cancel, None, |(id, before, after)| {
+            if before.is_none() && after.is_none() {
+                (images, is_truncated) = (Groups::new(scratch.into()), true);
             }
-        })
+            let mut both =
+                [(before, REMOVAL), (after, id)].into_iter().filter_map(|(image, value)| Some((image?, value)));
+            Ok(both.try_for_each(|(image, value)| images.add(hash(0, &image), value))?)
+        })?;
+        let removed = HashFile::new(scratch.into(), 4 * MEMORY);
+        let mut net = Difference { added: RoaringTreemap::new(), removed, owed: 0, is_truncated };
+        images.each(|alike| {
+            let (additions, removals) = alike.split_at(alike.partition_point(|(_, value)| *value != REMOVAL));
+            additions.iter().skip(removals.len()).for_each(|(_, id)| _ = net.added.insert(*id));
+            let owed = removals.len().saturating_sub(additions.len()) as u64;
+            net.owed += owed;
+            if owed > 0 { net.removed.set(alike[0].0, owed) } else { Ok(()) }
+        })?;
+        Ok(net)
     }
 
     fn rows_from_backup(
@@ -337,7 +365,7 @@ impl<'a> TableAsOf<'a> {
         let mut touched = HashFile::new(scratch.into(), MEMORY);
         let mut states = HashFile::new(scratch.into(), MEMORY);
         let mut lasting = 0;
-        self.changes(cancel, |(id, before, after)| {
+        self.changes(cancel, None, |(id, before, after)| {
             if key.is_none() || before.is_none() && after.is_none() {
                 return Err(self
                     .disagree("it was truncated, or written while it had no key, and the backup's moment is unknown"));
@@ -362,7 +390,7 @@ impl<'a> TableAsOf<'a> {
             for at in &excluded {
                 image[*at] = image[*at].as_ref().and(WITHHELD);
             }
-            let image = self.stored(version, &image)?;
+            let image = self.stored(version, image)?;
             match touched.get(key_of(&image))? {
                 0 => visit(image),
                 _ if states.get(digest(&image))? == 0 => {
@@ -377,7 +405,7 @@ impl<'a> TableAsOf<'a> {
         if lasting > 0 {
             return Err(self.disagree("it lacks rows that the table had throughout"));
         }
-        self.changes(cancel, |(id, _, after)| match after {
+        self.changes(cancel, None, |(id, _, after)| match after {
             Some(image) if touched.get(key_of(&image))? / 2 == id + 1 => visit(image),
             _ => Ok(()),
         })

@@ -3,6 +3,7 @@
 //! Keys fall anywhere in a table, so one that is read and written in a file costs two system calls for each. New
 //! entries therefore gather in memory and go to the file in order, and a filter tells most keys that are not there.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::{io::Result, path::PathBuf};
 
 use super::pages::Spill;
@@ -82,11 +83,31 @@ fn filtered(filter: &[u64], [high, low, ..]: Slot) -> (usize, u64) {
     (((u128::from(high) * filter.len() as u128) >> 64) as usize, bits)
 }
 
+/// What the tables above `SMALL` may still take together, so that two large plans need little more than one.
+static SPARE: AtomicUsize = AtomicUsize::new(96 << 20);
+const SMALL: usize = 4 << 20;
+
+struct Share(usize);
+
+impl Share {
+    fn take(bytes: usize) -> Option<Self> {
+        let bytes = if bytes > SMALL { bytes } else { 0 };
+        SPARE.fetch_update(Relaxed, Relaxed, |spare| spare.checked_sub(bytes)).ok().map(|_| Self(bytes))
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        SPARE.fetch_add(self.0, Relaxed);
+    }
+}
+
 /// From 128-bit hashes to numbers; an absent key gives 0.
 pub struct HashFile {
     dir: PathBuf,
     memory: usize,
     recent: Table<Vec<Slot>>,
+    share: Share,
     /// With its filter.
     older: Option<(Table<Spill>, Vec<u64>)>,
 }
@@ -94,7 +115,7 @@ pub struct HashFile {
 impl HashFile {
     /// It takes about half as much again as `memory` while it grows, and once it has a file.
     pub fn new(dir: PathBuf, memory: usize) -> Self {
-        Self { dir, memory, recent: in_memory(6), older: None }
+        Self { dir, memory, recent: in_memory(6), share: Share(0), older: None }
     }
 
     /// One bit marks a slot as taken. Callers derive keys that differ in only that bit, so they are spread out first.
@@ -120,12 +141,12 @@ impl HashFile {
         self.recent.set([high, low, value])?;
         if !is_crowded(self.recent.len, self.recent.bits) {
             return Ok(());
-        } else if size_of::<Slot>() << (self.recent.bits + 1) > self.memory {
-            return self.write_out();
         }
+        let bytes = Some(size_of::<Slot>() << (self.recent.bits + 1)).filter(|bytes| *bytes <= self.memory);
+        let Some(share) = bytes.and_then(Share::take) else { return self.write_out() };
         let mut larger = in_memory(self.recent.bits + 1);
         self.recent.each(|slot| larger.set(slot))?;
-        self.recent = larger;
+        (self.recent, self.share) = (larger, share);
         Ok(())
     }
 
@@ -133,7 +154,7 @@ impl HashFile {
         let in_file = |bits| Table { slots: Spill::new(self.dir.clone(), self.memory / 32), bits, len: 0 };
         let (older, filter) =
             self.older.get_or_insert_with(|| (in_file(self.recent.bits + 1), vec![0; self.memory / 32]));
-        if is_crowded(older.len + self.recent.len, older.bits) {
+        while is_crowded(older.len + self.recent.len, older.bits) {
             let mut larger = in_file(older.bits + 1);
             older.each(|slot| if slot[2] == 0 { Ok(()) } else { larger.set(slot) })?;
             *older = larger;

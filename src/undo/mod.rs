@@ -32,6 +32,7 @@ mod source;
 mod spec;
 mod staging;
 mod tally;
+mod waiting;
 mod watch;
 
 use std::path::PathBuf;

@@ -31,13 +31,23 @@ impl UndoSession<'_> {
                 ))
                 .hint("let the restored column come last with --columns-last, or leave --batch-rows out"));
         }
+        self.obstacle_to_batches().map_or(Ok(()), |why| {
+            Err(Error::refused(Code::NotInBatches, "this undo cannot run in batches")
+                .detail(why)
+                .hint("leave --batch-rows out, and bound its locks with --max-lock-time"))
+        })
+    }
+
+    /// Apart from the places of columns.
+    pub fn obstacle_to_batches(&self) -> Option<String> {
+        let schema_mapping = &self.schema_plan.schema_mapping;
         let keyless = self
             .fold
             .tables
             .values()
             .map(|table| &table.shape)
             .find(|shape| shape.key.is_empty() && shape.live && shape.stable().count() < shape.columns.len());
-        let why = match (schema_mapping.diff.retype.keys().next(), keyless) {
+        Some(match (schema_mapping.diff.retype.keys().next(), keyless) {
             (Some(column), _) => {
                 format!(
                     "{} gets another type, which rewrites its table under one lock",
@@ -53,11 +63,8 @@ impl UndoSession<'_> {
             _ if self.fold.renumbering.tables().next().is_some() || self.fold.is_redirected => {
                 "later rows follow keys or names, and the application must not see half of that".into()
             }
-            _ => return Ok(()),
-        };
-        Err(Error::refused(Code::NotInBatches, "this undo cannot run in batches")
-            .detail(why)
-            .hint("leave --batch-rows out, and bound its locks with --max-lock-time"))
+            _ => return None,
+        })
     }
 }
 

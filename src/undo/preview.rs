@@ -144,8 +144,12 @@ impl UndoService {
                 report.conflicts = create("conflicts")?;
                 report.changes = if undo.tally.is_some() { None } else { create("changes")? };
                 report.add(&mut undo, &rows, false)?;
-                let evaluation =
+                let mut evaluation =
                     report.finish(&undo, &self.source.lists_conflicts("plan", &spec.plan), undo.stage.rows().len());
+                if is_listed && evaluation.error.is_none() {
+                    // A table that cannot be measured just now is no reason to refuse.
+                    evaluation.writer_wait = undo.writer_wait().unwrap_or_default();
+                }
                 *last = Some(undo);
                 Ok(evaluation)
             }

@@ -10,7 +10,6 @@ use super::spec::UndoSpec;
 use crate::error::{Code, Kind, Result};
 use crate::jobs::{Evaluation, PlanRequest, refusal};
 use crate::journal::View;
-use crate::model::connection_string::without_password;
 use crate::model::name::shown;
 use crate::repair::{ConflictKind, OnConflict, Policy, RuleKind};
 use crate::select::{Selection, ruled_columns};
@@ -112,8 +111,7 @@ impl UndoService {
             };
         }
         if let Some(problem) = evaluation.error.as_mut().filter(|_| last.error.is_none()) {
-            let backup = spec.backup.map(|url| without_password(&url).map(|bare| bare.unwrap_or(url))).transpose()?;
-            let request = PlanRequest { from_copy: backup, ..spec.request };
+            let request = spec.as_typed(spec.request.clone())?;
             problem.command = Some(request.command());
             evaluation.remedy = Some(Box::new(request));
         }

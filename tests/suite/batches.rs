@@ -101,3 +101,25 @@ fn a_write_between_batches_is_judged() {
         );
     }
 }
+
+#[test]
+fn a_preview_offers_batches_where_writers_would_wait_long() {
+    let Rig { walback, db, cluster: _cluster } = Rig::new(
+        "create table t (id int primary key, a int, b int); insert into t select n, n, n from generate_series(1, 20000) n;
+         select format('create index on t (b) where id = %s', n) from generate_series(1, 50) n \\gexec",
+    );
+    let wait = |xid: &str| walback.run(&["undo", "--xid", xid, "--json"]).exits(0).json()["writer_wait"].clone();
+    assert_eq!(wait(&db.commit("delete from t where id = 1")), json!(null));
+    assert_eq!(
+        wait(&db.commit("update t set a = 0 where id = 2")),
+        json!({"milliseconds": 0, "batched_command": null})
+    );
+
+    let (wanted, bad) = (db.rows("(select id, a, b from t)"), db.commit("alter table t drop a"));
+    walback.run(&["undo", "--xid", &bad]).exits(0).says(&["Writers would wait", "--columns-last", "--batch-rows"]);
+    let command = wait(&bad)["batched_command"].as_str().unwrap().to_owned();
+    let job =
+        walback.undo(&[&command.split(' ').skip(2).collect::<Vec<_>>()[..], &["--json"]].concat()).exits(0).json();
+    assert!(job["progress"]["batches"].as_u64() > Some(10), "{job:#}");
+    assert_eq!(db.rows("(select id, a, b from t)"), wanted);
+}

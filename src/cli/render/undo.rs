@@ -143,6 +143,11 @@ pub(super) fn plan_under(plan: &Plan, title: String, listed_by: &str) -> String 
         section("Standing rules (--no-rules does without):", lines("\n", plan.rules.iter().map(Rule::describe)));
     let mut parts = vec![head, section("For example:", repairs(sample)), rules];
     parts.extend(findings(evaluation, listed_by));
+    if let Some(wait) = evaluation.writer_wait.as_ref().filter(|wait| wait.milliseconds >= 500) {
+        let seconds = (wait.milliseconds + 500) / 1000;
+        parts.push(format!("Writers would wait for roughly {seconds} s; a dry run measures it."));
+        parts.extend(wait.batched_command.clone().map(|command| section("In batches they hardly wait:", command)));
+    }
     parts.push(section("What each --on-conflict would do:", policies));
     lines("\n\n", parts)
 }
