@@ -10,6 +10,7 @@ mod checks;
 mod convert;
 mod ddl_script;
 mod direct;
+mod encoder;
 mod evaluator;
 mod expression;
 mod locate;

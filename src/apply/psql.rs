@@ -64,10 +64,11 @@ set local check_function_bodies = off;",
                 writeln!(out, "\nlock table {} in exclusive mode;", table.metadata.relation)?;
             }
             writeln!(out, "{}\n{};", table.create_sql(), table.copy_sql())?;
+            let encoder = table.encoder();
             for id in table.rows() {
                 let (_, row_repair) = repairs.row_repair(id)?;
                 let mut line = Rope::default();
-                table.encode(id, row_repair.op().expect("it is staged"), &row_repair, &mut line);
+                encoder.encode(id, row_repair.op().expect("it is staged"), &row_repair, &mut line);
                 copy_text::pieces(line).try_for_each(|piece| out.write_all(&piece?))?;
             }
             let matched = sql!("(select count(*) from {} where walback_same)", table.locations());

@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use roaring::RoaringBitmap;
 
+use super::encoder::Encoder;
 use super::metadata::{ReplicaTrigger, Side, TableMetadata};
 use crate::error::{Code, Error, Kind, Result};
-use crate::model::copy_text::encode_value;
 use crate::model::sql::{Joined, Sql, quote, sql};
-use crate::model::{Catalog, Counts, Image, Oid, Op, Rope, Xid};
-use crate::postgres::{Copying, Session};
-use crate::repair::{RowRepair, TableShape, record, unknown};
+use crate::model::{Catalog, Counts, Oid, Op, Rope, Xid};
+use crate::postgres::{Copying, Session, runtime};
+use crate::repair::{RowRepair, TableShape, unknown};
 use crate::spill::RowId;
 
 /// For when a row that was written early turns out to need something else.
@@ -20,7 +20,7 @@ pub(super) fn overtaken() -> Error {
     Error::new(Kind::Contended, Code::Locked, "the repair changed while it was being written")
 }
 
-/// Rows go to the server so many at a time, or so many bytes of them, while the next are worked out.
+/// Rows go to the server so many at a time, or so many bytes of them. Another thread encodes them while the next are worked out.
 const CHUNK_ROWS: usize = 8192;
 const CHUNK_BYTES: usize = 2 << 20;
 
@@ -296,36 +296,15 @@ insert into {stage} select (s).* from (select t::{stage} from taken offset 0) ty
         })
     }
 
-    /// One line of COPY's text format.
-    pub fn encode(&self, id: RowId, op: Op, row_repair: &RowRepair, line: &mut Rope) {
-        let out = &mut line.bytes;
-        out.extend(itoa::Buffer::new().format(id).as_bytes());
-        out.extend([b'\t', op.name().as_bytes()[0], b'\t']);
-        let is_given =
-            |column: usize| row_repair.wanted.as_ref().is_none_or(|wanted| !unknown::is_stand_in(&wanted[column]));
-        out.extend(
-            (0..self.changed.len())
-                .map(|column| if row_repair.changes(column) && is_given(column) { b'1' } else { b'0' }),
-        );
-        let mut digest = *b"\t\\\\x................................";
-        out.extend(row_repair.current.as_ref().map_or(&b"\t\\N"[..], |current| {
-            hex::encode_to_slice(self.shape.digest(current).to_be_bytes(), &mut digest[4..]).expect("it has room");
-            &digest
-        }));
-        out.push(b'\t');
-        let mut xid = itoa::Buffer::new();
-        out.extend(row_repair.writer.map_or("\\N", |writer| xid.format(writer.0 as u32)).as_bytes());
-        out.extend(if self.checked_before.is_none() { b"\tt" } else { b"\tf" });
+    pub fn encoder(&self) -> Encoder {
         let (unpacked, packed) = self.staged().split_at(self.unpacked.min(self.staged().len()));
-        let current = self.known().map(|column| (column, &row_repair.current));
-        for (column, image) in current.chain(unpacked.iter().map(|column| (*column, &row_repair.wanted))) {
-            encode_value(image.as_ref().map_or(&None, |image| unknown::or_null(&image[column])), line);
+        Encoder {
+            shape: self.shape.clone(),
+            known: self.known().collect(),
+            unpacked: unpacked.to_vec(),
+            packed: packed.to_vec(),
+            is_first: self.checked_before.is_none(),
         }
-        if !packed.is_empty() {
-            let fields = |image: &Image| record(packed.iter().map(|column| unknown::or_null(&image[*column]))).into();
-            encode_value(&row_repair.wanted.as_ref().map(fields), line);
-        }
-        line.bytes.push(b'\n');
     }
 }
 
@@ -471,8 +450,12 @@ impl Stage {
                     outgrown.insert(oid);
                     continue;
                 }
-                let mut data = Rope::with_capacity(rows.len() * 128);
-                rows.into_iter().for_each(|(id, op, row_repair)| table.encode(id, op, &row_repair, &mut data));
+                let encoder = table.encoder();
+                let data = runtime().spawn_blocking(move || {
+                    let mut data = Rope::with_capacity(rows.len() * 128);
+                    rows.into_iter().for_each(|(id, op, row_repair)| encoder.encode(id, op, &row_repair, &mut data));
+                    data
+                });
                 await_copy(&mut copying)?;
                 copying = Some(session.start_copy(table.copy_sql(), data));
                 if let Some(sql) = table.after_copy_sql() {

@@ -1,7 +1,8 @@
 //! Long lists on disk, read a page at a time: length-prefixed zstd frames of JSON lines, each encrypted by itself.
 
-use std::io::{ErrorKind, Read, Seek, SeekFrom, Write};
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
 use std::path::Path;
+use std::thread::JoinHandle;
 
 use fs_err::os::unix::fs::OpenOptionsExt;
 use fs_err::{File, OpenOptions};
@@ -57,6 +58,12 @@ fn next_frame(file: &mut File) -> std::io::Result<Option<Vec<u8>>> {
 pub struct Listing {
     file: File,
     lines: Vec<u8>,
+    /// The last full frame, which is compressed while the next one fills.
+    packing: Option<JoinHandle<io::Result<Vec<u8>>>>,
+}
+
+fn pack(lines: &[u8]) -> io::Result<Vec<u8>> {
+    vault::seal(zstd::bulk::compress(lines, LEVEL)?)
 }
 
 impl Listing {
@@ -64,7 +71,7 @@ impl Listing {
     pub fn create(path: &Path, append: bool) -> Result<Self> {
         let file =
             OpenOptions::new().create(true).write(true).append(append).truncate(!append).mode(0o600).open(path)?;
-        Ok(Self { file, lines: Vec::new() })
+        Ok(Self { file, lines: Vec::new(), packing: None })
     }
 
     pub fn push(&mut self, item: &impl Serialize) -> Result<()> {
@@ -80,18 +87,28 @@ impl Listing {
 
     fn end_line(&mut self) -> Result<()> {
         self.lines.push(b'\n');
-        if self.lines.len() >= FRAME_BYTES { self.write_frame() } else { Ok(()) }
+        if self.lines.len() >= FRAME_BYTES {
+            self.await_packing()?;
+            let lines = std::mem::replace(&mut self.lines, Vec::with_capacity(2 * FRAME_BYTES));
+            self.packing = Some(std::thread::spawn(move || pack(&lines)));
+        }
+        Ok(())
     }
 
-    fn write_frame(&mut self) -> Result<()> {
-        let packed = vault::seal(zstd::bulk::compress(&self.lines, LEVEL)?)?;
-        self.lines.clear();
-        Ok(self.file.write_all(&[&(packed.len() as u64).to_le_bytes(), &packed[..]].concat())?)
+    fn await_packing(&mut self) -> Result<()> {
+        let packed = self.packing.take().map(|packing| packing.join().expect("compressing does not panic"));
+        packed.map_or(Ok(()), |packed| self.write_frame(&packed?))
+    }
+
+    fn write_frame(&mut self, packed: &[u8]) -> Result<()> {
+        Ok(self.file.write_all(&[&(packed.len() as u64).to_le_bytes(), packed].concat())?)
     }
 
     pub fn sync(&mut self) -> Result<()> {
+        self.await_packing()?;
         if !self.lines.is_empty() {
-            self.write_frame()?;
+            let lines = std::mem::take(&mut self.lines);
+            self.write_frame(&pack(&lines)?)?;
         }
         Ok(self.file.sync_data()?)
     }

@@ -284,13 +284,13 @@ impl Session {
         Ok(())
     }
 
-    /// Lets the caller go on working while the server reads the data. It must not use the session meanwhile.
-    pub fn start_copy(&self, sql: impl Into<Sql>, data: Rope) -> Copying<'_> {
+    /// Lets the caller go on working while the data is made, and the server reads it. It must not use the session meanwhile.
+    pub fn start_copy(&self, sql: impl Into<Sql>, data: JoinHandle<Rope>) -> Copying<'_> {
         let client = self.client.clone();
         let sql: Sql = sql.into();
         let task = runtime().spawn(async move {
             let mut sink = pin!(client.copy_in(sql.as_str()).await?);
-            for piece in copy_text::pieces(data) {
+            for piece in copy_text::pieces(data.await.expect("making the data does not panic")) {
                 sink.send(piece?).await?;
             }
             Ok(sink.finish().await.map(drop)?)

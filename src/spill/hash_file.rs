@@ -119,10 +119,17 @@ impl HashFile {
     }
 
     /// One bit marks a slot as taken. Callers derive keys that differ in only that bit, so they are spread out first.
+    /// Those that differ only in the next two stay neighbours.
     fn halves(key: u128) -> [u64; 2] {
         const ODD: u128 = 0x9e37_79b9_7f4a_7c15_f39c_c060_5ced_c835;
-        let key = key.wrapping_mul(ODD);
-        [(key >> 64) as u64, key as u64 | 1]
+        let spread = (key & !6).wrapping_mul(ODD) ^ key & 6;
+        [(spread >> 64) as u64, spread as u64 | 1]
+    }
+
+    /// Brings the keys' slots into the processor's cache. Memory answers many requests at once about as fast as one.
+    pub fn warm(&self, keys: &[u128]) {
+        let slot = |key: &u128| self.recent.slots[(Self::halves(*key)[0] >> (64 - self.recent.bits)) as usize];
+        std::hint::black_box(keys.iter().map(slot).fold(0, |all, [first, _, last]| all ^ first ^ last));
     }
 
     pub fn get(&mut self, key: u128) -> Result<u64> {

@@ -73,6 +73,11 @@ impl<Row: Serialize + DeserializeOwned> Store<Row> {
         Ok(self.slots.set(id.into(), [offset, length, room, next])?)
     }
 
+    /// For keys that are about to be looked up.
+    pub fn warm(&self, keys: &[u128]) {
+        self.queues.warm(keys);
+    }
+
     /// The first and the last row under a key.
     pub fn ends(&mut self, key: u128) -> Result<Option<(RowId, RowId)>> {
         let ends = self.queues.get(key)?;

@@ -3,7 +3,7 @@
 //! The fold can be carried on as the journal grows, which is how a write that lands during a run is evaluated like
 //! any other. A row is followed by its key, or by its whole image where the key does not tell.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -20,13 +20,15 @@ use super::renumber::Renumbering;
 use super::row::{Row, RowFate, class_of};
 use crate::error::{Code, Error, Result};
 use crate::journal::{Entry, FollowedKeys, View, Window, key_hash};
-use crate::model::{ChangeSet, EventId, Image, ObjectId, Oid, Snapshot, Transaction, Xid};
+use crate::model::{ChangeSet, EventId, Image, ObjectId, Oid, Snapshot, Text, Transaction, Xid};
 use crate::repair::{
     Conflict, ConflictKind, EventClass, EventClasses, Policy, RowIdentity, RowRepair, TableShape, is_stand_in,
 };
 use crate::rows::{Item, SchemaMapping, Step, TableShapes};
 use crate::select::{Selector, command};
 use crate::spill::{RowId, Store};
+
+const LOOKAHEAD: usize = 16;
 
 pub(super) type Entries<'a> = Box<dyn Iterator<Item = Result<Entry>> + 'a>;
 
@@ -188,11 +190,9 @@ impl UndoFold {
         }
         let is_plain = txn.schema_changes().next().is_none();
         let mut writes_dropped = false;
-        for (item, n) in shapes.items(entry).zip(0_u64..) {
-            if n % 256 == 0 && self.cancel.is_cancelled() {
-                return Err(Error::cancelled());
-            }
-            match item? {
+        let (mut items, mut ahead) = (shapes.items(entry).fuse(), VecDeque::new());
+        while let Some(item) = self.next_item(&mut items, &mut ahead)? {
+            match item {
                 Item::Step(step) if own => self.duplicates.count(&step, 1),
                 Item::Step(step) => self.step(shapes, &step, txn, is_plain)?,
                 Item::Unreadable { id, table, why, .. } => {
@@ -209,6 +209,31 @@ impl UndoFold {
             }
         }
         if writes_dropped { self.write_dropped_tables(shapes, entry) } else { Ok(()) }
+    }
+
+    /// Takes a few at a time, whose keys are then looked for together.
+    fn next_item(
+        &self,
+        items: &mut impl Iterator<Item = Result<Item>>,
+        ahead: &mut VecDeque<Item>,
+    ) -> Result<Option<Item>> {
+        if ahead.is_empty() {
+            let mut keys = [0; LOOKAHEAD];
+            for (key, item) in keys.iter_mut().zip(items) {
+                let Item::Step(step) = ahead.push_back_mut(item?) else { continue };
+                let images = || step.before.iter().chain(&step.after);
+                let table = self.tables.get(&step.shape.oid).filter(|table| table.following == RowIdentity::Key);
+                *key = table.zip(images().next()).map_or(0, |(table, image)| table.key(image, RowFate::Live));
+                if images().flatten().flatten().any(Text::is_large) {
+                    break;
+                }
+            }
+            self.store.warm(&keys[..ahead.len()]);
+            if self.cancel.is_cancelled() {
+                return Err(Error::cancelled());
+            }
+        }
+        Ok(ahead.pop_front())
     }
 
     pub fn is_dropped_write(&self, xid: Xid, id: EventId, table: Oid) -> bool {
