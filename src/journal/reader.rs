@@ -14,7 +14,7 @@ use super::index::{Span, Window};
 use super::segment::{Commits, Summary};
 use super::{History, Horizon, Identity, Journal, rows};
 use crate::error::Result;
-use crate::model::{Catalog, EventId, Layout, Lsn, ObjectId, RowChange, Transaction, Xid};
+use crate::model::{Catalog, EventId, Layout, Lsn, ObjectId, Oid, RowChange, Transaction, Xid};
 
 /// A larger block holds a large value, and is not kept.
 const LARGEST_SHARED: u64 = 4 << 20;
@@ -378,13 +378,18 @@ impl Entry {
 
     /// Its events in order, one block in memory at a time.
     pub fn events(&self) -> impl Iterator<Item = Result<(EventId, Event)>> {
+        self.events_of(|_| true)
+    }
+
+    /// The same without the rows of tables that are not `wanted`.
+    pub fn events_of(&self, wanted: impl Fn(Oid) -> bool) -> impl Iterator<Item = Result<(EventId, Event)>> {
         let mut notes = self.txn.notes.iter().peekable();
         let mut block = Bytes::new();
         let mut next_block = self.group.bytes.start;
         let mut skip = self.offset as usize;
-        self.txn.events.clone().map(move |id| {
+        let mut next = move |id| {
             if notes.next_if(|(noted, _)| *noted == id).is_some() {
-                return Ok((id, Event::Note));
+                return Ok(Some((id, Event::Note)));
             }
             if block.is_empty() {
                 // Or two would be in memory at once.
@@ -392,8 +397,12 @@ impl Entry {
                 (block, next_block) = self.group.block(next_block)?;
                 block = block.slice(std::mem::take(&mut skip).min(block.len())..);
             }
-            let row = rows::decode(&mut block, &self.group.layouts).ok_or_else(|| damaged(self.group.bytes.start))?;
-            Ok((id, Event::Row(row)))
-        })
+            let (layouts, unreadable) = (&self.group.layouts, || damaged(self.group.bytes.start));
+            if rows::skip(&mut block, layouts, &wanted).ok_or_else(unreadable)? {
+                return Ok(None);
+            }
+            Ok(Some((id, Event::Row(rows::decode(&mut block, layouts).ok_or_else(unreadable)?))))
+        };
+        self.txn.events.clone().filter_map(move |id| next(id).transpose())
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
 
-use crate::model::{Image, Layout, Rope, RowChange, Text};
+use crate::model::{Image, Layout, Oid, Rope, RowChange, Text};
 
 const NULL: u64 = 0;
 const SAME_AS_BEFORE: u64 = 1;
@@ -18,7 +18,7 @@ fn put_number(out: &mut Vec<u8>, mut n: u64) {
     out.push(n as u8);
 }
 
-fn get_number(input: &mut Bytes) -> Option<u64> {
+fn get_number(input: &mut impl Buf) -> Option<u64> {
     let mut n = 0;
     for shift in (0..64).step_by(7) {
         let byte = input.try_get_u8().ok()?;
@@ -59,6 +59,22 @@ pub fn decode(input: &mut Bytes, layouts: &[Arc<Layout>]) -> Option<RowChange> {
     let before = if header & 2 == 0 { None } else { Some(image(input, width, None)?) };
     let after = if header & 1 == 0 { None } else { Some(image(input, width, before.as_ref())?) };
     Some(RowChange { layout, before, after })
+}
+
+/// Passes over the next change unless its table is `wanted`, and says whether it has.
+pub fn skip(input: &mut Bytes, layouts: &[Arc<Layout>], wanted: impl Fn(Oid) -> bool) -> Option<bool> {
+    let mut rest = &input[..];
+    let header = get_number(&mut rest)?;
+    let layout = layouts.get((header >> 2) as usize)?;
+    if wanted(layout.table) {
+        return Some(false);
+    }
+    for _ in 0..layout.columns.len() * (header & 3).count_ones() as usize {
+        let length = get_number(&mut rest)?.saturating_sub(TEXT);
+        rest = rest.get(length as usize..)?;
+    }
+    input.advance(input.len() - rest.len());
+    Some(true)
 }
 
 fn image(input: &mut Bytes, width: usize, before: Option<&Image>) -> Option<Image> {

@@ -240,7 +240,7 @@ impl<'a> TableAsOf<'a> {
         for entry in self.view.entries_where(window, |span| is_due(&span.events))? {
             let entry = entry?;
             let is_read = counts(&entry.txn) && is_due(&entry.txn.events);
-            for event in entry.events().take_while(|_| is_read) {
+            for event in entry.events_of(|own| own == table).take_while(|_| is_read) {
                 match event? {
                     _ if cancel.is_cancelled() => return Err(Error::cancelled()),
                     (id, _) if id >= self.until => return Ok(()),
@@ -249,7 +249,7 @@ impl<'a> TableAsOf<'a> {
                         Some(Note::Truncate(truncated)) if *truncated == table => visit((id, None, None))?,
                         _ => {}
                     },
-                    (id, Event::Row(row)) if row.layout.table == table => {
+                    (id, Event::Row(row)) => {
                         require_certain(&row.layout)?;
                         let at = self.track.moment_at(table, id).unwrap_or_default();
                         let names = row.layout.columns.iter().map(|column| &column.name);
@@ -259,7 +259,6 @@ impl<'a> TableAsOf<'a> {
                             visit((id, carry(row.before.filter(|_| only.is_none()))?, carry(row.after)?))?;
                         }
                     }
-                    _ => {}
                 }
             }
         }

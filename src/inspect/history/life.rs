@@ -174,7 +174,7 @@ impl Reader<'_> {
         mut visit: impl FnMut(&RowMatch) -> bool,
     ) -> Result<()> {
         let window = Window { tables: Some(locator.tables.clone()), events: events.clone(), ..Window::default() };
-        let encoding = self.view.catalog().encoding;
+        let (tables, encoding) = (locator.tables.clone(), self.view.catalog().encoding);
         for span in self.view.spans(&window)? {
             let span = span?;
             self.check_cancelled()?;
@@ -183,7 +183,7 @@ impl Reader<'_> {
             }
             for entry in self.view.read(&span, &window)? {
                 let txn = &*entry.txn;
-                for event in entry.events() {
+                for event in entry.events_of(|table| tables.contains(&table)) {
                     if let (id, Event::Row(row)) = &event?
                         && events.contains(id)
                         && let Some(places) = locator.places(row, *id, txn)
