@@ -13,6 +13,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use tokio::runtime::Builder;
 use tokio::time::{Instant, sleep};
 
 use super::assemble::{Assembler, Signing};
@@ -234,10 +235,17 @@ fn attempt(capture: &Capture, writer: &mut Writer, feeds: &mut Feeds) -> Result<
         super::standby::Standby::of(&server, &identity.slot).require_fit()?;
         settings.application.clone_from(&identity.slot);
     }
-    let mut connection = runtime().block_on(Replication::connect(&settings, &session))?;
+    // While commits wait, this thread watches the socket itself, and is not woken by another.
+    let own = capture
+        .is_synchronous
+        .then(|| Builder::new_current_thread().enable_all().build())
+        .transpose()
+        .map_err(Error::from)?;
+    let runtime = own.as_ref().unwrap_or(runtime());
+    let mut connection = runtime.block_on(Replication::connect(&settings, &session))?;
     drop(session);
     let start = plugin.start(&mut connection, (identity, &server), position, &feed);
-    runtime().block_on(start).map_err(|error| plugin.explain(error))?;
+    runtime.block_on(start).map_err(|error| plugin.explain(error))?;
     let reader = plugin.reader(capture, &server, &installation.scope, &feed)?;
     let mut assembler =
         Assembler::new((reader, feed.clone()), signing, installation.scope, view.catalog(), server.next_xid);
@@ -248,10 +256,10 @@ fn attempt(capture: &Capture, writer: &mut Writer, feeds: &mut Feeds) -> Result<
         capture.set_state(State::Streaming);
     }
     let mut pump = Pump::new((capture, writer, feeds), connection, assembler, terms);
-    let error = match runtime().block_on(pump.run()) {
+    let error = match runtime.block_on(pump.run()) {
         Ok(End::Stopped) => {
             capture.dir.storage().catch_up();
-            _ = capture.look().and_then(|()| runtime().block_on(pump.confirm()));
+            _ = capture.look().and_then(|()| runtime.block_on(pump.confirm()));
             return Ok(End::Stopped);
         }
         Ok(End::Again) => return Ok(End::Again),

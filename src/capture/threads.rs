@@ -16,9 +16,10 @@ impl Capture {
         apply_settings: Option<Settings>,
         dir: DataDir,
         journal: Arc<Journal>,
-        writer: Writer,
+        mut writer: Writer,
         is_synchronous: bool,
     ) -> (Arc<Self>, JoinHandle<()>) {
+        writer.writes_zeros_ahead = is_synchronous;
         let capture = Arc::new(Self::new(settings, apply_settings, dir, journal, is_synchronous));
         let own = capture.clone();
         (capture, background::spawn("capture", move || stream::run(&own, writer)))

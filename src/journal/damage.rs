@@ -15,6 +15,7 @@ use tokio_util::sync::CancellationToken;
 use utoipa::ToSchema;
 
 use super::frame::{Frame, is_damage};
+use super::writer::ZEROS_AHEAD;
 use super::{Fault, Journal, Span, View, Window, horizon, segment};
 use crate::error::{Code, Error, Result};
 use crate::model::{Gap, Lsn, Outcome};
@@ -56,7 +57,14 @@ pub(super) fn save(segments: &Path, all: &[Quarantine]) -> Result<()> {
     vault::save(&record(segments), &all)
 }
 
-/// The offset of the first damaged block. With `may_be_torn`, a last block that is cut short is none.
+fn ends_in_zeros(file: &File, bytes: Range<u64>) -> Result<bool> {
+    let mut rest = vec![0; (bytes.end - bytes.start).min(ZEROS_AHEAD as u64 + 1) as usize];
+    file.read_exact_at(&mut rest, bytes.start)?;
+    Ok(rest.len() <= ZEROS_AHEAD && rest.iter().all(|byte| *byte == 0))
+}
+
+/// The offset of the first damaged block. With `may_be_torn`, a last block that is cut short is none, nor are
+/// zeros up to the end.
 fn first_damage(file: &File, bytes: Range<u64>, may_be_torn: bool) -> Result<Option<u64>> {
     let mut offset = bytes.start;
     while offset < bytes.end {
@@ -64,7 +72,10 @@ fn first_damage(file: &File, bytes: Range<u64>, may_be_torn: bool) -> Result<Opt
         let end = frame.as_ref().map_or(offset + super::frame::HEADER as u64, Frame::end);
         match frame.and_then(|frame| frame.check(file)) {
             Ok(()) => offset = end,
-            Err(error) if is_damage(&error) => return Ok((end <= bytes.end || !may_be_torn).then_some(offset)),
+            Err(error) if is_damage(&error) => {
+                let is_torn = || Ok::<_, Error>(end > bytes.end || ends_in_zeros(file, offset..bytes.end)?);
+                return Ok((!(may_be_torn && is_torn()?)).then_some(offset));
+            }
             Err(error) => return Err(error),
         }
     }

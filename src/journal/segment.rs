@@ -8,7 +8,7 @@
 //! |---|---|
 //! | with a sound summary | it is sealed, and only the summary is read |
 //! | with a whole group | its Commits blocks are read, and appending goes on |
-//! | inside a group, or after a damaged block | the rest is dropped; the slot sends it again, or capture finds a gap |
+//! | inside a group, in zeros, or after a damaged block | the rest is dropped; the slot sends it again, or capture finds a gap |
 //! | before its Start block is whole | it holds nothing |
 
 use std::path::{Path, PathBuf};

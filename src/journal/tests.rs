@@ -138,6 +138,23 @@ fn a_flipped_byte_in_a_sealed_segment_is_never_read_as_data() {
 }
 
 #[test]
+fn zeros_ahead_are_no_damage_and_leave_a_sealed_segment() {
+    let rig = Rig::new();
+    let (journal, mut writer) = rig.open(1000);
+    writer.writes_zeros_ahead = true;
+    for n in 1..=20 {
+        write(&mut writer, n, 3, true);
+        writer.sync().unwrap();
+    }
+    let length = |number| fs::metadata(rig.segment(number)).unwrap().len();
+    assert!(length(1) < 5000 && length(*journal.view().extents().keys().last().unwrap()) > 250_000);
+    drop((journal, writer));
+    let stopped = Journal::read_only(&DataDir::at(rig.0.path()), identity()).unwrap();
+    assert!(stopped.verify(&Default::default()).unwrap().faults.is_empty());
+    assert_eq!(rig.xids(), Vec::from_iter(1..=20));
+}
+
+#[test]
 fn a_missing_segment_is_a_gap() {
     let rig = Rig::new();
     rig.fill(200, 3);

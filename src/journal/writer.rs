@@ -24,6 +24,7 @@ pub const SEGMENT_BYTES: u64 = 64 << 20;
 /// Left free for the index, which does not survive a failed write, and for the records of jobs.
 pub(super) const RESERVE: u64 = 32 << 20;
 pub(super) const BLOCK_BYTES: usize = 1 << 20;
+pub(super) const ZEROS_AHEAD: usize = 256 << 10;
 const GROUP_TRANSACTIONS: usize = 2048;
 
 /// Proof that everything before a position is on disk. Only a [`Writer`] makes one.
@@ -51,6 +52,9 @@ pub struct Writer {
     summary: Summary,
     /// Past `summary.length` while a large transaction is being written.
     offset: u64,
+    /// For many small syncs, which are quicker where the file does not grow. The zeros reach as far as `zeroed`.
+    pub writes_zeros_ahead: bool,
+    zeroed: u64,
     layouts: FxHashMap<Arc<Layout>, usize>,
     recent: Option<(Arc<Layout>, usize)>,
     group: Commits,
@@ -93,6 +97,8 @@ impl Writer {
             file,
             summary,
             offset: 0,
+            writes_zeros_ahead: false,
+            zeroed: 0,
             layouts,
             recent,
             group,
@@ -109,7 +115,7 @@ impl Writer {
     /// Forgets all that was not synced, as a crash would. The slot will send it again.
     pub fn discard_unsynced(&mut self) -> Result<Synced> {
         self.file.set_len(self.summary.length)?;
-        self.offset = self.summary.length;
+        (self.offset, self.zeroed) = (self.summary.length, 0);
         self.layouts = self.summary.layouts.iter().cloned().zip(0..).collect();
         self.group = Commits { position: self.summary.position, ..Commits::default() };
         self.group_rows.clear();
@@ -328,6 +334,13 @@ impl Writer {
         self.require_room()?;
         self.file.write_all_at(bytes, self.offset)?;
         self.offset += bytes.len() as u64;
+        if self.writes_zeros_ahead && self.offset >= self.zeroed && bytes.len() < ZEROS_AHEAD / 16 {
+            // By pages: the kernel may cache one write as one large page, and then handles all of that at each sync.
+            for start in (self.offset..).step_by(4096).take(ZEROS_AHEAD / 4096) {
+                self.file.write_all_at(&[0; 4096], start)?;
+            }
+            self.zeroed = self.offset + ZEROS_AHEAD as u64;
+        }
         Ok(())
     }
 
@@ -340,6 +353,7 @@ impl Writer {
             return Ok(());
         }
         self.sync()?;
+        self.file.set_len(self.offset)?;
         self.file.write_all_at(&self.summary.closing()?, self.offset)?;
         self.file.sync_data()?;
         let start = Start { first: self.summary.end, position: self.summary.position, time: Utc::now() };
