@@ -118,8 +118,7 @@ fn a_preview_offers_batches_where_writers_would_wait_long() {
     let (wanted, bad) = (db.rows("(select id, a, b from t)"), db.commit("alter table t drop a"));
     walback.run(&["undo", "--xid", &bad]).exits(0).says(&["Writers would wait", "--columns-last", "--batch-rows"]);
     let command = wait(&bad)["batched_command"].as_str().unwrap().to_owned();
-    let job =
-        walback.undo(&[&command.split(' ').skip(2).collect::<Vec<_>>()[..], &["--json"]].concat()).exits(0).json();
+    let job = walback.undo(&command.split(' ').skip(2).collect::<Vec<_>>()).exits(0).json();
     assert!(job["progress"]["batches"].as_u64() > Some(10), "{job:#}");
     assert_eq!(db.rows("(select id, a, b from t)"), wanted);
 }
