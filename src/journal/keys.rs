@@ -264,6 +264,13 @@ mod tests {
         }
     }
 
+    #[test]
+    fn rows_that_compress_well_fill_a_span_by_their_number() {
+        let work = vec!["1 a 0 -> 1 a 1"; 40_000].join(";");
+        let fixture = Fixture::of_rows(&[&work, &work, &work]);
+        assert_eq!(["1", "2"].map(|key| holders(&fixture.view(), "id", key)), [vec![0, 1, 2], vec![0]]);
+    }
+
     struct Without(&'static str);
 
     impl Editor for Without {

@@ -11,6 +11,7 @@
 //! | inside a group, in zeros, or after a damaged block | the rest is dropped; the slot sends it again, or capture finds a gap |
 //! | before its Start block is whole | it holds nothing |
 
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -31,9 +32,10 @@ pub const MAGIC: &[u8; 8] = b"walback\x01";
 /// About this much of a segment goes under one index entry.
 const SPAN_BYTES: u64 = 256 * 1024;
 const SPAN_TRANSACTIONS: u64 = 2048;
+const SPAN_EVENTS: u64 = 32_768;
 
-fn is_full(bytes: u64, transactions: u64) -> bool {
-    bytes >= SPAN_BYTES || transactions >= SPAN_TRANSACTIONS
+fn is_full(bytes: u64, transactions: u64, events: u64) -> bool {
+    bytes >= SPAN_BYTES || transactions >= SPAN_TRANSACTIONS || events >= SPAN_EVENTS
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -80,13 +82,18 @@ impl Summary {
     }
 
     fn growing(&self) -> Option<&Span> {
-        self.spans.last().filter(|span| !is_full(span.bytes.end - span.bytes.start, span.transactions))
+        let length = |range: &Range<u64>| range.end.saturating_sub(range.start);
+        self.spans.last().filter(|span| !is_full(length(&span.bytes), span.transactions, length(&span.events)))
     }
 
     /// Whether a group that ends at byte `end` would be the last of its span.
     pub fn is_filled_by(&self, commits: &Commits, end: u64) -> bool {
-        let (start, earlier) = self.growing().map_or((self.length, 0), |span| (span.bytes.start, span.transactions));
-        !commits.transactions.is_empty() && is_full(end - start, earlier + commits.transactions.len() as u64)
+        let Some(((first, _), (last, _))) = commits.transactions.first().zip(commits.transactions.last()) else {
+            return false;
+        };
+        let grown = self.growing().map(|span| (span.bytes.start, span.transactions, span.events.start));
+        let (start, earlier, event) = grown.unwrap_or((self.length, 0, first.events.start));
+        is_full(end - start, earlier + commits.transactions.len() as u64, last.events.end - event)
     }
 
     /// Takes in the group that ends at byte `end`.
