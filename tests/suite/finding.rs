@@ -14,7 +14,9 @@ fn a_backfill_and_a_dropped_column_come_first_and_figures_agree_with_the_rows() 
     let db = Db::create(&cluster, "live", "");
     db.pgbench_init();
     let mut walback = Walback::protect(&db);
-    let traffic = || assert!(db.tool("pgbench").args(["-c2", "-t1500", &db.url]).output().unwrap().status.success());
+    // Seeded, since a deposit of 0 to a damaged row would be a conflict.
+    let flags = ["-c2", "-t1500", "--random-seed=1", &db.url];
+    let traffic = || assert!(db.tool("pgbench").args(flags).output().unwrap().status.success());
     traffic();
     let backfill = db.commit("update pgbench_accounts set filler = 'oops' where aid <= 3000");
     let middle = db.psql("select to_json(now()) #>> '{}'").replace('+', "%2B");
