@@ -50,7 +50,7 @@ fn require_harmless_twice(
     for entry in view.entries_where(window, |span| span.activity.replicated && any_within(&ids, &span.events))? {
         let txn = entry?.txn;
         let has_deltas = || txn.relays().any(|(_, relay)| matches!(relay, Relay::Delivery(own) if own.has_deltas));
-        let mut tables = txn.tables().map(|table| catalog.root(table)).filter(|table| selected.tables.contains(table));
+        let mut tables = txn.tables().filter(|table| selected.tables.contains(table)).map(|table| catalog.root(table));
         if txn.is_from_peer()
             && any_within(&ids, &txn.events)
             && let Some(table) = tables.find(|table| adds_up(*table) || has_deltas())

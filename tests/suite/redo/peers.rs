@@ -237,13 +237,14 @@ fn commands_and_an_undo_reach_all_nodes_and_new_sequences_are_shared_out() {
 
 #[test]
 fn work_that_would_be_taken_back_twice_is_undone_where_it_was_done() {
-    let nodes = Nodes::mesh(2, SHOP, policies);
+    let parted = "create table visit (n int) partition by list (n); create table any_visit partition of visit default";
+    let nodes = Nodes::mesh(2, &format!("{SHOP}; {parted}"), policies);
     let brought = || {
         nodes.settle();
         let found = nodes.appliances[1].get("/v1/transactions?origin=walback&limit=1");
         found["items"][0]["xid"].as_str().unwrap().to_owned()
     };
-    for work in ["update account set balance = 7", "insert into entry values (0, 1)"] {
+    for work in ["update account set balance = 7", "insert into entry values (0, 1)", "insert into visit values (1)"] {
         let own = nodes.dbs[0].commit(work);
         let xid = brought();
         nodes.appliances[1].undo(&["--xid", &xid]).exits(3).says(&["peers_work", "--from-peer"]);
