@@ -91,17 +91,20 @@ impl Browser {
         assert!(seen.is_ok(), "{words:?} are not all in:\n{text}\n{:?}", self.errors());
     }
 
-    /// Clicks the first button, link or label with this text, in the dialog if one is open.
+    /// Clicks the first button, link or label with this text, in the dialog if one is open. Waits for it to be there.
     #[track_caller]
     pub fn click(&self, text: &str) {
-        let within =
-            if self.evaluate("document.querySelector('dialog[open]') !== null") == true { "//dialog" } else { "" };
-        let path = format!(
-            "{within}//*[(self::button or self::a or self::label) and starts-with(normalize-space(), '{text}')]"
-        );
-        let found = self.post("/element", &json!({"using": "xpath", "value": path}));
-        let id = found.as_object().unwrap().values().next().unwrap().as_str().unwrap();
-        self.post(&format!("/element/{id}/click"), &json!({}));
+        wait_for(&format!("something to click that says {text}"), || {
+            let within =
+                if self.evaluate("document.querySelector('dialog[open]') !== null") == true { "//dialog" } else { "" };
+            let path = format!(
+                "{within}//*[(self::button or self::a or self::label) and starts-with(normalize-space(), '{text}')]"
+            );
+            let element = format!("{}/element", self.session);
+            let found = send("POST", &element, &json!({"using": "xpath", "value": path})).ok()?;
+            let id = found.as_object()?.values().next()?.as_str()?;
+            send("POST", &format!("{element}/{id}/click"), &json!({})).ok()
+        });
     }
 
     /// Types the keys. `SHIFT` is held until the end.
