@@ -10,7 +10,7 @@ use super::reader::Reader;
 use super::summary_filter::SummaryFilter;
 use crate::error::Result;
 use crate::journal::{Event, Window};
-use crate::model::{EventId, Image, SentRow, any_within};
+use crate::model::{EventId, Image, SentRow, any_within, enclosing};
 use crate::rows::Item;
 use crate::select::{Detail, Hit};
 
@@ -66,8 +66,7 @@ impl Reader<'_> {
         let catalog = self.view.catalog();
         let (mut numbering, mut by_table) =
             (Numbering::default(), BTreeMap::<_, (RoaringBitmap, BTreeMap<i16, RoaringBitmap>)>::new());
-        let events = selected.min().unwrap_or(0)..selected.max().map_or(0, |last| last + 1);
-        for entry in self.view.entries(Window { events, ..summary_filter.window().clone() })? {
+        for entry in self.view.entries(Window { events: enclosing(&selected), ..summary_filter.window().clone() })? {
             let entry = entry?;
             self.check_cancelled()?;
             for event in entry.events().take_while(|_| any_within(&selected, &entry.txn.events)) {

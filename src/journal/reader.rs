@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use bytes::Bytes;
 use chrono::{DateTime, Utc};
 use fs_err::File;
+use roaring::RoaringTreemap;
 
 use super::damage::Quarantine;
 use super::frame::{Frame, Kind, damaged};
@@ -14,7 +15,7 @@ use super::index::{Span, Window};
 use super::segment::{Commits, Summary};
 use super::{History, Horizon, Identity, Journal, rows};
 use crate::error::Result;
-use crate::model::{Catalog, EventId, Layout, Lsn, ObjectId, Oid, RowChange, Transaction, Xid};
+use crate::model::{Catalog, EventId, Layout, Lsn, ObjectId, Oid, RowChange, Transaction, Xid, any_within, enclosing};
 
 /// A larger block holds a large value, and is not kept.
 const LARGEST_SHARED: u64 = 4 << 20;
@@ -247,6 +248,13 @@ impl View {
             Ok(entries) => entries.into_iter().map(Ok).collect(),
             Err(error) => vec![Err(error)],
         }))
+    }
+
+    /// The transactions that hold some of these events.
+    pub fn holders<'a>(&self, ids: &'a RoaringTreemap) -> Result<impl Iterator<Item = Result<Entry>> + use<'a>> {
+        let window = Window { events: enclosing(ids), ..Window::default() };
+        let entries = self.entries_where(window, |span| any_within(ids, &span.events))?;
+        Ok(entries.filter(|entry| entry.as_ref().map_or(true, |entry| any_within(ids, &entry.txn.events))))
     }
 
     pub(super) fn quarantined(&self) -> &[Quarantine] {

@@ -34,6 +34,11 @@ impl TryFrom<String> for Ids {
     }
 }
 
+/// The shortest range that has them all.
+pub fn enclosing(ids: &RoaringTreemap) -> std::ops::Range<EventId> {
+    ids.min().unwrap_or(0)..ids.max().map_or(0, |last| last + 1)
+}
+
 pub fn any_within(ids: &RoaringTreemap, range: &std::ops::Range<EventId>) -> bool {
     let mut from_start = ids.iter();
     from_start.advance_to(range.start);

@@ -37,7 +37,7 @@ pub use change::{
     Counts, EventId, FIRST_USER_OID, Gap, Image, Layout, LayoutColumn, Mark, Note, OID_TYPE, Oid, Op, RowChange,
     Transaction, Value, ascii, image_size, without_scale,
 };
-pub use change_set::{ChangeSet, any_within};
+pub use change_set::{ChangeSet, any_within, enclosing};
 pub use clock::{Clock, NodeId};
 pub use encoding::{Encoding, UNTRANSLATABLE};
 pub use excluded_columns::{ColumnRule, ExcludedColumns, WITHHELD, WITHHELD_NEW, is_withheld, withhold};

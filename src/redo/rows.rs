@@ -18,10 +18,9 @@ use super::{mapped, target};
 use crate::apply::{Locking, Repairs, Table, Violation};
 use crate::error::{Code, Error, Kind, Result};
 use crate::jobs::SetAsideUnit;
-use crate::journal::Window;
 use crate::model::run_as::RunAs;
 use crate::model::sql::sql;
-use crate::model::{Catalog, ChangeSet, EventId, Oid, Relay, any_within};
+use crate::model::{Catalog, ChangeSet, EventId, Oid, Relay};
 use crate::postgres::Session;
 use crate::repair::{ConflictKind, RowRepair, SetAsideKind, SetAsideReason};
 use crate::rows::Converter;
@@ -245,10 +244,8 @@ impl Replay<'_> {
             Work::Live(entries, _) => ledger.set_aside_whole(&entries[0].txn, None),
             Work::Retry(retried) => {
                 let ids = ledger.pending().ids() & retried.ids();
-                let events = ids.min().unwrap_or(0)..ids.max().map_or(0, |last| last + 1);
-                for entry in self.source.latest.entries(Window { events, ..Window::default() })? {
-                    let txn = entry?.txn;
-                    any_within(&ids, &txn.events).then(|| ledger.set_aside_whole(&txn, Some(retried)));
+                for entry in self.source.latest.holders(&ids)? {
+                    ledger.set_aside_whole(&entry?.txn, Some(retried));
                 }
             }
             Work::Values { .. } => {}

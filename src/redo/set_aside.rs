@@ -16,7 +16,7 @@ use super::records::Record;
 use super::replay::{Replay, Work};
 use crate::error::{Code, Error, Result};
 use crate::jobs::{Page, SetAside, bad_cursor};
-use crate::journal::{Entry, Event, View, Window};
+use crate::journal::{Entry, Event, View};
 use crate::model::{EventId, Image, Note, Op, Outcome, Relay, any_within, keywords, name, words};
 
 /// A page ends early once its values are this large.
@@ -25,13 +25,6 @@ const PAGE_BYTES: usize = 8 << 20;
 pub struct SetAsideChanges {
     pub redos: Arc<RedoService>,
     pub followers: Arc<Followers>,
-}
-
-/// The transactions that hold some of these events.
-fn holders<'a>(view: &View, ids: &'a RoaringTreemap) -> Result<impl Iterator<Item = Result<Entry>> + use<'a>> {
-    let events = ids.min().unwrap_or(0)..ids.max().map_or(0, |last| last + 1);
-    let entries = view.entries(Window { events, ..Window::default() })?;
-    Ok(entries.filter(|entry| entry.as_ref().map_or(true, |entry| any_within(ids, &entry.txn.events))))
 }
 
 fn describe(view: &View, place: &str, ledger: &Ledger, entry: &Entry, (id, event): (EventId, Event)) -> AsideChange {
@@ -161,7 +154,7 @@ impl SetAsideChanges {
         for (record, ledger) in targets.iter().filter(|(record, _)| record.progress.id >= start.0) {
             let mut ids = ledger.pending().ids();
             ids.remove_range(..view.horizon().event.max(if record.progress.id == start.0 { start.1 } else { 0 }));
-            for entry in holders(&view, &ids)? {
+            for entry in view.holders(&ids)? {
                 let entry = entry?;
                 for event in entry.events().filter(|event| event.as_ref().map_or(true, |(id, _)| ids.contains(*id))) {
                     let event = event?;
@@ -252,7 +245,7 @@ impl Replay<'_> {
             return Err(view.horizon().refusal("the journal no longer has some of these changes").hint(hint));
         }
         let mut rows = ids.clone();
-        for entry in holders(view, ids)? {
+        for entry in view.holders(ids)? {
             let txn = entry?.txn;
             for (id, note) in txn.notes.iter().filter(|(id, note)| !matches!(note, Note::Peer(_)) && rows.remove(*id)) {
                 let Note::Schema(change) = note else { continue };

@@ -72,10 +72,8 @@ impl Relapses {
             });
         }
         let ids = changes.ids();
-        let events = ids.min().unwrap_or(0)..ids.max().map_or(0, |last| last + 1);
-        for entry in view.entries(Window { events, ..Window::default() })? {
-            let txn = entry?.txn;
-            xids.extend(crate::model::any_within(&ids, &txn.events).then_some(txn.xid));
+        for entry in view.holders(&ids)? {
+            xids.insert(entry?.txn.xid);
         }
         Ok((changes, xids))
     }

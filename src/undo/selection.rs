@@ -12,7 +12,7 @@ use crate::doubt;
 use crate::error::{Code, Error, Result};
 use crate::jobs::PlanRequest;
 use crate::journal::{View, Window};
-use crate::model::{Oid, Op, Relay, any_within, keywords, words};
+use crate::model::{Oid, Op, Relay, any_within, enclosing, keywords, words};
 use crate::postgres::Session;
 use crate::select::{Rules, Selected, Selection, Selector, lock_tables, out_of_order, require_matches, version_tables};
 
@@ -46,7 +46,7 @@ fn require_harmless_twice(
             catalog.versions(table).last().is_some_and(|last| last.def.key.as_ref().is_some_and(|key| !key.deferrable));
         is_delta || !has_key || ruled.iter().any(|(own, _)| *own == table)
     };
-    let window = Window { events: ids.min().unwrap_or(0)..ids.max().map_or(0, |last| last + 1), ..Window::default() };
+    let window = Window { events: enclosing(&ids), ..Window::default() };
     for entry in view.entries_where(window, |span| span.activity.replicated && any_within(&ids, &span.events))? {
         let txn = entry?.txn;
         let has_deltas = || txn.relays().any(|(_, relay)| matches!(relay, Relay::Delivery(own) if own.has_deltas));
@@ -134,8 +134,7 @@ impl UndoService {
         )?;
 
         let ids = selected.changes.ids();
-        let window =
-            Window { events: ids.min().unwrap_or(0)..ids.max().map_or(0, |last| last + 1), ..Window::default() };
+        let window = Window { events: enclosing(&ids), ..Window::default() };
         let large_objects = doubt::large_objects(view, window, |id, _| ids.contains(id))?;
         if let Some(detail) = large_objects.as_ref().filter(|_| !request.skip_irreversible) {
             return Err(Error::refused(

@@ -15,7 +15,7 @@ use crate::error::{Code, Error, Result};
 use crate::jobs::Values;
 use crate::journal::{Event, Window};
 use crate::model::sql::literal;
-use crate::model::{Catalog, EventId, Note, Oid, Op, TableDef, Value, any_within, name, words};
+use crate::model::{Catalog, EventId, Note, Oid, Op, TableDef, Value, name, words};
 use crate::select::{Selection, resolve_tables};
 use life::Locator;
 
@@ -180,15 +180,12 @@ impl Reader<'_> {
         } else {
             ids.iter().take(request.limit + 1).collect()
         };
-        let events = wanted.min().unwrap_or(0)..wanted.max().map_or(0, |last| last + 1);
         let catalog = self.view.catalog();
         let mut found = Vec::new();
-        for entry in
-            self.view.entries_where(Window { events, ..Window::default() }, |span| any_within(&wanted, &span.events))?
-        {
+        for entry in self.view.holders(&wanted)? {
             let entry = entry?;
             let txn = &entry.txn;
-            for event in entry.events().take_while(|_| any_within(&wanted, &txn.events)) {
+            for event in entry.events() {
                 match event? {
                     (id, Event::Row(row)) if wanted.contains(id) => {
                         found.push((id, weight(&row), RowEvent { change: self.change(txn, id, &row), command: None }))

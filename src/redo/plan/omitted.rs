@@ -12,7 +12,7 @@ use super::position::Position;
 use crate::ddl::LeftOutTables;
 use crate::error::{Code, Error, Result};
 use crate::journal::{Event, View, Window};
-use crate::model::{ChangeSet, EventId, Note, Transaction, any_within, words};
+use crate::model::{ChangeSet, EventId, Note, Transaction, any_within, enclosing, words};
 use crate::repair::{SetAsideKind, SetAsideReason};
 use crate::select::{Predicates, Selected, Selector};
 
@@ -169,7 +169,7 @@ impl LeftOutWork {
         let all = absent | had;
         let mut lacking = BTreeSet::new();
         let mut having = BTreeSet::new();
-        concerns(view, all.min().unwrap_or(0)..all.max().map_or(0, |last| last + 1), |id, table, _| {
+        concerns(view, enclosing(&all), |id, table, _| {
             for (ids, tables) in [(absent, &mut lacking), (had, &mut having)] {
                 if ids.contains(id) && !tables.contains(table) {
                     tables.insert(table.to_owned());
