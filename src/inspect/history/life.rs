@@ -8,7 +8,7 @@ use roaring::RoaringTreemap;
 
 use crate::error::{Code, Error, Result};
 use crate::inspect::reader::Reader;
-use crate::journal::{Event, Sought, Span, Window, key_hash};
+use crate::journal::{Entry, Event, Sought, Span, Window, key_hash};
 use crate::model::{
     Catalog, ColumnDef, Encoding, EventId, Image, KeyDef, Layout, Oid, RowChange, TableDef, Transaction, Value,
     without_scale,
@@ -18,6 +18,8 @@ use crate::model::{
 const KEY_CHANGES: usize = 50;
 /// So many rows may have the values that were given in place of a key.
 const ROWS: usize = 10;
+/// The memory for transactions that a page would have to read again.
+const KEPT_BYTES: u64 = 16 << 20;
 const NUMERIC: Oid = 1700;
 
 /// Whether two texts are the same value of a type.
@@ -41,10 +43,31 @@ type Places = Option<Vec<(usize, Equality)>>;
 /// A selected change, with the places of the locator's columns in its images.
 struct RowMatch<'a> {
     id: EventId,
-    txn: &'a Transaction,
+    entry: &'a Entry,
     row: &'a RowChange,
     places: &'a [(usize, Equality)],
     encoding: Encoding,
+}
+
+/// A row's changes.
+#[derive(Default)]
+pub struct Life {
+    pub ids: RoaringTreemap,
+    /// The tables that they were made in.
+    pub homes: BTreeSet<Oid>,
+    /// The first of their transactions that were found, by the first event of each.
+    pub kept: BTreeMap<EventId, Entry>,
+    kept_bytes: u64,
+}
+
+impl Life {
+    fn note(&mut self, RowMatch { entry, row, .. }: &RowMatch) {
+        self.homes.insert(row.layout.table);
+        if self.kept_bytes < KEPT_BYTES {
+            self.kept_bytes += entry.weight_after(None);
+            self.kept.insert(entry.txn.events.start, (*entry).clone());
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -150,7 +173,7 @@ impl Search {
     }
 
     /// Where the row went with this change, or where it came from.
-    fn lead(&self, RowMatch { id, txn, row, places, .. }: &RowMatch, left: bool, key: &KeyDef) -> Option<Self> {
+    fn lead(&self, RowMatch { id, entry, row, places, .. }: &RowMatch, left: bool, key: &KeyDef) -> Option<Self> {
         let (image, events, direction) = match left {
             true => (row.after.as_ref()?, id + 1..EventId::MAX, Direction::Onward),
             false => (row.before.as_ref()?, 0..*id, Direction::Back),
@@ -159,7 +182,7 @@ impl Search {
             values: pick(image, places),
             events,
             follows: Some(direction),
-            shared: key.deferrable.then(|| (txn.events.clone(), image.clone())),
+            shared: key.deferrable.then(|| (entry.txn.events.clone(), image.clone())),
         })
     }
 }
@@ -187,7 +210,7 @@ impl Reader<'_> {
                     if let (id, Event::Row(row)) = &event?
                         && events.contains(id)
                         && let Some(places) = locator.places(row, *id, txn)
-                        && !visit(&RowMatch { id: *id, txn, row, places, encoding })
+                        && !visit(&RowMatch { id: *id, entry: &entry, row, places, encoding })
                     {
                         return Ok(());
                     }
@@ -219,19 +242,17 @@ impl Reader<'_> {
     }
 
     /// The changes under these values and, if they are of the `key`, under those that their rows had before and since.
-    /// Returns them with the tables that they were made in.
     pub(super) fn life(
         &mut self,
         locator: &mut Locator,
         values: Vec<Vec<Value>>,
         key: Option<&KeyDef>,
-    ) -> Result<(RoaringTreemap, BTreeSet<Oid>)> {
+    ) -> Result<Life> {
         let mut searches: Vec<_> = values
             .into_iter()
             .map(|values| Search { values, events: 0..EventId::MAX, follows: None, shared: None })
             .collect();
-        let mut ids = RoaringTreemap::new();
-        let mut homes = BTreeSet::new();
+        let mut life = Life::default();
         let mut passes = 0;
         while let Some(mut search) = searches.pop() {
             let mut found = RoaringTreemap::new();
@@ -244,13 +265,13 @@ impl Reader<'_> {
                     (found, leads) = Default::default();
                 }
                 found.insert(sighting.id);
-                homes.insert(sighting.row.layout.table);
+                life.note(sighting);
                 if had != has && leads.len() <= KEY_CHANGES {
                     leads.extend(key.and_then(|key| search.lead(sighting, had, key)));
                 }
                 has || search.follows != Some(Direction::Onward)
             })?;
-            ids |= found;
+            life.ids |= found;
             passes += leads.len();
             if passes > KEY_CHANGES {
                 self.warn([format!("the row is followed through only {KEY_CHANGES} changes of its key")]);
@@ -258,6 +279,6 @@ impl Reader<'_> {
                 searches.extend(leads);
             }
         }
-        Ok((ids, homes))
+        Ok(life)
     }
 }

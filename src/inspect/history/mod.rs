@@ -3,7 +3,7 @@
 mod key;
 mod life;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use roaring::RoaringTreemap;
 use serde::{Deserialize, Serialize};
@@ -13,11 +13,11 @@ use super::log::{Change, PAGE_BYTES, read_cursor, weight};
 use super::reader::Reader;
 use crate::error::{Code, Error, Result};
 use crate::jobs::Values;
-use crate::journal::{Event, Window};
+use crate::journal::{Entry, Event, Window};
 use crate::model::sql::literal;
-use crate::model::{Catalog, EventId, Note, Oid, Op, TableDef, Value, name, words};
+use crate::model::{Catalog, EventId, Note, Oid, Op, TableDef, Value, any_within, name, words};
 use crate::select::{Selection, resolve_tables};
-use life::Locator;
+use life::{Life, Locator};
 
 pub struct RowRequest {
     pub table: String,
@@ -142,7 +142,7 @@ impl Reader<'_> {
         if !own_key.is_empty() && own_key != names {
             keys = self.keys_of(&mut locator(&[&names[..], &own_key].concat()), &keys[0])?;
         }
-        let (mut ids, homes) =
+        let Life { mut ids, homes, kept, .. } =
             self.life(&mut locator(if own_key.is_empty() { &names } else { &own_key }), keys, top.key.as_ref())?;
         // A command on another partition never reached it.
         let tables = if homes.is_empty() { tables } else { homes };
@@ -161,14 +161,14 @@ impl Reader<'_> {
         }
         let mut history =
             RowHistory { table: top.qualified(), key, total: ids.len(), items: Vec::new(), next_cursor: None };
-        self.fill(&mut history, &tables, ids, request).map(|()| history)
+        self.fill(&mut history, &tables, (ids, kept), request).map(|()| history)
     }
 
     fn fill(
         &self,
         history: &mut RowHistory,
         tables: &BTreeSet<Oid>,
-        mut ids: RoaringTreemap,
+        (mut ids, mut kept): (RoaringTreemap, BTreeMap<EventId, Entry>),
         request: &RowRequest,
     ) -> Result<()> {
         match read_cursor(request.cursor.as_deref())? {
@@ -182,7 +182,10 @@ impl Reader<'_> {
         };
         let catalog = self.view.catalog();
         let mut found = Vec::new();
-        for entry in self.view.holders(&wanted)? {
+        kept.retain(|_, entry| any_within(&wanted, &entry.txn.events));
+        let mut unread = wanted.clone();
+        kept.values().for_each(|entry| _ = unread.remove_range(entry.txn.events.clone()));
+        for entry in kept.into_values().map(Ok).chain(self.view.holders(&unread)?) {
             let entry = entry?;
             let txn = &entry.txn;
             for event in entry.events() {
