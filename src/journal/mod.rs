@@ -18,6 +18,7 @@ mod history;
 mod horizon;
 mod index;
 mod keys;
+mod large_blocks;
 mod pins;
 mod reader;
 mod rewrite;

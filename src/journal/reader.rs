@@ -13,12 +13,9 @@ use super::damage::Quarantine;
 use super::frame::{Frame, Kind, damaged};
 use super::index::{Span, Window};
 use super::segment::{Commits, Summary};
-use super::{History, Horizon, Identity, Journal, rows};
+use super::{History, Horizon, Identity, Journal, large_blocks, rows};
 use crate::error::Result;
 use crate::model::{Catalog, EventId, Layout, Lsn, ObjectId, Oid, RowChange, Transaction, Xid, any_within, enclosing};
-
-/// A larger block holds a large value, and is not kept.
-const LARGEST_SHARED: u64 = 4 << 20;
 
 type Layouts = Arc<Vec<Arc<Layout>>>;
 
@@ -349,7 +346,8 @@ struct Group {
 impl Group {
     fn block(&self, offset: u64) -> Result<(Bytes, u64)> {
         let read = || {
-            let block = Frame::at(&self.file, offset).and_then(|frame| Ok((frame.body(&self.file)?, frame.end())));
+            let block = Frame::at(&self.file, offset)
+                .and_then(|frame| Ok((large_blocks::read(frame.plain, || frame.body(&self.file))?, frame.end())));
             block.map_err(|error| match self.journal.upgrade() {
                 Some(journal) => journal.met(error, self.segment, offset),
                 None => error,
@@ -357,7 +355,7 @@ impl Group {
         };
         match self.first_block.get() {
             _ if !self.bytes.contains(&offset) => Err(damaged(offset)),
-            _ if offset != self.bytes.start || self.weight > LARGEST_SHARED => read(),
+            _ if offset != self.bytes.start || self.weight > large_blocks::LARGE => read(),
             Some(block) => Ok(block.clone()),
             None => read().map(|block| self.first_block.get_or_init(|| block).clone()),
         }

@@ -24,6 +24,12 @@ fn a_value_of_50_mb_fits_in_the_memory_bound() {
         assert_eq!(digest(&db), before);
         assert!(walback.peak_mib() < 256, "{} MiB after {damage}", walback.peak_mib());
     }
+    std::thread::scope(|scope| {
+        for _ in 0..2 {
+            scope.spawn(|| walback.run(&["history", "file", "1", "--limit", "1"]).exits(0));
+        }
+    });
+    assert!(walback.peak_mib() < 256, "{} MiB with two readers", walback.peak_mib());
 }
 
 #[test]
