@@ -16,11 +16,15 @@ pub fn transaction() {
             walback.start();
             drained(&walback);
         });
-        let repair = seconds(|| undo::execute(&walback, &undo::preview(&walback, &xid)));
+        let mut plan = String::new();
+        let preview = seconds(|| plan = undo::preview(&walback, &xid));
+        let execution = seconds(|| undo::execute(&walback, &plan));
         assert_eq!(undo::digest(&db), sound);
-        println!("One UPDATE of {rows} rows: into the journal in {drain:.1} s, and undone in {repair:.1} s");
+        println!(
+            "One UPDATE of {rows} rows: into the journal in {drain:.1} s, previewed in {preview:.1} s, undone in {execution:.1} s"
+        );
         memory(&walback);
-        (drain, repair)
+        (drain, preview + execution)
     };
     let (small, large) = (measure(rows()), measure(10 * rows()));
     at_most("ratio of the times into the journal", large.0 / small.0, 12.0);
