@@ -146,7 +146,11 @@ impl TableDef {
 
     /// It is unprotected by the operator's own choice.
     pub fn is_left_out(&self) -> bool {
-        self.is_excluded() || self.obstacle.as_deref() == Some("it is unlogged")
+        self.is_excluded() || self.is_unlogged()
+    }
+
+    pub fn is_unlogged(&self) -> bool {
+        self.obstacle.as_deref() == Some("it is unlogged")
     }
 
     /// It holds rows, the operator wants it protected, and it is not.

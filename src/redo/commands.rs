@@ -23,7 +23,7 @@ use crate::model::sql::{Sql, sql};
 use crate::model::{ColumnDef, EventId, Note, Oid, Op, Relay, SchemaChange, Transaction, any_within, keywords, words};
 use crate::repair::{SetAsideKind, SetAsideReason};
 
-/// How long to wait for `serve` to copy a table that has just been rewritten.
+/// How long to wait for `serve` to copy a table that has just been rewritten, or logged.
 const COPY_WAIT: Duration = Duration::from_secs(20);
 
 fn stopped(code: Code, txn: &Transaction, title: String, detail: &str, mend: &str) -> Error {
@@ -34,7 +34,7 @@ fn stopped(code: Code, txn: &Transaction, title: String, detail: &str, mend: &st
 }
 
 impl Replay<'_> {
-    fn binder<'b>(&'b mut self, ledger: &'b Ledger, pending: Option<EventId>) -> TableBinder<'b> {
+    pub fn binder<'b>(&'b mut self, ledger: &'b Ledger, pending: Option<EventId>) -> TableBinder<'b> {
         let naming = self.source.naming(self.options, ledger, pending);
         TableBinder { session: &self.session, naming, deltas: &self.source.deltas, known: &mut self.bindings }
     }
@@ -110,6 +110,10 @@ impl Replay<'_> {
                         self.command(txn, *id, change, ledger)?;
                         self.note_command(txn, (*id, change), ledger)?;
                     }
+                    if !is_held {
+                        let tables: BTreeSet<Oid> = change.touched().collect();
+                        tables.into_iter().try_for_each(|table| self.reload(txn, (table, *id), ledger))?;
+                    }
                     self.rows_between(entry, after, ledger)?;
                 }
                 Note::Truncate(table) => {
@@ -146,7 +150,7 @@ impl Replay<'_> {
         Ok(())
     }
 
-    fn truncate(&mut self, txn: &Transaction, tables: &[Oid], ledger: &Ledger) -> Result<()> {
+    pub fn truncate(&mut self, txn: &Transaction, tables: &[Oid], ledger: &Ledger) -> Result<()> {
         let view = self.source.shapes.view.clone();
         let mut found = BTreeSet::new();
         for table in tables
@@ -300,7 +304,7 @@ impl Replay<'_> {
     }
 
     /// The first copy of a table since a transaction, and a view that holds all that the copy saw.
-    fn await_copy(&self, table: Oid, txn: &Transaction) -> Result<Option<(std::sync::Arc<TableCopy>, View)>> {
+    pub fn await_copy(&self, table: Oid, txn: &Transaction) -> Result<Option<(std::sync::Arc<TableCopy>, View)>> {
         let capture = &self.redos.capture;
         let started = Instant::now();
         loop {
@@ -363,7 +367,7 @@ impl Replay<'_> {
                 "run again once `walback status` shows a new copy, start from a later point",
             ));
         };
-        let work = Work::Values { at, binding: &binding, leaf, copy: &copy, columns: &columns };
+        let work = Work::Values { at, binding: &binding, leaf, copy: &copy, columns: Some(&columns) };
         let mut applied = self.apply(&work, ledger);
         if self.pairing.is_some() && applied.as_ref().err().is_none_or(|error| error.is(Code::ValuesUnknown)) {
             let mut rows = 0;

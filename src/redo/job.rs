@@ -7,7 +7,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::documents::RedoOptions;
 use super::doubts::lacked_large_objects;
-use super::plan::{Ledger, LeftOutWork, Mapping, Position, check_coverage, check_not_held};
+use super::plan::{Coverage, Ledger, LeftOutWork, Mapping, Position, check_coverage, check_not_held};
 use super::replay::{Replay, Source, end_at};
 use super::summary::survey;
 use super::{RedoService, mapped, missing, start};
@@ -93,7 +93,7 @@ impl RedoService {
         let (to, later) = end_at(&view, &from, stop)?;
         let mut groups =
             options.except.iter().map(|group| Selector::of_group(&view, group)).collect::<Result<Vec<_>>>()?;
-        let exposed = check_coverage(&view, (&from, &to), &groups, &options.scope)?;
+        let Coverage { exposed, reloads } = check_coverage(&view, (&from, &to), &options.extent(&groups))?;
         let mut evaluator = SqlEvaluator::new(self.capture.applier(), cancel);
         let is_reached = later.is_some() || matches!(stop, Some(Stop::Lsn(last)) if last <= view.position());
         let mut missing = missing::unseen_changes(&view, &options, &groups, |change| {
@@ -122,6 +122,12 @@ impl RedoService {
         let events = from.next..to.next;
         self.complete_omitted(&mut all, &view, &options, &ledger, &events)?;
         all.enter(&mut ledger, events.clone());
+        for time in reloads.iter().filter(|time| !from.held.contains(&time.end.xid)) {
+            time.check(&view, &ledger.unapplied())?;
+            let table = time.end.def.qualified();
+            warnings
+                .push(format!("{table} was unlogged on the way, so all its rows are replaced from a later table copy"));
+        }
         missing.extend(lacked_large_objects(&view, &options, Window { events, ..Window::default() }, &ledger.skipped)?);
         missing.extend(self.doubts(&view, &options, (&ledger.skipped, to.next), has_source, cancel)?);
         let options = RedoOptions { target: self.targets.hold_password(plan, &options.target)?, ..options };

@@ -18,6 +18,7 @@ pub mod peer;
 pub mod plan;
 pub mod points;
 mod records;
+mod reloading;
 mod replay;
 mod rows;
 mod samples;

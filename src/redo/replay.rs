@@ -15,7 +15,9 @@ use super::documents::RedoOptions;
 use super::peer::Pairing;
 use super::peer::plan::Winners;
 use super::plan::fold::{Context, Mode, RedoFold};
-use super::plan::{Binding, DivergedRows, LaterCopy, Ledger, LeftOutWork, Mapping, Naming, Position, shapes_since};
+use super::plan::{
+    Binding, DivergedRows, Extent, LaterCopy, Ledger, LeftOutWork, Mapping, Naming, Position, shapes_since,
+};
 use super::records::{Progress, Record};
 use super::{RedoService, start, target};
 use crate::apply::{Conversions, Stage};
@@ -34,13 +36,13 @@ pub enum Work<'a> {
     /// Whole transactions, or some events of one.
     Live(&'a [Entry], Range<EventId>),
     Retry(&'a ChangeSet),
-    /// A table's values in some columns, just after the rewrite with this id.
+    /// A table's values in some columns, just after the command with this id. Without columns, they are rows to insert.
     Values {
         at: EventId,
         binding: &'a Rc<Binding>,
         leaf: Oid,
         copy: &'a LaterCopy<'a>,
-        columns: &'a [usize],
+        columns: Option<&'a [usize]>,
     },
 }
 
@@ -471,6 +473,11 @@ impl RedoOptions {
     /// The target should have the source's tables under their own names.
     pub fn is_whole(&self) -> bool {
         self.map.tables.is_empty() && self.scope == Default::default()
+    }
+
+    pub fn extent<'a>(&'a self, groups: &'a [Selector]) -> Extent<'a> {
+        let is_mirror = self.map.tables.is_empty() && self.two_way.is_none() && self.ddl == Ddl::On;
+        Extent { groups, scope: &self.scope, is_mirror }
     }
 
     /// What a follower leaves out for as long as it lives.

@@ -12,7 +12,7 @@ use super::bindings::{Bindings, TableBinder};
 use super::peer::plan::Winner;
 use super::peer::{Reconciled, paired};
 use super::plan::fold::{Context, Mode, RedoFold};
-use super::plan::{Binding, DivergedRows, Ledger, Route};
+use super::plan::{Binding, Disposition, DivergedRows, Ledger, Route, Row};
 use super::replay::{Replay, Work};
 use super::{mapped, target};
 use crate::apply::{Locking, Repairs, Table, Violation};
@@ -122,8 +122,9 @@ impl Replay<'_> {
         let mut context =
             Context { shapes: &self.source.shapes, target_catalog: &mut target_catalog, diverged, peer_writes };
         if let Work::Values { binding, leaf, copy, columns, .. } = work {
-            copy.rows(&self.redos.scratch, &mut |image| {
-                fold.take_values(&mut context, binding, *leaf, &image, columns)
+            copy.rows(&self.redos.scratch, &mut |image| match columns {
+                Some(columns) => fold.take_values(&mut context, binding, *leaf, &image, columns),
+                None => fold.add(binding, Row::inserted(&image, Disposition::Apply)),
             })?;
         } else if let Work::Live(entries, events) = work {
             for entry in entries.iter() {
@@ -211,7 +212,7 @@ impl Replay<'_> {
             if let Work::Values { .. } = work {
                 return Err(Error::refused(
                     Code::ValuesUnknown,
-                    format!("the values that a rewrite gave {} do not fit the target", first.reason.object),
+                    format!("the values from a later copy of {} do not fit the target", first.reason.object),
                 )
                 .detail(&first.reason.reason)
                 .hint("make the target's rows the source's, or leave the table out with --except"));

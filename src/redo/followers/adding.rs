@@ -116,7 +116,7 @@ impl Followers {
         let mut evaluator = SqlEvaluator::new(self.redos.capture.applier(), cancel);
         let mut groups =
             options.except.iter().map(|group| Selector::of_group(&view, group)).collect::<Result<Vec<_>>>()?;
-        check_coverage(&view, (&from, &end_at(&view, &from, None)?.0), &groups, &options.scope)?;
+        check_coverage(&view, (&from, &end_at(&view, &from, None)?.0), &options.extent(&groups))?;
         groups
             .iter_mut()
             .try_for_each(|group| check_not_held(&view, group, (&from, &replay.ledger), &mut evaluator).map(drop))?;

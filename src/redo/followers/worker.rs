@@ -64,7 +64,7 @@ fn way(
     options: &RedoOptions,
 ) -> Result<(Position, bool)> {
     let (to, later) = end_at(view, from, Some(stop))?;
-    let Err(error) = check_coverage(view, (from, &to), groups, &options.scope) else {
+    let Err(error) = check_coverage(view, (from, &to), &options.extent(groups)) else {
         return Ok((to, later.is_some()));
     };
     let gap = view
@@ -75,7 +75,7 @@ fn way(
         .find(|lsn| (from.lsn..to.lsn).contains(lsn))
         .ok_or(error.clone())?;
     let (short, _) = end_at(view, from, Some(Stop::Lsn(Lsn(gap.0 - 1))))?;
-    check_coverage(view, (from, &short), groups, &options.scope)?;
+    check_coverage(view, (from, &short), &options.extent(groups))?;
     if short.next > from.next { Ok((short, false)) } else { Err(error) }
 }
 

@@ -2,6 +2,7 @@
 
 use super::naming::FollowerScope;
 use super::position::Position;
+use super::unlogged::UnloggedTime;
 use crate::error::{Code, Error, Result};
 use crate::journal::{View, Window};
 use crate::model::{Lsn, ObjectId, Oid, Version, keywords, time};
@@ -23,13 +24,40 @@ fn was_empty(view: &View, versions: &[Version], until: &Version) -> Result<bool>
     Ok(true)
 }
 
-/// Checks the way from one position to another. Returns the tables on it that have never been protected.
-pub fn check_coverage(
-    view: &View,
-    (from, to): (&Position, &Position),
-    groups: &[Selector],
-    scope: &FollowerScope,
-) -> Result<Vec<Oid>> {
+/// What a redo is to bring to its target.
+pub struct Extent<'a> {
+    pub groups: &'a [Selector],
+    pub scope: &'a FollowerScope,
+    /// The target's tables are the source's, and nobody else writes them.
+    pub is_mirror: bool,
+}
+
+impl Extent<'_> {
+    pub fn includes(&self, view: &View, table: Oid) -> bool {
+        !self.groups.iter().any(|group| group.include.covers_table(table))
+            && self.scope.includes(&view.catalog().objects, ObjectId::relation(table))
+    }
+
+    /// Whether the target may take a table's rows from the copy after this time, on its way to a position.
+    fn may_reload(&self, view: &View, time: &UnloggedTime, to: &Position) -> Result<bool> {
+        for group in self.groups {
+            if time.is_reached_by(view, &group.include)? {
+                return Ok(false);
+            }
+        }
+        Ok(self.is_mirror && time.end.since < to.next)
+    }
+}
+
+pub struct Coverage<'a> {
+    /// The tables that have never been protected.
+    pub exposed: Vec<Oid>,
+    /// After each of these, a table's rows come from a copy.
+    pub reloads: Vec<UnloggedTime<'a>>,
+}
+
+/// Checks the way from one position to another.
+pub fn check_coverage<'a>(view: &'a View, (from, to): (&Position, &Position), extent: &Extent) -> Result<Coverage<'a>> {
     let identity = view.identity();
     if from.next < view.horizon().event || from.lsn < view.horizon().lsn.max(view.horizon().unbroken_from) {
         return Err(view
@@ -52,20 +80,25 @@ pub fn check_coverage(
             .detail(format!("changes between LSN {} and {} are missing: {}", gap.from_lsn, gap.to_lsn, gap.reason))
             .hint(format!("stop before it with --stop-at {}, or start from a later copy", before(gap.from_lsn))));
     }
-    let mut exposed = Vec::new();
+    let (mut exposed, mut reloads) = (Vec::new(), Vec::new());
     for versions in view.catalog().all() {
         let table = &versions[versions.len() - 1].def;
-        if table.partitioned
-            || groups.iter().any(|group| group.include.covers_table(table.oid))
-            || !scope.includes(&view.catalog().objects, ObjectId::relation(table.oid))
-        {
+        if table.partitioned || !extent.includes(view, table.oid) {
             continue;
+        }
+        let earlier = reloads.len();
+        for time in UnloggedTime::all(versions).filter(|time| time.end.since >= from.next) {
+            if extent.may_reload(view, &time, to)? {
+                reloads.push(time);
+            }
         }
         for (at, version) in versions.iter().enumerate() {
             let next = versions.get(at + 1);
             let relisted =
                 |next: &Version| version.def.membership.zip(next.def.membership).is_some_and(|(a, b)| a != b);
-            let uncovered = !version.dropped && (version.def.membership.is_none() || next.is_some_and(relisted));
+            let uncovered = !version.dropped
+                && (version.def.membership.is_none() || next.is_some_and(relisted))
+                && !reloads[earlier..].iter().any(|time| time.includes(version));
             if !uncovered || version.since >= to.next || next.is_some_and(|next| next.since < from.next) {
                 continue;
             }
@@ -87,5 +120,5 @@ pub fn check_coverage(
                 )));
         }
     }
-    Ok(exposed)
+    Ok(Coverage { exposed, reloads })
 }

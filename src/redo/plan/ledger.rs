@@ -88,6 +88,14 @@ impl Ledger {
         all
     }
 
+    /// All that the target has come past without it.
+    pub fn unapplied(&self) -> ChangeSet {
+        let mut all = self.pending();
+        all.extend(&self.skipped);
+        all.extend(&self.discarded);
+        all
+    }
+
     pub fn reason(&self, id: EventId) -> Option<&SetAsideReason> {
         self.aside.iter().find(|(_, changes)| changes.touches(id)).map(|(reason, _)| reason)
     }
@@ -103,7 +111,7 @@ impl Ledger {
         let mut rest = ChangeSet::default();
         rest.insert_range(txn.events.clone());
         let mut rest = within.unwrap_or(&rest).restricted_to(&ids);
-        [&self.skipped, &self.discarded, &self.pending()].into_iter().for_each(|known| rest.remove(known));
+        rest.remove(&self.unapplied());
         if !rest.is_empty() {
             self.aside_for(&SetAsideReason::new(
                 SetAsideKind::Transaction,

@@ -17,9 +17,10 @@ mod position;
 mod row;
 mod schema_command;
 mod target_objects;
+mod unlogged;
 
 pub use binding::{Binding, Computed, Feed, Route, TargetTable};
-pub use coverage::check_coverage;
+pub use coverage::{Coverage, Extent, check_coverage};
 pub use diverged::{DivergedRows, shapes_since};
 pub use later_copy::LaterCopy;
 pub use ledger::Ledger;
@@ -30,3 +31,4 @@ pub use position::Position;
 pub use row::{Call, Disposition, Row};
 pub use schema_command::Command;
 pub use target_objects::Search;
+pub use unlogged::UnloggedTime;

@@ -55,7 +55,7 @@ pub fn check_not_held(
     let end = if position.held.is_empty() { position.next } else { view.end() };
     let mut found = matches(view, group, 0..end, asks)?.changes;
     let any = !found.is_empty();
-    [&ledger.skipped, &ledger.discarded, &ledger.pending()].into_iter().for_each(|absent| found.remove(absent));
+    found.remove(&ledger.unapplied());
     let ids = found.ids();
     let mut xids = Vec::new();
     for entry in view.entries(Window { events: ids.min().unwrap_or(end)..end, ..Window::default() })? {

@@ -87,9 +87,10 @@ fn a_table_can_be_unlogged_for_a_bulk_load() {
         "alter table other set unlogged; delete from other; alter table other set logged; create table made ()",
     );
     walback.undo(&["--xid", &within]).exits(3).says(&["public.other was not protected"]);
-    // Neither repair can know what was written in between.
+    // An undo cannot know what was written in between.
     walback.undo(&["--xid", &earlier]).exits(3).says(&["Load; set", "not protected"]);
-    assert_ne!(walback.redo(&copy, &[]).says(&["Load; set"]).code, 0);
+    walback.redo(&copy, &[]).exits(0);
+    assert_same(&copy.everything(), &db.everything());
 }
 
 #[test]

@@ -10,6 +10,7 @@ mod points;
 mod set_aside;
 mod starts;
 pub mod two_way;
+mod unlogged;
 
 use std::process::Stdio;
 

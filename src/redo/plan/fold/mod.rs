@@ -417,12 +417,17 @@ impl RedoFold {
             for column in columns {
                 row.write(*column, (&None, &image[*column]), Disposition::Apply, false);
             }
-            let id = self.store.allocate();
-            self.store.save(id, &Row { binding: binding.index, ..row })?;
-            self.rows.entry(binding.index).or_default().insert(id);
-            self.bindings.entry(binding.index).or_insert_with(|| binding.clone());
+            self.add(binding, row)?;
         }
         Ok(())
+    }
+
+    /// For a write that no event stands for.
+    pub fn add(&mut self, binding: &Rc<Binding>, row: Row) -> Result<()> {
+        let id = self.store.allocate();
+        self.rows.entry(binding.index).or_default().insert(id);
+        self.bindings.entry(binding.index).or_insert_with(|| binding.clone());
+        self.store.save(id, &Row { binding: binding.index, ..row })
     }
 
     pub fn row(&mut self, id: RowId) -> Result<Row> {
