@@ -69,7 +69,20 @@ pub fn holds_password(text: &str) -> bool {
 pub fn shell_word(text: &str) -> String {
     let plain =
         !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.,=/:@".contains(&byte));
-    if plain { text.to_owned() } else { format!("'{}'", text.replace('\'', "'\\''")) }
+    let quoted = |text: &str| format!("'{}'", text.replace('\'', "'\\''"));
+    if plain {
+        text.to_owned()
+    } else if text.contains(|own: char| own.is_ascii_control()) {
+        // On one line, or indenting and pasting would change it. Not every `sh` knows $'…'.
+        let escape = |own: char| match own {
+            '\n' => r"\n".to_owned(),
+            _ if own == '\\' || own.is_ascii_control() => format!(r"\0{:03o}", own as u8),
+            _ => own.to_string(),
+        };
+        format!("\"$(printf %b {})\"", quoted(&text.chars().map(escape).collect::<String>()))
+    } else {
+        quoted(text)
+    }
 }
 
 /// The flag that leaves a table out, ready to paste.
@@ -87,6 +100,15 @@ mod tests {
         let pairs: Vec<_> = pairs.iter().map(|(k, v)| (k.as_str(), v.as_str())).collect();
         assert_eq!(pairs, [("table", "doc"), ("where", "name = 'a b'"), ("empty", ""), ("x", "a b")]);
         assert!(parse("a='b").is_err() && parse("a=b c").is_err() && parse("a b=c").is_err());
+    }
+
+    #[test]
+    fn a_shell_reads_a_word_back_from_one_line() {
+        for text in ["plain", "", "it's $HOME \\n", "s <> 'a\n1\r\t\\n %s \\c é' `x`"] {
+            let word = shell_word(text);
+            let read = std::process::Command::new("sh").args(["-c", &format!("printf %s {word}")]).output().unwrap();
+            assert_eq!((&read.stdout[..], word.lines().count()), (text.as_bytes(), 1), "{word}");
+        }
     }
 
     #[test]
