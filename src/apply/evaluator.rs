@@ -29,7 +29,8 @@ pub struct SqlEvaluator<'a> {
 /// A SQL function `(before, bad, current)` of a table's row type.
 pub struct Resolver(Sql);
 
-/// The images in `$1`, with their 1-based positions, as typed columns. NULL images are left out.
+/// The images in `$1`, with their 1-based positions, as typed columns. NULL images are left out, by a test that the planner
+/// expects most to pass: expecting one row, it would join them to each other in nested loops.
 pub(super) fn typed_rows(shape: &TableShape, metadata: &TableMetadata) -> Sql {
     let cast = |(at, column): (usize, &crate::model::ColumnDef)| {
         let metadata = metadata.column(&column.name);
@@ -37,7 +38,7 @@ pub(super) fn typed_rows(shape: &TableShape, metadata: &TableMetadata) -> Sql {
     };
     sql!(
         "select *{} from (select walback_n{} from json_array_elements($1::text::json) with ordinality i(image, walback_n)
-         where json_typeof(image) = 'array' offset 0) typed",
+         where json_typeof(image) <> 'null' offset 0) typed",
         metadata.generated(|_| true),
         shape.columns.iter().enumerate().map(cast).collect::<Sql>()
     )

@@ -96,3 +96,21 @@ fn values_cannot_drive_the_terminal() {
         assert!(!ran.says(&[r"gone\nline"]).stdout.contains('\x1b'));
     }
 }
+
+#[test]
+fn the_two_sides_of_many_changes_are_paired_without_a_nested_loop() {
+    let cluster =
+        crate::support::server("shared_preload_libraries = auto_explain\nauto_explain.log_nested_statements = on");
+    let db = crate::support::Db::create(
+        &cluster,
+        "live",
+        "create table t as select id, 10 as v from generate_series(1, 500) id",
+    );
+    let walback = crate::support::Walback::protect(&db);
+    let bad = db.commit("update t set v = case when id <= 7 then 1 else 9 end");
+    db.psql("alter database live set auto_explain.log_min_duration = 0");
+    assert_eq!(walback.undo(&["--xid", &bad, "--where", "new.v < old.v / 2"]).exits(0).json()["rows"], 7);
+    let log = std::fs::read_to_string(cluster.dir.path().join("postgres.log")).unwrap();
+    let joins = |kind: &str| log.lines().filter(|line| line.contains(kind) && line.contains("old.walback_n")).count();
+    assert_eq!((joins("Hash Cond") + joins("Merge Cond") > 0, joins("Join Filter")), (true, 0));
+}
