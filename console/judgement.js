@@ -33,7 +33,8 @@ export const writerWait = ({ writer_wait: wait }) =>
   div(
     "notice",
     `Writers would wait for roughly ${Math.round(wait.milliseconds / 1000)} s. `,
-    wait.batched_command !== null && "In batches they hardly wait: ",
+    wait.batched_command !== null &&
+      `In batches they hardly wait${wait.batched_command.includes(" --columns-last") ? ", with restored columns last" : ""}: `,
     wait.batched_command !== null && h("code", {}, wait.batched_command),
   );
 

@@ -96,8 +96,18 @@ end loop; end",
         sql
     }
 
+    fn supplies_deferrable(&self) -> bool {
+        self.metadata
+            .in_force()
+            .any(|own| own.kind == ConstraintKind::Unique && own.deferrable && self.supplies(&own.own))
+    }
+
+    /// Whether any number of its rows may have to be written together, as each takes another's unique value.
+    pub fn is_tied(&self) -> bool {
+        self.reinserts > 0 || !self.updates.is_empty() && self.supplies_deferrable()
+    }
+
     fn lock_reason(&self) -> Option<&'static str> {
-        let unchecked = |c: &&Constraint| c.kind == ConstraintKind::Unique && c.deferrable && self.supplies(&c.own);
         if !self.silenced.is_empty() {
             Some("its ALWAYS or REPLICA triggers and rules must not fire again")
         } else if self.reinserts > 0 {
@@ -105,10 +115,7 @@ end loop; end",
         } else if self.shape.routing.iter().any(|column| self.changed[*column]) {
             Some("rows move between partitions, and a waiting UPDATE would fail")
         } else {
-            self.metadata
-                .in_force()
-                .find(unchecked)
-                .map(|_| "a deferrable constraint must be checked with no writer in flight")
+            self.supplies_deferrable().then_some("a deferrable constraint must be checked with no writer in flight")
         }
     }
 

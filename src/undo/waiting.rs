@@ -75,6 +75,7 @@ impl UndoSession<'_> {
         let is_offered = milliseconds > LONG_MILLISECONDS
             && request.batch_rows.is_none()
             && self.undos.source.has_every_transaction()
+            && !self.stage.active().any(|table| table.is_tied())
             && self.obstacle_to_batches().is_none();
         let batched = || {
             let most = (rows * LONG_MILLISECONDS / 10 / milliseconds).max(1);

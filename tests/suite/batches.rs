@@ -115,8 +115,17 @@ fn a_preview_offers_batches_where_writers_would_wait_long() {
         json!({"milliseconds": 0, "batched_command": null})
     );
 
+    db.psql("alter table t add constraint once unique (a) deferrable");
+    let shifted = wait(&db.commit("update t set a = a + 1 where id > 2"));
+    assert!(shifted["milliseconds"].as_u64() > Some(1000) && shifted["batched_command"].is_null(), "{shifted}");
+    db.psql("alter table t drop constraint once");
+
     let (wanted, bad) = (db.rows("(select id, a, b from t)"), db.commit("alter table t drop a"));
-    walback.run(&["undo", "--xid", &bad]).exits(0).says(&["Writers would wait", "--columns-last", "--batch-rows"]);
+    walback.run(&["undo", "--xid", &bad]).exits(0).says(&[
+        "Writers would wait",
+        "with restored columns last",
+        "--batch-rows",
+    ]);
     let command = wait(&bad)["batched_command"].as_str().unwrap().to_owned();
     let job = walback.undo(&command.split(' ').skip(2).collect::<Vec<_>>()).exits(0).json();
     assert!(job["progress"]["batches"].as_u64() > Some(10), "{job:#}");

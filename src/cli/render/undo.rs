@@ -146,7 +146,10 @@ pub(super) fn plan_under(plan: &Plan, title: String, listed_by: &str) -> String 
     if let Some(wait) = evaluation.writer_wait.as_ref().filter(|wait| wait.milliseconds >= 500) {
         let seconds = (wait.milliseconds + 500) / 1000;
         parts.push(format!("Writers would wait for roughly {seconds} s; a dry run measures it."));
-        parts.extend(wait.batched_command.clone().map(|command| section("In batches they hardly wait:", command)));
+        parts.extend(wait.batched_command.clone().map(|command| {
+            let caveat = if command.contains(" --columns-last") { ", with restored columns last" } else { "" };
+            section(&format!("In batches they hardly wait{caveat}:"), command)
+        }));
     }
     parts.push(section("What each --on-conflict would do:", policies));
     lines("\n\n", parts)
