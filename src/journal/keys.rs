@@ -15,7 +15,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::frame::{self, Frame, Kind, sound};
 use super::{Span, View};
 use crate::error::Result;
-use crate::model::{Catalog, EventId, Layout, Oid, RowChange, Value, Version, without_scale};
+use crate::model::{Catalog, EventId, Layout, Oid, RowChange, Value, without_scale};
 
 /// A span with more gets no list, which would have to be in memory whole.
 const MOST_KEYS: usize = 4 << 20;
@@ -208,17 +208,11 @@ impl FollowedKeys {
 
     /// For a table of a span. Its keys must read now as they did then.
     pub fn sought(&self, catalog: &Catalog, (table, top): (Oid, Oid), span: &Span) -> Sought<'_> {
-        let key = |version: &Version| {
-            let columns = version.def.key.iter().flat_map(|key| &key.columns);
-            columns.map(|number| version.def.column(*number).map(|own| (*number, own.type_id))).collect::<Vec<_>>()
-        };
-        let stays =
-            |pair: &[Version]| pair[1].rewritten.is_empty() && !pair[1].dropped && key(&pair[0]) == key(&pair[1]);
         let versions = catalog.versions_from(table, span.events.start);
+        let stays = versions.last().is_some_and(|last| !last.dropped)
+            && [table, top].iter().all(|own| catalog.next_identity(*own, span.events.start).is_none());
         match self.tables.get(&top) {
-            Some(Some((names, hashes))) if !versions.is_empty() && versions.windows(2).all(stays) => {
-                Sought::Keys(names.clone(), hashes)
-            }
+            Some(Some((names, hashes))) if stays => Sought::Keys(names.clone(), hashes),
             _ => Sought::Everything,
         }
     }

@@ -222,6 +222,32 @@ impl Version {
         })
     }
 
+    /// Those, and the columns in which a label or a field has another name from this version on.
+    pub fn respelled<'a>(&'a self, before: &'a Self) -> impl Iterator<Item = &'a ColumnDef> {
+        let has_lost_a_fact = |old: &&ColumnDef| {
+            self.def
+                .column(old.number)
+                .is_some_and(|new| old.type_facts.iter().any(|own| !new.type_facts.contains(own)))
+        };
+        self.altered(before).chain(before.def.columns.iter().filter(has_lost_a_fact))
+    }
+
+    /// Whether each row is known by the same text as before: that of its key, or without one that of all its columns.
+    fn keeps_identity(&self, before: &Self) -> bool {
+        let telling = |def: &TableDef| match &def.key {
+            Some(key) => key.columns.clone(),
+            None => def.columns.iter().map(|column| column.number).collect(),
+        };
+        let columns = telling(&self.def);
+        let prints_alike = |number: &i16| {
+            let mut both = before.def.column(*number).zip(self.def.column(*number)).into_iter();
+            both.all(|(old, new)| old.type_id == new.type_id || new.keeps_text_of(old))
+        };
+        columns == telling(&before.def)
+            && columns.iter().all(prints_alike)
+            && self.respelled(before).all(|old| !columns.contains(&old.number))
+    }
+
     pub fn rewrite_of(&self, column: i16) -> Option<&Retyping> {
         self.rewritten.iter().find(|(number, _)| *number == column).map(|(_, how)| how)
     }
@@ -398,6 +424,12 @@ impl Catalog {
     pub fn versions_from(&self, table: Oid, id: EventId) -> &[Version] {
         let versions = self.versions(table);
         versions.partition_point(|version| version.since <= id).checked_sub(1).map_or(&[], |at| &versions[at..])
+    }
+
+    /// The first version after an event from which a table's rows are known by another text.
+    pub fn next_identity(&self, table: Oid, id: EventId) -> Option<&Version> {
+        let pairs = self.versions(table).windows(2).filter(|pair| pair[1].since > id);
+        pairs.filter(|pair| !pair[1].keeps_identity(&pair[0])).map(|pair| &pair[1]).next()
     }
 
     /// The definition in force at an event, or else the first.

@@ -51,3 +51,43 @@ fn a_conflict_and_a_purge_are_found_among_other_work() {
     walback.undo(&["--xid", &rewritten]).exits(3).says(&["conflicts"]);
     walback.undo(&["--xid", &purged]).exits(3).says(&["lost every row that was damaged"]);
 }
+
+const REGIONS: &str = "create type region as enum ('eu', 'us');
+    create table item (region region, id int, price int, amount int, total int, primary key (region, id));
+    insert into item values ('eu', 1, 100, 1, 100);
+    create procedure other_work() language plpgsql as $$ begin for n in 1..2100 loop
+      insert into item values ('us', n); delete from item where id = n and region = 'us'; commit;
+    end loop; end $$";
+const RENAME: &str = "alter type region rename value 'eu' to 'emea'";
+
+#[test]
+fn a_label_in_the_key_that_is_renamed_hides_no_conflict() {
+    let Rig { walback, db, cluster: _cluster } = Rig::new(REGIONS);
+    let bad = db.commit("update item set price = 0");
+    spread_out(&db, &["select", "update item set price = 50; update item set price = 0", RENAME]);
+    walback.undo(&["--xid", &bad]).exits(3).says(&["cell_changed"]);
+    walback.run(&["history", "item", "emea", "1"]).exits(0).says(&["values of region or their spelling"]);
+    let erase = || walback.run(&["erase", "item", "emea", "1", "--execute", "--yes"]).says(&["when it got other keys"]);
+    erase().exits(3);
+    db.psql("delete from item");
+    erase().exits(4);
+}
+
+#[test]
+fn a_key_that_changes_without_a_row_change_hides_no_doubt() {
+    let total = "create function total() returns trigger language plpgsql as 'begin new.total := new.price * new.amount; return new; end';
+        create trigger total before update of amount on item for each row execute function total()";
+    let keyless = "alter table item drop constraint item_pkey";
+    for (setup, change) in [
+        ("", RENAME),
+        ("", "alter table item alter id type bigint using id + 10000"),
+        ("", &format!("{keyless}, add primary key (id, region)")),
+        (keyless, "alter table item add note text"),
+    ] {
+        let Rig { walback, db, cluster: _cluster } = Rig::new(&format!("{REGIONS}; {total}; {setup}"));
+        let bad = db.commit("update item set price = 7");
+        db.psql(change);
+        spread_out(&db, &["update item set amount = 2"]);
+        walback.undo(&["--xid", &bad]).exits(3).says(&["derived_value"]);
+    }
+}

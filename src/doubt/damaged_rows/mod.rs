@@ -27,7 +27,11 @@ const INSERTED: u64 = 1;
 const MEMORY: usize = 4 << 20;
 
 fn bit(column: &ColumnDef) -> u64 {
-    2 << (column.number as u64 % 63)
+    bit_of(column.number)
+}
+
+fn bit_of(number: i16) -> u64 {
+    2 << (number as u64 % 63)
 }
 
 /// What the selection did to one top table.
@@ -44,6 +48,25 @@ struct Damage {
     purges: Vec<(Xid, u64)>,
     was_updated_later: bool,
     has_moved_keys: bool,
+    /// The tables of its tree in which rows have got marks, and the event from which those no longer find their rows.
+    marked: BTreeSet<Oid>,
+    unmarked_from: Option<EventId>,
+}
+
+impl Damage {
+    fn note_mark(&mut self, catalog: &Catalog, row: &SentRow) {
+        let leaf = row.change.layout.table;
+        if self.marked.insert(leaf) {
+            let changes = [leaf, row.top.oid].into_iter().filter_map(|table| catalog.next_identity(table, row.id));
+            self.unmarked_from = changes.map(|version| version.since).chain(self.unmarked_from).min();
+        }
+    }
+
+    /// Once keys have changed without a row change, any row may be a damaged one.
+    fn possible_marks(&self, at: EventId) -> u64 {
+        let is_lost = self.rows > 0 && self.unmarked_from.is_some_and(|from| from < at);
+        self.columns.iter().filter(|_| is_lost).fold(0, |marks, number| marks | bit_of(*number))
+    }
 }
 
 /// What is kept of the damaged rows, once some later transaction has made that necessary.
@@ -249,6 +272,7 @@ impl DamagedRows {
         view.may_hold(span, |table| match self.root(catalog, table, at) {
             root if root != catalog.root_at(table, at) => Sought::Everything,
             root if !self.tables.contains_key(&root) || !followed.keys.has_any(root) => Sought::Nothing,
+            root if self.tables[&root].unmarked_from.is_some() => Sought::Everything,
             root => followed.keys.sought(catalog, (table, root), span),
         })
     }
@@ -293,6 +317,7 @@ impl DamagedRows {
         }
         if let Some(after) = row.change.after.as_ref().filter(|_| marks != 0) {
             followed.marks.set(row.identity(after), marks)?;
+            damage.note_mark(catalog, row);
             followed.keys.add(table, || {
                 let names = row.top.key_names();
                 let values: Vec<_> = names.iter().map(|name| row.named(after, name)).collect::<Option<_>>()?;
@@ -305,6 +330,7 @@ impl DamagedRows {
         if is_selected {
             self.note_values(row)
         } else if is_later {
+            let had = if before.is_some() { had | damage.possible_marks(row.id) } else { had };
             self.find_derived(catalog, (txn, row), had, found);
             self.judge(catalog, (txn, row), had, found)
         } else {

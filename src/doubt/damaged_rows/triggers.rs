@@ -28,6 +28,9 @@ impl DamagedRows {
                 code.lookups.iter().filter(|(column, _)| def.column_named(column).is_some()).collect();
             let mut is_hit = lookups.is_empty() || damage.is_emptied;
             for (column, own) in lookups {
+                let mut since =
+                    catalog.versions_from(*read, self.start).windows(2).filter(|pair| pair[1].since < row.id);
+                is_hit |= since.any(|pair| pair[1].respelled(&pair[0]).any(|old| old.name == *column));
                 for value in row.images().filter_map(|image| row.named(image, own)) {
                     is_hit |= followed.values.get(value_key(*read, column, value))? != 0;
                 }
@@ -50,8 +53,10 @@ impl DamagedRows {
             followed.references.iter().zip(0_u128..).filter(|(reference, _)| reference.child == row.top.oid)
         {
             let old = row.change.before.as_ref().and_then(|before| row.link(before, &reference.columns));
+            let parent = self.tables.get(&reference.parent);
+            let is_unknown = parent.is_some_and(|damage| damage.has_moved_keys && damage.possible_marks(row.id) != 0);
             if let Some(new) = row.link(after, &reference.columns).filter(|new| old != Some(*new))
-                && followed.values.get(new ^ n)? != 0
+                && (is_unknown || followed.values.get(new ^ n)? != 0)
             {
                 let problem = format!(
                     "later referred to keys that the work which is left out gave to rows of {}",

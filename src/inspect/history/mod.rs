@@ -80,6 +80,21 @@ fn command(catalog: &Catalog, tables: &BTreeSet<Oid>, id: EventId, note: &Note) 
     }
 }
 
+/// A row is not followed through a command that gives these columns other values, or another spelling.
+fn respellings(catalog: &Catalog, tables: &BTreeSet<Oid>, names: &[String]) -> BTreeSet<String> {
+    let mut warnings = BTreeSet::new();
+    for pair in tables.iter().flat_map(|table| catalog.versions(*table).windows(2)) {
+        let respelled = pair[1].respelled(&pair[0]).map(|old| catalog.column_name(pair[1].def.oid, old.number));
+        warnings.extend(respelled.filter(|name| names.contains(name)).map(|name| {
+            format!(
+                "transaction {} may have changed the values of {name} or their spelling; the row's earlier changes are under the value that it had then",
+                pair[1].xid
+            )
+        }));
+    }
+    warnings
+}
+
 impl Reader<'_> {
     pub fn named_row(&self, table: &str, typed: &[String]) -> Result<NamedRow> {
         let catalog = self.view.catalog();
@@ -137,6 +152,7 @@ impl Reader<'_> {
             .collect();
         let own_key: Vec<String> =
             top.key.iter().flat_map(|key| &key.columns).map(|number| catalog.column_name(top.oid, *number)).collect();
+        self.warn(respellings(catalog, &tables, &[&names[..], &own_key].concat()));
         let locator = |names: &[String]| Locator::new(catalog, &tables, top, names);
         let mut keys = vec![values];
         if !own_key.is_empty() && own_key != names {

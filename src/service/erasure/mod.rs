@@ -141,16 +141,13 @@ fn is_about(view: &View, erasure: &Erasure, item: &Value) -> bool {
 }
 
 /// The history from before a table got its key, in which the rows cannot be told from others.
-fn unreached(view: &View, taken: &BTreeMap<Oid, Taken>) -> Vec<String> {
-    let describe = |(table, own): (&Oid, &Taken)| {
-        let version = keyed_since(view.catalog(), *table).filter(|_| own.has_older_rows())?;
-        let is_kept = view.horizon().event < version.since
-            || view.copies().of(*table).iter().any(|copy| !copy.snapshot.sees(version.xid));
-        let (name, time) = (view.catalog().name(*table), time::format(version.time));
-        let remedy = "drop the earlier points, and run `walback purge --before now`";
-        is_kept.then(|| format!("what is stored of {name} from before {time}, when it got other keys; {remedy}"))
-    };
-    taken.iter().filter_map(describe).collect()
+fn unreached(view: &View, table: Oid) -> Option<String> {
+    let version = keyed_since(view.catalog(), table)?;
+    let is_kept = view.horizon().event < version.since
+        || view.copies().of(table).iter().any(|copy| !copy.snapshot.sees(version.xid));
+    let (name, time) = (view.catalog().name(table), time::format(version.time));
+    let remedy = "drop the earlier points, and run `walback purge --before now`";
+    is_kept.then(|| format!("what is stored of {name} from before {time}, when it got other keys; {remedy}"))
 }
 
 fn by_top_table(view: &View, taken: BTreeMap<Oid, Taken>) -> Vec<ErasedTable> {
@@ -206,11 +203,15 @@ impl Database {
             own.traces.iter().any(|trace| trace.tables.contains(&row.top.oid) && trace.digests.contains_key(&digest))
         };
         let earlier = view.history().erasures.all.iter().find(has_row);
-        let (is_left, unreached) = (taken.values().any(Taken::has_leftovers), unreached(view, &taken));
+        let is_left = taken.values().any(Taken::has_leftovers);
+        let older = taken.iter().filter(|(_, own)| own.has_older_rows());
+        let older: Vec<String> = older.filter_map(|(table, _)| unreached(view, *table)).collect();
         let (tables, points) = (by_top_table(view, taken), self.points.saved_before(erasure.at)?);
         if tables.is_empty() && earlier.is_none() && points.is_empty() {
+            let rest = row.tables.iter().find_map(|table| unreached(view, *table));
+            let rest = rest.map_or("there is nothing to erase".into(), |rest| format!("it can only be in {rest}"));
             return Err(Error::refused(Code::UnknownRow, format!("the history of {} has no such row", erasure.table))
-                .hint("check the table and the key; if they are right, there is nothing to erase"));
+                .hint(format!("check the table and the key; if they are right, {rest}")));
         }
         let live =
             |(table, rows): (&Oid, &u64)| format!("{} of {}", words::count(*rows, "row"), view.catalog().name(*table));
@@ -220,7 +221,7 @@ impl Database {
                 "the database still has {live}, which will be stored again; delete them there, and then erase again"
             )
         }));
-        missing.extend(unreached.into_iter().chain(self.beyond_reach(&reader, &values)?));
+        missing.extend(older.into_iter().chain(self.beyond_reach(&reader, &values)?));
         let mut warnings = match earlier {
             Some(earlier) => vec![format!("that row was the subject of {} already", earlier.describe())],
             None if tables.is_empty() => vec!["only a point can hold such a row; check the table and the key".into()],

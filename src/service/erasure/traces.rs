@@ -50,8 +50,8 @@ fn meant(catalog: &Catalog, tables: &BTreeSet<Oid>, columns: &[BTreeSet<String>]
 pub fn keyed_since(catalog: &Catalog, table: Oid) -> Option<&Version> {
     let versions = catalog.versions(table);
     let key = &versions.last()?.def.key.as_ref()?.columns;
-    let names: Vec<_> = key.iter().map(|number| names_of(catalog, ObjectId::column(table, *number))).collect();
-    let rewritten = meant(catalog, &[table].into(), &names).from.map_or(0, |(id, _)| id);
+    let respells = |pair: &&[Version]| pair[1].respelled(&pair[0]).any(|old| key.contains(&old.number));
+    let rewritten = versions.windows(2).rfind(respells).map_or(0, |pair| pair[1].since);
     let has_key = |own: &Version| own.since >= rewritten && key.iter().all(|number| own.def.column(*number).is_some());
     versions.iter().position(has_key).filter(|at| *at > 0).map(|at| &versions[at])
 }
