@@ -88,8 +88,11 @@ fn todays_data_directory_opens_without_its_source() {
         .exits(0);
     wait_for("the follower", || (walback.get("/v1/followers/copy")["lag_changes"] == 0).then_some(()));
     walback.run(&["follow", "pause", "copy"]).exits(0);
+    wait_for("the ballast", || walback.data().join("ballast").exists().then_some(()));
     walback.stop();
-    for transient in ["index", "scratch", "lock", "url", "read-token", "room"].map(|name| walback.data().join(name)) {
+    for transient in ["index", "scratch", "lock", "url", "read-token", "room", "ballast", ".gitignore"]
+        .map(|name| walback.data().join(name))
+    {
         fs::remove_file(&transient).or_else(|_| fs::remove_dir_all(&transient)).unwrap();
     }
 

@@ -1,6 +1,6 @@
 //! Finding work, and saying which to undo.
 
-use crate::support::{Rig, Walback};
+use crate::support::{Db, Rig, Walback, server};
 
 const TABLES: &str = r#"create table doc (id int primary key, tenant int, v text); create table "Note" (id int primary key);
     create schema old; create table old.twin (n int); create table public.twin (n int);
@@ -99,14 +99,9 @@ fn values_cannot_drive_the_terminal() {
 
 #[test]
 fn the_two_sides_of_many_changes_are_paired_without_a_nested_loop() {
-    let cluster =
-        crate::support::server("shared_preload_libraries = auto_explain\nauto_explain.log_nested_statements = on");
-    let db = crate::support::Db::create(
-        &cluster,
-        "live",
-        "create table t as select id, 10 as v from generate_series(1, 500) id",
-    );
-    let walback = crate::support::Walback::protect(&db);
+    let cluster = server("shared_preload_libraries = auto_explain\nauto_explain.log_nested_statements = on");
+    let db = Db::create(&cluster, "live", "create table t as select id, 10 as v from generate_series(1, 500) id");
+    let walback = Walback::protect(&db);
     let bad = db.commit("update t set v = case when id <= 7 then 1 else 9 end");
     db.psql("alter database live set auto_explain.log_min_duration = 0");
     assert_eq!(walback.undo(&["--xid", &bad, "--where", "new.v < old.v / 2"]).exits(0).json()["rows"], 7);

@@ -149,7 +149,11 @@ impl Installation {
         }
         fs::write(self.cluster.data().join("postgresql.auto.conf"), "").unwrap();
         let mut tar = Command::new("tar");
-        tar.env("XZ_OPT", "-9").arg("-cJf").arg(archive).args(["--exclude", "postmaster.opts", "-C"]).arg(dir);
+        tar.env("XZ_OPT", "-9")
+            .arg("-cJf")
+            .arg(archive)
+            .args(["--exclude=postmaster.opts", "--exclude=ballast", "-C"])
+            .arg(dir);
         Ran::of(tar.args(["postgres", "facts.json"]).args(NAMES)).exits(0);
     }
 
