@@ -5,7 +5,6 @@
 
 use std::collections::BTreeSet;
 use std::ops::Range;
-use std::time::{Duration, Instant};
 
 use super::bindings::TableBinder;
 use super::peer::plan::sections::sections;
@@ -14,17 +13,13 @@ use super::plan::{Call, Command, LaterCopy, Ledger, Route};
 use super::replay::{Replay, Work};
 use super::{mapped, target};
 use crate::apply::{roles, run_all};
-use crate::capture::State;
 use crate::error::{Code, Error, Result};
 use crate::jobs::SetAsideUnit;
-use crate::journal::{Entry, TableCopy, View};
+use crate::journal::Entry;
 use crate::model::run_as::RunAs;
 use crate::model::sql::{Sql, sql};
 use crate::model::{ColumnDef, EventId, Note, Oid, Op, Relay, SchemaChange, Transaction, any_within, keywords, words};
 use crate::repair::{SetAsideKind, SetAsideReason};
-
-/// How long to wait for `serve` to copy a table that has just been rewritten, or logged.
-const COPY_WAIT: Duration = Duration::from_secs(20);
 
 fn stopped(code: Code, txn: &Transaction, title: String, detail: &str, mend: &str) -> Error {
     let group = keywords::shell_word(&format!("xid={} op=ddl,truncate", txn.xid));
@@ -104,6 +99,9 @@ impl Replay<'_> {
                             .any(|table| catalog.versions(table).first().is_some_and(|first| first.since == *id));
                     let (before, after) = if fills { (0..0, rows) } else { (rows, 0..0) };
                     self.rows_between(entry, before, ledger)?;
+                    if !is_held {
+                        self.empty_unlogged(*id, change, ledger)?;
+                    }
                     self.reshape(id + 1)?;
                     self.note_tables(change.touched(), *id, ledger);
                     if !is_held && (ledger.took(*id, 0) || ledger.spared.contains_key(id)) {
@@ -111,8 +109,7 @@ impl Replay<'_> {
                         self.note_command(txn, (*id, change), ledger)?;
                     }
                     if !is_held {
-                        let tables: BTreeSet<Oid> = change.touched().collect();
-                        tables.into_iter().try_for_each(|table| self.reload(txn, (table, *id), ledger))?;
+                        self.reload_logged(*id, change, ledger)?;
                     }
                     self.rows_between(entry, after, ledger)?;
                 }
@@ -150,7 +147,7 @@ impl Replay<'_> {
         Ok(())
     }
 
-    pub fn truncate(&mut self, txn: &Transaction, tables: &[Oid], ledger: &Ledger) -> Result<()> {
+    fn truncate(&mut self, txn: &Transaction, tables: &[Oid], ledger: &Ledger) -> Result<()> {
         let view = self.source.shapes.view.clone();
         let mut found = BTreeSet::new();
         for table in tables
@@ -303,26 +300,6 @@ impl Replay<'_> {
         Ok(())
     }
 
-    /// The first copy of a table since a transaction, and a view that holds all that the copy saw.
-    pub fn await_copy(&self, table: Oid, txn: &Transaction) -> Result<Option<(std::sync::Arc<TableCopy>, View)>> {
-        let capture = &self.redos.capture;
-        let started = Instant::now();
-        loop {
-            if let Some(copy) = capture.journal.copies().of(table).into_iter().find(|copy| copy.snapshot.sees(txn.xid))
-            {
-                let view = self.redos.current_view(&self.cancel)?.0;
-                return Ok(Some((copy, view)).filter(|(copy, view)| view.position() >= copy.lsn));
-            }
-            let def = capture.journal.view().catalog().now(table).cloned();
-            let is_coming = matches!(capture.state(), State::Streaming)
-                && def.is_some_and(|def| capture.scope().is_ok_and(|scope| scope.wants_copy(&def)));
-            if !is_coming || started.elapsed() > COPY_WAIT {
-                return Ok(None);
-            }
-            self.session.pause(Duration::from_millis(50))?;
-        }
-    }
-
     /// Gives a table the values that a rewrite gave the source's, and that the target has computed differently.
     fn take_values(
         &mut self,
@@ -347,9 +324,13 @@ impl Replay<'_> {
         }
         let needed: Vec<bool> =
             (0..shape.columns.len()).map(|at| columns.contains(&at) || binding.watched[at]).collect();
-        let found = if is_due && target_table.blind.is_none() { self.await_copy(leaf, txn)? } else { None };
+        let found = if is_due && target_table.blind.is_none() {
+            self.redos.await_copy(leaf, txn.xid, &self.cancel)?
+        } else {
+            None
+        };
         let copy = found.as_ref().map(|(copy, view)| {
-            LaterCopy::new(view, copy.clone(), view.catalog().versions_from(leaf, at), &shape, &needed)
+            LaterCopy::new(view, copy.clone(), view.catalog().versions_from(leaf, at), &shape.columns, &needed)
         });
         let Some(copy) = copy.transpose()?.flatten() else {
             let title = format!(

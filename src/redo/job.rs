@@ -123,7 +123,7 @@ impl RedoService {
         self.complete_omitted(&mut all, &view, &options, &ledger, &events)?;
         all.enter(&mut ledger, events.clone());
         for time in reloads.iter().filter(|time| !from.held.contains(&time.end.xid)) {
-            time.check(&view, &ledger.unapplied())?;
+            self.check_reload(&view, time, &ledger, cancel)?;
             let table = time.end.def.qualified();
             warnings
                 .push(format!("{table} was unlogged on the way, so all its rows are replaced from a later table copy"));

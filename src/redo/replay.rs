@@ -83,6 +83,8 @@ pub struct Replay<'a> {
     pub pairing: Option<Pairing>,
     /// When a two-way follower last marked a transaction.
     pub told_at: Instant,
+    /// A table has been emptied, and gets its rows at this event. Nothing commits before that.
+    pub reloads_at: Option<EventId>,
     /// As the target has committed them.
     stored: (Position, Ledger),
     open_since: Option<Instant>,
@@ -210,6 +212,7 @@ impl<'a> Replay<'a> {
             diverged: None,
             stage: Stage::default(),
             proved: Proved::default(),
+            reloads_at: None,
             open_since: None,
             has_committed: false,
             batch_size: BATCH_TRANSACTIONS,
@@ -236,7 +239,8 @@ impl<'a> Replay<'a> {
 
     /// In a dry run the transaction stays open, and ends with the connection.
     pub fn commit(&mut self) -> Result<()> {
-        if self.dry || self.open_since.take().is_none() {
+        let is_reloading = self.reloads_at.is_some_and(|at| self.progress.position.next <= at);
+        if self.dry || is_reloading || self.open_since.take().is_none() {
             return Ok(());
         }
         self.mark()?;

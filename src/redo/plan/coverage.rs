@@ -98,7 +98,7 @@ pub fn check_coverage<'a>(view: &'a View, (from, to): (&Position, &Position), ex
                 |next: &Version| version.def.membership.zip(next.def.membership).is_some_and(|(a, b)| a != b);
             let uncovered = !version.dropped
                 && (version.def.membership.is_none() || next.is_some_and(relisted))
-                && !reloads[earlier..].iter().any(|time| time.includes(version));
+                && !reloads[earlier..].iter().any(|time| time.has(version.since));
             if !uncovered || version.since >= to.next || next.is_some_and(|next| next.since < from.next) {
                 continue;
             }

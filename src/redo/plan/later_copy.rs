@@ -1,4 +1,4 @@
-//! A table's rows just after a rewrite whose values cannot be computed again: the next copy, wound back.
+//! A table's rows just after a command, where they cannot be computed again: the next copy, wound back.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::error::Result;
 use crate::journal::{Event, TableCopy, View, Window};
 use crate::model::{ColumnDef, EventId, Image, Note, TableDef, Version};
-use crate::repair::{TableShape, digest};
+use crate::repair::digest;
 use crate::rows::require_certain;
 use crate::spill::HashFile;
 
@@ -14,25 +14,25 @@ pub struct LaterCopy<'a> {
     view: &'a View,
     copy: Arc<TableCopy>,
     rewrite: &'a Version,
-    /// For each of the shape's columns, its number in the table if it is needed.
+    /// For each of the columns, its number in the table if it is needed.
     columns: Vec<Option<i16>>,
 }
 
 impl<'a> LaterCopy<'a> {
     /// `versions` are the table's, from the rewrite on. The view must hold all that the copy saw. `None` if the copy
-    /// cannot tell the `needed` columns.
+    /// cannot tell the `needed` ones of the columns.
     pub fn new(
         view: &'a View,
         copy: Arc<TableCopy>,
         versions: &'a [Version],
-        shape: &TableShape,
+        columns: &[ColumnDef],
         needed: &[bool],
     ) -> Result<Option<Self>> {
         let rewrite = &versions[0];
         let number = |(column, needed): (&ColumnDef, &bool)| {
             if *needed { rewrite.def.column_named(&column.name).map(|column| column.number) } else { None }
         };
-        let columns: Vec<_> = shape.columns.iter().zip(needed).map(number).collect();
+        let columns: Vec<_> = columns.iter().zip(needed).map(number).collect();
         let keeps = |version: &Version| {
             let essence = |def: &TableDef, number| def.column(number).map(|c| (c.type_id, c.type_facts.clone()));
             version.def.membership == rewrite.def.membership
@@ -90,7 +90,7 @@ impl<'a> LaterCopy<'a> {
         Ok(())
     }
 
-    /// Visits each row in the shape's columns, with NULL in those that are not needed.
+    /// Visits each row in the given columns, with NULL in those that are not needed.
     pub fn rows(&self, scratch: &Path, visit: &mut dyn FnMut(Image) -> Result<()>) -> Result<()> {
         let mut added = HashFile::new(scratch.into(), 12 << 20);
         // Moves an image's count by one if `when` holds of it, and says whether it did.

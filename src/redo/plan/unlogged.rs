@@ -8,7 +8,7 @@ use std::ops::Range;
 use crate::doubt::writer_of;
 use crate::error::{Code, Error, Result};
 use crate::journal::{View, Window};
-use crate::model::{ChangeSet, EventId, Triggers, Version, keywords};
+use crate::model::{ChangeSet, EventId, Op, Reference, Transaction, Triggers, Version, keywords};
 use crate::select::Filter;
 
 pub struct UnloggedTime<'a> {
@@ -29,8 +29,9 @@ impl<'a> UnloggedTime<'a> {
         })
     }
 
-    pub fn includes(&self, version: &Version) -> bool {
-        (self.first.since..self.end.since).contains(&version.since)
+    /// The commands that begin and end it count.
+    pub fn has(&self, event: EventId) -> bool {
+        (self.first.since..=self.end.since).contains(&event)
     }
 
     /// The commands lock the table, so each write to it in between is in a transaction that has some of these events, or
@@ -64,13 +65,22 @@ impl<'a> UnloggedTime<'a> {
             return Ok(Some("some of its rows have been erased".into()));
         }
         let (ids, events) = (lacked.ids(), self.events(view));
+        let mut references = catalog.references_at(self.end.since);
+        references.retain(|reference| reference.child == def.root);
+        let moves_keys = |txn: &Transaction, parent: &Reference| {
+            let is_key = |number: i16| parent.referenced.iter().any(|column| column.2 as i16 == number);
+            txn.work().filter(|(table, ..)| catalog.root(*table) == parent.parent).any(|(table, op, _)| {
+                op != Op::Update || table != parent.parent || txn.changed_in(table).iter().any(|own| is_key(own.column))
+            })
+        };
         let mut lacks_any = false;
         for entry in view.holders(&ids)? {
             let txn = entry?.txn;
             if txn.events.start >= events.end {
                 break;
             }
-            let is_own = txn.tables().any(|table| catalog.root(table) == def.root);
+            let is_own = txn.tables().any(|table| catalog.root(table) == def.root)
+                || references.iter().any(|parent| moves_keys(&txn, parent));
             if is_own || txn.events.end > events.start || txn.schema_changes().next().is_some() {
                 return Ok(Some(format!(
                     "the target lacks work of transaction {}, which may have changed it",
@@ -86,8 +96,11 @@ impl<'a> UnloggedTime<'a> {
         meanwhile.insert_range(events.clone());
         let (triggers, moments) =
             (Triggers::default(), catalog.objects.commands.range(events.clone()).map(|(at, _)| *at));
-        let own =
-            moments.chain([events.start]).find_map(|at| Some(triggers.of(catalog, def.oid, at).first()?.0.clone()));
+        let writers = |at| {
+            let own = triggers.of(catalog, def.oid, at).into_iter().filter(|own| !own.1.only_stamps_time());
+            own.chain(triggers.unseen_writers(catalog, def.oid, at))
+        };
+        let own = moments.chain([events.start]).flat_map(writers).next().map(|own| own.0.clone());
         let writer = own.map_or_else(|| writer_of(view, &meanwhile, def), |own| Ok(Some(own)))?;
         Ok(writer
             .map(|writer| format!("it is written through {writer}, which may depend on work that the target lacks")))

@@ -53,6 +53,7 @@ fn it_is_refused_where_work_that_is_left_out_may_have_shaped_them() {
     let copy = walback.restored(&cluster, "copy");
     let (untouched, earlier) = (copy.everything(), db.commit("update staging set person = 2 where id = 1"));
     let command = db.commit("create function twice(int) returns int language sql as 'select $1 * 2'");
+    let moved = db.commit("insert into person values (9, 'i')");
     let elsewhere = db.commit("delete from tree");
     db.psql("alter table staging set unlogged");
     let (start, within) = (db.lsn(), db.commit("delete from staging; update person set name = 'bad'"));
@@ -61,6 +62,7 @@ fn it_is_refused_where_work_that_is_left_out_may_have_shaped_them() {
     for (flag, value, words) in [
         ("--except", format!("xid={earlier}"), "which may have changed it"),
         ("--except", format!("xid={command}"), "which may have changed it"),
+        ("--except", format!("xid={moved} table=person"), "which may have changed it"),
         ("--except", format!("xid={within}"), "public.staging was not protected"),
         ("--except", format!("from-lsn={start} op=update"), "public.staging was not protected"),
         ("--except", format!("xid={elsewhere}"), "trigger note"),
@@ -73,8 +75,41 @@ fn it_is_refused_where_work_that_is_left_out_may_have_shaped_them() {
 
     copy.psql("alter table staging add own text default 'kept'");
     walback.redo(&copy, &[]).says(&["with the same columns"]);
-    assert_eq!(copy.psql("select count(own) from staging"), "2");
+    assert_eq!(
+        copy.psql("select count(own), (select count(*) from pg_class where relpersistence = 'u') from staging"),
+        "2|0"
+    );
     copy.psql("alter table staging drop own");
     walback.redo(&copy, &[]).exits(0);
     assert_same(&copy.everything(), &db.everything());
+}
+
+#[test]
+fn a_parent_and_its_child_are_loaded_together_and_get_new_constraints() {
+    let Rig { walback, db, cluster } =
+        Rig::new(&format!("{TABLES}; drop table born; insert into person values (3, null)"));
+    let copy = walback.restored(&cluster, "copy");
+    db.psql(
+        "alter table staging set unlogged; alter table person set unlogged;
+         update person set name = 'c' where id = 3; insert into staging values (3, 3);
+         alter table person alter name set not null, add born date; create table since (n int);
+         alter table person set logged; alter table staging set logged",
+    );
+    walback.redo(&copy, &[]).exits(0);
+    assert_same(&copy.everything(), &db.everything());
+
+    // A change that does not fit shows only once the table has been emptied.
+    let before = copy.rows("staging");
+    copy.psql("alter table since add constraint small check (n < 9)");
+    db.psql("alter table staging set unlogged; insert into since values (9); alter table staging set logged");
+    db.psql("delete from since");
+    walback.redo(&copy, &[]).exits(3).says(&["which may have changed it"]);
+    assert_eq!(copy.rows("staging"), before);
+    copy.psql("alter table since drop constraint small");
+    walback.redo(&copy, &[]).exits(0);
+
+    walback.run(&["init", "--no-copies", "lines"]).exits(0);
+    db.psql("insert into since values (1); alter table lines set unlogged; alter table lines set logged");
+    walback.redo(&copy, &[]).exits(3).says(&["there is none"]);
+    assert_eq!(copy.rows("since"), "");
 }
