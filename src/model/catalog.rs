@@ -426,6 +426,12 @@ impl Catalog {
         versions.partition_point(|version| version.since <= id).checked_sub(1).map_or(&[], |at| &versions[at..])
     }
 
+    /// Whether a command among some events has [respelled](Version::respelled) a column.
+    pub fn is_respelled(&self, table: Oid, column: i16, events: std::ops::Range<EventId>) -> bool {
+        let mut pairs = self.versions(table).windows(2).filter(|pair| events.contains(&pair[1].since));
+        pairs.any(|pair| pair[1].respelled(&pair[0]).any(|old| old.number == column))
+    }
+
     /// The first version after an event from which a table's rows are known by another text.
     pub fn next_identity(&self, table: Oid, id: EventId) -> Option<&Version> {
         let pairs = self.versions(table).windows(2).filter(|pair| pair[1].since > id);

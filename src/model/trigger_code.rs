@@ -47,7 +47,7 @@ fn compared_with_old(definition: &[String]) -> Vec<String> {
 }
 
 /// A table as the code names it.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 struct TableName {
     schema: Option<String>,
     name: String,
@@ -70,7 +70,7 @@ impl TableName {
     }
 }
 
-#[derive(Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct TriggerCode {
     ops: Vec<Op>,
     pub is_for_each_row: bool,
@@ -255,6 +255,8 @@ pub type Named = Rc<(String, TriggerCode)>;
 pub struct Triggers {
     functions: OnceCell<FxHashMap<String, Vec<Arc<Object>>>>,
     known: RefCell<FxHashMap<(Oid, EventId), Vec<Named>>>,
+    /// Those that can fire without a journaled row change, in the state of the schema that was last asked about.
+    unseen: RefCell<Option<(EventId, Vec<Named>)>>,
 }
 
 impl Triggers {
@@ -292,6 +294,40 @@ impl Triggers {
         let function = |used| catalog.objects.near(used, id).filter(|own| own.kind == ObjectKind::Function);
         let definition = |used| function(used).map(|own| own.text("definition").to_owned());
         TriggerCode::of(trigger, definition, |name| self.functions_named(catalog, name))
+    }
+
+    /// Whether it is on a view or an unprotected table, or may take the place of its row's write.
+    fn may_fire_unseen(catalog: &Catalog, trigger: &Object, id: EventId) -> bool {
+        let skips_row = |used: &ObjectId| {
+            let function = catalog.objects.near(*used, id).filter(|own| own.kind == ObjectKind::Function);
+            let text = function.map(|own| own.text("definition").to_lowercase()).unwrap_or_default();
+            text.split("return").skip(1).any(|rest| rest.trim_start().starts_with("null"))
+        };
+        let definition = trigger.text("definition");
+        catalog.def_at(trigger.unit.1, id).is_none_or(|def| def.membership.is_none() && !def.partitioned)
+            || definition.contains(" INSTEAD ")
+            || definition.contains(" BEFORE ") && trigger.uses.iter().any(skips_row)
+    }
+
+    /// Those of other relations that write a table and may leave no other trace, each as if it fired for those writes.
+    pub fn unseen_writers(&self, catalog: &Catalog, table: Oid, id: EventId) -> Vec<Named> {
+        let (state, mut unseen) = (catalog.objects.last_change(id), self.unseen.borrow_mut());
+        unseen.take_if(|(known, _)| *known != state);
+        let (_, all) = unseen.get_or_insert_with(|| {
+            let triggers =
+                catalog.objects.all_at(id).filter(|own| matches!(own.kind, ObjectKind::Trigger | ObjectKind::Rule));
+            let named = |own: &Arc<Object>| {
+                Some(Rc::new((format!("{} {}", own.noun(), own.name), self.code(catalog, own, id)?)))
+            };
+            (state, triggers.filter(|own| Self::may_fire_unseen(catalog, own, id)).filter_map(named).collect())
+        });
+        let defs = [table, catalog.root_at(table, id)].map(|own| catalog.def_at(own, id));
+        let as_own = |(name, code): &(String, TriggerCode)| {
+            let ops: Vec<Op> = defs.iter().flatten().flat_map(|def| code.writes(def)).collect();
+            let TriggerCode { mentioned, writes, reads, .. } = (!ops.is_empty()).then(|| code.clone())?;
+            Some(Rc::new((name.clone(), TriggerCode { ops, mentioned, writes, reads, ..TriggerCode::default() })))
+        };
+        all.iter().filter_map(|own| as_own(own)).collect()
     }
 
     /// Those that fire for a table's rows at an event, its top table's included.

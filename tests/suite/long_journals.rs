@@ -91,3 +91,19 @@ fn a_key_that_changes_without_a_row_change_hides_no_doubt() {
         walback.undo(&["--xid", &bad]).exits(3).says(&["derived_value"]);
     }
 }
+
+#[test]
+fn after_such_a_change_the_rows_with_bad_values_count_as_damaged() {
+    let Rig { walback, db, cluster: _cluster } = Rig::new(&format!(
+        "{REGIONS}; insert into item select 'eu', n, n from generate_series(2, 6) n; create table archive (like item)"
+    ));
+    let [purged, spared] =
+        ["price = 0 where id < 3", "amount = 0 where id = 3"].map(|set| db.commit(&format!("update item set {set}")));
+    let inserted = db.commit("insert into item values ('eu', 7), ('eu', 8)");
+    db.psql(RENAME);
+    db.psql("delete from item where price = 0; delete from item where id in (4, 5)");
+    walback.undo(&["--xid", &purged]).exits(3).says(&["purged"]);
+    walback.undo(&["--xid", &spared]).exits(0);
+    db.psql("with gone as (delete from item where id = 7 returning *) insert into archive table gone");
+    walback.undo(&["--xid", &inserted]).exits(3).says(&["copied"]);
+}

@@ -33,7 +33,7 @@ impl DamagedRows {
             let is_whole = change.layout.columns.len() == note.there.len();
             let Some(row) = SentRow::new(catalog, id, &change).filter(|_| is_whole) else { continue };
             let key = row.identity(row.image());
-            let marks = followed.marks.get(key)? | self.tables[&note.table].possible_marks(id);
+            let marks = if self.tables[&note.table].is_unmarked(id) { INSERTED } else { followed.marks.get(key)? };
             let is_damaged = |number: &i16| top.column(*number).is_some_and(|own| marks & (bit(own) | INSERTED) != 0);
             let is_hit = match columns.contains(&0) {
                 true => marks != 0 || self.tables[&note.table].is_emptied || followed.deleted.get(key)? != 0,

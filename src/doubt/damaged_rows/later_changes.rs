@@ -179,10 +179,11 @@ impl DamagedRows {
     /// transaction took just those.
     pub fn find_purges(&self, catalog: &Catalog, classes: &EventClasses, found: &mut Findings) {
         let is_spent =
-            |damage: &Damage| damage.rows == 0 && !damage.has_inserts && !damage.has_deletes && !damage.is_emptied;
+            |damage: &Damage| damage.may_be_gone() && !damage.has_inserts && !damage.has_deletes && !damage.is_emptied;
         let has_commands = catalog.objects.commands.range(self.start..).any(|(at, _)| classes.selected.has(*at));
         let is_all = self.tables.values().all(is_spent) && !has_commands;
-        for (table, damage) in self.tables.iter().filter(|(_, damage)| damage.rows == 0 && classes.already_undone == 0)
+        for (table, damage) in
+            self.tables.iter().filter(|(_, damage)| damage.may_be_gone() && classes.already_undone == 0)
         {
             let is_sweep = damage.purged > 1 && matches!(damage.purges[..], [(_, deletes)] if deletes == damage.purged);
             let problem = "has since lost every row that was damaged, perhaps because of the damage";

@@ -3,6 +3,7 @@
 mod collisions;
 mod later_changes;
 mod triggers;
+mod unmarked;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -27,11 +28,7 @@ const INSERTED: u64 = 1;
 const MEMORY: usize = 4 << 20;
 
 fn bit(column: &ColumnDef) -> u64 {
-    bit_of(column.number)
-}
-
-fn bit_of(number: i16) -> u64 {
-    2 << (number as u64 % 63)
+    2 << (column.number as u64 % 63)
 }
 
 /// What the selection did to one top table.
@@ -51,22 +48,8 @@ struct Damage {
     /// The tables of its tree in which rows have got marks, and the event from which those no longer find their rows.
     marked: BTreeSet<Oid>,
     unmarked_from: Option<EventId>,
-}
-
-impl Damage {
-    fn note_mark(&mut self, catalog: &Catalog, row: &SentRow) {
-        let leaf = row.change.layout.table;
-        if self.marked.insert(leaf) {
-            let changes = [leaf, row.top.oid].into_iter().filter_map(|table| catalog.next_identity(table, row.id));
-            self.unmarked_from = changes.map(|version| version.since).chain(self.unmarked_from).min();
-        }
-    }
-
-    /// Once keys have changed without a row change, any row may be a damaged one.
-    fn possible_marks(&self, at: EventId) -> u64 {
-        let is_lost = self.rows > 0 && self.unmarked_from.is_some_and(|from| from < at);
-        self.columns.iter().filter(|_| is_lost).fold(0, |marks, number| marks | bit_of(*number))
-    }
+    /// The rows that have been deleted since, and may have been damaged.
+    purged_unmarked: u64,
 }
 
 /// What is kept of the damaged rows, once some later transaction has made that necessary.
@@ -182,11 +165,14 @@ impl DamagedRows {
                 .filter(|own| own.1.writes_any() && !only_records(&own.1) || !own.1.assigns.is_empty());
             let named_at = |root: Oid| if self.replacements.copies.of(root).next().is_some() { self.start } else { at };
             let damaged = || self.tables.keys().filter_map(|root| catalog.def_at(*root, named_at(*root)));
-            deriving
-                .flat_map(|own| {
-                    damaged().filter(|def| own.1.reads(def)).map(|def| (own.clone(), def.oid)).collect::<Vec<_>>()
-                })
-                .collect()
+            let reading = |own: Named| {
+                damaged().filter(|def| own.1.reads(def)).map(|def| (own.clone(), def.oid)).collect::<Vec<_>>()
+            };
+            let unseen = self.triggers.unseen_writers(catalog, table, at).into_iter();
+            let unseen = unseen.filter(|own| !only_records(&own.1)).flat_map(reading);
+            // The trigger of a view reads its table to find the row.
+            let root = catalog.root_at(table, at);
+            deriving.flat_map(reading).chain(unseen.filter(|(_, read)| *read != root)).collect()
         })
     }
 
@@ -317,7 +303,6 @@ impl DamagedRows {
         }
         if let Some(after) = row.change.after.as_ref().filter(|_| marks != 0) {
             followed.marks.set(row.identity(after), marks)?;
-            damage.note_mark(catalog, row);
             followed.keys.add(table, || {
                 let names = row.top.key_names();
                 let values: Vec<_> = names.iter().map(|name| row.named(after, name)).collect::<Option<_>>()?;
@@ -328,9 +313,10 @@ impl DamagedRows {
             followed.deleted.set(key, 1)?;
         }
         if is_selected {
+            self.note_unmarking(catalog, row)?;
             self.note_values(row)
         } else if is_later {
-            let had = if before.is_some() { had | damage.possible_marks(row.id) } else { had };
+            let had = had | self.possible_marks(catalog, row)?;
             self.find_derived(catalog, (txn, row), had, found);
             self.judge(catalog, (txn, row), had, found)
         } else {

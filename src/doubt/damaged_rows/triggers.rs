@@ -28,9 +28,8 @@ impl DamagedRows {
                 code.lookups.iter().filter(|(column, _)| def.column_named(column).is_some()).collect();
             let mut is_hit = lookups.is_empty() || damage.is_emptied;
             for (column, own) in lookups {
-                let mut since =
-                    catalog.versions_from(*read, self.start).windows(2).filter(|pair| pair[1].since < row.id);
-                is_hit |= since.any(|pair| pair[1].respelled(&pair[0]).any(|old| old.name == *column));
+                let number = def.column_named(column).map_or(0, |own| own.number);
+                is_hit |= catalog.is_respelled(*read, number, self.start..row.id);
                 for value in row.images().filter_map(|image| row.named(image, own)) {
                     is_hit |= followed.values.get(value_key(*read, column, value))? != 0;
                 }
@@ -54,7 +53,7 @@ impl DamagedRows {
         {
             let old = row.change.before.as_ref().and_then(|before| row.link(before, &reference.columns));
             let parent = self.tables.get(&reference.parent);
-            let is_unknown = parent.is_some_and(|damage| damage.has_moved_keys && damage.possible_marks(row.id) != 0);
+            let is_unknown = parent.is_some_and(|damage| damage.has_moved_keys && damage.is_unmarked(row.id));
             if let Some(new) = row.link(after, &reference.columns).filter(|new| old != Some(*new))
                 && (is_unknown || followed.values.get(new ^ n)? != 0)
             {
