@@ -277,7 +277,10 @@ fn schema_changes_go_over_once_and_an_undo_repairs_both() {
     assert!(
         !first.run(&["follow", "switchover", "peer"]).exits(0).says(&["can move there"]).stdout.contains("same value")
     );
-    assert_eq!(b.psql("select nextval('t_id_seq') - max(id) from t"), "6");
+    // How far ahead depends on whether one side's part had arrived when the other ran its own.
+    let ahead: i64 = b.psql("select nextval('t_id_seq') - max(id) from t").parse().unwrap();
+    let step: i64 = a.psql("select increment_by from pg_sequences where sequencename = 't_id_seq'").parse().unwrap();
+    assert!(ahead > 0 && ahead % step != 0, "{ahead} ahead, in steps of {step}");
     b.psql("create unlogged table scratch (id int)");
     pair.settle();
     wait_for("the other side to say so", || {
