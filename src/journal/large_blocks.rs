@@ -14,14 +14,14 @@ use crate::error::Result;
 pub const LARGE: u64 = 4 << 20;
 /// For those of all readers together.
 const ALLOWANCE: u64 = 64 << 20;
-const PATIENCE: Duration = Duration::from_secs(3);
+const PATIENCE: Duration = Duration::from_secs(5);
 
 static TURNS: Mutex<Vec<Weak<Turn>>> = Mutex::new(Vec::new());
 
 struct Turn {
     reader: ThreadId,
     bytes: u64,
-    since: Instant,
+    asked: Instant,
 }
 
 /// Its turn ends when the last value in it is dropped.
@@ -36,19 +36,20 @@ impl AsRef<[u8]> for Block {
     }
 }
 
+/// In the order of asking.
 fn await_turn(bytes: u64) -> Arc<Turn> {
-    let (reader, asked) = (thread::current().id(), Instant::now());
+    let own = Arc::new(Turn { reader: thread::current().id(), bytes, asked: Instant::now() });
+    let mut turns = TURNS.lock().expect("a reader panicked");
+    turns.retain(|turn| turn.strong_count() > 0);
+    let earlier = turns.clone();
+    turns.push(Arc::downgrade(&own));
+    drop(turns);
     loop {
-        let mut turns = TURNS.lock().expect("a reader panicked");
-        turns.retain(|turn| turn.upgrade().is_some_and(|turn| turn.since.elapsed() < PATIENCE));
-        let others = turns.iter().filter_map(Weak::upgrade).filter(|turn| turn.reader != reader);
-        let held: u64 = others.map(|turn| turn.bytes).sum();
-        if held == 0 || held.saturating_add(bytes) <= ALLOWANCE || asked.elapsed() > PATIENCE {
-            let turn = Arc::new(Turn { reader, bytes, since: Instant::now() });
-            turns.push(Arc::downgrade(&turn));
-            return turn;
+        let others = earlier.iter().filter_map(Weak::upgrade).filter(|turn| turn.reader != own.reader);
+        let held: u64 = others.filter(|turn| turn.asked.elapsed() < PATIENCE).map(|turn| turn.bytes).sum();
+        if held == 0 || held.saturating_add(bytes) <= ALLOWANCE {
+            return own;
         }
-        drop(turns);
         thread::sleep(Duration::from_millis(5));
     }
 }
