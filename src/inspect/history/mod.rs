@@ -95,6 +95,41 @@ fn respellings(catalog: &Catalog, tables: &BTreeSet<Oid>, names: &[String]) -> B
     warnings
 }
 
+/// Takes events in any order, and never holds more than its page does.
+struct PageDraft<'a> {
+    request: &'a RowRequest,
+    /// By their places, each with its weight.
+    events: BTreeMap<u64, (usize, Option<RowEvent>)>,
+    /// The first place that is past its end.
+    next: Option<u64>,
+}
+
+impl PageDraft<'_> {
+    /// An event's place in the order that was asked for, and the other way round.
+    fn place(&self, id: EventId) -> u64 {
+        if self.request.newest_first { EventId::MAX - id } else { id }
+    }
+
+    fn offer(&mut self, id: EventId, weight: usize, event: impl FnOnce() -> RowEvent) {
+        let place = self.place(id);
+        if self.next.is_some_and(|next| next < place) {
+            return;
+        }
+        self.events.insert(place, (weight, None));
+        let mut bytes = 0;
+        let past = self.events.iter().enumerate().find(|(at, (_, (weight, _)))| {
+            let is_full = *at >= self.request.limit || bytes >= PAGE_BYTES;
+            bytes += weight;
+            is_full
+        });
+        if let Some(next) = past.map(|(_, (place, _))| *place) {
+            self.events.split_off(&next);
+            self.next = Some(next);
+        }
+        self.events.entry(place).and_modify(|(_, own)| *own = Some(event()));
+    }
+}
+
 impl Reader<'_> {
     pub fn named_row(&self, table: &str, typed: &[String]) -> Result<NamedRow> {
         let catalog = self.view.catalog();
@@ -197,7 +232,7 @@ impl Reader<'_> {
             ids.iter().take(request.limit + 1).collect()
         };
         let catalog = self.view.catalog();
-        let mut found = Vec::new();
+        let mut page = PageDraft { request, events: BTreeMap::new(), next: None };
         kept.retain(|_, entry| any_within(&wanted, &entry.txn.events));
         let mut unread = wanted.clone();
         kept.values().for_each(|entry| _ = unread.remove_range(entry.txn.events.clone()));
@@ -207,7 +242,7 @@ impl Reader<'_> {
             for event in entry.events() {
                 match event? {
                     (id, Event::Row(row)) if wanted.contains(id) => {
-                        found.push((id, weight(&row), RowEvent { change: self.change(txn, id, &row), command: None }))
+                        page.offer(id, weight(&row), || RowEvent { change: self.change(txn, id, &row), command: None })
                     }
                     _ => {}
                 }
@@ -227,19 +262,11 @@ impl Reader<'_> {
                     before: None,
                     after: None,
                 };
-                found.push((*id, 0, RowEvent { change, command: Some(effect) }));
+                page.offer(*id, 0, || RowEvent { change, command: Some(effect) });
             }
         }
-        found.sort_by_key(|(id, ..)| if request.newest_first { EventId::MAX - id } else { *id });
-        let mut bytes = 0;
-        for (id, weight, event) in found {
-            if history.items.len() >= request.limit || bytes >= PAGE_BYTES {
-                history.next_cursor = Some(id.to_string());
-                break;
-            }
-            bytes += weight;
-            history.items.push(event);
-        }
+        history.next_cursor = page.next.map(|place| page.place(place).to_string());
+        history.items = page.events.into_values().filter_map(|(_, event)| event).collect();
         Ok(())
     }
 }
