@@ -2,7 +2,7 @@
 //!
 //! A reader may hold locks, and the one before it may be stalled by its client. So no wait is longer than [`PATIENCE`].
 
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
@@ -22,6 +22,7 @@ struct Turn {
     reader: ThreadId,
     bytes: u64,
     asked: Instant,
+    begun: OnceLock<Instant>,
 }
 
 /// Its turn ends when the last value in it is dropped.
@@ -36,20 +37,26 @@ impl AsRef<[u8]> for Block {
     }
 }
 
-/// In the order of asking.
+/// Readers go in the order of asking, except for one that still has a block: those before it may be waiting for that.
 fn await_turn(bytes: u64) -> Arc<Turn> {
-    let own = Arc::new(Turn { reader: thread::current().id(), bytes, asked: Instant::now() });
-    let mut turns = TURNS.lock().expect("a reader panicked");
-    turns.retain(|turn| turn.strong_count() > 0);
-    let earlier = turns.clone();
-    turns.push(Arc::downgrade(&own));
-    drop(turns);
+    let lock = || TURNS.lock().expect("a reader panicked");
+    let own = Arc::new(Turn { reader: thread::current().id(), bytes, asked: Instant::now(), begun: OnceLock::new() });
+    lock().push(Arc::downgrade(&own));
     loop {
-        let others = earlier.iter().filter_map(Weak::upgrade).filter(|turn| turn.reader != own.reader);
-        let held: u64 = others.filter(|turn| turn.asked.elapsed() < PATIENCE).map(|turn| turn.bytes).sum();
-        if held == 0 || held.saturating_add(bytes) <= ALLOWANCE {
+        let mut all = lock();
+        all.retain(|turn| turn.strong_count() > 0);
+        let (ours, others): (Vec<_>, Vec<_>) =
+            all.iter().filter_map(Weak::upgrade).partition(|turn| turn.reader == own.reader);
+        let is_ahead = |turn: &&Arc<Turn>| match turn.begun.get() {
+            Some(begun) => begun.elapsed() < PATIENCE,
+            None => ours.len() == 1 && turn.asked < own.asked,
+        };
+        let ahead: u64 = others.iter().filter(is_ahead).map(|turn| turn.bytes).sum();
+        if ahead == 0 || ahead.saturating_add(bytes) <= ALLOWANCE || own.asked.elapsed() > PATIENCE {
+            own.begun.get_or_init(Instant::now);
             return own;
         }
+        drop((all, others));
         thread::sleep(Duration::from_millis(5));
     }
 }

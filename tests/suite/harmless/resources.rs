@@ -26,7 +26,7 @@ fn a_value_of_50_mb_fits_in_the_memory_bound() {
     }
     std::thread::scope(|scope| {
         for _ in 0..2 {
-            scope.spawn(|| walback.run(&["history", "file", "1", "--limit", "1"]).exits(0));
+            scope.spawn(|| walback.run(&["history", "file", "reads=7"]).exits(0));
         }
     });
     assert!(walback.peak_mib() < 256, "{} MiB with two readers", walback.peak_mib());
